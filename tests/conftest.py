@@ -1,0 +1,32 @@
+import sys
+
+import pytest
+import torch
+
+from tests.support.activation import activate_afresh, ignore_speed_thresholds
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs a GPU, and is skipped without one")
+    config.addinivalue_line("markers", "slow: has a make target of its own, and is left out of CI")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def _isolated():
+    """Every test starts seeded, with tiny tensors reaching the kernels, and leaves stock code behind."""
+    torch.manual_seed(0)
+    ignore_speed_thresholds()
+    yield
+    if "liger_autopatch.patcher" in sys.modules:
+        sys.modules["liger_autopatch"].deactivate()
+
+
+@pytest.fixture
+def patched():
+    """Every kernel active, with the report's counts at zero."""
+    activate_afresh()

@@ -1,0 +1,47 @@
+"""Holds a model's top-k choices still between runs.
+
+A router picks experts by `topk`. On a near-tie any change of rounding picks another expert and moves that token's
+output by far more than a rounding, which says nothing about a kernel. So the runs being compared all use the
+reference run's indices. The scores are still each run's own, so an error in them still shows.
+"""
+
+import contextlib
+import threading
+from unittest import mock
+
+import torch
+
+
+class Routing:
+    def __init__(self):
+        self._choices = []
+
+    def recorded(self):
+        def record(scores, dim, chosen):
+            self._choices.append(chosen.indices.clone())
+            return chosen
+
+        return _after_topk(record)
+
+    def replayed(self):
+        choices = iter(self._choices)
+
+        def replay(scores, dim, chosen):
+            indices = next(choices).clone()
+            assert indices.shape == chosen.indices.shape, "the runs call topk in different orders"
+            return torch.return_types.topk((scores.gather(dim, indices), indices))
+
+        return _after_topk(replay)
+
+
+@contextlib.contextmanager
+def _after_topk(adjust):
+    stock_topk, thread = torch.topk, threading.current_thread()
+
+    def topk(input, k, dim=-1, *args, **kwargs):
+        chosen = stock_topk(input, k, dim, *args, **kwargs)
+        # Recognition probes a module in a thread of its own; those calls are no part of the run.
+        return adjust(input, dim, chosen) if threading.current_thread() is thread else chosen
+
+    with mock.patch.object(torch, "topk", topk), mock.patch.object(torch.Tensor, "topk", topk):
+        yield

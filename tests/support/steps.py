@@ -1,0 +1,97 @@
+"""Compares a whole training step with stock's: loss, logits and every gradient."""
+
+import copy
+import math
+from collections import defaultdict
+
+import torch
+
+import liger_autopatch as la
+from tests.support.compare import error_norms, excess_error, reference_dtype, structural_difference
+from tests.support.models import tiny_batch
+from tests.support.routing import Routing
+
+MAX_BATCHES = 16
+
+
+def run_step(model, batch, seed=0):
+    """One forward and backward pass, as a dictionary of named tensors. Unused parameters' gradients are None."""
+    torch.manual_seed(seed)
+    model.zero_grad(set_to_none=True)
+    outputs = model(**copy.deepcopy(batch))
+    loss = outputs.get("loss")
+    if loss is None:
+        result = outputs["logits"] if "logits" in outputs else outputs[0]
+        # A plain sum of a normalised output would have next to no gradient.
+        weights = torch.randn(result.shape, generator=torch.Generator().manual_seed(seed)).to(result.device)
+        (result * weights).sum().backward()
+        results = {"output": result.detach()}
+    else:
+        loss.backward()
+        # Logits are read last: reading them earlier would keep the loss from being fused.
+        results = {"loss": loss.detach()} | {k: _dense(v) for k, v in outputs.items() if k.endswith("logits")}
+    results |= {f"gradient of {name}": parameter.grad for name, parameter in model.named_parameters()}
+    model.zero_grad(set_to_none=True)
+    return results
+
+
+def _dense(logits):
+    logits = torch.cat([part.flatten() for part in logits]) if isinstance(logits, tuple) else logits
+    return torch.empty(logits.shape, dtype=logits.dtype, device=logits.device).copy_(logits.detach())
+
+
+def precise_copy(model):
+    """The same weights in the next wider dtype."""
+    wide = reference_dtype(model.dtype)
+    reference = copy.deepcopy(model)
+    reference = reference.double() if wide == torch.float64 else reference.float()
+    for module in reference.modules():
+        # torch's grouped matrix product has no fp64.
+        if hasattr(getattr(module, "config", None), "_experts_implementation"):
+            module.config._experts_implementation = "eager"
+    return reference
+
+
+def _cast(batch, dtype):
+    return {k: v.to(dtype) if torch.is_tensor(v) and v.is_floating_point() else v for k, v in batch.items()}
+
+
+def step_differences(model, make_batch=tiny_batch):
+    """Results of a step that break the accuracy rule under the active kernels, as {name: what is wrong}.
+
+    The error of a scalar or a short vector is one random draw, and is often twice another such draw by chance. So a
+    result that fails is judged again on its error pooled over further batches, from `make_batch(model, seed=n)`: chance
+    averages out, and a fault does not.
+    """
+    reference_model = precise_copy(model)
+    squares = defaultdict(lambda: (0.0, 0.0, 0.0))
+    suspects = None
+    for seed in range(MAX_BATCHES):
+        batch, routing = make_batch(model, seed=seed), Routing()
+        with la.disabled(), routing.recorded():
+            reference = run_step(reference_model, _cast(batch, reference_model.dtype), seed)
+        with la.disabled(), routing.replayed():
+            stock = run_step(model, batch, seed)
+        with routing.replayed():
+            ours = run_step(model, batch, seed)
+
+        broken = {name: structural_difference(ours.get(name), stock.get(name)) for name in {**stock, **ours}}
+        if any(broken.values()):
+            return {name: problem for name, problem in broken.items() if problem}
+        problems = {}
+        for name in suspects or stock:
+            if stock[name] is not None:
+                norms = error_norms(ours[name], stock[name], reference[name])
+                squares[name] = tuple(total + norm**2 for total, norm in zip(squares[name], norms, strict=True))
+            problems[name] = excess_error(*map(math.sqrt, squares[name]))
+        suspects = {name: problem for name, problem in problems.items() if problem}
+        if not suspects:
+            break
+    return suspects
+
+
+def assert_step_matches_stock(model, make_batch=tiny_batch):
+    """With kernels active, a step gives stock's loss, logits and gradients by the accuracy rule."""
+    __tracebackhide__ = True
+    differences = step_differences(model, make_batch)
+    assert not differences, "\n".join(f"{name}: {problem}" for name, problem in differences.items())
