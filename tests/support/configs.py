@@ -7,6 +7,8 @@ import inspect
 
 from transformers import CONFIG_MAPPING, PretrainedConfig
 
+from tests.support.config_fixes import FIXES
+
 HIDDEN, MLP, HEADS, KV_HEADS, HEAD, VOCABULARY, EXPERTS = 64, 96, 4, 2, 16, 160, 4
 # Ids from here up are kept for special tokens, such as an image's placeholder.
 FIRST_SPECIAL_TOKEN = 128
@@ -17,7 +19,8 @@ _FIELDS_BY_SIZE = [
     (HIDDEN, "hidden_size d_model n_embd emb_dim embed_dim embedding_dim embedding_size word_embed_proj_dim"),
     (HIDDEN, "input_embedding_size output_embedding_size lru_width out_hidden_size projection_dim hidden_size_global"),
     (HIDDEN, "vision_output_dim projector_input_dim projector_output_dim ple_embed_dim backbone_hidden_size"),
-    (HIDDEN, "shape_embed_dim pronunciation_embed_dim output_channels"),
+    (HIDDEN, "shape_embed_dim pronunciation_embed_dim output_channels nemo_conv_channels ext_pw_out_channel"),
+    (HIDDEN, "depthwise_separable_out_channel"),
     (MLP, "intermediate_size d_ff d_inner dff dim_ff ffn_dim ffn_hidden_size feed_forward_size mlp_dim"),
     (MLP, "decoder_ffn_dim encoder_ffn_dim intermediate_size_mlp expert_ffn_hidden_size"),
     (HEADS, "num_attention_heads n_head n_heads num_heads attention_heads decoder_attention_heads"),
@@ -35,7 +38,7 @@ _FIELDS_BY_SIZE = [
     (EXPERTS, "num_experts num_local_experts n_routed_experts moe_num_experts zero_expert_num"),
     (2, "num_experts_per_tok num_experts_per_token moe_k moe_topk moe_top_k top_k_experts o_groups split_ngram_parts"),
     (2, "encoder_layers num_encoder_layers num_global_layers num_layers_per_stack"),
-    (1, "n_group n_groups topk_group num_expert_group first_k_dense_replace"),
+    (1, "n_group n_groups topk_group num_expert_group first_k_dense_replace n_shared_experts"),
     (1, "n_input_layers n_recurrent_layers n_output_layers"),
     (0, "num_kv_shared_layers"),
     (128, "max_position_embeddings n_positions n_ctx max_seq_len max_target_positions"),
@@ -45,10 +48,10 @@ _FIELDS_BY_SIZE = [
     (PATCH, "patch_size"),
 ]
 _SIZES = {field: size for size, fields in _FIELDS_BY_SIZE for field in fields.split()}
-
-# Sizes that depend on each other in a way that their names do not tell.
-_FIXES = {
-}
+# Elsewhere a default of None means "derive it" or "off"; for these, some models then fail to build.
+_NEEDED_IF_NONE = {"head_dim", "num_key_value_heads", "n_routed_experts", "num_experts_per_tok", "n_shared_experts"}
+# Multi-head latent attention has as many key heads as query heads, and rotates only part of a head.
+_LATENT_ATTENTION = {"num_key_value_heads": HEADS, "swa_num_key_value_heads": HEADS, "head_dim": HEAD // 2}
 
 
 def tiny_config(model_type, keep_dropout=False, **overrides):
@@ -57,20 +60,24 @@ def tiny_config(model_type, keep_dropout=False, **overrides):
 
 
 def _shrink(default, keep_dropout, overrides):
-    overrides = _FIXES.get(default.model_type, {}) | overrides
     parameters = inspect.signature(type(default).__init__).parameters
-    defaults = {name: value for name, value in vars(default).items() if name in parameters or _is_token(name)}
+    aliases = {alias: getattr(default, alias, None) for alias in default.attribute_map}
+    defaults = {name: value for name, value in (aliases | vars(default)).items() if name in parameters}
+    defaults |= {name: value for name, value in vars(default).items() if _is_token(name)}
+    overrides = FIXES.get(type(default).__name__, {}) | overrides
     fields = _layer_fields(defaults, overrides)
     for name, value in defaults.items():
         if isinstance(value, PretrainedConfig):
             fields[name] = _shrink(value, keep_dropout, overrides.pop(name, {})).to_dict()
         elif name in _SIZES or name.endswith("_intermediate_size"):
-            if type(value) is int and value > 0:
+            if (type(value) is int and value > 0) or (value is None and name in _NEEDED_IF_NONE):
                 fields[name] = _SIZES.get(name, MLP)
         elif _is_token(name) and value is not None:
             fields[name] = _special_token(name, value, defaults)
         elif "drop" in name and isinstance(value, float) and not keep_dropout:
             fields[name] = 0.0
+    if "kv_lora_rank" in defaults:
+        fields |= {name: size for name, size in _LATENT_ATTENTION.items() if name in fields}
     return type(default)(**fields | overrides)
 
 

@@ -1,8 +1,10 @@
 """Compares a whole training step with stock's: loss, logits and every gradient."""
 
+import contextlib
 import copy
 import math
 from collections import defaultdict
+from unittest import mock
 
 import torch
 
@@ -12,6 +14,10 @@ from tests.support.models import tiny_batch
 from tests.support.routing import Routing
 
 MAX_BATCHES = 16
+
+
+class UselessReference(AssertionError):
+    """The precise run is not the same computation as stock's, so nothing can be judged against it."""
 
 
 def run_step(model, batch, seed=0):
@@ -52,6 +58,31 @@ def precise_copy(model):
     return reference
 
 
+@contextlib.contextmanager
+def _fp64_tolerated():
+    """A few models assume that nothing is wider than fp32: a router's `.float()` input, a mask's lowest value."""
+    stock_linear, stock_full = torch.nn.functional.linear, torch.full
+
+    def linear(input, weight, bias=None):
+        return stock_linear(input.double() if weight.dtype == torch.float64 else input, weight, bias)
+
+    def full(size, fill_value, **options):
+        if isinstance(fill_value, float) and fill_value == torch.finfo(torch.float64).min:
+            options.setdefault("dtype", torch.float64)
+        return stock_full(size, fill_value, **options)
+
+    with mock.patch.object(torch.nn.functional, "linear", linear), mock.patch.object(torch, "full", full):
+        yield
+
+
+def _require_agreement(stock, reference, dtype):
+    """The rule says nothing if stock itself is far from the reference, as when dtypes draw other random numbers."""
+    name = "logits" if "logits" in stock else next(iter(stock))
+    _, error, size = error_norms(stock[name], stock[name], reference[name])
+    if not 0 < error <= 3 * math.sqrt(torch.finfo(dtype).eps) * size:
+        raise UselessReference(f"stock's {name} is {error:.1e} away from a reference of size {size:.1e}")
+
+
 def _cast(batch, dtype):
     return {k: v.to(dtype) if torch.is_tensor(v) and v.is_floating_point() else v for k, v in batch.items()}
 
@@ -68,10 +99,12 @@ def step_differences(model, make_batch=tiny_batch):
     suspects = None
     for seed in range(MAX_BATCHES):
         batch, routing = make_batch(model, seed=seed), Routing()
-        with la.disabled(), routing.recorded():
+        with la.disabled(), routing.recorded(), _fp64_tolerated():
             reference = run_step(reference_model, _cast(batch, reference_model.dtype), seed)
         with la.disabled(), routing.replayed():
             stock = run_step(model, batch, seed)
+        if seed == 0:
+            _require_agreement(stock, reference, model.dtype)
         with routing.replayed():
             ours = run_step(model, batch, seed)
 
