@@ -87,6 +87,8 @@ def writable_report_path(path: str) -> str:
     problem = None
     if os.path.isdir(absolute) or path.endswith(("/", os.sep)):
         problem = "it names a folder; add a file name, such as report.json"
+    elif absolute.endswith(".py"):
+        problem = "it names a Python script; give the report a name of its own, such as report.json"
     elif os.path.exists(absolute):
         problem = None if os.access(absolute, os.W_OK) else "the file is read-only"
     elif not os.path.isdir(folder):

@@ -1,0 +1,56 @@
+# Each target makes .venv when it is missing. To use an environment of your own instead: make test PYTHON=python
+# ARGS goes to the target's command: make test ARGS="-k rope", make demo ARGS="--model ID --text FILE".
+
+VENV := .venv
+# An exported PYTHON, which many shells have for other reasons, does not count.
+ifneq ($(origin PYTHON),command line)
+PYTHON := $(VENV)/bin/python
+RUNTIME := $(VENV)/.runtime
+DEVELOPMENT := $(VENV)/.development
+PEERS := $(VENV)/.peers
+endif
+
+HAS_GPU = nvidia-smi -L 2>/dev/null | grep -q GPU || test -e /dev/kfd
+TORCH_WITHOUT_GPU := torch==2.13.0
+
+.PHONY: demo test checkstyle sweep test-convergence test-integration benchmarks
+
+demo: $(RUNTIME)
+	@$(PYTHON) -c "import sys, torch; sys.exit(not torch.cuda.is_available())" || { \
+	    echo "No GPU: the kernels run in Triton's interpreter, so the timing means nothing."; \
+	    export TRITON_INTERPRET=1; }; \
+	$(PYTHON) -m liger_autopatch.cli -k all --compare examples/train.py $(ARGS)
+
+test: $(DEVELOPMENT)
+	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -n 2 -m "not slow" $(ARGS)
+
+checkstyle: $(DEVELOPMENT)
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m mypy
+
+sweep: $(DEVELOPMENT)
+	$(PYTHON) -m tests.sweep $(ARGS)
+
+test-convergence: $(DEVELOPMENT)
+	$(PYTHON) -m pytest tests/convergence -m "slow or not slow" $(ARGS)
+
+test-integration: $(DEVELOPMENT)
+	$(PYTHON) -m pytest tests/integration -m "slow or not slow" $(ARGS)
+
+benchmarks: $(PEERS)
+	$(PYTHON) -m benchmarks $(ARGS)
+
+$(VENV)/.runtime: pyproject.toml setup.py liger_autopatch.pth
+	python3 -m venv $(VENV)
+	$(HAS_GPU) || $(VENV)/bin/python -m pip install "$(TORCH_WITHOUT_GPU)"
+	$(VENV)/bin/python -m pip install -e .
+	touch $@
+
+$(VENV)/.development: $(VENV)/.runtime
+	$(VENV)/bin/python -m pip install -e ".[dev]"
+	touch $@
+
+$(VENV)/.peers: $(VENV)/.development
+	$(VENV)/bin/python -m pip install liger-kernel
+	touch $@

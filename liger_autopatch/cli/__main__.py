@@ -1,0 +1,5 @@
+import sys
+
+from liger_autopatch.cli import main
+
+sys.exit(main())

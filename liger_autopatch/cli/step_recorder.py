@@ -1,0 +1,154 @@
+"""Runs inside the user's program under `--compare`: measures each optimizer step, and stops after the last."""
+
+from __future__ import annotations
+
+import json
+import os
+import random
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from types import TracebackType
+from typing import Any
+
+import wrapt
+
+import liger_autopatch
+from liger_autopatch.config import rank
+
+VARIABLE = "_LIGER_COMPARE"  # "STEPS:FOLDER"
+_RECORD = "record.json"
+_ERROR = "error.txt"
+
+
+@dataclass
+class Record:
+    """What rank 0 measured. A step's loss is the sum of the scalars that `backward` was called on."""
+
+    losses: list[float | None] = field(default_factory=list)
+    step_ends: list[float] = field(default_factory=list)
+    peak_bytes: int = 0
+    on_gpu: bool = False
+    interpreted: bool = False
+    report: dict[str, Any] | None = None
+    report_table: str = ""
+
+
+def read_record(folder: Path) -> Record:
+    path = folder / _RECORD
+    return Record(**json.loads(path.read_text("utf-8"))) if path.exists() else Record()
+
+
+def read_error(folder: Path) -> str | None:
+    """The first uncaught exception in any process of the run."""
+    path = folder / _ERROR
+    return path.read_text("utf-8") if path.exists() else None
+
+
+def start() -> None:
+    steps, _, folder = os.environ[VARIABLE].partition(":")
+    _record_uncaught_exception(Path(folder))
+    # A script that sets no seed would otherwise differ from itself. Its own seeds come later, and win.
+    random.seed(rank())
+    wrapt.register_post_import_hook(lambda module: module.seed(rank()), "numpy.random")
+    wrapt.register_post_import_hook(lambda torch: torch.manual_seed(rank()), "torch")
+    wrapt.register_post_import_hook(lambda torch: _Recorder(torch, int(steps), Path(folder)).attach(), "torch")
+
+
+def _record_uncaught_exception(folder: Path) -> None:
+    previous = sys.excepthook
+
+    def record(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
+        previous(kind, error, traceback)
+        if folder.is_dir() and read_error(folder) is None:
+            (folder / _ERROR).write_text(f"{kind.__name__}: {error}".strip(), "utf-8", "replace")
+
+    sys.excepthook = record
+
+
+class _Recorder:
+    def __init__(self, torch: Any, steps: int, folder: Path) -> None:
+        self._torch = torch
+        self._steps = steps
+        self._folder = folder
+        self._record = Record()
+        self._losses: list[Any] = []
+        self._unscaled_loss = None
+        self._backward_is_new: bool | None = None  # None in a script that never calls backward
+        self._own_seconds = 0.0
+
+    def attach(self) -> None:
+        from torch.optim.optimizer import register_optimizer_step_post_hook
+
+        wrapt.wrap_function_wrapper(self._torch.autograd, "backward", self._backward)
+        wrapt.wrap_function_wrapper(self._torch.amp.GradScaler, "scale", self._scale)
+        wrapt.wrap_function_wrapper(self._torch.amp.GradScaler, "update", self._update_scale)
+        register_optimizer_step_post_hook(self._step)
+
+    def _is_scalar(self, value: object) -> bool:
+        return isinstance(value, self._torch.Tensor) and value.numel() == 1
+
+    def _backward(self, backward: Callable[..., Any], _instance: object, args: tuple, kwargs: dict) -> Any:
+        self._backward_is_new = True
+        # Reentrant checkpointing calls backward too, but with a list of tensors.
+        if args and self._is_scalar(args[0]):
+            self._losses.append(args[0].detach().clone() if self._unscaled_loss is None else self._unscaled_loss)
+            self._unscaled_loss = None
+        return backward(*args, **kwargs)
+
+    def _scale(self, scale: Callable[..., Any], _instance: object, args: tuple, kwargs: dict) -> Any:
+        if args and self._is_scalar(args[0]):
+            self._unscaled_loss = args[0].detach().clone()
+        return scale(*args, **kwargs)
+
+    def _update_scale(self, update: Callable[..., Any], _instance: object, args: tuple, kwargs: dict) -> Any:
+        self._losses.clear()  # Any that are left belong to a step that the scaler skipped.
+        return update(*args, **kwargs)
+
+    def _step(self, *_hook_arguments: object) -> None:
+        if self._backward_is_new is False:
+            return  # A second optimizer, or a wrapper around the first, in the same step.
+        if self._backward_is_new:
+            self._backward_is_new = False
+        if self._torch.cuda.is_initialized():
+            self._torch.cuda.synchronize()
+        now = time.perf_counter()
+        self._record.step_ends.append(now - self._own_seconds)
+        self._record.losses.append(sum(float(loss) for loss in self._losses) if self._losses else None)
+        self._losses.clear()
+        if rank() == 0:
+            self._save()
+        if len(self._record.losses) == self._steps:
+            self._stop()
+        self._own_seconds += time.perf_counter() - now
+
+    def _save(self) -> None:
+        record, cuda = self._record, self._torch.cuda
+        gpus = range(cuda.device_count()) if cuda.is_initialized() else ()
+        gpu_bytes = max(map(cuda.max_memory_allocated, gpus), default=0)
+        record.on_gpu = gpu_bytes > 0
+        record.peak_bytes = max(record.peak_bytes, gpu_bytes or _peak_resident_bytes())
+        record.interpreted = os.environ.get("TRITON_INTERPRET") == "1"
+        if os.environ.get("LIGER_KERNELS"):
+            report = liger_autopatch.report()  # type: ignore[operator]
+            record.report, record.report_table = report.as_dict(), str(report)
+        draft = self._folder / f"{os.getpid()}.json"
+        draft.write_text(json.dumps(asdict(record)), "utf-8")
+        draft.replace(self._folder / _RECORD)
+
+    def _stop(self) -> None:
+        distributed = self._torch.distributed
+        if distributed.is_available() and distributed.is_initialized():
+            distributed.barrier()
+        sys.stdout.flush()
+        sys.stderr.flush()
+        # Not SystemExit: a `finally` or an exit handler could save this half-trained model over a real checkpoint.
+        os._exit(0)
+
+
+def _peak_resident_bytes() -> int:
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

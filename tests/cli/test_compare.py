@@ -1,0 +1,107 @@
+import json
+import re
+import sys
+
+import pytest
+
+from liger_autopatch.cli import compare
+from liger_autopatch.cli.launch import BOOTSTRAP
+from liger_autopatch.cli.step_recorder import VARIABLE, Record, read_record
+from tests.support.processes import LIGER_RUN, REPOSITORY, run, search_path, write_files
+
+# Unseeded, with accumulation, checkpointing, a loss scaler that skips its first step, and two optimizers.
+AWKWARD_LOOP = """
+    import atexit, torch
+    from torch.utils.checkpoint import checkpoint
+
+    atexit.register(lambda: open("checkpoint", "w").close())
+    layer = torch.nn.Linear(4, 4)
+    optimizers = [torch.optim.SGD([parameter], lr=0.1) for parameter in layer.parameters()]
+    scaler = torch.amp.GradScaler("cpu")
+    for step in range(100):
+        total = 0.0
+        for _ in range(2):
+            loss = checkpoint(layer, torch.randn(3, 4, requires_grad=True), use_reentrant=True).square().mean()
+            scaler.scale(loss * (1 if step else float("inf"))).backward()
+            total += loss.item()
+        print(total, flush=True)
+        for optimizer in optimizers:
+            scaler.step(optimizer)
+        scaler.update()
+        layer.zero_grad()
+"""
+
+
+def test_the_recorder_sees_each_steps_loss_and_stops_before_anything_is_saved(tmp_path):
+    write_files(tmp_path, {"train.py": AWKWARD_LOOP})
+    variables = {VARIABLE: f"3:{tmp_path}", "PYTHONPATH": search_path(BOOTSTRAP)}
+    result = run(sys.executable, "train.py", cwd=tmp_path, **variables)
+    assert result.returncode == 0, result.stderr
+    printed = [float(line) for line in result.stdout.split()]
+    assert len(printed) == 4
+    assert read_record(tmp_path).losses == printed[1:]
+    assert not (tmp_path / "checkpoint").exists()
+
+
+def test_the_example_gives_stocks_losses_on_our_kernels(tmp_path):
+    example = REPOSITORY / "examples" / "train.py"
+    assert "import liger" not in example.read_text()
+    report = tmp_path / "report.json"
+    options = ("--compare", "--steps", "2", "--report", report)
+    result = run(*LIGER_RUN, *options, example, CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.startswith("The script runs twice")
+
+    losses = re.findall(r"^loss, step \d+ +(\S+) +(\S+)", result.stdout, re.MULTILINE)
+    assert len(losses) == 2
+    for stock, patched in losses:
+        assert float(patched) == pytest.approx(float(stock), rel=1e-5)
+    for text in ("step time", "peak memory", "mean nothing", "LlamaRMSNorm"):
+        assert text in result.stdout
+    ran = {symbol["kernel"] for symbol in json.loads(report.read_text())["symbols"] if symbol["kernel_calls"]}
+    assert ran >= {"rms_norm", "rope", "swiglu", "fused_linear_cross_entropy"}
+
+
+@pytest.mark.parametrize(
+    ("script", "message"),
+    [
+        ("raise KeyError('no data')", "stock run failed after 0 optimizer step(s), with exit status 1: KeyError"),
+        ("def (", "SyntaxError"),
+        ("import os; os.kill(os.getpid(), 9)", "the stock run failed after 0 optimizer step(s), on signal 9"),
+        ("print('evaluating only')", "the stock run ended without an optimizer step"),
+    ],
+)
+def test_a_run_that_fails_or_never_steps_is_named_with_the_cause(tmp_path, script, message):
+    write_files(tmp_path, {"train.py": script})
+    result = run(*LIGER_RUN, "--compare", "train.py", cwd=tmp_path)
+    assert result.returncode == 1
+    assert message in result.stderr.splitlines()[-1]
+
+
+def test_a_failure_of_the_patched_run_alone_is_named(tmp_path):
+    script = """
+        import os
+        assert "LIGER_KERNELS" not in os.environ, "only when patched"
+        import torch
+        torch.optim.SGD([torch.zeros(1)]).step()
+    """
+    write_files(tmp_path, {"train.py": script})
+    result = run(*LIGER_RUN, "--compare", "train.py", cwd=tmp_path)
+    assert result.returncode == 1
+    assert re.search("the patched run failed .*AssertionError: only when patched", result.stderr)
+
+
+def test_the_table_holds_medians_and_ratios():
+    stock = Record([2.0, 1.0, 0.5, 0.4], [50.0, 50.2, 50.4, 59.0], peak_bytes=4 * 2**30, on_gpu=True)
+    patched = Record([2.0, 1.001, 0.5, 0.4], [90.0, 90.1, 90.2, 90.3], peak_bytes=2**30, on_gpu=True)
+    rows = [" ".join(row.split()) for row in compare._table(stock, patched).splitlines()]
+    assert "loss, step 2 1.000000 1.001000 difference +1.0e-03" in rows
+    assert "step time, ms 200.0 100.0 2.00 x the speed" in rows
+    assert "peak memory, GiB (GPU) 4.00 1.00 0.25 x the memory" in rows
+    assert compare._notes(stock, patched, 4)[0] == "Largest difference in loss: 1.0e-03 (0.1000% of stock's)."
+
+
+def test_the_notes_say_when_a_comparison_shows_little():
+    notes = " ".join(compare._notes(Record([1.0], [0.0]), Record([float("nan")], [0.0]), steps=10))
+    for text in ("not finite", "ended by itself, after 1 step", "at least two steps", "No kernel ran"):
+        assert text in notes
