@@ -1,4 +1,4 @@
-"""Chooses Triton's interpreter when there is no GPU. It is here so that it runs before any test imports triton."""
+"""Process-wide settings. They are here so that the sweep has them too, before anything imports triton."""
 
 import os
 
@@ -6,3 +6,8 @@ import torch
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+
+# A reference is of no use if its convolutions keep only ten bits.
+torch.backends.cudnn.allow_tf32 = False
+# cuDNN's attention builds a plan for every new shape, which takes far longer than a tiny model's whole test.
+torch.backends.cuda.enable_cudnn_sdp(False)

@@ -1,7 +1,7 @@
 """Turning the kernels on for a test."""
 
-import importlib
 import contextlib
+import importlib
 
 import liger_autopatch as la
 

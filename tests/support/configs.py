@@ -3,6 +3,8 @@
 Every model gets the same sizes, so that Triton compiles few variants of each kernel.
 """
 
+import contextlib
+import copy
 import inspect
 
 from transformers import CONFIG_MAPPING, PretrainedConfig
@@ -20,7 +22,7 @@ _FIELDS_BY_SIZE = [
     (HIDDEN, "input_embedding_size output_embedding_size lru_width out_hidden_size projection_dim hidden_size_global"),
     (HIDDEN, "vision_output_dim projector_input_dim projector_output_dim ple_embed_dim backbone_hidden_size"),
     (HIDDEN, "shape_embed_dim pronunciation_embed_dim output_channels nemo_conv_channels ext_pw_out_channel"),
-    (HIDDEN, "depthwise_separable_out_channel"),
+    (HIDDEN, "depthwise_separable_out_channel adapter_in_dim adapter_input_size adapter_out_dim"),
     (MLP, "intermediate_size d_ff d_inner dff dim_ff ffn_dim ffn_hidden_size feed_forward_size mlp_dim"),
     (MLP, "decoder_ffn_dim encoder_ffn_dim intermediate_size_mlp expert_ffn_hidden_size"),
     (HEADS, "num_attention_heads n_head n_heads num_heads attention_heads decoder_attention_heads"),
@@ -64,11 +66,11 @@ def _shrink(default, keep_dropout, overrides):
     aliases = {alias: getattr(default, alias, None) for alias in default.attribute_map}
     defaults = {name: value for name, value in (aliases | vars(default)).items() if name in parameters}
     defaults |= {name: value for name, value in vars(default).items() if _is_token(name)}
-    overrides = FIXES.get(type(default).__name__, {}) | overrides
-    fields = _layer_fields(defaults, overrides)
+    overrides = copy.deepcopy(FIXES.get(type(default).__name__, {})) | overrides
+    fields, nested = _layer_fields(defaults, overrides), {}
     for name, value in defaults.items():
         if isinstance(value, PretrainedConfig):
-            fields[name] = _shrink(value, keep_dropout, overrides.pop(name, {})).to_dict()
+            nested[name] = _shrink(value, keep_dropout, overrides.pop(name, {}))
         elif name in _SIZES or name.endswith("_intermediate_size"):
             if (type(value) is int and value > 0) or (value is None and name in _NEEDED_IF_NONE):
                 fields[name] = _SIZES.get(name, MLP)
@@ -78,7 +80,18 @@ def _shrink(default, keep_dropout, overrides):
             fields[name] = 0.0
     if "kv_lora_rank" in defaults:
         fields |= {name: size for name, size in _LATENT_ATTENTION.items() if name in fields}
-    return type(default)(**fields | overrides)
+    if "use_mamba_kernels" in defaults:
+        fields["use_mamba_kernels"] = False
+    return _construct(type(default), fields | overrides, nested)
+
+
+def _construct(config_class, fields, nested):
+    """Most classes take nested configurations as dictionaries; a few in transformers 4 only as objects."""
+    with contextlib.suppress(ValueError):
+        config = config_class(**fields, **{name: value.to_dict() for name, value in nested.items()})
+        if all(getattr(config, name) is not None for name in nested):
+            return config
+    return config_class(**fields, **nested)
 
 
 def _is_token(name):

@@ -6,8 +6,6 @@ from transformers import AutoModelForCausalLM
 from tests.support.compare import DEVICE
 from tests.support.configs import FIRST_SPECIAL_TOKEN, tiny_config
 
-_MAX_PARAMETERS = 50_000_000
-
 
 def tiny_model(
     model_type, auto_class=AutoModelForCausalLM, dtype=torch.float32, device=DEVICE, seed=0, **config_overrides
@@ -16,9 +14,18 @@ def tiny_model(
     config = tiny_config(model_type, **config_overrides)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        model = auto_class.from_config(config, dtype=dtype)
+        model = build(config, auto_class, dtype)
         _randomise(model)
     return model.to(device).train()
+
+
+def build(config, auto_class=AutoModelForCausalLM, dtype=torch.float32):
+    model_class = auto_class._model_mapping.get(type(config), None)
+    text_config = getattr(config, "text_config", None)
+    # transformers 4 does not pick the text part itself for a class that takes nothing else.
+    if text_config is not None and getattr(model_class, "config_class", None) is type(text_config):
+        return model_class._from_config(text_config, dtype=dtype)
+    return auto_class.from_config(config, dtype=dtype)
 
 
 @torch.no_grad()

@@ -21,7 +21,7 @@ class UselessReference(AssertionError):
 
 
 def run_step(model, batch, seed=0):
-    """One forward and backward pass, as a dictionary of named tensors. Unused parameters' gradients are None."""
+    """One forward and backward pass, as named CPU tensors. Unused parameters' gradients are None."""
     torch.manual_seed(seed)
     model.zero_grad(set_to_none=True)
     outputs = model(**copy.deepcopy(batch))
@@ -38,7 +38,7 @@ def run_step(model, batch, seed=0):
         results = {"loss": loss.detach()} | {k: _dense(v) for k, v in outputs.items() if k.endswith("logits")}
     results |= {f"gradient of {name}": parameter.grad for name, parameter in model.named_parameters()}
     model.zero_grad(set_to_none=True)
-    return results
+    return {name: None if value is None else value.cpu() for name, value in results.items()}
 
 
 def _dense(logits):
@@ -60,8 +60,8 @@ def precise_copy(model):
 
 @contextlib.contextmanager
 def _fp64_tolerated():
-    """A few models assume that nothing is wider than fp32: a router's `.float()` input, a mask's lowest value."""
-    stock_linear, stock_full = torch.nn.functional.linear, torch.full
+    """A few models assume that nothing is wider than fp32: in a router, a sum of experts, a mask's lowest value."""
+    stock_linear, stock_full, stock_index_add_ = torch.nn.functional.linear, torch.full, torch.Tensor.index_add_
 
     def linear(input, weight, bias=None):
         return stock_linear(input.double() if weight.dtype == torch.float64 else input, weight, bias)
@@ -71,7 +71,14 @@ def _fp64_tolerated():
             options.setdefault("dtype", torch.float64)
         return stock_full(size, fill_value, **options)
 
-    with mock.patch.object(torch.nn.functional, "linear", linear), mock.patch.object(torch, "full", full):
+    def index_add_(total, dim, index, source, **options):
+        return stock_index_add_(total, dim, index, source.to(total.dtype), **options)
+
+    with (
+        mock.patch.object(torch.nn.functional, "linear", linear),
+        mock.patch.object(torch, "full", full),
+        mock.patch.object(torch.Tensor, "index_add_", index_add_),
+    ):
         yield
 
 
