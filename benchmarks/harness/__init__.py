@@ -1,0 +1,1 @@
+"""Runs jobs in processes of their own: they prepare side by side and are timed one at a time."""

@@ -1,0 +1,69 @@
+"""The GPU's clock and memory. On the CPU, where tiny runs only exercise the code, memory reads as zero."""
+
+import functools
+import gc
+import importlib.metadata
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+
+Result = TypeVar("Result")
+GIB = 2**30
+
+
+@functools.cache
+def on_gpu() -> bool:
+    return torch.cuda.is_available()
+
+
+def name() -> str:
+    return "cuda" if on_gpu() else "cpu"
+
+
+def synchronize() -> None:
+    if on_gpu():
+        torch.cuda.synchronize()
+
+
+def timed(function: Callable[[], Result]) -> tuple[Result, float, float]:
+    """The result, the seconds until the GPU had finished, and the seconds until the call returned."""
+    synchronize()
+    start = time.perf_counter()
+    result = function()
+    returned = time.perf_counter()
+    synchronize()
+    return result, time.perf_counter() - start, returned - start
+
+
+def allocated_gib() -> float:
+    return torch.cuda.memory_allocated() / GIB if on_gpu() else 0.0
+
+
+def peak_gib() -> float:
+    return torch.cuda.max_memory_allocated() / GIB if on_gpu() else 0.0
+
+
+def reset_peak() -> None:
+    if on_gpu():
+        torch.cuda.reset_peak_memory_stats()
+
+
+def release_memory() -> None:
+    gc.collect()
+    if on_gpu():
+        torch.cuda.empty_cache()
+
+
+def describe(tiny: bool) -> dict[str, str]:
+    """The GPU and the library versions, as the results file's columns."""
+    if not tiny and not on_gpu():
+        raise ValueError("no GPU was found; --tiny exercises the benchmark on the CPU")
+    columns = {"gpu": torch.cuda.get_device_name() if on_gpu() else "cpu"}
+    for library in ("torch", "triton", "transformers", "liger_kernel", "liger_autopatch"):
+        try:
+            columns[library] = importlib.metadata.version(library)
+        except importlib.metadata.PackageNotFoundError:
+            columns[library] = ""
+    return columns

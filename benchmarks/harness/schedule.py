@@ -1,0 +1,93 @@
+"""Shares one GPU between jobs, so that a run takes little longer than its timed parts.
+
+A job has three stages, split by two `yield`s:
+
+1. prepare: beside other jobs, in little GPU memory;
+2. warm up: alone on the GPU, while background jobs go on compiling;
+3. measure: alone on the machine, with every other job paused.
+"""
+
+import math
+import signal
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from benchmarks.harness.jobs import Job, Outcome
+from benchmarks.harness.pool import Pool, Worker
+
+PREPARE_TIMEOUTS = 5  # preparing may take this many times a stage's limit: it shares the CPU, and compiles
+
+
+@dataclass
+class Scheduler:
+    pool: Pool
+    timeout: float
+    deadline: float = math.inf  # on time.monotonic()'s clock
+    wave: int = 9  # jobs that prepare at once; each holds a CUDA context until its turn
+    paused: float = field(default=0.0, init=False)
+
+    def run(self, jobs: Sequence[Job]) -> Iterator[tuple[Job, Outcome]]:
+        """Every job with its outcome, as they finish."""
+        crowded_out = []
+        for worker, alone in self.finished_workers(jobs):
+            assert worker.outcome is not None
+            if worker.outcome.status == "oom" and not alone:
+                crowded_out.append(worker.job)
+            else:
+                yield worker.job, worker.outcome
+        for job in crowded_out:  # the waiting jobs' memory may have been the cause
+            yield from self.run([job])
+
+    def finished_workers(self, jobs: Sequence[Job]) -> Iterator[tuple[Worker, bool]]:
+        alone = len(jobs) == 1
+        background = [self.start(job) for job in jobs if job.background]
+        background_end = self.clock() + PREPARE_TIMEOUTS * self.timeout
+        queue = [job for job in jobs if not job.background]
+        while queue or background:
+            turns, queue = [self.start(job) for job in queue[: self.wave]], queue[self.wave :]
+            wave_end = self.clock() + PREPARE_TIMEOUTS * self.timeout
+            for worker in turns:
+                self.wait(worker, wave_end - self.clock())
+            for worker in list(background):
+                if self.clock() > background_end or time.monotonic() > self.deadline:
+                    self.wait(worker, 0)
+                if worker.wait(0 if turns else 0.05):
+                    background.remove(worker)
+                    turns.append(worker)
+            for worker in turns:
+                self.take_turn(worker)
+                yield worker, alone
+
+    def start(self, job: Job) -> Worker:
+        worker = self.pool.start(job)
+        if time.monotonic() > self.deadline:
+            worker.end(Outcome("skipped", note="past the deadline"))
+        return worker
+
+    def take_turn(self, worker: Worker) -> None:
+        if time.monotonic() > self.deadline:
+            worker.end(Outcome("skipped", note="past the deadline"))
+        worker.proceed()
+        self.wait(worker, self.timeout)
+        others = [other for other in self.pool.running() if other is not worker and not other.wait(0)]
+        start = time.monotonic()
+        for other in others:
+            other.signal(signal.SIGSTOP)
+        try:
+            worker.proceed()
+            self.wait(worker, self.timeout)
+        finally:
+            for other in others:
+                other.signal(signal.SIGCONT)
+            self.paused += time.monotonic() - start
+        worker.end(Outcome("error", note="the job has more than three stages"))
+
+    def wait(self, worker: Worker, seconds: float) -> None:
+        left = self.deadline - time.monotonic()
+        if not worker.wait(min(seconds, left)):
+            worker.end(Outcome("skipped", note="past the deadline") if left < seconds else Outcome("timeout"))
+
+    def clock(self) -> float:
+        """Seconds in which jobs could prepare."""
+        return time.monotonic() - self.paused

@@ -1,0 +1,108 @@
+"""Time and memory of whole steps: forward, backward and fused AdamW on seeded random weights and tokens.
+
+Each cell is its own process: three warm-up steps, then the median of ten. Ours is the same script with LIGER_KERNELS
+set. The floor is the GPU time of eager's matrix products, attention and optimizer. Working memory is the peak, less
+what stays allocated between steps. first_step_s includes compiling, done beside other cells; benchmarks.first_step
+measures it undisturbed.
+"""
+
+import argparse
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from benchmarks import command
+from benchmarks.harness.jobs import Job, Outcome
+from benchmarks.step_table import loss_disagreements, step_table
+from benchmarks.training import providers
+from benchmarks.training.workloads import WORKLOADS, Workload
+
+METRICS = ("time_ms", "host_ms", "peak_gib", "resident_gib", "working_gib", "first_step_s", "first_loss", "last_loss")
+TIMED_STEPS = 10
+TIMED_STEPS_WHEN_SMALL = 50
+
+
+def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
+    parser = command.make_parser("benchmarks.steps", __doc__)
+    add = parser.add_argument
+    add("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS, metavar="NAME", help=", ".join(WORKLOADS))
+    add(
+        "--providers",
+        nargs="+",
+        type=providers.provider_name,
+        default=[*providers.PEERS, "ours"],
+        metavar="NAME",
+        help="eager, compile, liger, ours, or a selection such as ours:all,-rope",
+    )
+    add("--profile", type=Path, metavar="DIR", help="write each cell's GPU kernels to DIR/profiles.txt")
+    command.add_run_options(parser)
+    return parser.parse_args(arguments)
+
+
+def make_jobs(options: argparse.Namespace) -> list[Job]:
+    jobs = []
+    for name in dict.fromkeys(options.workloads):
+        workload = WORKLOADS[name].tiny() if options.tiny else WORKLOADS[name]
+        steps = 1 if options.tiny else TIMED_STEPS_WHEN_SMALL if workload.small else TIMED_STEPS
+        for provider in dict.fromkeys(options.providers):
+            if package := providers.missing_package(provider, workload):
+                command.say(f"{name} {provider}: not run, because {package} is not installed")
+            elif provider != "compile" or workload.compiles:
+                arguments = (workload, provider, steps, provider == "eager" or options.profile is not None)
+                selection, background = providers.selection_of(provider), provider == "compile"
+                jobs.append(Job("benchmarks.training.cell:measure", arguments, selection, background=background))
+    if not jobs:
+        raise ValueError("none of these providers runs on these workloads")
+    return jobs
+
+
+def record(run: command.Run, workload: Workload, provider: str, outcome: Outcome) -> None:
+    key = {"kernel": "step", "mode": workload.task, "size": workload.size, "configuration": workload.name}
+    if outcome.status != "ok":
+        run.record(outcome, dict.fromkeys(METRICS), provider=provider, **key)
+        run.say(f"{workload.name:16} {provider:8} {outcome.status} {outcome.note}")
+        return
+    metrics, notes = outcome.value["metrics"], outcome.value["notes"]
+    if provider == "liger" and workload.shape.experts and os.environ.get("LIGER_FUSED_MOE_AUTOTUNE", "0") == "0":
+        notes.append("with LIGER_FUSED_MOE_AUTOTUNE=0")
+    run.record(Outcome("ok", note="; ".join(notes)), metrics, provider=provider, **key)
+    if provider == "eager" and outcome.value["profile"]:
+        run.record(Outcome("ok"), {"time_ms": outcome.value["profile"].floor_ms}, provider="floor", **key)
+    line = "{time_ms:6.1f} ms (host {host_ms:.1f}), peak {peak_gib:.1f} GiB, first step {first_step_s:.1f} s, "
+    line += "loss {first_loss:.4f} to {last_loss:.4f}"
+    run.say(f"{workload.name:16} {provider:8} {line.format(**metrics)} {'; '.join(notes)}".rstrip())
+
+
+def profile_text(workload: Workload, provider: str, cell: dict[str, Any]) -> str:
+    lines = [
+        f"== {workload.name}, {provider}",
+        "step {time_ms:.2f} ms; the host has enqueued it after {host_ms:.2f} ms, its waits for the GPU included; "
+        "working memory {working_gib:.2f} GiB".format(**cell["metrics"]),
+        f"fastest step {1000 * min(cell['seconds']):.2f} ms, slowest {1000 * max(cell['seconds']):.2f} ms",
+    ]
+    if cell["calls"]:
+        lines.append("kernel calls: " + ", ".join(f"{kernel} {calls}" for kernel, calls in cell["calls"].items()))
+    lines += [f"stock path: {reason}" for reason in cell["reasons"]]
+    return "\n".join([*lines, cell["profile"].text() if cell["profile"] else "no profile", "", ""])
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = parse(arguments)
+    jobs = make_jobs(options)
+    if options.profile:
+        options.profile.mkdir(parents=True, exist_ok=True)
+    modules = providers.modules_to_preload(job.arguments[0] for job in jobs)
+    with command.Run(options, modules, {job.selection for job in jobs}) as run:
+        for job, outcome in run.outcomes(jobs, "steps"):
+            workload, provider = job.arguments[:2]
+            record(run, workload, provider, outcome)
+            if options.profile and outcome.status == "ok":
+                with (options.profile / "profiles.txt").open("a", encoding="utf-8") as file:
+                    file.write(profile_text(workload, provider, outcome.value))
+    command.say("\n" + step_table(run.rows))
+    return int(run.failed or bool(loss_disagreements(run.rows)))
+
+
+if __name__ == "__main__":
+    command.run_main(main)

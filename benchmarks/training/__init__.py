@@ -1,0 +1,1 @@
+"""The models and training steps that are measured."""

@@ -1,0 +1,81 @@
+"""Where one step's GPU time goes."""
+
+import json
+import re
+import tempfile
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+# The work that no fusion removes. Inductor names a pointwise kernel after its neighbours, hence the exclusion.
+FLOOR_GROUPS = {
+    "attention": re.compile(r"^(?!triton_).*(flash|fmha|sdpa|cudnn|scaled_dot_product)", re.IGNORECASE),
+    "matmul": re.compile(r"^(?!triton_).*(nvjet|gemm|gemv|cutlass|cublas|splitk)|^aten::\w*(mm|linear)$", re.I),
+    "optimizer": re.compile(r"adam", re.IGNORECASE),
+}
+NOISE = re.compile(
+    r"void |at::native::|at::|c10::|std::|\(anonymous namespace\)::|::operator\(\)| const|\{.*?\}|\(.*?\)"
+)
+
+
+@dataclass(frozen=True)
+class Profile:
+    milliseconds: Counter[str]  # by floor group, or by kernel name for the rest
+    launches: Counter[str]
+
+    @property
+    def floor_ms(self) -> float:
+        return sum(self.milliseconds[group] for group in FLOOR_GROUPS)
+
+    def text(self, top: int = 30) -> str:
+        busy = sum(self.milliseconds.values())
+        groups = [*FLOOR_GROUPS, *[name for name, _ in self.milliseconds.most_common() if name not in FLOOR_GROUPS]]
+        lines = [
+            f"GPU busy {busy:.2f} ms in {self.launches.total()} launches, of which {busy - self.floor_ms:.2f} ms are "
+            "outside matmul, attention and optimizer"
+        ]
+        lines += [f"{self.milliseconds[name]:9.3f} ms {self.launches[name]:6} x  {name}" for name in groups[:top]]
+        if rest := groups[top:]:
+            lines.append(f"{sum(self.milliseconds[name] for name in rest):9.3f} ms in {len(rest)} other kernels")
+        return "\n".join(lines)
+
+
+def group_of(kernel: str) -> str:
+    for group, pattern in FLOOR_GROUPS.items():
+        if pattern.search(kernel):
+            return group
+    return NOISE.sub("", kernel)[:150]
+
+
+def summarise(events: list[dict[str, Any]]) -> Profile:
+    """From a Chrome trace. Without a GPU, the outermost ATen operations stand in for kernels."""
+    kernels = [event for event in events if event.get("cat") in ("kernel", "gpu_memcpy", "gpu_memset")]
+    if not kernels:
+        operations = [event for event in events if event.get("cat") == "cpu_op" and event["name"].startswith("aten::")]
+        for event in sorted(operations, key=lambda event: event["ts"]):
+            if not kernels or event["ts"] >= kernels[-1]["ts"] + kernels[-1]["dur"]:
+                kernels.append(event)
+    if not kernels:
+        raise ValueError("the profiler recorded no kernel")
+    profile = Profile(Counter(), Counter())
+    groups = {name: group_of(name) for name in {event["name"] for event in kernels}}
+    for event in kernels:
+        profile.milliseconds[groups[event["name"]]] += event["dur"] / 1000
+        profile.launches[groups[event["name"]]] += 1
+    return profile
+
+
+def profile_step(step: Callable[[], object]) -> Profile:
+    import torch
+
+    activities = torch.profiler.ProfilerActivity
+    with torch.profiler.profile(activities=[activities.CUDA if torch.cuda.is_available() else activities.CPU]) as trace:
+        step()
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "trace.json")
+        trace.export_chrome_trace(str(path))
+        return summarise(json.loads(path.read_text(errors="replace"), strict=False)["traceEvents"])
