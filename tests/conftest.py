@@ -6,11 +6,6 @@ import torch
 from tests.support.activation import activate_afresh, ignore_speed_thresholds
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "gpu: needs a GPU, and is skipped without one")
-    config.addinivalue_line("markers", "slow: has a make target of its own, and is left out of CI")
-
-
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")

@@ -1,6 +1,7 @@
 """The accuracy rule: against a more precise reference, our error is at most twice stock's own."""
 
-from collections import Counter
+import math
+from collections import Counter, defaultdict
 
 import torch
 
@@ -55,6 +56,29 @@ def assert_accurate(ours, stock, reference, name="result"):
         assert reference.shape == stock.shape, f"{name}: the reference has another shape than stock"
         problem = excess_error(*error_norms(ours, stock, reference))
     assert problem is None, f"{name}: {problem}"
+
+
+def pooled_differences(trials):
+    """Applies the rule to trials of (ours, stock, reference), each {name: tensor}; returns {name: what is wrong}.
+
+    The error of a scalar or a short vector is one random draw, and is often twice another such draw by chance. So a
+    result that fails is judged again on its error pooled with the next trials': chance averages out, a fault does not.
+    """
+    pooled = defaultdict(lambda: (0.0, 0.0, 0.0))
+    suspects = None
+    for ours, stock, reference in trials:
+        broken = {name: structural_difference(ours.get(name), stock.get(name)) for name in stock | ours}
+        if any(broken.values()):
+            return {name: problem for name, problem in broken.items() if problem}
+        names = suspects or stock
+        for name in names:
+            if stock[name] is not None:
+                norms = error_norms(ours[name], stock[name], reference[name])
+                pooled[name] = tuple(map(math.hypot, pooled[name], norms))
+        suspects = {name: problem for name in names if (problem := excess_error(*pooled[name]))}
+        if not suspects:
+            break
+    return suspects
 
 
 def kernel_calls(report):

@@ -28,7 +28,10 @@ _FIELDS_BY_SIZE = [
     (HEADS, "num_attention_heads n_head n_heads num_heads attention_heads decoder_attention_heads"),
     (HEADS, "encoder_attention_heads num_decoder_attention_heads num_encoder_attention_heads swa_num_attention_heads"),
     (HEADS, "linear_num_heads linear_num_value_heads index_n_heads index_num_heads indexer_n_heads num_query_groups"),
-    (KV_HEADS, "num_key_value_heads swa_num_key_value_heads linear_num_key_heads kv_n_heads num_global_key_value_heads"),
+    (
+        KV_HEADS,
+        "num_key_value_heads swa_num_key_value_heads linear_num_key_heads kv_n_heads num_global_key_value_heads",
+    ),
     (HEAD, "head_dim d_head d_kv dim_head kv_channels attention_head_size v_head_dim swa_head_dim global_head_dim"),
     (HEAD, "linear_head_dim linear_key_head_dim linear_value_head_dim index_head_dim indexer_head_dim"),
     (HEAD, "query_pre_attn_scalar hidden_size_per_layer_input mamba_d_head mamba_head_dim"),

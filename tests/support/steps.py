@@ -1,16 +1,14 @@
 """Compares a whole training step with stock's: loss, logits and every gradient."""
 
-import contextlib
 import copy
 import math
-from collections import defaultdict
-from unittest import mock
 
 import torch
 
 import liger_autopatch as la
-from tests.support.compare import error_norms, excess_error, reference_dtype, structural_difference
+from tests.support.compare import error_norms, pooled_differences
 from tests.support.models import tiny_batch
+from tests.support.reference import fp64_tolerated, precise_copy
 from tests.support.routing import Routing
 
 MAX_BATCHES = 16
@@ -46,42 +44,6 @@ def _dense(logits):
     return torch.empty(logits.shape, dtype=logits.dtype, device=logits.device).copy_(logits.detach())
 
 
-def precise_copy(model):
-    """The same weights in the next wider dtype."""
-    wide = reference_dtype(model.dtype)
-    reference = copy.deepcopy(model)
-    reference = reference.double() if wide == torch.float64 else reference.float()
-    for module in reference.modules():
-        # torch's grouped matrix product has no fp64.
-        if hasattr(getattr(module, "config", None), "_experts_implementation"):
-            module.config._experts_implementation = "eager"
-    return reference
-
-
-@contextlib.contextmanager
-def _fp64_tolerated():
-    """A few models assume that nothing is wider than fp32: in a router, a sum of experts, a mask's lowest value."""
-    stock_linear, stock_full, stock_index_add_ = torch.nn.functional.linear, torch.full, torch.Tensor.index_add_
-
-    def linear(input, weight, bias=None):
-        return stock_linear(input.double() if weight.dtype == torch.float64 else input, weight, bias)
-
-    def full(size, fill_value, **options):
-        if isinstance(fill_value, float) and fill_value == torch.finfo(torch.float64).min:
-            options.setdefault("dtype", torch.float64)
-        return stock_full(size, fill_value, **options)
-
-    def index_add_(total, dim, index, source, **options):
-        return stock_index_add_(total, dim, index, source.to(total.dtype), **options)
-
-    with (
-        mock.patch.object(torch.nn.functional, "linear", linear),
-        mock.patch.object(torch, "full", full),
-        mock.patch.object(torch.Tensor, "index_add_", index_add_),
-    ):
-        yield
-
-
 def _require_agreement(stock, reference, dtype):
     """The rule says nothing if stock itself is far from the reference, as when dtypes draw other random numbers."""
     name = "logits" if "logits" in stock else next(iter(stock))
@@ -97,37 +59,22 @@ def _cast(batch, dtype):
 def step_differences(model, make_batch=tiny_batch):
     """Results of a step that break the accuracy rule under the active kernels, as {name: what is wrong}.
 
-    The error of a scalar or a short vector is one random draw, and is often twice another such draw by chance. So a
-    result that fails is judged again on its error pooled over further batches, from `make_batch(model, seed=n)`: chance
-    averages out, and a fault does not.
+    Batches come from `make_batch(model, seed=n)`.
     """
     reference_model = precise_copy(model)
-    squares = defaultdict(lambda: (0.0, 0.0, 0.0))
-    suspects = None
-    for seed in range(MAX_BATCHES):
+
+    def trial(seed):
         batch, routing = make_batch(model, seed=seed), Routing()
-        with la.disabled(), routing.recorded(), _fp64_tolerated():
+        with la.disabled(), routing.recorded(), fp64_tolerated():
             reference = run_step(reference_model, _cast(batch, reference_model.dtype), seed)
         with la.disabled(), routing.replayed():
             stock = run_step(model, batch, seed)
         if seed == 0:
             _require_agreement(stock, reference, model.dtype)
         with routing.replayed():
-            ours = run_step(model, batch, seed)
+            return run_step(model, batch, seed), stock, reference
 
-        broken = {name: structural_difference(ours.get(name), stock.get(name)) for name in {**stock, **ours}}
-        if any(broken.values()):
-            return {name: problem for name, problem in broken.items() if problem}
-        problems = {}
-        for name in suspects or stock:
-            if stock[name] is not None:
-                norms = error_norms(ours[name], stock[name], reference[name])
-                squares[name] = tuple(total + norm**2 for total, norm in zip(squares[name], norms, strict=True))
-            problems[name] = excess_error(*map(math.sqrt, squares[name]))
-        suspects = {name: problem for name, problem in problems.items() if problem}
-        if not suspects:
-            break
-    return suspects
+    return pooled_differences(map(trial, range(MAX_BATCHES)))
 
 
 def assert_step_matches_stock(model, make_batch=tiny_batch):

@@ -1,0 +1,45 @@
+"""Running a model in a wider dtype, as the reference of the accuracy rule."""
+
+import contextlib
+import copy
+from unittest import mock
+
+import torch
+
+from tests.support.compare import reference_dtype
+
+
+def precise_copy(model):
+    """The same weights in the next wider dtype."""
+    wide = reference_dtype(model.dtype)
+    reference = copy.deepcopy(model)
+    reference = reference.double() if wide == torch.float64 else reference.float()
+    for module in reference.modules():
+        # torch's grouped matrix product has no fp64.
+        if hasattr(getattr(module, "config", None), "_experts_implementation"):
+            module.config._experts_implementation = "eager"
+    return reference
+
+
+@contextlib.contextmanager
+def fp64_tolerated():
+    """A few models assume that nothing is wider than fp32: in a router, a sum of experts, a mask's lowest value."""
+    stock_linear, stock_full, stock_index_add_ = torch.nn.functional.linear, torch.full, torch.Tensor.index_add_
+
+    def linear(input, weight, bias=None):
+        return stock_linear(input.double() if weight.dtype == torch.float64 else input, weight, bias)
+
+    def full(size, fill_value, **options):
+        if isinstance(fill_value, float) and fill_value == torch.finfo(torch.float64).min:
+            options.setdefault("dtype", torch.float64)
+        return stock_full(size, fill_value, **options)
+
+    def index_add_(total, dim, index, source, **options):
+        return stock_index_add_(total, dim, index, source.to(total.dtype), **options)
+
+    with (
+        mock.patch.object(torch.nn.functional, "linear", linear),
+        mock.patch.object(torch, "full", full),
+        mock.patch.object(torch.Tensor, "index_add_", index_add_),
+    ):
+        yield

@@ -1,0 +1,1 @@
+"""Compares every causal-LM type in the installed transformers with stock: `python -m tests.sweep`."""

@@ -1,0 +1,68 @@
+import argparse
+import os
+import sys
+import textwrap
+from importlib.metadata import version
+
+import torch
+
+from tests.support.compare import DEVICE
+from tests.sweep.coverage import coverages, failures
+from tests.sweep.docs import write_docs
+from tests.sweep.outcome import SAME
+from tests.sweep.workers import run_all
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+
+
+def main():
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    options = _parse(known=sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES))
+    model_types = options.types or sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+    hardware = torch.cuda.get_device_name() if DEVICE.type == "cuda" else "a CPU under Triton's interpreter"
+    versions = ", ".join(f"{name} {version(name)}" for name in ("transformers", "torch", "triton"))
+    setting = f"{versions}, in {options.dtype} on {hardware}"
+    print(f"{len(model_types)} model types with {setting}", flush=True)
+
+    outcomes = []
+    for outcome in run_all(model_types, DTYPES[options.dtype], options.workers, options.timeout):
+        outcomes.append(outcome)
+        print(f"[{len(outcomes)}/{len(model_types)}] {outcome.model_type}: {outcome.status}", flush=True)
+        if outcome.detail:
+            print(textwrap.indent("\n".join(outcome.detail.splitlines()[:24]), "    "), flush=True)
+    outcomes.sort(key=lambda outcome: outcome.model_type)
+
+    for coverage in coverages(outcomes):
+        print(f"\n{coverage.kind}: {coverage}")
+        for name, reason in coverage.misses.items():
+            print(f"    {name}: {reason}")
+    print(f"\n{sum(outcome.status == SAME for outcome in outcomes)} of {len(outcomes)} types match stock")
+    print("; ".join(f"{coverage.kind} {coverage}" for coverage in coverages(outcomes)))
+    if options.write_docs:
+        write_docs(outcomes, setting)
+    problems = failures(outcomes, complete=not options.types)
+    print(f"FAILED: {'; '.join(problems)}" if problems else "PASSED")
+    return 1 if problems else 0
+
+
+def _parse(known):
+    on_gpu = DEVICE.type == "cuda"
+    parser = argparse.ArgumentParser("python -m tests.sweep", description="Compare every causal-LM type with stock.")
+    parser.add_argument("--dtype", choices=DTYPES, default="bf16" if on_gpu else "fp32", help="default: %(default)s")
+    parser.add_argument("--types", nargs="+", metavar="TYPE", help="only these; coverage is then not judged")
+    parser.add_argument("--workers", type=int, default=min(12, os.cpu_count() or 1), help="default: %(default)s")
+    parser.add_argument("--timeout", type=int, default=90 if on_gpu else 900, help="seconds a type may take")
+    parser.add_argument("--write-docs", action="store_true", help="rewrite the tables in docs/models.md")
+    options = parser.parse_args()
+    if unknown := [name for name in options.types or () if name not in known]:
+        parser.error(f"not a causal-LM type in this transformers: {', '.join(unknown)}")
+    if options.workers < 1 or options.timeout < 1:
+        parser.error("--workers and --timeout must be at least 1")
+    if options.types and options.write_docs:
+        parser.error("--write-docs needs every type, so leave out --types")
+    return options
+
+
+if __name__ == "__main__":
+    sys.exit(main())

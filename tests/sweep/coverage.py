@@ -1,0 +1,55 @@
+"""Adds the outcomes up, and judges them."""
+
+from dataclasses import dataclass
+
+from tests.sweep.outcome import CRASHED, DIFFERS, FUSED_LOSS, NO_STOCK
+
+REQUIRED_PERCENT = {FUSED_LOSS: 95, "RMSNorm classes": 90, "gated MLPs": 90, "rope functions": 90, "experts classes": 0}
+# Coverage is counted over the types that run stock, so it must not rise by losing types.
+REQUIRED_PERCENT_RUNNING = 85
+
+
+@dataclass
+class Coverage:
+    kind: str
+    total: int
+    misses: dict[str, str]
+
+    @property
+    def covered(self):
+        return self.total - len(self.misses)
+
+    @property
+    def percent(self):
+        return 100 * self.covered / self.total if self.total else 100.0
+
+    def __str__(self):
+        return f"{self.covered} of {self.total} ({self.percent:.1f}%)"
+
+
+def coverages(outcomes):
+    """The loss counts once a model type. A symbol counts once, and is a miss if it is one in any model."""
+    for kind in REQUIRED_PERCENT:
+        found = [
+            (outcome.model_type if kind == FUSED_LOSS else _label(symbol), reason)
+            for outcome in outcomes
+            for symbol, reason in outcome.misses.items()
+            if symbol.kind == kind
+        ]
+        yield Coverage(kind, len(dict(found)), dict(sorted((name, reason) for name, reason in found if reason)))
+
+
+def _label(symbol):
+    return f"{symbol.module.rpartition('.')[2].removeprefix('modeling_')}.{symbol.name}"
+
+
+def failures(outcomes, complete):
+    """Why the sweep fails, if it does. Percentages mean something only over the `complete` list of types."""
+    found = [f"{outcome.model_type} {outcome.status}" for outcome in outcomes if outcome.status in (DIFFERS, CRASHED)]
+    not_running = [outcome.model_type for outcome in outcomes if outcome.status == NO_STOCK]
+    if not complete:
+        return found + [f"{model_type} {NO_STOCK}" for model_type in not_running]
+    if 100 * (1 - len(not_running) / len(outcomes)) < REQUIRED_PERCENT_RUNNING:
+        found.append(f"under {REQUIRED_PERCENT_RUNNING}% of the types run stock")
+    short = [coverage for coverage in coverages(outcomes) if coverage.percent < REQUIRED_PERCENT[coverage.kind]]
+    return found + [f"{coverage.kind}: {coverage}, under {REQUIRED_PERCENT[coverage.kind]}%" for coverage in short]

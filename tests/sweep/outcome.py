@@ -1,0 +1,18 @@
+"""What the sweep learns about one model type."""
+
+from dataclasses import dataclass, field
+
+from tests.sweep.census import Symbol
+
+SAME, DIFFERS, CRASHED, NO_STOCK = "same", "differs", "crashed", "does not run stock"
+FUSED_LOSS = "fused loss"
+
+
+@dataclass
+class Outcome:
+    model_type: str
+    status: str
+    detail: str = ""
+    kernels: set[str] = field(default_factory=set)
+    # Each symbol that stock calls, with why it had no kernel, or None if it had one.
+    misses: dict[Symbol, str | None] = field(default_factory=dict)
