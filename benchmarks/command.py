@@ -62,7 +62,7 @@ class Run:
         self.options = options
         self.started = time.monotonic()
         self.rows: list[results.Row] = []
-        self.left_out = 0
+        self.saved = self.left_out = 0
         self.path: Path | None = options.csv or (None if options.tiny else results.DEFAULT_PATH)
         if self.path:
             results.save(self.path, [])  # a malformed or unwritable file is refused before any work
@@ -81,22 +81,27 @@ class Run:
 
     def __exit__(self, *_: object) -> None:
         self.pool.__exit__()
+        self.save()
         if self.left_out:
             say(f"{self.path} keeps its older values for {self.left_out} results; --replace replaces them.")
 
     def outcomes(self, jobs: Sequence[Job], title: str) -> Iterator[tuple[Job, Outcome]]:
-        yield from tqdm(self.scheduler.run(jobs), desc=title, total=len(jobs), disable=None, leave=False)
+        for finished in tqdm(self.scheduler.run(jobs), desc=title, total=len(jobs), disable=None, leave=False):
+            yield finished
+            self.save()
+
+    def save(self) -> None:
+        unsaved, self.saved = self.rows[self.saved :], len(self.rows)
+        if self.path and unsaved:
+            self.left_out += results.save(self.path, unsaved, self.options.replace)
 
     def record(self, outcome: Outcome, metrics: dict[str, float | None], **key: str) -> None:
         if outcome.status == "skipped":
             return
-        rows = [
+        self.rows += [
             results.Row(metric=metric, value=value, status=outcome.status, note=outcome.note, **key, **self.machine)
             for metric, value in metrics.items()
         ]
-        self.rows += rows
-        if self.path:
-            self.left_out += results.save(self.path, rows, self.options.replace)
 
     def say(self, text: str) -> None:
         say(f"[{time.monotonic() - self.started:4.0f} s] {text}")

@@ -66,6 +66,15 @@ def read(path: Path) -> list[Row]:
     return list(rows.values())
 
 
+def read_by_gpu(path: Path) -> dict[str, list[Row]]:
+    by_gpu: dict[str, list[Row]] = {}
+    for row in read(path):
+        by_gpu.setdefault(row.gpu, []).append(row)
+    if not by_gpu:
+        raise ValueError(f"{path} holds no results; `python -m benchmarks` measures them")
+    return by_gpu
+
+
 def save(path: Path, new: Iterable[Row], replace: bool = False) -> int:
     """Adds rows. Returns how many were left out because their key is taken and `replace` is false."""
     rows = {row.key: row for row in read(path)} if path.exists() else {}

@@ -41,6 +41,8 @@ def loss_disagreements(rows: Iterable[Row]) -> list[str]:
 
 def step_table(rows: Sequence[Row]) -> str:
     workloads = by_workload(rows)
+    if not workloads:
+        return ""
     present = dict.fromkeys(provider for cells in workloads.values() for provider in cells)
     ours = [provider for provider in present if provider not in (*PEERS, "floor")]
     providers = [provider for provider in PEERS if provider in present] + ours

@@ -7,7 +7,6 @@ measures it undisturbed.
 """
 
 import argparse
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -27,14 +26,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = command.make_parser("benchmarks.steps", __doc__)
     add = parser.add_argument
     add("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS, metavar="NAME", help=", ".join(WORKLOADS))
-    add(
-        "--providers",
-        nargs="+",
-        type=providers.provider_name,
-        default=[*providers.PEERS, "ours"],
-        metavar="NAME",
-        help="eager, compile, liger, ours, or a selection such as ours:all,-rope",
-    )
+    providers.add_option(parser, [*providers.PEERS, "ours"])
     add("--profile", type=Path, metavar="DIR", help="write each cell's GPU kernels to DIR/profiles.txt")
     command.add_run_options(parser)
     return parser.parse_args(arguments)
@@ -45,10 +37,8 @@ def make_jobs(options: argparse.Namespace) -> list[Job]:
     for name in dict.fromkeys(options.workloads):
         workload = WORKLOADS[name].tiny() if options.tiny else WORKLOADS[name]
         steps = 1 if options.tiny else TIMED_STEPS_WHEN_SMALL if workload.small else TIMED_STEPS
-        for provider in dict.fromkeys(options.providers):
-            if package := providers.missing_package(provider, workload):
-                command.say(f"{name} {provider}: not run, because {package} is not installed")
-            elif provider != "compile" or workload.compiles:
+        for provider in providers.runnable(options, workload):
+            if provider != "compile" or workload.compiles:
                 arguments = (workload, provider, steps, provider == "eager" or options.profile is not None)
                 selection, background = providers.selection_of(provider), provider == "compile"
                 jobs.append(Job("benchmarks.training.cell:measure", arguments, selection, background=background))
@@ -63,9 +53,8 @@ def record(run: command.Run, workload: Workload, provider: str, outcome: Outcome
         run.record(outcome, dict.fromkeys(METRICS), provider=provider, **key)
         run.say(f"{workload.name:16} {provider:8} {outcome.status} {outcome.note}")
         return
-    metrics, notes = outcome.value["metrics"], outcome.value["notes"]
-    if provider == "liger" and workload.shape.experts and os.environ.get("LIGER_FUSED_MOE_AUTOTUNE", "0") == "0":
-        notes.append("with LIGER_FUSED_MOE_AUTOTUNE=0")
+    metrics = outcome.value["metrics"]
+    notes = list(filter(None, [*outcome.value["notes"], providers.peer_note(provider, workload.shape.experts > 0)]))
     run.record(Outcome("ok", note="; ".join(notes)), metrics, provider=provider, **key)
     if provider == "eager" and outcome.value["profile"]:
         run.record(Outcome("ok"), {"time_ms": outcome.value["profile"].floor_ms}, provider="floor", **key)

@@ -50,10 +50,19 @@ def reset_peak() -> None:
         torch.cuda.reset_peak_memory_stats()
 
 
-def release_memory() -> None:
-    gc.collect()
+def limit_memory(share: float) -> None:
+    if on_gpu():
+        torch.cuda.set_per_process_memory_fraction(share)
+
+
+def empty_cache() -> None:
     if on_gpu():
         torch.cuda.empty_cache()
+
+
+def release_memory() -> None:
+    gc.collect()
+    empty_cache()
 
 
 def describe(tiny: bool) -> dict[str, str]:

@@ -24,13 +24,11 @@ REHEARSAL_MEMORY_SHARE = 0.12
 
 def rehearse(workload: Workload, provider: str) -> float:
     """Runs a shallow model, to load libraries and compile kernels before the job's turn. Returns the seconds."""
-    if not device.on_gpu():
-        return 0.0
     # Eager has nothing to compile, and its logits would crowd out the other jobs.
     vocabulary = 1024 if provider == "eager" else workload.shape.vocabulary
     layers = 2 if workload.lora_rank else 1  # under LoRA the first layer's input needs no gradient, unlike the others'
     shape = replace(workload.shape, layers=layers, vocabulary=vocabulary)
-    torch.cuda.set_per_process_memory_fraction(REHEARSAL_MEMORY_SHARE)
+    device.limit_memory(REHEARSAL_MEMORY_SHARE)
     start = time.perf_counter()
     with contextlib.suppress(torch.cuda.OutOfMemoryError):
         step = Step(replace(workload, shape=shape, batch=min(workload.batch, 2)))
@@ -39,7 +37,7 @@ def rehearse(workload: Workload, provider: str) -> float:
         if loss.requires_grad:
             loss.backward()
         device.synchronize()
-    torch.cuda.set_per_process_memory_fraction(1.0)
+    device.limit_memory(1.0)
     return time.perf_counter() - start
 
 
@@ -105,6 +103,13 @@ def measure(workload: Workload, provider: str, steps: int, profile: bool) -> Gen
     for parameter in step.model.parameters():
         parameter.data = parameter.new_empty(0)
     step.optimizer.state.clear()
-    if device.on_gpu():
-        torch.cuda.empty_cache()
+    device.empty_cache()
     return result
+
+
+def time_first_step(workload: Workload, provider: str) -> float:
+    providers.set_up(provider, workload)
+    seconds = device.timed(Step(workload))[1]
+    providers.kernel_use(provider, may_be_none=workload.small)
+    device.release_memory()
+    return seconds

@@ -1,0 +1,36 @@
+"""Runs the step benchmark, then the kernel benchmarks.
+
+The commands, each run as `python -m benchmarks.NAME` and each with its own --help:
+
+  steps        time and memory of whole steps, against eager, torch.compile and liger-kernel
+  kernels      time and memory of each kernel
+  longest      the longest sequence that trains on one GPU
+  first_step   the first step, with a cold and a warm Triton cache
+  convergence  loss curves on real text, stock and patched
+  epilogue     Triton matrix products with fused epilogues, against cuBLAS and a separate kernel
+  tables       Markdown tables from the results file
+  plots        charts from the results file
+  merge        add another results file to it
+"""
+
+import sys
+import time
+from collections.abc import Sequence
+
+from benchmarks import command, kernels, steps
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    parser = command.make_parser("benchmarks", __doc__)
+    command.add_run_options(parser)
+    end = time.monotonic() + parser.parse_args(arguments).deadline
+    status = steps.main(arguments)
+    if (left := end - time.monotonic()) <= 0:
+        command.say("kernels: not run, because the deadline has passed")
+        return status
+    return kernels.main([*arguments, "--deadline", str(left)]) or status
+
+
+if __name__ == "__main__":
+    command.run_main(main)

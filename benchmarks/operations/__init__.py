@@ -1,0 +1,1 @@
+"""One benchmark for each kernel. To add one, write a function that returns a `Case` and list it in the catalogue."""

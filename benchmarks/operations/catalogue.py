@@ -1,0 +1,94 @@
+"""The kernel benchmarks and their sizes."""
+
+from dataclasses import dataclass
+
+Size = tuple[int, ...]
+PROVIDERS = ("floor", "eager", "compile", "liger", "aten", "ours")
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    case: str  # module:function in this package; it takes a size and returns a Case
+    configuration: str
+    sizes: tuple[Size, ...]
+    tiny: Size
+    peers: tuple[str, ...] = ("liger",)  # besides eager and compile
+    host_time: bool = False
+
+    @property
+    def providers(self) -> list[str]:
+        always = ("eager", "ours") if self.host_time else ("floor", "eager", "compile", "ours")
+        return [provider for provider in PROVIDERS if provider in always + self.peers]
+
+    @property
+    def measurements(self) -> list[tuple[str, str]]:
+        """Pairs of mode and metric."""
+        if self.host_time:
+            return [("both", "host_us"), ("no_grad", "host_us")]
+        return [(mode, metric) for metric in ("time_ms", "peak_gib") for mode in ("forward", "backward", "both")]
+
+
+BENCHMARKS = {
+    "rms_norm": Benchmark(
+        "norms:rms_norm",
+        "bf16 rows x width",
+        ((2048, 4096), (16384, 2304), (16384, 4096), (262144, 128)),
+        (4, 32),
+        ("liger", "aten"),
+    ),
+    "layer_norm": Benchmark(
+        "norms:layer_norm",
+        "bf16 rows x width",
+        ((2048, 4096), (16384, 768), (16384, 4096)),
+        (4, 32),
+        ("liger", "aten"),
+    ),
+    "rope": Benchmark(
+        "rotary:rope",
+        "bf16 batch x length x heads x kv heads x head size",
+        ((1, 2048, 32, 8, 128), (4, 2048, 32, 8, 64), (8, 2048, 32, 8, 128)),
+        (1, 4, 2, 1, 16),
+    ),
+    "swiglu": Benchmark(
+        "activations:swiglu", "bf16 rows x width", ((8192, 3072), (4096, 14336), (16384, 14336)), (4, 32)
+    ),
+    "geglu": Benchmark(
+        "activations:geglu", "bf16 tanh rows x width", ((1024, 9216), (4096, 9216), (16384, 9216)), (4, 32)
+    ),
+    "activation": Benchmark(
+        "activations:activation",
+        "bf16 gelu_new rows x width",
+        ((2048, 3072), (16384, 3072), (16384, 10240)),
+        (4, 32),
+        ("aten",),
+    ),
+    "cross_entropy": Benchmark(
+        "losses:cross_entropy",
+        "bf16 tokens x vocabulary",
+        ((8192, 32000), (8192, 50257), (8192, 128256)),
+        (4, 97),
+        ("liger", "aten"),
+    ),
+    "fused_linear_cross_entropy": Benchmark(
+        "losses:fused_linear_cross_entropy",
+        "bf16 tokens x hidden x vocabulary",
+        ((8192, 1024, 151936), (8192, 2048, 128256), (8192, 4096, 128256), (16384, 2048, 128256)),
+        (4, 32, 97),
+    ),
+    "lora": Benchmark(
+        "adapters:lora",
+        "bf16 tokens x in x out x rank",
+        ((4096, 4096, 4096, 16), (4096, 4096, 14336, 16), (4096, 14336, 4096, 16)),
+        (4, 32, 48, 16),
+        (),
+    ),
+    "moe": Benchmark(
+        "experts:moe",
+        "bf16 tokens x hidden x mlp x experts x top k",
+        ((2048, 2048, 768, 128, 8), (8192, 2048, 768, 128, 8), (4096, 4096, 14336, 8, 2)),
+        (8, 32, 32, 4, 2),
+    ),
+    "rms_norm_host": Benchmark(
+        "norms:rms_norm", "bf16 rows x width", ((1, 4096),), (1, 32), ("liger", "aten"), host_time=True
+    ),
+}

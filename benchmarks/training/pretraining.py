@@ -1,0 +1,58 @@
+"""Trains a model from scratch on tokenised text, as a job in a process of its own."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+
+from benchmarks.harness import device
+from benchmarks.training import providers
+from benchmarks.training.models import build_model, draw_weights
+from benchmarks.training.workloads import Workload
+
+LEARNING_RATE = 5e-4
+EVALUATIONS = 20
+
+
+def learning_rate_share(progress: float) -> float:
+    """A linear warm-up over the first tenth, then a cosine down to a tenth."""
+    return min(1.0, 10 * progress) * (0.55 + 0.45 * math.cos(math.pi * progress))
+
+
+def train(
+    workload: Workload, provider: str, data: str, held_out_batches: int, steps: int, order: int
+) -> dict[str, Any]:
+    rows = torch.from_numpy(np.load(data))
+    rows = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))].to(device.name())
+    held_out, rows = rows.tensor_split([held_out_batches * workload.batch])
+    generator = torch.Generator().manual_seed(order)
+    epochs = math.ceil(steps * workload.batch / len(rows))
+    indices = torch.cat([torch.randperm(len(rows), generator=generator) for _ in range(epochs)]).to(device.name())
+
+    model = build_model(workload)
+    draw_weights(model)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=LEARNING_RATE, betas=(0.9, 0.95), fused=True)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: learning_rate_share((step + 1) / steps))
+    training, evaluations = [], {}
+    for step, batch in enumerate(indices.split(workload.batch)[:steps], start=1):
+        loss = model(input_ids=rows[batch], labels=rows[batch]).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        schedule.step()
+        training.append(loss.detach())
+        if step % max(1, steps // EVALUATIONS) == 0 or step == steps:
+            with torch.no_grad():
+                losses = [model(input_ids=part, labels=part).loss for part in held_out.split(workload.batch)]
+            evaluations[step] = torch.stack(losses).mean().item()
+    curve = torch.stack(training).tolist()
+    if not all(map(math.isfinite, [*curve, *evaluations.values()])):
+        raise ValueError("the loss is not finite")
+    return {
+        "training": dict(enumerate(curve, start=1)),
+        "held-out": evaluations,
+        "parameters": model.num_parameters(),
+        "calls": providers.kernel_use(provider)[0],
+    }
