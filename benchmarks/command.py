@@ -1,10 +1,11 @@
 """What the commands share: options, error reporting, and a run that saves each result as it comes."""
 
 import argparse
+import io
 import math
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -44,6 +45,8 @@ def add_run_options(parser: argparse.ArgumentParser, timeout: float = 60) -> Non
 
 
 def run_main(main: Callable[[], int]) -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         sys.exit(main())
     except (ValueError, OSError) as error:
@@ -95,7 +98,7 @@ class Run:
         if self.path and unsaved:
             self.left_out += results.save(self.path, unsaved, self.options.replace)
 
-    def record(self, outcome: Outcome, metrics: dict[str, float | None], **key: str) -> None:
+    def record(self, outcome: Outcome, metrics: Mapping[str, float | None], **key: str) -> None:
         if outcome.status == "skipped":
             return
         self.rows += [

@@ -47,7 +47,8 @@ def read(path: Path) -> list[Row]:
         text = path.read_bytes().decode("utf-8-sig")
     except UnicodeDecodeError:
         raise ValueError(f"{path} is not UTF-8 text; save it as 'CSV UTF-8'") from None
-    reader = csv.reader(io.StringIO(text, newline=""), strict=True, skipinitialspace=True)
+    delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)  # spreadsheets save any of these
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True, skipinitialspace=True)
     header: list[str] = []
     rows: dict[tuple[str, ...], Row] = {}
     try:
@@ -95,7 +96,7 @@ def save(path: Path, new: Iterable[Row], replace: bool = False) -> int:
 def _parse_header(cells: list[str]) -> list[str]:
     header = [cell.lower() for cell in cells]
     if missing := [column for column in COLUMNS if column not in header]:
-        raise ValueError(f"expected a comma-separated header, but {cells[0][:40]!r}... lacks {', '.join(missing)}")
+        raise ValueError(f"expected the header, with a column {missing[0]!r}, but found {','.join(cells)[:200]!r}")
     if extra := [name for index, name in enumerate(header) if name not in COLUMNS or name in header[:index]]:
         raise ValueError(f"the column {extra[0]!r} is unknown or repeated; delete it")
     return header

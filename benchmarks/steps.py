@@ -9,7 +9,6 @@ measures it undisturbed.
 import argparse
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from benchmarks import command
 from benchmarks.harness.jobs import Job, Outcome
@@ -53,27 +52,14 @@ def record(run: command.Run, workload: Workload, provider: str, outcome: Outcome
         run.record(outcome, dict.fromkeys(METRICS), provider=provider, **key)
         run.say(f"{workload.name:16} {provider:8} {outcome.status} {outcome.note}")
         return
-    metrics = outcome.value["metrics"]
-    notes = list(filter(None, [*outcome.value["notes"], providers.peer_note(provider, workload.shape.experts > 0)]))
+    metrics = outcome.value.metrics
+    notes = list(filter(None, [*outcome.value.notes, providers.peer_note(provider, workload.shape.experts > 0)]))
     run.record(Outcome("ok", note="; ".join(notes)), metrics, provider=provider, **key)
-    if provider == "eager" and outcome.value["profile"]:
-        run.record(Outcome("ok"), {"time_ms": outcome.value["profile"].floor_ms}, provider="floor", **key)
+    if provider == "eager" and outcome.value.profile:
+        run.record(Outcome("ok"), {"time_ms": outcome.value.profile.floor_ms}, provider="floor", **key)
     line = "{time_ms:6.1f} ms (host {host_ms:.1f}), peak {peak_gib:.1f} GiB, first step {first_step_s:.1f} s, "
     line += "loss {first_loss:.4f} to {last_loss:.4f}"
     run.say(f"{workload.name:16} {provider:8} {line.format(**metrics)} {'; '.join(notes)}".rstrip())
-
-
-def profile_text(workload: Workload, provider: str, cell: dict[str, Any]) -> str:
-    lines = [
-        f"== {workload.name}, {provider}",
-        "step {time_ms:.2f} ms; the host has enqueued it after {host_ms:.2f} ms, its waits for the GPU included; "
-        "working memory {working_gib:.2f} GiB".format(**cell["metrics"]),
-        f"fastest step {1000 * min(cell['seconds']):.2f} ms, slowest {1000 * max(cell['seconds']):.2f} ms",
-    ]
-    if cell["calls"]:
-        lines.append("kernel calls: " + ", ".join(f"{kernel} {calls}" for kernel, calls in cell["calls"].items()))
-    lines += [f"stock path: {reason}" for reason in cell["reasons"]]
-    return "\n".join([*lines, cell["profile"].text() if cell["profile"] else "no profile", "", ""])
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -88,7 +74,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             record(run, workload, provider, outcome)
             if options.profile and outcome.status == "ok":
                 with (options.profile / "profiles.txt").open("a", encoding="utf-8") as file:
-                    file.write(profile_text(workload, provider, outcome.value))
+                    file.write(f"== {workload.name}, {provider}\n{outcome.value.text()}\n\n")
     command.say("\n" + step_table(run.rows))
     return int(run.failed or bool(loss_disagreements(run.rows)))
 

@@ -18,7 +18,7 @@ class Tiling:
 
 
 # Tokens, hidden size and output width.
-SHAPES = {
+SHAPES: dict[str, tuple[tuple[int, int, int], ...]] = {
     "gated": ((8192, 1024, 3072), (8192, 2048, 8192), (4096, 4096, 14336)),
     "softmax": ((4096, 1024, 151936), (4096, 2048, 128256), (4096, 4096, 128256)),
 }

@@ -4,6 +4,9 @@ Gated: stores gate, up and silu(gate) * up. Softmax: stores the logits, and each
 Both epilogues read the product as rounded to the output's dtype, as a separate kernel would.
 """
 
+# Triton reads a kernel's annotations, so its run-time arguments carry none.
+# mypy: allow-untyped-defs, allow-incomplete-defs
+
 import torch
 import triton
 import triton.language as tl

@@ -21,6 +21,6 @@ def lora(tokens: int, inputs: int, outputs: int, rank: int) -> Case:
         gradient = random(tokens, outputs, trained=False)
         return gpu_ms(lambda: x @ weight.T), gpu_ms(lambda: gradient @ weight)
 
-    providers = {"eager": eager_lora, "ours": lambda *tensors: kernels.lora(*tensors, SCALE)}
+    providers = {"eager": eager_lora, "ours": lambda x, weight, a, b: kernels.lora(x, weight, a, b, SCALE)}
     adapter = random(rank, inputs, scale=0.02), random(outputs, rank, scale=0.2)
     return Case((x, weight, *adapter), providers, base_products)

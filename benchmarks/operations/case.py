@@ -10,11 +10,13 @@ import torch
 
 from benchmarks.harness import device
 
+Providers = dict[str, Callable[..., Any]]
+
 
 @dataclass(frozen=True)
 class Case:
     inputs: tuple[torch.Tensor, ...]
-    providers: dict[str, Callable[..., Any]]  # eager's is what torch.compile compiles, so it must not be a closure
+    providers: Providers  # eager's is what torch.compile compiles, so it must not be a closure
     floor_ms: Callable[[], tuple[float, float]]  # forward and backward
 
 

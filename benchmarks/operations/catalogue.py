@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 Size = tuple[int, ...]
 PROVIDERS = ("floor", "eager", "compile", "liger", "aten", "ours")
+TIME_AND_MEMORY = [(mode, metric) for metric in ("time_ms", "peak_gib") for mode in ("forward", "backward", "both")]
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Benchmark:
         """Pairs of mode and metric."""
         if self.host_time:
             return [("both", "host_us"), ("no_grad", "host_us")]
-        return [(mode, metric) for metric in ("time_ms", "peak_gib") for mode in ("forward", "backward", "both")]
+        return TIME_AND_MEMORY
 
 
 BENCHMARKS = {

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from benchmarks.operations.case import Case, liger, random
+from benchmarks.operations.case import Case, Providers, liger, random
 from benchmarks.operations.timing import gpu_ms
 from liger_autopatch import kernels
 
@@ -44,5 +44,5 @@ def moe(tokens: int, width: int, mlp: int, experts: int, top_k: int) -> Case:
             gpu_ms(lambda: [torch._grouped_mm(*pair, ends) for pair in backward]),
         )
 
-    providers = {"eager": eager_moe, "liger": liger_moe, "ours": kernels.moe}
+    providers: Providers = {"eager": eager_moe, "liger": liger_moe, "ours": kernels.moe}
     return Case((hidden, index, weights, gate_up, down), providers, grouped_products)

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from benchmarks.operations.case import Case, liger, random
+from benchmarks.operations.case import Case, Providers, liger, random
 from benchmarks.operations.timing import gpu_ms, memory_floor
 from liger_autopatch import kernels
 
@@ -16,7 +16,7 @@ def eager_cross_entropy(logits: Tensor, target: Tensor) -> Tensor:
 def cross_entropy(tokens: int, vocabulary: int) -> Case:
     logits = random(tokens, vocabulary)
     target = torch.randint(vocabulary, (tokens,), device=logits.device)
-    providers = {
+    providers: Providers = {
         "eager": eager_cross_entropy,
         "aten": F.cross_entropy,
         "liger": lambda *inputs: liger().liger_cross_entropy(*inputs),
@@ -37,7 +37,7 @@ def fused_linear_cross_entropy(tokens: int, width: int, vocabulary: int) -> Case
         gradient = random(tokens, vocabulary, trained=False)
         return gpu_ms(lambda: hidden @ weight.T), gpu_ms(lambda: (gradient @ weight, gradient.T @ hidden))
 
-    providers = {
+    providers: Providers = {
         "eager": eager_linear_cross_entropy,
         "liger": lambda *inputs: liger().liger_fused_linear_cross_entropy(*inputs),
         "ours": kernels.fused_linear_cross_entropy,

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 from benchmarks.harness import device
+from benchmarks.operations.catalogue import TIME_AND_MEMORY
 
-HEAD_START_CYCLES = 6_000_000  # about 3 ms
+HEAD_START_CYCLES = 8_000_000  # about 4 ms
 Tensors = Sequence[torch.Tensor]
 
 
@@ -86,7 +87,9 @@ def gradients_for(outputs: Tensors) -> list[torch.Tensor]:
     """The same values for every provider, in the layout of its own outputs."""
     torch.manual_seed(1)
     return [
-        torch.empty_like(output).copy_(torch.randn(output.shape, device=output.device) if output.dim() else 1)
+        torch.empty_like(output).copy_(torch.randn(output.shape, device=output.device))
+        if output.dim()
+        else torch.ones_like(output)  # a loss: some peers skip work when its gradient is exactly one
         for output in outputs
     ]
 
@@ -99,24 +102,30 @@ def time_and_memory(function: Callable[..., Any], inputs: Tensors) -> dict[tuple
     """Memory is the peak above the inputs and incoming gradients."""
     gradients = gradients_for(as_tuple(function(*fresh(inputs))))
 
-    def once() -> tuple[float, ...]:
+    def times() -> tuple[float, float, float]:
         arguments, incoming = fresh(inputs), fresh(gradients)
         marks = Marks()
+        outputs = as_tuple(function(*arguments))
+        marks.mark()
+        backward(outputs, arguments, incoming)
+        marks.mark()
+        forward_ms, backward_ms = marks.intervals()
+        return forward_ms, backward_ms, forward_ms + backward_ms
+
+    def peaks() -> tuple[float, float, float]:
+        arguments, incoming = fresh(inputs), fresh(gradients)
         before = device.allocated_gib()
         device.reset_peak()
         outputs = as_tuple(function(*arguments))
-        marks.mark()
-        forward_peak = device.peak_gib() - before
+        forward_gib = device.peak_gib() - before
         device.reset_peak()
         backward(outputs, arguments, incoming)
-        marks.mark()
-        backward_peak = device.peak_gib() - before
-        times = marks.intervals()
-        return *times, sum(times), forward_peak, backward_peak, max(forward_peak, backward_peak)
+        backward_gib = device.peak_gib() - before
+        return forward_gib, backward_gib, max(forward_gib, backward_gib)
 
-    medians = map(statistics.median, zip(*(once() for _ in range(repeats())), strict=True))
-    keys = [(mode, metric) for metric in ("time_ms", "peak_gib") for mode in ("forward", "backward", "both")]
-    return dict(zip(keys, medians, strict=True))
+    memory = peaks()
+    medians = map(statistics.median, zip(*(times() for _ in range(repeats())), strict=True))
+    return dict(zip(TIME_AND_MEMORY, (*medians, *memory), strict=True))
 
 
 def host_time(function: Callable[..., Any], inputs: Tensors) -> dict[tuple[str, str], float]:

@@ -6,7 +6,6 @@ import statistics
 import time
 from collections.abc import Generator
 from dataclasses import replace
-from typing import Any
 
 import torch
 
@@ -14,7 +13,7 @@ from benchmarks.harness import device
 from benchmarks.harness.compile_ahead import AheadCompiler
 from benchmarks.training import providers
 from benchmarks.training.models import build_model, draw_weights, sharing_memory
-from benchmarks.training.profiling import profile_step
+from benchmarks.training.profiling import Cell, profile_step
 from benchmarks.training.step import Step
 from benchmarks.training.workloads import Workload
 
@@ -56,7 +55,7 @@ def allocator_retries() -> int:
     return torch.cuda.memory_stats().get("num_alloc_retries", 0) if device.on_gpu() else 0
 
 
-def measure(workload: Workload, provider: str, steps: int, profile: bool) -> Generator[None, None, dict[str, Any]]:
+def measure(workload: Workload, provider: str, steps: int, profile: bool) -> Generator[None, None, Cell]:
     providers.set_up(provider, workload)
     if provider == "compile":
         step, preparing = compile_model(workload)
@@ -91,20 +90,20 @@ def measure(workload: Workload, provider: str, steps: int, profile: bool) -> Gen
     if not math.isfinite(metrics["first_loss"] + metrics["last_loss"]):
         raise ValueError(f"the loss went from {metrics['first_loss']} to {metrics['last_loss']}")
     calls, reasons = providers.kernel_use(provider, may_be_none=workload.small)
-    result = {"metrics": metrics, "calls": calls, "reasons": reasons, "seconds": seconds, "profile": None, "notes": []}
+    notes, kernels = [], None
     if allocator_retries() > retries:
-        result["notes"].append("memory was short, so the allocator slowed the timed steps")
+        notes.append("memory was short, so the allocator slowed the timed steps")
     if profile:
         try:
-            result["profile"] = profile_step(step)
+            kernels = profile_step(step)
         except (RuntimeError, ValueError) as error:
-            result["notes"].append(f"no profile: {error}")
+            notes.append(f"no profile: {error}")
     # Freed here, because the next job starts before this process has gone.
     for parameter in step.model.parameters():
         parameter.data = parameter.new_empty(0)
     step.optimizer.state.clear()
     device.empty_cache()
-    return result
+    return Cell(metrics, seconds, calls, reasons, kernels, notes)
 
 
 def time_first_step(workload: Workload, provider: str) -> float:

@@ -31,6 +31,7 @@ def make_config(shape: Shape, length: int) -> Any:
         tie_word_embeddings=shape.tied,
         max_position_embeddings=max(8192, length),
         use_cache=False,
+        attn_logit_softcapping=None,  # SDPA has no cap on Gemma 2's attention scores; the logits keep theirs
         **(experts if shape.experts else {}),
     )
 
@@ -38,9 +39,8 @@ def make_config(shape: Shape, length: int) -> Any:
 def build_model(workload: Workload) -> Any:
     config = make_config(workload.shape, workload.length)
     with torch.device(device.name()):
-        model = AutoModelForCausalLM.from_config(
-            config, dtype=getattr(torch, workload.dtype), attn_implementation="sdpa"
-        )
+        model = AutoModelForCausalLM.from_config(config, dtype=getattr(torch, workload.dtype))
+        model.config._attn_implementation = "sdpa"  # newer transformers would give Gemma 2 eager attention
         if workload.quantised:
             draw_weights(model)
             quantise(model)

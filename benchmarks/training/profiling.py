@@ -4,7 +4,7 @@ import json
 import re
 import tempfile
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -40,6 +40,29 @@ class Profile:
         if rest := groups[top:]:
             lines.append(f"{sum(self.milliseconds[name] for name in rest):9.3f} ms in {len(rest)} other kernels")
         return "\n".join(lines)
+
+
+@dataclass(frozen=True)
+class Cell:
+    """All that was measured of one workload with one provider."""
+
+    metrics: dict[str, float]
+    seconds: Sequence[float]
+    calls: dict[str, int]  # of our kernels
+    reasons: list[str]  # why a call took the stock path
+    profile: Profile | None
+    notes: list[str]
+
+    def text(self) -> str:
+        lines = [
+            "step {time_ms:.2f} ms; the host has enqueued it after {host_ms:.2f} ms, its waits for the GPU included; "
+            "working memory {working_gib:.2f} GiB".format(**self.metrics),
+            f"fastest step {1000 * min(self.seconds):.2f} ms, slowest {1000 * max(self.seconds):.2f} ms",
+        ]
+        if self.calls:
+            lines.append("kernel calls: " + ", ".join(f"{kernel} {calls}" for kernel, calls in self.calls.items()))
+        lines += [f"stock path: {reason}" for reason in self.reasons]
+        return "\n".join([*lines, self.profile.text() if self.profile else "no profile"])
 
 
 def group_of(kernel: str) -> str:

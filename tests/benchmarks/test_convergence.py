@@ -1,0 +1,47 @@
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from benchmarks import convergence, results
+from benchmarks.training import corpus
+from benchmarks.training.models import make_config
+
+
+def test_the_model_has_over_100m_parameters():
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(make_config(convergence.WORKLOAD.shape, 512))
+    assert round(model.num_parameters() / 1e6) == 108
+
+
+@pytest.mark.parametrize(("patched", "passes"), [({1: 5.05, 2: 3.95}, True), ({1: 5.3, 2: 3.7}, False)])
+def test_the_patched_curve_may_differ_as_much_as_data_order_does(patched, passes):
+    curves = {"stock": {1: 5.0, 2: 4.0}, "reordered": {1: 5.1, 2: 4.1}, "patched": patched}
+    assert convergence.follows_stock(curves) is passes
+
+
+def test_smoothing_averages_the_latest_steps():
+    curve = convergence.smoothed({step: float(step) for step in range(1, 101)})
+    assert (curve[1], curve[3], curve[100]) == (1, 2, 88)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_text_is_read_in_the_usual_encodings(tmp_path, encoding):
+    (tmp_path / "text").write_text("naïve", encoding=encoding)
+    assert corpus.read_text(tmp_path / "text") == "naïve"
+
+
+def test_bad_files_are_refused_before_any_training(tmp_path):
+    (tmp_path / "text").write_bytes(b"ab\xe9")
+    with pytest.raises(ValueError, match=r"not UTF-8 text \(byte 2\)"):
+        convergence.main(["--tiny", "--text", str(tmp_path / "text")])
+    with pytest.raises(ValueError, match="image format"):
+        convergence.main(["--tiny", "--plot", str(tmp_path / "curves.txt")])
+
+
+def test_three_runs_are_compared_and_drawn(tmp_path):
+    options = ["--tiny", "--steps", "3", "--csv", str(tmp_path / "r.csv"), "--plot", str(tmp_path / "curves.png")]
+    assert convergence.main(options) == 0
+    rows = results.read(tmp_path / "r.csv")
+    distances = {row.provider: row.value for row in rows if (row.mode, row.metric) == ("held-out", "distance")}
+    assert distances["stock"] == 0 <= distances["patched"] < distances["reordered"]
+    assert (tmp_path / "curves.png").read_bytes()[1:4] == b"PNG"
