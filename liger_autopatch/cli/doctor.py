@@ -24,7 +24,6 @@ OTHER_PATCHERS = {
     "unsloth": "do not import it",
     "fms_acceleration_foak": "leave its fast_kernels and fused_lora options off",
     "cut_cross_entropy": "do not call cce_patch",
-    "kernels": "do not pass use_kernels=True",
 }
 
 
@@ -163,10 +162,11 @@ def _try_kernel(device: str) -> Finding:
     try:
         import torch
 
-        from liger_autopatch.kernels import rms_norm
+        from liger_autopatch.kernels import rms_norm, runtime
 
         x = torch.linspace(-2, 3, 4 * 96, device=device).view(4, 96).requires_grad_()
         weight = torch.linspace(0.5, 1.5, 96, device=device).requires_grad_()
+        runtime.require_launchable(x, weight)  # Otherwise rms_norm would quietly compute in PyTorch.
         outputs = rms_norm(x, weight, 1e-6), torch.nn.functional.rms_norm(x, (96,), weight, 1e-6)
         ours, theirs = ((y, *torch.autograd.grad(y.square().sum(), (x, weight))) for y in outputs)
         torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
@@ -174,5 +174,5 @@ def _try_kernel(device: str) -> Finding:
         cause = " ".join(f"{type(error).__name__}: {error}".split())[:400]
         remedy = "Triton needs a C compiler, Python's headers, a writable cache, and the release that your torch pins"
         return Finding("problem", "kernel", f"rms_norm failed: {cause}", remedy)
-    how = "runs in Triton's interpreter" if os.environ.get("TRITON_INTERPRET") == "1" else "compiles, runs on the GPU"
+    how = "runs in Triton's interpreter" if runtime.INTERPRETED else "compiles, runs on the GPU"
     return Finding("ok", "kernel", f"rms_norm {how} and matches PyTorch, forward and backward")

@@ -15,8 +15,8 @@ from typing import Any
 
 import wrapt
 
-import liger_autopatch
 from liger_autopatch.config import rank
+from liger_autopatch.report import current as current_report
 
 VARIABLE = "_LIGER_COMPARE"  # "STEPS:FOLDER"
 _RECORD = "record.json"
@@ -132,7 +132,7 @@ class _Recorder:
         record.peak_bytes = max(record.peak_bytes, gpu_bytes or _peak_resident_bytes())
         record.interpreted = os.environ.get("TRITON_INTERPRET") == "1"
         if os.environ.get("LIGER_KERNELS"):
-            report = liger_autopatch.report()  # type: ignore[operator]
+            report = current_report()
             record.report, record.report_table = report.as_dict(), str(report)
         draft = self._folder / f"{os.getpid()}.json"
         draft.write_text(json.dumps(asdict(record)), "utf-8")

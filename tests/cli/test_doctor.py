@@ -48,3 +48,9 @@ def test_a_working_kernel_passes_and_a_wrong_one_does_not(monkeypatch):
     monkeypatch.setattr(kernels, "rms_norm", lambda x, weight, eps: x * weight)
     (problem,) = problems([doctor._try_kernel(str(DEVICE))])
     assert "rms_norm failed" in problem
+
+
+def test_a_missing_triton_fails_the_trial_though_the_function_would_fall_back(monkeypatch):
+    monkeypatch.setattr(kernels.runtime, "MISSING_TRITON", "triton cannot be imported")
+    (problem,) = problems([doctor._try_kernel(str(DEVICE))])
+    assert "triton cannot be imported" in problem
