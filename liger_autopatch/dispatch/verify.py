@@ -1,0 +1,132 @@
+"""`LIGER_VERIFY`: a kernel against stock, on copies of a call's own inputs, by the accuracy rule."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from ..kernels.runtime import DTYPES, KernelError, Unsupported, matmul_dtype
+from ..reporting import Entry
+from ..tracing.graph import flatten, substitute
+from .scope import running
+
+
+class WrongResult(Exception):
+    """The kernel's error is more than twice stock's."""
+
+
+class _WithoutDropout(TorchFunctionMode):
+    """A mask depends on the dtype, so the wider reference would draw another."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return args[0] if func is F.dropout else func(*args, **(kwargs or {}))
+
+
+class _Copies:
+    """The arguments again, cut off from the user's autograd graph and hooks, and widened if `dtype` is given."""
+
+    def __init__(self, dtype: torch.dtype | None, differentiable: bool) -> None:
+        self.dtype, self.differentiable = dtype, differentiable
+        self.leaves: list[Tensor] = []
+
+    def __call__(self, value: Any) -> Any:
+        if isinstance(value, nn.Module):
+            return self._module(value)
+        if type(value) not in (Tensor, nn.Parameter) and not getattr(value, "is_plain", False):
+            return value
+        copy = value.clone() if value.is_inference() else value.detach()
+        if self.dtype is not None and value.dtype in DTYPES:
+            copy = copy.to(self.dtype)
+        if value.requires_grad and self.differentiable:
+            self.leaves.append(copy.requires_grad_())
+        return copy
+
+    def _module(self, module: nn.Module) -> nn.Module:
+        copy = object.__new__(type(module))
+        state = {name: self(value) if isinstance(value, Tensor) else value for name, value in vars(module).items()}
+        copy.__dict__.update(state, **{name: {} for name in state if name.endswith("_hooks")}, _compiled_call_impl=None)
+        copy.__dict__.pop("forward", None)
+        for name in ("_parameters", "_buffers", "_modules"):
+            copy.__dict__[name] = {key: self(value) for key, value in vars(module)[name].items()}
+        return copy
+
+
+def _results(function: Callable[..., Any], args: Any, differentiable: bool, dtype: torch.dtype | None = None) -> list[Any]:
+    """Outputs, then the gradients of a fixed random combination of them."""
+    copies = _Copies(dtype, differentiable)
+    outputs = [y for y in flatten(function(*substitute(args, copies))) if isinstance(y, Tensor)]
+    ends = [y for y in outputs if y.requires_grad]
+    if not ends or not copies.leaves:
+        return outputs
+    generator = torch.Generator(ends[0].device).manual_seed(0)
+    # Values that every dtype holds exactly.
+    seeds = [torch.randint(1, 17, y.shape, generator=generator, device=y.device).sub(8.5).div(8).to(y.dtype) for y in ends]
+    return [y.detach() for y in outputs] + list(torch.autograd.grad(ends, copies.leaves, seeds, allow_unused=True))
+
+
+def _errors(ours: Any, stock: Any, exact: Any) -> tuple[float, float]:
+    """Relative errors of ours and stock. A value that is not finite must be so in both."""
+    if ours is None or stock is None:
+        return (0.0, 0.0) if all(x is None or not x.any() for x in (ours, stock)) else (math.inf, 0.0)
+    if ours.shape != stock.shape or ours.dtype != stock.dtype:
+        return math.inf, 0.0
+    if not stock.isfinite().all():  # an overflow, which a loss scaler expects now and then
+        return (math.inf if ours.isfinite().all() and not exact.isfinite().all() else 0.0), 0.0
+    size = float(torch.linalg.vector_norm(exact)) or 1.0
+    ours_error, stock_error = (float(torch.linalg.vector_norm(exact - x)) / size for x in (ours, stock))
+    return (math.inf if math.isnan(ours_error) else ours_error), stock_error
+
+
+def _compare(entry: Entry, kernel: Callable[..., Any], stock: Callable[..., Any], args: Any, differentiable: bool) -> None:
+    first = next(leaf for leaf in flatten(args) if isinstance(leaf, Tensor) and leaf.is_floating_point())
+    ours, theirs = _results(kernel, args, differentiable), _results(stock, args, differentiable)
+    with torch._C._DisableAutocast():
+        is_narrow = first.dtype != torch.float32 or any(x is not None and x.dtype != torch.float32 for x in theirs)
+        exact = _results(stock, args, differentiable, torch.float32 if is_narrow else torch.float64)
+    if len(ours) != len(theirs):
+        raise WrongResult(f"verification failed: {len(ours)} results and gradients against stock's {len(theirs)}")
+    for index, compared in enumerate(zip(ours, theirs, exact, strict=True)):
+        error, stock_error = _errors(*compared)
+        entry.max_error = max(entry.max_error or 0.0, min(error, torch.finfo(torch.float32).max))
+        # Stock may be exact by luck, or because its own casts make the reference no wider. Then allow rounding.
+        dtype = torch.float32 if compared[1] is None else compared[1].dtype
+        if compared[1] is not None and compared[1].numel() < 64:
+            dtype = matmul_dtype(first)
+        floor = torch.finfo(dtype).eps * (8 if dtype == torch.float32 else 0.5)
+        if error > max(2 * stock_error, floor):
+            raise WrongResult(f"verification failed: result {index} has error {error:.1e}, stock's is {stock_error:.1e}")
+
+
+def check(entry: Entry, kernel: Callable[..., Any], stock: Callable[..., Any], args: tuple[Any, ...]) -> None:
+    """Raise WrongResult if they differ. Nothing of the user's is changed: no gradient, random stream or hook."""
+    cuda = [leaf.device for leaf in flatten(args) if isinstance(leaf, Tensor) and leaf.is_cuda][:1]
+    if running.rehearsing or torch._C._current_autograd_node() or (cuda and torch.cuda.is_current_stream_capturing()):
+        return
+    differentiable = torch.is_grad_enabled()
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.set_grad_enabled(differentiable))
+        stack.enter_context(torch.random.fork_rng(cuda))
+        stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x))  # not a checkpoint's
+        stack.enter_context(_WithoutDropout())
+        stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+        stack.callback(setattr, running, "rehearsing", False)
+        torch.set_autocast_cache_enabled(False)
+        running.rehearsing = True
+        try:
+            _compare(entry, kernel, stock, args, differentiable)
+        except (Unsupported, KernelError):
+            return  # the real call meets this too, and reports it
+        except WrongResult:
+            entry.verified_calls += 1
+            raise
+        except Exception as error:  # such as weights that are offloaded or sharded until their own call
+            entry.note(f"a call could not be verified ({type(error).__name__}: {str(error)[:100]})")
+    entry.verified_calls += 1

@@ -1,0 +1,263 @@
+"""Activations, alone or gated: `y = act(clamp(gate)) * (clamp(up) + up_offset) * row_scale`.
+
+Saves `gate` and `up`. The backward kernel can also rebuild `y`, so that the layer after it need not save it.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .arithmetic import load, sigmoid, store
+from .function import Gradients, KernelFunction, differentiate
+from .runtime import Count, Kernel, Pointer, Stride, Tile, as_rows, can_launch, ceil_div, jit, power_of_two, tl
+
+FUNCTIONS = ("silu", "gelu", "gelu_tanh", "relu", "relu2", "sigmoid")
+TILE, WARPS = 2048, 4
+
+
+class Packing(enum.Enum):
+    """Where `gate` and `up` are found."""
+
+    UNGATED = "ungated"
+    SEPARATE = "separate"
+    GATE_FIRST = "gate then up"
+    UP_FIRST = "up then gate"
+    INTERLEAVED = "interleaved"
+
+
+@dataclass(frozen=True)
+class ActivationVariant:
+    function: str = "silu"
+    packing: Packing = Packing.SEPARATE
+    slope: float = 1.0  # silu is x * sigmoid(slope * x)
+    gate_limit: float | None = None  # an upper bound
+    up_limit: float | None = None  # a bound on the magnitude
+    up_offset: float = 0.0
+
+    @property
+    def is_packed(self) -> bool:
+        return self.packing not in (Packing.UNGATED, Packing.SEPARATE)
+
+
+def unpack(packing: Packing, both: Tensor) -> tuple[Tensor, Tensor]:
+    if packing is Packing.INTERLEAVED:
+        return both[..., ::2], both[..., 1::2]
+    first, second = both.chunk(2, dim=-1)
+    return (first, second) if packing is Packing.GATE_FIRST else (second, first)
+
+
+def reference(variant: ActivationVariant, gate: Tensor, up: Tensor | None = None) -> Tensor:
+    if variant.is_packed:
+        gate, up = unpack(variant.packing, gate)
+    if variant.gate_limit is not None:
+        gate = gate.clamp(max=variant.gate_limit)
+    if variant.function == "silu":
+        y = F.silu(gate) if variant.slope == 1 else gate * torch.sigmoid(variant.slope * gate)
+    elif variant.function in ("gelu", "gelu_tanh"):
+        y = F.gelu(gate, approximate="tanh" if variant.function == "gelu_tanh" else "none")
+    elif variant.function == "sigmoid":
+        y = torch.sigmoid(gate)
+    else:
+        y = F.relu(gate) if variant.function == "relu" else F.relu(gate).square()
+    if up is None:
+        return y
+    if variant.up_limit is not None:
+        up = up.clamp(-variant.up_limit, variant.up_limit)
+    return y * (up + variant.up_offset if variant.up_offset else up)
+
+
+@jit
+def value_and_slope(x: Tile, FUNCTION: tl.constexpr, SLOPE: tl.constexpr, PRECISE: tl.constexpr) -> Tile:
+    if FUNCTION == "silu":
+        s = sigmoid(SLOPE * x, PRECISE)
+        value, slope = x * s, s * (1.0 + SLOPE * x * (1.0 - s))
+    elif FUNCTION == "gelu_tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u)
+        s = sigmoid(x * (1.5957691216057308 + 0.07135481627260025 * x * x), PRECISE)
+        value, slope = x * s, s + x * s * (1.0 - s) * (1.5957691216057308 + 0.21406444881780073 * x * x)
+    elif FUNCTION == "gelu":
+        below = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
+        value, slope = x * below, below + x * 0.3989422804014327 * tl.exp(-0.5 * x * x)
+    elif FUNCTION == "sigmoid":
+        value = sigmoid(x, PRECISE)
+        slope = value * (1.0 - value)
+    elif FUNCTION == "relu":
+        value, slope = tl.where(x < 0, 0.0, x), tl.where(x <= 0, 0.0, 1.0)
+    else:
+        positive = tl.where(x < 0, 0.0, x)
+        value, slope = positive * positive, 2.0 * positive
+    return value, slope
+
+
+@Kernel
+def _activation(
+    GATE: Pointer, UP: Pointer, ROW_SCALE: Pointer, Y: Pointer,
+    GRAD_Y: Pointer, GRAD_GATE: Pointer, GRAD_UP: Pointer, GRAD_ROW_SCALE: Pointer,
+    gate_stride: Stride, up_stride: Stride, grad_y_stride: Stride, rows: Count,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, PACKING: tl.constexpr, FUNCTION: tl.constexpr,
+    SLOPE: tl.constexpr, GATE_LIMIT: tl.constexpr, UP_LIMIT: tl.constexpr, UP_OFFSET: tl.constexpr,
+) -> None:  # fmt: skip
+    """Forward if Y is given, backward if GRAD_Y is; Y may be GRAD_Y's own memory."""
+    TILES: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
+    tile = tl.program_id(0) % TILES
+    row = (tl.program_id(0) // TILES).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tile * BLOCK + tl.arange(0, BLOCK)[None, :]
+    mask = (row < rows) & (column < WIDTH)
+    pair = tile * 2 * BLOCK + tl.arange(0, 2 * BLOCK)[None, :]
+    pair_mask = (row < rows) & (pair < 2 * WIDTH)
+    GATE_AT: tl.constexpr = WIDTH * (PACKING == "up then gate")
+    UP_AT: tl.constexpr = WIDTH * (PACKING == "gate then up")
+
+    if PACKING == "interleaved":
+        gate, up = tl.split(tl.reshape(load(GATE + row * gate_stride + pair, pair_mask), (ROWS, BLOCK, 2)))
+    else:
+        gate = load(GATE + row * gate_stride + GATE_AT + column, mask)
+        if PACKING == "ungated":
+            up = tl.full((ROWS, BLOCK), 1.0, tl.float32)
+        else:
+            up = load(UP + row * up_stride + UP_AT + column, mask)
+    if GRAD_Y is not None:
+        grad = load(GRAD_Y + row * grad_y_stride + column, mask)
+
+    if GATE_LIMIT is not None:
+        gate_passes = gate <= GATE_LIMIT
+        gate = tl.where(gate > GATE_LIMIT, GATE_LIMIT, gate)
+    if UP_LIMIT is not None:
+        up_passes = tl.abs(up) <= UP_LIMIT
+        up = tl.where(up > UP_LIMIT, UP_LIMIT, tl.where(up < -UP_LIMIT, -UP_LIMIT, up))
+    if UP_OFFSET != 0:
+        up += UP_OFFSET
+    value, slope = value_and_slope(gate, FUNCTION, SLOPE, GATE.dtype.element_ty == tl.float32)
+    y = value * up
+    if GRAD_ROW_SCALE is not None:
+        tl.store(GRAD_ROW_SCALE + row * TILES + tile, tl.sum(grad * y, axis=1, keep_dims=True), mask=row < rows)
+    if ROW_SCALE is not None:
+        scale = load(ROW_SCALE + row, row < rows)
+        y *= scale
+        if GRAD_Y is not None:
+            grad *= scale
+
+    if GRAD_Y is not None:
+        grad_gate, grad_up = grad * up * slope, grad * value
+        if GATE_LIMIT is not None:
+            grad_gate = tl.where(gate_passes, grad_gate, 0.0)
+        if UP_LIMIT is not None:
+            grad_up = tl.where(up_passes, grad_up, 0.0)
+        if PACKING == "interleaved":
+            both = tl.reshape(tl.join(grad_gate, grad_up), (ROWS, 2 * BLOCK))
+            store(GRAD_GATE + row * (2 * WIDTH) + pair, both, pair_mask)
+        else:
+            at = row * (WIDTH + GATE_AT + UP_AT) + column
+            store(GRAD_GATE + at + GATE_AT, grad_gate, mask)
+            if PACKING != "ungated":
+                store(GRAD_UP + at + UP_AT, grad_up, mask)
+    if Y is not None:
+        if GRAD_Y is not None:
+            tl.debug_barrier()  # every thread has read its gradient before any overwrites it
+        store(Y + row * WIDTH + column, y, mask)
+
+
+def _column_block(width: int) -> int:
+    """The widest block that leaves at most an eighth of the lanes idle."""
+    block = min(power_of_two(width), TILE)
+    while block > 64 and -width % block * 8 > width:
+        block //= 2
+    return block
+
+
+def _launch(
+    variant: ActivationVariant, width: int, gate: Tensor, up: Tensor | None, row_scale: Tensor | None,
+    y: Tensor | None, grad_y: Tensor | None = None, grads: Gradients = (None, None, None),
+) -> None:  # fmt: skip
+    rows = gate.numel() // max(gate.shape[-1], 1)
+    gate, gate_stride = as_rows(gate)
+    up, up_stride = (gate, gate_stride) if variant.is_packed else as_rows(up)
+    grad_y, grad_y_stride = as_rows(grad_y)
+    block = _column_block(width)
+    shape = (width, TILE // block, block, variant.packing.value)
+    formula = (variant.function, variant.slope, variant.gate_limit, variant.up_limit, variant.up_offset)
+    _activation(
+        (ceil_div(rows, TILE // block) * ceil_div(width, block), 1),
+        (gate, up, row_scale, y, grad_y, *grads),
+        (gate_stride, up_stride, grad_y_stride),
+        (rows,),
+        shape + formula,
+        WARPS,
+    )
+
+
+def forward(
+    variant: ActivationVariant, gate: Tensor, up: Tensor | None, dtype: torch.dtype, row_scale: Tensor | None = None
+) -> Tensor:
+    width = gate.shape[-1] // (1 + variant.is_packed)
+    y = gate.new_empty((*gate.shape[:-1], width), dtype=dtype)
+    _launch(variant, width, gate, up, row_scale, y)
+    return y
+
+
+def backward(
+    variant: ActivationVariant, gate: Tensor, up: Tensor | None, grad_y: Tensor,
+    rebuild_y: bool = False, row_scale: Tensor | None = None,
+) -> tuple[Tensor, Tensor | None, Tensor | None]:  # fmt: skip
+    """Gradients of gate, up and row_scale. With `rebuild_y`, the caller's own contiguous `grad_y` becomes `y`."""
+    width = grad_y.shape[-1]
+    grad_gate = gate.new_empty(gate.shape)
+    grad_up = None if up is None else up.new_empty(up.shape)
+    partial = None
+    if row_scale is not None:
+        partial = gate.new_empty((len(row_scale), ceil_div(width, _column_block(width))), dtype=torch.float32)
+    grads = (grad_gate, grad_gate if variant.is_packed else grad_up, partial)
+    _launch(variant, width, gate, up, row_scale, grad_y if rebuild_y else None, grad_y, grads)
+    return grad_gate, grad_up, None if partial is None else partial.sum(1)
+
+
+class _Activation(KernelFunction):
+    @staticmethod
+    def forward(ctx: Any, spec: tuple[ActivationVariant, torch.dtype], gate: Tensor, up: Tensor | None) -> Tensor:
+        y = forward(spec[0], gate, up, spec[1])
+        KernelFunction.keep(ctx, spec, gate, up)
+        return y
+
+    @staticmethod
+    def gradients(spec: Any, saved: Any, grads: Any, needed: Sequence[bool]) -> Gradients:
+        return backward(spec[0], saved[0], saved[1], grads[0])[:2]
+
+    @staticmethod
+    def reference_gradients(spec: Any, saved: Any, grads: Any, needed: Sequence[bool]) -> Gradients:
+        return differentiate(lambda gate, up: reference(spec[0], gate, up), saved, needed, grads)
+
+
+def run(variant: ActivationVariant, gate: Tensor, up: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """The kernel, for launchable tensors of one shape."""
+    return _Activation.run((variant, dtype), gate, up)
+
+
+def _kernel_or_reference(variant: ActivationVariant, gate: Tensor, up: Tensor | None) -> Tensor:
+    if not can_launch(gate, up) or gate.ndim == 0 or (up is not None and up.shape != gate.shape):
+        return reference(variant, gate, up)
+    return run(variant, gate, up, gate.dtype if up is None else torch.promote_types(gate.dtype, up.dtype))
+
+
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    """`silu(gate) * up`."""
+    return _kernel_or_reference(ActivationVariant("silu"), gate, up)
+
+
+def geglu(gate: Tensor, up: Tensor, approximate: str = "tanh") -> Tensor:
+    """`gelu(gate, approximate) * up`."""
+    if approximate not in ("tanh", "none"):
+        raise ValueError(f"approximate is {approximate!r}; use 'tanh' or 'none'")
+    return _kernel_or_reference(ActivationVariant("gelu_tanh" if approximate == "tanh" else "gelu"), gate, up)
+
+
+def activation(x: Tensor, name: str) -> Tensor:
+    """One of silu, gelu, gelu_tanh, relu, relu2 (squared ReLU) and sigmoid."""
+    if name not in FUNCTIONS:
+        raise ValueError(f"unknown activation {name!r}; use one of {', '.join(FUNCTIONS)}")
+    return _kernel_or_reference(ActivationVariant(name, Packing.UNGATED), x, None)

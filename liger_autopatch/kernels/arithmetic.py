@@ -1,0 +1,73 @@
+"""Triton helpers that kernels share. All arithmetic is in fp32; `PRECISE` asks for fp32's last bits too."""
+
+from __future__ import annotations
+
+from .runtime import INTERPRETED, MISSING_TRITON, Pointer, Tile, jit, tl
+
+if not MISSING_TRITON:
+    from triton.language.extra import libdevice
+
+IN_INTERPRETER = tl.constexpr(INTERPRETED)
+
+
+@jit
+def rounded(x: Tile, DTYPE: tl.constexpr) -> Tile:
+    """`x` rounded to the nearest value of DTYPE, still as fp32."""
+    if IN_INTERPRETER and tl.bfloat16 == DTYPE:  # the interpreter's own conversion truncates
+        bits = x.to(tl.uint32, bitcast=True)
+        nearest = ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16 << 16).to(tl.float32, bitcast=True)
+        result = tl.where(x != x, float("nan"), nearest)
+    else:
+        result = x.to(DTYPE).to(tl.float32)
+    return result
+
+
+@jit
+def load(pointers: Pointer, mask: Tile) -> Tile:
+    return tl.load(pointers, mask=mask, other=0.0).to(tl.float32)
+
+
+@jit
+def store(pointers: Pointer, x: Tile, mask: Tile) -> None:
+    if IN_INTERPRETER:
+        x = rounded(x, pointers.dtype.element_ty)
+    tl.store(pointers, x.to(pointers.dtype.element_ty), mask=mask)
+
+
+@jit
+def exp(x: Tile, PRECISE: tl.constexpr) -> Tile:
+    if PRECISE and not IN_INTERPRETER:
+        result = libdevice.exp(x)
+    else:
+        result = tl.exp(x)
+    return result
+
+
+@jit
+def divide(numerator: Tile, denominator: Tile, PRECISE: tl.constexpr) -> Tile:
+    if PRECISE and not IN_INTERPRETER:
+        result = tl.div_rn(numerator, denominator)
+    else:
+        result = numerator / denominator
+    return result
+
+
+@jit
+def sigmoid(x: Tile, PRECISE: tl.constexpr) -> Tile:
+    return divide(tl.full(x.shape, 1.0, tl.float32), 1.0 + exp(-x, PRECISE), PRECISE)
+
+
+@jit
+def tanh(x: Tile, PRECISE: tl.constexpr) -> Tile:
+    decay = exp(-2.0 * tl.abs(x), PRECISE)
+    if PRECISE:
+        # 1 - decay cancels near zero. There, Lambert's continued fraction is exact to 1e-8.
+        square = x * x
+        near_zero = square < 0.64
+        gap = divide(square * (315.0 + 14.0 * square), 945.0 + square * (420.0 + 15.0 * square), PRECISE)
+        far = 1.0 - divide(2.0 * decay, 1.0 + decay, PRECISE)
+        result = tl.where(near_zero, x - x * gap, tl.where(x < 0, -far, far))
+    else:
+        size = (1.0 - decay) / (1.0 + decay)
+        result = tl.where(x < 0, -size, size)
+    return result

@@ -1,0 +1,92 @@
+"""Matrix products that write into a given buffer, which may be wider than the operands or hold a running sum."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .arithmetic import IN_INTERPRETER, load, store
+from .runtime import Count, Kernel, Pointer, Real, Stride, Tile, ceil_div, describe_device, jit, power_of_two, tl
+
+
+def product(out: Tensor, a: Tensor, b: Tensor, accumulate: bool = False, scale: float = 1.0) -> Tensor:
+    """`out = scale * a @ b`, added to `out` if `accumulate`, with one rounding. Operands have one dtype."""
+    if a.shape[1] == 0:
+        return out if accumulate else out.zero_()
+    if out.dtype == a.dtype:
+        if not accumulate and scale == 1:
+            return torch.mm(a, b, out=out)
+        return torch.addmm(out, a, b, beta=int(accumulate), alpha=scale, out=out)
+    if out.dtype == torch.float32 and describe_device(out.device).is_nvidia and describe_device(out.device).major >= 8:
+        return torch.addmm(out, a, b, out_dtype=out.dtype, beta=int(accumulate), alpha=scale, out=out)
+    # Only cuBLAS widens as it writes. Elsewhere each term is rounded, as stock's is, and the sum is still wide.
+    term = product(a.new_empty(out.shape), a, b, scale=scale)
+    return out.add_(term) if accumulate else out.copy_(term)
+
+
+@jit
+def dot(a: Tile, b: Tile, total: Tile) -> Tile:
+    """`total + a @ b`; fp32 operands keep their precision."""
+    if IN_INTERPRETER:
+        a, b = a.to(tl.float32), b.to(tl.float32)
+    return tl.dot(a, b, total, input_precision="ieee")
+
+
+@Kernel
+def _thin_product(
+    BIG: Pointer, THIN: Pointer, OUT: Pointer, big_row: Stride, big_inner: Stride, thin_inner: Stride,
+    thin_column: Stride, out_row: Stride, out_column: Stride, rows: Count, inner: Count, scale: Real,
+    COLUMNS: tl.constexpr, ROW_BLOCK: tl.constexpr, INNER_BLOCK: tl.constexpr, COLUMN_BLOCK: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0).to(tl.int64) * ROW_BLOCK + tl.arange(0, ROW_BLOCK)[:, None]
+    column = tl.program_id(1) * COLUMN_BLOCK + tl.arange(0, COLUMN_BLOCK)[None, :]
+    total = tl.zeros((ROW_BLOCK, COLUMN_BLOCK), tl.float32)
+    start = 0
+    while start < inner:
+        k = start + tl.arange(0, INNER_BLOCK).to(tl.int64)
+        big = load(BIG + row * big_row + k[None, :] * big_inner, (row < rows) & (k[None, :] < inner))
+        thin = load(THIN + k[:, None] * thin_inner + column * thin_column, (k[:, None] < inner) & (column < COLUMNS))
+        total += tl.dot(big, thin, input_precision=PRECISION)
+        start += INNER_BLOCK
+    store(OUT + row * out_row + column * out_column, total * scale, (row < rows) & (column < COLUMNS))
+
+
+def thin_product(out: Tensor, big: Tensor, thin: Tensor, scale: float = 1.0) -> Tensor:
+    """`out = scale * big @ thin` in the precision of `thin`, without a widened copy of `big`."""
+    if big.dtype == thin.dtype:
+        return product(out, big, thin, scale=scale)
+    device = describe_device(out.device)
+    precision = "tf32x3" if device.is_nvidia and device.major >= 8 else "ieee"
+    (rows, inner), columns = big.shape, thin.shape[1]
+    column_block = min(max(power_of_two(columns), 16), 64)
+    _thin_product(
+        (ceil_div(rows, 32), ceil_div(columns, column_block)),
+        (big, thin, out),
+        (*big.stride(), *thin.stride(), *out.stride()),
+        (rows, inner, float(scale)),
+        (columns, 32, 128, column_block, precision),
+        4,
+    )
+    return out
+
+
+@Kernel
+def _rescale(X: Pointer, FACTOR: Pointer, rows: Count, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    factor = tl.load(FACTOR)
+    if factor != 1.0:
+        row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+        for start in range(0, WIDTH, BLOCK):
+            column = start + tl.arange(0, BLOCK)[None, :]
+            mask = (row < rows) & (column < WIDTH)
+            store(X + row * WIDTH + column, load(X + row * WIDTH + column, mask) * factor, mask)
+
+
+def rescale(x: Any, factor: Tensor) -> Any:
+    """`x *= factor` for a contiguous `x`. The usual factor, 1, costs no pass over memory and no synchronisation."""
+    width = x.shape[-1]
+    rows, block = x.numel() // width, min(power_of_two(width), 512)
+    _rescale((ceil_div(rows, 8192 // block), 1), (x, factor), (), (rows,), (width, 8192 // block, block), 8)
+    return x

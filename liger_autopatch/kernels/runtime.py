@@ -1,0 +1,215 @@
+"""What every kernel needs from the machine: Triton, a cheap launch, and the check that tensors can be launched on."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+import threading
+import types
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+triton: Any
+tl: Any
+MISSING_TRITON: str | None = None
+try:
+    import triton  # type: ignore[no-redef]
+    import triton.language as tl  # type: ignore[no-redef]
+
+    jit = triton.jit
+except Exception as error:  # Recognition and the references still work without Triton.
+    MISSING_TRITON = f"triton cannot be imported ({error})"
+    triton, tl = None, types.SimpleNamespace(constexpr=lambda value: value)
+
+    def jit(function: Any, **options: Any) -> Any:
+        return function
+
+
+# Kernel parameters come in this order. A Count never selects a compiled variant, so a new batch size compiles nothing.
+Pointer: TypeAlias = Any
+Stride: TypeAlias = Any
+Count: TypeAlias = Any
+Real: TypeAlias = Any
+Tile: TypeAlias = Any
+
+INTERPRETED = os.environ.get("TRITON_INTERPRET", "0").lower() in ("1", "true", "on", "yes", "y")
+THRESHOLDS = not INTERPRETED  # whether work that is too small to gain goes to stock
+DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+PLAIN_TYPES: set[type] = {Tensor, torch.nn.Parameter}
+NOT_ON_GPU = "the tensors are not on a GPU"
+
+_INT32_LIMIT = 2**31
+_interpreter_lock = threading.Lock()  # the interpreter keeps its grid position in a global
+
+
+class KernelError(RuntimeError):
+    """A kernel could not be compiled or launched."""
+
+
+class Unsupported(Exception):
+    """This call cannot use the kernel. Raised before anything has been changed."""
+
+
+class Declined(Unsupported):
+    """Stock code is the better choice for this call, which strict mode does not count as a failure."""
+
+
+class Device(NamedTuple):
+    processors: int
+    is_nvidia: bool
+    major: int
+
+
+@functools.cache
+def describe_device(device: torch.device) -> Device:
+    if device.type != "cuda":
+        return Device(processors=1, is_nvidia=False, major=0)
+    properties = torch.cuda.get_device_properties(device)
+    return Device(properties.multi_processor_count, torch.version.hip is None, properties.major)
+
+
+def require_eager() -> None:
+    """Raise unless torch is simply executing: whatever records or transforms operations must see stock's."""
+    if torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state():
+        raise Declined("operations are being traced")
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        raise Unsupported("a torch.func transform or forward-mode differentiation is active")
+
+
+def require_launchable(first: Tensor, *others: Tensor | None) -> None:
+    """Raise unless a kernel can read these floating-point tensors."""
+    device = first.device
+    for tensor in (first, *others):
+        if tensor is None:
+            continue
+        if type(tensor) not in PLAIN_TYPES:
+            raise Unsupported(f"{type(tensor).__name__} is a tensor subclass")
+        if tensor.dtype not in DTYPES:
+            raise Unsupported(f"{tensor.dtype} has no kernel")
+        if tensor.device != device:
+            raise Unsupported(f"the tensors are on both {device} and {tensor.device}")
+    if not first.is_cuda and not (INTERPRETED and first.is_cpu):
+        raise Unsupported(NOT_ON_GPU)
+    if first.is_nested or first.layout is not torch.strided:
+        raise Unsupported("the tensor is nested or sparse")
+    if MISSING_TRITON:
+        raise KernelError(MISSING_TRITON)
+
+
+def can_launch(first: Tensor, *others: Tensor | None) -> bool:
+    """For the public functions, which compute their reference where no kernel can run."""
+    if torch.compiler.is_compiling():
+        return False
+    try:
+        require_eager()
+        require_launchable(first, *others)
+    except (Unsupported, KernelError):
+        return False
+    return True
+
+
+def matmul_dtype(tensor: Tensor) -> torch.dtype:
+    """The dtype in which a matrix product would read this tensor, given autocast."""
+    if torch._C._is_any_autocast_enabled() and tensor.dtype in DTYPES:
+        kind = "cuda" if tensor.is_cuda else "cpu"
+        if torch.is_autocast_enabled(kind):
+            return torch.get_autocast_dtype(kind)
+    return tensor.dtype
+
+
+def as_rows(tensor: Tensor | None) -> tuple[Any, int]:
+    """A tensor whose rows lie a fixed stride apart with adjacent columns, and that stride. Copies only if it must."""
+    if tensor is None:
+        return None, 0
+    if tensor.is_contiguous():
+        return tensor, tensor.shape[-1]
+    rows = tensor.reshape(-1, tensor.shape[-1])
+    if rows.stride(1) != 1:
+        rows = rows.contiguous()
+    return rows, rows.stride(0)
+
+
+def ceil_div(total: int, part: int) -> int:
+    return -(-total // part)
+
+
+def power_of_two(at_least: int) -> int:
+    return 1 << max(at_least - 1, 0).bit_length()
+
+
+class Kernel:
+    """A Triton kernel that remembers its compiled variants, so that a launch skips Triton's argument binding."""
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        parameters = inspect.signature(function).parameters.values()
+        self.name = function.__name__
+        self.function = jit(function, do_not_specialize=[p.name for p in parameters if p.annotation == "Count"])
+        self._compiled: dict[tuple[Any, ...], Any] = {}
+
+    def __call__(
+        self,
+        grid: tuple[int, int],
+        pointers: tuple[Any, ...],
+        strides: tuple[int, ...],
+        scalars: tuple[float, ...],
+        constants: tuple[Any, ...],
+        warps: int,
+        stages: int = 1,
+    ) -> None:
+        """Launch on the device of the first pointer. `scalars` are the Counts, which must fit int32, and the Reals."""
+        if not (grid[0] and grid[1]):
+            return
+        try:
+            if INTERPRETED:
+                self._interpret(grid, (*pointers, *strides, *scalars, *constants))
+            elif (index := pointers[0].get_device()) == torch._C._cuda_getDevice():
+                self._launch(index, grid, pointers, strides, scalars, constants, warps, stages)
+            else:
+                with torch.cuda.device(index):
+                    self._launch(index, grid, pointers, strides, scalars, constants, warps, stages)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            raise KernelError(f"kernel {self.name} failed: {type(error).__name__}: {error}") from error
+
+    def _interpret(self, grid: tuple[int, int], arguments: tuple[Any, ...]) -> None:
+        import numpy
+
+        with _interpreter_lock, numpy.errstate(all="ignore"):
+            self.function[grid](*arguments)
+
+    def _launch(
+        self,
+        index: int,
+        grid: tuple[int, int],
+        pointers: tuple[Any, ...],
+        strides: tuple[int, ...],
+        scalars: tuple[float, ...],
+        constants: tuple[Any, ...],
+        warps: int,
+        stages: int,
+    ) -> None:
+        addresses = [None if pointer is None else pointer.data_ptr() for pointer in pointers]
+        # Everything that Triton specialises on: types, 16-fold alignment, and integers that are 1 or need 64 bits.
+        key = (
+            index,
+            constants,
+            warps,
+            stages,
+            *[None if pointer is None else pointer.dtype for pointer in pointers],
+            *[address and address & 15 for address in addresses],
+            *[(stride & 15 == 0) + 2 * (stride == 1) + 4 * (stride >= _INT32_LIMIT) for stride in strides],
+        )
+        compiled = self._compiled.get(key)
+        if compiled is None:
+            launch = self.function[grid]
+            self._compiled[key] = launch(*pointers, *strides, *scalars, *constants, num_warps=warps, num_stages=stages)
+            return
+        stream = torch._C._cuda_getCurrentRawStream(index)
+        setup = (grid[0], grid[1], 1, stream, compiled.function, compiled.packed_metadata, None, None, None)
+        compiled.run(*setup, *addresses, *strides, *scalars, *constants)

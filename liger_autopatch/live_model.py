@@ -1,0 +1,41 @@
+"""`apply`: kernels for one model object, and a survey of what they will replace in it."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from torch import nn
+
+from . import patcher
+from .dispatch import scope
+from .dispatch.symbol import Refusal, Symbol, with_defaults
+from .recognisers import others
+from .reporting import Entry, Report
+
+_LOSSES = "transformers.loss.loss_utils"
+
+
+def _survey(symbol: Symbol, module: Any, kernels: frozenset[str]) -> tuple[Entry, bool] | None:
+    recogniser = symbol.role(module)
+    for inputs in recogniser.examples(symbol, module) if recogniser else ():
+        plan = symbol.plan(with_defaults(symbol, (*([] if module is None else [module]), *inputs)), {}, kernels)
+        if plan is None or (isinstance(plan, Refusal) and module is None):  # a function may want other arguments
+            continue
+        if isinstance(plan, Refusal):
+            plan.entry.note(plan.reason)
+        return plan.entry, not isinstance(plan, Refusal)
+    return None
+
+
+def apply(model: nn.Module, kernels: frozenset[str]) -> Report:
+    patcher.read_settings(kernels)
+    for module in model.modules():
+        scope.apply_to(module, kernels)
+    if not kernels:
+        return Report((), kernels)
+    if _LOSSES in sys.modules:
+        patcher.patch_module(sys.modules[_LOSSES])
+    found = [_survey(symbol, module, kernels) for symbol, module in dict.fromkeys(patcher.patch_model(model))]
+    entries = [outcome[0] for outcome in found if outcome] + others.note_instances(model)
+    return Report(dict.fromkeys(entries), kernels, matched=any(outcome[1] for outcome in found if outcome))

@@ -1,0 +1,152 @@
+"""Collects the classes and functions that may match a pattern, installs their dispatchers, and restores them."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Any
+
+from torch import nn
+
+from . import reporting
+from .config import Settings
+from .dispatch import install, scope
+from .dispatch.symbol import SYMBOLS, Symbol
+from .recognisers import RECOGNISERS, experts, others
+from .recognisers.model import is_model_class
+
+# torch's own layers get their kernels only from an enclosing model.
+SHARED_LAYERS = (nn.Linear, nn.Embedding, nn.LayerNorm, nn.RMSNorm, nn.CrossEntropyLoss)
+
+_everywhere = scope.NOTHING
+
+
+def read_settings(kernels: frozenset[str]) -> None:
+    reporting.settings = Settings.from_environment()
+    reporting.selected |= kernels
+
+
+def start_from_environment() -> None:
+    select(Settings.from_environment().kernels)
+
+
+def select(kernels: frozenset[str], package: str | None = None) -> None:
+    """Use `kernels` in every watched module, or in those of one package, in place of the last such choice."""
+    global _everywhere
+    if package is None:
+        _everywhere = kernels
+        reporting.selected.clear()
+        reporting.selected.update(*scope.by_package.values(), *scope.applied.values())
+    else:
+        scope.by_package[package] = kernels
+    read_settings(kernels)
+    for symbol in SYMBOLS.values():
+        _enable(symbol)
+
+
+def restore() -> None:
+    global _everywhere
+    others.note_all()
+    install.restore_all()
+    experts.forget_choices()
+    _everywhere = scope.NOTHING
+    scope.by_package.clear()
+    scope.applied.clear()
+
+
+def _enable(symbol: Symbol) -> None:
+    own = scope.by_package.get(symbol.module.rpartition(".")[0])
+    symbol.kernels = scope.NOTHING if not symbol.is_watched else _everywhere | own if own else _everywhere
+
+
+def _patch(function: Any, module: str, name: str, is_method: bool, is_watched: bool) -> Symbol | None:
+    if not install.can_patch(function):
+        return None
+    if patcher := others.patcher_of(function):
+        others.note_replaced(module, name, patcher)
+        return None
+    symbol = install.install(function, module, name, is_method, RECOGNISERS)
+    symbol.is_watched |= is_watched
+    _enable(symbol)
+    return symbol
+
+
+def _innermost(function: Any) -> Any:
+    """Under the decorators, so that checkpointing repeats the dispatcher along with the code."""
+    return inspect.unwrap(function, stop=lambda f: f in SYMBOLS or others.patcher_of(f) is not None)
+
+
+def _patch_class(cls: type, is_watched: bool) -> Symbol | None:
+    function = vars(cls).get("forward")
+    if not inspect.isfunction(function):
+        return None
+    # transformers chooses an experts implementation in a decorator, which is what the kernel replaces.
+    function = function if experts.has_implementations(function) else _innermost(function)
+    if function in SYMBOLS and not is_watched:
+        return SYMBOLS[function]
+    owner = function.__qualname__.rpartition(".")[0].rpartition(".")[2]
+    if any(owner == base.__name__ for base in cls.__mro__[1:] if "forward" in vars(base)) and owner != cls.__name__:
+        return None  # inherited, and only wrapped again
+    symbol = _patch(function, cls.__module__, cls.__name__, True, is_watched)
+    if symbol is not None:
+        symbol.is_model = is_model_class(cls)
+    return symbol
+
+
+def _patch_function(module: str, name: str, value: Any, is_watched: bool) -> Symbol | None:
+    if isinstance(value, nn.Module):  # with the `kernels` package, a function becomes a layer that closes over it
+        cells = getattr(type(value).forward, "__closure__", None) or ()
+        value = next((c.cell_contents for c in cells if getattr(c.cell_contents, "__name__", None) == name), None)
+    if not inspect.isfunction(value):
+        return None
+    function = _innermost(value)
+    if function in SYMBOLS or any(recogniser.nominates(function) for recogniser in RECOGNISERS):
+        if others.patcher_of(function) is None and function.__module__ != module:
+            if is_watched or (function.__module__ or "").partition(".")[0] in ("torch", *sys.stdlib_module_names):
+                return None
+            module, name = function.__module__, function.__name__
+        return _patch(function, module, name, False, is_watched)
+    return None
+
+
+def _patch_shared_layers() -> None:
+    for layer in SHARED_LAYERS:
+        if vars(layer)["forward"].__module__ == layer.__module__:
+            _patch_class(layer, False)
+
+
+def patch_module(module: ModuleType) -> None:
+    """Install dispatchers on what a watched module defines. They are inert until a kernel is selected for them."""
+    try:
+        _patch_shared_layers()
+        experts.watch_choices(module)
+        for name, value in list(vars(module).items()):
+            if not isinstance(value, type):
+                _patch_function(module.__name__, name, value, True)
+            elif issubclass(value, nn.Module) or "forward" in vars(value) and not hasattr(value, "backward"):
+                if value.__module__ == module.__name__:
+                    _patch_class(value, True)
+                elif patcher := others.patcher_of(value):
+                    others.note_replaced(module.__name__, name, patcher)
+    except Exception as error:
+        reporting.warn_once("layout", f"{module.__name__} is left as it is ({type(error).__name__}: {error})")
+
+
+def patch_model(model: nn.Module) -> Iterator[tuple[Symbol, nn.Module | None]]:
+    """Install dispatchers on a live model's classes and the functions they name, wherever those are defined."""
+    _patch_shared_layers()
+    for module in model.modules():
+        for cls in type(module).__mro__:
+            if "forward" not in vars(cls) or (cls.__module__.startswith("torch.") and cls not in SHARED_LAYERS):
+                continue
+            symbol = _patch_class(cls, False)
+            if symbol is None:
+                continue
+            yield symbol, module
+            methods = [inspect.unwrap(value) for value in vars(cls).values() if inspect.isfunction(value)]
+            for method in methods if cls not in SHARED_LAYERS else ():
+                for name in method.__code__.co_names:
+                    if function := _patch_function(cls.__module__, name, method.__globals__.get(name), False):
+                        yield function, None

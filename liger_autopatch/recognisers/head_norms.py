@@ -1,0 +1,113 @@
+"""Per-head norms that wait for the rotation after them, so that one kernel does both."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..dispatch.attempt import attempt, count_kernel, is_retired
+from ..dispatch.scope import Offers, running
+from ..dispatch.symbol import Args, Symbol, plan_of_child, symbol_of
+from ..kernels import norm_rotary, norms, runtime
+from ..kernels.rotary import RopeVariant
+from ..reporting import Entry
+from ..tracing.graph import flatten
+from .norm import NormPlan
+from .rope import RopePlan
+
+
+class _Debt(NamedTuple):
+    module: nn.Module
+    plan: NormPlan
+    x: Tensor
+    unwritten: list[Tensor]  # the result's memory, until it has been written
+
+
+class Unwritten(Tensor):
+    """A norm's result, with its memory and its place in the graph. Any use but a transpose first computes it."""
+
+    debt: _Debt
+    x: Tensor  # the norm's input, transposed as this is
+
+    def write(self) -> None:
+        module, plan, x, unwritten = self.debt
+        self.__class__ = Tensor  # type: ignore[assignment]
+        self.__dict__.clear()
+        if unwritten:
+            with torch.no_grad():
+                y = attempt(plan.entry, plan.run, None, (module, x))
+                unwritten.pop().copy_(norms.reference(plan.norm, x, *plan.parameters(module)) if y is None else y)
+
+    @classmethod
+    def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.transpose and not kwargs and args[0].debt.unwritten:
+            with torch._C.DisableTorchFunctionSubclass():
+                if not {-1, args[0].ndim - 1}.intersection(args[1:]):
+                    return _mark(func(*args), args[0].debt, func(args[0].x, *args[1:]))
+        for leaf in flatten((args, tuple((kwargs or {}).values()))):
+            if type(leaf) is Unwritten:
+                leaf.write()
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **(kwargs or {}))
+
+
+def _mark(y: Any, debt: _Debt, x: Tensor) -> Tensor:
+    y.__class__, y.debt, y.x = Unwritten, debt, x
+    return y
+
+
+def _defer_norm(args: Args) -> Tensor | None:
+    module, x = args[:2]
+    plan = plan_of_child(module, x) if len(args) == 2 and type(x) is Tensor and torch.is_grad_enabled() else None
+    if not isinstance(plan, NormPlan) or plan.weight is None or plan.bias or plan.norm.variant.centered:
+        return None
+    weight = plan.parameters(module)[0]
+    if plan.norm.variant.groups > 1 or not runtime.can_launch(x, weight) or x.shape[-1] > 1024:
+        return None
+    y = norms.run_unwritten(plan.norm, x, weight)
+    return _mark(y, _Debt(module, plan, x, [y.data]), x)
+
+
+def _rotate(entry: Entry, rope: Symbol, args: Args) -> Any:
+    q, k = args[:2]
+    if type(q) is not Unwritten or type(k) is not Unwritten or q.debt.plan.norm != k.debt.plan.norm:
+        return None
+    with torch._C.DisableTorchFunctionSubclass():
+        plan = rope.plan(args, {}, running.kernels)
+    if not isinstance(plan, RopePlan) or plan.rotation.variant != RopeVariant() or plan.rotation.contiguous:
+        return None
+    if not plan.rotates_all or plan.positions != [0, 1] or is_retired(plan.entry):
+        return None
+    first, second = q.debt, k.debt
+
+    def kernel(q_norm: nn.Module, k_norm: nn.Module, *args: Any) -> Any:
+        q, k, cos, sin = plan.operands(args)
+        weights = first.plan.parameters(q_norm)[0], second.plan.parameters(k_norm)[0]
+        runtime.require_launchable(q, k, cos, sin)
+        return norm_rotary.run(first.plan.norm, plan.rotation.dtypes, q, k, *weights, cos, sin)
+
+    def stock(q_norm: nn.Module, k_norm: nn.Module, q: Tensor, k: Tensor, *tables: Any) -> Any:
+        return rope.stock(q_norm(q), k_norm(k), *tables)
+
+    result = attempt(entry, kernel, stock, (first.module, second.module, q.x, k.x, *args[2:]), also=plan.entry)
+    if result is not None:
+        for record in (first.plan.entry, second.plan.entry, plan.entry):
+            count_kernel(record)
+    return result
+
+
+def offer(entry: Entry, children: list[nn.Module], rope: Symbol, offers: Offers) -> None:
+    def rotate(args: Args) -> Any:
+        result = _rotate(entry, rope, args)
+        for value in args if result is None else ():
+            if type(value) is Unwritten:
+                value.write()
+        return result
+
+    if not is_retired(entry):
+        for child in children:
+            offers.make(symbol_of(child), child, _defer_norm)
+        offers.make(rope, None, rotate)

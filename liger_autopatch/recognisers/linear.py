@@ -1,0 +1,72 @@
+"""Children that are nothing but a matrix product, perhaps with an adapter, and so may be computed by their parent."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..dispatch.attempt import count_kernel
+from ..dispatch.scope import running
+from ..dispatch.symbol import SYMBOLS, plan_of_child
+from ..kernels import projections
+from ..kernels.projections import NormSource, Projection
+from ..kernels.runtime import PLAIN_TYPES, matmul_dtype
+from ..reporting import Entry
+from ..tracing.guards import is_unhooked
+from ..tracing.probe import output_width
+
+
+class Layer(NamedTuple):
+    projection: Projection
+    entry: Entry | None = None  # of the adapter, which counts as run when its parent computes it
+
+
+class Normed(NamedTuple):
+    """A norm's output, from which projections learn how to rebuild their input instead of saving it."""
+
+    y: Tensor
+    version: int
+    source: NormSource
+    cast: Tensor | None  # `y` as autocast would give it to a matrix product
+
+
+def linear_children(module: nn.Module) -> list[nn.Module]:
+    return [child for child in module.children() if output_width(child) is not None]
+
+
+def plain_linear(child: Any, x: Tensor) -> Projection | None:
+    if type(child) is not nn.Linear or nn.Linear.forward not in SYMBOLS or not is_unhooked(child):
+        return None
+    own = child._parameters
+    weight, bias = (own["weight"], own["bias"]) if len(own) == 2 else (child.weight, child.bias)
+    usable = type(weight) in PLAIN_TYPES and (bias is None or type(bias) in PLAIN_TYPES) and weight.device == x.device
+    return Projection(weight, bias) if usable and weight.layout is torch.strided else None
+
+
+def as_layer(child: nn.Module, x: Tensor, width: int | None = None) -> Layer | None:
+    """The child as a projection of `x`, or of a tensor like it that is `width` wide."""
+    if type(child) is nn.Linear:
+        projection = plain_linear(child, x)
+        return projection and Layer(projection)
+    if width is not None:
+        x = x.new_empty((*[1] * (x.ndim - 1), width), dtype=matmul_dtype(x))
+    plan = plan_of_child(child, x)
+    return plan.as_layer(child, x) if hasattr(plan, "as_layer") else None  # type: ignore[union-attr]
+
+
+def count_adapters(layers: Sequence[Layer]) -> None:
+    for layer in layers:
+        if layer.entry is not None:
+            count_kernel(layer.entry)
+
+
+def project(x: Tensor, layers: Sequence[Layer]) -> Sequence[Tensor]:
+    normed, source = running.normed, None
+    if normed is not None and normed.y is x and normed.version == x._version:
+        source = normed.source
+        if normed.cast is not None and normed.cast.dtype == matmul_dtype(x):
+            x = normed.cast
+    return projections.run(x, [layer.projection for layer in layers], source)

@@ -1,0 +1,109 @@
+"""A LoRA layer with one active, unmerged adapter: `base(x) + scale * B(A(dropout(x)))`, whatever the base is."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..dispatch.attempt import Finished
+from ..dispatch.symbol import Plan, Recogniser, Symbol
+from ..kernels import projections, runtime
+from ..kernels.projections import Projection
+from ..kernels.runtime import Declined, KernelError, Unsupported
+from ..tracing import graph
+from ..tracing.graph import Mismatch, Node, without_casts
+from ..tracing.probe import Probe, Recording
+from ..tracing.stand_in import follow
+from .linear import Layer, plain_linear, project
+from .replay import Replay
+
+
+class LoraPlan(Plan):
+    kernel = "lora"
+
+    def __init__(self, recording: Recording, calls: list[Node], scale: float) -> None:
+        self.recording, self.scale = recording, scale
+        self.base, self.first, self.second = calls
+        self.dropout = next((node for node in recording.nodes if node.op == "dropout"), None)
+        self.formula = f"base(x) + scale * B(A({'dropout(x)' if self.dropout else 'x'}))"
+
+    def adapter(self, module: nn.Module, x: Tensor) -> Projection | None:
+        first, second = (plain_linear(follow(module, node.target), x) for node in (self.first, self.second))
+        if first is None or second is None or first.bias is not None:
+            return None
+        return Projection(None, second.bias, first.weight, second.weight, self.scale)
+
+    def whole(self, module: nn.Module, x: Tensor) -> Projection | None:
+        """Base and adapter as one projection, if both are plain."""
+        adapter, base = self.adapter(module, x), plain_linear(follow(module, self.base.target), x)
+        if adapter is None or base is None:
+            return None
+        bias = base.bias
+        if adapter.bias is not None:
+            bias = adapter.bias * self.scale if bias is None else bias + adapter.bias * self.scale
+            bias = bias.to(base.weight.dtype)
+        return adapter._replace(weight=base.weight, bias=bias)
+
+    def as_layer(self, module: nn.Module, x: Tensor) -> Layer | None:
+        projection = None if self.dropout else self.whole(module, x)
+        return projection and Layer(projection, self.entry)
+
+    def adapter_input(self, replay: Replay) -> Tensor:
+        """With dropout it is stock's own tensor, cast included: the mask that a seed gives depends on the dtype."""
+        return replay.value(self.dropout or self.recording.inputs[1])
+
+    def run(self, *args: Any) -> Tensor:
+        module, x = args[:2]
+        runtime.require_launchable(x)
+        if (layer := self.as_layer(module, x)) is not None:
+            return project(x, [layer])[0]
+        adapter = self.adapter(module, x)
+        if adapter is None:
+            raise Declined("the adapter's own layers are hooked, sharded or not plain nn.Linear")
+        dtype = runtime.matmul_dtype(x if self.dropout is None else self.dropout.value)
+        projections.require_fit([adapter._replace(bias=None)], x.shape[-1], dtype)
+        replay = Replay(self.recording, args)
+        base = replay.value(self.base)
+        try:
+            runtime.require_launchable(x, base)
+            if base.shape != (*x.shape[:-1], adapter.lora_b.shape[0]) or base.dtype not in (x.dtype, dtype):
+                raise Declined("the base layer returned another shape or dtype than its kind suggests")
+            y = projections.add_adapter(base, self.adapter_input(replay), adapter)
+        except (Unsupported, KernelError) as failure:
+            raise Finished(replay.finish(), failure) from None
+        return y if adapter.bias is None else y.add_(adapter.bias, alpha=self.scale)
+
+
+class LoraRecogniser(Recogniser):
+    kernels = ("lora",)
+    lookalike = ""
+
+    def claims(self, symbol: Symbol, module: Any) -> bool:
+        return module is not None and "lora_A" in module._modules and hasattr(module, "in_features")
+
+    def examples(self, symbol: Symbol, module: Any) -> list[list[Any]]:
+        return [[torch.empty((2, 3, module.in_features), device="cpu")]]
+
+    def recognise(self, symbol: Symbol, probe: Probe) -> Plan:
+        recording = probe.record()
+        output, x = recording.only_output(), recording.inputs.get(1)
+        calls = [node for node in recording.nodes if node.op == "call"]
+        if len(calls) != 3:
+            raise Mismatch("its adapter is merged, disabled or absent" if len(calls) < 3 else "several adapters are active")
+        base, first, second = calls
+        feed = graph.ancestors(first)[1:]
+        is_chain = all(len(list(call.leaves())) == 1 for call in calls) and base.inputs == [x] and second.inputs == [first]
+        is_chain &= all(node is x or node.op == "dropout" or without_casts(node) is not node for node in feed)
+        if not is_chain or sum(node.op == "dropout" for node in recording.nodes) > min(sum(n.op == "dropout" for n in feed), 1):
+            raise Mismatch("its adapter is not two layers in a row")
+        tail = graph.ancestors(output, stop=(base, second))
+        graph.require_only(tail, frozenset({"add", "mul", "cast", "clone"}), {base.value.dtype})
+        if any(node.op in ("input", "parameter") for node in tail) or output.value.dtype != base.value.dtype:
+            raise Mismatch("its result is not the base layer's plus the adapter's")
+        a, b = (torch.randn(16, generator=probe.generator, dtype=torch.float64) for _ in range(2))
+        scale = float(graph.evaluate(output, {base: a * 0, second: b * 0 + 1}, graph.exactly)[0])
+        if not graph.agree(graph.evaluate(output, {base: a, second: b}, graph.exactly), a + scale * b):
+            raise Mismatch("its result is not the base layer's plus the adapter's")
+        return LoraPlan(recording, calls, scale)

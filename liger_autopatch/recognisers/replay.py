@@ -1,0 +1,34 @@
+"""Runs a recording on real tensors, calling the module's real children."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from ..tracing import graph
+from ..tracing.graph import Node
+from ..tracing.probe import Recording
+from ..tracing.stand_in import follow
+
+
+class Replay:
+    def __init__(self, recording: Recording, args: tuple[Any, ...]) -> None:
+        self.recording, self.module = recording, args[0]
+        self.known = {node: args[position] for position, node in recording.inputs.items()}
+
+    def _compute(self, node: Node, args: Any, kwargs: Any) -> Any:
+        if node.op == "parameter":
+            return follow(self.module, node.target)
+        return (follow(self.module, node.target) if node.op == "call" else node.target)(*args, **kwargs)
+
+    def value(self, node: Node) -> Any:
+        return graph.evaluate(node, self.known, self._compute)
+
+    def finish(self, at: Node | None = None, then: Callable[[], None] | None = None) -> Any:
+        """The result. Children and dropouts run in stock's order; `then` runs where node `at` stands in it."""
+        for node in self.recording.nodes:
+            if node is at and then is not None:
+                then()
+            elif node.op in ("call", "dropout"):
+                self.value(node)
+        return graph.substitute(self.recording.output, lambda leaf: self.value(leaf) if type(leaf) is Node else leaf)

@@ -1,0 +1,157 @@
+"""What ran on a kernel, what did not and why: the counts, the log lines and the JSON written at exit."""
+
+from __future__ import annotations
+
+import atexit
+import json
+import os
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, fields
+from typing import Any
+
+from .config import KERNELS, Settings, rank
+
+FORMAT_VERSION = 1
+
+
+@dataclass(eq=False)
+class Entry:
+    """One kernel's record for one class or function."""
+
+    module: str
+    name: str
+    kernel: str
+    kernel_calls: int = 0
+    stock_calls: int = 0
+    reason: str | None = None
+    formula: str | None = None
+    max_error: float | None = None
+    verified_calls: int = 0
+
+    def __post_init__(self) -> None:
+        self.retired: tuple[str, int] | None = None  # why the kernel is no longer tried, and since which autograd node
+
+    def as_dict(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    def note(self, reason: str) -> None:
+        """Keep each distinct reason, up to a few."""
+        known = self.reason.split(" | ") if self.reason else []
+        if reason not in known and len(known) < 3:
+            self.reason = " | ".join((*known, reason))
+            debug(f"{self.name} runs stock code for {self.kernel}: {reason}")
+
+
+class Report:
+    """A view of the records, which keep counting. True if anything was recognised."""
+
+    def __init__(self, symbols: Iterable[Entry], selected: Iterable[str], matched: bool | None = None) -> None:
+        self.symbols = list(symbols)
+        self.selected = [kernel for kernel in KERNELS if kernel in set(selected)]
+        self._matched = matched
+
+    def __bool__(self) -> bool:
+        return any(entry.formula for entry in self.symbols) if self._matched is None else self._matched
+
+    def as_dict(self) -> dict[str, Any]:
+        symbols = [entry.as_dict() for entry in self.symbols]
+        return {"version": FORMAT_VERSION, "selected": self.selected, "symbols": symbols}
+
+    def __str__(self) -> str:
+        if not self.symbols:
+            return f"Nothing to report yet (selected: {', '.join(self.selected) or 'nothing'})."
+        rows = [("symbol", "kernel", "kernel calls", "stock calls", "note")]
+        for entry in self.symbols:
+            error = None if entry.max_error is None else f"largest error {entry.max_error:.1e}"
+            note = "; ".join(filter(None, (entry.reason, error)))
+            rows.append((entry.name, entry.kernel, str(entry.kernel_calls), str(entry.stock_calls), note))
+        name, kernel, ours, stock = (max(len(row[column]) for row in rows) for column in range(4))
+        return "\n".join(f"{a:<{name}}  {b:<{kernel}}  {c:>{ours}}  {d:>{stock}}  {e}".rstrip() for a, b, c, d, e in rows)
+
+    __repr__ = __str__
+
+
+settings = Settings()
+selected: set[str] = set()  # everything that has been switched on, for the process or for one model
+before_reading: list[Callable[[], None]] = []  # add what is known only by looking
+summary_is_due = True
+
+_entries: dict[tuple[str, str, str], Entry] = {}
+_warnings: set[str] = set()
+_rank: int | None = None  # known once a model has run; by exit the process group may be gone
+
+
+def entry(module: str, name: str, kernel: str) -> Entry:
+    key = (module, name, kernel)
+    return _entries.get(key) or _entries.setdefault(key, Entry(*key))
+
+
+def current() -> Report:
+    for complete in before_reading:
+        complete()
+    return Report((entry for entry in list(_entries.values()) if entry.kernel_calls or entry.reason), selected)
+
+
+def reset() -> None:
+    global summary_is_due, _rank
+    for record in _entries.values():
+        record.kernel_calls = record.stock_calls = record.verified_calls = 0
+        record.reason = record.max_error = record.retired = None
+    _warnings.clear()
+    summary_is_due, _rank = True, None
+
+
+def _say(message: str) -> None:
+    print(f"liger-autopatch: {message}", file=sys.stderr, flush=True)
+
+
+def debug(message: str) -> None:
+    if settings.log == "debug":
+        _say(message)
+
+
+def warn_once(topic: str, message: str) -> None:
+    if topic not in _warnings and settings.log != "quiet":
+        _say(f"warning: {message}")
+    _warnings.add(topic)
+
+
+def model_ran() -> None:
+    """Called as the outermost patched code returns, until the summary has been printed."""
+    global summary_is_due, _rank
+    _rank = rank() if _rank is None else _rank
+    ran = {entry.kernel for entry in list(_entries.values()) if entry.kernel_calls}
+    if ran:
+        summary_is_due = False
+        if settings.log != "quiet" and _rank == 0:
+            _say(f"running {', '.join(kernel for kernel in KERNELS if kernel in ran)}")
+
+
+def _write(report: Report, path: str) -> None:
+    if _rank:
+        stem, extension = os.path.splitext(path)
+        path = f"{stem}.rank{_rank}{extension}"
+    text = json.dumps(report.as_dict(), indent=2) + "\n"
+    try:
+        with open(path, "w", encoding="utf-8") as file:
+            file.write(text)
+    except OSError as error:
+        _say(f"cannot write the report to {path!r} ({error.strerror}), so here it is:\n{text}")
+
+
+@atexit.register
+def _finish() -> None:
+    if _rank is None:
+        return
+    report = current()
+    if settings.report_path:
+        _write(report, settings.report_path)
+    if _rank == 0 and not _warnings and not any(entry.kernel_calls for entry in report.symbols):
+        reasons = [entry.reason for entry in report.symbols if entry.reason]
+        why = max(reasons, key=reasons.count) if reasons else "nothing in it matches the selected kernels"
+        warn_once("idle", f"a model ran, but no kernel did: {why}")
+
+
+if hasattr(os, "register_at_fork"):  # a data-loader worker must not write its parent's report
+    os.register_at_fork(after_in_child=reset)

@@ -1,0 +1,127 @@
+"""A recorded computation, and ways to run it again."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# Smooth everywhere, so two formulas made of these that agree at random points in fp64 are the same formula.
+SMOOTH = frozenset("add sub mul div neg pow square sqrt rsqrt reciprocal exp tanh sigmoid erf silu gelu cast".split())
+REDUCING = frozenset("mean sum var rms_norm layer_norm".split())
+SELECTING = frozenset("getitem item chunk split unbind narrow view reshape flatten unflatten contiguous clone".split())
+ARRANGING = frozenset("cat stack transpose unsqueeze squeeze expand repeat repeat_interleave".split())
+COMPLEX = frozenset({"view_as_complex", "view_as_real"})
+KINKED = frozenset({"relu", "clamp", "clamp_max", "clamp_min"})
+KNOWN = SMOOTH | REDUCING | SELECTING | ARRANGING | COMPLEX | KINKED | {"dropout"}
+TOLERANCE = 1e-9  # far below fp32's resolution; it admits constants written to ten digits
+
+
+class Mismatch(Exception):
+    """The code is not the pattern. The message completes "it runs stock code because ..."."""
+
+
+@dataclass(eq=False)
+class Node:
+    """A tensor, or a tuple of them. Besides KNOWN, `op` is input, parameter, call (of a child) or function."""
+
+    op: str
+    target: Any  # the torch function; an input's position; the path to a parameter or child; a patched function
+    value: Any  # as recorded
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    sized: bool = False  # its arguments hold the probe's batch shape, so it cannot be run on other data
+
+    def leaves(self) -> Iterator[Any]:
+        return flatten((self.args, tuple(self.kwargs.values())))
+
+    @property
+    def inputs(self) -> list[Node]:
+        return [leaf for leaf in self.leaves() if isinstance(leaf, Node)]
+
+    def argument(self, position: int, name: str, default: Any = None) -> Any:
+        return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
+
+
+def flatten(value: Any) -> Iterator[Any]:
+    if isinstance(value, (tuple, list)):
+        for item in value:
+            yield from flatten(item)
+    else:
+        yield value
+
+
+def substitute(value: Any, replace: Callable[[Any], Any]) -> Any:
+    if type(value) in (tuple, list):
+        return type(value)([substitute(item, replace) for item in value])
+    return replace(value)
+
+
+def ancestors(node: Node, stop: tuple[Node, ...] = ()) -> list[Node]:
+    """`node` and what it is computed from, nearest first, not looking past or including `stop`."""
+    found = [] if node in stop else [node]
+    for member in found:
+        found.extend(source for source in dict.fromkeys(member.inputs) if source not in found and source not in stop)
+    return found
+
+
+def constants(nodes: list[Node]) -> list[float]:
+    numbers = (leaf for node in nodes for leaf in node.leaves() if type(leaf) in (int, float))
+    return list(dict.fromkeys(map(float, numbers)))
+
+
+def without_casts(node: Node) -> Node:
+    """What `node` is an exact, widened or unchanged, copy of."""
+    while node.op in ("cast", "contiguous") and node.value.dtype in (node.args[0].value.dtype, torch.float32):
+        node = node.args[0]
+    return node
+
+
+def require_only(nodes: list[Node], allowed: frozenset[str], dtypes: set[torch.dtype]) -> None:
+    for node in nodes:
+        if node.op not in allowed and node.op not in ("input", "parameter"):
+            raise Mismatch(f"it also {'calls ' + '.'.join(node.target) if node.op == 'call' else 'runs ' + node.op}")
+        if "rounding_mode" in node.kwargs:
+            raise Mismatch("it rounds a quotient")
+        if isinstance(node.value, Tensor) and node.value.dtype not in (*dtypes, torch.float32, torch.complex64):
+            raise Mismatch(f"it computes in {node.value.dtype}")
+
+
+def evaluate(node: Node, known: dict[Node, Any], compute: Callable[[Node, Any, Any], Any] | None = None) -> Any:
+    """The value of `node`, given those in `known`, which also collects what is computed on the way."""
+    if node not in known:
+
+        def resolve(leaf: Any) -> Any:
+            return evaluate(leaf, known, compute) if type(leaf) is Node else leaf
+
+        args = substitute(node.args, resolve)
+        kwargs = {name: substitute(value, resolve) for name, value in node.kwargs.items()}
+        known[node] = node.target(*args, **kwargs) if compute is None else compute(node, args, kwargs)
+    return known[node]
+
+
+def exactly(node: Node, args: Any, kwargs: Any) -> Any:
+    """For `evaluate`: the formula without its roundings."""
+    if node.op == "cast":
+        return args[0]
+    return node.target(*args, **{name: value for name, value in kwargs.items() if name != "dtype"})
+
+
+def as_recorded(node: Node, args: Any, kwargs: Any) -> Any:
+    """For `evaluate`: with its roundings, on the CPU."""
+    result = args[0] if node.op == "cast" else node.target(*args, **kwargs)
+    return result.to(node.value.dtype) if isinstance(result, Tensor) else result
+
+
+def random_like(like: Tensor, generator: torch.Generator) -> Tensor:
+    dtype = torch.complex128 if like.is_complex() else torch.float64
+    return torch.randn(like.shape, generator=generator, dtype=dtype, device="cpu")
+
+
+def agree(a: Tensor, b: Tensor) -> bool:
+    if a.shape != b.shape:
+        return False
+    return bool(((a - b).abs() <= TOLERANCE * (b.abs() + b.abs().median())).all())

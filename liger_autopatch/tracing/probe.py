@@ -1,0 +1,144 @@
+"""Runs a function on tiny stand-ins for its arguments and gives back the recording."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from ..kernels.runtime import matmul_dtype
+from .graph import Mismatch, Node, flatten, substitute
+from .guards import PLAIN, Reads
+from .recorder import Recorder
+from .sizes import Abort
+from .stand_in import ChildResult, Doubles
+
+T = TypeVar("T")
+
+
+class _Probing(threading.local):
+    recorder: Recorder | None = None
+
+
+probing = _Probing()
+
+
+@dataclass
+class Recording:
+    nodes: list[Node]
+    inputs: dict[int, Node]  # by position among the arguments
+    output: Any  # nodes in the shape of the result; None if the probe stopped early
+    reads_dtypes: bool
+
+    def users(self, node: Node) -> list[Node]:
+        return [other for other in self.nodes if node in other.inputs]
+
+    def only_output(self) -> Node:
+        if not isinstance(self.output, Node):
+            raise Mismatch("it does not return one tensor")
+        return self.output
+
+
+def in_fresh_thread(work: Callable[[], T]) -> T:
+    """Checkpointing, `inference_mode`, default devices and the like are per thread, and must not see this work."""
+    outcome: list[Any] = []
+
+    def run() -> None:
+        try:
+            outcome.extend((work(), None))
+        except BaseException as error:
+            outcome.extend((None, error))
+
+    thread = threading.Thread(target=run, name="liger-autopatch")
+    thread.start()
+    thread.join()
+    if outcome[1] is not None:
+        raise outcome[1]
+    return outcome[0]
+
+
+def output_width(child: nn.Module) -> int | None:
+    """The width of a linear layer of any make, or None for another module."""
+    width = getattr(child, "out_features", None) or getattr(child, "nf", None)
+    return width if isinstance(width, int) else None
+
+
+def linear_result(child: nn.Module, x: Tensor, arguments: int) -> Tensor:
+    width = output_width(child)
+    return x.clone() if width is None else x.new_zeros((*x.shape[:-1], width), dtype=matmul_dtype(x))
+
+
+class Probe:
+    """One call, captured in the caller's thread so that it can be recorded in another."""
+
+    def __init__(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        self.function, self.args, self.kwargs, self.reads = function, args, kwargs, Reads()
+        self.module: Any = args[0] if args and isinstance(args[0], nn.Module) else None
+        tensors = [leaf for leaf in flatten((args, tuple(kwargs.values()))) if isinstance(leaf, Tensor)]
+        # On the caller's device, since autocast's rules and the code's own branches differ by device.
+        self.device = tensors[0].device if tensors and tensors[0].is_cuda and type(tensors[0]) is Tensor else torch.device("cpu")
+        self._grad_enabled = torch.is_grad_enabled()
+        kind = self.device.type
+        self.autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+        self.generator = torch.Generator().manual_seed(0)
+
+    def record(
+        self, *, same_rows: bool = True, partial: bool = False, child_result: ChildResult = linear_result,
+        function: Callable[..., Any] | None = None, args: Sequence[Any] | None = None,
+    ) -> Recording:  # fmt: skip
+        """Record the call, or `function(*args)` under the same conditions.
+
+        With `same_rows`, leading dimensions become 2, 3, ...; otherwise small sizes and equalities are kept.
+        With `partial`, unknown objects become None and an early stop is no error.
+        """
+        function, args = function or self.function, self.args if args is None else args
+        autocast = torch.autocast(self.device.type, self.autocast) if self.autocast else contextlib.nullcontext()
+        with torch.set_grad_enabled(self._grad_enabled), autocast:
+            recorder = Recorder()
+            doubles = Doubles(recorder, Reads() if partial else self.reads, self.device, child_result)
+            sizes: dict[int, int] = {}
+
+            def double(value: Any, position: int | None = None) -> Any:
+                if isinstance(value, Tensor) and (partial or position is not None):
+                    leading = [
+                        axis + 2 if same_rows else size if 0 < size <= 3 else sizes.setdefault(size, 4 + len(sizes))
+                        for axis, size in enumerate(value.shape[:-1])
+                    ]
+                    last = value.shape[-1:] if value.is_floating_point() or value.is_complex() else [sizes.get(size, size) for size in value.shape[-1:]]
+                    tiny = torch.zeros((*leading, *last), dtype=value.dtype, device=self.device)
+                    return recorder.add("input", position, tiny)
+                if isinstance(value, PLAIN) or partial:
+                    return value if isinstance(value, PLAIN) else None
+                raise Mismatch(f"it is given a {type(value).__name__}")
+
+            given = [
+                doubles.of_module(value, "m", ()) if position == 0 and isinstance(value, nn.Module)
+                else double(value, position) if isinstance(value, Tensor) else substitute(value, double)
+                for position, value in enumerate(args)
+            ]  # fmt: skip
+            named = {name: substitute(value, double) for name, value in self.kwargs.items()} if args is self.args else {}
+            if not partial:
+                self.reads.add_code(function, self.module)
+            output = None
+            try:
+                probing.recorder = recorder
+                with recorder:
+                    result = function(*given, **named)
+                output = recorder.as_nodes(result)
+            except torch.OutOfMemoryError:
+                raise
+            except (Abort, Exception) as error:
+                if not partial:
+                    problem = str(error) if isinstance(error, Abort) else f"a probe of it fails ({error})"
+                    raise Mismatch(problem) from None
+            finally:
+                probing.recorder = None
+        if doubles.were_written() and not partial:
+            raise Mismatch("it has an effect besides its result")
+        inputs = {node.target: node for node in recorder.nodes if node.op == "input" and node.target is not None}
+        return Recording(recorder.nodes, inputs, output, recorder.reads_dtypes)

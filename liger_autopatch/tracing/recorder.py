@@ -1,0 +1,107 @@
+"""Turns the torch functions that a probe calls into nodes, and stops at the first one that no pattern has."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from .graph import KNOWN, Node, flatten, substitute
+from .sizes import Abort, BatchSize
+
+_SPELLINGS = {
+    **dict.fromkeys(("to", "float", "half", "bfloat16", "double", "type", "type_as"), "cast"),
+    **dict.fromkeys(("truediv", "rtruediv", "rdiv", "true_divide", "divide"), "div"),
+    **dict.fromkeys(("rmul", "multiply"), "mul"),
+    **dict.fromkeys(("rsub", "subtract"), "sub"),
+    **dict.fromkeys(("concat", "concatenate"), "cat"),
+    **dict.fromkeys(("view_as", "reshape_as"), "reshape"),
+    **{"radd": "add", "negative": "neg", "clip": "clamp", "split_with_sizes": "split"},
+}
+_FIXED_FACTS = frozenset({"dtype", "device", "ndim", "dim", "is_cuda", "is_floating_point", "is_complex"})
+_TAKE_SIZES = frozenset({"view", "reshape", "expand", "unflatten", "repeat", "getitem"})
+
+
+def _name(function: Any) -> str:
+    name = getattr(function, "__name__", str(function))
+    name = function.__self__.__name__ if name == "__get__" else name
+    name = name[2:-2] if name.startswith("__") else name
+    return _SPELLINGS.get(name, name)
+
+
+class Recorder(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.nodes: list[Node] = []
+        self.reads_dtypes = False  # of anything but a parameter
+        self._by_tensor: dict[int, Node] = {}
+        self._grad_enabled = torch.is_grad_enabled()
+
+    def add(self, op: str, target: Any, value: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Record that `value` was computed from the arguments, and return it."""
+        kwargs = {name: self.as_nodes(item) for name, item in (kwargs or {}).items()}
+        node = Node(op, target, value, self.as_nodes(tuple(args)), kwargs)
+        bounds = [(leaf.start, leaf.stop, leaf.step) if type(leaf) is slice else leaf for leaf in node.leaves()]
+        node.sized = any(type(leaf) is BatchSize for leaf in flatten(bounds))
+        if node.sized and op not in _TAKE_SIZES:
+            raise Abort("what it does depends on the batch's shape")
+        self.nodes.append(node)
+        if isinstance(value, Tensor):
+            self._by_tensor[id(value)] = node
+        elif value is not None:
+            for index, item in enumerate(value):
+                self.nodes.append(part := Node("item", operator.getitem, item, (node, index)))
+                self._by_tensor[id(item)] = part
+        return value
+
+    def as_nodes(self, value: Any) -> Any:
+        def lookup(leaf: Any) -> Any:
+            if isinstance(leaf, Tensor) and id(leaf) not in self._by_tensor:
+                raise Abort("it uses a tensor that is neither an argument nor its own")
+            return self._by_tensor[id(leaf)] if isinstance(leaf, Tensor) else leaf
+
+        return substitute(value, lookup)
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, _name(func)
+        if name in _FIXED_FACTS or name in ("shape", "size", "numel"):
+            return self._fact(name, func(*args, **kwargs), *args, **kwargs)
+        if name not in KNOWN or "out" in kwargs or (kwargs.get("inplace") and name != "dropout"):
+            raise Abort(f"it also runs {name}")
+        if torch.is_grad_enabled() != self._grad_enabled:
+            raise Abort("it has a backward pass of its own, or none")
+        if name == "dropout":
+            return self._dropout(func, args, kwargs)
+        if name == "cast" and any(isinstance(leaf, Tensor) for leaf in args[1:]):  # `type_as` reads only a dtype
+            self.reads_dtypes = True
+            func, args = Tensor.to, (args[0], args[1].dtype)
+        result = func(*args, **kwargs)
+        if not isinstance(result, (Tensor, tuple, list)):
+            raise Abort(f"it also runs {name}")
+        return self.add(name, func, _fresh(result, args), args, kwargs)
+
+    def _fact(self, name: str, answer: Any, tensor: Any = None, dim: int | None = None) -> Any:
+        if not isinstance(tensor, Tensor) or self.as_nodes(tensor).op == "parameter":
+            return answer
+        self.reads_dtypes |= name == "dtype"
+        if name in _FIXED_FACTS or (dim is not None and dim in (-1, tensor.ndim - 1)):
+            return answer
+        if isinstance(answer, torch.Size):
+            return torch.Size([*map(BatchSize, answer[:-1]), *answer[-1:]])
+        return BatchSize(answer)
+
+    def _dropout(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Tensor:
+        """Recorded without drawing a random number."""
+        options = {**dict(zip(("input", "p", "training"), args, strict=False)), **kwargs}
+        if options.get("p", 0.5) == 0 or not options.get("training", options.get("train", True)):
+            return options["input"]
+        return self.add("dropout", func, options["input"].clone(), args, kwargs)
+
+
+def _fresh(result: Any, args: Any) -> Any:
+    """An operation that changes nothing returns its input, but each node needs a tensor of its own."""
+    return result.view_as(result) if args and result is args[0] else result

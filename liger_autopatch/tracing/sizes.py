@@ -1,0 +1,42 @@
+"""Batch sizes as a probe sees them. The probe's batch is not the user's, so code may pass them on but not act on them."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+
+class Abort(BaseException):
+    """Ends a probe, past any `except Exception` in the model's code."""
+
+
+class BatchSize(int):
+    __hash__ = int.__hash__
+
+    def _refuse(self, *_: Any) -> NoReturn:
+        raise Abort("what it does depends on the batch's shape")
+
+    __lt__ = __le__ = __gt__ = __ge__ = __bool__ = __float__ = __int__ = _refuse  # type: ignore[assignment]
+    __truediv__ = __rtruediv__ = __pow__ = __rpow__ = _refuse  # type: ignore[assignment]
+
+    def __eq__(self, other: object) -> bool:
+        return int.__eq__(self, other) if isinstance(other, BatchSize) else self._refuse()
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+
+def _spreading(name: str) -> Callable[[BatchSize, Any], Any]:
+    def method(self: BatchSize, other: Any) -> Any:
+        if isinstance(other, float):
+            self._refuse()
+        result = getattr(int, name)(self, other)
+        return result if result is NotImplemented else BatchSize(operator.index(result))
+
+    return method
+
+
+for _operation in ("add", "sub", "mul", "floordiv", "mod", "and"):
+    for _name in (f"__{_operation}__", f"__r{_operation}__"):
+        setattr(BatchSize, _name, _spreading(_name))
