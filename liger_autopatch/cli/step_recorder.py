@@ -16,7 +16,7 @@ from typing import Any
 import wrapt
 
 from liger_autopatch.config import rank
-from liger_autopatch.report import current as current_report
+from liger_autopatch.reporting import current as current_report
 
 VARIABLE = "_LIGER_COMPARE"  # "STEPS:FOLDER"
 _RECORD = "record.json"
