@@ -125,7 +125,7 @@ def patch_module(module: ModuleType) -> None:
         for name, value in list(vars(module).items()):
             if not isinstance(value, type):
                 _patch_function(module.__name__, name, value, True)
-            elif issubclass(value, nn.Module) or "forward" in vars(value) and not hasattr(value, "backward"):
+            elif issubclass(value, nn.Module) or ("forward" in vars(value) and not hasattr(value, "backward")):
                 if value.__module__ == module.__name__:
                     _patch_class(value, True)
                 elif patcher := others.patcher_of(value):

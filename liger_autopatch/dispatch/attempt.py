@@ -60,8 +60,12 @@ def is_retired(entry: Entry) -> bool:
 
 
 def attempt(
-    entry: Entry, kernel: Callable[..., Any], stock: Callable[..., Any] | None, args: tuple[Any, ...],
-    also: Entry | None = None, counts: bool = True,
+    entry: Entry,
+    kernel: Callable[..., Any],
+    stock: Callable[..., Any] | None,
+    args: tuple[Any, ...],
+    also: Entry | None = None,
+    counts: bool = True,
 ) -> Any:
     """`kernel(*args)`, or None if the caller must run stock code.
 

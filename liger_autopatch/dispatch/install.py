@@ -74,7 +74,9 @@ def _dispatcher_code(code: types.CodeType, key: str) -> types.CodeType:
 def install(function: Any, module: str, name: str, is_method: bool, recognisers: Sequence[Recogniser]) -> Symbol:
     if function in SYMBOLS:
         return SYMBOLS[function]
-    stock = types.FunctionType(function.__code__, function.__globals__, function.__name__, function.__defaults__, function.__closure__)
+    stock = types.FunctionType(
+        function.__code__, function.__globals__, function.__name__, function.__defaults__, function.__closure__
+    )
     for attribute in ("__kwdefaults__", "__annotations__", "__doc__", "__qualname__", "__module__"):
         setattr(stock, attribute, getattr(function, attribute))
     stock.__dict__.update(function.__dict__)

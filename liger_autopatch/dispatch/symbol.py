@@ -127,9 +127,9 @@ class Symbol:
         if scope.disabled_depth or running.rehearsing or get_eval_frame_callback():
             return self.stock(*args, **kwargs)
         module = args[0] if self.is_method else None
-        if running.offers and (offer := running.offers.get((self, id(module) if self.is_method else 0))):
-            if (result := offer(args)) is not None:
-                return result
+        offer = running.offers.get((self, id(module) if self.is_method else 0))
+        if offer is not None and (result := offer(args)) is not None:
+            return result
         enclosing = running.kernels
         kernels = self.kernels_for(module, enclosing)
         if not (kernels or enclosing):
@@ -210,6 +210,7 @@ class Symbol:
     def _refuse(self, recogniser: Recogniser, module: Any, reason: str) -> Refusal | None:
         kernel = recogniser.resembles(self, module)
         if kernel is None:
+            reporting.debug(f"{self.name} is passed over: {reason}")
             return None
         refusal = Refusal(kernel, reason)
         refusal.entry = self.entry(kernel)

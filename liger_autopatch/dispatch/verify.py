@@ -58,7 +58,9 @@ class _Copies:
         return copy
 
 
-def _results(function: Callable[..., Any], args: Any, differentiable: bool, dtype: torch.dtype | None = None) -> list[Any]:
+def _results(
+    function: Callable[..., Any], args: Any, differentiable: bool, dtype: torch.dtype | None = None
+) -> list[Any]:
     """Outputs, then the gradients of a fixed random combination of them."""
     copies = _Copies(dtype, differentiable)
     outputs = [y for y in flatten(function(*substitute(args, copies))) if isinstance(y, Tensor)]
@@ -67,7 +69,9 @@ def _results(function: Callable[..., Any], args: Any, differentiable: bool, dtyp
         return outputs
     generator = torch.Generator(ends[0].device).manual_seed(0)
     # Values that every dtype holds exactly.
-    seeds = [torch.randint(1, 17, y.shape, generator=generator, device=y.device).sub(8.5).div(8).to(y.dtype) for y in ends]
+    seeds = [
+        torch.randint(1, 17, y.shape, generator=generator, device=y.device).sub(8.5).div(8).to(y.dtype) for y in ends
+    ]
     return [y.detach() for y in outputs] + list(torch.autograd.grad(ends, copies.leaves, seeds, allow_unused=True))
 
 
@@ -84,7 +88,9 @@ def _errors(ours: Any, stock: Any, exact: Any) -> tuple[float, float]:
     return (math.inf if math.isnan(ours_error) else ours_error), stock_error
 
 
-def _compare(entry: Entry, kernel: Callable[..., Any], stock: Callable[..., Any], args: Any, differentiable: bool) -> None:
+def _compare(
+    entry: Entry, kernel: Callable[..., Any], stock: Callable[..., Any], args: Any, differentiable: bool
+) -> None:
     first = next(leaf for leaf in flatten(args) if isinstance(leaf, Tensor) and leaf.is_floating_point())
     ours, theirs = _results(kernel, args, differentiable), _results(stock, args, differentiable)
     with torch._C._DisableAutocast():
@@ -101,7 +107,9 @@ def _compare(entry: Entry, kernel: Callable[..., Any], stock: Callable[..., Any]
             dtype = matmul_dtype(first)
         floor = torch.finfo(dtype).eps * (8 if dtype == torch.float32 else 0.5)
         if error > max(2 * stock_error, floor):
-            raise WrongResult(f"verification failed: result {index} has error {error:.1e}, stock's is {stock_error:.1e}")
+            raise WrongResult(
+                f"verification failed: result {index} has error {error:.1e}, stock's is {stock_error:.1e}"
+            )
 
 
 def check(entry: Entry, kernel: Callable[..., Any], stock: Callable[..., Any], args: tuple[Any, ...]) -> None:

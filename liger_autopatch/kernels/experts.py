@@ -86,7 +86,9 @@ def _sort(index: Tensor, routing: Tensor, count: int) -> _Order:
     flat = index.flatten()
     keys = torch.where(flat < 0, count, flat.clamp(max=count)).to(torch.int16 if count < 2**15 else torch.int32)
     experts, slots = keys.sort(stable=True)  # short keys halve the radix sort's passes
-    ends = torch.searchsorted(experts, torch.arange(count, device=index.device, dtype=keys.dtype), right=True, out_int32=True)
+    ends = torch.searchsorted(
+        experts, torch.arange(count, device=index.device, dtype=keys.dtype), right=True, out_int32=True
+    )
     place = torch.empty_like(slots).scatter_(0, slots, torch.arange(len(slots), device=index.device))
     return _Order(experts, (slots // index.shape[1])[:, None], place.view(index.shape), ends, routing.flatten()[slots])
 
@@ -130,7 +132,9 @@ class _Experts(KernelFunction):
 
         grad_rows = _gather(grads[0], order.token, dtype)
         active = rows_by_weight(grad_rows, _in_by_out(spec, down).mT, order.ends)
-        grad_hidden, _, grad_routing = activations.backward(spec.activation, hidden, None, active, needed[3], order.routing)
+        grad_hidden, _, grad_routing = activations.backward(
+            spec.activation, hidden, None, active, needed[3], order.routing
+        )
         if needed[3]:
             found[3] = weight_gradient(active, grad_rows)
         del grad_rows, active
@@ -165,7 +169,9 @@ def require_fit(variant: ExpertsVariant, x: Tensor, gate_up: Tensor, down: Tenso
     raise Unsupported(f"weights {tuple(gate_up.shape)} and {tuple(down.shape)} do not fit tokens {tuple(x.shape)}")
 
 
-def run(variant: ExpertsVariant, index: Tensor, dtype: torch.dtype, x: Tensor, routing: Tensor, *weights: Any) -> Tensor:
+def run(
+    variant: ExpertsVariant, index: Tensor, dtype: torch.dtype, x: Tensor, routing: Tensor, *weights: Any
+) -> Tensor:
     """The kernels, with products in `dtype`, for launchable tensors and at least one token."""
     return _Experts.run((variant, index, dtype), x, routing, *weights)
 
@@ -174,7 +180,7 @@ def moe(
     hidden: Tensor, top_k_index: Tensor, top_k_weights: Tensor, gate_up: Tensor, down: Tensor,
     gate_up_bias: Tensor | None = None, down_bias: Tensor | None = None, variant: ExpertsVariant | None = None,
 ) -> Tensor:  # fmt: skip
-    """SwiGLU experts for (tokens, width) states; `gate_up` is (experts, 2 * inner, width), `down` (experts, width, inner)."""
+    """SwiGLU experts; `gate_up` is (experts, 2 * inner, width) and `down` is (experts, width, inner)."""
     variant = variant or ExpertsVariant()
     if hidden.ndim != 2 or top_k_index.shape != top_k_weights.shape or top_k_index.shape[:-1] != hidden.shape[:1]:
         shapes = ", ".join(str(tuple(tensor.shape)) for tensor in (hidden, top_k_index, top_k_weights))

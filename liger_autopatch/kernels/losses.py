@@ -42,7 +42,9 @@ def _saved_operands(spec: Any, saved: Any) -> tuple[Logits, Tensor, Sequence[Any
     return logits, saved[0], saved[2 + 2 * count :]
 
 
-def _through_reference(logits: Logits, finish: Callable[[Tensor], Any], needed: Sequence[bool], grads: Any) -> Gradients:
+def _through_reference(
+    logits: Logits, finish: Callable[[Tensor], Any], needed: Sequence[bool], grads: Any
+) -> Gradients:
     def outputs(*ports: Any) -> Any:
         values = [
             value if port is None else value.detach() + (port - port.detach()).to(value.dtype)

@@ -74,7 +74,9 @@ def thin_product(out: Tensor, big: Tensor, thin: Tensor, scale: float = 1.0) -> 
 
 
 @Kernel
-def _rescale(X: Pointer, FACTOR: Pointer, rows: Count, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr) -> None:
+def _rescale(
+    X: Pointer, FACTOR: Pointer, rows: Count, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
     factor = tl.load(FACTOR)
     if factor != 1.0:
         row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]

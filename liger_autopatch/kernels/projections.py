@@ -45,7 +45,9 @@ def reference(x: Tensor, layer: Projection, base: Tensor | None = None) -> Tenso
         base = F.linear(x, layer.weight.to(x.dtype), None if layer.bias is None else layer.bias.to(x.dtype))
     if layer.lora_a is None:
         return base
-    return (base + F.linear(F.linear(x.to(layer.lora_a.dtype), layer.lora_a), layer.lora_b) * layer.scale).to(base.dtype)
+    return (base + F.linear(F.linear(x.to(layer.lora_a.dtype), layer.lora_a), layer.lora_b) * layer.scale).to(
+        base.dtype
+    )
 
 
 def _layers(tensors: Sequence[Any], scales: Sequence[float]) -> list[Projection]:
@@ -105,7 +107,9 @@ def _input_gradient(layers: list[Projection], reused: Sequence[Any], grads: Sequ
                 start += lora_b.shape[1]
                 part.zero_() if grad is None else thin_product(part, grad, lora_b, layer.scale)
     if needed:
-        terms = [(g, weight) for g, weight in zip(grads, reused[2::2], strict=True) if g is not None and weight is not None]
+        terms = [
+            (g, weight) for g, weight in zip(grads, reused[2::2], strict=True) if g is not None and weight is not None
+        ]
         if grad_low_rank is not None:
             dtype = next(grad.dtype for grad in grads if grad is not None)
             terms.insert(0, (_cast(grad_low_rank, dtype), _cast(stacked, dtype)))
@@ -144,7 +148,9 @@ def _parameter_gradients(
         if needed[at + 2]:
             found[at + 2] = grad_stacked[rank]
         if needed[at + 3]:
-            found[at + 3] = thin_product(layer.lora_b.new_empty(layer.lora_b.shape), grad.t(), low_rank[:, rank], layer.scale)
+            found[at + 3] = thin_product(
+                layer.lora_b.new_empty(layer.lora_b.shape), grad.t(), low_rank[:, rank], layer.scale
+            )
     return found
 
 
@@ -232,7 +238,9 @@ def require_fit(layers: Sequence[Projection], width: int, dtype: torch.dtype) ->
         if lora_a is not None:
             adapter_dtypes |= {lora_a.dtype, lora_b.dtype}
             if lora_a.shape[1:] != (width,) or matmul_dtype(lora_a) not in (dtype, torch.float32):
-                raise Unsupported(f"a {lora_a.dtype} adapter {tuple(lora_a.shape)} does not fit {width} values of {dtype}")
+                raise Unsupported(
+                    f"a {lora_a.dtype} adapter {tuple(lora_a.shape)} does not fit {width} values of {dtype}"
+                )
     if len(adapter_dtypes) > 1:
         raise Unsupported("the adapters' dtypes differ")
 

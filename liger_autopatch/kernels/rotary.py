@@ -222,7 +222,9 @@ class _Rope(KernelFunction):
         ys = _forward(spec, q, k, cos, sin)
         # Gradients laid out like the results flow back through the model's transposes and views without a copy.
         forms = [None if x is None else (x.shape, y.stride(), x.dtype) for x, y in zip((q, k), ys, strict=True)]
-        ctx.mark_non_differentiable(*[y for x, y in zip((q, k), ys, strict=True) if x is not None and not x.requires_grad])
+        ctx.mark_non_differentiable(
+            *[y for x, y in zip((q, k), ys, strict=True) if x is not None and not x.requires_grad]
+        )
         KernelFunction.keep(ctx, (spec[0].variant, spec[1], forms), cos, sin)
         return ys
 

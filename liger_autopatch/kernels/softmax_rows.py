@@ -23,7 +23,7 @@ class Transform(NamedTuple):
 
 
 class Statistics(NamedTuple):
-    """For each row, in fp32. `peak` counts as a constant, so that `peak + log_sum` is the log of the sum of exponentials."""
+    """For each row, in fp32. `peak` counts as a constant; `peak + log_sum` is the logsumexp."""
 
     peak: Any
     log_sum: Any  # of exp(z - peak)

@@ -118,7 +118,9 @@ def _slice(call: Call) -> Any:
 
 def _index(call: Call) -> Outcome | None:
     recipe = call.recipe
-    indices = call.args[0] if call.op is aten.index.Tensor else [*[None] * (call.args[0] % call.layout.ndim), call.args[1]]
+    indices = (
+        call.args[0] if call.op is aten.index.Tensor else [*[None] * (call.args[0] % call.layout.ndim), call.args[1]]
+    )
     given = [index for index in indices if index is not None]
     reach = len(indices) + sum(index.ndim - 1 for index in given if index.dtype == torch.bool)
     if recipe.axis != call.layout.ndim - 1 or reach > recipe.axis or any(type(index) is not Tensor for index in given):
@@ -126,7 +128,7 @@ def _index(call: Call) -> Outcome | None:
     if not call.has_head and any(index.dtype != torch.bool for index in given):  # a row could come twice
         return None
     rows = call.op(call.rows(), *call.args)
-    if not rows.numel() or not (call.layout.is_contiguous() or len(given) == len(indices) == 1 and rows.ndim == 2):
+    if not rows.numel() or not (call.layout.is_contiguous() or (len(given) == len(indices) == 1 and rows.ndim == 2)):
         return None
     layout = torch.empty((*rows.shape[:-1], recipe.width), dtype=call.layout.dtype, device="meta")
     return recipe._replace(axis=rows.ndim - 1, rows=rows), layout
@@ -140,7 +142,9 @@ def _scale(call: Call) -> Outcome | None:
     if recipe.stage is not Stage.LOGITS:
         return call.like_input(recipe._replace(factor=recipe.factor * factor))
     scale, cap = recipe.transform
-    return call.like_input(call.pointwise(transform=Transform(scale * factor) if cap is None else Transform(scale, cap * factor)))
+    return call.like_input(
+        call.pointwise(transform=Transform(scale * factor) if cap is None else Transform(scale, cap * factor))
+    )
 
 
 def _tanh(call: Call) -> Outcome | None:
@@ -156,7 +160,12 @@ def _add_bias(call: Call) -> Outcome | None:
     if type(bias) not in (Tensor, torch.nn.Parameter) or call.kwargs or not is_untouched or not call.has_head:
         return None
     is_row = 0 < bias.ndim <= call.layout.ndim and bias.numel() == bias.shape[-1] == recipe.width
-    if not is_row or not call.is_vocabulary(-1) or bias.device != call.device or bias.dtype not in (call.head_dtype, torch.float32):
+    if (
+        not is_row
+        or not call.is_vocabulary(-1)
+        or bias.device != call.device
+        or bias.dtype not in (call.head_dtype, torch.float32)
+    ):
         return None
     value = bias.detach().clone()
     recipe = call._replace(args=(value.flatten(),)).pointwise(shift=(bias, value))

@@ -84,7 +84,9 @@ class Rows:
         sample = labelled[:: max(len(labelled) // VERIFIED_ROWS, 1)][:VERIFIED_ROWS]
         rows, targets = sample if logits.rows is None else logits.rows[sample], targets[sample]
         values = [
-            value if value is None else (value[rows] if index % 2 or logits.is_dense else value).detach().requires_grad_(port is not None)
+            value
+            if value is None
+            else (value[rows] if index % 2 or logits.is_dense else value).detach().requires_grad_(port is not None)
             for index, (value, port) in enumerate(zip(logits.values, logits.ports, strict=True))
         ]
 

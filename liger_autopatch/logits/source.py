@@ -76,7 +76,8 @@ class Source:
         """The logits must stay the same if they are read after an optimizer step, which leaves no trace to check."""
         if self.cells and not self.is_dense:
             self.values = tuple(
-                value.clone() if borrowed else value for value, borrowed in zip(self.values, self._borrowed, strict=True)
+                value.clone() if borrowed else value
+                for value, borrowed in zip(self.values, self._borrowed, strict=True)
             )
             self._borrowed = [False] * len(self.values)
 

@@ -108,7 +108,9 @@ def _put_off(op: Any, args: Any, kwargs: Any) -> Any:
     if op not in RULES or not isinstance(x, DeferredLogits) or x.cell.source.is_dense:
         return None
     source, other = x.cell.source, args[1] if len(args) > 1 else None
-    call = Call(op, x.cell.recipe, _layout(x), args[1:], kwargs, x.device, source.values[-1].dtype, len(source.values) > 1)
+    call = Call(
+        op, x.cell.recipe, _layout(x), args[1:], kwargs, x.device, source.values[-1].dtype, len(source.values) > 1
+    )
     if not isinstance(other, DeferredLogits):
         outcome = RULES[op](call)
     elif op is aten.mul.Tensor and other.cell.source is source and other.requires_grad == x.requires_grad:
@@ -119,7 +121,9 @@ def _put_off(op: Any, args: Any, kwargs: Any) -> Any:
         return None
 
     # Other tensors are kept as they are now.
-    held = tree_map_only(Tensor, lambda t: t.cell.step if isinstance(t, DeferredLogits) else t.detach().clone(), tuple(args))
+    held = tree_map_only(
+        Tensor, lambda t: t.cell.step if isinstance(t, DeferredLogits) else t.detach().clone(), tuple(args)
+    )
     step = Step(op, held, kwargs)
     offset = x.storage_offset() if op.is_view or op is aten._unsafe_view.default else 0
     # A view of an ordinary tensor is an ordinary tensor, even in inference mode.

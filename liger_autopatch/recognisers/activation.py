@@ -43,7 +43,12 @@ class ActivationRecogniser(Recogniser):
     def claims(self, symbol: Symbol, module: Any) -> bool:
         if module is None or module._parameters or module._buffers or module._modules or "Norm" in symbol.name:
             return False
-        methods = [inspect.unwrap(value) for cls in type(module).__mro__[:-2] for value in vars(cls).values() if inspect.isfunction(value)]
+        methods = [
+            inspect.unwrap(value)
+            for cls in type(module).__mro__[:-2]
+            for value in vars(cls).values()
+            if inspect.isfunction(value)
+        ]
         return not any(graph.REDUCING.intersection(method.__code__.co_names) for method in methods)
 
     def examples(self, symbol: Symbol, module: Any) -> list[list[Any]]:

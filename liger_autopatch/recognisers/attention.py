@@ -83,7 +83,9 @@ def _groups(recording: Recording, block: nn.Module) -> list[list[str]]:
             readers.setdefault(node.inputs[0], []).append(node.target[0])
     groups = [list(dict.fromkeys(names)) for names in readers.values()]
     # A lone projection of the block's input still gains from not saving a norm's output.
-    return [names for node, names in zip(readers, groups, strict=True) if len(names) > 1 or node is recording.inputs.get(1)]
+    return [
+        names for node, names in zip(readers, groups, strict=True) if len(names) > 1 or node is recording.inputs.get(1)
+    ]
 
 
 def _rotated_norms(recording: Recording, block: nn.Module) -> tuple[Symbol, list[str]] | None:

@@ -44,7 +44,13 @@ def watch_choices(module: ModuleType) -> None:
     @functools.wraps(resolve)
     def marking(self: Any, requested_experts: str | None, *args: Any, **kwargs: Any) -> str:
         name = resolve(self, requested_experts, *args, **kwargs)
-        return name if name != _GROUPED else _DEFAULT if requested_experts is None or requested_experts is _DEFAULT else _CHOSEN
+        return (
+            name
+            if name != _GROUPED
+            else _DEFAULT
+            if requested_experts is None or requested_experts is _DEFAULT
+            else _CHOSEN
+        )
 
     _watched.append((model, resolve))
     model.get_correct_experts_implementation = marking
@@ -82,7 +88,9 @@ class ExpertsPlan(Plan):
         fits = type(index) is Tensor and index.device == x.device and index.shape == routing.shape
         if not fits or x.ndim != 2 or index.shape[:-1] != x.shape[:1] or weights[0].dtype != weights[1].dtype:
             raise runtime.Unsupported("the tokens, routing and weights do not fit each other")
-        if index.numel() == 0 or (runtime.THRESHOLDS and index.numel() < 4 * len(weights[0]) and not torch.is_grad_enabled()):
+        if index.numel() == 0 or (
+            runtime.THRESHOLDS and index.numel() < 4 * len(weights[0]) and not torch.is_grad_enabled()
+        ):
             raise runtime.Declined("there are too few tokens to gain from sorting them")
         experts.require_fit(self.variant, x, *weights[:2])
         return experts.run(self.variant, index, weights[0].dtype, x, routing, *weights)
@@ -96,7 +104,11 @@ def _find_variant(probe: Probe) -> ActivationVariant:
         probe.reads.add_code(type(module)._apply_gate, module)
         recording = probe.record(function=lambda m, x: m._apply_gate(x), args=(module, x))
         gating = find_gating(recording.nodes)
-        is_all = gating and gating.product is graph.without_casts(recording.only_output()) and gating.gate is recording.inputs[1]
+        is_all = (
+            gating
+            and gating.product is graph.without_casts(recording.only_output())
+            and gating.gate is recording.inputs[1]
+        )
         variant = gating.variant if gating and is_all and gating.variant.is_packed else None
     else:
         recording = probe.record(function=lambda m, x: m.act_fn(x), args=(module, x))
@@ -110,7 +122,9 @@ def _agrees_with_stock(symbol: Symbol, probe: Probe, variant: ExpertsVariant) ->
     """The flags say how the weights are laid out; stock's own numbers, on small weights, must bear that out."""
     count, width, inner = probe.module.num_experts, 8, 12
     shapes = [(width, inner * (1 + variant.activation.is_packed)), (inner, width)]
-    shapes = [(count, *(shape if variant.transposed else shape[::-1])) for shape in shapes] + [(count, shape[1]) for shape in shapes]
+    shapes = [(count, *(shape if variant.transposed else shape[::-1])) for shape in shapes] + [
+        (count, shape[1]) for shape in shapes
+    ]
     names = _weight_names(probe.module)
     weights = [torch.randn(shape, generator=probe.generator) for shape in shapes[: len(names)]]
     double = copy.copy(probe.module)
@@ -140,7 +154,9 @@ class ExpertsRecogniser(Recogniser):
         module = args[0]
         if not hasattr(module, "has_gate"):
             return None
-        flags = [getattr(module, name, None) for name in ("has_gate", "has_bias", "is_transposed", "has_post_expert_norm")]
+        flags = [
+            getattr(module, name, None) for name in ("has_gate", "has_bias", "is_transposed", "has_post_expert_norm")
+        ]
         return _choice(module), len(args), summarise(list(kwargs)), *flags
 
     def examples(self, symbol: Symbol, module: Any) -> list[list[Any]]:

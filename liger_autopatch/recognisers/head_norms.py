@@ -76,7 +76,7 @@ def _rotate(entry: Entry, rope: Symbol, args: Args) -> Any:
     if type(q) is not Unwritten or type(k) is not Unwritten or q.debt.plan.norm != k.debt.plan.norm:
         return None
     with torch._C.DisableTorchFunctionSubclass():
-        plan = rope.plan(args, {}, running.kernels)
+        plan = rope.plan((q.data, k.data, *args[2:]), {}, running.kernels)
     if not isinstance(plan, RopePlan) or plan.rotation.variant != RopeVariant() or plan.rotation.contiguous:
         return None
     if not plan.rotates_all or plan.positions != [0, 1] or is_retired(plan.entry):

@@ -91,12 +91,18 @@ class LoraRecogniser(Recogniser):
         output, x = recording.only_output(), recording.inputs.get(1)
         calls = [node for node in recording.nodes if node.op == "call"]
         if len(calls) != 3:
-            raise Mismatch("its adapter is merged, disabled or absent" if len(calls) < 3 else "several adapters are active")
+            raise Mismatch(
+                "its adapter is merged, disabled or absent" if len(calls) < 3 else "several adapters are active"
+            )
         base, first, second = calls
         feed = graph.ancestors(first)[1:]
-        is_chain = all(len(list(call.leaves())) == 1 for call in calls) and base.inputs == [x] and second.inputs == [first]
+        is_chain = (
+            all(len(list(call.leaves())) == 1 for call in calls) and base.inputs == [x] and second.inputs == [first]
+        )
         is_chain &= all(node is x or node.op == "dropout" or without_casts(node) is not node for node in feed)
-        if not is_chain or sum(node.op == "dropout" for node in recording.nodes) > min(sum(n.op == "dropout" for n in feed), 1):
+        if not is_chain or sum(node.op == "dropout" for node in recording.nodes) > min(
+            sum(n.op == "dropout" for n in feed), 1
+        ):
             raise Mismatch("its adapter is not two layers in a row")
         tail = graph.ancestors(output, stop=(base, second))
         graph.require_only(tail, frozenset({"add", "mul", "cast", "clone"}), {base.value.dtype})

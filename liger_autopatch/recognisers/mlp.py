@@ -114,7 +114,11 @@ class MlpRecogniser(Recogniser):
     def claims(self, symbol: Symbol, module: Any) -> bool:
         code = symbol.function.__code__
         is_simple = code.co_argcount <= 3 and not code.co_flags & inspect.CO_VARKEYWORDS
-        return module is not None and len(linear_children(module)) >= 2 and (is_simple or bool(super().resembles(symbol, module)))
+        return (
+            module is not None
+            and len(linear_children(module)) >= 2
+            and (is_simple or bool(super().resembles(symbol, module)))
+        )
 
     def resembles(self, symbol: Symbol, module: Any) -> str | None:
         """Only what is shaped like a gated MLP: three layers, or a first one twice as wide as the second reads."""
@@ -125,7 +129,9 @@ class MlpRecogniser(Recogniser):
     def examples(self, symbol: Symbol, module: Any) -> list[list[Any]]:
         first = linear_children(module)[0]
         dtype = next((p.dtype for p in first.parameters() if p.is_floating_point()), torch.float32)
-        x = torch.empty((2, 3, getattr(first, "in_features", None) or getattr(first, "nx", 8)), dtype=dtype, device="cpu")
+        x = torch.empty(
+            (2, 3, getattr(first, "in_features", None) or getattr(first, "nx", 8)), dtype=dtype, device="cpu"
+        )
         return [[x]]
 
     def recognise(self, symbol: Symbol, probe: Probe) -> Plan | None:

@@ -126,7 +126,9 @@ def _is_small(rows: int, weight: Tensor) -> bool:
 def _is_decoding(args: Args) -> bool:
     """Without labels, logits that would not be deferred anyway are no loss that went unfused."""
     x, weight = args[1], getattr(args[0], "weight", None)
-    return x.ndim < 2 or x.shape[-2] <= 1 or weight is None or weight.ndim != 2 or _is_small(x.shape[:-1].numel(), weight)
+    return (
+        x.ndim < 2 or x.shape[-2] <= 1 or weight is None or weight.ndim != 2 or _is_small(x.shape[:-1].numel(), weight)
+    )
 
 
 class ModelPlan(Plan):
@@ -151,7 +153,7 @@ class ModelPlan(Plan):
         self.seen.add(model)
         others.note_instances(model)
         package = symbol.module.rpartition(".")[0]
-        # The parts of a composite model are of other types. Checkpointing calls them again without this one around them.
+        # The parts of a composite model are of other types. Checkpointing calls them again on their own.
         for module in model.modules() if package in scope.by_package else ():
             if not type(module).__module__.startswith((f"{package}.", "torch.")):
                 scope.apply_to(module, scope.by_package[package])
@@ -191,10 +193,11 @@ class ModelPlan(Plan):
                     return
                 offers.make(head_symbol, head, call.project)
         table = _embeddings(model, "input") if offers and "tied_embedding" in running.kernels else None
-        if isinstance(table, nn.Embedding) and table.weight.requires_grad and is_unhooked(table):
-            if any(getattr(head, "weight", None) is table.weight and is_unhooked(head) for head in heads):
-                self.tied_embedding.formula = "one gradient for the embedding and the head"
-                offers.make(SYMBOLS.get(nn.Embedding.forward), table, call.embed)
+        if not isinstance(table, nn.Embedding) or not table.weight.requires_grad or not is_unhooked(table):
+            return
+        if any(getattr(head, "weight", None) is table.weight and is_unhooked(head) for head in heads):
+            self.tied_embedding.formula = "one gradient for the embedding and the head"
+            offers.make(SYMBOLS.get(nn.Embedding.forward), table, call.embed)
 
 
 class ModelRecogniser(Recogniser):
@@ -202,8 +205,10 @@ class ModelRecogniser(Recogniser):
     probes = False
 
     def claims(self, symbol: Symbol, module: Any) -> bool:
-        return module is not None and (symbol.is_model or hasattr(module, "get_output_embeddings")) and not (
-            symbol.module.startswith("peft.")
+        return (
+            module is not None
+            and (symbol.is_model or hasattr(module, "get_output_embeddings"))
+            and not (symbol.module.startswith("peft."))
         )
 
     def signature(self, args: Args, kwargs: dict[str, Any]) -> Any:

@@ -25,7 +25,9 @@ ATEN_FASTER_BELOW = 2**23  # values; under this a call is bound by the host, whe
 
 
 class NormPlan(Plan):
-    def __init__(self, norm: Norm, weight: Path | None, bias: Path | None, gate: int | None, is_one_operation: bool) -> None:
+    def __init__(
+        self, norm: Norm, weight: Path | None, bias: Path | None, gate: int | None, is_one_operation: bool
+    ) -> None:
         self.norm, self.weight, self.bias, self.gate, self.is_one_operation = norm, weight, bias, gate, is_one_operation
         variant = norm.variant
         self.kernel = "layer_norm" if variant.centered else "rms_norm"
@@ -71,7 +73,9 @@ def _rounds_first(norm: Norm, output: Node, leaves: list[Any], values: dict[Node
     except RuntimeError:  # a mix of dtypes that only the GPU's fused operation takes, and it does not round
         return False
     late, early = (
-        norms.reference(norm._replace(variant=dataclasses.replace(norm.variant, round_first=first)), *map(narrow.get, leaves))
+        norms.reference(
+            norm._replace(variant=dataclasses.replace(norm.variant, round_first=first)), *map(narrow.get, leaves)
+        )
         for first in (False, True)
     )
     return bool((early - stock).abs().sum() < (late - stock).abs().sum())
@@ -88,7 +92,9 @@ class NormRecogniser(Recogniser):
         is_small = len(parameters) <= 2 and all(p.ndim <= 1 for p in parameters) and not hasattr(module, "out_features")
         is_leaf = not any(child._parameters or child._modules for child in module.children())
         named = re.search(self.lookalike, symbol.name) is not None
-        return named or (is_small and is_leaf and not hasattr(module, "num_embeddings") and bool(parameters or not module._buffers))
+        return named or (
+            is_small and is_leaf and not hasattr(module, "num_embeddings") and bool(parameters or not module._buffers)
+        )
 
     def resembles(self, symbol: Symbol, module: Any) -> str | None:
         return super().resembles(symbol, module) and ("layer_norm" if "LayerNorm" in symbol.name else "rms_norm")
@@ -119,7 +125,9 @@ class NormRecogniser(Recogniser):
             values = {node: graph.random_like(node.value, probe.generator) for node in (x, *gates, *parameters)}
             values[x] *= scale
             trials.append((values, graph.evaluate(output, dict(values), graph.exactly)))
-        for norm, ordered in itertools.product(_candidates(nodes, output, width, bool(gates)), itertools.permutations(parameters)):
+        for norm, ordered in itertools.product(
+            _candidates(nodes, output, width, bool(gates)), itertools.permutations(parameters)
+        ):
             weight, bias, gate = *(*ordered, None, None)[:2], gates[0] if gates else None
             leaves: list[Any] = [x, weight, bias, gate]
             exact = norm._replace(dtype=torch.float64)
@@ -127,5 +135,7 @@ class NormRecogniser(Recogniser):
                 first = weight is not None and _rounds_first(norm, output, leaves, trials[1][0])
                 norm = norm._replace(variant=dataclasses.replace(norm.variant, round_first=first))
                 is_one_operation = sum(node.op not in ("input", "parameter") for node in nodes) == 1
-                return NormPlan(norm, weight and weight.target, bias and bias.target, gate and gate.target, is_one_operation)
+                return NormPlan(
+                    norm, weight and weight.target, bias and bias.target, gate and gate.target, is_one_operation
+                )
         raise Mismatch("its numbers differ from those of every known formula")

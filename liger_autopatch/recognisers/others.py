@@ -14,7 +14,7 @@ from ..dispatch import install
 from ..dispatch.symbol import SYMBOLS
 from ..reporting import Entry
 
-PATCHERS = {"liger_kernel": "liger-kernel", "trl": "TRL", "unsloth": "Unsloth", "kernels": "Hub kernels"}
+PATCHERS = {"liger_kernel": "liger-kernel", "trl": "TRL", "unsloth": "Unsloth"}
 _KERNEL_BY_NAME = (
     (r"RMSNorm", "rms_norm"),
     (r"LayerNorm$", "layer_norm"),

@@ -24,7 +24,9 @@ _ORDERS = ((False, False), (True, True), (True, False))
 class RopePlan(Plan):
     kernel = "rope"
 
-    def __init__(self, recording: Recording, rotation: Rotation, data: list[Node], tables: list[Node], width: int) -> None:
+    def __init__(
+        self, recording: Recording, rotation: Rotation, data: list[Node], tables: list[Node], width: int
+    ) -> None:
         self.rotation, self.tables, self.inputs = rotation, tables, recording.inputs
         self.positions = [node.target for node in data]
         self.returns_tuple = not isinstance(recording.output, Node)
@@ -59,7 +61,7 @@ def _real(tables: list[Tensor]) -> Any:
 
 
 def _keeps_rows_apart(node: Node, x: Node) -> bool:
-    """Whether it acts on the last axis alone. Numbers cannot show this along an axis that the probe has one entry of."""
+    """Whether it acts on the last axis alone. Numbers cannot show this along an axis of length one."""
     leading = x.value.ndim - 1
     if node.op == "transpose":
         return all(axis % node.value.ndim >= leading for axis in graph.constants([node]))
@@ -67,7 +69,11 @@ def _keeps_rows_apart(node: Node, x: Node) -> bool:
         index = node.args[1] if isinstance(node.args[1], tuple) else (node.args[1],)
         before = index[: index.index(...)] if ... in index else index[:leading]
         after = len(index) - index.index(...) - 1 if ... in index else 0
-        return all(item == slice(None) for item in before) and after <= node.args[0].value.ndim - leading and not node.sized
+        return (
+            all(item == slice(None) for item in before)
+            and after <= node.args[0].value.ndim - leading
+            and not node.sized
+        )
     value = node.value if isinstance(node.value, Tensor) else node.value[0]
     return value.shape[:leading] == x.value.shape[:leading]
 
@@ -77,7 +83,9 @@ def _tables(outputs: list[Node], data: list[Node]) -> list[Node]:
     tables: dict[Node, None] = {}
     for output, x in zip(outputs, data, strict=True):
         path = [node for node in graph.ancestors(output) if x in graph.ancestors(node)]
-        graph.require_only(path, OPERATIONS, {node.value.dtype for node in graph.ancestors(output) if node.op == "input"})
+        graph.require_only(
+            path, OPERATIONS, {node.value.dtype for node in graph.ancestors(output) if node.op == "input"}
+        )
         if not all(_keeps_rows_apart(node, x) for node in path):
             raise Mismatch("it mixes positions or heads")
         tables.update((source, None) for node in path for source in node.inputs if source not in path)
@@ -125,7 +133,12 @@ class RopeRecogniser(Recogniser):
         outputs = list(graph.flatten(recording.output))
         data = [node for node in recording.inputs.values() if node.value.is_floating_point()][: len(outputs)]
         is_pair = len(outputs) == 1 or type(recording.output) is tuple
-        if len(data) != len(outputs) or len(outputs) > 2 or not is_pair or not all(isinstance(y, Node) for y in outputs):
+        if (
+            len(data) != len(outputs)
+            or len(outputs) > 2
+            or not is_pair
+            or not all(isinstance(y, Node) for y in outputs)
+        ):
             raise Mismatch("it does not return one or two rotated tensors")
         if any(node.op == "dropout" for node in recording.nodes):
             raise Mismatch("it also runs dropout")
@@ -143,7 +156,10 @@ class RopeRecogniser(Recogniser):
             variant = RopeVariant(*order, per_pair, tail, direction)
             if cos.shape != sin.shape or width % 2 or not 0 < width <= min(x.value.shape[-1] for x in data):
                 continue
-            if all(graph.agree(rotary.reference(variant, values[x], cos, sin), y) for x, y in zip(data, expected, strict=True)):
+            if all(
+                graph.agree(rotary.reference(variant, values[x], cos, sin), y)
+                for x, y in zip(data, expected, strict=True)
+            ):
                 last = outputs[0]
                 while last.op == "cast":
                     last = last.args[0]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dis
 import enum
 import functools
+import itertools
 import keyword
 import types
 from collections.abc import Callable
@@ -19,7 +20,8 @@ from .graph import Mismatch
 PLAIN = (bool, int, float, str, type(None), torch.dtype, torch.device, enum.Enum, type, types.EllipsisType)
 FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType, functools.partial)
 _GLOBAL_HOOKS = tuple(
-    getattr(module_internals, f"_global_{kind}_hooks") for kind in ("forward", "forward_pre", "backward", "backward_pre")
+    getattr(module_internals, f"_global_{kind}_hooks")
+    for kind in ("forward", "forward_pre", "backward", "backward_pre")
 )
 _EFFECTS = frozenset({"print", "random"})
 
@@ -58,6 +60,19 @@ def attribute(expression: str, name: str) -> str:
     return f"{expression}.{name}" if usable else f"getattr({expression}, {name!r})"
 
 
+def _has_effect(function: types.FunctionType) -> bool:
+    """Effects outside the module, which no stand-in sees: a global or enclosing variable changed, output, a draw."""
+    code = function.__code__
+    steps = list(dis.get_instructions(code))
+    for step, following in itertools.pairwise(steps):
+        is_outside = step.opname.endswith("_GLOBAL") or (
+            step.opname.endswith("_DEREF") and step.argval in code.co_freevars
+        )
+        if is_outside and (step.opname.startswith("STORE") or following.argval in ("append", "extend", "update")):
+            return True
+    return not _EFFECTS.isdisjoint(code.co_names)
+
+
 class Reads:
     """Python expressions over the module, `m`."""
 
@@ -84,8 +99,7 @@ class Reads:
             self.add_code(function.__wrapped__, owner, expression)
             return
         code = function.__code__
-        stores = any(step.opname == "STORE_GLOBAL" for step in dis.get_instructions(code))
-        if stores or _EFFECTS.intersection(code.co_names):
+        if _has_effect(function):
             raise Mismatch("it has an effect besides its result")
         outside = [
             (f"{self._name(function.__globals__)}[{name!r}]", function.__globals__[name])
@@ -98,8 +112,6 @@ class Reads:
                 self.add(f"{name!r} in {expression}.__dict__")
                 outside.append((attribute(f"type({expression})", name), getattr(type(owner), name)))
         for source, value in outside:
-            if isinstance(value, list) and {"append", "extend"}.intersection(code.co_names):
-                raise Mismatch("it has an effect besides its result")
             if isinstance(value, (*PLAIN, *FUNCTIONS, list)) or type(value) is dict:
                 self.add(f"summarise({source})" if isinstance(value, (list, dict)) else source)
                 self.add_code(value, owner, expression)

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from .. import reporting
 from ..kernels.runtime import matmul_dtype
 from .graph import Mismatch, Node, flatten, substitute
 from .guards import PLAIN, Reads
@@ -81,7 +82,9 @@ class Probe:
         self.module: Any = args[0] if args and isinstance(args[0], nn.Module) else None
         tensors = [leaf for leaf in flatten((args, tuple(kwargs.values()))) if isinstance(leaf, Tensor)]
         # On the caller's device, since autocast's rules and the code's own branches differ by device.
-        self.device = tensors[0].device if tensors and tensors[0].is_cuda and type(tensors[0]) is Tensor else torch.device("cpu")
+        self.device = (
+            tensors[0].device if tensors and tensors[0].is_cuda and type(tensors[0]) is Tensor else torch.device("cpu")
+        )
         self._grad_enabled = torch.is_grad_enabled()
         kind = self.device.type
         self.autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
@@ -109,7 +112,11 @@ class Probe:
                         axis + 2 if same_rows else size if 0 < size <= 3 else sizes.setdefault(size, 4 + len(sizes))
                         for axis, size in enumerate(value.shape[:-1])
                     ]
-                    last = value.shape[-1:] if value.is_floating_point() or value.is_complex() else [sizes.get(size, size) for size in value.shape[-1:]]
+                    last = (
+                        value.shape[-1:]
+                        if value.is_floating_point() or value.is_complex()
+                        else [sizes.get(size, size) for size in value.shape[-1:]]
+                    )
                     tiny = torch.zeros((*leading, *last), dtype=value.dtype, device=self.device)
                     return recorder.add("input", position, tiny)
                 if isinstance(value, PLAIN) or partial:
@@ -121,7 +128,9 @@ class Probe:
                 else double(value, position) if isinstance(value, Tensor) else substitute(value, double)
                 for position, value in enumerate(args)
             ]  # fmt: skip
-            named = {name: substitute(value, double) for name, value in self.kwargs.items()} if args is self.args else {}
+            named = (
+                {name: substitute(value, double) for name, value in self.kwargs.items()} if args is self.args else {}
+            )
             if not partial:
                 self.reads.add_code(function, self.module)
             output = None
@@ -133,9 +142,10 @@ class Probe:
             except torch.OutOfMemoryError:
                 raise
             except (Abort, Exception) as error:
+                problem = str(error) if isinstance(error, Abort) else f"a probe of it fails ({error})"
                 if not partial:
-                    problem = str(error) if isinstance(error, Abort) else f"a probe of it fails ({error})"
                     raise Mismatch(problem) from None
+                reporting.debug(f"{type(self.module).__name__} is recorded up to where {problem}")
             finally:
                 probing.recorder = None
         if doubles.were_written() and not partial:

@@ -1,4 +1,4 @@
-"""Batch sizes as a probe sees them. The probe's batch is not the user's, so code may pass them on but not act on them."""
+"""Batch sizes as a probe sees them. They are not the user's, so code may pass them on but not act on them."""
 
 from __future__ import annotations
 

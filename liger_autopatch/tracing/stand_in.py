@@ -133,7 +133,11 @@ class Doubles:
         if isinstance(value, types.MethodType) and id(value.__self__) in self._modules:
             return types.MethodType(value.__func__, self._modules[id(value.__self__)][0])
         self.reads.add_code(value)
-        return self._frozen(value) if isinstance(value, (*PLAIN, *FUNCTIONS, dict, list, tuple, set)) else _Watched(self, value, expression)
+        return (
+            self._frozen(value)
+            if isinstance(value, (*PLAIN, *FUNCTIONS, dict, list, tuple, set))
+            else _Watched(self, value, expression)
+        )
 
     def _frozen(self, value: Any) -> Any:
         if isinstance(value, dict):
