@@ -51,6 +51,7 @@ def start() -> None:
 def install() -> None:
     """Hand every watched module that is imported from now on to the patcher."""
     _finder.patches = True
+    _finder.follows_environment = False  # A later import of transformers must not undo the program's own choice.
     _finder.enlist()
     if _REMOTE_CODE_LOADER in sys.modules:
         _watch_remote_code(sys.modules[_REMOTE_CODE_LOADER])
@@ -77,7 +78,6 @@ def _activate_from_environment(_transformers: ModuleType) -> None:
 
     install()
     patcher.start_from_environment()
-    _finder.follows_environment = False  # Reloading transformers must not undo the program's later choices.
 
 
 def _patch(module: ModuleType) -> None:

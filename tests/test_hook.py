@@ -69,7 +69,7 @@ def test_which_modules_are_watched(name, watched):
 
 def test_each_watched_module_is_patched_once_after_it_has_run(script):
     code = f"""
-        hook.start(); hook.start(); hook.install()
+        hook.start(); hook.start()
         import {MODEL}, transformers.models.toy.configuration_toy
     """
     assert script(code, LIGER_KERNELS="all") == f"started {MODEL}"
@@ -79,8 +79,8 @@ def test_a_selection_that_is_off_patches_nothing_and_reads_no_other_setting(scri
     assert script(f"hook.start(); import {MODEL}", LIGER_KERNELS="off", LIGER_LOG="loud") == ""
 
 
-def test_install_alone_ignores_the_environment(script):
-    assert script(f"hook.install(); import {MODEL}") == MODEL
+def test_the_programs_own_activation_is_not_overridden_by_the_environment(script):
+    assert script(f"hook.start(); hook.install(); import {MODEL}", LIGER_KERNELS="all") == MODEL
 
 
 def test_start_after_transformers_is_imported(script):
