@@ -62,9 +62,7 @@ def source(tmp_path_factory):
 @pytest.fixture(scope="module")
 def distributions(source, tmp_path_factory):
     folder = tmp_path_factory.mktemp("dist")
-    build = (
-        "import sys; from setuptools import build_meta as b; out = sys.argv[1]; b.build_sdist(out); b.build_wheel(out)"
-    )
+    build = f"from setuptools import build_meta as b; out = {str(folder)!r}; b.build_sdist(out); b.build_wheel(out)"
     output_of(sys.executable, "-c", build, cwd=source)
     return {"wheel": next(folder.glob("*.whl")), "sdist": next(folder.glob("*.tar.gz"))}
 
