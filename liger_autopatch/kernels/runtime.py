@@ -8,7 +8,7 @@ import os
 import threading
 import types
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -31,11 +31,14 @@ except Exception as error:  # Recognition and the references still work without 
 
 
 # Kernel parameters come in this order. A Count never selects a compiled variant, so a new batch size compiles nothing.
-Pointer: TypeAlias = Any
-Stride: TypeAlias = Any
-Count: TypeAlias = Any
-Real: TypeAlias = Any
-Tile: TypeAlias = Any
+if TYPE_CHECKING:
+    Pointer: TypeAlias = Any
+    Stride: TypeAlias = Any
+    Count: TypeAlias = Any
+    Real: TypeAlias = Any
+    Tile: TypeAlias = Any
+else:  # The compiler evaluates annotations, and takes no global that is not a constant.
+    Pointer = Stride = Count = Real = Tile = tl.constexpr(None)
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET", "0").lower() in ("1", "true", "on", "yes", "y")
 THRESHOLDS = not INTERPRETED  # whether work that is too small to gain goes to stock

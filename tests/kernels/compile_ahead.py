@@ -1,0 +1,108 @@
+"""Compiles every kernel for real GPUs, with none present: `python -m tests.kernels.compile_ahead sm_80 sm_90 gfx942`.
+
+The interpreter accepts code that the compiler rejects. Here each operation runs on CPU tensors, and each launch is
+compiled instead of executed. Prints `compiled TARGET KERNEL` for each variant.
+"""
+
+import os
+import sys
+
+os.environ.pop("TRITON_INTERPRET", None)
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from liger_autopatch import kernels
+from liger_autopatch.kernels import activations, embedding, experts, norm_rotary, norms, products, runtime
+from liger_autopatch.kernels.activations import ActivationVariant, Packing
+from liger_autopatch.kernels.logit_chunks import Logits
+from liger_autopatch.kernels.losses import statistics
+
+TARGETS = {
+    "sm_80": GPUTarget("cuda", 80, 32),
+    "sm_90": GPUTarget("cuda", 90, 32),
+    "gfx942": GPUTarget("hip", "gfx942", 64),
+}
+SHARED_MEMORY = {"sm_80": 163 * 1024, "sm_90": 227 * 1024, "gfx942": 64 * 1024}
+TYPES = {
+    torch.float32: "fp32",
+    torch.bfloat16: "bf16",
+    torch.float16: "fp16",
+    torch.int64: "i64",
+    torch.int32: "i32",
+}
+
+
+def compile_launch(name, seen, kernel, grid, pointers, strides, scalars, constants, warps, stages=1):
+    types = [None if pointer is None else f"*{TYPES[pointer.dtype]}" for pointer in pointers]
+    types += [None if stride == 1 else "i32" for stride in strides]
+    types += ["fp32" if isinstance(scalar, float) else "i32" for scalar in scalars] + [None] * len(constants)
+    values, names = (*pointers, *strides, *scalars, *constants), kernel.function.arg_names
+    fixed = {name: value for name, value, kind in zip(names, values, types, strict=True) if kind is None}
+    if (key := repr((kernel.name, types, fixed))) in seen:
+        return
+    seen.add(key)
+    aligned = [pointer is not None for pointer in pointers] + [stride % 16 == 0 for stride in strides]
+    hints = {(index,): [["tt.divisibility", 16]] for index, is_aligned in enumerate(aligned) if is_aligned}
+    signature = {name: kind or "constexpr" for name, kind in zip(names, types, strict=True)}
+    source = ASTSource(kernel.function, signature, fixed, hints)
+    binary = triton.compile(source, target=TARGETS[name], options={"num_warps": warps, "num_stages": stages})
+    assert binary.metadata.shared <= SHARED_MEMORY[name], f"{kernel.name} needs {binary.metadata.shared} shared bytes"
+    print("compiled", name, kernel.name, flush=True)
+
+
+def launch_everything(dtype, thorough):
+    """Every kernel, forward and backward; with `thorough`, every branch that a constant selects."""
+
+    def leaf(*shape):
+        return torch.zeros(shape, dtype=dtype, requires_grad=True)
+
+    def backward(*outputs):
+        sum(y.float().sum() for y in outputs if y is not None).backward()
+
+    plain = norms.Norm(norms.NormVariant(), 1e-6, dtype)
+    cos, labels = torch.zeros(1, 5, 64, dtype=dtype), torch.tensor([0, 1, -100])
+    backward(*norms.run_residual(plain, leaf(3, 256), leaf(3, 256), leaf(256), None, torch.bfloat16))
+    backward(kernels.geglu(leaf(3, 256), leaf(3, 256)))
+    backward(*kernels.rope(leaf(2, 4, 5, 64), leaf(2, 2, 5, 64), cos, cos))
+    backward(kernels.fused_linear_cross_entropy(leaf(3, 16), leaf(300, 16), labels, softcap=30.0, label_smoothing=0.1))
+    index = torch.zeros(3, 2, dtype=torch.int64)
+    clamped = ActivationVariant("silu", Packing.INTERLEAVED, 1.702, 7.0, 7.0, 1.0)
+    weights = (leaf(4, 64, 32), leaf(4, 32, 32))
+    if dtype == torch.float16:
+        return
+    heads = (leaf(2, 4, 5, 64), leaf(2, 2, 5, 64), leaf(64), leaf(64), cos[None], cos[None])
+    backward(*norm_rotary.run(plain, (dtype, dtype), *heads))
+    backward(kernels.moe(leaf(3, 32), index, leaf(3, 2), *weights, variant=experts.ExpertsVariant(clamped)))
+    if not thorough:
+        return
+    backward(kernels.layer_norm(leaf(3, 20000), leaf(20000), leaf(20000)))
+    backward(kernels.layer_norm(leaf(3, 100), leaf(100)))
+    for first in (False, True):
+        gated = norms.NormVariant(groups=2, gate_function="silu", gate_first=first)
+        backward(norms.run(plain._replace(variant=gated), leaf(3, 256), None, None, leaf(3, 256)))
+    for name in ("gelu", "relu", "relu2", "sigmoid"):
+        kernels.activation(leaf(3, 256), name)
+    backward(activations.run(ActivationVariant("silu", Packing.UP_FIRST), leaf(3, 256), None, dtype))
+    for variant in (kernels.RopeVariant(True, True), kernels.RopeVariant(True, False, True, True, -1)):
+        backward(*kernels.rope(leaf(2, 3, 5, 160), leaf(2, 1, 5, 160), cos, cos, variant=variant))
+    logits = (leaf(3, 40001),)
+    backward(*statistics(Logits(logits, logits, rows=torch.tensor([0, 2])), labels[:2])[1:])
+    embedded, port = embedding.run(index, leaf(32, 64), None)
+    torch.autograd.backward((embedded, port), (torch.zeros_like(embedded), torch.zeros(32, 64, dtype=dtype)))
+    products.thin_product(torch.zeros(3, 16), torch.zeros(3, 64, dtype=dtype), torch.zeros(64, 16))
+
+
+def main(names):
+    runtime.INTERPRETED = True  # lets CPU tensors through; the kernels were defined for the compiler
+    for name in names:
+        seen = set()
+        runtime.Kernel.__call__ = lambda *args, name=name, seen=seen: compile_launch(name, seen, *args)
+        for dtype in (torch.bfloat16, torch.float32, torch.float16):
+            launch_everything(dtype, thorough=dtype == torch.bfloat16)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
