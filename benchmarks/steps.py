@@ -60,6 +60,8 @@ def record(run: command.Run, workload: Workload, provider: str, outcome: Outcome
     line = "{time_ms:6.1f} ms (host {host_ms:.1f}), peak {peak_gib:.1f} GiB, first step {first_step_s:.1f} s, "
     line += "loss {first_loss:.4f} to {last_loss:.4f}"
     run.say(f"{workload.name:16} {provider:8} {line.format(**metrics)} {'; '.join(notes)}".rstrip())
+    if outcome.value.reasons and not workload.small:
+        command.say(f"         stock path: {'; '.join(outcome.value.reasons)[:400]}")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -16,6 +16,7 @@ from benchmarks.training.models import build_model, draw_weights, sharing_memory
 from benchmarks.training.profiling import Cell, profile_step
 from benchmarks.training.step import Step
 from benchmarks.training.workloads import Workload
+from liger_autopatch import reporting
 
 WARM_UP_STEPS = 3
 REHEARSAL_MEMORY_SHARE = 0.12
@@ -37,6 +38,7 @@ def rehearse(workload: Workload, provider: str) -> float:
             loss.backward()
         device.synchronize()
     device.limit_memory(1.0)
+    reporting.reset()  # only the real model's calls may show that our kernels ran
     return time.perf_counter() - start
 
 
