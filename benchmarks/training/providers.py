@@ -83,11 +83,12 @@ def kernel_use(provider: str, may_be_none: bool = False) -> tuple[dict[str, int]
     """Our calls by kernel, and why any call took the stock path. An error if our provider is not really ours."""
     if selection_of(provider) is None:
         return {}, []
-    symbols = liger_autopatch.report().as_dict()["symbols"]
+    report = liger_autopatch.report().as_dict()
+    symbols = report["symbols"]
     calls: Counter[str] = Counter()
     for symbol in symbols:
         calls[symbol["kernel"]] += symbol["kernel_calls"]
     reasons = [f"{symbol['name']}: {symbol['reason']}" for symbol in symbols if symbol["stock_calls"]]
-    if not symbols or not (calls.total() or may_be_none):
+    if not report["selected"] or not (calls.total() or may_be_none):
         raise ValueError(f"no kernel ran ({'; '.join(reasons) or 'the report is empty'})")
     return dict(+calls), reasons
