@@ -1,8 +1,7 @@
-import sys
-
 import pytest
 import torch
 
+import liger_autopatch as la
 from tests.support.activation import activate_afresh, ignore_speed_thresholds
 
 
@@ -17,8 +16,7 @@ def _isolated():
     torch.manual_seed(0)
     ignore_speed_thresholds()
     yield
-    if "liger_autopatch.patcher" in sys.modules:
-        sys.modules["liger_autopatch"].deactivate()
+    la.deactivate()
 
 
 @pytest.fixture

@@ -1,5 +1,7 @@
 """Well-known families, other task heads, and one model for each variant of each pattern."""
 
+import re
+
 import pytest
 import torch
 import transformers
@@ -55,9 +57,9 @@ OTHER_FAMILIES = {
     "bert": (transformers.AutoModelForMaskedLM, tiny_batch, LOSS),
     "bart": (transformers.AutoModelForSeq2SeqLM, tiny_batch, LOSS),
 }
-# Variants that no family above has: the model, the symbol that spells the variant, and its kernel.
+# Variants that no family above has: the model, a pattern for the symbol that spells the variant, and its kernel.
 VARIANTS = {
-    "norm without weight": ("llama4_text", "Llama4TextL2Norm", "rms_norm"),
+    "norm without weight": ("llama4_text", "Llama4Text(L2|WeightlessRMS)Norm", "rms_norm"),
     "gated norm": ("qwen3_next", "Qwen3NextRMSNormGated", "rms_norm"),
     "hand-written layer norm": ("cohere", "CohereLayerNorm", "layer_norm"),
     "interleaved rope in fp32": ("cohere", "apply_rotary_pos_emb", "rope"),
@@ -97,8 +99,8 @@ def test_variant_gets_its_kernel(patched, variant, dtype):
     model_type, symbol, kernel = VARIANTS[variant]
     la.activate(kernel)
     assert_step_matches_stock(tiny_model(model_type, AutoModelForCausalLM, dtype))
-    rows = [row for row in la.report().as_dict()["symbols"] if (row["name"], row["kernel"]) == (symbol, kernel)]
-    assert any(row["kernel_calls"] for row in rows), la.report()
+    rows = [row for row in la.report().as_dict()["symbols"] if re.fullmatch(symbol, row["name"])]
+    assert any(row["kernel"] == kernel and row["kernel_calls"] for row in rows), la.report()
 
 
 def _integers(seed, below, *shape):

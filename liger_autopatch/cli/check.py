@@ -1,0 +1,120 @@
+"""`liger-run --check MODEL`: what each kernel would replace, found without weights or a GPU."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+import transformers
+
+from liger_autopatch import api, reporting
+from liger_autopatch.cli.meta_run import run_on_meta
+from liger_autopatch.config import KERNELS, Settings
+from liger_autopatch.kernels.runtime import NOT_ON_GPU
+from liger_autopatch.reporting import Entry
+
+# The fullest model of a type comes first.
+_AUTO_CLASSES = (
+    "AutoModelForImageTextToText",
+    "AutoModelForSpeechSeq2Seq",
+    "AutoModelForSeq2SeqLM",
+    "AutoModelForMaskedLM",
+    "AutoModelForCausalLM",
+    "AutoModel",
+)
+# Whether these apply depends on the training script, or is decided only for tensors that a kernel can read.
+_NEED_A_REAL_RUN = {"cross_entropy", "fused_logprobs", "lora", "qk_norm_rope", "tied_embedding"}
+
+
+def check(model: str, kernels: Iterable[str], trust_remote_code: bool = False) -> int:
+    """Print the findings for a model type, folder or Hub id, and return the exit status."""
+    selected = frozenset(kernels)
+    try:
+        skeleton = _build(_load_config(model, trust_remote_code), trust_remote_code)
+    except Exception as error:
+        print(f"liger-run: cannot check {model!r}: {_explain(error)}", file=sys.stderr)
+        return 2
+    entries, stopped_by = _recognise(skeleton, selected)
+    print(f"{model}: {type(skeleton).__name__}, transformers {transformers.__version__}")
+    print(*_findings(entries, selected), sep="\n")
+    if stopped_by:
+        print(f"\nThe forward pass needs real values ({_explain(stopped_by)}).")
+        print("Its parts were checked one by one, but the loss and fusions may be missing above.")
+    return 0
+
+
+def _load_config(model: str, trust_remote_code: bool) -> Any:
+    if not os.path.exists(model):
+        if model in transformers.CONFIG_MAPPING:
+            return transformers.AutoConfig.for_model(model)
+        if model.startswith((".", "/", "~")) or model.count("/") > 1:
+            raise ValueError("there is no such folder")
+        if "/" not in model:
+            close = difflib.get_close_matches(model.lower(), transformers.CONFIG_MAPPING.keys(), n=1)
+            hint = f"did you mean {close[0]!r}?" if close else "a Hub id has the form OWNER/NAME"
+            raise ValueError(f"it is neither a model type nor a folder; {hint}")
+    elif os.path.isdir(model) and not os.path.exists(os.path.join(model, "config.json")):
+        raise ValueError("the folder has no config.json")
+    return transformers.AutoConfig.from_pretrained(model, trust_remote_code=trust_remote_code)
+
+
+def _build(config: Any, trust_remote_code: bool) -> Any:
+    options = {"dtype": torch.bfloat16, "attn_implementation": "eager"}
+    remote = getattr(config, "auto_map", {}) if trust_remote_code else {}
+    named = getattr(transformers, (config.architectures or [""])[0], None)
+    with torch.device("meta"):
+        if not remote and isinstance(config, getattr(named, "config_class", ())):
+            return named._from_config(config, **options)  # type: ignore[union-attr]
+        for name in [name for name in _AUTO_CLASSES if name in remote] or _AUTO_CLASSES:
+            auto_class = getattr(transformers, name)
+            if name in remote or type(config) in auto_class._model_mapping:
+                return auto_class.from_config(config, trust_remote_code=trust_remote_code, **options)
+    raise ValueError(f"transformers has no model class for a {type(config).__name__}")
+
+
+def _recognise(skeleton: Any, kernels: frozenset[str]) -> tuple[list[Entry], Exception | None]:
+    """`apply` surveys every part, vision towers too. The forward pass adds the loss, the fusions and real arguments."""
+    reporting.reset()
+    try:
+        surveyed = api.apply(skeleton, kernels).symbols
+        reporting.settings = Settings(log="quiet")  # no kernel can run here, which strict mode must not mind
+        stopped_by = run_on_meta(skeleton)
+        entries = dict.fromkeys([*surveyed, *api.report().symbols])
+        return [dataclasses.replace(entry) for entry in entries if entry.kernel in kernels], stopped_by
+    finally:
+        api.deactivate()
+        reporting.reset()  # or the process would end by warning that a model ran and no kernel did
+
+
+def _findings(entries: list[Entry], selected: frozenset[str]) -> Iterator[str]:
+    width = max(map(len, KERNELS))
+    replaced, left = [], []
+    for entry in sorted(entries, key=lambda entry: (list(KERNELS).index(entry.kernel), entry.name)):
+        # A class can be in both lists, since its instances may be configured differently.
+        reasons = entry.reason.split(" | ") if entry.reason else []
+        start = f"  {entry.kernel:<{width}}  {entry.name}: "
+        if entry.formula and (not reasons or NOT_ON_GPU in reasons):
+            replaced.append(start + entry.formula)
+        left += [start + reason for reason in reasons if reason != NOT_ON_GPU]
+    for title, lines in (("Would be replaced", replaced), ("Left as it is", left)):
+        if lines:
+            yield f"\n{title}:"
+            yield from dict.fromkeys(lines)
+    rest = selected - {entry.kernel for entry in entries}
+    for title, names in (
+        ("Nothing found for", rest - _NEED_A_REAL_RUN),
+        ("Decided at run time", rest & _NEED_A_REAL_RUN),
+    ):
+        if names:
+            yield f"\n{title}: {', '.join(name for name in KERNELS if name in names)}"
+
+
+def _explain(error: Exception) -> str:
+    if "trust_remote_code" in str(error):
+        return "it ships Python files of its own; read them, then add --trust-remote-code to let them run"
+    return str(error).strip().partition("\n")[0] or type(error).__name__

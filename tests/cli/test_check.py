@@ -1,0 +1,145 @@
+import json
+import re
+
+import pytest
+
+import liger_autopatch as la
+from liger_autopatch.cli.check import check
+from liger_autopatch.config import KERNELS
+from tests.support.configs import tiny_config
+
+REMOTE_CODE = """
+import pathlib
+
+import torch
+from transformers import PretrainedConfig, PreTrainedModel
+
+pathlib.Path({marker!r}).touch()
+
+
+class ToyConfig(PretrainedConfig):
+    model_type = "toy"
+
+
+class ToyRMSNorm(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.eps = torch.nn.Parameter(torch.ones(32)), 1e-6
+
+    def forward(self, x):
+        wide = x.float()
+        return self.weight * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + self.eps)).to(x.dtype)
+
+
+class ClampedRMSNorm(ToyRMSNorm):
+    def forward(self, x):
+        wide = x.float().clamp(-1000, 1000)
+        return self.weight * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + self.eps)).to(x.dtype)
+
+
+class ToyModel(PreTrainedModel):
+    config_class = ToyConfig
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.embedding, self.plain, self.clamped = torch.nn.Embedding(8, 32), ToyRMSNorm(), ClampedRMSNorm()
+
+    def forward(self, input_ids):
+        hidden = self.embedding(input_ids)
+        return self.clamped(self.plain(hidden[input_ids > 0]))
+"""
+
+
+@pytest.fixture
+def findings(capsys):
+    """Runs a check that must succeed, and returns the text of its two lists."""
+
+    def run(model, kernels=KERNELS, **options):
+        assert check(str(model), kernels, **options) == 0
+        sections = dict(part.partition(":")[::2] for part in capsys.readouterr().out.split("\n\n"))
+        return sections.get("Would be replaced", ""), sections.get("Left as it is", "")
+
+    return run
+
+
+def listed(section):
+    return set(re.findall(r"^  (\w+) +(\w+): \S", section, re.MULTILINE))
+
+
+@pytest.fixture
+def remote_folder(tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    folder = tmp_path / "toy"
+    folder.mkdir()
+    (folder / "modeling_toy.py").write_text(REMOTE_CODE.format(marker=str(tmp_path / "ran")))
+    classes = {"AutoConfig": "modeling_toy.ToyConfig", "AutoModel": "modeling_toy.ToyModel"}
+    (folder / "config.json").write_text(json.dumps({"model_type": "toy", "auto_map": classes}))
+    return folder
+
+
+def test_a_type_is_checked_at_its_full_default_size(findings):
+    replaced, _ = findings("llama")
+    assert listed(replaced) >= {
+        ("rms_norm", "LlamaRMSNorm"),
+        ("rope", "apply_rotary_pos_emb"),
+        ("swiglu", "LlamaMLP"),
+        ("fused_linear_cross_entropy", "LlamaForCausalLM"),
+    }
+
+
+def test_a_folder_needs_no_weights_and_its_own_configuration_counts(findings, tmp_path):
+    tiny_config("llama", hidden_act="gelu_pytorch_tanh").save_pretrained(tmp_path)
+    replaced, _ = findings(tmp_path)
+    assert ("geglu", "LlamaMLP") in listed(replaced) and ("swiglu", "LlamaMLP") not in listed(replaced)
+
+
+def test_the_saved_task_head_is_the_one_checked(findings, tmp_path):
+    tiny_config("llama", architectures=["LlamaForTokenClassification"]).save_pretrained(tmp_path)
+    replaced, _ = findings(tmp_path)
+    assert "LlamaRMSNorm" in replaced and "LlamaForCausalLM" not in replaced
+
+
+def test_only_selected_kernels_are_listed(findings):
+    replaced, _ = findings("llama", {"rope"})
+    assert listed(replaced) == {("rope", "apply_rotary_pos_emb")}
+
+
+def test_a_vision_tower_is_checked_without_an_image(findings, tmp_path):
+    tiny_config("mistral3").save_pretrained(tmp_path)
+    replaced, _ = findings(tmp_path)
+    assert {"PixtralRMSNorm", "PixtralMLP", "MistralRMSNorm"} <= {name for _, name in listed(replaced)}
+
+
+def test_remote_code_is_not_run_unless_trusted(remote_folder, capsys):
+    assert check(str(remote_folder), KERNELS) == 2
+    assert "--trust-remote-code" in capsys.readouterr().err
+    assert not (remote_folder.parent / "ran").exists()
+
+
+def test_a_lookalike_is_left_with_a_reason_even_past_code_that_needs_values(findings, remote_folder):
+    replaced, left = findings(remote_folder, trust_remote_code=True)
+    assert listed(replaced) == {("rms_norm", "ToyRMSNorm")}
+    assert ("rms_norm", "ClampedRMSNorm") in listed(left)
+
+
+def test_a_check_is_no_training_run(findings, monkeypatch):
+    monkeypatch.setenv("LIGER_STRICT", "1")
+    replaced, _ = findings("llama")
+    assert "LlamaForCausalLM" in replaced
+    assert not la.report().symbols
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("lama", "did you mean 'llama'?"), ("./missing", "no such folder"), (".", "no config.json")],
+)
+def test_a_bad_name_is_explained(name, message, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert check(name, KERNELS) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_a_broken_configuration_is_explained(tmp_path, capsys):
+    (tmp_path / "config.json").write_text("{")
+    assert check(str(tmp_path), KERNELS) == 2
+    assert "JSON" in capsys.readouterr().err
