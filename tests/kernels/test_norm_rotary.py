@@ -1,0 +1,39 @@
+import pytest
+
+from liger_autopatch.kernels import norm_rotary, runtime
+from tests.kernels.accuracy import check
+from tests.kernels.cases.rotary import ROWS, norm_rope
+from tests.kernels.tensors import BF16, FP32, each_dtype
+from tests.support.compare import DEVICE
+
+
+@each_dtype
+def test_norm_then_rope(dtype):
+    check(norm_rope(dtype))
+
+
+@pytest.mark.parametrize("formula", ["weight in fp32", "one plus weight"])
+def test_other_formulas(formula):
+    check(norm_rope(BF16, formula=formula))
+
+
+def test_fp32_weights_and_tables_as_under_autocast():
+    check(norm_rope(BF16, wide=FP32))
+
+
+def test_one_table_for_the_batch():
+    check(norm_rope(BF16, table_rows=(1, ROWS[1])))
+
+
+def test_more_heads_than_a_tile_holds():
+    check(norm_rope(BF16, width=128, heads=(20, 1)))
+
+
+def test_more_tokens_than_the_programs_take_at_once():
+    programs = runtime.describe_device(DEVICE).processors * norm_rotary.RESIDENT
+    check(norm_rope(BF16, rows=(2, 2 * programs + 3)))
+
+
+@pytest.mark.parametrize("unused", [0, 1], ids=["queries", "keys"])
+def test_one_result_unused(unused):
+    check(norm_rope(BF16).but(backward=()), unused=[unused])

@@ -1,0 +1,102 @@
+"""The row statistics from which log-probabilities, entropy and z-loss are built."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from liger_autopatch.kernels import logit_chunks, losses, softmax_rows
+from liger_autopatch.kernels.logit_chunks import Logits
+from liger_autopatch.kernels.softmax_rows import Transform
+from tests.kernels.accuracy import Case, check
+from tests.kernels.cases.losses import HIDDEN, VOCABULARY, head_inputs
+from tests.kernels.tensors import BF16, FP32, each_dtype, fp32_and_bf16, integers, normal
+from tests.support.compare import DEVICE
+
+ROWS = 33
+QUANTITIES = ["log-probability", "logsumexp", "total", "entropy"]
+
+
+def _quantities(found):
+    return (
+        found.picked - found.peak - found.log_sum,
+        found.peak + found.log_sum,
+        found.total,
+        found.log_sum - found.expected,
+    )
+
+
+def statistics(operands, transform=None, rows=None):
+    """`operands` draws the logits, or a head's tensors."""
+    transform = transform or Transform()
+
+    def described(logits=None, hidden=None, weight=None, bias=None, low_rank=None, lora_b=None):
+        values = (bias, hidden, weight) if logits is None else (logits,)
+        values += () if low_rank is None else (low_rank, lora_b)
+        return Logits(values, values, transform, rows)
+
+    def stock(target, logits=None, hidden=None, weight=None, bias=None, low_rank=None, lora_b=None):
+        z = F.linear(hidden, weight, bias) if logits is None else logits
+        z = z if low_rank is None else z + F.linear(low_rank, lora_b)
+        z = (z if rows is None else z[rows]).float() * transform.scale
+        z = z if transform.cap is None else z.tanh() * transform.cap
+        log_p = z.log_softmax(-1)
+        return log_p.gather(-1, target[:, None])[:, 0], z.logsumexp(-1), z.sum(-1), -(log_p.exp() * log_p).sum(-1)
+
+    def reference(target, **tensors):
+        return _quantities(softmax_rows.reference_statistics(logit_chunks.reference(described(**tensors)), target))
+
+    return Case(
+        lambda: operands() | {"target": integers(VOCABULARY, ROWS if rows is None else len(rows))},
+        lambda target, **tensors: _quantities(losses.statistics(described(**tensors), target)),
+        stock,
+        reference,
+        forward=["_softmax_rows"],
+        backward=["_softmax_rows"],
+    )
+
+
+def dense(dtype, width=VOCABULARY):
+    return lambda: {"logits": normal(ROWS, width, dtype=dtype, deviation=3)}
+
+
+def head(dtype):
+    return lambda: head_inputs(dtype, (ROWS,), has_bias=True)
+
+
+@each_dtype
+@pytest.mark.parametrize("operands", [dense, head])
+def test_all_statistics_together(operands, dtype):
+    check(statistics(operands(dtype)))
+
+
+@pytest.mark.parametrize("quantity", QUANTITIES)
+def test_each_statistic_alone(quantity):
+    check(statistics(head(BF16)), unused=[index for index, name in enumerate(QUANTITIES) if name != quantity])
+
+
+@fp32_and_bf16
+def test_temperature_and_soft_cap(dtype):
+    check(statistics(head(dtype), Transform(0.3, 4.0)))
+
+
+def test_rows_of_several_blocks():
+    case = statistics(dense(FP32, 2 * softmax_rows.tiling(2**20)[1] + 3))
+    rising = lambda logits: logits[:3] + torch.linspace(0, 9, logits.shape[1], device=DEVICE)  # noqa: E731
+    check(case.changing(logits=rising, target=lambda target: target[:3]))
+
+
+def test_chosen_rows_of_dense_logits():
+    check(statistics(dense(BF16), rows=torch.tensor([30, 2, 3, 17], device=DEVICE)))
+
+
+def test_chosen_rows_of_a_head_may_repeat(monkeypatch):
+    monkeypatch.setattr(logit_chunks, "CHUNK_BYTES", 2 * VOCABULARY * BF16.itemsize)
+    check(statistics(head(BF16), rows=torch.tensor([30, 2, 2, 17, 30], device=DEVICE)))
+
+
+def test_a_head_with_an_adapter():
+    def operands():
+        adapter = {"low_rank": normal(ROWS, 8, dtype=BF16), "lora_b": normal(VOCABULARY, 8, dtype=BF16) / HIDDEN**0.5}
+        return head(BF16)() | adapter
+
+    check(statistics(operands))
