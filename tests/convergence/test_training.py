@@ -24,7 +24,7 @@ MINIS = {
     "qwen3-moe": ("qwen3_moe", False, {"rms_norm", "moe", LOSS}),
 }
 PRECISIONS = ("fp32", "bf16", "bf16-autocast")
-IN_CI = {("llama", "fp32"), ("llama-lora", "bf16-autocast")}
+IN_CI = {("llama", "fp32")}
 CASES = [
     pytest.param(name, precision, marks=() if (name, precision) in IN_CI else pytest.mark.slow)
     for name in MINIS
