@@ -6,6 +6,7 @@ Saves `gate` and `up`. The backward kernel can also rebuild `y`, so that the lay
 from __future__ import annotations
 
 import enum
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,10 +17,23 @@ from torch import Tensor
 
 from .arithmetic import load, sigmoid, store
 from .function import Gradients, KernelFunction, differentiate
-from .runtime import Count, Kernel, Pointer, Stride, Tile, as_rows, can_launch, ceil_div, jit, power_of_two, tl
+from .runtime import (
+    Count,
+    Kernel,
+    Pointer,
+    Stride,
+    Tile,
+    as_rows,
+    can_launch,
+    ceil_div,
+    empty_rows,
+    jit,
+    power_of_two,
+    tl,
+)
 
 FUNCTIONS = ("silu", "gelu", "gelu_tanh", "relu", "relu2", "sigmoid")
-TILE, WARPS = 2048, 4
+TILE, WARPS = 2048, 4  # 1.02 x the memory floor on an H100, as is every tile from 1024 to 4096
 
 
 class Packing(enum.Enum):
@@ -41,9 +55,13 @@ class ActivationVariant:
     up_limit: float | None = None  # a bound on the magnitude
     up_offset: float = 0.0
 
-    @property
+    @functools.cached_property
     def is_packed(self) -> bool:
         return self.packing not in (Packing.UNGATED, Packing.SEPARATE)
+
+    @functools.cached_property
+    def constants(self) -> tuple[Any, ...]:
+        return self.packing.value, self.function, self.slope, self.gate_limit, self.up_limit, self.up_offset
 
 
 def unpack(packing: Packing, both: Tensor) -> tuple[Tensor, Tensor]:
@@ -76,17 +94,16 @@ def reference(variant: ActivationVariant, gate: Tensor, up: Tensor | None = None
 @jit
 def value_and_slope(x: Tile, FUNCTION: tl.constexpr, SLOPE: tl.constexpr, PRECISE: tl.constexpr) -> Tile:
     if FUNCTION == "silu":
-        s = sigmoid(SLOPE * x, PRECISE)
-        value, slope = x * s, s * (1.0 + SLOPE * x * (1.0 - s))
+        s, rise = sigmoid(SLOPE * x, PRECISE)
+        value, slope = x * s, s + SLOPE * x * rise
     elif FUNCTION == "gelu_tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u)
-        s = sigmoid(x * (1.5957691216057308 + 0.07135481627260025 * x * x), PRECISE)
-        value, slope = x * s, s + x * s * (1.0 - s) * (1.5957691216057308 + 0.21406444881780073 * x * x)
+        s, rise = sigmoid(x * (1.5957691216057308 + 0.07135481627260025 * x * x), PRECISE)
+        value, slope = x * s, s + x * rise * (1.5957691216057308 + 0.21406444881780073 * x * x)
     elif FUNCTION == "gelu":
         below = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
         value, slope = x * below, below + x * 0.3989422804014327 * tl.exp(-0.5 * x * x)
     elif FUNCTION == "sigmoid":
-        value = sigmoid(x, PRECISE)
-        slope = value * (1.0 - value)
+        value, slope = sigmoid(x, PRECISE)
     elif FUNCTION == "relu":
         value, slope = tl.where(x < 0, 0.0, x), tl.where(x <= 0, 0.0, 1.0)
     else:
@@ -163,6 +180,7 @@ def _activation(
         store(Y + row * WIDTH + column, y, mask)
 
 
+@functools.cache
 def _column_block(width: int) -> int:
     """The widest block that leaves at most an eighth of the lanes idle."""
     block = min(power_of_two(width), TILE)
@@ -180,14 +198,12 @@ def _launch(
     up, up_stride = (gate, gate_stride) if variant.is_packed else as_rows(up)
     grad_y, grad_y_stride = as_rows(grad_y)
     block = _column_block(width)
-    shape = (width, TILE // block, block, variant.packing.value)
-    formula = (variant.function, variant.slope, variant.gate_limit, variant.up_limit, variant.up_offset)
     _activation(
         (ceil_div(rows, TILE // block) * ceil_div(width, block), 1),
         (gate, up, row_scale, y, grad_y, *grads),
         (gate_stride, up_stride, grad_y_stride),
         (rows,),
-        shape + formula,
+        (width, TILE // block, block, *variant.constants),
         WARPS,
     )
 
@@ -196,7 +212,7 @@ def forward(
     variant: ActivationVariant, gate: Tensor, up: Tensor | None, dtype: torch.dtype, row_scale: Tensor | None = None
 ) -> Tensor:
     width = gate.shape[-1] // (1 + variant.is_packed)
-    y = gate.new_empty((*gate.shape[:-1], width), dtype=dtype)
+    y = gate.new_empty((*gate.shape[:-1], width), dtype=dtype) if variant.is_packed else empty_rows(gate, dtype)
     _launch(variant, width, gate, up, row_scale, y)
     return y
 
@@ -207,8 +223,8 @@ def backward(
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:  # fmt: skip
     """Gradients of gate, up and row_scale. With `rebuild_y`, the caller's own contiguous `grad_y` becomes `y`."""
     width = grad_y.shape[-1]
-    grad_gate = gate.new_empty(gate.shape)
-    grad_up = None if up is None else up.new_empty(up.shape)
+    grad_gate = empty_rows(gate)
+    grad_up = None if up is None else empty_rows(up)
     partial = None
     if row_scale is not None:
         partial = gate.new_empty((len(row_scale), ceil_div(width, _column_block(width))), dtype=torch.float32)

@@ -11,6 +11,15 @@ IN_INTERPRETER = tl.constexpr(INTERPRETED)
 
 
 @jit
+def _itself(x: Tile) -> Tile:
+    return x
+
+
+# A loop bound that is known only at run time. With recent numpy, older interpreters take only a Python integer.
+bound = (lambda x: int(x.handle.data.item())) if INTERPRETED else _itself
+
+
+@jit
 def rounded(x: Tile, DTYPE: tl.constexpr) -> Tile:
     """`x` rounded to the nearest value of DTYPE, still as fp32."""
     if IN_INTERPRETER and tl.bfloat16 == DTYPE:  # the interpreter's own conversion truncates
@@ -54,7 +63,16 @@ def divide(numerator: Tile, denominator: Tile, PRECISE: tl.constexpr) -> Tile:
 
 @jit
 def sigmoid(x: Tile, PRECISE: tl.constexpr) -> Tile:
-    return divide(tl.full(x.shape, 1.0, tl.float32), 1.0 + exp(-x, PRECISE), PRECISE)
+    """The value `s` and the derivative `s * (1 - s)`."""
+    one = tl.full(x.shape, 1.0, tl.float32)
+    if PRECISE:  # 1 - s cancels for a large x
+        decay = exp(-tl.abs(x), PRECISE)
+        upper = divide(one, 1.0 + decay, PRECISE)
+        value, slope = tl.where(x < 0, decay * upper, upper), decay * upper * upper
+    else:
+        value = one / (1.0 + tl.exp(-x))
+        slope = value * (1.0 - value)
+    return value, slope
 
 
 @jit

@@ -37,7 +37,7 @@ def differentiate(
 
 
 def _has_memory(grad: Tensor) -> bool:
-    return type(grad) in PLAIN_TYPES and grad.layout is torch.strided and torch._C._has_storage(grad)
+    return type(grad) in PLAIN_TYPES and torch._C._has_storage(grad)
 
 
 class KernelFunction(torch.autograd.Function):
@@ -71,12 +71,12 @@ class KernelFunction(torch.autograd.Function):
         if torch._C._is_any_autocast_enabled():  # forward has chosen every dtype
             with torch._C._DisableAutocast():
                 return KernelFunction.backward(ctx, *grads)
-        given = [grad for grad in grads if grad is not None]
-        if not given:
-            return (None,) * len(ctx.needs_input_grad)
-        function = ctx._forward_cls
-        arguments = (ctx.spec, ctx.saved_tensors, grads, ctx.needs_input_grad[1:])
-        if not torch.is_grad_enabled() and all(map(_has_memory, given)):
+        function, needed = ctx._forward_cls, ctx.needs_input_grad[1:]
+        readable = [_has_memory(grad) for grad in grads if grad is not None]
+        if not readable:
+            return (None,) * (1 + len(needed))
+        arguments = (ctx.spec, ctx.saved_tensors, grads, needed)
+        if False not in readable and not torch.is_grad_enabled():
             try:
                 return (None, *function.gradients(*arguments))
             except KernelError as error:

@@ -8,11 +8,11 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .arithmetic import IN_INTERPRETER, store
+from .arithmetic import bound, store
 from .products import dot
-from .runtime import Kernel, Pointer, Stride, Tile, ceil_div, describe_device, jit, power_of_two, tl
+from .runtime import Kernel, Pointer, Stride, ceil_div, describe_device, power_of_two, tl
 
-PREFER_TORCH = True
+PREFER_TORCH = True  # Qwen3-MoE's experts on an H100, forward and backward: 5.02 ms with torch's, 5.27 ms with these
 
 
 @Kernel
@@ -44,16 +44,6 @@ def _rows_by_weight(
         store(OUT + row * COLUMNS + column, total, live & (column < COLUMNS))
 
 
-@jit
-def _add_rows(
-    LEFT: Pointer, RIGHT: Pointer, i: Tile, j: Tile, row: Tile, end: Tile, total: Tile, HEIGHT: tl.constexpr,
-    WIDTH: tl.constexpr,
-) -> Tile:  # fmt: skip
-    left = tl.load(LEFT + row[None, :] * HEIGHT + i, mask=(row[None, :] < end) & (i < HEIGHT), other=0.0)
-    right = tl.load(RIGHT + row[:, None] * WIDTH + j, mask=(row[:, None] < end) & (j < WIDTH), other=0.0)
-    return dot(left, right, total)
-
-
 @Kernel
 def _rows_by_rows(
     LEFT: Pointer, RIGHT: Pointer, OUT: Pointer, ENDS: Pointer, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
@@ -66,13 +56,11 @@ def _rows_by_rows(
     first, end = tl.load(ENDS + group - 1, mask=group > 0, other=0), tl.load(ENDS + group)
     lane = tl.arange(0, ROW_BLOCK).to(tl.int64)
     total = tl.zeros((BLOCK, BLOCK), tl.float32)
-    if IN_INTERPRETER:  # which in some releases cannot take a bound from memory; only `for` is pipelined
-        while first < end:
-            total = _add_rows(LEFT, RIGHT, i, j, first + lane, end, total, HEIGHT, WIDTH)
-            first += ROW_BLOCK
-    else:
-        for start in range(first, end, ROW_BLOCK):
-            total = _add_rows(LEFT, RIGHT, i, j, start + lane, end, total, HEIGHT, WIDTH)
+    for start in range(bound(first), bound(end), ROW_BLOCK):
+        row = start + lane
+        left = tl.load(LEFT + row[None, :] * HEIGHT + i, mask=(row[None, :] < end) & (i < HEIGHT), other=0.0)
+        right = tl.load(RIGHT + row[:, None] * WIDTH + j, mask=(row[:, None] < end) & (j < WIDTH), other=0.0)
+        total = dot(left, right, total)
     store(OUT + (group.to(tl.int64) * HEIGHT + i) * WIDTH + j, total, (i < HEIGHT) & (j < WIDTH))
 
 

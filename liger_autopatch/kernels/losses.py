@@ -102,7 +102,7 @@ class _WeightedLoss(KernelFunction):
     def gradients(spec: Any, saved: Any, grads: Any, needed: Sequence[bool]) -> Gradients:
         formed = _saved_operands(spec, saved)[2][1:]
         if torch._C._autograd._get_current_graph_task_keep_graph():
-            return [None if grad is None else grad * grads[0] for grad in formed]
+            return [None if grad is None else rescale(grad.clone(), grads[0]) for grad in formed]
         return [None if grad is None else rescale(grad, grads[0]) for grad in formed]
 
     @staticmethod

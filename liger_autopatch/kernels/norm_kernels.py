@@ -7,19 +7,18 @@ wider than a block, over its tiles; each tile then reads the whole row for its s
 from __future__ import annotations
 
 from .activations import value_and_slope
-from .arithmetic import load, rounded, store
+from .arithmetic import bound, load, rounded, store
 from .runtime import Count, Kernel, Pointer, Real, Stride, Tile, jit, tl
 
 
 @jit
 def inverse_root(mean_square: Tile, eps: Real) -> Tile:
-    return tl.div_rn(tl.full(mean_square.shape, 1.0, tl.float32), tl.sqrt_rn(mean_square + eps))
+    return tl.rsqrt(mean_square + eps)
 
 
 @jit
 def _mean(x: Tile, WIDTH: tl.constexpr) -> Tile:
-    total = tl.sum(x, axis=1, keep_dims=True)
-    return tl.div_rn(total, tl.full(total.shape, WIDTH, tl.float32))
+    return tl.sum(x, axis=1, keep_dims=True) * (1.0 / WIDTH)
 
 
 @jit
@@ -108,7 +107,7 @@ def norm_backward(
     GRAD_X_COPY: Pointer, GRAD_GATE: Pointer, PARTIAL_WEIGHT: Pointer, PARTIAL_BIAS: Pointer,
     x_stride: Stride, gate_stride: Stride, grad_y_stride: Stride, grad_sum_stride: Stride, rows: Count, eps: Real,
     WIDTH: tl.constexpr, GROUPS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, CENTERED: tl.constexpr,
-    OFFSET: tl.constexpr, GATE_FUNCTION: tl.constexpr, GATE_FIRST: tl.constexpr,
+    OFFSET: tl.constexpr, GATE_FUNCTION: tl.constexpr, GATE_FIRST: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each program walks over rows and keeps its share of the weight's gradient in registers."""
     TILES: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
@@ -119,9 +118,10 @@ def norm_backward(
     grad_weight = tl.zeros((ROWS, BLOCK), tl.float32)
     grad_bias = tl.zeros((ROWS, BLOCK), tl.float32)
 
-    start = tl.program_id(0).to(tl.int64) * ROWS
-    while start < rows:
-        row = start + tl.arange(0, ROWS)[:, None]
+    for start in tl.range(
+        bound(tl.program_id(0) * ROWS), bound(rows), bound(tl.num_programs(0) * ROWS), num_stages=STAGES
+    ):
+        row = start + tl.arange(0, ROWS)[:, None].to(tl.int64)
         mask = (row < rows) & (lane < WIDTH)
         at = row * (WIDTH * GROUPS) + column
         given = load(X + row * x_stride + column, mask)
@@ -152,8 +152,8 @@ def norm_backward(
             if CENTERED:
                 x = tl.where(mask, x - _mean(x, WIDTH), 0.0)
                 level = _mean(weighted, WIDTH)
-            scale = inverse_root(_mean(x * x, WIDTH), eps)
-            along = _mean(weighted * x, WIDTH)
+            mean_square, along = tl.split(_mean(tl.join(x * x, weighted * x), WIDTH))  # one wait for both sums
+            scale = inverse_root(mean_square, eps)
         scale = tl.where(row < rows, scale, 0.0)  # with eps = 0 it is infinite past the last row
 
         normal = x * scale
@@ -174,7 +174,6 @@ def norm_backward(
         store(GRAD_X + at, grad_x, mask)
         if GRAD_X_COPY is not None:
             store(GRAD_X_COPY + at, grad_x, mask)
-        start += tl.num_programs(0) * ROWS
 
     share = tl.program_id(0).to(tl.int64) * (WIDTH * GROUPS) + column
     if PARTIAL_WEIGHT is not None:

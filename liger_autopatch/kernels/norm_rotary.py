@@ -12,14 +12,14 @@ import torch
 from torch import Tensor
 
 from . import norms, rotary
-from .arithmetic import rounded
+from .arithmetic import bound, rounded
 from .function import Gradients, KernelFunction, differentiate
 from .norm_kernels import inverse_root
 from .partial_sums import add_up
 from .rotary import load_pairs, store_pairs
 from .runtime import Count, Kernel, Pointer, Real, Stride, Tile, ceil_div, describe_device, jit, power_of_two, tl
 
-WARPS, RESIDENT = 4, 8
+WARPS, RESIDENT = 4, 4  # backward is 1.11 x the memory floor on an H100
 
 
 def reference(norm: norms.Norm, x: Tensor, weight: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -39,8 +39,7 @@ def _walk_tokens(
     weight_a, weight_b = weight_a + OFFSET, weight_b + OFFSET
     total_a = tl.zeros((TOKENS, HEAD_BLOCK, BLOCK), tl.float32)
     total_b = tl.zeros((TOKENS, HEAD_BLOCK, BLOCK), tl.float32)
-    start = tl.program_id(0) * TOKENS
-    while start < tokens:
+    for start in range(bound(tl.program_id(0) * TOKENS), bound(tokens), bound(tl.num_programs(0) * TOKENS)):
         token = start + tl.arange(0, TOKENS)[:, None, None]
         batch, step = (token // length).to(tl.int64), (token % length).to(tl.int64)
         entry = batch * table_strides[0] + step * table_strides[1]
@@ -71,7 +70,6 @@ def _walk_tokens(
                 a, b = (grad_a - a * along) * scale, (grad_b - b * along) * scale
             out = OUT + batch * out_strides[0] + head * out_strides[1] + step * out_strides[2]
             store_pairs(out, a, b, mask, PAIRS, BLOCK, False)
-        start += tl.num_programs(0) * TOKENS
     if PARTIAL is not None:
         share = PARTIAL + tl.program_id(0) * 2 * PAIRS + origin
         store_pairs(share, _over_rows(total_a), _over_rows(total_b), origin == 0, PAIRS, BLOCK, False)
@@ -114,18 +112,18 @@ def _launch(spec: Any, inputs: Any, dtypes: Any, grads: Any = (None, None), weig
     q, k, q_weight, k_weight, cos, sin = inputs
     pairs, tokens = q.shape[-1] // 2, layout.batch * layout.length
     block = power_of_two(pairs)
-    q_tiling, k_tiling = (rotary.head_blocks(layout.heads(x), 0, block) for x in (q, k))
+    q_tiling, k_tiling = rotary.head_blocks(layout.heads(q), 0, block), rotary.head_blocks(layout.heads(k), 0, block)
     programs = ceil_div(tokens, q_tiling[-1])
     if grads[0] is not None:
         programs = min(programs, describe_device(q.device).processors * RESIDENT)
-    outs = [rotary.empty_result(x, dtype) for x, dtype in zip((q, k), dtypes, strict=True)]
+    outs = rotary.empty_result(q, dtypes[0]), rotary.empty_result(k, dtypes[1])
     partial = [q.new_empty((programs, 2 * pairs), dtype=torch.float32) if need else None for need in weighted]
-    tensors = [rotary.with_adjacent_columns(x) for x in (q, outs[0], grads[0], k, outs[1], grads[1])]
+    tensors, strides = layout.operands((q, outs[0], grads[0], k, outs[1], grads[1]), cos)
     tilings = (*q_tiling[:2], q_tiling[-1], *k_tiling[:2], k_tiling[-1])
     _norm_rope(
         (programs, 2),
         (*tensors, q_weight.contiguous(), k_weight.contiguous(), *partial, cos, sin),
-        (*[stride for tensor in tensors for stride in layout.strides(tensor)], *layout.strides(cos)[::2]),
+        strides,
         (tokens, layout.length, norm.eps),
         (*tilings, pairs, block, norm.variant.weight_offset, norm.variant.round_first),
         WARPS,

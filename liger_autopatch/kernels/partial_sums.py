@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import functools
+
+import torch
 from torch import Tensor
 
-from .arithmetic import load, store
+from .arithmetic import bound, load, store
 from .runtime import Count, Kernel, Pointer, ceil_div, describe_device, power_of_two, tl
 
 TILE = 4096
@@ -16,12 +19,16 @@ def _add_up(
 ) -> None:
     column = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[None, :]
     total = tl.zeros((PARTS, BLOCK), tl.float32)
-    start = 0
-    while start < parts:
+    for start in range(0, bound(parts), PARTS):
         part = start + tl.arange(0, PARTS)[:, None].to(tl.int64)
         total += load(PARTIAL + part * WIDTH + column, (part < parts) & (column < WIDTH))
-        start += PARTS
     store(TOTAL + column, tl.sum(total, axis=0, keep_dims=True), column < WIDTH)
+
+
+@functools.cache
+def _tiling(device: torch.device) -> tuple[int, int]:
+    at_once = min(power_of_two(2 * describe_device(device).processors), 512)
+    return at_once, TILE // at_once
 
 
 def add_up(partial: Tensor | None, like: Tensor | None) -> Tensor | None:
@@ -29,8 +36,7 @@ def add_up(partial: Tensor | None, like: Tensor | None) -> Tensor | None:
     if partial is None or like is None:
         return None
     parts, width = partial.shape
-    total = like.new_empty(like.shape)
-    at_once = min(power_of_two(2 * describe_device(partial.device).processors), 512)
-    block = TILE // at_once
+    total = torch.empty_like(like, memory_format=torch.contiguous_format)
+    at_once, block = _tiling(partial.device)
     _add_up((ceil_div(width, block), 1), (partial, total), (), (parts,), (width, at_once, block), 4)
     return total

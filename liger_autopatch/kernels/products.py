@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .arithmetic import IN_INTERPRETER, load, store
+from .arithmetic import IN_INTERPRETER, bound, load, store
 from .runtime import Count, Kernel, Pointer, Real, Stride, Tile, ceil_div, describe_device, jit, power_of_two, tl
 
 
@@ -19,11 +19,16 @@ def product(out: Tensor, a: Tensor, b: Tensor, accumulate: bool = False, scale: 
         if not accumulate and scale == 1:
             return torch.mm(a, b, out=out)
         return torch.addmm(out, a, b, beta=int(accumulate), alpha=scale, out=out)
-    if out.dtype == torch.float32 and describe_device(out.device).is_nvidia and describe_device(out.device).major >= 8:
+    device = describe_device(out.device)
+    if out.dtype == torch.float32 and device.is_nvidia and device.major >= 8:
         return torch.addmm(out, a, b, out_dtype=out.dtype, beta=int(accumulate), alpha=scale, out=out)
     # Only cuBLAS widens as it writes. Elsewhere each term is rounded, as stock's is, and the sum is still wide.
     term = product(a.new_empty(out.shape), a, b, scale=scale)
     return out.add_(term) if accumulate else out.copy_(term)
+
+
+def new_product(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.mm(a, b) if a.dtype == dtype else product(a.new_empty((a.shape[0], b.shape[1]), dtype=dtype), a, b)
 
 
 @jit
@@ -44,13 +49,11 @@ def _thin_product(
     row = tl.program_id(0).to(tl.int64) * ROW_BLOCK + tl.arange(0, ROW_BLOCK)[:, None]
     column = tl.program_id(1) * COLUMN_BLOCK + tl.arange(0, COLUMN_BLOCK)[None, :]
     total = tl.zeros((ROW_BLOCK, COLUMN_BLOCK), tl.float32)
-    start = 0
-    while start < inner:
+    for start in range(0, bound(inner), INNER_BLOCK):
         k = start + tl.arange(0, INNER_BLOCK).to(tl.int64)
         big = load(BIG + row * big_row + k[None, :] * big_inner, (row < rows) & (k[None, :] < inner))
         thin = load(THIN + k[:, None] * thin_inner + column * thin_column, (k[:, None] < inner) & (column < COLUMNS))
         total += tl.dot(big, thin, input_precision=PRECISION)
-        start += INNER_BLOCK
     store(OUT + row * out_row + column * out_column, total * scale, (row < rows) & (column < COLUMNS))
 
 
@@ -69,6 +72,7 @@ def thin_product(out: Tensor, big: Tensor, thin: Tensor, scale: float = 1.0) -> 
         (rows, inner, float(scale)),
         (columns, 32, 128, column_block, precision),
         4,
+        2,
     )
     return out
 

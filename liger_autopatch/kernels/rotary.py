@@ -5,6 +5,7 @@ Queries and keys go in one launch and are read through their strides. Saves only
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -14,9 +15,22 @@ from torch import Tensor
 
 from .arithmetic import load, store
 from .function import Gradients, KernelFunction, differentiate
-from .runtime import Count, Kernel, Pointer, Stride, Tile, Unsupported, can_launch, ceil_div, jit, power_of_two, tl
+from .runtime import (
+    Count,
+    Kernel,
+    Pointer,
+    Stride,
+    Tile,
+    Unsupported,
+    can_launch,
+    ceil_div,
+    empty_rows,
+    jit,
+    power_of_two,
+    tl,
+)
 
-TILE, WARPS = 1024, 4  # pairs a program holds at once
+TILE, WARPS = 1024, 4  # pairs a program holds at once; 1.06 x the memory floor on an H100
 
 
 @dataclass(frozen=True)
@@ -141,32 +155,48 @@ class Layout(NamedTuple):
     batch: int
     length: int
 
-    def strides(self, tensor: Tensor | None) -> tuple[int, ...]:
-        if tensor is None:
-            return 0, 0, 0
-        shape, strides = (1, 1, 1, *tensor.shape)[-4:], (0, 0, 0, *tensor.stride())[-4:]
-        return tuple([strides[axis] if shape[axis] > 1 else 0 for axis in self.axes])
+    def operands(self, tensors: Sequence[Any], table: Tensor) -> tuple[Sequence[Any], tuple[int, ...]]:
+        """The tensors with adjacent columns; their strides along the three axes, and the table's along two."""
+        forms = tuple([None if x is None else (x.shape, x.stride()) for x in (*tensors, table)])
+        strides = _strides(self.axes, forms)
+        if strides is None:
+            return self.operands(
+                [x if x is None or x.stride(-1) == 1 else empty_rows(x).copy_(x) for x in tensors], table
+            )
+        return tensors, strides
 
     def heads(self, tensor: Tensor | None) -> int:
-        return 0 if tensor is None else (1, 1, 1, *tensor.shape)[-4:][self.axes[1]]
+        axis = self.axes[1] - 4
+        return 0 if tensor is None else tensor.shape[axis] if tensor.ndim >= -axis else 1
+
+
+@functools.lru_cache(maxsize=64)
+def _strides(axes: tuple[int, int, int], forms: tuple[Any, ...]) -> tuple[int, ...] | None:
+    found: list[int] = []
+    for shape, strides in [form or ((1,), (1,)) for form in forms]:
+        if strides[-1] != 1 and shape[-1] > 1:
+            return None
+        shape, strides = (1, 1, 1, *shape)[-4:], (0, 0, 0, *strides)[-4:]
+        found += [strides[axis] if shape[axis] > 1 else 0 for axis in axes]
+    return (*found[:-2], found[-1])
+
+
+@functools.lru_cache(maxsize=64)
+def _layout(q: torch.Size, k: torch.Size, cos: torch.Size, sin: torch.Size) -> Layout:
+    if len(cos) <= len(q) == len(k) <= 4 and cos == sin and q[-1] == k[-1]:
+        queries, keys, table = ((1, 1, 1, *shape)[-4:] for shape in (q, k, cos))
+        # With one position either middle axis would do. The longer is taken, so that heads fill the tile.
+        for axes in ((0, 1, 2), (0, 2, 1)) if queries[1] >= queries[2] else ((0, 2, 1), (0, 1, 2)):
+            if table[axes[1]] == 1 and all(queries[i] == keys[i] and table[i] in (1, keys[i]) for i in axes[::2]):
+                return Layout(axes, queries[0], queries[axes[2]])
+    raise Unsupported(f"tables {tuple(cos)} do not spread over the heads of {tuple(q)} and {tuple(k)}")
 
 
 def find_layout(q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor) -> Layout:
     """Heads are the axis along which the tables are constant; queries and keys agree on the other two."""
     if cos.requires_grad or sin.requires_grad:
         raise Unsupported("cos or sin needs a gradient")
-    k = q if k is None else k
-    if cos.ndim <= q.ndim == k.ndim <= 4 and cos.shape == sin.shape and q.shape[-1] == k.shape[-1]:
-        queries, keys, table = ((1, 1, 1, *tensor.shape)[-4:] for tensor in (q, k, cos))
-        # With one position either middle axis would do. The longer is taken, so that heads fill the tile.
-        for axes in ((0, 1, 2), (0, 2, 1)) if queries[1] >= queries[2] else ((0, 2, 1), (0, 1, 2)):
-            if table[axes[1]] == 1 and all(queries[i] == keys[i] and table[i] in (1, keys[i]) for i in axes[::2]):
-                return Layout(axes, queries[0], queries[axes[2]])
-    raise Unsupported(f"tables {tuple(cos.shape)} do not spread over the heads of {tuple(q.shape)}, {tuple(k.shape)}")
-
-
-def with_adjacent_columns(tensor: Any) -> Any:
-    return tensor if tensor is None or tensor.stride(-1) == 1 else tensor.contiguous()
+    return _layout(q.shape, (q if k is None else k).shape, cos.shape, sin.shape)
 
 
 def shared_tables(cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
@@ -174,6 +204,7 @@ def shared_tables(cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
     return (cos, sin) if cos.stride(-1) == 1 and cos.stride() == sin.stride() else (cos.contiguous(), sin.contiguous())
 
 
+@functools.cache
 def head_blocks(q_heads: int, k_heads: int, block: int) -> tuple[int, ...]:
     """Heads of each input with how many a program takes at once, and its tokens."""
     at_once = max(TILE // block, 1)
@@ -185,7 +216,7 @@ def _launch(
     variant: RopeVariant, layout: Layout, xs: Sequence[Any], ys: Sequence[Any], cos: Tensor, sin: Tensor,
     transposed: bool,
 ) -> None:  # fmt: skip
-    tensors = (with_adjacent_columns(xs[0]), ys[0], with_adjacent_columns(xs[1]), ys[1])
+    tensors, strides = layout.operands((xs[0], ys[0], xs[1], ys[1]), cos)
     pairs = cos.shape[-1] // (2 - variant.entry_per_pair)
     kept = xs[0].shape[-1] - 2 * pairs
     blocks = head_blocks(layout.heads(xs[0]), layout.heads(xs[1]), power_of_two(pairs))
@@ -195,7 +226,7 @@ def _launch(
     _rope(
         (ceil_div(tokens, blocks[-1]), 1),
         (*tensors, cos, sin),
-        (*[stride for tensor in tensors for stride in layout.strides(tensor)], *layout.strides(cos)[::2]),
+        strides,
         (tokens, layout.length),
         (*blocks, *sizes, *order, variant.adjacent_in, variant.entry_per_pair, variant.direction, transposed),
         WARPS,
@@ -205,7 +236,7 @@ def _launch(
 def empty_result(x: Any, dtype: torch.dtype, contiguous: bool = False) -> Any:
     if x is None:
         return None
-    return x.new_empty(x.shape, dtype=dtype) if contiguous or x.stride(-1) != 1 else torch.empty_like(x, dtype=dtype)
+    return empty_rows(x, dtype) if contiguous or x.stride(-1) != 1 else torch.empty_like(x, dtype=dtype)
 
 
 def _forward(spec: tuple[Rotation, Layout], q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor) -> tuple[Any, Any]:
@@ -222,9 +253,9 @@ class _Rope(KernelFunction):
         ys = _forward(spec, q, k, cos, sin)
         # Gradients laid out like the results flow back through the model's transposes and views without a copy.
         forms = [None if x is None else (x.shape, y.stride(), x.dtype) for x, y in zip((q, k), ys, strict=True)]
-        ctx.mark_non_differentiable(
-            *[y for x, y in zip((q, k), ys, strict=True) if x is not None and not x.requires_grad]
-        )
+        for y, needed in zip(ys, ctx.needs_input_grad[1:3], strict=True):
+            if y is not None and not needed:
+                ctx.mark_non_differentiable(y)
         KernelFunction.keep(ctx, (spec[0].variant, spec[1], forms), cos, sin)
         return ys
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import math
 import os
 import threading
 import types
@@ -47,6 +48,7 @@ PLAIN_TYPES: set[type] = {Tensor, torch.nn.Parameter}
 NOT_ON_GPU = "the tensors are not on a GPU"
 
 _INT32_LIMIT = 2**31
+_IS_ROCM = torch.version.hip is not None
 _interpreter_lock = threading.Lock()  # the interpreter keeps its grid position in a global
 
 
@@ -73,7 +75,7 @@ def describe_device(device: torch.device) -> Device:
     if device.type != "cuda":
         return Device(processors=1, is_nvidia=False, major=0)
     properties = torch.cuda.get_device_properties(device)
-    return Device(properties.multi_processor_count, torch.version.hip is None, properties.major)
+    return Device(properties.multi_processor_count, not _IS_ROCM, properties.major)
 
 
 def require_eager() -> None:
@@ -137,6 +139,13 @@ def as_rows(tensor: Tensor | None) -> tuple[Any, int]:
     return rows, rows.stride(0)
 
 
+def empty_rows(like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """A contiguous tensor with the shape of `like`. This spelling costs the host half of what `new_empty` does."""
+    if like.is_contiguous() and (dtype is None or dtype == like.dtype):
+        return torch.empty_like(like)
+    return torch.empty_like(like, dtype=dtype, memory_format=torch.contiguous_format)
+
+
 def ceil_div(total: int, part: int) -> int:
     return -(-total // part)
 
@@ -198,18 +207,15 @@ class Kernel:
         stages: int,
     ) -> None:
         addresses = [None if pointer is None else pointer.data_ptr() for pointer in pointers]
-        # Everything that Triton specialises on: types, 16-fold alignment, and integers that are 1 or need 64 bits.
-        key = (
-            index,
-            constants,
-            warps,
-            stages,
-            *[None if pointer is None else pointer.dtype for pointer in pointers],
-            *[address and address & 15 for address in addresses],
-            *[(stride & 15 == 0) + 2 * (stride == 1) + 4 * (stride >= _INT32_LIMIT) for stride in strides],
-        )
+        # The key holds all that Triton specialises on: types, 16-fold alignment, integers that are 1 or need 64 bits.
+        key = (index, constants, warps, stages, *[None if pointer is None else pointer.dtype for pointer in pointers])
+        if math.gcd(16, *strides, *filter(None, addresses)) != 16 or sum(strides) >= _INT32_LIMIT:
+            key += (
+                *[address and address & 15 for address in addresses],
+                *[(stride & 15 == 0, stride == 1, stride >= _INT32_LIMIT) for stride in strides],
+            )
         compiled = self._compiled.get(key)
-        if compiled is None:
+        if compiled is None or _IS_ROCM:  # there Triton also specialises on the size of each allocation
             launch = self.function[grid]
             self._compiled[key] = launch(*pointers, *strides, *scalars, *constants, num_warps=warps, num_stages=stages)
             return

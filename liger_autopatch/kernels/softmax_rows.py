@@ -61,7 +61,8 @@ def _read_tile(
     MOMENTS: tl.constexpr, PRECISE: tl.constexpr,
 ) -> Tile:  # fmt: skip
     peak, mass, total, moment = state
-    z, _ = _logits(load(X + column, mask), scale, cap, CAPPED, PRECISE)
+    x = tl.load(X + column, mask=mask, other=0.0, eviction_policy="evict_last").to(tl.float32)
+    z, _ = _logits(x, scale, cap, CAPPED, PRECISE)
     masked = tl.where(mask, z, -float("inf"))
 
     higher = tl.maximum(peak, tl.max(masked, axis=1, keep_dims=True))
@@ -74,17 +75,24 @@ def _read_tile(
 
 
 @jit
+def _gradient(
+    x: Tile, row: Tile, grad_picked: Tile, scale: Real, cap: Real, CAPPED: tl.constexpr, EXPECTED: tl.constexpr,
+    PRECISE: tl.constexpr,
+) -> Tile:  # fmt: skip
+    peak, expected, factor, grad_total, grad_expected = row
+    z, slope = _logits(x, scale, cap, CAPPED, PRECISE)
+    if EXPECTED:
+        factor = factor + grad_expected * (1.0 + (z - peak) - expected)
+    return (exp(z - peak, PRECISE) * factor + (grad_total + grad_picked)) * slope
+
+
+@jit
 def _write_tile(
     X: Pointer, GRAD: Pointer, column: Tile, mask: Tile, row: Tile, scale: Real, cap: Real, CAPPED: tl.constexpr,
     EXPECTED: tl.constexpr, PRECISE: tl.constexpr,
 ) -> None:  # fmt: skip
-    peak, inverse_mass, expected, target, grad_log_sum, grad_picked, grad_total, grad_expected = row
-    z, slope = _logits(load(X + column, mask), scale, cap, CAPPED, PRECISE)
-    factor = grad_log_sum
-    if EXPECTED:
-        factor = factor + grad_expected * (1.0 + (z - peak) - expected)
-    grad = exp(z - peak, PRECISE) * inverse_mass * factor + tl.where(column == target, grad_picked, 0.0) + grad_total
-    store(GRAD + column, grad * slope, mask)
+    x = tl.load(X + column, mask=mask, other=0.0, eviction_policy="evict_first").to(tl.float32)
+    store(GRAD + column, _gradient(x, row, 0.0, scale, cap, CAPPED, EXPECTED, PRECISE), mask)
 
 
 @jit
@@ -101,12 +109,15 @@ def _softmax_rows(
     X: Pointer, GRAD: Pointer, SOURCE_ROW: Pointer, TARGET: Pointer, STATISTICS: Pointer, GRAD_LOG_SUM: Pointer,
     GRAD_PICKED: Pointer, GRAD_TOTAL: Pointer, GRAD_EXPECTED: Pointer, x_stride: Stride, grad_stride: Stride,
     rows: Count, scale: Real, cap: Real, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-    CAPPED: tl.constexpr, MOMENTS: tl.constexpr,
+    CAPPED: tl.constexpr, MOMENTS: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     PRECISE: tl.constexpr = X.dtype.element_ty == tl.float32
     WHOLE: tl.constexpr = WIDTH // BLOCK * BLOCK  # columns in full tiles, which need no mask and so load in vectors
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    live = row < rows
+    if ROWS == 1:
+        live = tl.full((1, 1), True, tl.int1)
+    else:
+        live = row < rows
     lane = tl.arange(0, BLOCK)[None, :]
     tail = live & (WHOLE + lane < WIDTH)
     source = row
@@ -114,11 +125,12 @@ def _softmax_rows(
         source = tl.load(SOURCE_ROW + row, mask=live, other=0)
     x = X + source * x_stride
     target = tl.load(TARGET + row, mask=live, other=0).to(tl.int32)
-    picked, _ = _logits(load(x + target, live), scale, cap, CAPPED, PRECISE)
+    at_target = load(x + target, live)
+    picked, _ = _logits(at_target, scale, cap, CAPPED, PRECISE)
 
     zero = tl.zeros((ROWS, 1), tl.float32)
     state = (zero - 3.4028234663852886e38, zero, zero, zero)  # a peak of -inf would make a masked tile NaN
-    for start in range(0, WHOLE, BLOCK):
+    for start in tl.range(0, WHOLE, BLOCK, num_stages=STAGES):
         state = _read_tile(x, start + lane, live, state, scale, cap, CAPPED, MOMENTS, PRECISE)
     if WHOLE < WIDTH:
         state = _read_tile(x, WHOLE + lane, tail, state, scale, cap, CAPPED, MOMENTS, PRECISE)
@@ -135,24 +147,27 @@ def _softmax_rows(
     if GRAD is not None:
         tl.debug_barrier()  # the picked logit has been read before any thread overwrites it
         known = (
-            peak, inverse_mass, expected, target, _per_row(GRAD_LOG_SUM, row, live), _per_row(GRAD_PICKED, row, live),
-            _per_row(GRAD_TOTAL, row, live), _per_row(GRAD_EXPECTED, row, live),
+            peak, expected, _per_row(GRAD_LOG_SUM, row, live) * inverse_mass, _per_row(GRAD_TOTAL, row, live),
+            _per_row(GRAD_EXPECTED, row, live) * inverse_mass,
         )  # fmt: skip
         grad = GRAD + source * grad_stride
         EXPECTED: tl.constexpr = GRAD_EXPECTED is not None
         # Backwards: what was read last is the likeliest to be cached still.
         if WHOLE < WIDTH:
             _write_tile(x, grad, WHOLE + lane, tail, known, scale, cap, CAPPED, EXPECTED, PRECISE)
-        for done in range(0, WHOLE, BLOCK):
+        for done in tl.range(0, WHOLE, BLOCK, num_stages=STAGES):
             _write_tile(x, grad, WHOLE - BLOCK - done + lane, live, known, scale, cap, CAPPED, EXPECTED, PRECISE)
+        tl.debug_barrier()  # the target's own entry is written again, which spares a comparison for each column
+        own = _gradient(at_target, known, _per_row(GRAD_PICKED, row, live), scale, cap, CAPPED, EXPECTED, PRECISE)
+        store(grad + target, own, live)
 
 
 @functools.cache
-def tiling(width: int) -> tuple[int, int, int]:
-    """Rows and columns a program, and its warps."""
-    block = min(power_of_two(width), 16384)
+def tiling(width: int) -> tuple[int, int, int, int]:
+    """Rows and columns a program, its warps, and the tiles that it has under way."""
+    block = min(power_of_two(width), 8192)
     rows = max(4096 // block, 1)
-    return rows, block, max(rows * block // 1024, 4)
+    return rows, block, max(rows * block // 1024, 4), 2
 
 
 def launch(
@@ -164,12 +179,12 @@ def launch(
     `factors` are the gradients of log_sum, picked, total and expected. Targets are known to be within the row.
     """
     rows, width = targets.shape[0], x.shape[1]
-    tile_rows, block, warps = tiling(width)
+    tile_rows, block, warps, stages = tiling(width)
     _softmax_rows(
         (ceil_div(rows, tile_rows), 1),
         (x, grad, source_rows, targets, statistics, *factors),
         (x.stride(0), 0 if grad is None else grad.stride(0)),
         (rows, float(transform.scale), float(transform.cap or 0.0)),
-        (width, tile_rows, block, transform.cap is not None, moments or factors[3] is not None),
+        (width, tile_rows, block, transform.cap is not None, moments or factors[3] is not None, stages),
         warps,
     )
