@@ -22,6 +22,7 @@ class Case:
     backward: Collection[str] = ()
     frozen: Collection[str] = ()
     autocast: torch.dtype | None = None
+    node: str | None = None  # the outputs' autograd node: the proof that ours ran, where it is all cuBLAS
 
     def but(self, **changes):
         return dataclasses.replace(self, **changes)
@@ -36,6 +37,10 @@ class Case:
     def laid_out(self, layout):
         return self.but(inputs=lambda: {name: layout(x) for name, x in self.inputs().items()})
 
+    def wrapped(self, wrap):
+        """The same case with `wrap` applied to all three functions."""
+        return self.but(ours=wrap(self.ours), stock=wrap(self.stock), reference=wrap(self.reference))
+
     def leaves(self, inputs):
         trained = {name for name, x in inputs.items() if x.is_floating_point() and name not in self.frozen}
         return {name: x.detach().requires_grad_(name in trained) for name, x in inputs.items()}
@@ -43,7 +48,11 @@ class Case:
     def call(self, function, inputs):
         with torch.autocast(DEVICE.type, self.autocast, enabled=self.autocast is not None):
             outputs = function(**inputs)
-        return [outputs] if isinstance(outputs, torch.Tensor) else list(outputs)
+        return listed(outputs)
+
+
+def listed(outputs):
+    return [outputs] if isinstance(outputs, torch.Tensor) else list(outputs)
 
 
 def widened(inputs):
@@ -95,6 +104,7 @@ def _trial(case, seed_layout, unused, backward):
     leaves = case.leaves(inputs)
     with recorded_launches() as in_forward:
         outputs = case.call(case.ours, leaves)
+    assert case.node is None or {y.grad_fn.name() for y in outputs if y.requires_grad} == {case.node}
     with recorded_launches() as in_backward:
         ours = results(outputs, backward(outputs, leaves, seeds))
     assert set(case.forward) <= set(in_forward), f"forward launched only {in_forward}"
@@ -108,3 +118,11 @@ def check(case, seed_layout=plain, unused=(), backward=gradients):
     __tracebackhide__ = True
     problems = pooled_differences(_trial(case, seed_layout, unused, backward) for _ in range(TRIALS))
     assert not problems, problems
+
+
+def check_without_kernels(case, **options):
+    """The same for a call that must compute its reference instead."""
+    __tracebackhide__ = True
+    with recorded_launches() as launches:
+        check(case.but(forward=(), backward=(), node=None), **options)
+    assert not launches

@@ -1,8 +1,11 @@
 """Which Triton kernels really ran."""
 
 import contextlib
+import importlib
+import pkgutil
 from unittest import mock
 
+from liger_autopatch import kernels
 from liger_autopatch.kernels import runtime
 
 
@@ -18,3 +21,10 @@ def recorded_launches():
 
     with mock.patch.object(runtime.Kernel, "__call__", spy):
         yield names
+
+
+def every_kernel():
+    """Each `Kernel` that the package defines."""
+    names = [module.name for module in pkgutil.iter_modules(kernels.__path__, f"{kernels.__name__}.")]
+    values = [value for name in names for value in vars(importlib.import_module(name)).values()]
+    return {value for value in values if isinstance(value, runtime.Kernel)}

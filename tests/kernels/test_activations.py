@@ -6,7 +6,7 @@ import torch
 from liger_autopatch import kernels
 from liger_autopatch.kernels import activations
 from liger_autopatch.kernels.activations import ActivationVariant, Packing
-from tests.kernels.accuracy import assert_same_bits, check
+from tests.kernels.accuracy import assert_same_bits, check, check_without_kernels
 from tests.kernels.cases import activations as cases
 from tests.kernels.tensors import BF16, FP16, FP32, each_dtype, fp32_and_bf16, normal
 
@@ -71,9 +71,8 @@ def test_gate_and_up_of_different_dtypes():
     check(cases.gated(BF16).changing(up=torch.Tensor.float))
 
 
-def test_shapes_that_broadcast_take_the_reference(launches):
-    check(cases.gated(BF16).changing(up=lambda up: up[:1]).but(forward=(), backward=()))
-    assert not launches
+def test_shapes_that_broadcast_take_the_reference():
+    check_without_kernels(cases.gated(BF16).changing(up=lambda up: up[:1]))
 
 
 def test_backward_rebuilds_the_output_over_its_gradient(launches):

@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from liger_autopatch.kernels import embedding
-from tests.kernels.accuracy import Case, check, gradients
+from tests.kernels.accuracy import Case, check, check_without_kernels, gradients
 from tests.kernels.tensors import BF16, each_dtype, integers, normal, sliced, transposed, uniform
 
 VOCABULARY = 203
@@ -51,9 +51,8 @@ def test_gradients_with_other_strides(layout):
 
 
 @pytest.mark.parametrize("rows", [(0,), (VOCABULARY + 1,)], ids=["no tokens", "more tokens than rows"])
-def test_token_counts_that_take_the_dense_gradient(rows, launches):
-    check(tied(BF16, rows=rows).but(backward=()))
-    assert not launches
+def test_token_counts_that_take_the_dense_gradient(rows):
+    check_without_kernels(tied(BF16, rows=rows))
 
 
 @pytest.mark.parametrize("unused", [0, 1], ids=["lookup", "head"])

@@ -38,7 +38,7 @@ def test_experts(dtype, monkeypatch):
 
 
 def test_groups_of_several_tiles(on_each_back_end):
-    on_each_back_end(moe(BF16, rows=(400,)))
+    on_each_back_end(moe(BF16, rows=(350,)))
 
 
 @pytest.mark.parametrize("empty", [0, 2, EXPERTS - 1])

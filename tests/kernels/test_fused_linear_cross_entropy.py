@@ -79,7 +79,7 @@ def test_a_head_tied_to_the_embedding(dtype):
     def tied(function):
         return lambda hidden, weight, target: function(hidden=hidden + weight[ids], weight=weight, target=target)
 
-    check(case.but(ours=tied(case.ours), stock=tied(case.stock), reference=tied(case.reference)))
+    check(case.wrapped(tied))
 
 
 def test_a_frozen_head_gets_no_gradient_buffer(launches):
@@ -114,7 +114,7 @@ def test_bad_arguments_are_named():
         kernels.fused_linear_cross_entropy(hidden, weight.t(), target)
     with pytest.raises(ValueError, match="or its bias does not fit"):
         kernels.fused_linear_cross_entropy(hidden, weight, target, normal(9))
-    with pytest.raises(ValueError, match="bfloat16 and the head torch.float32"):
+    with pytest.raises(ValueError, match=r"bfloat16 and the head torch\.float32"):
         kernels.fused_linear_cross_entropy(hidden.bfloat16(), weight, target)
     with pytest.raises(ValueError, match="softcap is 0"):
         kernels.fused_linear_cross_entropy(hidden, weight, target, softcap=0)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from liger_autopatch.kernels import softmax_rows
-from tests.kernels.accuracy import check
+from tests.kernels.accuracy import check, check_without_kernels
 from tests.kernels.cases.losses import VOCABULARY, cross_entropy, fused_loss
 from tests.kernels.tensors import BF16, FP16, FP32, each_dtype, fp32_and_bf16, normal
 
@@ -50,15 +50,13 @@ def test_class_weights(loss, reduction, dtype):
     check(loss(dtype, reduction=reduction, class_weights=True))
 
 
-def test_class_weights_with_smoothing_take_the_reference(loss, launches):
-    check(loss(FP32, class_weights=True, label_smoothing=0.1).but(forward=(), backward=()))
-    assert not launches
+def test_class_weights_with_smoothing_take_the_reference(loss):
+    check_without_kernels(loss(FP32, class_weights=True, label_smoothing=0.1))
 
 
-def test_probabilities_as_targets_take_the_reference(loss, launches):
+def test_probabilities_as_targets_take_the_reference(loss):
     case = loss(FP32).changing(target=lambda target: normal(*target.shape, VOCABULARY).softmax(-1))
-    check(case.but(forward=(), backward=()))
-    assert not launches
+    check_without_kernels(case)
 
 
 def test_int32_labels(loss):
@@ -96,7 +94,7 @@ def test_invalid_options_get_stocks_error(loss, option, value):
 @fp32_and_bf16
 def test_vocabulary_wider_than_a_block(loss, dtype):
     block = softmax_rows.tiling(2**20)[1]
-    check(loss(dtype, rows=(5,), width=2 * block + 3))
+    check(loss(dtype, rows=(4,), width=2 * block + 3, ignored=0))
 
 
 @each_reduction
@@ -106,7 +104,7 @@ def test_loss_changed_in_place(loss, reduction):
     def halved(function):
         return lambda **tensors: function(**tensors).mul_(0.5)
 
-    check(case.but(ours=halved(case.ours), stock=halved(case.stock), reference=halved(case.reference)))
+    check(case.wrapped(halved))
 
 
 def test_fp16_under_a_loss_scaler(loss):

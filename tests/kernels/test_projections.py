@@ -68,9 +68,7 @@ def shared_input(dtype, adapter_dtype=None, norm=None):
     def ours(x, scale=None, **tensors):
         source = None if norm is None else NormSource(norm, x, scale, None)
         x = x if norm is None else norms.run(norm, x, scale)
-        outputs = projections.run(x, [Projection(**layer, scale=cases.SCALE) for layer in layers(tensors)], source)
-        assert {y.grad_fn.name() for y in outputs if y.requires_grad} == {"_ProjectionsBackward"}
-        return outputs
+        return projections.run(x, [Projection(**layer, scale=cases.SCALE) for layer in layers(tensors)], source)
 
     def spelled(apply_norm, apply_layer):
         def function(x, scale=None, **tensors):
@@ -81,7 +79,7 @@ def shared_input(dtype, adapter_dtype=None, norm=None):
 
     stock = spelled(norm_cases.FORMULAS["cast then weight"][1], cases.stock_layer)
     reference = spelled(lambda x, scale: norms.reference(norm_cases.exact(norm.variant), x, scale), cases.exact_layer)
-    return Case(inputs, ours, stock, reference)
+    return Case(inputs, ours, stock, reference, node=cases.NODE)
 
 
 @each_dtype

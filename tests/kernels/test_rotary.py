@@ -3,7 +3,7 @@ import torch
 
 from liger_autopatch import kernels
 from liger_autopatch.kernels import RopeVariant, rotary
-from tests.kernels.accuracy import check
+from tests.kernels.accuracy import check, check_without_kernels
 from tests.kernels.cases.rotary import ROWS, STYLES, rope
 from tests.kernels.tensors import BF16, FP32, each_dtype, fp32_and_bf16, normal, transposed
 
@@ -74,9 +74,8 @@ def test_one_result_unused(unused):
 
 
 @fp32_and_bf16
-def test_tables_that_need_gradients_take_the_reference(dtype, launches):
-    check(rope(dtype).but(frozen=(), forward=(), backward=()))
-    assert not launches
+def test_tables_that_need_gradients_take_the_reference(dtype):
+    check_without_kernels(rope(dtype).but(frozen=()))
 
 
 def test_transposed_inputs_and_their_gradients_are_not_copied(launches):

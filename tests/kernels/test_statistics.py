@@ -80,9 +80,10 @@ def test_temperature_and_soft_cap(dtype):
 
 
 def test_rows_of_several_blocks():
-    case = statistics(dense(FP32, 2 * softmax_rows.tiling(2**20)[1] + 3))
-    rising = lambda logits: logits[:3] + torch.linspace(0, 9, logits.shape[1], device=DEVICE)  # noqa: E731
-    check(case.changing(logits=rising, target=lambda target: target[:3]))
+    width = 2 * softmax_rows.tiling(2**20)[1] + 3
+    case = statistics(dense(FP32, width))
+    rising = torch.linspace(0, 9, width, device=DEVICE)
+    check(case.changing(logits=lambda logits: logits[:3] + rising, target=lambda target: target[:3]))
 
 
 def test_chosen_rows_of_dense_logits():

@@ -9,6 +9,7 @@ from tests.kernels.cases import activations
 from tests.kernels.tensors import normal
 
 ROWS, WIDTH, OUT, RANK, SCALE = (3, 11), 96, 80, 16, 1.5
+NODE = "_ProjectionsBackward"
 
 
 def layer_inputs(dtype, adapter_dtype=None, has_bias=False, width=WIDTH, out=OUT, rank=RANK):
@@ -36,22 +37,16 @@ def exact_layer(x, **layer):
 
 
 def lora(dtype, rows=ROWS, width=WIDTH, adapter_dtype=None, **sizes):
-    """With one dtype throughout it is all cuBLAS, so the autograd node is the proof that it ran."""
     adapter_dtype = adapter_dtype or dtype
 
     def ours(x, **layer):
         return kernels.lora(x, scale=SCALE, **layer)
 
-    def checked(x, **layer):
-        y = ours(x, **layer)
-        assert y.grad_fn is None or y.grad_fn.name() == "_ProjectionsBackward"
-        return y
-
     def inputs():
         return {"x": normal(*rows, width, dtype=dtype)} | layer_inputs(dtype, adapter_dtype, width=width, **sizes)
 
     if adapter_dtype == dtype:
-        return Case(inputs, checked, stock_layer, exact_layer)
+        return Case(inputs, ours, stock_layer, exact_layer, node=NODE)
     return Case(inputs, ours, stock_layer, exact_layer, ["_thin_product"], ["_thin_product"])
 
 

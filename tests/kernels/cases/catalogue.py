@@ -1,0 +1,37 @@
+"""One case for each operation, as `build(dtype, rows=(batch, length))`. Its first input has a row for each token."""
+
+import functools
+
+import pytest
+
+from tests.kernels.cases import activations, experts, losses, norms, projections, rotary
+from tests.kernels.tensors import FP32
+
+PUBLIC = {
+    "rms_norm": norms.rms_norm,
+    "layer_norm": norms.layer_norm,
+    "rope": rotary.rope,
+    "swiglu": activations.gated,
+    "activation": activations.ungated,
+    "cross_entropy": losses.cross_entropy,
+    "fused_linear_cross_entropy": losses.fused_loss,
+    "lora": functools.partial(projections.lora, adapter_dtype=FP32),
+    "moe": experts.moe,
+}
+# These have no fallback of their own: their callers check the tensors first.
+INTERNAL = {
+    "gated_norm": norms.gated_norm,
+    "residual_norm": norms.residual_norm,
+    "norm_rope": rotary.norm_rope,
+    "gated_projection": projections.gated_projection,
+}
+OPERATIONS = PUBLIC | INTERNAL
+
+
+def each_of(operations, but=()):
+    return pytest.mark.parametrize(
+        "build", [pytest.param(operations[name], id=name) for name in operations if name not in but]
+    )
+
+
+each_operation = each_of(OPERATIONS)

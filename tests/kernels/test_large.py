@@ -1,0 +1,64 @@
+"""Sizes past a launch grid's limit, and past 32-bit offsets."""
+
+import functools
+
+import pytest
+import torch
+
+from liger_autopatch.kernels import grouped_products
+from liger_autopatch.kernels.activations import ActivationVariant, Packing
+from tests.kernels.accuracy import check, listed
+from tests.kernels.cases import activations, experts, losses, norms, projections, rotary
+from tests.kernels.cases.catalogue import each_operation
+from tests.kernels.tensors import BF16, FP32
+
+pytestmark = pytest.mark.gpu
+
+# Each case, and its inputs with a row for each token. Widths are such that the first of them dominates the memory.
+PAST_INT32 = {
+    "rms_norm": (norms.rms_norm(BF16), ["x"]),
+    "activation": (activations.ungated(BF16), ["gate"]),
+    "packed swiglu": (activations.of_variant(BF16, ActivationVariant("silu", Packing.GATE_FIRST)), ["gate"]),
+    "rope": (rotary.rope(BF16, heads=(40, 1)), ["q", "k", "cos", "sin"]),
+    "norm_rope": (rotary.norm_rope(BF16, width=128, heads=(20, 1)), ["q", "k", "cos", "sin"]),
+    "cross_entropy": (losses.cross_entropy(BF16, reduction="none"), ["logits", "target"]),
+    "lora": (projections.lora(BF16, width=1040, adapter_dtype=FP32).freezing("weight"), ["x"]),
+    "moe": (experts.moe(BF16, width=1040), ["x", "index", "routing"]),
+}
+
+
+def behind_zeros(function, names, elements, **tensors):
+    """`function` on rows that come after `elements` zeros, which add nothing to any gradient."""
+    first = tensors[names[0]]
+    padding = elements // first[0].numel() + 1
+    for name in names:
+        x = tensors[name]
+        tensors[name] = torch.cat([x.new_zeros(()).expand(padding, *x.shape[1:]), x])
+        if x.requires_grad:
+            x.register_hook(torch.clone)  # a view would keep the whole gradient alive
+    return [y[padding:].clone() for y in listed(function(**tensors))]
+
+
+@each_operation
+def test_more_than_65535_tokens(build):
+    check(build(BF16, rows=(3, 23_333)))
+
+
+def test_a_batch_of_more_than_65535_sequences():
+    check(rotary.rope(BF16, rows=(70_001, 1)))
+
+
+def test_more_than_two_to_the_31_elements(monkeypatch):
+    """One test, so that parallel workers do not hold 13 GiB each."""
+    if torch.cuda.mem_get_info()[0] < 16 * 2**30:
+        pytest.skip("needs 16 GiB of free GPU memory")
+    monkeypatch.setattr(grouped_products, "PREFER_TORCH", False)
+    failures = {}
+    for name, (case, rows) in PAST_INT32.items():
+        elements = 2**31 // (experts.CHOSEN if name == "moe" else 1)  # which copies a token for each of its experts
+        try:
+            check(case.but(ours=functools.partial(behind_zeros, case.ours, rows, elements)))
+        except AssertionError as error:
+            failures[name] = str(error)
+        torch.cuda.empty_cache()
+    assert not failures, failures
