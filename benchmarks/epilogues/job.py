@@ -10,6 +10,7 @@ from benchmarks.epilogues.products import gated_product, softmax_product
 from benchmarks.harness import device
 from benchmarks.operations.timing import gpu_ms
 from liger_autopatch import kernels
+from liger_autopatch.kernels import softmax_rows
 
 Shape = tuple[int, int, int]
 Variants = dict[str, Callable[[], Sequence[Tensor]]]
@@ -40,9 +41,13 @@ def softmax(shape: Shape, tiling: Tiling) -> Variants:
     x, weight = operands(*shape)
     target = torch.randint(len(weight), (len(x),), device=x.device)
 
+    statistics = x.new_empty(len(x), 5, dtype=torch.float32)
+
     def separate() -> tuple[Tensor, Tensor]:
+        # The kernel alone: the public loss also waits for the host to check the labels.
         logits = x @ weight.T
-        return logits, kernels.cross_entropy(logits, target, reduction="none")
+        softmax_rows.launch(logits, softmax_rows.Transform(), target, statistics, moments=False)
+        return logits, statistics[:, 0] + statistics[:, 1] - statistics[:, 2]
 
     def fused() -> tuple[Tensor, Tensor]:
         logits, log_sum = softmax_product(x, weight, tiling)

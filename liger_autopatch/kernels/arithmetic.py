@@ -77,8 +77,8 @@ def sigmoid(x: Tile, PRECISE: tl.constexpr) -> Tile:
 
 @jit
 def tanh(x: Tile, PRECISE: tl.constexpr) -> Tile:
-    decay = exp(-2.0 * tl.abs(x), PRECISE)
     if PRECISE:
+        decay = exp(-2.0 * tl.abs(x), PRECISE)
         # 1 - decay cancels near zero. There, Lambert's continued fraction is exact to 1e-8.
         square = x * x
         near_zero = square < 0.64
@@ -86,6 +86,5 @@ def tanh(x: Tile, PRECISE: tl.constexpr) -> Tile:
         far = 1.0 - divide(2.0 * decay, 1.0 + decay, PRECISE)
         result = tl.where(near_zero, x - x * gap, tl.where(x < 0, -far, far))
     else:
-        size = (1.0 - decay) / (1.0 + decay)
-        result = tl.where(x < 0, -size, size)
+        result = 1.0 - 2.0 / (1.0 + tl.exp2(x * 2.8853900817779268))  # the constant is 2 / ln 2
     return result

@@ -80,12 +80,16 @@ def forward_tiling(width: int) -> tuple[int, int, int]:
 
 
 @functools.cache
-def backward_tiling(width: int) -> tuple[int, int, int, int, int]:
-    """The same, the programs on each multiprocessor, and the rows' loads that each has under way."""
+def backward_tiling(width: int, bytes_read: int, device: torch.device) -> tuple[int, int, int, int, int]:
+    """The same, the most programs, and the pipeline's depth. `bytes_read` is for each value, over all inputs.
+
+    On Hopper, loading two tiles ahead takes this from 1.3-1.6 x the memory floor to 1.1-1.3 x.
+    """
     block = min(power_of_two(width), WIDEST_BLOCK)
-    rows = max(2048 // block, 1)
-    warps = min(max(rows * block // 512, 4), 16)
-    return rows, block, warps, max(16 // warps, 1), 3 if block <= 4096 else 1
+    rows, card = max(4096 // block, 1), describe_device(device)
+    warps, resident = (max(block // 1024, 8), 1) if block > 4096 else (4, 3) if 4 * width <= 3 * block else (8, 2)
+    has_room = width <= block and 2 * rows * block * bytes_read + 16384 <= card.shared_bytes
+    return rows, block, warps, card.processors * resident, 3 if has_room else 1
 
 
 def _formula(variant: NormVariant) -> tuple[Any, ...]:
@@ -125,8 +129,9 @@ def _backward(
     variant, shape = norm.variant, x.shape
     width = shape[-1] // variant.groups
     rows = x.numel() // shape[-1]
-    tile_rows, block, warps, resident, stages = backward_tiling(width)
-    programs = min(ceil_div(rows, tile_rows), describe_device(x.device).processors * resident)
+    bytes_read = sum([tensor.element_size() for tensor in (x, gate, grad_y, grad_sum) if tensor is not None])
+    tile_rows, block, warps, most, stages = backward_tiling(width, bytes_read, x.device)
+    programs = min(ceil_div(rows, tile_rows), most)
     grad_x = empty_rows(x)
     copy = None if copy_dtype is None else empty_rows(x, copy_dtype)
     grad_gate = None if gate is None else empty_rows(gate)

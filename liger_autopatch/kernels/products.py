@@ -44,7 +44,6 @@ def _thin_product(
     BIG: Pointer, THIN: Pointer, OUT: Pointer, big_row: Stride, big_inner: Stride, thin_inner: Stride,
     thin_column: Stride, out_row: Stride, out_column: Stride, rows: Count, inner: Count, scale: Real,
     COLUMNS: tl.constexpr, ROW_BLOCK: tl.constexpr, INNER_BLOCK: tl.constexpr, COLUMN_BLOCK: tl.constexpr,
-    PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64) * ROW_BLOCK + tl.arange(0, ROW_BLOCK)[:, None]
     column = tl.program_id(1) * COLUMN_BLOCK + tl.arange(0, COLUMN_BLOCK)[None, :]
@@ -53,7 +52,7 @@ def _thin_product(
         k = start + tl.arange(0, INNER_BLOCK).to(tl.int64)
         big = load(BIG + row * big_row + k[None, :] * big_inner, (row < rows) & (k[None, :] < inner))
         thin = load(THIN + k[:, None] * thin_inner + column * thin_column, (k[:, None] < inner) & (column < COLUMNS))
-        total += tl.dot(big, thin, input_precision=PRECISION)
+        total += tl.dot(big, thin, input_precision="ieee")  # tf32x3 has 2.3 x the error of stock
     store(OUT + row * out_row + column * out_column, total * scale, (row < rows) & (column < COLUMNS))
 
 
@@ -61,8 +60,6 @@ def thin_product(out: Tensor, big: Tensor, thin: Tensor, scale: float = 1.0) -> 
     """`out = scale * big @ thin` in the precision of `thin`, without a widened copy of `big`."""
     if big.dtype == thin.dtype:
         return product(out, big, thin, scale=scale)
-    device = describe_device(out.device)
-    precision = "tf32x3" if device.is_nvidia and device.major >= 8 else "ieee"
     (rows, inner), columns = big.shape, thin.shape[1]
     column_block = min(max(power_of_two(columns), 16), 64)
     _thin_product(
@@ -70,7 +67,7 @@ def thin_product(out: Tensor, big: Tensor, thin: Tensor, scale: float = 1.0) -> 
         (big, thin, out),
         (*big.stride(), *thin.stride(), *out.stride()),
         (rows, inner, float(scale)),
-        (columns, 32, 128, column_block, precision),
+        (columns, 32, 128, column_block),
         4,
         2,
     )

@@ -68,14 +68,16 @@ class Device(NamedTuple):
     processors: int
     is_nvidia: bool
     major: int
+    shared_bytes: int  # that one program may use
 
 
 @functools.cache
 def describe_device(device: torch.device) -> Device:
     if device.type != "cuda":
-        return Device(processors=1, is_nvidia=False, major=0)
+        return Device(processors=1, is_nvidia=False, major=0, shared_bytes=2**16)
     properties = torch.cuda.get_device_properties(device)
-    return Device(properties.multi_processor_count, not _IS_ROCM, properties.major)
+    shared_bytes = getattr(properties, "shared_memory_per_block_optin", 0)
+    return Device(properties.multi_processor_count, not _IS_ROCM, properties.major, shared_bytes)
 
 
 def require_eager() -> None:

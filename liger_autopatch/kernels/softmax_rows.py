@@ -1,7 +1,7 @@
 """One Triton kernel over rows of logits `z = scale * x`, or `z = cap * tanh(scale * x)`.
 
-A first pass finds each row's statistics by an online softmax. If their gradients are given, a second pass, which finds
-the row in the L2 cache, writes the gradient of `x`, over `x` itself if asked. Every fused loss is built from these.
+A first pass finds each row's statistics by an online softmax. If their gradients are given, a second pass writes the
+gradient of `x`, over `x` itself if asked. Every fused loss is built from these.
 """
 
 from __future__ import annotations
@@ -109,7 +109,7 @@ def _softmax_rows(
     X: Pointer, GRAD: Pointer, SOURCE_ROW: Pointer, TARGET: Pointer, STATISTICS: Pointer, GRAD_LOG_SUM: Pointer,
     GRAD_PICKED: Pointer, GRAD_TOTAL: Pointer, GRAD_EXPECTED: Pointer, x_stride: Stride, grad_stride: Stride,
     rows: Count, scale: Real, cap: Real, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-    CAPPED: tl.constexpr, MOMENTS: tl.constexpr, STAGES: tl.constexpr,
+    CAPPED: tl.constexpr, MOMENTS: tl.constexpr,
 ) -> None:  # fmt: skip
     PRECISE: tl.constexpr = X.dtype.element_ty == tl.float32
     WHOLE: tl.constexpr = WIDTH // BLOCK * BLOCK  # columns in full tiles, which need no mask and so load in vectors
@@ -130,7 +130,7 @@ def _softmax_rows(
 
     zero = tl.zeros((ROWS, 1), tl.float32)
     state = (zero - 3.4028234663852886e38, zero, zero, zero)  # a peak of -inf would make a masked tile NaN
-    for start in tl.range(0, WHOLE, BLOCK, num_stages=STAGES):
+    for start in range(0, WHOLE, BLOCK):
         state = _read_tile(x, start + lane, live, state, scale, cap, CAPPED, MOMENTS, PRECISE)
     if WHOLE < WIDTH:
         state = _read_tile(x, WHOLE + lane, tail, state, scale, cap, CAPPED, MOMENTS, PRECISE)
@@ -155,7 +155,7 @@ def _softmax_rows(
         # Backwards: what was read last is the likeliest to be cached still.
         if WHOLE < WIDTH:
             _write_tile(x, grad, WHOLE + lane, tail, known, scale, cap, CAPPED, EXPECTED, PRECISE)
-        for done in tl.range(0, WHOLE, BLOCK, num_stages=STAGES):
+        for done in range(0, WHOLE, BLOCK):
             _write_tile(x, grad, WHOLE - BLOCK - done + lane, live, known, scale, cap, CAPPED, EXPECTED, PRECISE)
         tl.debug_barrier()  # the target's own entry is written again, which spares a comparison for each column
         own = _gradient(at_target, known, _per_row(GRAD_PICKED, row, live), scale, cap, CAPPED, EXPECTED, PRECISE)
@@ -163,11 +163,11 @@ def _softmax_rows(
 
 
 @functools.cache
-def tiling(width: int) -> tuple[int, int, int, int]:
-    """Rows and columns a program, its warps, and the tiles that it has under way."""
-    block = min(power_of_two(width), 8192)
+def tiling(width: int, is_capped: bool) -> tuple[int, int, int]:
+    """Rows and columns a program, and its warps: 1.5 x the memory floor on Hopper. With tanh, small tiles do best."""
+    block = min(power_of_two(width), 4096 if is_capped else 16384)
     rows = max(4096 // block, 1)
-    return rows, block, max(rows * block // 1024, 4), 2
+    return rows, block, max(rows * block // 1024, 8 if is_capped else 4)
 
 
 def launch(
@@ -179,12 +179,12 @@ def launch(
     `factors` are the gradients of log_sum, picked, total and expected. Targets are known to be within the row.
     """
     rows, width = targets.shape[0], x.shape[1]
-    tile_rows, block, warps, stages = tiling(width)
+    tile_rows, block, warps = tiling(width, transform.cap is not None)
     _softmax_rows(
         (ceil_div(rows, tile_rows), 1),
         (x, grad, source_rows, targets, statistics, *factors),
         (x.stride(0), 0 if grad is None else grad.stride(0)),
         (rows, float(transform.scale), float(transform.cap or 0.0)),
-        (width, tile_rows, block, transform.cap is not None, moments or factors[3] is not None, stages),
+        (width, tile_rows, block, transform.cap is not None, moments or factors[3] is not None),
         warps,
     )
