@@ -31,7 +31,7 @@ def folder():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_pretrained_model_gives_stock_loss_and_gradients(patched, folder, dtype):
+def test_pretrained_model_gives_stock_loss_and_gradients(patched, folder, dtype, monkeypatch):
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(DEVICE).train()
     tokens = AutoTokenizer.from_pretrained(folder)(TEXT, return_tensors="pt").input_ids.to(DEVICE)
 
@@ -39,6 +39,11 @@ def test_pretrained_model_gives_stock_loss_and_gradients(patched, folder, dtype)
         window = tokens[:, 3 * seed : 3 * seed + 24]
         return {"input_ids": window, "labels": window}
 
+    # The loss casts logits to fp32. With real logits that is most of stock's error, which the reference must not share.
+    narrow, vocabulary = torch.Tensor.float, (model.config.vocab_size,)
+    monkeypatch.setattr(
+        torch.Tensor, "float", lambda x: x if x.dtype == torch.float64 and x.shape[-1:] == vocabulary else narrow(x)
+    )
     assert_step_matches_stock(model, passage)
     assert {"rms_norm", "rope", "swiglu", "fused_linear_cross_entropy"} <= set(kernel_calls(la.report())), la.report()
     assert model(**passage(model, 0)).loss < 4, "a trained model finds this text far likelier than chance"

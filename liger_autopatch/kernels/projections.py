@@ -46,27 +46,32 @@ def reference(x: Tensor, layer: Projection, base: Tensor | None = None) -> Tenso
     return (base + F.linear(low_rank, layer.lora_b) * layer.scale).to(base.dtype)
 
 
-def _references(scale: float, x: Tensor, base: Tensor | None, tensors: Sequence[Any]) -> list[Tensor]:
+def references(scale: float, x: Tensor, base: Tensor | None, tensors: Sequence[Any]) -> list[Tensor]:
     starts = range(0, len(tensors), FIELDS)
     return [reference(x, Projection._make((*tensors[at : at + FIELDS], scale)), base) for at in starts]
 
 
-class _Projections(KernelFunction):
+class Projections(KernelFunction):
     """Takes the input, a base output to add to, then the layers' tensors."""
 
     @staticmethod
-    def forward(ctx: Any, spec: Any, x: Tensor, base: Tensor | None, *tensors: Any) -> tuple[Tensor, ...]:
+    def compute(spec: Any, x: Tensor, base: Tensor | None, tensors: Sequence[Any], keeps_input: bool) -> Any:
+        """The outputs, then the spec and the tensors that backward gets."""
         scale, source = spec
         outputs, reused = layer_products.forward(x, tensors, scale, base)
-        needed = ctx.needs_input_grad
-        if not reads_input(needed[3:]) and True not in needed[6::FIELDS]:
+        held: Sequence[Any] = (x, None, None) if source is None else source[1:]
+        if not keeps_input:
             source, held = None, (None, None, None)
-        else:
-            held = (x, None, None) if source is None else source[1:]
+        return outputs, (scale, source and source.norm, x.shape, x.dtype), (*held, *tensors, *reused)
+
+    @staticmethod
+    def forward(ctx: Any, spec: Any, x: Tensor, base: Tensor | None, *tensors: Any) -> tuple[Tensor, ...]:
+        needed = ctx.needs_input_grad
+        outputs, spec, saved = Projections.compute(spec, x, base, tensors, True in needed[3:])
         if not needed[1] and not needed[2]:  # then a frozen layer's output needs no gradient either
             frozen = [y for i, y in enumerate(outputs) if True not in needed[3 + FIELDS * i : 3 + FIELDS * (i + 1)]]
             ctx.mark_non_differentiable(*frozen)
-        KernelFunction.keep(ctx, (scale, source and source.norm, x.shape, x.dtype), *held, *tensors, *reused)
+        KernelFunction.keep(ctx, spec, *saved)
         return tuple(outputs)
 
     @staticmethod
@@ -85,26 +90,36 @@ class _Projections(KernelFunction):
         return (None if grad_x is None else grad_x.view(shape), grads[0] if needed[1] else None, *found)
 
     @staticmethod
+    def rebuild_input(spec: Any, saved: Any) -> Tensor:
+        """With its place in the autograd graph."""
+        _, norm, shape, dtype = spec
+        if saved[0] is None:  # only weights that are frozen read it, so its value does not matter
+            return next(tensor for tensor in saved if tensor is not None).new_zeros(shape, dtype=dtype)
+        return saved[0] if norm is None else norms.reference(norm, *saved[:3]).to(dtype)
+
+    @staticmethod
     def reference_gradients(spec: Any, saved: Any, grads: Any, needed: Sequence[bool]) -> Gradients:
-        scale, norm, shape, dtype = spec
-        x = saved[0] if norm is None else norms.reference(norm, *saved[:3]).to(dtype)
-        tensors = saved[3 : 3 + FIELDS * len(grads)]
-        if x is None:  # only weights that are frozen read it, so its value does not matter
-            x = next(tensor for tensor in tensors if tensor is not None).new_zeros(shape, dtype=dtype)
+        scale, x, tensors = spec[0], Projections.rebuild_input(spec, saved), saved[3 : 3 + FIELDS * len(grads)]
         base = None if tensors[0] is not None else torch.zeros_like(grads[0])
 
         def outputs(x: Tensor, base: Tensor | None, *tensors: Any) -> list[Tensor]:
-            return _references(scale, x, base, tensors)
+            return references(scale, x, base, tensors)
 
         return differentiate(outputs, (x, base, *tensors), needed, grads)
 
 
-class _GatedProjection(KernelFunction):
+class GatedProjection(KernelFunction):
+    @staticmethod
+    def compute(spec: Any, gate: Tensor, up: Tensor | None, tensors: Sequence[Any]) -> Any:
+        """The output, and the tensors that backward gets."""
+        outputs, reused = layer_products.forward(activations.forward(spec[0], gate, up, gate.dtype), tensors, spec[1])
+        return outputs[0], (gate, up, *tensors, *reused)
+
     @staticmethod
     def forward(ctx: Any, spec: Any, gate: Tensor, up: Tensor | None, *tensors: Any) -> Tensor:
-        outputs, reused = layer_products.forward(activations.forward(spec[0], gate, up, gate.dtype), tensors, spec[1])
-        KernelFunction.keep(ctx, spec, gate, up, *tensors, *reused)
-        return outputs[0]
+        y, saved = GatedProjection.compute(spec, gate, up, tensors)
+        KernelFunction.keep(ctx, spec, *saved)
+        return y
 
     @staticmethod
     def gradients(spec: Any, saved: Any, grads: Any, needed: Sequence[bool]) -> Gradients:
@@ -120,7 +135,7 @@ class _GatedProjection(KernelFunction):
     @staticmethod
     def reference_gradients(spec: Any, saved: Any, grads: Any, needed: Sequence[bool]) -> Gradients:
         def outputs(gate: Tensor, up: Tensor | None, *tensors: Any) -> list[Tensor]:
-            return _references(spec[1], activations.reference(spec[0], gate, up), None, tensors)
+            return references(spec[1], activations.reference(spec[0], gate, up), None, tensors)
 
         return differentiate(outputs, saved[: 2 + FIELDS], needed, grads)
 
@@ -145,32 +160,36 @@ def _reads_as(tensor: Tensor, dtype: torch.dtype) -> bool:
     return tensor.dtype == dtype or matmul_dtype(tensor) == dtype
 
 
-def run(x: Tensor, layers: Sequence[Projection], source: NormSource | None = None) -> Sequence[Tensor]:
-    """The layers' outputs, for launchable tensors."""
-    dtype = matmul_dtype(x)
-    require_fit(layers, x.shape[-1], dtype)
+def spread(layers: Sequence[Projection]) -> tuple[float, list[Any]]:
+    """The adapters' one scale, and the layers' tensors in a row."""
     tensors: list[Any] = []
     scale = 1.0
     for layer in layers:
         tensors += layer[:FIELDS]
         scale = scale if layer.lora_a is None else layer.scale
+    return scale, tensors
+
+
+def run(x: Tensor, layers: Sequence[Projection], source: NormSource | None = None) -> Sequence[Tensor]:
+    """The layers' outputs, for launchable tensors."""
+    dtype = matmul_dtype(x)
+    require_fit(layers, x.shape[-1], dtype)
+    scale, tensors = spread(layers)
     if not torch.is_grad_enabled():
         return layer_products.forward(cast(x, dtype), tensors, scale)[0]
-    return _Projections.run((scale, source), cast(x, dtype), None, *tensors)
+    return Projections.run((scale, source), cast(x, dtype), None, *tensors)
 
 
 def run_gated(variant: ActivationVariant, gate: Tensor, up: Tensor | None, layer: Projection) -> Tensor:
     """The layer's output for the gated activation, which is not saved. The caller has checked `require_fit`."""
     if not torch.is_grad_enabled():
-        return layer_products.forward(activations.forward(variant, gate, up, gate.dtype), layer[:FIELDS], layer.scale)[
-            0
-        ][0]
-    return _GatedProjection.run((variant, layer.scale), gate, up, *layer[:FIELDS])
+        return GatedProjection.compute((variant, layer.scale), gate, up, layer[:FIELDS])[0]
+    return GatedProjection.run((variant, layer.scale), gate, up, *layer[:FIELDS])
 
 
 def add_adapter(base: Tensor, x: Tensor, layer: Projection) -> Tensor:
     """`base` plus the adapter's output, for a base layer of any kind. The caller has checked `require_fit`."""
-    return _Projections.run((layer.scale, None), cast(x, matmul_dtype(x)), base, None, None, *layer[2:FIELDS])[0]
+    return Projections.run((layer.scale, None), cast(x, matmul_dtype(x)), base, None, None, *layer[2:FIELDS])[0]
 
 
 def lora(x: Tensor, weight: Tensor, lora_a: Tensor, lora_b: Tensor, scale: float, bias: Tensor | None = None) -> Tensor:

@@ -219,8 +219,9 @@ class Kernel:
         compiled = self._compiled.get(key)
         if compiled is None or _IS_ROCM:  # there Triton also specialises on the size of each allocation
             launch = self.function[grid]
-            self._compiled[key] = launch(*pointers, *strides, *scalars, *constants, num_warps=warps, num_stages=stages)
+            kernel = launch(*pointers, *strides, *scalars, *constants, num_warps=warps, num_stages=stages)
+            self._compiled[key] = (kernel.run, kernel.function, kernel.packed_metadata, kernel)
             return
         stream = torch._C._cuda_getCurrentRawStream(index)
-        setup = (grid[0], grid[1], 1, stream, compiled.function, compiled.packed_metadata, None, None, None)
-        compiled.run(*setup, *addresses, *strides, *scalars, *constants)
+        run, function, metadata, _ = compiled
+        run(*grid, 1, stream, function, metadata, None, None, None, *addresses, *strides, *scalars, *constants)
