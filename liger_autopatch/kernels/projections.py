@@ -67,7 +67,8 @@ class Projections(KernelFunction):
     @staticmethod
     def forward(ctx: Any, spec: Any, x: Tensor, base: Tensor | None, *tensors: Any) -> tuple[Tensor, ...]:
         needed = ctx.needs_input_grad
-        outputs, spec, saved = Projections.compute(spec, x, base, tensors, True in needed[3:])
+        keeps_input = reads_input(needed[3:]) or True in needed[6::FIELDS]
+        outputs, spec, saved = Projections.compute(spec, x, base, tensors, keeps_input)
         if not needed[1] and not needed[2]:  # then a frozen layer's output needs no gradient either
             frozen = [y for i, y in enumerate(outputs) if True not in needed[3 + FIELDS * i : 3 + FIELDS * (i + 1)]]
             ctx.mark_non_differentiable(*frozen)
