@@ -11,7 +11,8 @@ from ..kernels.embedding import gradient_port
 from ..kernels.runtime import matmul_dtype
 from ..reporting import Entry
 from .recipe import Recipe
-from .source import Cell, Source
+from .source import Buffer, Cell, Graph, Loan, Source
+from .steps import Step
 from .tensor import DeferredLogits
 
 
@@ -36,9 +37,11 @@ class _Head(torch.autograd.Function):
     def forward(ctx: Any, source: Source, *targets: Tensor | None) -> tuple[Any, ...]:
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*source.values, *targets)
-        layout = torch.empty(source.head.shape, dtype=source.values[-1].dtype, device="meta")
+        layout = torch.empty(source.shape, dtype=source.values[-1].dtype, device="meta")
         recipe = Recipe(axis=layout.ndim - 1, width=layout.shape[-1])
-        logits = DeferredLogits(Cell(source, source.head.step, recipe), layout, source.values[-1].device)
+        logits = DeferredLogits(
+            Cell(source, Step(), recipe, Buffer(layout.nbytes), Graph()), layout, source.values[-1].device
+        )
         needed = zip(targets, ctx.needs_input_grad[1:], strict=True)
         return logits, *[gradient_port(target) if need and target is not None else None for target, need in needed]
 
@@ -55,7 +58,7 @@ class _Head(torch.autograd.Function):
 def _defer(source: Source, targets: Any) -> Tensor:
     logits, *ports = _Head.apply(source, *targets)
     if torch.is_grad_enabled():
-        source.ports, source.node = tuple(ports), logits.grad_fn
+        logits.cell.graph.ports, logits.cell.graph.node = tuple(ports), logits.grad_fn
     return logits
 
 
@@ -64,8 +67,11 @@ def defer_head(entry: Entry, operands: tuple[Any, ...], weight_port: Tensor | No
     x, dtype = operands[1], matmul_dtype(operands[1])
     targets = [t.reshape(-1, t.shape[-1]).to(dtype) if index % 2 else t for index, t in enumerate(operands)]
     values = tuple(None if target is None else target.detach().to(dtype) for target in targets)
-    borrowed = [operand is not None and operand.dtype == dtype for operand in operands]
-    source = Source(entry, values, borrowed, torch.Size((*x.shape[:-1], operands[2].shape[0])))
+    # Without gradients, a frozen head may be a teacher's, updated unseen. So may one whose adapter is merged.
+    is_frozen = torch.is_grad_enabled() and x.requires_grad and not operands[2].requires_grad and len(operands) == 3
+    own = [index for index, operand in enumerate(operands) if operand is not None and operand.dtype == dtype]
+    loans = [Loan(index, is_frozen and index == 2) for index in own]
+    source = Source(entry, values, loans, torch.Size((*x.shape[:-1], operands[2].shape[0])))
     if weight_port is not None:
         targets[2] = weight_port
     return _defer(source, targets), source
@@ -74,4 +80,4 @@ def defer_head(entry: Entry, operands: tuple[Any, ...], weight_port: Tensor | No
 def defer_dense(entry: Entry, logits: Tensor) -> Tensor:
     """Real logits, deferred so that what loss code does to them before its cross entropy costs nothing."""
     rows = logits.view(-1, logits.shape[-1])
-    return _defer(Source(entry, (rows.detach(),), [False], logits.shape), (rows,))
+    return _defer(Source(entry, (rows.detach(),), [], logits.shape), (rows,))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -22,18 +23,38 @@ class Stage(enum.Enum):
     WEIGHTED_LOG_PROBABILITIES = "p log p"
 
 
+class Operand(NamedTuple):
+    """A tensor that was added to the logits or taken from them, and what it was then."""
+
+    tensor: Tensor
+    value: Tensor
+    version: int | None  # None if it needed no gradient
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> Operand:
+        return cls(tensor, tensor.detach().clone(), tensor._version if tensor.requires_grad else None)
+
+
+class Offset(NamedTuple):
+    """One number a row, in the place of the logsumexp. Later steps number the rows as this operand does."""
+
+    operand: Operand
+    rows: Tensor | None  # the head's row for each of them
+
+
 class Recipe(NamedTuple):
     axis: int  # of the vocabulary
     width: int
     rows: Tensor | None = None  # the head's row at each position, with one entry along `axis`; None for all in order
-    shift: tuple[Tensor, Tensor] | None = None  # a bias added after the head: the tensor, and its value then
+    shift: Operand | None = None  # a bias added after the head
     transform: Transform = Transform()
     stage: Stage = Stage.LOGITS
     factor: float = 1.0  # applied after the softmax
-    pointwise: tuple[Any, ...] = ()  # the operations behind `shift` and `transform`, with their roundings
+    offset: Offset | None = None
+    pointwise: tuple[Any, ...] = ()  # the operations on each row, with their roundings
 
     def has_same_logits(self, other: Recipe) -> bool:
-        same = self.rows is other.rows and self.shift is other.shift
+        same = self.rows is other.rows and self.shift is other.shift and self.offset is other.offset
         return same and (self.axis, self.width, self.transform) == (other.axis, other.width, other.transform)
 
 
@@ -136,11 +157,11 @@ def _index(call: Call) -> Outcome | None:
 
 def _scale(call: Call) -> Outcome | None:
     number = call.args[0] if call.args else -1
-    if type(number) not in (int, float) or number == 0 or call.kwargs:
+    if type(number) not in (int, float) or number == 0 or not math.isfinite(number) or call.kwargs:
         return None
     factor, recipe = 1 / number if call.op.overloadpacket is aten.div else number, call.recipe
     if recipe.stage is not Stage.LOGITS:
-        return call.like_input(recipe._replace(factor=recipe.factor * factor))
+        return call.like_input(call.pointwise(factor=recipe.factor * factor))
     scale, cap = recipe.transform
     return call.like_input(
         call.pointwise(transform=Transform(scale * factor) if cap is None else Transform(scale, cap * factor))
@@ -167,9 +188,21 @@ def _add_bias(call: Call) -> Outcome | None:
         or bias.dtype not in (call.head_dtype, torch.float32)
     ):
         return None
-    value = bias.detach().clone()
-    recipe = call._replace(args=(value.flatten(),)).pointwise(shift=(bias, value))
+    shift = Operand.of(bias)
+    recipe = call._replace(args=(shift.value.flatten(),)).pointwise(shift=shift)
     return call.like_input(recipe, torch.promote_types(call.layout.dtype, bias.dtype))
+
+
+def _subtract(call: Call) -> Outcome | None:
+    """A log-softmax written out: the logits less their logsumexp, or less any other number for each row."""
+    other, recipe = call.args[0], call.recipe
+    if type(other) is not Tensor or call.kwargs or recipe.stage is not Stage.LOGITS or not call.is_vocabulary(-1):
+        return None
+    fits = other.shape == (*call.layout.shape[:-1], 1) and other.device == call.device
+    if not fits or other.dtype not in (call.layout.dtype, torch.float32):
+        return None
+    recipe = recipe._replace(stage=Stage.LOG_PROBABILITIES, rows=None, offset=Offset(Operand.of(other), recipe.rows))
+    return call.like_input(recipe, torch.promote_types(call.layout.dtype, other.dtype))
 
 
 def _softmax(call: Call) -> Outcome | None:
@@ -178,13 +211,13 @@ def _softmax(call: Call) -> Outcome | None:
         return None
     stage = Stage.LOG_PROBABILITIES if call.op is aten._log_softmax.default else Stage.PROBABILITIES
     layout = torch.empty(call.layout.shape, dtype=torch.float32 if widens else call.layout.dtype, device="meta")
-    return call.recipe._replace(stage=stage), layout
+    return call._replace(args=(-1, widens)).pointwise(stage=stage), layout
 
 
 def _exp(call: Call) -> Outcome | None:
     if call.recipe.stage is not Stage.LOG_PROBABILITIES or call.recipe.factor != 1:
         return None
-    return call.like_input(call.recipe._replace(stage=Stage.PROBABILITIES))
+    return call.like_input(call.pointwise(stage=Stage.PROBABILITIES))
 
 
 def multiply(call: Call, other: Recipe, other_dtype: torch.dtype) -> Outcome | None:
@@ -213,5 +246,8 @@ RULES: dict[Any, Callable[[Call], Any]] = {
     aten.slice.Tensor: _slice,
     aten.tanh.default: _tanh,
     aten.add.Tensor: _add_bias,
+    aten.sub.Tensor: _subtract,
     aten.exp.default: _exp,
 }
+# The in-place operations that are put off, and the rule that each follows.
+WRITES = {aten.mul_.Tensor: aten.mul.Tensor, aten.div_.Tensor: aten.div.Tensor}

@@ -19,7 +19,8 @@ from . import routes
 from .recipe import Stage
 from .rows import Rows
 
-Fused = Callable[[Rows], Tensor]
+Fused = Callable[[Rows], Any]
+_UNWEIGHTED = (Stage.LOGITS, Stage.LOG_PROBABILITIES, Stage.PROBABILITIES)
 
 
 def _result_dtype(rows: Rows, operation: Callable[[Tensor], Tensor]) -> torch.dtype:
@@ -32,7 +33,9 @@ def _result_dtype(rows: Rows, operation: Callable[[Tensor], Tensor]) -> torch.dt
 def _loss(stage: Stage, function: Callable[..., Tensor], target: Tensor, options: LossOptions) -> Fused:
     def fused(rows: Rows) -> Tensor:
         rows.require(min(1, len(rows.shape) - 1), stage, Stage.LOG_PROBABILITIES)
-        if rows.recipe.factor != 1 or target.shape != rows.positions:
+        if rows.recipe.factor != 1 or rows.offset is not None:
+            raise Declined("the logits are reduced in a way that has no fused form")
+        if target.shape != rows.positions:
             raise Declined("the targets are not one class index for each position")
         targets = target.reshape(-1)
         losses.require_fit(targets, len(targets), rows.recipe.width, options)
@@ -60,29 +63,39 @@ def nll_loss(
     return _loss(Stage.LOG_PROBABILITIES, F.nll_loss, target, options) if size_average is reduce is None else None
 
 
+def _picked(rows: Rows, index: Tensor) -> Tensor:
+    found, stage = rows.statistics(index.reshape(-1)), rows.recipe.stage
+    if stage is Stage.LOGITS:
+        value = found.picked.clone()  # the caller may change it in place
+    else:
+        value = (found.picked - found.peak) - found.log_sum if rows.offset is None else found.picked - rows.offset
+        value = (value.exp() if stage is Stage.PROBABILITIES else value) * rows.recipe.factor
+    return value.to(rows.dtype).view(index.shape)
+
+
 def gather(input: Any, dim: int, index: Tensor) -> Fused:
     def fused(rows: Rows) -> Tensor:
-        rows.require(dim, Stage.LOGITS, Stage.LOG_PROBABILITIES, Stage.PROBABILITIES)
+        rows.require(dim, *_UNWEIGHTED)
         is_index = type(index) is Tensor and index.dtype in losses.INDEX_DTYPES and index.device == rows.device
         if not is_index or index.shape != rows.kept_shape:
             raise Declined("the index is not one token for each position")
-        found, stage = rows.statistics(index.reshape(-1)), rows.recipe.stage
-        value = found.picked if stage is Stage.LOGITS else (found.picked - found.peak) - found.log_sum
-        value = value.exp() if stage is Stage.PROBABILITIES else value
-        return (value * rows.recipe.factor).to(rows.dtype).view(index.shape)
+        return _picked(rows, index)
 
     return fused
 
 
 def take_along_dim(input: Any, indices: Tensor, dim: int) -> Fused:
-    return gather(input, dim, indices)
+    return lambda rows: gather(input, dim, indices.where(indices >= 0, indices + rows.recipe.width))(rows)
 
 
 def logsumexp(input: Any, dim: Any, keepdim: bool = False) -> Fused:
     def fused(rows: Rows) -> Tensor:
-        rows.require(dim, Stage.LOGITS)
+        rows.require(dim, Stage.LOGITS, *[Stage.LOG_PROBABILITIES] * (rows.offset is not None))
+        if rows.recipe.factor != 1:
+            raise Declined("the logits are reduced in a way that has no fused form")
         found = rows.statistics()
         value = torch.where(found.peak.isinf(), found.peak, found.peak + found.log_sum)
+        value = value if rows.offset is None else value - rows.offset
         return rows.shaped(value.to(_result_dtype(rows, lambda z: z.logsumexp(-1))), keepdim)
 
     return fused
@@ -93,12 +106,13 @@ def _summing(name: str) -> Callable[..., Fused]:
         def fused(rows: Rows) -> Tensor:
             rows.require(rows.recipe.axis if dim is None and not keepdim else dim, *Stage)
             found, width = rows.statistics(), rows.recipe.width
+            excess = rows.excess(found)
             value = {
                 Stage.LOGITS: lambda: found.total,
-                Stage.LOG_PROBABILITIES: lambda: found.total - width * (found.peak + found.log_sum),
-                Stage.PROBABILITIES: lambda: 1 + 0 * found.log_sum,
+                Stage.LOG_PROBABILITIES: lambda: found.total - width * (found.peak + found.log_sum - excess),
+                Stage.PROBABILITIES: lambda: excess.exp() + 0 * found.log_sum,
                 Stage.WEIGHTED_LOGITS: lambda: found.expected + found.peak,
-                Stage.WEIGHTED_LOG_PROBABILITIES: lambda: found.expected - found.log_sum,
+                Stage.WEIGHTED_LOG_PROBABILITIES: lambda: excess.exp() * (found.expected - found.log_sum + excess),
             }[rows.recipe.stage]() * (rows.recipe.factor / (width if name == "mean" else 1))
             value = getattr(value, name)() if dim is None else rows.shaped(value, keepdim)
             return value.to(dtype or _result_dtype(rows, lambda z: getattr(z, name)(-1)))
@@ -108,33 +122,67 @@ def _summing(name: str) -> Callable[..., Fused]:
     return bind
 
 
+def _by_stock(rows: Rows, dim: Any, reduce: Callable[[Tensor], Any]) -> list[Tensor]:
+    """The results of `reduce`, a few rows at a time by stock's own operations, so that ties fall as they do there."""
+    rows.require(dim, *_UNWEIGHTED)
+    if not rows.source.has_head or rows.offset is not None:
+        raise Declined("the logits are reduced in a way that has no fused form")
+    found = []
+    with torch.no_grad(), torch._C._DisableAutocast():
+        for _, chunk, _ in logit_chunks.chunks(rows.operands(shifted=False)):
+            for part in chunk.chunk(8):
+                for op, args, kwargs in rows.recipe.pointwise:
+                    part = op(part, *args, **kwargs)
+                found.append(reduce(part))
+    return [torch.cat(parts) for parts in zip(*found, strict=True)]
+
+
+def _require_no_gradient(rows: Rows) -> None:
+    if rows.trains:
+        raise Declined("only the gradient of one logit a row is fused")
+
+
 def argmax(input: Any, dim: int, keepdim: bool = False) -> Fused:
+    return lambda rows: rows.shaped(_by_stock(rows, dim, lambda z: [z.argmax(-1)])[0], keepdim)
+
+
+def maximum(input: Any, dim: int, keepdim: bool = False) -> Fused:
+    def fused(rows: Rows) -> Any:
+        values, indices = (rows.shaped(found, keepdim) for found in _by_stock(rows, dim, lambda z: z.max(-1)))
+        if rows.trains:
+            values = routes.with_value(_picked(rows, indices.clone()), values)
+        return torch.return_types.max((values, indices))
+
+    return fused
+
+
+def amax(input: Any, dim: Any, keepdim: bool = False) -> Fused:
     def fused(rows: Rows) -> Tensor:
-        rows.require(dim, Stage.LOGITS)
-        operands = rows.operands(shifted=False)
-        if operands.is_dense:
-            raise Declined("the logits exist already")
-        found = []
-        with torch.no_grad(), torch._C._DisableAutocast():
-            for _, chunk, _ in logit_chunks.chunks(operands):
-                for part in chunk.chunk(8):  # by stock's own operations, so that ties fall as they do there
-                    for op, args, kwargs in rows.recipe.pointwise:
-                        part = op(part, *args, **kwargs)
-                    found.append(part.argmax(-1))
-        return rows.shaped(torch.cat(found), keepdim)
+        _require_no_gradient(rows)
+        return rows.shaped(_by_stock(rows, dim, lambda z: [z.amax(-1)])[0], keepdim)
+
+    return fused
+
+
+def topk(input: Any, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Fused:
+    def fused(rows: Rows) -> Any:
+        _require_no_gradient(rows)
+        found = _by_stock(rows, dim, lambda z: z.topk(k, -1, largest, sorted))
+        return torch.return_types.topk([x.view(*rows.positions, k).movedim(-1, dim).contiguous() for x in found])
 
     return fused
 
 
 BY_NAME: dict[str, Callable[..., Fused | None]] = {
-    **{bind.__name__: bind for bind in (cross_entropy, nll_loss, gather, take_along_dim, logsumexp, argmax)},  # type: ignore[misc]
+    **{bind.__name__: bind for bind in (cross_entropy, nll_loss, gather, take_along_dim, logsumexp)},  # type: ignore[misc]
+    **{"argmax": argmax, "max": maximum, "amax": amax, "topk": topk},
     "sum": _summing("sum"),
     "mean": _summing("mean"),
 }
 _SIGNATURES = {name: inspect.signature(bind) for name, bind in BY_NAME.items()}
 
 
-def fuse(name: str, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
+def fuse(name: str, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The result of `func`, or None if it must be computed from the real logits."""
     named = {"dim" if key == "axis" else key: value for key, value in kwargs.items()}
     logits = args[0] if args else named.get("input")
@@ -149,12 +197,15 @@ def fuse(name: str, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dic
         return None
     others, other_kwargs = args[1:], {key: value for key, value in kwargs.items() if key != "input"}
 
-    def kernel() -> Tensor:
-        rows = Rows(logits)
-        result = fused(rows)
-        if not result.requires_grad:
-            return result
-        return routes.through_switch(result, logits, lambda dense: func(dense, *others, **other_kwargs))
+    def stock(dense: Tensor) -> Tensor:
+        result = func(dense, *others, **other_kwargs)
+        return result if isinstance(result, Tensor) else result.values
+
+    def kernel() -> Any:
+        result = fused(Rows(logits))
+        if isinstance(result, Tensor):
+            return routes.through_switch(result, logits, stock)
+        return type(result)((routes.through_switch(result.values, logits, stock), result.indices))
 
     result = attempt(source.entry, kernel, None, ())
     source.conclude(fused=result is not None)

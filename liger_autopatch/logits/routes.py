@@ -11,28 +11,32 @@ from torch import Tensor
 
 from ..kernels.embedding import gradient_port
 from ..kernels.function import differentiate
+from .source import head_logits
+from .steps import replay
 
 # The graph nodes of the operations that a recipe accounts for.
 _ACCOUNTED = re.compile(
     "(Alias|ToCopy|Clone|View|UnsafeView|ReshapeAlias|Select|Unbind|Split|SplitWithSizes|Transpose|T|Permute|Unsqueeze"
-    r"|Squeeze|Index|IndexSelect|Mul|Div|Neg|LogSoftmax|Softmax|Slice|Tanh|Add|Exp)Backward\d"
+    r"|Squeeze|Index|IndexSelect|Mul|Div|Neg|LogSoftmax|Softmax|Slice|Tanh|Add|Sub|Exp)Backward\d"
 )
 # Distributed wrappers pass gradients through these unchanged, to learn when backward begins.
 _PASSING = re.compile("(_DDPSink|RegisterPostBackwardFunction|(Pre|Post)BackwardFunction\\w*)Backward")
 
 
-def leads_to(node: Any, head: Any) -> bool:
+def leads_to(node: Any, head: Any, was_written: bool) -> bool:
     """Whether nothing between the head and this node could change the gradient, as a user's own Function might."""
     if node is head or node is None:
         return node is not None
     name, edges = node.name(), [edge for edge, _ in node.next_functions]
     if _PASSING.fullmatch(name):
         node.set_materialize_grads(False)  # or the gradient that the fused loss skips would be filled with zeros
-        return any(leads_to(edge, head) for edge in edges)
+        return any(leads_to(edge, head, was_written) for edge in edges)
+    if was_written and name.endswith("CopySlices"):  # a write to a view
+        return leads_to(edges[0], head, was_written)
     if not _ACCOUNTED.fullmatch(name):
         return False
-    edges = edges[:1] if name.startswith("Add") else [edge for edge in edges if edge is not None]
-    return all(leads_to(edge, head) for edge in edges)
+    edges = edges[:1] if name.startswith(("Add", "Sub")) else [edge for edge in edges if edge is not None]
+    return all(leads_to(edge, head, was_written) for edge in edges)
 
 
 class _WithValue(torch.autograd.Function):
@@ -62,19 +66,22 @@ class _Switch(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
-        watchers, head, step, stock = ctx.spec
+        watchers, shape, step, writes, stock = ctx.spec
         unused = (None,) * (len(ctx.needs_input_grad) - 3)
         if grad is None or not (watchers.any or torch.is_grad_enabled()):
             return None, grad, None, *unused
         anchor, *values = ctx.saved_tensors
         with torch._C._DisableAutocast():
             with torch.no_grad():
-                logits = step.compute({head.step: head.compute(values)})
+                (logits,) = replay(lambda: head_logits(values, shape), [step], writes)
             return None, None, differentiate(stock, [logits + anchor], [True], [grad])[0], *unused
 
 
 def through_switch(fused: Tensor, logits: Any, stock: Callable[[Tensor], Tensor]) -> Tensor:
     """`fused`, which equals `stock(logits)`. Which route its gradient takes is only known in backward."""
+    if not fused.requires_grad:
+        return fused
     source = logits.cell.source
     anchor = with_value(logits, gradient_port(torch.empty(0, dtype=logits.dtype, device=logits.device), logits.shape))
-    return _Switch.apply((source.watchers, source.head, logits.cell.step, stock), fused, anchor, *source.values)
+    spec = (source.watchers, source.shape, logits.cell.step, source.writes, stock)
+    return _Switch.apply(spec, fused, anchor, *source.values)

@@ -8,33 +8,48 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from ..dispatch.attempt import count_stock
 from ..kernels.products import product
 from ..reporting import Entry
-from ..tracing.graph import substitute
+from .steps import Step, replay
 
 
-class Step:
-    """An ATen operation whose arguments include earlier steps. The first step, with no operation, is the head."""
+class Buffer:
+    """The memory that a deferred tensor and its views would share."""
 
-    def __init__(self, op: Any = None, args: Any = (), kwargs: Any = None) -> None:
-        self.op, self.args, self.kwargs = op, args, kwargs or {}
+    def __init__(self, nbytes: int) -> None:
+        self.nbytes = nbytes
 
-    def compute(self, known: dict[Step, Any]) -> Any:
-        if self not in known:
-            args = substitute(self.args, lambda leaf: leaf.compute(known) if isinstance(leaf, Step) else leaf)
-            known[self] = self.op(*args, **self.kwargs)
-        return known[self]
+
+class Graph:
+    """The head in the autograd graph. A detached tensor lets go of it, and so of the model's activations."""
+
+    def __init__(self) -> None:
+        self.node: Any = None
+        self.ports: tuple[Any, ...] = ()  # where the fused losses send their gradients
+        self.statistics: list[Any] = []
 
 
 class Cell:
-    """What a deferred tensor holds: how to compute it, what that amounts to, and its value once it has one."""
+    """What a deferred tensor holds: how to compute it, what that amounts to, and its value once it has one.
 
-    def __init__(self, source: Source, step: Step, recipe: Any) -> None:
-        self.source, self.step, self.recipe = source, step, recipe
+    It has no recipe after a write through another view of its buffer.
+    """
+
+    def __init__(self, source: Source, step: Step, recipe: Any, buffer: Buffer, graph: Graph | None) -> None:
+        self.source, self.step, self.recipe, self.buffer, self.graph = source, step, recipe, buffer, graph
         self.value: Any = None
         source.cells.add(self)
+
+    @classmethod
+    def holding(cls, value: Tensor) -> Cell:
+        """A cell that no head stands behind."""
+        source = Source(Entry("", "", ""), (), [], value.shape)
+        cell = cls(source, Step(), None, Buffer(0), None)
+        source.is_dense, cell.value = True, value
+        return cell
 
 
 class Watchers:
@@ -43,43 +58,71 @@ class Watchers:
     any = False
 
 
-class Head(NamedTuple):
-    """Enough to compute the logits, apart from the values."""
+def checkpointed_region() -> Any:
+    """What identifies the region being run, if backward will run it again and expect it to save the same tensors."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks[0] if hooks and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint" else None
 
-    step: Step
-    shape: torch.Size
 
-    def compute(self, values: Sequence[Any]) -> Tensor:
-        if len(values) == 1:
-            return values[0].view(self.shape)
-        logits = torch.nn.functional.linear(values[1], values[2], values[0])
-        for hidden, weight in zip(values[3::2], values[4::2], strict=True):
-            product(logits, hidden, weight.t(), accumulate=True)
-        return logits.view(self.shape)
+def head_logits(values: Sequence[Any], shape: torch.Size) -> Tensor:
+    if len(values) == 1:
+        return values[0].view(shape)
+    logits = torch.nn.functional.linear(values[1], values[2], values[0])
+    for hidden, weight in zip(values[3::2], values[4::2], strict=True):
+        product(logits, hidden, weight.t(), accumulate=True)
+    return logits.view(shape)
+
+
+class Loan(NamedTuple):
+    """An operand that is the user's own memory."""
+
+    index: int  # type: ignore[assignment]
+    is_frozen: bool
 
 
 class Source:
-    def __init__(self, entry: Entry, values: tuple[Any, ...], borrowed: list[bool], shape: torch.Size) -> None:
-        self.entry, self.values, self._borrowed = entry, values, borrowed
-        self.head = Head(Step(), shape)
-        self.ports: tuple[Any, ...] = (None,) * len(values)  # where the fused losses send their gradients
-        self.node: Any = None  # the head in the autograd graph
+    def __init__(self, entry: Entry, values: tuple[Any, ...], loans: list[Loan], shape: torch.Size) -> None:
+        self.entry, self._values, self._loans, self.shape = entry, values, loans, shape
+        self.has_head = len(values) > 1  # rather than logits that exist
         self.cells: weakref.WeakSet[Cell] = weakref.WeakSet()
+        self.writes: tuple[Step, ...] = ()
         self.watchers = Watchers()
         self.statistics: list[Any] = []  # kept, so that several reductions of the same rows take one pass
         self.is_dense = False
         self.on_outcome: Callable[[bool, bool], None] | None = None
+        self.region = id(checkpointed_region())
+        self._versions: dict[int, int] = {}
         self._has_outcome = False
-        self._with_gradients, self._inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+        self._with_gradients = torch.is_grad_enabled()
 
-    def take_copies(self) -> None:
-        """The logits must stay the same if they are read after an optimizer step, which leaves no trace to check."""
-        if self.cells and not self.is_dense:
-            self.values = tuple(
-                value.clone() if borrowed else value
-                for value, borrowed in zip(self.values, self._borrowed, strict=True)
+    @property
+    def values(self) -> tuple[Any, ...]:
+        if any(self._values[index]._version != version for index, version in self._versions.items()):
+            raise RuntimeError(
+                "The frozen output head was changed in place after the forward pass whose logits are now being read. "
+                "Read them first, or add -fused_linear_cross_entropy,-fused_logprobs to LIGER_KERNELS."
             )
-            self._borrowed = [False] * len(self.values)
+        return self._values
+
+    def take_copies(self, of_frozen: bool) -> None:
+        """The logits must stay the same if they are read after an optimizer step, which leaves no trace to check."""
+        if self.is_dense or not self.cells:
+            return
+        values = list(self._values)
+        for index, is_frozen in self._loans:
+            if is_frozen and not of_frozen:
+                self._versions[index] = values[index]._version
+            else:
+                values[index] = values[index].clone()
+        self._values, self._loans = tuple(values), []
+
+    def shrink(self) -> None:
+        """A few rows that the user keeps from every batch must not each keep a copy of the head."""
+        if not self.cells or self._loans:  # the loans' forward pass is still running
+            return
+        held = [value for index, value in enumerate(self._values) if value is not None and index not in self._versions]
+        if sum(buffer.nbytes for buffer in {cell.buffer for cell in self.cells}) < sum(value.nbytes for value in held):
+            self.make_dense("keeping them")
 
     def conclude(self, fused: bool, reason: str | None = None) -> None:
         """The first thing that happens to the logits is what the report counts."""
@@ -94,9 +137,10 @@ class Source:
         """Compute every live tensor now: after this the user may write to one, and copies must not see that."""
         if self.is_dense:
             return
-        with torch.inference_mode(self._inference), torch.no_grad(), torch._C._DisableAutocast():
-            known = {self.head.step: self.head.compute(self.values)}
-            for cell in list(self.cells):
-                cell.value = cell.step.compute(known)
-        self.is_dense, self.values, self.ports, self.statistics = True, (), (), []
+        cells = list(self.cells)
+        with _disable_current_modes(), torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast():
+            found = replay(lambda: head_logits(self.values, self.shape), [cell.step for cell in cells], self.writes)
+            for cell, value in zip(cells, found, strict=True):
+                cell.value, cell.recipe, cell.graph = value.detach(), None, None
+        self.is_dense, self._values, self._versions, self.writes, self.statistics = True, (), {}, (), []
         self.conclude(False, f"the full logits were needed for {reader}")

@@ -7,7 +7,6 @@ over the vocabulary are caught above it, and fused. Anything else computes the r
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -16,16 +15,19 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from . import reductions
-from .recipe import RULES, Call, aten, multiply
+from .deferral import layout_of, put_off, put_off_write
+from .recipe import WRITES, aten
 from .routes import with_value
-from .source import Cell, Step
+from .source import Cell
 
 # These reach for the memory without going through an operator.
 _NEED_MEMORY = frozenset(
-    "numpy __array__ tolist data_ptr untyped_storage storage _typed_storage __dlpack__ __cuda_array_interface__ "
+    "numpy __array__ tolist data_ptr untyped_storage storage _typed_storage __dlpack__ __get____cuda_array_interface__ "
     "__reduce_ex__ __deepcopy__ __repr__ __format__ share_memory_ is_shared apply_ map_ as_subclass".split()
 )
 _WATCH_GRADIENT = frozenset({"retain_grad", "register_hook", "grad", "backward"})
+_MAKERS = "new_empty new_empty_strided new_zeros new_ones new_full empty_like zeros_like ones_like full_like"
+_NEED_LAYOUT_ONLY = frozenset(getattr(aten, name).default for name in _MAKERS.split())
 _SHARDING = ("torch.distributed", "deepspeed")
 
 
@@ -36,10 +38,6 @@ def _is_sharding_hook(hook: Any) -> bool:
     return (getattr(hook, "__module__", None) or "").startswith(_SHARDING)
 
 
-def _layout(tensor: Tensor) -> Tensor:
-    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
-
-
 class DeferredLogits(Tensor):
     cell: Cell
 
@@ -48,6 +46,7 @@ class DeferredLogits(Tensor):
         tensor = Tensor._make_wrapper_subclass(
             cls, layout.shape, layout.stride(), offset + layout.storage_offset(), dtype=layout.dtype, device=device
         )
+        torch._C._set_throw_on_mutable_data_ptr(tensor)  # a C++ extension would otherwise read from address zero
         tensor.cell = cell
         return tensor
 
@@ -58,37 +57,76 @@ class DeferredLogits(Tensor):
         self.cell.source.make_dense(reader)
         return self.cell.value
 
+    @property
+    def dense(self) -> Tensor:
+        return self.value("compiled code")
+
+    @dense.setter
+    def dense(self, value: Tensor) -> None:
+        self.cell.value = value
+
+    def __tensor_flatten__(self) -> tuple[list[str], None]:
+        """To torch.compile, this is a wrapper around the real logits."""
+        return ["dense"], None
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, Tensor], context: None, shape: Any, strides: Any) -> DeferredLogits:
+        return _around(inner["dense"])
+
     @classmethod
-    @torch.compiler.disable
     def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
-        name = func.__self__.__name__ if name == "__get__" and "interface" in repr(func) else name  # type: ignore[attr-defined]
-        with torch._C.DisableTorchFunctionSubclass():
-            if name in reductions.BY_NAME and (result := reductions.fuse(name, func, args, kwargs)) is not None:
-                return result
-            if name in _NEED_MEMORY or (getattr(func, "__module__", None) or "").startswith(_SHARDING):
-                args, kwargs = tree_map_only(DeferredLogits, lambda x: _stand_in(x, name), (args, kwargs))
-            elif name in _WATCH_GRADIENT and not (name == "register_hook" and _is_sharding_hook(args[1])):
-                tree_map_only(DeferredLogits, lambda x: setattr(x.cell.source.watchers, "any", True), (args, kwargs))
-            return func(*args, **kwargs)
+        if torch.compiler.is_compiling():
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **(kwargs or {}))
+        return _call(func, args, kwargs or {})
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        kwargs = kwargs or {}
         with torch._C.DisableTorchFunctionSubclass():
-            if op is aten.mul.Tensor and not isinstance(args[0], DeferredLogits):
-                args = args[::-1]
-            if (result := _put_off(op, args, kwargs)) is not None:
-                return result
-            is_composite = torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd")
-            if is_composite and torch.is_inference_mode_enabled():  # there, autograd has not taken it apart
-                return op.decompose(*args, **kwargs)
-            dense = tree_map_only(DeferredLogits, lambda x: x.value(op.overloadpacket.__name__), (args, kwargs))
-            result = op(*dense[0], **dense[1])
-            if torch.Tag.inplace_view in op.tags and isinstance(args[0], DeferredLogits):
-                with torch._C._DisableTorchDispatch():  # the wrapper's own shape must follow
-                    op(args[0], *dense[0][1:], **dense[1])
+            return _dispatch(op, args, kwargs or {})
+
+
+def _around(value: Tensor) -> DeferredLogits:
+    return DeferredLogits(Cell.holding(value), value, value.device)
+
+
+@torch.compiler.disable
+def _call(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    name = getattr(func, "__name__", "")
+    if name in ("__get__", "__set__"):
+        attribute = func.__self__  # type: ignore[attr-defined]
+        name = f"{name}{getattr(getattr(attribute, 'fget', attribute), '__name__', '')}"
+    with torch._C.DisableTorchFunctionSubclass():
+        if name in reductions.BY_NAME and (result := reductions.fuse(name, func, args, kwargs)) is not None:
             return result
+        if name == "__set__data" and isinstance(args[0], DeferredLogits):
+            args[0].value("a change of their data")
+            args = (args[0], _around(tree_map_only(DeferredLogits, lambda x: x.value(name), args[1]).detach()))
+            args[0].cell.value = args[1].cell.value
+        elif name in _NEED_MEMORY or (getattr(func, "__module__", None) or "").startswith(_SHARDING):
+            args, kwargs = tree_map_only(DeferredLogits, lambda x: _stand_in(x, name), (args, kwargs))
+        elif name in _WATCH_GRADIENT and not (name == "register_hook" and _is_sharding_hook(args[1])):
+            tree_map_only(DeferredLogits, lambda x: setattr(x.cell.source.watchers, "any", True), (args, kwargs))
+        return func(*args, **kwargs)
+
+
+@torch.compiler.disable
+def _dispatch(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    operands = args[::-1] if op is aten.mul.Tensor and not isinstance(args[0], DeferredLogits) else args
+    if operands and isinstance(x := operands[0], DeferredLogits) and not x.cell.source.is_dense:
+        if op in _NEED_LAYOUT_ONLY:
+            return op(layout_of(x), *args[1:], **{**kwargs, "device": kwargs.get("device") or x.device})
+        if (result := (put_off_write if op in WRITES else put_off)(op, operands, kwargs)) is not None:
+            return result
+    is_composite = torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd")
+    if is_composite and (result := op.decompose(*args, **kwargs)) is not NotImplemented:
+        return result  # in inference mode, autograd has not taken it apart
+    dense = tree_map_only(DeferredLogits, lambda x: x.value(op.overloadpacket.__name__), (args, kwargs))
+    result = op(*dense[0], **dense[1])
+    if torch.Tag.inplace_view in op.tags and isinstance(args[0], DeferredLogits):
+        with torch._C._DisableTorchDispatch():  # the wrapper's own shape must follow
+            op(args[0], *dense[0][1:], **dense[1])
+    return result
 
 
 def _stand_in(logits: DeferredLogits, reader: str) -> Tensor:
@@ -101,36 +139,3 @@ def _stand_in(logits: DeferredLogits, reader: str) -> Tensor:
 
 def dense_if_read(value: Any) -> Any:
     return _stand_in(value, "") if type(value) is DeferredLogits and value.cell.source.is_dense else value
-
-
-def _put_off(op: Any, args: Any, kwargs: Any) -> Any:
-    x = args[0] if args else None
-    if op not in RULES or not isinstance(x, DeferredLogits) or x.cell.source.is_dense:
-        return None
-    source, other = x.cell.source, args[1] if len(args) > 1 else None
-    call = Call(
-        op, x.cell.recipe, _layout(x), args[1:], kwargs, x.device, source.values[-1].dtype, len(source.values) > 1
-    )
-    if not isinstance(other, DeferredLogits):
-        outcome = RULES[op](call)
-    elif op is aten.mul.Tensor and other.cell.source is source and other.requires_grad == x.requires_grad:
-        outcome = multiply(call, other.cell.recipe, other.dtype) if other.shape == x.shape else None
-    else:
-        outcome = None
-    if outcome is None:
-        return None
-
-    # Other tensors are kept as they are now.
-    held = tree_map_only(
-        Tensor, lambda t: t.cell.step if isinstance(t, DeferredLogits) else t.detach().clone(), tuple(args)
-    )
-    step = Step(op, held, kwargs)
-    offset = x.storage_offset() if op.is_view or op is aten._unsafe_view.default else 0
-    # A view of an ordinary tensor is an ordinary tensor, even in inference mode.
-    with torch.inference_mode(x.is_inference() if op.is_view else torch.is_inference_mode_enabled()):
-        if isinstance(outcome, list):
-            return [
-                DeferredLogits(Cell(source, Step(operator.getitem, (step, index)), recipe), layout, x.device, offset)
-                for index, (recipe, layout) in enumerate(outcome)
-            ]
-        return DeferredLogits(Cell(source, step, outcome[0]), outcome[1], x.device, offset)

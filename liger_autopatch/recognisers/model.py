@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import collections
+import traceback
 import weakref
 from typing import Any
 
@@ -25,6 +27,7 @@ from .replay import Replay
 
 FUSED_LOSS = "fused_linear_cross_entropy"
 STOCK_FASTER_BELOW = 2**22  # logits
+RECENT = 3  # calls whose logits may yet reach a loss, as a policy's and a reference's do together
 PATIENCE = 3  # calls without labels whose logits were simply read, after which they are no longer deferred
 
 
@@ -51,6 +54,14 @@ def _head_layers(model: Any) -> list[nn.Module]:
         return [head]
     linears = [module for module in head.modules() if isinstance(module, nn.Linear)]
     return [module for module in linears if module.out_features == max(each.out_features for each in linears)] or [head]
+
+
+def _note_replaced_callers() -> None:
+    """A patcher's own `forward` calls the body directly, so the task model around it is only seen on the stack."""
+    for frame, _ in traceback.walk_stack(None):
+        is_patcher = frame.f_globals.get("__name__", "").partition(".")[0] in others.PATCHERS
+        if is_patcher and isinstance(caller := frame.f_locals.get("self"), nn.Module):
+            others.note_instances(caller)
 
 
 class _ModelCall:
@@ -103,12 +114,13 @@ class _ModelCall:
         deferred, source = logits.defer_head(self.entry, operands, port)
         # Sharding and offloading take the weight away as soon as the head, or the unit around it, returns.
         if not is_unhooked(args[0]) or (torch.distributed.is_available() and torch.distributed.is_initialized()):
-            source.take_copies()
+            source.take_copies(of_frozen=True)
         if port is not None:
             count_kernel(self.plan.tied_embedding)
         if not self.has_labels:
             source.on_outcome = self.plan.note_outcome
         self.sources.append(source)
+        self.plan.remember(source)
         return deferred
 
     def project(self, args: Args) -> Tensor | None:
@@ -142,6 +154,7 @@ class ModelPlan(Plan):
         self.unlabelled, self.tied_embedding = symbol.entry("fused_logprobs"), symbol.entry("tied_embedding")
         self.reads_in_a_row = {True: 0, False: 0}  # with gradients and without
         self.seen: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self.recent: collections.deque[weakref.ref[logits.Source]] = collections.deque()
 
     def is_selected(self, kernels: frozenset[str]) -> bool:
         return True
@@ -149,9 +162,20 @@ class ModelPlan(Plan):
     def note_outcome(self, with_gradients: bool, fused: bool) -> None:
         self.reads_in_a_row[with_gradients] = 0 if fused else self.reads_in_a_row[with_gradients] + 1
 
+    def remember(self, source: logits.Source) -> None:
+        self.recent.append(weakref.ref(source))
+        if len(self.recent) > RECENT and (old := self.recent.popleft()()) is not None:
+            old.shrink()
+
+    def _is_worth_deferring(self) -> bool:
+        # Backward repeats a checkpointed forward, and must find it deferring as it did.
+        return self.reads_in_a_row[torch.is_grad_enabled()] < PATIENCE or logits.checkpointed_region() is not None
+
     def _meet(self, symbol: Symbol, model: nn.Module) -> None:
         self.seen.add(model)
         others.note_instances(model)
+        if not _head_layers(model):
+            _note_replaced_callers()
         package = symbol.module.rpartition(".")[0]
         # The parts of a composite model are of other types. Checkpointing calls them again on their own.
         for module in model.modules() if package in scope.by_package else ():
@@ -165,7 +189,7 @@ class ModelPlan(Plan):
         own_labels = (kwargs.get("labels") if self.labels_at is None else args[self.labels_at]) is not None
         has_labels = own_labels or enclosing
         entry = self.entry if has_labels else self.unlabelled
-        is_wanted = entry.kernel in kernels and (has_labels or self.reads_in_a_row[torch.is_grad_enabled()] < PATIENCE)
+        is_wanted = entry.kernel in kernels and (has_labels or self._is_worth_deferring())
         heads = _head_layers(model) if is_wanted else []
         if not heads and not own_labels:
             return symbol.stock(*args, **kwargs)
@@ -178,7 +202,7 @@ class ModelPlan(Plan):
         finally:
             running.has_labels = enclosing
         for source in call.sources:
-            source.take_copies()
+            source.take_copies(of_frozen=False)
         if heads and own_labels and not call.was_asked:
             count_stock(entry, f"its head, a {type(heads[0]).__name__}, did not run nn.Linear's forward")
         return result
@@ -193,7 +217,10 @@ class ModelPlan(Plan):
                     return
                 offers.make(head_symbol, head, call.project)
         table = _embeddings(model, "input") if offers and "tied_embedding" in running.kernels else None
-        if not isinstance(table, nn.Embedding) or not table.weight.requires_grad or not is_unhooked(table):
+        if not isinstance(table, nn.Embedding) or not table.weight.requires_grad:
+            return
+        # A forward hook, as checkpointing adds, still sees the lookup's output. Other hooks may swap the weight.
+        if table._forward_pre_hooks or "forward" in vars(table):
             return
         if any(getattr(head, "weight", None) is table.weight and is_unhooked(head) for head in heads):
             self.tied_embedding.formula = "one gradient for the embedding and the head"

@@ -1,0 +1,240 @@
+"""`outputs.logits` is an ordinary tensor to whatever reads it, whenever it does."""
+
+import copy
+import gc
+import io
+import pickle
+import weakref
+
+import pytest
+import torch
+
+import liger_autopatch as la
+from liger_autopatch.kernels.runtime import tl, triton
+from liger_autopatch.logits import DeferredLogits
+from liger_autopatch.recognisers.model import RECENT
+from tests.logits.harness import FUSED, LOSSES, compare, counting_builds, of_logits, shifted_loss, small
+from tests.logits.test_user_losses import FUSED as USER_LOSSES
+from tests.support.activation import activate_afresh
+from tests.support.compare import DEVICE
+from tests.support.models import tiny_batch
+
+
+def saved_and_loaded(z):
+    file = io.BytesIO()
+    torch.save(z, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+def with_new_data(z):
+    z.data = z.data * 2
+    return z
+
+
+def written_through_a_view(z):
+    before = z.clone()
+    z[:, 1:].div_(2)
+    z[..., 0] = 7
+    return z + before
+
+
+def copied_by_triton(z):
+    @triton.jit
+    def kernel(SOURCE, TARGET):
+        at = tl.program_id(0) * 32 + tl.arange(0, 32)
+        tl.store(TARGET + at, tl.load(SOURCE + at))
+
+    z = z[1]
+    out = torch.empty_like(z)
+    kernel[(z.numel() // 32,)](z, out)
+    return out
+
+
+READERS = {
+    "numpy": lambda z: torch.from_numpy(z.detach().cpu().numpy()),
+    "tolist": lambda z: torch.tensor(z.tolist(), dtype=z.dtype),
+    "pickle": lambda z: pickle.loads(pickle.dumps(z)),
+    "save": saved_and_loaded,
+    "deepcopy": lambda z: copy.deepcopy(z.detach()),
+    "dlpack": lambda z: torch.from_dlpack(z.detach()),
+    "cat": lambda z: torch.cat([z, z.clone()]),
+    "data": with_new_data,
+    "written": written_through_a_view,
+    "reshaped in place": lambda z: z.clone().transpose_(0, 1).unsqueeze_(0) + 1,
+    "triton": copied_by_triton,
+}
+
+
+@pytest.mark.parametrize("name", READERS)
+def test_read_before_backward(name):
+    def code(model, batch):
+        outputs = model(**batch)
+        return outputs.loss, READERS[name](outputs.logits)
+
+    assert compare(code) == ({FUSED: 1}, 1)
+
+
+def test_printed(patched):
+    model = small()
+    la.activate(LOSSES)
+    with torch.no_grad():
+        ours = repr(model(**tiny_batch(model)).logits)
+        with la.disabled():
+            assert ours == repr(model(**tiny_batch(model)).logits)
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_read_after_the_optimizers_step_are_the_old_ones(autocast):
+    def code(model, batch):
+        with torch.autocast(DEVICE.type, torch.bfloat16, enabled=autocast):
+            outputs = model(**batch)
+        outputs.loss.backward()
+        for parameter in model.parameters():
+            parameter.data.add_(1)
+        return outputs.logits.detach() + 0
+
+    assert compare(code, small("phi")) == ({FUSED: 1}, 1)
+
+
+def test_frozen_head_is_not_copied_and_a_change_to_it_is_an_error(patched):
+    model = small()
+    model.lm_head.requires_grad_(False)
+    logits = model(**tiny_batch(model)).logits
+    assert logits.cell.source.values[2].data_ptr() == model.lm_head.weight.data_ptr()
+    model.lm_head.weight.add_(1)
+    with pytest.raises(RuntimeError, match="frozen output head was changed"):
+        logits.sin()
+
+
+def test_materialised_in_the_grad_mode_of_creation():
+    def code(model, batch):
+        logits = model(**batch).logits
+        with torch.inference_mode():
+            logits.sin()
+        return logits.cos()
+
+    assert compare(code) == ({FUSED: 1}, 1)
+
+
+def test_a_loss_after_a_write_sees_it():
+    def loss(z, y):
+        z[..., :4] = -torch.inf
+        return shifted_loss(z, y)
+
+    assert compare(of_logits(loss)) == ({}, 1)
+
+
+def test_what_accelerate_does_to_outputs_stays_deferred():
+    def code(model, batch):
+        outputs = model(**batch)
+        outputs.logits.float().to(DEVICE).clone().detach()
+        return outputs.loss + shifted_loss(outputs.logits.float(), batch["input_ids"])
+
+    assert compare(code, small(dtype=torch.bfloat16)) == ({FUSED: 2}, 0)
+
+
+def retained(outputs):
+    outputs.logits.retain_grad()
+    outputs.loss.backward()
+    return outputs.logits.grad
+
+
+def hooked(outputs):
+    outputs.logits.register_hook(lambda grad: grad.clamp(min=0))
+    return outputs.loss
+
+
+def backward_to_logits(outputs):
+    outputs.loss.backward(inputs=[outputs.logits])
+    return outputs.logits.grad
+
+
+@pytest.mark.parametrize(
+    "watch", [retained, hooked, backward_to_logits, lambda outputs: torch.autograd.grad(outputs.loss, outputs.logits)]
+)
+def test_gradient_of_the_logits_takes_the_dense_route(watch):
+    assert compare(lambda model, batch: watch(model(**batch))) == ({FUSED: 1}, 1)
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, z):
+        return z.view_as(z)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -grad
+
+
+class Squared(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, z):
+        ctx.save_for_backward(z)
+        return z * z
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 2 * grad * ctx.saved_tensors[0]
+
+
+@pytest.mark.parametrize("function", [Reversed, Squared])
+def test_custom_function_keeps_its_gradient(function):
+    assert compare(of_logits(lambda z, y: shifted_loss(function.apply(z), y))) == ({}, 1)
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+@pytest.mark.parametrize("view", [False, True])
+def test_compiled_loss_function(view, fullgraph):
+    torch.compiler.reset()
+    loss = torch.compile(lambda z, y: shifted_loss(z / 2, y), backend="aot_eager", fullgraph=fullgraph)
+
+    def code(model, batch):
+        for _ in range(2):  # compiled, then from the cache
+            z, y = model(batch["input_ids"]).logits, batch["input_ids"]
+            result = loss(z[:, 1:], y[:, 1:]) if view else loss(z, y)
+        return result
+
+    assert compare(code, reference=of_logits(lambda z, y: shifted_loss(z[:, view:] / 2, y[:, view:]))) == ({}, 2)
+
+
+@pytest.fixture
+def no_collector():
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize("name", ["shifted", "grpo", "entropy", "log-softmax written out", "confidence"])
+def test_nothing_waits_for_the_collector(name, backward, no_collector):
+    model = small(tie_word_embeddings=True)
+    batch = tiny_batch(model)
+    activate_afresh(f"{LOSSES},tied_embedding")
+    outputs = model(**batch)
+    source = outputs.logits.cell.source
+    held = [weakref.ref(x) for x in (source, outputs.logits.cell.graph, source.values[2].untyped_storage())]
+    loss = (
+        outputs.loss + USER_LOSSES[name](outputs.logits, batch["input_ids"])[0 if name == "confidence" else ...].sum()
+    )
+    if backward:
+        loss.backward()
+    del outputs, source, loss
+    assert [reference() is None for reference in held] == [True] * 3
+
+
+def test_detached_logits_let_go_of_the_graph(patched, no_collector):
+    model = small()
+    logits = model(**tiny_batch(model)).logits
+    graph, logits = weakref.ref(logits.cell.graph), logits.detach()
+    assert type(logits) is DeferredLogits and graph() is None
+
+
+def test_rows_kept_from_every_batch_do_not_each_keep_the_head(patched):
+    model = small()
+    la.activate(LOSSES)
+    batches = [tiny_batch(model, seed=seed) for seed in range(RECENT + 2)]
+    with torch.no_grad(), counting_builds() as builds:
+        kept = [model(**batch).logits[:, -1].clone() for batch in batches]
+        assert builds.call_count == 2 and not kept[0].cell.source.values
+        with la.disabled():
+            assert torch.equal(kept[0], model(**batches[0]).logits[:, -1])
