@@ -17,7 +17,7 @@ def test_minus_infinity_masks_a_token(dtype):
 
 
 def test_a_whole_block_of_masked_tokens():
-    block = softmax_rows.tiling(2**20)[1]
+    block = softmax_rows.tiling(2**20, False)[1]
     case = cross_entropy(BF16, rows=(3,), width=2 * block + 3)
     check(
         case.changing(logits=masking_below(block), target=lambda target: target.clamp(block).where(target >= 0, target))

@@ -72,6 +72,17 @@ def test_ignored_rows_are_not_computed(chunk_rows, launches):
     assert launches == ["_softmax_rows"]
 
 
+def test_an_overflow_in_an_ignored_row_still_reaches_the_loss_scaler(launches):
+    case = fused_loss(FP16, ignored=1)
+    inputs = case.inputs()
+    inputs["hidden"][2, 3, 4] = torch.inf
+    leaves = case.leaves(inputs)
+    loss = case.ours(**leaves)
+    loss.backward()
+    assert loss.isfinite() and leaves["hidden"].grad[2, 3].isnan().any()
+    assert launches == ["_softmax_rows"] * 2
+
+
 @fp32_and_bf16
 def test_a_head_tied_to_the_embedding(dtype):
     case, ids = fused_loss(dtype), integers(VOCABULARY, 3, 11)

@@ -93,7 +93,7 @@ def test_invalid_options_get_stocks_error(loss, option, value):
 
 @fp32_and_bf16
 def test_vocabulary_wider_than_a_block(loss, dtype):
-    block = softmax_rows.tiling(2**20)[1]
+    block = softmax_rows.tiling(2**20, False)[1]
     check(loss(dtype, rows=(4,), width=2 * block + 3, ignored=0))
 
 

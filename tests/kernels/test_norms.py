@@ -94,8 +94,8 @@ def test_row_wider_than_a_block(build, dtype):
 
 
 def test_more_rows_than_the_programs_take_at_once():
-    tile_rows, _, _, resident = norms.backward_tiling(cases.WIDTH)
-    check(cases.layer_norm(BF16, rows=(2 * runtime.describe_device(DEVICE).processors * resident * tile_rows + 5,)))
+    tile_rows, _, _, programs, _ = norms.backward_tiling(cases.WIDTH, 4, DEVICE)
+    check(cases.layer_norm(BF16, rows=(2 * programs * tile_rows + 5,)))
 
 
 def test_epsilon_of_zero():

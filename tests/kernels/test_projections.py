@@ -172,3 +172,9 @@ def test_layers_that_do_not_fit_are_refused():
         projections.run(x[:, 1:], [Projection(weight)])
     with pytest.raises(runtime.Unsupported, match="bfloat16 weight"):
         projections.run(x, [Projection(weight.bfloat16())])
+
+
+def test_adapters_of_different_scales_cannot_share_a_product():
+    layer = Projection(normal(4, 8), None, normal(3, 8), normal(4, 3))
+    with pytest.raises(runtime.Unsupported, match="scale"):
+        projections.run(normal(2, 8), [layer, layer._replace(scale=2.0)])

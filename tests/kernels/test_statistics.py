@@ -80,7 +80,7 @@ def test_temperature_and_soft_cap(dtype):
 
 
 def test_rows_of_several_blocks():
-    width = 2 * softmax_rows.tiling(2**20)[1] + 3
+    width = 2 * softmax_rows.tiling(2**20, False)[1] + 3
     case = statistics(dense(FP32, width))
     rising = torch.linspace(0, 9, width, device=DEVICE)
     check(case.changing(logits=lambda logits: logits[:3] + rising, target=lambda target: target[:3]))

@@ -4,7 +4,7 @@ import functools
 
 import pytest
 
-from tests.kernels.cases import activations, experts, losses, norms, projections, rotary
+from tests.kernels.cases import activations, experts, losses, mlp, norms, projections, rotary
 from tests.kernels.tensors import FP32
 
 PUBLIC = {
@@ -24,6 +24,7 @@ INTERNAL = {
     "residual_norm": norms.residual_norm,
     "norm_rope": rotary.norm_rope,
     "gated_projection": projections.gated_projection,
+    "mlp": mlp.whole_mlp,
 }
 OPERATIONS = PUBLIC | INTERNAL
 

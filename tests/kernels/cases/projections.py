@@ -9,7 +9,7 @@ from tests.kernels.cases import activations
 from tests.kernels.tensors import normal
 
 ROWS, WIDTH, OUT, RANK, SCALE = (3, 11), 96, 80, 16, 1.5
-NODE = "_ProjectionsBackward"
+NODE = "ProjectionsBackward"
 
 
 def layer_inputs(dtype, adapter_dtype=None, has_bias=False, width=WIDTH, out=OUT, rank=RANK):
