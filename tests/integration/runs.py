@@ -3,6 +3,7 @@
 A job is a function that builds its own model, trains it, and returns named tensors.
 """
 
+import os
 from dataclasses import dataclass
 from unittest import mock
 
@@ -64,7 +65,8 @@ def _difference(ours, stock):
 
 def _seeded(job):
     torch.manual_seed(0)
-    return {name: torch.as_tensor(value).detach().cpu() for name, value in job().items()}
+    with mock.patch.dict(os.environ):  # Trainer hands some settings to accelerate there
+        return {name: torch.as_tensor(value).detach().cpu() for name, value in job().items()}
 
 
 def compare_active(job, stock=None):
@@ -84,10 +86,10 @@ def compare_active(job, stock=None):
     return Comparison(stock, ours, la.report().as_dict(), readers)
 
 
-def compare(job):
+def compare(job, kernels="all"):
     la.deactivate()
     stock = _seeded(job)
-    activate_afresh()
+    activate_afresh(kernels)
     return compare_active(job, stock)
 
 
@@ -98,7 +100,7 @@ def pooled(results):
     return others | {"change of weights": torch.cat(changes)}
 
 
-def compare_in_half_precision(job, dtype, trials=4):
+def compare_in_half_precision(job, dtype, trials=16):
     """Holds `job(dtype, seed)` to the accuracy rule, with stock's `job(torch.float32, seed)` as the reference."""
     comparisons = []
 

@@ -59,9 +59,9 @@ def test_fp16_with_a_loss_scaler():
 
 
 def test_device_map_with_cpu_offload(tmp_path):
-    run = compare(lambda: offloaded_training(tmp_path, "cpu" if DEVICE.type == "cuda" else "disk"))
+    run = compare(lambda: offloaded_training(tmp_path, "cpu"))
     run.assert_same()
-    run.assert_ran("rope", "swiglu", "rms_norm", LOSS)
+    run.assert_ran(*BODY, LOSS)
 
 
 @pytest.fixture
@@ -108,7 +108,7 @@ def test_a_whole_step_in_a_cuda_graph():
     def job():
         model, inputs, losses = llama(tie_word_embeddings=True), batch(0), []
         before, optimizer = weights_of(model), torch.optim.SGD(model.parameters(), LEARNING_RATE)
-        # Given no mask, transformers reads the position ids on the host, which no graph can capture.
+        # Given no mask, transformers picks another attention kernel during a capture than during the warm-up.
         length = inputs["input_ids"].shape[1]
         mask = torch.ones(length, length, dtype=torch.bool, device=DEVICE).tril().expand(2, 1, -1, -1).contiguous()
 

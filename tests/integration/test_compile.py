@@ -1,0 +1,148 @@
+"""torch.compile sees stock code: the same graphs, as few of them, and the same values."""
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+
+from tests.integration.compiling import compiled_training
+from tests.integration.loops import batch, llama, own_loss, train, written_loss
+from tests.integration.runs import BODY, LOSS, compare
+from tests.integration.trainers import make_trainer, results_of
+from tests.support.compare import kernel_calls
+
+slow = pytest.mark.slow
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    yield
+    torch.compiler.reset()
+
+
+def test_a_full_graph_is_stocks_and_is_compiled_once():
+    run = compare(lambda: compiled_training("aot_eager", num_hidden_layers=1))
+    run.assert_same()
+    assert run.ours["graphs"] == 1
+    assert not kernel_calls(run.report)
+    for kernel in (*BODY, LOSS):
+        assert "torch.compile" in run.reasons(kernel)
+
+
+@slow
+@pytest.mark.parametrize("model_type", ["qwen3", "gemma2", "phi3", "starcoder2"])
+def test_other_architectures(model_type):
+    run = compare(lambda: compiled_training("eager", model_type))
+    run.assert_same()
+    assert run.ours["graphs"] == 1
+
+
+@slow
+def test_inductor():
+    run = compare(lambda: compiled_training("inductor", num_hidden_layers=1))
+    run.assert_same()
+    assert run.ours["graphs"] == 1
+
+
+@slow
+def test_changing_lengths_recompile_no_more_than_stock():
+    batches = [batch(length, length=length) for length in (8, 9, 10, 11)]
+    run = compare(lambda: compiled_training("eager", batches=batches, num_hidden_layers=1))
+    run.assert_same()
+    assert run.ours["graphs"] == 2
+
+
+def test_regional_compilation_keeps_the_loss_fused():
+    run = compare(lambda: compiled_training("eager", regional=True))
+    run.assert_same()
+    assert run.ours["graphs"] == 1
+    run.assert_fused()
+    assert "torch.compile" in run.reasons("swiglu")
+
+
+@slow
+def test_a_compiled_body_keeps_the_loss_fused():
+    def job():
+        torch.compiler.reset()
+        model = llama(tie_word_embeddings=True)
+        model.model.compile(backend="aot_eager", fullgraph=True)
+        return train(model)
+
+    run = compare(job)
+    run.assert_same()
+    run.assert_fused()
+
+
+@slow
+def test_graph_breaks_are_stocks_own():
+    def job():
+        torch.compiler.reset()
+        model, counter = llama(), CompileCounterWithBackend("eager")
+        model.model.layers[0].mlp.up_proj.register_forward_hook(torch.compiler.disable(lambda *_: None))
+        results = train(torch.compile(model, backend=counter))
+        return results | {"graphs": counter.frame_count, "operations": counter.op_count}
+
+    run = compare(job)
+    assert run.stock["graphs"] > 1
+    run.assert_same()
+
+
+@slow
+@pytest.mark.parametrize(("kernels", "most_graphs"), [("all", 2), ("all,-fused_logprobs", 1)])
+def test_a_compiled_loss_over_an_eager_model(kernels, most_graphs):
+    """It is handed deferred logits until the model learns that they are only read, and then plain ones."""
+    graphs = []
+
+    def job():
+        torch.compiler.reset()
+        counter = CompileCounterWithBackend("aot_eager")
+
+        @torch.compile(backend=counter, fullgraph=True)
+        def criterion(logits, labels):
+            return torch.nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1).float(), labels[:, 1:].flatten())
+
+        def loss_of(model, inputs):
+            outputs = model(input_ids=inputs["input_ids"])
+            return criterion(outputs.logits, inputs["labels"]), outputs
+
+        results = train(llama(num_hidden_layers=1), loss_of, [batch(step) for step in range(6)])
+        graphs.append(counter.frame_count)
+        return results
+
+    run = compare(job, kernels)
+    run.assert_same()
+    run.assert_ran(*BODY)
+    assert 1 <= graphs[-1] <= most_graphs
+
+
+@slow
+@pytest.mark.parametrize("loss_of", [own_loss, written_loss])
+def test_eager_calls_between_compiled_ones_cause_no_recompile(loss_of):
+    def job():
+        torch.compiler.reset()
+        model, counter = llama(num_hidden_layers=1), CompileCounterWithBackend("eager")
+        compiled = torch.compile(loss_of, backend=counter, fullgraph=True)
+        turns = iter([compiled, loss_of, compiled])
+        return train(model, lambda *args: next(turns)(*args)) | {"graphs": counter.frame_count}
+
+    run = compare(job)
+    run.assert_same()
+    assert run.ours["graphs"] == 1
+    run.assert_ran(*BODY)
+
+
+@slow
+def test_trainer_with_lora_and_checkpointing(tmp_path):
+    peft = pytest.importorskip("peft")
+
+    def job():
+        torch.compiler.reset()
+        torch._dynamo.utils.counters.clear()
+        config = peft.LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM")
+        model = peft.get_peft_model(llama(num_hidden_layers=1), config)
+        options = {"torch_compile_backend": "aot_eager", "gradient_checkpointing": True, "tf32": False}
+        results = results_of(make_trainer(model, tmp_path, **options))
+        return results | {"graphs": torch._dynamo.utils.counters["stats"]["unique_graphs"]}
+
+    run = compare(job)
+    run.assert_same()
+    assert run.ours["graphs"] >= 1

@@ -1,0 +1,83 @@
+"""Two processes under torchrun, over gloo, with only `LIGER_KERNELS` set. One launch serves many tests."""
+
+import importlib.util
+import sys
+
+import pytest
+import torch
+
+from tests.integration.parallel_jobs import JOBS
+from tests.integration.runs import BODY, LOGPROBS, LOSS
+from tests.support.compare import kernel_calls
+from tests.support.processes import REPOSITORY, run, search_path
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="these run in Triton's interpreter")
+
+IN_CI = ("ddp-static-graph-unlabelled-rank", "fsdp2-written-loss")
+TORCHRUN = (sys.executable, "-m", "torch.distributed.run", "--nnodes=1", "--nproc-per-node=2")
+ON_LOOPBACK = ("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1")
+VARIABLES = {
+    "LIGER_KERNELS": "all",
+    # The start-up file is there only if the package is installed; this folder's sitecustomize does the same.
+    "PYTHONPATH": search_path(REPOSITORY / "liger_autopatch" / "cli" / "bootstrap"),
+    "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
+    "DS_ACCELERATOR": "cpu",
+    "OMP_NUM_THREADS": 1,
+}
+
+
+def _launch_of(name):
+    return "ci" if name in IN_CI else "deepspeed" if name.startswith("zero") else "torch"
+
+
+def _cases(names):
+    return [pytest.param(name, marks=() if name in IN_CI else pytest.mark.slow) for name in names]
+
+
+@pytest.fixture(scope="module")
+def ranks(request, tmp_path_factory):
+    """A job's comparison on each rank. Its first use launches it, along with the other selected jobs of its kind."""
+    folder, launches = tmp_path_factory.mktemp("ranks"), {}
+    selected = [item.callspec.params["name"] for item in request.session.items if item.module is request.module]
+
+    def comparisons(name):
+        kind = _launch_of(name)
+        if kind == "deepspeed" and not importlib.util.find_spec("deepspeed"):
+            pytest.skip("needs deepspeed")
+        if kind not in launches:
+            jobs = [job for job in selected if _launch_of(job) == kind]
+            command = (*TORCHRUN, *ON_LOOPBACK, "-m", "tests.integration.ranks", folder, *jobs)
+            launches[kind] = run(*command, cwd=REPOSITORY, **VARIABLES)
+        for rank in range(2):
+            path = folder / f"{name}.{rank}.pt"
+            assert path.exists(), launches[kind].stderr[-4000:]
+            outcome = torch.load(path, weights_only=False)
+            assert not isinstance(outcome, str), outcome
+            yield outcome
+
+    return comparisons
+
+
+@pytest.mark.parametrize("name", _cases(name for name in JOBS if not name.startswith("tp")))
+def test_data_parallel_training_keeps_the_loss_fused(ranks, name):
+    for rank in ranks(name):
+        rank.assert_same()
+        rank.assert_ran(*BODY, LOGPROBS if name.endswith("-loss") else LOSS, *["lora"] * name.endswith("-lora"))
+        assert len(rank.full_logits) == name.endswith("-late-logits")
+
+
+@pytest.mark.parametrize("name", _cases(["tp"]))
+def test_tensor_parallel_with_a_whole_head(ranks, name):
+    for rank in ranks(name):
+        rank.assert_same()
+        rank.assert_ran(*BODY, LOSS)
+
+
+@pytest.mark.parametrize("name", _cases(["tp-split-head", "tp-transformers"]))
+def test_tensor_parallel_with_a_split_head(ranks, name):
+    """Each rank holds a part of the vocabulary, so the logits are gathered and the plain kernel takes the loss."""
+    for rank in ranks(name):
+        rank.assert_same()
+        rank.assert_ran(*BODY, "cross_entropy")
+        assert not kernel_calls(rank.report)[LOSS]
+        assert rank.reasons(LOSS)

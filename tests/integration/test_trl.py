@@ -1,0 +1,81 @@
+"""TRL's trainers get the body's kernels, and keep their own fused head."""
+
+import pytest
+import torch
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
+
+from tests.integration.loops import llama
+from tests.integration.runs import BODY, LOSS, compare
+from tests.integration.trainers import results_of, settings
+from tests.support.configs import FIRST_SPECIAL_TOKEN, VOCABULARY
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def trl():
+    return pytest.importorskip("trl", minversion="1.20")
+
+
+def tokenizer():
+    """Each token is its own number."""
+    vocabulary = {"<pad>": 0, "<start>": 1, "<end>": 2} | {str(token): token for token in range(3, VOCABULARY)}
+    words = Tokenizer(models.WordLevel(vocabulary, unk_token="3"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", eos_token="<end>")
+
+
+def dataset(*columns):
+    from datasets import Dataset
+
+    def text():
+        tokens = torch.randint(4, FIRST_SPECIAL_TOKEN, (int(torch.randint(2, 6, ())),))
+        return "".join(f" {token}" for token in tokens.tolist())
+
+    return Dataset.from_list([{column: text() for column in columns} for _ in range(8)])
+
+
+def assert_body_ran_under_trls_head(run, *more):
+    run.assert_same()
+    run.assert_ran(*BODY, *more)
+    assert "TRL" in run.reasons(LOSS)
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_sft(trl, tmp_path, lora):
+    def job():
+        from peft import LoraConfig
+
+        arguments = trl.SFTConfig(**settings(tmp_path, bf16=False, gradient_accumulation_steps=2))
+        adapter = LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False) if lora else None
+        data = {"train_dataset": dataset("prompt", "completion"), "processing_class": tokenizer()}
+        return results_of(trl.SFTTrainer(llama(), arguments, peft_config=adapter, **data))
+
+    assert_body_ran_under_trls_head(compare(job), *["lora"] * lora)
+
+
+def test_dpo(trl, tmp_path):
+    def job():
+        arguments = trl.DPOConfig(**settings(tmp_path, bf16=False))
+        data = {"train_dataset": dataset("prompt", "chosen", "rejected"), "processing_class": tokenizer()}
+        return results_of(trl.DPOTrainer(llama(), ref_model=llama(seed=1), args=arguments, **data))
+
+    assert_body_ran_under_trls_head(compare(job))
+
+
+def test_grpo(trl, tmp_path):
+    def job():
+        sampled = []
+
+        def reward(completion_ids, **_):
+            sampled.extend(token for tokens in completion_ids for token in tokens)
+            return [sum(tokens) / 100 for tokens in completion_ids]
+
+        arguments = trl.GRPOConfig(**settings(tmp_path, bf16=False), num_generations=2, max_completion_length=4)
+        data = {"train_dataset": dataset("prompt"), "processing_class": tokenizer()}
+        results = results_of(trl.GRPOTrainer(llama(), reward_funcs=reward, args=arguments, **data))
+        del results["loss"]  # Advantages sum to zero, so this is rounding noise.
+        return results | {"sampled tokens": sampled}
+
+    assert_body_ran_under_trls_head(compare(job))
