@@ -162,6 +162,8 @@ def _activation(
 
     if GRAD_Y is not None:
         grad_gate, grad_up = grad * up * slope, grad * value
+        if FUNCTION == "relu" or FUNCTION == "relu2":  # zero even for an infinite gradient
+            grad_gate = tl.where(gate <= 0, 0.0, grad_gate)
         if GATE_LIMIT is not None:
             grad_gate = tl.where(gate_passes, grad_gate, 0.0)
         if UP_LIMIT is not None:

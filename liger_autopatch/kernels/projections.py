@@ -153,6 +153,8 @@ def require_fit(layers: Sequence[Projection], width: int, dtype: torch.dtype) ->
             adapter = adapter or (lora_a.dtype, lora_a.dtype, scale)
             if lora_a.shape[-1] != width or not (lora_a.dtype == torch.float32 or _reads_as(lora_a, dtype)):
                 raise Unsupported(f"a {lora_a.dtype} adapter {tuple(lora_a.shape)} does not fit {width} x {dtype}")
+            if dtype == torch.float16 and not _reads_as(lora_a, dtype):
+                raise Declined("without autocast, an fp32 adapter's values may not fit in its base layer's fp16")
             if adapter != (lora_a.dtype, lora_b.dtype, scale):
                 raise Declined("the adapters' dtypes or scales differ")
 

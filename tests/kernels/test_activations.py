@@ -89,3 +89,8 @@ def test_unknown_names_are_refused():
         kernels.activation(normal(2), "mish")
     with pytest.raises(ValueError, match="approximate is 'fast'"):
         kernels.geglu(normal(2), normal(2), "fast")
+
+
+@pytest.mark.parametrize("function", ["relu", "relu2"])
+def test_relu_stops_an_infinite_gradient(function):
+    check(cases.ungated(FP16, function=function), seed_layout=lambda seed: seed.masked_fill(seed > 2, torch.inf))

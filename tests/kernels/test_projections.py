@@ -5,7 +5,7 @@ from liger_autopatch import kernels
 from liger_autopatch.kernels import NormVariant, norms, projections, runtime
 from liger_autopatch.kernels.activations import ActivationVariant, Packing
 from liger_autopatch.kernels.projections import NormSource, Projection
-from tests.kernels.accuracy import Case, check
+from tests.kernels.accuracy import Case, check, check_without_kernels
 from tests.kernels.cases import norms as norm_cases
 from tests.kernels.cases import projections as cases
 from tests.kernels.tensors import BF16, FP16, FP32, each_dtype, normal
@@ -19,9 +19,13 @@ def test_lora(has_bias, dtype):
     check(cases.lora(dtype, has_bias=has_bias))
 
 
-@half_precision
-def test_fp32_adapters_over_a_narrower_frozen_base(dtype):
-    check(cases.lora(dtype, adapter_dtype=FP32).freezing("weight"))
+def test_fp32_adapters_over_a_frozen_bf16_base():
+    check(cases.lora(BF16, adapter_dtype=FP32).freezing("weight"))
+
+
+def test_fp32_adapters_over_fp16_stay_finite_where_stock_does():
+    case = cases.lora(FP16, adapter_dtype=FP32).freezing("weight")
+    check_without_kernels(case.changing(x=lambda x: x * 3000, lora_a=lambda a: a * 20, lora_b=lambda b: b * 1e-3))
 
 
 @pytest.mark.parametrize("rank", [1, 72])

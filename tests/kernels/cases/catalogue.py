@@ -1,11 +1,15 @@
 """One case for each operation, as `build(dtype, rows=(batch, length))`. Its first input has a row for each token."""
 
-import functools
-
 import pytest
 
 from tests.kernels.cases import activations, experts, losses, mlp, norms, projections, rotary
-from tests.kernels.tensors import FP32
+from tests.kernels.tensors import FP16, FP32
+
+
+def lora(dtype, **sizes):
+    """With fp32 adapters, as PEFT makes them. Over fp16 those are left to stock."""
+    return projections.lora(dtype, adapter_dtype=FP16 if dtype == FP16 else FP32, **sizes)
+
 
 PUBLIC = {
     "rms_norm": norms.rms_norm,
@@ -15,7 +19,7 @@ PUBLIC = {
     "activation": activations.ungated,
     "cross_entropy": losses.cross_entropy,
     "fused_linear_cross_entropy": losses.fused_loss,
-    "lora": functools.partial(projections.lora, adapter_dtype=FP32),
+    "lora": lora,
     "moe": experts.moe,
 }
 # These have no fallback of their own: their callers check the tensors first.
