@@ -48,7 +48,7 @@ class KernelFunction(torch.autograd.Function):
     """
 
     @classmethod
-    def run(cls, spec: Any, *tensors: Tensor | None) -> Any:
+    def run(cls, spec: Any, *tensors: Any) -> Any:
         """`apply` without its Python preamble for torch.func, which callers have already ruled out."""
         return super(torch.autograd.Function, cls).apply(spec, *tensors)  # type: ignore[misc]
 

@@ -25,7 +25,8 @@ class _Mlp(KernelFunction):
         first_spec, second_spec = spec
         # The activation's second derivative needs the input even where every weight is frozen.
         projected, first_spec, first = Projections.compute(first_spec, x, None, tensors[:-FIELDS], True)
-        y, second = GatedProjection.compute(second_spec, *(*projected, None)[:2], tensors[-FIELDS:])
+        up = projected[1] if len(projected) == 2 else None
+        y, second = GatedProjection.compute(second_spec, projected[0], up, tensors[-FIELDS:])
         KernelFunction.keep(ctx, (first_spec, second_spec, len(first), len(projected)), *first, *second)
         return y
 
@@ -57,7 +58,8 @@ def run(
         raise Unsupported("gate and up differ in shape")
     projections.require_fit((down,), layers[0].weight.shape[0] // (1 + variant.is_packed), dtype)
     if not torch.is_grad_enabled():
-        return projections.run_gated(variant, *(*projections.run(x, layers), None)[:2], down)
+        gate, *up = projections.run(x, layers)
+        return projections.run_gated(variant, gate, up[0] if up else None, down)
     projections.require_fit(layers, x.shape[-1], dtype)
     scale, tensors = projections.spread(layers)
     return _Mlp.run(((scale, source), (variant, down.scale)), cast(x, dtype), *tensors, *down[:FIELDS])

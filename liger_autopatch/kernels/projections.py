@@ -201,7 +201,7 @@ def lora(x: Tensor, weight: Tensor, lora_a: Tensor, lora_b: Tensor, scale: float
         shapes = ", ".join(str(tuple(tensor.shape)) for tensor in (weight, lora_a, lora_b))
         raise ValueError(f"weight, lora_a and lora_b are {shapes}; they must be (out, in), (rank, in) and (out, rank)")
     layer = Projection(weight, bias, lora_a, lora_b, float(scale))
-    if can_launch(x, *layer[:FIELDS]):
+    if can_launch(x, weight, bias, lora_a, lora_b):
         try:
             return run(x, [layer])[0]
         except Unsupported:
