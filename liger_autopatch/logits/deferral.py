@@ -43,7 +43,8 @@ def put_off(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     is_view = op.is_view or op is aten._unsafe_view.default
     step = Step(op, held, kwargs, None if is_view else outcome[1])
     buffer = x.cell.buffer if is_view else Buffer(outcome[1].nbytes)
-    graph = None if op is aten.detach.default else x.cell.graph
+    # In a custom Function's forward, where forward-mode AD is off, a detached tensor is about to rejoin the graph.
+    graph = None if op is aten.detach.default and torch._C._is_fwd_grad_enabled() else x.cell.graph
 
     def deferred(step: Step, recipe: Any, layout: Tensor) -> Tensor:
         cell = Cell(x.cell.source, step, recipe, buffer, graph)

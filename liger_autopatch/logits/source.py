@@ -45,10 +45,9 @@ class Cell:
 
     @classmethod
     def holding(cls, value: Tensor) -> Cell:
-        """A cell that no head stands behind."""
         source = Source(Entry("", "", ""), (), [], value.shape)
         cell = cls(source, Step(), None, Buffer(0), None)
-        source.is_dense, cell.value = True, value
+        source.is_dense, source.is_example, cell.value = True, True, value
         return cell
 
 
@@ -89,6 +88,7 @@ class Source:
         self.watchers = Watchers()
         self.statistics: list[Any] = []  # kept, so that several reductions of the same rows take one pass
         self.is_dense = False
+        self.is_example = False  # no head stands behind it
         self.on_outcome: Callable[[bool, bool], None] | None = None
         self.region = id(checkpointed_region())
         self._versions: dict[int, int] = {}

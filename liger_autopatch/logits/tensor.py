@@ -23,7 +23,7 @@ from .source import Cell
 # These reach for the memory without going through an operator.
 _NEED_MEMORY = frozenset(
     "numpy __array__ tolist data_ptr untyped_storage storage _typed_storage __dlpack__ __get____cuda_array_interface__ "
-    "__reduce_ex__ __deepcopy__ __repr__ __format__ share_memory_ is_shared apply_ map_ as_subclass".split()
+    "__reduce_ex__ __deepcopy__ __format__ share_memory_ is_shared apply_ map_ as_subclass".split()
 )
 _WATCH_GRADIENT = frozenset({"retain_grad", "register_hook", "grad", "backward"})
 _MAKERS = "new_empty new_empty_strided new_zeros new_ones new_full empty_like zeros_like ones_like full_like"
@@ -42,10 +42,11 @@ class DeferredLogits(Tensor):
     cell: Cell
 
     @staticmethod
-    def __new__(cls, cell: Cell, layout: Tensor, device: torch.device, offset: int = 0) -> DeferredLogits:  # type: ignore[misc]
-        tensor = Tensor._make_wrapper_subclass(
-            cls, layout.shape, layout.stride(), offset + layout.storage_offset(), dtype=layout.dtype, device=device
-        )
+    def __new__(  # type: ignore[misc]
+        cls, cell: Cell, layout: Tensor, device: torch.device, offset: int = 0, strides: Any = None
+    ) -> DeferredLogits:
+        strides, offset = layout.stride() if strides is None else strides, offset + layout.storage_offset()
+        tensor = Tensor._make_wrapper_subclass(cls, layout.shape, strides, offset, dtype=layout.dtype, device=device)
         torch._C._set_throw_on_mutable_data_ptr(tensor)  # a C++ extension would otherwise read from address zero
         tensor.cell = cell
         return tensor
@@ -56,6 +57,9 @@ class DeferredLogits(Tensor):
     def value(self, reader: str) -> Tensor:
         self.cell.source.make_dense(reader)
         return self.cell.value
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(_stand_in(self, "printing"))
 
     @property
     def dense(self) -> Tensor:
@@ -69,9 +73,19 @@ class DeferredLogits(Tensor):
         """To torch.compile, this is a wrapper around the real logits."""
         return ["dense"], None
 
+    def _stable_hash_for_caching(self) -> str:
+        layouts = [(x.shape, x.stride(), x.storage_offset()) for x in (self, self.dense)]
+        return repr((type(self).__name__, layouts, self.dtype, self.device, self.requires_grad, self.is_inference()))
+
+    # The compiler cannot give dynamic sizes to the base of a wrapper, and has no need of it.
+    _base = None
+
+    def _is_view(self) -> bool:
+        return False
+
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], context: None, shape: Any, strides: Any) -> DeferredLogits:
-        return _around(inner["dense"])
+        return _around(inner["dense"], strides)
 
     @classmethod
     def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -86,8 +100,8 @@ class DeferredLogits(Tensor):
             return _dispatch(op, args, kwargs or {})
 
 
-def _around(value: Tensor) -> DeferredLogits:
-    return DeferredLogits(Cell.holding(value), value, value.device)
+def _around(value: Tensor, strides: Any = None) -> DeferredLogits:
+    return DeferredLogits(Cell.holding(value), value, value.device, 0, strides)
 
 
 @torch.compiler.disable
@@ -118,6 +132,10 @@ def _dispatch(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             return op(layout_of(x), *args[1:], **{**kwargs, "device": kwargs.get("device") or x.device})
         if (result := (put_off_write if op in WRITES else put_off)(op, operands, kwargs)) is not None:
             return result
+    if (
+        op is aten.detach.default and args[0].cell.source.is_example
+    ):  # the compiler's example of a wrapper must stay one
+        return _around(args[0].cell.value.detach())
     is_composite = torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd")
     if is_composite and (result := op.decompose(*args, **kwargs)) is not NotImplemented:
         return result  # in inference mode, autograd has not taken it apart

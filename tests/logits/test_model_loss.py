@@ -65,7 +65,7 @@ def test_loss_is_fused(name):
 
 
 def test_whole_forward_under_a_checkpoint():
-    assert compare(lambda m, b: checkpoint(own_loss, m, b, use_reentrant=False)) == ({FUSED: 2}, 0)
+    assert compare(lambda m, b: checkpoint(own_loss, m, b, use_reentrant=False)) == ONLY_FUSED
 
 
 def test_create_graph_takes_the_dense_route():

@@ -8,6 +8,8 @@ import weakref
 
 import pytest
 import torch
+from functorch.compile import make_boxed_func
+from torch._dynamo.backends.common import aot_autograd
 
 import liger_autopatch as la
 from liger_autopatch.kernels.runtime import tl, triton
@@ -182,19 +184,54 @@ def test_custom_function_keeps_its_gradient(function):
     assert compare(of_logits(lambda z, y: shifted_loss(function.apply(z), y))) == ({}, 1)
 
 
-@pytest.mark.parametrize("fullgraph", [False, True])
-@pytest.mark.parametrize("view", [False, True])
-def test_compiled_loss_function(view, fullgraph):
+class PreBackwardFunctionForModule(torch.autograd.Function):
+    """As ZeRO-3 puts on every module's output."""
+
+    @staticmethod
+    def forward(ctx, z):
+        return z.detach()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad
+
+
+def test_loss_is_fused_through_a_sharding_function():
+    model = small()
+    model.lm_head.register_forward_hook(lambda module, args, z: PreBackwardFunctionForModule.apply(z))
+    assert compare(lambda model, batch: model(**batch).loss, model) == ({FUSED: 1}, 0)
+
+
+def on_plain_tensors(graph, examples):
+    """Like inductor's kernels, which read memory directly, without the wait for a compiler."""
+
+    def run(*args):
+        assert DeferredLogits not in map(type, args)
+        return graph(*args)
+
+    return make_boxed_func(run)
+
+
+@pytest.mark.parametrize(
+    ("start", "options"),
+    [
+        (None, {}),
+        (1, {"fullgraph": True}),
+        (1, {"fullgraph": True, "dynamic": True}),
+        pytest.param(1, {"fullgraph": True, "backend": "inductor"}, marks=pytest.mark.slow),
+    ],
+)
+def test_compiled_loss_function(start, options):
+    def tempered(z, y):
+        return shifted_loss(z / 2, y)
+
+    def twice(loss):  # compiled, then from the cache
+        code = of_logits(lambda z, y: loss(z[:, start:], y[:, start:]) if start else loss(z, y))
+        return lambda model, batch: code(model, batch) + code(model, batch)
+
     torch.compiler.reset()
-    loss = torch.compile(lambda z, y: shifted_loss(z / 2, y), backend="aot_eager", fullgraph=fullgraph)
-
-    def code(model, batch):
-        for _ in range(2):  # compiled, then from the cache
-            z, y = model(batch["input_ids"]).logits, batch["input_ids"]
-            result = loss(z[:, 1:], y[:, 1:]) if view else loss(z, y)
-        return result
-
-    assert compare(code, reference=of_logits(lambda z, y: shifted_loss(z[:, view:] / 2, y[:, view:]))) == ({}, 2)
+    compiled = torch.compile(tempered, **{"backend": aot_autograd(fw_compiler=on_plain_tensors), **options})
+    assert compare(twice(compiled), reference=twice(tempered)) == ({}, 2)
 
 
 @pytest.fixture
