@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import logit_chunks
+from . import labels, logit_chunks
 from .function import Gradients, KernelFunction, differentiate
 from .logit_chunks import Logits, sweep
 from .products import rescale
@@ -115,33 +115,9 @@ class _WeightedLoss(KernelFunction):
         return _through_reference(logits, loss, needed, grads)
 
 
-def _capturing(tensor: Tensor) -> bool:
-    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
-
-
-def _assert_in_range(targets: Tensor, width: int) -> Tensor:
-    """Targets that are safe to read through, after the check that stock makes: on a GPU, a device-side assertion."""
-    safe = targets.clamp(0, width - 1)
-    torch._assert_async((safe == targets).all(), f"an index is out of bounds for a vocabulary of {width}")
-    return safe
-
-
-def _kept_rows(targets: Tensor, ignore_index: int, width: int) -> Tensor | None:
-    """The rows that have a label, or None for all. This is the loss's one host synchronisation."""
-    labels = targets.cpu()
-    kept = labels != ignore_index
-    outside = kept & ((labels < 0) | (labels >= width))
-    if outside.any():
-        raise IndexError(
-            f"Target {int(labels[outside][0])} is out of bounds: a label must be below the vocabulary's size, "
-            f"{width}, and not negative, or be ignore_index, {ignore_index}."
-        )
-    return None if kept.all() else kept.nonzero()[:, 0].to(targets.device, non_blocking=True)
-
-
 def statistics(logits: Logits, targets: Tensor) -> Statistics:
     """Differentiable statistics of each row, for launchable operands and one target a row."""
-    return Statistics(*_Statistics.run((logits, _assert_in_range(targets, logits.width), True), *logits.ports))
+    return Statistics(*_Statistics.run((logits, labels.asserted_in_range(targets, logits.width), True), *logits.ports))
 
 
 def require_fit(targets: Tensor, rows: int, width: int, options: LossOptions) -> None:
@@ -155,40 +131,48 @@ def require_fit(targets: Tensor, rows: int, width: int, options: LossOptions) ->
         raise Unsupported("class weights are fused only as constants, one a class, without label smoothing")
 
 
-def run(logits: Logits, targets: Tensor, options: LossOptions) -> Tensor:
-    """Cross entropy in fp32, for launchable operands that have passed `require_fit`."""
-    count, width, smoothing = len(targets), logits.width, float(options.label_smoothing)
-    targets, kept, labelled = targets.to(logits.values[-1].device).long().contiguous(), None, None
-    if _capturing(targets):  # no synchronisation is allowed, so ignored rows are computed and masked
-        labelled = targets != options.ignore_index
-        targets = _assert_in_range(torch.where(labelled, targets, 0), width)
-    elif (kept := _kept_rows(targets, options.ignore_index, width)) is not None:
-        targets = targets.index_select(0, kept)
-        logits = logits._replace(rows=kept if logits.rows is None else logits.rows.index_select(0, kept))
-    shares = targets.new_ones(len(targets), dtype=torch.float32)
+def _loss(logits: Logits, targets: Tensor, labelled: Tensor | None, options: LossOptions) -> Tensor:
+    """For targets within the vocabulary. Rows count where `labelled` is true; all of them if it is None."""
+    count, smoothing, is_mean = len(targets), float(options.label_smoothing), options.reduction == "mean"
+    shares: Any = labelled
     if options.weight is not None:
-        shares = options.weight.float()[targets]
-    if labelled is not None:
-        shares = shares * labelled
+        shares = options.weight.float()[targets] * (1 if labelled is None else labelled)
 
     trains = torch.is_grad_enabled() and any(port is not None and port.requires_grad for port in logits.ports)
     scale_is_known = options.reduction != "none" and logits.values[-1].dtype != torch.float16
-    if trains and scale_is_known and len(targets) and not logits.is_dense:
+    if trains and scale_is_known and count and not logits.is_dense:
         # A sum is mostly divided by the number of labels afterwards, which then leaves nothing to rescale.
-        mass = shares.sum() if options.reduction == "mean" else shares.new_full((), len(targets))
-        shares = shares / mass if labelled is None else torch.where(labelled, shares / mass, 0)
+        mass = shares.sum() if is_mean and shares is not None else count
+        shares = targets.new_full((count,), 1 / count, dtype=torch.float32) if shares is None else shares / mass
+        shares = shares.float() if labelled is None else torch.where(labelled, shares.float(), 0)
         loss = _WeightedLoss.run((logits, targets, shares, smoothing), *logits.ports)
         if labelled is not None:
             loss = loss + (mass / mass - 1)  # with no label, stock's mean is NaN and its gradients are zero
-        return loss if options.reduction == "mean" else loss * mass
+        return loss if is_mean else loss * mass
 
     found = Statistics(*_Statistics.run((logits, targets, smoothing > 0), *logits.ports))
-    losses = _row_losses(found, smoothing, width) * shares
+    losses = _row_losses(found, smoothing, logits.width)
+    if options.weight is not None:
+        losses = losses * shares
     if labelled is not None:
         losses = torch.where(labelled, losses, 0)
     if options.reduction == "none":
-        return losses if kept is None else losses.new_zeros(count).index_copy(0, kept, losses)
-    return losses.sum() / shares.sum() if options.reduction == "mean" else losses.sum()
+        return losses
+    return losses.sum() / (count if shares is None else shares.sum()) if is_mean else losses.sum()
+
+
+def run(logits: Logits, targets: Tensor, options: LossOptions) -> Tensor:
+    """Cross entropy in fp32, for launchable operands that have passed `require_fit`."""
+    targets = targets.to(logits.values[-1].device).long().contiguous()
+    if logits.is_dense or labels.is_capturing(targets):  # skipping a row would save little, or is not allowed
+        with labels.checked_meanwhile(targets, options.ignore_index, logits.width) as safe:
+            return _loss(logits, safe, targets != options.ignore_index, options)
+    kept = labels.kept_rows(targets, options.ignore_index, logits.width)
+    if kept is None:
+        return _loss(logits, targets, None, options)
+    logits = logits._replace(rows=kept if logits.rows is None else logits.rows.index_select(0, kept))
+    loss = _loss(logits, targets.index_select(0, kept), None, options)
+    return loss.new_zeros(len(targets)).index_copy(0, kept, loss) if options.reduction == "none" else loss
 
 
 def _kernel_or_reference(logits: Logits, leading: torch.Size, target: Tensor, options: LossOptions) -> Tensor:

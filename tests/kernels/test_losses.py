@@ -69,13 +69,19 @@ def test_labels_on_another_device(loss):
 
 
 @pytest.mark.parametrize("label", [VOCABULARY, -1, 2**32 + 5])
-def test_a_label_outside_the_vocabulary_is_an_error(loss, label, launches):
+def test_a_label_outside_the_vocabulary_is_an_error(loss, label, monkeypatch):
+    launch = softmax_rows.launch
+
+    def never_astray(x, transform, targets, *others):
+        assert 0 <= targets.min() <= targets.max() < VOCABULARY
+        launch(x, transform, targets, *others)
+
+    monkeypatch.setattr(softmax_rows, "launch", never_astray)
     case = loss(BF16)
     inputs = case.inputs()
     inputs["target"][1, 2] = label
     with pytest.raises(IndexError, match=f"Target {label} is out of bounds"):
         case.ours(**inputs)
-    assert not launches
 
 
 def test_labels_of_another_shape_are_refused(loss):
