@@ -126,7 +126,8 @@ def _rearrange(call: Call) -> Any:
 
 
 def _slice(call: Call) -> Any:
-    axis, start, _, step = (*call.args, *(0, None, None, 1)[len(call.args) :])
+    defaults: list[Any] = [0, None, None, 1]
+    axis, start, _, step = [*call.args, *defaults[len(call.args) :]]
     layout = call.op(call.layout, *call.args)
     if not call.is_vocabulary(axis) or layout.shape == call.layout.shape:
         return _rearrange(call)

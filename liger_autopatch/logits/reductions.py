@@ -168,7 +168,8 @@ def topk(input: Any, k: int, dim: int = -1, largest: bool = True, sorted: bool =
     def fused(rows: Rows) -> Any:
         _require_no_gradient(rows)
         found = _by_stock(rows, dim, lambda z: z.topk(k, -1, largest, sorted))
-        return torch.return_types.topk([x.view(*rows.positions, k).movedim(-1, dim).contiguous() for x in found])
+        values, indices = (x.view(*rows.positions, k).movedim(-1, dim).contiguous() for x in found)
+        return torch.return_types.topk((values, indices))
 
     return fused
 
@@ -185,7 +186,7 @@ _SIGNATURES = {name: inspect.signature(bind) for name, bind in BY_NAME.items()}
 def fuse(name: str, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The result of `func`, or None if it must be computed from the real logits."""
     named = {"dim" if key == "axis" else key: value for key, value in kwargs.items()}
-    logits = args[0] if args else named.get("input")
+    logits: Any = args[0] if args else named.get("input")
     if not hasattr(logits, "cell") or logits.cell.source.is_dense or scope.disabled_depth:
         return None
     try:

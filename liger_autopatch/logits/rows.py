@@ -73,7 +73,7 @@ class Rows:
     def operands(self, shifted: bool = True) -> Logits:
         recipe = self.recipe
         values = list(self.source.values)
-        ports = list(self.graph.ports) if self.trains else [None] * len(values)
+        ports: list[Any] = list(self.graph.ports) if self.trains else [None] * len(values)
         if recipe.width != self.source.shape[-1]:
             for group in (values, ports):
                 for index in range(0, len(group), 2):

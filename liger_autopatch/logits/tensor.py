@@ -43,7 +43,7 @@ class DeferredLogits(Tensor):
 
     @staticmethod
     def __new__(  # type: ignore[misc]
-        cls, cell: Cell, layout: Tensor, device: torch.device, offset: int = 0, strides: Any = None
+        cls, cell: Cell, layout: Tensor, device: torch.device, offset: Any = 0, strides: Any = None
     ) -> DeferredLogits:
         strides, offset = layout.stride() if strides is None else strides, offset + layout.storage_offset()
         tensor = Tensor._make_wrapper_subclass(cls, layout.shape, strides, offset, dtype=layout.dtype, device=device)

@@ -47,7 +47,7 @@ def _head_layers(model: Any) -> list[nn.Module]:
     """The layers that may produce the logits: the head, or what a wrapper around it holds."""
     head = _embeddings(model, "output")
     if head is None:
-        config = getattr(model, "config", None)
+        config: Any = getattr(model, "config", None)
         width = getattr(config.get_text_config() if hasattr(config, "get_text_config") else config, "vocab_size", None)
         return [child for child in model.children() if width and getattr(child, "out_features", None) == width]
     if type(head) is nn.Linear or "lora_A" in head._modules:

@@ -12,6 +12,7 @@ import liger_autopatch as la
 from liger_autopatch.logits import routes, source
 from tests.support.activation import activate_afresh
 from tests.support.compare import kernel_calls, pooled_differences
+from tests.support.configs import VOCABULARY
 from tests.support.models import tiny_batch, tiny_model
 from tests.support.reference import precise_copy
 
@@ -58,9 +59,10 @@ def results(code, model, seed):
     return found | {f"gradient of {name}": parameter.grad for name, parameter in model.named_parameters()}
 
 
-def _at_least_float(tensor):
+def _float_unless_fp64_logits(tensor):
     """transformers' losses call `.float()`, which would give the reference stock's own roundings."""
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+    is_logits = tensor.ndim and tensor.shape[-1] >= VOCABULARY
+    return tensor if is_logits and tensor.dtype == torch.float64 else tensor.to(torch.float32)
 
 
 def compare(code, model=None, kernels=LOSSES, reference=None):
@@ -72,7 +74,7 @@ def compare(code, model=None, kernels=LOSSES, reference=None):
     def trial(seed):
         with la.disabled():
             stock = results(code, model, seed)
-            with mock.patch.object(torch.Tensor, "float", _at_least_float):
+            with mock.patch.object(torch.Tensor, "float", _float_unless_fp64_logits):
                 precise = results(reference or code, wide, seed)
         la.deactivate()
         activate_afresh(kernels)
