@@ -20,7 +20,9 @@ def _survey(symbol: Symbol, module: Any, kernels: frozenset[str]) -> tuple[Entry
     recogniser = symbol.role(module)
     for inputs in recogniser.examples(symbol, module) if recogniser else ():
         plan = symbol.plan(with_defaults(symbol, (*([] if module is None else [module]), *inputs)), {}, kernels)
-        if plan is None or (isinstance(plan, Refusal) and module is None):  # a function may want other arguments
+        if plan is None or plan.kernel not in kernels:
+            continue
+        if isinstance(plan, Refusal) and module is None:  # a function may want other arguments
             continue
         if isinstance(plan, Refusal):
             plan.entry.note(plan.reason)

@@ -42,7 +42,8 @@ def select(kernels: frozenset[str], package: str | None = None) -> None:
     else:
         scope.by_package[package] = kernels
     read_settings(kernels)
-    for symbol in SYMBOLS.values():
+    for symbol in list(SYMBOLS.values()):
+        symbol.lent.clear()
         _enable(symbol)
 
 
@@ -137,16 +138,21 @@ def patch_module(module: ModuleType) -> None:
 def patch_model(model: nn.Module) -> Iterator[tuple[Symbol, nn.Module | None]]:
     """Install dispatchers on a live model's classes and the functions they name, wherever those are defined."""
     _patch_shared_layers()
+    symbols: dict[type, Symbol | None] = {}
     for module in model.modules():
         for cls in type(module).__mro__:
             if "forward" not in vars(cls) or (cls.__module__.startswith("torch.") and cls not in SHARED_LAYERS):
                 continue
-            symbol = _patch_class(cls, False)
-            if symbol is None:
-                continue
-            yield symbol, module
-            methods = [inspect.unwrap(value) for value in vars(cls).values() if inspect.isfunction(value)]
-            for method in methods if cls not in SHARED_LAYERS else ():
-                for name in method.__code__.co_names:
-                    if function := _patch_function(cls.__module__, name, method.__globals__.get(name), False):
-                        yield function, None
+            if cls not in symbols:
+                symbols[cls] = _patch_class(cls, False)
+                if symbols[cls] is not None and cls not in SHARED_LAYERS:
+                    yield from ((function, None) for function in _patch_functions_named_by(cls))
+            if (symbol := symbols[cls]) is not None:
+                yield symbol, module
+
+
+def _patch_functions_named_by(cls: type) -> Iterator[Symbol]:
+    for method in [inspect.unwrap(value) for value in vars(cls).values() if inspect.isfunction(value)]:
+        for name in method.__code__.co_names if inspect.isfunction(method) else ():
+            if function := _patch_function(cls.__module__, name, method.__globals__.get(name), False):
+                yield function

@@ -31,12 +31,16 @@ class Entry:
 
     def __post_init__(self) -> None:
         self.retired: tuple[str, int] | None = None  # why the kernel is no longer tried, and since which autograd node
+        self.on_kernel: set[int] = set()  # the modules whose latest forward tried the kernel
+        self.verified_with_gradients = 0
 
     def as_dict(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self)}
 
     def note(self, reason: str) -> None:
         """Keep each distinct reason, up to a few."""
+        if reason == self.reason:
+            return
         known = self.reason.split(" | ") if self.reason else []
         if reason not in known and len(known) < 3:
             self.reason = " | ".join((*known, reason))
@@ -98,7 +102,7 @@ def current() -> Report:
 def reset() -> None:
     global summary_is_due, _rank
     for record in _entries.values():
-        record.kernel_calls = record.stock_calls = record.verified_calls = 0
+        record.kernel_calls = record.stock_calls = record.verified_calls = record.verified_with_gradients = 0
         record.reason = record.max_error = record.retired = None
     _warnings.clear()
     summary_is_due, _rank = True, None

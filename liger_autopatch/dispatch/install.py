@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch._C._dynamo import eval_frame
 from torch.compiler import is_compiling  # noqa: F401  (the dispatchers use it)
 
 from .symbol import SYMBOLS, Recogniser, Symbol
@@ -42,6 +43,15 @@ def note_compiled(key: str) -> bool:
     return True
 
 
+def _skip_frames(code: types.CodeType) -> None:
+    """After a graph break dynamo compiles each frame that it meets, but none of torch's own."""
+    strategy = eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, eval_frame._FrameAction.DEFAULT)
+    eval_frame.set_code_exec_strategy(code, strategy)
+
+
+_skip_frames(Symbol.__call__.__code__)
+
+
 def can_patch(function: Any) -> bool:
     special = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
     return isinstance(function, types.FunctionType) and not function.__code__.co_flags & special
@@ -67,7 +77,9 @@ def _dispatcher_code(code: types.CodeType, key: str) -> types.CodeType:
         items=", ".join([f"{name!r}: {name}" for name in named] + extra),
     )
     namespace: dict[str, Any] = {}
-    exec(compile(source, "<liger-autopatch dispatcher>", "exec"), namespace)
+    # Dynamo decides by file and line which sizes are dynamic, so no two dispatchers may share them.
+    filename = f"<liger-autopatch dispatcher of {key.rpartition('@')[0]}>"
+    exec(compile(source, filename, "exec"), namespace)
     return namespace["enclosing"](*code.co_freevars).__code__.replace(co_name=code.co_name)
 
 
@@ -86,6 +98,8 @@ def install(function: Any, module: str, name: str, is_method: bool, recognisers:
     function.__globals__[ANCHOR] = sys.modules[__name__]
     function.__wrapped__ = stock
     function.__code__ = _dispatcher_code(function.__code__, key)
+    if module.startswith("torch."):
+        _skip_frames(function.__code__)
     return symbol
 
 

@@ -22,6 +22,7 @@ class _Running(threading.local):
     normed: Any = None  # the latest norm's output and how to rebuild it
 
     def __init__(self) -> None:
+        self.rehearsed: list[Any] = []  # the records of the kernels that ran inside the one being verified
         self.offers: dict[tuple[Any, int], Offer] = {}  # by the callee's symbol and the id of its module
 
 
@@ -37,6 +38,9 @@ def identity(module: nn.Module) -> int:
 
 
 def apply_to(module: nn.Module, kernels: frozenset[str]) -> None:
+    if not kernels:
+        applied.pop(identity(module), None)
+        return
     if identity(module) not in applied:
         weakref.finalize(module._forward_hooks, applied.pop, identity(module), None)
     applied[identity(module)] = kernels

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ from ..reporting import Entry
 from ..tracing.graph import Mismatch
 from ..tracing.guards import is_unhooked, summarise
 from ..tracing.probe import Probe, in_fresh_thread, probing
-from . import scope
+from . import modes, scope
 from .attempt import attempt, count_stock, is_retired
 from .scope import NOTHING, running
 
@@ -94,12 +95,8 @@ class Recogniser:
             else:
                 key.append(type(value) if isinstance(value, nn.Module) else summarise(value))
         if torch._C._is_any_autocast_enabled():
-            key.append(autocast_state())
+            key.append(modes.autocast_state())
         return tuple(key)
-
-
-def autocast_state() -> tuple[Any, ...]:
-    return tuple([torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cuda", "cpu")])
 
 
 class Symbol:
@@ -112,6 +109,7 @@ class Symbol:
         self.is_watched = False  # in a watched module, where a selection for the whole process applies
         self.is_model = False  # a whole model: the kernels of an enclosing one do not reach it
         self._recognisers = recognisers
+        self.lent: weakref.WeakKeyDictionary[Any, frozenset[str]] = weakref.WeakKeyDictionary()  # by a parent
         self._roles: dict[type, Recogniser | None] = {}
         self._plans: dict[Any, tuple[Callable[[Any], Any], dict[Any, Plan | None]]] = {}
 
@@ -128,16 +126,23 @@ class Symbol:
             return self.stock(*args, **kwargs)
         module = args[0] if self.is_method else None
         offer = running.offers.get((self, id(module) if self.is_method else 0))
-        if offer is not None and (result := offer(args)) is not None:
+        if offer is not None and not kwargs and (result := offer(args)) is not None:
             return result
         enclosing = running.kernels
         kernels = self.kernels_for(module, enclosing)
         if not (kernels or enclosing):
-            return self.stock(*args, **kwargs)
+            # A layer that is checkpointed by itself is repeated outside the parent that gave it its kernels.
+            kernels = self.lent.get(module, NOTHING) if self.lent and modes.is_repeating() else NOTHING
+            if not kernels:
+                return self.stock(*args, **kwargs)
         running.kernels = kernels
         try:
             plan = self.plan(args, kwargs, kernels)
-            return self.stock(*args, **kwargs) if plan is None else plan.call(self, args, kwargs)
+            if plan is None:
+                return self.stock(*args, **kwargs)
+            if kernels is enclosing and not self.kernels and module is not None and module.__hash__:
+                self.lent[module] = kernels
+            return plan.call(self, args, kwargs)
         finally:
             running.kernels = enclosing
             if not enclosing and reporting.summary_is_due:
@@ -154,7 +159,11 @@ class Symbol:
         kind = type(module)
         if kind not in self._roles:
             usable = module is None or isinstance(module, nn.Module)
-            self._roles[kind] = next((r for r in self._recognisers if usable and r.claims(self, module)), None)
+            try:
+                self._roles[kind] = next((r for r in self._recognisers if usable and r.claims(self, module)), None)
+            except Exception as error:
+                reporting.debug(f"{self.name} is passed over: it cannot be inspected ({error!r})")
+                self._roles[kind] = None
         return self._roles[kind]
 
     def plan(self, args: Args, kwargs: dict[str, Any], kernels: frozenset[str]) -> Plan | None:
@@ -165,7 +174,7 @@ class Symbol:
             return None
         try:
             signature = recogniser.signature(args, kwargs)
-        except (TypeError, RuntimeError):  # a tensor with no ordinary shape
+        except (TypeError, RuntimeError, AttributeError, LookupError):  # such as a tensor with no ordinary shape
             return None
         for guard, plans in tuple(self._plans.values()):
             try:
@@ -217,9 +226,9 @@ class Symbol:
         return refusal
 
 
-def symbol_of(module: nn.Module) -> Symbol | None:
+def symbol_of(module: nn.Module | None) -> Symbol | None:
     """The symbol that is the module's whole `forward`, with no decorator or other patch around it."""
-    return SYMBOLS.get(type(module).forward)
+    return SYMBOLS.get(getattr(type(module), "forward", None))
 
 
 def with_defaults(symbol: Symbol, args: Args) -> Args:
@@ -234,6 +243,6 @@ def plan_of_child(child: nn.Module, *inputs: Any) -> Plan | None:
     if symbol is None or not is_unhooked(child):
         return None
     plan = symbol.plan(with_defaults(symbol, (child, *inputs)), {}, symbol.kernels_for(child, running.kernels))
-    if plan is None or is_retired(plan.entry):
+    if plan is None or is_retired(plan.entry, child):
         return None
     return plan

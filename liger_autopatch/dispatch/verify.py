@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy as copying
 import math
 from collections.abc import Callable
 from typing import Any
@@ -12,9 +13,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from .. import reporting
 from ..kernels.runtime import DTYPES, KernelError, Unsupported, matmul_dtype
 from ..reporting import Entry
 from ..tracing.graph import flatten, substitute
+from . import modes
 from .scope import running
 
 
@@ -26,7 +29,16 @@ class _WithoutDropout(TorchFunctionMode):
     """A mask depends on the dtype, so the wider reference would draw another."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return args[0] if func is F.dropout else func(*args, **(kwargs or {}))
+        return args[0] if func in (F.dropout, torch.dropout) else func(*args, **(kwargs or {}))
+
+
+class _KeepingFp64(TorchFunctionMode):
+    """Stock's own `.float()` would give the reference stock's errors, and make a more exact kernel look wrong."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        is_narrowed = func in (Tensor.float, Tensor.to, Tensor.type) and args[0].dtype == torch.float64
+        return args[0] if is_narrowed and getattr(result, "dtype", None) == torch.float32 else result
 
 
 class _Copies:
@@ -53,6 +65,9 @@ class _Copies:
         state = {name: self(value) if isinstance(value, Tensor) else value for name, value in vars(module).items()}
         copy.__dict__.update(state, **{name: {} for name in state if name.endswith("_hooks")}, _compiled_call_impl=None)
         copy.__dict__.pop("forward", None)
+        if self.dtype == torch.float64 and hasattr(module, "has_gate"):  # the grouped product has no fp64
+            copy.config = copying.copy(module.config)
+            vars(copy.config)["_experts_implementation_internal"] = "eager"
         for name in ("_parameters", "_buffers", "_modules"):
             copy.__dict__[name] = {key: self(value) for key, value in vars(module)[name].items()}
         return copy
@@ -95,7 +110,8 @@ def _compare(
     ours, theirs = _results(kernel, args, differentiable), _results(stock, args, differentiable)
     with torch._C._DisableAutocast():
         is_narrow = first.dtype != torch.float32 or any(x is not None and x.dtype != torch.float32 for x in theirs)
-        exact = _results(stock, args, differentiable, torch.float32 if is_narrow else torch.float64)
+        with contextlib.nullcontext() if is_narrow else _KeepingFp64():
+            exact = _results(stock, args, differentiable, torch.float32 if is_narrow else torch.float64)
     if len(ours) != len(theirs):
         raise WrongResult(f"verification failed: {len(ours)} results and gradients against stock's {len(theirs)}")
     for index, compared in enumerate(zip(ours, theirs, exact, strict=True)):
@@ -112,10 +128,16 @@ def _compare(
             )
 
 
+def is_due(entry: Entry) -> bool:
+    """Calls without gradients, as in evaluation or a reentrant checkpoint's first pass, do not use up the checks."""
+    done = entry.verified_with_gradients if torch.is_grad_enabled() else entry.verified_calls
+    return done < reporting.settings.verify
+
+
 def check(entry: Entry, kernel: Callable[..., Any], stock: Callable[..., Any], args: tuple[Any, ...]) -> None:
     """Raise WrongResult if they differ. Nothing of the user's is changed: no gradient, random stream or hook."""
     cuda = [leaf.device for leaf in flatten(args) if isinstance(leaf, Tensor) and leaf.is_cuda][:1]
-    if running.rehearsing or torch._C._current_autograd_node() or (cuda and torch.cuda.is_current_stream_capturing()):
+    if running.rehearsing or modes.is_repeating() or (cuda and torch.cuda.is_current_stream_capturing()):
         return
     differentiable = torch.is_grad_enabled()
     with contextlib.ExitStack() as stack:
@@ -127,7 +149,7 @@ def check(entry: Entry, kernel: Callable[..., Any], stock: Callable[..., Any], a
         stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
         stack.callback(setattr, running, "rehearsing", False)
         torch.set_autocast_cache_enabled(False)
-        running.rehearsing = True
+        running.rehearsing, running.rehearsed = True, []
         try:
             _compare(entry, kernel, stock, args, differentiable)
         except (Unsupported, KernelError):
@@ -135,6 +157,11 @@ def check(entry: Entry, kernel: Callable[..., Any], stock: Callable[..., Any], a
         except WrongResult:
             entry.verified_calls += 1
             raise
+        except torch.OutOfMemoryError:
+            entry.note("a call could not be verified, for lack of memory")
         except Exception as error:  # such as weights that are offloaded or sharded until their own call
             entry.note(f"a call could not be verified ({type(error).__name__}: {str(error)[:100]})")
     entry.verified_calls += 1
+    entry.verified_with_gradients += differentiable
+    for part in running.rehearsed if entry.max_error is not None else ():
+        part.max_error = max(part.max_error or 0.0, entry.max_error or 0.0)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..dispatch import modes
 from ..dispatch.attempt import attempt
 from ..dispatch.scope import Offers, running
 from ..dispatch.symbol import Args, Plan, Recogniser, Symbol, symbol_of
@@ -20,7 +21,7 @@ from ..tracing.graph import Node
 from ..tracing.probe import Probe, Recording, output_width
 from . import head_norms
 from .linear import as_layer, count_adapters, linear_children, project
-from .residual import is_norm, same_call
+from .residual import is_norm
 
 
 class AttentionPlan(Plan):
@@ -36,7 +37,10 @@ class AttentionPlan(Plan):
         return True
 
     def _project_together(self, children: list[nn.Module], offers: Offers) -> Callable[[Args], Any]:
-        def kernel(x: Tensor, *modules: nn.Module) -> Any:
+        made_in = modes.current()
+
+        def kernel(*args: Any) -> Any:
+            *modules, x = args
             runtime.require_launchable(x)
             layers: list[Any] = [as_layer(module, x) for module in modules]
             if None in layers:
@@ -50,12 +54,12 @@ class AttentionPlan(Plan):
 
         def offer(args: Args) -> Tensor | None:
             x = args[1]
-            if len(args) != 2 or not isinstance(x, Tensor) or x.is_inference():
+            if len(args) != 2 or not isinstance(x, Tensor) or x.is_inference() or modes.current() != made_in:
                 return None
-            outputs = attempt(self.shared_input, kernel, lambda x, *modules: [m(x) for m in modules], (x, *children))
+            outputs = attempt(self.shared_input, kernel, lambda *a: [m(a[-1]) for m in a[:-1]], (*children, x))
             if outputs is None:
                 return None
-            is_same = same_call(x)
+            is_same = modes.same_call(x)
             for child, y in zip(children[1:], outputs[1:], strict=True):
                 offers.make(symbol_of(child), child, hand_over([y], is_same))
             return outputs[0]
@@ -70,9 +74,13 @@ class AttentionPlan(Plan):
             for group in self.groups if "shared_input" in kernels else ():
                 children = [own[name] for name in group]
                 offers.make(symbol_of(children[0]), children[0], self._project_together(children, offers))
-            if self.rotated is not None and "qk_norm_rope" in kernels and "rope" in kernels:
-                head_norms.offer(self.qk_norm_rope, [own[name] for name in self.rotated[1]], self.rotated[0], offers)
-            return symbol.stock(*args, **kwargs)
+            if self.rotated is None or "qk_norm_rope" not in kernels or "rope" not in kernels:
+                return symbol.stock(*args, **kwargs)
+            waiting = head_norms.Waiting(self.qk_norm_rope, self.rotated[0])
+            waiting.make_offers([own[name] for name in self.rotated[1]], offers)
+            result = symbol.stock(*args, **kwargs)
+            waiting.settle()
+            return result
 
 
 def _groups(recording: Recording, block: nn.Module) -> list[list[str]]:
@@ -107,7 +115,7 @@ class AttentionRecogniser(Recogniser):
         return module is not None and len(linear_children(module)) >= 2
 
     def signature(self, args: Args, kwargs: dict[str, Any]) -> Any:
-        return tuple(args[0]._modules), *[value is None for value in args]
+        return tuple(args[0]._modules), args[0].training, *[value is None for value in args]
 
     def recognise(self, symbol: Symbol, probe: Probe) -> Plan | None:
         recording = probe.record(same_rows=False, partial=True)

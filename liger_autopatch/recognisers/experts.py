@@ -44,13 +44,9 @@ def watch_choices(module: ModuleType) -> None:
     @functools.wraps(resolve)
     def marking(self: Any, requested_experts: str | None, *args: Any, **kwargs: Any) -> str:
         name = resolve(self, requested_experts, *args, **kwargs)
-        return (
-            name
-            if name != _GROUPED
-            else _DEFAULT
-            if requested_experts is None or requested_experts is _DEFAULT
-            else _CHOSEN
-        )
+        if name != _GROUPED:
+            return name
+        return _DEFAULT if requested_experts is None or requested_experts is _DEFAULT else _CHOSEN
 
     _watched.append((model, resolve))
     model.get_correct_experts_implementation = marking
@@ -66,7 +62,7 @@ def _choice(module: Any) -> str | None:
     """The implementation that the user asked for, if any."""
     name = module.config._experts_implementation
     default = "auto" if "auto" in sys.modules[_IMPLEMENTATIONS].ALL_EXPERTS_FUNCTIONS else _GROUPED
-    return None if name == default and name is not _CHOSEN else str(name)
+    return None if name is None or (name == default and name is not _CHOSEN) else str(name)
 
 
 def _weight_names(module: Any) -> list[str]:
@@ -126,10 +122,11 @@ def _agrees_with_stock(symbol: Symbol, probe: Probe, variant: ExpertsVariant) ->
         (count, shape[1]) for shape in shapes
     ]
     names = _weight_names(probe.module)
-    weights = [torch.randn(shape, generator=probe.generator) for shape in shapes[: len(names)]]
+    draw = functools.partial(torch.randn, generator=probe.generator, dtype=torch.float32)
+    weights = [draw(shape) for shape in shapes[: len(names)]]
     double = copy.copy(probe.module)
     double.__dict__.update(zip(names, weights, strict=True))
-    x, routing = (torch.randn(shape, generator=probe.generator) for shape in ((6, width), (6, 2)))
+    x, routing = draw(6, width), draw(6, 2)
     index = torch.randint(count, (6, 2), generator=probe.generator)
     try:
         probing.recorder = Recorder()  # so that an activation's own dispatcher stays out of it

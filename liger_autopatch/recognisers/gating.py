@@ -44,6 +44,8 @@ def find_activation(output: Node, x: Node) -> ActivationVariant | None:
     for node in nodes:
         # A kink anywhere but at zero could lie beyond the points that are tried.
         is_kinked_elsewhere = node.op == "relu" and without_casts(node.args[0]) is not without_casts(x)
+        if "rounding_mode" in node.kwargs:
+            return None
         if node.op not in _POINTWISE or is_kinked_elsewhere or node.value.dtype not in (x.value.dtype, torch.float32):
             return None
     sizes = torch.logspace(-4, 5, 73, dtype=torch.float64, device="cpu")

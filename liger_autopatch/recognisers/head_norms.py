@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from ..dispatch import modes
 from ..dispatch.attempt import attempt, count_kernel, is_retired
 from ..dispatch.scope import Offers, running
 from ..dispatch.symbol import Args, Symbol, plan_of_child, symbol_of
@@ -24,6 +26,7 @@ class _Debt(NamedTuple):
     plan: NormPlan
     x: Tensor
     unwritten: list[Tensor]  # the result's memory, until it has been written
+    holders: list[weakref.ref[Tensor]]  # every tensor that has been handed out unwritten
 
 
 class Unwritten(Tensor):
@@ -33,7 +36,7 @@ class Unwritten(Tensor):
     x: Tensor  # the norm's input, transposed as this is
 
     def write(self) -> None:
-        module, plan, x, unwritten = self.debt
+        module, plan, x, unwritten, _ = self.debt
         self.__class__ = Tensor  # type: ignore[assignment]
         self.__dict__.clear()
         if unwritten:
@@ -56,24 +59,27 @@ class Unwritten(Tensor):
 
 def _mark(y: Any, debt: _Debt, x: Tensor) -> Tensor:
     y.__class__, y.debt, y.x = Unwritten, debt, x
+    debt.holders.append(weakref.ref(y))
     return y
 
 
-def _defer_norm(args: Args) -> Tensor | None:
+def _defer_norm(args: Args, holders: list[weakref.ref[Tensor]]) -> Tensor | None:
     module, x = args[:2]
-    plan = plan_of_child(module, x) if len(args) == 2 and type(x) is Tensor and torch.is_grad_enabled() else None
+    plan = plan_of_child(module, x) if len(args) == 2 and type(x) is Tensor else None
     if not isinstance(plan, NormPlan) or plan.weight is None or plan.bias or plan.norm.variant.centered:
         return None
     weight = plan.parameters(module)[0]
     if plan.norm.variant.groups > 1 or not runtime.can_launch(x, weight) or x.shape[-1] > 1024:
         return None
     y = norms.run_unwritten(plan.norm, x, weight)
-    return _mark(y, _Debt(module, plan, x, [y.data]), x)
+    return _mark(y, _Debt(module, plan, x, [y.data], holders), x)
 
 
 def _rotate(entry: Entry, rope: Symbol, args: Args) -> Any:
     q, k = args[:2]
     if type(q) is not Unwritten or type(k) is not Unwritten or q.debt.plan.norm != k.debt.plan.norm:
+        return None
+    if not (q.debt.unwritten and k.debt.unwritten):  # another view has been used, and perhaps written to
         return None
     with torch._C.DisableTorchFunctionSubclass():
         plan = rope.plan((q.data, k.data, *args[2:]), {}, running.kernels)
@@ -87,27 +93,41 @@ def _rotate(entry: Entry, rope: Symbol, args: Args) -> Any:
         q, k, cos, sin = plan.operands(args)
         weights = first.plan.parameters(q_norm)[0], second.plan.parameters(k_norm)[0]
         runtime.require_launchable(q, k, cos, sin)
-        return norm_rotary.run(first.plan.norm, plan.rotation.dtypes, q, k, *weights, cos, sin)
+        result = norm_rotary.run(first.plan.norm, plan.rotation.dtypes, q, k, *weights, cos, sin)
+        for record in (first.plan.entry, second.plan.entry, plan.entry):
+            count_kernel(record)
+        return result
 
     def stock(q_norm: nn.Module, k_norm: nn.Module, q: Tensor, k: Tensor, *tables: Any) -> Any:
         return rope.stock(q_norm(q), k_norm(k), *tables)
 
-    result = attempt(entry, kernel, stock, (first.module, second.module, q.x, k.x, *args[2:]), also=plan.entry)
-    if result is not None:
-        for record in (first.plan.entry, second.plan.entry, plan.entry):
-            count_kernel(record)
-    return result
+    return attempt(entry, kernel, stock, (first.module, second.module, q.x, k.x, *args[2:]))
 
 
-def offer(entry: Entry, children: list[nn.Module], rope: Symbol, offers: Offers) -> None:
-    def rotate(args: Args) -> Any:
-        result = _rotate(entry, rope, args)
-        for value in args if result is None else ():
-            if type(value) is Unwritten:
-                value.write()
+class Waiting:
+    """The norms of one call of a block."""
+
+    def __init__(self, entry: Entry, rope: Symbol) -> None:
+        self.entry, self.rope, self.modes = entry, rope, modes.current()
+        self.holders: list[weakref.ref[Tensor]] = []
+
+    def make_offers(self, children: list[nn.Module], offers: Offers) -> None:
+        if not is_retired(self.entry, children[0]):
+            for child in children:
+                offers.make(symbol_of(child), child, self._defer)
+            offers.make(self.rope, None, self._rotate)
+
+    def _defer(self, args: Args) -> Tensor | None:
+        return _defer_norm(args, self.holders) if modes.current() == self.modes else None
+
+    def _rotate(self, args: Args) -> Any:
+        result = _rotate(self.entry, self.rope, args) if modes.current() == self.modes else None
+        if result is None:
+            self.settle()
         return result
 
-    if not is_retired(entry):
-        for child in children:
-            offers.make(symbol_of(child), child, _defer_norm)
-        offers.make(rope, None, rotate)
+    def settle(self) -> None:
+        """Compute what someone still holds, before the weights can change."""
+        for holder in self.holders:
+            if type(tensor := holder()) is Unwritten:
+                tensor.write()

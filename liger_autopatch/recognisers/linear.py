@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -27,10 +27,9 @@ class Layer(NamedTuple):
 class Normed(NamedTuple):
     """A norm's output, from which projections learn how to rebuild their input instead of saving it."""
 
-    y: Tensor
-    version: int
+    is_output: Callable[[Tensor], bool]
     source: NormSource
-    cast: Tensor | None  # `y` as autocast would give it to a matrix product
+    cast: Tensor | None  # the output as autocast would give it to a matrix product
 
 
 def linear_children(module: nn.Module) -> list[nn.Module]:
@@ -63,10 +62,14 @@ def count_adapters(layers: Sequence[Layer]) -> None:
             count_kernel(layer.entry)
 
 
+def with_source(x: Tensor) -> tuple[Tensor, NormSource | None]:
+    """If a norm has just produced `x`: its copy in autocast's dtype, and how to rebuild it."""
+    normed = running.normed
+    if normed is None or not normed.is_output(x):
+        return x, None
+    return normed.cast if normed.cast is not None and normed.cast.dtype == matmul_dtype(x) else x, normed.source
+
+
 def project(x: Tensor, layers: Sequence[Layer]) -> Sequence[Tensor]:
-    normed, source = running.normed, None
-    if normed is not None and normed.y is x and normed.version == x._version:
-        source = normed.source
-        if normed.cast is not None and normed.cast.dtype == matmul_dtype(x):
-            x = normed.cast
+    x, source = with_source(x)
     return projections.run(x, [layer.projection for layer in layers], source)

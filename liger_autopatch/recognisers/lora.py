@@ -17,7 +17,7 @@ from ..tracing.graph import Mismatch, Node, without_casts
 from ..tracing.probe import Probe, Recording
 from ..tracing.stand_in import follow
 from .linear import Layer, plain_linear, project
-from .replay import Replay
+from .replay import Replay, require_replayable
 
 
 class LoraPlan(Plan):
@@ -91,9 +91,9 @@ class LoraRecogniser(Recogniser):
         output, x = recording.only_output(), recording.inputs.get(1)
         calls = [node for node in recording.nodes if node.op == "call"]
         if len(calls) != 3:
-            raise Mismatch(
-                "its adapter is merged, disabled or absent" if len(calls) < 3 else "several adapters are active"
-            )
+            many = "several adapters are active, or the adapter has more than its two layers"
+            raise Mismatch("its adapter is merged, disabled or absent" if len(calls) < 3 else many)
+        require_replayable(symbol, recording)
         base, first, second = calls
         feed = graph.ancestors(first)[1:]
         is_chain = (

@@ -2,13 +2,23 @@
 
 from __future__ import annotations
 
+import dis
 from collections.abc import Callable
 from typing import Any
 
+from ..dispatch.symbol import Symbol
 from ..tracing import graph
-from ..tracing.graph import Node
+from ..tracing.graph import Mismatch, Node
 from ..tracing.probe import Recording
 from ..tracing.stand_in import follow
+
+
+def require_replayable(symbol: Symbol, recording: Recording) -> None:
+    """A recording holds operations and calls, but no context manager or exception handler around them."""
+    handlers = ("WITH_EXCEPT_START", "POP_EXCEPT")
+    is_guarded = any(step.opname in handlers for step in dis.get_instructions(symbol.stock))
+    if is_guarded or recording.changes_autocast:
+        raise Mismatch("part of it runs inside a `with` or `try` block")
 
 
 class Replay:

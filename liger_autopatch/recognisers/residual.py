@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..dispatch import modes
 from ..dispatch.attempt import attempt, count_kernel
 from ..dispatch.scope import Offers, running
-from ..dispatch.symbol import Args, Plan, Recogniser, Symbol, autocast_state, plan_of_child, symbol_of, with_defaults
+from ..dispatch.symbol import Args, Plan, Recogniser, Symbol, plan_of_child, symbol_of, with_defaults
 from ..kernels import norms, runtime
 from ..kernels.projections import NormSource
 from ..tracing.probe import Probe, Recording, linear_result, output_width
@@ -39,20 +40,10 @@ class Stream(Tensor):
 runtime.PLAIN_TYPES.add(Stream)
 
 
-def same_call(x: Tensor) -> Callable[[Any], bool]:
-    """A test that a child is later called on this tensor, unchanged, in the modes that hold now."""
-
-    def state() -> Any:
-        return x._version, torch.is_grad_enabled(), torch._C._is_any_autocast_enabled() and autocast_state()
-
-    before = state()
-    return lambda given: given is x and state() == before
-
-
 class _LayerCall:
     def __init__(self, plan: ResidualPlan, layer: nn.Module, offers: Offers) -> None:
         self.plan, self.layer, self.offers = plan, layer, offers
-        self.waiting = list(plan.norms)
+        self.waiting, self.modes = list(plan.norms), modes.current()
         self.stream: Any = None
 
     def release(self) -> None:
@@ -64,11 +55,13 @@ class _LayerCall:
     def advance(self, x: Tensor, branch: Tensor | None = None) -> Tensor | None:
         """`x + branch`, with the next norm's result on offer."""
         self.release()
+        if branch is not None and modes.current() != self.modes:
+            return None
         child = self.layer._modules[self.waiting.pop(0)]
         fits = branch is None or (branch.shape == x.shape and torch.promote_types(x.dtype, branch.dtype) == x.dtype)
         plan = plan_of_child(child, x) if child is not None and fits and x.is_contiguous() else None
-        symbol = child and symbol_of(child)
-        if not isinstance(plan, NormPlan) or plan.gate is not None or not symbol or not torch.is_grad_enabled():
+        symbol = symbol_of(child)
+        if not isinstance(plan, NormPlan) or plan.gate is not None or not symbol:
             return None
         shares = "shared_input" in running.kernels
         dtype = runtime.matmul_dtype(x)
@@ -79,23 +72,26 @@ class _LayerCall:
             weight, bias = plan.parameters(module)
             runtime.require_launchable(x, branch, weight, bias)
             made[:] = (*norms.run_residual(plan.norm, x, branch, weight, bias, copy_dtype), weight, bias)
+            if running.rehearsing:
+                count_kernel(plan.entry)
             return made[:2]
 
         def stock(module: nn.Module, x: Tensor, branch: Tensor | None) -> Any:
             total = x.view_as(x) if branch is None else x + branch
             return symbol.stock(*with_defaults(symbol, (module, total))), total
 
-        if attempt(self.plan.entry, kernel, stock, (child, x, branch), also=plan.entry) is None:
+        if attempt(self.plan.entry, kernel, stock, (child, x, branch)) is None:
             return None
         y, total, cast, weight, bias = made
-        is_same = same_call(total)
+        is_same = modes.same_call(total)
         unused = [y]
 
         def offer(args: Args) -> Tensor | None:
             if not unused or not is_same(args[1]) or args[2:] != with_defaults(symbol, args[:2])[2:]:
                 return None
             count_kernel(plan.entry)
-            running.normed = Normed(y, y._version, NormSource(plan.norm, total, weight, bias), cast) if shares else None
+            if shares:
+                running.normed = Normed(modes.same_call(y), NormSource(plan.norm, total, weight, bias), cast)
             return unused.pop()
 
         self.offers.make(symbol, child, offer)
@@ -125,7 +121,7 @@ class ResidualPlan(Plan):
 
 
 def is_norm(module: nn.Module | None) -> bool:
-    symbol = module and symbol_of(module)
+    symbol = symbol_of(module)
     return bool(symbol) and isinstance(symbol.role(module), NormRecogniser)  # type: ignore[union-attr]
 
 
@@ -154,7 +150,7 @@ class ResidualRecogniser(Recogniser):
         return bool(blocks) and any(map(is_norm, children)) and symbol.function.__code__.co_argcount >= 2
 
     def signature(self, args: Args, kwargs: dict[str, Any]) -> Any:
-        return tuple(args[0]._modules)
+        return tuple(args[0]._modules), args[0].training
 
     def recognise(self, symbol: Symbol, probe: Probe) -> Plan | None:
         best: list[str] = []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import inspect
 import itertools
 import re
@@ -18,6 +19,7 @@ from ..tracing.graph import Mismatch, Node, without_casts
 from ..tracing.probe import Probe, Recording
 
 OPERATIONS = graph.SELECTING | graph.COMPLEX | {"mul", "add", "sub", "neg", "cast", "cat", "stack", "transpose"}
+_ROTATING = re.compile(r"rota|rope|freqs|\bcos|\bmul\b", re.IGNORECASE)
 _ORDERS = ((False, False), (True, True), (True, False))
 
 
@@ -111,7 +113,12 @@ class RopeRecogniser(Recogniser):
 
     def nominates(self, function: Any) -> bool:
         code = function.__code__
-        return 3 <= code.co_argcount <= 8 and not code.co_flags & (inspect.CO_VARKEYWORDS | inspect.CO_VARARGS)
+        if not 3 <= code.co_argcount <= 8 or code.co_flags & (inspect.CO_VARKEYWORDS | inspect.CO_VARARGS):
+            return False
+        # Probing runs a function, so only one that could be rotating is probed: it says so, or it multiplies.
+        return bool(_ROTATING.search(" ".join((function.__name__, *code.co_names, *code.co_varnames)))) or any(
+            step.opname == "BINARY_MULTIPLY" or step.argrepr == "*" for step in dis.get_instructions(code)
+        )
 
     def claims(self, symbol: Symbol, module: Any) -> bool:
         return module is None
@@ -125,6 +132,8 @@ class RopeRecogniser(Recogniser):
     def examples(self, symbol: Symbol, module: Any) -> list[list[Any]]:
         code = symbol.function.__code__
         names = code.co_varnames[: code.co_argcount - len(symbol.function.__defaults__ or ())]
+        if not _ROTATING.search(" ".join((symbol.name, *names))):  # it may never be meant to see a tensor
+            return []
         forms = (((2, 4, 3, 8), (2, 3, 8)), ((2, 4, 3, 8), (2, 3, 4)), ((2, 3, 4, 8), (2, 3, 4)), ((3, 4, 8), (3, 8)))
         return [[torch.empty(form[bool(re.search("cos|sin", name))], device="cpu") for name in names] for form in forms]
 

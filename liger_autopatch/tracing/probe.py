@@ -35,9 +35,18 @@ class Recording:
     inputs: dict[int, Node]  # by position among the arguments
     output: Any  # nodes in the shape of the result; None if the probe stopped early
     reads_dtypes: bool
+    reads_sizes: bool
+    changes_autocast: bool
 
     def users(self, node: Node) -> list[Node]:
         return [other for other in self.nodes if node in other.inputs]
+
+    def steps(self) -> list[Any]:
+        """Each operation with its constants, except for those that are known to be the batch's sizes."""
+        return [
+            (node.op, node.sized or [leaf for leaf in node.leaves() if not isinstance(leaf, Node)])
+            for node in self.nodes
+        ]
 
     def only_output(self) -> Node:
         if not isinstance(self.output, Node):
@@ -74,6 +83,23 @@ def linear_result(child: nn.Module, x: Tensor, arguments: int) -> Tensor:
     return x.clone() if width is None else x.new_zeros((*x.shape[:-1], width), dtype=matmul_dtype(x))
 
 
+class _Sizes:
+    """Leading sizes count up from `first`; without it, small ones are kept and equal ones stay equal."""
+
+    def __init__(self, first: int | None) -> None:
+        self.first = first
+        self.known: dict[int, int] = {}
+
+    def _small(self, size: int) -> int:
+        return size if 0 < size <= 3 else self.known.setdefault(size, 4 + len(self.known))
+
+    def shrink(self, tensor: Tensor) -> tuple[int, ...]:
+        leading, last = tensor.shape[:-1], tensor.shape[-1:]
+        tiny = tuple(map(self._small, leading) if self.first is None else range(self.first, self.first + len(leading)))
+        is_width = tensor.is_floating_point() or tensor.is_complex()
+        return (*tiny, *(size if is_width else self.known.get(size, size) for size in last))
+
+
 class Probe:
     """One call, captured in the caller's thread so that it can be recorded in another."""
 
@@ -100,24 +126,27 @@ class Probe:
         With `partial`, unknown objects become None and an early stop is no error.
         """
         function, args = function or self.function, self.args if args is None else args
+        reads = Reads() if partial else self.reads
+        reads.add_code(function, self.module)
+        recording = self._run(function, args, reads, _Sizes(2 if same_rows else None), partial, child_result)
+        if same_rows and recording.reads_sizes:  # `math.log` and the like turn a size into a plain number unseen
+            again = self._run(function, args, reads, _Sizes(5), partial, child_result)
+            if recording.steps() != again.steps():
+                raise Mismatch("what it does depends on the batch's shape")
+        return recording
+
+    def _run(
+        self, function: Callable[..., Any], args: Sequence[Any], reads: Reads, sizes: _Sizes, partial: bool,
+        child_result: ChildResult,
+    ) -> Recording:  # fmt: skip
         autocast = torch.autocast(self.device.type, self.autocast) if self.autocast else contextlib.nullcontext()
         with torch.set_grad_enabled(self._grad_enabled), autocast:
             recorder = Recorder()
-            doubles = Doubles(recorder, Reads() if partial else self.reads, self.device, child_result)
-            sizes: dict[int, int] = {}
+            doubles = Doubles(recorder, reads, self.device, child_result)
 
             def double(value: Any, position: int | None = None) -> Any:
                 if isinstance(value, Tensor) and (partial or position is not None):
-                    leading = [
-                        axis + 2 if same_rows else size if 0 < size <= 3 else sizes.setdefault(size, 4 + len(sizes))
-                        for axis, size in enumerate(value.shape[:-1])
-                    ]
-                    last = (
-                        value.shape[-1:]
-                        if value.is_floating_point() or value.is_complex()
-                        else [sizes.get(size, size) for size in value.shape[-1:]]
-                    )
-                    tiny = torch.zeros((*leading, *last), dtype=value.dtype, device=self.device)
+                    tiny = torch.zeros(sizes.shrink(value), dtype=value.dtype, device=self.device)
                     return recorder.add("input", position, tiny)
                 if isinstance(value, PLAIN) or partial:
                     return value if isinstance(value, PLAIN) else None
@@ -128,11 +157,8 @@ class Probe:
                 else double(value, position) if isinstance(value, Tensor) else substitute(value, double)
                 for position, value in enumerate(args)
             ]  # fmt: skip
-            named = (
-                {name: substitute(value, double) for name, value in self.kwargs.items()} if args is self.args else {}
-            )
-            if not partial:
-                self.reads.add_code(function, self.module)
+            kwargs = self.kwargs if args is self.args else {}
+            named = {name: substitute(value, double) for name, value in kwargs.items()}
             output = None
             try:
                 probing.recorder = recorder
@@ -142,7 +168,7 @@ class Probe:
             except torch.OutOfMemoryError:
                 raise
             except (Abort, Exception) as error:
-                problem = str(error) if isinstance(error, Abort) else f"a probe of it fails ({error})"
+                problem = str(error) if isinstance(error, (Abort, Mismatch)) else f"a probe of it fails ({error})"
                 if not partial:
                     raise Mismatch(problem) from None
                 reporting.debug(f"{type(self.module).__name__} is recorded up to where {problem}")
@@ -151,4 +177,5 @@ class Probe:
         if doubles.were_written() and not partial:
             raise Mismatch("it has an effect besides its result")
         inputs = {node.target: node for node in recorder.nodes if node.op == "input" and node.target is not None}
-        return Recording(recorder.nodes, inputs, output, recorder.reads_dtypes)
+        facts = recorder.reads_dtypes, recorder.reads_sizes, recorder.changes_autocast
+        return Recording(recorder.nodes, inputs, output, *facts)

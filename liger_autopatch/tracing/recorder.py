@@ -22,7 +22,7 @@ _SPELLINGS = {
     **dict.fromkeys(("view_as", "reshape_as"), "reshape"),
     **{"radd": "add", "negative": "neg", "clip": "clamp", "split_with_sizes": "split"},
 }
-_FIXED_FACTS = frozenset({"dtype", "device", "ndim", "dim", "is_cuda", "is_floating_point", "is_complex"})
+_FIXED_FACTS = frozenset("dtype device ndim dim is_cuda is_floating_point is_complex promote_types".split())
 _TAKE_SIZES = frozenset({"view", "reshape", "expand", "unflatten", "repeat", "getitem"})
 
 
@@ -38,11 +38,21 @@ class Recorder(TorchFunctionMode):
         super().__init__()
         self.nodes: list[Node] = []
         self.reads_dtypes = False  # of anything but a parameter
+        self.reads_sizes = self.changes_autocast = False
+        self._autocast = self._autocast_now()
         self._by_tensor: dict[int, Node] = {}
         self._grad_enabled = torch.is_grad_enabled()
 
+    @staticmethod
+    def _autocast_now() -> list[Any]:
+        return [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cuda", "cpu")]
+
     def add(self, op: str, target: Any, value: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Record that `value` was computed from the arguments, and return it."""
+        if op not in ("parameter", "input"):
+            if torch.is_grad_enabled() != self._grad_enabled:
+                raise Abort("it has a backward pass of its own, or none")
+            self.changes_autocast |= self._autocast_now() != self._autocast
         kwargs = {name: self.as_nodes(item) for name, item in (kwargs or {}).items()}
         node = Node(op, target, value, self.as_nodes(tuple(args)), kwargs)
         bounds = [(leaf.start, leaf.stop, leaf.step) if type(leaf) is slice else leaf for leaf in node.leaves()]
@@ -72,8 +82,6 @@ class Recorder(TorchFunctionMode):
             return self._fact(name, func(*args, **kwargs), *args, **kwargs)
         if name not in KNOWN or "out" in kwargs or (kwargs.get("inplace") and name != "dropout"):
             raise Abort(f"it also runs {name}")
-        if torch.is_grad_enabled() != self._grad_enabled:
-            raise Abort("it has a backward pass of its own, or none")
         if name == "dropout":
             return self._dropout(func, args, kwargs)
         if name == "cast" and any(isinstance(leaf, Tensor) for leaf in args[1:]):  # `type_as` reads only a dtype
@@ -88,10 +96,13 @@ class Recorder(TorchFunctionMode):
         if not isinstance(tensor, Tensor) or self.as_nodes(tensor).op == "parameter":
             return answer
         self.reads_dtypes |= name == "dtype"
-        if name in _FIXED_FACTS or (dim is not None and dim in (-1, tensor.ndim - 1)):
+        # The last size of floating-point data is a width, which belongs to the model; that of positions is a length.
+        leading = tensor.ndim - (tensor.is_floating_point() or tensor.is_complex())
+        if name in _FIXED_FACTS or (dim is not None and dim % tensor.ndim == leading):
             return answer
+        self.reads_sizes = True
         if isinstance(answer, torch.Size):
-            return torch.Size([*map(BatchSize, answer[:-1]), *answer[-1:]])
+            return torch.Size([*map(BatchSize, answer[:leading]), *answer[leading:]])
         return BatchSize(answer)
 
     def _dropout(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Tensor:

@@ -117,6 +117,9 @@ class Doubles:
         x = next((leaf for leaf in flatten((args, tuple(kwargs.values()))) if isinstance(leaf, Tensor)), None)
         if x is None:
             raise Abort(f"it calls {'.'.join(path)} without a tensor")
+        for width in ("out_features", "nf"):
+            if hasattr(module, width):
+                self.reads.add(f"{expression}.{width}")
         with torch._C.DisableTorchFunction():
             result = self.child_result(module, x, len(args) + len(kwargs))
         self.recorder.add("call", path, result if isinstance(result, Tensor) else result[0], args, kwargs)
