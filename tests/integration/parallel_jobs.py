@@ -11,6 +11,7 @@ from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 from transformers import AutoModelForCausalLM
+from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
 from tests.integration.loops import (
     LEARNING_RATE,
@@ -85,26 +86,51 @@ def tensor_parallel(split_head=False):
     return train(parallelize_module(model, init_device_mesh("cpu", (2,)), plan), read_logits=True)
 
 
-def transformers_tensor_parallel():
+def _checkpoint():
+    model = llama()
     if dist.get_rank() == 0:
-        llama().save_pretrained("whole")
+        model.save_pretrained("whole")
     dist.barrier()
-    return train(AutoModelForCausalLM.from_pretrained("whole", tp_plan="auto").train(), read_logits=True)
+    return "whole"
 
 
-def zero(stage, loss_of=own_loss, unlabelled=False, read_logits=False, model=None):
-    import deepspeed
+def transformers_tensor_parallel():
+    return train(AutoModelForCausalLM.from_pretrained(_checkpoint(), tp_plan="auto").train(), read_logits=True)
 
-    model = _model(**model or {})
-    before, losses = weights_of(model), []
-    # By default ZeRO-3 leaves weights as small as these whole, and keeps them between their uses.
+
+def _zero_config(stage):
     sharding = {"stage": stage, "reduce_bucket_size": 10**5, "allgather_bucket_size": 10**5}
-    if stage == 3:
+    if stage == 3:  # by default it leaves weights as small as these whole, and keeps them between their uses
         limits = ("param_persistence_threshold", "max_reuse_distance", "max_live_parameters", "prefetch_bucket_size")
         sharding |= {f"stage3_{limit}": 0 for limit in limits}
-    config = {"train_micro_batch_size_per_gpu": 2, "zero_optimization": sharding, "zero_allow_untested_optimizer": True}
-    config["gradient_clipping"] = 0.0  # clipping would hide a gradient of the wrong scale
-    optimizer = torch.optim.SGD(model.parameters(), LEARNING_RATE)
+    return {
+        "train_micro_batch_size_per_gpu": 2,
+        "zero_optimization": sharding,
+        "zero_allow_untested_optimizer": True,
+        "gradient_clipping": 0.0,  # clipping would hide a gradient of the wrong scale
+    }
+
+
+def _loaded_in_parts(config):
+    """Under `zero.Init`, as for Trainer, which transformers uses for as long as an HfDeepSpeedConfig lives."""
+    checkpoint, _partitioning = _checkpoint(), HfDeepSpeedConfig(config)
+    model = AutoModelForCausalLM.from_pretrained(checkpoint)
+    unset_hf_deepspeed_config()
+    assert not model.lm_head.weight.numel()
+    return model.train()
+
+
+def zero(stage, loss_of=own_loss, unlabelled=False, read_logits=False, model=None, loaded_in_parts=False):
+    import deepspeed
+
+    def whole_weights():
+        with deepspeed.zero.GatheredParameters(list(model.parameters())):
+            return weights_of(model)
+
+    config = _zero_config(stage)
+    model = _loaded_in_parts(config) if loaded_in_parts else _model(**model or {})
+    before, losses = whole_weights(), []
+    optimizer = torch.optim.SGD([weight for weight in model.parameters() if weight.requires_grad], LEARNING_RATE)
     engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
     for inputs in own_batches(unlabelled):
         loss, outputs = loss_of(engine, inputs)
@@ -112,8 +138,7 @@ def zero(stage, loss_of=own_loss, unlabelled=False, read_logits=False, model=Non
         engine.step()
         losses.append(loss.detach())
     results = {"losses": torch.stack(losses)} | ({"logits": outputs.logits.detach() + 0} if read_logits else {})
-    with deepspeed.zero.GatheredParameters(list(model.parameters())):
-        results |= changes(before, weights_of(model))
+    results |= changes(before, whole_weights())
     engine.destroy()
     return results
 
@@ -147,6 +172,8 @@ JOBS = {
     "fsdp2-lora": partial(fsdp2, model={"lora": True}),
     "fsdp2-head-apart": partial(fsdp2, head_apart=True),
     "fsdp2-head-apart-written-loss": partial(fsdp2, written_loss, head_apart=True),
+    "zero3-lora": partial(zero, 3, model={"lora": True}),
+    "zero3-init": partial(zero, 3, loaded_in_parts=True),  # the last of its launch: it replaces F.linear for good
     "tp": tensor_parallel,
     "tp-split-head": partial(tensor_parallel, split_head=True),
     "tp-transformers": transformers_tensor_parallel,
