@@ -35,13 +35,13 @@ def start_from_environment() -> None:
 def select(kernels: frozenset[str], package: str | None = None) -> None:
     """Use `kernels` in every watched module, or in those of one package, in place of the last such choice."""
     global _everywhere
+    read_settings(kernels)  # first, so that a bad variable changes nothing
     if package is None:
         _everywhere = kernels
         reporting.selected.clear()
-        reporting.selected.update(*scope.by_package.values(), *scope.applied.values())
+        reporting.selected.update(kernels, *scope.by_package.values(), *scope.applied.values())
     else:
         scope.by_package[package] = kernels
-    read_settings(kernels)
     for symbol in list(SYMBOLS.values()):
         symbol.lent.clear()
         _enable(symbol)

@@ -207,6 +207,6 @@ def test_remote_code_goes_through_the_same_recognisers(tmp_path, monkeypatch, ac
     model = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=True).to(DEVICE)
     if not activated_first:
         la.activate()
-    assert kernels_of(model) == {"rms_norm", "swiglu", "fused_linear_cross_entropy"}
+    assert kernels_of(model) == {"rms_norm", "swiglu", "shared_input", "fused_linear_cross_entropy"}
     assert row("Scaler", "rms_norm").module.startswith("transformers_modules.")
     assert_step_matches_stock(model)

@@ -150,6 +150,8 @@ class Symbol:
 
     def kernels_for(self, module: Any, enclosing: frozenset[str]) -> frozenset[str]:
         if scope.applied and module is not None and (own := scope.applied.get(scope.identity(module))) is not None:
+            if enclosing is not own and self.module.startswith("torch."):  # the process's selection reaches it so
+                return own | enclosing
             return own | self.kernels if self.kernels else own
         if self.is_model or enclosing is self.kernels or not enclosing:
             return self.kernels

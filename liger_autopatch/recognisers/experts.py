@@ -79,7 +79,7 @@ class ExpertsPlan(Plan):
 
     def run(self, *args: Any) -> Tensor:
         module, x, index, routing = args
-        weights = [*(getattr(module, name) for name in self.names), None, None][:4]
+        weights: list[Any] = [*(getattr(module, name) for name in self.names), None, None][:4]
         runtime.require_launchable(x, routing, *weights)
         fits = type(index) is Tensor and index.device == x.device and index.shape == routing.shape
         if not fits or x.ndim != 2 or index.shape[:-1] != x.shape[:1] or weights[0].dtype != weights[1].dtype:
@@ -117,7 +117,7 @@ def _find_variant(probe: Probe) -> ActivationVariant:
 def _agrees_with_stock(symbol: Symbol, probe: Probe, variant: ExpertsVariant) -> bool:
     """The flags say how the weights are laid out; stock's own numbers, on small weights, must bear that out."""
     count, width, inner = probe.module.num_experts, 8, 12
-    shapes = [(width, inner * (1 + variant.activation.is_packed)), (inner, width)]
+    shapes: list[tuple[int, ...]] = [(width, inner * (1 + variant.activation.is_packed)), (inner, width)]
     shapes = [(count, *(shape if variant.transposed else shape[::-1])) for shape in shapes] + [
         (count, shape[1]) for shape in shapes
     ]

@@ -39,7 +39,7 @@ def linear_children(module: nn.Module) -> list[nn.Module]:
 def plain_linear(child: Any, x: Tensor) -> Projection | None:
     if type(child) is not nn.Linear or nn.Linear.forward not in SYMBOLS or not is_unhooked(child):
         return None
-    own = child._parameters
+    own: Any = child._parameters
     weight, bias = (own["weight"], own["bias"]) if len(own) == 2 else (child.weight, child.bias)
     usable = type(weight) in PLAIN_TYPES and (bias is None or type(bias) in PLAIN_TYPES) and weight.device == x.device
     return Projection(weight, bias) if usable and weight.layout is torch.strided else None

@@ -100,7 +100,8 @@ class MlpPlan(Plan):
         failures: list[Exception] = []
 
         def fuse() -> None:
-            gate, up = (*map(replay.value, self.operands), None)[:2]
+            operands: list[Any] = [*map(replay.value, self.operands), None]
+            gate, up = operands[:2]
             try:
                 runtime.require_launchable(gate, up)
                 if up is not None and up.shape != gate.shape:

@@ -67,15 +67,14 @@ def _rounds_first(norm: Norm, output: Node, leaves: list[Any], values: dict[Node
     """Which of the two places to round is closer to stock. They differ only below fp32."""
     if leaves[0].value.dtype == torch.float32:
         return False
-    narrow = {node: value.to(node.value.dtype) for node, value in values.items()}
+    narrow: dict[Any, Any] = {node: value.to(node.value.dtype) for node, value in values.items()}
     try:
         stock = graph.evaluate(output, dict(narrow), graph.as_recorded).float()
     except RuntimeError:  # a mix of dtypes that only the GPU's fused operation takes, and it does not round
         return False
+    operands: list[Any] = [narrow.get(leaf) for leaf in leaves]
     late, early = (
-        norms.reference(
-            norm._replace(variant=dataclasses.replace(norm.variant, round_first=first)), *map(narrow.get, leaves)
-        )
+        norms.reference(norm._replace(variant=dataclasses.replace(norm.variant, round_first=first)), *operands)
         for first in (False, True)
     )
     return bool((early - stock).abs().sum() < (late - stock).abs().sum())
@@ -112,7 +111,7 @@ class NormRecogniser(Recogniser):
         x = recording.inputs.get(1)
         gates = [node for node in nodes if node.op == "input" and node is not x]
         parameters = [node for node in nodes if node.op == "parameter"]
-        dtypes = {node.value.dtype for node in (*recording.inputs.values(), *parameters)} | {probe.autocast}
+        dtypes: set[Any] = {node.value.dtype for node in (*recording.inputs.values(), *parameters)} | {probe.autocast}
         graph.require_only(recording.nodes, OPERATIONS, dtypes)
         if x is None or x.value.ndim == 0 or not any(node.op in graph.REDUCING for node in nodes):
             raise Mismatch("it does not normalise its first argument")
@@ -120,7 +119,7 @@ class NormRecogniser(Recogniser):
         if len(gates) > 1 or len(parameters) > 2 - len(gates) or any(p.value.shape != (width,) for p in parameters):
             raise Mismatch("its parameters are not one weight and one bias as wide as a row")
 
-        trials = []
+        trials: list[tuple[Any, Tensor]] = []
         for scale in SCALES:
             values = {node: graph.random_like(node.value, probe.generator) for node in (x, *gates, *parameters)}
             values[x] *= scale
@@ -131,11 +130,10 @@ class NormRecogniser(Recogniser):
             weight, bias, gate = *(*ordered, None, None)[:2], gates[0] if gates else None
             leaves: list[Any] = [x, weight, bias, gate]
             exact = norm._replace(dtype=torch.float64)
-            if all(graph.agree(norms.reference(exact, *map(values.get, leaves)), y) for values, y in trials):
+            if all(graph.agree(norms.reference(exact, *map(given.get, leaves)), y) for given, y in trials):
                 first = weight is not None and _rounds_first(norm, output, leaves, trials[1][0])
                 norm = norm._replace(variant=dataclasses.replace(norm.variant, round_first=first))
                 is_one_operation = sum(node.op not in ("input", "parameter") for node in nodes) == 1
-                return NormPlan(
-                    norm, weight and weight.target, bias and bias.target, gate and gate.target, is_one_operation
-                )
+                targets = [None if leaf is None else leaf.target for leaf in leaves[1:]]
+                return NormPlan(norm, targets[0], targets[1], targets[2], is_one_operation)
         raise Mismatch("its numbers differ from those of every known formula")

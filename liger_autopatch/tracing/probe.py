@@ -72,7 +72,7 @@ def in_fresh_thread(work: Callable[[], T]) -> T:
     return outcome[0]
 
 
-def output_width(child: nn.Module) -> int | None:
+def output_width(child: nn.Module | None) -> int | None:
     """The width of a linear layer of any make, or None for another module."""
     width = getattr(child, "out_features", None) or getattr(child, "nf", None)
     return width if isinstance(width, int) else None

@@ -52,7 +52,7 @@ def test_kernels_that_do_not_compile(patched, monkeypatch, capsys, recwarn, fail
 def test_running_out_of_memory_passes_through_and_retires_nothing(patched, monkeypatch):
     model, error = tiny_model("qwen3"), torch.OutOfMemoryError("CUDA out of memory")
     with monkeypatch.context() as patch:
-        _fail_launches(patch, error, lambda kernel: "rot" in kernel.name)
+        _fail_launches(patch, error, lambda kernel: not kernel.name.startswith("norm_forward"))
         with pytest.raises(torch.OutOfMemoryError) as raised:
             model(**tiny_batch(model))
     assert raised.value is error
@@ -123,6 +123,7 @@ for _ in range(2):
 """
 
 
+@pytest.mark.slow
 def test_without_triton(tmp_path):
     result = run(sys.executable, "-c", WITHOUT_TRITON, LIGER_REPORT=tmp_path / "report.json")
     assert result.returncode == 0, result.stderr

@@ -105,7 +105,9 @@ def _with_adapters(model, dropout=0.0):
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16", "float16", "autocast"])
-@pytest.mark.parametrize("family", ["qwen3", "gemma2", "gpt2", "mixtral", "lora"])
+@pytest.mark.parametrize(
+    "family", ["qwen3", "lora", *(pytest.param(name, marks=pytest.mark.slow) for name in ("gemma2", "gpt2", "mixtral"))]
+)
 def test_right_kernels_raise_no_alarm_and_each_gets_its_error(verifying, family, precision):
     verifying(2)
     model = _model(
