@@ -52,6 +52,7 @@ def test_an_implementation_chosen_at_loading_is_respected(patched, choice):
 def test_an_implementation_chosen_later_is_respected(patched, choice):
     model = _built()
     model(**tiny_batch(model))
+    model.set_experts_implementation("batched_mm")  # transformers ignores a request for the one already in use
     model.set_experts_implementation(choice)
     model(**tiny_batch(model))
     assert row("MixtralExperts", "moe").stock_calls == ran()["moe"] > 0
