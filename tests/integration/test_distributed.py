@@ -60,14 +60,13 @@ def ranks(request, tmp_path_factory):
 
 @pytest.mark.parametrize("name", _cases(name for name in JOBS if not name.startswith("tp")))
 def test_data_parallel_training_keeps_the_loss_fused(ranks, name):
-    # ZeRO-3 hooks every module, and an activation with hooks has to be called.
-    hooked = {"swiglu"} if name.startswith("zero3") else set()
+    kernels = {*BODY, LOGPROBS if name.endswith("-loss") else LOSS, *["lora"] * name.endswith("-lora")}
+    # ZeRO-3 hooks every module, and an activation or an adapter with hooks has to be called.
+    hooked = kernels & {"swiglu", "lora"} if name.startswith("zero3") else set()
     for rank in ranks(name):
         rank.assert_same()
         assert all(rank.reasons(kernel) for kernel in hooked)
-        rank.assert_ran(
-            *BODY - hooked, LOGPROBS if name.endswith("-loss") else LOSS, *["lora"] * name.endswith("-lora")
-        )
+        rank.assert_ran(*kernels - hooked)
         assert len(rank.full_logits) == name.endswith("-late-logits")
 
 
