@@ -11,7 +11,8 @@ from torch._C._autograd import _top_saved_tensors_default_hooks
 
 
 def autocast_state() -> tuple[Any, ...]:
-    return tuple([torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cuda", "cpu")])
+    on_gpu = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
+    return on_gpu, torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
 
 
 def current() -> tuple[Any, ...]:

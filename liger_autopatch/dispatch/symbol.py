@@ -26,6 +26,7 @@ MOST_PLANS = 256  # code whose settings change at every call is left alone
 
 SYMBOLS: dict[Any, Symbol] = {}  # by the patched function
 _deciding = threading.RLock()
+_UNKNOWN: Any = object()
 
 
 class Plan:
@@ -88,12 +89,14 @@ class Recogniser:
         """What the decision depends on, besides the module's attributes."""
         key: list[Any] = [torch.is_grad_enabled(), summarise(kwargs) if kwargs else None]
         for value in args:
-            if isinstance(value, Tensor):
-                shape = value.shape
-                width = shape and (value.dtype.is_floating_point or value.dtype.is_complex) and shape[-1]
-                key.append((value.dtype, len(shape), width, value.get_device()))
+            if isinstance(value, nn.Module):
+                key.append(type(value))
+            elif isinstance(value, Tensor):
+                shape, dtype = value.shape, value.dtype
+                width = shape and (dtype.is_floating_point or dtype.is_complex) and shape[-1]
+                key += (dtype, len(shape), width, value.get_device())
             else:
-                key.append(type(value) if isinstance(value, nn.Module) else summarise(value))
+                key.append(summarise(value))
         if torch._C._is_any_autocast_enabled():
             key.append(modes.autocast_state())
         return tuple(key)
@@ -105,6 +108,7 @@ class Symbol:
         recognisers: Sequence[Recogniser],
     ) -> None:  # fmt: skip
         self.module, self.name, self.function, self.stock, self.is_method = module, name, function, stock, is_method
+        self.arity: int = function.__code__.co_argcount
         self.kernels = NOTHING  # switched on for all of its instances
         self.is_watched = False  # in a watched module, where a selection for the whole process applies
         self.is_model = False  # a whole model: the kernels of an enclosing one do not reach it
@@ -125,11 +129,15 @@ class Symbol:
         if scope.disabled_depth or running.rehearsing or get_eval_frame_callback():
             return self.stock(*args, **kwargs)
         module = args[0] if self.is_method else None
-        offer = running.offers.get((self, id(module) if self.is_method else 0))
+        offers = running.offers
+        offer = offers.get((self, id(module) if self.is_method else 0)) if offers else None
         if offer is not None and not kwargs and (result := offer(args)) is not None:
             return result
         enclosing = running.kernels
-        kernels = self.kernels_for(module, enclosing)
+        is_usual = enclosing is self.kernels and not scope.applied
+        kernels = enclosing if is_usual else self.kernels_for(module, enclosing)
+        if kernels is enclosing and self._roles.get(type(module), _UNKNOWN) is None:  # nothing to decide or pass on
+            return self.stock(*args, **kwargs)
         if not (kernels or enclosing):
             # A layer that is checkpointed by itself is repeated outside the parent that gave it its kernels.
             kernels = self.lent.get(module, NOTHING) if self.lent and modes.is_repeating() else NOTHING
@@ -171,7 +179,9 @@ class Symbol:
     def plan(self, args: Args, kwargs: dict[str, Any], kernels: frozenset[str]) -> Plan | None:
         """What to do about this call, if any of `kernels` is concerned."""
         module = args[0] if self.is_method else None
-        recogniser = self.role(module)
+        recogniser = self._roles.get(type(module), _UNKNOWN)
+        if recogniser is _UNKNOWN:
+            recogniser = self.role(module)
         if recogniser is None or kernels.isdisjoint(recogniser.kernels):
             return None
         try:
@@ -235,7 +245,7 @@ def symbol_of(module: nn.Module | None) -> Symbol | None:
 
 def with_defaults(symbol: Symbol, args: Args) -> Args:
     """The arguments as the dispatcher would pass them on."""
-    missing = symbol.function.__code__.co_argcount - len(args)
+    missing = symbol.arity - len(args)
     return args + (symbol.function.__defaults__ or ())[-missing:] if missing > 0 else args
 
 
@@ -244,7 +254,10 @@ def plan_of_child(child: nn.Module, *inputs: Any) -> Plan | None:
     symbol = symbol_of(child)
     if symbol is None or not is_unhooked(child):
         return None
-    plan = symbol.plan(with_defaults(symbol, (child, *inputs)), {}, symbol.kernels_for(child, running.kernels))
+    kernels = running.kernels
+    if kernels is not symbol.kernels or scope.applied:
+        kernels = symbol.kernels_for(child, kernels)
+    plan = symbol.plan(with_defaults(symbol, (child, *inputs)), {}, kernels)
     if plan is None or is_retired(plan.entry, child):
         return None
     return plan

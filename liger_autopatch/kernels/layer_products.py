@@ -36,16 +36,17 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 def forward(x: Tensor, tensors: Sequence[Any], scale: float, base: Tensor | None = None) -> tuple[list[Any], list[Any]]:
     """The outputs, and what backward reuses: each weight as it was read, then `scale * x A'`, `A` and each `B`."""
     dtype = x.dtype
-    weights = [cast(weight, dtype) for weight in tensors[0::FIELDS]]
+    weights = [w if w is None or w.dtype is dtype else w.to(dtype) for w in tensors[0::FIELDS]]
     firsts = [lora_a for lora_a in tensors[2::FIELDS] if lora_a is not None]
     if not firsts:
-        return list(map(_linear, [x] * len(weights), weights, tensors[1::FIELDS])), weights
+        layers = zip(weights, tensors[1::FIELDS], strict=True)
+        return [F.linear(x, weight) if bias is None else _linear(x, weight, bias) for weight, bias in layers], weights
 
     rows, adapter_dtype = matrix(x), matmul_dtype(firsts[0])
     stacked = cast(torch.cat(firsts) if len(firsts) > 1 else firsts[0], adapter_dtype)
     low_rank = thin_product(stacked.new_empty((rows.shape[0], stacked.shape[0])), rows, stacked.t(), scale)
     seconds = [cast(lora_b, adapter_dtype) for lora_b in tensors[3::FIELDS]]
-    outputs = []
+    outputs, leading = [], x.shape[:-1]
     for weight, bias, second, part in zip(
         weights, tensors[1::FIELDS], seconds, _parts(cast(low_rank, dtype), seconds), strict=True
     ):
@@ -57,7 +58,7 @@ def forward(x: Tensor, tensors: Sequence[Any], scale: float, base: Tensor | None
             y = F.linear(part, cast(second, dtype), cast(bias, dtype)).addmm_(rows, weight.t())
         else:
             y = product(matrix(base).clone(memory_format=torch.contiguous_format), part, cast(second, dtype).t(), True)
-        outputs.append(y.view(*x.shape[:-1], y.shape[1]).detach())
+        outputs.append(y.view(*leading, y.shape[1]).detach())
     return outputs, [*weights, low_rank, stacked, *seconds]
 
 

@@ -90,7 +90,8 @@ def require_eager() -> None:
 
 def require_launchable(first: Tensor, *others: Tensor | None) -> None:
     """Raise unless a kernel can read these floating-point tensors."""
-    device = first.device
+    is_cuda = first.is_cuda
+    index = first.get_device() if is_cuda else None
     for tensor in (first, *others):
         if tensor is None:
             continue
@@ -98,9 +99,9 @@ def require_launchable(first: Tensor, *others: Tensor | None) -> None:
             raise Unsupported(f"{type(tensor).__name__} is a tensor subclass")
         if tensor.dtype not in DTYPES:
             raise Unsupported(f"{tensor.dtype} has no kernel")
-        if tensor.device != device:
-            raise Unsupported(f"the tensors are on both {device} and {tensor.device}")
-    if not first.is_cuda and not (INTERPRETED and first.is_cpu):
+        if tensor.get_device() != index if is_cuda else tensor.device != first.device:
+            raise Unsupported(f"the tensors are on both {first.device} and {tensor.device}")
+    if not is_cuda and not (INTERPRETED and first.is_cpu):
         raise Unsupported(NOT_ON_GPU)
     if first.is_nested or first.layout is not torch.strided:
         raise Unsupported("the tensor is nested or sparse")

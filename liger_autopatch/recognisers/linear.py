@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -41,8 +42,15 @@ def plain_linear(child: Any, x: Tensor) -> Projection | None:
         return None
     own: Any = child._parameters
     weight, bias = (own["weight"], own["bias"]) if len(own) == 2 else (child.weight, child.bias)
-    usable = type(weight) in PLAIN_TYPES and (bias is None or type(bias) in PLAIN_TYPES) and weight.device == x.device
-    return Projection(weight, bias) if usable and weight.layout is torch.strided else None
+    if type(weight) not in PLAIN_TYPES or (bias is not None and type(bias) not in PLAIN_TYPES):
+        return None
+    is_beside = weight.get_device() == x.get_device() if x.is_cuda else weight.device == x.device
+    return Projection(weight, bias) if is_beside and weight.layout is torch.strided else None
+
+
+@functools.lru_cache(maxsize=64)
+def _empty_like_input(ndim: int, width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.empty((*[0] * (ndim - 1), width), dtype=dtype, device=device)
 
 
 def as_layer(child: nn.Module, x: Tensor, width: int | None = None) -> Layer | None:
@@ -51,7 +59,7 @@ def as_layer(child: nn.Module, x: Tensor, width: int | None = None) -> Layer | N
         projection = plain_linear(child, x)
         return projection and Layer(projection)
     if width is not None:
-        x = x.new_empty((*[1] * (x.ndim - 1), width), dtype=matmul_dtype(x))
+        x = _empty_like_input(x.ndim, width, matmul_dtype(x), x.device)
     plan = plan_of_child(child, x)
     return plan.as_layer(child, x) if hasattr(plan, "as_layer") else None  # type: ignore[union-attr]
 

@@ -30,7 +30,8 @@ class LoraPlan(Plan):
         self.formula = f"base(x) + scale * B(A({'dropout(x)' if self.dropout else 'x'}))"
 
     def adapter(self, module: nn.Module, x: Tensor) -> Projection | None:
-        first, second = (plain_linear(follow(module, node.target), x) for node in (self.first, self.second))
+        first = plain_linear(follow(module, self.first.target), x)
+        second = plain_linear(follow(module, self.second.target), x)
         if first is None or second is None or first.bias is not None:
             return None
         return Projection(None, second.bias, first.weight, second.weight, self.scale)
@@ -44,7 +45,7 @@ class LoraPlan(Plan):
         if adapter.bias is not None:
             bias = adapter.bias * self.scale if bias is None else bias + adapter.bias * self.scale
             bias = bias.to(base.weight.dtype)
-        return adapter._replace(weight=base.weight, bias=bias)
+        return Projection(base.weight, bias, adapter.lora_a, adapter.lora_b, self.scale)
 
     def as_layer(self, module: nn.Module, x: Tensor) -> Layer | None:
         projection = None if self.dropout else self.whole(module, x)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -41,6 +42,11 @@ class Node:
     @property
     def inputs(self) -> list[Node]:
         return [leaf for leaf in self.leaves() if isinstance(leaf, Node)]
+
+    @functools.cached_property
+    def is_method_call(self) -> bool:
+        """One node, then constants: the usual form, which a replay need not take apart."""
+        return bool(self.args) and not self.kwargs and self.inputs == [self.args[0]]
 
     def argument(self, position: int, name: str, default: Any = None) -> Any:
         return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
@@ -93,6 +99,9 @@ def require_only(nodes: list[Node], allowed: frozenset[str], dtypes: set[torch.d
 def evaluate(node: Node, known: dict[Node, Any], compute: Callable[[Node, Any, Any], Any] | None = None) -> Any:
     """The value of `node`, given those in `known`, which also collects what is computed on the way."""
     if node not in known:
+        if compute is None and node.is_method_call:
+            known[node] = result = node.target(evaluate(node.args[0], known), *node.args[1:])
+            return result
 
         def resolve(leaf: Any) -> Any:
             return evaluate(leaf, known, compute) if type(leaf) is Node else leaf

@@ -20,6 +20,7 @@ from .graph import Mismatch
 
 PLAIN = (bool, int, float, str, type(None), torch.dtype, torch.device, enum.Enum, type, types.EllipsisType)
 FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType, functools.partial)
+_ATOMS = frozenset({bool, int, float, str, type(None)})
 _GLOBAL_HOOKS = tuple(
     getattr(module_internals, f"_global_{kind}_hooks")
     for kind in ("forward", "forward_pre", "backward", "backward_pre")
@@ -47,17 +48,28 @@ def is_unhooked(module: nn.Module) -> bool:
 
 def summarise(value: Any) -> Any:
     """What a probe could have learnt from a value, short of reading an object's attributes."""
+    kind = type(value)
+    if kind in _ATOMS:  # this runs in every guard, so the usual cases come first and avoid `isinstance`
+        return value
+    if kind is nn.Parameter or isinstance(value, Tensor):
+        return value.dtype, value.shape
+    if isinstance(value, (tuple, list, set)):
+        return tuple(value) if _ATOMS.issuperset(map(type, value)) else tuple(map(summarise, value))
+    if isinstance(value, dict):
+        if _ATOMS.issuperset(map(type, value.values())):
+            return tuple(value.items())
+        return tuple([(key, summarise(item)) for key, item in value.items()])
     if isinstance(value, PLAIN):
         return value
-    if isinstance(value, Tensor):
-        return value.dtype, value.shape
-    if isinstance(value, dict):
-        return tuple([(key, summarise(item)) for key, item in value.items()])
-    if isinstance(value, (tuple, list, set)):
-        return tuple([summarise(item) for item in value])
     if isinstance(value, types.MethodType):
         return value.__func__
     return value if isinstance(value, FUNCTIONS) else type(value)
+
+
+def parameter(module: Any, name: str) -> Any:
+    """`getattr`, without the failed lookup by which `nn.Module` finds a parameter."""
+    found = module._parameters.get(name)
+    return getattr(module, name) if found is None else found
 
 
 def attribute(expression: str, name: str) -> str:
@@ -112,7 +124,7 @@ class Reads:
 
     def __init__(self) -> None:
         self.expressions: dict[str, None] = {}
-        self._names: dict[str, Any] = {"summarise": summarise, "is_unhooked": is_unhooked}
+        self._names: dict[str, Any] = {"summarise": summarise, "is_unhooked": is_unhooked, "parameter": parameter}
         self._seen: set[Any] = set()
 
     def add(self, expression: str) -> None:

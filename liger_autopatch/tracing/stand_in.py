@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from .graph import flatten
-from .guards import FUNCTIONS, PLAIN, Reads, attribute, is_unhooked
+from .guards import FUNCTIONS, PLAIN, Reads, attribute, is_unhooked, parameter
 from .recorder import Recorder
 from .sizes import Abort
 
@@ -22,7 +22,7 @@ _CONTAINERS = (nn.ModuleDict, nn.ModuleList, nn.Sequential, nn.ParameterDict)
 def follow(module: Any, path: Path) -> Any:
     for name in path:
         child = module._modules.get(name)
-        module = getattr(module, name) if child is None else child
+        module = parameter(module, name) if child is None else child
     return module
 
 
@@ -69,6 +69,8 @@ class _Attributes(Mapping[str, Any]):
                 raise KeyError(name)
             if name in self.module._modules:
                 value, expression = self.module._modules[name], f"{self.expression}._modules[{name!r}]"
+            elif name in self.module._parameters:
+                value, expression = getattr(self.module, name), f"parameter({self.expression}, {name!r})"
             else:
                 value, expression = getattr(self.module, name), attribute(self.expression, name)
             self.made[name] = self.doubles.of_value(value, expression, (*self.path, name))

@@ -12,8 +12,8 @@ from tests.support.compare import reference_dtype
 def precise_copy(model):
     """The same weights in the next wider dtype."""
     wide = reference_dtype(model.dtype)
-    reference = copy.deepcopy(model)
-    reference = reference.double() if wide == torch.float64 else reference.float()
+    # What a model keeps narrower than its own dtype is part of its formula.
+    reference = copy.deepcopy(model)._apply(lambda x: x.to(wide) if x.dtype in (model.dtype, torch.float32) else x)
     for module in reference.modules():
         # torch's grouped matrix product has no fp64.
         if hasattr(getattr(module, "config", None), "_experts_implementation"):

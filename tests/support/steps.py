@@ -22,7 +22,12 @@ def run_step(model, batch, seed=0):
     """One forward and backward pass, as named CPU tensors. Unused parameters' gradients are None."""
     torch.manual_seed(seed)
     model.zero_grad(set_to_none=True)
+    # A recurrent model may keep its last state in a module, which would join this step to the next.
+    unset = [(module, name) for module in model.modules() for name, value in vars(module).items() if value is None]
     outputs = model(**copy.deepcopy(batch))
+    for module, name in unset:
+        if torch.is_tensor(vars(module).get(name)):
+            setattr(module, name, None)
     loss = outputs.get("loss")
     if loss is None:
         result = outputs["logits"] if "logits" in outputs else outputs[0]
