@@ -64,6 +64,7 @@ class Recogniser:
 
     kernels: tuple[str, ...]  # the first is the one a lookalike is reported under
     lookalike = "(?!)"  # names that suggest the pattern
+    needs_gradients = False  # what it gains is in backward, and in what is saved for it
     probes = True  # whether `recognise` runs model code, and so needs a thread of its own
 
     def nominates(self, function: Any) -> bool:
@@ -183,6 +184,8 @@ class Symbol:
         if recogniser is _UNKNOWN:
             recogniser = self.role(module)
         if recogniser is None or kernels.isdisjoint(recogniser.kernels):
+            return None
+        if recogniser.needs_gradients and not torch.is_grad_enabled():
             return None
         try:
             signature = recogniser.signature(args, kwargs)

@@ -48,11 +48,16 @@ def _thin_product(
     row = tl.program_id(0).to(tl.int64) * ROW_BLOCK + tl.arange(0, ROW_BLOCK)[:, None]
     column = tl.program_id(1) * COLUMN_BLOCK + tl.arange(0, COLUMN_BLOCK)[None, :]
     total = tl.zeros((ROW_BLOCK, COLUMN_BLOCK), tl.float32)
+    lost = tl.zeros((ROW_BLOCK, COLUMN_BLOCK), tl.float32)
     for start in range(0, bound(inner), INNER_BLOCK):
         k = start + tl.arange(0, INNER_BLOCK).to(tl.int64)
         big = load(BIG + row * big_row + k[None, :] * big_inner, (row < rows) & (k[None, :] < inner))
         thin = load(THIN + k[:, None] * thin_inner + column * thin_column, (k[:, None] < inner) & (column < COLUMNS))
-        total += tl.dot(big, thin, input_precision="ieee")  # tf32x3 has 2.3 x the error of stock
+        # Short products and a compensated sum: one long chain, or tf32x3, has 2 to 10 x the error of cuBLAS.
+        term = tl.dot(big, thin, input_precision="ieee") - lost
+        grown = total + term
+        lost = tl.where(tl.abs(grown) < float("inf"), (grown - total) - term, 0.0)
+        total = grown
     store(OUT + row * out_row + column * out_column, total * scale, (row < rows) & (column < COLUMNS))
 
 
@@ -67,9 +72,9 @@ def thin_product(out: Tensor, big: Tensor, thin: Tensor, scale: float = 1.0) -> 
         (big, thin, out),
         (*big.stride(), *thin.stride(), *out.stride()),
         (rows, inner, float(scale)),
-        (columns, 32, 128, column_block),
+        (columns, 32, 32, column_block),
         4,
-        2,
+        4,
     )
     return out
 

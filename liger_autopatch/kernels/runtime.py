@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import math
+import operator
 import os
 import threading
 import types
@@ -14,6 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.overrides import _get_current_function_mode_stack
 
 triton: Any
 tl: Any
@@ -47,6 +49,9 @@ DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 PLAIN_TYPES: set[type] = {Tensor, torch.nn.Parameter}
 NOT_ON_GPU = "the tensors are not on a GPU"
 
+_REPLACEABLE = ("linear", "embedding", "silu", "gelu", "relu", "layer_norm", "rms_norm", "cross_entropy", "nll_loss")
+_FUNCTIONAL, _get_functions = vars(torch.nn.functional), operator.itemgetter(*_REPLACEABLE)
+_torchs_own: tuple[Any, ...] = ()
 _INT32_LIMIT = 2**31
 _IS_ROCM = torch.version.hip is not None
 _interpreter_lock = threading.Lock()  # the interpreter keeps its grid position in a global
@@ -80,10 +85,29 @@ def describe_device(device: torch.device) -> Device:
     return Device(properties.multi_processor_count, not _IS_ROCM, properties.major, shared_bytes)
 
 
+def _is_harmless(mode: Any) -> bool:
+    """A default device, or a mode of this package's own."""
+    return type(mode).__module__.startswith(("torch.utils._device", "liger_autopatch"))
+
+
+def _require_torchs_own(functions: tuple[Any, ...]) -> None:
+    """Fake quantisation and the like replace these. DeepSpeed's replacement of `linear` computes the same."""
+    for name, function in zip(_REPLACEABLE, functions, strict=True):
+        home = getattr(function, "__globals__", {}).get("__name__") or getattr(function, "__module__", None) or ""
+        if home.partition(".")[0] not in ("torch", "deepspeed"):
+            raise Declined(f"torch.nn.functional.{name} has been replaced")
+    global _torchs_own
+    _torchs_own = functions
+
+
 def require_eager() -> None:
     """Raise unless torch is simply executing: whatever records or transforms operations must see stock's."""
     if torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state():
         raise Declined("operations are being traced")
+    if torch._C._len_torch_function_stack() and not all(map(_is_harmless, _get_current_function_mode_stack())):
+        raise Declined("a TorchFunctionMode is active")
+    if (functions := _get_functions(_FUNCTIONAL)) != _torchs_own:
+        _require_torchs_own(functions)
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         raise Unsupported("a torch.func transform or forward-mode differentiation is active")
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._guards import CompileContext
 from torch.utils._pytree import tree_map_only
 
 from . import reductions
@@ -111,6 +112,8 @@ def _call(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         attribute = func.__self__  # type: ignore[attr-defined]
         name = f"{name}{getattr(getattr(attribute, 'fget', attribute), '__name__', '')}"
     with torch._C.DisableTorchFunctionSubclass():
+        if CompileContext.try_get() is not None:  # in torch 2.11, `is_compiling` is false in the compiler's own code
+            return func(*args, **kwargs)
         if name in reductions.BY_NAME and (result := reductions.fuse(name, func, args, kwargs)) is not None:
             return result
         if name == "__set__data" and isinstance(args[0], DeferredLogits):

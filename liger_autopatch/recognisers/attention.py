@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from ..dispatch import modes
@@ -67,8 +66,6 @@ class AttentionPlan(Plan):
         return offer
 
     def call(self, symbol: Symbol, args: Args, kwargs: dict[str, Any]) -> Any:
-        if not torch.is_grad_enabled():  # what is gained is in backward, and in what is saved for it
-            return symbol.stock(*args, **kwargs)
         own, kernels = args[0]._modules, running.kernels
         with Offers() as offers:
             for group in self.groups if "shared_input" in kernels else ():
@@ -110,6 +107,7 @@ def _rotated_norms(recording: Recording, block: nn.Module) -> tuple[Symbol, list
 
 class AttentionRecogniser(Recogniser):
     kernels = ("shared_input", "qk_norm_rope")
+    needs_gradients = True
 
     def claims(self, symbol: Symbol, module: Any) -> bool:
         return module is not None and len(linear_children(module)) >= 2

@@ -73,7 +73,7 @@ def count_adapters(layers: Sequence[Layer]) -> None:
 def with_source(x: Tensor) -> tuple[Tensor, NormSource | None]:
     """If a norm has just produced `x`: its copy in autocast's dtype, and how to rebuild it."""
     normed = running.normed
-    if normed is None or not normed.is_output(x):
+    if normed is None or not normed.is_output(x) or x._backward_hooks or x.retains_grad:
         return x, None
     return normed.cast if normed.cast is not None and normed.cast.dtype == matmul_dtype(x) else x, normed.source
 

@@ -86,6 +86,8 @@ class _ModelCall:
     def _operands(self, args: Args) -> tuple[Any, ...]:
         """The bias, then each input with its weight."""
         head, x = args[:2]
+        if "parametrizations" in head._modules:
+            raise Declined("the head's weight is parametrised, and must be computed only once")
         if isinstance(head, nn.Linear):
             return head.bias, x, head.weight
         plan = plan_of_child(head, x) if len(args) == 2 else None
@@ -130,6 +132,11 @@ class _ModelCall:
         return attempt(self.entry, self._defer, None, args, counts=False)
 
 
+def _stored_weight(module: nn.Module) -> Any:
+    """None if reading it would run a parametrisation, which may draw random numbers or update its state."""
+    return None if "parametrizations" in module._modules else getattr(module, "weight", None)
+
+
 def _is_small(rows: int, weight: Tensor) -> bool:
     """Deferring costs a synchronisation and a copy of the weight, which a few rows of logits do not repay."""
     return runtime.THRESHOLDS and (rows * weight.shape[0] < STOCK_FASTER_BELOW or 4 * rows < weight.shape[1])
@@ -137,7 +144,7 @@ def _is_small(rows: int, weight: Tensor) -> bool:
 
 def _is_decoding(args: Args) -> bool:
     """Without labels, logits that would not be deferred anyway are no loss that went unfused."""
-    x, weight = args[1], getattr(args[0], "weight", None)
+    x, weight = args[1], _stored_weight(args[0])
     return (
         x.ndim < 2 or x.shape[-2] <= 1 or weight is None or weight.ndim != 2 or _is_small(x.shape[:-1].numel(), weight)
     )
@@ -217,12 +224,12 @@ class ModelPlan(Plan):
                     return
                 offers.make(head_symbol, head, call.project)
         table = _embeddings(model, "input") if offers and "tied_embedding" in running.kernels else None
-        if not isinstance(table, nn.Embedding) or not table.weight.requires_grad:
+        if not isinstance(table, nn.Embedding) or _stored_weight(table) is None or not table.weight.requires_grad:
             return
         # A forward hook, as checkpointing adds, still sees the lookup's output. Other hooks may swap the weight.
         if table._forward_pre_hooks or "forward" in vars(table):
             return
-        if any(getattr(head, "weight", None) is table.weight and is_unhooked(head) for head in heads):
+        if any(_stored_weight(head) is table.weight and is_unhooked(head) for head in heads):
             self.tied_embedding.formula = "one gradient for the embedding and the head"
             offers.make(SYMBOLS.get(nn.Embedding.forward), table, call.embed)
 

@@ -18,6 +18,7 @@ from ..dispatch.scope import Offers, running
 from ..dispatch.symbol import Args, Plan, Recogniser, Symbol, plan_of_child, symbol_of, with_defaults
 from ..kernels import norms, runtime
 from ..kernels.projections import NormSource
+from ..tracing.guards import is_unhooked
 from ..tracing.probe import Probe, Recording, linear_result, output_width
 from .linear import Normed, linear_children
 from .norm import NormPlan, NormRecogniser
@@ -45,6 +46,10 @@ class _LayerCall:
         self.plan, self.layer, self.offers = plan, layer, offers
         self.waiting, self.modes = list(plan.norms), modes.current()
         self.stream: Any = None
+        # A hook could edit a norm's output through `.data`, which leaves no trace, or ask for its gradient.
+        self.shares = "shared_input" in running.kernels and all(
+            child is None or is_unhooked(child) for child in layer._modules.values()
+        )
 
     def release(self) -> None:
         if self.stream is not None:
@@ -63,8 +68,7 @@ class _LayerCall:
         symbol = symbol_of(child)
         if not isinstance(plan, NormPlan) or plan.gate is not None or not symbol:
             return None
-        shares = "shared_input" in running.kernels
-        dtype = runtime.matmul_dtype(x)
+        shares, dtype = self.shares, runtime.matmul_dtype(x)
         copy_dtype = dtype if shares and plan.norm.dtype == x.dtype != dtype else None
         made: list[Any] = []
 
@@ -108,7 +112,7 @@ class ResidualPlan(Plan):
 
     def call(self, symbol: Symbol, args: Args, kwargs: dict[str, Any]) -> Any:
         layer, x = args[:2]
-        if type(x) is not Tensor or not x.requires_grad or not torch.is_grad_enabled():
+        if type(x) is not Tensor or not x.requires_grad or x.__dict__:  # an alias would lack its attributes
             return symbol.stock(*args, **kwargs)
         with Offers() as offers:
             call = _LayerCall(self, layer, offers)
@@ -143,6 +147,7 @@ def _norms_on_the_stream(recording: Recording, layer: nn.Module) -> list[str]:
 
 class ResidualRecogniser(Recogniser):
     kernels = ("residual_norm",)
+    needs_gradients = True
 
     def claims(self, symbol: Symbol, module: Any) -> bool:
         children = [] if module is None else list(module.children())

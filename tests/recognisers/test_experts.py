@@ -3,6 +3,7 @@ import copy
 import pytest
 import torch
 import transformers
+from packaging.version import Version
 from torch import nn
 
 import liger_autopatch as la
@@ -22,6 +23,8 @@ WITHOUT_AUXILIARY_LOSS = {"deepseek_v3", "glm4_moe"}
 @pytest.mark.parametrize("family", FAMILIES)
 def test_loss_router_logits_and_router_gradients_are_stocks(patched, family):
     options = {} if family in WITHOUT_AUXILIARY_LOSS else {"output_router_logits": True, "router_aux_loss_coef": 0.5}
+    if family == "granitemoe" and Version(transformers.__version__) < Version("5.27"):
+        options = {}  # its stock code fails when asked for the auxiliary loss
     model = tiny_model(family, **options)
     assert_step_matches_stock(model)
     if IS_STACKED:

@@ -1,0 +1,100 @@
+"""A program that reaches into torch or into a layer's tensors still gets stock's result."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.overrides import TorchFunctionMode
+
+import liger_autopatch as la
+from tests.support.compare import DEVICE, kernel_calls
+from tests.support.models import tiny_batch, tiny_model
+from tests.support.steps import assert_step_matches_stock, run_step
+
+
+def reasons():
+    return " | ".join(entry.reason for entry in la.report().symbols if entry.reason)
+
+
+def assert_is_stock(model):
+    ours = run_step(copy.deepcopy(model), tiny_batch(model))
+    with la.disabled():
+        torch.testing.assert_close(ours, run_step(copy.deepcopy(model), tiny_batch(model)), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", ["linear", "silu", "cross_entropy"])
+def test_a_replaced_torch_function_is_called(patched, monkeypatch, name):
+    model, original = tiny_model("llama"), getattr(F, name)
+    model(**tiny_batch(model))
+    monkeypatch.setattr(F, name, lambda *args, **kwargs: original(*args, **kwargs) * 0.5)
+    assert_is_stock(model)
+    assert f"torch.nn.functional.{name} has been replaced" in reasons()
+
+
+def test_a_function_mode_sees_every_linear_layer(patched):
+    class Halving(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **(kwargs or {}))
+            return result * 0.5 if func is F.linear else result
+
+    model = tiny_model("llama")
+    with Halving():
+        assert_is_stock(model)
+    assert "a TorchFunctionMode is active" in reasons()
+
+
+def test_a_default_device_is_no_obstacle(patched):
+    model = tiny_model("llama")
+    with torch.device(DEVICE):
+        model(**tiny_batch(model))
+    assert kernel_calls(la.report())["swiglu"]
+
+
+def test_a_hook_that_edits_a_norms_output_through_its_data(patched):
+    def clamp(_module, args):
+        args[0].data.clamp_(-0.5, 0.5)
+
+    model = tiny_model("llama")
+    model.model.layers[1].mlp.register_forward_pre_hook(clamp)
+    assert_step_matches_stock(model)
+    assert kernel_calls(la.report())["residual_norm"]
+
+
+def test_a_norms_output_gets_its_gradient_under_autocast(patched):
+    seen = []
+    model = tiny_model("llama")
+    model.model.layers[1].mlp.register_forward_hook(lambda _, args, __: args[0].register_hook(seen.append) and None)
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        loss = model(**tiny_batch(model)).loss
+    loss.backward()
+    assert len(seen) == 1 and seen[0].abs().sum() > 0
+    assert kernel_calls(la.report())["residual_norm"]
+
+
+def test_a_parametrised_head_is_computed_once(patched):
+    calls = []
+
+    class Counting(torch.nn.Module):
+        def forward(self, weight):
+            calls.append(None)
+            return weight
+
+    model = tiny_model("llama", tie_word_embeddings=False)
+    torch.nn.utils.parametrize.register_parametrization(model.lm_head, "weight", Counting())
+    calls.clear()
+    batch = tiny_batch(model)
+    model(**batch)
+    model(batch["input_ids"])
+    assert len(calls) == 2
+    assert "parametrised" in reasons() and kernel_calls(la.report())["cross_entropy"]
+
+
+def test_a_layer_is_given_a_tensor_with_attributes_itself(patched):
+    model = tiny_model("llama")
+    seen = []
+    model.model.layers[1].register_forward_pre_hook(lambda _, args: setattr(args[0], "tag", 1))
+    model.model.layers[1].input_layernorm.register_forward_pre_hook(lambda _, args: seen.append(args[0].tag))
+    model(**tiny_batch(model))
+    assert seen == [1]
+    assert kernel_calls(la.report())["residual_norm"] == 2
