@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from .. import reporting
 from ..kernels.runtime import matmul_dtype
 from .graph import Mismatch, Node, flatten, substitute
-from .guards import PLAIN, Reads
+from .guards import PLAIN
+from .outside import Reads
 from .recorder import Recorder
 from .sizes import Abort
 from .stand_in import ChildResult, Doubles
@@ -162,7 +163,7 @@ class Probe:
             output = None
             try:
                 probing.recorder = recorder
-                with recorder:
+                with recorder, reads.watching():
                     result = function(*given, **named)
                 output = recorder.as_nodes(result)
             except torch.OutOfMemoryError:
@@ -174,6 +175,7 @@ class Probe:
                 reporting.debug(f"{type(self.module).__name__} is recorded up to where {problem}")
             finally:
                 probing.recorder = None
+                reads.require_unchanged()
         if doubles.were_written() and not partial:
             raise Mismatch("it has an effect besides its result")
         inputs = {node.target: node for node in recorder.nodes if node.op == "input" and node.target is not None}

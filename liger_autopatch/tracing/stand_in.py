@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from .graph import flatten
-from .guards import FUNCTIONS, PLAIN, Reads, attribute, is_unhooked, parameter
+from .guards import FUNCTIONS, PLAIN, attribute, is_unhooked, parameter
+from .outside import Reads
 from .recorder import Recorder
 from .sizes import Abort
 
@@ -101,6 +102,7 @@ class Doubles:
         state["_modules"] = _Attributes(self, module, expression, path, module._modules)
         state["_buffers"] = {}
         self.reads.add(f"type({expression})")
+        self.reads.add_module(module, expression)
         for name in own:  # the class would answer for these first
             if hasattr(type(module), name) and not isinstance(getattr(type(module), name), property):
                 state[name] = attributes[name]
@@ -137,18 +139,19 @@ class Doubles:
                 return self.recorder.add("parameter", path, zeros)
         if isinstance(value, types.MethodType) and id(value.__self__) in self._modules:
             return types.MethodType(value.__func__, self._modules[id(value.__self__)][0])
-        self.reads.add_code(value)
         return (
-            self._frozen(value)
+            self._frozen(value, expression)
             if isinstance(value, (*PLAIN, *FUNCTIONS, dict, list, tuple, set))
             else _Watched(self, value, expression)
         )
 
-    def _frozen(self, value: Any) -> Any:
+    def _frozen(self, value: Any, expression: str) -> Any:
         if isinstance(value, dict):
-            return types.MappingProxyType({key: self._frozen(item) for key, item in value.items()})
+            return types.MappingProxyType({key: self._frozen(item, expression) for key, item in value.items()})
         if isinstance(value, (list, tuple, set)):
-            return tuple(map(self._frozen, value))
+            return tuple(self._frozen(item, expression) for item in value)
+        if isinstance(value, (type, *FUNCTIONS)):
+            self.reads.add_callable(value, expression.rpartition(".")[2])
         return value if isinstance(value, (*PLAIN, *FUNCTIONS)) else _Opaque(self, value, "")
 
     def were_written(self) -> bool:
