@@ -11,6 +11,7 @@ from . import patcher
 from .dispatch import scope
 from .dispatch.symbol import Refusal, Symbol, with_defaults
 from .recognisers import others
+from .recognisers.model import ModelPlan
 from .reporting import Entry, Report
 
 _LOSSES = "transformers.loss.loss_utils"
@@ -20,6 +21,9 @@ def _survey(symbol: Symbol, module: Any, kernels: frozenset[str]) -> tuple[Entry
     recogniser = symbol.role(module)
     for inputs in recogniser.examples(symbol, module) if recogniser else ():
         plan = symbol.plan(with_defaults(symbol, (*([] if module is None else [module]), *inputs)), {}, kernels)
+        if isinstance(plan, ModelPlan) and plan.kernel not in kernels:  # its head also stands for the other losses
+            losses = [kernel for kernel in ("cross_entropy", "fused_logprobs") if kernel in kernels]
+            return (symbol.entry(losses[0]), True) if losses else None
         if plan is None or plan.kernel not in kernels:
             continue
         if isinstance(plan, Refusal) and module is None:  # a function may want other arguments

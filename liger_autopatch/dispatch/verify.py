@@ -60,16 +60,20 @@ class _Copies:
             self.leaves.append(copy.requires_grad_())
         return copy
 
+    def _own(self, state: Any) -> Any:
+        """A layer may update its state as it runs, as an observer or a spectral norm does."""
+        return self(state.detach().clone() if type(state) is Tensor and not state.requires_grad else state)
+
     def _module(self, module: nn.Module) -> nn.Module:
         copy = object.__new__(type(module))
-        state = {name: self(value) if isinstance(value, Tensor) else value for name, value in vars(module).items()}
+        state = {name: self._own(value) if isinstance(value, Tensor) else value for name, value in vars(module).items()}
         copy.__dict__.update(state, **{name: {} for name in state if name.endswith("_hooks")}, _compiled_call_impl=None)
         copy.__dict__.pop("forward", None)
         if self.dtype == torch.float64 and hasattr(module, "has_gate"):  # the grouped product has no fp64
             copy.config = copying.copy(module.config)
             vars(copy.config)["_experts_implementation_internal"] = "eager"
-        for name in ("_parameters", "_buffers", "_modules"):
-            copy.__dict__[name] = {key: self(value) for key, value in vars(module)[name].items()}
+        for name, make in (("_parameters", self), ("_buffers", self._own), ("_modules", self)):
+            copy.__dict__[name] = {key: make(value) for key, value in vars(module)[name].items()}
         return copy
 
 

@@ -1,7 +1,7 @@
 """An embedding lookup that also hands out its weight, for a tied head to use in the weight's place.
 
 The head's gradient then arrives here, and the lookup adds its few rows to it, where stock fills a second
-vocabulary-sized gradient with zeros and adds the two. Saves the token ids.
+vocabulary-sized gradient with zeros and adds the two. Keeps the token ids.
 """
 
 from __future__ import annotations
@@ -43,16 +43,18 @@ def _dense_gradient(grad: Tensor, ids: Tensor, rows: int, padding: int) -> Tenso
 
 
 class _SharedEmbedding(KernelFunction):
+    saves = False  # a backward pass in stages comes here once for the head and again for the lookup
+
     @staticmethod
     def forward(ctx: Any, spec: tuple[Tensor, int], weight: Tensor) -> tuple[Tensor, Tensor]:
         ids, padding = spec
-        KernelFunction.keep(ctx, (len(weight), padding), ids)
+        KernelFunction.keep(ctx, (len(weight), padding, ids.clone()))
         return torch.embedding(weight, ids, padding).detach(), gradient_port(weight)
 
     @staticmethod
     def gradients(spec: Any, saved: Any, grads: Any, needed: Sequence[bool]) -> Gradients:
         grad, total = grads
-        ids, width = saved[0].flatten(), grads[grad is None].shape[-1]
+        ids, width = spec[2].flatten(), grads[grad is None].shape[-1]
         if grad is None or total is None or not 0 < len(ids) < spec[0] or not total.is_contiguous():
             return _SharedEmbedding.reference_gradients(spec, saved, grads, needed)
         ids, order = ids.sort(stable=True)
@@ -69,7 +71,7 @@ class _SharedEmbedding(KernelFunction):
     def reference_gradients(spec: Any, saved: Any, grads: Any, needed: Sequence[bool]) -> Gradients:
         if grads[0] is None:
             return (grads[1],)
-        dense = _dense_gradient(grads[0], saved[0], *spec)
+        dense = _dense_gradient(grads[0], spec[2], spec[0], spec[1])
         return (dense if grads[1] is None else dense + grads[1],)
 
 

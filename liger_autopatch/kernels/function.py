@@ -47,6 +47,8 @@ class KernelFunction(torch.autograd.Function):
     tensors need one. `forward` keeps its spec in `ctx.spec`.
     """
 
+    saves = True  # if not, backward may pass through it more than once
+
     @classmethod
     def run(cls, spec: Any, *tensors: Any) -> Any:
         """`apply` without its Python preamble for torch.func, which callers have already ruled out."""
@@ -75,7 +77,7 @@ class KernelFunction(torch.autograd.Function):
         readable = [_has_memory(grad) for grad in grads if grad is not None]
         if not readable:
             return (None,) * (1 + len(needed))
-        arguments = (ctx.spec, ctx.saved_tensors, grads, needed)
+        arguments = (ctx.spec, ctx.saved_tensors if function.saves else (), grads, needed)
         if False not in readable and not torch.is_grad_enabled():
             try:
                 return (None, *function.gradients(*arguments))

@@ -41,15 +41,18 @@ def dot(a: Tile, b: Tile, total: Tile) -> Tile:
 
 @Kernel
 def _thin_product(
-    BIG: Pointer, THIN: Pointer, OUT: Pointer, big_row: Stride, big_inner: Stride, thin_inner: Stride,
-    thin_column: Stride, out_row: Stride, out_column: Stride, rows: Count, inner: Count, scale: Real,
+    BIG: Pointer, THIN: Pointer, PARTIAL: Pointer, big_row: Stride, big_inner: Stride, thin_inner: Stride,
+    thin_column: Stride, rows: Count, inner: Count, scale: Real,
     COLUMNS: tl.constexpr, ROW_BLOCK: tl.constexpr, INNER_BLOCK: tl.constexpr, COLUMN_BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    row = tl.program_id(0).to(tl.int64) * ROW_BLOCK + tl.arange(0, ROW_BLOCK)[:, None]
-    column = tl.program_id(1) * COLUMN_BLOCK + tl.arange(0, COLUMN_BLOCK)[None, :]
+    ACROSS: tl.constexpr = (COLUMNS + COLUMN_BLOCK - 1) // COLUMN_BLOCK
+    row = (tl.program_id(0) // ACROSS).to(tl.int64) * ROW_BLOCK + tl.arange(0, ROW_BLOCK)[:, None]
+    column = tl.program_id(0) % ACROSS * COLUMN_BLOCK + tl.arange(0, COLUMN_BLOCK)[None, :]
+    part = tl.program_id(1)
     total = tl.zeros((ROW_BLOCK, COLUMN_BLOCK), tl.float32)
     lost = tl.zeros((ROW_BLOCK, COLUMN_BLOCK), tl.float32)
-    for start in range(0, bound(inner), INNER_BLOCK):
+    step = tl.num_programs(1) * INNER_BLOCK
+    for start in range(bound(part * INNER_BLOCK), bound(inner), bound(step)):
         k = start + tl.arange(0, INNER_BLOCK).to(tl.int64)
         big = load(BIG + row * big_row + k[None, :] * big_inner, (row < rows) & (k[None, :] < inner))
         thin = load(THIN + k[:, None] * thin_inner + column * thin_column, (k[:, None] < inner) & (column < COLUMNS))
@@ -58,7 +61,9 @@ def _thin_product(
         grown = total + term
         lost = tl.where(tl.abs(grown) < float("inf"), (grown - total) - term, 0.0)
         total = grown
-    store(OUT + row * out_row + column * out_column, total * scale, (row < rows) & (column < COLUMNS))
+    store(
+        PARTIAL + (part.to(tl.int64) * rows + row) * COLUMNS + column, total * scale, (row < rows) & (column < COLUMNS)
+    )
 
 
 def thin_product(out: Tensor, big: Tensor, thin: Tensor, scale: float = 1.0) -> Tensor:
@@ -67,16 +72,20 @@ def thin_product(out: Tensor, big: Tensor, thin: Tensor, scale: float = 1.0) -> 
         return product(out, big, thin, scale=scale)
     (rows, inner), columns = big.shape, thin.shape[1]
     column_block = min(max(power_of_two(columns), 16), 64)
+    tiles = ceil_div(rows, 64) * ceil_div(columns, column_block)
+    # A thin result has too few tiles to fill the device, so the sum is split among programs too.
+    parts = max(min(8 * describe_device(out.device).processors // max(tiles, 1), inner // 256), 1)
+    partial = out.new_empty((parts, rows, columns))
     _thin_product(
-        (ceil_div(rows, 32), ceil_div(columns, column_block)),
-        (big, thin, out),
-        (*big.stride(), *thin.stride(), *out.stride()),
+        (tiles, parts),
+        (big, thin, partial),
+        (*big.stride(), *thin.stride()),
         (rows, inner, float(scale)),
-        (columns, 32, 32, column_block),
+        (columns, 64, 32, column_block),
         4,
-        4,
+        3,
     )
-    return out
+    return torch.sum(partial, 0, out=out)
 
 
 @Kernel

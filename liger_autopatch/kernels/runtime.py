@@ -17,6 +17,8 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.overrides import _get_current_function_mode_stack
 
+from .checkpointing import as_at_first
+
 triton: Any
 tl: Any
 MISSING_TRITON: str | None = None
@@ -90,24 +92,26 @@ def _is_harmless(mode: Any) -> bool:
     return type(mode).__module__.startswith(("torch.utils._device", "liger_autopatch"))
 
 
-def _require_torchs_own(functions: tuple[Any, ...]) -> None:
-    """Fake quantisation and the like replace these. DeepSpeed's replacement of `linear` computes the same."""
-    for name, function in zip(_REPLACEABLE, functions, strict=True):
-        home = getattr(function, "__globals__", {}).get("__name__") or getattr(function, "__module__", None) or ""
-        if home.partition(".")[0] not in ("torch", "deepspeed"):
-            raise Declined(f"torch.nn.functional.{name} has been replaced")
+def _interference() -> str | None:
+    """Whatever records or rewrites operations must see stock's. DeepSpeed's `linear` computes what torch's does."""
     global _torchs_own
-    _torchs_own = functions
+    if torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state():
+        return "operations are being traced"
+    if torch._C._len_torch_function_stack() and not all(map(_is_harmless, _get_current_function_mode_stack())):
+        return "a TorchFunctionMode is active"
+    if (functions := _get_functions(_FUNCTIONAL)) != _torchs_own:
+        for name, function in zip(_REPLACEABLE, functions, strict=True):
+            home = getattr(function, "__globals__", {}).get("__name__") or getattr(function, "__module__", None) or ""
+            if home.partition(".")[0] not in ("torch", "deepspeed"):
+                return f"torch.nn.functional.{name} has been replaced"
+        _torchs_own = functions
+    return None
 
 
 def require_eager() -> None:
-    """Raise unless torch is simply executing: whatever records or transforms operations must see stock's."""
-    if torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state():
-        raise Declined("operations are being traced")
-    if torch._C._len_torch_function_stack() and not all(map(_is_harmless, _get_current_function_mode_stack())):
-        raise Declined("a TorchFunctionMode is active")
-    if (functions := _get_functions(_FUNCTIONAL)) != _torchs_own:
-        _require_torchs_own(functions)
+    """Raise unless torch is simply executing."""
+    if reason := as_at_first("interference", _interference()):
+        raise Declined(reason)
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         raise Unsupported("a torch.func transform or forward-mode differentiation is active")
 

@@ -13,6 +13,7 @@ from ..dispatch.attempt import count_kernel
 from ..dispatch.scope import running
 from ..dispatch.symbol import SYMBOLS, plan_of_child
 from ..kernels import projections
+from ..kernels.checkpointing import as_at_first
 from ..kernels.projections import NormSource, Projection
 from ..kernels.runtime import PLAIN_TYPES, matmul_dtype
 from ..reporting import Entry
@@ -73,7 +74,9 @@ def count_adapters(layers: Sequence[Layer]) -> None:
 def with_source(x: Tensor) -> tuple[Tensor, NormSource | None]:
     """If a norm has just produced `x`: its copy in autocast's dtype, and how to rebuild it."""
     normed = running.normed
-    if normed is None or not normed.is_output(x) or x._backward_hooks or x.retains_grad:
+    if normed is None or not normed.is_output(x):
+        return x, None
+    if as_at_first(("gradient wanted", id(normed.source.weight)), bool(x._backward_hooks) or x.retains_grad):
         return x, None
     return normed.cast if normed.cast is not None and normed.cast.dtype == matmul_dtype(x) else x, normed.source
 

@@ -13,6 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as module_internals
 
+from ..kernels.checkpointing import as_at_first
+
 PLAIN = (bool, int, float, str, type(None), torch.dtype, torch.device, enum.Enum, type, types.EllipsisType)
 FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType, functools.partial)
 _ATOMS = frozenset({bool, int, float, str, type(None)})
@@ -25,7 +27,7 @@ _GLOBAL_HOOKS = tuple(
 def is_unhooked(module: nn.Module) -> bool:
     """Whether calling the module does nothing but run its class's `forward`."""
     state = module.__dict__
-    return not (
+    is_hooked = (
         state["_forward_hooks"]
         or state["_forward_pre_hooks"]
         or state["_backward_hooks"]
@@ -34,6 +36,7 @@ def is_unhooked(module: nn.Module) -> bool:
         or state.get("_compiled_call_impl")
         or any(_GLOBAL_HOOKS)
     )
+    return as_at_first(id(module), not is_hooked)
 
 
 def summarise(value: Any) -> Any:

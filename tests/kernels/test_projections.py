@@ -23,6 +23,10 @@ def test_fp32_adapters_over_a_frozen_bf16_base():
     check(cases.lora(BF16, adapter_dtype=FP32).freezing("weight"))
 
 
+def test_fp32_adapters_whose_sums_are_split():
+    check(cases.lora(BF16, adapter_dtype=FP32, rows=(2, 300), width=1040).freezing("weight"))
+
+
 def test_fp32_adapters_over_fp16_stay_finite_where_stock_does():
     case = cases.lora(FP16, adapter_dtype=FP32).freezing("weight")
     check_without_kernels(case.changing(x=lambda x: x * 3000, lora_a=lambda a: a * 20, lora_b=lambda b: b * 1e-3))
