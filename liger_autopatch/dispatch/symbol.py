@@ -112,6 +112,7 @@ class Symbol:
         self.arity: int = function.__code__.co_argcount
         self.kernels = NOTHING  # switched on for all of its instances
         self.is_watched = False  # in a watched module, where a selection for the whole process applies
+        self.is_leaf = module.startswith("torch.")  # one of torch's own layers, which calls no other symbol
         self.is_model = False  # a whole model: the kernels of an enclosing one do not reach it
         self._recognisers = recognisers
         self.lent: weakref.WeakKeyDictionary[Any, frozenset[str]] = weakref.WeakKeyDictionary()  # by a parent
@@ -122,6 +123,15 @@ class Symbol:
         return reporting.entry(self.module, self.name, kernel)
 
     def __call__(self, args: Args, kwargs: dict[str, Any]) -> Any:
+        # Most calls, and nearly all while decoding, have nothing to decide and no kernels to pass on.
+        if (
+            self.is_method
+            and not running.offers
+            and (self.is_leaf or (running.kernels is self.kernels and not scope.applied))
+        ):
+            role = self._roles.get(type(args[0]), _UNKNOWN)
+            if role is None or (role is not _UNKNOWN and role.needs_gradients and not torch.is_grad_enabled()):
+                return self.stock(*args, **kwargs)
         if probing.recorder is not None:
             if not self.is_method:
                 probing.recorder.add("function", self, None, [x for x in args if isinstance(x, Tensor)])

@@ -36,6 +36,9 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 def forward(x: Tensor, tensors: Sequence[Any], scale: float, base: Tensor | None = None) -> tuple[list[Any], list[Any]]:
     """The outputs, and what backward reuses: each weight as it was read, then `scale * x A'`, `A` and each `B`."""
     dtype = x.dtype
+    if len(tensors) == FIELDS and tensors[1] is None and tensors[2] is None:  # the usual down projection
+        weight = cast(tensors[0], dtype)
+        return [F.linear(x, weight)], [weight]
     weights = [w if w is None or w.dtype is dtype else w.to(dtype) for w in tensors[0::FIELDS]]
     firsts = [lora_a for lora_a in tensors[2::FIELDS] if lora_a is not None]
     if not firsts:

@@ -59,6 +59,12 @@ def _spans(rows: int, width: int, itemsize: int) -> list[slice]:
     return [slice(start, min(start + size, rows)) for start in range(0, rows, size)]
 
 
+def _bands(width: int) -> list[slice]:
+    """The vocabulary's odd end, then the rest: cuBLAS leaves its fastest kernels for a size that 8 does not divide."""
+    even = width // 8 * 8
+    return [slice(0, width)] if even in (0, width) else [slice(even, width), slice(0, even)]
+
+
 def _count(logits: Logits) -> int:
     return (logits.values[1 - logits.is_dense] if logits.rows is None else logits.rows).shape[0]
 
@@ -72,12 +78,13 @@ def chunks(logits: Logits) -> Iterator[tuple[slice, Tensor, list[Tensor]]]:
     for span in spans:
         parts = [h[span] if logits.rows is None else h.index_select(0, logits.rows[span]) for h in hiddens]
         x = buffer[: span.stop - span.start, : logits.width]
-        if bias is None:
-            product(x, parts[0], weights[0].t())
-        else:
-            torch.addmm(bias, parts[0], weights[0].t(), out=x)
-        for part, weight in zip(parts[1:], weights[1:], strict=True):
-            product(x, part, weight.t(), accumulate=True)
+        for band in _bands(logits.width):
+            if bias is None:
+                product(x[:, band], parts[0], weights[0][band].t())
+            else:
+                torch.addmm(bias[band], parts[0], weights[0][band].t(), out=x[:, band])
+            for part, weight in zip(parts[1:], weights[1:], strict=True):
+                product(x[:, band], part, weight[band].t(), accumulate=True)
         yield span, x, parts
 
 
@@ -121,10 +128,13 @@ def sweep(
         if grads[0] is not None:
             grads[0] += x.sum(0, dtype=torch.float32)
         for part, weight, grad_hidden, grad_weight in zip(parts, values[2::2], grads[1::2], grads[2::2], strict=True):
-            if grad_weight is not None:
-                product(grad_weight, x.t(), part, accumulate=span.start > 0)
-            if grad_hidden is not None and rows is None:
-                product(grad_hidden[span], x, weight)
-            elif grad_hidden is not None and rows is not None:
-                grad_hidden.index_add_(0, rows[span], product(part, x, weight))  # `part` is a spent copy
+            for band in _bands(logits.width) if grad_weight is not None else ():
+                product(grad_weight[band], x[:, band].t(), part, accumulate=span.start > 0)
+            if grad_hidden is None:
+                continue
+            out = grad_hidden[span] if rows is None else part  # a copy by then, and spent
+            for index, band in enumerate(_bands(logits.width)):
+                product(out, x[:, band], weight[band], accumulate=index > 0)
+            if rows is not None:
+                grad_hidden.index_add_(0, rows[span], out)
     return grads

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import activations, projections
+from . import activations, layer_products, projections
 from .activations import ActivationVariant
 from .function import Gradients, KernelFunction, differentiate
 from .layer_products import FIELDS, cast
@@ -57,9 +57,9 @@ def run(
     if len({layer.weight.shape for layer in layers}) > 1:
         raise Unsupported("gate and up differ in shape")
     projections.require_fit((down,), layers[0].weight.shape[0] // (1 + variant.is_packed), dtype)
-    if not torch.is_grad_enabled():
-        gate, *up = projections.run(x, layers)
-        return projections.run_gated(variant, gate, up[0] if up else None, down)
     projections.require_fit(layers, x.shape[-1], dtype)
     scale, tensors = projections.spread(layers)
+    if not torch.is_grad_enabled():
+        gate, *up = layer_products.forward(cast(x, dtype), tensors, scale)[0]
+        return GatedProjection.compute((variant, down.scale), gate, up[0] if up else None, down[:FIELDS])[0]
     return _Mlp.run(((scale, source), (variant, down.scale)), cast(x, dtype), *tensors, *down[:FIELDS])

@@ -49,8 +49,9 @@ def test_a_function_mode_sees_every_linear_layer(patched):
 
 def test_a_default_device_is_no_obstacle(patched):
     model = tiny_model("llama")
+    batch = tiny_batch(model)
     with torch.device(DEVICE):
-        model(**tiny_batch(model))
+        model(**batch)
     assert kernel_calls(la.report())["swiglu"]
 
 
