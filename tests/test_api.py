@@ -1,4 +1,5 @@
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -197,7 +198,8 @@ REMOTE_MODEL = {
 @pytest.mark.parametrize("activated_first", [True, False])
 def test_remote_code_goes_through_the_same_recognisers(tmp_path, monkeypatch, activated_first):
     monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
-    monkeypatch.setattr(sys, "path", list(sys.path))
+    # Another test's remote code, earlier on the path, would hide this one's.
+    monkeypatch.setattr(sys, "path", [path for path in sys.path if not Path(path, "transformers_modules").is_dir()])
     for name in [name for name in sys.modules if name.partition(".")[0] == "transformers_modules"]:
         monkeypatch.delitem(sys.modules, name)
     folder = write_files(tmp_path / "homemade", REMOTE_MODEL)
