@@ -11,32 +11,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as module_internals
 
-from ..kernels.checkpointing import as_at_first
+from .._torch import is_unhooked
 
 PLAIN = (bool, int, float, str, type(None), torch.dtype, torch.device, enum.Enum, type, types.EllipsisType)
 FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType, functools.partial)
 _ATOMS = frozenset({bool, int, float, str, type(None)})
-_GLOBAL_HOOKS = tuple(
-    getattr(module_internals, f"_global_{kind}_hooks")
-    for kind in ("forward", "forward_pre", "backward", "backward_pre")
-)
-
-
-def is_unhooked(module: nn.Module) -> bool:
-    """Whether calling the module does nothing but run its class's `forward`."""
-    state = module.__dict__
-    is_hooked = (
-        state["_forward_hooks"]
-        or state["_forward_pre_hooks"]
-        or state["_backward_hooks"]
-        or state["_backward_pre_hooks"]
-        or "forward" in state
-        or state.get("_compiled_call_impl")
-        or any(_GLOBAL_HOOKS)
-    )
-    return as_at_first(id(module), not is_hooked)
 
 
 def summarise(value: Any) -> Any:

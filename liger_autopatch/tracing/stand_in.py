@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .. import _torch
 from .graph import flatten
 from .guards import FUNCTIONS, PLAIN, attribute, is_unhooked, parameter
 from .outside import Reads
@@ -107,7 +108,7 @@ class Doubles:
             if hasattr(type(module), name) and not isinstance(getattr(type(module), name), property):
                 state[name] = attributes[name]
         # `nn.Module.__call__` runs this in place of its hooks and forward.
-        state["_compiled_call_impl"] = lambda *args, **kwargs: self._call(module, expression, path, args, kwargs)
+        state[_torch.COMPILED_CALL] = lambda *args, **kwargs: self._call(module, expression, path, args, kwargs)
         self._modules[id(module)][1].update(state)
         return double
 
@@ -124,7 +125,7 @@ class Doubles:
         for width in ("out_features", "nf"):
             if hasattr(module, width):
                 self.reads.add(f"{expression}.{width}")
-        with torch._C.DisableTorchFunction():
+        with _torch.disable_torch_function():
             result = self.child_result(module, x, len(args) + len(kwargs))
         self.recorder.add("call", path, result if isinstance(result, Tensor) else result[0], args, kwargs)
         return result
@@ -132,7 +133,7 @@ class Doubles:
     def of_value(self, value: Any, expression: str, path: Path | None) -> Any:
         if isinstance(value, nn.Module) and path is not None:
             return self.of_module(value, expression, path)
-        with torch._C.DisableTorchFunction():
+        with _torch.disable_torch_function():
             self.reads.add_value(expression, value)
             if isinstance(value, Tensor) and path is not None:
                 zeros = torch.zeros((), dtype=value.dtype, device=self.device).expand(value.shape)
@@ -164,4 +165,4 @@ class _Opaque(_Watched):
     __getattr__ = _Watched._refuse
 
 
-_MODULE_STATE = frozenset(vars(nn.Module())) - {"training"} | {"forward", "_compiled_call_impl"}
+_MODULE_STATE = frozenset(vars(nn.Module())) - {"training"} | {"forward", _torch.COMPILED_CALL}

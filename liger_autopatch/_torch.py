@@ -1,0 +1,191 @@
+"""Every private torch name that the package uses. `tests/test_torch_contracts.py` tests what each is relied on for.
+
+A name that this torch lacks becomes a placeholder, so importing never fails. The feature that needs it is then off:
+its code asks `lacks` first.
+"""
+
+from __future__ import annotations
+
+import enum
+import inspect
+import operator
+import pkgutil
+import types
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+
+from . import reporting
+
+
+class Feature(enum.Enum):
+    """What a missing name turns off. The value completes the warning."""
+
+    KERNELS = "every kernel is off"
+    LOSSES = "the loss kernels are off"
+    DEFERRED_LOGITS = "models compute their full logits and their own loss"
+    SPECULATION = "residual_norm is off in layers that have no plan"
+    GROUPED_GEMM = "experts use this package's own grouped products"
+
+
+NAMES: dict[str, Feature] = {}  # every name that is looked up, by its dotted path
+missing: dict[Feature, str] = {}  # the first name that each feature lacks
+
+
+def lacks(feature: Feature) -> str | None:
+    """Why the feature is off, or None if it is on. Warns the first time."""
+    if not missing or feature not in missing:
+        return None
+    reason = f"torch {torch.__version__} has no {missing[feature]}"
+    reporting.warn_once(feature.name, f"{reason}, so {feature.value}")
+    return reason
+
+
+def _find(path: str, feature: Feature) -> Any:
+    NAMES[path] = feature
+    try:
+        return pkgutil.resolve_name(path)
+    except (ImportError, AttributeError):
+        missing.setdefault(feature, path)
+
+    def placeholder(*args: object, **kwargs: object) -> NoReturn:
+        raise RuntimeError(f"torch {torch.__version__} has no {path}")
+
+    return placeholder
+
+
+def _require(is_there: bool, name: str, feature: Feature) -> None:
+    """For the names that are reached through an object, and so cannot be imported."""
+    NAMES[name] = feature
+    if not is_there:
+        missing.setdefault(feature, name)
+
+
+# Modes of the current thread.
+
+is_any_autocast_enabled = _find("torch._C._is_any_autocast_enabled", Feature.KERNELS)
+disable_autocast = _find("torch._C._DisableAutocast", Feature.KERNELS)
+disable_torch_function = _find("torch._C.DisableTorchFunction", Feature.KERNELS)
+count_dispatch_modes = _find("torch._C._len_torch_dispatch_stack", Feature.KERNELS)
+count_function_modes = _find("torch._C._len_torch_function_stack", Feature.KERNELS)
+function_modes = _find("torch.overrides._get_current_function_mode_stack", Feature.KERNELS)
+DefaultDeviceMode = _find("torch.utils._device.DeviceContext", Feature.KERNELS)
+jit_tracing_state = _find("torch._C._get_tracing_state", Feature.KERNELS)
+_are_transforms_active = _find("torch._C._are_functorch_transforms_active", Feature.KERNELS)
+_find("torch.autograd.forward_ad._current_level", Feature.KERNELS)
+
+
+def is_transforming() -> bool:
+    """Whether a torch.func transform or forward-mode differentiation is active."""
+    return _are_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+
+
+# Tensors and autograd.
+
+has_storage = _find("torch._C._has_storage", Feature.KERNELS)
+_find("torch.Tensor._version", Feature.KERNELS)
+_find("torch.Tensor._backward_hooks", Feature.KERNELS)
+version_of: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
+gradient_hooks_of: Callable[[torch.Tensor], object] = operator.attrgetter("_backward_hooks")
+no_torch_function = _find("torch._C._disabled_torch_function_impl", Feature.SPECULATION)
+is_graph_kept = _find("torch._C._autograd._get_current_graph_task_keep_graph", Feature.KERNELS)
+assert_on_device = _find("torch._assert_async", Feature.LOSSES)
+grouped_mm = _find("torch._grouped_mm", Feature.GROUPED_GEMM)
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its Python preamble for torch.func, which costs the host microseconds a call."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+# Checkpointing. torch's two pack hooks, for a region's first run and for its recomputation, both close over its frame.
+
+saved_tensors_hooks = _find("torch._C._autograd._top_saved_tensors_default_hooks", Feature.KERNELS)
+for _hook, _variable in (("_checkpoint_hook", "frame"), ("_recomputation_hook", "target_frame_ref")):
+    _code = getattr(_find(f"torch.utils.checkpoint.{_hook}", Feature.KERNELS).__init__, "__code__", None)
+    _require(_variable in getattr(_code, "co_cellvars", ()), f"{_hook}'s {_variable}", Feature.KERNELS)
+
+
+def checkpoint_frame(pack: Callable[..., object]) -> tuple[object | None, bool]:
+    """The frame of the region that a pack hook of torch.utils.checkpoint serves, and whether it is recomputing."""
+    pack = inspect.unwrap(pack)
+    cells = dict(zip(pack.__code__.co_freevars, pack.__closure__ or (), strict=True))
+    if "target_frame_ref" in cells:
+        return cells["target_frame_ref"].cell_contents(), True
+    return cells["frame"].cell_contents if "frame" in cells else None, False
+
+
+# Modules. The rest of the package reads `_modules`, `_parameters` and `_buffers` directly: they are on every hot path.
+
+HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+for _name in ("_modules", "_parameters", "_buffers", *HOOK_TABLES):
+    _require(_name in vars(nn.Module()), f"nn.Module's {_name}", Feature.KERNELS)
+_find("torch.nn.Module._compiled_call_impl", Feature.KERNELS)
+COMPILED_CALL = "_compiled_call_impl"  # if a module has one, calling the module runs it in place of hooks and forward
+_GLOBAL_HOOKS = tuple(_find(f"torch.nn.modules.module._global{name}", Feature.KERNELS) for name in HOOK_TABLES)
+
+
+def is_unhooked(module: nn.Module) -> bool:
+    """Whether calling the module does nothing but run its class's `forward`."""
+    state = module.__dict__
+    return not (
+        state["_forward_hooks"]
+        or state["_forward_pre_hooks"]
+        or state["_backward_hooks"]
+        or state["_backward_pre_hooks"]
+        or "forward" in state
+        or state.get("_compiled_call_impl")
+        or any(_GLOBAL_HOOKS)
+    )
+
+
+def has_pre_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_pre_hooks)
+
+
+def has_backward_hooks(module: nn.Module) -> bool:
+    return bool(module._backward_hooks or _GLOBAL_HOOKS[HOOK_TABLES.index("_backward_hooks")])
+
+
+def shared_by_replicas(module: nn.Module) -> object:
+    """An object that lives as long as the module, and that DataParallel's replicas of it hold too."""
+    return module.__dict__.get("_forward_hooks")
+
+
+# torch.compile.
+
+dynamo_callback = _find("torch._C._dynamo.eval_frame.get_eval_frame_callback", Feature.KERNELS)
+_FrameStrategy = _find("torch._C._dynamo.eval_frame._FrameExecStrategy", Feature.KERNELS)
+_FrameAction = _find("torch._C._dynamo.eval_frame._FrameAction", Feature.KERNELS)
+_set_strategy = _find("torch._C._dynamo.eval_frame.set_code_exec_strategy", Feature.KERNELS)
+
+
+def skip_frames(code: types.CodeType) -> None:
+    """Keep dynamo from compiling this code when it meets it after a graph break. What the code calls is not skipped."""
+    _set_strategy(code, _FrameStrategy(_FrameAction.SKIP, _FrameAction.DEFAULT))
+
+
+# Launching. A build of torch for CPUs has neither name, and needs neither.
+
+if torch.backends.cuda.is_built():
+    current_device = _find("torch._C._cuda_getDevice", Feature.KERNELS)
+    current_raw_stream = _find("torch._C._cuda_getCurrentRawStream", Feature.KERNELS)
+
+# Tensor subclasses.
+
+disable_subclass_functions = _find("torch._C.DisableTorchFunctionSubclass", Feature.KERNELS)
+disable_subclass_dispatch = _find("torch._C._DisableTorchDispatch", Feature.DEFERRED_LOGITS)
+disable_dispatch_modes = _find("torch.utils._python_dispatch._disable_current_modes", Feature.DEFERRED_LOGITS)
+make_wrapper_subclass = _find("torch.Tensor._make_wrapper_subclass", Feature.DEFERRED_LOGITS)
+forbid_data_ptr = _find("torch._C._set_throw_on_mutable_data_ptr", Feature.DEFERRED_LOGITS)
+has_kernel_for_key = _find("torch._C._dispatch_has_kernel_for_dispatch_key", Feature.DEFERRED_LOGITS)
+is_forward_ad_enabled = _find("torch._C._is_fwd_grad_enabled", Feature.DEFERRED_LOGITS)
+compile_context = _find("torch._guards.CompileContext.try_get", Feature.DEFERRED_LOGITS)
+tree_leaves = _find("torch.utils._pytree.tree_leaves", Feature.DEFERRED_LOGITS)
+tree_map_only = _find("torch.utils._pytree.tree_map_only", Feature.DEFERRED_LOGITS)
+aten_to_copy = _find("torch:ops.aten._to_copy.default", Feature.DEFERRED_LOGITS)
+aten_unsafe_view = _find("torch:ops.aten._unsafe_view.default", Feature.DEFERRED_LOGITS)
+aten_softmax = _find("torch:ops.aten._softmax.default", Feature.DEFERRED_LOGITS)
+aten_log_softmax = _find("torch:ops.aten._log_softmax.default", Feature.DEFERRED_LOGITS)
