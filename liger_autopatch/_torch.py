@@ -12,12 +12,17 @@ import operator
 import pkgutil
 import types
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch import nn
 
 from . import reporting
+
+if TYPE_CHECKING:
+    from torch._ops import OpOverload as OpOverload
+else:
+    OpOverload = object
 
 
 class Feature(enum.Enum):
@@ -88,7 +93,7 @@ has_storage = _find("torch._C._has_storage", Feature.KERNELS)
 _find("torch.Tensor._version", Feature.KERNELS)
 _find("torch.Tensor._backward_hooks", Feature.KERNELS)
 version_of: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
-gradient_hooks_of: Callable[[torch.Tensor], object] = operator.attrgetter("_backward_hooks")
+gradient_hooks_of: Callable[[torch.Tensor], dict | None] = operator.attrgetter("_backward_hooks")
 no_torch_function = _find("torch._C._disabled_torch_function_impl", Feature.SPECULATION)
 is_graph_kept = _find("torch._C._autograd._get_current_graph_task_keep_graph", Feature.KERNELS)
 assert_on_device = _find("torch._assert_async", Feature.LOSSES)
@@ -120,11 +125,13 @@ def checkpoint_frame(pack: Callable[..., object]) -> tuple[object | None, bool]:
 # Modules. The rest of the package reads `_modules`, `_parameters` and `_buffers` directly: they are on every hot path.
 
 HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-for _name in ("_modules", "_parameters", "_buffers", *HOOK_TABLES):
+for _name in ("_modules", "_parameters", "_buffers", "_is_full_backward_hook", *HOOK_TABLES):
     _require(_name in vars(nn.Module()), f"nn.Module's {_name}", Feature.KERNELS)
 _find("torch.nn.Module._compiled_call_impl", Feature.KERNELS)
 COMPILED_CALL = "_compiled_call_impl"  # if a module has one, calling the module runs it in place of hooks and forward
 _GLOBAL_HOOKS = tuple(_find(f"torch.nn.modules.module._global{name}", Feature.KERNELS) for name in HOOK_TABLES)
+_GLOBAL_BACKWARD_HOOKS = _find("torch.nn.modules.module._global_backward_hooks", Feature.KERNELS)
+_find("torch.nn.modules.module._global_is_full_backward_hook", Feature.KERNELS)
 
 
 def is_unhooked(module: nn.Module) -> bool:
@@ -145,8 +152,11 @@ def has_pre_hooks(module: nn.Module) -> bool:
     return bool(module._forward_pre_hooks)
 
 
-def has_backward_hooks(module: nn.Module) -> bool:
-    return bool(module._backward_hooks or _GLOBAL_HOOKS[HOOK_TABLES.index("_backward_hooks")])
+def has_node_hooks(module: nn.Module) -> bool:
+    """Whether `register_backward_hook` is in use. Such a hook sees the autograd node of the module's last operation."""
+    state = module.__dict__
+    own = state["_backward_hooks"] and not state.get("_is_full_backward_hook")
+    return bool(own or (_GLOBAL_BACKWARD_HOOKS and not nn.modules.module._global_is_full_backward_hook))
 
 
 def shared_by_replicas(module: nn.Module) -> object:

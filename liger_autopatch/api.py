@@ -33,11 +33,11 @@ def _patch_imported_modules() -> None:
 
 def activate(kernels: str | Iterable[str] = "all") -> None:
     """Use these kernels, in place of the last choice, in every model: those already built, and those to come."""
-    selection = parse_selection(kernels)
+    chosen = parse_selection(kernels)
     from . import patcher
 
     with _lock:
-        patcher.select(selection)
+        patcher.select(chosen)
         _patch_imported_modules()
 
 
@@ -51,16 +51,11 @@ def deactivate() -> None:
 
 @contextlib.contextmanager
 def disabled() -> Iterator[None]:
-    """Run stock code inside the block, in every thread. With checkpointing, include the backward pass."""
-    from .dispatch import scope
+    """Run stock code inside the block, in every thread."""
+    from .selection import selection
 
-    with _lock:
-        scope.disabled_depth += 1
-    try:
+    with selection.suspended():
         yield
-    finally:
-        with _lock:
-            scope.disabled_depth -= 1
 
 
 def apply(model: Any, kernels: str | Iterable[str] = "all") -> Report:
@@ -69,7 +64,7 @@ def apply(model: Any, kernels: str | Iterable[str] = "all") -> Report:
     They add to any that are active for the whole process. The report lists what was recognised, and is false if nothing
     was; fusions across modules are decided when the model runs, and are not in it.
     """
-    selection = parse_selection(kernels)
+    chosen = parse_selection(kernels)
     from torch import nn
 
     from . import live_model
@@ -77,7 +72,7 @@ def apply(model: Any, kernels: str | Iterable[str] = "all") -> Report:
     if not isinstance(model, nn.Module):
         raise TypeError(f"apply needs a torch.nn.Module, not {type(model).__name__}; for a type use apply_liger_kernel")
     with _lock:
-        return live_model.apply(model, selection)
+        return live_model.apply(model, chosen)
 
 
 def _package_of(model_type: str) -> str:
@@ -101,15 +96,15 @@ def apply_liger_kernel(model_type: str, *, model: Any = None, **flags: bool) -> 
             raise TypeError(f"unknown flag {flag!r}; {hint}The flags are: model, {', '.join(_FLAG_DEFAULTS)}")
         if value not in (True, False):
             raise TypeError(f"{flag} is {value!r}; it must be True or False")
-    selection = frozenset(kernel for kernel, wanted in {**_FLAG_DEFAULTS, **flags}.items() if wanted)
+    chosen = frozenset(kernel for kernel, wanted in {**_FLAG_DEFAULTS, **flags}.items() if wanted)
     own_type = getattr(getattr(model, "config", None), "model_type", None)
     package = _package_of(model_type) if model is None or own_type != model_type else ""
     if model is not None:
-        return apply(model, selection)
+        return apply(model, chosen)
     from . import patcher
 
     with _lock:
-        patcher.select(selection, package)
+        patcher.select(chosen, package)
         _patch_imported_modules()
     return report()
 

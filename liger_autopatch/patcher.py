@@ -5,78 +5,60 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Iterator
-from types import ModuleType
-from typing import Any
+from types import FunctionType, ModuleType
 
 from torch import nn
 
-from . import reporting
+from . import _torch, reporting
+from .compat import experts, replaced
+from .compat.models import is_model_class
+from .compat.patchers import patcher_of
 from .config import Settings
-from .dispatch import install, scope
+from .dispatch import install
 from .dispatch.symbol import SYMBOLS, Symbol
-from .recognisers import RECOGNISERS, experts, others
-from .recognisers.model import is_model_class
+from .registry import PATTERNS
+from .selection import Kernels, selection
 
 # torch's own layers get their kernels only from an enclosing model.
 SHARED_LAYERS = (nn.Linear, nn.Embedding, nn.LayerNorm, nn.RMSNorm, nn.CrossEntropyLoss)
 
-_everywhere = scope.NOTHING
 
-
-def read_settings(kernels: frozenset[str]) -> None:
+def read_settings() -> None:
     reporting.settings = Settings.from_environment()
-    reporting.selected |= kernels
 
 
 def start_from_environment() -> None:
     select(Settings.from_environment().kernels)
 
 
-def select(kernels: frozenset[str], package: str | None = None) -> None:
+def select(kernels: Kernels, package: str | None = None) -> None:
     """Use `kernels` in every watched module, or in those of one package, in place of the last such choice."""
-    global _everywhere
-    read_settings(kernels)  # first, so that a bad variable changes nothing
-    if package is None:
-        _everywhere = kernels
-        reporting.selected.clear()
-        reporting.selected.update(kernels, *scope.by_package.values(), *scope.applied.values())
-    else:
-        scope.by_package[package] = kernels
-    for symbol in list(SYMBOLS.values()):
-        symbol.lent.clear()
-        _enable(symbol)
+    read_settings()  # first, so that a bad variable changes nothing
+    selection.choose(kernels, package)
 
 
 def restore() -> None:
-    global _everywhere
-    others.note_all()
+    replaced.note_all()
     install.restore_all()
     experts.forget_choices()
-    _everywhere = scope.NOTHING
-    scope.by_package.clear()
-    scope.applied.clear()
+    selection.clear()
 
 
-def _enable(symbol: Symbol) -> None:
-    own = scope.by_package.get(symbol.module.rpartition(".")[0])
-    symbol.kernels = scope.NOTHING if not symbol.is_watched else _everywhere | own if own else _everywhere
-
-
-def _patch(function: Any, module: str, name: str, is_method: bool, is_watched: bool) -> Symbol | None:
-    if not install.can_patch(function):
+def _patch(function: FunctionType, module: str, name: str, is_method: bool, is_watched: bool) -> Symbol | None:
+    if not install.can_patch(function) or _torch.lacks(_torch.Feature.KERNELS):
         return None
-    if patcher := others.patcher_of(function):
-        others.note_replaced(module, name, patcher)
+    if patcher := patcher_of(function):
+        replaced.note_replaced(module, name, patcher)
         return None
-    symbol = install.install(function, module, name, is_method, RECOGNISERS)
-    symbol.is_watched |= is_watched
-    _enable(symbol)
+    symbol = install.install(function, module, name, is_method, PATTERNS)
+    if is_watched:
+        selection.watch(symbol.site)
     return symbol
 
 
-def _innermost(function: Any) -> Any:
+def _innermost(function: FunctionType) -> FunctionType:
     """Under the decorators, so that checkpointing repeats the dispatcher along with the code."""
-    return inspect.unwrap(function, stop=lambda f: f in SYMBOLS or others.patcher_of(f) is not None)
+    return inspect.unwrap(function, stop=lambda f: f in SYMBOLS or patcher_of(f) is not None)
 
 
 def _patch_class(cls: type, is_watched: bool) -> Symbol | None:
@@ -92,19 +74,19 @@ def _patch_class(cls: type, is_watched: bool) -> Symbol | None:
         return None  # inherited, and only wrapped again
     symbol = _patch(function, cls.__module__, cls.__name__, True, is_watched)
     if symbol is not None:
-        symbol.is_model = is_model_class(cls)
+        symbol.site.is_model = is_model_class(cls)
     return symbol
 
 
-def _patch_function(module: str, name: str, value: Any, is_watched: bool) -> Symbol | None:
+def _patch_function(module: str, name: str, value: object, is_watched: bool) -> Symbol | None:
     if isinstance(value, nn.Module):  # with the `kernels` package, a function becomes a layer that closes over it
         cells = getattr(type(value).forward, "__closure__", None) or ()
         value = next((c.cell_contents for c in cells if getattr(c.cell_contents, "__name__", None) == name), None)
     if not inspect.isfunction(value):
         return None
     function = _innermost(value)
-    if function in SYMBOLS or any(recogniser.nominates(function) for recogniser in RECOGNISERS):
-        if others.patcher_of(function) is None and function.__module__ != module:
+    if function in SYMBOLS or any(pattern.nominates(function) for pattern in PATTERNS):
+        if patcher_of(function) is None and function.__module__ != module:
             if is_watched or (function.__module__ or "").partition(".")[0] in ("torch", *sys.stdlib_module_names):
                 return None
             module, name = function.__module__, function.__name__
@@ -129,8 +111,8 @@ def patch_module(module: ModuleType) -> None:
             elif issubclass(value, nn.Module) or ("forward" in vars(value) and not hasattr(value, "backward")):
                 if value.__module__ == module.__name__:
                     _patch_class(value, True)
-                elif patcher := others.patcher_of(value):
-                    others.note_replaced(module.__name__, name, patcher)
+                elif patcher := patcher_of(value):
+                    replaced.note_replaced(module.__name__, name, patcher)
     except Exception as error:
         reporting.warn_once("layout", f"{module.__name__} is left as it is ({type(error).__name__}: {error})")
 

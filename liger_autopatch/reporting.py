@@ -7,12 +7,19 @@ import json
 import os
 import sys
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, fields
-from typing import Any
+from dataclasses import asdict, dataclass
+from typing import Any, TypeAlias
 
 from .config import KERNELS, Settings, rank
 
 FORMAT_VERSION = 1
+Json: TypeAlias = dict[str, Any]
+
+
+def _with_reason(known: str | None, reason: str) -> str:
+    """Each distinct reason is kept, up to a few."""
+    reasons = known.split(" | ") if known else []
+    return " | ".join(reasons if reason in reasons or len(reasons) >= 3 else [*reasons, reason])
 
 
 @dataclass(eq=False)
@@ -29,38 +36,49 @@ class Entry:
     max_error: float | None = None
     verified_calls: int = 0
 
-    def __post_init__(self) -> None:
-        self.retired: tuple[str, int] | None = None  # why the kernel is no longer tried, and since which autograd node
-        self.on_kernel: set[int] = set()  # the modules whose latest forward tried the kernel
-        self.verified_with_gradients = 0
-
-    def as_dict(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in fields(self)}
+    def as_dict(self) -> Json:
+        return asdict(self)
 
     def note(self, reason: str) -> None:
-        """Keep each distinct reason, up to a few."""
-        if reason == self.reason:
-            return
-        known = self.reason.split(" | ") if self.reason else []
-        if reason not in known and len(known) < 3:
-            self.reason = " | ".join((*known, reason))
+        if reason != self.reason and (reasons := _with_reason(self.reason, reason)) != self.reason:
+            self.reason = reasons
             debug(f"{self.name} runs stock code for {self.kernel}: {reason}")
+
+
+@dataclass(eq=False)
+class LayerEntry:
+    """How often the layers of one class had a guarded plan."""
+
+    module: str
+    name: str
+    planned_calls: int = 0
+    unplanned_calls: int = 0
+    reason: str | None = None
+
+    def count_unplanned(self, reason: str) -> None:
+        self.unplanned_calls += 1
+        if reason != self.reason and (reasons := _with_reason(self.reason, reason)) != self.reason:
+            self.reason = reasons
+            debug(f"{self.name} has no plan: {reason}")
 
 
 class Report:
     """A view of the records, which keep counting. True if anything was recognised."""
 
-    def __init__(self, symbols: Iterable[Entry], selected: Iterable[str], matched: bool | None = None) -> None:
-        self.symbols = list(symbols)
+    def __init__(
+        self, symbols: Iterable[Entry], selected: Iterable[str], matched: bool | None = None,
+        layers: Iterable[LayerEntry] = (),
+    ) -> None:  # fmt: skip
+        self.symbols, self.layers = list(symbols), list(layers)
         self.selected = [kernel for kernel in KERNELS if kernel in set(selected)]
         self._matched = matched
 
     def __bool__(self) -> bool:
         return any(entry.formula for entry in self.symbols) if self._matched is None else self._matched
 
-    def as_dict(self) -> dict[str, Any]:
-        symbols = [entry.as_dict() for entry in self.symbols]
-        return {"version": FORMAT_VERSION, "selected": self.selected, "symbols": symbols}
+    def as_dict(self) -> Json:
+        symbols, layers = [entry.as_dict() for entry in self.symbols], [asdict(layer) for layer in self.layers]
+        return {"version": FORMAT_VERSION, "selected": self.selected, "symbols": symbols, "layers": layers}
 
     def __str__(self) -> str:
         if not self.symbols:
@@ -71,18 +89,22 @@ class Report:
             note = "; ".join(filter(None, (entry.reason, error)))
             rows.append((entry.name, entry.kernel, str(entry.kernel_calls), str(entry.stock_calls), note))
         name, kernel, ours, stock = (max(len(row[column]) for row in rows) for column in range(4))
-        return "\n".join(
-            f"{a:<{name}}  {b:<{kernel}}  {c:>{ours}}  {d:>{stock}}  {e}".rstrip() for a, b, c, d, e in rows
-        )
+        lines = [f"{a:<{name}}  {b:<{kernel}}  {c:>{ours}}  {d:>{stock}}  {e}".rstrip() for a, b, c, d, e in rows]
+        for layer in [layer for layer in self.layers if layer.unplanned_calls]:
+            calls = f"{layer.unplanned_calls} of {layer.planned_calls + layer.unplanned_calls} calls"
+            lines.append(f"{layer.name} had no layer plan in {calls}: {layer.reason}")
+        return "\n".join(lines)
 
     __repr__ = __str__
 
 
 settings = Settings()
-selected: set[str] = set()  # everything that has been switched on, for the process or for one model
+selected: set[str] = set()  # everything that has been switched on, as `selection` tells it
 before_reading: list[Callable[[], None]] = []  # add what is known only by looking
+on_reset: list[Callable[[], None]] = []
 summary_is_due = True
 
+_layers: dict[tuple[str, str], LayerEntry] = {}
 _entries: dict[tuple[str, str, str], Entry] = {}
 _warnings: set[str] = set()
 _rank: int | None = None  # known once a model has run; by exit the process group may be gone
@@ -93,17 +115,27 @@ def entry(module: str, name: str, kernel: str) -> Entry:
     return _entries.get(key) or _entries.setdefault(key, Entry(*key))
 
 
+def layer_entry(module: str, name: str) -> LayerEntry:
+    return _layers.setdefault((module, name), LayerEntry(module, name))
+
+
 def current() -> Report:
     for complete in before_reading:
         complete()
-    return Report((entry for entry in list(_entries.values()) if entry.kernel_calls or entry.reason), selected)
+    layers = [layer for layer in list(_layers.values()) if layer.planned_calls or layer.unplanned_calls]
+    symbols = [entry for entry in list(_entries.values()) if entry.kernel_calls or entry.reason]
+    return Report(symbols, selected, layers=layers)
 
 
 def reset() -> None:
     global summary_is_due, _rank
     for record in _entries.values():
-        record.kernel_calls = record.stock_calls = record.verified_calls = record.verified_with_gradients = 0
-        record.reason = record.max_error = record.retired = None
+        record.kernel_calls = record.stock_calls = record.verified_calls = 0
+        record.reason = record.max_error = None
+    for layer in _layers.values():
+        layer.planned_calls, layer.unplanned_calls, layer.reason = 0, 0, None
+    for forget in on_reset:
+        forget()
     _warnings.clear()
     summary_is_due, _rank = True, None
 

@@ -4,7 +4,7 @@ import pytest
 
 import liger_autopatch as la
 from liger_autopatch import reporting
-from tests.recognisers.blocks import RMSNorm, applied, hidden
+from tests.patterns.blocks import RMSNorm, applied, hidden
 from tests.support.activation import activate_afresh
 from tests.support.models import tiny_batch, tiny_model
 

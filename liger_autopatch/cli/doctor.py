@@ -16,15 +16,8 @@ from typing import Literal
 
 from liger_autopatch import __version__
 from liger_autopatch.cli.launch import BOOTSTRAP
+from liger_autopatch.compat.patchers import PATCHERS
 from liger_autopatch.config import Settings
-
-# Import names of packages that replace the same code, and how to switch each off.
-OTHER_PATCHERS = {
-    "liger_kernel": "drop use_liger_kernel=True and its apply_liger_kernel_to_* calls",
-    "unsloth": "do not import it",
-    "fms_acceleration_foak": "leave its fast_kernels and fused_lora options off",
-    "cut_cross_entropy": "do not call cce_patch",
-}
 
 
 @dataclass(frozen=True)
@@ -129,10 +122,10 @@ def triton_cache() -> Iterator[Finding]:
 
 
 def other_patchers() -> Iterator[Finding]:
-    installed = [name for name in OTHER_PATCHERS if find_spec(name)]
-    for name in installed:
+    installed = {name: how for name, (_, how) in PATCHERS.items() if how and find_spec(name)}
+    for name, how in installed.items():
         text = f"{name} is installed; code that it replaces is left to it, and reported"
-        yield Finding("note", "other patchers", text, f"to get these kernels there instead, {OTHER_PATCHERS[name]}")
+        yield Finding("note", "other patchers", text, f"to get these kernels there instead, {how}")
     if not installed:
         yield Finding("ok", "other patchers", "none installed")
 

@@ -1,1 +1,1 @@
-"""Between a patched function and its kernel: deciding, counting, verifying and falling back."""
+"""Between a patched function and its kernels: deciding, counting, verifying and falling back."""

@@ -6,21 +6,26 @@ hold, so all of them reach the dispatcher, and its signature and readable source
 
 from __future__ import annotations
 
+import functools
 import inspect
 import sys
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch._C._dynamo import eval_frame
 from torch.compiler import is_compiling  # noqa: F401  (the dispatchers use it)
 
-from .symbol import SYMBOLS, Recogniser, Symbol
+from .. import _torch
+from ..selection import Selection
+from .plans import Pattern
+from .symbol import SYMBOLS, Symbol
 
 ANCHOR = "__liger_autopatch__"  # the global by which a dispatcher finds this module
 
-stocks: dict[str, Callable[..., Any]] = {}
+DISPATCHING = (Symbol.__call__.__code__, Symbol.is_observed.__code__, Selection.for_call.__code__)
+
+stocks: dict[str, types.FunctionType] = {}
 symbols: dict[str, Symbol] = {}
 compiled: set[str] = set()
 
@@ -43,16 +48,7 @@ def note_compiled(key: str) -> bool:
     return True
 
 
-def _skip_frames(code: types.CodeType) -> None:
-    """After a graph break dynamo compiles each frame that it meets, but none of torch's own."""
-    strategy = eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, eval_frame._FrameAction.DEFAULT)
-    eval_frame.set_code_exec_strategy(code, strategy)
-
-
-_skip_frames(Symbol.__call__.__code__)
-
-
-def can_patch(function: Any) -> bool:
+def can_patch(function: object) -> bool:
     special = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
     return isinstance(function, types.FunctionType) and not function.__code__.co_flags & special
 
@@ -83,33 +79,38 @@ def _dispatcher_code(code: types.CodeType, key: str) -> types.CodeType:
     return namespace["enclosing"](*code.co_freevars).__code__.replace(co_name=code.co_name)
 
 
-def install(function: Any, module: str, name: str, is_method: bool, recognisers: Sequence[Recogniser]) -> Symbol:
+def install(
+    function: types.FunctionType, module: str, name: str, is_method: bool, patterns: Sequence[Pattern]
+) -> Symbol:
     if function in SYMBOLS:
         return SYMBOLS[function]
     stock = types.FunctionType(
         function.__code__, function.__globals__, function.__name__, function.__defaults__, function.__closure__
     )
-    for attribute in ("__kwdefaults__", "__annotations__", "__doc__", "__qualname__", "__module__"):
+    stock.__kwdefaults__ = function.__kwdefaults__
+    # From Python 3.14 reading `__annotations__` evaluates them, which may fail. This list then names `__annotate__`.
+    for attribute in functools.WRAPPER_ASSIGNMENTS:
         setattr(stock, attribute, getattr(function, attribute))
     stock.__dict__.update(function.__dict__)
     key = f"{module}.{name}@{id(function):x}"
     stocks[key] = stock
-    SYMBOLS[function] = symbols[key] = symbol = Symbol(module, name, function, stock, is_method, recognisers)
+    SYMBOLS[function] = symbols[key] = symbol = Symbol(module, name, function, stock, is_method, patterns)
     function.__globals__[ANCHOR] = sys.modules[__name__]
-    function.__wrapped__ = stock
+    vars(function)["__wrapped__"] = stock
     function.__code__ = _dispatcher_code(function.__code__, key)
-    if module.startswith("torch."):
-        _skip_frames(function.__code__)
+    # After a graph break dynamo compiles each frame that it meets, but none of torch's own.
+    for code in (function.__code__,) * symbol.site.is_torch + DISPATCHING:
+        _torch.skip_frames(code)
     return symbol
 
 
 def restore_all() -> None:
-    for function, symbol in SYMBOLS.items():
-        stock: Any = symbol.stock
+    for symbol in SYMBOLS.values():
+        function, stock = symbol.function, symbol.stock
         function.__code__ = stock.__code__
-        del function.__wrapped__
+        del vars(function)["__wrapped__"]
         if hasattr(stock, "__wrapped__"):
-            function.__wrapped__ = stock.__wrapped__
+            vars(function)["__wrapped__"] = stock.__wrapped__
         function.__globals__.pop(ANCHOR, None)
     for table in (SYMBOLS, symbols, stocks, compiled):
         table.clear()

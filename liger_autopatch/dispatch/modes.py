@@ -2,31 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable
 
 import torch
 from torch import Tensor
-from torch._C._autograd import _top_saved_tensors_default_hooks
+
+from .. import _torch
 
 
-def autocast_state() -> tuple[Any, ...]:
+def autocast_state() -> Hashable:
     on_gpu = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
     return on_gpu, torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
 
 
-def current() -> tuple[Any, ...]:
-    """Each checkpointed region has saved-tensor hooks of its own, and is repeated with nothing from outside it."""
-    autocast = torch._C._is_any_autocast_enabled() and autocast_state()
-    return torch.is_grad_enabled(), autocast, _top_saved_tensors_default_hooks(True)
+def current() -> Hashable:
+    """Each checkpointed region has saved-tensor hooks of its own, and is recomputed with nothing from outside it."""
+    autocast = _torch.is_any_autocast_enabled() and autocast_state()
+    return torch.is_grad_enabled(), autocast, _torch.saved_tensors_hooks(True)
 
 
-def same_call(x: Tensor) -> Callable[[Any], bool]:
+def same_call(x: Tensor) -> Callable[[object], bool]:
     """A test that a child is later called on this tensor, unchanged, in the modes that hold now."""
-    version, modes = x._version, current()
-    return lambda given: given is x and x._version == version and current() == modes
-
-
-def is_repeating() -> bool:
-    """Whether backward is repeating a checkpointed forward, which must save exactly what it first saved."""
-    return torch._C._current_autograd_node() is not None and _top_saved_tensors_default_hooks(True) is not None
+    version, modes = _torch.version_of(x), current()
+    return lambda given: given is x and _torch.version_of(x) == version and current() == modes

@@ -1,62 +1,69 @@
-"""Which kernels apply to the code that is running."""
+"""What a patched call passes to the calls inside it, in this thread."""
 
 from __future__ import annotations
 
 import threading
-import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-from torch import nn
+from torch import Tensor, nn
 
-NOTHING: frozenset[str] = frozenset()
+from .. import recompute
+from ..ops.projections import NormSource
+from ..selection import NOTHING, Kernels
 
-# Set by the code around a call, to answer it in the callee's place. It returns None to let the call go ahead.
-Offer = Callable[[tuple[Any, ...]], Any]
+if TYPE_CHECKING:
+    from .health import Health
+    from .symbol import Symbol
+
+Args: TypeAlias = tuple[Any, ...]  # as a dispatcher gets them: a method's module first, and defaults filled in
+Kwargs: TypeAlias = dict[str, Any]
+
+
+class Offer(NamedTuple):
+    """A wrapper's proposal to answer a call in the callee's place."""
+
+    answer: Callable[[Args], object]  # returns None to let the call go ahead
+    region: recompute.Region | None  # It holds only here: another region is recomputed without the wrapper around it.
+
+
+class Normed(NamedTuple):
+    """The latest norm's output, from which projections learn how to rebuild their input instead of saving it."""
+
+    is_output: Callable[[Tensor], bool]
+    source: NormSource
+    cast: Tensor | None  # the output as autocast would give it to a matrix product
+
+
+class Scope:
+    """A dispatcher makes one for its call, and afterwards puts back the one that it found, whatever has happened."""
+
+    __slots__ = ("exposed", "has_labels", "kernels", "normed", "offers")
+
+    def __init__(self, kernels: Kernels, outer: Scope | None = None) -> None:
+        self.kernels = kernels
+        self.offers: dict[tuple[Symbol | None, int], Offer] = dict(outer.offers) if outer else {}
+        self.has_labels: bool = outer.has_labels if outer else False  # an enclosing model was given labels
+        self.normed: Normed | None = outer.normed if outer else None
+        # In a layer whose plan shows that nothing changes the tensors made inside it: the addresses of its arguments.
+        self.exposed: set[int] | None = outer.exposed if outer else None
+
+    def offer(self, symbol: Symbol | None, module: nn.Module | None, answer: Callable[[Args], object]) -> None:
+        """`module` is None for a function."""
+        self.offers[symbol, id(module)] = Offer(answer, recompute.current_region())
+
+    def may_change(self, x: Tensor | None) -> bool:
+        """Whether this tensor could be changed in place before backward. None is one that is about to be made."""
+        return self.exposed is None or (x is not None and x.untyped_storage().data_ptr() in self.exposed)
+
+    def has_offer(self, symbol: Symbol | None, module: nn.Module) -> bool:
+        return (symbol, id(module)) in self.offers
 
 
 class _Running(threading.local):
-    kernels = NOTHING  # those of the enclosing module, which reach functions and torch's own layers
-    rehearsing = False  # a verification is running: nested symbols run stock and count nothing
-    has_labels = False  # an enclosing model was given labels
-    normed: Any = None  # the latest norm's output and how to rebuild it
-
-    def __init__(self) -> None:
-        self.rehearsed: list[Any] = []  # the records of the kernels that ran inside the one being verified
-        self.offers: dict[tuple[Any, int], Offer] = {}  # by the callee's symbol and the id of its module
+    scope = Scope(NOTHING)
+    # While a kernel is being verified: the kernels that ran as part of it. Patched code then runs stock, uncounted.
+    verifying: list[Health] | None = None
 
 
 running = _Running()
-disabled_depth = 0  # for all threads: backward and DataParallel run model code in threads of their own
-applied: dict[int, frozenset[str]] = {}  # to live modules, by their identity
-by_package: dict[str, frozenset[str]] = {}  # to the classes of one model type
-
-
-def identity(module: nn.Module) -> int:
-    """DataParallel's replicas share the hook dictionaries of their original, and so its identity."""
-    return id(module.__dict__.get("_forward_hooks"))
-
-
-def apply_to(module: nn.Module, kernels: frozenset[str]) -> None:
-    if not kernels:
-        applied.pop(identity(module), None)
-        return
-    if identity(module) not in applied:
-        weakref.finalize(module._forward_hooks, applied.pop, identity(module), None)
-    applied[identity(module)] = kernels
-
-
-class Offers(dict[tuple[Any, int], Offer]):
-    """Offers that stand for the length of a `with` block."""
-
-    def make(self, symbol: Any, module: nn.Module | None, offer: Offer) -> None:
-        key = (symbol, 0 if module is None else id(module))
-        self[key] = running.offers[key] = offer
-
-    def __enter__(self) -> Offers:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        for key in self:
-            running.offers.pop(key, None)
-        self.clear()  # offers refer back to this object, and hold tensors that must not wait for the collector

@@ -6,19 +6,20 @@ import contextlib
 import copy as copying
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from .. import reporting
+from .. import _torch, reporting
 from ..kernels.runtime import DTYPES, KernelError, Unsupported, matmul_dtype
-from ..reporting import Entry
 from ..tracing.graph import flatten, substitute
-from . import modes
-from .scope import running
+from .health import Health
+from .scope import Args, Kwargs, running
+
+Function: TypeAlias = Callable[..., object]
 
 
 class WrongResult(Exception):
@@ -28,14 +29,18 @@ class WrongResult(Exception):
 class _WithoutDropout(TorchFunctionMode):
     """A mask depends on the dtype, so the wider reference would draw another."""
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         return args[0] if func in (F.dropout, torch.dropout) else func(*args, **(kwargs or {}))
 
 
 class _KeepingFp64(TorchFunctionMode):
     """Stock's own `.float()` would give the reference stock's errors, and make a more exact kernel look wrong."""
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         result = func(*args, **(kwargs or {}))
         is_narrowed = func in (Tensor.float, Tensor.to, Tensor.type) and args[0].dtype == torch.float64
         return args[0] if is_narrowed and getattr(result, "dtype", None) == torch.float32 else result
@@ -60,14 +65,14 @@ class _Copies:
             self.leaves.append(copy.requires_grad_())
         return copy
 
-    def _own(self, state: Any) -> Any:
+    def _own(self, state: object) -> object:
         """A layer may update its state as it runs, as an observer or a spectral norm does."""
         return self(state.detach().clone() if type(state) is Tensor and not state.requires_grad else state)
 
     def _module(self, module: nn.Module) -> nn.Module:
         copy = object.__new__(type(module))
         state = {name: self._own(value) if isinstance(value, Tensor) else value for name, value in vars(module).items()}
-        copy.__dict__.update(state, **{name: {} for name in state if name.endswith("_hooks")}, _compiled_call_impl=None)
+        copy.__dict__.update(state, **{name: {} for name in _torch.HOOK_TABLES}, **{_torch.COMPILED_CALL: None})
         copy.__dict__.pop("forward", None)
         if self.dtype == torch.float64 and hasattr(module, "has_gate"):  # the grouped product has no fp64
             copy.config = copying.copy(module.config)
@@ -78,25 +83,25 @@ class _Copies:
 
 
 def _results(
-    function: Callable[..., Any], args: Any, differentiable: bool, dtype: torch.dtype | None = None
-) -> list[Any]:
+    function: Function, args: Args, differentiable: bool, dtype: torch.dtype | None = None
+) -> list[Tensor | None]:
     """Outputs, then the gradients of a fixed random combination of them."""
     copies = _Copies(dtype, differentiable)
-    outputs = [y for y in flatten(function(*substitute(args, copies))) if isinstance(y, Tensor)]
+    outputs: list[Tensor] = [y for y in flatten(function(*substitute(args, copies))) if isinstance(y, Tensor)]
     ends = [y for y in outputs if y.requires_grad]
     if not ends or not copies.leaves:
-        return outputs
+        return [*outputs]
     generator = torch.Generator(ends[0].device).manual_seed(0)
     # Values that every dtype holds exactly.
     seeds = [
         torch.randint(1, 17, y.shape, generator=generator, device=y.device).sub(8.5).div(8).to(y.dtype) for y in ends
     ]
-    return [y.detach() for y in outputs] + list(torch.autograd.grad(ends, copies.leaves, seeds, allow_unused=True))
+    return [*[y.detach() for y in outputs], *torch.autograd.grad(ends, copies.leaves, seeds, allow_unused=True)]
 
 
-def _errors(ours: Any, stock: Any, exact: Any) -> tuple[float, float]:
+def _errors(ours: Tensor | None, stock: Tensor | None, exact: Tensor | None) -> tuple[float, float]:
     """Relative errors of ours and stock. A value that is not finite must be so in both."""
-    if ours is None or stock is None:
+    if ours is None or stock is None or exact is None:
         return (0.0, 0.0) if all(x is None or not x.any() for x in (ours, stock)) else (math.inf, 0.0)
     if ours.shape != stock.shape or ours.dtype != stock.dtype:
         return math.inf, 0.0
@@ -107,12 +112,16 @@ def _errors(ours: Any, stock: Any, exact: Any) -> tuple[float, float]:
     return (math.inf if math.isnan(ours_error) else ours_error), stock_error
 
 
-def _compare(
-    entry: Entry, kernel: Callable[..., Any], stock: Callable[..., Any], args: Any, differentiable: bool
-) -> None:
-    first = next(leaf for leaf in flatten(args) if isinstance(leaf, Tensor) and leaf.is_floating_point())
+def _first_floats(args: Args) -> Tensor:
+    """The data whose dtype the kernel works in. For a lookup of token ids, that is the module's weight."""
+    given = [leaf for leaf in flatten(args) if isinstance(leaf, Tensor) and leaf.is_floating_point()]
+    return given[0] if given else next(args[0].parameters())
+
+
+def _compare(health: Health, kernel: Function, stock: Function, args: Args, differentiable: bool) -> None:
+    entry, first = health.entry, _first_floats(args)
     ours, theirs = _results(kernel, args, differentiable), _results(stock, args, differentiable)
-    with torch._C._DisableAutocast():
+    with _torch.disable_autocast():
         is_narrow = first.dtype != torch.float32 or any(x is not None and x.dtype != torch.float32 for x in theirs)
         with contextlib.nullcontext() if is_narrow else _KeepingFp64():
             exact = _results(stock, args, differentiable, torch.float32 if is_narrow else torch.float64)
@@ -132,18 +141,19 @@ def _compare(
             )
 
 
-def is_due(entry: Entry) -> bool:
+def is_due(health: Health) -> bool:
     """Calls without gradients, as in evaluation or a reentrant checkpoint's first pass, do not use up the checks."""
-    done = entry.verified_with_gradients if torch.is_grad_enabled() else entry.verified_calls
+    done = health.verified_with_gradients if torch.is_grad_enabled() else health.verified
     return done < reporting.settings.verify
 
 
-def check(entry: Entry, kernel: Callable[..., Any], stock: Callable[..., Any], args: tuple[Any, ...]) -> None:
+def check(health: Health, kernel: Function, stock: Function, args: Args) -> None:
     """Raise WrongResult if they differ. Nothing of the user's is changed: no gradient, random stream or hook."""
     cuda = [leaf.device for leaf in flatten(args) if isinstance(leaf, Tensor) and leaf.is_cuda][:1]
-    if running.rehearsing or modes.is_repeating() or (cuda and torch.cuda.is_current_stream_capturing()):
+    if running.verifying is not None or (cuda and torch.cuda.is_current_stream_capturing()):
         return
-    differentiable = torch.is_grad_enabled()
+    entry, differentiable = health.entry, torch.is_grad_enabled()
+    parts: list[Health] = []
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.set_grad_enabled(differentiable))
@@ -151,11 +161,11 @@ def check(entry: Entry, kernel: Callable[..., Any], stock: Callable[..., Any], a
         stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x))  # not a checkpoint's
         stack.enter_context(_WithoutDropout())
         stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
-        stack.callback(setattr, running, "rehearsing", False)
+        stack.callback(setattr, running, "verifying", None)
         torch.set_autocast_cache_enabled(False)
-        running.rehearsing, running.rehearsed = True, []
+        running.verifying = parts
         try:
-            _compare(entry, kernel, stock, args, differentiable)
+            _compare(health, kernel, stock, args, differentiable)
         except (Unsupported, KernelError):
             return  # the real call meets this too, and reports it
         except WrongResult:
@@ -166,6 +176,7 @@ def check(entry: Entry, kernel: Callable[..., Any], stock: Callable[..., Any], a
         except Exception as error:  # such as weights that are offloaded or sharded until their own call
             entry.note(f"a call could not be verified ({type(error).__name__}: {str(error)[:100]})")
     entry.verified_calls += 1
-    entry.verified_with_gradients += differentiable
-    for part in running.rehearsed if entry.max_error is not None else ():
-        part.max_error = max(part.max_error or 0.0, entry.max_error or 0.0)
+    health.verified += 1
+    health.verified_with_gradients += differentiable
+    for part in parts if entry.max_error is not None else ():
+        part.entry.max_error = max(part.entry.max_error or 0.0, entry.max_error or 0.0)

@@ -1,11 +1,17 @@
-"""Each kernel as a plain differentiable function. Where no kernel can run, the same formula runs in PyTorch."""
+"""Each kernel as a plain differentiable function. Where no kernel can run, the same formula runs in PyTorch.
 
-from .activations import activation, geglu, swiglu
-from .experts import moe
-from .losses import cross_entropy, fused_linear_cross_entropy
-from .norms import NormVariant, layer_norm, rms_norm
-from .projections import lora
-from .rotary import RopeVariant, rope
+The functions are defined in `ops`. This package's own modules hold the Triton code and its launchers.
+"""
+
+from ..ops.activations import activation, geglu, swiglu
+from ..ops.cross_entropy import cross_entropy, fused_linear_cross_entropy
+from ..ops.experts import moe
+from ..ops.norms import layer_norm, rms_norm
+from ..ops.projections import lora
+from ..ops.rotary import rope
+from . import activations, experts, losses, norms, projections, rotary
+from .norms import NormVariant
+from .rotary import RopeVariant
 
 __all__ = [
     "NormVariant",
@@ -21,3 +27,11 @@ __all__ = [
     "rope",
     "swiglu",
 ]
+
+# A model that was pickled whole with release 0.1 names these functions by the modules that defined them there.
+vars(activations).update(activation=activation, geglu=geglu, swiglu=swiglu)
+vars(experts).update(moe=moe)
+vars(losses).update(cross_entropy=cross_entropy, fused_linear_cross_entropy=fused_linear_cross_entropy)
+vars(norms).update(layer_norm=layer_norm, rms_norm=rms_norm)
+vars(projections).update(lora=lora)
+vars(rotary).update(rope=rope)

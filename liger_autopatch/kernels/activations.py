@@ -1,30 +1,24 @@
-"""Activations, alone or gated: `y = act(clamp(gate)) * (clamp(up) + up_offset) * row_scale`.
-
-Saves `gate` and `up`. The backward kernel can also rebuild `y`, so that the layer after it need not save it.
-"""
+"""One kernel for activations, alone or gated, forward and backward. `ops/activations.py` has the formula."""
 
 from __future__ import annotations
 
 import enum
 import functools
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from .arithmetic import load, sigmoid, store
-from .function import Gradients, KernelFunction, differentiate
 from .runtime import (
+    Constants,
     Count,
     Kernel,
     Pointer,
     Stride,
     Tile,
     as_rows,
-    can_launch,
     ceil_div,
     empty_rows,
     jit,
@@ -60,35 +54,14 @@ class ActivationVariant:
         return self.packing not in (Packing.UNGATED, Packing.SEPARATE)
 
     @functools.cached_property
-    def constants(self) -> tuple[Any, ...]:
+    def constants(self) -> Constants:
         return self.packing.value, self.function, self.slope, self.gate_limit, self.up_limit, self.up_offset
 
 
-def unpack(packing: Packing, both: Tensor) -> tuple[Tensor, Tensor]:
-    if packing is Packing.INTERLEAVED:
-        return both[..., ::2], both[..., 1::2]
-    first, second = both.chunk(2, dim=-1)
-    return (first, second) if packing is Packing.GATE_FIRST else (second, first)
-
-
-def reference(variant: ActivationVariant, gate: Tensor, up: Tensor | None = None) -> Tensor:
-    if variant.is_packed:
-        gate, up = unpack(variant.packing, gate)
-    if variant.gate_limit is not None:
-        gate = gate.clamp(max=variant.gate_limit)
-    if variant.function == "silu":
-        y = F.silu(gate) if variant.slope == 1 else gate * torch.sigmoid(variant.slope * gate)
-    elif variant.function in ("gelu", "gelu_tanh"):
-        y = F.gelu(gate, approximate="tanh" if variant.function == "gelu_tanh" else "none")
-    elif variant.function == "sigmoid":
-        y = torch.sigmoid(gate)
-    else:
-        y = F.relu(gate) if variant.function == "relu" else F.relu(gate).square()
-    if up is None:
-        return y
-    if variant.up_limit is not None:
-        up = up.clamp(-variant.up_limit, variant.up_limit)
-    return y * (up + variant.up_offset if variant.up_offset else up)
+class Gradients(NamedTuple):
+    gate: Tensor | None = None  # of the packed tensor, if the variant has one
+    up: Tensor | None = None
+    row_scale: Tensor | None = None
 
 
 @jit
@@ -193,7 +166,7 @@ def _column_block(width: int) -> int:
 
 def _launch(
     variant: ActivationVariant, width: int, gate: Tensor, up: Tensor | None, row_scale: Tensor | None,
-    y: Tensor | None, grad_y: Tensor | None = None, grads: Gradients = (None, None, None),
+    y: Tensor | None, grad_y: Tensor | None = None, grads: Gradients | None = None,
 ) -> None:  # fmt: skip
     rows = gate.numel() // max(gate.shape[-1], 1)
     gate, gate_stride = as_rows(gate)
@@ -202,7 +175,7 @@ def _launch(
     block = _column_block(width)
     _activation(
         (ceil_div(rows, TILE // block) * ceil_div(width, block), 1),
-        (gate, up, row_scale, y, grad_y, *grads),
+        (gate, up, row_scale, y, grad_y, *(grads or (None, None, None))),
         (gate_stride, up_stride, grad_y_stride),
         (rows,),
         (width, TILE // block, block, *variant.constants),
@@ -222,60 +195,14 @@ def forward(
 def backward(
     variant: ActivationVariant, gate: Tensor, up: Tensor | None, grad_y: Tensor,
     rebuild_y: bool = False, row_scale: Tensor | None = None,
-) -> tuple[Tensor, Tensor | None, Tensor | None]:  # fmt: skip
-    """Gradients of gate, up and row_scale. With `rebuild_y`, the caller's own contiguous `grad_y` becomes `y`."""
+) -> Gradients:  # fmt: skip
+    """With `rebuild_y`, the result of `forward` is written over `grad_y`, which must be contiguous and the caller's."""
     width = grad_y.shape[-1]
     grad_gate = empty_rows(gate)
     grad_up = None if up is None else empty_rows(up)
     partial = None
     if row_scale is not None:
         partial = gate.new_empty((len(row_scale), ceil_div(width, _column_block(width))), dtype=torch.float32)
-    grads = (grad_gate, grad_gate if variant.is_packed else grad_up, partial)
+    grads = Gradients(grad_gate, grad_gate if variant.is_packed else grad_up, partial)
     _launch(variant, width, gate, up, row_scale, grad_y if rebuild_y else None, grad_y, grads)
-    return grad_gate, grad_up, None if partial is None else partial.sum(1)
-
-
-class _Activation(KernelFunction):
-    @staticmethod
-    def forward(ctx: Any, spec: tuple[ActivationVariant, torch.dtype], gate: Tensor, up: Tensor | None) -> Tensor:
-        y = forward(spec[0], gate, up, spec[1])
-        KernelFunction.keep(ctx, spec, gate, up)
-        return y
-
-    @staticmethod
-    def gradients(spec: Any, saved: Any, grads: Any, needed: Sequence[bool]) -> Gradients:
-        return backward(spec[0], saved[0], saved[1], grads[0])[:2]
-
-    @staticmethod
-    def reference_gradients(spec: Any, saved: Any, grads: Any, needed: Sequence[bool]) -> Gradients:
-        return differentiate(lambda gate, up: reference(spec[0], gate, up), saved, needed, grads)
-
-
-def run(variant: ActivationVariant, gate: Tensor, up: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """The kernel, for launchable tensors of one shape."""
-    return _Activation.run((variant, dtype), gate, up)
-
-
-def _kernel_or_reference(variant: ActivationVariant, gate: Tensor, up: Tensor | None) -> Tensor:
-    if not can_launch(gate, up) or gate.ndim == 0 or (up is not None and up.shape != gate.shape):
-        return reference(variant, gate, up)
-    return run(variant, gate, up, gate.dtype if up is None else torch.promote_types(gate.dtype, up.dtype))
-
-
-def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    """`silu(gate) * up`."""
-    return _kernel_or_reference(ActivationVariant("silu"), gate, up)
-
-
-def geglu(gate: Tensor, up: Tensor, approximate: str = "tanh") -> Tensor:
-    """`gelu(gate, approximate) * up`."""
-    if approximate not in ("tanh", "none"):
-        raise ValueError(f"approximate is {approximate!r}; use 'tanh' or 'none'")
-    return _kernel_or_reference(ActivationVariant("gelu_tanh" if approximate == "tanh" else "gelu"), gate, up)
-
-
-def activation(x: Tensor, name: str) -> Tensor:
-    """One of silu, gelu, gelu_tanh, relu, relu2 (squared ReLU) and sigmoid."""
-    if name not in FUNCTIONS:
-        raise ValueError(f"unknown activation {name!r}; use one of {', '.join(FUNCTIONS)}")
-    return _kernel_or_reference(ActivationVariant(name, Packing.UNGATED), x, None)
+    return Gradients(grad_gate, grad_up, None if partial is None else partial.sum(1))

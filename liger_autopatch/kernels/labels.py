@@ -8,6 +8,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from .. import _torch
+
 
 def is_capturing(targets: Tensor) -> bool:
     """While a CUDA graph is being captured, the host may not wait at all."""
@@ -17,7 +19,7 @@ def is_capturing(targets: Tensor) -> bool:
 def asserted_in_range(targets: Tensor, width: int) -> Tensor:
     """Targets that are safe to read through, after the check that stock makes: on a GPU, a device-side assertion."""
     safe = targets.clamp(0, width - 1)
-    torch._assert_async((safe == targets).all(), f"an index is out of bounds for a vocabulary of {width}")
+    _torch.assert_on_device((safe == targets).all(), f"an index is out of bounds for a vocabulary of {width}")
     return safe
 
 

@@ -1,223 +1,191 @@
-"""Cross entropy and row statistics of logits that never exist in fp32, or never exist at all.
+"""Runs the softmax kernel over dense logits, or over a head's logits a chunk at a time, with their gradients.
 
-A summed or averaged loss over a head forms its gradients during forward, while each chunk is at hand, and saves them.
-Otherwise the gradient's scale is not yet known (a loss per token, a statistic, fp16 under a loss scaler): then the
-operands are saved, and backward computes the logits again.
+A chunk is a cuBLAS product. A Triton product with the statistics as its epilogue was only 1.00 to 1.02 x as fast.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Generic, TypeAlias, TypeVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
+from typing_extensions import NamedTuple
 
-from . import labels, logit_chunks
-from .function import Gradients, KernelFunction, differentiate
-from .logit_chunks import Logits, sweep
-from .products import rescale
-from .runtime import Unsupported, can_launch, matmul_dtype
-from .softmax_rows import Statistics, Transform, reference_statistics
+from . import softmax_rows
+from .gemm import gemm
+from .runtime import as_rows, ceil_div
+from .softmax_rows import Factors, Transform
 
-INDEX_DTYPES = (torch.int64, torch.int32)
-
-
-class LossOptions(NamedTuple):
-    weight: Tensor | None = None
-    ignore_index: int = -100
-    reduction: str = "mean"
-    label_smoothing: float = 0.0
+T = TypeVar("T", covariant=True)
+CHUNK_BYTES = 2**30
+NARROW_CHUNKS = 6  # Summed in bf16, a weight gradient has 1.7 x stock's error at 8 chunks; the rule allows 2 x.
 
 
-def _keep_operands(ctx: Any, spec: Any, logits: Logits, targets: Tensor, *more: Tensor | None) -> None:
-    layout = (logits.transform, len(logits.values))
-    KernelFunction.keep(ctx, (layout, spec), targets, logits.rows, *logits.values, *logits.ports, *more)
+class Dense(NamedTuple, Generic[T]):
+    """Logits that exist."""
+
+    logits: T  # (rows, vocabulary)
 
 
-def _saved_operands(spec: Any, saved: Any) -> tuple[Logits, Tensor, Sequence[Any]]:
-    transform, count = spec[0]
-    logits = Logits(saved[2 : 2 + count], saved[2 + count : 2 + 2 * count], transform, saved[1])
-    return logits, saved[0], saved[2 + 2 * count :]
+class Term(NamedTuple, Generic[T]):
+    hidden: T  # (rows, width)
+    weight: T  # (vocabulary, width)
 
 
-def _through_reference(
-    logits: Logits, finish: Callable[[Tensor], Any], needed: Sequence[bool], grads: Any
-) -> Gradients:
-    def outputs(*ports: Any) -> Any:
-        values = [
-            value if port is None else value.detach() + (port - port.detach()).to(value.dtype)
-            for value, port in zip(logits.values, ports, strict=True)
-        ]
-        return finish(logit_chunks.reference(logits._replace(values=tuple(values))))
+class Head(NamedTuple, Generic[T]):
+    """Logits that are `bias + sum(hidden @ weight.T)` over the terms. A LoRA adapter on the head is a second term."""
 
-    return differentiate(outputs, logits.ports, needed, grads)
+    bias: T | None  # (vocabulary,)
+    terms: tuple[Term[T], ...]
 
 
-class _Statistics(KernelFunction):
-    @staticmethod
-    def forward(ctx: Any, spec: tuple[Logits, Tensor, bool], *ports: Tensor | None) -> tuple[Tensor, ...]:
-        logits, targets, moments = spec
-        statistics = targets.new_empty((len(targets), 5), dtype=torch.float32)
-        sweep(logits, targets, statistics, moments)
-        outputs = tuple(column.contiguous() for column in statistics.unbind(1))
-        ctx.mark_non_differentiable(outputs[0])
-        _keep_operands(ctx, None, logits, targets)
-        return outputs
-
-    @staticmethod
-    def gradients(spec: Any, saved: Any, grads: Any, needed: Sequence[bool]) -> Gradients:
-        logits, targets, _ = _saved_operands(spec, saved)
-        factors = [None if grad is None else grad.contiguous() for grad in grads[1:]]
-        return sweep(logits, targets, None, False, factors, needed)
-
-    @staticmethod
-    def reference_gradients(spec: Any, saved: Any, grads: Any, needed: Sequence[bool]) -> Gradients:
-        logits, targets, _ = _saved_operands(spec, saved)
-        return _through_reference(logits, lambda z: reference_statistics(z, targets), needed, grads)
+Operands: TypeAlias = Dense[T] | Head[T]
 
 
-def _row_losses(statistics: Statistics, smoothing: float, width: int) -> Tensor:
-    losses = statistics.log_sum - (statistics.picked - statistics.peak)
-    if smoothing:
-        uniform = statistics.log_sum - (statistics.total / width - statistics.peak)
-        losses = (1 - smoothing) * losses + smoothing * uniform
-    return losses
+class Logits(NamedTuple):
+    """Rows of logits, described without being computed. The operands all have the dtype of the product."""
+
+    operands: Operands[Tensor]
+    transform: Transform = Transform()
+    rows: Tensor | None = None  # which rows, if not all; of dense logits, no row twice
+
+    @property
+    def width(self) -> int:
+        operands = self.operands
+        return operands.logits.shape[1] if isinstance(operands, Dense) else operands.terms[0].weight.shape[0]
 
 
-class _WeightedLoss(KernelFunction):
-    """`sum(shares * row losses)`, with the gradients formed during forward."""
-
-    @staticmethod
-    def forward(ctx: Any, spec: tuple[Logits, Tensor, Tensor, float], *ports: Tensor | None) -> Tensor:
-        logits, targets, shares, smoothing = spec
-        statistics = shares.new_empty((len(targets), 5))
-        factors = (shares, shares * (smoothing - 1), shares * (-smoothing / logits.width) if smoothing else None, None)
-        grads = sweep(logits, targets, statistics, smoothing > 0, factors, ctx.needs_input_grad[1:])
-        _keep_operands(ctx, smoothing, logits, targets, shares, *grads)
-        return (_row_losses(Statistics(*statistics.unbind(1)), smoothing, logits.width) * shares).sum()
-
-    @staticmethod
-    def gradients(spec: Any, saved: Any, grads: Any, needed: Sequence[bool]) -> Gradients:
-        formed = _saved_operands(spec, saved)[2][1:]
-        if torch._C._autograd._get_current_graph_task_keep_graph():
-            return [None if grad is None else rescale(grad.clone(), grads[0]) for grad in formed]
-        return [None if grad is None else rescale(grad, grads[0]) for grad in formed]
-
-    @staticmethod
-    def reference_gradients(spec: Any, saved: Any, grads: Any, needed: Sequence[bool]) -> Gradients:
-        logits, targets, (shares, *_) = _saved_operands(spec, saved)
-
-        def loss(z: Tensor) -> Tensor:
-            return (F.cross_entropy(z, targets.long(), reduction="none", label_smoothing=spec[1]) * shares).sum()
-
-        return _through_reference(logits, loss, needed, grads)
+def by_row(operands: Operands[Tensor]) -> Tensor:
+    """An operand with one row for each row of logits, and with their dtype and device."""
+    return operands.logits if isinstance(operands, Dense) else operands.terms[0].hidden
 
 
-def statistics(logits: Logits, targets: Tensor) -> Statistics:
-    """Differentiable statistics of each row, for launchable operands and one target a row."""
-    return Statistics(*_Statistics.run((logits, labels.asserted_in_range(targets, logits.width), True), *logits.ports))
+def materialize(operands: Operands[Tensor]) -> Tensor:
+    """All the logits, (rows, vocabulary), outside autograd."""
+    if isinstance(operands, Dense):
+        return operands.logits
+    first, *others = operands.terms
+    logits = torch.nn.functional.linear(first.hidden, first.weight, operands.bias)
+    for term in others:
+        gemm(logits, term.hidden, term.weight.t(), accumulate=True)
+    return logits
 
 
-def require_fit(targets: Tensor, rows: int, width: int, options: LossOptions) -> None:
-    """Raise for what the kernel leaves to stock, which either computes it or explains what is wrong."""
-    if type(targets) is not Tensor or targets.dtype not in INDEX_DTYPES or targets.shape != (rows,):
-        raise Unsupported("the targets are not one class index for each row")
-    if options.reduction not in ("mean", "sum", "none") or not 0 <= options.label_smoothing <= 1 or width == 0:
-        raise Unsupported("the reduction, the label smoothing or the vocabulary is invalid")
-    weight = options.weight
-    if weight is not None and (options.label_smoothing or weight.requires_grad or weight.shape != (width,)):
-        raise Unsupported("class weights are fused only as constants, one a class, without label smoothing")
+def _spans(rows: int, width: int, itemsize: int) -> list[slice]:
+    """As few chunks as the budget allows, of equal size, in whole tiles of the matrix product."""
+    most = max(CHUNK_BYTES // (width * itemsize), 1)
+    tile = 128 if most >= 128 else 1
+    count = max(ceil_div(rows, most // tile * tile), 1)
+    size = max(ceil_div(ceil_div(rows, count), tile) * tile, 1)
+    return [slice(start, min(start + size, rows)) for start in range(0, rows, size)]
 
 
-def _loss(logits: Logits, targets: Tensor, labelled: Tensor | None, options: LossOptions) -> Tensor:
-    """For targets within the vocabulary. Rows count where `labelled` is true; all of them if it is None."""
-    count, smoothing, is_mean = len(targets), float(options.label_smoothing), options.reduction == "mean"
-    shares: Any = labelled
-    if options.weight is not None:
-        shares = options.weight.float()[targets] * (1 if labelled is None else labelled)
-
-    trains = torch.is_grad_enabled() and any(port is not None and port.requires_grad for port in logits.ports)
-    scale_is_known = options.reduction != "none" and logits.values[-1].dtype != torch.float16
-    if trains and scale_is_known and count and not logits.is_dense:
-        # A sum is mostly divided by the number of labels afterwards, which then leaves nothing to rescale.
-        mass = shares.sum() if is_mean and shares is not None else count
-        shares = targets.new_full((count,), 1 / count, dtype=torch.float32) if shares is None else shares / mass
-        shares = shares.float() if labelled is None else torch.where(labelled, shares.float(), 0)
-        loss = _WeightedLoss.run((logits, targets, shares, smoothing), *logits.ports)
-        if labelled is not None:
-            loss = loss + (mass / mass - 1)  # with no label, stock's mean is NaN and its gradients are zero
-        return loss if is_mean else loss * mass
-
-    found = Statistics(*_Statistics.run((logits, targets, smoothing > 0), *logits.ports))
-    losses = _row_losses(found, smoothing, logits.width)
-    if options.weight is not None:
-        losses = losses * shares
-    if labelled is not None:
-        losses = torch.where(labelled, losses, 0)
-    if options.reduction == "none":
-        return losses
-    return losses.sum() / (count if shares is None else shares.sum()) if is_mean else losses.sum()
+def _bands(width: int) -> list[slice]:
+    """The vocabulary's odd end, then the rest: cuBLAS leaves its fastest kernels for a size that 8 does not divide."""
+    even = width // 8 * 8
+    return [slice(0, width)] if even in (0, width) else [slice(even, width), slice(0, even)]
 
 
-def run(logits: Logits, targets: Tensor, options: LossOptions) -> Tensor:
-    """Cross entropy in fp32, for launchable operands that have passed `require_fit`."""
-    targets = targets.to(logits.values[-1].device).long().contiguous()
-    if logits.is_dense or labels.is_capturing(targets):  # skipping a row would save little, or is not allowed
-        with labels.checked_meanwhile(targets, options.ignore_index, logits.width) as safe:
-            return _loss(logits, safe, targets != options.ignore_index, options)
-    kept = labels.kept_rows(targets, options.ignore_index, logits.width)
-    if kept is None:
-        return _loss(logits, targets, None, options)
-    logits = logits._replace(rows=kept if logits.rows is None else logits.rows.index_select(0, kept))
-    loss = _loss(logits, targets.index_select(0, kept), None, options)
-    return loss.new_zeros(len(targets)).index_copy(0, kept, loss) if options.reduction == "none" else loss
+class Chunk(NamedTuple):
+    span: slice  # of the chosen rows
+    logits: Tensor  # untransformed, in a buffer that the next chunk reuses
+    terms: list[Term[Tensor]]  # with these rows' hidden states
 
 
-def _kernel_or_reference(logits: Logits, leading: torch.Size, target: Tensor, options: LossOptions) -> Tensor:
-    if target.shape not in (leading, (*leading, logits.width)):
-        raise ValueError(f"target has shape {tuple(target.shape)}; it needs one class for each of {tuple(leading)}")
-    target = target.reshape(leading.numel(), *target.shape[len(leading) :])
-    loss = None
-    if can_launch(*reversed(logits.values)):
-        try:
-            require_fit(target, leading.numel(), logits.width, options)
-            loss = run(logits, target, options)
-        except Unsupported:
-            pass
-    if loss is None:
-        z = logit_chunks.reference(logits)
-        target = target.to(z.device, torch.int64 if target.dtype in INDEX_DTYPES else target.dtype)
-        weight = None if options.weight is None else options.weight.to(z.dtype)
-        loss = F.cross_entropy(z, target, **options._replace(weight=weight)._asdict())
-    return loss.reshape(leading) if options.reduction == "none" else loss
+def chunks(head: Head[Tensor], rows: Tensor | None) -> Iterator[Chunk]:
+    hidden, weight = head.terms[0]
+    width = weight.shape[0]
+    spans = _spans(len(hidden if rows is None else rows), width, weight.element_size())
+    # Aligned rows keep cuBLAS and the kernel on their fast paths when the vocabulary is odd.
+    buffer = weight.new_empty((spans[0].stop if spans else 0, ceil_div(width, 64) * 64))
+    for span in spans:
+        terms = [Term(h[span] if rows is None else h.index_select(0, rows[span]), w) for h, w in head.terms]
+        first, *others = terms
+        x = buffer[: span.stop - span.start, :width]
+        for band in _bands(width):
+            if head.bias is None:
+                gemm(x[:, band], first.hidden, first.weight[band].t())
+            else:
+                torch.addmm(head.bias[band], first.hidden, first.weight[band].t(), out=x[:, band])
+            for term in others:
+                gemm(x[:, band], term.hidden, term.weight[band].t(), accumulate=True)
+        yield Chunk(span, x, terms)
 
 
-def cross_entropy(
-    logits: Tensor, target: Tensor, *, weight: Tensor | None = None, ignore_index: int = -100, reduction: str = "mean",
-    label_smoothing: float = 0.0,
-) -> Tensor:  # fmt: skip
-    """`F.cross_entropy(logits.float(), ...)` with classes along the last dimension."""
-    rows = (logits.reshape(logits.shape[:-1].numel(), logits.shape[-1]),)
-    options = LossOptions(weight, ignore_index, reduction, label_smoothing)
-    return _kernel_or_reference(Logits(rows, rows), logits.shape[:-1], target, options)
+def _dense_gradient(x: Tensor, rows: Tensor | None) -> Tensor:
+    """Memory for the gradient, with zeros in the rows that the kernel will not write."""
+    grad = x.new_empty(x.shape)
+    if rows is not None:
+        skipped = torch.ones(len(x), dtype=torch.bool, device=x.device).index_fill_(0, rows, False)
+        grad.index_fill_(0, torch.nonzero_static(skipped, size=len(x) - len(rows))[:, 0], 0)
+    return grad
 
 
-def fused_linear_cross_entropy(
-    hidden: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None = None, *, scale: float = 1.0,
-    softcap: float | None = None, class_weight: Tensor | None = None, ignore_index: int = -100,
-    reduction: str = "mean", label_smoothing: float = 0.0,
-) -> Tensor:  # fmt: skip
-    """Cross entropy of `z = scale * (hidden @ weight.T + bias)`, or of `softcap * tanh(z / softcap)`, in fp32."""
-    if weight.shape[1:] != hidden.shape[-1:] or (bias is not None and bias.shape != weight.shape[:1]):
-        raise ValueError(f"weight {tuple(weight.shape)} or its bias does not fit hidden states {tuple(hidden.shape)}")
-    if len({matmul_dtype(tensor) for tensor in (hidden, weight, bias) if tensor is not None}) > 1:
-        raise ValueError(f"hidden is {hidden.dtype} and the head {weight.dtype}; cast one, or use autocast")
-    if softcap is not None and softcap <= 0:
-        raise ValueError(f"softcap is {softcap}; it must be positive, or None")
-    ports = (bias, hidden.reshape(hidden.shape[:-1].numel(), hidden.shape[-1]), weight)
-    values = tuple(None if port is None else port.to(matmul_dtype(port)) for port in ports)
-    transform = Transform(scale) if softcap is None else Transform(scale / softcap, softcap)
-    options = LossOptions(class_weight, ignore_index, reduction, label_smoothing)
-    return _kernel_or_reference(Logits(values, ports, transform), hidden.shape[:-1], target, options)
+def _head_gradients(
+    head: Head[Tensor], rows: Tensor | None, count: int, needs: Head[torch.dtype | None]
+) -> Head[Tensor | None]:
+    """Memory for the gradients of `count` chosen rows."""
+    terms: list[Term[Tensor | None]] = []
+    for (hidden, weight), need in zip(head.terms, needs.terms, strict=True):
+        grad_hidden = grad_weight = None
+        if need.hidden:  # Zero in skipped rows, but NaN where stock's would be, so that a loss scaler sees an overflow.
+            grad_hidden = hidden.new_empty(hidden.shape) if rows is None else torch.mul(hidden, 0).contiguous()
+        if need.weight:
+            is_long_sum = len(_spans(count, len(weight), weight.element_size())) > NARROW_CHUNKS
+            make = weight.new_empty if count else weight.new_zeros
+            grad_weight = make(weight.shape, dtype=torch.float32 if is_long_sum else need.weight)
+        terms.append(Term(grad_hidden, grad_weight))
+    wants_bias = head.bias is not None and needs.bias
+    return Head(weight.new_zeros(len(weight), dtype=torch.float32) if wants_bias else None, tuple(terms))
+
+
+def _add_gradients(chunk: Chunk, rows: Tensor | None, grads: Head[Tensor | None]) -> None:
+    """Add a chunk's share. Its buffer now holds the gradient of its logits."""
+    span, x, bands = chunk.span, chunk.logits, _bands(chunk.logits.shape[1])
+    if grads.bias is not None:
+        grads.bias.add_(x.sum(0, dtype=torch.float32))
+    for term, grad in zip(chunk.terms, grads.terms, strict=True):
+        if grad.weight is not None:
+            for band in bands:
+                gemm(grad.weight[band], x[:, band].t(), term.hidden, accumulate=span.start > 0)
+        if grad.hidden is not None:
+            # Chosen rows were gathered into a copy, which nothing reads after this, so it can take their gradient.
+            out = grad.hidden[span] if rows is None else term.hidden
+            for index, band in enumerate(bands):
+                gemm(out, x[:, band], term.weight[band], accumulate=index > 0)
+            if rows is not None:
+                grad.hidden.index_add_(0, rows[span], out)
+
+
+def fill_statistics(logits: Logits, targets: Tensor, statistics: Tensor, moments: bool) -> None:
+    """`statistics` is (rows, 5): see `softmax_rows.launch`."""
+    operands, transform, rows = logits
+    if isinstance(operands, Dense):
+        softmax_rows.launch(as_rows(operands.logits)[0], transform, targets, statistics, moments, source_rows=rows)
+        return
+    for span, x, _ in chunks(operands, rows):
+        softmax_rows.launch(x, transform, targets[span], statistics[span], moments)
+
+
+def gradients(
+    logits: Logits, targets: Tensor, factors: Factors, needs: Operands[torch.dtype | None],
+    statistics: Tensor | None = None, moments: bool = False,
+) -> Operands[Tensor | None]:  # fmt: skip
+    """The operands' gradients, from those of the statistics. The same pass fills `statistics`, if it is given."""
+    operands, transform, rows = logits
+    if isinstance(operands, Dense):
+        x = as_rows(operands.logits)[0]
+        grad = _dense_gradient(x, rows)
+        softmax_rows.launch(x, transform, targets, statistics, moments, grad, factors, rows)
+        return Dense(grad)
+    assert isinstance(needs, Head)
+    grads = _head_gradients(operands, rows, len(targets), needs)
+    for chunk in chunks(operands, rows):
+        span, x = chunk.span, chunk.logits
+        part = Factors(*[None if factor is None else factor[span] for factor in factors])
+        softmax_rows.launch(
+            x, transform, targets[span], None if statistics is None else statistics[span], moments, x, part
+        )
+        _add_gradients(chunk, rows, grads)
+    return grads

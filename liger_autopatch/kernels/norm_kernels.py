@@ -56,7 +56,8 @@ def _wide_statistics(
 @Kernel
 def norm_forward(
     X: Pointer, BRANCH: Pointer, GATE: Pointer, WEIGHT: Pointer, BIAS: Pointer, Y: Pointer, SUM: Pointer,
-    Y_COPY: Pointer, x_stride: Stride, branch_stride: Stride, gate_stride: Stride, rows: Count, eps: Real,
+    Y_COPY: Pointer, X_COPY: Pointer, x_stride: Stride, branch_stride: Stride, gate_stride: Stride, rows: Count,
+    eps: Real,
     WIDTH: tl.constexpr, GROUPS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, CENTERED: tl.constexpr,
     OFFSET: tl.constexpr, GATE_FUNCTION: tl.constexpr, GATE_FIRST: tl.constexpr, ROUND_FIRST: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -73,6 +74,8 @@ def norm_forward(
     if BRANCH is not None:
         x = rounded(x + load(BRANCH + row * branch_stride + column, mask), SUM.dtype.element_ty)
         store(SUM + at, x, mask)
+    if X_COPY is not None:
+        store(X_COPY + at, x, mask)
     if GATE is not None:
         gate, _ = _gate(GATE + row * gate_stride + column, mask, GATE_FUNCTION)
         if GATE_FIRST:

@@ -1,19 +1,14 @@
-"""Per-head RMSNorm of queries and keys followed by Llama's rotation of the whole head, in one pass.
-
-Saves the inputs, the two weights and the tables.
-"""
+"""The kernel for per-head RMSNorm followed by rotation, forward and backward. See `ops/norm_rotary.py`."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from . import norms, rotary
 from .arithmetic import bound, rounded
-from .function import Gradients, KernelFunction, differentiate
 from .norm_kernels import inverse_root
 from .partial_sums import add_up
 from .rotary import load_pairs, store_pairs
@@ -22,8 +17,19 @@ from .runtime import Count, Kernel, Pointer, Real, Stride, Tile, ceil_div, descr
 WARPS, RESIDENT = 4, 4  # backward is 1.11 x the memory floor on an H100
 
 
-def reference(norm: norms.Norm, x: Tensor, weight: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    return rotary.reference(rotary.RopeVariant(), norms.reference(norm, x, weight), cos, sin)
+class Side(NamedTuple):
+    """The queries' or the keys' part of a launch."""
+
+    x: Tensor
+    weight: Tensor
+    dtype: torch.dtype  # of the result
+    grad: Tensor | None = None  # if given, the result is the gradient of x
+    weight_dtype: torch.dtype | None = None  # if given, the weight gets a gradient too
+
+
+class Result(NamedTuple):
+    out: Tensor
+    grad_weight: Tensor | None
 
 
 @jit
@@ -106,57 +112,27 @@ def _norm_rope(
         )  # fmt: skip
 
 
-def _launch(spec: Any, inputs: Any, dtypes: Any, grads: Any = (None, None), weighted: Any = (False, False)) -> Any:
-    """The two results, or with `grads` the two input gradients; then the partial gradients of `weighted` weights."""
-    norm, _, layout = spec
-    q, k, q_weight, k_weight, cos, sin = inputs
-    pairs, tokens = q.shape[-1] // 2, layout.batch * layout.length
+def launch(
+    norm: norms.Norm, layout: rotary.Layout, q: Side, k: Side, cos: Tensor, sin: Tensor
+) -> tuple[Result, Result]:
+    pairs, tokens = q.x.shape[-1] // 2, layout.batch * layout.length
     block = power_of_two(pairs)
-    q_tiling, k_tiling = rotary.head_blocks(layout.heads(q), 0, block), rotary.head_blocks(layout.heads(k), 0, block)
+    q_tiling, k_tiling = (rotary.head_blocks(layout.heads(side.x), 0, block) for side in (q, k))
     programs = ceil_div(tokens, q_tiling[-1])
-    if grads[0] is not None:
-        programs = min(programs, describe_device(q.device).processors * RESIDENT)
-    outs = rotary.empty_result(q, dtypes[0]), rotary.empty_result(k, dtypes[1])
-    partial = [q.new_empty((programs, 2 * pairs), dtype=torch.float32) if need else None for need in weighted]
-    tensors, strides = layout.operands((q, outs[0], grads[0], k, outs[1], grads[1]), cos)
+    if q.grad is not None:
+        programs = min(programs, describe_device(cos.device).processors * RESIDENT)
+    q_out, k_out = rotary.empty_result(q.x, q.dtype), rotary.empty_result(k.x, k.dtype)
+    q_sums, k_sums = (
+        cos.new_empty((programs, 2 * pairs), dtype=torch.float32) if side.weight_dtype else None for side in (q, k)
+    )
+    tensors, strides = layout.operands((q.x, q_out, q.grad, k.x, k_out, k.grad), cos)
     tilings = (*q_tiling[:2], q_tiling[-1], *k_tiling[:2], k_tiling[-1])
     _norm_rope(
         (programs, 2),
-        (*tensors, q_weight.contiguous(), k_weight.contiguous(), *partial, cos, sin),
+        (*tensors, q.weight.contiguous(), k.weight.contiguous(), q_sums, k_sums, cos, sin),
         strides,
         (tokens, layout.length, norm.eps),
         (*tilings, pairs, block, norm.variant.weight_offset, norm.variant.round_first),
         WARPS,
     )
-    return (*outs, *partial)
-
-
-class _NormRope(KernelFunction):
-    @staticmethod
-    def forward(ctx: Any, spec: Any, *inputs: Tensor) -> tuple[Tensor, Tensor]:
-        outs = _launch(spec, inputs, spec[1])[:2]
-        KernelFunction.keep(ctx, spec, *inputs)
-        return outs
-
-    @staticmethod
-    def gradients(spec: Any, saved: Any, grads: Any, needed: Sequence[bool]) -> Gradients:
-        if grads[0] is None or grads[1] is None:
-            return _NormRope.reference_gradients(spec, saved, grads, needed)
-        found = _launch(spec, saved, (saved[0].dtype, saved[1].dtype), grads, needed[2:4])
-        return found[0], found[1], add_up(found[2], saved[2]), add_up(found[3], saved[3]), None, None
-
-    @staticmethod
-    def reference_gradients(spec: Any, saved: Any, grads: Any, needed: Sequence[bool]) -> Gradients:
-        def both(q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, *tables: Tensor) -> tuple[Tensor, Tensor]:
-            return reference(spec[0], q, q_weight, *tables), reference(spec[0], k, k_weight, *tables)
-
-        return differentiate(both, saved, needed, grads)
-
-
-def run(
-    norm: norms.Norm, dtypes: tuple[torch.dtype, ...], q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor,
-    cos: Tensor, sin: Tensor,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """The kernel, for launchable tensors and tables as wide as a head."""
-    spec = (norm, dtypes, rotary.find_layout(q, k, cos, sin))
-    return _NormRope.run(spec, q, k, q_weight, k_weight, *rotary.shared_tables(cos, sin))
+    return Result(q_out, add_up(q_sums, q.weight_dtype)), Result(k_out, add_up(k_sums, k.weight_dtype))

@@ -31,12 +31,12 @@ def _tiling(device: torch.device) -> tuple[int, int]:
     return at_once, TILE // at_once
 
 
-def add_up(partial: Tensor | None, like: Tensor | None) -> Tensor | None:
-    """`partial.sum(0)` with the shape and dtype of `like`, in one launch."""
-    if partial is None or like is None:
+def add_up(partial: Tensor | None, dtype: torch.dtype | None) -> Tensor | None:
+    """`partial.sum(0)` in `dtype`, in one launch."""
+    if partial is None or dtype is None:
         return None
     parts, width = partial.shape
-    total = torch.empty_like(like, memory_format=torch.contiguous_format)
+    total = partial.new_empty(width, dtype=dtype)
     at_once, block = _tiling(partial.device)
     _add_up((ceil_div(width, block), 1), (partial, total), (), (parts,), (width, at_once, block), 4)
     return total

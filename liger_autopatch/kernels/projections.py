@@ -1,209 +1,159 @@
-"""Linear layers that read one input, each with an optional LoRA adapter: `y = x W' + bias + scale * (x A') B'`.
+"""The matrix products of linear layers that read one input, each with an optional LoRA adapter, and of their gradients.
 
-The input is saved once, or not at all if it can be rebuilt: from the norm that produced it, or, in `run_gated`, from
-the gate and up projections. Also saves each adapter's `x A'`.
+Sums accumulate inside the products, so neither an adapter's output nor a layer's share of the input gradient is ever a
+tensor of its own. The adapters' A matrices are stacked and applied together. Small models wait for this code, so it
+makes as few tensors and views as it can.
+
+These are cuBLAS products. A Triton product with the gated activation as its epilogue was 0.77 to 0.85 x as fast, or
+1.02 to 1.10 x with gate and up in one weight, which few models have.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Generic, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from typing_extensions import NamedTuple
 
-from . import activations, layer_products, norms
-from .activations import ActivationVariant
-from .function import Gradients, KernelFunction, differentiate
-from .layer_products import FIELDS, cast, input_gradient, matrix, parameter_gradients, reads_input
-from .runtime import Declined, Unsupported, can_launch, matmul_dtype
+from .gemm import gemm, new_gemm, thin_gemm
+from .runtime import cast, matmul_dtype
 
-
-class Projection(NamedTuple):
-    weight: Any  # None in `add_adapter`, whose caller has applied the base layer
-    bias: Tensor | None = None
-    lora_a: Any = None
-    lora_b: Any = None
-    scale: float = 1.0
+T = TypeVar("T", covariant=True)
 
 
-class NormSource(NamedTuple):
-    """How to compute an input again."""
-
-    norm: norms.Norm
-    x: Tensor
-    weight: Tensor | None
-    bias: Tensor | None
+class Layer(NamedTuple, Generic[T]):
+    weight: T | None  # (out, in); None where the caller has applied the base layer
+    bias: T | None = None  # (out,)
+    lora_a: T | None = None  # (rank, in)
+    lora_b: T | None = None  # (out, rank)
 
 
-def reference(x: Tensor, layer: Projection, base: Tensor | None = None) -> Tensor:
-    if base is None:
-        base = F.linear(x, cast(layer.weight, x.dtype), cast(layer.bias, x.dtype))
-    if layer.lora_a is None:
-        return base
-    low_rank = F.linear(x.to(layer.lora_a.dtype), layer.lora_a)
-    return (base + F.linear(low_rank, layer.lora_b) * layer.scale).to(base.dtype)
+class Products(NamedTuple):
+    outputs: tuple[Tensor, ...]
+    layers: tuple[Layer[Tensor], ...]  # the matrices as they were read: each a cast or an alias, never the given tensor
+    low_rank: Tensor | None  # scale * x A', (rows, sum of the ranks)
 
 
-def references(scale: float, x: Tensor, base: Tensor | None, tensors: Sequence[Any]) -> list[Tensor]:
-    starts = range(0, len(tensors), FIELDS)
-    return [reference(x, Projection._make((*tensors[at : at + FIELDS], scale)), base) for at in starts]
+def matrix(tensor: Tensor) -> Tensor:
+    return tensor.flatten(0, -2) if tensor.ndim > 1 else tensor[None]
 
 
-class Projections(KernelFunction):
-    """Takes the input, a base output to add to, then the layers' tensors."""
-
-    @staticmethod
-    def compute(spec: Any, x: Tensor, base: Tensor | None, tensors: Sequence[Any], keeps_input: bool) -> Any:
-        """The outputs, then the spec and the tensors that backward gets."""
-        scale, source = spec
-        outputs, reused = layer_products.forward(x, tensors, scale, base)
-        held: Sequence[Any] = (x, None, None) if source is None else source[1:]
-        if not keeps_input:
-            source, held = None, (None, None, None)
-        return outputs, (scale, source and source.norm, x.shape, x.dtype), (*held, *tensors, *reused)
-
-    @staticmethod
-    def forward(ctx: Any, spec: Any, x: Tensor, base: Tensor | None, *tensors: Any) -> tuple[Tensor, ...]:
-        needed = ctx.needs_input_grad
-        keeps_input = reads_input(needed[3:]) or True in needed[6::FIELDS]
-        outputs, spec, saved = Projections.compute(spec, x, base, tensors, keeps_input)
-        if not needed[1] and not needed[2]:  # then a frozen layer's output needs no gradient either
-            frozen = [y for i, y in enumerate(outputs) if True not in needed[3 + FIELDS * i : 3 + FIELDS * (i + 1)]]
-            ctx.mark_non_differentiable(*frozen)
-        KernelFunction.keep(ctx, spec, *saved)
-        return tuple(outputs)
-
-    @staticmethod
-    def gradients(spec: Any, saved: Any, grads: Any, needed: Sequence[bool]) -> Gradients:
-        scale, norm, shape, dtype = spec
-        end, wanted = 3 + FIELDS * len(grads), needed[2:]
-        reused = saved[end:]
-        matrices = [None if grad is None else cast(matrix(grad), dtype) for grad in grads]
-        grad_x, grad_low_rank = input_gradient(reused, matrices, scale, needed[0])
-        rows = None
-        if reads_input(wanted):
-            rows = matrix(saved[0])
-            if norm is not None:
-                rows = norms.forward(norms.Norm(norm.variant, norm.eps, dtype), rows, saved[1], saved[2])[0]
-        found = parameter_gradients(rows, saved[3:end], reused, matrices, grad_low_rank, wanted)
-        return (None if grad_x is None else grad_x.view(shape), grads[0] if needed[1] else None, *found)
-
-    @staticmethod
-    def rebuild_input(spec: Any, saved: Any) -> Tensor:
-        """With its place in the autograd graph."""
-        _, norm, shape, dtype = spec
-        if saved[0] is None:  # only weights that are frozen read it, so its value does not matter
-            return next(tensor for tensor in saved if tensor is not None).new_zeros(shape, dtype=dtype)
-        return saved[0] if norm is None else norms.reference(norm, *saved[:3]).to(dtype)
-
-    @staticmethod
-    def reference_gradients(spec: Any, saved: Any, grads: Any, needed: Sequence[bool]) -> Gradients:
-        scale, x, tensors = spec[0], Projections.rebuild_input(spec, saved), saved[3 : 3 + FIELDS * len(grads)]
-        base = None if tensors[0] is not None else torch.zeros_like(grads[0])
-
-        def outputs(x: Tensor, base: Tensor | None, *tensors: Any) -> list[Tensor]:
-            return references(scale, x, base, tensors)
-
-        return differentiate(outputs, (x, base, *tensors), needed, grads)
+def _as_read(weight: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    """What `F.linear` saves: a tensor that keeps this memory even if the parameter is given other `.data`."""
+    return None if weight is None else weight.detach() if weight.dtype is dtype else weight.to(dtype)
 
 
-class GatedProjection(KernelFunction):
-    @staticmethod
-    def compute(spec: Any, gate: Tensor, up: Tensor | None, tensors: Sequence[Any]) -> Any:
-        """The output, and the tensors that backward gets."""
-        outputs, reused = layer_products.forward(activations.forward(spec[0], gate, up, gate.dtype), tensors, spec[1])
-        return outputs[0], (gate, up, *tensors, *reused)
-
-    @staticmethod
-    def forward(ctx: Any, spec: Any, gate: Tensor, up: Tensor | None, *tensors: Any) -> Tensor:
-        y, saved = GatedProjection.compute(spec, gate, up, tensors)
-        KernelFunction.keep(ctx, spec, *saved)
-        return y
-
-    @staticmethod
-    def gradients(spec: Any, saved: Any, grads: Any, needed: Sequence[bool]) -> Gradients:
-        reused, matrices, wanted = saved[2 + FIELDS :], (matrix(grads[0]),), needed[2:]
-        rows, grad_low_rank = input_gradient(reused, matrices, spec[1], True)
-        grad_gate, grad_up, _ = activations.backward(spec[0], saved[0], saved[1], rows, reads_input(wanted))
-        return (
-            grad_gate,
-            grad_up,
-            *parameter_gradients(rows, saved[2 : 2 + FIELDS], reused, matrices, grad_low_rank, wanted),
-        )
-
-    @staticmethod
-    def reference_gradients(spec: Any, saved: Any, grads: Any, needed: Sequence[bool]) -> Gradients:
-        def outputs(gate: Tensor, up: Tensor | None, *tensors: Any) -> list[Tensor]:
-            return references(spec[1], activations.reference(spec[0], gate, up), None, tensors)
-
-        return differentiate(outputs, saved[: 2 + FIELDS], needed, grads)
+def _linear(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    assert weight is not None
+    # With a bias the result is a view, which the caller of an autograd function could not change in place.
+    return F.linear(x, weight) if bias is None else F.linear(x, weight, cast(bias, x.dtype)).detach()
 
 
-def require_fit(layers: Sequence[Projection], width: int, dtype: torch.dtype) -> None:
-    """Raise unless these layers read rows of `width` values in `dtype`, so that stock gets to explain what is wrong."""
-    adapter = None
-    for weight, bias, lora_a, lora_b, scale in layers:
-        if weight is not None and (weight.shape[-1] != width or weight.ndim != 2 or not _reads_as(weight, dtype)):
-            raise Unsupported(f"a {weight.dtype} weight {tuple(weight.shape)} does not fit {width} values of {dtype}")
-        if bias is not None and not _reads_as(bias, dtype):
-            raise Unsupported(f"a {bias.dtype} bias does not fit {dtype}")
-        if lora_a is not None:
-            adapter = adapter or (lora_a.dtype, lora_a.dtype, scale)
-            if lora_a.shape[-1] != width or not (lora_a.dtype == torch.float32 or _reads_as(lora_a, dtype)):
-                raise Unsupported(f"a {lora_a.dtype} adapter {tuple(lora_a.shape)} does not fit {width} x {dtype}")
-            if dtype == torch.float16 and not _reads_as(lora_a, dtype):
-                raise Declined("without autocast, an fp32 adapter's values may not fit in its base layer's fp16")
-            if adapter != (lora_a.dtype, lora_b.dtype, scale):
-                raise Declined("the adapters' dtypes or scales differ")
+def _stacked(layers: Sequence[Layer[Tensor]]) -> Tensor | None:
+    firsts = [layer.lora_a for layer in layers if layer.lora_a is not None]
+    return torch.cat(firsts) if len(firsts) > 1 else firsts[0] if firsts else None
 
 
-def _reads_as(tensor: Tensor, dtype: torch.dtype) -> bool:
-    return tensor.dtype == dtype or matmul_dtype(tensor) == dtype
+def _split(stacked: Tensor, layers: Sequence[Layer[Tensor]], axis: int) -> Sequence[Tensor]:
+    """Each layer's part of a tensor that has every adapter's ranks along `axis`."""
+    if len(layers) == 1:
+        return (stacked,)
+    return stacked.split_with_sizes([0 if layer.lora_b is None else layer.lora_b.shape[1] for layer in layers], axis)
 
 
-def spread(layers: Sequence[Projection]) -> tuple[float, list[Any]]:
-    """The adapters' one scale, and the layers' tensors in a row."""
-    tensors: list[Any] = []
-    scale = 1.0
-    for layer in layers:
-        tensors += layer[:FIELDS]
-        scale = scale if layer.lora_a is None else layer.scale
-    return scale, tensors
+def forward(x: Tensor, layers: Sequence[Layer[Tensor]], scale: float, base: Tensor | None = None) -> Products:
+    """`x` is (..., in), in the dtype of the products. `base` is `x W' + bias` of a lone layer with no weight."""
+    dtype, given = x.dtype, _stacked(layers)
+    if given is None:
+        read = tuple([Layer(_as_read(layer.weight, dtype)) for layer in layers])
+        outputs = [_linear(x, each.weight, layer.bias) for each, layer in zip(read, layers, strict=True)]
+        return Products(tuple(outputs), read, None)
+
+    rows, adapter_dtype = matrix(x), matmul_dtype(given)
+    stacked = cast(given, adapter_dtype)
+    low_rank = thin_gemm(stacked.new_empty((rows.shape[0], stacked.shape[0])), rows, stacked.t(), scale)
+    casts = _split(stacked, layers, 0) if stacked is not given else None
+    outputs, kept, leading = [], [], x.shape[:-1]
+    for index, (layer, part) in enumerate(zip(layers, _split(cast(low_rank, dtype), layers, 1), strict=True)):
+        weight, lora_b = _as_read(layer.weight, dtype), _as_read(layer.lora_b, adapter_dtype)
+        if lora_b is None:
+            outputs.append(_linear(x, weight, layer.bias))
+            kept.append(Layer(weight))
+            continue
+        if weight is not None:
+            # The large product goes last, where reading the sum so far hides behind its arithmetic.
+            y = F.linear(part, cast(lora_b, dtype), cast(layer.bias, dtype)).addmm_(rows, weight.t())
+        else:
+            assert base is not None
+            y = gemm(matrix(base).clone(memory_format=torch.contiguous_format), part, cast(lora_b, dtype).t(), True)
+        outputs.append(y.view(*leading, y.shape[1]).detach())
+        kept.append(Layer(weight, None, casts[index] if casts else _as_read(layer.lora_a, adapter_dtype), lora_b))
+    return Products(tuple(outputs), tuple(kept), low_rank)
 
 
-def run(x: Tensor, layers: Sequence[Projection], source: NormSource | None = None) -> Sequence[Tensor]:
-    """The layers' outputs, for launchable tensors."""
-    dtype = matmul_dtype(x)
-    require_fit(layers, x.shape[-1], dtype)
-    scale, tensors = spread(layers)
-    if not torch.is_grad_enabled():
-        return layer_products.forward(cast(x, dtype), tensors, scale)[0]
-    return Projections.run((scale, source), cast(x, dtype), None, *tensors)
+def low_rank_gradient(
+    layers: Sequence[Layer[Tensor]], low_rank: Tensor | None, grads: Sequence[Tensor | None], scale: float
+) -> Tensor | None:
+    """The gradient of `x A'`. Here and below, `grads` are those of the outputs, as (rows, out)."""
+    if low_rank is None:
+        return None
+    found = torch.empty_like(low_rank)
+    for grad, layer, part in zip(grads, layers, _split(found, layers, 1), strict=True):
+        if grad is None:
+            part.zero_()
+        elif layer.lora_b is not None:
+            thin_gemm(part, grad, layer.lora_b, scale)
+    return found
 
 
-def run_gated(variant: ActivationVariant, gate: Tensor, up: Tensor | None, layer: Projection) -> Tensor:
-    """The layer's output for the gated activation, which is not saved. The caller has checked `require_fit`."""
-    if not torch.is_grad_enabled():
-        return GatedProjection.compute((variant, layer.scale), gate, up, layer[:FIELDS])[0]
-    return GatedProjection.run((variant, layer.scale), gate, up, *layer[:FIELDS])
+def input_gradient(
+    layers: Sequence[Layer[Tensor]], grads: Sequence[Tensor | None], grad_low_rank: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    total = None
+    if grad_low_rank is not None and (stacked := _stacked(layers)) is not None:
+        total = torch.mm(cast(grad_low_rank, dtype), cast(stacked, dtype))
+    for grad, layer in zip(grads, layers, strict=True):
+        if grad is not None and layer.weight is not None:
+            total = torch.mm(grad, layer.weight) if total is None else total.addmm_(grad, layer.weight)
+    assert total is not None
+    return total
 
 
-def add_adapter(base: Tensor, x: Tensor, layer: Projection) -> Tensor:
-    """`base` plus the adapter's output, for a base layer of any kind. The caller has checked `require_fit`."""
-    return Projections.run((layer.scale, None), cast(x, matmul_dtype(x)), base, None, None, *layer[2:FIELDS])[0]
+def reads_input(needs: Sequence[Layer[torch.dtype | None]]) -> bool:
+    """Whether `parameter_gradients` needs the input's rows."""
+    return any([need.weight or need.lora_a for need in needs])
 
 
-def lora(x: Tensor, weight: Tensor, lora_a: Tensor, lora_b: Tensor, scale: float, bias: Tensor | None = None) -> Tensor:
-    """`x @ weight.T + bias + scale * (x @ lora_a.T) @ lora_b.T`. The adapter may be fp32 over a narrower base."""
-    if lora_a.shape[1:] != weight.shape[1:] or lora_b.shape != (weight.shape[0], lora_a.shape[0]):
-        shapes = ", ".join(str(tuple(tensor.shape)) for tensor in (weight, lora_a, lora_b))
-        raise ValueError(f"weight, lora_a and lora_b are {shapes}; they must be (out, in), (rank, in) and (out, rank)")
-    layer = Projection(weight, bias, lora_a, lora_b, float(scale))
-    if can_launch(x, weight, bias, lora_a, lora_b):
-        try:
-            return run(x, [layer])[0]
-        except Unsupported:
-            pass
-    return reference(x, layer)
+def _stacked_gradient(rows: Tensor, grad_low_rank: Tensor, dtype: torch.dtype) -> Tensor:
+    if rows.dtype == grad_low_rank.dtype:
+        return new_gemm(grad_low_rank.t(), rows, dtype)
+    found = grad_low_rank.new_empty((grad_low_rank.shape[1], rows.shape[1]))
+    return thin_gemm(found.t(), rows.t(), grad_low_rank).t()
+
+
+def parameter_gradients(
+    rows: Tensor | None, layers: Sequence[Layer[Tensor]], low_rank: Tensor | None, grads: Sequence[Tensor | None],
+    grad_low_rank: Tensor | None, needs: Sequence[Layer[torch.dtype | None]],
+) -> tuple[Layer[Tensor], ...]:  # fmt: skip
+    """Each gradient is written straight in the dtype that `needs` gives for it."""
+    grad_firsts: Sequence[Tensor | None] = (None,) * len(layers)
+    parts: Sequence[Tensor | None] = grad_firsts
+    if low_rank is not None and grad_low_rank is not None:
+        parts, dtypes = _split(low_rank, layers, 1), [need.lora_a for need in needs if need.lora_a]
+        if dtypes and rows is not None:
+            grad_firsts = _split(_stacked_gradient(rows, grad_low_rank, dtypes[0]), layers, 0)
+    found: list[Layer[Tensor]] = []
+    for grad, need, grad_a, part in zip(grads, needs, grad_firsts, parts, strict=True):
+        if grad is None:
+            found.append(Layer(None))
+            continue
+        weight = new_gemm(grad.t(), rows, need.weight) if need.weight and rows is not None else None
+        bias = grad.sum(0, dtype=torch.float32) if need.bias else None
+        grad_b = None
+        if need.lora_b and part is not None:
+            grad_b = thin_gemm(part.new_empty((grad.shape[1], part.shape[1]), dtype=need.lora_b), grad.t(), part)
+        found.append(Layer(weight, bias, grad_a if need.lora_a else None, grad_b))
+    return tuple(found)

@@ -1,28 +1,24 @@
-"""Rotary embedding: each pair `(a, b)` of a head becomes `(a cos - b sin, b cos + a sin)`.
-
-Queries and keys go in one launch and are read through their strides. Saves only the tables.
-"""
+"""The rotary kernel. Queries and keys go in one launch, read through their strides. See `ops/rotary.py`."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
 from .arithmetic import load, store
-from .function import Gradients, KernelFunction, differentiate
 from .runtime import (
     Count,
     Kernel,
+    OptionalTensor,
     Pointer,
     Stride,
     Tile,
     Unsupported,
-    can_launch,
     ceil_div,
     empty_rows,
     jit,
@@ -44,26 +40,7 @@ class RopeVariant:
     direction: int = 1
 
 
-class Rotation(NamedTuple):
-    variant: RopeVariant
-    dtypes: tuple[torch.dtype, ...]  # of the results
-    contiguous: bool = False  # results are contiguous, rather than laid out like the inputs
-
-
-def _pairs(x: Tensor, adjacent: bool) -> Sequence[Tensor]:
-    return (x[..., 0::2], x[..., 1::2]) if adjacent else x.chunk(2, dim=-1)
-
-
-def reference(variant: RopeVariant, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    width = cos.shape[-1] * (1 + variant.entry_per_pair)
-    start = x.shape[-1] - width if variant.rotates_tail else 0
-    a, b = _pairs(x[..., start : start + width], variant.adjacent_in)
-    sin = sin * variant.direction
-    cos_a, cos_b = (cos, cos) if variant.entry_per_pair else _pairs(cos, variant.adjacent_in)
-    sin_a, sin_b = (sin, sin) if variant.entry_per_pair else _pairs(sin, variant.adjacent_in)
-    turned = (a * cos_a - b * sin_a, b * cos_b + a * sin_b)
-    y = torch.stack(turned, dim=-1).flatten(-2) if variant.adjacent_out else torch.cat(turned, dim=-1)
-    return torch.cat((x[..., :start], y, x[..., start + width :]), dim=-1)
+Form: TypeAlias = tuple[tuple[int, ...], tuple[int, ...]]  # a shape and its strides
 
 
 @jit
@@ -155,7 +132,9 @@ class Layout(NamedTuple):
     batch: int
     length: int
 
-    def operands(self, tensors: Sequence[Any], table: Tensor) -> tuple[Sequence[Any], tuple[int, ...]]:
+    def operands(
+        self, tensors: Sequence[Tensor | None], table: Tensor
+    ) -> tuple[Sequence[Tensor | None], tuple[int, ...]]:
         """The tensors with adjacent columns; their strides along the three axes, and the table's along two."""
         forms = tuple([None if x is None else (x.shape, x.stride()) for x in (*tensors, table)])
         strides = _strides(self.axes, forms)
@@ -171,7 +150,7 @@ class Layout(NamedTuple):
 
 
 @functools.lru_cache(maxsize=64)
-def _strides(axes: tuple[int, int, int], forms: tuple[Any, ...]) -> tuple[int, ...] | None:
+def _strides(axes: tuple[int, int, int], forms: tuple[Form | None, ...]) -> tuple[int, ...] | None:
     found: list[int] = []
     for shape, strides in [form or ((1,), (1,)) for form in forms]:
         if strides[-1] != 1 and shape[-1] > 1:
@@ -212,14 +191,15 @@ def head_blocks(q_heads: int, k_heads: int, block: int) -> tuple[int, ...]:
     return q_heads, q_block, k_heads, min(power_of_two(k_heads), at_once), max(at_once // q_block, 1)
 
 
-def _launch(
-    variant: RopeVariant, layout: Layout, xs: Sequence[Any], ys: Sequence[Any], cos: Tensor, sin: Tensor,
-    transposed: bool,
+def launch(
+    variant: RopeVariant, layout: Layout, q: Tensor, q_out: Tensor, k: Tensor | None, k_out: Tensor | None,
+    cos: Tensor, sin: Tensor, transposed: bool,
 ) -> None:  # fmt: skip
-    tensors, strides = layout.operands((xs[0], ys[0], xs[1], ys[1]), cos)
+    """Rotate `q` into `q_out`, and `k` into `k_out`. The transposed rotation takes a gradient back."""
+    tensors, strides = layout.operands((q, q_out, k, k_out), cos)
     pairs = cos.shape[-1] // (2 - variant.entry_per_pair)
-    kept = xs[0].shape[-1] - 2 * pairs
-    blocks = head_blocks(layout.heads(xs[0]), layout.heads(xs[1]), power_of_two(pairs))
+    kept = q.shape[-1] - 2 * pairs
+    blocks = head_blocks(layout.heads(q), layout.heads(k), power_of_two(pairs))
     sizes = (pairs, power_of_two(pairs), kept * variant.rotates_tail, kept, power_of_two(kept))
     order = (variant.adjacent_in, variant.adjacent_out)[:: -1 if transposed else 1]
     tokens = layout.batch * layout.length
@@ -233,73 +213,7 @@ def _launch(
     )
 
 
-def empty_result(x: Any, dtype: torch.dtype, contiguous: bool = False) -> Any:
+def empty_result(x: OptionalTensor, dtype: torch.dtype, contiguous: bool = False) -> OptionalTensor:
     if x is None:
         return None
     return empty_rows(x, dtype) if contiguous or x.stride(-1) != 1 else torch.empty_like(x, dtype=dtype)
-
-
-def _forward(spec: tuple[Rotation, Layout], q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor) -> tuple[Any, Any]:
-    rotation, layout = spec
-    q_out = empty_result(q, rotation.dtypes[0], rotation.contiguous)
-    k_out = empty_result(k, rotation.dtypes[-1], rotation.contiguous)
-    _launch(rotation.variant, layout, (q, k), (q_out, k_out), cos, sin, False)
-    return q_out, k_out
-
-
-class _Rope(KernelFunction):
-    @staticmethod
-    def forward(ctx: Any, spec: Any, q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor) -> tuple[Any, Any]:
-        ys = _forward(spec, q, k, cos, sin)
-        # Gradients laid out like the results flow back through the model's transposes and views without a copy.
-        forms = [None if x is None else (x.shape, y.stride(), x.dtype) for x, y in zip((q, k), ys, strict=True)]
-        for y, needed in zip(ys, ctx.needs_input_grad[1:3], strict=True):
-            if y is not None and not needed:
-                ctx.mark_non_differentiable(y)
-        KernelFunction.keep(ctx, (spec[0].variant, spec[1], forms), cos, sin)
-        return ys
-
-    @staticmethod
-    def gradients(spec: Any, saved: Any, grads: Any, needed: Sequence[bool]) -> Gradients:
-        variant, layout, forms = spec
-        found = [
-            None if grad is None else grad.new_empty_strided(form[0], form[1], dtype=form[2])
-            for grad, form in zip(grads, forms, strict=True)
-        ]
-        first = -1 if grads[0] is None else 1
-        _launch(variant, layout, grads[::first], found[::first], saved[0], saved[1], True)
-        return (*found, None, None)
-
-    @staticmethod
-    def reference_gradients(spec: Any, saved: Any, grads: Any, needed: Sequence[bool]) -> Gradients:
-        def transpose(grad: Tensor) -> Tensor | None:  # the rotation is linear, so any point will do
-            point = torch.zeros(grad.shape, dtype=grad.dtype, device=grad.device)
-            return differentiate(lambda x: reference(spec[0], x, *saved), [point], [True], [grad])[0]
-
-        return (*[None if grad is None else transpose(grad) for grad in grads], None, None)
-
-
-def run(rotation: Rotation, q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor) -> tuple[Any, Any]:
-    """The kernel, for launchable tensors and tables that broadcast against them."""
-    spec = (rotation, find_layout(q, k, cos, sin))
-    if not torch.is_grad_enabled():
-        return _forward(spec, q, k, *shared_tables(cos, sin))
-    return _Rope.run(spec, q, k, *shared_tables(cos, sin))
-
-
-def rope(
-    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1, variant: RopeVariant | None = None
-) -> tuple[Tensor, Tensor]:
-    """Rotate queries and keys. The tables get their head axis at `unsqueeze_dim`; narrow ones rotate part of a head."""
-    variant = variant or RopeVariant()
-    cos, sin = cos.unsqueeze(unsqueeze_dim), sin.unsqueeze(unsqueeze_dim)
-    width = cos.shape[-1] * (1 + variant.entry_per_pair)
-    if width % 2 or not 0 < width <= q.shape[-1]:
-        raise ValueError(f"the tables rotate {width} values; that must be even and within a head of {q.shape[-1]}")
-    if can_launch(q, k, cos, sin):
-        dtypes = tuple(torch.promote_types(x.dtype, torch.promote_types(cos.dtype, sin.dtype)) for x in (q, k))
-        try:
-            return run(Rotation(variant, dtypes), q, k, cos, sin)
-        except Unsupported:
-            pass
-    return reference(variant, q, cos, sin), reference(variant, k, cos, sin)

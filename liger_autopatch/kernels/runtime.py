@@ -9,15 +9,13 @@ import operator
 import os
 import threading
 import types
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
-from torch.overrides import _get_current_function_mode_stack
 
-from .checkpointing import as_at_first
+from .. import _torch, recompute
 
 triton: Any
 tl: Any
@@ -37,13 +35,16 @@ except Exception as error:  # Recognition and the references still work without 
 
 # Kernel parameters come in this order. A Count never selects a compiled variant, so a new batch size compiles nothing.
 if TYPE_CHECKING:
-    Pointer: TypeAlias = Any
-    Stride: TypeAlias = Any
-    Count: TypeAlias = Any
-    Real: TypeAlias = Any
     Tile: TypeAlias = Any
+    Pointer: TypeAlias = Tile
+    Stride: TypeAlias = Tile
+    Count: TypeAlias = Tile
+    Real: TypeAlias = Tile
 else:  # The compiler evaluates annotations, and takes no global that is not a constant.
     Pointer = Stride = Count = Real = Tile = tl.constexpr(None)
+
+OptionalTensor = TypeVar("OptionalTensor", Tensor, None, Tensor | None)
+Constants: TypeAlias = tuple[Hashable, ...]
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET", "0").lower() in ("1", "true", "on", "yes", "y")
 THRESHOLDS = not INTERPRETED  # whether work that is too small to gain goes to stock
@@ -53,7 +54,7 @@ NOT_ON_GPU = "the tensors are not on a GPU"
 
 _REPLACEABLE = ("linear", "embedding", "silu", "gelu", "relu", "layer_norm", "rms_norm", "cross_entropy", "nll_loss")
 _FUNCTIONAL, _get_functions = vars(torch.nn.functional), operator.itemgetter(*_REPLACEABLE)
-_torchs_own: tuple[Any, ...] = ()
+_torchs_own: tuple[object, ...] = ()
 _INT32_LIMIT = 2**31
 _IS_ROCM = torch.version.hip is not None
 _interpreter_lock = threading.Lock()  # the interpreter keeps its grid position in a global
@@ -87,17 +88,17 @@ def describe_device(device: torch.device) -> Device:
     return Device(properties.multi_processor_count, not _IS_ROCM, properties.major, shared_bytes)
 
 
-def _is_harmless(mode: Any) -> bool:
+def _is_harmless(mode: object) -> bool:
     """A default device, or a mode of this package's own."""
-    return type(mode).__module__.startswith(("torch.utils._device", "liger_autopatch"))
+    return isinstance(mode, _torch.DefaultDeviceMode) or type(mode).__module__.startswith("liger_autopatch")
 
 
 def _interference() -> str | None:
     """Whatever records or rewrites operations must see stock's. DeepSpeed's `linear` computes what torch's does."""
     global _torchs_own
-    if torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state():
+    if _torch.count_dispatch_modes() or _torch.jit_tracing_state():
         return "operations are being traced"
-    if torch._C._len_torch_function_stack() and not all(map(_is_harmless, _get_current_function_mode_stack())):
+    if _torch.count_function_modes() and not all(map(_is_harmless, _torch.function_modes())):
         return "a TorchFunctionMode is active"
     if (functions := _get_functions(_FUNCTIONAL)) != _torchs_own:
         for name, function in zip(_REPLACEABLE, functions, strict=True):
@@ -110,9 +111,9 @@ def _interference() -> str | None:
 
 def require_eager() -> None:
     """Raise unless torch is simply executing."""
-    if reason := as_at_first("interference", _interference()):
+    if reason := _interference():
         raise Declined(reason)
-    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+    if _torch.is_transforming():
         raise Unsupported("a torch.func transform or forward-mode differentiation is active")
 
 
@@ -139,26 +140,31 @@ def require_launchable(first: Tensor, *others: Tensor | None) -> None:
 
 def can_launch(first: Tensor, *others: Tensor | None) -> bool:
     """For the public functions, which compute their reference where no kernel can run."""
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or _torch.lacks(_torch.Feature.KERNELS):
         return False
     try:
         require_eager()
         require_launchable(first, *others)
     except (Unsupported, KernelError):
-        return False
-    return True
+        return recompute.decide(can_launch, False)
+    return recompute.decide(can_launch, True)
 
 
 def matmul_dtype(tensor: Tensor) -> torch.dtype:
     """The dtype in which a matrix product would read this tensor, given autocast."""
-    if torch._C._is_any_autocast_enabled() and tensor.dtype in DTYPES:
+    if (_torch.missing or _torch.is_any_autocast_enabled()) and tensor.dtype in DTYPES:
         kind = "cuda" if tensor.is_cuda else "cpu"
         if torch.is_autocast_enabled(kind):
             return torch.get_autocast_dtype(kind)
     return tensor.dtype
 
 
-def as_rows(tensor: Tensor | None) -> tuple[Any, int]:
+def cast(tensor: OptionalTensor, dtype: torch.dtype) -> OptionalTensor:
+    """`tensor.to(dtype)`, which takes the host a microsecond even when it does nothing."""
+    return tensor if tensor is None or tensor.dtype == dtype else tensor.to(dtype)
+
+
+def as_rows(tensor: OptionalTensor) -> tuple[OptionalTensor, int]:
     """A tensor whose rows lie a fixed stride apart with adjacent columns, and that stride. Copies only if it must."""
     if tensor is None:
         return None, 0
@@ -192,15 +198,15 @@ class Kernel:
         parameters = inspect.signature(function).parameters.values()
         self.name = function.__name__
         self.function = jit(function, do_not_specialize=[p.name for p in parameters if p.annotation == "Count"])
-        self._compiled: dict[tuple[Any, ...], Any] = {}
+        self._compiled: dict[Constants, tuple] = {}
 
     def __call__(
         self,
         grid: tuple[int, int],
-        pointers: tuple[Any, ...],
+        pointers: tuple[Tensor | None, ...],
         strides: tuple[int, ...],
         scalars: tuple[float, ...],
-        constants: tuple[Any, ...],
+        constants: Constants,
         warps: int,
         stages: int = 1,
     ) -> None:
@@ -210,7 +216,7 @@ class Kernel:
         try:
             if INTERPRETED:
                 self._interpret(grid, (*pointers, *strides, *scalars, *constants))
-            elif (index := pointers[0].get_device()) == torch._C._cuda_getDevice():
+            elif (index := pointers[0].get_device()) == _torch.current_device():  # type: ignore[union-attr]
                 self._launch(index, grid, pointers, strides, scalars, constants, warps, stages)
             else:
                 with torch.cuda.device(index):
@@ -220,7 +226,7 @@ class Kernel:
         except Exception as error:
             raise KernelError(f"kernel {self.name} failed: {type(error).__name__}: {error}") from error
 
-    def _interpret(self, grid: tuple[int, int], arguments: tuple[Any, ...]) -> None:
+    def _interpret(self, grid: tuple[int, int], arguments: tuple[object, ...]) -> None:
         import numpy
 
         with _interpreter_lock, numpy.errstate(all="ignore"):
@@ -230,10 +236,10 @@ class Kernel:
         self,
         index: int,
         grid: tuple[int, int],
-        pointers: tuple[Any, ...],
+        pointers: tuple[Tensor | None, ...],
         strides: tuple[int, ...],
         scalars: tuple[float, ...],
-        constants: tuple[Any, ...],
+        constants: Constants,
         warps: int,
         stages: int,
     ) -> None:
@@ -251,6 +257,6 @@ class Kernel:
             kernel = launch(*pointers, *strides, *scalars, *constants, num_warps=warps, num_stages=stages)
             self._compiled[key] = (kernel.run, kernel.function, kernel.packed_metadata, kernel)
             return
-        stream = torch._C._cuda_getCurrentRawStream(index)
+        stream = _torch.current_raw_stream(index)
         run, function, metadata, _ = compiled
         run(*grid, 1, stream, function, metadata, None, None, None, *addresses, *strides, *scalars, *constants)

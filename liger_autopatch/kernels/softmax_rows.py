@@ -7,10 +7,8 @@ gradient of `x`, over `x` itself if asked. Every fused loss is built from these.
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from .arithmetic import divide, exp, load, store, tanh
@@ -23,25 +21,22 @@ class Transform(NamedTuple):
 
 
 class Statistics(NamedTuple):
-    """For each row, in fp32. `peak` counts as a constant; `peak + log_sum` is the logsumexp."""
+    """One fp32 number a row in each field. `peak` counts as a constant; `peak + log_sum` is the logsumexp."""
 
-    peak: Any
-    log_sum: Any  # of exp(z - peak)
-    picked: Any  # z at the row's target
-    total: Any  # of z
-    expected: Any  # of z - peak, under the softmax
-
-
-def reference(x: Tensor, transform: Transform) -> Tensor:
-    z = x.to(torch.promote_types(x.dtype, torch.float32)) * transform.scale
-    return z if transform.cap is None else transform.cap * torch.tanh(z)
+    peak: Tensor
+    log_sum: Tensor  # of exp(z - peak)
+    picked: Tensor  # z at the row's target
+    total: Tensor  # of z
+    expected: Tensor  # of z - peak, under the softmax
 
 
-def reference_statistics(z: Tensor, targets: Tensor) -> Statistics:
-    peak = z.detach().amax(-1)
-    shifted = z - peak[:, None]
-    picked = z.gather(-1, targets[:, None].long())[:, 0]
-    return Statistics(peak, shifted.logsumexp(-1), picked, z.sum(-1), (shifted.softmax(-1) * shifted).sum(-1))
+class Factors(NamedTuple):
+    """The gradients of the statistics."""
+
+    log_sum: Tensor | None = None
+    picked: Tensor | None = None
+    total: Tensor | None = None
+    expected: Tensor | None = None
 
 
 @jit
@@ -172,19 +167,19 @@ def tiling(width: int, is_capped: bool) -> tuple[int, int, int]:
 
 def launch(
     x: Tensor, transform: Transform, targets: Tensor, statistics: Tensor | None, moments: bool,
-    grad: Tensor | None = None, factors: Sequence[Tensor | None] = (None,) * 4, source_rows: Tensor | None = None,
+    grad: Tensor | None = None, factors: Factors | None = None, source_rows: Tensor | None = None,
 ) -> None:  # fmt: skip
     """Fill `statistics` (rows x 5; `total` and `expected` only with `moments`) and `grad`, whichever are given.
 
-    `factors` are the gradients of log_sum, picked, total and expected. Targets are known to be within the row.
+    `x` and `grad` are (rows, vocabulary). Targets are known to be within the row.
     """
-    rows, width = targets.shape[0], x.shape[1]
+    rows, width, factors = targets.shape[0], x.shape[1], factors or Factors()
     tile_rows, block, warps = tiling(width, transform.cap is not None)
     _softmax_rows(
         (ceil_div(rows, tile_rows), 1),
         (x, grad, source_rows, targets, statistics, *factors),
         (x.stride(0), 0 if grad is None else grad.stride(0)),
         (rows, float(transform.scale), float(transform.cap or 0.0)),
-        (width, tile_rows, block, transform.cap is not None, moments or factors[3] is not None),
+        (width, tile_rows, block, transform.cap is not None, moments or factors.expected is not None),
         warps,
     )

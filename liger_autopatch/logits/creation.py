@@ -7,77 +7,106 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..kernels.embedding import gradient_port
-from ..kernels.runtime import matmul_dtype
-from ..reporting import Entry
+from .. import _torch
+from ..dispatch.health import Health
+from ..kernels.losses import Dense, Head, Operands, Term, by_row
+from ..kernels.runtime import Declined, matmul_dtype
+from ..ops.embedding import gradient_sink
+from ..ops.records import Gradient, Need, flatten, leaves_of, map_tensors, need_of, unflatten
+from .held import Held
 from .recipe import Recipe
-from .source import Buffer, Cell, Graph, Loan, Source
+from .source import Borrowed, HeadNode, Source, State, Storage
 from .steps import Step
 from .tensor import DeferredLogits
 
 
-def _dense_gradients(grad: Tensor, values: Any, targets: Any, needed: Any) -> list[Any]:
-    grad = grad.reshape(-1, grad.shape[-1])
-    if len(values) == 1:
-        return [grad]
-    if torch.is_grad_enabled():  # `create_graph`: the values, joined to the graph
-        values = [v if t is None else v + (t - t.detach()).to(v.dtype) for v, t in zip(values, targets, strict=True)]
-    found = [grad.sum(0) if needed[0] else None]
-    for index in range(1, len(values), 2):
-        found.append(grad @ values[index + 1] if needed[index] else None)
-        found.append(grad.t() @ values[index] if needed[index + 1] else None)
-    return found
+def require_support() -> None:
+    if reason := _torch.lacks(_torch.Feature.DEFERRED_LOGITS) or _torch.lacks(_torch.Feature.LOSSES):
+        raise Declined(reason)
+
+
+def _joined(value: Tensor | None, target: Tensor | None) -> Tensor | None:
+    """`value`, with a gradient that goes to `target`."""
+    return value if value is None or target is None else value + (target - target.detach()).to(value.dtype)
+
+
+def _head_gradients(grad: Tensor, held: Held, needs: Head[Need]) -> Head[Gradient]:
+    """What stock's linear layer computes in backward. `grad` is (rows, vocabulary)."""
+    values: list[Tensor | None] = []
+    layout = flatten(held.operands(), values)
+    if torch.is_grad_enabled():  # `create_graph`
+        values = [_joined(value, target) for value, target in zip(values, held.in_graph, strict=True)]
+    head: Head[Tensor] = unflatten(layout, iter(values))
+    terms = [
+        Term(grad @ term.weight if need.hidden else None, grad.t() @ term.hidden if need.weight else None)
+        for term, need in zip(head.terms, needs.terms, strict=True)
+    ]
+    return Head(grad.sum(0) if needs.bias else None, tuple(terms))
 
 
 class _Head(torch.autograd.Function):
-    """Besides the logits it returns a port for each operand. A fused loss sends its gradients to those, and they wait
-    here until whatever sharding has hooked on the logits has run."""
+    """Besides the logits it returns a gradient sink for each operand. A fused loss sends its gradients to those, and
+    they wait here until whatever sharding has hooked on the logits has run."""
 
     @staticmethod
-    def forward(ctx: Any, source: Source, *targets: Tensor | None) -> tuple[Any, ...]:
+    def forward(ctx: Any, given: tuple[Source, Operands[Need]], *targets: Tensor | None) -> tuple[Tensor | None, ...]:
+        source, ctx.needs = given
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*source.values, *targets)
-        layout = torch.empty(source.shape, dtype=source.values[-1].dtype, device="meta")
+        ctx.held = Held(source.operands, targets) if source.has_head else None
+        like = by_row(source.operands)
+        layout = torch.empty(source.shape, dtype=like.dtype, device="meta")
         recipe = Recipe(axis=layout.ndim - 1, width=layout.shape[-1])
-        logits = DeferredLogits(
-            Cell(source, Step(), recipe, Buffer(layout.nbytes), Graph()), layout, source.values[-1].device
-        )
-        needed = zip(targets, ctx.needs_input_grad[1:], strict=True)
-        return logits, *[gradient_port(target) if need and target is not None else None for target, need in needed]
+        logits = DeferredLogits(State(source, Step(), recipe, Storage(layout.nbytes), HeadNode()), layout, like.device)
+        return logits, *[gradient_sink(x) if x is not None and x.requires_grad else None for x in targets]
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None, *fused: Tensor | None) -> tuple[Any, ...]:
-        if grad is None:
-            return None, *fused
-        saved = ctx.saved_tensors
-        with torch._C._DisableAutocast():
-            dense = _dense_gradients(grad, saved[: len(fused)], saved[len(fused) :], ctx.needs_input_grad[1:])
-        return None, *[a if b is None else b + a for a, b in zip(dense, fused, strict=True)]
+    def backward(ctx: Any, grad: Gradient, *fused: Gradient) -> tuple[Gradient, ...]:
+        held: Held | None = ctx.held
+        if grad is not None:
+            rows = grad.reshape(-1, grad.shape[-1])
+            with _torch.disable_autocast():
+                dense = [rows] if held is None else leaves_of(_head_gradients(rows, held, ctx.needs))
+            fused = tuple(a if b is None else b + a for a, b in zip(dense, fused, strict=True))
+        if held is not None:
+            held.release()
+        return None, *fused
 
 
-def _defer(source: Source, targets: Any) -> Tensor:
-    logits, *ports = _Head.apply(source, *targets)
+def _defer(source: Source, targets: Operands[Tensor]) -> Tensor:
+    """`targets` are the tensors in the autograd graph that get the operands' gradients."""
+    leaves: list[Tensor | None] = []
+    layout = flatten(targets, leaves)
+    logits, *sinks = _Head.apply((source, map_tensors(need_of, targets)), *leaves)
     if torch.is_grad_enabled():
-        logits.cell.graph.ports, logits.cell.graph.node = tuple(ports), logits.grad_fn
+        logits.state.head.sinks, logits.state.head.node = unflatten(layout, iter(sinks)), logits.grad_fn
     return logits
 
 
-def defer_head(entry: Entry, operands: tuple[Any, ...], weight_port: Tensor | None) -> tuple[Tensor, Source]:
-    """`bias + x @ weight.T + ...`, deferred. The first weight's gradient goes to `weight_port`, if there is one."""
-    x, dtype = operands[1], matmul_dtype(operands[1])
-    targets = [t.reshape(-1, t.shape[-1]).to(dtype) if index % 2 else t for index, t in enumerate(operands)]
-    values = tuple(None if target is None else target.detach().to(dtype) for target in targets)
+def defer_head(health: Health, head: Head[Tensor], weight_sink: Tensor | None = None) -> tuple[Tensor, Source]:
+    """The head's logits, deferred. Hidden states are (..., width). The first weight's gradient may go to a sink.
+
+    Every operand but that weight is small, and is copied: stock would not mind if the script changed it later.
+    """
+    x, weight = head.terms[0]
+    dtype = matmul_dtype(x)
+
+    def own(tensor: Tensor) -> Tensor:
+        return tensor.to(dtype, copy=True, memory_format=torch.contiguous_format)
+
+    terms = [Term(own(term.hidden).view(-1, term.hidden.shape[-1]), term.weight) for term in head.terms]
+    first, *others = terms
+    first_value = Term(first.hidden.detach(), weight.detach().to(dtype))
+    values = (first_value, *[Term(term.hidden.detach(), own(term.weight.detach())) for term in others])
     # Without gradients, a frozen head may be a teacher's, updated unseen. So may one whose adapter is merged.
-    is_frozen = torch.is_grad_enabled() and x.requires_grad and not operands[2].requires_grad and len(operands) == 3
-    own = [index for index, operand in enumerate(operands) if operand is not None and operand.dtype == dtype]
-    loans = [Loan(index, is_frozen and index == 2) for index in own]
-    source = Source(entry, values, loans, torch.Size((*x.shape[:-1], operands[2].shape[0])))
-    if weight_port is not None:
-        targets[2] = weight_port
-    return _defer(source, targets), source
+    is_frozen = torch.is_grad_enabled() and x.requires_grad and not weight.requires_grad and not others
+    borrowed = Borrowed(first_value.weight, is_frozen) if weight.dtype == dtype else None
+    operands = Head(None if head.bias is None else own(head.bias.detach()), values)
+    source = Source(health, operands, torch.Size((*x.shape[:-1], weight.shape[0])), borrowed)
+    first = first if weight_sink is None else first._replace(weight=weight_sink)
+    return _defer(source, Head(head.bias, (first, *others))), source
 
 
-def defer_dense(entry: Entry, logits: Tensor) -> Tensor:
+def defer_dense(health: Health, logits: Tensor) -> Tensor:
     """Real logits, deferred so that what loss code does to them before its cross entropy costs nothing."""
     rows = logits.view(-1, logits.shape[-1])
-    return _defer(Source(entry, (rows.detach(),), [], logits.shape), (rows,))
+    return _defer(Source(health, Dense(rows.detach()), logits.shape), Dense(rows))

@@ -5,11 +5,14 @@ from __future__ import annotations
 import enum
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from .. import _torch
+from .._torch import OpOverload
+from ..dispatch.scope import Args, Kwargs
 from ..kernels.softmax_rows import Transform
 
 aten = torch.ops.aten
@@ -32,14 +35,22 @@ class Operand(NamedTuple):
 
     @classmethod
     def of(cls, tensor: Tensor) -> Operand:
-        return cls(tensor, tensor.detach().clone(), tensor._version if tensor.requires_grad else None)
+        return cls(tensor, tensor.detach().clone(), _torch.version_of(tensor) if tensor.requires_grad else None)
 
 
 class Offset(NamedTuple):
-    """One number a row, in the place of the logsumexp. Later steps number the rows as this operand does."""
+    """One number a row that was subtracted, as a logsumexp is. After it, `Recipe.rows` counts this operand's rows."""
 
     operand: Operand
     rows: Tensor | None  # the head's row for each of them
+
+
+class Pointwise(NamedTuple):
+    """An ATen call that acts on each row alone, without its first argument."""
+
+    op: OpOverload
+    args: Args
+    kwargs: Kwargs
 
 
 class Recipe(NamedTuple):
@@ -51,7 +62,7 @@ class Recipe(NamedTuple):
     stage: Stage = Stage.LOGITS
     factor: float = 1.0  # applied after the softmax
     offset: Offset | None = None
-    pointwise: tuple[Any, ...] = ()  # the operations on each row, with their roundings
+    pointwise: tuple[Pointwise, ...] = ()  # the operations on each row, with their roundings
 
     def has_same_logits(self, other: Recipe) -> bool:
         same = self.rows is other.rows and self.shift is other.shift and self.offset is other.offset
@@ -61,11 +72,11 @@ class Recipe(NamedTuple):
 class Call(NamedTuple):
     """An ATen call on a deferred tensor, its first argument."""
 
-    op: Any
+    op: OpOverload
     recipe: Recipe
     layout: Tensor  # of that tensor, on the meta device
-    args: tuple[Any, ...]  # the others
-    kwargs: dict[str, Any]
+    args: Args  # the others
+    kwargs: Kwargs
     device: torch.device
     head_dtype: torch.dtype
     has_head: bool  # the logits come from a head, rather than exist
@@ -77,8 +88,9 @@ class Call(NamedTuple):
         memory_format = self.kwargs.get("memory_format") or torch.preserve_format
         return recipe, torch.empty_like(self.layout, dtype=dtype, memory_format=memory_format)
 
-    def pointwise(self, **changes: Any) -> Recipe:
-        return self.recipe._replace(pointwise=(*self.recipe.pointwise, (self.op, self.args, self.kwargs)), **changes)
+    def pointwise(self) -> Recipe:
+        """The recipe, with this call added to its operations on each row."""
+        return self.recipe._replace(pointwise=(*self.recipe.pointwise, Pointwise(self.op, self.args, self.kwargs)))
 
     def rows(self) -> Tensor:
         if self.recipe.rows is not None:
@@ -109,8 +121,8 @@ def _reshape(call: Call) -> Outcome | None:
     return recipe._replace(axis=layout.ndim - 1, rows=rows), layout
 
 
-def _rearrange(call: Call) -> Any:
-    """A view that leaves the vocabulary whole. It is taken of the row numbers too, spread over the vocabulary."""
+def _rearrange(call: Call) -> Outcome | list[Outcome] | None:
+    """A view that leaves the vocabulary whole. The same view of the row numbers says which rows it has."""
     layouts = call.op(call.layout, *call.args, **call.kwargs)
     is_list = isinstance(layouts, (list, tuple))
     if not is_list and (layouts.shape, layouts.stride()) == (call.layout.shape, call.layout.stride()):
@@ -125,8 +137,8 @@ def _rearrange(call: Call) -> Any:
     return outcomes if is_list else outcomes[0]
 
 
-def _slice(call: Call) -> Any:
-    defaults: list[Any] = [0, None, None, 1]
+def _slice(call: Call) -> Outcome | list[Outcome] | None:
+    defaults: Args = (0, None, None, 1)
     axis, start, _, step = [*call.args, *defaults[len(call.args) :]]
     layout = call.op(call.layout, *call.args)
     if not call.is_vocabulary(axis) or layout.shape == call.layout.shape:
@@ -162,10 +174,10 @@ def _scale(call: Call) -> Outcome | None:
         return None
     factor, recipe = 1 / number if call.op.overloadpacket is aten.div else number, call.recipe
     if recipe.stage is not Stage.LOGITS:
-        return call.like_input(call.pointwise(factor=recipe.factor * factor))
+        return call.like_input(call.pointwise()._replace(factor=recipe.factor * factor))
     scale, cap = recipe.transform
     return call.like_input(
-        call.pointwise(transform=Transform(scale * factor) if cap is None else Transform(scale, cap * factor))
+        call.pointwise()._replace(transform=Transform(scale * factor) if cap is None else Transform(scale, cap * factor))
     )
 
 
@@ -173,7 +185,7 @@ def _tanh(call: Call) -> Outcome | None:
     scale, cap = call.recipe.transform
     if call.recipe.stage is not Stage.LOGITS or cap is not None:
         return None
-    return call.like_input(call.pointwise(transform=Transform(scale, 1.0)))
+    return call.like_input(call.pointwise()._replace(transform=Transform(scale, 1.0)))
 
 
 def _add_bias(call: Call) -> Outcome | None:
@@ -190,7 +202,7 @@ def _add_bias(call: Call) -> Outcome | None:
     ):
         return None
     shift = Operand.of(bias)
-    recipe = call._replace(args=(shift.value.flatten(),)).pointwise(shift=shift)
+    recipe = call._replace(args=(shift.value.flatten(),)).pointwise()._replace(shift=shift)
     return call.like_input(recipe, torch.promote_types(call.layout.dtype, bias.dtype))
 
 
@@ -210,15 +222,15 @@ def _softmax(call: Call) -> Outcome | None:
     axis, widens = call.args
     if call.recipe.stage is not Stage.LOGITS or not call.is_vocabulary(axis):
         return None
-    stage = Stage.LOG_PROBABILITIES if call.op is aten._log_softmax.default else Stage.PROBABILITIES
+    stage = Stage.LOG_PROBABILITIES if call.op is _torch.aten_log_softmax else Stage.PROBABILITIES
     layout = torch.empty(call.layout.shape, dtype=torch.float32 if widens else call.layout.dtype, device="meta")
-    return call._replace(args=(-1, widens)).pointwise(stage=stage), layout
+    return call._replace(args=(-1, widens)).pointwise()._replace(stage=stage), layout
 
 
 def _exp(call: Call) -> Outcome | None:
     if call.recipe.stage is not Stage.LOG_PROBABILITIES or call.recipe.factor != 1:
         return None
-    return call.like_input(call.pointwise(stage=Stage.PROBABILITIES))
+    return call.like_input(call.pointwise()._replace(stage=Stage.PROBABILITIES))
 
 
 def multiply(call: Call, other: Recipe, other_dtype: torch.dtype) -> Outcome | None:
@@ -234,16 +246,16 @@ def multiply(call: Call, other: Recipe, other_dtype: torch.dtype) -> Outcome | N
     return call.like_input(recipe, torch.promote_types(call.layout.dtype, other_dtype))
 
 
-RULES: dict[Any, Callable[[Call], Any]] = {
+RULES: dict[OpOverload, Callable[[Call], Outcome | list[Outcome] | None]] = {
     **dict.fromkeys((aten.detach.default, aten.alias.default), _same),
-    **dict.fromkeys((aten._to_copy.default, aten.clone.default), _copy),
-    **dict.fromkeys((aten.view.default, aten._unsafe_view.default), _reshape),
+    **dict.fromkeys((_torch.aten_to_copy, aten.clone.default), _copy),
+    **dict.fromkeys((aten.view.default, _torch.aten_unsafe_view), _reshape),
     **dict.fromkeys((aten.select.int, aten.unbind.int, aten.split.Tensor, aten.split_with_sizes.default), _rearrange),
     **dict.fromkeys((aten.transpose.int, aten.t.default, aten.permute.default), _rearrange),
     **dict.fromkeys((aten.unsqueeze.default, aten.squeeze.dim, aten.squeeze.default), _rearrange),
     **dict.fromkeys((aten.index.Tensor, aten.index_select.default), _index),
     **dict.fromkeys((aten.mul.Tensor, aten.mul.Scalar, aten.div.Tensor, aten.div.Scalar, aten.neg.default), _scale),
-    **dict.fromkeys((aten._log_softmax.default, aten._softmax.default), _softmax),
+    **dict.fromkeys((_torch.aten_log_softmax, _torch.aten_softmax), _softmax),
     aten.slice.Tensor: _slice,
     aten.tanh.default: _tanh,
     aten.add.Tensor: _add_bias,

@@ -3,29 +3,34 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..dispatch import scope
+from .. import _torch, recompute
 from ..dispatch.attempt import attempt
-from ..kernels import logit_chunks, losses
-from ..kernels.losses import LossOptions
+from ..dispatch.scope import Args, Kwargs
+from ..kernels.losses import Head, chunks
 from ..kernels.runtime import Declined
+from ..ops import cross_entropy as losses
+from ..ops.cross_entropy import LossOptions
+from ..selection import selection
 from . import routes
 from .recipe import Stage
 from .rows import Rows
+from .source import State
 
-Fused = Callable[[Rows], Any]
+Result: TypeAlias = Tensor | torch.return_types.max | torch.return_types.topk
+Fused: TypeAlias = Callable[[Rows], Result]
 _UNWEIGHTED = (Stage.LOGITS, Stage.LOG_PROBABILITIES, Stage.PROBABILITIES)
 
 
 def _result_dtype(rows: Rows, operation: Callable[[Tensor], Tensor]) -> torch.dtype:
     """Autocast widens some of these, by rules that differ between devices and releases."""
-    if rows.dtype == torch.float32 or not torch._C._is_any_autocast_enabled():
+    if rows.dtype == torch.float32 or not _torch.is_any_autocast_enabled():
         return rows.dtype
     return operation(torch.zeros((1, 1), dtype=rows.dtype, device=rows.device)).dtype
 
@@ -40,7 +45,7 @@ def _loss(stage: Stage, function: Callable[..., Tensor], target: Tensor, options
         targets = target.reshape(-1)
         losses.require_fit(targets, len(targets), rows.recipe.width, options)
         rows.verify(targets, options)
-        loss = losses.run(rows.operands(), targets, options)
+        loss = losses.run(*rows.operands(), targets, options, is_deferred=True)
         dtype = _result_dtype(rows, lambda z: function(z, z.new_zeros(1, dtype=torch.int64)))
         return (loss.reshape(target.shape) if options.reduction == "none" else loss).to(dtype)
 
@@ -48,16 +53,16 @@ def _loss(stage: Stage, function: Callable[..., Tensor], target: Tensor, options
 
 
 def cross_entropy(
-    input: Any, target: Tensor, weight: Tensor | None = None, size_average: Any = None, ignore_index: int = -100,
-    reduce: Any = None, reduction: str = "mean", label_smoothing: float = 0.0,
+    input: object, target: Tensor, weight: Tensor | None = None, size_average: object = None, ignore_index: int = -100,
+    reduce: object = None, reduction: str = "mean", label_smoothing: float = 0.0,
 ) -> Fused | None:  # fmt: skip
     options = LossOptions(weight, ignore_index, reduction, label_smoothing)
     return _loss(Stage.LOGITS, F.cross_entropy, target, options) if size_average is reduce is None else None
 
 
 def nll_loss(
-    input: Any, target: Tensor, weight: Tensor | None = None, size_average: Any = None, ignore_index: int = -100,
-    reduce: Any = None, reduction: str = "mean",
+    input: object, target: Tensor, weight: Tensor | None = None, size_average: object = None, ignore_index: int = -100,
+    reduce: object = None, reduction: str = "mean",
 ) -> Fused | None:  # fmt: skip
     options = LossOptions(weight, ignore_index, reduction)
     return _loss(Stage.LOG_PROBABILITIES, F.nll_loss, target, options) if size_average is reduce is None else None
@@ -73,7 +78,7 @@ def _picked(rows: Rows, index: Tensor) -> Tensor:
     return value.to(rows.dtype).view(index.shape)
 
 
-def gather(input: Any, dim: int, index: Tensor) -> Fused:
+def gather(input: object, dim: int, index: Tensor) -> Fused:
     def fused(rows: Rows) -> Tensor:
         rows.require(dim, *_UNWEIGHTED)
         is_index = type(index) is Tensor and index.dtype in losses.INDEX_DTYPES and index.device == rows.device
@@ -84,11 +89,11 @@ def gather(input: Any, dim: int, index: Tensor) -> Fused:
     return fused
 
 
-def take_along_dim(input: Any, indices: Tensor, dim: int) -> Fused:
+def take_along_dim(input: object, indices: Tensor, dim: int) -> Fused:
     return lambda rows: gather(input, dim, indices.where(indices >= 0, indices + rows.recipe.width))(rows)
 
 
-def logsumexp(input: Any, dim: Any, keepdim: bool = False) -> Fused:
+def logsumexp(input: object, dim: object, keepdim: bool = False) -> Fused:
     def fused(rows: Rows) -> Tensor:
         rows.require(dim, Stage.LOGITS, *[Stage.LOG_PROBABILITIES] * (rows.offset is not None))
         if rows.recipe.factor != 1:
@@ -102,7 +107,7 @@ def logsumexp(input: Any, dim: Any, keepdim: bool = False) -> Fused:
 
 
 def _summing(name: str) -> Callable[..., Fused]:
-    def bind(input: Any, dim: Any = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Fused:
+    def bind(input: object, dim: object = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Fused:
         def fused(rows: Rows) -> Tensor:
             rows.require(rows.recipe.axis if dim is None and not keepdim else dim, *Stage)
             found, width = rows.statistics(), rows.recipe.width
@@ -122,15 +127,16 @@ def _summing(name: str) -> Callable[..., Fused]:
     return bind
 
 
-def _by_stock(rows: Rows, dim: Any, reduce: Callable[[Tensor], Any]) -> list[Tensor]:
+def _by_stock(rows: Rows, dim: object, reduce: Callable[[Tensor], Sequence[Tensor]]) -> list[Tensor]:
     """The results of `reduce`, a few rows at a time by stock's own operations, so that ties fall as they do there."""
     rows.require(dim, *_UNWEIGHTED)
-    if not rows.source.has_head or rows.offset is not None:
+    logits, _ = rows.operands(shifted=False)
+    if not isinstance(logits.operands, Head) or rows.offset is not None:
         raise Declined("the logits are reduced in a way that has no fused form")
     found = []
-    with torch.no_grad(), torch._C._DisableAutocast():
-        for _, chunk, _ in logit_chunks.chunks(rows.operands(shifted=False)):
-            for part in chunk.chunk(8):
+    with torch.no_grad(), _torch.disable_autocast():
+        for chunk in chunks(logits.operands, logits.rows):
+            for part in chunk.logits.chunk(8):
                 for op, args, kwargs in rows.recipe.pointwise:
                     part = op(part, *args, **kwargs)
                 found.append(reduce(part))
@@ -142,12 +148,12 @@ def _require_no_gradient(rows: Rows) -> None:
         raise Declined("only the gradient of one logit a row is fused")
 
 
-def argmax(input: Any, dim: int, keepdim: bool = False) -> Fused:
+def argmax(input: object, dim: int, keepdim: bool = False) -> Fused:
     return lambda rows: rows.shaped(_by_stock(rows, dim, lambda z: [z.argmax(-1)])[0], keepdim)
 
 
-def maximum(input: Any, dim: int, keepdim: bool = False) -> Fused:
-    def fused(rows: Rows) -> Any:
+def maximum(input: object, dim: int, keepdim: bool = False) -> Fused:
+    def fused(rows: Rows) -> Result:
         values, indices = (rows.shaped(found, keepdim) for found in _by_stock(rows, dim, lambda z: z.max(-1)))
         if rows.trains:
             values = routes.with_value(_picked(rows, indices.clone()), values)
@@ -156,7 +162,7 @@ def maximum(input: Any, dim: int, keepdim: bool = False) -> Fused:
     return fused
 
 
-def amax(input: Any, dim: Any, keepdim: bool = False) -> Fused:
+def amax(input: object, dim: object, keepdim: bool = False) -> Fused:
     def fused(rows: Rows) -> Tensor:
         _require_no_gradient(rows)
         return rows.shaped(_by_stock(rows, dim, lambda z: [z.amax(-1)])[0], keepdim)
@@ -164,8 +170,8 @@ def amax(input: Any, dim: Any, keepdim: bool = False) -> Fused:
     return fused
 
 
-def topk(input: Any, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Fused:
-    def fused(rows: Rows) -> Any:
+def topk(input: object, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Fused:
+    def fused(rows: Rows) -> Result:
         _require_no_gradient(rows)
         found = _by_stock(rows, dim, lambda z: z.topk(k, -1, largest, sorted))
         values, indices = (x.view(*rows.positions, k).movedim(-1, dim).contiguous() for x in found)
@@ -183,17 +189,17 @@ BY_NAME: dict[str, Callable[..., Fused | None]] = {
 _SIGNATURES = {name: inspect.signature(bind) for name, bind in BY_NAME.items()}
 
 
-def fuse(name: str, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def fuse(name: str, func: Callable[..., Result], args: Args, kwargs: Kwargs) -> Result | None:
     """The result of `func`, or None if it must be computed from the real logits."""
     named = {"dim" if key == "axis" else key: value for key, value in kwargs.items()}
-    logits: Any = args[0] if args else named.get("input")
-    if not hasattr(logits, "cell") or logits.cell.source.is_dense or scope.disabled_depth:
+    logits = args[0] if args else kwargs.get("input")
+    if logits is None or not isinstance(getattr(logits, "state", None), State):
         return None
     try:
         _SIGNATURES[name].bind(*args, **named)
     except TypeError:
         return None
-    fused, source = BY_NAME[name](*args, **named), logits.cell.source
+    fused, source = BY_NAME[name](*args, **named), logits.state.source
     if fused is None:
         return None
     others, other_kwargs = args[1:], {key: value for key, value in kwargs.items() if key != "input"}
@@ -202,12 +208,15 @@ def fuse(name: str, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dic
         result = func(dense, *others, **other_kwargs)
         return result if isinstance(result, Tensor) else result.values
 
-    def kernel() -> Any:
+    def kernel() -> Result:
         result = fused(Rows(logits))
         if isinstance(result, Tensor):
             return routes.through_switch(result, logits, stock)
         return type(result)((routes.through_switch(result.values, logits, stock), result.indices))
 
-    result = attempt(source.entry, kernel, None, ())
+    with source.lock:
+        if not source.can_defer() or recompute.decide(fuse, selection.disabled):
+            return None
+        result = attempt(source.health, kernel, None, ())
     source.conclude(fused=result is not None)
     return result

@@ -4,32 +4,38 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 
-from ..kernels.embedding import gradient_port
-from ..kernels.function import differentiate
-from .source import head_logits
-from .steps import replay
+from .. import _torch
+from ..compat.sharding import only_passes_gradients
+from ..ops.embedding import gradient_sink
+from ..ops.operation import differentiate
+from .held import Held
+from .source import Watchers, head_logits
+from .steps import Step, run_steps
+
+if TYPE_CHECKING:
+    from .tensor import DeferredLogits
 
 # The graph nodes of the operations that a recipe accounts for.
 _ACCOUNTED = re.compile(
     "(Alias|ToCopy|Clone|View|UnsafeView|ReshapeAlias|Select|Unbind|Split|SplitWithSizes|Transpose|T|Permute|Unsqueeze"
     r"|Squeeze|Index|IndexSelect|Mul|Div|Neg|LogSoftmax|Softmax|Slice|Tanh|Add|Sub|Exp)Backward\d"
 )
-# Distributed wrappers pass gradients through these unchanged, to learn when backward begins.
-_PASSING = re.compile("(_DDPSink|RegisterPostBackwardFunction|(Pre|Post)BackwardFunction\\w*)Backward")
 
 
-def leads_to(node: Any, head: Any, was_written: bool) -> bool:
+def leads_to(node: Node | None, head: Node | None, was_written: bool) -> bool:
     """Whether nothing between the head and this node could change the gradient, as a user's own Function might."""
     if node is head or node is None:
         return node is not None
     name, edges = node.name(), [edge for edge, _ in node.next_functions]
-    if _PASSING.fullmatch(name):
-        node.set_materialize_grads(False)  # or the gradient that the fused loss skips would be filled with zeros
+    if only_passes_gradients(name):
+        # Otherwise the gradient that the fused loss skips would be filled with zeros.
+        node.set_materialize_grads(False)  # type: ignore[attr-defined]
         return any(leads_to(edge, head, was_written) for edge in edges)
     if was_written and name.endswith("CopySlices"):  # a write to a view
         return leads_to(edges[0], head, was_written)
@@ -56,32 +62,49 @@ def with_value(logits: Tensor, value: Tensor) -> Tensor:
         return _WithValue.apply(logits, [value])
 
 
+class _DenseRoute(NamedTuple):
+    """How to compute a fused result's gradient from the real logits."""
+
+    watchers: Watchers
+    shape: torch.Size  # of the head's logits
+    step: Step
+    writes: tuple[Step, ...]
+    stock: Callable[[Tensor], Tensor]
+    held: Held
+
+    def gradient(self, grad: Tensor) -> Tensor | None:
+        operands = self.held.operands()
+        (sink,) = self.held.in_graph
+        with _torch.disable_autocast():
+            with torch.no_grad():
+                (logits,) = run_steps(lambda: head_logits(operands, self.shape), [self.step], self.writes)
+            return differentiate(self.stock, [logits + sink], [True], [grad])[0]
+
+
 class _Switch(torch.autograd.Function):
+    """Sends the gradient to the fused result, or to a sink that stands for the logits."""
+
     @staticmethod
-    def forward(ctx: Any, spec: Any, fused: Tensor, anchor: Tensor, *values: Tensor | None) -> Tensor:
-        ctx.spec = spec
+    def forward(ctx: Any, route: _DenseRoute, fused: Tensor, sink: Tensor) -> Tensor:
+        ctx.route = route
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(anchor, *values)
         return fused.clone()  # the caller may change it in place
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
-        watchers, shape, step, writes, stock = ctx.spec
-        unused = (None,) * (len(ctx.needs_input_grad) - 3)
-        if grad is None or not (watchers.any or torch.is_grad_enabled()):
-            return None, grad, None, *unused
-        anchor, *values = ctx.saved_tensors
-        with torch._C._DisableAutocast():
-            with torch.no_grad():
-                (logits,) = replay(lambda: head_logits(values, shape), [step], writes)
-            return None, None, differentiate(stock, [logits + anchor], [True], [grad])[0], *unused
+        route: _DenseRoute = ctx.route
+        is_dense = grad is not None and (route.watchers or torch.is_grad_enabled())
+        found = (None, None, route.gradient(grad)) if is_dense and grad is not None else (None, grad, None)
+        route.held.release()
+        return found
 
 
-def through_switch(fused: Tensor, logits: Any, stock: Callable[[Tensor], Tensor]) -> Tensor:
+def through_switch(fused: Tensor, logits: DeferredLogits, stock: Callable[[Tensor], Tensor]) -> Tensor:
     """`fused`, which equals `stock(logits)`. Which route its gradient takes is only known in backward."""
     if not fused.requires_grad:
         return fused
-    source = logits.cell.source
-    anchor = with_value(logits, gradient_port(torch.empty(0, dtype=logits.dtype, device=logits.device), logits.shape))
-    spec = (source.watchers, source.shape, logits.cell.step, source.writes, stock)
-    return _Switch.apply(spec, fused, anchor, *source.values)
+    source = logits.state.source
+    sink = with_value(logits, gradient_sink(torch.empty(0, dtype=logits.dtype, device=logits.device), logits.shape))
+    held = Held(source.operands, (sink,))
+    route = _DenseRoute(source.watchers, source.shape, logits.state.step, source.writes, stock, held)
+    return _Switch.apply(route, fused, sink)

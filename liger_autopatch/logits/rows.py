@@ -2,33 +2,53 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from .. import reporting
+from .. import _torch, recompute, reporting
 from ..dispatch import verify
-from ..kernels import logit_chunks, losses
-from ..kernels.logit_chunks import Logits
-from ..kernels.losses import LossOptions
+from ..kernels.losses import Dense, Head, Logits, Operands, Term
 from ..kernels.runtime import Declined
 from ..kernels.softmax_rows import Statistics
+from ..ops import cross_entropy, statistics
+from ..ops.cross_entropy import LossOptions
+from ..ops.records import flatten, leaves_of, map_tensors, unflatten
+from ..ops.statistics import Sinks
 from .recipe import Operand, Recipe, Stage
 from .routes import leads_to
-from .source import Source, checkpointed_region
+from .source import KnownStatistics
+
+if TYPE_CHECKING:
+    from .tensor import DeferredLogits
 
 VERIFIED_ROWS = 256
 
 
+def _first_columns(operands: Operands, width: int) -> Operands:
+    """The operands, or their sinks, of the first `width` logits of each row."""
+
+    def cut(tensor: Tensor | None, axis: int = 0) -> Tensor | None:
+        return None if tensor is None else tensor.narrow(axis, 0, width)
+
+    if isinstance(operands, Dense):
+        return Dense(cut(operands.logits, 1))
+    return Head(cut(operands.bias), tuple(Term(term.hidden, cut(term.weight)) for term in operands.terms))
+
+
+def _chosen_rows(operands: Operands[Tensor], rows: Tensor) -> Operands[Tensor]:
+    if isinstance(operands, Dense):
+        return Dense(operands.logits[rows])
+    return Head(operands.bias, tuple(Term(term.hidden[rows], term.weight) for term in operands.terms))
+
+
 class Rows:
-    def __init__(self, logits: Any) -> None:
-        self.source: Source = logits.cell.source
-        self.recipe: Recipe = logits.cell.recipe
-        self.graph = logits.cell.graph
-        if self.recipe is None:
+    def __init__(self, logits: DeferredLogits) -> None:
+        if logits.state.recipe is None:
             raise Declined("the logits were written to through another view")
+        self.source, self.head = logits.state.source, logits.state.head
+        self.recipe: Recipe = logits.state.recipe
         self.shape, self.dtype, self.device = logits.shape, logits.dtype, logits.device
         axis = self.recipe.axis
         self.positions = self.shape[:axis] + self.shape[axis + 1 :]
@@ -45,22 +65,22 @@ class Rows:
             self.recipe = self.recipe._replace(rows=rows, offset=None)
 
     def _require_direct_gradient(self, logits: Tensor) -> None:
-        if self.source.watchers.any:
+        if self.source.watchers:
             raise Declined("the gradient of the logits themselves is wanted")
-        if self.graph is None or not leads_to(logits.grad_fn, self.graph.node, bool(self.source.writes)):
+        if self.head is None or not leads_to(logits.grad_fn, self.head.node, bool(self.source.writes)):
             raise Declined("a backward hook or a custom autograd function stands between the head and the loss")
-        if (region := checkpointed_region()) is not None and id(region) != self.source.region:
+        if recompute.current_region() not in (None, self.source.region):
             raise Declined("the loss is checkpointed apart from the head")
 
     def _current(self, operand: Operand) -> Tensor:
         """Flattened, and joined to the graph if it needs a gradient."""
         if not self.trains or operand.version is None:
             return operand.value.flatten()
-        if operand.tensor._version != operand.version:
+        if _torch.version_of(operand.tensor) != operand.version:
             raise Declined("a tensor was changed in place after it was added to the logits")
         return operand.tensor.flatten().clone()
 
-    def require(self, dim: Any, *stages: Stage) -> None:
+    def require(self, dim: object, *stages: Stage) -> None:
         dims = list(dim) if isinstance(dim, (tuple, list)) else [dim]
         axes = (self.recipe.axis, self.recipe.axis - len(self.shape))
         is_vocabulary = len(dims) == 1 and type(dims[0]) is int and dims[0] in axes
@@ -70,35 +90,36 @@ class Rows:
     def shaped(self, values: Tensor, keepdim: bool) -> Tensor:
         return values.view(self.kept_shape if keepdim else self.positions)
 
-    def operands(self, shifted: bool = True) -> Logits:
-        recipe = self.recipe
-        values = list(self.source.values)
-        ports: list[Any] = list(self.graph.ports) if self.trains else [None] * len(values)
+    def operands(self, shifted: bool = True) -> tuple[Logits, Sinks]:
+        """These rows, and where their gradients go. With `shifted`, a bias that the script added is part of them."""
+        recipe, values = self.recipe, self.source.operands
+        sinks = self.head.sinks if self.trains and self.head else None
+        sinks = map_tensors(lambda _: None, values) if sinks is None else sinks  # type: ignore[assignment]
+        assert sinks is not None
         if recipe.width != self.source.shape[-1]:
-            for group in (values, ports):
-                for index in range(0, len(group), 2):
-                    if group[index] is not None:
-                        group[index] = group[index].narrow(int(len(group) == 1), 0, recipe.width)
-        if recipe.shift is not None and shifted:
+            values, sinks = _first_columns(values, recipe.width), _first_columns(sinks, recipe.width)
+        if recipe.shift is not None and shifted and isinstance(values, Head) and isinstance(sinks, Head):
             tensor, value = self._current(recipe.shift), recipe.shift.value.flatten()
-            values[0] = (value if values[0] is None else values[0] + value).to(values[1].dtype)
+            bias = value if values.bias is None else values.bias + value
+            values = values._replace(bias=bias.to(values.terms[0].hidden.dtype))
             if tensor.requires_grad:
-                ports[0] = tensor if ports[0] is None else ports[0] + tensor
+                sinks = sinks._replace(bias=tensor if sinks.bias is None else sinks.bias + tensor)
         rows = None if recipe.rows is None else recipe.rows.reshape(-1).contiguous()
-        return Logits(tuple(values), tuple(ports), recipe.transform, rows)
+        return Logits(values, recipe.transform, rows), sinks
 
     def statistics(self, targets: Tensor | None = None) -> Statistics:
         """Without targets, `picked` means nothing, and an earlier pass over the same rows will do."""
+        in_graph = self.head.statistics if self.trains and self.head else None
         if targets is None:
-            for recipe, found in (self.graph if self.trains else self.source).statistics:
-                if recipe.has_same_logits(self.recipe):
-                    return found
+            for known in self.source.statistics if in_graph is None else in_graph:
+                if known.recipe.has_same_logits(self.recipe):
+                    return known.statistics
             targets = torch.zeros(self.positions.numel(), dtype=torch.int64, device=self.device)
         self.verify(targets, LossOptions(reduction="none"))
-        found = losses.statistics(self.operands(), targets.long().contiguous())
-        if self.trains:
-            self.graph.statistics.append((self.recipe, found))
-        self.source.statistics.append((self.recipe, Statistics(*(column.detach() for column in found))))
+        found = statistics.run(*self.operands(), targets.long().contiguous())
+        if in_graph is not None:
+            in_graph.append(KnownStatistics(self.recipe, found))
+        self.source.statistics.append(KnownStatistics(self.recipe, map_tensors(Tensor.detach, found)))
         return found
 
     def excess(self, found: Statistics) -> Tensor:
@@ -107,27 +128,25 @@ class Rows:
 
     def verify(self, targets: Tensor, options: LossOptions) -> None:
         """For `LIGER_VERIFY`, on a sample of the labelled rows, whose dense logits fit in memory."""
-        entry = self.source.entry
-        if entry.verified_calls >= reporting.settings.verify:
+        health = self.source.health
+        if health.verified >= reporting.settings.verify:
             return
-        logits, targets = self.operands(), targets.to(self.device).long()
+        (logits, sinks), targets = self.operands(), targets.to(self.device).long()
         labelled = ((targets >= 0) & (targets < logits.width) & (targets != options.ignore_index)).nonzero()[:, 0]
         sample = labelled[:: max(len(labelled) // VERIFIED_ROWS, 1)][:VERIFIED_ROWS]
-        rows, targets = sample if logits.rows is None else logits.rows[sample], targets[sample]
-        values = [
-            value
-            if value is None
-            else (value[rows] if index % 2 or logits.is_dense else value).detach().requires_grad_(port is not None)
-            for index, (value, port) in enumerate(zip(logits.values, logits.ports, strict=True))
-        ]
+        if not len(sample):
+            return
+        values: list[Tensor | None] = []
+        layout = flatten(_chosen_rows(logits.operands, sample if logits.rows is None else logits.rows[sample]), values)
+        pairs = zip(values, leaves_of(sinks), strict=True)
+        leaves = tuple(x if x is None else x.detach().requires_grad_(sink is not None) for x, sink in pairs)
 
-        def kernel(*values: Any) -> Tensor:
-            return losses.run(Logits(values, values, logits.transform), targets, options)
+        def kernel(*leaves: Tensor | None) -> Tensor:
+            operands = unflatten(layout, iter(leaves))
+            return cross_entropy.run(Logits(operands, logits.transform), operands, targets[sample], options)
 
-        def stock(*values: Any) -> Tensor:
-            z = logit_chunks.reference(Logits(values, values, logits.transform))
-            weight = None if options.weight is None else options.weight.to(z.dtype)
-            return F.cross_entropy(z, targets, **options._replace(weight=weight)._asdict())
+        def stock(*leaves: Tensor | None) -> Tensor:
+            operands = unflatten(layout, iter(leaves))
+            return cross_entropy.reference(Logits(operands, logits.transform), targets[sample], options)
 
-        if len(sample):
-            verify.check(entry, kernel, stock, tuple(values))
+        verify.check(health, kernel, stock, leaves)

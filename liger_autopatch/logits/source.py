@@ -1,146 +1,237 @@
-"""One call of an output head, and the tensors derived from it, which all become real together."""
+"""One call of an output head, and the tensors derived from it, which are all materialized together."""
 
 from __future__ import annotations
 
+import contextlib
+import threading
 import weakref
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.autograd.graph import Node
 
-from ..dispatch.attempt import count_stock
-from ..kernels.products import product
+from .. import _torch, recompute
+from ..dispatch.health import Health
+from ..kernels import losses
+from ..kernels.losses import Head, Operands, by_row
+from ..kernels.softmax_rows import Statistics
+from ..ops.records import leaves_of
+from ..ops.statistics import Sinks
 from ..reporting import Entry
-from .steps import Step, replay
+from .held import largest
+from .steps import Step, run_steps
+from .streams import Origin, watch_captures
+
+if TYPE_CHECKING:
+    from .recipe import Recipe
+
+_deferred: weakref.WeakValueDictionary[int, Source] = weakref.WeakValueDictionary()  # every source that is not dense
 
 
-class Buffer:
+class Storage:
     """The memory that a deferred tensor and its views would share."""
 
     def __init__(self, nbytes: int) -> None:
         self.nbytes = nbytes
 
 
-class Graph:
+class KnownStatistics(NamedTuple):
+    """Kept, so that several reductions of the same rows take one pass."""
+
+    recipe: Recipe
+    statistics: Statistics
+
+
+class HeadNode:
     """The head in the autograd graph. A detached tensor lets go of it, and so of the model's activations."""
 
     def __init__(self) -> None:
-        self.node: Any = None
-        self.ports: tuple[Any, ...] = ()  # where the fused losses send their gradients
-        self.statistics: list[Any] = []
+        self.node: Node | None = None
+        self.sinks: Sinks | None = None  # where the fused losses send their gradients
+        self.statistics: list[KnownStatistics] = []
 
 
-class Cell:
+class State:
     """What a deferred tensor holds: how to compute it, what that amounts to, and its value once it has one.
 
-    It has no recipe after a write through another view of its buffer.
+    It has no recipe after a write through another view of its storage.
     """
 
-    def __init__(self, source: Source, step: Step, recipe: Any, buffer: Buffer, graph: Graph | None) -> None:
-        self.source, self.step, self.recipe, self.buffer, self.graph = source, step, recipe, buffer, graph
-        self.value: Any = None
-        source.cells.add(self)
+    def __init__(
+        self, source: Source, step: Step, recipe: Recipe | None, storage: Storage, head: HeadNode | None
+    ) -> None:
+        self.source, self.step, self.recipe, self.storage, self.head = source, step, recipe, storage, head
+        self.value: Tensor | None = None
+        source.states.add(self)
 
     @classmethod
-    def holding(cls, value: Tensor) -> Cell:
-        source = Source(Entry("", "", ""), (), [], value.shape)
-        cell = cls(source, Step(), None, Buffer(0), None)
-        source.is_dense, source.is_example, cell.value = True, True, value
-        return cell
+    def holding(cls, value: Tensor) -> State:
+        """For a wrapper around real logits, with no head behind it."""
+        source = Source(Health(Entry("", "", "")), None, value.shape)
+        state = cls(source, Step(), None, Storage(0), None)
+        source.is_example, state.value = True, value
+        return state
 
 
 class Watchers:
     """Whether anyone has asked for the gradient of the logits themselves. The autograd graph holds this too."""
 
-    any = False
+    def __init__(self) -> None:
+        self.has_asked = False
+        self.tensors: list[weakref.ref[Tensor]] = []
+
+    def __bool__(self) -> bool:
+        # `backward(inputs=[logits])` may only show as this flag: before torch 2.11 it does not ask the subclass.
+        with _torch.disable_subclass_functions():
+            return self.has_asked or any([(x := tensor()) is not None and x.retains_grad for tensor in self.tensors])
 
 
-def checkpointed_region() -> Any:
-    """What identifies the region being run, if backward will run it again and expect it to save the same tensors."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    return hooks[0] if hooks and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint" else None
+class Borrowed(NamedTuple):
+    """A head's weight that is still the script's own memory."""
+
+    weight: Tensor
+    is_frozen: bool  # no optimizer will step it, so it is worth the risk of not copying it
+    version: int | None = None  # once the model's forward has returned
 
 
-def head_logits(values: Sequence[Any], shape: torch.Size) -> Tensor:
-    if len(values) == 1:
-        return values[0].view(shape)
-    logits = torch.nn.functional.linear(values[1], values[2], values[0])
-    for hidden, weight in zip(values[3::2], values[4::2], strict=True):
-        product(logits, hidden, weight.t(), accumulate=True)
-    return logits.view(shape)
+@contextlib.contextmanager
+def _outside_every_mode() -> Iterator[None]:
+    with _torch.disable_dispatch_modes(), torch.inference_mode(False), torch.no_grad(), _torch.disable_autocast():
+        yield
 
 
-class Loan(NamedTuple):
-    """An operand that is the user's own memory."""
-
-    index: int  # type: ignore[assignment]
-    is_frozen: bool
+def head_logits(operands: Operands[Tensor], shape: torch.Size) -> Tensor:
+    return losses.materialize(operands).view(shape)
 
 
 class Source:
-    def __init__(self, entry: Entry, values: tuple[Any, ...], loans: list[Loan], shape: torch.Size) -> None:
-        self.entry, self._values, self._loans, self.shape = entry, values, loans, shape
-        self.has_head = len(values) > 1  # rather than logits that exist
-        self.cells: weakref.WeakSet[Cell] = weakref.WeakSet()
+    def __init__(
+        self, health: Health, operands: Operands[Tensor] | None, shape: torch.Size, borrowed: Borrowed | None = None
+    ) -> None:
+        self.health, self._operands, self.shape, self._borrowed = health, operands, shape, borrowed
+        self._copied_from: Borrowed | None = None
+        self.has_head = isinstance(operands, Head)  # rather than logits that exist
+        self.states: weakref.WeakSet[State] = weakref.WeakSet()
         self.writes: tuple[Step, ...] = ()
         self.watchers = Watchers()
-        self.statistics: list[Any] = []  # kept, so that several reductions of the same rows take one pass
-        self.is_dense = False
-        self.is_example = False  # no head stands behind it
+        self.statistics: list[KnownStatistics] = []  # without gradients
+        self.is_example = False  # torch.compile's example of the tensor subclass
         self.on_outcome: Callable[[bool, bool], None] | None = None
-        self.region = id(checkpointed_region())
-        self._versions: dict[int, int] = {}
+        self.region = recompute.current_region()
+        self.lock = threading.RLock()  # a logging thread may read the logits while the training thread takes a view
+        self.origin = Origin(by_row(operands).device if self.has_head and operands else torch.device("cpu"))
         self._has_outcome = False
         self._with_gradients = torch.is_grad_enabled()
+        if self.has_head and operands is not None:
+            _deferred[id(self)] = self
+            if by_row(operands).is_cuda:
+                watch_captures(_materialize_all)
 
     @property
-    def values(self) -> tuple[Any, ...]:
-        if any(self._values[index]._version != version for index, version in self._versions.items()):
+    def is_dense(self) -> bool:
+        return self._operands is None
+
+    def can_defer(self) -> bool:
+        """Whether an operation on the logits can be put off or fused now. The caller holds the lock."""
+        return self._operands is not None and self.origin.is_current()
+
+    def _is_stale(self) -> bool:
+        borrowed = self._borrowed
+        return borrowed is not None and borrowed.version not in (None, _torch.version_of(borrowed.weight))
+
+    @property
+    def operands(self) -> Operands[Tensor]:
+        if self._is_stale():
             raise RuntimeError(
                 "The frozen output head was changed in place after the forward pass whose logits are now being read. "
                 "Read them first, or add -fused_linear_cross_entropy,-fused_logprobs to LIGER_KERNELS."
             )
-        return self._values
+        assert self._operands is not None
+        return self._operands
 
-    def take_copies(self, of_frozen: bool) -> None:
-        """The logits must stay the same if they are read after an optimizer step, which leaves no trace to check."""
-        if self.is_dense or not self.cells:
-            return
-        values = list(self._values)
-        for index, is_frozen in self._loans:
-            if is_frozen and not of_frozen:
-                self._versions[index] = values[index]._version
-            else:
-                values[index] = values[index].clone()
-        self._values, self._loans = tuple(values), []
+    def _copy_made_by(self, other: Source) -> Tensor | None:
+        """The other source's copy of the same weight, as it is now."""
+        own, theirs, operands = self._borrowed, other._copied_from, other._operands
+        if own is None or theirs is None or operands is None or own.version != theirs.version:
+            return None
+        return largest(operands) if own.weight.is_set_to(theirs.weight) else None
+
+    def copy_weight(self, alike: Sequence[Source] = ()) -> None:
+        """Stop borrowing the head's weight. A copy that one of `alike` has made of it is shared."""
+        with self.lock:
+            head, borrowed = self._operands, self._borrowed
+            if not isinstance(head, Head) or borrowed is None or not self.states or self._is_stale():
+                return
+            copies = [copy for other in alike if (copy := self._copy_made_by(other)) is not None]
+            first = head.terms[0]._replace(weight=copies[0] if copies else borrowed.weight.clone())
+            self._operands, self._borrowed = head._replace(terms=(first, *head.terms[1:])), None
+            self._copied_from = borrowed if alike else None  # it would keep a sharded weight from being freed
+
+    def expect_to_be_kept(self, nbytes: int) -> None:
+        """A small copy of some rows is often kept for long, during which even a frozen head may be loaded anew."""
+        borrowed = self._borrowed
+        if borrowed is not None and borrowed.version is not None:
+            whole = self.shape.numel() * borrowed.weight.element_size()
+            if 4 * nbytes <= min(whole, borrowed.weight.nbytes):
+                self.copy_weight(list(_deferred.values()))
 
     def shrink(self) -> None:
-        """A few rows that the user keeps from every batch must not each keep a copy of the head."""
-        if not self.cells or self._loans:  # the loans' forward pass is still running
-            return
-        held = [value for index, value in enumerate(self._values) if value is not None and index not in self._versions]
-        if sum(buffer.nbytes for buffer in {cell.buffer for cell in self.cells}) < sum(value.nbytes for value in held):
-            self.make_dense("keeping them")
+        """Materialize the logits if what the script has kept of them is smaller than their operands."""
+        with self.lock:
+            if self._operands is None or not self.states or self._is_stale():
+                return
+            held = sum(x.nbytes for x in leaves_of(self._operands) if x is not None)
+            held -= self._borrowed.weight.nbytes if self._borrowed else 0
+            if sum(storage.nbytes for storage in {state.storage for state in self.states}) < held:
+                self.materialize("keeping them")
 
     def conclude(self, fused: bool, reason: str | None = None) -> None:
         """The first thing that happens to the logits is what the report counts."""
         if not self._has_outcome:
             self._has_outcome = True
             if reason is not None:
-                count_stock(self.entry, reason)
+                self.health.count_stock(reason)
             if self.on_outcome is not None:
                 self.on_outcome(self._with_gradients, fused)
 
-    def make_dense(self, reader: str) -> None:
-        """Compute every live tensor now: after this the user may write to one, and copies must not see that."""
-        if self.is_dense:
-            return
-        cells = list(self.cells)
-        with _disable_current_modes(), torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast():
-            found = replay(lambda: head_logits(self.values, self.shape), [cell.step for cell in cells], self.writes)
-            for cell, value in zip(cells, found, strict=True):
-                cell.value, cell.recipe, cell.graph = value.detach(), None, None
-        self.is_dense, self._values, self._versions, self.writes, self.statistics = True, (), {}, (), []
+    def materialize(self, reader: str) -> None:
+        """Compute every live tensor now: after this the script may write to one, and copies must not see that."""
+        with self.lock:
+            if self._operands is None:
+                return
+            states = list(self.states)
+            with self.origin.computing(), _outside_every_mode():
+                steps = [state.step for state in states]
+                values = run_steps(lambda: head_logits(self.operands, self.shape), steps, self.writes)
+                for state, value in zip(states, values, strict=True):
+                    state.value, state.recipe, state.head = value.detach(), None, None
+            self._operands = self._borrowed = self._copied_from = None
+            self.writes, self.statistics = (), []
+            _deferred.pop(id(self), None)
         self.conclude(False, f"the full logits were needed for {reader}")
+
+
+def copy_changing_weights(sources: Sequence[Source]) -> None:
+    """Call this as a model's forward returns. Logits read after an optimizer's step must be the old ones, and a step
+    may leave no trace on the weight. A frozen weight is only watched."""
+    for source in sources:
+        borrowed = source._borrowed
+        if borrowed is not None and borrowed.is_frozen:
+            source._borrowed = borrowed._replace(version=_torch.version_of(borrowed.weight))
+        elif borrowed is not None:
+            source.copy_weight(sources)
+    for source in sources:
+        source._copied_from = None  # no later call may share a copy of a weight that can change unseen
+
+
+def _materialize_all(is_captured: bool) -> bool:
+    sources = [source for source in list(_deferred.values()) if source.origin.is_captured == is_captured]
+    sources = [source for source in sources if source.states and not source._is_stale()]
+    for source in sources:
+        source.materialize("a CUDA graph")
+        for state in list(source.states) if is_captured else ():
+            assert state.value is not None
+            source.origin.make_readable(state.value)  # joins a side stream to the capture again
+    return bool(sources)

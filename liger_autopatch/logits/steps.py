@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
+
+from ..dispatch.scope import Args, Kwargs
 
 _order = itertools.count()
 
@@ -15,16 +16,23 @@ _order = itertools.count()
 class Step:
     """An ATen operation whose arguments include earlier steps. The first step, with no operation, is the head."""
 
-    def __init__(self, op: Any = None, args: Any = (), kwargs: Any = None, layout: Tensor | None = None) -> None:
+    def __init__(
+        self,
+        op: Callable[..., Tensor] | None = None,
+        args: Args = (),
+        kwargs: Kwargs | None = None,
+        layout: Tensor | None = None,
+    ) -> None:
         self.op, self.args, self.kwargs, self.layout = op, args, kwargs or {}, layout
         self.inputs = [arg for arg in args if isinstance(arg, Step)]
         self.order = next(_order)
 
-    def run(self, known: dict[Step, Any]) -> Any:
+    def run(self, known: dict[Step, Tensor]) -> Tensor:
+        assert self.op is not None
         value = self.op(*[known[arg] if isinstance(arg, Step) else arg for arg in self.args], **self.kwargs)
         if self.layout is None or _strides(value) == _strides(self.layout):
             return value
-        # Views have been taken on the promise of this layout.
+        # The deferred tensor stated these strides, and views of it have relied on them.
         return torch.empty_like(self.layout, device=value.device).copy_(value)
 
 
@@ -32,7 +40,7 @@ def _strides(tensor: Tensor) -> list[int]:
     return [stride for stride, size in zip(tensor.stride(), tensor.shape, strict=True) if size > 1]
 
 
-def replay(head: Callable[[], Tensor], wanted: Sequence[Step], writes: Sequence[Step]) -> list[Tensor]:
+def run_steps(head: Callable[[], Tensor], wanted: Sequence[Step], writes: Sequence[Step]) -> list[Tensor]:
     """The values of `wanted`. Steps run in the user's order, so a write reaches the views and later copies only."""
     needed, pending = set(), [*wanted, *writes]
     while pending:
@@ -41,7 +49,7 @@ def replay(head: Callable[[], Tensor], wanted: Sequence[Step], writes: Sequence[
             pending += step.inputs
     steps = sorted(needed, key=lambda step: step.order)
     last_reader = {source: step for step in steps for source in step.inputs}
-    known: dict[Step, Any] = {}
+    known: dict[Step, Tensor] = {}
     for step in steps:
         known[step] = head() if step.op is None else step.run(known)
         for source in step.inputs:

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import liger_autopatch as la
 from liger_autopatch import patcher
 from liger_autopatch.kernels import runtime
-from tests.recognisers.blocks import RMSNorm, applied, hidden, ran, row
+from tests.patterns.blocks import RMSNorm, applied, hidden, ran, row
 from tests.support.activation import activate_afresh
 from tests.support.models import tiny_batch, tiny_model
 from tests.support.processes import run

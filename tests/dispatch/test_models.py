@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 from transformers.models.llama import modeling_llama
 
 import liger_autopatch as la
-from tests.recognisers.blocks import ran
+from tests.patterns.blocks import ran
 from tests.support.activation import activate_afresh
 from tests.support.compare import DEVICE
 from tests.support.models import tiny_batch, tiny_model

@@ -10,10 +10,12 @@ import torch
 from torch.utils.data import DataLoader
 
 import liger_autopatch as la
-from liger_autopatch.dispatch import scope
-from liger_autopatch.dispatch.symbol import MOST_PLANS, SYMBOLS
+from liger_autopatch.dispatch.cache import MOST_PLANS
+from liger_autopatch.dispatch.scope import running
+from liger_autopatch.dispatch.symbol import SYMBOLS
+from liger_autopatch.selection import selection
 from liger_autopatch.kernels import runtime
-from tests.recognisers.blocks import Layer, RMSNorm, applied, hidden, ran, row
+from tests.patterns.blocks import Layer, RMSNorm, applied, hidden, ran, row
 from tests.support.activation import activate_afresh
 from tests.support.configs import HIDDEN
 from tests.support.models import tiny_batch, tiny_model
@@ -73,10 +75,10 @@ def test_models_from_before_and_after_a_reload_both_get_kernels(patched):
 
 def _held():
     gc.collect()
-    plans = sum(len(plans) for symbol in SYMBOLS.values() for _, plans in symbol._plans.values())
+    plans = sum(len(cache) for symbol in SYMBOLS.values() for cache in symbol.caches.values())
     tensors = sum(issubclass(type(value), torch.Tensor) for value in gc.get_objects())
-    records = sum(len(entry.on_kernel) + len(entry.reason or "") for entry in la.report().symbols)
-    return plans, tensors, records, len(scope.running.offers), len(scope.applied)
+    records = sum(len(entry.reason or "") for entry in la.report().symbols)
+    return plans, tensors, records, len(running.scope.offers), len(selection.by_module)
 
 
 def test_a_thousand_steps_with_changing_shapes_keep_caches_flat(monkeypatch):
@@ -113,7 +115,7 @@ def test_a_step_leaves_no_tensor_for_the_collector(patched):
 
 
 def test_a_setting_that_changes_at_every_call_ends_on_the_stock_path(monkeypatch):
-    monkeypatch.setattr("liger_autopatch.dispatch.symbol.MOST_PLANS", 4)
+    monkeypatch.setattr("liger_autopatch.dispatch.cache.MOST_PLANS", 4)
     norm = applied(RMSNorm())
     for step in range(8):
         norm.eps = 0.1 * (step + 1)

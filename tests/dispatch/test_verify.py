@@ -7,8 +7,9 @@ import pytest
 import torch
 
 import liger_autopatch as la
-from liger_autopatch.kernels import activations, norms, rotary
-from tests.recognisers.blocks import ran, row
+from liger_autopatch.kernels import activations, norms
+from liger_autopatch.ops import rotary
+from tests.patterns.blocks import ran, row
 from tests.support.activation import activate_afresh
 from tests.support.compare import DEVICE
 from tests.support.models import tiny_batch, tiny_model
@@ -58,7 +59,7 @@ def _assert_step_is_stocks(model):
     ("module", "launcher", "symbol", "kernel"),
     [
         (norms, "forward", "Qwen3RMSNorm", "rms_norm"),
-        (norms, "_backward", "Qwen3RMSNorm", "rms_norm"),
+        (norms, "backward", "Qwen3RMSNorm", "rms_norm"),
         (activations, "forward", "Qwen3MLP", "swiglu"),
         (activations, "backward", "Qwen3MLP", "swiglu"),
     ],
@@ -143,7 +144,7 @@ def test_verifying_changes_no_result_draw_or_hook_call(verifying, reentrant):
 
 def test_evaluation_first_leaves_the_gradients_to_be_checked(verifying, monkeypatch):
     verifying(1, "rms_norm")
-    _spoil(monkeypatch, norms, "_backward")
+    _spoil(monkeypatch, norms, "backward")
     model = _model()
     with torch.inference_mode():
         model(**tiny_batch(model))

@@ -15,10 +15,10 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from liger_autopatch import kernels
-from liger_autopatch.kernels import activations, embedding, experts, norm_rotary, norms, products, runtime
+from liger_autopatch.kernels import gemm, runtime
+from liger_autopatch.ops import activations, embedding, experts, norm_rotary, norms, residual_norm, statistics
 from liger_autopatch.kernels.activations import ActivationVariant, Packing
-from liger_autopatch.kernels.logit_chunks import Logits
-from liger_autopatch.kernels.losses import statistics
+from liger_autopatch.kernels.losses import Dense, Head, Logits, Term
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -64,7 +64,7 @@ def launch_everything(dtype, thorough):
 
     plain = norms.Norm(norms.NormVariant(), 1e-6, dtype)
     cos, labels = torch.zeros(1, 5, 64, dtype=dtype), torch.tensor([0, 1, -100])
-    backward(*norms.run_residual(plain, leaf(3, 256), leaf(3, 256), leaf(256), None, torch.bfloat16))
+    backward(*residual_norm.run(plain, leaf(3, 256), leaf(3, 256), leaf(256), None, torch.bfloat16, norms.Copies(x=True)))
     backward(kernels.geglu(leaf(3, 256), leaf(3, 256)))
     backward(*kernels.rope(leaf(2, 4, 5, 64), leaf(2, 2, 5, 64), cos, cos))
     backward(kernels.fused_linear_cross_entropy(leaf(3, 16), leaf(300, 16), labels, softcap=30.0, label_smoothing=0.1))
@@ -88,11 +88,11 @@ def launch_everything(dtype, thorough):
     backward(activations.run(ActivationVariant("silu", Packing.UP_FIRST), leaf(3, 256), None, dtype))
     for variant in (kernels.RopeVariant(True, True), kernels.RopeVariant(True, False, True, True, -1)):
         backward(*kernels.rope(leaf(2, 3, 5, 160), leaf(2, 1, 5, 160), cos, cos, variant=variant))
-    logits = (leaf(3, 40001),)
-    backward(*statistics(Logits(logits, logits, rows=torch.tensor([0, 2])), labels[:2])[1:])
-    embedded, port = embedding.run(index, leaf(32, 64), None)
-    torch.autograd.backward((embedded, port), (torch.zeros_like(embedded), torch.zeros(32, 64, dtype=dtype)))
-    products.thin_product(torch.zeros(3, 16), torch.zeros(3, 64, dtype=dtype), torch.zeros(64, 16))
+    logits = Dense(leaf(3, 40001))
+    backward(*statistics.run(Logits(logits, rows=torch.tensor([0, 2])), logits, labels[:2])[1:])
+    embedded, sink = embedding.run(index, leaf(32, 64), None)
+    torch.autograd.backward((embedded, sink), (torch.zeros_like(embedded), torch.zeros(32, 64, dtype=dtype)))
+    gemm.thin_gemm(torch.zeros(3, 16), torch.zeros(3, 64, dtype=dtype), torch.zeros(64, 16))
 
 
 def main(names):

@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from liger_autopatch.kernels import embedding
+from liger_autopatch.ops import embedding
 from tests.kernels.accuracy import Case, check, check_without_kernels, gradients
 from tests.kernels.tensors import BF16, each_dtype, integers, normal, sliced, transposed, uniform
 
@@ -13,8 +13,8 @@ def tied(dtype, rows=(3, 11), width=96, padding=None, distinct=VOCABULARY):
     """The second output stands for the head: its gradient is a new tensor, as the fused loss's is."""
 
     def ours(ids, weight):
-        looked_up, port = embedding.run(ids, weight, padding)
-        return looked_up, (port + weight.detach()) * 2
+        looked_up, sink = embedding.run(ids, weight, padding)
+        return looked_up, (sink + weight.detach()) * 2
 
     def stock(ids, weight):
         return F.embedding(ids, weight, padding), weight * 2
@@ -68,6 +68,6 @@ def test_backward_twice():
     check(tied(BF16), backward=twice)
 
 
-def test_the_port_takes_no_memory():
-    _, port = embedding.run(integers(VOCABULARY, 2), normal(VOCABULARY, 96).requires_grad_(), None)
-    assert port.requires_grad and port.untyped_storage().nbytes() == port.element_size()
+def test_the_sink_takes_no_memory():
+    _, sink = embedding.run(integers(VOCABULARY, 2), normal(VOCABULARY, 96).requires_grad_(), None)
+    assert sink.requires_grad and sink.untyped_storage().nbytes() == sink.element_size()

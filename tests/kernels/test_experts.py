@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from liger_autopatch import kernels
-from liger_autopatch.kernels import experts, grouped_products, runtime
+from liger_autopatch.ops import experts
+from liger_autopatch.kernels import grouped_gemm, runtime
 from liger_autopatch.kernels.activations import ActivationVariant, Packing
 from liger_autopatch.kernels.experts import ExpertsVariant
 from tests.kernels.accuracy import check
@@ -22,7 +23,7 @@ def on_each_back_end(request, monkeypatch, launches):
     device = runtime.describe_device(DEVICE)
     if request.param == "torch" and not (device.is_nvidia and device.major in (9, 10)):
         pytest.skip("torch has no grouped product for this GPU")
-    monkeypatch.setattr(grouped_products, "PREFER_TORCH", request.param == "torch")
+    monkeypatch.setattr(grouped_gemm, "PREFER_TORCH", request.param == "torch")
 
     def run(case):
         check(on_triton(case) if request.param == "triton" else case)
@@ -33,7 +34,7 @@ def on_each_back_end(request, monkeypatch, launches):
 
 @each_dtype
 def test_experts(dtype, monkeypatch):
-    monkeypatch.setattr(grouped_products, "PREFER_TORCH", False)
+    monkeypatch.setattr(grouped_gemm, "PREFER_TORCH", False)
     check(on_triton(moe(dtype)))
 
 
@@ -81,7 +82,7 @@ def test_a_width_that_torchs_grouped_product_cannot_take():
 
 def test_autocast_over_fp32_weights():
     def ours(x, index, routing, gate_up, down):
-        return experts.run(ExpertsVariant(), index, BF16, x, routing, gate_up, down, None, None)
+        return experts.run(ExpertsVariant(), experts.Inputs(index, x, routing, gate_up, down))
 
     check(moe(FP32).but(ours=ours, autocast=BF16))
 

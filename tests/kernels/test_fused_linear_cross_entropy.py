@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from liger_autopatch import kernels
-from liger_autopatch.kernels import logit_chunks
+from liger_autopatch.kernels import losses as launchers
 from tests.kernels.accuracy import check
 from tests.kernels.cases.losses import HIDDEN, VOCABULARY, fused_loss
 from tests.kernels.tensors import BF16, FP16, FP32, each_dtype, fp32_and_bf16, integers, normal, uniform
@@ -11,7 +11,7 @@ from tests.kernels.tensors import BF16, FP16, FP32, each_dtype, fp32_and_bf16, i
 @pytest.fixture
 def chunk_rows(monkeypatch):
     def limit(rows, dtype, width=VOCABULARY):
-        monkeypatch.setattr(logit_chunks, "CHUNK_BYTES", rows * width * dtype.itemsize)
+        monkeypatch.setattr(launchers, "CHUNK_BYTES", rows * width * dtype.itemsize)
 
     return limit
 
@@ -53,7 +53,7 @@ def test_uneven_chunks_with_ignored_rows(reduction, dtype, chunk_rows):
     check(fused_loss(dtype, has_bias=True, reduction=reduction))
 
 
-@pytest.mark.parametrize("chunks", [logit_chunks.NARROW_CHUNKS, 64])
+@pytest.mark.parametrize("chunks", [launchers.NARROW_CHUNKS, 64])
 def test_the_weight_gradient_stays_accurate_over_many_chunks(chunks, chunk_rows, launches):
     chunk_rows(8, BF16)
     check(fused_loss(BF16, rows=(8 * chunks,), ignored=0), seed_layout=uniform)
@@ -62,7 +62,7 @@ def test_the_weight_gradient_stays_accurate_over_many_chunks(chunks, chunk_rows,
 
 def test_a_scaled_loss_stays_accurate_at_the_most_chunks_summed_in_bf16(chunk_rows):
     chunk_rows(8, BF16)
-    check(fused_loss(BF16, rows=(8 * logit_chunks.NARROW_CHUNKS,), ignored=0), seed_layout=lambda one: one * 0 + 0.37)
+    check(fused_loss(BF16, rows=(8 * launchers.NARROW_CHUNKS,), ignored=0), seed_layout=lambda one: one * 0 + 0.37)
 
 
 def test_ignored_rows_are_not_computed(chunk_rows, launches):

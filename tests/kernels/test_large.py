@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch
 
-from liger_autopatch.kernels import grouped_products
+from liger_autopatch.kernels import grouped_gemm
 from liger_autopatch.kernels.activations import ActivationVariant, Packing
 from tests.kernels.accuracy import check, listed
 from tests.kernels.cases import activations, experts, losses, norms, projections, rotary
@@ -52,7 +52,7 @@ def test_more_than_two_to_the_31_elements(monkeypatch):
     """One test, so that parallel workers do not hold 13 GiB each."""
     if torch.cuda.mem_get_info()[0] < 16 * 2**30:
         pytest.skip("needs 16 GiB of free GPU memory")
-    monkeypatch.setattr(grouped_products, "PREFER_TORCH", False)
+    monkeypatch.setattr(grouped_gemm, "PREFER_TORCH", False)
     failures = {}
     for name, (case, rows) in PAST_INT32.items():
         elements = 2**31 // (experts.CHOSEN if name == "moe" else 1)  # which copies a token for each of its experts

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from liger_autopatch.kernels import grouped_products, products, runtime
+from liger_autopatch.kernels import grouped_gemm, gemm, runtime
 from tests.kernels.accuracy import check
 from tests.kernels.cases.catalogue import each_operation
 from tests.kernels.cases.experts import EXPERTS, moe
@@ -38,7 +38,7 @@ def guard_bands(monkeypatch):
             original.copy_(padded[BAND:-BAND])
 
     monkeypatch.setattr(runtime.Kernel, "__call__", guarded)
-    monkeypatch.setattr(grouped_products, "PREFER_TORCH", False)
+    monkeypatch.setattr(grouped_gemm, "PREFER_TORCH", False)
 
 
 @pytest.fixture
@@ -60,4 +60,4 @@ def test_rows_of_no_expert_are_never_read(poisoned_allocations):
 
 def test_the_guard_bands_catch_a_kernel_given_too_many_rows(guard_bands):
     with pytest.raises(AssertionError, match="_rescale wrote out of bounds"):
-        products._rescale((1, 1), (normal(3, 48, dtype=BF16), normal()), (), (4,), (48, 128, 64), 8)
+        gemm._rescale((1, 1), (normal(3, 48, dtype=BF16), normal()), (), (4,), (48, 128, 64), 8)

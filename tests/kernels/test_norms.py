@@ -2,7 +2,9 @@ import pytest
 import torch
 
 from liger_autopatch import kernels
-from liger_autopatch.kernels import NormVariant, norms, runtime
+from liger_autopatch.kernels import NormVariant, runtime
+from liger_autopatch.kernels.norms import backward_tiling
+from liger_autopatch.ops import norms
 from tests.kernels.accuracy import assert_same_bits, check
 from tests.kernels.cases import norms as cases
 from tests.kernels.tensors import BF16, FP16, FP32, each_dtype, fp32_and_bf16, normal
@@ -94,7 +96,7 @@ def test_row_wider_than_a_block(build, dtype):
 
 
 def test_more_rows_than_the_programs_take_at_once():
-    tile_rows, _, _, programs, _ = norms.backward_tiling(cases.WIDTH, 4, DEVICE)
+    tile_rows, _, _, programs, _ = backward_tiling(cases.WIDTH, 4, DEVICE)
     check(cases.layer_norm(BF16, rows=(2 * programs * tile_rows + 5,)))
 
 

@@ -2,9 +2,10 @@ import pytest
 import torch
 
 from liger_autopatch import kernels
-from liger_autopatch.kernels import NormVariant, norms, projections, runtime
+from liger_autopatch.kernels import NormVariant, runtime
+from liger_autopatch.ops import norms, projections
 from liger_autopatch.kernels.activations import ActivationVariant, Packing
-from liger_autopatch.kernels.projections import NormSource, Projection
+from liger_autopatch.ops.projections import NormSource, Projection
 from tests.kernels.accuracy import Case, check, check_without_kernels
 from tests.kernels.cases import norms as norm_cases
 from tests.kernels.cases import projections as cases
@@ -97,7 +98,7 @@ def test_layers_that_share_an_input(has_adapters, dtype):
 
 
 def test_shared_input_with_fp32_adapters():
-    check(shared_input(BF16, FP32).freezing("q_weight", "k_weight", "v_weight").but(forward=["_thin_product"]))
+    check(shared_input(BF16, FP32).freezing("q_weight", "k_weight", "v_weight").but(forward=["_thin_gemm"]))
 
 
 def test_shared_input_under_autocast():
@@ -167,9 +168,9 @@ def test_adapter_added_to_any_base_layer(frozen):
         return projections.add_adapter(base, x, Projection(None, **adapter, scale=cases.SCALE))
 
     def reference(base, x, **adapter):
-        return projections.reference(x, Projection(None, **adapter, scale=cases.SCALE), base)
+        return projections.reference(x, Projection(None, **adapter).layer, cases.SCALE, base)
 
-    check(Case(inputs, ours, cases.stock_adapter, reference, ["_thin_product"], ["_thin_product"], frozen))
+    check(Case(inputs, ours, cases.stock_adapter, reference, ["_thin_gemm"], ["_thin_gemm"], frozen))
 
 
 def test_layers_that_do_not_fit_are_refused():

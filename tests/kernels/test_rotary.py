@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from liger_autopatch import kernels
-from liger_autopatch.kernels import RopeVariant, rotary
+from liger_autopatch.kernels import RopeVariant
+from liger_autopatch.ops import rotary
 from tests.kernels.accuracy import check, check_without_kernels
 from tests.kernels.cases.rotary import ROWS, STYLES, rope
 from tests.kernels.tensors import BF16, FP32, each_dtype, fp32_and_bf16, normal, transposed

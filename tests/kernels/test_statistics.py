@@ -4,8 +4,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from liger_autopatch.kernels import logit_chunks, losses, softmax_rows
-from liger_autopatch.kernels.logit_chunks import Logits
+from liger_autopatch.kernels import losses, softmax_rows
+from liger_autopatch.ops import statistics as operation
+from liger_autopatch.kernels.losses import Dense, Head, Logits, Term
 from liger_autopatch.kernels.softmax_rows import Transform
 from tests.kernels.accuracy import Case, check
 from tests.kernels.cases.losses import HIDDEN, VOCABULARY, head_inputs
@@ -30,9 +31,12 @@ def statistics(operands, transform=None, rows=None):
     transform = transform or Transform()
 
     def described(logits=None, hidden=None, weight=None, bias=None, low_rank=None, lora_b=None):
-        values = (bias, hidden, weight) if logits is None else (logits,)
-        values += () if low_rank is None else (low_rank, lora_b)
-        return Logits(values, values, transform, rows)
+        terms = (Term(hidden, weight),) + (() if low_rank is None else (Term(low_rank, lora_b),))
+        return Logits(Head(bias, terms) if logits is None else Dense(logits), transform, rows)
+
+    def ours(target, **tensors):
+        logits = described(**tensors)
+        return _quantities(operation.run(logits, logits.operands, target))
 
     def stock(target, logits=None, hidden=None, weight=None, bias=None, low_rank=None, lora_b=None):
         z = F.linear(hidden, weight, bias) if logits is None else logits
@@ -43,11 +47,11 @@ def statistics(operands, transform=None, rows=None):
         return log_p.gather(-1, target[:, None])[:, 0], z.logsumexp(-1), z.sum(-1), -(log_p.exp() * log_p).sum(-1)
 
     def reference(target, **tensors):
-        return _quantities(softmax_rows.reference_statistics(logit_chunks.reference(described(**tensors)), target))
+        return _quantities(operation.reference(described(**tensors), target))
 
     return Case(
         lambda: operands() | {"target": integers(VOCABULARY, ROWS if rows is None else len(rows))},
-        lambda target, **tensors: _quantities(losses.statistics(described(**tensors), target)),
+        ours,
         stock,
         reference,
         forward=["_softmax_rows"],
@@ -91,7 +95,7 @@ def test_chosen_rows_of_dense_logits():
 
 
 def test_chosen_rows_of_a_head_may_repeat(monkeypatch):
-    monkeypatch.setattr(logit_chunks, "CHUNK_BYTES", 2 * VOCABULARY * BF16.itemsize)
+    monkeypatch.setattr(losses, "CHUNK_BYTES", 2 * VOCABULARY * BF16.itemsize)
     check(statistics(head(BF16), rows=torch.tensor([30, 2, 2, 17, 30], device=DEVICE)))
 
 

@@ -4,6 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from liger_autopatch.dispatch.health import Health
+from liger_autopatch.kernels.losses import Head, Term
 from liger_autopatch.logits import defer_head
 from liger_autopatch.reporting import Entry
 from tests.support.compare import DEVICE
@@ -84,7 +86,7 @@ def run(program, entry=None):
     leaves = [t.requires_grad_() for t in (noise(VOCABULARY), noise(2, 5, HIDDEN), noise(VOCABULARY, HIDDEN) / 8)]
     bias, hidden, weight = leaves
     deferred = entry is not None
-    logits = defer_head(entry, tuple(leaves), None)[0] if deferred else F.linear(hidden, weight, bias)
+    logits = defer_head(Health(entry), Head(bias, (Term(hidden, weight),)))[0] if deferred else F.linear(hidden, weight, bias)
     tensors, results = [logits if deferred else logits.clone()], []
     for name, back in program:
         z = tensors[max(len(tensors) - 1 - back, 0)]

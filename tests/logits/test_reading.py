@@ -14,7 +14,7 @@ from torch._dynamo.backends.common import aot_autograd
 import liger_autopatch as la
 from liger_autopatch.kernels.runtime import tl, triton
 from liger_autopatch.logits import DeferredLogits
-from liger_autopatch.recognisers.model import RECENT
+from liger_autopatch.patterns.head import RECENT
 from tests.logits.harness import FUSED, LOSSES, compare, counting_builds, of_logits, shifted_loss, small
 from tests.logits.test_user_losses import FUSED as USER_LOSSES
 from tests.support.activation import activate_afresh
@@ -102,7 +102,7 @@ def test_frozen_head_is_not_copied_and_a_change_to_it_is_an_error(patched):
     model = small()
     model.lm_head.requires_grad_(False)
     logits = model(**tiny_batch(model)).logits
-    assert logits.cell.source.values[2].data_ptr() == model.lm_head.weight.data_ptr()
+    assert logits.state.source.operands.terms[0].weight.data_ptr() == model.lm_head.weight.data_ptr()
     model.lm_head.weight.add_(1)
     with pytest.raises(RuntimeError, match="frozen output head was changed"):
         logits.sin()
@@ -248,8 +248,8 @@ def test_nothing_waits_for_the_collector(name, backward, no_collector):
     batch = tiny_batch(model)
     activate_afresh(f"{LOSSES},tied_embedding")
     outputs = model(**batch)
-    source = outputs.logits.cell.source
-    held = [weakref.ref(x) for x in (source, outputs.logits.cell.graph, source.values[2].untyped_storage())]
+    source = outputs.logits.state.source
+    held = [weakref.ref(x) for x in (source, outputs.logits.state.head, source.operands.terms[0].weight.untyped_storage())]
     loss = (
         outputs.loss + USER_LOSSES[name](outputs.logits, batch["input_ids"])[0 if name == "confidence" else ...].sum()
     )
@@ -262,7 +262,7 @@ def test_nothing_waits_for_the_collector(name, backward, no_collector):
 def test_detached_logits_let_go_of_the_graph(patched, no_collector):
     model = small()
     logits = model(**tiny_batch(model)).logits
-    graph, logits = weakref.ref(logits.cell.graph), logits.detach()
+    graph, logits = weakref.ref(logits.state.head), logits.detach()
     assert type(logits) is DeferredLogits and graph() is None
 
 
@@ -272,6 +272,6 @@ def test_rows_kept_from_every_batch_do_not_each_keep_the_head(patched):
     batches = [tiny_batch(model, seed=seed) for seed in range(RECENT + 2)]
     with torch.no_grad(), counting_builds() as builds:
         kept = [model(**batch).logits[:, -1].clone() for batch in batches]
-        assert builds.call_count == 2 and not kept[0].cell.source.values
+        assert builds.call_count == 2 and kept[0].state.source.is_dense
         with la.disabled():
             assert torch.equal(kept[0], model(**batches[0]).logits[:, -1])

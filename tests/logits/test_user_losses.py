@@ -9,7 +9,7 @@ from transformers.trainer_pt_utils import LabelSmoother
 
 import liger_autopatch as la
 from liger_autopatch.logits import DeferredLogits
-from liger_autopatch.recognisers.model import PATIENCE
+from liger_autopatch.patterns.head import PATIENCE
 from tests.logits.harness import UNLABELLED, compare, of_logits, shifted_loss, small
 from tests.support.compare import DEVICE, kernel_calls
 from tests.support.models import tiny_batch

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 
 from liger_autopatch import kernels
-from liger_autopatch.kernels import activations
+from liger_autopatch.ops import activations
 from liger_autopatch.kernels.activations import ActivationVariant, Packing
 from tests.kernels.accuracy import Case
 from tests.kernels.tensors import normal

@@ -3,7 +3,7 @@ import math
 import torch
 
 from liger_autopatch import kernels
-from liger_autopatch.kernels import experts
+from liger_autopatch.ops import experts
 from liger_autopatch.kernels.experts import ExpertsVariant
 from tests.kernels.accuracy import Case
 from tests.kernels.cases.activations import stock_gating

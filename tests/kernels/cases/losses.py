@@ -2,8 +2,8 @@ import torch
 import torch.nn.functional as F
 
 from liger_autopatch import kernels
-from liger_autopatch.kernels import logit_chunks
-from liger_autopatch.kernels.logit_chunks import Logits
+from liger_autopatch.ops import statistics
+from liger_autopatch.kernels.losses import Dense, Head, Logits, Term
 from liger_autopatch.kernels.softmax_rows import Transform
 from tests.kernels.accuracy import Case
 from tests.kernels.tensors import FP16, integers, normal
@@ -56,9 +56,9 @@ def fused_loss(
         return stock_loss(logits if softcap is None else torch.tanh(logits / softcap) * softcap, **labels, **options)
 
     def reference(hidden, weight, bias=None, **labels):
-        operands = (bias, hidden.flatten(0, -2), weight)
+        operands = Head(bias, (Term(hidden.flatten(0, -2), weight),))
         transform = Transform(scale) if softcap is None else Transform(scale / softcap, softcap)
-        logits = logit_chunks.reference(Logits(operands, operands, transform))
+        logits = statistics.reference_logits(Logits(operands, transform))
         return stock_loss(logits.view(*rows, width), **labels, **options)
 
     recomputes = dtype == FP16 or options.get("reduction") == "none"

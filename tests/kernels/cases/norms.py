@@ -2,7 +2,9 @@ import torch
 import torch.nn.functional as F
 
 from liger_autopatch import kernels
-from liger_autopatch.kernels import NormVariant, norms
+from liger_autopatch.kernels import NormVariant
+from liger_autopatch.ops import norms
+from liger_autopatch.ops import residual_norm as residual_op
 from tests.kernels.accuracy import Case
 from tests.kernels.tensors import normal
 
@@ -99,7 +101,7 @@ def residual_norm(dtype, rows=ROWS, width=WIDTH, branch_dtype=None, copy_dtype=N
     count = 2 if copy_dtype is None else 3
 
     def ours(x, weight, bias=None, branch=None):
-        return norms.run_residual(norms.Norm(variant, EPS, dtype), x, branch, weight, bias, copy_dtype)[:count]
+        return residual_op.run(norms.Norm(variant, EPS, dtype), x, branch, weight, bias, copy_dtype)[:count]
 
     def stock(x, weight, bias=None, branch=None):
         total = x if branch is None else x + branch

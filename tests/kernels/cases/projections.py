@@ -1,9 +1,11 @@
 import torch.nn.functional as F
 
 from liger_autopatch import kernels
-from liger_autopatch.kernels import projections
+from liger_autopatch.ops import activations as activation_op
+from liger_autopatch.ops import gated_projection as gated_op
+from liger_autopatch.ops import projections
 from liger_autopatch.kernels.activations import ActivationVariant
-from liger_autopatch.kernels.projections import Projection
+from liger_autopatch.ops.projections import Projection
 from tests.kernels.accuracy import Case
 from tests.kernels.cases import activations
 from tests.kernels.tensors import normal
@@ -33,7 +35,7 @@ def stock_layer(x, weight, bias=None, lora_a=None, lora_b=None):
 
 
 def exact_layer(x, **layer):
-    return projections.reference(x, Projection(**layer, scale=SCALE))
+    return projections.reference(x, Projection(**layer).layer, SCALE)
 
 
 def lora(dtype, rows=ROWS, width=WIDTH, adapter_dtype=None, **sizes):
@@ -47,15 +49,15 @@ def lora(dtype, rows=ROWS, width=WIDTH, adapter_dtype=None, **sizes):
 
     if adapter_dtype == dtype:
         return Case(inputs, ours, stock_layer, exact_layer, node=NODE)
-    return Case(inputs, ours, stock_layer, exact_layer, ["_thin_product"], ["_thin_product"])
+    return Case(inputs, ours, stock_layer, exact_layer, ["_thin_gemm"], ["_thin_gemm"])
 
 
 def gated_projection(dtype, rows=ROWS, width=activations.WIDTH, variant=None, **options):
     variant = variant or ActivationVariant()
     return Case(
         lambda: activations.gating_inputs(variant, dtype, rows, width) | layer_inputs(dtype, width=width, **options),
-        lambda gate, up=None, **layer: projections.run_gated(variant, gate, up, Projection(**layer, scale=SCALE)),
+        lambda gate, up=None, **layer: gated_op.run(variant, gate, up, Projection(**layer, scale=SCALE)),
         lambda gate, up=None, **layer: stock_layer(activations.stock_gating(variant, gate, up), **layer),
-        lambda gate, up=None, **layer: exact_layer(kernels.activations.reference(variant, gate, up), **layer),
+        lambda gate, up=None, **layer: exact_layer(activation_op.reference(variant, gate, up), **layer),
         **activations.LAUNCHES,
     )

@@ -1,7 +1,8 @@
 import torch
 
 from liger_autopatch import kernels
-from liger_autopatch.kernels import RopeVariant, norm_rotary, norms, rotary
+from liger_autopatch.kernels import RopeVariant
+from liger_autopatch.ops import norm_rotary, norms, rotary
 from tests.kernels.accuracy import Case
 from tests.kernels.cases.norms import EPS, FORMULAS, exact
 from tests.kernels.tensors import normal

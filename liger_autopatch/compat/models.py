@@ -1,0 +1,38 @@
+"""How a transformers model shows its output head and its embedding."""
+
+from __future__ import annotations
+
+from torch import Tensor, nn
+
+from .peft import has_lora
+
+
+def is_model_class(cls: type) -> bool:
+    return any(base.__name__ == "PreTrainedModel" for base in cls.__mro__)
+
+
+def embeddings(model: nn.Module, end: str) -> nn.Module | None:
+    """`end` is "input" or "output"."""
+    try:
+        found = getattr(model, f"get_{end}_embeddings")()
+    except (AttributeError, NotImplementedError):
+        return None
+    return found if isinstance(found, nn.Module) else None
+
+
+def head_layers(model: nn.Module) -> list[nn.Module]:
+    """The layers that may produce the logits: the head, or what a wrapper around it holds."""
+    head = embeddings(model, "output")
+    if head is None:
+        config = getattr(model, "config", None)
+        width = getattr(getattr(config, "get_text_config", lambda: config)(), "vocab_size", None)
+        return [child for child in model.children() if width and getattr(child, "out_features", None) == width]
+    if type(head) is nn.Linear or has_lora(head):
+        return [head]
+    linears = [module for module in head.modules() if isinstance(module, nn.Linear)]
+    return [module for module in linears if module.out_features == max(each.out_features for each in linears)] or [head]
+
+
+def stored_weight(module: nn.Module) -> Tensor | None:
+    """None if reading it would run a parametrisation, which may draw random numbers or update its state."""
+    return None if "parametrizations" in module._modules else getattr(module, "weight", None)

@@ -1,0 +1,34 @@
+"""The other libraries that replace the same code. `liger-run --doctor` reads this without importing torch."""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+
+class Patcher(NamedTuple):
+    name: str
+    how_to_switch_off: str | None  # None where its patches are part of what it is used for
+
+
+PATCHERS = {  # by import name
+    "liger_kernel": Patcher("liger-kernel", "drop use_liger_kernel=True and its apply_liger_kernel_to_* calls"),
+    "unsloth": Patcher("Unsloth", "do not import it"),
+    "fms_acceleration_foak": Patcher("fms-acceleration", "leave its fast_kernels and fused_lora options off"),
+    "cut_cross_entropy": Patcher("cut-cross-entropy", "do not call cce_patch"),
+    "trl": Patcher("TRL", None),
+}
+
+
+def package_of(value: object) -> str:
+    """Where the code was written, which `functools.wraps` does not disguise."""
+    while isinstance(value, functools.partial):
+        value = value.func
+    value = getattr(value, "__func__", value)
+    name = getattr(value, "__globals__", {}).get("__name__") or getattr(value, "__module__", None) or ""
+    return name.partition(".")[0]
+
+
+def patcher_of(value: object) -> str | None:
+    patcher = PATCHERS.get(package_of(value))
+    return patcher.name if patcher else None

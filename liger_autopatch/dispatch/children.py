@@ -1,0 +1,38 @@
+"""What a plan may know of a module's children, in order to compute one without calling it."""
+
+from __future__ import annotations
+
+from torch import Tensor, nn
+
+from .. import _torch, recompute
+from .plans import Replacement
+from .scope import Args, running
+from .symbol import SYMBOLS, Symbol
+
+
+def symbol_of(module: nn.Module | None) -> Symbol | None:
+    """The symbol that is the module's whole `forward`, with no decorator or other patch around it."""
+    return SYMBOLS.get(getattr(type(module), "forward", None))
+
+
+def is_unhooked(module: nn.Module) -> bool:
+    """Whether calling the module does nothing but run its class's `forward`."""
+    return recompute.decide(id(module), _torch.is_unhooked(module))
+
+
+def _working_replacement(symbol: Symbol, args: Args) -> Replacement | None:
+    if symbol.is_method and not _torch.is_unhooked(args[0]):
+        return None
+    route = symbol.choose(symbol.with_defaults(args), {}, running.scope.kernels)
+    plan = route and route.replacement
+    return plan if plan and plan.health.failure is None else None
+
+
+def replacement_for(symbol: Symbol, args: Args) -> Replacement | None:
+    """The plan by which a caller may compute this call itself."""
+    return recompute.decide_by((replacement_for, symbol), _working_replacement, symbol, args)
+
+
+def plan_of_child(child: nn.Module, x: Tensor) -> Replacement | None:
+    symbol = symbol_of(child)
+    return None if symbol is None else replacement_for(symbol, (child, x))

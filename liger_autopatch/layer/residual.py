@@ -1,0 +1,90 @@
+"""The norms on a pre-norm layer's residual stream, and the kernel that fuses one with the add before it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .. import recompute
+from ..dispatch import modes
+from ..dispatch.attempt import attempt
+from ..dispatch.children import plan_of_child, symbol_of
+from ..dispatch.health import Health
+from ..dispatch.scope import Normed, running
+from ..kernels import runtime
+from ..ops import residual_norm
+from ..ops.projections import NormSource
+from ..patterns.norm import NormPlan, is_norm
+from ..tracing.graph import Node
+
+
+class StreamNorm(NamedTuple):
+    name: str  # of the layer's child
+    call: Node
+    add: Node | None  # that made its input; None for the first, which reads the layer's input
+
+
+def norms_on_the_stream(nodes: Sequence[Node], stream: Node | None, layer: nn.Module) -> list[StreamNorm]:
+    """Follows the layer's input from add to add, for as long as a norm reads each sum."""
+    found: list[StreamNorm] = []
+    while stream is not None:
+        users = [node for node in nodes if stream in node.inputs]
+        calls = [node for node in users if node.op == "call" and len(node.target) == 1 and node.inputs == [stream]]
+        calls = [node for node in calls if is_norm(layer._modules[node.target[0]])]
+        adds = [node for node in users if node.op == "add" and len(node.inputs) == 2]
+        if not calls or not (found or adds):  # the first gains only if an add goes around it
+            break
+        found.append(StreamNorm(calls[0].target[0], calls[0], stream if found else None))
+        stream = adds[0] if adds else None
+    return found
+
+
+class Fused(NamedTuple):
+    y: Tensor
+    total: Tensor  # the norm's input. The gradient that reaches this tensor is added inside the norm's backward kernel.
+    cast_y: Tensor | None
+    source: NormSource
+    norm: Health
+
+    def hand_over(self, shares_input: bool) -> Tensor:
+        """`y`, as the result of the norm's call. With `shares_input`, projections of it will rebuild it in backward."""
+        self.norm.count_kernel()
+        if shares_input:
+            running.scope.normed = Normed(modes.same_call(self.y), self.source, self.cast_y)
+        return self.y
+
+
+def add_and_norm(health: Health, norm: nn.Module | None, x: Tensor, branch: Tensor | None, casts: bool) -> Fused | None:
+    """The norm of `x + branch`, or None if the caller must add them and call the norm.
+
+    With `casts`, the kernel also writes its result in autocast's dtype, for the projections that will read it.
+    """
+    fits = branch is None or (branch.shape == x.shape and torch.promote_types(x.dtype, branch.dtype) == x.dtype)
+    if norm is None or not fits or not recompute.decide(add_and_norm, x.is_contiguous()):
+        return None
+    symbol, plan = symbol_of(norm), plan_of_child(norm, x)
+    if symbol is None or not isinstance(plan, NormPlan) or plan.gate is not None:
+        return None
+    dtype = runtime.matmul_dtype(x)
+    cast_dtype = dtype if casts and plan.norm.dtype == x.dtype != dtype else None
+    copies = plan.copies_for(x if branch is None else None)
+
+    def kernel(module: nn.Module, x: Tensor, branch: Tensor | None) -> Fused | tuple[Tensor, Tensor]:
+        weight, bias = plan.parameters(module)
+        runtime.require_launchable(x, branch, weight, bias)
+        y, total, cast_y, total_copy = residual_norm.run(plan.norm, x, branch, weight, bias, cast_dtype, copies)
+        if running.verifying is not None:
+            plan.health.count_kernel()
+            return y, total
+        source = NormSource(plan.norm, total if total_copy is None else total_copy, weight, bias)
+        return Fused(y, total, cast_y, source, plan.health)
+
+    def stock(module: nn.Module, x: Tensor, branch: Tensor | None) -> tuple[Tensor, Tensor]:
+        total = x.view_as(x) if branch is None else x + branch
+        return symbol.stock(*symbol.with_defaults((module, total))), total
+
+    fused = attempt(health, kernel, stock, (norm, x, branch))
+    return fused if isinstance(fused, Fused) else None

@@ -1,0 +1,99 @@
+"""A block whose projections read one input: attention, in practice.
+
+The block's own forward runs. When it calls the first projection, the others are computed too, and each is offered its
+result when it is called on that very tensor. A wrong guess only wastes the work.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable
+
+from torch import Tensor, nn
+
+from ..compat.peft import has_lora
+from ..dispatch import modes
+from ..dispatch.attempt import attempt
+from ..dispatch.children import symbol_of
+from ..dispatch.plans import Pattern, Proceed, Wrapper
+from ..dispatch.scope import Args, Kwargs, Scope, running
+from ..dispatch.symbol import Symbol
+from ..kernels import runtime
+from ..patterns.linear import count_adapters, linear_children, project, require_linears
+from ..patterns.mlp import could_be_mlp
+from ..tracing.graph import Node
+from ..tracing.probe import Probe, Recording, output_width
+
+
+def _project_together(children: list[nn.Module], x: Tensor) -> tuple[Tensor, ...]:
+    runtime.require_launchable(x)
+    layers = require_linears(children, x)
+    outputs = project(x, layers)
+    count_adapters(layers)
+    return outputs
+
+
+def _project_apart(children: list[nn.Module], x: Tensor) -> list[Tensor]:
+    return [child(x) for child in children]
+
+
+def _hand_over(unused: list[Tensor], is_same: Callable[[object], bool], args: Args) -> Tensor | None:
+    return unused.pop() if unused and len(args) == 2 and is_same(args[1]) else None
+
+
+class SharedInputPlan(Wrapper):
+    kernel = "shared_input"
+
+    def __init__(self, groups: list[list[str]]) -> None:
+        self.groups, self.formula = groups, "; ".join(map(", ".join, groups))
+
+    def _answer_first(self, scope: Scope, made_in: Hashable, children: list[nn.Module], args: Args) -> Tensor | None:
+        x = args[1]
+        if len(args) != 2 or not isinstance(x, Tensor) or x.is_inference() or modes.current() != made_in:
+            return None
+        outputs = attempt(self.health, _project_together, _project_apart, (children, x))
+        if outputs is None:
+            return None
+        is_same = modes.same_call(x)
+        for child, y in zip(children[1:], outputs[1:], strict=True):
+            scope.offer(symbol_of(child), child, functools.partial(_hand_over, [y], is_same))
+        return outputs[0]
+
+    def call(self, proceed: Proceed, args: Args, kwargs: Kwargs) -> object:
+        own, scope, made_in = args[0]._modules, running.scope, modes.current()
+        for group in self.groups:
+            children = [own[name] for name in group]
+            answer = functools.partial(self._answer_first, scope, made_in, children)
+            scope.offer(symbol_of(children[0]), children[0], answer)
+        return proceed(args, kwargs)
+
+
+def _readers(recording: Recording, block: nn.Module) -> dict[Node, list[str]]:
+    """The names of the linear children that are called on each tensor."""
+    readers: dict[Node, list[str]] = {}
+    for node in recording.nodes:
+        is_child = node.op == "call" and len(node.target) == 1 and len(list(node.leaves())) == 1
+        if is_child and output_width(block._modules[node.target[0]]) is not None:
+            readers.setdefault(node.inputs[0], []).append(node.target[0])
+    return {node: list(dict.fromkeys(names)) for node, names in readers.items()}
+
+
+class SharedInputPattern(Pattern):
+    kernels = ("shared_input",)
+    replaces = False
+    needs_gradients = True
+
+    def claims(self, symbol: Symbol, module: nn.Module) -> bool:
+        return len(linear_children(module)) >= 2 and not symbol.site.is_model and not has_lora(module)
+
+    def signature(self, args: Args, kwargs: Kwargs) -> Hashable:
+        return tuple(args[0]._modules), args[0].training, *[value is None for value in args]
+
+    def recognise(self, symbol: Symbol, probe: Probe) -> SharedInputPlan | None:
+        recording = probe.record(same_rows=False, partial=True)
+        # Attention's one packed projection of its input still gains, by not saving a norm's output.
+        packed_input = None if could_be_mlp(symbol, probe.module) else recording.inputs.get(1)
+        groups = [
+            names for x, names in _readers(recording, probe.module).items() if len(names) > 1 or x is packed_input
+        ]
+        return SharedInputPlan(groups) if groups else None

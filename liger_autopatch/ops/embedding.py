@@ -1,0 +1,73 @@
+"""An embedding lookup, `y = weight[ids]`, with a gradient sink for a tied head to use in the weight's place.
+
+The head's gradient then arrives here, and the lookup adds its few rows to it, where stock fills a second
+vocabulary-sized gradient with zeros and adds the two. `weight` is (vocabulary, width). Keeps a copy of the ids.
+"""
+
+from __future__ import annotations
+
+from typing import Generic
+
+import torch
+from torch import Tensor
+from typing_extensions import NamedTuple
+
+from ..kernels.embedding import add_lookups
+from .operation import Operation
+from .records import Gradient, Need, T
+
+
+class Spec(NamedTuple):
+    ids: Tensor  # not saved, since a backward pass in stages comes here once for the head and again for the lookup
+    shape: torch.Size  # of the weight
+    padding: int  # the row that gets no gradient, or -1
+
+
+class Inputs(NamedTuple, Generic[T]):
+    weight: T
+
+
+class Outputs(NamedTuple, Generic[T]):
+    embedded: T
+    sink: T
+
+
+class Saved(NamedTuple):
+    inputs: Inputs[None]
+
+
+def gradient_sink(like: Tensor, shape: torch.Size | None = None) -> Tensor:
+    """Zeros like `like` that take no memory: an output whose only job is to receive a gradient."""
+    return like.new_zeros(()).expand(like.shape if shape is None else shape).detach()
+
+
+def reference(spec: Spec, inputs: Inputs[Tensor]) -> Outputs[Tensor]:
+    return Outputs(torch.embedding(inputs.weight, spec.ids, spec.padding), inputs.weight)
+
+
+def forward(spec: Spec, inputs: Inputs[Tensor], needs: Inputs[Need]) -> tuple[Outputs[Tensor], Saved]:
+    return Outputs(reference(spec, inputs).embedded.detach(), gradient_sink(inputs.weight)), Saved(Inputs(None))
+
+
+def backward(spec: Spec, saved: Saved, grads: Outputs[Gradient], needs: Inputs[Need]) -> Inputs[Gradient]:
+    (vocabulary, width), total = spec.shape, grads.sink
+    if grads.embedded is None:
+        return Inputs(total)
+    if total is None or not 0 < spec.ids.numel() < vocabulary or not total.is_contiguous():
+        dense = torch.ops.aten.embedding_dense_backward(grads.embedded, spec.ids, vocabulary, spec.padding, False)
+        return Inputs(dense if total is None else dense + total)
+    # Only the deferred head holds the sink, so this gradient is nobody else's, and can be changed in place.
+    add_lookups(total, grads.embedded.reshape(-1, width), spec.ids.flatten(), spec.padding)
+    return Inputs(total)
+
+
+def _restore(spec: Spec, saved: Saved, grads: Outputs[Gradient], needs: Inputs[Need]) -> Inputs[Tensor]:
+    """The lookup is linear, so any weight will do."""
+    return Inputs(gradient_sink(spec.ids.new_empty(0, dtype=needs.weight), spec.shape))
+
+
+_operation = Operation("TiedEmbedding", forward, backward, reference, _restore, is_reusable=True)
+
+
+def run(ids: Tensor, weight: Tensor, padding_index: int | None) -> Outputs[Tensor]:
+    return _operation(Spec(ids.clone(), weight.shape, -1 if padding_index is None else padding_index), Inputs(weight))

@@ -1,0 +1,165 @@
+"""Mixture of experts: `y[t] = sum_k routing[t, k] * down_e(act(gate_up_e(x[t])))`, where `e = index[t, k]`.
+
+`x` and `y` are (tokens, width); `index` and `routing` are (tokens, k). An index past the last expert, as expert
+parallelism gives to another rank's experts, adds nothing.
+
+Token copies are sorted by expert on the device, and the routing weight is applied inside the activation, where rows are
+narrowest. Saves the gate and up projections, and, as stock does, the weights as they were read and copies of the rest.
+Backward gathers and activates again.
+"""
+
+from __future__ import annotations
+
+from typing import Generic
+
+import torch
+from torch import Tensor
+from typing_extensions import NamedTuple
+
+from ..kernels import activations as activation_launchers
+from ..kernels.experts import ExpertsVariant, Order, gather, sort
+from ..kernels.grouped_gemm import rows_by_rows, rows_by_weight
+from ..kernels.runtime import Unsupported, can_launch
+from . import activations
+from .norms import copied_if
+from .operation import Operation
+from .records import Gradient, Need, T
+
+
+class Spec(NamedTuple):
+    variant: ExpertsVariant
+    dtype: torch.dtype  # of the products
+
+
+class Inputs(NamedTuple, Generic[T]):
+    index: T  # type: ignore[assignment]
+    x: T
+    routing: T
+    gate_up: T  # (experts, 2 * inner, width), or transposed
+    down: T  # (experts, width, inner), or transposed
+    gate_up_bias: T | None = None  # (experts, 2 * inner)
+    down_bias: T | None = None  # (experts, width)
+
+
+class Saved(NamedTuple):
+    inputs: Inputs[Tensor]
+    hidden: Tensor  # the gate and up projections of the sorted rows
+    order: Order
+
+
+def reference(
+    variant: ExpertsVariant, index: Tensor, x: Tensor, routing: Tensor, gate_up: Tensor, down: Tensor,
+    gate_up_bias: Tensor | None = None, down_bias: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    def apply(rows: Tensor, weight: Tensor, bias: Tensor | None, expert: int) -> Tensor:
+        rows = rows.to(weight.dtype) @ (weight[expert] if variant.transposed else weight[expert].t())
+        return rows if bias is None else rows + bias[expert]
+
+    y = torch.zeros_like(x, dtype=torch.promote_types(x.dtype, torch.float32))
+    for expert in range(len(down)):
+        token, slot = torch.where(index == expert)
+        active = activations.reference(variant.activation, apply(x[token], gate_up, gate_up_bias, expert))
+        y = y.index_add(0, token, (apply(active, down, down_bias, expert) * routing[token, slot, None]).to(y.dtype))
+    return y.to(x.dtype)
+
+
+def _in_by_out(variant: ExpertsVariant, weight: Tensor) -> Tensor:
+    return weight if variant.transposed else weight.mT
+
+
+def _routing_matrix(index: Tensor, routing: Tensor, count: int) -> Tensor:
+    """Each token's weight on each expert, in fp32."""
+    chosen = index[..., None] == torch.arange(count, device=index.device)
+    return (chosen * routing.float()[..., None]).sum(1)
+
+
+def forward(spec: Spec, inputs: Inputs[Tensor], needs: Inputs[Need]) -> tuple[Tensor, Saved]:
+    (variant, dtype), (index, x, routing, gate_up, down, gate_up_bias, down_bias) = spec, inputs
+    if not variant.transposed:  # stock then saves transposed views, which keep this memory if `.data` is replaced
+        gate_up, down = gate_up.detach(), down.detach()
+    order = sort(index, routing, len(down))
+    hidden = rows_by_weight(gather(x, order.token, dtype), _in_by_out(variant, gate_up), order.ends)
+    if gate_up_bias is not None:
+        hidden += gate_up_bias.index_select(0, order.experts.clamp(max=len(down) - 1).int())
+    active = activation_launchers.forward(variant.activation, hidden, None, dtype, order.routing)
+    rows = rows_by_weight(active, _in_by_out(variant, down), order.ends)
+    y = gather(rows, order.place, x.dtype if down_bias is None else torch.float32, order.ends)
+    if down_bias is not None:
+        y = torch.addmm(y, _routing_matrix(index, routing, len(down)), down_bias.float(), out=y).to(x.dtype)
+    if any(needs):
+        biases = copied_if(True, gate_up_bias), copied_if(True, down_bias)
+        inputs = Inputs(index.clone(), x.clone(), routing.clone(), gate_up, down, *biases)
+    return y, Saved(inputs, hidden, order)
+
+
+def backward(spec: Spec, saved: Saved, grad: Tensor, needs: Inputs[Need]) -> Inputs[Gradient]:
+    (variant, dtype), (inputs, hidden, order) = spec, saved
+    count = len(inputs.down)
+    grad_x = grad_routing = grad_gate_up = grad_down = grad_gate_up_bias = grad_down_bias = None
+
+    def weight_gradient(read: Tensor, written: Tensor) -> Tensor:
+        return (
+            rows_by_rows(read, written, order.ends) if variant.transposed else rows_by_rows(written, read, order.ends)
+        )
+
+    grad_rows = gather(grad, order.token, dtype)
+    # These rows are first the activation's gradient. The kernel then writes the activation itself over them.
+    active = rows_by_weight(grad_rows, _in_by_out(variant, inputs.down).mT, order.ends)
+    found = activation_launchers.backward(variant.activation, hidden, None, active, bool(needs.down), order.routing)
+    assert found.gate is not None and found.row_scale is not None
+    if needs.down:
+        grad_down = weight_gradient(active, grad_rows)
+    del grad_rows, active
+    if needs.x:
+        rows = rows_by_weight(found.gate, _in_by_out(variant, inputs.gate_up).mT, order.ends)
+        grad_x = gather(rows, order.place, needs.x, order.ends)
+        del rows
+    if needs.gate_up:
+        grad_gate_up = weight_gradient(gather(inputs.x, order.token, dtype), found.gate)
+    if needs.gate_up_bias:
+        grad_gate_up_bias = rows_by_rows(found.gate, hidden.new_ones((len(hidden), 8)), order.ends)[..., 0]
+    if needs.down_bias:
+        grad_down_bias = _routing_matrix(inputs.index, inputs.routing, count).t() @ grad.float()
+    if needs.routing:
+        grad_routing = found.row_scale[order.place]
+        if inputs.down_bias is not None:
+            by_expert = grad.float() @ inputs.down_bias.float().t()
+            grad_routing += by_expert.gather(1, inputs.index.clamp(0, count - 1).long())
+        grad_routing = torch.where(order.place < order.ends[-1], grad_routing, 0)
+    return Inputs(None, grad_x, grad_routing, grad_gate_up, grad_down, grad_gate_up_bias, grad_down_bias)
+
+
+_operation = Operation("Experts", forward, backward, lambda spec, inputs: reference(spec.variant, *inputs))
+
+
+def require_fit(variant: ExpertsVariant, x: Tensor, gate_up: Tensor, down: Tensor) -> None:
+    if gate_up.ndim == down.ndim == 3:
+        count, inner, width = _in_by_out(variant, down).shape
+        expected = (count, width, inner * (1 + variant.activation.is_packed))
+        if width == x.shape[1] and _in_by_out(variant, gate_up).shape == expected:
+            return
+    raise Unsupported(f"weights {tuple(gate_up.shape)} and {tuple(down.shape)} do not fit tokens {tuple(x.shape)}")
+
+
+def run(variant: ExpertsVariant, inputs: Inputs[Tensor]) -> Tensor:
+    """The kernels, with products in the weights' dtype, for launchable tensors and at least one token."""
+    return _operation(Spec(variant, inputs.gate_up.dtype), inputs)
+
+
+def moe(
+    hidden: Tensor, top_k_index: Tensor, top_k_weights: Tensor, gate_up: Tensor, down: Tensor,
+    gate_up_bias: Tensor | None = None, down_bias: Tensor | None = None, variant: ExpertsVariant | None = None,
+) -> Tensor:  # fmt: skip
+    """SwiGLU experts; `gate_up` is (experts, 2 * inner, width) and `down` is (experts, width, inner)."""
+    variant = variant or ExpertsVariant()
+    if hidden.ndim != 2 or top_k_index.shape != top_k_weights.shape or top_k_index.shape[:-1] != hidden.shape[:1]:
+        shapes = ", ".join(str(tuple(tensor.shape)) for tensor in (hidden, top_k_index, top_k_weights))
+        raise ValueError(f"hidden, index and weights are {shapes}; they must be (tokens, width) and twice (tokens, k)")
+    try:
+        require_fit(variant, hidden, gate_up, down)
+    except Unsupported as error:
+        raise ValueError(str(error)) from None
+    tensors = (hidden, top_k_weights, gate_up, down, gate_up_bias, down_bias)
+    if can_launch(*tensors) and top_k_index.numel() and top_k_index.device == hidden.device:
+        return run(variant, Inputs(top_k_index, *tensors))
+    return reference(variant, top_k_index, *tensors)

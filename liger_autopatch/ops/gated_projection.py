@@ -1,0 +1,77 @@
+"""A linear layer of a gated activation: `y = layer(act(gate) * up)`, with `gate` and `up` as in `activations.py`.
+
+Saves `gate` and `up`, and what `projections.py` saves of the layer. The activation's backward kernel rebuilds the
+layer's input, which is not saved.
+"""
+
+from __future__ import annotations
+
+from typing import Generic
+
+import torch
+from torch import Tensor
+from typing_extensions import NamedTuple
+
+from ..kernels import activations as launchers
+from ..kernels import projections as gemms
+from ..kernels.activations import ActivationVariant
+from ..kernels.projections import Layer, Products, matrix
+from . import activations, projections
+from .operation import Operation
+from .projections import Projection
+from .records import Gradient, Need, T
+
+
+class Spec(NamedTuple):
+    variant: ActivationVariant
+    scale: float  # of the adapter
+
+
+class Inputs(NamedTuple, Generic[T]):
+    gate: T
+    up: T | None
+    layer: Layer[T]
+
+
+class Saved(NamedTuple):
+    inputs: Inputs[Tensor]
+    low_rank: Tensor | None
+
+
+def reference(spec: Spec, inputs: Inputs[Tensor]) -> Tensor:
+    return projections.reference(activations.reference(spec.variant, inputs.gate, inputs.up), inputs.layer, spec.scale)
+
+
+def products(spec: Spec, inputs: Inputs[Tensor]) -> Products:
+    gate, up, layer = inputs
+    return gemms.forward(launchers.forward(spec.variant, gate, up, gate.dtype), (layer,), spec.scale)
+
+
+def forward(spec: Spec, inputs: Inputs[Tensor], needs: Inputs[Need] | None = None) -> tuple[Tensor, Saved]:
+    (y,), (layer,), low_rank = products(spec, inputs)
+    return y, Saved(Inputs(inputs.gate, inputs.up, layer), low_rank)
+
+
+def backward(spec: Spec, saved: Saved, grad: Tensor, needs: Inputs[Need]) -> Inputs[Gradient]:
+    gate, up, layer = saved.inputs
+    layers, grads, wanted = (layer,), (matrix(grad),), (needs.layer,)
+    grad_low_rank = gemms.low_rank_gradient(layers, saved.low_rank, grads, spec.scale)
+    # These rows are first the gradient of the layer's input. The kernel then writes the input itself over them.
+    rows = gemms.input_gradient(layers, grads, grad_low_rank, grad.dtype)
+    found = launchers.backward(spec.variant, gate, up, rows, rebuild_y=gemms.reads_input(wanted))
+    (grad_layer,) = gemms.parameter_gradients(rows, layers, saved.low_rank, grads, grad_low_rank, wanted)
+    return Inputs(found.gate, found.up, grad_layer)
+
+
+def _restore(spec: Spec, saved: Saved, grad: Tensor, needs: Inputs[Need]) -> Inputs[Tensor]:
+    gate, up, layer = saved.inputs
+    return Inputs(gate, up, projections.restore_layer(layer, gate, gate.shape[-1], grad.shape[-1], needs.layer))
+
+
+_operation = Operation("GatedProjection", forward, backward, reference, _restore)
+
+
+def run(variant: ActivationVariant, gate: Tensor, up: Tensor | None, projection: Projection) -> Tensor:
+    """For launchable tensors, and a layer that has passed `projections.require_fit`."""
+    spec, inputs = Spec(variant, projection.scale), Inputs(gate, up, projection.layer)
+    return _operation(spec, inputs) if torch.is_grad_enabled() else products(spec, inputs).outputs[0]

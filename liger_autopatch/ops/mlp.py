@@ -1,0 +1,107 @@
+"""A whole gated MLP, `down(act(gate(x)) * up(x))`, as one node of the autograd graph: each node costs the host time.
+
+It is `projections.py` followed by `gated_projection.py`, and saves what they save. For a second derivative it also
+saves `x` and the first layers even where they are frozen.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Generic
+
+import torch
+from torch import Tensor
+from typing_extensions import NamedTuple
+
+from ..kernels import projections as gemms
+from ..kernels.activations import ActivationVariant
+from ..kernels.projections import Layer
+from ..kernels.runtime import Unsupported, cast, matmul_dtype
+from . import gated_projection, norms, projections
+from .operation import Operation
+from .projections import NormSource, Projection
+from .records import Gradient, Need, T
+
+
+class Spec(NamedTuple):
+    first: projections.Spec
+    second: gated_projection.Spec
+
+
+class Inputs(NamedTuple, Generic[T]):
+    first: projections.Inputs[T]  # x, with gate and up, or with the one layer that packs both
+    down: Layer[T]
+
+
+class Saved(NamedTuple):
+    inputs: Inputs[Tensor | None]
+    first_low_rank: Tensor | None
+    source: norms.Inputs[Tensor] | None
+    gate: Tensor
+    up: Tensor | None
+    down_low_rank: Tensor | None
+
+    @property
+    def first(self) -> projections.Saved:
+        return projections.Saved(self.inputs.first, self.first_low_rank, self.source)
+
+    @property
+    def second(self) -> gated_projection.Saved:
+        down: Layer = self.inputs.down
+        return gated_projection.Saved(gated_projection.Inputs(self.gate, self.up, down), self.down_low_rank)
+
+
+def _second_inputs(projected: Sequence[Tensor], down: Layer[Tensor]) -> gated_projection.Inputs[Tensor]:
+    gate, *up = projected
+    return gated_projection.Inputs(gate, up[0] if up else None, down)
+
+
+def reference(spec: Spec, inputs: Inputs[Tensor]) -> Tensor:
+    projected = [projections.reference(inputs.first.x, layer, spec.first.scale) for layer in inputs.first.layers]
+    return gated_projection.reference(spec.second, _second_inputs(projected, inputs.down))
+
+
+def forward(spec: Spec, inputs: Inputs[Tensor], needs: Inputs[Need]) -> tuple[Tensor, Saved]:
+    x, _, given = inputs.first
+    projected, layers, low_rank = gemms.forward(x, given, spec.first.scale)
+    y, second = gated_projection.forward(spec.second, _second_inputs(projected, inputs.down))
+    if [layer for layer in given if layer.bias is not None]:  # as copies, since stock code does not save a bias
+        biases = [norms.copied_if(True, layer.bias) for layer in given]
+        layers = tuple([layer._replace(bias=bias) for layer, bias in zip(layers, biases, strict=True)])
+    source, (gate, up, down) = projections.take_source(spec.first), second.inputs
+    kept: Inputs = Inputs(projections.Inputs(projections.kept_input(spec.first, x, source), None, layers), down)
+    return y, Saved(kept, low_rank, source, gate, up, second.low_rank)
+
+
+def backward(spec: Spec, saved: Saved, grad: Tensor, needs: Inputs[Need]) -> Inputs[Gradient]:
+    second_needs = gated_projection.Inputs(grad.dtype, grad.dtype, needs.down)
+    second = gated_projection.backward(spec.second, saved.second, grad, second_needs)
+    grads = (second.gate,) if saved.up is None else (second.gate, second.up)
+    return Inputs(projections.backward(spec.first, saved.first, grads, needs.first), second.layer)
+
+
+def _restore(spec: Spec, saved: Saved, grad: Tensor, needs: Inputs[Need]) -> Inputs[Tensor]:
+    first: projections.Inputs = saved.inputs.first._replace(x=projections.restore_input(spec.first, saved.first))
+    down = projections.restore_layer(saved.inputs.down, saved.gate, saved.gate.shape[-1], grad.shape[-1], needs.down)
+    return Inputs(first, down)
+
+
+_operation = Operation("Mlp", forward, backward, reference, _restore)
+
+
+def run(
+    variant: ActivationVariant, x: Tensor, layers: Sequence[Projection], down: Projection, source: NormSource | None,
+    copies_input: bool = False,
+) -> Tensor:  # fmt: skip
+    """For launchable tensors. `layers` are gate and up, or the one that packs both."""
+    dtype, shapes = matmul_dtype(x), {layer.weight.shape for layer in layers if layer.weight is not None}
+    if len(shapes) != 1:
+        raise Unsupported("gate and up differ in shape")
+    projections.require_fit((down,), shapes.pop()[0] // (1 + variant.is_packed), dtype)
+    projections.require_fit(layers, x.shape[-1], dtype)
+    first_spec, first = projections.prepare(cast(x, dtype), layers, source, copies_input)
+    second_spec = gated_projection.Spec(variant, down.scale)
+    if not torch.is_grad_enabled():
+        projected = gemms.forward(first.x, first.layers, first_spec.scale).outputs
+        return gated_projection.products(second_spec, _second_inputs(projected, down.layer)).outputs[0]
+    return _operation(Spec(first_spec, second_spec), Inputs(first, down.layer))

@@ -1,0 +1,227 @@
+"""Linear layers that read one input, each with an optional LoRA adapter: `y = x W' + bias + scale * (x A') B'`.
+
+`x` is (..., in) and each `y` (..., out). Saves the matrices as they were read, `x A'`, and `x` once, if any gradient
+needs it. Where a norm has just produced `x`, it saves the norm's operands instead, and backward rebuilds `x`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Generic
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from typing_extensions import NamedTuple
+
+from ..kernels import norms as norm_launchers
+from ..kernels import projections as gemms
+from ..kernels.norms import Norm
+from ..kernels.projections import Layer, matrix
+from ..kernels.runtime import Declined, Unsupported, can_launch, cast, matmul_dtype
+from . import norms
+from .operation import Operation
+from .records import Gradient, Need, T
+
+
+class Projection(NamedTuple):
+    """A layer as callers give it."""
+
+    weight: Tensor | None  # None in `add_adapter`, whose caller has applied the base layer
+    bias: Tensor | None = None
+    lora_a: Tensor | None = None
+    lora_b: Tensor | None = None
+    scale: float = 1.0
+
+    @property
+    def layer(self) -> Layer[Tensor]:
+        return Layer(self.weight, self.bias, self.lora_a, self.lora_b)
+
+
+class NormSource(NamedTuple):
+    """How to compute an input again."""
+
+    norm: Norm
+    x: Tensor
+    weight: Tensor | None
+    bias: Tensor | None
+
+
+class Spec(NamedTuple):
+    scale: float  # of every adapter
+    shape: torch.Size  # of x
+    dtype: torch.dtype  # of x and the products
+    norm: Norm | None  # that produced x
+    copies_input: bool  # where stock saves only a cast of x, so that the script is free to change it
+    handover: list[norms.Inputs[Tensor]]  # the norm's operands, which `forward` moves from here to Saved
+
+
+class Inputs(NamedTuple, Generic[T]):
+    x: T
+    base: T | None  # `x W' + bias` of a lone layer that has no weight
+    layers: tuple[Layer[T], ...]
+
+
+class Saved(NamedTuple):
+    inputs: Inputs[Tensor | None]
+    low_rank: Tensor | None
+    source: norms.Inputs[Tensor] | None  # the norm's operands
+
+
+def reference(x: Tensor, layer: Layer[Tensor], scale: float, base: Tensor | None = None) -> Tensor:
+    if layer.weight is not None:
+        base = F.linear(x, cast(layer.weight, x.dtype), cast(layer.bias, x.dtype))
+    assert base is not None
+    if layer.lora_a is None or layer.lora_b is None:
+        return base
+    low_rank = F.linear(x.to(layer.lora_a.dtype), layer.lora_a)
+    return (base + F.linear(low_rank, layer.lora_b) * scale).to(base.dtype)
+
+
+def take_source(spec: Spec) -> norms.Inputs[Tensor] | None:
+    """The norm's operands get no gradient from this operation, so they are not among its inputs."""
+    return spec.handover.pop() if spec.handover else None
+
+
+def kept_input(spec: Spec, x: Tensor, source: norms.Inputs[Tensor] | None) -> Tensor | None:
+    return norms.copied_if(spec.copies_input, x) if source is None else None
+
+
+def forward(spec: Spec, inputs: Inputs[Tensor], needs: Inputs[Need]) -> tuple[tuple[Tensor, ...], Saved]:
+    source = take_source(spec)
+    outputs, layers, low_rank = gemms.forward(inputs.x, inputs.layers, spec.scale, inputs.base)
+    if not needs.x:  # only that gradient reads the weights
+        layers = tuple([layer._replace(weight=None) for layer in layers])
+    if not any([need.weight or need.lora_a or need.lora_b for need in needs.layers]):
+        return outputs, Saved(Inputs(None, None, layers), low_rank, None)
+    return outputs, Saved(Inputs(kept_input(spec, inputs.x, source), None, layers), low_rank, source)
+
+
+def _input_rows(spec: Spec, saved: Saved) -> Tensor | None:
+    if spec.norm is None or saved.source is None:
+        return None if saved.inputs.x is None else matrix(saved.inputs.x)
+    x, weight, bias, _ = saved.source
+    return norm_launchers.forward(Norm(spec.norm.variant, spec.norm.eps, spec.dtype), matrix(x), weight, bias).y
+
+
+def backward(spec: Spec, saved: Saved, grads: Sequence[Gradient], needs: Inputs[Need]) -> Inputs[Gradient]:
+    layers: Sequence[Layer] = saved.inputs.layers
+    matrices = [None if grad is None else cast(matrix(grad), spec.dtype) for grad in grads]
+    grad_low_rank = gemms.low_rank_gradient(layers, saved.low_rank, matrices, spec.scale)
+    grad_x = gemms.input_gradient(layers, matrices, grad_low_rank, spec.dtype).view(spec.shape) if needs.x else None
+    rows = _input_rows(spec, saved) if gemms.reads_input(needs.layers) else None
+    found = gemms.parameter_gradients(rows, layers, saved.low_rank, matrices, grad_low_rank, needs.layers)
+    return Inputs(grad_x, grads[0] if needs.base else None, found)
+
+
+def restore_input(spec: Spec, saved: Saved) -> Tensor | None:
+    """`x`, with its place in the autograd graph, unless it was not saved."""
+    if spec.norm is None or saved.source is None:
+        return saved.inputs.x
+    return norms.reference(spec.norm, *saved.source).to(spec.dtype)
+
+
+def restore_layer(layer: Layer, like: Tensor, width: int, out: int, need: Layer[Need]) -> Layer[Tensor]:
+    """Zeros stand in for a weight or bias that was not saved, since no wanted gradient depends on its value."""
+    weight = like.new_zeros((out, width)) if layer.weight is None else layer.weight
+    return layer._replace(weight=weight, bias=like.new_zeros(out) if layer.bias is None and need.bias else layer.bias)
+
+
+def _restore(spec: Spec, saved: Saved, grads: Sequence[Gradient], needs: Inputs[Need]) -> Inputs[Tensor]:
+    used = next(grad for grad in grads if grad is not None)
+    zeros = torch.zeros(spec.shape, dtype=spec.dtype, device=used.device)
+    x, layers = restore_input(spec, saved), []
+    for layer, grad, need in zip(saved.inputs.layers, grads, needs.layers, strict=True):
+        known = layer.weight if layer.lora_b is None else layer.lora_b
+        out = (used if grad is None else grad).shape[-1] if known is None else known.shape[0]
+        layers.append(restore_layer(layer, zeros, spec.shape[-1], out, need))
+    base = zeros.new_zeros(used.shape, dtype=needs.base) if needs.base else None
+    return Inputs(zeros if x is None else x, base, tuple(layers))
+
+
+def _reference(spec: Spec, inputs: Inputs[Tensor]) -> list[Tensor]:
+    outputs = [reference(inputs.x, layer, spec.scale) for layer in inputs.layers]
+    return outputs if inputs.base is None else [inputs.base + outputs[0]]
+
+
+def _constants(outputs: tuple[Tensor, ...], needs: Inputs[Need]) -> Sequence[Tensor]:
+    """The outputs of frozen layers, if the input is frozen too."""
+    if needs.x or needs.base:
+        return ()
+    return [y for y, need in zip(outputs, needs.layers, strict=True) if not any(need)]
+
+
+_operation = Operation("Projections", forward, backward, _reference, _restore, _constants)
+
+
+def require_fit(layers: Sequence[Projection], width: int, dtype: torch.dtype) -> None:
+    """Raise unless these layers read rows of `width` values in `dtype`, so that stock gets to explain what is wrong."""
+    adapter = None
+    for weight, bias, lora_a, lora_b, scale in layers:
+        if weight is not None and (weight.shape[-1] != width or weight.ndim != 2 or not _reads_as(weight, dtype)):
+            raise Unsupported(f"a {weight.dtype} weight {tuple(weight.shape)} does not fit {width} values of {dtype}")
+        if bias is not None and not _reads_as(bias, dtype):
+            raise Unsupported(f"a {bias.dtype} bias does not fit {dtype}")
+        if lora_a is not None and lora_b is not None:
+            adapter = adapter or (lora_a.dtype, lora_a.dtype, scale)
+            if lora_a.shape[-1] != width or not (lora_a.dtype == torch.float32 or _reads_as(lora_a, dtype)):
+                raise Unsupported(f"a {lora_a.dtype} adapter {tuple(lora_a.shape)} does not fit {width} x {dtype}")
+            if dtype == torch.float16 and not _reads_as(lora_a, dtype):
+                raise Declined("without autocast, an fp32 adapter's values may not fit in its base layer's fp16")
+            if adapter != (lora_a.dtype, lora_b.dtype, scale):
+                raise Declined("the adapters' dtypes or scales differ")
+
+
+def _reads_as(tensor: Tensor, dtype: torch.dtype) -> bool:
+    return tensor.dtype == dtype or matmul_dtype(tensor) == dtype
+
+
+def prepare(
+    x: Tensor, projections: Sequence[Projection], source: NormSource | None, copies_input: bool,
+    base: Tensor | None = None,
+) -> tuple[Spec, Inputs[Tensor]]:  # fmt: skip
+    """For layers that have passed `require_fit`, and `x` in the dtype of the products."""
+    scale, layers = 1.0, []
+    for projection in projections:
+        layers.append(projection.layer)
+        scale = scale if projection.lora_a is None else projection.scale
+    norm, handover = (
+        (None, []) if source is None else (source.norm, [norms.Inputs(source.x, source.weight, source.bias)])
+    )
+    return Spec(scale, x.shape, x.dtype, norm, copies_input, handover), Inputs(x, base, tuple(layers))
+
+
+def _run(spec: Spec, inputs: Inputs[Tensor]) -> tuple[Tensor, ...]:
+    if not torch.is_grad_enabled():
+        return gemms.forward(inputs.x, inputs.layers, spec.scale, inputs.base).outputs
+    return _operation(spec, inputs)
+
+
+def run(
+    x: Tensor, layers: Sequence[Projection], source: NormSource | None = None, copies_input: bool = False
+) -> tuple[Tensor, ...]:
+    """The layers' outputs, for launchable tensors."""
+    dtype = matmul_dtype(x)
+    require_fit(layers, x.shape[-1], dtype)
+    return _run(*prepare(cast(x, dtype), layers, source, copies_input))
+
+
+def add_adapter(base: Tensor, x: Tensor, adapter: Projection, copies_input: bool = False) -> Tensor:
+    """`base` plus the adapter's output, for a base layer of any kind. The caller has checked `require_fit`."""
+    return _run(
+        *prepare(cast(x, matmul_dtype(x)), [adapter._replace(weight=None, bias=None)], None, copies_input, base)
+    )[0]
+
+
+def lora(x: Tensor, weight: Tensor, lora_a: Tensor, lora_b: Tensor, scale: float, bias: Tensor | None = None) -> Tensor:
+    """`x @ weight.T + bias + scale * (x @ lora_a.T) @ lora_b.T`. The adapter may be fp32 over a narrower base."""
+    if lora_a.shape[1:] != weight.shape[1:] or lora_b.shape != (weight.shape[0], lora_a.shape[0]):
+        shapes = ", ".join(str(tuple(tensor.shape)) for tensor in (weight, lora_a, lora_b))
+        raise ValueError(f"weight, lora_a and lora_b are {shapes}; they must be (out, in), (rank, in) and (out, rank)")
+    layer = Projection(weight, bias, lora_a, lora_b, float(scale))
+    if can_launch(x, weight, bias, lora_a, lora_b):
+        try:
+            return run(x, [layer])[0]
+        except Unsupported:
+            pass
+    return reference(x, layer.layer, layer.scale)

@@ -1,0 +1,73 @@
+"""A weighted sum of cross entropies, `sum(shares * row losses)`, with one share a row.
+
+The gradient's direction is known in forward, so it is formed there, while each chunk of logits is at hand. Saves those
+gradients, which backward only scales. The operands are saved too if a second derivative may be taken here.
+"""
+
+from __future__ import annotations
+
+import torch.nn.functional as F
+from torch import Tensor
+from typing_extensions import NamedTuple
+
+from .. import _torch
+from ..kernels import losses as launchers
+from ..kernels.gemm import rescale
+from ..kernels.losses import Logits, Operands
+from ..kernels.softmax_rows import Factors, Statistics
+from . import statistics
+from .operation import Operation
+from .records import Gradient, Need, map_tensors
+from .statistics import Sinks
+
+
+class Spec(NamedTuple):
+    rows: statistics.Spec
+    shares: Tensor  # (rows,), fp32
+    smoothing: float
+    saves_operands: bool
+
+
+class Saved(NamedTuple):
+    inputs: Operands[Tensor]
+    gradients: Operands[Gradient]
+
+
+def row_losses(found: Statistics, smoothing: float, width: int) -> Tensor:
+    losses = found.log_sum - (found.picked - found.peak)
+    if smoothing:
+        uniform = found.log_sum - (found.total / width - found.peak)
+        losses = (1 - smoothing) * losses + smoothing * uniform
+    return losses
+
+
+def reference(spec: Spec, operands: Operands[Tensor]) -> Tensor:
+    z, targets = statistics.reference_logits(spec.rows.logits(operands)), spec.rows.targets.long()
+    return (F.cross_entropy(z, targets, reduction="none", label_smoothing=spec.smoothing) * spec.shares).sum()
+
+
+def forward(spec: Spec, sinks: Sinks, needs: Operands[Need]) -> tuple[Tensor, Saved]:
+    rows, shares, smoothing, saves_operands = spec
+    logits = rows.logits(rows.handover.pop())
+    found = shares.new_empty((len(shares), len(Statistics._fields)))
+    factors = Factors(shares, shares * (smoothing - 1), shares * (-smoothing / logits.width) if smoothing else None)
+    gradients = launchers.gradients(logits, rows.targets, factors, needs, found, rows.moments)
+    loss = (row_losses(Statistics(*found.unbind(1)), smoothing, logits.width) * shares).sum()
+    return loss, Saved(logits.operands if saves_operands else map_tensors(lambda _: None, logits.operands), gradients)
+
+
+def backward(spec: Spec, saved: Saved, grad: Tensor, needs: Operands[Need]) -> Operands[Gradient]:
+    is_kept = _torch.is_graph_kept()
+    return map_tensors(lambda formed: rescale(formed.clone() if is_kept else formed, grad), saved.gradients)
+
+
+_operation: Operation = Operation("WeightedLoss", forward, backward, reference)  # type: ignore[arg-type]
+
+
+def run(
+    logits: Logits, sinks: Sinks, targets: Tensor, shares: Tensor, smoothing: float, saves_operands: bool
+) -> Tensor:
+    """For launchable operands, and targets within the vocabulary."""
+    return _operation(
+        Spec(statistics.Spec.of(logits, targets, smoothing > 0), shares, smoothing, saves_operands), sinks
+    )

@@ -1,0 +1,134 @@
+"""Experts whose weights are stacked, as transformers' experts implementations lay them out."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Hashable
+
+import torch
+from torch import Tensor, nn
+
+from ..compat.experts import chosen_implementation, has_implementations
+from ..dispatch.plans import Pattern, Replacement
+from ..dispatch.scope import Args, Kwargs
+from ..dispatch.symbol import Symbol
+from ..kernels import runtime
+from ..kernels.activations import ActivationVariant
+from ..kernels.experts import ExpertsVariant
+from ..ops import experts
+from ..tracing import graph
+from ..tracing.graph import Mismatch
+from ..tracing.guards import summarise
+from ..tracing.probe import Probe, probing
+from ..tracing.recorder import Recorder
+from .gating import describe, find_activation, find_gating
+
+
+def _weight_names(module: nn.Module) -> list[str]:
+    first = "gate_up_proj" if module.has_gate else "up_proj"
+    return [first, "down_proj", *((f"{first}_bias", "down_proj_bias") if module.has_bias else ())]
+
+
+class ExpertsPlan(Replacement):
+    kernel = "moe"
+
+    def __init__(self, variant: ExpertsVariant, names: list[str]) -> None:
+        self.variant, self.names = variant, names
+        self.formula = f"experts with {describe(variant.activation)}{', biases' * (len(names) > 2)}"
+
+    def run(self, args: Args) -> Tensor:
+        module, x, index, routing = args
+        inputs = experts.Inputs(index, x, routing, *[getattr(module, name) for name in self.names])
+        gate_up, down = inputs.gate_up, inputs.down
+        runtime.require_launchable(x, routing, gate_up, down, inputs.gate_up_bias, inputs.down_bias)
+        fits = type(index) is Tensor and index.device == x.device and index.shape == routing.shape
+        if not fits or x.ndim != 2 or index.shape[:-1] != x.shape[:1] or gate_up.dtype != down.dtype:
+            raise runtime.Unsupported("the tokens, routing and weights do not fit each other")
+        if index.numel() == 0 or (runtime.THRESHOLDS and index.numel() < 4 * len(down) and not torch.is_grad_enabled()):
+            raise runtime.Declined("there are too few tokens to gain from sorting them")
+        experts.require_fit(self.variant, x, gate_up, down)
+        return experts.run(self.variant, inputs)
+
+
+def _find_variant(probe: Probe) -> ActivationVariant:
+    module = probe.module
+    x = torch.empty((2, 16), device="cpu")
+    if module.has_gate:
+        probe.reads.add("type(m)._apply_gate")
+        probe.reads.add_code(type(module)._apply_gate, module)
+        recording = probe.record(function=lambda m, x: m._apply_gate(x), args=(module, x))
+        gating = find_gating(recording.nodes)
+        is_all = (
+            gating
+            and gating.product is graph.without_casts(recording.only_output())
+            and gating.gate is recording.inputs[1]
+        )
+        variant = gating.variant if gating and is_all and gating.variant.is_packed else None
+    else:
+        recording = probe.record(function=lambda m, x: m.act_fn(x), args=(module, x))
+        variant = find_activation(recording.only_output(), recording.inputs[1])
+    if variant is None or any(node.op in ("call", "dropout") for node in recording.nodes):
+        raise Mismatch("its activation is not one that the kernel has")
+    return variant
+
+
+def _agrees_with_stock(symbol: Symbol, probe: Probe, variant: ExpertsVariant) -> bool:
+    """The flags say how the weights are laid out; stock's own numbers, on small weights, must bear that out."""
+    count, width, inner = probe.module.num_experts, 8, 12
+    shapes: list[tuple[int, ...]] = [(width, inner * (1 + variant.activation.is_packed)), (inner, width)]
+    shapes = [(count, *(shape if variant.transposed else shape[::-1])) for shape in shapes] + [
+        (count, shape[1]) for shape in shapes
+    ]
+    names = _weight_names(probe.module)
+    draw = functools.partial(torch.randn, generator=probe.generator, dtype=torch.float32)
+    weights = [draw(shape) for shape in shapes[: len(names)]]
+    double = copy.copy(probe.module)
+    double.__dict__.update(zip(names, weights, strict=True))
+    x, routing = draw(6, width), draw(6, 2)
+    index = torch.randint(count, (6, 2), generator=probe.generator)
+    try:
+        probing.recorder = Recorder()  # so that an activation's own dispatcher stays out of it
+        with torch.no_grad():
+            stock = symbol.stock(double, x, index, routing)
+    finally:
+        probing.recorder = None
+    used, compact = index.unique(return_inverse=True)
+    ours = experts.reference(variant, compact, x, routing, *(weight[used] for weight in weights))
+    return bool((ours - stock).norm() < 1e-5 * stock.norm())
+
+
+class ExpertsPattern(Pattern):
+    kernels = ("moe",)
+    lookalike = ""
+
+    def claims(self, symbol: Symbol, module: nn.Module) -> bool:
+        is_stacked = any(p is not None and p.ndim == 3 for p in module._parameters.values())
+        return has_implementations(symbol.stock) or (is_stacked and "Expert" in symbol.name)
+
+    def signature(self, args: Args, kwargs: Kwargs) -> Hashable:
+        module = args[0]
+        if not hasattr(module, "has_gate"):
+            return None
+        flags = [
+            getattr(module, name, None) for name in ("has_gate", "has_bias", "is_transposed", "has_post_expert_norm")
+        ]
+        return chosen_implementation(module), len(args), summarise(list(kwargs)), *flags
+
+    def examples(self, symbol: Symbol, module: nn.Module | None) -> list[list[Tensor]]:
+        return [[torch.empty((2, 2), device="cpu")] * 3]
+
+    def recognise(self, symbol: Symbol, probe: Probe) -> Replacement:
+        module = probe.module
+        if not hasattr(module, "has_gate") or not has_implementations(symbol.stock):
+            raise Mismatch("it does not use transformers' experts implementations")
+        if choice := chosen_implementation(module):
+            raise Mismatch(f"the {choice} experts implementation was chosen")
+        if getattr(module, "has_post_expert_norm", False):
+            raise Mismatch("it normalises each expert's output")
+        if len(probe.args) != 4 or probe.kwargs:
+            raise Mismatch("it is called with more than the tokens and their routing, or with keywords")
+        variant = ExpertsVariant(_find_variant(probe), module.is_transposed)
+        if not _agrees_with_stock(symbol, probe, variant):
+            raise Mismatch("its numbers differ from the kernel's formula")
+        return ExpertsPlan(variant, _weight_names(module))

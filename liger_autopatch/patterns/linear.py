@@ -1,0 +1,128 @@
+"""Children that are nothing but a matrix product, perhaps with an adapter, and so may be computed by their parent."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .. import _torch, recompute
+from ..dispatch.children import is_unhooked, plan_of_child
+from ..dispatch.health import Health
+from ..dispatch.plans import Replacement
+from ..dispatch.scope import running
+from ..dispatch.symbol import SYMBOLS
+from ..kernels.runtime import PLAIN_TYPES, Declined, matmul_dtype
+from ..ops import projections
+from ..ops.projections import NormSource, Projection
+from ..tracing.probe import output_width
+
+
+class Linear(NamedTuple):
+    projection: Projection
+    adapter: Health | None = None  # which counts as run when the parent computes it
+
+
+class LinearReplacement(Replacement):
+    """The plan of a layer that may amount to one projection."""
+
+    def as_linear(self, module: nn.Module, x: Tensor) -> Linear | None:
+        raise NotImplementedError
+
+
+def linear_children(module: nn.Module) -> list[nn.Module]:
+    return [child for child in module.children() if output_width(child) is not None]
+
+
+def plain_linear(child: object, x: Tensor) -> Projection | None:
+    if type(child) is not nn.Linear or nn.Linear.forward not in SYMBOLS or not is_unhooked(child):
+        return None
+    # A tensor in the module's `__dict__` hides the parameter of that name. Otherwise this is `getattr`, but quicker.
+    own, state = child._parameters, child.__dict__
+    weight = own["weight"] if "weight" in own and "weight" not in state else child.weight
+    bias = own["bias"] if "bias" in own and "bias" not in state else child.bias
+    if weight is None or type(weight) not in PLAIN_TYPES or (bias is not None and type(bias) not in PLAIN_TYPES):
+        return None
+    is_beside = weight.get_device() == x.get_device() if x.is_cuda else weight.device == x.device
+    return Projection(weight, bias) if is_beside and weight.layout is torch.strided else None
+
+
+@functools.lru_cache(maxsize=64)
+def _empty_like_input(ndim: int, width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.empty((*[0] * (ndim - 1), width), dtype=dtype, device=device)
+
+
+def as_linear(child: nn.Module, x: Tensor, width: int | None = None) -> Linear | None:
+    """The child as a projection of `x`, or of a tensor like it that is `width` wide."""
+    if type(child) is nn.Linear:
+        projection = plain_linear(child, x)
+        return projection and Linear(projection)
+    if width is not None:
+        x = _empty_like_input(x.ndim, width, matmul_dtype(x), x.device)
+    plan = plan_of_child(child, x)
+    return plan.as_linear(child, x) if isinstance(plan, LinearReplacement) else None
+
+
+def require_linears(children: Sequence[nn.Module], x: Tensor) -> list[Linear]:
+    layers = [layer for child in children if (layer := as_linear(child, x)) is not None]
+    if len(layers) < len(children):
+        raise Declined("a projection is hooked, quantised, has dropout or is not a plain linear layer")
+    return layers
+
+
+def count_adapters(layers: Sequence[Linear]) -> None:
+    for layer in layers:
+        if layer.adapter is not None:
+            layer.adapter.count_kernel()
+
+
+class SharedInput(NamedTuple):
+    x: Tensor
+    source: NormSource | None  # how backward can rebuild it
+    is_copied: bool  # whether backward gets a copy
+
+
+def _is_attentions_output(x: Tensor) -> bool:
+    node = x.grad_fn
+    while node is not None and node.name().startswith(("View", "UnsafeView", "ReshapeAlias", "Transpose")):
+        node = node.next_functions[0][0]
+    return node is not None and node.name().startswith("ScaledDotProduct")
+
+
+def needs_copy(x: Tensor, layers: Sequence[Projection]) -> bool:
+    """Whether stock would let the script change `x` before backward: a frozen layer does not save it, and a wider
+    adapter saves a cast. Attention saves its own output."""
+    if not torch.is_grad_enabled() or x.dtype != matmul_dtype(x) or not running.scope.may_change(x):
+        return False
+    for weight, _, lora_a, _, _ in layers:
+        if (weight is not None and weight.requires_grad) or (lora_a is not None and lora_a.dtype == x.dtype):
+            return False
+    return not _is_attentions_output(x)
+
+
+def _as_it_is_now(parameter: Tensor | None) -> Tensor | None:
+    """The norm's output must be rebuilt as it was, whatever is done to its parameters before backward."""
+    return None if parameter is None else parameter.clone() if parameter.requires_grad else parameter.detach()
+
+
+def share(x: Tensor, layers: Sequence[Projection]) -> SharedInput:
+    """If a norm has just produced `x`, the layers get its copy in autocast's dtype, and learn how to rebuild it."""
+    normed = running.scope.normed
+    if normed is None or not normed.is_output(x) or recompute.decide(share, _is_watched(x)):
+        return SharedInput(x, None, needs_copy(x, layers))
+    (norm, total, weight, bias), cast = normed.source, normed.cast
+    source = NormSource(norm, total, _as_it_is_now(weight), _as_it_is_now(bias))
+    return SharedInput(cast if cast is not None and cast.dtype == matmul_dtype(x) else x, source, False)
+
+
+def _is_watched(x: Tensor) -> bool:
+    return bool(_torch.gradient_hooks_of(x)) or x.retains_grad
+
+
+def project(x: Tensor, layers: Sequence[Linear]) -> tuple[Tensor, ...]:
+    given = [layer.projection for layer in layers]
+    x, source, is_copied = share(x, given)
+    return projections.run(x, given, source, is_copied)

@@ -1,0 +1,174 @@
+"""A gated MLP. Whatever else its forward does (dropout, a scale, a norm) is rerun around the kernel."""
+
+from __future__ import annotations
+
+import inspect
+import re
+
+import torch
+from torch import Tensor, nn
+
+from ..dispatch.attempt import Finished, attempt
+from ..dispatch.health import Health
+from ..dispatch.plans import Pattern, Replacement
+from ..dispatch.scope import Args, running
+from ..dispatch.symbol import Symbol
+from ..kernels import runtime
+from ..kernels.runtime import KernelError, Unsupported
+from ..ops import activations, gated_projection, mlp, projections
+from ..tracing import graph
+from ..tracing.graph import Mismatch, Node, without_casts
+from ..tracing.probe import Probe, Recording, output_width
+from ..tracing.stand_in import follow
+from .gating import Gating, describe, find_gating
+from .linear import Linear, as_linear, count_adapters, linear_children, project, require_linears, share
+from .rerun import Rerun, require_rerunnable
+
+
+def _is_call_on(node: Node, source: Node | None) -> bool:
+    return node.op == "call" and len(list(node.leaves())) == 1 and without_casts(node.inputs[0]) is source
+
+
+class MlpPlan(Replacement):
+    includes = ("shared_input",)
+
+    def __init__(self, recording: Recording, gating: Gating, shared_input: Health) -> None:
+        self.recording, self.gating, self.shared_input = recording, gating, shared_input
+        self.kernel, self.formula = gating.kernel, describe(gating.variant)
+        self.operands = [node for node in (gating.gate, gating.up) if node is not None]
+        self.width = gating.product.value.shape[-1]
+        x = recording.inputs.get(1)
+        direct = all(_is_call_on(node, x) and node.inputs[0] is x for node in self.operands)
+        self.reads_input = direct and len(set(self.operands)) == len(self.operands)
+        # The layer that alone reads the product, in the operands' dtype, can rebuild it in backward.
+        last = gating.product
+        while len(users := recording.users(last)) == 1 and users[0].op == "cast":
+            last = users[0]
+        is_sole = len(users) == 1 and _is_call_on(users[0], without_casts(last))
+        is_sole &= last not in graph.flatten(recording.output) and gating.product not in graph.flatten(recording.output)
+        self.down = users[0] if is_sole and last.value.dtype == gating.gate.value.dtype else None
+        self.is_whole = self.reads_input and recording.output is self.down
+        self.is_whole &= sum(node.op in ("call", "dropout") for node in recording.nodes) == len(self.operands) + 1
+        # Sharded and quantised layers may return another width or dtype than they state, which this form can take.
+        self.takes_any = self.is_whole and gating.up is not None and not recording.reads_dtypes
+        self.takes_any &= not recording.reads_sizes and all(node.op != "cast" for node in recording.nodes)
+
+    def _plain_down(self, module: nn.Module, like: Tensor) -> Linear | None:
+        """The down projection, if it can be computed along with the activation. Otherwise it is called."""
+        layer = as_linear(follow(module, self.down.target), like, self.width) if self.down else None
+        try:
+            projections.require_fit([layer.projection] if layer else [], self.width, runtime.matmul_dtype(like))
+        except Unsupported as reason:
+            self.health.entry.note(f"its down projection is called by itself: {reason}")
+            return None
+        return layer
+
+    def _share_input(self, module: nn.Module, x: Tensor) -> dict[Node, Tensor]:
+        """The values of gate and up; or, if one node of the autograd graph can do it all, that of the result."""
+        layers = require_linears([follow(module, node.target) for node in self.operands], x)
+        down = self._plain_down(module, x) if self.is_whole else None
+        if down is None or self.down is None:
+            known = dict(zip(self.operands, project(x, layers), strict=True))
+        else:
+            first = [layer.projection for layer in layers]
+            x, source, is_copied = share(x, first)
+            known = {self.down: mlp.run(self.gating.variant, x, first, down.projection, source, is_copied)}
+            layers.append(down)
+        count_adapters(layers)
+        return known
+
+    def _activate(self, module: nn.Module, gate: Tensor, up: Tensor | None = None) -> dict[Node, Tensor]:
+        """The value of the product, or that of the down projection after it."""
+        runtime.require_launchable(gate, up)
+        if up is not None and up.shape != gate.shape:
+            raise Unsupported("gate and up differ in shape")
+        expected, is_one_dtype = self.gating.gate.value, up is None or up.dtype == gate.dtype
+        if gate.shape[-1] != expected.shape[-1] or gate.dtype != expected.dtype:
+            if not (self.takes_any and is_one_dtype):
+                raise runtime.Declined("a child returned another width or dtype than its kind suggests")
+            return {self.gating.product: activations.run(self.gating.variant, gate, up, gate.dtype)}
+        down = self._plain_down(module, gate) if is_one_dtype and gate.dtype == runtime.matmul_dtype(gate) else None
+        if down is None or self.down is None:
+            return {
+                self.gating.product: activations.run(self.gating.variant, gate, up, self.gating.product.value.dtype)
+            }
+        y = gated_projection.run(self.gating.variant, gate, up, down.projection)
+        count_adapters([down])
+        return {self.down: y}
+
+    def run(self, args: Args) -> object:
+        module, x = args[:2]
+        runtime.require_launchable(x)
+        shares = self.reads_input and "shared_input" in running.scope.kernels
+        known = (attempt(self.shared_input, self._share_input, None, (module, x)) if shares else None) or {}
+        if self.down is not None and self.down in known:
+            return known[self.down]
+        rerun = Rerun(self.recording, args)
+        rerun.known.update(known)
+        failures: list[Exception] = []
+
+        def fuse() -> None:
+            gate, *up = map(rerun.value, self.operands)
+            try:
+                rerun.known.update(self._activate(module, gate, *up))
+            except (Unsupported, KernelError) as failure:
+                failures.append(failure)
+                for node in self.recording.nodes:  # views that name the probe's batch shape take the real one
+                    if node.sized and node.inputs[0] is self.gating.gate:
+                        rerun.known[node] = gate.unflatten(-1, node.value.shape[gate.ndim - 1 :])
+
+        result = rerun.finish(self.gating.product, fuse)
+        if failures:
+            raise Finished(result, failures[0])
+        return result
+
+
+def could_be_mlp(symbol: Symbol, module: nn.Module) -> bool:
+    code = symbol.function.__code__
+    is_simple = code.co_argcount <= 3 and not code.co_flags & inspect.CO_VARKEYWORDS
+    is_simple &= not symbol.name.endswith(("Attention", "Attn")) and not symbol.site.is_model
+    is_named = re.search(MlpPattern.lookalike, symbol.name, re.IGNORECASE) is not None
+    return len(linear_children(module)) >= 2 and (is_simple or is_named)
+
+
+class MlpPattern(Pattern):
+    kernels = ("swiglu", "geglu", "activation")
+    lookalike = r"MLP|FeedForward|FFN|GatedAct"
+
+    def claims(self, symbol: Symbol, module: nn.Module) -> bool:
+        return could_be_mlp(symbol, module)
+
+    def resembles(self, symbol: Symbol, module: nn.Module | None) -> str | None:
+        """Only what is shaped like a gated MLP: three layers, or a first one twice as wide as the second reads."""
+        layers = [] if module is None else linear_children(module)
+        is_packed = len(layers) == 2 and output_width(layers[0]) == 2 * getattr(layers[1], "in_features", 0)
+        is_gated = is_packed or len(layers) > 2
+        return super().resembles(symbol, module) if is_gated else None
+
+    def examples(self, symbol: Symbol, module: nn.Module | None) -> list[list[Tensor]]:
+        assert module is not None
+        first = next(iter(linear_children(module)), module)
+        dtype = next((p.dtype for p in first.parameters() if p.is_floating_point()), torch.float32)
+        x = torch.empty(
+            (2, 3, getattr(first, "in_features", None) or getattr(first, "nx", 8)), dtype=dtype, device="cpu"
+        )
+        return [[x]]
+
+    def recognise(self, symbol: Symbol, probe: Probe) -> Replacement | None:
+        recording = probe.record()
+        gating = find_gating(recording.nodes)
+        if gating is None or 1 not in recording.inputs:
+            raise Mismatch("it has no product of a known activation and another value")
+        fused = graph.ancestors(gating.product, stop=tuple(node for node in (gating.gate, gating.up) if node))
+        outside = graph.ancestors(recording.only_output(), stop=(gating.product,)) + graph.ancestors(gating.gate)
+        if any(node.sized and (node not in fused or node in outside) for node in recording.nodes):
+            raise Mismatch("it reshapes by the batch's shape")
+        require_rerunnable(symbol, recording)
+        calls = [follow(probe.module, node.target) for node in recording.nodes if node.op == "call"]
+        if recording.reads_dtypes and any(output_width(child) is None for child in calls):
+            raise Mismatch("it depends on the dtype that one of its children returns")
+        shared_input = symbol.health("shared_input")
+        plan = MlpPlan(recording, gating, shared_input)
+        if plan.reads_input:
+            shared_input.entry.formula = "gate and up"
+        return plan

@@ -1,0 +1,90 @@
+"""The decisions of a checkpointed region, which its recomputation must repeat.
+
+Backward runs a region again and expects it to save the same tensors. By then much may differ: hooks and modes have come
+or gone, a kernel has failed, the selection has changed, an offloaded input has come back with other strides. So each
+decision that can change what is saved passes through here. The first run writes its answers in a journal, and the
+recomputation reads them back. Outside a region an answer passes straight through.
+
+A question is any hashable that names the decision. One that is asked several times gets its answers in order.
+"""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Hashable
+from typing import Generic, ParamSpec, TypeVar, cast
+
+import torch
+
+from . import _torch
+
+T = TypeVar("T")
+P = ParamSpec("P")
+_KEY = "liger_autopatch_region"
+
+
+class Region:
+    """One run of a function under non-reentrant checkpointing. The reentrant kind saves nothing in its first run."""
+
+    def __init__(self, journal: list[tuple[Hashable, object]], is_recomputing: bool) -> None:
+        self.journal, self.is_recomputing = journal, is_recomputing
+        self._answers: dict[Hashable, collections.deque[object]] = collections.defaultdict(collections.deque)
+        for question, answer in journal if is_recomputing else ():
+            self._answers[question].append(answer)
+
+    def note(self, question: Hashable, answer: T) -> T:
+        # A logging hook may call modules without gradients in only one of the runs, so such calls are kept apart.
+        self.journal.append(((question, torch.is_grad_enabled()), answer))
+        return answer
+
+    def recall(self, question: Hashable, unasked: T) -> T:
+        answers = self._answers.get((question, torch.is_grad_enabled()))
+        return cast(T, answers.popleft()) if answers else unasked
+
+
+def current_region() -> Region | None:
+    """The region that would get a tensor saved now."""
+    hooks = _torch.saved_tensors_hooks(True)
+    if hooks is None or getattr(hooks[0], "__module__", None) != "torch.utils.checkpoint":
+        return None
+    known = hooks[0].__dict__
+    if _KEY not in known:
+        frame, is_recomputing = _torch.checkpoint_frame(hooks[0])
+        known[_KEY] = None if frame is None else Region(vars(frame).setdefault(_KEY, []), is_recomputing)
+    return known[_KEY]
+
+
+def decide(question: Hashable, answer: T) -> T:
+    """`answer`; or in a recomputation, the first run's."""
+    region = current_region()
+    if region is None:
+        return answer
+    return region.recall(question, answer) if region.is_recomputing else region.note(question, answer)
+
+
+def decide_by(question: Hashable, find: Callable[P, T | None], *args: P.args, **kwargs: P.kwargs) -> T | None:
+    """The same for an answer that takes work. If the first run never asked, it ran stock code: so None."""
+    region = current_region()
+    if region is None:
+        return find(*args, **kwargs)
+    return region.recall(question, None) if region.is_recomputing else region.note(question, find(*args, **kwargs))
+
+
+class Revisable(Generic[T]):
+    """A decision that the first run may take back, as when it tries a kernel and the kernel declines."""
+
+    __slots__ = ("_at", "_journal", "answer", "is_recalled")
+
+    def __init__(self, question: Hashable, answer: T) -> None:
+        region = current_region()
+        self.answer, self.is_recalled, self._journal = answer, False, None
+        if region is not None and region.is_recomputing:
+            self.answer, self.is_recalled = region.recall(question, answer), True
+        elif region is not None:
+            self._journal, self._at = region.journal, len(region.journal)
+            region.note(question, answer)
+
+    def revise(self, answer: T) -> None:
+        """Also forgets what was decided since: the recomputation will not come that way."""
+        if self._journal is not None:
+            self._journal[self._at :] = [(self._journal[self._at][0], answer)]

@@ -1,0 +1,29 @@
+"""Every pattern. All that claim a class or function are asked about its calls, in this order."""
+
+from .layer.head_norms import HeadNormsPattern
+from .layer.shared_input import SharedInputPattern
+from .layer.speculation import SpeculationPattern
+from .patterns.activation import ActivationPattern
+from .patterns.experts import ExpertsPattern
+from .patterns.head import HeadPattern
+from .patterns.lora import LoraPattern
+from .patterns.loss import LossPattern
+from .patterns.mlp import MlpPattern
+from .patterns.norm import NormPattern
+from .patterns.rope import RopePattern
+
+PATTERNS = (
+    # Replacements: the first that matches computes the call.
+    RopePattern(),
+    ExpertsPattern(),
+    LoraPattern(),
+    ActivationPattern(),
+    NormPattern(),
+    MlpPattern(),
+    # Wrappers: all that match run, the first outermost.
+    HeadPattern(),
+    LossPattern(),
+    SpeculationPattern(),
+    SharedInputPattern(),
+    HeadNormsPattern(),
+)
