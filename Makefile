@@ -13,7 +13,7 @@ endif
 HAS_GPU = nvidia-smi -L 2>/dev/null | grep -q GPU || test -e /dev/kfd
 TORCH_WITHOUT_GPU := torch==2.13.0
 
-.PHONY: demo test checkstyle sweep test-convergence test-integration benchmarks
+.PHONY: demo test checkstyle sweep test-convergence test-integration test-release benchmarks
 
 demo: $(RUNTIME)
 	@$(PYTHON) -c "import sys, torch; sys.exit(not torch.cuda.is_available())" || { \
@@ -37,6 +37,9 @@ test-convergence: $(DEVELOPMENT)
 
 test-integration: $(DEVELOPMENT)
 	$(PYTHON) -m pytest tests/integration -m "slow or not slow" $(ARGS)
+
+test-release: $(DEVELOPMENT)
+	$(PYTHON) -m tests.release $(ARGS)
 
 benchmarks: $(PEERS)
 	$(PYTHON) -m benchmarks $(ARGS)

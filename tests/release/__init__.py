@@ -1,0 +1,3 @@
+"""Holds the package to its release: its interface, its files, and with `python -m tests.release` its every bit."""
+
+RELEASE = "f961d5b"
