@@ -7,7 +7,6 @@ The commands, each run as `python -m benchmarks.NAME` and each with its own --he
   longest      the longest sequence that trains on one GPU
   first_step   the first step, with a cold and a warm Triton cache
   convergence  loss curves on real text, stock and patched
-  epilogue     Triton matrix products with fused epilogues, against cuBLAS and a separate kernel
   tables       Markdown tables from the results file
   plots        charts from the results file
   merge        add another results file to it
