@@ -13,7 +13,16 @@ endif
 HAS_GPU = nvidia-smi -L 2>/dev/null | grep -q GPU || test -e /dev/kfd
 TORCH_WITHOUT_GPU := torch==2.13.0
 
-.PHONY: demo test checkstyle sweep test-convergence test-integration test-release benchmarks
+# `make test-versions` keeps an environment of about 6 GB for each of ENDS in VERSIONS_DIR.
+VERSIONS_DIR := .venv-versions
+ENDS := lowest newest
+NEWEST_PYTHON := 3.14
+VERSION_TESTS := tests/test_api.py tests/test_hook.py tests/test_layers.py tests/dispatch tests/logits \
+    tests/recognisers/test_interference.py tests/recognisers/test_lora.py tests/recognisers/test_speculation.py \
+    tests/kernels/test_autograd.py tests/kernels/test_runtime.py \
+    "tests/kernels/test_compile_ahead.py::test_every_kernel_compiles[sm_90]"
+
+.PHONY: demo test checkstyle sweep test-convergence test-integration test-release test-versions benchmarks
 
 demo: $(RUNTIME)
 	@$(PYTHON) -c "import sys, torch; sys.exit(not torch.cuda.is_available())" || { \
@@ -40,6 +49,13 @@ test-integration: $(DEVELOPMENT)
 
 test-release: $(DEVELOPMENT)
 	$(PYTHON) -m tests.release $(ARGS)
+
+# One end's failure does not hide the other's.
+test-versions:
+	@status=0; for end in $(ENDS); do \
+	    python3 tests/versions/make_environment.py $$end --folder $(VERSIONS_DIR) --newest-python $(NEWEST_PYTHON) && \
+	    OMP_NUM_THREADS=1 $(VERSIONS_DIR)/$$end/bin/python -m pytest $(VERSION_TESTS) $(ARGS) || status=1; \
+	done; exit $$status
 
 benchmarks: $(PEERS)
 	$(PYTHON) -m benchmarks $(ARGS)
