@@ -177,7 +177,9 @@ def _scale(call: Call) -> Outcome | None:
         return call.like_input(call.pointwise()._replace(factor=recipe.factor * factor))
     scale, cap = recipe.transform
     return call.like_input(
-        call.pointwise()._replace(transform=Transform(scale * factor) if cap is None else Transform(scale, cap * factor))
+        call.pointwise()._replace(
+            transform=Transform(scale * factor) if cap is None else Transform(scale, cap * factor)
+        )
     )
 
 

@@ -40,7 +40,9 @@ class _Leaves(NamedTuple):
     gate: Node | None
 
     def values(self, known: dict[Node, Tensor]) -> norms.Inputs[Tensor]:
-        return norms.Inputs(known[self.x], *[known[leaf] if leaf else None for leaf in (self.weight, self.bias, self.gate)])
+        return norms.Inputs(
+            known[self.x], *[known[leaf] if leaf else None for leaf in (self.weight, self.bias, self.gate)]
+        )
 
 
 def _saves_itself(recording: Recording, leaf: Node) -> bool:

@@ -13,8 +13,8 @@ import liger_autopatch as la
 from liger_autopatch.dispatch.cache import MOST_PLANS
 from liger_autopatch.dispatch.scope import running
 from liger_autopatch.dispatch.symbol import SYMBOLS
-from liger_autopatch.selection import selection
 from liger_autopatch.kernels import runtime
+from liger_autopatch.selection import selection
 from tests.patterns.blocks import Layer, RMSNorm, applied, hidden, ran, row
 from tests.support.activation import activate_afresh
 from tests.support.configs import HIDDEN

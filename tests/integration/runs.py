@@ -74,14 +74,14 @@ def compare_active(job, stock=None):
     if stock is None:
         with la.disabled():
             stock = _seeded(job)
-    readers, make_dense = [], Source.make_dense
+    readers, materialize = [], Source.materialize
 
     def counted(source, reader):
         if source.has_head and not source.is_dense:
             readers.append(reader)
-        make_dense(source, reader)
+        materialize(source, reader)
 
-    with mock.patch.object(Source, "make_dense", counted):
+    with mock.patch.object(Source, "materialize", counted):
         ours = _seeded(job)
     return Comparison(stock, ours, la.report().as_dict(), readers)
 

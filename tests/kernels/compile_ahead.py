@@ -16,9 +16,9 @@ from triton.compiler import ASTSource
 
 from liger_autopatch import kernels
 from liger_autopatch.kernels import gemm, runtime
-from liger_autopatch.ops import activations, embedding, experts, norm_rotary, norms, residual_norm, statistics
 from liger_autopatch.kernels.activations import ActivationVariant, Packing
-from liger_autopatch.kernels.losses import Dense, Head, Logits, Term
+from liger_autopatch.kernels.losses import Dense, Logits
+from liger_autopatch.ops import activations, embedding, experts, norm_rotary, norms, residual_norm, statistics
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -64,7 +64,9 @@ def launch_everything(dtype, thorough):
 
     plain = norms.Norm(norms.NormVariant(), 1e-6, dtype)
     cos, labels = torch.zeros(1, 5, 64, dtype=dtype), torch.tensor([0, 1, -100])
-    backward(*residual_norm.run(plain, leaf(3, 256), leaf(3, 256), leaf(256), None, torch.bfloat16, norms.Copies(x=True)))
+    backward(
+        *residual_norm.run(plain, leaf(3, 256), leaf(3, 256), leaf(256), None, torch.bfloat16, norms.Copies(x=True))
+    )
     backward(kernels.geglu(leaf(3, 256), leaf(3, 256)))
     backward(*kernels.rope(leaf(2, 4, 5, 64), leaf(2, 2, 5, 64), cos, cos))
     backward(kernels.fused_linear_cross_entropy(leaf(3, 16), leaf(300, 16), labels, softcap=30.0, label_smoothing=0.1))

@@ -2,10 +2,10 @@ import pytest
 import torch
 
 from liger_autopatch import kernels
-from liger_autopatch.ops import experts
 from liger_autopatch.kernels import grouped_gemm, runtime
 from liger_autopatch.kernels.activations import ActivationVariant, Packing
 from liger_autopatch.kernels.experts import ExpertsVariant
+from liger_autopatch.ops import experts
 from tests.kernels.accuracy import check
 from tests.kernels.cases.activations import CLAMPED
 from tests.kernels.cases.experts import EXPERTS, moe

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from liger_autopatch.kernels import grouped_gemm, gemm, runtime
+from liger_autopatch.kernels import gemm, grouped_gemm, runtime
 from tests.kernels.accuracy import check
 from tests.kernels.cases.catalogue import each_operation
 from tests.kernels.cases.experts import EXPERTS, moe

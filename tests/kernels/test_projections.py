@@ -3,8 +3,8 @@ import torch
 
 from liger_autopatch import kernels
 from liger_autopatch.kernels import NormVariant, runtime
-from liger_autopatch.ops import norms, projections
 from liger_autopatch.kernels.activations import ActivationVariant, Packing
+from liger_autopatch.ops import norms, projections
 from liger_autopatch.ops.projections import NormSource, Projection
 from tests.kernels.accuracy import Case, check, check_without_kernels
 from tests.kernels.cases import norms as norm_cases

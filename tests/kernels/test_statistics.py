@@ -5,9 +5,9 @@ import torch
 import torch.nn.functional as F
 
 from liger_autopatch.kernels import losses, softmax_rows
-from liger_autopatch.ops import statistics as operation
 from liger_autopatch.kernels.losses import Dense, Head, Logits, Term
 from liger_autopatch.kernels.softmax_rows import Transform
+from liger_autopatch.ops import statistics as operation
 from tests.kernels.accuracy import Case, check
 from tests.kernels.cases.losses import HIDDEN, VOCABULARY, head_inputs
 from tests.kernels.tensors import BF16, FP32, each_dtype, fp32_and_bf16, integers, normal

@@ -86,7 +86,11 @@ def run(program, entry=None):
     leaves = [t.requires_grad_() for t in (noise(VOCABULARY), noise(2, 5, HIDDEN), noise(VOCABULARY, HIDDEN) / 8)]
     bias, hidden, weight = leaves
     deferred = entry is not None
-    logits = defer_head(Health(entry), Head(bias, (Term(hidden, weight),)))[0] if deferred else F.linear(hidden, weight, bias)
+    logits = (
+        defer_head(Health(entry), Head(bias, (Term(hidden, weight),)))[0]
+        if deferred
+        else F.linear(hidden, weight, bias)
+    )
     tensors, results = [logits if deferred else logits.clone()], []
     for name, back in program:
         z = tensors[max(len(tensors) - 1 - back, 0)]

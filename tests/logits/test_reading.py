@@ -249,7 +249,9 @@ def test_nothing_waits_for_the_collector(name, backward, no_collector):
     activate_afresh(f"{LOSSES},tied_embedding")
     outputs = model(**batch)
     source = outputs.logits.state.source
-    held = [weakref.ref(x) for x in (source, outputs.logits.state.head, source.operands.terms[0].weight.untyped_storage())]
+    held = [
+        weakref.ref(x) for x in (source, outputs.logits.state.head, source.operands.terms[0].weight.untyped_storage())
+    ]
     loss = (
         outputs.loss + USER_LOSSES[name](outputs.logits, batch["input_ids"])[0 if name == "confidence" else ...].sum()
     )

@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 
 from liger_autopatch import kernels
-from liger_autopatch.ops import activations
 from liger_autopatch.kernels.activations import ActivationVariant, Packing
+from liger_autopatch.ops import activations
 from tests.kernels.accuracy import Case
 from tests.kernels.tensors import normal
 

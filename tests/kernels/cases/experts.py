@@ -3,8 +3,8 @@ import math
 import torch
 
 from liger_autopatch import kernels
-from liger_autopatch.ops import experts
 from liger_autopatch.kernels.experts import ExpertsVariant
+from liger_autopatch.ops import experts
 from tests.kernels.accuracy import Case
 from tests.kernels.cases.activations import stock_gating
 from tests.kernels.tensors import normal

@@ -2,9 +2,9 @@ import torch
 import torch.nn.functional as F
 
 from liger_autopatch import kernels
-from liger_autopatch.ops import statistics
-from liger_autopatch.kernels.losses import Dense, Head, Logits, Term
+from liger_autopatch.kernels.losses import Head, Logits, Term
 from liger_autopatch.kernels.softmax_rows import Transform
+from liger_autopatch.ops import statistics
 from tests.kernels.accuracy import Case
 from tests.kernels.tensors import FP16, integers, normal
 

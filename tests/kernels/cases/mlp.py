@@ -1,8 +1,8 @@
 import functools
 
 from liger_autopatch.kernels import NormVariant
-from liger_autopatch.ops import activations, mlp, norms
 from liger_autopatch.kernels.activations import ActivationVariant, Packing
+from liger_autopatch.ops import activations, mlp, norms
 from liger_autopatch.ops.projections import NormSource, Projection
 from tests.kernels.accuracy import Case
 from tests.kernels.cases import activations as gating

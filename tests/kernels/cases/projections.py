@@ -1,10 +1,10 @@
 import torch.nn.functional as F
 
 from liger_autopatch import kernels
+from liger_autopatch.kernels.activations import ActivationVariant
 from liger_autopatch.ops import activations as activation_op
 from liger_autopatch.ops import gated_projection as gated_op
 from liger_autopatch.ops import projections
-from liger_autopatch.kernels.activations import ActivationVariant
 from liger_autopatch.ops.projections import Projection
 from tests.kernels.accuracy import Case
 from tests.kernels.cases import activations
