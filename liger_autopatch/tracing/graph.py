@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+Path = tuple[str, ...]  # the names that lead from a module to a descendant, a parameter or a buffer
+
 # Smooth everywhere, so two formulas made of these that agree at random points in fp64 are the same formula.
 SMOOTH = frozenset("add sub mul div neg pow square sqrt rsqrt reciprocal exp tanh sigmoid erf silu gelu cast".split())
 REDUCING = frozenset("mean sum var rms_norm layer_norm".split())
@@ -35,6 +37,7 @@ class Node:
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
     sized: bool = False  # its arguments hold the probe's batch shape, so it cannot be run on other data
+    owner: Path = ()  # in the recording of a whole layer, the descendant that ran it
 
     def leaves(self) -> Iterator[Any]:
         return flatten((self.args, tuple(self.kwargs.values())))

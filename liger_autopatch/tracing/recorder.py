@@ -26,7 +26,7 @@ _FIXED_FACTS = frozenset("dtype device ndim dim is_cuda is_floating_point is_com
 _TAKE_SIZES = frozenset({"view", "reshape", "expand", "unflatten", "repeat", "getitem"})
 
 
-def _name(function: Any) -> str:
+def operation_name(function: Any) -> str:
     name = getattr(function, "__name__", str(function))
     name = function.__self__.__name__ if name == "__get__" else name
     name = name[2:-2] if name.startswith("__") else name
@@ -77,7 +77,7 @@ class Recorder(TorchFunctionMode):
         return substitute(value, lookup)
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, _name(func)
+        kwargs, name = kwargs or {}, operation_name(func)
         if name in _FIXED_FACTS or name in ("shape", "size", "numel"):
             return self._fact(name, func(*args, **kwargs), *args, **kwargs)
         if name not in KNOWN or "out" in kwargs or (kwargs.get("inplace") and name != "dropout"):

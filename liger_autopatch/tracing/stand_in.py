@@ -10,13 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from .. import _torch
-from .graph import flatten
+from .graph import Path, flatten
 from .guards import FUNCTIONS, PLAIN, attribute, is_unhooked, parameter
 from .outside import Reads
 from .recorder import Recorder
 from .sizes import Abort
 
-Path = tuple[str, ...]
 ChildResult = Callable[[nn.Module, Tensor, int], Any]  # from the child, its input and its number of arguments
 _CONTAINERS = (nn.ModuleDict, nn.ModuleList, nn.Sequential, nn.ParameterDict)
 

@@ -1,0 +1,1 @@
+"""Whole layers: what their Python reads and does, and ways to run them faster."""

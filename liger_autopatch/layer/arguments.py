@@ -1,0 +1,121 @@
+"""Stand-ins for a layer's arguments, with guards that hold for every batch size and length."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..kernels.runtime import PLAIN_TYPES
+from ..tracing.graph import Node
+from ..tracing.sandbox.library import has_base, is_atom
+from ..tracing.sandbox.proxies import Source
+from ..tracing.sandbox.recorder import Trace
+from ..tracing.sandbox.shapes import Shape
+from ..tracing.sandbox.symbolic import Size
+from ..tracing.sandbox.watcher import Sandbox
+from ..tracing.sizes import Abort
+
+
+class Layout(NamedTuple):
+    """A guess at which sizes vary. The guards check it, so a wrong one can only fail to record, or record again."""
+
+    first: int = 0  # the hidden states' batch dimension; the length follows it
+    folds_batch: bool = False  # another argument's first size is a multiple of the batch size, as [batch * heads, ...]
+
+
+class Arguments:
+    def __init__(self, sandbox: Sandbox, hidden: Tensor, layout: Layout) -> None:
+        self.sandbox, self.checks, self.recorder, self.layout = sandbox, sandbox.checks, sandbox.recorder, layout
+        self.symbols = self.recorder.symbols
+        self.checks.require(f"args[1].ndim == {hidden.ndim}")
+        shape = self.checks.bind(f"{self.checks.bind('args[1]')}.shape")
+        dims = range(layout.first, min(layout.first + 2, hidden.ndim - 1))
+        self._leading = {dim: self.symbols.declare(f"{shape}[{dim}]", hidden.shape[dim]) for dim in dims}
+        self._broadcast: list[str] = []  # first sizes that may be 1 or the batch size
+
+    def admit(self, value: object, key: int | str, label: str) -> object:
+        """`key` is the argument's position or keyword."""
+        expression = f"kwargs[{key!r}]" if isinstance(key, str) else f"args[{key}]"
+        if is_atom(value) and not (isinstance(key, str) and type(value) is int):
+            return self.sandbox.admit(value, expression, label)
+        step = self.recorder.add_step("input", key, None, (), {})
+        if type(value) is int:  # such as `num_items_in_batch`, which is passed on and changes with every batch
+            name = self.checks.bind(expression)
+            self.checks.require(f"type({name}) is int")
+            self.symbols.real[name] = value
+            return Size(self.symbols, value, name, False, step)
+        return self._admit(value, expression, label, key, step)
+
+    def _admit(self, value: object, expression: str, label: str, key: int | str | None, step: Node | None) -> object:
+        checks = self.checks
+        if is_atom(value):
+            return self.sandbox.admit(value, expression, label)
+        source = Source(self.sandbox, value, checks.bind(expression), label)
+        if type(value) in PLAIN_TYPES:
+            checks.require(f"type({source.variable}) in {checks.constant(PLAIN_TYPES)}")
+        else:
+            checks.require_same(f"type({source.variable})", type(value))
+        if isinstance(value, Tensor):
+            return self._admit_tensor(source, value, key, step)
+        if has_base(value, "Cache") or type(value).__name__.endswith("Cache"):
+            raise Abort(f"it is given a {type(value).__name__}, a cache that it writes to (pass use_cache=False)")
+        if type(value) in (tuple, list, dict):
+
+            def admit_item(index: object, item: object, expression: str) -> object:
+                return self._admit(item, expression, label, None, self.recorder.item_step(step, index, None))
+
+            stand_in = self.sandbox.copy_container(source, admit_item)
+        else:
+            stand_in = self.sandbox.admit(value, expression, label)
+        if step is not None:
+            self.recorder.passed[id(stand_in)] = stand_in, step
+        return stand_in
+
+    def _admit_tensor(self, source: Source, tensor: Tensor, key: int | str | None, step: Node | None) -> Tensor:
+        self.sandbox.require_plain(source, tensor)
+        shape = self.checks.bind(f"{source.variable}.shape")
+        self.checks.require(f"len({shape}) == {tensor.ndim}")
+        sizes = []
+        for dim, real in enumerate(tensor.shape):
+            expression = f"{shape}[{dim}]"
+            name = self._leading.get(dim) if key == 1 else self._symbol_for(tensor, dim, expression)
+            factor = real // self.symbols.real[name] if name and real else 1
+            if key != 1 and dim == 0 and real == 1 and name and name == self._leading.get(self.layout.first):
+                self._broadcast.append(f"{expression} == {name}")
+                self.checks.require(f"{expression} in (1, {name})")
+            else:
+                self.checks.require(f"{expression} == {f'{name} * {factor}' if name else real}")
+            sizes.append(self.symbols.primes[name] * factor if name else real)
+        zeros = torch.zeros(sizes, dtype=tensor.dtype, device=tensor.device)
+        node = self.recorder.add_node("input", key, zeros, (), {})
+        if step is not None:
+            step.value = node.value
+        return self.sandbox.make_stand_in(source, zeros, Trace(node, step, Shape(tuple(sizes), frozenset(), False)))
+
+    def _symbol_for(self, tensor: Tensor, dim: int, expression: str) -> str | None:
+        """Which of the call's sizes this one is, or None for a constant."""
+        names, real, size = list(self._leading.values()), self.symbols.real, tensor.shape[dim]
+        is_data = tensor.is_floating_point() or tensor.is_complex()
+        if not names or not size:
+            return None
+        batch, length = names[0], names[-1]
+        if dim == 0 and tensor.ndim > 1 and size == real[batch]:
+            return batch
+        is_width = is_data and dim == tensor.ndim - 1 < 3 and dim > 0 and tensor.shape[dim - 1] == real[length] > 1
+        is_head = size == 1 and (tensor.ndim, dim) == (4, 1)
+        if size == real[length] and not is_width and not is_head:
+            return length
+        if dim == 0 and self.layout.folds_batch and size > 1 and size % real[batch] == 0:
+            return batch
+        if tensor.ndim == 1 and not is_data:  # such as the starts of packed documents
+            return self.symbols.declare(expression, size)
+        return None
+
+    def finish(self) -> None:
+        """A size of 1 that was taken for the batch size must really be it, if the code compared batch sizes."""
+        batch = self._leading.get(self.layout.first)
+        if batch and any(batch in condition for condition in self.symbols.compared):
+            for condition in self._broadcast:
+                self.checks.require(condition)

@@ -1,0 +1,152 @@
+"""The guarded plan of a whole layer: while its guards hold, the layer's Python does the same, with no side effect."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from .. import _torch, reporting
+from ..tracing.graph import Node
+from ..tracing.probe import Recording
+from ..tracing.sandbox.checks import Check
+from ..tracing.sandbox.library import has_base
+from .record import record_layer
+from .steps import Run, Steps
+
+MOST_RECORDINGS = 256  # for one forward; layers that read their own index need one each
+MOST_RECORDINGS_OF_A_LAYER = 32
+_MOST_LAYERS = 4096  # whose last plan is remembered
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+
+
+@dataclass(frozen=True)
+class NoPlan:
+    reason: str  # completes "the layer has no plan because ..."
+
+
+class LayerPlan:
+    def __init__(self, recording: Recording, steps: Steps | None) -> None:
+        self.recording = recording  # every operation; `node.owner` is the path of the descendant that ran it
+        self.steps: list[Node] | None = steps.nodes if steps else None  # the layer's own forward only
+        self.output: object = steps.output if steps else None  # steps, in the shape of the result
+        self._steps = steps
+
+    def start(self, args: Sequence[object], kwargs: Mapping[str, object]) -> Run:
+        """Begin a call for which `LayerPlans.find` has just given this plan."""
+        if self._steps is None:
+            raise ValueError("this plan has no steps: call the layer's forward instead")
+        return Run(self._steps, args, kwargs)
+
+
+_Entry = tuple[Check, LayerPlan | NoPlan]
+_NO_HIDDEN_STATES = NoPlan("its first argument is not a tensor of hidden states")
+_CAPTURING = NoPlan("its first call came while a CUDA graph was being captured")
+_CHANGING = NoPlan("its settings or arguments keep changing")
+_INTERCEPTED = NoPlan("a torch mode, transform or tracer is watching its operations")
+
+
+class LayerPlans:
+    """The plans of one `forward`, shared by all the layers that have it."""
+
+    def __init__(self, function: Callable[..., object]) -> None:
+        self.function = function
+        self.recordings = 0
+        self._entries: tuple[_Entry, ...] = ()
+        # Both by a layer's id. An id that another layer takes over does no harm, since the guards decide.
+        self._last: dict[int, _Entry] = {}
+        self._recordings_of: dict[int, int] = {}
+        self._lock = threading.Lock()
+
+    def find(self, args: Sequence[object], kwargs: Mapping[str, object]) -> LayerPlan | NoPlan:
+        """The plan for `function(*args, **kwargs)`, where `args[0]` is the layer."""
+        if _is_intercepted():
+            return _INTERCEPTED
+        last = self._last.get(id(args[0]))
+        if last is not None and last[0](args, kwargs):
+            return last[1]
+        if len(args) < 2 or not isinstance(args[1], Tensor) or args[1].ndim < 2:
+            return _NO_HIDDEN_STATES
+        with self._lock:
+            entry = next((x for x in self._entries if x is not last and x[0](args, kwargs)), None)
+            found = entry or self._record(args, kwargs, args[1].is_cuda)
+            if isinstance(found, NoPlan):
+                return found
+            if len(self._last) >= _MOST_LAYERS:
+                self._last.clear()
+            self._last[id(args[0])] = found
+        return found[1]
+
+    def _record(self, args: Sequence[object], kwargs: Mapping[str, object], is_cuda: bool) -> _Entry | NoPlan:
+        if is_cuda and torch.cuda.is_current_stream_capturing():
+            return _CAPTURING
+        count = self._recordings_of.get(id(args[0]), 0)
+        if self.recordings >= MOST_RECORDINGS or count >= MOST_RECORDINGS_OF_A_LAYER:
+            return _CHANGING
+        if reason := _torch.lacks(_torch.Feature.SPECULATION):  # stand-ins are a tensor subclass of the same kind
+            return NoPlan(reason)
+        outcome = record_layer(self.function, args, kwargs)
+        self.recordings += 1
+        self._recordings_of[id(args[0])] = count + 1
+        if not outcome.check(args, kwargs):
+            return _CHANGING
+        found = LayerPlan(outcome.recording, outcome.steps) if outcome.recording else NoPlan(outcome.reason)
+        reporting.debug(f"{type(args[0]).__name__} has {f'no plan: {outcome.reason}' if outcome.reason else 'a plan'}")
+        self._entries = ((outcome.check, found), *self._entries)
+        return self._entries[0]
+
+
+def _is_intercepted() -> bool:
+    """A mode runs Python of its own for each operation, and a default device changes where tensors are made."""
+    return bool(
+        _torch.count_function_modes()
+        or _torch.count_dispatch_modes()
+        or _torch.is_transforming()
+        or _torch.jit_tracing_state()
+    )
+
+
+def is_layer(module: nn.Module) -> bool:
+    """Whether it is a model's repeated block: a norm beside a block of projections, with no such block inside it."""
+    if has_base(module, "GradientCheckpointingLayer"):
+        return True
+    if isinstance(module, _CONTAINERS) or has_base(module, "PreTrainedModel"):
+        return False
+    inner = [descendant for descendant in module.modules() if descendant is not module]
+    if any(isinstance(x, nn.Embedding) and x in module.children() for x in inner):
+        return False
+    if any(has_base(x, "GradientCheckpointingLayer") or _is_stack(x) for x in inner):
+        return False
+    return _has_layer_structure(module)
+
+
+def _is_stack(module: nn.Module) -> bool:
+    return isinstance(module, _CONTAINERS) and any(map(_has_layer_structure, module.children()))
+
+
+def _has_layer_structure(module: nn.Module) -> bool:
+    children = list(module.children())
+    blocks = [child for child in children if not _is_projection(child) and _count_projections(child) >= 2]
+    has_norm = any(_is_norm(child) for child in children)
+    return bool(blocks) and has_norm and (len(blocks) > 1 or _count_projections(module) < 3 or _is_mlp_inline(blocks))
+
+
+def _is_mlp_inline(blocks: list[nn.Module]) -> bool:
+    """A layer may hold its MLP's projections itself, beside an attention block. Attention holds no such block."""
+    return _count_projections(blocks[0]) >= 3
+
+
+def _count_projections(module: nn.Module) -> int:
+    return sum(1 if _is_projection(x) else _count_projections(x) * isinstance(x, _CONTAINERS) for x in module.children())
+
+
+def _is_projection(module: nn.Module) -> bool:
+    return hasattr(module, "out_features") or hasattr(module, "nf")
+
+
+def _is_norm(module: nn.Module) -> bool:
+    parameters = list(module.parameters())
+    return "norm" in type(module).__name__.lower() or (bool(parameters) and all(x.ndim == 1 for x in parameters))

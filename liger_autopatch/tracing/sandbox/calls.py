@@ -1,0 +1,147 @@
+"""What happens when sandboxed code calls something from outside."""
+
+from __future__ import annotations
+
+import contextvars
+import functools
+import inspect
+import logging
+import types
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import torch
+from torch import nn
+
+from ... import _torch
+from ..sizes import Abort
+from ..trusted import home
+from . import blocks
+from .attributes import MISSING, bind, class_member
+from .functions import copy_function, has_handlers, real
+from .library import QUERIES, is_among, is_atom, is_transformers
+from .proxies import Source, source_of
+
+if TYPE_CHECKING:
+    from .watcher import Sandbox
+
+_MODULE_CALL = nn.Module.__call__
+
+
+def special_attribute(sandbox: Sandbox, source: Source, name: str) -> Callable[..., object] | None:
+    """The methods that are not run as they are written."""
+    value = source.value
+    if isinstance(value, logging.Logger):
+        if not name.endswith("_once"):
+            raise Abort(f"it logs ({source.label}.{name})")
+        return lambda *args, **kwargs: None  # the layer's first real call says it, and later ones do not
+    if isinstance(value, contextvars.ContextVar) and name in ("get", "set", "reset"):
+        return functools.partial(_use_variable, sandbox, source, name)
+    if name == "apply" and isinstance(value, type) and issubclass(value, torch.autograd.Function):
+        return functools.partial(blocks.apply_function, sandbox, source)
+    return None
+
+
+def _use_variable(sandbox: Sandbox, source: Source, method: str, *args: object) -> object:
+    """A context variable that the code sets is set in the sandbox only, and has to be reset before the layer ends."""
+    values = sandbox.context_values.setdefault(source, [])
+    if method == "set":
+        values.append(args[0])
+        return len(values) - 1
+    if method == "reset":
+        del values[args[0] :]  # type: ignore[misc]
+        return None
+    if values:
+        return values[-1]
+    variable: contextvars.ContextVar = source.value  # type: ignore[assignment]
+    absent = f"{source.variable}.get({sandbox.checks.constant(MISSING)}) is {sandbox.checks.constant(MISSING)}"
+    if args and sandbox.checks.require(absent, variable.get(MISSING) is MISSING):
+        return args[0]
+    return sandbox.admit(variable.get(), f"{source.variable}.get()", source.label)
+
+
+def call(sandbox: Sandbox, source: Source, args: tuple, kwargs: dict) -> object:
+    value, checks = source.value, sandbox.checks
+    if value is _MODULE_CALL and (module := source_of(args[0])) is not None:
+        return _call_module(sandbox, module, args[1:], kwargs)
+    if is_among(value, QUERIES):
+        checks.require_same(f"{source.variable}()", answer := value())  # type: ignore[operator]
+        return answer
+    if value is inspect.signature:
+        return _signature(args[0])
+    if isinstance(value, types.FunctionType):
+        return _call_function(sandbox, source, value, args, kwargs)
+    if type(value) is functools.partial:
+        function, first, named = (sandbox.read(source, name) for name in ("func", "args", "keywords"))
+        return function(*first, *args, **{**named, **kwargs})  # type: ignore[operator, misc, dict-item]
+    if _is_cached_fact(value) and all(map(is_atom, (*args, *kwargs.values()))):
+        answer = value(*args, **kwargs)  # type: ignore[operator]
+        return sandbox.admit(answer, checks.constant(answer), source.label)
+    member = class_member(type(value), "__call__")
+    if isinstance(member, types.FunctionType):
+        return bind(sandbox, source, type(value), "__call__", member)(*args, **kwargs)  # type: ignore[operator]
+    if source.label.endswith("warn"):
+        raise Abort("it issues a warning")
+    raise Abort(f"it calls {source.label}, whose effects cannot be watched")
+
+
+def _is_cached_fact(value: object) -> bool:
+    """One of transformers' questions about what is installed, such as `is_torch_greater_or_equal`."""
+    return hasattr(value, "cache_info") and str(getattr(value, "__module__", "")).startswith("transformers.utils")
+
+
+def _signature(function: object) -> inspect.Signature:
+    if type(function) is types.MethodType:
+        return inspect.signature(types.MethodType(real(function.__func__), object()))  # type: ignore[arg-type]
+    return inspect.signature(real(function))  # type: ignore[arg-type]
+
+
+def _call_function(sandbox: Sandbox, source: Source, function: types.FunctionType, args: tuple, kwargs: dict) -> object:
+    recorder = sandbox.recorder
+    if (block := blocks.block_for(function)) is not None:
+        return blocks.record(sandbox, source, block, args, kwargs)
+    if str(home(function)).startswith(("torch.cuda", "torch.distributed", "torch.random", "torch.utils.checkpoint")):
+        raise Abort(f"it calls {source.label}, whose effects cannot be watched")
+    if source.function is None:
+        source.function = copy_function(sandbox, source, function)
+    if not recorder.owner and has_handlers(source.function.__code__):
+        recorder.has_steps = False
+    start = len(recorder.nodes)
+    result = source.function(*args, **kwargs)
+    if function.__name__ == "eager_attention_forward" and is_transformers(function):
+        blocks.collapse(recorder, start, "attention", function, result, args, kwargs)
+    return result
+
+
+def require_unhooked(sandbox: Sandbox, source: Source) -> None:
+    """Global hooks are guarded once for the whole layer."""
+    checks, own = sandbox.checks, vars(source.value)
+    state = checks.bind(f"{source.variable}.__dict__")
+    hooks = " or ".join(f"{state}[{table!r}]" for table in _torch.HOOK_TABLES)
+    if checks.require(hooks, any(own[table] for table in _torch.HOOK_TABLES)):
+        raise Abort(f"{source.label} has a hook")
+    if checks.require(f"'forward' in {state}", "forward" in own):
+        raise Abort(f"{source.label} has a forward of its own, as accelerate's hooks give it")
+    compiled = f"{_torch.COMPILED_CALL!r} in {state} and {state}[{_torch.COMPILED_CALL!r}]"
+    if checks.require(compiled, bool(own.get(_torch.COMPILED_CALL))):
+        raise Abort(f"{source.label} is compiled")
+
+
+def _call_module(sandbox: Sandbox, source: Source, args: tuple, kwargs: dict) -> object:
+    require_unhooked(sandbox, source)
+    recorder = sandbox.recorder
+    forward: Callable[..., object] = sandbox.read(source, "forward")  # type: ignore[assignment]
+    if not source.path:  # it serves as a function, so its operations are its caller's
+        return forward(*args, **kwargs)
+    caller, recorder.owner = recorder.owner, source.path
+    given = [(value, len(value)) for value in (*args, *kwargs.values()) if type(value) in (list, dict, set)]
+    try:
+        result = forward(*args, **kwargs)
+    finally:
+        recorder.owner = caller
+    if caller:
+        return result
+    # A child may fill a list that the layer made, and a step would not pass the same list on.
+    recorder.has_steps &= all(id(value) in recorder.passed for value, _ in given)
+    recorder.has_steps &= class_member(type(source.value), "__call__") is _MODULE_CALL
+    return recorder.add_call(source.path, result, args, kwargs)
