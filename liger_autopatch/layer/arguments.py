@@ -33,6 +33,7 @@ class Arguments:
         shape = self.checks.bind(f"{self.checks.bind('args[1]')}.shape")
         dims = range(layout.first, min(layout.first + 2, hidden.ndim - 1))
         self._leading = {dim: self.symbols.declare(f"{shape}[{dim}]", hidden.shape[dim]) for dim in dims}
+        self.checks.require(f"0 in {shape}", 0 in hidden.shape)
         self._broadcast: list[str] = []  # first sizes that may be 1 or the batch size
 
     def admit(self, value: object, key: int | str, label: str) -> object:
@@ -77,10 +78,16 @@ class Arguments:
         self.sandbox.require_plain(source, tensor)
         shape = self.checks.bind(f"{source.variable}.shape")
         self.checks.require(f"len({shape}) == {tensor.ndim}")
-        sizes = []
+        sizes: list[int] = []
+        unknown: frozenset[int] = frozenset()
         for dim, real in enumerate(tensor.shape):
             expression = f"{shape}[{dim}]"
             name = self._leading.get(dim) if key == 1 else self._symbol_for(tensor, dim, expression)
+            if name is None and (length := self._length_before(tensor, dim)):
+                self.checks.require(f"{expression} == {length} + 1")
+                sizes.append(self.symbols.primes[length] + 1)
+                unknown = frozenset({dim})
+                continue
             factor = real // self.symbols.real[name] if name and real else 1
             if key != 1 and dim == 0 and real == 1 and name and name == self._leading.get(self.layout.first):
                 self._broadcast.append(f"{expression} == {name}")
@@ -92,7 +99,14 @@ class Arguments:
         node = self.recorder.add_node("input", key, zeros, (), {})
         if step is not None:
             step.value = node.value
-        return self.sandbox.make_stand_in(source, zeros, Trace(node, step, Shape(tuple(sizes), frozenset(), False)))
+        described = Shape(tuple(sizes), unknown, False, excess=len(unknown))
+        return self.sandbox.make_stand_in(source, zeros, Trace(node, step, described))
+
+    def _length_before(self, tensor: Tensor, dim: int) -> str | None:
+        """The length's symbol, if these are running counts: integers, with one more in a row than there are tokens."""
+        length = next(reversed(self._leading.values()), None)
+        is_row = dim == tensor.ndim - 1 and tensor.dtype in (torch.int32, torch.int64)
+        return length if length and is_row and tensor.shape[dim] == self.symbols.real[length] + 1 else None
 
     def _symbol_for(self, tensor: Tensor, dim: int, expression: str) -> str | None:
         """Which of the call's sizes this one is, or None for a constant."""

@@ -128,15 +128,12 @@ def _is_stack(module: nn.Module) -> bool:
 
 
 def _has_layer_structure(module: nn.Module) -> bool:
-    children = list(module.children())
-    blocks = [child for child in children if not _is_projection(child) and _count_projections(child) >= 2]
-    has_norm = any(_is_norm(child) for child in children)
-    return bool(blocks) and has_norm and (len(blocks) > 1 or _count_projections(module) < 3 or _is_mlp_inline(blocks))
-
-
-def _is_mlp_inline(blocks: list[nn.Module]) -> bool:
-    """A layer may hold its MLP's projections itself, beside an attention block. Attention holds no such block."""
-    return _count_projections(blocks[0]) >= 3
+    """Attention and MLP blocks may hold norms and smaller blocks too, but they have projections of their own."""
+    others = [child for child in module.children() if not _is_norm(child) and list(child.parameters())]
+    blocks = [child for child in others if _count_projections(child) >= 2]
+    if _is_norm(module) or any(map(_is_projection, others)) or not any(map(_is_norm, module.children())):
+        return False
+    return len(blocks) > 1 or len(blocks) == len(others) == 1
 
 
 def _count_projections(module: nn.Module) -> int:

@@ -53,17 +53,26 @@ def _delta_rule(values: list, named: dict) -> object:
     return torch.zeros_like(values[2], dtype=values[0].dtype), None
 
 
-def _state_space(values: list, named: dict) -> object:
-    if named.get("return_final_states") or named.get("return_last_state"):
+def _chunk_scan(values: list, named: dict) -> object:
+    if named.get("return_final_states"):
         raise Abort("it asks a scan for its final state")
-    return torch.zeros_like(values[0])
+    return torch.zeros_like(values[0], dtype=torch.promote_types(values[0].dtype, torch.float32))
+
+
+def _selective_scan(values: list, named: dict) -> object:
+    if named.get("return_last_state"):
+        raise Abort("it asks a scan for its final state")
+    dtype = matmul_dtype(values[0])
+    for operand in (values[0], named["D"]) if named.get("D") is not None else ():
+        dtype = torch.promote_types(dtype, operand.dtype)
+    return torch.zeros_like(values[0], dtype=dtype)
 
 
 _SCANS = {
     "torch_chunk_gated_delta_rule": _delta_rule,
     "chunk_kimi_delta_attention": _delta_rule,
-    "mamba2_chunk_scan": _state_space,
-    "mamba_selective_scan": _state_space,
+    "mamba2_chunk_scan": _chunk_scan,
+    "mamba_selective_scan": _selective_scan,
 }
 
 

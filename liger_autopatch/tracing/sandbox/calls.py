@@ -60,6 +60,18 @@ def _use_variable(sandbox: Sandbox, source: Source, method: str, *args: object) 
     return sandbox.admit(variable.get(), f"{source.variable}.get()", source.label)
 
 
+def activation_from_table(sandbox: Sandbox, table: Source, name: object) -> object:
+    """`ACT2FN[name]` builds a new module from the table's entry each time, so the entry is what is guarded."""
+    checks, entries = sandbox.checks, table.value
+    assert isinstance(entries, dict)
+    checks.require_same(f"dict.get({table.variable}, {checks.constant(name)})", dict.get(entries, name))
+    entry = dict.__getitem__(entries, name)
+    kind = entry[0] if isinstance(entry, tuple) else entry
+    if not (is_transformers(kind) or str(home(kind)).startswith("torch.")):
+        raise Abort(f"it builds a {kind.__name__} in every call")
+    return sandbox.admit_constant(entries[name])
+
+
 def call(sandbox: Sandbox, source: Source, args: tuple, kwargs: dict) -> object:
     value, checks = source.value, sandbox.checks
     if value is _MODULE_CALL and (module := source_of(args[0])) is not None:

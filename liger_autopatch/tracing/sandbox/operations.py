@@ -16,13 +16,13 @@ Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
 
 _HOST_READS = frozenset(
-    "item tolist bool int_ float_ index complex_ numpy array contains equal allclose is_nonzero nonzero argwhere "
+    "item tolist index numpy array contains equal allclose is_nonzero nonzero argwhere "
     "unique unique_consecutive masked_select bincount repr format".split()
 )
 _EFFECTS = frozenset("backward register_hook retain_grad record_stream batch_norm instance_norm set delete".split())
 _RANDOM = frozenset(
     "randint randint_like randperm bernoulli normal multinomial poisson binomial gumbel_softmax rrelu native_dropout "
-    "exponential geometric cauchy log_normal random multi_head_attention_forward lstm gru rnn_tanh rnn_relu".split()
+    "geometric cauchy log_normal random multi_head_attention_forward lstm gru rnn_tanh rnn_relu".split()
 )
 _ZEROS_FOR = {"rand": torch.zeros, "randn": torch.zeros, "rand_like": torch.zeros_like, "randn_like": torch.zeros_like}
 _INDEXING = frozenset(
@@ -48,6 +48,7 @@ def require_pure(name: str, args: Arguments, kwargs: Keywords) -> None:
     )
     if (
         name in _HOST_READS
+        or name.startswith("conversion")
         or (has_mask and (name == "getitem" or isinstance(args[-1], Tensor)))
         or any(isinstance(bound, Tensor) for bound in bounds)
         or (name == "where" and len(leaves) == 1)
@@ -66,7 +67,7 @@ def require_pure(name: str, args: Arguments, kwargs: Keywords) -> None:
 
 def compute(name: str, function: Callable[..., object], args: Arguments, kwargs: Keywords) -> object:
     """A result with the right shapes and dtypes. Its values mean nothing."""
-    if "dropout" in name or name == "uniform_":
+    if "dropout" in name or name in ("uniform_", "exponential_"):
         x = args[0] if args else kwargs["input"]
         is_active = kwargs.get("p", 1) and kwargs.get("training", len(args) < 2)
         return x.clone() if is_active and not kwargs.get("inplace") and name[-1] != "_" else x

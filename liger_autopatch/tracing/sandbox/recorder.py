@@ -117,6 +117,8 @@ class LayerRecorder(TorchFunctionMode):
     def add(self, op: str, target: object, result: object, args: Arguments, kwargs: Keywords) -> object:
         """Record a result, and return it with a tensor object of its own for each node."""
         values = (*args, *kwargs.values())
+        if op == "conv1d":  # the stride is looked for by its position
+            values = (*args, None, None)[:3] + (args[3:4] or (kwargs.get("stride", 1),)) + values
         tensors = [leaf for leaf in flatten(values) if issubclass(type(leaf), Tensor)]
         traces = [trace_of(tensor) for tensor in tensors]
 
@@ -200,12 +202,15 @@ class LayerRecorder(TorchFunctionMode):
 
     def _require_fixed_structure(self, name: str, args: Arguments, kwargs: Keywords) -> None:
         """The rank of a result, and the number of results, must be the same for every batch."""
-        if name not in ("squeeze", "squeeze_", "unbind", "split", "chunk"):
+        if name not in ("squeeze", "squeeze_", "unbind", "split", "chunk", "tensor_split"):
             return
         shape = trace_of(args[0]).shape
-        position, rank = 1 + (name in ("split", "chunk")), len(shape.sizes)
+        position, rank = 1 + (name in ("split", "chunk", "tensor_split")), len(shape.sizes)
         dims = kwargs.get("dim", args[position] if len(args) > position else [*range(rank)] if "sq" in name else 0)
         for dim in (dim % rank for dim in flatten(dims) if rank and shape.varies(dim % rank, self.symbols)):
+            cuts = list(flatten(args[1:2]))
+            if name == "tensor_split" and all(type(x) is Size and x == self._size(args[0], dim) for x in cuts):
+                continue
             if "squeeze" not in name or self._size(args[0], dim) == 1:
                 raise Abort(f"the result of its {name} depends on the batch's shape")
 
@@ -230,10 +235,10 @@ class LayerRecorder(TorchFunctionMode):
 
 
 def _name(function: Callable[..., object]) -> str:
-    """In-place operators, and conversions to Python's numbers, get a trailing underscore."""
-    if (spelling := getattr(function, "__name__", "")) in ("__int__", "__float__", "__complex__"):
-        return spelling[2:-1]
-    name = operation_name(function)
+    """In-place operators get a trailing underscore, as in-place methods have."""
+    if (spelling := getattr(function, "__name__", "")) in ("__bool__", "__int__", "__float__", "__complex__"):
+        return f"conversion to {spelling[2:-2]}"
+    name = "cast" if spelling in ("bool", "int", "long") else operation_name(function)
     return f"{name[1:]}_" if name in _IN_PLACE else name
 
 

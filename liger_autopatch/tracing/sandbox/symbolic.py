@@ -98,7 +98,9 @@ def _arithmetic(name: str, is_reflected: bool) -> Callable[[Size, object], objec
             are_products = self.is_product and other.is_product
         else:
             are_products = self.is_product and isinstance(other, int) and not self.symbols.varies(other)
-        is_product = are_products and (name == "mul" or (name == "floordiv" and left % right == 0))
+        is_exact = name == "mul" or (name == "floordiv" and left % right == 0)
+        is_unchanged = name in ("add", "sub") and type(other) is int and not other and not is_reflected
+        is_product = are_products and (is_exact or is_unchanged)
         return Size(self.symbols, function(left, right), formula, is_product, self.symbols.add_step(function, operands))
 
     return method

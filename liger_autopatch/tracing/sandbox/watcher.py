@@ -18,7 +18,7 @@ from . import calls
 from .attributes import MISSING, bind, class_member, look_up
 from .checks import Checks
 from .functions import Globals
-from .library import is_atom, is_harmless
+from .library import has_base, is_atom, is_harmless
 from .proxies import Proxy, Source, StandIn, source_of
 from .recorder import LayerRecorder, Trace
 from .shapes import Shape
@@ -164,6 +164,8 @@ class Sandbox:
         """An operator, such as `in` or `[]`, on a proxy."""
         kind = type(source.value)
         member = class_member(kind, method)
+        if method == "__getitem__" and has_base(source.value, "ClassInstantier") and is_atom(args[0]):
+            return calls.activation_from_table(self, source, args[0])
         if isinstance(member, types.FunctionType):
             return bind(self, source, kind, method, member)(*args)  # type: ignore[operator]
         if method == "__bool__" and member is MISSING:
