@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import NamedTuple
 
 import torch
@@ -12,8 +13,7 @@ from ..tracing.graph import Node
 from ..tracing.sandbox.library import has_base, is_atom
 from ..tracing.sandbox.proxies import Source
 from ..tracing.sandbox.recorder import Trace
-from ..tracing.sandbox.shapes import Shape
-from ..tracing.sandbox.symbolic import Size
+from ..tracing.sandbox.symbolic import Dim, Size
 from ..tracing.sandbox.watcher import Sandbox
 from ..tracing.sizes import Abort
 
@@ -23,6 +23,7 @@ class Layout(NamedTuple):
 
     first: int = 0  # the hidden states' batch dimension; the length follows it
     folds_batch: bool = False  # another argument's first size is a multiple of the batch size, as [batch * heads, ...]
+    is_long: bool = False  # the stand-ins need more tokens to tell their sizes apart
 
 
 class Arguments:
@@ -32,7 +33,10 @@ class Arguments:
         self.checks.require(f"args[1].ndim == {hidden.ndim}")
         shape = self.checks.bind(f"{self.checks.bind('args[1]')}.shape")
         dims = range(layout.first, min(layout.first + 2, hidden.ndim - 1))
-        self._leading = {dim: self.symbols.declare(f"{shape}[{dim}]", hidden.shape[dim]) for dim in dims}
+        self._leading = {
+            dim: self.symbols.declare(f"{shape}[{dim}]", hidden.shape[dim], layout.is_long and dim == dims[-1])
+            for dim in dims
+        }
         self.checks.require(f"0 in {shape}", 0 in hidden.shape)
         self._broadcast: list[str] = []  # first sizes that may be 1 or the batch size
 
@@ -46,7 +50,7 @@ class Arguments:
             name = self.checks.bind(expression)
             self.checks.require(f"type({name}) is int")
             self.symbols.real[name] = value
-            return Size(self.symbols, value, name, False, step)
+            return Size(self.symbols, Dim(value, name), step)
         return self._admit(value, expression, label, key, step)
 
     def _admit(self, value: object, expression: str, label: str, key: int | str | None, step: Node | None) -> object:
@@ -78,34 +82,34 @@ class Arguments:
         self.sandbox.require_plain(source, tensor)
         shape = self.checks.bind(f"{source.variable}.shape")
         self.checks.require(f"len({shape}) == {tensor.ndim}")
-        sizes: list[int] = []
-        unknown: frozenset[int] = frozenset()
-        for dim, real in enumerate(tensor.shape):
-            expression = f"{shape}[{dim}]"
-            name = self._leading.get(dim) if key == 1 else self._symbol_for(tensor, dim, expression)
-            if name is None and (length := self._length_before(tensor, dim)):
-                self.checks.require(f"{expression} == {length} + 1")
-                sizes.append(self.symbols.primes[length] + 1)
-                unknown = frozenset({dim})
-                continue
-            factor = real // self.symbols.real[name] if name and real else 1
-            if key != 1 and dim == 0 and real == 1 and name and name == self._leading.get(self.layout.first):
-                self._broadcast.append(f"{expression} == {name}")
-                self.checks.require(f"{expression} in (1, {name})")
-            else:
-                self.checks.require(f"{expression} == {f'{name} * {factor}' if name else real}")
-            sizes.append(self.symbols.primes[name] * factor if name else real)
-        zeros = torch.zeros(sizes, dtype=tensor.dtype, device=tensor.device)
+        dims = tuple(self._admit_size(tensor, dim, f"{shape}[{dim}]", key == 1) for dim in range(tensor.ndim))
+        zeros = torch.zeros([dim.size for dim in dims], dtype=tensor.dtype, device=tensor.device)
         node = self.recorder.add_node("input", key, zeros, (), {})
         if step is not None:
             step.value = node.value
-        described = Shape(tuple(sizes), unknown, False, excess=len(unknown))
-        return self.sandbox.make_stand_in(source, zeros, Trace(node, step, described))
+        return self.sandbox.make_stand_in(source, zeros, Trace(node, step, dims))
+
+    def _admit_size(self, tensor: Tensor, dim: int, expression: str, is_hidden: bool) -> Dim:
+        symbols, real = self.symbols, tensor.shape[dim]
+        if not is_hidden and (length := self._length_before(tensor, dim)):
+            self.checks.require(f"{expression} == {length} + 1")
+            return Dim(symbols.primes[length] + 1, f"({length} + 1)")
+        name = self._leading.get(dim) if is_hidden else self._symbol_for(tensor, dim, expression)
+        if name is None:
+            self.checks.require(f"{expression} == {real}")
+            return Dim.constant(real)
+        factor = real // symbols.real[name] if real else 1
+        if not is_hidden and (dim, real) == (0, 1) and name == self._leading.get(self.layout.first):
+            self._broadcast.append(f"{expression} == {name}")
+            self.checks.require(f"{expression} in (1, {name})")
+        else:
+            self.checks.require(f"{expression} == {name} * {factor}")
+        return symbols.product(symbols.primes[name] * factor)
 
     def _length_before(self, tensor: Tensor, dim: int) -> str | None:
         """The length's symbol, if these are running counts: integers, with one more in a row than there are tokens."""
         length = next(reversed(self._leading.values()), None)
-        is_row = dim == tensor.ndim - 1 and tensor.dtype in (torch.int32, torch.int64)
+        is_row = dim == tensor.ndim - 1 > 0 and tensor.dtype in (torch.int32, torch.int64)
         return length if length and is_row and tensor.shape[dim] == self.symbols.real[length] + 1 else None
 
     def _symbol_for(self, tensor: Tensor, dim: int, expression: str) -> str | None:
@@ -130,6 +134,6 @@ class Arguments:
     def finish(self) -> None:
         """A size of 1 that was taken for the batch size must really be it, if the code compared batch sizes."""
         batch = self._leading.get(self.layout.first)
-        if batch and any(batch in condition for condition in self.symbols.compared):
+        if batch and any(re.search(rf"\b{batch}\b", condition) for condition in self.symbols.compared):
             for condition in self._broadcast:
                 self.checks.require(condition)

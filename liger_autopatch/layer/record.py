@@ -16,6 +16,7 @@ from ..tracing.graph import Node, flatten
 from ..tracing.probe import Recording, in_fresh_thread
 from ..tracing.sandbox.checks import Check, Checks
 from ..tracing.sandbox.recorder import LayerRecorder, map_leaves, trace_of
+from ..tracing.sandbox.symbolic import UnknownSize
 from ..tracing.sandbox.watcher import Sandbox
 from ..tracing.sizes import Abort
 from .arguments import Arguments, Layout
@@ -61,7 +62,7 @@ def record_layer(function: Callable[..., object], args: Sequence[object], kwargs
     """`args[1]` is a tensor. The first layout's reason is the one reported if none can be recorded."""
     hidden, modes = args[1], _Modes.current()
     assert isinstance(hidden, Tensor)
-    layouts = [Layout(), Layout(folds_batch=True), *[Layout(first=1)] * (hidden.ndim > 3)]
+    layouts = [Layout(), Layout(folds_batch=True), *[Layout(first=1)] * (hidden.ndim > 3), Layout(is_long=True)]
 
     def attempt_all() -> Outcome:
         failures = []
@@ -90,7 +91,7 @@ def _attempt(
     except torch.OutOfMemoryError:
         raise
     except Abort as refusal:
-        reason, error = str(refusal), refusal.__cause__
+        reason, error = str(refusal), refusal if isinstance(refusal, UnknownSize) else refusal.__cause__
     except Exception as problem:
         reason, error = "it does not run on stand-ins for its tensors and settings", problem
     else:

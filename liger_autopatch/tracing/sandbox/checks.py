@@ -21,6 +21,9 @@ class Checks:
         self._constants[name := f"c{id(value)}"] = value
         return name
 
+    def provide(self, names: Mapping[str, object]) -> None:
+        self._constants.update(names)
+
     def bind(self, expression: str) -> str:
         """A variable for the expression, so that it is evaluated once."""
         if expression.isidentifier():

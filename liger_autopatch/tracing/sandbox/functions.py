@@ -84,7 +84,7 @@ def real(value: object) -> object:
     if type(value) is functools.partial and value.func is _type:
         return type
     source = source_of(value)
-    return value.value if type(value) is Size else value if source is None else source.value
+    return value.dim.size if type(value) is Size else value if source is None else source.value
 
 
 def _import(

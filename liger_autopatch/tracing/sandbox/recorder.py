@@ -83,7 +83,7 @@ class LayerRecorder(TorchFunctionMode):
         def convert(leaf: object) -> object:
             if type(leaf) is Size:
                 sizes.append(leaf)
-                return leaf.value
+                return leaf.dim.size
             if issubclass(type(leaf), Tensor):
                 return trace_of(leaf).node  # type: ignore[arg-type]
             return leaf if issubclass(type(leaf), _CONSTANTS) else ...  # a plan must not keep the layer alive
@@ -117,8 +117,6 @@ class LayerRecorder(TorchFunctionMode):
     def add(self, op: str, target: object, result: object, args: Arguments, kwargs: Keywords) -> object:
         """Record a result, and return it with a tensor object of its own for each node."""
         values = (*args, *kwargs.values())
-        if op == "conv1d":  # the stride is looked for by its position
-            values = (*args, None, None)[:3] + (args[3:4] or (kwargs.get("stride", 1),)) + values
         tensors = [leaf for leaf in flatten(values) if issubclass(type(leaf), Tensor)]
         traces = [trace_of(tensor) for tensor in tensors]
 
@@ -127,7 +125,7 @@ class LayerRecorder(TorchFunctionMode):
                 return self._take_apart(value, node, step, attach)
             if not isinstance(value, Tensor):
                 return value
-            shape = result_shape(op, tuple(value.shape), [trace.shape for trace in traces], values, self.symbols)
+            shape = result_shape(op, value.shape, [trace.shape for trace in traces], args, kwargs, self.symbols)
             shared = (t.alias_of for x, t in zip(tensors, traces, strict=True) if t.alias_of and _shares(op, x, value))
             fresh = value.detach()
             self.mark(fresh, Trace(node, step, shape, next(shared, None)))
@@ -205,9 +203,9 @@ class LayerRecorder(TorchFunctionMode):
         if name not in ("squeeze", "squeeze_", "unbind", "split", "chunk", "tensor_split"):
             return
         shape = trace_of(args[0]).shape
-        position, rank = 1 + (name in ("split", "chunk", "tensor_split")), len(shape.sizes)
+        position, rank = 1 + (name in ("split", "chunk", "tensor_split")), len(shape)
         dims = kwargs.get("dim", args[position] if len(args) > position else [*range(rank)] if "sq" in name else 0)
-        for dim in (dim % rank for dim in flatten(dims) if rank and shape.varies(dim % rank, self.symbols)):
+        for dim in (dim % rank for dim in flatten(dims) if rank and not shape[dim].is_constant):
             cuts = list(flatten(args[1:2]))
             if name == "tensor_split" and all(type(x) is Size and x == self._size(args[0], dim) for x in cuts):
                 continue
@@ -215,12 +213,10 @@ class LayerRecorder(TorchFunctionMode):
                 raise Abort(f"the result of its {name} depends on the batch's shape")
 
     def _size(self, tensor: Tensor, dim: int) -> int | Size:
-        shape = trace_of(tensor).shape
-        size, is_known = shape.sizes[dim], dim not in shape.unknown
-        if not shape.varies(dim, self.symbols):
-            return size
-        formula = self.symbols.formula(size) if is_known else None
-        return Size(self.symbols, size, formula, is_known, self.add_size_step(Tensor.size, (tensor, dim)))
+        found = trace_of(tensor).shape[dim]
+        if found.is_constant:
+            return found.size
+        return Size(self.symbols, found, self.add_size_step(Tensor.size, (tensor, dim)))
 
     def _read_size(self, name: str, tensor: Tensor, dim: int | None = None) -> object:
         if dim is not None or name == "len":
@@ -243,7 +239,7 @@ def _name(function: Callable[..., object]) -> str:
 
 
 def _concrete(leaf: object) -> object:
-    return leaf.value if type(leaf) is Size else leaf
+    return leaf.dim.size if type(leaf) is Size else leaf
 
 
 def _shares(op: str, source: Tensor, result: Tensor) -> bool:

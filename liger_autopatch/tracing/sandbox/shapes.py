@@ -1,121 +1,146 @@
-"""Which sizes of an operation's result are not known to be a constant or a product of the call's sizes.
+"""Works out each size of an operation's result as a formula in the call's sizes, so that a branch on it has a guard.
 
-Such a size, like `length + 1` or `min(length, window)`, may be passed on, but a branch on it cannot be guarded.
+Most sizes are copies of an input's, and are matched by their value. A size with no formula may still be passed on.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any
 
 from torch import Tensor
 
 from ..graph import flatten
-from .symbolic import Size, Symbols
+from .symbolic import Dim, Size, Symbols
 
-_MULTIPLYING = frozenset("view reshape flatten unflatten repeat repeat_interleave tile".split())
-_RESIZING = frozenset("cat pad narrow split chunk tensor_split diff conv1d avg_pool1d max_pool1d topk".split())
+Shape = tuple[Dim, ...]
+
+_RESHAPING = frozenset("view reshape flatten unflatten".split())
+_REPEATING = frozenset("repeat repeat_interleave tile".split())
+_RESIZING = frozenset("cat pad split chunk tensor_split diff conv1d avg_pool1d max_pool1d".split())
 _BROADCASTING = frozenset("add sub mul div where masked_fill".split())
+_SAME_SHAPE = frozenset("cast contiguous clone neg pow clamp clamp_min floordiv scatter_add_ rms_norm".split())
 
 
-class Shape(NamedTuple):
-    sizes: tuple[int, ...]
-    unknown: frozenset[int]  # positions
-    is_fixed: bool  # it is computed from the layer's state alone, so no size varies
-    excess: int = 0  # if not zero, the last size is a product of the call's sizes plus this much, as after padding
-
-    def varies(self, position: int, symbols: Symbols) -> bool:
-        return position in self.unknown or (not self.is_fixed and symbols.varies(self.sizes[position]))
+def constant_shape(sizes: Sequence[int]) -> Shape:
+    return tuple(Dim.constant(size) for size in sizes)
 
 
 def result_shape(
-    name: str, sizes: tuple[int, ...], inputs: Sequence[Shape], args: Sequence[object], symbols: Symbols
+    name: str, sizes: Sequence[int], inputs: Sequence[Shape], args: Sequence[Any], kwargs: dict, symbols: Symbols
 ) -> Shape:
-    """`inputs` are the shapes of the tensors among `args`."""
-    leaves = list(flatten([(x.start, x.stop, x.step) if type(x) is slice else x for x in flatten(args)]))
-    given = [leaf for leaf in leaves if isinstance(leaf, Size)]
-    if not given and all(shape.is_fixed for shape in inputs):
-        return Shape(sizes, frozenset(), True)
-    if name == "getitem" and not any(isinstance(x, (Tensor, list, bool)) for x in _as_tuple(args[1])):
-        return Shape(sizes, _after_slicing(sizes, inputs[0], _as_tuple(args[1]), symbols), False)
-    if (excess := _excess(name, sizes, inputs, args, bool(given), symbols)) is not None:
-        last = {len(sizes) - 1}
-        return Shape(sizes, inputs[0].unknown | last if excess else inputs[0].unknown - last, False, excess)
-    constants = {leaf for leaf in leaves if type(leaf) is int}
-    doubtful = {size.value for size in given if not size.is_product}
-    certain = {1, *(size.value for size in given if size.is_product)}
-    for shape in inputs:
-        for position, size in enumerate(shape.sizes):
-            is_doubtful = position in shape.unknown or (shape.is_fixed and symbols.varies(size))
-            (doubtful if is_doubtful else certain).add(size)
+    """`inputs` are the shapes of the tensors among the arguments."""
+    values = flatten((args, tuple(kwargs.values())))
+    numbers = [x for x in flatten([_bounds(x) if type(x) is slice else x for x in values]) if type(x) in (int, Size)]
+    given = [_dim(number) for number in numbers]
+    dims = [*(dim for shape in inputs for dim in shape), *given]
+    if all(dim.is_constant for dim in dims):
+        return constant_shape(sizes)
+    if name in _SAME_SHAPE and len(inputs) == 1:
+        return inputs[0]
+    if name == "getitem":
+        index = args[1] if type(args[1]) is tuple else (args[1],)
+        if not any(isinstance(item, (Tensor, list, bool)) for item in index):
+            return _sliced(sizes, inputs[0], index, symbols)
+        if any(type(item) is slice and any(x is not None for x in _bounds(item)) for item in index):
+            return tuple(Dim(size, None) for size in sizes)
+        dims = [dim for shape in inputs for dim in shape]
+    if name in _RESIZING and len(sizes) == len(inputs[0]):
+        return tuple(_resized(name, i, size, inputs, args, kwargs, symbols) for i, size in enumerate(sizes))
     if name in _BROADCASTING:
-        doubtful -= {size for size in certain if symbols.varies(int(size))}
-
-    def is_unknown(position: int, size: int) -> bool:
-        if name in _RESIZING:
-            source = inputs[0]
-            if name == "pad" and given and len(sizes) - position <= len(list(flatten(args[1]))) // 2:
-                return True
-            if size == source.sizes[position] and not (given and size in doubtful):
-                return position in source.unknown
-            varies = any(x.varies(position, symbols) for x in inputs if len(x.sizes) == len(sizes))
-            return varies or bool(given) or symbols.varies(size)
-        if size in doubtful or (size in constants and symbols.varies(size)):
-            return True
-        if name == "getitem" and any(type(x) is slice and _has_bounds(x) for x in _as_tuple(args[1])):
-            return True
-        return not (size in certain or size in constants or (name in _MULTIPLYING and not doubtful))
-
-    return Shape(sizes, frozenset(i for i, size in enumerate(sizes) if is_unknown(i, size)), False)
+        return tuple(_broadcast(size, i - len(sizes), inputs) for i, size in enumerate(sizes))
+    are_products = all(dim.is_product and not (dim.is_constant and symbols.varies(dim.size)) for dim in dims)
+    if are_products and name in _RESHAPING | _REPEATING:
+        return tuple(map(symbols.product, sizes))
+    shape = [_matching(size, dims) for size in sizes]
+    missing = [position for position, dim in enumerate(shape) if dim.formula is None]
+    if name in _RESHAPING and len(missing) == 1:  # the number of elements stays the same
+        rest = [dim for dim in shape if dim.formula is not None]
+        template = f"{' * '.join(['{}'] * len(inputs[0])) or 1} // ({' * '.join(['{}'] * len(rest)) or 1})"
+        shape[missing[0]] = Dim.computed(sizes[missing[0]], template, *inputs[0], *rest)
+    return tuple(shape)
 
 
-def _excess(
-    name: str, sizes: tuple[int, ...], inputs: Sequence[Shape], args: Sequence, is_sized: bool, symbols: Symbols
-) -> int | None:
-    """Constant padding, and a convolution with a stride of 1, add a constant to the length."""
-    if name not in ("pad", "conv1d") or is_sized or sizes[:-2] != inputs[0].sizes[:-2]:
-        return None
-    source, last = inputs[0], len(sizes) - 1
-    if not source.varies(last, symbols) or (last in source.unknown and not source.excess):
-        return None
-    is_shift = len(args[1]) == 2 if name == "pad" else set(flatten(args[3:4])) <= {1}
-    return source.excess + sizes[-1] - source.sizes[-1] if is_shift else None
+def _bounds(item: slice) -> tuple[object, ...]:
+    return item.start, item.stop, item.step
 
 
-def _has_bounds(item: slice) -> bool:
-    return not (item.start is item.stop is item.step is None)
+def _dim(number: int | Size) -> Dim:
+    return number.dim if isinstance(number, Size) else Dim.constant(number)
 
 
-def _as_tuple(index: object) -> tuple[object, ...]:
-    return index if type(index) is tuple else (index,)
+def _matching(size: int, dims: Sequence[Dim]) -> Dim:
+    """If several sizes have this value among the stand-ins, the formula holds only while they really are equal."""
+    found = list(dict.fromkeys(dim for dim in dims if dim.size == size))
+    if len(found) == 1 or (size == 1 and not found):
+        return found[0] if found else Dim.constant(1)
+    return Dim.computed(size, f"common({'{}, ' * len(found)})", *found) if found else Dim(size, None)
 
 
-def _after_slicing(
-    sizes: tuple[int, ...], source: Shape, index: tuple[object, ...], symbols: Symbols
-) -> frozenset[int]:
-    skipped = len(source.sizes) - sum(item is not None and item is not ... for item in index)
+def _broadcast(size: int, position: int, inputs: Sequence[Shape]) -> Dim:
+    """`position` counts from the end. The real sizes there are equal, or the operation would fail or broadcast."""
+    found = [shape[position] for shape in inputs if len(shape) >= -position and shape[position].size == size]
+    if size > 1 and (exact := [dim for dim in found if dim.is_product]):
+        return exact[0]
+    return _matching(size, found)
+
+
+def _resized(
+    name: str, position: int, size: int, inputs: Sequence[Shape], args: Sequence[Any], kwargs: dict, symbols: Symbols
+) -> Dim:
+    rank, source = len(inputs[0]), inputs[0][position]
+    if name == "cat":
+        parts = [shape[position] for shape in inputs if len(shape) == rank]
+        if position != (args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis", 0))) % rank:
+            return _broadcast(size, position - rank, inputs)
+        return _sum(size, parts, symbols)
+    if name == "pad":
+        start = 2 * (rank - 1 - position)
+        amounts = (args[1] if len(args) > 1 else kwargs["pad"])[start : start + 2]
+        return _sum(size, [source, *map(_dim, amounts)], symbols) if amounts else source
+    if name == "conv1d" and position == rank - 1 and set(flatten(args[3:4] or kwargs.get("stride", 1))) == {1}:
+        return _sum(size, [source, Dim.constant(size - source.size)], symbols)
+    if name == "diff" and len(inputs) == 1 and size != source.size:
+        return _sum(size, [source, Dim.constant(size - source.size)], symbols)
+    if size == source.size:
+        return source
+    is_sized = any(type(value) is Size for value in flatten((args, tuple(kwargs.values()))))
+    return Dim.constant(size) if source.is_constant and not is_sized else Dim(size, None)
+
+
+def _sum(size: int, parts: Sequence[Dim], symbols: Symbols) -> Dim:
+    if all(part.is_constant for part in parts):
+        return Dim.constant(size)
+    total = Dim.computed(size, " + ".join(["{}"] * len(parts)), *parts)
+    if total.formula and symbols.varies(size) and symbols.is_identity(total.formula, symbols.product(size)):
+        return symbols.product(size)
+    return total
+
+
+def _sliced(sizes: Sequence[int], source: Shape, index: tuple, symbols: Symbols) -> Shape:
+    skipped = len(source) - sum(item is not None and item is not ... for item in index)
     items = index if any(item is ... for item in index) else (*index, ...)
-    unknown, position = [], 0
+    shape: list[Dim] = []
+    dims = iter(source)
     for item in flatten([[slice(None)] * skipped if item is ... else item for item in items]):
-        if item is None:
-            unknown.append(False)
-            continue
-        if isinstance(item, slice):
-            bounds = [bound for bound in (item.start, item.stop, item.step) if bound is not None]
-            is_sized = any(isinstance(bound, Size) for bound in bounds)
-            is_cut = bool(bounds) and (source.varies(position, symbols) or symbols.varies(sizes[len(unknown)]))
-            is_known = _is_exact_slice(item, source, position)
-            unknown.append(not is_known and (position in source.unknown or is_sized or is_cut))
-        position += 1
-    return frozenset(i for i, flag in enumerate(unknown) if flag)
+        dim = Dim.constant(1) if item is None else next(dims)
+        if item is None or type(item) is slice:
+            shape.append(dim if item is None else _slice_length(sizes[len(shape)], dim, item, symbols))
+    return tuple(shape)
 
 
-def _is_exact_slice(item: slice, source: Shape, position: int) -> bool:
-    """The first or the last item, or `[:length]` of what is at least that long."""
-    if item.step is not None or isinstance(item.start, Size):
-        return False
-    if not isinstance(item.stop, Size):
-        return (item.start, item.stop) in ((None, 1), (0, 1), (-1, None))
-    excess = source.excess if position == len(source.sizes) - 1 else 0
-    is_long_enough = excess > 0 or position not in source.unknown
-    return not item.start and is_long_enough and item.stop.is_product and item.stop.value == source.sizes[position] - excess
+def _slice_length(size: int, source: Dim, item: slice, symbols: Symbols) -> Dim:
+    bounds = _bounds(item)
+    numbers = [_dim(bound) for bound in bounds if bound is not None]  # type: ignore[arg-type]
+    if not numbers:
+        return source
+    if all(dim.is_constant for dim in numbers) and (
+        source.is_constant or bounds in ((None, 1, None), (0, 1, None), (-1, None, None))
+    ):
+        return Dim.constant(size)
+    template = f"len(range({{}})[{':'.join('' if bound is None else '{}' for bound in bounds)}])"
+    length = Dim.computed(size, template, source, *numbers)
+    is_candidate = length.formula and symbols.varies(size) and not all(dim.is_constant for dim in numbers)
+    if is_candidate and symbols.is_identity(str(length.formula), symbols.product(size)):
+        return symbols.product(size)  # as for `[:length]` after a padded convolution
+    return length

@@ -21,7 +21,7 @@ from .functions import Globals
 from .library import has_base, is_atom, is_harmless
 from .proxies import Proxy, Source, StandIn, source_of
 from .recorder import LayerRecorder, Trace
-from .shapes import Shape
+from .shapes import constant_shape
 
 _LONGEST_CONTAINER = 512
 
@@ -118,7 +118,7 @@ class Sandbox:
             zeros = torch.zeros((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
             node = self.recorder.add_node("parameter", source.path, zeros, (), {})
             step = self.recorder.add_step("parameter", source.path, zeros, (), {}) if source.path else None
-            return self.make_stand_in(source, zeros, Trace(node, step, Shape(tuple(zeros.shape), frozenset(), True)))
+            return self.make_stand_in(source, zeros, Trace(node, step, constant_shape(zeros.shape)))
 
     def require_plain(self, source: Source, tensor: Tensor) -> None:
         if type(tensor) not in PLAIN_TYPES:
