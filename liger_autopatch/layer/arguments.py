@@ -92,18 +92,18 @@ class Arguments:
     def _admit_size(self, tensor: Tensor, dim: int, expression: str, is_hidden: bool) -> Dim:
         symbols, real = self.symbols, tensor.shape[dim]
         if not is_hidden and (length := self._length_before(tensor, dim)):
-            self.checks.require(f"{expression} == {length} + 1")
+            self.checks.require_size(f"{expression} == {length} + 1")
             return Dim(symbols.primes[length] + 1, f"({length} + 1)")
         name = self._leading.get(dim) if is_hidden else self._symbol_for(tensor, dim, expression)
         if name is None:
-            self.checks.require(f"{expression} == {real}")
+            self.checks.require_size(f"{expression} == {real}")
             return Dim.constant(real)
         factor = real // symbols.real[name] if real else 1
         if not is_hidden and (dim, real) == (0, 1) and name == self._leading.get(self.layout.first):
             self._broadcast.append(f"{expression} == {name}")
-            self.checks.require(f"{expression} in (1, {name})")
-        else:
-            self.checks.require(f"{expression} == {name} * {factor}")
+            self.checks.require_size(f"{expression} in (1, {name})")
+        elif not is_hidden:
+            self.checks.require_size(f"{expression} == {name} * {factor}")
         return symbols.product(symbols.primes[name] * factor)
 
     def _length_before(self, tensor: Tensor, dim: int) -> str | None:

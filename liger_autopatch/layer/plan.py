@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -56,7 +57,7 @@ class LayerPlans:
         self.function = function
         self.recordings = 0
         self._entries: tuple[_Entry, ...] = ()
-        # Both by a layer's id. An id that another layer takes over does no harm, since the guards decide.
+        # By a layer's id. If another layer takes the id over, no harm is done, since the guards decide.
         self._last: dict[int, _Entry] = {}
         self._recordings_of: dict[int, int] = {}
         self._lock = threading.Lock()
@@ -91,6 +92,8 @@ class LayerPlans:
         outcome = record_layer(self.function, args, kwargs)
         self.recordings += 1
         self._recordings_of[id(args[0])] = count + 1
+        if not count:
+            weakref.finalize(args[0], self._recordings_of.pop, id(args[0]), None)
         if not outcome.check(args, kwargs):
             return _CHANGING
         found = LayerPlan(outcome.recording, outcome.steps) if outcome.recording else NoPlan(outcome.reason)

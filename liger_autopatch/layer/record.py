@@ -18,7 +18,7 @@ from ..tracing.sandbox.checks import Check, Checks
 from ..tracing.sandbox.recorder import LayerRecorder, map_leaves, trace_of
 from ..tracing.sandbox.symbolic import UnknownSize
 from ..tracing.sandbox.watcher import Sandbox
-from ..tracing.sizes import Abort
+from ..tracing.sizes import Abort, aborts
 from .arguments import Arguments, Layout
 from .steps import Steps
 
@@ -100,7 +100,8 @@ def _attempt(
         sandbox.release()
     if error is not None:
         reporting.debug(f"{type(layer).__name__} has no plan: {reason} ({error!r})")
-    return Outcome(checks.compile(), reason=reason), error is not None
+    may_depend_on_sizes = error is not None or bool(recorder.symbols.compared)
+    return Outcome(checks.compile(with_sizes=may_depend_on_sizes), reason=reason), error is not None
 
 
 def _record(
@@ -119,10 +120,14 @@ def _record(
     given = [sandbox.admit(args[0], "args[0]", "self", ())]
     given += [arguments.admit(args[i], i, f"its argument {names.get(i, i)}") for i in range(1, len(args))]
     named = {name: arguments.admit(value, name, f"its argument {name}") for name, value in kwargs.items()}
+    swallowed: list[Abort] = []
     with contextlib.ExitStack() as stack:
+        stack.callback(aborts.reset, aborts.set(swallowed))
         modes.enter(stack)
         with recorder:
             result = sandbox.admit_constant(function)(*given, **named)  # type: ignore[operator]
+        if swallowed:
+            raise swallowed[0]
         if _Modes.current() != modes:
             raise Abort("it leaves gradients or autocast switched on or off")
     sandbox.require_unwritten()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import operator
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -9,6 +10,15 @@ from typing import Any, NoReturn
 
 class Abort(BaseException):
     """Ends a probe, past any `except Exception` in the model's code."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        if (log := aborts.get()) is not None:
+            log.append(self)
+
+
+# Where each Abort is noted as it is raised, since a bare `except` in the model's code can still swallow one.
+aborts: contextvars.ContextVar[list[Abort] | None] = contextvars.ContextVar("aborts", default=None)
 
 
 class BatchSize(int):

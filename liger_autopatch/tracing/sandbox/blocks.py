@@ -114,6 +114,7 @@ def _guard_code(sandbox: Sandbox, function: types.FunctionType, seen: set[object
             return set()
         raise Abort(f"transformers' code is patched to call {function.__name__} of {module}, which cannot be watched")
     seen.add(function)
+    checks.require_same(f"{checks.constant(function)}.__code__", function.__code__)
     uses = uses_of(function.__code__, ())
     names = set(uses.names)
     for root, *path in uses.chains:
@@ -127,7 +128,14 @@ def _guard_code(sandbox: Sandbox, function: types.FunctionType, seen: set[object
             checks.require_same(f"{checks.constant(vars(value))}[{name!r}]", value := vars(value)[name])
         if isinstance(value, types.FunctionType):
             names |= _guard_code(sandbox, value, seen)
+        elif callable(value) and not (isinstance(value, (type, types.BuiltinFunctionType)) or _is_trusted(value)):
+            raise Abort(f"transformers' code is patched to call a {type(value).__name__}, which cannot be watched")
     return names
+
+
+def _is_trusted(value: object) -> bool:
+    owner = value.__wrapped__ if hasattr(value, "cache_info") and hasattr(value, "__wrapped__") else value
+    return is_transformers(owner) or str(home(owner)).partition(".")[0] in (*_BACKENDS, "typing")
 
 
 def _guard_attributes(sandbox: Sandbox, source: Source, names: set[str]) -> None:

@@ -2,10 +2,21 @@
 
 from __future__ import annotations
 
+import numbers
 from collections.abc import Callable, Mapping, Sequence
 
+import torch
+
 Check = Callable[[Sequence[object], Mapping[str, object]], bool]
-_COMPARED_BY_VALUE = (int, float, complex, str, bytes, range)
+_COMPARED_BY_VALUE = (numbers.Number, str, bytes, range, torch.device)
+_SOURCE = """
+def check(args, kwargs):
+    try:
+{body}
+        return True
+    except Exception:
+        return False
+"""
 
 
 class Checks:
@@ -13,6 +24,7 @@ class Checks:
 
     def __init__(self) -> None:
         self._lines: dict[str, None] = {}
+        self._sizes: set[str] = set()
         self._variables: dict[str, str] = {}
         self._constants: dict[str, object] = {}
 
@@ -38,18 +50,22 @@ class Checks:
         self._lines[f"if {'not ' * outcome}({condition}): return False"] = None
         return outcome
 
+    def require_size(self, condition: str) -> None:
+        """A guard on a tensor's shape, which a refusal for another reason can do without."""
+        self._sizes.add(f"if not ({condition}): return False")
+        self.require(condition)
+
     def require_same(self, expression: str, value: object) -> None:
         """The same object, or an equal number or string of the same type."""
         name = self.constant(value)
-        if type(value) in _COMPARED_BY_VALUE or type(value).__name__ == "device":
+        if isinstance(value, _COMPARED_BY_VALUE) and type(value) is not bool:
             self.require(f"(x := {expression}) is {name} or type(x) is {self.constant(type(value))} and x == {name}")
         elif expression != name:
             self.require(f"{expression} is {name}")
 
-    def compile(self) -> Check:
+    def compile(self, with_sizes: bool = True) -> Check:
         """A guard that raises, as on a deleted attribute, has failed."""
-        body = "".join(f"        {line}\n" for line in self._lines)
-        source = f"def check(args, kwargs):\n    try:\n{body}        return True\n    except Exception:\n        return False"
+        body = "".join(f"        {line}\n" for line in self._lines if with_sizes or line not in self._sizes)
         scope: dict = dict(self._constants)
-        exec(compile(source, "<guards of a layer plan>", "exec"), scope)
+        exec(compile(_SOURCE.format(body=body), "<guards of a layer plan>", "exec"), scope)
         return scope.pop("check")

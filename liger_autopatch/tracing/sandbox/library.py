@@ -56,8 +56,8 @@ def is_harmless(value: object) -> bool:
         return True
     if not isinstance(value, (type, types.BuiltinFunctionType, types.FunctionType)):
         return type(value).__module__ == "typing" or type(value).__name__ == "ufunc"
-    if isinstance(value, types.FunctionType) and value.__closure__:  # a decorator's wrapper around other code
-        return False
+    if isinstance(value, types.FunctionType) and (value.__closure__ or stock_of(value) is not value):
+        return False  # a decorator's wrapper around other code, or a dispatcher
     module = str(home(value))
     if module == "builtins":
         return value.__name__ in _BUILTINS

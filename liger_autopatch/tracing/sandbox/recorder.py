@@ -5,7 +5,6 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NoReturn
 
 import torch
 from torch import Tensor
@@ -18,6 +17,7 @@ from ..recorder import operation_name
 from ..sizes import Abort
 from .checks import Checks
 from .operations import Arguments, Keywords, compute, require_pure
+from .proxies import source_of
 from .shapes import Shape, result_shape
 from .symbolic import Size, Symbols
 
@@ -44,6 +44,8 @@ class Trace:
 def trace_of(tensor: Tensor) -> Trace:
     if _TRACE not in tensor.__dict__:
         raise Abort("it uses a tensor that is neither an argument nor its own")
+    if extra := tensor.__dict__.keys() - {_TRACE, "_source"}:
+        raise Abort(f"it writes to a tensor's attribute {min(extra)}")
     return tensor.__dict__[_TRACE]
 
 
@@ -69,10 +71,6 @@ class LayerRecorder(TorchFunctionMode):
         self.has_steps = True  # until the layer's own forward does something that steps cannot express
         self.owner: Path = ()  # the descendant that is running
         self.passed: dict[int, tuple[object, Node]] = {}  # arguments other than tensors, with their steps
-        self.read_requires_grad: Callable[[Tensor], bool] = self._unknown_requires_grad
-
-    def _unknown_requires_grad(self, tensor: Tensor) -> NoReturn:
-        raise Abort("it asks whether an intermediate result needs a gradient")
 
     def mark(self, tensor: Tensor, trace: Trace) -> None:
         tensor.__dict__[_TRACE] = trace
@@ -178,7 +176,9 @@ class LayerRecorder(TorchFunctionMode):
         if name in ("shape", "size", "numel", "nelement", "len"):
             return self._read_size(name, *args, **kwargs)
         if name == "requires_grad":
-            return self.read_requires_grad(args[0])
+            if (source := source_of(args[0])) is None:
+                raise Abort("it asks whether an intermediate result needs a gradient")
+            return source.watcher.read(source, name)
         plain_args, plain_kwargs = map_leaves((args, kwargs), _concrete)  # type: ignore[misc]
         require_pure(name, plain_args, plain_kwargs)  # type: ignore[has-type]
         is_in_place = name.endswith("_") or name == "setitem" or kwargs.get("inplace")

@@ -120,7 +120,12 @@ class Size(torch.SymInt):
         raise Abort("it loops over the batch's size or length, or computes with it in Python")
 
     __hash__ = __round__ = __trunc__ = __floor__ = __ceil__ = __abs__ = _refuse  # type: ignore[assignment]
-    __repr__ = __str__ = __format__ = __getattr__ = _refuse  # type: ignore[assignment]
+    __repr__ = __str__ = __format__ = _refuse  # type: ignore[assignment]
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("__"):  # torch looks for `__torch_function__` on every argument
+            raise AttributeError(name)
+        self._refuse()
 
     def _pinned(self) -> int:
         """Python may have the number itself if it is the real one too, as a count of blocks can be."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import operator
 import types
@@ -29,7 +30,6 @@ _LONGEST_CONTAINER = 512
 class Sandbox:
     def __init__(self, checks: Checks, recorder: LayerRecorder) -> None:
         self.checks, self.recorder = checks, recorder
-        recorder.read_requires_grad = self._read_requires_grad
         self.context_values: dict[Source, list[object]] = {}  # what the code has set each context variable to
         self._sources: dict[int, Source] = {}
         self._globals: dict[int, Globals] = {}
@@ -65,7 +65,7 @@ class Sandbox:
             return types.MethodType(function, self.admit(value.__self__, f"{variable}.__self__", label))  # type: ignore[arg-type]
         if isinstance(value, Tensor):
             source.stand_in = self._admit_state(source, value)
-        elif type(value) in (dict, list, tuple, set):
+        elif type(value) in (dict, collections.OrderedDict, list, tuple, set):
             source.stand_in = self.copy_container(source, functools.partial(self._admit_item, source))
         else:
             source.stand_in = Proxy(source)
@@ -112,7 +112,7 @@ class Sandbox:
     def _admit_state(self, source: Source, tensor: Tensor) -> Tensor:
         with _torch.disable_torch_function():
             self.require_plain(source, tensor)
-            self.checks.require(f"{source.variable}.shape == {self.checks.constant(tensor.shape)}")
+            self.checks.require_size(f"{source.variable}.shape == {self.checks.constant(tensor.shape)}")
             if tensor.device != self.recorder.device:
                 raise Abort(f"{source.label} is on {tensor.device}, and its input on {self.recorder.device}")
             zeros = torch.zeros((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
@@ -126,7 +126,8 @@ class Sandbox:
         self.checks.require_same(f"{source.variable}.dtype", tensor.dtype)
         self.checks.require(f"{source.variable}.device == {self.checks.constant(tensor.device)}")
         if tensor.is_nested or tensor.layout != torch.strided:
-            self.checks.require(f"{source.variable}.is_nested or {source.variable}.layout != {self.checks.constant(torch.strided)}")
+            strided = self.checks.constant(torch.strided)
+            self.checks.require(f"{source.variable}.is_nested or {source.variable}.layout != {strided}")
             raise Abort(f"{source.label} is not a dense tensor")
 
     def make_stand_in(self, source: Source, zeros: Tensor, trace: Trace) -> Tensor:
@@ -135,11 +136,6 @@ class Sandbox:
         self.recorder.mark(stand_in, trace)
         self._stand_ins.append((stand_in, _torch.version_of(stand_in), source.label))
         return stand_in
-
-    def _read_requires_grad(self, tensor: Tensor) -> bool:
-        if (source := source_of(tensor)) is None:
-            raise Abort("it asks whether an intermediate result needs a gradient")
-        return bool(self.read(source, "requires_grad"))
 
     def globals_for(self, real: dict[str, object]) -> Globals:
         if id(real) not in self._globals:
@@ -197,6 +193,7 @@ class Sandbox:
             if source is not None:
                 source.value = source.stand_in = source.function = None
                 source.attributes.clear()
+        self.context_values.clear()
         for table in (self._sources, self._globals, self._cells, self._copies, self._stand_ins, self.recorder.passed):
             table.clear()
 
