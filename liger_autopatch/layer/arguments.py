@@ -103,7 +103,7 @@ class Arguments:
             self._broadcast.append(f"{expression} == {name}")
             self.checks.require_size(f"{expression} in (1, {name})")
         elif not is_hidden:
-            self.checks.require_size(f"{expression} == {name} * {factor}")
+            self.checks.require_size(f"{expression} == {name}" + f" * {factor}" * (factor != 1))
         return symbols.product(symbols.primes[name] * factor)
 
     def _length_before(self, tensor: Tensor, dim: int) -> str | None:

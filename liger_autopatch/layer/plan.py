@@ -140,7 +140,9 @@ def _has_layer_structure(module: nn.Module) -> bool:
 
 
 def _count_projections(module: nn.Module) -> int:
-    return sum(1 if _is_projection(x) else _count_projections(x) * isinstance(x, _CONTAINERS) for x in module.children())
+    return sum(
+        1 if _is_projection(x) else _count_projections(x) * isinstance(x, _CONTAINERS) for x in module.children()
+    )
 
 
 def _is_projection(module: nn.Module) -> bool:

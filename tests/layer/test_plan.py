@@ -167,7 +167,9 @@ CHANGES = {
     "a child": lambda layer, patch: patch.setattr(layer.mlp, "act_fn", torch.nn.ReLU()),
     "a forward": lambda layer, patch: patch.setattr(type(layer.mlp), "forward", _doubled(type(layer.mlp).forward)),
     "a helper": lambda layer, patch: patch.setattr(inspect.getmodule(type(layer)), "rotate_half", lambda x: -x),
-    "rope": lambda layer, patch: patch.setattr(inspect.getmodule(type(layer)), "apply_rotary_pos_emb", lambda *a: a[:2]),
+    "rope": lambda layer, patch: patch.setattr(
+        inspect.getmodule(type(layer)), "apply_rotary_pos_emb", lambda *a: a[:2]
+    ),
     "torch": lambda layer, patch: patch.setattr(torch.nn.functional, "linear", _doubled(torch.nn.functional.linear)),
 }
 

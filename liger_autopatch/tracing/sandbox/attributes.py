@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..guards import attribute
 from ..sizes import Abort
-from .library import has_base
+from .library import has_base, is_transformers
 from .proxies import Source
 
 if TYPE_CHECKING:
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 MISSING = object()
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
+_SPECIAL_LOOKUPS = ("attribute_map", "_heterogeneity_spec")
 _DESCRIPTIONS = ("__name__", "__qualname__", "__module__", "__doc__")
 
 
@@ -36,14 +37,17 @@ def look_up(sandbox: Sandbox, source: Source, name: str) -> object:
         raise Abort(f"it reads {label}, which cannot be watched")
     if isinstance(value, type) and (member := class_member(value, name)) is not MISSING:
         return bind(sandbox, source, value, name, member, on_class=True)
-    if _is_read_directly(value, name):
+    is_config = has_base(value, "PretrainedConfig", "PreTrainedConfig")
+    is_ordinary = is_config and _is_ordinary_setting(sandbox, source, name)
+    if (is_config and not is_ordinary) or _is_read_directly(value, name):
         found = getattr(value, name, MISSING)
         if found is MISSING:
             checks.require(f"hasattr({source.variable}, {name!r})", False)
             return MISSING
         return sandbox.admit(found, expression, label)
     kind = type(value)
-    if not isinstance(kind.__getattribute__, types.WrapperDescriptorType) or kind.__module__ == "_thread":
+    has_own_lookup = not isinstance(kind.__getattribute__, types.WrapperDescriptorType) or kind.__module__ == "_thread"
+    if has_own_lookup and not is_ordinary:
         raise Abort(f"it uses {label}, whose state cannot be watched")
     member = class_member(kind, name)
     if hasattr(type(member), "__set__"):
@@ -59,7 +63,7 @@ def look_up(sandbox: Sandbox, source: Source, name: str) -> object:
     fallback = class_member(kind, "__getattr__")
     if fallback is nn.Module.__getattr__:
         return _registered(sandbox, source, name)
-    checks.require(f"hasattr({checks.constant(kind)}, {name!r})", False)
+    _require_not_in_class(sandbox, kind, name)
     if fallback is MISSING:
         return MISSING
     return bind(sandbox, source, kind, "__getattr__", fallback)(name)  # type: ignore[operator]
@@ -67,9 +71,23 @@ def look_up(sandbox: Sandbox, source: Source, name: str) -> object:
 
 def _is_read_directly(value: object, name: str) -> bool:
     """Whether a lookup has no effect, so that a guard can repeat it."""
-    if isinstance(value, (types.ModuleType, type, Tensor)) or name in _DESCRIPTIONS:
-        return True
-    return has_base(value, "PretrainedConfig", "PreTrainedConfig")
+    is_description = name in _DESCRIPTIONS and not isinstance(value, nn.Module)
+    return is_description or isinstance(value, (types.ModuleType, type, Tensor))
+
+
+def _is_ordinary_setting(sandbox: Sandbox, source: Source, name: str) -> bool:
+    """A configuration's own lookup takes microseconds, and only matters for aliases and per-layer settings."""
+    config, checks = source.value, sandbox.checks
+    kind, own = type(config), vars(config)
+    if not is_transformers(kind.__getattribute__) or not own.keys().isdisjoint(_SPECIAL_LOOKUPS):
+        return False
+    is_stored = name in own or isinstance(class_member(kind, name), property)
+    if not is_stored or name in getattr(kind, "attribute_map", (name,)):
+        return False
+    state = checks.bind(f"{source.variable}.__dict__")
+    checks.require(" or ".join(f"{special!r} in {state}" for special in _SPECIAL_LOOKUPS), False)
+    checks.require(f"{name!r} in {checks.constant(kind)}.attribute_map", False)
+    return True
 
 
 def _registered(sandbox: Sandbox, source: Source, name: str) -> object:
@@ -80,8 +98,19 @@ def _registered(sandbox: Sandbox, source: Source, name: str) -> object:
         if name in (members := vars(source.value)[registry]):
             return sandbox.admit(members[name], f"{state}[{registry!r}][{name!r}]", f"{source.label}.{name}", path)
     checks.require(" or ".join(f"{name!r} in {state}[{registry!r}]" for registry in _REGISTRIES), False)
-    checks.require(f"hasattr({checks.constant(type(source.value))}, {name!r})", False)
+    _require_not_in_class(sandbox, type(source.value), name)
     return MISSING
+
+
+def _require_not_in_class(sandbox: Sandbox, kind: type, name: str) -> None:
+    """Faster than `hasattr`, which builds an exception. A class's `__dict__` is a live view."""
+    views = (sandbox.checks.constant(_members_of(base)) for base in kind.__mro__[:-1])
+    sandbox.checks.require(" or ".join(f"{name!r} in {view}" for view in views) or "False", False)
+
+
+@functools.lru_cache(maxsize=256)
+def _members_of(kind: type) -> object:
+    return vars(kind)
 
 
 def bind(
@@ -93,6 +122,8 @@ def bind(
     owner = checks.constant(kind)
     if after is None and (isinstance(member, (types.FunctionType, property)) or not hasattr(member, "__get__")):
         expression = attribute(owner, name)
+    elif after is not None and isinstance(member, types.FunctionType):
+        expression = attribute(f"super({checks.constant(after)}, {owner})", name)
     else:
         expression = f"{checks.constant(class_member)}({owner}, {name!r}, {checks.constant(after)})"
     if not hasattr(type(member), "__get__"):

@@ -114,11 +114,11 @@ def _type(sandbox: Sandbox, value: object) -> object:
     return sandbox.admit_constant(type(real(value)))
 
 
-def _id(sandbox: Sandbox, value: object) -> int:
+def _id(sandbox: Sandbox, value: object) -> object:
+    """A token that can be compared and be a key. The number itself would tie the plan to one layer."""
     if (source := source_of(value)) is None:
         raise Abort("it asks for the id of a value that is new in every call")
-    sandbox.checks.require(f"id({source.variable}) == {id(source.value)}")
-    return id(source.value)
+    return sandbox.identities.setdefault(id(source.value), object())
 
 
 def _refusal(reason: str) -> Callable[..., object]:

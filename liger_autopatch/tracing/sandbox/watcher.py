@@ -25,12 +25,15 @@ from .recorder import LayerRecorder, Trace
 from .shapes import constant_shape
 
 _LONGEST_CONTAINER = 512
+_LOWEST_ADDRESS = 1 << 32
 
 
 class Sandbox:
     def __init__(self, checks: Checks, recorder: LayerRecorder) -> None:
         self.checks, self.recorder = checks, recorder
         self.context_values: dict[Source, list[object]] = {}  # what the code has set each context variable to
+        self.identities: dict[int, object] = {}  # what `id` has answered
+        self._saw_address = False  # a number from outside that could be an object's id
         self._sources: dict[int, Source] = {}
         self._globals: dict[int, Globals] = {}
         self._cells: list[tuple[types.CellType, object, str]] = []
@@ -40,6 +43,8 @@ class Sandbox:
     def admit(self, value: object, expression: str, label: str, path: Path | None = None) -> object:
         """Guard that `expression` gives a value like this one, and return what the code gets in its place."""
         checks = self.checks
+        numbers = value if type(value) in (tuple, frozenset, set, dict) else (value,)
+        self._saw_address |= any(type(x) is int and x >= _LOWEST_ADDRESS for x in numbers)  # type: ignore[attr-defined]
         if is_atom(value) or is_harmless(value):
             checks.require_same(expression, value)
             return value
@@ -184,6 +189,8 @@ class Sandbox:
             if len(after) != len(before) or any(map(operator.is_not, after, before)):
                 written.append(label)
         written += [label for tensor, version, label in self._stand_ins if _torch.version_of(tensor) != version]
+        if self.identities and self._saw_address:
+            raise Abort("it may look an object up by its id, which cannot be guarded")
         if written:
             raise Abort(f"it writes to {written[0]}")
 
