@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import contextvars
 import types
 from collections.abc import Callable, Mapping, Sequence
@@ -51,11 +50,15 @@ class _Modes(NamedTuple):
             if checks.require(f"{checks.constant(torch.is_autocast_enabled)}({kind!r})", dtype is not None):
                 checks.require_same(f"{checks.constant(torch.get_autocast_dtype)}({kind!r})", dtype)
 
-    def enter(self, stack: contextlib.ExitStack) -> None:
-        stack.enter_context(torch.set_grad_enabled(self.grad))
+    def adopt(self) -> None:
+        """For a thread that is thrown away. Leaving its outermost `torch.autocast` would clear the user's cache."""
+        torch.set_grad_enabled(self.grad)
+        torch.autocast_increment_nesting()
+        torch.set_autocast_cache_enabled(False)
         for kind, dtype in zip(_AUTOCAST_DEVICES, self.autocast, strict=True):
+            torch.set_autocast_enabled(kind, dtype is not None)
             if dtype is not None:
-                stack.enter_context(torch.autocast(kind, dtype, cache_enabled=False))
+                torch.set_autocast_dtype(kind, dtype)
 
 
 def record_layer(function: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]) -> Outcome:
@@ -121,18 +124,17 @@ def _record(
     given += [arguments.admit(args[i], i, f"its argument {names.get(i, i)}") for i in range(1, len(args))]
     named = {name: arguments.admit(value, name, f"its argument {name}") for name, value in kwargs.items()}
     swallowed: list[Abort] = []
-    with contextlib.ExitStack() as stack:
-        stack.callback(aborts.reset, aborts.set(swallowed))
-        modes.enter(stack)
-        with recorder:
-            result = sandbox.admit_constant(function)(*given, **named)  # type: ignore[operator]
-        if swallowed:
-            raise swallowed[0]
-        if _Modes.current() != modes:
-            raise Abort("it leaves gradients or autocast switched on or off")
+    aborts.set(swallowed)
+    modes.adopt()
+    with recorder:
+        result = sandbox.admit_constant(function)(*given, **named)  # type: ignore[operator]
+    if swallowed:
+        raise swallowed[0]
+    if _Modes.current() != modes:
+        raise Abort("it leaves gradients or autocast switched on or off")
     sandbox.require_unwritten()
     arguments.finish()
-    output = map_leaves(result, lambda leaf: trace_of(leaf).node if issubclass(type(leaf), Tensor) else None)  # type: ignore[arg-type]
+    output = map_leaves(result, lambda leaf: trace_of(leaf).node if issubclass(type(leaf), Tensor) else None)
     if not any(isinstance(leaf, Node) for leaf in flatten(output)):
         raise Abort("it returns neither a tensor nor a tuple of them")
     inputs = {node.target: node for node in recorder.nodes if node.op == "input" and isinstance(node.target, int)}

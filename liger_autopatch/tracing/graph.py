@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+Args = tuple[Any, ...]  # the positional arguments of a call in the model's code
+Kwargs = dict[str, Any]
 Path = tuple[str, ...]  # the names that lead from a module to a descendant, a parameter or a buffer
 
 # Smooth everywhere, so two formulas made of these that agree at random points in fp64 are the same formula.
@@ -34,8 +36,8 @@ class Node:
     op: str
     target: Any  # the torch function; an input's position; the path to a parameter or child; a patched function
     value: Any  # as recorded
-    args: tuple[Any, ...] = ()
-    kwargs: dict[str, Any] = field(default_factory=dict)
+    args: Args = ()
+    kwargs: Kwargs = field(default_factory=dict)
     sized: bool = False  # its arguments hold the probe's batch shape, so it cannot be run on other data
     owner: Path = ()  # in the recording of a whole layer, the descendant that ran it
 
@@ -51,11 +53,11 @@ class Node:
         """One node, then constants: the usual form, which a replay need not take apart."""
         return bool(self.args) and not self.kwargs and self.inputs == [self.args[0]]
 
-    def argument(self, position: int, name: str, default: Any = None) -> Any:
+    def argument(self, position: int, name: str, default: object = None) -> Any:
         return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
 
 
-def flatten(value: Any) -> Iterator[Any]:
+def flatten(value: object) -> Iterator[Any]:
     if isinstance(value, (tuple, list)):
         for item in value:
             yield from flatten(item)
@@ -63,7 +65,7 @@ def flatten(value: Any) -> Iterator[Any]:
         yield value
 
 
-def substitute(value: Any, replace: Callable[[Any], Any]) -> Any:
+def substitute(value: Any, replace: Callable[[Any], object]) -> Any:
     if type(value) in (tuple, list):
         return type(value)([substitute(item, replace) for item in value])
     return replace(value)
@@ -99,14 +101,14 @@ def require_only(nodes: list[Node], allowed: frozenset[str], dtypes: set[torch.d
             raise Mismatch(f"it computes in {node.value.dtype}")
 
 
-def evaluate(node: Node, known: dict[Node, Any], compute: Callable[[Node, Any, Any], Any] | None = None) -> Any:
+def evaluate(node: Node, known: dict[Node, Any], compute: Callable[[Node, Args, Kwargs], object] | None = None) -> Any:
     """The value of `node`, given those in `known`, which also collects what is computed on the way."""
     if node not in known:
         if compute is None and node.is_method_call:
             known[node] = result = node.target(evaluate(node.args[0], known), *node.args[1:])
             return result
 
-        def resolve(leaf: Any) -> Any:
+        def resolve(leaf: object) -> object:
             return evaluate(leaf, known, compute) if type(leaf) is Node else leaf
 
         args = substitute(node.args, resolve)
@@ -115,14 +117,14 @@ def evaluate(node: Node, known: dict[Node, Any], compute: Callable[[Node, Any, A
     return known[node]
 
 
-def exactly(node: Node, args: Any, kwargs: Any) -> Any:
+def exactly(node: Node, args: Args, kwargs: Kwargs) -> object:
     """For `evaluate`: the formula without its roundings."""
     if node.op == "cast":
         return args[0]
     return node.target(*args, **{name: value for name, value in kwargs.items() if name != "dtype"})
 
 
-def as_recorded(node: Node, args: Any, kwargs: Any) -> Any:
+def as_recorded(node: Node, args: Args, kwargs: Kwargs) -> object:
     """For `evaluate`: with its roundings, on the CPU."""
     result = args[0] if node.op == "cast" else node.target(*args, **kwargs)
     return result.to(node.value.dtype) if isinstance(result, Tensor) else result

@@ -19,7 +19,7 @@ FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType, functools.partial)
 _ATOMS = frozenset({bool, int, float, str, type(None)})
 
 
-def summarise(value: Any) -> Any:
+def summarise(value: Any) -> object:
     """What a probe could have learnt from a value, short of reading an object's attributes."""
     kind = type(value)
     if kind in _ATOMS:  # this runs in every guard, so the usual cases come first and avoid `isinstance`
@@ -39,7 +39,7 @@ def summarise(value: Any) -> Any:
     return value if isinstance(value, FUNCTIONS) else type(value)
 
 
-def parameter(module: Any, name: str) -> Any:
+def parameter(module: nn.Module, name: str) -> Any:
     """`getattr`, without the failed lookup by which `nn.Module` finds a parameter."""
     found = module._parameters.get(name)
     return getattr(module, name) if found is None else found
@@ -60,13 +60,13 @@ class Guards:
     def add(self, expression: str) -> None:
         self.expressions[expression] = None
 
-    def add_value(self, expression: str, value: Any) -> None:
+    def add_value(self, expression: str, value: object) -> None:
         simple = isinstance(value, PLAIN) and value is not None
         self.add(expression if simple else f"summarise({expression})")
 
-    def _name(self, value: Any) -> str:
+    def _name(self, value: object) -> str:
         self._names[name := f"o{id(value)}"] = value
         return name
 
-    def compile(self) -> Callable[[Any], tuple[Any, ...]]:
+    def compile(self) -> Callable[[object], tuple[object, ...]]:
         return eval(f"lambda m: ({''.join(f'{expression}, ' for expression in self.expressions)})", self._names)

@@ -13,7 +13,7 @@ import operator
 import sys
 import threading
 import types
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from torch import nn
@@ -26,13 +26,14 @@ from .trusted import SETTINGS, home, in_library, is_constant, is_known_wrapper, 
 
 _RELAYS = ("torch.", "contextlib", "kernels.")  # through which one function of a model calls another
 _MISSING = object()
+Holder = type | types.ModuleType | types.FunctionType  # whose attributes the code can read with no proxy in between
 
 
-def _contents(container: Any) -> list[Any]:
+def _contents(container: Collection[object]) -> list[object]:
     return [*container, *container.values()] if isinstance(container, dict) else list(container)
 
 
-def _differs(container: Any, copy: Any) -> bool:
+def _differs(container: Collection[object], copy: Collection[object]) -> bool:
     if isinstance(container, set):
         return container != copy
     return len(container) != len(copy) or any(map(operator.is_not, _contents(container), _contents(copy)))
@@ -44,13 +45,13 @@ class Reads(Guards):
     def __init__(self) -> None:
         super().__init__()
         self._functions: dict[types.CodeType, dict[types.FunctionType, None]] = {}  # that the code may call
-        self._examined: set[Any] = set()
+        self._examined: set[object] = set()
         self._mentioned: dict[str, None] = {}
-        self._holders: dict[str, tuple[Any, str | None]] = {}  # classes and modules that the code has in hand
-        self._containers: dict[int, tuple[Any, Any, str]] = {}  # each with a copy and its name
+        self._holders: dict[str, tuple[Holder, str | None]] = {}  # each with the expression of its instance, if any
+        self._containers: dict[int, tuple[Any, Collection[object], str]] = {}  # each with a copy and its name
         self._sets_attribute = self._holds_shared = False
 
-    def add_code(self, function: Any, owner: nn.Module | None = None, expression: str = "m") -> None:
+    def add_code(self, function: object, owner: nn.Module | None = None, expression: str = "m") -> None:
         """Examine a function that is about to run, as a method of `owner` if there is one."""
         if owner is not None:
             self.add_module(owner, expression)
@@ -60,10 +61,10 @@ class Reads(Guards):
             function = getattr(function, "__wrapped__", None)
 
     def add_module(self, module: nn.Module, expression: str) -> None:
-        """A module's double watches its own attributes, but not those of its class."""
+        """Guard the attributes of the module's class. Its stand-in only notes reads of the instance's own."""
         self._hold(f"type({expression})", type(module), expression)
 
-    def add_callable(self, value: Any, label: str) -> None:
+    def add_callable(self, value: object, label: str) -> None:
         """A function or class that the code got from its module, whose identity is guarded already."""
         try:
             self._admit(self._name(value), value, label)
@@ -89,7 +90,7 @@ class Reads(Guards):
         if changed:
             raise Mismatch(f"it has an effect besides its result: it changes {changed[0][2]}")
 
-    def _on_event(self, frame: types.FrameType, event: str, argument: Any) -> None:
+    def _on_event(self, frame: types.FrameType, event: str, argument: object) -> None:
         if event != "call" or in_library(frame.f_globals.get("__name__")):
             return
         code, caller = frame.f_code, frame.f_back
@@ -106,7 +107,7 @@ class Reads(Guards):
         except Mismatch as problem:
             raise Abort(str(problem)) from None  # which the code's own `except Exception` cannot swallow
 
-    def _examine(self, code: types.CodeType, scope: dict[str, Any], function: types.FunctionType | None) -> None:
+    def _examine(self, code: types.CodeType, scope: dict[str, object], function: types.FunctionType | None) -> None:
         if (function or code) in self._examined:
             return
         uses = uses_of(code, code.co_freevars)
@@ -144,11 +145,11 @@ class Reads(Guards):
         self._require_no_shared_write()
 
     def _require_no_shared_write(self) -> None:
-        """A double shows what is set on it; a class, a module or a function does not."""
+        """A write to a stand-in shows afterwards, but one to a class, a module or a function would go unseen."""
         if self._sets_attribute and self._holds_shared:
             raise Mismatch("it has an effect besides its result: it may set an attribute of a class or module")
 
-    def _follow(self, source: str, value: Any, label: str, path: list[str]) -> None:
+    def _follow(self, source: str, value: object, label: str, path: list[str]) -> None:
         """One guard for a whole chain such as `ARGS.model.scale`."""
         is_fixed = False
         for name in path:
@@ -168,14 +169,14 @@ class Reads(Guards):
         is_flag = isinstance(value, (bool, int, str))  # as in `torch.backends`
         (self._admit if is_fixed and not is_flag else self._guard)(source, value, label)
 
-    def _guard(self, source: str, value: Any, label: str) -> None:
+    def _guard(self, source: str, value: object, label: str) -> None:
         self._admit(source, value, label)
         if isinstance(value, (dict, list, tuple, set, types.MethodType)) and not is_service(value):
             self.add(f"summarise({source})")
         elif not (isinstance(value, types.ModuleType) or is_service(value)):
             self.add(source)
 
-    def _admit(self, source: str, value: Any, label: str) -> None:
+    def _admit(self, source: str, value: object, label: str) -> None:
         """The allow-list: refuse a value unless a guard on it, with those added here, covers all that it can do."""
         if isinstance(value, (type, types.ModuleType)):
             if in_library(home(value)):
@@ -222,19 +223,19 @@ class Reads(Guards):
         for name in sorted(vars(layer).keys() - vars(nn.Module()).keys() | {"training"}):
             self._guard(attribute(source, name), getattr(layer, name), f"{label}.{name}")
 
-    def _share(self, source: str, holder: Any) -> None:
+    def _share(self, source: str, holder: Holder) -> None:
         self._holds_shared |= not str(home(holder)).startswith("transformers.")  # as named in an `isinstance`
         self._require_no_shared_write()
         if not any(holder is held for held, _ in self._holders.values()):
             self._hold(source, holder, None)
 
-    def _hold(self, source: str, holder: Any, instance: str | None) -> None:
+    def _hold(self, source: str, holder: Holder, instance: str | None) -> None:
         if source not in self._holders:
             self._holders[source] = holder, instance
             self._look_up(source, list(self._mentioned))
 
     def _look_up(self, source: str, names: list[str]) -> None:
-        """Any name in the code may be read from a class or module that it has in hand."""
+        """Guard each of the code's names that this class or module has, since the code could read any of them."""
         holder, instance = self._holders[source]
         layers = [vars(base) for base in getattr(holder, "__mro__", (holder,)) if not in_library(home(base))]
         for name in names:

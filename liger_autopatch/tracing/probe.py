@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from .. import reporting
 from ..kernels.runtime import matmul_dtype
-from .graph import Mismatch, Node, flatten, substitute
+from .graph import Kwargs, Mismatch, Node, flatten, substitute
 from .guards import PLAIN
 from .outside import Reads
 from .recorder import Recorder
@@ -42,7 +42,7 @@ class Recording:
     def users(self, node: Node) -> list[Node]:
         return [other for other in self.nodes if node in other.inputs]
 
-    def steps(self) -> list[Any]:
+    def steps(self) -> list[object]:
         """Each operation with its constants, except for those that are known to be the batch's sizes."""
         return [
             (node.op, node.sized or [leaf for leaf in node.leaves() if not isinstance(leaf, Node)])
@@ -57,20 +57,21 @@ class Recording:
 
 def in_fresh_thread(work: Callable[[], T]) -> T:
     """Checkpointing, `inference_mode`, default devices and the like are per thread, and must not see this work."""
-    outcome: list[Any] = []
+    results: list[T] = []
+    errors: list[BaseException] = []
 
     def run() -> None:
         try:
-            outcome.extend((work(), None))
+            results.append(work())
         except BaseException as error:
-            outcome.extend((None, error))
+            errors.append(error)
 
     thread = threading.Thread(target=run, name="liger-autopatch")
     thread.start()
     thread.join()
-    if outcome[1] is not None:
-        raise outcome[1]
-    return outcome[0]
+    if errors:
+        raise errors.pop()
+    return results[0]
 
 
 def output_width(child: nn.Module | None) -> int | None:
@@ -85,7 +86,10 @@ def linear_result(child: nn.Module, x: Tensor, arguments: int) -> Tensor:
 
 
 class _Sizes:
-    """Leading sizes count up from `first`; without it, small ones are kept and equal ones stay equal."""
+    """Chooses the stand-ins' leading sizes: `first`, `first + 1` and so on.
+
+    If `first` is None, sizes up to 3 are kept, and larger ones that are equal get the same small size.
+    """
 
     def __init__(self, first: int | None) -> None:
         self.first = first
@@ -104,7 +108,7 @@ class _Sizes:
 class Probe:
     """One call, captured in the caller's thread so that it can be recorded in another."""
 
-    def __init__(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    def __init__(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Kwargs) -> None:
         self.function, self.args, self.kwargs, self.reads = function, args, kwargs, Reads()
         self.module: Any = args[0] if args and isinstance(args[0], nn.Module) else None
         tensors = [leaf for leaf in flatten((args, tuple(kwargs.values()))) if isinstance(leaf, Tensor)]
@@ -119,7 +123,7 @@ class Probe:
 
     def record(
         self, *, same_rows: bool = True, partial: bool = False, child_result: ChildResult = linear_result,
-        function: Callable[..., Any] | None = None, args: Sequence[Any] | None = None,
+        function: Callable[..., object] | None = None, args: Sequence[object] | None = None,
     ) -> Recording:  # fmt: skip
         """Record the call, or `function(*args)` under the same conditions.
 
@@ -137,7 +141,7 @@ class Probe:
         return recording
 
     def _run(
-        self, function: Callable[..., Any], args: Sequence[Any], reads: Reads, sizes: _Sizes, partial: bool,
+        self, function: Callable[..., object], args: Sequence[object], reads: Reads, sizes: _Sizes, partial: bool,
         child_result: ChildResult,
     ) -> Recording:  # fmt: skip
         autocast = torch.autocast(self.device.type, self.autocast) if self.autocast else contextlib.nullcontext()
@@ -145,7 +149,7 @@ class Probe:
             recorder = Recorder()
             doubles = Doubles(recorder, reads, self.device, child_result)
 
-            def double(value: Any, position: int | None = None) -> Any:
+            def double(value: object, position: int | None = None) -> object:
                 if isinstance(value, Tensor) and (partial or position is not None):
                     tiny = torch.zeros(sizes.shrink(value), dtype=value.dtype, device=self.device)
                     return recorder.add("input", position, tiny)

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from .graph import KNOWN, Node, flatten, substitute
+from .graph import KNOWN, Args, Kwargs, Node, flatten, substitute
 from .sizes import Abort, BatchSize
 
 _SPELLINGS = {
@@ -44,10 +44,12 @@ class Recorder(TorchFunctionMode):
         self._grad_enabled = torch.is_grad_enabled()
 
     @staticmethod
-    def _autocast_now() -> list[Any]:
+    def _autocast_now() -> list[object]:
         return [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cuda", "cpu")]
 
-    def add(self, op: str, target: Any, value: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def add(
+        self, op: str, target: object, value: Any, args: Sequence[object] = (), kwargs: Kwargs | None = None
+    ) -> Any:
         """Record that `value` was computed from the arguments, and return it."""
         if op not in ("parameter", "input"):
             if torch.is_grad_enabled() != self._grad_enabled:
@@ -68,15 +70,17 @@ class Recorder(TorchFunctionMode):
                 self._by_tensor[id(item)] = part
         return value
 
-    def as_nodes(self, value: Any) -> Any:
-        def lookup(leaf: Any) -> Any:
+    def as_nodes(self, value: object) -> Any:
+        def lookup(leaf: object) -> object:
             if isinstance(leaf, Tensor) and id(leaf) not in self._by_tensor:
                 raise Abort("it uses a tensor that is neither an argument nor its own")
             return self._by_tensor[id(leaf)] if isinstance(leaf, Tensor) else leaf
 
         return substitute(value, lookup)
 
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., object], types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         kwargs, name = kwargs or {}, operation_name(func)
         if name in _FIXED_FACTS or name in ("shape", "size", "numel"):
             return self._fact(name, func(*args, **kwargs), *args, **kwargs)
@@ -92,7 +96,7 @@ class Recorder(TorchFunctionMode):
             raise Abort(f"it also runs {name}")
         return self.add(name, func, _fresh(result, args), args, kwargs)
 
-    def _fact(self, name: str, answer: Any, tensor: Any = None, dim: int | None = None) -> Any:
+    def _fact(self, name: str, answer: Any, tensor: object = None, dim: int | None = None) -> object:
         if not isinstance(tensor, Tensor) or self.as_nodes(tensor).op == "parameter":
             return answer
         self.reads_dtypes |= name == "dtype"
@@ -105,7 +109,7 @@ class Recorder(TorchFunctionMode):
             return torch.Size([*map(BatchSize, answer[:leading]), *answer[leading:]])
         return BatchSize(answer)
 
-    def _dropout(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Tensor:
+    def _dropout(self, func: Callable[..., object], args: Args, kwargs: Kwargs) -> Tensor:
         """Recorded without drawing a random number."""
         options = {**dict(zip(("input", "p", "training"), args, strict=False)), **kwargs}
         if options.get("p", 0.5) == 0 or not options.get("training", options.get("train", True)):
@@ -113,6 +117,6 @@ class Recorder(TorchFunctionMode):
         return self.add("dropout", func, options["input"].clone(), args, kwargs)
 
 
-def _fresh(result: Any, args: Any) -> Any:
+def _fresh(result: object, args: Args) -> object:
     """An operation that changes nothing returns its input, but each node needs a tensor of its own."""
-    return result.view_as(result) if args and result is args[0] else result
+    return result.view_as(result) if isinstance(result, Tensor) and args and result is args[0] else result

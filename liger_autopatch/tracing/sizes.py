@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextvars
 import operator
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import NoReturn
 
 
 class Abort(BaseException):
@@ -24,11 +24,11 @@ aborts: contextvars.ContextVar[list[Abort] | None] = contextvars.ContextVar("abo
 class BatchSize(int):
     __hash__ = int.__hash__
 
-    def _refuse(self, *_: Any) -> NoReturn:
+    def _refuse(self, *_: object) -> NoReturn:
         raise Abort("what it does depends on the batch's shape")
 
-    __lt__ = __le__ = __gt__ = __ge__ = __bool__ = __float__ = __int__ = _refuse  # type: ignore[assignment]
-    __truediv__ = __rtruediv__ = __pow__ = __rpow__ = _refuse  # type: ignore[assignment]
+    __lt__ = __le__ = __gt__ = __ge__ = __bool__ = __float__ = __int__ = _refuse
+    __truediv__ = __rtruediv__ = __pow__ = __rpow__ = _refuse
 
     def __eq__(self, other: object) -> bool:
         return int.__eq__(self, other) if isinstance(other, BatchSize) else self._refuse()
@@ -37,8 +37,8 @@ class BatchSize(int):
         return not self == other
 
 
-def _spreading(name: str) -> Callable[[BatchSize, Any], Any]:
-    def method(self: BatchSize, other: Any) -> Any:
+def _spreading(name: str) -> Callable[[BatchSize, object], object]:
+    def method(self: BatchSize, other: object) -> object:
         if isinstance(other, float):
             self._refuse()
         result = getattr(int, name)(self, other)

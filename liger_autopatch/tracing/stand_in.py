@@ -1,16 +1,16 @@
-"""A module's double for a probe: the same class, with none of the user's tensors or hooks, noting what is read."""
+"""A module's stand-in for a probe. It has the same class but none of the user's tensors or hooks, and notes reads."""
 
 from __future__ import annotations
 
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .. import _torch
-from .graph import Path, flatten
+from .graph import Args, Kwargs, Path, flatten
 from .guards import FUNCTIONS, PLAIN, attribute, is_unhooked, parameter
 from .outside import Reads
 from .recorder import Recorder
@@ -36,35 +36,39 @@ def _is_transparent(module: nn.Module) -> bool:
 class _Watched:
     """Stands for a configuration or any other object whose attributes may be read, and nothing else."""
 
-    def __init__(self, doubles: Doubles, value: Any, expression: str) -> None:
+    _source: tuple[Doubles, object, str]
+
+    def __init__(self, doubles: Doubles, value: object, expression: str) -> None:
         object.__setattr__(self, "_source", (doubles, value, expression))
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         doubles, value, expression = self._source
         if not hasattr(value, name):
             doubles.reads.add(f"hasattr({expression}, {name!r})")
             raise AttributeError(name)
         return doubles.of_value(getattr(value, name), attribute(expression, name), None)
 
-    def _refuse(self, *args: Any, **kwargs: Any) -> Any:
+    def _refuse(self, *args: object, **kwargs: object) -> Any:
         raise Abort(f"it uses a {type(self._source[1]).__name__}, whose behaviour is unknown")
 
     __call__ = __setattr__ = __getitem__ = __setitem__ = __bool__ = __eq__ = __iter__ = __contains__ = _refuse
 
 
-class _Attributes(Mapping[str, Any]):
+class _Attributes(Mapping[str, object]):
     """Takes the place of `_parameters`, the first place `nn.Module` looks for what its `__dict__` lacks."""
 
-    def __init__(self, doubles: Doubles, module: nn.Module, expression: str, path: Path, names: Any) -> None:
+    def __init__(
+        self, doubles: Doubles, module: nn.Module, expression: str, path: Path, names: Collection[str]
+    ) -> None:
         self.doubles, self.module, self.expression, self.path, self.names = doubles, module, expression, path, names
-        self.made: dict[str, Any] = {}
+        self.made: dict[str, object] = {}
 
-    def __contains__(self, name: Any) -> bool:
+    def __contains__(self, name: object) -> bool:
         if name not in self.names:
             self.doubles.reads.add(f"hasattr({self.expression}, {name!r})")
         return name in self.names
 
-    def __getitem__(self, name: str) -> Any:
+    def __getitem__(self, name: str) -> object:
         if name not in self.made:
             if name not in self.names:
                 raise KeyError(name)
@@ -103,7 +107,7 @@ class Doubles:
         state["_buffers"] = {}
         self.reads.add(f"type({expression})")
         self.reads.add_module(module, expression)
-        for name in own:  # the class would answer for these first
+        for name in own:  # Python would find the class's attribute before asking `_parameters`
             if hasattr(type(module), name) and not isinstance(getattr(type(module), name), property):
                 state[name] = attributes[name]
         # `nn.Module.__call__` runs this in place of its hooks and forward.
@@ -111,7 +115,7 @@ class Doubles:
         self._modules[id(module)][1].update(state)
         return double
 
-    def _call(self, module: nn.Module, expression: str, path: Path, args: Any, kwargs: Any) -> Any:
+    def _call(self, module: nn.Module, expression: str, path: Path, args: Args, kwargs: Kwargs) -> object:
         if not any(True for _ in module.parameters()):
             self.reads.add(f"is_unhooked({expression})")
         if _is_transparent(module):
@@ -129,7 +133,7 @@ class Doubles:
         self.recorder.add("call", path, result if isinstance(result, Tensor) else result[0], args, kwargs)
         return result
 
-    def of_value(self, value: Any, expression: str, path: Path | None) -> Any:
+    def of_value(self, value: object, expression: str, path: Path | None) -> object:
         if isinstance(value, nn.Module) and path is not None:
             return self.of_module(value, expression, path)
         with _torch.disable_torch_function():
@@ -145,7 +149,7 @@ class Doubles:
             else _Watched(self, value, expression)
         )
 
-    def _frozen(self, value: Any, expression: str) -> Any:
+    def _frozen(self, value: object, expression: str) -> object:
         if isinstance(value, dict):
             return types.MappingProxyType({key: self._frozen(item, expression) for key, item in value.items()})
         if isinstance(value, (list, tuple, set)):

@@ -6,7 +6,6 @@ import logging
 import sys
 import types
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -40,15 +39,15 @@ SETTINGS = (torch.get_default_dtype, torch.get_float32_matmul_precision, torch.a
 _CONSTANTS = (*PLAIN, bytes, complex, range, slice, torch.memory_format, torch.layout)
 
 
-def in_library(module_name: Any) -> bool:
+def in_library(module_name: object) -> bool:
     return f"{module_name}.".startswith(_PREFIXES)
 
 
-def is_pythons(module_name: Any) -> bool:
+def is_pythons(module_name: object) -> bool:
     return str(module_name).partition(".")[0] in sys.stdlib_module_names
 
 
-def home(value: Any) -> Any:
+def home(value: object) -> object:
     """The name of the module that defines some code, or an object's class."""
     if isinstance(value, types.ModuleType):
         return value.__name__
@@ -59,18 +58,18 @@ def home(value: Any) -> Any:
     return (value if isinstance(value, type) else type(value)).__module__
 
 
-def is_service(value: Any) -> bool:
+def is_service(value: object) -> bool:
     """A logger, or one of transformers' tables of implementations, such as `ACT2FN`."""
-    is_table = isinstance(value, Mapping) and home(value).startswith("transformers.")
+    is_table = isinstance(value, Mapping) and str(home(value)).startswith("transformers.")
     return is_table or isinstance(value, logging.Logger)
 
 
-def is_constant(value: Any) -> bool:
+def is_constant(value: object) -> bool:
     is_extension_enum = hasattr(type(value), "__members__")
     return isinstance(value, _CONSTANTS) or is_extension_enum or (home(value) == "numpy" and callable(value))
 
 
-def is_pure(value: Any) -> bool:
+def is_pure(value: object) -> bool:
     is_operation = callable(value) and not isinstance(value, (nn.Module, Tensor))
     return is_operation and in_library(home(value)) and getattr(value, "__name__", None) not in _IMPURE
 

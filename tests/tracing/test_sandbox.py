@@ -86,6 +86,8 @@ REFUSED = [
     ("x = x * random.random()", "random"),
     ("x = x * time.time()", "time.time"),
     ("x = x * LOCAL.scale", "LOCAL.scale"),
+    ("x = x * (id(self) == 1)", "id with a number"),
+    ("(y := x * 2).tag = 1\nx = y", "attribute tag"),
     ("torch.manual_seed(0)", "cannot be watched"),
     ("torch.set_grad_enabled(False)", "leaves gradients"),
     ("x = Doubled.apply(x)", "backward pass in Python"),
@@ -156,3 +158,14 @@ def test_a_with_block_leaves_the_plan_without_steps():
     plans, layer, _ = build("with torch.no_grad(): scale = x.abs().mean()\nx = x / scale")
     plan = plans.find((layer, hidden()), {})
     assert isinstance(plan, LayerPlan) and plan.steps is None
+
+
+def test_a_size_of_one_is_not_mistaken_for_the_batch_size():
+    class Scaled(Layer):
+        def forward(self, x, scale):
+            return x * scale if scale.shape[0] == x.shape[0] else x + scale
+
+    plans, layer, scale = LayerPlans(Scaled.forward), Scaled(), hidden(shape=(1, 1, HIDDEN))
+    for batch_size in (1, 2):
+        args = layer, hidden(shape=(batch_size, 5, HIDDEN)), scale
+        assert torch.equal(run_steps(plans.find(args, {}), args, {}), layer(*args[1:]))

@@ -78,7 +78,7 @@ _SCANS = {
 
 def block_for(function: types.FunctionType) -> Block | None:
     module, name = str(home(function)), stock_of(function).__code__.co_name
-    if module.startswith("transformers.integrations.") and "paged" not in name:
+    if module.startswith("transformers.integrations.") and not name.startswith("flex") and "paged" not in name:
         if name.endswith("_attention_forward"):
             return Block("attention", _attention)
         if name.endswith("_experts_forward"):

@@ -49,7 +49,7 @@ def _use_variable(sandbox: Sandbox, source: Source, method: str, *args: object) 
         values.append(args[0])
         return len(values) - 1
     if method == "reset":
-        del values[args[0] :]  # type: ignore[misc]
+        del values[args[0] :]  # type: ignore[arg-type]
         return None
     if values:
         return values[-1]

@@ -114,11 +114,20 @@ def _type(sandbox: Sandbox, value: object) -> object:
     return sandbox.admit_constant(type(real(value)))
 
 
+class _Identity:
+    __hash__ = object.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        if type(other) is int:
+            raise Abort("it compares an object's id with a number, which cannot be guarded")
+        return self is other
+
+
 def _id(sandbox: Sandbox, value: object) -> object:
     """A token that can be compared and be a key. The number itself would tie the plan to one layer."""
     if (source := source_of(value)) is None:
         raise Abort("it asks for the id of a value that is new in every call")
-    return sandbox.identities.setdefault(id(source.value), object())
+    return sandbox.identities.setdefault(id(source.value), _Identity())
 
 
 def _refusal(reason: str) -> Callable[..., object]:

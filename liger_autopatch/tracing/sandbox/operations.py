@@ -9,11 +9,8 @@ import torch
 from torch import Tensor
 
 from ...kernels.runtime import matmul_dtype
-from ..graph import flatten, substitute
+from ..graph import Args, Kwargs, flatten, substitute
 from ..sizes import Abort
-
-Arguments = tuple[Any, ...]
-Keywords = dict[str, Any]
 
 _HOST_READS = frozenset(
     "item tolist index numpy array contains equal allclose is_nonzero nonzero argwhere "
@@ -37,7 +34,7 @@ _VIEWS = frozenset("t T mT transpose permute view getitem unsqueeze squeeze expa
 _LARGEST_COPY = 1 << 24  # elements
 
 
-def require_pure(name: str, args: Arguments, kwargs: Keywords) -> None:
+def require_pure(name: str, args: Args, kwargs: Kwargs) -> None:
     """Refuse an operation whose effect, or whose result's shape, depends on a tensor's values."""
     leaves = list(flatten((args, tuple(kwargs.values()))))
     tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
@@ -65,7 +62,7 @@ def require_pure(name: str, args: Arguments, kwargs: Keywords) -> None:
         raise Abort(f"it draws random numbers in a way that cannot be recorded ({base})")
 
 
-def compute(name: str, function: Callable[..., object], args: Arguments, kwargs: Keywords) -> object:
+def compute(name: str, function: Callable[..., object], args: Args, kwargs: Kwargs) -> object:
     """A result with the right shapes and dtypes. Its values mean nothing."""
     if "dropout" in name or name in ("uniform_", "exponential_"):
         x = args[0] if args else kwargs["input"]
@@ -81,7 +78,9 @@ def compute(name: str, function: Callable[..., object], args: Arguments, kwargs:
         one = args[0].new_zeros(())
         result: Any = function(one, *args[1:], **kwargs)
         return args[0] if result is one else result.expand(args[0].shape)
-    if name not in _VIEWS | _INDEXING and any(x.numel() > _LARGEST_COPY for x in tensors):
+    is_lookup = name in _INDEXING and len(tensors) > 1  # rows of a table are small, but whole experts are not
+    large = [x for x in tensors if x.numel() > _LARGEST_COPY]
+    if large and (any(x.ndim > 2 for x in large) if is_lookup else name not in _VIEWS):
         raise Abort(f"it runs {name} on a whole weight, which would take too much memory to record")
     if name.removesuffix("_") in _INDEXING:  # an index out of range would be fatal on a GPU
         first = name not in ("embedding", "one_hot")
@@ -95,7 +94,7 @@ def _in_range(value: object) -> object:
     return torch.zeros_like(value) if is_index and isinstance(value, Tensor) else value
 
 
-def _product_shape(name: str, args: Arguments, kwargs: Keywords) -> tuple[int, ...] | None:
+def _product_shape(name: str, args: Args, kwargs: Kwargs) -> tuple[int, ...] | None:
     """Products are not run: they would copy their weights, and make cuBLAS or cuDNN allocate for this thread."""
     if name == "scaled_dot_product_attention":
         given = dict(zip(("query", "key", "value"), args, strict=False)) | kwargs

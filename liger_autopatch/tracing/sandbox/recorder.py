@@ -5,18 +5,19 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ... import _torch
-from ..graph import Node, Path, flatten, substitute
+from ..graph import Args, Kwargs, Node, Path, flatten, substitute
 from ..guards import PLAIN
 from ..recorder import operation_name
 from ..sizes import Abort
 from .checks import Checks
-from .operations import Arguments, Keywords, compute, require_pure
+from .operations import compute, require_pure
 from .proxies import source_of
 from .shapes import Shape, result_shape
 from .symbolic import Size, Symbols
@@ -49,7 +50,7 @@ def trace_of(tensor: Tensor) -> Trace:
     return tensor.__dict__[_TRACE]
 
 
-def map_leaves(value: object, replace: Callable[[object], object]) -> object:
+def map_leaves(value: object, replace: Callable[[Any], object]) -> Any:
     """`substitute`, which also reaches into dicts, slices and shapes."""
 
     def visit(leaf: object) -> object:
@@ -75,7 +76,7 @@ class LayerRecorder(TorchFunctionMode):
     def mark(self, tensor: Tensor, trace: Trace) -> None:
         tensor.__dict__[_TRACE] = trace
 
-    def add_node(self, op: str, target: object, value: object, args: Arguments, kwargs: Keywords) -> Node:
+    def add_node(self, op: str, target: object, value: object, args: Args, kwargs: Kwargs) -> Node:
         sizes: list[Size] = []
 
         def convert(leaf: object) -> object:
@@ -86,18 +87,18 @@ class LayerRecorder(TorchFunctionMode):
                 return trace_of(leaf).node  # type: ignore[arg-type]
             return leaf if issubclass(type(leaf), _CONSTANTS) else ...  # a plan must not keep the layer alive
 
-        args, kwargs = map_leaves((args, kwargs), convert)  # type: ignore[misc]
+        args, kwargs = map_leaves((args, kwargs), convert)
         self.nodes.append(Node(op, target, _described(value), args, kwargs, bool(sizes), self.owner))
         return self.nodes[-1]
 
-    def add_step(self, op: str, target: object, value: object, args: Arguments, kwargs: Keywords) -> Node | None:
+    def add_step(self, op: str, target: object, value: object, args: Args, kwargs: Kwargs) -> Node | None:
         if self.owner and op != "parameter":
             return None
         named = {name: self.as_steps(item) for name, item in kwargs.items()}
         self.steps.append(Node(op, target, _described(value), tuple(map(self.as_steps, args)), named))
         return self.steps[-1]
 
-    def add_size_step(self, function: Callable[..., object], operands: Arguments) -> Node | None:
+    def add_size_step(self, function: Callable[..., object], operands: Args) -> Node | None:
         return self.add_step("size", function, None, operands, {})
 
     def as_steps(self, value: object) -> object:
@@ -112,7 +113,7 @@ class LayerRecorder(TorchFunctionMode):
 
         return self.passed[id(value)][1] if id(value) in self.passed else map_leaves(value, convert)
 
-    def add(self, op: str, target: object, result: object, args: Arguments, kwargs: Keywords) -> object:
+    def add(self, op: str, target: object, result: object, args: Args, kwargs: Kwargs) -> object:
         """Record a result, and return it with a tensor object of its own for each node."""
         values = (*args, *kwargs.values())
         tensors = [leaf for leaf in flatten(values) if issubclass(type(leaf), Tensor)]
@@ -149,7 +150,7 @@ class LayerRecorder(TorchFunctionMode):
         self.steps.append(Node("item", operator.getitem, _described(value), (step, key)))
         return self.steps[-1]
 
-    def add_call(self, path: Path, result: object, args: Arguments, kwargs: Keywords) -> object:
+    def add_call(self, path: Path, result: object, args: Args, kwargs: Kwargs) -> object:
         """A child's whole call as one step. Its operations are among the nodes already."""
 
         def attach(value: object, step: Node | None) -> object:
@@ -168,7 +169,7 @@ class LayerRecorder(TorchFunctionMode):
             return attach(result, self.add_step("call", path, result, args, kwargs))
 
     def __torch_function__(
-        self, func: Callable[..., object], types: object, args: Arguments = (), kwargs: Keywords | None = None
+        self, func: Callable[..., object], types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
         kwargs, name = kwargs or {}, _name(func)
         if name in _FACTS:
@@ -179,14 +180,14 @@ class LayerRecorder(TorchFunctionMode):
             if (source := source_of(args[0])) is None:
                 raise Abort("it asks whether an intermediate result needs a gradient")
             return source.watcher.read(source, name)
-        plain_args, plain_kwargs = map_leaves((args, kwargs), _concrete)  # type: ignore[misc]
-        require_pure(name, plain_args, plain_kwargs)  # type: ignore[has-type]
+        plain_args, plain_kwargs = map_leaves((args, kwargs), _concrete)
+        require_pure(name, plain_args, plain_kwargs)
         is_in_place = name.endswith("_") or name == "setitem" or kwargs.get("inplace")
         for written in flatten((args[:1] if is_in_place else (), kwargs.get("out"))):
             if isinstance(written, Tensor) and (label := trace_of(written).alias_of):
                 raise Abort(f"it edits {label} in place")
         try:
-            result = compute(name, func, plain_args, plain_kwargs)  # type: ignore[has-type]
+            result = compute(name, func, plain_args, plain_kwargs)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # the layer's own `except` must not take this for a real failure
@@ -198,7 +199,7 @@ class LayerRecorder(TorchFunctionMode):
         self._require_fixed_structure(name, args, kwargs)
         return self.add(name, func, result, args, kwargs)
 
-    def _require_fixed_structure(self, name: str, args: Arguments, kwargs: Keywords) -> None:
+    def _require_fixed_structure(self, name: str, args: Args, kwargs: Kwargs) -> None:
         """The rank of a result, and the number of results, must be the same for every batch."""
         if name not in ("squeeze", "squeeze_", "unbind", "split", "chunk", "tensor_split"):
             return

@@ -6,11 +6,10 @@ Most sizes are copies of an input's, and are matched by their value. A size with
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor
 
-from ..graph import flatten
+from ..graph import Args, Kwargs, flatten
 from .symbolic import Dim, Size, Symbols
 
 Shape = tuple[Dim, ...]
@@ -27,7 +26,7 @@ def constant_shape(sizes: Sequence[int]) -> Shape:
 
 
 def result_shape(
-    name: str, sizes: Sequence[int], inputs: Sequence[Shape], args: Sequence[Any], kwargs: dict, symbols: Symbols
+    name: str, sizes: Sequence[int], inputs: Sequence[Shape], args: Args, kwargs: Kwargs, symbols: Symbols
 ) -> Shape:
     """`inputs` are the shapes of the tensors among the arguments."""
     values = flatten((args, tuple(kwargs.values())))
@@ -86,12 +85,13 @@ def _broadcast(size: int, position: int, inputs: Sequence[Shape]) -> Dim:
 
 
 def _resized(
-    name: str, position: int, size: int, inputs: Sequence[Shape], args: Sequence[Any], kwargs: dict, symbols: Symbols
+    name: str, position: int, size: int, inputs: Sequence[Shape], args: Args, kwargs: Kwargs, symbols: Symbols
 ) -> Dim:
     rank, source = len(inputs[0]), inputs[0][position]
     if name == "cat":
         parts = [shape[position] for shape in inputs if len(shape) == rank]
-        if position != (args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis", 0))) % rank:
+        axis = args[1] if len(args) > 1 else kwargs["dim"] if "dim" in kwargs else kwargs.get("axis", 0)
+        if position != axis % rank:
             return _broadcast(size, position - rank, inputs)
         return _sum(size, parts, symbols)
     if name == "pad":

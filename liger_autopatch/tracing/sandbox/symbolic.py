@@ -103,8 +103,8 @@ class Symbols:
             outcome = bool(eval(condition, dict(FORMULA_NAMES), self.real))
         except ValueError:
             raise UnknownSize from None
+        self.compared.add(condition)
         if left.formula != right.formula:
-            self.compared.add(condition)
             self.checks.require(condition, outcome)
         return outcome
 
@@ -119,8 +119,8 @@ class Size(torch.SymInt):
     def _refuse(self, *_: object) -> NoReturn:
         raise Abort("it loops over the batch's size or length, or computes with it in Python")
 
-    __hash__ = __round__ = __trunc__ = __floor__ = __ceil__ = __abs__ = _refuse  # type: ignore[assignment]
-    __repr__ = __str__ = __format__ = _refuse  # type: ignore[assignment]
+    __hash__ = __round__ = __trunc__ = __floor__ = __ceil__ = __abs__ = _refuse
+    __repr__ = __str__ = __format__ = _refuse
 
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("__"):  # torch looks for `__torch_function__` on every argument

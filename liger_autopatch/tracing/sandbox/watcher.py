@@ -33,7 +33,7 @@ class Sandbox:
         self.checks, self.recorder = checks, recorder
         self.context_values: dict[Source, list[object]] = {}  # what the code has set each context variable to
         self.identities: dict[int, object] = {}  # what `id` has answered
-        self._saw_address = False  # a number from outside that could be an object's id
+        self._saw_address = False  # a number in an outside container that could be an object's id
         self._sources: dict[int, Source] = {}
         self._globals: dict[int, Globals] = {}
         self._cells: list[tuple[types.CellType, object, str]] = []
@@ -43,7 +43,7 @@ class Sandbox:
     def admit(self, value: object, expression: str, label: str, path: Path | None = None) -> object:
         """Guard that `expression` gives a value like this one, and return what the code gets in its place."""
         checks = self.checks
-        numbers = value if type(value) in (tuple, frozenset, set, dict) else (value,)
+        numbers = value if type(value) in (tuple, list, frozenset, set, dict) else ()
         self._saw_address |= any(type(x) is int and x >= _LOWEST_ADDRESS for x in numbers)  # type: ignore[attr-defined]
         if is_atom(value) or is_harmless(value):
             checks.require_same(expression, value)
