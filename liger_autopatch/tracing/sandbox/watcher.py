@@ -25,7 +25,7 @@ from .recorder import LayerRecorder, Trace
 from .shapes import constant_shape
 
 _LONGEST_CONTAINER = 512
-_LOWEST_ADDRESS = 1 << 32
+_ADDRESSES = range(1 << 32, 1 << 57, 8)  # where a Python object can be
 
 
 class Sandbox:
@@ -44,7 +44,7 @@ class Sandbox:
         """Guard that `expression` gives a value like this one, and return what the code gets in its place."""
         checks = self.checks
         numbers = value if type(value) in (tuple, list, frozenset, set, dict) else ()
-        self._saw_address |= any(type(x) is int and x >= _LOWEST_ADDRESS for x in numbers)  # type: ignore[attr-defined]
+        self._saw_address |= any(type(x) is int and x in _ADDRESSES for x in numbers)  # type: ignore[attr-defined]
         if is_atom(value) or is_harmless(value):
             checks.require_same(expression, value)
             return value
