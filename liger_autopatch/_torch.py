@@ -31,7 +31,7 @@ class Feature(enum.Enum):
     KERNELS = "every kernel is off"
     LOSSES = "the loss kernels are off"
     DEFERRED_LOGITS = "models compute their full logits and their own loss"
-    SPECULATION = "residual_norm is off in layers that have no plan"
+    LAYERS = "layers get no plan and no residual_norm"
     GROUPED_GEMM = "experts use this package's own grouped products"
 
 
@@ -94,7 +94,7 @@ _find("torch.Tensor._version", Feature.KERNELS)
 _find("torch.Tensor._backward_hooks", Feature.KERNELS)
 version_of: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
 gradient_hooks_of: Callable[[torch.Tensor], dict | None] = operator.attrgetter("_backward_hooks")
-no_torch_function = _find("torch._C._disabled_torch_function_impl", Feature.SPECULATION)
+no_torch_function = _find("torch._C._disabled_torch_function_impl", Feature.LAYERS)
 is_graph_kept = _find("torch._C._autograd._get_current_graph_task_keep_graph", Feature.KERNELS)
 assert_on_device = _find("torch._assert_async", Feature.LOSSES)
 grouped_mm = _find("torch._grouped_mm", Feature.GROUPED_GEMM)

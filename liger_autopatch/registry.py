@@ -1,6 +1,7 @@
 """Every pattern. All that claim a class or function are asked about its calls, in this order."""
 
 from .layer.head_norms import HeadNormsPattern
+from .layer.pattern import LayerPattern
 from .layer.shared_input import SharedInputPattern
 from .layer.speculation import SpeculationPattern
 from .patterns.activation import ActivationPattern
@@ -20,6 +21,7 @@ PATTERNS = (
     ActivationPattern(),
     NormPattern(),
     MlpPattern(),
+    LayerPattern(),
     # Wrappers: all that match run, the first outermost.
     HeadPattern(),
     LossPattern(),

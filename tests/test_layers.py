@@ -12,7 +12,9 @@ from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 import liger_autopatch
 
 PACKAGE = Path(liger_autopatch.__file__).parent
-FILES = sorted(PACKAGE.rglob("*.py"))
+# The public functions keep their released names in `kernels`, which is below the operations that define them.
+EXPORTS = PACKAGE / "kernels" / "__init__.py"
+FILES = sorted(set(PACKAGE.rglob("*.py")) - {EXPORTS})
 # A part may import only parts on later lines.
 LAYERS = [
     ["cli"],
@@ -20,11 +22,17 @@ LAYERS = [
     ["api"],
     ["live_model", "hook"],
     ["patcher"],
-    ["recognisers"],
+    ["registry"],
+    ["layer"],
+    ["patterns"],
     ["logits"],
+    ["compat"],
     ["dispatch"],
     ["tracing"],
+    ["ops"],
     ["kernels"],
+    ["selection", "recompute"],
+    ["_torch"],
     ["reporting"],
     ["config"],
 ]
@@ -73,15 +81,29 @@ def test_every_part_has_a_layer():
 
 def test_imports_point_one_way():
     edges = {(file.relative_to(PACKAGE), part_of(file), part) for file in FILES for part in imported_parts(file)}
-    assert ("patcher", "recognisers") in {edge[1:] for edge in edges}
+    assert ("patcher", "registry") in {edge[1:] for edge in edges}
     assert not [f"{file} imports {part}" for file, owner, part in edges if DEPTH[part] <= DEPTH[owner]]
 
 
 def test_kernels_know_only_torch_and_triton():
-    files = [file for file in FILES if part_of(file) == "kernels"]
+    files = [file for file in FILES if part_of(file) in ("kernels", "ops")]
     libraries = {name.split(".")[0] for file in files for name in imports(file)} - sys.stdlib_module_names
-    assert libraries == {PACKAGE.name, "torch", "triton", "numpy"}
-    assert not [file.name for file in files if imported_parts(file) or "transformers" in file.read_text("utf-8")]
+    assert libraries == {PACKAGE.name, "torch", "triton", "numpy", "typing_extensions"}
+    assert not [
+        file.name
+        for file in files
+        if imported_parts(file) - {"kernels", "recompute", "_torch"} or "transformers" in file.read_text("utf-8")
+    ]
+
+
+def test_private_torch_names_live_in_one_module():
+    private = re.compile(r"\b(torch|aten|Tensor)(\.\w+)*\._[a-zA-Z]|from torch[\w.]* import .*\b_\w")
+    found = {file.name for file in FILES if private.search(file.read_text("utf-8"))}
+    assert found == {"_torch.py"}
+
+
+def test_any_is_rare():
+    assert sum(len(re.findall(r"\bAny\b", file.read_text("utf-8"))) for file in FILES) < 250
 
 
 def test_no_model_is_known_by_name():

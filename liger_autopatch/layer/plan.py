@@ -87,7 +87,7 @@ class LayerPlans:
         count = self._recordings_of.get(id(args[0]), 0)
         if self.recordings >= MOST_RECORDINGS or count >= MOST_RECORDINGS_OF_A_LAYER:
             return _CHANGING
-        if reason := _torch.lacks(_torch.Feature.SPECULATION):  # stand-ins are a tensor subclass of the same kind
+        if reason := _torch.lacks(_torch.Feature.LAYERS):  # stand-ins are a tensor subclass of the same kind
             return NoPlan(reason)
         outcome = record_layer(self.function, args, kwargs)
         self.recordings += 1

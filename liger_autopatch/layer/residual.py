@@ -24,22 +24,34 @@ from ..tracing.graph import Node
 class StreamNorm(NamedTuple):
     name: str  # of the layer's child
     call: Node
-    add: Node | None  # that made its input; None for the first, which reads the layer's input
+    input: Node
+    terms: tuple[Node, Node] | None  # the stream and the branch whose sum that is; None for the layer's own input
 
 
 def norms_on_the_stream(nodes: Sequence[Node], stream: Node | None, layer: nn.Module) -> list[StreamNorm]:
     """Follows the layer's input from add to add, for as long as a norm reads each sum."""
     found: list[StreamNorm] = []
+    terms = None
     while stream is not None:
         users = [node for node in nodes if stream in node.inputs]
-        calls = [node for node in users if node.op == "call" and len(node.target) == 1 and node.inputs == [stream]]
+        calls = [
+            node for node in users if node.op == "call" and len(node.target) == 1 and list(node.leaves()) == [stream]
+        ]
         calls = [node for node in calls if is_norm(layer._modules[node.target[0]])]
-        adds = [node for node in users if node.op == "add" and len(node.inputs) == 2]
+        adds = [node for node in users if node.op == "add" and len(node.inputs) == len(list(node.leaves())) == 2]
         if not calls or not (found or adds):  # the first gains only if an add goes around it
             break
-        found.append(StreamNorm(calls[0].target[0], calls[0], stream if found else None))
-        stream = adds[0] if adds else None
+        found.append(StreamNorm(calls[0].target[0], calls[0], stream, terms))
+        if not adds:
+            break
+        first, second = adds[0].inputs
+        stream, terms = adds[0], (stream, second if first is stream else first)
     return found
+
+
+def is_plain_stream(x: object) -> bool:
+    """The layer's input is replaced by an alias, which would lack any attributes that it has."""
+    return type(x) is Tensor and x.requires_grad and not x.__dict__
 
 
 class Fused(NamedTuple):

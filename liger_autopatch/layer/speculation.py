@@ -23,7 +23,7 @@ from ..kernels import runtime
 from ..patterns.linear import linear_children
 from ..patterns.norm import is_norm
 from ..tracing.probe import Probe, linear_result, output_width
-from .residual import add_and_norm, norms_on_the_stream
+from .residual import add_and_norm, is_plain_stream, norms_on_the_stream
 
 
 class Stream(Tensor):
@@ -101,8 +101,7 @@ class SpeculationPlan(Wrapper):
 
     def call(self, proceed: Proceed, args: Args, kwargs: Kwargs) -> object:
         layer, x = args[:2]
-        is_plain = type(x) is Tensor and x.requires_grad and not x.__dict__  # an alias would lack its attributes
-        if not recompute.decide(self, is_plain) or _torch.lacks(_torch.Feature.SPECULATION):
+        if not recompute.decide(self, is_plain_stream(x)) or _torch.lacks(_torch.Feature.LAYERS):
             return proceed(args, kwargs)
         call, alias = _LayerCall(self, layer), x.view_as(x)
         try:

@@ -7,7 +7,7 @@ import torch
 
 from liger_autopatch.layer.plan import LayerPlan, LayerPlans
 from tests.layer.test_plan import run_steps
-from tests.recognisers.blocks import HIDDEN, Layer, hidden
+from tests.patterns.blocks import HIDDEN, Layer, hidden
 from tests.support.compare import DEVICE
 
 SOURCE = """
