@@ -1,12 +1,17 @@
 """A real checkpoint on real text: its outliers and sharp attention are what random weights lack."""
 
+import math
+from collections import defaultdict
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import liger_autopatch as la
-from tests.support.compare import DEVICE, kernel_calls
-from tests.support.steps import assert_step_matches_stock
+from tests.release.interpreter import quicker_interpreter
+from tests.support.compare import DEVICE, error_norms, excess_error, kernel_calls, structural_difference
+from tests.support.reference import fp64_tolerated, precise_copy
+from tests.support.steps import _require_agreement, run_step
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # The opening of Jane Austen's Pride and Prejudice.
@@ -14,8 +19,15 @@ TEXT = (
     "It is a truth universally acknowledged, that a single man in possession of a good fortune, must be in want of a "
     "wife. However little known the feelings or views of such a man may be on his first entering a neighbourhood, "
     "this truth is so well fixed in the minds of the surrounding families, that he is considered as the rightful "
-    "property of some one or other of their daughters."
+    'property of some one or other of their daughters. "My dear Mr. Bennet," said his lady to him one day, "have you '
+    'heard that Netherfield Park is let at last?" Mr. Bennet replied that he had not. "But it is," returned she; "for '
+    'Mrs. Long has just been here, and she told me all about it." Mr. Bennet made no answer. "Do not you want to know '
+    'who has taken it?" cried his wife impatiently. "You want to tell me, and I have no objection to hearing it." This '
+    'was invitation enough. "Why, my dear, you must know, Mrs. Long says that Netherfield is taken by a young man of '
+    "large fortune from the north of England; that he came down on Monday in a chaise and four to see the place."
 )
+LENGTH = 24
+LEAST_PASSAGES = {torch.float32: 1, torch.bfloat16: 6}
 
 
 @pytest.fixture(scope="module")
@@ -29,21 +41,45 @@ def folder():
         pytest.skip(f"the Hub cannot be reached: {error}")
 
 
+def differences_over(passages, model, least):
+    """The accuracy rule on each result's error pooled over `least` passages, and over the rest while any result fails.
+
+    In bf16, where the roundings happen to fall can double one passage's error, in plain PyTorch too. Each passage is a
+    step of its own: as rows of one batch their errors would add up to a single such draw.
+    """
+    reference_model, pooled = precise_copy(model), defaultdict(lambda: (0.0, 0.0, 0.0))
+    for count, passage in enumerate(passages, 1):
+        batch = {"input_ids": passage[None], "labels": passage[None]}
+        with la.disabled():
+            with fp64_tolerated():
+                reference = run_step(reference_model, batch)
+            stock = run_step(model, batch)
+        _require_agreement(stock, reference, model.dtype)
+        ours = run_step(model, batch)
+        for name in stock | ours:
+            assert structural_difference(ours.get(name), stock.get(name)) is None, name
+            pooled[name] = tuple(map(math.hypot, pooled[name], error_norms(ours[name], stock[name], reference[name])))
+        differences = {name: problem for name, norms in pooled.items() if (problem := excess_error(*norms))}
+        if count >= least and not differences:
+            break
+    return differences
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_pretrained_model_gives_stock_loss_and_gradients(patched, folder, dtype, monkeypatch):
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(DEVICE).train()
     tokens = AutoTokenizer.from_pretrained(folder)(TEXT, return_tensors="pt").input_ids.to(DEVICE)
-
-    def passage(_model, seed):
-        window = tokens[:, 3 * seed : 3 * seed + 24]
-        return {"input_ids": window, "labels": window}
+    passages = tokens[0].unfold(0, LENGTH, LENGTH)
 
     # The loss casts logits to fp32. With real logits that is most of stock's error, which the reference must not share.
     narrow, vocabulary = torch.Tensor.float, (model.config.vocab_size,)
     monkeypatch.setattr(
         torch.Tensor, "float", lambda x: x if x.dtype == torch.float64 and x.shape[-1:] == vocabulary else narrow(x)
     )
-    assert_step_matches_stock(model, passage)
+    with quicker_interpreter():
+        differences = differences_over(passages, model, LEAST_PASSAGES[dtype])
+    assert not differences, "\n".join(f"{name}: {problem}" for name, problem in differences.items())
     assert {"rms_norm", "rope", "swiglu", "fused_linear_cross_entropy"} <= set(kernel_calls(la.report())), la.report()
-    assert model(**passage(model, 0)).loss < 4, "a trained model finds this text far likelier than chance"
+    opening = passages[:1]
+    assert model(opening, labels=opening).loss < 4, "a trained model finds this text far likelier than chance"
