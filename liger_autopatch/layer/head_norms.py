@@ -97,6 +97,7 @@ def _rotate(entry: Health, rope: Symbol, args: Args) -> Any:
 
     def kernel(q_norm: nn.Module, k_norm: nn.Module, *args: Any) -> Any:
         q, k, cos, sin = plan.operands(args)
+        assert k is not None
         weights: Any = first.plan.parameters(q_norm)[0], second.plan.parameters(k_norm)[0]
         runtime.require_launchable(q, k, cos, sin)
         result = norm_rotary.run(first.plan.norm, plan.rotation.dtypes, q, k, weights[0], weights[1], cos, sin)

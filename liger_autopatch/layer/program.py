@@ -7,6 +7,9 @@ short cuts here that speculation must not: past a sum to its two terms, and past
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 from torch import Tensor, nn
 
 from .. import recompute
@@ -17,7 +20,7 @@ from ..dispatch.symbol import Symbol
 from ..tracing import graph
 from ..tracing.graph import Node
 from .plan import LayerPlan
-from .residual import StreamNorm, add_and_norm, is_plain_stream, norms_on_the_stream
+from .residual import Fused, StreamNorm, add_and_norm, is_plain_stream, norms_on_the_stream
 
 _VIEWS = graph.SELECTING | graph.ARRANGING | {"cast", "permute"}
 
@@ -53,6 +56,18 @@ class SealedLayer(Wrapper):
         return proceed(args, kwargs)
 
 
+class _Ready(NamedTuple):
+    """A norm's result, waiting for the step that calls the norm."""
+
+    fused: Fused
+    shares_input: bool
+    is_same: Callable[[object], bool] | None  # a test of the norm's input, if the layer edits tensors in place
+
+    def hand_over(self, known: dict[Node, object], call: Node) -> None:
+        if self.is_same is None or self.is_same(self.fused.total):
+            known[call] = self.fused.hand_over(self.shares_input)
+
+
 class LayerProgram(Replacement):
     kernel = "residual_norm"
     includes = ("residual_norm",)
@@ -67,24 +82,23 @@ class LayerProgram(Replacement):
             _seal(args, kwargs)
         if not recompute.decide(self, is_plain_stream(args[1])):
             return symbol.stock(*args, **kwargs)
-        shares = "shared_input" in running.scope.kernels
-        run = self.plan.start(args, kwargs)
-        known: dict = run.known
-        ready = {}  # by the norm's call: its result, and a test that its input is still the same
+        run, ready = self.plan.start(args, kwargs), dict[Node, _Ready]()
         for step in self.steps:
             if step in ready:
-                fused, is_same = ready.pop(step)
-                if is_same is None or is_same(fused.total):
-                    known[step] = fused.hand_over(shares)
-            elif (norm := self.by_input.get(step)) is not None:
-                x, branch = (known[step], None) if norm.terms is None else (known[term] for term in norm.terms)
-                fused = add_and_norm(self.health, args[0]._modules[norm.name], x, branch, casts=shares)
-                if fused is not None:
-                    known[step] = fused.total
-                    ready[norm.call] = fused, None if self.is_sealed else modes.same_call(fused.total)
-            fused = x = branch = None  # `run` frees each value after its last use
+                ready.pop(step).hand_over(run.known, step)
+            elif step in self.by_input:
+                self._fuse(args[0], self.by_input[step], run.known, ready)
             run.step(step)
         return run.result()
+
+    def _fuse(self, layer: nn.Module, norm: StreamNorm, known: dict, ready: dict[Node, _Ready]) -> None:
+        """Compute a norm's input, and the norm with it."""
+        shares = "shared_input" in running.scope.kernels
+        x, branch = (known[norm.input], None) if norm.terms is None else (known[term] for term in norm.terms)
+        fused = add_and_norm(self.health, layer._modules[norm.name], x, branch, casts=shares)
+        if fused is not None:
+            known[norm.input] = fused.total
+            ready[norm.call] = _Ready(fused, shares, None if self.is_sealed else modes.same_call(fused.total))
 
 
 def use_plan(plan: LayerPlan, layer: nn.Module, is_pre_norm: bool) -> LayerProgram | SealedLayer | None:
