@@ -105,6 +105,7 @@ def test_uninstall_restores_the_meta_path(script):
 
 def test_the_module_gets_its_real_loader_back(script):
     code = f"""
+        import importlib.machinery
         hook.install()
         assert importlib.util.find_spec("{MODEL}").loader.get_source("{MODEL}") == "finished = True"
         import {MODEL} as module

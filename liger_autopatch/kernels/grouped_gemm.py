@@ -5,13 +5,16 @@ Neither reads `ends` on the host, and the launch does not depend on it. Rows pas
 
 from __future__ import annotations
 
+import functools
+
 import torch
 from torch import Tensor
+from torch.torch_version import TorchVersion
 
 from .. import _torch
 from .arithmetic import bound, store
 from .gemm import dot
-from .runtime import Kernel, Pointer, Stride, ceil_div, describe_device, power_of_two, tl
+from .runtime import Declined, Device, Kernel, Pointer, Stride, ceil_div, describe_device, power_of_two, tl
 
 PREFER_TORCH = True  # Qwen3-MoE's experts on an H100, forward and backward: 5.02 ms with torch's, 5.27 ms with these
 
@@ -65,12 +68,29 @@ def _rows_by_rows(
     store(OUT + (group.to(tl.int64) * HEIGHT + i) * WIDTH + j, total, (i < HEIGHT) & (j < WIDTH))
 
 
+def is_torchs_right(device: Device, version: str) -> bool:
+    """Where torch's grouped product has passed this package's tests, empty groups included.
+
+    Those are reported to hang in early releases (pytorch#152668) and to give non-zero gradients on Blackwell
+    (pytorch#172439). On older cards it is missing, or is a loop on the host.
+    """
+    return device.is_nvidia and device.major == 9 and TorchVersion(version) >= (2, 11)
+
+
+@functools.cache
+def _has_torchs(device: torch.device) -> bool:
+    return is_torchs_right(describe_device(device), torch.__version__) and not _torch.lacks(_torch.Feature.GROUPED_GEMM)
+
+
 def _torch_is_native(a: Tensor, b: Tensor) -> bool:
-    """Elsewhere torch's grouped product is a loop on the host, which synchronises."""
-    device = describe_device(a.device)
     aligned = not (a.shape[-1] % 8 or b.shape[-1] % 8 or a.data_ptr() % 16 or b.data_ptr() % 16)
-    fits = PREFER_TORCH and device.is_nvidia and device.major in (9, 10) and a.dtype == torch.bfloat16 and aligned
-    return fits and not _torch.lacks(_torch.Feature.GROUPED_GEMM)
+    return PREFER_TORCH and a.dtype == torch.bfloat16 and aligned and _has_torchs(a.device)
+
+
+def require_tensor_cores(device: torch.device) -> None:
+    card = describe_device(device)
+    if card.is_nvidia and card.major < 8:
+        raise Declined("below compute capability 8, Triton's matrix products do not use the tensor cores")
 
 
 def _tiling(x: Tensor) -> tuple[int, int, int, int]:

@@ -51,6 +51,8 @@ THRESHOLDS = not INTERPRETED  # whether work that is too small to gain goes to s
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 PLAIN_TYPES: set[type] = {Tensor, torch.nn.Parameter}
 NOT_ON_GPU = "the tensors are not on a GPU"
+# Accuracy and speed were measured with fused multiply-adds. Triton 3.9 warns unless told, as its default changes next.
+OPTIONS = {"enable_fp_fusion": True}
 
 _REPLACEABLE = ("linear", "embedding", "silu", "gelu", "relu", "layer_norm", "rms_norm", "cross_entropy", "nll_loss")
 _FUNCTIONAL, _get_functions = vars(torch.nn.functional), operator.itemgetter(*_REPLACEABLE)
@@ -254,7 +256,7 @@ class Kernel:
         compiled = self._compiled.get(key)
         if compiled is None or _IS_ROCM:  # there Triton also specialises on the size of each allocation
             launch = self.function[grid]
-            kernel = launch(*pointers, *strides, *scalars, *constants, num_warps=warps, num_stages=stages)
+            kernel = launch(*pointers, *strides, *scalars, *constants, num_warps=warps, num_stages=stages, **OPTIONS)
             self._compiled[key] = (kernel.run, kernel.function, kernel.packed_metadata, kernel)
             return
         stream = _torch.current_raw_stream(index)

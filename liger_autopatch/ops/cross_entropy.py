@@ -1,6 +1,6 @@
 """Cross entropy of logits that never exist in fp32, or never exist at all.
 
-A summed or averaged loss over a head is a `weighted_loss`, which forms its gradients during forward. Otherwise the
+A summed or averaged loss over a head, or in a model, is a `weighted_loss`, which forms its gradients during forward. Otherwise the
 gradient's scale is not yet known (a loss per token, or fp16 under a loss scaler), and the loss is built from
 `statistics`.
 """
@@ -61,16 +61,24 @@ def _loss(
 
     trains = torch.is_grad_enabled() and any(sink is not None and sink.requires_grad for sink in leaves_of(sinks))
     scale_is_known = options.reduction != "none" and by_row(logits.operands).dtype != torch.float16
-    if trains and scale_is_known and count and isinstance(logits.operands, Head):
+    # A model's own loss leaves its dense logits free to be changed before backward, so they must not be saved.
+    spares_logits = trains and is_deferred and isinstance(logits.operands, Dense)
+    if trains and scale_is_known and count and (spares_logits or isinstance(logits.operands, Head)):
         # A sum is mostly divided by the number of labels afterwards, which then leaves nothing to rescale.
-        mass = shares.sum() if is_mean and shares is not None else count
+        mass: Tensor | int = count
+        if is_mean and shares is not None:
+            mass = shares.sum()
+        elif labelled is not None:
+            mass = labelled.sum().clamp(min=1)
         shares = targets.new_full((count,), 1 / count, dtype=torch.float32) if shares is None else shares / mass
         shares = shares.float() if labelled is None else torch.where(labelled, shares.float(), 0)
         loss = weighted_loss.run(logits, sinks, targets, shares, smoothing, saves_operands=not is_deferred)
-        if labelled is not None:
+        if labelled is not None and is_mean:
             loss = loss + (mass / mass - 1)  # with no label, stock's mean is NaN and its gradients are zero
         return loss if is_mean else loss * mass
 
+    if spares_logits:
+        logits = logits._replace(operands=map_tensors(Tensor.clone, logits.operands))
     found = statistics.run_in_range(logits, sinks, targets, smoothing > 0)
     losses = weighted_loss.row_losses(found, smoothing, logits.width)
     if options.weight is not None and shares is not None:

@@ -10,6 +10,7 @@ Backward gathers and activates again.
 
 from __future__ import annotations
 
+import contextlib
 from typing import Generic
 
 import torch
@@ -18,8 +19,8 @@ from typing_extensions import NamedTuple
 
 from ..kernels import activations as activation_launchers
 from ..kernels.experts import ExpertsVariant, Order, gather, sort
-from ..kernels.grouped_gemm import rows_by_rows, rows_by_weight
-from ..kernels.runtime import Unsupported, can_launch
+from ..kernels.grouped_gemm import require_tensor_cores, rows_by_rows, rows_by_weight
+from ..kernels.runtime import Declined, Unsupported, can_launch
 from . import activations
 from .norms import copied_if
 from .operation import Operation
@@ -161,5 +162,7 @@ def moe(
         raise ValueError(str(error)) from None
     tensors = (hidden, top_k_weights, gate_up, down, gate_up_bias, down_bias)
     if can_launch(*tensors) and top_k_index.numel() and top_k_index.device == hidden.device:
-        return run(variant, Inputs(top_k_index, *tensors))
+        with contextlib.suppress(Declined):
+            require_tensor_cores(hidden.device)
+            return run(variant, Inputs(top_k_index, *tensors))
     return reference(variant, top_k_index, *tensors)

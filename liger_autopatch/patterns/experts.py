@@ -16,6 +16,7 @@ from ..dispatch.symbol import Symbol
 from ..kernels import runtime
 from ..kernels.activations import ActivationVariant
 from ..kernels.experts import ExpertsVariant
+from ..kernels.grouped_gemm import require_tensor_cores
 from ..ops import experts
 from ..tracing import graph
 from ..tracing.graph import Mismatch
@@ -47,6 +48,7 @@ class ExpertsPlan(Replacement):
             raise runtime.Unsupported("the tokens, routing and weights do not fit each other")
         if index.numel() == 0 or (runtime.THRESHOLDS and index.numel() < 4 * len(down) and not torch.is_grad_enabled()):
             raise runtime.Declined("there are too few tokens to gain from sorting them")
+        require_tensor_cores(x.device)
         experts.require_fit(self.variant, x, gate_up, down)
         return experts.run(self.variant, inputs)
 

@@ -6,6 +6,7 @@ compiled instead of executed. Prints `compiled TARGET KERNEL` for each variant.
 
 import os
 import sys
+import warnings
 
 os.environ.pop("TRITON_INTERPRET", None)
 
@@ -48,7 +49,9 @@ def compile_launch(name, seen, kernel, grid, pointers, strides, scalars, constan
     hints = {(index,): [["tt.divisibility", 16]] for index, is_aligned in enumerate(aligned) if is_aligned}
     signature = {name: kind or "constexpr" for name, kind in zip(names, types, strict=True)}
     source = ASTSource(kernel.function, signature, fixed, hints)
-    binary = triton.compile(source, target=TARGETS[name], options={"num_warps": warps, "num_stages": stages})
+    binary = triton.compile(
+        source, target=TARGETS[name], options={"num_warps": warps, "num_stages": stages, **runtime.OPTIONS}
+    )
     assert binary.metadata.shared <= SHARED_MEMORY[name], f"{kernel.name} needs {binary.metadata.shared} shared bytes"
     print("compiled", name, kernel.name, flush=True)
 
@@ -98,6 +101,7 @@ def launch_everything(dtype, thorough):
 
 
 def main(names):
+    warnings.filterwarnings("error", module="triton")  # users would see it in every job
     runtime.INTERPRETED = True  # lets CPU tensors through; the kernels were defined for the compiler
     for name in names:
         seen = set()

@@ -6,7 +6,7 @@ from liger_autopatch.kernels import grouped_gemm, runtime
 from liger_autopatch.kernels.activations import ActivationVariant, Packing
 from liger_autopatch.kernels.experts import ExpertsVariant
 from liger_autopatch.ops import experts
-from tests.kernels.accuracy import check
+from tests.kernels.accuracy import check, check_without_kernels
 from tests.kernels.cases.activations import CLAMPED
 from tests.kernels.cases.experts import EXPERTS, moe
 from tests.kernels.tensors import BF16, FP32, each_dtype, fp32_and_bf16, integers, normal
@@ -21,8 +21,8 @@ def on_triton(case):
 def on_each_back_end(request, monkeypatch, launches):
     """Checks a bf16 case, and that the grouped products ran where they were meant to."""
     device = runtime.describe_device(DEVICE)
-    if request.param == "torch" and not (device.is_nvidia and device.major in (9, 10)):
-        pytest.skip("torch has no grouped product for this GPU")
+    if request.param == "torch" and not grouped_gemm.is_torchs_right(device, torch.__version__):
+        pytest.skip("torch's grouped product is not used here")
     monkeypatch.setattr(grouped_gemm, "PREFER_TORCH", request.param == "torch")
 
     def run(case):
@@ -107,3 +107,16 @@ def test_bad_shapes_are_named():
         kernels.moe(x, index[:2], routing, gate_up, down)
     with pytest.raises(ValueError, match=r"weights \(2, 12, 8\) and \(2, 6, 8\) do not fit"):
         kernels.moe(x, index, routing, gate_up, down.mT)
+
+
+@pytest.mark.parametrize(
+    ("major", "version", "expected"),
+    [(9, "2.11.0+cu130", True), (9, "2.16.0", True), (9, "2.8.0", False), (10, "2.13.0", False), (8, "2.13.0", False)],
+)
+def test_torchs_grouped_product_is_used_only_where_it_is_known_to_be_right(major, version, expected):
+    assert grouped_gemm.is_torchs_right(runtime.Device(132, True, major, 2**17), version) is expected
+
+
+def test_cards_without_tensor_cores_for_triton_get_the_reference(monkeypatch):
+    monkeypatch.setattr(grouped_gemm, "describe_device", lambda _: runtime.Device(40, True, 7, 2**16))
+    check_without_kernels(moe(FP32))

@@ -1,0 +1,158 @@
+"""Habits of training code, composed at random: wherever stock runs, the kernels give its gradients."""
+
+import contextlib
+import functools
+from dataclasses import dataclass
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import liger_autopatch as la
+from tests.habits.harness import assert_like_stock, model_of, noise_like, offloading, results_of, with_lora
+
+hypothesis = pytest.importorskip("hypothesis")
+st = hypothesis.strategies
+
+LAYER = "model.layers.1"
+INNER = "input_layernorm post_attention_layernorm self_attn.q_proj self_attn.v_proj self_attn.o_proj mlp mlp.down_proj"
+PLACES = [*(f"{LAYER}.{name}" for name in INNER.split()), LAYER, "model.norm", "lm_head"]
+
+
+def _first(value):
+    return value[0] if isinstance(value, tuple) else value
+
+
+def _scale_output(module, kept):
+    module.register_forward_hook(lambda _, __, y: (y[0] * 0.5, *y[1:]) if isinstance(y, tuple) else y * 0.5)
+
+
+def _scale_input_gradient(module, kept):
+    def hook(_module, args):
+        if args[0].requires_grad:
+            args[0].register_hook(lambda grad: grad * 0.5)
+
+    module.register_forward_pre_hook(hook)
+
+
+def _keep_input(module, kept):
+    module.register_forward_pre_hook(lambda _, args: kept.append(args[0]))
+
+
+def _keep_output(module, kept):
+    module.register_forward_hook(lambda _, __, y: kept.append(_first(y)))
+
+
+def _scale_parameter_gradients(module, kept):
+    for parameter in module.parameters():
+        if parameter.requires_grad:
+            parameter.register_hook(lambda grad: grad * 0.5)
+
+
+HOOKS = [_scale_output, _scale_input_gradient, _keep_input, _keep_output, _scale_parameter_gradients]
+
+
+def _edit_kept(run, kept):
+    for tensor in kept:
+        run.edit(tensor)
+
+
+def _edit_trainable_matrices(run, kept):
+    for parameter in run.model.parameters():
+        if parameter.requires_grad and parameter.ndim == 2:
+            run.edit(parameter)
+
+
+def _swap_matrices(run, kept):
+    for parameter in run.model.parameters():
+        if parameter.ndim == 2:
+            parameter.data = parameter.data + 8 * noise_like(parameter)
+
+
+def _evaluate(run, kept):
+    with torch.no_grad():
+        run.model(**run.batch)
+
+
+CHANGES = [_edit_kept, _edit_trainable_matrices, _swap_matrices, _evaluate]
+
+
+@dataclass(frozen=True)
+class Habits:
+    family: str
+    precision: str
+    lora: str | None
+    use_cache: bool
+    checkpointing: str | None
+    offloads: bool
+    hooks: list
+    changes: list  # between forward and backward
+    loss: str
+
+    def train(self, run):
+        model, kept = run.model, []
+        if self.checkpointing:
+            model.gradient_checkpointing_enable({"use_reentrant": self.checkpointing == "reentrant"})
+            model.enable_input_require_grads()
+        for add, place in self.hooks:
+            add(model.get_submodule(place), kept)
+        with run.autocast(self.precision == "autocast"), offloading() if self.offloads else contextlib.nullcontext():
+            loss = self.loss_of(run, kept)
+        for change in self.changes:
+            change(run, list(kept))
+        loss.backward()
+        return run.gradients()
+
+    def loss_of(self, run, kept):
+        ids, use_cache = run.batch["input_ids"], self.use_cache and not self.checkpointing
+        outputs = run.model(ids, labels=run.batch["labels"] if self.loss == "own" else None, use_cache=use_cache)
+        if self.loss == "written":
+            loss = F.cross_entropy(outputs.logits.flatten(0, 1).float(), ids.flatten())
+        elif self.loss == "log-probabilities":
+            loss = outputs.logits.float().log_softmax(-1).gather(-1, ids[..., None]).mean()
+        else:
+            loss = outputs.loss
+        return loss + sum(0.1 * tensor.float().mean() for tensor in kept)
+
+    def is_meaningful(self):
+        """A recomputation would use the changed weights and inputs, so that no wider run could be compared."""
+        return not (self.checkpointing and set(self.changes) - {_evaluate})
+
+
+HABITS = st.builds(
+    Habits,
+    family=st.sampled_from(["llama", "qwen3", "gemma2"]),
+    precision=st.sampled_from(["autocast", "bf16", "fp32"]),
+    lora=st.sampled_from([None, "all-linear", r".*\.(q_proj|v_proj)"]),
+    use_cache=st.booleans(),
+    checkpointing=st.sampled_from([None, None, "non-reentrant", "reentrant"]),
+    offloads=st.booleans(),
+    hooks=st.lists(st.tuples(st.sampled_from(HOOKS), st.sampled_from(PLACES)), max_size=3),
+    changes=st.lists(st.sampled_from(CHANGES), max_size=2, unique=True),
+    loss=st.sampled_from(["own", "written", "log-probabilities"]),
+).filter(Habits.is_meaningful)
+
+
+@functools.cache
+def _model(family, is_bf16, lora):
+    model = model_of(family, 2, dtype=torch.bfloat16 if is_bf16 else torch.float32)
+    return with_lora(model, lora) if lora else model
+
+
+@pytest.mark.parametrize("examples", [25, pytest.param(400, marks=pytest.mark.slow)])
+def test_random_habits(examples):
+    @hypothesis.settings(
+        max_examples=examples, derandomize=True, deadline=None, database=None, phases=[hypothesis.Phase.generate],
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )  # fmt: skip
+    @hypothesis.given(HABITS)
+    def check(habits):
+        model = _model(habits.family, habits.precision == "bf16", habits.lora)
+        try:
+            with la.disabled():
+                results_of(habits.train, model, seed=0)
+        except RuntimeError:
+            hypothesis.reject()
+        assert_like_stock(habits.train, model, {"rms_norm", "rope"}, is_half=habits.precision != "fp32")
+
+    check()

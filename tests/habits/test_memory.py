@@ -1,0 +1,103 @@
+"""What saved-tensor hooks are given, and what kept logits hold on to."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import liger_autopatch as la
+from liger_autopatch.patterns.head import RECENT
+from tests.habits.harness import LOSS, live_bytes, model_of, offloading, with_lora
+from tests.logits.harness import counting_builds
+from tests.patterns.blocks import ran
+from tests.support.activation import activate_afresh
+from tests.support.configs import HIDDEN
+from tests.support.models import tiny_batch
+
+VOCABULARY, ROWS = 2000, 96
+HEAD_BYTES = 4 * VOCABULARY * HIDDEN
+
+
+def log_probabilities(model, batch):
+    return model(batch["input_ids"]).logits.log_softmax(-1).gather(-1, batch["input_ids"][..., None]).mean()
+
+
+def written_loss(model, batch):
+    return F.cross_entropy(model(batch["input_ids"]).logits.flatten(0, 1), batch["labels"].flatten())
+
+
+@pytest.mark.parametrize("loss_of", [lambda model, batch: model(**batch).loss, written_loss, log_probabilities])
+@pytest.mark.parametrize("has_lora", [False, True])
+def test_an_offloader_gets_no_logits_and_less_than_from_stock_and_hands_all_back(has_lora, loss_of):
+    model = model_of(vocab_size=VOCABULARY, tie_word_embeddings=True)
+    model = with_lora(model) if has_lora else model
+
+    def offloaded():
+        held = {}
+        with offloading(held):
+            loss = loss_of(model, tiny_batch(model, length=ROWS // 2))
+        sizes = [tensor.nbytes for tensor in held.values()]
+        gradients = torch.autograd.grad(loss, [p for p in model.parameters() if p.requires_grad])
+        assert not held
+        return sizes, gradients
+
+    stock_sizes, expected = offloaded()
+    activate_afresh()
+    with counting_builds() as builds:
+        sizes, found = offloaded()
+    torch.testing.assert_close(found, expected)
+    assert max(sizes) <= HEAD_BYTES < max(stock_sizes) and sum(sizes) < 0.75 * sum(stock_sizes)
+    assert not builds.call_count and ran()[LOSS] + ran()["fused_logprobs"] == 1
+
+
+def test_a_kept_loss_holds_nothing_after_backward(patched):
+    model, kept = model_of(vocab_size=VOCABULARY), []
+
+    def after_a_step():
+        kept.append(log_probabilities(model, tiny_batch(model)) + model(**tiny_batch(model)).loss)
+        kept[-1].backward()
+        return live_bytes()
+
+    first = after_a_step()
+    assert after_a_step() - first < 1000 and ran()[LOSS] == 2
+
+
+def test_rows_kept_by_a_logit_lens_share_one_head_and_then_let_it_go(patched):
+    model, kept = model_of(layers=4, vocab_size=VOCABULARY).eval(), []
+    la.activate(f"{LOSS},fused_logprobs")
+
+    def keep(_layer, _args, y):
+        kept.append(model.lm_head(model.model.norm(y[0] if isinstance(y, tuple) else y))[:, -1].softmax(-1))
+
+    for layer in model.model.layers:
+        layer.register_forward_hook(keep)
+    sizes = [live_bytes()]
+    with torch.no_grad():
+        for _ in range(RECENT + 2):
+            model(**tiny_batch(model))
+            sizes.append(live_bytes())
+        with la.disabled():
+            model(**tiny_batch(model))
+    assert sizes[1] - sizes[0] < 1.5 * HEAD_BYTES
+    assert sizes[-1] - sizes[-2] < 1.5 * sum(row.nbytes for row in kept[:4])
+    torch.testing.assert_close(kept[:4], kept[-4:])
+    assert ran()[LOSS] == RECENT + 2
+
+
+def test_rows_kept_from_a_frozen_head_outlive_a_load_and_share_one_copy(patched):
+    model = with_lora(model_of(vocab_size=VOCABULARY))
+    other = {name: value + 1 for name, value in copy.deepcopy(model.state_dict()).items()}
+    batch, kept, before = tiny_batch(model), [], live_bytes()
+    with la.disabled(), torch.no_grad():
+        expected = model(**batch).logits[0, -1].clone()
+    for _ in range(RECENT):
+        outputs = model(**batch)
+        outputs.loss.backward()
+        kept.append(outputs.logits[0, -1].detach().clone())
+    del outputs
+    assert live_bytes() - before < 1.5 * HEAD_BYTES
+    model.load_state_dict(other)
+    model(**batch).loss.backward()
+    torch.testing.assert_close(kept, [expected] * RECENT)
+    assert ran()[LOSS] == RECENT + 1

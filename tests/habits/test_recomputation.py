@@ -1,0 +1,126 @@
+"""A checkpointed region is recomputed with the decisions of its first run, whatever has changed."""
+
+import contextlib
+import functools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.utils.checkpoint import checkpoint
+from transformers import AutoModelForSpeechSeq2Seq
+
+import liger_autopatch as la
+from liger_autopatch import recompute
+from tests.habits.harness import BODY, LOSS, assert_like_stock, model_of, offloading
+from tests.patterns import blocks
+from tests.support.activation import activate_afresh
+from tests.support.configs import AUDIO_FRAMES, MEL_BINS
+from tests.support.models import tiny_batch, tiny_model
+
+recomputed = functools.partial(checkpoint, use_reentrant=False)
+
+
+def checkpointed(model):
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    return model
+
+
+def test_answers_come_back_in_order_and_a_revision_forgets_what_followed():
+    answers, seen = iter(range(100)), []
+
+    def region(x):
+        trial = recompute.Revisable("trial", "go")
+        if trial.answer == "go":
+            recompute.decide("question", next(answers))
+            trial.revise("stop")
+        seen.append([recompute.decide("question", next(answers)) for _ in range(2)])
+        seen.append(recompute.decide_by("new", lambda: "asked") if len(seen) > 1 else "not asked")
+        return x.sin()
+
+    recomputed(region, torch.ones(1, requires_grad=True)).backward()
+    assert seen == [[1, 2], "not asked", [1, 2], None]
+
+
+@pytest.mark.parametrize(
+    "view", [lambda x: x[:, :-1], lambda x: x[:, :-1].transpose(0, 1).contiguous().transpose(0, 1)]
+)
+def test_an_offloaded_input_comes_back_with_other_strides(view):
+    def code(run):
+        embedded = view(run.model.model.embed_tokens(run.batch["input_ids"]))
+        with offloading():
+            loss = checkpointed(run.model)(inputs_embeds=embedded, labels=run.batch["labels"][:, :-1]).loss
+        loss.backward()
+        return run.gradients()
+
+    assert_like_stock(code, model_of(layers=2), BODY | {"residual_norm", LOSS})
+
+
+def test_an_audio_encoder_with_offloaded_checkpoints():
+    def code(run):
+        audio = blocks.hidden(shape=(2, MEL_BINS, AUDIO_FRAMES), dtype=torch.bfloat16).to(run.model.dtype)
+        with offloading():
+            loss = checkpointed(run.model)(audio, labels=run.batch["input_ids"], use_cache=False).loss
+        loss.backward()
+        return {name: grad for name, grad in run.gradients().items() if "layers" in name}
+
+    assert_like_stock(code, tiny_model("whisper", AutoModelForSpeechSeq2Seq), {"shared_input", "residual_norm", LOSS})
+
+
+@pytest.mark.parametrize(("part", "loss"), [("model", LOSS), ("lm_head", "cross_entropy")])
+def test_a_part_of_a_tied_model_is_checkpointed(part, loss):
+    def code(run):
+        setattr(run.model, part, checkpoint_wrapper(getattr(run.model, part)))
+        return run.step()
+
+    assert_like_stock(code, model_of("qwen3", tie_word_embeddings=True), BODY | {loss})
+
+
+def test_an_early_exit_is_checkpointed_inside_a_hook():
+    def code(run):
+        model, extra = run.model, []
+
+        def exit_loss(hidden):
+            return F.cross_entropy(model.lm_head(model.model.norm(hidden)).flatten(0, 1), run.batch["labels"].flatten())
+
+        def hook(_layer, _args, y):
+            extra.append(recomputed(exit_loss, y[0] if isinstance(y, tuple) else y))
+
+        model.model.layers[0].register_forward_hook(hook)
+        (model(**run.batch).loss + extra[0]).backward()
+        return run.gradients()
+
+    assert_like_stock(code, model_of(layers=2), BODY | {LOSS})
+
+
+@contextlib.contextmanager
+def _selected(kernels):
+    la.activate(kernels)
+    yield
+    la.activate("all")
+
+
+@pytest.mark.parametrize("around", ["forward", "backward"])
+@pytest.mark.parametrize("change", [la.disabled, lambda: _selected("none"), lambda: _selected("rope,swiglu")])
+def test_the_selection_changes_between_forward_and_backward(change, around):
+    model = checkpointed(model_of("qwen3", 2))
+    batch = tiny_batch(model)
+    expected = torch.autograd.grad(model(**batch).loss, list(model.parameters()))
+    activate_afresh()
+    with change() if around == "forward" else contextlib.nullcontext():
+        loss = model(**batch).loss
+    calls = blocks.ran()
+    with change() if around == "backward" else contextlib.nullcontext():
+        found = torch.autograd.grad(loss, list(model.parameters()))
+    torch.testing.assert_close(found, expected)
+    assert blocks.ran()["rope"] == 2 * calls["rope"] and (around == "forward" or calls["rope"])
+
+
+def test_a_function_that_only_apply_reaches_is_checkpointed_apart_from_its_module():
+    class Apart(blocks.Attention):
+        def forward(self, x):
+            q, k = (self.heads(projection(x)).transpose(1, 2) for projection in (self.q, self.k))
+            return self.attend(*recomputed(blocks.apply_rotary_pos_emb, q, k, *self.tables(x)), self.v(x))
+
+    blocks.assert_like_stock(blocks.applied(Apart()))
+    assert blocks.ran()["rope"] >= 2
