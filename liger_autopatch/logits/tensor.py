@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from .. import _torch
+from .. import _torch, recompute
 from .._torch import OpOverload
 from ..compat.sharding import is_sharding_code
 from ..dispatch.scope import Args, Kwargs
@@ -28,6 +28,8 @@ _NEED_MEMORY = frozenset(
     "__reduce_ex__ __deepcopy__ __format__ share_memory_ is_shared apply_ map_ as_subclass".split()
 )
 _WATCH_GRADIENT = frozenset({"retain_grad", "register_hook", "grad", "backward"})
+# These can be put off, and autograd saves their input or result.
+_SAVE_LOGITS = frozenset("tanh exp softmax log_softmax mul multiply __mul__ __rmul__ div divide __truediv__".split())
 _MAKERS = "new_empty new_empty_strided new_zeros new_ones new_full empty_like zeros_like ones_like full_like"
 _NEED_LAYOUT_ONLY = frozenset(getattr(aten, name).default for name in _MAKERS.split())
 
@@ -104,6 +106,16 @@ def _around(value: Tensor, strides: Sequence[int] | None = None) -> DeferredLogi
     return DeferredLogits(State.holding(value), value, value.device, 0, strides)
 
 
+def _keeping_deferred(pack: Callable, unpack: Callable) -> torch.autograd.graph.saved_tensors_hooks:
+    """The script's saved-tensor hooks, for all but deferred logits: an offloader would compute them, to copy them."""
+
+    def pack_others(x: Tensor) -> tuple[bool, object]:
+        is_kept = isinstance(x, DeferredLogits) and not x.state.source.is_dense
+        return is_kept, x.detach().clone() if is_kept else pack(x)
+
+    return torch.autograd.graph.saved_tensors_hooks(pack_others, lambda held: held[1] if held[0] else unpack(held[1]))
+
+
 @torch.compiler.disable
 def _call(func: Callable, args: Args, kwargs: Kwargs) -> object:
     name = getattr(func, "__name__", "")
@@ -121,6 +133,9 @@ def _call(func: Callable, args: Args, kwargs: Kwargs) -> object:
             args[0].state.value = args[1].state.value
         elif name in _NEED_MEMORY or is_sharding_code(func):
             args, kwargs = _torch.tree_map_only(DeferredLogits, lambda x: _stand_in(x, name), (args, kwargs))
+        elif name in _SAVE_LOGITS and (hooks := _torch.saved_tensors_hooks(True)) and not recompute.current_region():
+            with _keeping_deferred(*hooks):
+                return func(*args, **kwargs)
         elif name in _WATCH_GRADIENT and not (name == "register_hook" and is_sharding_code(args[1])):
             _torch.tree_map_only(
                 DeferredLogits, lambda x: setattr(x.state.source.watchers, "has_asked", True), (args, kwargs)

@@ -1,8 +1,8 @@
 """Cross entropy of logits that never exist in fp32, or never exist at all.
 
-A summed or averaged loss over a head, or in a model, is a `weighted_loss`, which forms its gradients during forward. Otherwise the
-gradient's scale is not yet known (a loss per token, or fp16 under a loss scaler), and the loss is built from
-`statistics`.
+A summed or averaged loss over a head, or in a model, is a `weighted_loss`, which forms its gradients during forward.
+Otherwise the gradient's scale is not yet known (a loss per token, or fp16 under a loss scaler), and the loss is built
+from `statistics`.
 """
 
 from __future__ import annotations

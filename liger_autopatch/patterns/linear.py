@@ -18,6 +18,7 @@ from ..dispatch.symbol import SYMBOLS
 from ..kernels.runtime import PLAIN_TYPES, Declined, matmul_dtype
 from ..ops import projections
 from ..ops.projections import NormSource, Projection
+from ..tracing.guards import parameter
 from ..tracing.probe import output_width
 
 
@@ -40,10 +41,7 @@ def linear_children(module: nn.Module) -> list[nn.Module]:
 def plain_linear(child: object, x: Tensor) -> Projection | None:
     if type(child) is not nn.Linear or nn.Linear.forward not in SYMBOLS or not is_unhooked(child):
         return None
-    # A tensor in the module's `__dict__` hides the parameter of that name. Otherwise this is `getattr`, but quicker.
-    own, state = child._parameters, child.__dict__
-    weight = own["weight"] if "weight" in own and "weight" not in state else child.weight
-    bias = own["bias"] if "bias" in own and "bias" not in state else child.bias
+    weight, bias = parameter(child, "weight"), parameter(child, "bias")
     if weight is None or type(weight) not in PLAIN_TYPES or (bias is not None and type(bias) not in PLAIN_TYPES):
         return None
     is_beside = weight.get_device() == x.get_device() if x.is_cuda else weight.device == x.device

@@ -41,8 +41,8 @@ def summarise(value: Any) -> object:
 
 def parameter(module: nn.Module, name: str) -> Any:
     """`getattr`, without the failed lookup by which `nn.Module` finds a parameter."""
-    found = module._parameters.get(name)
-    return getattr(module, name) if found is None else found
+    own = module._parameters
+    return own[name] if name in own and name not in module.__dict__ else getattr(module, name)
 
 
 def attribute(expression: str, name: str) -> str:

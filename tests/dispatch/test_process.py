@@ -15,7 +15,7 @@ from liger_autopatch.dispatch.scope import running
 from liger_autopatch.dispatch.symbol import SYMBOLS
 from liger_autopatch.kernels import runtime
 from liger_autopatch.selection import selection
-from tests.patterns.blocks import Layer, RMSNorm, applied, hidden, ran, row
+from tests.patterns.blocks import Layer, RMSNorm, applied, hidden, normalised, ran, row
 from tests.support.activation import activate_afresh
 from tests.support.configs import HIDDEN
 from tests.support.models import tiny_batch, tiny_model
@@ -135,3 +135,13 @@ def test_switching_everything_off_reaches_torchs_layers():
     la.activate("none")
     run_step(model, tiny_batch(model))
     assert ran() == before and before["layer_norm"]
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="earlier Pythons evaluate annotations as the class is defined")
+def test_annotations_are_not_evaluated():
+    class Annotated(RMSNorm):
+        def forward(self, x: OnlyForTypeCheckers):  # noqa: F821
+            return self.weight * normalised(x)
+
+    applied(Annotated())(hidden())
+    assert ran() == {"rms_norm": 1}

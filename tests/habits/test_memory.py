@@ -28,9 +28,9 @@ def written_loss(model, batch):
 
 
 @pytest.mark.parametrize("loss_of", [lambda model, batch: model(**batch).loss, written_loss, log_probabilities])
-@pytest.mark.parametrize("has_lora", [False, True])
-def test_an_offloader_gets_no_logits_and_less_than_from_stock_and_hands_all_back(has_lora, loss_of):
-    model = model_of(vocab_size=VOCABULARY, tie_word_embeddings=True)
+@pytest.mark.parametrize(("family", "has_lora"), [("llama", False), ("llama", True), ("gemma2", False)])
+def test_an_offloader_gets_no_logits_and_less_than_from_stock_and_hands_all_back(family, has_lora, loss_of):
+    model = model_of(family, vocab_size=VOCABULARY, tie_word_embeddings=True)
     model = with_lora(model) if has_lora else model
 
     def offloaded():

@@ -4,6 +4,7 @@ import pytest
 import torch
 from transformers.models.qwen3 import modeling_qwen3
 
+import liger_autopatch as la
 from tests.habits.harness import BODY, LOSS, Run, assert_like_stock, model_of, with_lora
 from tests.patterns import blocks
 
@@ -29,8 +30,9 @@ class KeepingLayer(blocks.Layer):
     def forward(self, x):
         normed = self.first(x)
         middle = x + self.attention(normed)
+        y = middle + self.mlp(self.second(middle))
         self.kept = x, normed, middle
-        return middle + self.mlp(self.second(middle))
+        return y
 
 
 class ReturningLayer(blocks.Layer):
@@ -49,7 +51,7 @@ def test_tensors_that_a_layer_hands_out(kind):
         y, *inner = result if kind is ReturningLayer else (result, *layer.kept)
         return torch.autograd.grad(y.square().sum(), inner)
 
-    with blocks.la.disabled():
+    with la.disabled():
         stock = gradients()
     torch.testing.assert_close(gradients(), stock, rtol=1e-4, atol=1e-4)
     assert blocks.ran()["residual_norm"] == 2
