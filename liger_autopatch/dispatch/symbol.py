@@ -133,7 +133,8 @@ class Symbol:
 
     def _finder(self, pattern: Pattern) -> Finder:
         if pattern not in self.caches:
-            self.caches.setdefault(pattern, pattern.finder(self) or PlanCache(self, pattern))
+            own = pattern.finder(self)
+            self.caches.setdefault(pattern, PlanCache(self, pattern) if own is None else own)
         return self.caches[pattern]
 
     def health(self, kernel: str) -> Health:

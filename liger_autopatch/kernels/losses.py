@@ -162,7 +162,7 @@ def fill_statistics(logits: Logits, targets: Tensor, statistics: Tensor, moments
     """`statistics` is (rows, 5): see `softmax_rows.launch`."""
     operands, transform, rows = logits
     if isinstance(operands, Dense):
-        softmax_rows.launch(as_rows(operands.logits)[0], transform, targets, statistics, moments, source_rows=rows)
+        softmax_rows.launch(as_rows(operands.logits)[0], transform, targets, statistics, moments, None, None, rows)
         return
     for span, x, _ in chunks(operands, rows):
         softmax_rows.launch(x, transform, targets[span], statistics[span], moments)

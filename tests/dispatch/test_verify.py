@@ -8,7 +8,7 @@ import torch
 
 import liger_autopatch as la
 from liger_autopatch.kernels import activations, norms
-from liger_autopatch.ops import rotary
+from liger_autopatch.ops import embedding, rotary
 from tests.patterns.blocks import ran, row
 from tests.support.activation import activate_afresh
 from tests.support.compare import DEVICE
@@ -150,3 +150,16 @@ def test_evaluation_first_leaves_the_gradients_to_be_checked(verifying, monkeypa
         model(**tiny_batch(model))
     assert row("Qwen3RMSNorm", "rms_norm").verified_calls == 1
     _assert_step_is_stocks(model)
+
+
+def test_the_tied_embedding_is_verified(verifying, monkeypatch):
+    verifying(1, "fused_linear_cross_entropy,tied_embedding")
+    model = _model(tie_word_embeddings=True)
+    _assert_step_is_stocks(model)
+    entry = row("Qwen3ForCausalLM", "tied_embedding")
+    assert (entry.kernel_calls, entry.verified_calls) == (1, 1) and entry.max_error < 1e-6
+
+    verifying(1, "fused_linear_cross_entropy,tied_embedding")
+    monkeypatch.setattr(embedding, "add_lookups", lambda *_: None)
+    _assert_step_is_stocks(model)
+    assert "verification failed" in entry.reason and not entry.kernel_calls

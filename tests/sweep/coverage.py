@@ -2,9 +2,16 @@
 
 from dataclasses import dataclass
 
-from tests.sweep.outcome import CRASHED, DIFFERS, FUSED_LOSS, NO_STOCK
+from tests.sweep.outcome import CRASHED, DIFFERS, FUSED_LOSS, LAYER_PLANS, NO_STOCK
 
-REQUIRED_PERCENT = {FUSED_LOSS: 95, "RMSNorm classes": 90, "gated MLPs": 90, "rope functions": 90, "experts classes": 0}
+REQUIRED_PERCENT = {
+    FUSED_LOSS: 95,
+    LAYER_PLANS: 90,
+    "RMSNorm classes": 90,
+    "gated MLPs": 90,
+    "rope functions": 90,
+    "experts classes": 0,
+}
 # Coverage is counted over the types that run stock, so it must not rise by losing types.
 REQUIRED_PERCENT_RUNNING = 85
 
@@ -28,10 +35,10 @@ class Coverage:
 
 
 def coverages(outcomes):
-    """The loss counts once a model type. A symbol counts once, and is a miss if it is one in any model."""
+    """The loss and the layers count once a type. A symbol counts once, and is a miss if it is one in any model."""
     for kind in REQUIRED_PERCENT:
         found = [
-            (outcome.model_type if kind == FUSED_LOSS else _label(symbol), reason)
+            (outcome.model_type if kind in (FUSED_LOSS, LAYER_PLANS) else _label(symbol), reason)
             for outcome in outcomes
             for symbol, reason in outcome.misses.items()
             if symbol.kind == kind

@@ -12,7 +12,7 @@ from tests.support.media import caption_batch
 from tests.support.models import build, tiny_batch, tiny_model
 from tests.support.steps import UselessReference, run_step, step_differences
 from tests.sweep.census import KERNELS_BY_KIND, Symbol, called_symbols
-from tests.sweep.outcome import CRASHED, DIFFERS, FUSED_LOSS, NO_STOCK, SAME, Outcome
+from tests.sweep.outcome import CRASHED, DIFFERS, FUSED_LOSS, LAYER_PLANS, NO_STOCK, SAME, Outcome
 
 # A fusion does the work of several symbols under its own name, which hides whether each of them has a kernel.
 UNFUSED = "all,-residual_norm,-qk_norm_rope,-shared_input"
@@ -34,6 +34,7 @@ def sweep_model(model_type, dtype):
         model(**make_batch(model))
         misses = _misses(symbols, type(model), la.report().as_dict()["symbols"])
         la.deactivate()
+        misses[Symbol(LAYER_PLANS, type(model).__module__, type(model).__name__)] = _why_unplanned(model, make_batch)
         activate_afresh()
         note, differences = _compare(model_type, dtype, make_batch)
     except Exception:
@@ -52,6 +53,15 @@ def _require_tiny(model_type):
         return
     if size > _MAX_PARAMETERS:
         raise ValueError(f"the tiny configuration still has {size:,} parameters")
+
+
+def _why_unplanned(model, make_batch):
+    """None if every layer has a plan. Training runs without a cache, as under Trainer or checkpointing."""
+    activate_afresh("residual_norm")
+    model(**make_batch(model), use_cache=False)
+    layers = la.report().layers
+    reasons = [f"{layer.name}: {layer.reason}" for layer in layers if layer.unplanned_calls]
+    return "; ".join(reasons) or (None if layers else "it has no module that is a whole layer")
 
 
 def _compare(model_type, dtype, make_batch):

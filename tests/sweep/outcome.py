@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from tests.sweep.census import Symbol
 
 SAME, DIFFERS, CRASHED, NO_STOCK = "same", "differs", "crashed", "does not run stock"
-FUSED_LOSS = "fused loss"
+FUSED_LOSS, LAYER_PLANS = "fused loss", "layer plans"
 
 
 @dataclass

@@ -32,7 +32,7 @@ def test_census_finds_what_a_model_calls(model_type, names):
 def test_llama_has_no_miss():
     outcome = sweep_model("llama", torch.float32)
     assert outcome.status == SAME, outcome.detail
-    assert list(outcome.misses.values()) == [None] * 4
+    assert list(outcome.misses.values()) == [None] * 5
 
 
 @pytest.mark.parametrize(("dtype", "factor"), [(torch.float32, 1.0001), (torch.bfloat16, 1.1)], ids=str)

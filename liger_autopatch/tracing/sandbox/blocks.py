@@ -68,11 +68,11 @@ def _selective_scan(values: list, named: dict) -> object:
     return torch.zeros_like(values[0], dtype=dtype)
 
 
-_SCANS = {
-    "torch_chunk_gated_delta_rule": _delta_rule,
-    "chunk_kimi_delta_attention": _delta_rule,
-    "mamba2_chunk_scan": _chunk_scan,
-    "mamba_selective_scan": _selective_scan,
+_SCANS = {  # by how the function's name ends
+    "_gated_delta_rule": _delta_rule,
+    "_delta_attention": _delta_rule,
+    "_chunk_scan": _chunk_scan,
+    "_selective_scan": _selective_scan,
 }
 
 
@@ -83,7 +83,8 @@ def block_for(function: types.FunctionType) -> Block | None:
             return Block("attention", _attention)
         if name.endswith("_experts_forward"):
             return Block("experts", _experts)
-    return Block("scan", _SCANS[name]) if name in _SCANS and module.startswith("transformers.models.") else None
+    scans = [Block("scan", result) for ending, result in _SCANS.items() if name.endswith(ending)]
+    return scans[0] if scans and module.startswith("transformers.models.") else None
 
 
 def record(sandbox: Sandbox, source: Source, block: Block, args: tuple, kwargs: dict) -> object:

@@ -1,0 +1,97 @@
+"""A planned layer runs from its steps. One that loses its plan goes back to its own forward, and the report says why."""
+
+import pytest
+import torch
+from torch import nn
+
+import liger_autopatch as la
+from liger_autopatch.layer import speculation
+from tests.patterns.blocks import GatedMLP, Layer, RMSNorm, applied, assert_like_stock, hidden, ran, row
+from tests.support.configs import HIDDEN
+from tests.support.models import tiny_batch, tiny_model
+from tests.support.steps import assert_step_matches_stock, run_step
+
+
+def counts():
+    (layer,) = la.report().layers
+    return layer.planned_calls, layer.unplanned_calls
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("family", "fused"), [("llama", 2), ("gemma2", 2), ("gpt_neox", 1), ("olmo2", 0)])
+def test_a_planned_layer_is_never_guessed_at(patched, monkeypatch, family, fused, dtype):
+    monkeypatch.setattr(speculation, "_LayerCall", None)
+    assert_step_matches_stock(tiny_model(family, dtype=dtype, use_cache=False))
+    planned, unplanned = counts()
+    assert planned and not unplanned and ran()["residual_norm"] == fused * planned
+
+
+def test_steps_and_speculation_give_the_same_bits(patched):
+    model = tiny_model("llama", dtype=torch.bfloat16)
+    planned, guessed = (run_step(model, tiny_batch(model) | {"use_cache": cache}) for cache in (False, True))
+    torch.testing.assert_close(planned, guessed, rtol=0, atol=0)
+    assert counts() == (2, 2) and ran()["residual_norm"] == 8
+
+
+def test_the_report_says_which_layers_have_no_plan_and_why(patched):
+    model = tiny_model("llama", use_cache=False)
+    with model.model.layers[1].mlp.up_proj.register_forward_hook(lambda *_: None):
+        model(**tiny_batch(model))
+    model(**tiny_batch(model))
+    (layer,) = la.report().as_dict()["layers"]
+    assert (layer["name"], layer["planned_calls"], layer["unplanned_calls"]) == ("LlamaDecoderLayer", 3, 1)
+    assert "up_proj" in layer["reason"] and "hook" in layer["reason"]
+    assert f"LlamaDecoderLayer had no layer plan in 1 of 4 calls: {layer['reason']}" in str(la.report())
+    assert "hooked" in row("LlamaMLP", "shared_input").reason
+
+
+class EditsItsSum(Layer):
+    def forward(self, x):
+        x = x + self.attention(self.first(x))
+        x[..., :8] *= 2
+        return x + self.mlp(self.second(x))
+
+
+class AddsInPlace(Layer):
+    def forward(self, x):
+        x = x + self.attention(self.first(x))
+        x += self.mlp(self.second(x))
+        return x
+
+
+@pytest.mark.parametrize("kind", [EditsItsSum, AddsInPlace])
+def test_a_planned_layer_that_edits_its_stream_in_place(kind):
+    layer = applied(kind(), dtype=torch.bfloat16)
+    with torch.autograd.graph.allow_mutation_on_saved_tensors(), la.disabled():
+        wide = kind().to(layer.first.weight.device)
+        wide.load_state_dict(layer.state_dict())
+        exact = torch.autograd.grad(wide(x := hidden(dtype=torch.bfloat16).float().requires_grad_()).sum(), x)[0]
+
+    def error():
+        return (
+            torch.autograd.grad(layer(x := hidden(dtype=torch.bfloat16).requires_grad_()).sum(), x)[0] - exact
+        ).norm()
+
+    with la.disabled():
+        stock_error = error()
+    assert error() <= 2 * stock_error
+    assert counts() == (1, 0) and ran()["residual_norm"]
+
+
+class FlatBlock(nn.Module):
+    """A pre-norm layer that is also the block whose projections share an input."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.mlp = RMSNorm(), RMSNorm(), GatedMLP()
+        self.q, self.k = nn.Linear(HIDDEN, HIDDEN), nn.Linear(HIDDEN, HIDDEN)
+
+    def forward(self, x):
+        normed = self.first(x)
+        x = x + self.q(normed) * self.k(normed).cos()
+        return x + self.mlp(self.second(x))
+
+
+def test_wrappers_stack():
+    assert_like_stock(applied(FlatBlock()))
+    assert row("FlatBlock", "residual_norm").kernel_calls and row("FlatBlock", "shared_input").kernel_calls
