@@ -88,7 +88,7 @@ class FlatBlock(nn.Module):
 
     def forward(self, x):
         normed = self.first(x)
-        x = x + self.q(normed) * self.k(normed).cos()
+        x = x + self.q(normed) * self.k(normed).tanh()
         return x + self.mlp(self.second(x))
 
 
