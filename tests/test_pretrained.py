@@ -1,6 +1,6 @@
 """A real checkpoint on real text: its outliers and sharp attention are what random weights lack."""
 
-import math
+import statistics
 from collections import defaultdict
 
 import pytest
@@ -42,12 +42,13 @@ def folder():
 
 
 def differences_over(passages, model, least):
-    """The accuracy rule on each result's error pooled over `least` passages, and over the rest while any result fails.
+    """The accuracy rule on each result's typical passage: the geometric mean of our error over stock's.
 
-    In bf16, where the roundings happen to fall can double one passage's error, in plain PyTorch too. Each passage is a
-    step of its own: as rows of one batch their errors would add up to a single such draw.
+    In bf16, where the roundings happen to fall can multiply one passage's error, in plain PyTorch too, and a sum of
+    errors would be that passage's alone. A fault shows in every passage. At least `least` are judged, and then more
+    while any result fails.
     """
-    reference_model, pooled = precise_copy(model), defaultdict(lambda: (0.0, 0.0, 0.0))
+    reference_model, ratios = precise_copy(model), defaultdict(list)
     for count, passage in enumerate(passages, 1):
         batch = {"input_ids": passage[None], "labels": passage[None]}
         with la.disabled():
@@ -58,8 +59,10 @@ def differences_over(passages, model, least):
         ours = run_step(model, batch)
         for name in stock | ours:
             assert structural_difference(ours.get(name), stock.get(name)) is None, name
-            pooled[name] = tuple(map(math.hypot, pooled[name], error_norms(ours[name], stock[name], reference[name])))
-        differences = {name: problem for name, norms in pooled.items() if (problem := excess_error(*norms))}
+            our_error, stock_error, _ = error_norms(ours[name], stock[name], reference[name])
+            ratios[name].append(max(our_error / stock_error, 1.0))  # a lucky passage makes up for no other
+        typical = {name: statistics.geometric_mean(each) for name, each in ratios.items()}
+        differences = {name: problem for name, ratio in typical.items() if (problem := excess_error(ratio, 1.0, 1.0))}
         if count >= least and not differences:
             break
     return differences
