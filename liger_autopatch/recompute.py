@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Callable, Hashable
-from typing import Generic, ParamSpec, TypeVar, cast
+from typing import ParamSpec, TypeVar, cast
 
 import torch
 
@@ -41,6 +41,15 @@ class Region:
         answers = self._answers.get((question, torch.is_grad_enabled()))
         return cast(T, answers.popleft()) if answers else unasked
 
+    def decide(self, question: Hashable, answer: T) -> T:
+        return self.recall(question, answer) if self.is_recomputing else self.note(question, answer)
+
+    def revise(self, mark: int, answer: object) -> None:
+        """Change the decision after which the journal was `mark` long, as when a kernel is tried and declines. What was
+        decided since is forgotten: the recomputation will not come that way."""
+        if not self.is_recomputing:
+            self.journal[mark - 1 :] = [(self.journal[mark - 1][0], answer)]
+
 
 def current_region() -> Region | None:
     """The region that would get a tensor saved now."""
@@ -57,9 +66,7 @@ def current_region() -> Region | None:
 def decide(question: Hashable, answer: T) -> T:
     """`answer`; or in a recomputation, the first run's."""
     region = current_region()
-    if region is None:
-        return answer
-    return region.recall(question, answer) if region.is_recomputing else region.note(question, answer)
+    return answer if region is None else region.decide(question, answer)
 
 
 def decide_by(question: Hashable, find: Callable[P, T | None], *args: P.args, **kwargs: P.kwargs) -> T | None:
@@ -68,23 +75,3 @@ def decide_by(question: Hashable, find: Callable[P, T | None], *args: P.args, **
     if region is None:
         return find(*args, **kwargs)
     return region.recall(question, None) if region.is_recomputing else region.note(question, find(*args, **kwargs))
-
-
-class Revisable(Generic[T]):
-    """A decision that the first run may take back, as when it tries a kernel and the kernel declines."""
-
-    __slots__ = ("_at", "_journal", "answer", "is_recalled")
-
-    def __init__(self, question: Hashable, answer: T) -> None:
-        region = current_region()
-        self.answer, self.is_recalled, self._journal = answer, False, None
-        if region is not None and region.is_recomputing:
-            self.answer, self.is_recalled = region.recall(question, answer), True
-        elif region is not None:
-            self._journal, self._at = region.journal, len(region.journal)
-            region.note(question, answer)
-
-    def revise(self, answer: T) -> None:
-        """Also forgets what was decided since: the recomputation will not come that way."""
-        if self._journal is not None:
-            self._journal[self._at :] = [(self._journal[self._at][0], answer)]

@@ -1,6 +1,5 @@
 """Every pattern. All that claim a class or function are asked about its calls, in this order."""
 
-from .layer.head_norms import HeadNormsPattern
 from .layer.pattern import LayerPattern
 from .layer.shared_input import SharedInputPattern
 from .layer.speculation import SpeculationPattern
@@ -27,5 +26,4 @@ PATTERNS = (
     LossPattern(),
     SpeculationPattern(),
     SharedInputPattern(),
-    HeadNormsPattern(),
 )

@@ -73,6 +73,10 @@ class Selection:
             if not type(module).__module__.startswith((f"{site.package}.", "torch.")):
                 self.choose_for(module, self._by_package[site.package])
 
+    def invalidate(self) -> None:
+        """For a change in what a choice leads to, such as a kernel's failure."""
+        self.version += 1
+
     def watch(self, site: Site) -> None:
         """Let the choices for the process and for model types reach this site."""
         site.is_watched = True
@@ -88,11 +92,13 @@ class Selection:
     def suspended(self) -> Iterator[None]:
         with self._lock:
             self.disabled += 1
+            self.version += 1
         try:
             yield
         finally:
             with self._lock:
                 self.disabled -= 1
+                self.version += 1
 
     def for_call(self, site: Site, module: nn.Module | None, enclosing: Kernels) -> Kernels:
         """`module` is None for a function. The result is `enclosing` itself in the usual case that nothing differs."""

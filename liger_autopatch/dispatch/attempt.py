@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from .. import recompute, reporting
 from ..kernels.runtime import Declined, KernelError, Unsupported, require_eager
+from ..selection import selection
 from . import verify
 from .health import Health
 from .scope import Args, running
@@ -28,6 +29,7 @@ def _give_up(health: Health, cause: Exception) -> str:
     health.count_stock(reason)
     if isinstance(cause, (KernelError, verify.WrongResult)):
         health.failure = reason
+        selection.invalidate()
         topic = "launch" if isinstance(cause, KernelError) else f"verify {entry.module}.{entry.name} {entry.kernel}"
         if not reporting.settings.strict:
             reporting.warn_once(topic, f"{entry.name} goes on with stock code: {reason}")
@@ -44,21 +46,26 @@ def attempt(
 
     `stock` is what verification compares it with. Without `counts`, the caller counts once the result has been used.
     """
-    obstacle = recompute.Revisable(health, health.failure)
-    if obstacle.answer is not None:
-        health.count_stock(obstacle.answer)
+    region = recompute.current_region()
+    obstacle = health.failure if region is None else region.decide(health, health.failure)
+    if obstacle is not None:
+        health.count_stock(obstacle)
         return None
+    mark = 0 if region is None else len(region.journal)
     try:
-        if not obstacle.is_recalled:  # if the first run took the kernel, so must its recomputation
-            require_eager()
-            if stock is not None and reporting.settings.verify and verify.is_due(health):
+        if region is None or not region.is_recomputing:  # if the first run took the kernel, so must its recomputation
+            if running.scope.settled is None:
+                require_eager()
+            if reporting.settings.verify and stock is not None and verify.is_due(health):
                 verify.check(health, kernel, stock, args)
         result = kernel(*args)
     except Finished as finished:
         _give_up(health, finished.cause)
         return finished.result  # type: ignore[return-value]
     except (Unsupported, KernelError, verify.WrongResult) as cause:
-        obstacle.revise(_give_up(health, cause))
+        obstacle = _give_up(health, cause)
+        if region is not None:
+            region.revise(mark, obstacle)
         return None
     if counts:
         health.count_kernel()

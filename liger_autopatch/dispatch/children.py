@@ -30,7 +30,12 @@ def _working_replacement(symbol: Symbol, args: Args) -> Replacement | None:
 
 def replacement_for(symbol: Symbol, args: Args) -> Replacement | None:
     """The plan by which a caller may compute this call itself."""
-    return recompute.decide_by((replacement_for, symbol), _working_replacement, symbol, args)
+    settled, callee = running.scope.settled, (symbol, id(args[0] if symbol.is_method else None))
+    if settled is None or callee not in settled.callees:
+        return recompute.decide_by((replacement_for, symbol), _working_replacement, symbol, args)
+    if callee not in settled.replacements:
+        settled.replacements[callee] = _working_replacement(symbol, args)
+    return settled.replacements[callee]
 
 
 def plan_of_child(child: nn.Module, x: Tensor) -> Replacement | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from .. import reporting
 from ..reporting import Entry
+from ..selection import selection
 from .scope import running
 
 
@@ -40,6 +41,7 @@ def health_of(module: str, name: str, kernel: str) -> Health:
 def _reset_all() -> None:
     for health in _known.values():
         health.reset()
+    selection.invalidate()
 
 
 reporting.on_reset.append(_reset_all)

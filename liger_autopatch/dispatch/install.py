@@ -23,7 +23,7 @@ from .symbol import SYMBOLS, Symbol
 
 ANCHOR = "__liger_autopatch__"  # the global by which a dispatcher finds this module
 
-DISPATCHING = (Symbol.__call__.__code__, Symbol.is_observed.__code__, Selection.for_call.__code__)
+DISPATCHING = (Symbol.__call__.__code__, Selection.for_call.__code__)
 
 stocks: dict[str, types.FunctionType] = {}
 symbols: dict[str, Symbol] = {}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import types
 from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -38,17 +38,15 @@ class Replacement(Plan):
     """Computes the call in the place of the stock code. A call has at most one."""
 
     includes: tuple[str, ...] = ()  # kernels whose work it does too, so that their wrappers are left out
+    opens_scope = False  # whether it changes `running.scope`, as wrappers do
 
-    def run(self, args: Args) -> object:
+    def run(self, *args: Any) -> object:
         """The result, by the kernel. Raises Unsupported before it has any effect."""
         raise NotImplementedError
 
     def call(self, symbol: Symbol, args: Args, kwargs: Kwargs) -> object:
-        result = attempt(self.health, self._run_spread, None if kwargs else symbol.stock, args)
+        result = attempt(self.health, self.run, None if kwargs else symbol.stock, args)
         return symbol.stock(*args, **kwargs) if result is None else result
-
-    def _run_spread(self, *args: object) -> object:
-        return self.run(args)
 
 
 class Wrapper(Plan):
@@ -113,7 +111,19 @@ class Pattern:
 
     def signature(self, args: Args, kwargs: Kwargs) -> Hashable:
         """What the decision depends on, besides what the probe reads from the module."""
-        key: list[object] = [torch.is_grad_enabled(), summarise(kwargs) if kwargs else None]
+        autocast = _torch.is_any_autocast_enabled() and modes.autocast_state()
+        if len(args) == 2 and not kwargs and type(x := args[1]) is Tensor and x.is_floating_point():
+            shape = x.shape  # the usual call, of a module on one tensor, spelled out to spare the host
+            return (
+                torch.is_grad_enabled(),
+                autocast,
+                type(args[0]),
+                x.dtype,
+                len(shape),
+                shape and shape[-1],
+                x.get_device(),
+            )
+        key: list[object] = [autocast, torch.is_grad_enabled(), summarise(kwargs) if kwargs else None]
         for value in args:
             if isinstance(value, nn.Module):
                 key.append(type(value))
@@ -123,6 +133,4 @@ class Pattern:
                 key += (dtype, len(shape), width, value.get_device())
             else:
                 key.append(summarise(value))
-        if _torch.is_any_autocast_enabled():
-            key.append(modes.autocast_state())
         return tuple(key)

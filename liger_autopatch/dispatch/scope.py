@@ -14,10 +14,12 @@ from ..selection import NOTHING, Kernels
 
 if TYPE_CHECKING:
     from .health import Health
-    from .symbol import Symbol
+    from .plans import Replacement
+    from .symbol import Route, Symbol
 
 Args: TypeAlias = tuple[Any, ...]  # as a dispatcher gets them: a method's module first, and defaults filled in
 Kwargs: TypeAlias = dict[str, Any]
+Callee: TypeAlias = "tuple[Symbol | None, int]"  # with the id of its module, which for a function is None
 
 
 class Offer(NamedTuple):
@@ -31,22 +33,32 @@ class Normed(NamedTuple):
     """The latest norm's output, from which projections learn how to rebuild their input instead of saving it."""
 
     is_output: Callable[[Tensor], bool]
-    source: NormSource
+    source: NormSource | None
     cast: Tensor | None  # the output as autocast would give it to a matrix product
+
+
+class Settled(NamedTuple):
+    """In a planned layer, whose guards cover its descendants: what they have decided, they would decide again."""
+
+    callees: set[Callee]  # those that the layer calls exactly once, and with no hook
+    routes: dict[Callee, Route | None]
+    replacements: dict[Callee, Replacement | None]  # for the callers that compute a callee themselves
+    plain_linears: set[int]  # the ids of the modules that are only a product with their registered parameters
 
 
 class Scope:
     """A dispatcher makes one for its call, and afterwards puts back the one that it found, whatever has happened."""
 
-    __slots__ = ("exposed", "has_labels", "kernels", "normed", "offers")
+    __slots__ = ("exposed", "has_labels", "kernels", "normed", "offers", "settled")
 
     def __init__(self, kernels: Kernels, outer: Scope | None = None) -> None:
         self.kernels = kernels
-        self.offers: dict[tuple[Symbol | None, int], Offer] = dict(outer.offers) if outer else {}
+        self.offers: dict[Callee, Offer] = dict(outer.offers) if outer else {}
         self.has_labels: bool = outer.has_labels if outer else False  # an enclosing model was given labels
         self.normed: Normed | None = outer.normed if outer else None
-        # In a layer whose plan shows that nothing changes the tensors made inside it: the addresses of its arguments.
-        self.exposed: set[int] | None = outer.exposed if outer else None
+        # In a layer whose plan shows that nothing changes the tensors made inside it: its arguments.
+        self.exposed: Args | None = outer.exposed if outer else None
+        self.settled: Settled | None = outer.settled if outer else None
 
     def offer(self, symbol: Symbol | None, module: nn.Module | None, answer: Callable[[Args], object]) -> None:
         """`module` is None for a function."""
@@ -54,7 +66,10 @@ class Scope:
 
     def may_change(self, x: Tensor | None) -> bool:
         """Whether this tensor could be changed in place before backward. None is one that is about to be made."""
-        return self.exposed is None or (x is not None and x.untyped_storage().data_ptr() in self.exposed)
+        if self.exposed is None or x is None:
+            return self.exposed is None
+        given = [value for value in self.exposed if isinstance(value, Tensor)]
+        return x is given[0] or x.untyped_storage().data_ptr() in [each.untyped_storage().data_ptr() for each in given]
 
     def has_offer(self, symbol: Symbol | None, module: nn.Module) -> bool:
         return (symbol, id(module)) in self.offers

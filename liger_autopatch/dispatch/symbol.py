@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from .. import _torch, recompute, reporting
 from ..selection import Kernels, Site, selection
 from ..tracing.probe import probing
-from .cache import PlanCache
+from .cache import MOST_PLANS, PlanCache
 from .health import Health, health_of
 from .plans import Finder, Pattern, Plan, Proceed, Replacement, Wrapper
 from .scope import Args, Kwargs, Scope, running
@@ -26,8 +26,9 @@ class Route(NamedTuple):
     """All that a dispatcher decides about one call."""
 
     kernels: Kernels
-    wrappers: tuple[Wrapper, ...]  # the outermost first
     replacement: Replacement | None
+    proceed: Proceed  # through the wrappers, to the replacement or the stock code
+    needs_scope: bool
 
 
 class Symbol:
@@ -40,23 +41,25 @@ class Symbol:
         self.site = Site(module.rpartition(".")[0], is_torch=module.startswith("torch."))
         self.caches: dict[Pattern, Finder] = {}
         self._patterns = patterns
+        self._routes: dict[tuple, Route] = {}
         # The patterns that claim each class of module, for calls without gradients and with them.
         self._claims: tuple[dict[type, tuple[Finder, ...]], ...] = ({}, {})
 
     def __call__(self, args: Args, kwargs: Kwargs) -> object:
         module, outer = args[0] if self.is_method else None, running.scope
-        offer = outer.offers.get((self, id(module))) if outer.offers else None
+        callee = self, id(module)
+        offer = outer.offers.get(callee) if outer.offers else None
 
         # Most calls, and nearly all while decoding, have nothing to decide and no other kernels to pass on.
-        is_unclaimed = (
-            offer is None and self.is_method and self._claims[torch.is_grad_enabled()].get(type(module)) == ()
-        )
-        if is_unclaimed and (
-            self.site.is_torch or selection.for_call(self.site, module, outer.kernels) is outer.kernels
-        ):
+        is_idle = offer is None and self.is_method and self._claims[torch.is_grad_enabled()].get(type(module)) == ()
+        if is_idle and (self.site.is_torch or selection.for_call(self.site, module, outer.kernels) is outer.kernels):
             return self.stock(*args, **kwargs)
 
-        if self.is_observed(args):
+        # A probe, a verification and dynamo must each see the stock code.
+        recorder = probing.recorder
+        if recorder is not None and not self.is_method:
+            recorder.add("function", self, None, [x for x in args if isinstance(x, Tensor)])
+        if recorder is not None or running.verifying is not None or _torch.dynamo_callback():
             return self.stock(*args, **kwargs)
 
         if offer is not None and not kwargs and offer.region is recompute.current_region():
@@ -64,15 +67,15 @@ class Symbol:
             if result is not None:
                 return result
 
-        route = recompute.decide_by(self, self.choose, args, kwargs, outer.kernels)
-        return self.stock(*args, **kwargs) if route is None else self._follow(route, outer, args, kwargs)
-
-    def is_observed(self, args: Args) -> bool:
-        """Whether a probe, a verification or dynamo is watching, each of which must see the stock code."""
-        recorder = probing.recorder
-        if recorder is not None and not self.is_method:
-            recorder.add("function", self, None, [x for x in args if isinstance(x, Tensor)])
-        return recorder is not None or running.verifying is not None or bool(_torch.dynamo_callback())
+        if outer.settled is None or callee not in outer.settled.callees:
+            route = recompute.decide_by(self, self.choose, args, kwargs, outer.kernels)
+        elif (route := outer.settled.routes.get(callee)) is None:
+            route = outer.settled.routes[callee] = self.choose(args, kwargs, outer.kernels)
+        if route is None:
+            return self.stock(*args, **kwargs)
+        if route.needs_scope or route.kernels != outer.kernels:
+            return self._follow_in_scope(route, outer, args, kwargs)
+        return route.proceed(args, kwargs)
 
     def choose(self, args: Args, kwargs: Kwargs, enclosing: Kernels) -> Route | None:
         """None if no kernel is selected here or around here."""
@@ -80,30 +83,38 @@ class Symbol:
         kernels = selection.for_call(self.site, module, enclosing)
         if selection.disabled or not (kernels or enclosing):
             return None
-        wrappers: tuple[Wrapper, ...] = ()
-        replacement = None
-        for finder in self.claims(module, torch.is_grad_enabled()):
+        wrappers: list[Wrapper] = []
+        replacement, with_gradients = None, torch.is_grad_enabled()
+        for finder in self._claims[with_gradients].get(type(module)) or self.claims(module, with_gradients):
             pattern = finder.pattern
             is_done = replacement is not None and (pattern.replaces or pattern.kernels[0] in replacement.includes)
             plan = None if is_done or kernels.isdisjoint(pattern.kernels) else finder.find(args, kwargs)
             if plan is None or not plan.is_selected(kernels):
                 continue
             if isinstance(plan, Wrapper):
-                wrappers += (plan,)
+                wrappers.append(plan)
             elif isinstance(plan, Replacement) and not (module is not None and _torch.has_node_hooks(module)):
                 replacement = plan
-        return Route(kernels, wrappers, replacement)
+        key = kernels, replacement, *wrappers
+        return self._routes.get(key) or self._make_route(key, kernels, replacement, wrappers)
 
-    def _follow(self, route: Route, outer: Scope, args: Args, kwargs: Kwargs) -> object:
-        proceed: Proceed = self._call_stock
-        if route.replacement is not None:
-            proceed = functools.partial(route.replacement.call, self)
-        for wrapper in reversed(route.wrappers):
+    def _make_route(
+        self, key: tuple, kernels: Kernels, replacement: Replacement | None, wrappers: list[Wrapper]
+    ) -> Route:
+        proceed: Proceed = self._call_stock if replacement is None else functools.partial(replacement.call, self)
+        for wrapper in reversed(wrappers):
             proceed = functools.partial(wrapper.call, proceed)
+        route = Route(kernels, replacement, proceed, bool(wrappers or (replacement and replacement.opens_scope)))
+        if len(self._routes) >= MOST_PLANS:  # plans come and go, as do the layers that some belong to
+            self._routes.clear()
+        self._routes[key] = route
+        return route
+
+    def _follow_in_scope(self, route: Route, outer: Scope, args: Args, kwargs: Kwargs) -> object:
         scope = Scope(route.kernels, outer)
         try:
             running.scope = scope
-            return proceed(args, kwargs)
+            return route.proceed(args, kwargs)
         finally:
             running.scope = outer
             scope.offers.clear()  # they refer back to the scope, and hold tensors that must not wait for the collector

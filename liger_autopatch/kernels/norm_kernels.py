@@ -36,6 +36,12 @@ def _weight(WEIGHT: Pointer, column: Tile, mask: Tile, OFFSET: tl.constexpr) -> 
 
 
 @jit
+def _copy(SOURCE: Pointer, COPY: Pointer, column: Tile, mask: Tile) -> None:
+    if COPY is not None:
+        store(COPY + column, load(SOURCE + column, mask), mask)
+
+
+@jit
 def _wide_statistics(
     X: Pointer, first: Tile, live: Tile, eps: Real, WIDTH: tl.constexpr, BLOCK: tl.constexpr, CENTERED: tl.constexpr
 ) -> Tile:
@@ -56,8 +62,8 @@ def _wide_statistics(
 @Kernel
 def norm_forward(
     X: Pointer, BRANCH: Pointer, GATE: Pointer, WEIGHT: Pointer, BIAS: Pointer, Y: Pointer, SUM: Pointer,
-    Y_COPY: Pointer, X_COPY: Pointer, x_stride: Stride, branch_stride: Stride, gate_stride: Stride, rows: Count,
-    eps: Real,
+    Y_COPY: Pointer, X_COPY: Pointer, WEIGHT_COPY: Pointer, BIAS_COPY: Pointer,
+    x_stride: Stride, branch_stride: Stride, gate_stride: Stride, rows: Count, eps: Real,
     WIDTH: tl.constexpr, GROUPS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, CENTERED: tl.constexpr,
     OFFSET: tl.constexpr, GATE_FUNCTION: tl.constexpr, GATE_FIRST: tl.constexpr, ROUND_FIRST: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -102,6 +108,10 @@ def norm_forward(
     store(Y + at, y, mask)
     if Y_COPY is not None:
         store(Y_COPY + at, rounded(y, Y.dtype.element_ty), mask)
+    if WEIGHT_COPY is not None or BIAS_COPY is not None:  # noqa: SIM102  (the outer test is made at compile time)
+        if tl.program_id(0) == 0:
+            _copy(WEIGHT, WEIGHT_COPY, column, lane < WIDTH)
+            _copy(BIAS, BIAS_COPY, column, lane < WIDTH)
 
 
 @Kernel

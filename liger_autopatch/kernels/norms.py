@@ -39,6 +39,8 @@ class Results(NamedTuple):
     total: Tensor | None  # x + branch
     cast_y: Tensor | None  # y again, in another dtype
     input_copy: Tensor | None  # of what was normalised: x, or the total
+    weight_copy: Tensor | None
+    bias_copy: Tensor | None
 
 
 class Gradients(NamedTuple):
@@ -77,7 +79,9 @@ def _formula(variant: NormVariant) -> Constants:
 def forward(
     norm: Norm, x: Tensor, weight: Tensor | None, bias: Tensor | None = None, gate: Tensor | None = None,
     branch: Tensor | None = None, cast_dtype: torch.dtype | None = None, copies_input: bool = False,
+    copies_parameters: bool = False,
 ) -> Results:  # fmt: skip
+    """The kernel writes any copies too, since a launch of their own would cost the host more than they cost the GPU."""
     variant, shape = norm.variant, x.shape
     width = shape[-1] // variant.groups
     rows = x.numel() // shape[-1]
@@ -85,17 +89,19 @@ def forward(
     total = None if branch is None else empty_rows(x, torch.promote_types(x.dtype, branch.dtype))
     cast_y = None if cast_dtype is None else empty_rows(x, cast_dtype)
     input_copy = empty_rows(x if total is None else total) if copies_input else None
+    weight_copy = empty_rows(weight) if copies_parameters and weight is not None else None
+    bias_copy = empty_rows(bias) if copies_parameters and bias is not None else None
     (x, x_stride), (branch, branch_stride), (gate, gate_stride) = as_rows(x), as_rows(branch), as_rows(gate)
     tile_rows, block, warps = forward_tiling(width)
     norm_forward(
         (ceil_div(rows, tile_rows), variant.groups * ceil_div(width, block)),
-        (x, branch, gate, as_rows(weight)[0], as_rows(bias)[0], y, total, cast_y, input_copy),
+        (x, branch, gate, as_rows(weight)[0], as_rows(bias)[0], y, total, cast_y, input_copy, weight_copy, bias_copy),
         (x_stride, branch_stride, gate_stride),
         (rows, norm.eps),
         (width, variant.groups, tile_rows, block, *_formula(variant), variant.round_first),
         warps,
     )
-    return Results(y, total, cast_y, input_copy)
+    return Results(y, total, cast_y, input_copy, weight_copy, bias_copy)
 
 
 def backward(

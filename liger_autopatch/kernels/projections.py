@@ -94,6 +94,15 @@ def forward(x: Tensor, layers: Sequence[Layer[Tensor]], scale: float, base: Tens
     return Products(tuple(outputs), tuple(kept), low_rank)
 
 
+def outputs_of(
+    x: Tensor, layers: Sequence[Layer[Tensor]], scale: float, base: Tensor | None = None
+) -> Sequence[Tensor]:
+    """`forward` where no backward will follow, as in decoding."""
+    if [layer for layer in layers if layer.lora_a is not None]:
+        return forward(x, layers, scale, base).outputs
+    return [_linear(x, cast(layer.weight, x.dtype), layer.bias) for layer in layers]
+
+
 def low_rank_gradient(
     layers: Sequence[Layer[Tensor]], low_rank: Tensor | None, grads: Sequence[Tensor | None], scale: float
 ) -> Tensor | None:

@@ -1,177 +1,173 @@
-"""Per-head norms that wait for the rotation after them, so that one kernel does both."""
+"""`qk_norm_rope`: per-head norms that wait for the rotation after them, so that one kernel does both.
+
+It runs only in a planned layer, whose recording shows that nothing but the rotation reads the norms' results. The norms
+then hand back their inputs, and the rotation is answered from those.
+"""
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import functools
+import inspect
+from typing import NamedTuple
 
-import torch
 from torch import Tensor, nn
 
-from .. import _torch, recompute
-from ..dispatch import modes
 from ..dispatch.attempt import attempt
 from ..dispatch.children import plan_of_child, replacement_for, symbol_of
 from ..dispatch.health import Health
-from ..dispatch.plans import Proceed, Wrapper
-from ..dispatch.scope import Args, Kwargs, running
-from ..dispatch.symbol import Symbol
+from ..dispatch.scope import Args, Scope
+from ..dispatch.symbol import SYMBOLS, Symbol
 from ..kernels import runtime
 from ..kernels.rotary import RopeVariant
-from ..ops import norm_rotary, norms
+from ..ops import norm_rotary
+from ..ops.embedding import gradient_sink
 from ..patterns.norm import NormPlan, is_norm
 from ..patterns.rope import RopePlan
-from ..tracing.graph import flatten
-from ..tracing.probe import Probe
-from .shared_input import SharedInputPattern
+from ..tracing.graph import Node, Path
+from ..tracing.probe import Call, Recording
+from ..tracing.stand_in import follow
+
+WIDEST_HEAD = 1024
 
 
-class _Debt(NamedTuple):
+class HeadNorm(NamedTuple):
+    path: Path  # from the layer
+    transposes: list[tuple[int, int]]  # between the norm and the rotation
+
+    def transposed(self, x: Tensor) -> Tensor:
+        for axes in self.transposes:
+            x = x.transpose(*axes)
+        return x
+
+
+class HeadNorms(NamedTuple):
+    health: Health
+    rope: Symbol
+    queries: HeadNorm
+    keys: HeadNorm
+
+
+def _norm_before(recording: Recording, layer: nn.Module, rope: Call, node: Node) -> HeadNorm | None:
+    """The norm whose result reaches the rotation as `node`, and is read nowhere else."""
+    if not all(user in rope.nodes for user in recording.users(node)):
+        return None
+    transposes: list[tuple[int, int]] = []
+    while node.op == "transpose" and node.owner == rope.owner and len(recording.users(node.args[0])) == 1:
+        if len(node.args) != 3 or {-1, node.value.ndim - 1}.intersection(node.args[1:]):
+            return None
+        transposes.insert(0, (node.args[1], node.args[2]))
+        node = node.args[0]
+    made = [call for call in recording.calls if call.result is node and call.owner and call.owner[:-1] == rope.owner]
+    if not made or not is_norm(norm := follow(layer, made[0].owner)):
+        return None
+    calls = [call for call in recording.calls if call.owner == made[0].owner and call.function is type(norm).forward]
+    return HeadNorm(made[0].owner, transposes) if len(calls) == 1 and calls[0].result is node else None
+
+
+def _gets_offers(symbol: Symbol) -> bool:
+    """A dispatcher passes over an offer if the call has keywords."""
+    code = symbol.function.__code__
+    return not (symbol.is_method or code.co_kwonlyargcount or code.co_flags & inspect.CO_VARKEYWORDS)
+
+
+def find_head_norms(recording: Recording, layer: nn.Module) -> HeadNorms | None:
+    patched = [(SYMBOLS[call.function], call) for call in recording.calls if call.function in SYMBOLS]
+    for symbol, rope in patched:
+        q, k, *others = *rope.arguments, None, None
+        is_once = sum(other is symbol for other, _ in patched) == 1 and q not in others and k not in others
+        if not _gets_offers(symbol) or not is_once or q is None or k is None:
+            continue
+        queries, keys = _norm_before(recording, layer, rope, q), _norm_before(recording, layer, rope, k)
+        blocks = [block for block, call in patched if call.owner == rope.owner and block.is_method]
+        is_edited = any(node.owner == rope.owner and node.is_in_place for node in recording.nodes)
+        if queries and keys and queries.path != keys.path and blocks and not is_edited:
+            health = blocks[0].health("qk_norm_rope")
+            health.entry.formula = f"{queries.path[-1]} and {keys.path[-1]}, then {symbol.name}"
+            return HeadNorms(health, symbol, queries, keys)
+    return None
+
+
+class _Waiting(NamedTuple):
+    norm: HeadNorm
     module: nn.Module
     plan: NormPlan
     x: Tensor
-    unwritten: list[Tensor]  # the result's memory, until it has been written
-    holders: list[weakref.ref[Tensor]]  # every tensor that has been handed out unwritten
+
+    def input(self, given: Tensor) -> Tensor:
+        """The norm's input, laid out as the rotation would get its result."""
+        return given if given.dtype == self.x.dtype else self.norm.transposed(self.x)
+
+    def weight(self, module: nn.Module) -> Tensor:
+        weight, _ = self.plan.parameters(module)
+        assert weight is not None
+        return weight.clone() if self.plan.copies.weight else weight
+
+    def compute(self) -> Tensor:
+        """What the rotation would have been given."""
+        symbol = symbol_of(self.module)
+        assert symbol is not None
+        y = self.plan.call(symbol, (self.module, self.x), {})
+        assert isinstance(y, Tensor)
+        return self.norm.transposed(y)
 
 
-class Unwritten(Tensor):
-    """A norm's result, with its memory and its place in the graph. Any use but a transpose first computes it."""
+class HeadNormsCall:
+    """The offers for one call of the layer."""
 
-    debt: _Debt
-    x: Tensor  # the norm's input, transposed as this is
+    def __init__(self, found: HeadNorms, layer: nn.Module, scope: Scope) -> None:
+        self.found = found
+        self.waiting: list[_Waiting | None] = [None, None]  # queries, keys
+        for side, norm in enumerate((found.queries, found.keys)):
+            module = follow(layer, norm.path)
+            scope.offer(symbol_of(module), module, functools.partial(self._wait, side, norm))
+        scope.offer(found.rope, None, self._rotate)
 
-    def write(self) -> None:
-        module, plan, x, unwritten, _ = self.debt
-        self.__class__ = Tensor  # type: ignore[assignment]
-        self.__dict__.clear()
-        if unwritten:
-            with torch.no_grad():
-                y = attempt(plan.health, plan.run, None, ((module, x),))
-                unwritten.pop().copy_(norms.reference(plan.norm, x, *plan.parameters(module)) if y is None else y)
+    def _wait(self, side: int, norm: HeadNorm, args: Args) -> Tensor | None:
+        module, x, *others = args
+        plan = None if others else plan_of_child(module, x)
+        if not isinstance(plan, NormPlan) or plan.weight is None or plan.bias or x.shape[-1] > WIDEST_HEAD:
+            return None
+        if plan.norm.variant.centered or plan.norm.variant.groups > 1:
+            return None
+        self.waiting[side] = _Waiting(norm, module, plan, x)
+        # The code may ask for the result's shape and dtype.
+        return x if x.dtype == plan.norm.dtype else gradient_sink(x.new_empty(0, dtype=plan.norm.dtype), x.shape)
 
-    @classmethod
-    def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is Tensor.transpose and not kwargs and args[0].debt.unwritten:
-            with _torch.disable_subclass_functions():
-                if not {-1, args[0].ndim - 1}.intersection(args[1:]):
-                    return _mark(func(*args), args[0].debt, func(args[0].x, *args[1:]))
-        for leaf in flatten((args, tuple((kwargs or {}).values()))):
-            if type(leaf) is Unwritten:
-                leaf.write()
-        with _torch.disable_subclass_functions():
-            return func(*args, **(kwargs or {}))
+    def _rotate(self, args: Args) -> object:
+        (q, k), self.waiting = self.waiting, [None, None]
+        if q is None and k is None:
+            return None
+        result = self._rotate_fused(q, k, args) if q and k and q.plan.norm == k.plan.norm else None
+        if result is not None:
+            return result
+        return self.found.rope.function(q.compute() if q else args[0], k.compute() if k else args[1], *args[2:])
 
+    def _rotate_fused(self, q: _Waiting, k: _Waiting, args: Args) -> object:
+        rope = self.found.rope
+        plan = replacement_for(rope, args)
+        if not isinstance(plan, RopePlan) or plan.rotation.variant != RopeVariant() or plan.rotation.contiguous:
+            return None
+        if not plan.rotates_all or plan.positions != [0, 1]:
+            return None
 
-def _mark(y: Any, debt: _Debt, x: Tensor) -> Tensor:
-    y.__class__, y.debt, y.x = Unwritten, debt, x
-    debt.holders.append(weakref.ref(y))
-    return y
+        def kernel(q_norm: nn.Module, k_norm: nn.Module, queries: Tensor, keys: Tensor, *others: object) -> object:
+            _, _, cos, sin = plan.operands((queries, keys, *others))
+            q_weight, k_weight = q.weight(q_norm), k.weight(k_norm)
+            runtime.require_launchable(queries, keys, cos, sin, q_weight, k_weight)
+            result = norm_rotary.run(q.plan.norm, plan.rotation.dtypes, queries, keys, q_weight, k_weight, cos, sin)
+            for part in (q.plan, k.plan, plan):
+                part.health.count_kernel()
+            return result
 
+        def stock(q_norm: nn.Module, k_norm: nn.Module, queries: Tensor, keys: Tensor, *others: object) -> object:
+            return rope.stock(q_norm(queries), k_norm(keys), *others)
 
-def _defer_norm(args: Args, holders: list[weakref.ref[Tensor]]) -> Tensor | None:
-    module, x = args[:2]
-    plan = plan_of_child(module, x) if len(args) == 2 and type(x) is Tensor else None
-    if not isinstance(plan, NormPlan) or plan.weight is None or plan.bias or plan.norm.variant.centered:
-        return None
-    weight: Any = plan.parameters(module)[0]
-    if plan.norm.variant.groups > 1 or not runtime.can_launch(x, weight) or x.shape[-1] > 1024:
-        return None
-    y = norms.run_unwritten(plan.norm, x, weight)
-    return _mark(y, _Debt(module, plan, x, [y.data], holders), x)
+        return attempt(
+            self.found.health, kernel, stock, (q.module, k.module, q.input(args[0]), k.input(args[1]), *args[2:])
+        )
 
-
-def _rotate(entry: Health, rope: Symbol, args: Args) -> Any:
-    q, k = args[:2]
-    if type(q) is not Unwritten or type(k) is not Unwritten or q.debt.plan.norm != k.debt.plan.norm:
-        return None
-    if not (q.debt.unwritten and k.debt.unwritten):  # another view has been used, and perhaps written to
-        return None
-    with _torch.disable_subclass_functions():
-        plan = replacement_for(rope, (q.data, k.data, *args[2:]))
-    if not isinstance(plan, RopePlan) or plan.rotation.variant != RopeVariant() or plan.rotation.contiguous:
-        return None
-    if not plan.rotates_all or plan.positions != [0, 1]:
-        return None
-    first, second = q.debt, k.debt
-
-    def kernel(q_norm: nn.Module, k_norm: nn.Module, *args: Any) -> Any:
-        q, k, cos, sin = plan.operands(args)
-        assert k is not None
-        weights: Any = first.plan.parameters(q_norm)[0], second.plan.parameters(k_norm)[0]
-        runtime.require_launchable(q, k, cos, sin)
-        result = norm_rotary.run(first.plan.norm, plan.rotation.dtypes, q, k, weights[0], weights[1], cos, sin)
-        for part in (first.plan, second.plan, plan):
-            part.health.count_kernel()
-        return result
-
-    def stock(q_norm: nn.Module, k_norm: nn.Module, q: Tensor, k: Tensor, *tables: Any) -> Any:
-        return rope.stock(q_norm(q), k_norm(k), *tables)
-
-    return attempt(entry, kernel, stock, (first.module, second.module, q.x, k.x, *args[2:]))
-
-
-class Waiting:
-    """The norms of one call of a block."""
-
-    def __init__(self, entry: Health, rope: Symbol) -> None:
-        self.entry, self.rope, self.modes = entry, rope, modes.current()
-        self.holders: list[weakref.ref[Tensor]] = []
-
-    def make_offers(self, children: list[nn.Module]) -> None:
-        if recompute.decide(self.rope.site.package, self.entry.failure is None):
-            for child in children:
-                running.scope.offer(symbol_of(child), child, self._defer)
-            running.scope.offer(self.rope, None, self._rotate)
-
-    def _defer(self, args: Args) -> Tensor | None:
-        return _defer_norm(args, self.holders) if modes.current() == self.modes else None
-
-    def _rotate(self, args: Args) -> Any:
-        result = _rotate(self.entry, self.rope, args) if modes.current() == self.modes else None
-        if result is None:
-            self.settle()
-        return result
-
-    def settle(self) -> None:
-        """Compute what someone still holds, before the weights can change."""
-        for holder in self.holders:
-            if type(tensor := holder()) is Unwritten:
-                tensor.write()
-
-
-class HeadNormsPlan(Wrapper):
-    kernel = "qk_norm_rope"
-
-    def __init__(self, rope: Symbol, names: list[str]) -> None:
-        self.rope, self.names, self.formula = rope, names, f"{' and '.join(names)}, then {rope.name}"
-
-    def call(self, proceed: Proceed, args: Args, kwargs: Kwargs) -> object:
-        if "rope" not in running.scope.kernels:
-            return proceed(args, kwargs)
-        waiting = Waiting(self.health, self.rope)
-        waiting.make_offers([args[0]._modules[name] for name in self.names])
-        result = proceed(args, kwargs)
-        waiting.settle()
-        return result
-
-
-class HeadNormsPattern(SharedInputPattern):
-    kernels = ("qk_norm_rope",)
-
-    def claims(self, symbol: Symbol, module: nn.Module) -> bool:
-        return super().claims(symbol, module) and sum(map(is_norm, module.children())) >= 2
-
-    def recognise(self, symbol: Symbol, probe: Probe) -> Any:
-        recording, block = probe.record(same_rows=False, partial=True), probe.module
-        for function in (node for node in recording.nodes if node.op == "function" and len(node.inputs) == 4):
-            names = []
-            for node in function.inputs[:2]:
-                source = (
-                    node.inputs[0] if node.op == "transpose" and len(recording.users(node.inputs[0])) == 1 else node
-                )
-                if source.op == "call" and len(source.target) == 1 and is_norm(block._modules[source.target[0]]):
-                    names.append(source.target[0])
-            if len(set(names)) == 2:
-                return HeadNormsPlan(function.target, names)
-        return None
+    def require_done(self) -> None:
+        if any(self.waiting):
+            raise RuntimeError(
+                "A layer's rotation was changed while the layer ran. Add -qk_norm_rope to LIGER_KERNELS."
+            )

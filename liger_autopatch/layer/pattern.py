@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import weakref
+
 from torch import nn
 
 from .. import reporting
-from ..dispatch.plans import Pattern, Plan
+from ..dispatch.plans import Pattern
 from ..dispatch.scope import Args, Kwargs
 from ..dispatch.symbol import Symbol
+from ..kernels.runtime import Unsupported, require_eager
 from .plan import LayerPlan, LayerPlans, NoPlan, is_layer
-from .program import LayerProgram, use_plan
+from .program import PlannedLayer, Program, returns_what_it_reads
 from .speculation import could_be_pre_norm
 
 
@@ -17,25 +20,40 @@ class _LayerFinder:
     def __init__(self, symbol: Symbol, pattern: Pattern) -> None:
         self.symbol, self.pattern = symbol, pattern
         self.plans, self.entry = LayerPlans(symbol.stock), reporting.layer_entry(symbol.module, symbol.name)
-        self._uses: dict[LayerPlan, Plan | None] = {}
+        self._programs: dict[LayerPlan, Program | None] = {}
+        self._layers: dict[tuple[int, LayerPlan], PlannedLayer] = {}  # by the layer's id
 
     def __len__(self) -> int:
         return self.plans.recordings
 
-    def find(self, args: Args, kwargs: Kwargs) -> Plan | None:
-        plan = self.plans.find(args, kwargs)
+    def find(self, args: Args, kwargs: Kwargs) -> PlannedLayer | None:
+        try:
+            require_eager()  # for every kernel in the layer
+            plan = self.plans.find(args, kwargs)
+        except Unsupported as reason:
+            plan = NoPlan(str(reason))
         if isinstance(plan, NoPlan):
             self.entry.count_unplanned(plan.reason)
             return None
         self.entry.planned_calls += 1
-        if plan not in self._uses:
-            use = use_plan(plan, args[0], could_be_pre_norm(self.symbol, args[0]))
-            self._uses[plan] = self.symbol.adopt(use) if isinstance(use, LayerProgram) else use
-        return self._uses[plan]
+        known = self._layers.get((id(args[0]), plan))
+        return known if known is not None and known.is_current() else self._bind(plan, args[0])
+
+    def _bind(self, plan: LayerPlan, layer: nn.Module) -> PlannedLayer | None:
+        if plan not in self._programs:
+            is_usable, is_pre_norm = not returns_what_it_reads(plan.recording), could_be_pre_norm(self.symbol, layer)
+            self._programs[plan] = Program(self.symbol, plan, layer, is_pre_norm) if is_usable else None
+        program, key = self._programs[plan], (id(layer), plan)
+        if program is None:
+            return None
+        if key not in self._layers:
+            weakref.finalize(layer, self._layers.pop, key, None)
+        self._layers[key] = planned = PlannedLayer(program, layer)
+        return planned
 
 
 class LayerPattern(Pattern):
-    kernels = ("residual_norm",)
+    kernels = ("residual_norm", "qk_norm_rope")
     needs_gradients = True
 
     def claims(self, symbol: Symbol, module: nn.Module) -> bool:

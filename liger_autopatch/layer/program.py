@@ -1,5 +1,6 @@
-"""A pre-norm layer that has a plan. Its recorded steps run in the place of its forward, each residual add fused with
-the norm after it. Nothing is guessed.
+"""Runs a layer that has a plan. Nothing is guessed, and what its children decide is decided once.
+
+The recorded steps run in the place of a pre-norm layer's forward, each residual add fused with the norm after it.
 
 The plan shows that no hook or side effect can hand the script a tensor from inside the layer. So gradients may take
 short cuts here that speculation must not: past a sum to its two terms, and past a norm's output from its cast.
@@ -7,107 +8,121 @@ short cuts here that speculation must not: past a sum to its two terms, and past
 
 from __future__ import annotations
 
+import collections
+import weakref
 from collections.abc import Callable
 from typing import NamedTuple
 
-from torch import Tensor, nn
+from torch import nn
 
 from .. import recompute
 from ..dispatch import modes
-from ..dispatch.plans import Proceed, Replacement, Wrapper
-from ..dispatch.scope import Args, Kwargs, running
-from ..dispatch.symbol import Symbol
+from ..dispatch.plans import Replacement
+from ..dispatch.scope import Args, Kwargs, Settled, running
+from ..dispatch.symbol import SYMBOLS, Symbol
+from ..selection import Kernels, selection
 from ..tracing import graph
 from ..tracing.graph import Node
+from ..tracing.probe import Recording
+from ..tracing.stand_in import follow
+from .head_norms import HeadNormsCall, find_head_norms
 from .plan import LayerPlan
 from .residual import Fused, StreamNorm, add_and_norm, is_plain_stream, norms_on_the_stream
 
 _VIEWS = graph.SELECTING | graph.ARRANGING | {"cast", "permute"}
 
 
-def _returns_what_it_reads(plan: LayerPlan) -> bool:
+def returns_what_it_reads(recording: Recording) -> bool:
     """Whether the caller gets a tensor, or a view of one, that the layer has gone on to compute with."""
-    returned = [leaf for leaf in graph.flatten(plan.recording.output) if isinstance(leaf, Node)]
+    returned = [leaf for leaf in graph.flatten(recording.output) if isinstance(leaf, Node)]
     for node in returned:
         returned += [source for source in node.inputs[:1] if node.op in _VIEWS and source not in returned]
     made = [node for node in returned if node.op != "input"]
-    return any(source in made for node in plan.recording.nodes if node not in returned for source in node.inputs)
+    return any(source in made for node in recording.nodes if node not in returned for source in node.inputs)
 
 
-def _edits_in_place(plan: LayerPlan) -> bool:
-    nodes = plan.recording.nodes
-    return any(node.op.endswith("_") or node.op == "setitem" or node.kwargs.get("inplace") for node in nodes)
+class Program:
+    """What one plan allows, in every layer that has it."""
 
-
-def _seal(args: Args, kwargs: Kwargs) -> None:
-    """Tell the kernels inside that only the layer's arguments can be changed before backward."""
-    given = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
-    running.scope.exposed = {x.untyped_storage().data_ptr() for x in given}
-
-
-class SealedLayer(Wrapper):
-    """A planned layer with no add to fuse. Its kernels are spared the copies that guard against later edits."""
-
-    def is_selected(self, kernels: object) -> bool:
-        return True
-
-    def call(self, proceed: Proceed, args: Args, kwargs: Kwargs) -> object:
-        _seal(args, kwargs)
-        return proceed(args, kwargs)
+    def __init__(self, symbol: Symbol, plan: LayerPlan, layer: nn.Module, is_pre_norm: bool) -> None:
+        recording, self.plan, self.steps = plan.recording, plan, plan.steps or []
+        hidden = next((step for step in self.steps if step.op == "input" and step.target == 1), None)
+        norms = norms_on_the_stream(self.steps, hidden, layer) if is_pre_norm else []
+        self.norms_by_input = {norm.input: norm for norm in norms}
+        self.health = symbol.health("residual_norm")
+        if norms:
+            self.health.entry.formula = f"residual add with {', '.join(norm.name for norm in norms)}"
+        self.head_norms = find_head_norms(recording, layer)
+        self.edits_in_place = any(node.is_in_place for node in recording.nodes)
+        # What is called twice may be given other arguments the second time, and so decide otherwise.
+        patched = [(SYMBOLS[call.function], call.owner) for call in recording.calls if call.function in SYMBOLS]
+        counts = collections.Counter((symbol, owner if symbol.is_method else None) for symbol, owner in patched)
+        self.called_once = [callee for callee, count in counts.items() if count == 1]
 
 
 class _Ready(NamedTuple):
     """A norm's result, waiting for the step that calls the norm."""
 
     fused: Fused
-    shares_input: bool
     is_same: Callable[[object], bool] | None  # a test of the norm's input, if the layer edits tensors in place
 
     def hand_over(self, known: dict[Node, object], call: Node) -> None:
         if self.is_same is None or self.is_same(self.fused.total):
-            known[call] = self.fused.hand_over(self.shares_input)
+            known[call] = self.fused.hand_over()
 
 
-class LayerProgram(Replacement):
-    kernel = "residual_norm"
-    includes = ("residual_norm",)
+class PlannedLayer(Replacement):
+    """One layer with its program, for as long as the selection and the layer's descendants stay the same."""
 
-    def __init__(self, plan: LayerPlan, steps: list[Node], norms: list[StreamNorm], is_sealed: bool) -> None:
-        self.plan, self.steps, self.is_sealed = plan, steps, is_sealed
-        self.formula = f"residual add with {', '.join(norm.name for norm in norms)}"
-        self.by_input = {norm.input: norm for norm in norms}
+    opens_scope = True
+
+    def __init__(self, program: Program, layer: nn.Module) -> None:
+        self.program, self.version = program, selection.version
+        self.includes = ("residual_norm",) if program.norms_by_input else ()
+        callees = [(symbol, None if path is None else follow(layer, path)) for symbol, path in program.called_once]
+        self._modules = [weakref.ref(module) for _, module in callees if module is not None]
+        self.settled = Settled(
+            {(symbol, id(module)) for symbol, module in callees if module is not layer}, {}, {}, set()
+        )
+
+    def is_current(self) -> bool:
+        """Descendants are known by their ids, which pass to other objects once they are gone."""
+        return self.version == selection.version and None not in [module() for module in self._modules]
+
+    def is_selected(self, kernels: Kernels) -> bool:
+        return True
 
     def call(self, symbol: Symbol, args: Args, kwargs: Kwargs) -> object:
-        if self.is_sealed:
-            _seal(args, kwargs)
-        if not recompute.decide(self, is_plain_stream(args[1])):
-            return symbol.stock(*args, **kwargs)
-        run, ready = self.plan.start(args, kwargs), dict[Node, _Ready]()
-        for step in self.steps:
+        program, scope = self.program, running.scope
+        scope.settled = self.settled
+        scope.exposed = None if program.edits_in_place else (*args, *kwargs.values())
+        head_norms = None
+        if program.head_norms is not None and "qk_norm_rope" in scope.kernels and "rope" in scope.kernels:
+            head_norms = HeadNormsCall(program.head_norms, args[0], scope)
+        if self.includes and "residual_norm" in scope.kernels and recompute.decide(self, is_plain_stream(args[1])):
+            result = self._run_steps(args, kwargs)
+        else:
+            result = symbol.stock(*args, **kwargs)
+        if head_norms is not None:
+            head_norms.require_done()
+        return result
+
+    def _run_steps(self, args: Args, kwargs: Kwargs) -> object:
+        run, norms = self.program.plan.start(args, kwargs), self.program.norms_by_input
+        ready: dict[Node, _Ready] = {}
+        for step in self.program.steps:
             if step in ready:
                 ready.pop(step).hand_over(run.known, step)
-            elif step in self.by_input:
-                self._fuse(args[0], self.by_input[step], run.known, ready)
+            elif step in norms:
+                self._fuse(args[0], norms[step], run.known, ready)
             run.step(step)
         return run.result()
 
     def _fuse(self, layer: nn.Module, norm: StreamNorm, known: dict, ready: dict[Node, _Ready]) -> None:
         """Compute a norm's input, and the norm with it."""
+        x, branch = (known[norm.input], None) if norm.terms is None else (known[norm.terms[0]], known[norm.terms[1]])
         shares = "shared_input" in running.scope.kernels
-        x, branch = (known[norm.input], None) if norm.terms is None else (known[term] for term in norm.terms)
-        fused = add_and_norm(self.health, layer._modules[norm.name], x, branch, casts=shares)
+        fused = add_and_norm(self.program.health, layer._modules[norm.name], x, branch, shares, casts=shares)
         if fused is not None:
             known[norm.input] = fused.total
-            ready[norm.call] = _Ready(fused, shares, None if self.is_sealed else modes.same_call(fused.total))
-
-
-def use_plan(plan: LayerPlan, layer: nn.Module, is_pre_norm: bool) -> LayerProgram | SealedLayer | None:
-    """How to run the calls that have this plan. None leaves them to speculation."""
-    if _returns_what_it_reads(plan):
-        return None
-    steps, is_sealed = plan.steps or [], not _edits_in_place(plan)
-    hidden = next((step for step in steps if step.op == "input" and step.target == 1), None)
-    norms = norms_on_the_stream(steps, hidden, layer) if is_pre_norm else []
-    if norms:
-        return LayerProgram(plan, steps, norms, is_sealed)
-    return SealedLayer() if is_sealed else None
+            ready[norm.call] = _Ready(fused, modes.same_call(fused.total) if self.program.edits_in_place else None)

@@ -20,6 +20,8 @@ from ..ops.projections import NormSource
 from ..patterns.norm import NormPlan, is_norm
 from ..tracing.graph import Node
 
+REBUILT_FROM = 2**20  # values; a smaller output is saved, as the launch that rebuilds it would cost the host more
+
 
 class StreamNorm(NamedTuple):
     name: str  # of the layer's child
@@ -58,21 +60,24 @@ class Fused(NamedTuple):
     y: Tensor
     total: Tensor  # the norm's input. The gradient that reaches this tensor is added inside the norm's backward kernel.
     cast_y: Tensor | None
-    source: NormSource
+    source: NormSource | None  # if projections of `y` may rebuild it in backward
     norm: Health
 
-    def hand_over(self, shares_input: bool) -> Tensor:
-        """`y`, as the result of the norm's call. With `shares_input`, projections of it will rebuild it in backward."""
+    def hand_over(self) -> Tensor:
+        """`y`, as the result of the norm's call."""
         self.norm.count_kernel()
-        if shares_input:
+        if self.source is not None or self.cast_y is not None:
             running.scope.normed = Normed(modes.same_call(self.y), self.source, self.cast_y)
         return self.y
 
 
-def add_and_norm(health: Health, norm: nn.Module | None, x: Tensor, branch: Tensor | None, casts: bool) -> Fused | None:
+def add_and_norm(
+    health: Health, norm: nn.Module | None, x: Tensor, branch: Tensor | None, shares: bool, casts: bool
+) -> Fused | None:
     """The norm of `x + branch`, or None if the caller must add them and call the norm.
 
-    With `casts`, the kernel also writes its result in autocast's dtype, for the projections that will read it.
+    With `shares`, the projections that read the result will rebuild it in backward instead of saving it. With `casts`,
+    the kernel also writes it in autocast's dtype for them.
     """
     fits = branch is None or (branch.shape == x.shape and torch.promote_types(x.dtype, branch.dtype) == x.dtype)
     if norm is None or not fits or not recompute.decide(add_and_norm, x.is_contiguous()):
@@ -82,17 +87,19 @@ def add_and_norm(health: Health, norm: nn.Module | None, x: Tensor, branch: Tens
         return None
     dtype = runtime.matmul_dtype(x)
     cast_dtype = dtype if casts and plan.norm.dtype == x.dtype != dtype else None
+    rebuilds = shares and not (runtime.THRESHOLDS and x.numel() < REBUILT_FROM)
     copies = plan.copies_for(x if branch is None else None)
 
     def kernel(module: nn.Module, x: Tensor, branch: Tensor | None) -> Fused | tuple[Tensor, Tensor]:
         weight, bias = plan.parameters(module)
         runtime.require_launchable(x, branch, weight, bias)
-        y, total, cast_y, total_copy = residual_norm.run(plan.norm, x, branch, weight, bias, cast_dtype, copies)
+        found = residual_norm.run(plan.norm, x, branch, weight, bias, cast_dtype, copies, rebuilds)
         if running.verifying is not None:
             plan.health.count_kernel()
-            return y, total
-        source = NormSource(plan.norm, total if total_copy is None else total_copy, weight, bias)
-        return Fused(y, total, cast_y, source, plan.health)
+            return found.y, found.total
+        kept = found.total if found.total_copy is None else found.total_copy
+        source = NormSource(plan.norm, kept, found.weight_copy, found.bias_copy) if rebuilds else None
+        return Fused(found.y, found.total, found.cast_y, source, plan.health)
 
     def stock(module: nn.Module, x: Tensor, branch: Tensor | None) -> tuple[Tensor, Tensor]:
         total = x.view_as(x) if branch is None else x + branch

@@ -69,14 +69,14 @@ class _LayerCall:
     def normalise_ahead(self, x: Tensor) -> bool:
         """Put the next norm's result on offer, and make `x` the stream. It must be a tensor that was made here."""
         norm = self.layer._modules[self.waiting.pop(0)]
-        symbol, fused = symbol_of(norm), add_and_norm(self.plan.health, norm, x, None, casts=False)
+        symbol, fused = symbol_of(norm), add_and_norm(self.plan.health, norm, x, None, self.shares, casts=False)
         if symbol is None or fused is None:
             return False
         is_same, unused = modes.same_call(x), [fused]
 
         def answer(args: Args) -> Tensor | None:
             is_expected = unused and is_same(args[1]) and args[2:] == symbol.with_defaults(args[:2])[2:]
-            return unused.pop().hand_over(self.shares) if is_expected else None
+            return unused.pop().hand_over() if is_expected else None
 
         def on_add(add: Callable[[Tensor, Tensor], Tensor], branch: Tensor) -> Tensor:
             self.release()

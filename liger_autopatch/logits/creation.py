@@ -12,7 +12,8 @@ from ..dispatch.health import Health
 from ..kernels.losses import Dense, Head, Operands, Term, by_row
 from ..kernels.runtime import Declined, matmul_dtype
 from ..ops.embedding import gradient_sink
-from ..ops.records import Gradient, Need, flatten, leaves_of, map_tensors, need_of, unflatten
+from ..ops.operation import joined
+from ..ops.records import Gradient, Need, leaves_of, map_tensors, need_of, with_leaves
 from .held import Held
 from .recipe import Recipe
 from .source import Borrowed, HeadNode, Source, State, Storage
@@ -25,18 +26,13 @@ def require_support() -> None:
         raise Declined(reason)
 
 
-def _joined(value: Tensor | None, target: Tensor | None) -> Tensor | None:
-    """`value`, with a gradient that goes to `target`."""
-    return value if value is None or target is None else value + (target - target.detach()).to(value.dtype)
-
-
 def _head_gradients(grad: Tensor, held: Held, needs: Head[Need]) -> Head[Gradient]:
     """What stock's linear layer computes in backward. `grad` is (rows, vocabulary)."""
-    values: list[Tensor | None] = []
-    layout = flatten(held.operands(), values)
+    head = held.operands()
+    assert isinstance(head, Head)
     if torch.is_grad_enabled():  # `create_graph`
-        values = [_joined(value, target) for value, target in zip(values, held.in_graph, strict=True)]
-    head: Head[Tensor] = unflatten(layout, iter(values))
+        pairs = zip(leaves_of(head), held.in_graph, strict=True)
+        head = with_leaves(head, [None if value is None else joined(value, target) for value, target in pairs])
     terms = [
         Term(grad @ term.weight if need.hidden else None, grad.t() @ term.hidden if need.weight else None)
         for term, need in zip(head.terms, needs.terms, strict=True)
@@ -74,11 +70,9 @@ class _Head(torch.autograd.Function):
 
 def _defer(source: Source, targets: Operands[Tensor]) -> Tensor:
     """`targets` are the tensors in the autograd graph that get the operands' gradients."""
-    leaves: list[Tensor | None] = []
-    layout = flatten(targets, leaves)
-    logits, *sinks = _Head.apply((source, map_tensors(need_of, targets)), *leaves)
+    logits, *sinks = _Head.apply((source, map_tensors(need_of, targets)), *leaves_of(targets))
     if torch.is_grad_enabled():
-        logits.state.head.sinks, logits.state.head.node = unflatten(layout, iter(sinks)), logits.grad_fn
+        logits.state.head.sinks, logits.state.head.node = with_leaves(targets, sinks), logits.grad_fn
     return logits
 
 

@@ -14,7 +14,7 @@ from ..kernels.runtime import Declined
 from ..kernels.softmax_rows import Statistics
 from ..ops import cross_entropy, statistics
 from ..ops.cross_entropy import LossOptions
-from ..ops.records import flatten, leaves_of, map_tensors, unflatten
+from ..ops.records import leaves_of, map_tensors, with_leaves
 from ..ops.statistics import Sinks
 from .recipe import Operand, Recipe, Stage
 from .routes import leads_to
@@ -136,17 +136,16 @@ class Rows:
         sample = labelled[:: max(len(labelled) // VERIFIED_ROWS, 1)][:VERIFIED_ROWS]
         if not len(sample):
             return
-        values: list[Tensor | None] = []
-        layout = flatten(_chosen_rows(logits.operands, sample if logits.rows is None else logits.rows[sample]), values)
-        pairs = zip(values, leaves_of(sinks), strict=True)
+        sampled = _chosen_rows(logits.operands, sample if logits.rows is None else logits.rows[sample])
+        pairs = zip(leaves_of(sampled), leaves_of(sinks), strict=True)
         leaves = tuple(x if x is None else x.detach().requires_grad_(sink is not None) for x, sink in pairs)
 
         def kernel(*leaves: Tensor | None) -> Tensor:
-            operands = unflatten(layout, iter(leaves))
+            operands = with_leaves(sampled, leaves)
             return cross_entropy.run(Logits(operands, logits.transform), operands, targets[sample], options)
 
         def stock(*leaves: Tensor | None) -> Tensor:
-            operands = unflatten(layout, iter(leaves))
+            operands = with_leaves(sampled, leaves)
             return cross_entropy.reference(Logits(operands, logits.transform), targets[sample], options)
 
         verify.check(health, kernel, stock, leaves)

@@ -15,7 +15,7 @@ from typing_extensions import NamedTuple
 from ..kernels import activations as launchers
 from ..kernels import projections as gemms
 from ..kernels.activations import ActivationVariant
-from ..kernels.projections import Layer, Products, matrix
+from ..kernels.projections import Layer, matrix
 from . import activations, projections
 from .operation import Operation
 from .projections import Projection
@@ -42,13 +42,14 @@ def reference(spec: Spec, inputs: Inputs[Tensor]) -> Tensor:
     return projections.reference(activations.reference(spec.variant, inputs.gate, inputs.up), inputs.layer, spec.scale)
 
 
-def products(spec: Spec, inputs: Inputs[Tensor]) -> Products:
-    gate, up, layer = inputs
-    return gemms.forward(launchers.forward(spec.variant, gate, up, gate.dtype), (layer,), spec.scale)
+def output_of(variant: ActivationVariant, gate: Tensor, up: Tensor | None, projection: Projection) -> Tensor:
+    """Where no backward will follow."""
+    return gemms.outputs_of(launchers.forward(variant, gate, up, gate.dtype), (projection.layer,), projection.scale)[0]
 
 
 def forward(spec: Spec, inputs: Inputs[Tensor], needs: Inputs[Need] | None = None) -> tuple[Tensor, Saved]:
-    (y,), (layer,), low_rank = products(spec, inputs)
+    active = launchers.forward(spec.variant, inputs.gate, inputs.up, inputs.gate.dtype)
+    (y,), (layer,), low_rank = gemms.forward(active, (inputs.layer,), spec.scale)
     return y, Saved(Inputs(inputs.gate, inputs.up, layer), low_rank)
 
 
@@ -73,5 +74,6 @@ _operation = Operation("GatedProjection", forward, backward, reference, _restore
 
 def run(variant: ActivationVariant, gate: Tensor, up: Tensor | None, projection: Projection) -> Tensor:
     """For launchable tensors, and a layer that has passed `projections.require_fit`."""
-    spec, inputs = Spec(variant, projection.scale), Inputs(gate, up, projection.layer)
-    return _operation(spec, inputs) if torch.is_grad_enabled() else products(spec, inputs).outputs[0]
+    if not torch.is_grad_enabled():
+        return output_of(variant, gate, up, projection)
+    return _operation(Spec(variant, projection.scale), Inputs(gate, up, projection.layer))

@@ -36,7 +36,7 @@ class Inputs(NamedTuple, Generic[T]):
 class Saved(NamedTuple):
     inputs: Inputs[Tensor | None]
     first_low_rank: Tensor | None
-    source: norms.Inputs[Tensor] | None
+    source: projections.Source
     gate: Tensor
     up: Tensor | None
     down_low_rank: Tensor | None
@@ -86,7 +86,7 @@ def _restore(spec: Spec, saved: Saved, grad: Tensor, needs: Inputs[Need]) -> Inp
     return Inputs(first, down)
 
 
-_operation = Operation("Mlp", forward, backward, reference, _restore)
+_operation = Operation("Mlp", forward, backward, reference, _restore, form=lambda inputs: len(inputs.first.layers))
 
 
 def run(
@@ -99,9 +99,9 @@ def run(
         raise Unsupported("gate and up differ in shape")
     projections.require_fit((down,), shapes.pop()[0] // (1 + variant.is_packed), dtype)
     projections.require_fit(layers, x.shape[-1], dtype)
-    first_spec, first = projections.prepare(cast(x, dtype), layers, source, copies_input)
-    second_spec = gated_projection.Spec(variant, down.scale)
     if not torch.is_grad_enabled():
-        projected = gemms.forward(first.x, first.layers, first_spec.scale).outputs
-        return gated_projection.products(second_spec, _second_inputs(projected, down.layer)).outputs[0]
-    return _operation(Spec(first_spec, second_spec), Inputs(first, down.layer))
+        scale = next((layer.scale for layer in layers if layer.lora_a is not None), 1.0)
+        gate, *up = gemms.outputs_of(cast(x, dtype), [layer.layer for layer in layers], scale)
+        return gated_projection.output_of(variant, gate, up[0] if up else None, down)
+    first_spec, first = projections.prepare(cast(x, dtype), layers, source, copies_input)
+    return _operation(Spec(first_spec, gated_projection.Spec(variant, down.scale)), Inputs(first, down.layer))

@@ -85,9 +85,11 @@ def zero_bias(x: Tensor, need: Need) -> Tensor | None:
 def forward(spec: Spec, inputs: Inputs[Tensor], needs: Inputs[Need]) -> tuple[Tensor, Saved]:
     x, weight, bias, gate = inputs
     copies = spec.copies if any(needs) else NO_COPIES
-    found = launchers.forward(spec.norm, x, weight, bias, gate, None, None, copies.x)
+    found = launchers.forward(spec.norm, x, weight, bias, gate, None, None, copies.x, copies.weight)
     kept = x if found.input_copy is None else found.input_copy
-    return found.y, Saved(Inputs(kept, copied_if(copies.weight, weight), None, copied_if(copies.gate, gate)))
+    return found.y, Saved(
+        Inputs(kept, found.weight_copy if copies.weight else weight, None, copied_if(copies.gate, gate))
+    )
 
 
 def backward(spec: Spec, saved: Saved, grad: Tensor, needs: Inputs[Need]) -> Inputs[Gradient]:
@@ -100,16 +102,11 @@ def _restore(spec: Spec, saved: Saved, grad: Tensor, needs: Inputs[Need]) -> Inp
     return saved.inputs._replace(bias=zero_bias(saved.inputs.x, needs.bias))
 
 
-def _unwritten(spec: Spec, inputs: Inputs[Tensor], needs: Inputs[Need]) -> tuple[Tensor, Saved]:
-    return torch.empty_like(inputs.x, dtype=spec.norm.dtype), Saved(inputs)
-
-
 def _reference(spec: Spec, inputs: Inputs[Tensor]) -> Tensor:
     return reference(spec.norm, *inputs)
 
 
 _operation = Operation("Norm", forward, backward, _reference, _restore)
-_unwritten_operation = Operation("UnwrittenNorm", _unwritten, backward, _reference, _restore)
 
 
 def require_fit(norm: Norm, x: Tensor, other: Tensor | None) -> None:
@@ -145,11 +142,6 @@ def run(
         return _run(Spec(norm, copies), Inputs(x, weight, bias, gate))
     y = _run(Spec(norm, copies), Inputs(x.permute(*order, -1), weight, bias))
     return y.permute(*map(order.index, range(len(order))), -1)
-
-
-def run_unwritten(norm: Norm, x: Tensor, weight: Tensor) -> Tensor:
-    """The result's memory and place in the autograd graph. Whoever reads it must first copy the result into it."""
-    return _unwritten_operation(Spec(norm), Inputs(x, weight))
 
 
 def _kernel_or_reference(norm: Norm, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:

@@ -11,21 +11,21 @@ An operation's file defines:
 
 A field of `saved.inputs` is the input itself, None, or a snapshot: a new tensor, such as a cast, a copy or an alias.
 Which one decides what backward sees if the script changes the input meanwhile, and should be what stock code saves.
-The adapter makes each snapshot a hidden output, so that a second derivative can flow through it to its input.
+The adapter joins each snapshot to its input, so that a second derivative can flow through it.
 """
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from .. import _torch
 from ..kernels.runtime import PLAIN_TYPES, KernelError
-from .records import Gradient, Layout, Need, flatten, leaves_of, unflatten
+from .records import Gradient, Layout, Need
 from .unused import hide_from_hooks
 
 Spec = TypeVar("Spec")
@@ -58,6 +58,11 @@ def differentiate(
     return [next(found) if need else None for need in needs]
 
 
+def joined(value: Tensor, target: Tensor) -> Tensor:
+    """`value`, with a gradient that goes to `target`."""
+    return value + (target - target.detach()).to(value.dtype)
+
+
 def _saved_inputs(spec: object, saved: tuple, grads: object, needs: object) -> Any:
     return saved[0]
 
@@ -66,7 +71,8 @@ class Operation(Generic[Spec, Inputs, Needs, Outputs, Saved]):
     """Calling it runs `forward` as one node of the autograd graph, named `name`.
 
     `restore` gives `reference` its inputs where `saved.inputs` lacks some. `constants` lists the outputs that have no
-    gradient. An operation that saves nothing and `is_reusable` may be passed by several backward passes.
+    gradient. `form` tells apart the calls whose records differ in form, as by their number of layers. An operation that
+    saves nothing and `is_reusable` may be passed by several backward passes.
     """
 
     def __init__(
@@ -77,89 +83,117 @@ class Operation(Generic[Spec, Inputs, Needs, Outputs, Saved]):
         reference: Callable[[Spec, Inputs], Tensor | Sequence[Tensor | None]],
         restore: Callable[[Spec, Saved, Any, Needs], Inputs] = _saved_inputs,
         constants: Callable[[Outputs, Needs], Iterable[Tensor]] | None = None,
+        form: Callable[[Inputs], Hashable] = type,
         is_reusable: bool = False,
     ) -> None:
         self.forward, self.backward, self.reference, self.restore = forward, backward, reference, restore
         self.constants, self.is_reusable = constants, is_reusable
+        self._form_of = form
+        self._forms: dict[Hashable, _Form] = {}
         self._apply = _torch.bare_apply(type(name, (_Adapter,), {}))
 
     def __call__(self, spec: Spec, inputs: Inputs) -> Outputs:
         """For tensors that a kernel can read, with no torch.func transform active."""
-        tensors: list[Tensor | None] = []
-        call = _Call(self, spec, flatten(inputs, tensors))
-        return call.as_outputs(self._apply((call, inputs), *tensors))
+        form = self._forms.get(key := self._form_of(inputs)) or self._forms.setdefault(key, _Form(self, inputs))
+        values = self._apply((form, spec, inputs), *form.inputs.flatten(inputs))
+        return values[0] if form.kind is None else tuple.__new__(form.kind, values[: form.count])
 
 
-class _Call:
-    """What the node remembers of one call, apart from the saved tensors."""
+class _Wanted(NamedTuple):
+    record: tuple
+    flat: tuple[Need, ...]
+    positions: list[int]  # of the inputs that need a gradient
 
-    __slots__ = ("count", "flat_needs", "kind", "layout", "needs", "operation", "saved_layout", "snapshots", "spec")
-    flat_needs: list[Need]
-    needs: tuple
-    kind: type | None  # of the outputs' record; None for a lone tensor
-    count: int  # of the outputs
-    saved_layout: Layout
-    snapshots: list[int]  # the position of the input that each hidden output stands for
 
-    def __init__(self, operation: Operation, spec: object, layout: Layout) -> None:
-        self.operation, self.spec, self.layout = operation, spec, layout
+class _Form:
+    """What all of an operation's calls with one form of inputs have in common."""
 
-    def as_outputs(self, values: Sequence[Tensor | None]) -> Any:
-        return values[0] if self.kind is None else tuple.__new__(self.kind, values[: self.count])
+    saved: Layout | None = None
+    kind: type[tuple] | None = None  # of the outputs' record; None for a lone tensor
+    count = 1  # of the outputs
 
-    def gradients(self, saved: tuple, grads: Sequence[Gradient]) -> list[Gradient]:
-        operation, arguments = self.operation, (self.spec, saved, self.as_outputs(grads), self.needs)
-        unreadable = [g for g in grads if g is not None and not (type(g) in PLAIN_TYPES and _torch.has_storage(g))]
-        if not unreadable and not torch.is_grad_enabled():
-            try:
-                return leaves_of(operation.backward(*arguments))
-            except KernelError as error:
-                warnings.warn(f"liger-autopatch: using PyTorch for a backward pass: {error}", stacklevel=1)
+    def __init__(self, operation: Operation, inputs: tuple) -> None:
+        self.operation, self.inputs = operation, Layout(inputs)
+        self.wanted: dict[tuple[Need, ...], _Wanted] = {}
 
-        def reference(*tensors: Tensor | None) -> Tensor | Sequence[Tensor | None]:
-            return operation.reference(self.spec, unflatten(self.layout, iter(tensors)))
+    def learn(self, needs: tuple[Need, ...]) -> _Wanted:
+        wanted = _Wanted(self.inputs.unflatten(needs), needs, [at for at, need in enumerate(needs) if need])
+        return self.wanted.setdefault(needs, wanted)
 
-        return differentiate(reference, leaves_of(operation.restore(*arguments)), self.flat_needs, grads)
+
+def _through_reference(ctx: Any, saved: tuple, grads: Sequence[Gradient], as_record: object) -> list[Gradient]:
+    form, spec, wanted, _ = ctx.call
+    inputs = list(form.inputs.flatten(form.operation.restore(spec, saved, as_record, wanted.record)))
+    edges = [edge for edge, _ in ctx.next_functions if edge is not None]
+    for at, edge in zip(wanted.positions, edges, strict=True):
+        leaf = getattr(edge, "variable", None)
+        if (
+            torch.is_grad_enabled()
+            and leaf is not None
+            and not inputs[at].requires_grad
+            and inputs[at].shape == leaf.shape
+        ):
+            inputs[at] = joined(inputs[at], leaf)
+    return differentiate(
+        lambda *xs: form.operation.reference(spec, form.inputs.unflatten(xs)), inputs, wanted.flat, grads
+    )
+
+
+def _gradients(ctx: Any, kept: Sequence[Tensor | None], grads: Sequence[Gradient]) -> Sequence[Gradient]:
+    form, spec, wanted, _ = ctx.call
+    are_readable = [type(grad) in PLAIN_TYPES and _torch.has_storage(grad) for grad in grads if grad is not None]
+    if not are_readable:
+        return (None,) * len(wanted.flat)
+    saved, as_record = form.saved.unflatten(kept), grads[0] if form.kind is None else tuple.__new__(form.kind, grads)
+    found = None
+    if False not in are_readable and not torch.is_grad_enabled():
+        try:
+            found = form.inputs.flatten(form.operation.backward(spec, saved, as_record, wanted.record))
+        except KernelError as error:
+            warnings.warn(f"liger-autopatch: using PyTorch for a backward pass: {error}", stacklevel=1)
+    found = found or _through_reference(ctx, saved, grads, as_record)
+    if len(are_readable) < len(grads) and True in (is_unused := [found[at] is None for at in wanted.positions]):
+        hide_from_hooks(ctx, is_unused)
+    return found
 
 
 class _Adapter(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, given: tuple[_Call, tuple], *tensors: Tensor) -> tuple[Tensor | None, ...]:
-        call, inputs = given
-        operation, wanted = call.operation, ctx.needs_input_grad[1:]
-        call.flat_needs = needs = [x.dtype if need else None for x, need in zip(tensors, wanted, strict=True)]
-        call.needs = unflatten(call.layout, iter(needs))
-        outputs, saved = operation.forward(call.spec, inputs, call.needs)
+    def forward(ctx: Any, given: tuple[_Form, object, tuple], *tensors: Tensor) -> tuple[Tensor | None, ...]:
+        form, spec, inputs = given
+        operation = form.operation
+        needs = tuple([x.dtype if need else None for x, need in zip(tensors, ctx.needs_input_grad[1:], strict=True)])
+        wanted = form.wanted.get(needs) or form.learn(needs)
+        outputs, saved = operation.forward(spec, inputs, wanted.record)
         if operation.constants is not None:
-            ctx.mark_non_differentiable(*operation.constants(outputs, call.needs))
-        call.kind, outputs = (type(outputs), outputs) if isinstance(outputs, tuple) else (None, (outputs,))
-        kept: list[Tensor | None] = []
-        call.count, call.saved_layout = len(outputs), flatten(saved, kept)
-        call.snapshots = [
-            i for i, need in enumerate(needs) if need and kept[i] is not None and kept[i] is not tensors[i]
+            ctx.mark_non_differentiable(*operation.constants(outputs, wanted.record))
+        if form.saved is None:
+            form.kind, form.count = (type(outputs), len(outputs)) if isinstance(outputs, tuple) else (None, 1)
+            form.saved = Layout(saved)
+        kept = form.saved.flatten(saved)
+        # Backward can find a leaf from the graph. The snapshot of any other input becomes a hidden output.
+        hidden = [
+            at for at in wanted.positions if not (kept[at] is None or kept[at] is tensors[at] or tensors[at].is_leaf)
         ]
-        ctx.call = call
+        ctx.call = form, spec, wanted, hidden
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*kept)
-        return (*outputs, *[kept[position] for position in call.snapshots])
+        outputs = (outputs,) if form.kind is None else outputs
+        return (*outputs, *[kept[at] for at in hidden]) if hidden else tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *grads: Gradient) -> tuple[Gradient, ...]:
         if _torch.is_any_autocast_enabled():  # forward has chosen every dtype
             with _torch.disable_autocast():
                 return _Adapter.backward(ctx, *grads)
-        call: _Call = ctx.call
+        form, _, wanted, hidden = ctx.call
         # Fetched even if no gradient came: an offloader expects to hand back all that it took.
-        kept = [None] * len(call.flat_needs) if call.operation.is_reusable else ctx.saved_tensors
-        own = grads[: call.count]
-        found: list[Gradient] = [None] * len(call.flat_needs)
-        if [grad for grad in own if grad is not None]:
-            found = call.gradients(unflatten(call.saved_layout, iter(kept)), own)
-            if [need for need, grad in zip(call.flat_needs, found, strict=True) if need and grad is None]:
-                hide_from_hooks(ctx, [grad is None for need, grad in zip(call.flat_needs, found, strict=True) if need])
-        for position, grad in zip(call.snapshots, grads[call.count :], strict=True):
+        kept = (None,) * len(wanted.flat) if form.operation.is_reusable else ctx.saved_tensors
+        found = [None, *_gradients(ctx, kept, grads[: form.count])]
+        for at, grad in zip(hidden, grads[form.count :], strict=True):
             if grad is not None:
-                found[position] = grad if (other := found[position]) is None else other + grad
-        if not (call.operation.is_reusable or _torch.is_graph_kept()):
-            call.spec = None  # it may hold tensors, and the node lives for as long as the script keeps its loss
-        return (None, *found)
+                found[1 + at] = grad if (other := found[1 + at]) is None else other + grad
+        if not (form.operation.is_reusable or _torch.is_graph_kept()):
+            # A spec may hold tensors, and the node lives for as long as the script keeps its loss.
+            ctx.call = form, None, wanted, hidden
+        return tuple(found)

@@ -47,13 +47,24 @@ class NormSource(NamedTuple):
     bias: Tensor | None
 
 
+class Source(NamedTuple):
+    """The operands of the norm that produced x, if one did."""
+
+    x: Tensor | None = None
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+
+
+NO_SOURCE = Source()
+
+
 class Spec(NamedTuple):
     scale: float  # of every adapter
     shape: torch.Size  # of x
     dtype: torch.dtype  # of x and the products
     norm: Norm | None  # that produced x
     copies_input: bool  # where stock saves only a cast of x, so that the script is free to change it
-    handover: list[norms.Inputs[Tensor]]  # the norm's operands, which `forward` moves from here to Saved
+    handover: list[Source]  # the norm's operands, which `forward` moves from here to Saved
 
 
 class Inputs(NamedTuple, Generic[T]):
@@ -65,7 +76,7 @@ class Inputs(NamedTuple, Generic[T]):
 class Saved(NamedTuple):
     inputs: Inputs[Tensor | None]
     low_rank: Tensor | None
-    source: norms.Inputs[Tensor] | None  # the norm's operands
+    source: Source
 
 
 def reference(x: Tensor, layer: Layer[Tensor], scale: float, base: Tensor | None = None) -> Tensor:
@@ -78,13 +89,13 @@ def reference(x: Tensor, layer: Layer[Tensor], scale: float, base: Tensor | None
     return (base + F.linear(low_rank, layer.lora_b) * scale).to(base.dtype)
 
 
-def take_source(spec: Spec) -> norms.Inputs[Tensor] | None:
+def take_source(spec: Spec) -> Source:
     """The norm's operands get no gradient from this operation, so they are not among its inputs."""
-    return spec.handover.pop() if spec.handover else None
+    return spec.handover.pop() if spec.handover else NO_SOURCE
 
 
-def kept_input(spec: Spec, x: Tensor, source: norms.Inputs[Tensor] | None) -> Tensor | None:
-    return norms.copied_if(spec.copies_input, x) if source is None else None
+def kept_input(spec: Spec, x: Tensor, source: Source) -> Tensor | None:
+    return norms.copied_if(spec.copies_input, x) if source.x is None else None
 
 
 def forward(spec: Spec, inputs: Inputs[Tensor], needs: Inputs[Need]) -> tuple[tuple[Tensor, ...], Saved]:
@@ -93,14 +104,14 @@ def forward(spec: Spec, inputs: Inputs[Tensor], needs: Inputs[Need]) -> tuple[tu
     if not needs.x:  # only that gradient reads the weights
         layers = tuple([layer._replace(weight=None) for layer in layers])
     if not any([need.weight or need.lora_a or need.lora_b for need in needs.layers]):
-        return outputs, Saved(Inputs(None, None, layers), low_rank, None)
+        return outputs, Saved(Inputs(None, None, layers), low_rank, NO_SOURCE)
     return outputs, Saved(Inputs(kept_input(spec, inputs.x, source), None, layers), low_rank, source)
 
 
 def _input_rows(spec: Spec, saved: Saved) -> Tensor | None:
-    if spec.norm is None or saved.source is None:
+    if spec.norm is None or saved.source.x is None:
         return None if saved.inputs.x is None else matrix(saved.inputs.x)
-    x, weight, bias, _ = saved.source
+    x, weight, bias = saved.source.x, saved.source.weight, saved.source.bias
     return norm_launchers.forward(Norm(spec.norm.variant, spec.norm.eps, spec.dtype), matrix(x), weight, bias).y
 
 
@@ -116,9 +127,9 @@ def backward(spec: Spec, saved: Saved, grads: Sequence[Gradient], needs: Inputs[
 
 def restore_input(spec: Spec, saved: Saved) -> Tensor | None:
     """`x`, with its place in the autograd graph, unless it was not saved."""
-    if spec.norm is None or saved.source is None:
+    if spec.norm is None or saved.source.x is None:
         return saved.inputs.x
-    return norms.reference(spec.norm, *saved.source).to(spec.dtype)
+    return norms.reference(spec.norm, saved.source.x, saved.source.weight, saved.source.bias).to(spec.dtype)
 
 
 def restore_layer(layer: Layer, like: Tensor, width: int, out: int, need: Layer[Need]) -> Layer[Tensor]:
@@ -151,7 +162,9 @@ def _constants(outputs: tuple[Tensor, ...], needs: Inputs[Need]) -> Sequence[Ten
     return [y for y, need in zip(outputs, needs.layers, strict=True) if not any(need)]
 
 
-_operation = Operation("Projections", forward, backward, _reference, _restore, _constants)
+_operation = Operation(
+    "Projections", forward, backward, _reference, _restore, _constants, lambda inputs: len(inputs.layers)
+)
 
 
 def require_fit(layers: Sequence[Projection], width: int, dtype: torch.dtype) -> None:
@@ -185,15 +198,13 @@ def prepare(
     for projection in projections:
         layers.append(projection.layer)
         scale = scale if projection.lora_a is None else projection.scale
-    norm, handover = (
-        (None, []) if source is None else (source.norm, [norms.Inputs(source.x, source.weight, source.bias)])
-    )
+    norm, handover = (None, []) if source is None else (source.norm, [Source(source.x, source.weight, source.bias)])
     return Spec(scale, x.shape, x.dtype, norm, copies_input, handover), Inputs(x, base, tuple(layers))
 
 
 def _run(spec: Spec, inputs: Inputs[Tensor]) -> tuple[Tensor, ...]:
     if not torch.is_grad_enabled():
-        return gemms.forward(inputs.x, inputs.layers, spec.scale, inputs.base).outputs
+        return tuple(gemms.outputs_of(inputs.x, inputs.layers, spec.scale, inputs.base))
     return _operation(spec, inputs)
 
 

@@ -1,8 +1,9 @@
-"""Records of tensors: named tuples, which may nest. Autograd wants them as flat lists."""
+"""Records of tensors: named tuples, which may nest. Autograd wants them as flat sequences."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import torch
@@ -12,40 +13,54 @@ T = TypeVar("T", covariant=True)
 R = TypeVar("R", bound=tuple)
 Need: TypeAlias = torch.dtype | None  # the dtype in which an input's gradient is wanted, or None if it is not
 Gradient: TypeAlias = Tensor | None
-Layout: TypeAlias = tuple[type, "list[Layout | None] | int"]  # a record's type, and its fields' layouts or their number
-
-
-def flatten(record: tuple, leaves: list) -> Layout:
-    """Append the record's leaves to `leaves`, and return how to put them together again."""
-    parts: list[Layout | None] = []
-    start = len(leaves)
-    for value in record:
-        if isinstance(value, tuple):
-            parts.append(flatten(value, leaves))
-        else:
-            leaves.append(value)
-            parts.append(None)
-    return type(record), parts if any(parts) else len(leaves) - start
 
 
 def leaves_of(record: tuple) -> list:
-    leaves: list = []
-    flatten(record, leaves)
-    return leaves
+    return [leaf for value in record for leaf in (leaves_of(value) if isinstance(value, tuple) else (value,))]
 
 
-def unflatten(layout: Layout, leaves: Iterator[object]) -> Any:
-    kind, parts = layout
-    if isinstance(parts, int):
-        return tuple.__new__(kind, [next(leaves) for _ in range(parts)])
-    return tuple.__new__(kind, [next(leaves) if part is None else unflatten(part, leaves) for part in parts])
+def _rebuild(value: object, leaves: Iterator[object]) -> Any:
+    if not isinstance(value, tuple):
+        return next(leaves)
+    return tuple.__new__(type(value), [_rebuild(field, leaves) for field in value])
+
+
+def with_leaves(record: R, leaves: Sequence[object]) -> R:
+    """A record of the same form that holds other values."""
+    return _rebuild(record, iter(leaves))
 
 
 def map_tensors(function: Callable[[Tensor], object], record: R) -> R:
-    leaves: list[Tensor | None] = []
-    layout = flatten(record, leaves)
-    return unflatten(layout, (None if leaf is None else function(leaf) for leaf in leaves))
+    return with_leaves(record, [None if leaf is None else function(leaf) for leaf in leaves_of(record)])
 
 
-def need_of(tensor: Tensor | None) -> Need:
-    return tensor.dtype if tensor is not None and tensor.requires_grad else None
+def need_of(tensor: Tensor) -> Need:
+    return tensor.dtype if tensor.requires_grad else None
+
+
+class Layout:
+    """`leaves_of` and `with_leaves` for records of one form, written out as Python with no loop.
+
+    A layer flattens and rebuilds some twenty records a step, and walking them would cost a tenth of its host time.
+    """
+
+    flatten: Callable[[tuple], tuple]
+    unflatten: Callable[[Sequence[object]], Any]
+
+    def __init__(self, example: tuple) -> None:
+        numbers, scope = itertools.count(), {"new": tuple.__new__}
+
+        def spell(value: object) -> tuple[str, str]:
+            """As the target of an assignment, and as an expression."""
+            if not isinstance(value, tuple):
+                return (name := f"x{next(numbers)}"), name
+            scope[kind := f"kind{id(type(value))}"] = type(value)
+            parts = [spell(field) for field in value]
+            target, fields = ("".join(f"{part[side]}, " for part in parts) for side in (0, 1))
+            return f"({target})", f"new({kind}, ({fields}))"
+
+        target, expression = spell(example)
+        leaves = "".join(f"x{number}, " for number in range(next(numbers)))
+        exec(f"def flatten(record):\n {target} = record\n return ({leaves})", scope)
+        exec(f"def unflatten(leaves):\n ({leaves}) = leaves\n return {expression}", scope)
+        vars(self).update(flatten=scope["flatten"], unflatten=scope["unflatten"])

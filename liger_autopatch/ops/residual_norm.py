@@ -24,6 +24,7 @@ class Spec(NamedTuple):
     norm: Norm
     copies: Copies
     cast_dtype: torch.dtype | None  # autocast's, if the projections that read `y` would cast it
+    copies_parameters: bool  # for those projections, which rebuild `y` as it was, whatever is done to the parameters
 
 
 class Inputs(NamedTuple, Generic[T]):
@@ -38,26 +39,42 @@ class Outputs(NamedTuple, Generic[T]):
     total: T
     cast_y: T | None
     total_copy: T | None  # what was saved in the place of `total`
+    weight_copy: T | None
+    bias_copy: T | None
 
 
 class Saved(NamedTuple):
-    inputs: Inputs[Tensor | None]  # only the weight
+    inputs: Inputs[Tensor | None]  # none of them: what is saved in their place is among the outputs
     total: Tensor
+    weight: Tensor | None
+
+
+_NO_INPUTS: Inputs[Tensor | None] = Inputs(None, None, None, None)
 
 
 def reference(spec: Spec, inputs: Inputs[Tensor]) -> Outputs[Tensor]:
     total = inputs.x if inputs.branch is None else inputs.x + inputs.branch
     y = norms.reference(spec.norm, total, inputs.weight, inputs.bias)
-    return Outputs(y, total, y, total)
+    return Outputs(y, total, y, total, inputs.weight, inputs.bias)
 
 
 def forward(spec: Spec, inputs: Inputs[Tensor], needs: Inputs[Need]) -> tuple[Outputs[Tensor], Saved]:
     x, branch, weight, bias = inputs
-    found = launchers.forward(spec.norm, x, weight, bias, None, branch, spec.cast_dtype, spec.copies.x)
+    found = launchers.forward(
+        spec.norm,
+        x,
+        weight,
+        bias,
+        None,
+        branch,
+        spec.cast_dtype,
+        spec.copies.x,
+        spec.copies.weight or spec.copies_parameters,
+    )
     total = x if found.total is None else found.total
-    kept = Inputs(None, None, norms.copied_if(spec.copies.weight, weight), None)
-    saved = Saved(kept, total if found.input_copy is None else found.input_copy)
-    return Outputs(found.y, total, found.cast_y, found.input_copy), saved
+    kept = total if found.input_copy is None else found.input_copy
+    saved = Saved(_NO_INPUTS, kept, found.weight_copy if spec.copies.weight else weight)
+    return Outputs(found.y, total, found.cast_y, found.input_copy, found.weight_copy, found.bias_copy), saved
 
 
 def _sum(first: Gradient, second: Gradient) -> Gradient:
@@ -66,20 +83,22 @@ def _sum(first: Gradient, second: Gradient) -> Gradient:
 
 def backward(spec: Spec, saved: Saved, grads: Outputs[Gradient], needs: Inputs[Need]) -> Inputs[Gradient]:
     grad_y, grad_total = _sum(grads.y, grads.cast_y), _sum(grads.total, grads.total_copy)
+    # Only a second derivative sends gradients to the parameters' copies.
+    grad_weight, grad_bias = grads.weight_copy if needs.weight else None, grads.bias_copy if needs.bias else None
     if grad_y is None:
-        return Inputs(grad_total, grad_total if needs.branch else None, None, None)
+        return Inputs(grad_total, grad_total if needs.branch else None, grad_weight, grad_bias)
     narrower = None if needs.branch == saved.total.dtype else needs.branch
     found = launchers.backward(
-        spec.norm, saved.total, saved.inputs.weight, None, grad_y, needs.weight, needs.bias, grad_total, narrower
+        spec.norm, saved.total, saved.weight, None, grad_y, needs.weight, needs.bias, grad_total, narrower
     )
     grad_branch = found.cast_x if narrower else found.x if needs.branch else None
-    return Inputs(found.x, grad_branch, found.weight, found.bias)
+    return Inputs(found.x, grad_branch, _sum(found.weight, grad_weight), _sum(found.bias, grad_bias))
 
 
 def _restore(spec: Spec, saved: Saved, grads: Outputs[Gradient], needs: Inputs[Need]) -> Inputs[Tensor]:
     """Any two inputs with the right sum will do."""
     branch = torch.zeros_like(saved.total) if needs.branch else None
-    return Inputs(saved.total, branch, saved.inputs.weight, norms.zero_bias(saved.total, needs.bias))
+    return Inputs(saved.total, branch, saved.weight, norms.zero_bias(saved.total, needs.bias))
 
 
 _operation = Operation("ResidualNorm", forward, backward, reference, _restore)
@@ -87,8 +106,8 @@ _operation = Operation("ResidualNorm", forward, backward, reference, _restore)
 
 def run(
     norm: Norm, x: Tensor, branch: Tensor | None, weight: Tensor | None, bias: Tensor | None,
-    cast_dtype: torch.dtype | None = None, copies: Copies = NO_COPIES,
+    cast_dtype: torch.dtype | None = None, copies: Copies = NO_COPIES, copies_parameters: bool = False,
 ) -> Outputs[Tensor]:  # fmt: skip
     """The kernel, for launchable tensors."""
     norms.require_fit(norm, x, branch)
-    return _operation(Spec(norm, copies, cast_dtype), Inputs(x, branch, weight, bias))
+    return _operation(Spec(norm, copies, cast_dtype, copies_parameters), Inputs(x, branch, weight, bias))

@@ -80,12 +80,17 @@ def backward(spec: Spec, saved: Saved, grads: Statistics, needs: Operands[Need])
     return launchers.gradients(spec.logits(saved.inputs), spec.targets, factors, needs)
 
 
+def form_of(operands: Operands) -> int:
+    return 0 if isinstance(operands, Dense) else len(operands.terms)
+
+
 _operation: Operation = Operation(
     "Statistics",
     forward,
     backward,
     lambda spec, operands: reference(spec.logits(operands), spec.targets),  # type: ignore[arg-type]
     constants=lambda found, needs: [found.peak],
+    form=form_of,
 )
 
 

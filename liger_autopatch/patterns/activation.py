@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import inspect
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..dispatch.plans import Pattern, Replacement
-from ..dispatch.scope import Args
 from ..dispatch.symbol import Symbol
 from ..kernels import runtime
 from ..kernels.activations import ActivationVariant
@@ -28,7 +28,7 @@ class ActivationPlan(Replacement):
         self.variant, self.dtype, self.formula = variant, dtype, describe(variant)
         self.smallest = STOCK_FASTER_BELOW if operations <= 3 else 0
 
-    def run(self, args: Args) -> Tensor:
+    def run(self, *args: Any) -> Tensor:
         x = args[1]
         runtime.require_launchable(x)
         if runtime.THRESHOLDS and x.numel() < self.smallest:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Hashable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -38,7 +39,7 @@ class ExpertsPlan(Replacement):
         self.variant, self.names = variant, names
         self.formula = f"experts with {describe(variant.activation)}{', biases' * (len(names) > 2)}"
 
-    def run(self, args: Args) -> Tensor:
+    def run(self, *args: Any) -> Tensor:
         module, x, index, routing = args
         inputs = experts.Inputs(index, x, routing, *[getattr(module, name) for name in self.names])
         gate_up, down = inputs.gate_up, inputs.down

@@ -9,7 +9,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .. import _torch, recompute
 from ..dispatch.children import is_unhooked, plan_of_child
 from ..dispatch.health import Health
 from ..dispatch.plans import Replacement
@@ -39,13 +38,23 @@ def linear_children(module: nn.Module) -> list[nn.Module]:
 
 
 def plain_linear(child: object, x: Tensor) -> Projection | None:
-    if type(child) is not nn.Linear or nn.Linear.forward not in SYMBOLS or not is_unhooked(child):
+    if type(child) is not nn.Linear or (symbol := SYMBOLS.get(nn.Linear.forward)) is None:
+        return None
+    settled, own = running.scope.settled, child._parameters
+    if settled is not None and id(child) in settled.plain_linears:
+        return Projection(own["weight"], own["bias"])
+    if not is_unhooked(child):
         return None
     weight, bias = parameter(child, "weight"), parameter(child, "bias")
     if weight is None or type(weight) not in PLAIN_TYPES or (bias is not None and type(bias) not in PLAIN_TYPES):
         return None
     is_beside = weight.get_device() == x.get_device() if x.is_cuda else weight.device == x.device
-    return Projection(weight, bias) if is_beside and weight.layout is torch.strided else None
+    if not is_beside or weight.layout is not torch.strided:
+        return None
+    is_registered = weight is own.get("weight") and "bias" in own and bias is own["bias"]
+    if settled is not None and is_registered and (symbol, id(child)) in settled.callees:
+        settled.plain_linears.add(id(child))
+    return Projection(weight, bias)
 
 
 @functools.lru_cache(maxsize=64)
@@ -101,23 +110,14 @@ def needs_copy(x: Tensor, layers: Sequence[Projection]) -> bool:
     return not _is_attentions_output(x)
 
 
-def _as_it_is_now(parameter: Tensor | None) -> Tensor | None:
-    """The norm's output must be rebuilt as it was, whatever is done to its parameters before backward."""
-    return None if parameter is None else parameter.clone() if parameter.requires_grad else parameter.detach()
-
-
 def share(x: Tensor, layers: Sequence[Projection]) -> SharedInput:
     """If a norm has just produced `x`, the layers get its copy in autocast's dtype, and learn how to rebuild it."""
     normed = running.scope.normed
-    if normed is None or not normed.is_output(x) or recompute.decide(share, _is_watched(x)):
+    if normed is None or not normed.is_output(x):
         return SharedInput(x, None, needs_copy(x, layers))
-    (norm, total, weight, bias), cast = normed.source, normed.cast
-    source = NormSource(norm, total, _as_it_is_now(weight), _as_it_is_now(bias))
-    return SharedInput(cast if cast is not None and cast.dtype == matmul_dtype(x) else x, source, False)
-
-
-def _is_watched(x: Tensor) -> bool:
-    return bool(_torch.gradient_hooks_of(x)) or x.retains_grad
+    cast = normed.cast
+    x = cast if cast is not None and cast.dtype == matmul_dtype(x) else x
+    return SharedInput(x, normed.source, False)
 
 
 def project(x: Tensor, layers: Sequence[Linear]) -> tuple[Tensor, ...]:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from ..compat.peft import has_lora
 from ..dispatch.attempt import Finished
 from ..dispatch.plans import Pattern, Replacement
-from ..dispatch.scope import Args
 from ..dispatch.symbol import Symbol
 from ..kernels import runtime
 from ..kernels.runtime import Declined, KernelError, Unsupported
@@ -57,7 +58,7 @@ class LoraPlan(LinearReplacement):
         """With dropout it is stock's own tensor, cast included: the mask that a seed gives depends on the dtype."""
         return rerun.value(self.dropout or self.recording.inputs[1])
 
-    def run(self, args: Args) -> Tensor:
+    def run(self, *args: Any) -> Tensor:
         module, x = args[:2]
         runtime.require_launchable(x)
         if (layer := self.as_linear(module, x)) is not None:

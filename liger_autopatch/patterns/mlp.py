@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import re
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from ..dispatch.attempt import Finished, attempt
 from ..dispatch.health import Health
 from ..dispatch.plans import Pattern, Replacement
-from ..dispatch.scope import Args, running
+from ..dispatch.scope import running
 from ..dispatch.symbol import Symbol
 from ..kernels import runtime
 from ..kernels.runtime import KernelError, Unsupported
@@ -96,7 +97,7 @@ class MlpPlan(Replacement):
         count_adapters([down])
         return {self.down: y}
 
-    def run(self, args: Args) -> object:
+    def run(self, *args: Any) -> object:
         module, x = args[:2]
         runtime.require_launchable(x)
         shares = self.reads_input and "shared_input" in running.scope.kernels

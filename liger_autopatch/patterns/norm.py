@@ -6,14 +6,14 @@ import dataclasses
 import itertools
 import re
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ..dispatch.children import symbol_of
 from ..dispatch.plans import Pattern, Replacement
-from ..dispatch.scope import Args, running
+from ..dispatch.scope import running
 from ..dispatch.symbol import Symbol
 from ..kernels import runtime
 from ..kernels.norms import Norm, NormVariant
@@ -87,7 +87,7 @@ class NormPlan(Replacement):
         is_needless = self.copies.x and not running.scope.may_change(x)
         return self._copies_without_x if is_needless else self.copies
 
-    def run(self, args: Args) -> Tensor:
+    def run(self, *args: Any) -> Tensor:
         x, gate = args[1], None if self.gate is None else args[self.gate]
         weight, bias = self.parameters(args[0])
         runtime.require_launchable(x, weight, bias, gate)

@@ -8,6 +8,7 @@ import itertools
 import re
 import types
 from collections.abc import Hashable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -55,7 +56,7 @@ class RopePlan(Replacement):
         q, *k = [args[position] for position in self.positions]
         return rotary.Inputs(q, k[0] if k else None, cos, sin)
 
-    def run(self, args: Args) -> object:
+    def run(self, *args: Any) -> object:
         runtime.require_launchable(args[self.positions[0]])
         operands = self.operands(args)
         runtime.require_launchable(*operands)

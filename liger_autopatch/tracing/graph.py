@@ -48,9 +48,13 @@ class Node:
     def inputs(self) -> list[Node]:
         return [leaf for leaf in self.leaves() if isinstance(leaf, Node)]
 
+    @property
+    def is_in_place(self) -> bool:
+        return self.op.endswith("_") or self.op == "setitem" or bool(self.kwargs.get("inplace"))
+
     @functools.cached_property
     def is_method_call(self) -> bool:
-        """One node, then constants: the usual form, which a replay need not take apart."""
+        """One node, then constants: the usual form, which `evaluate` need not take apart."""
         return bool(self.args) and not self.kwargs and self.inputs == [self.args[0]]
 
     def argument(self, position: int, name: str, default: object = None) -> Any:

@@ -6,14 +6,14 @@ import contextlib
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from .. import reporting
 from ..kernels.runtime import matmul_dtype
-from .graph import Kwargs, Mismatch, Node, flatten, substitute
+from .graph import Kwargs, Mismatch, Node, Path, flatten, substitute
 from .guards import PLAIN
 from .outside import Reads
 from .recorder import Recorder
@@ -30,6 +30,16 @@ class _Probing(threading.local):
 probing = _Probing()
 
 
+class Call(NamedTuple):
+    """A call of a Python function, in the recording of a whole layer."""
+
+    function: object
+    owner: Path  # the descendant in which it ran
+    arguments: list[Node | None]  # the positional ones; None for what is not a tensor
+    nodes: list[Node]  # that it computed
+    result: Node | None
+
+
 @dataclass
 class Recording:
     nodes: list[Node]
@@ -38,6 +48,7 @@ class Recording:
     reads_dtypes: bool
     reads_sizes: bool
     changes_autocast: bool
+    calls: Sequence[Call] = ()
 
     def users(self, node: Node) -> list[Node]:
         return [other for other in self.nodes if node in other.inputs]

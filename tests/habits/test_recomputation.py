@@ -30,10 +30,11 @@ def test_answers_come_back_in_order_and_a_revision_forgets_what_followed():
     answers, seen = iter(range(100)), []
 
     def region(x):
-        trial = recompute.Revisable("trial", "go")
-        if trial.answer == "go":
+        here = recompute.current_region()
+        if here.decide("trial", "go") == "go":
+            mark = len(here.journal)
             recompute.decide("question", next(answers))
-            trial.revise("stop")
+            here.revise(mark, "stop")
         seen.append([recompute.decide("question", next(answers)) for _ in range(2)])
         seen.append(recompute.decide_by("new", lambda: "asked") if len(seen) > 1 else "not asked")
         return x.sin()

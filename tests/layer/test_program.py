@@ -1,4 +1,4 @@
-"""A planned layer runs from its steps. One that loses its plan goes back to its own forward, and the report says why."""
+"""A planned layer runs from its steps. One that loses its plan runs its own forward, and the report says why."""
 
 import pytest
 import torch

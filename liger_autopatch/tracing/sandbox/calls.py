@@ -14,6 +14,8 @@ import torch
 from torch import nn
 
 from ... import _torch
+from ..graph import Node
+from ..probe import Call
 from ..sizes import Abort
 from ..trusted import home
 from . import blocks
@@ -21,6 +23,7 @@ from .attributes import MISSING, bind, class_member
 from .functions import copy_function, has_handlers, real
 from .library import QUERIES, is_among, is_atom, is_transformers
 from .proxies import Source, source_of
+from .recorder import trace_of
 
 if TYPE_CHECKING:
     from .watcher import Sandbox
@@ -108,6 +111,10 @@ def _signature(function: object) -> inspect.Signature:
     return inspect.signature(real(function))  # type: ignore[arg-type]
 
 
+def _node_of(value: object) -> Node | None:
+    return trace_of(value).node if issubclass(type(value), torch.Tensor) else None  # type: ignore[arg-type]
+
+
 def _call_function(sandbox: Sandbox, source: Source, function: types.FunctionType, args: tuple, kwargs: dict) -> object:
     recorder = sandbox.recorder
     if (block := blocks.block_for(function)) is not None:
@@ -118,8 +125,9 @@ def _call_function(sandbox: Sandbox, source: Source, function: types.FunctionTyp
         source.function = copy_function(sandbox, source, function)
     if not recorder.owner and has_handlers(source.function.__code__):
         recorder.has_steps = False
-    start = len(recorder.nodes)
+    start, arguments = len(recorder.nodes), [_node_of(value) for value in args]
     result = source.function(*args, **kwargs)
+    recorder.calls.append(Call(function, recorder.owner, arguments, recorder.nodes[start:], _node_of(result)))
     if function.__name__ == "eager_attention_forward" and is_transformers(function):
         blocks.collapse(recorder, start, "attention", function, result, args, kwargs)
     return result

@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from ... import _torch
 from ..graph import Args, Kwargs, Node, Path, flatten, substitute
 from ..guards import PLAIN
+from ..probe import Call
 from ..recorder import operation_name
 from ..sizes import Abort
 from .checks import Checks
@@ -69,6 +70,7 @@ class LayerRecorder(TorchFunctionMode):
         self.device, self.symbols = device, Symbols(checks, widths, self.add_size_step)
         self.nodes: list[Node] = []
         self.steps: list[Node] = []
+        self.calls: list[Call] = []
         self.has_steps = True  # until the layer's own forward does something that steps cannot express
         self.owner: Path = ()  # the descendant that is running
         self.passed: dict[int, tuple[object, Node]] = {}  # arguments other than tensors, with their steps
