@@ -52,7 +52,7 @@ class PlanCache:
                 continue
         return None if self._is_unguardable else self._decide(signature, Probe(self.symbol.stock, args, kwargs))
 
-    def _decide(self, signature: Hashable, probe: Probe) -> Plan | None:
+    def _decide(self, signature: object, probe: Probe) -> Plan | None:
         if probe.device.type == "cuda" and self.pattern.probes and torch.cuda.is_current_stream_capturing():
             return self._refuse(probe, "its first call came while a CUDA graph was being captured")
         if len(self) >= MOST_PLANS:

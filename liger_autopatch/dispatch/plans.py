@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import types
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 import torch
@@ -109,7 +109,7 @@ class Pattern:
         """The kernel under which a failed match is reported, if it is."""
         return self.kernels[0] if re.search(self.lookalike, symbol.name, re.IGNORECASE) else None
 
-    def signature(self, args: Args, kwargs: Kwargs) -> Hashable:
+    def signature(self, args: Args, kwargs: Kwargs) -> object:
         """What the decision depends on, besides what the probe reads from the module."""
         autocast = _torch.is_any_autocast_enabled() and modes.autocast_state()
         if len(args) == 2 and not kwargs and type(x := args[1]) is Tensor and x.is_floating_point():

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 from torch import Tensor, nn
 
 from .. import recompute
+from ..kernels import runtime
 from ..ops.projections import NormSource
 from ..selection import NOTHING, Kernels
 
@@ -44,6 +45,7 @@ class Settled(NamedTuple):
     routes: dict[Callee, Route | None]
     replacements: dict[Callee, Replacement | None]  # for the callers that compute a callee themselves
     plain_linears: set[int]  # the ids of the modules that are only a product with their registered parameters
+    is_launchable: bool  # kernels can read every tensor in the layer
 
 
 class Scope:
@@ -68,8 +70,10 @@ class Scope:
         """Whether this tensor could be changed in place before backward. None is one that is about to be made."""
         if self.exposed is None or x is None:
             return self.exposed is None
+        if x is self.exposed[1]:  # the hidden states
+            return True
         given = [value for value in self.exposed if isinstance(value, Tensor)]
-        return x is given[0] or x.untyped_storage().data_ptr() in [each.untyped_storage().data_ptr() for each in given]
+        return x.untyped_storage().data_ptr() in [each.untyped_storage().data_ptr() for each in given]
 
     def has_offer(self, symbol: Symbol | None, module: nn.Module) -> bool:
         return (symbol, id(module)) in self.offers
@@ -82,3 +86,10 @@ class _Running(threading.local):
 
 
 running = _Running()
+
+
+def require_launchable(first: Tensor, *others: Tensor | None) -> None:
+    """`runtime.require_launchable`, unless a layer's guards have seen to it."""
+    settled = running.scope.settled
+    if settled is None or not settled.is_launchable:
+        runtime.require_launchable(first, *others)

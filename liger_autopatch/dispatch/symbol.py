@@ -31,6 +31,12 @@ class Route(NamedTuple):
     needs_scope: bool
 
 
+def _is_left_out(pattern: Pattern, plans: tuple[Plan, ...]) -> bool:
+    """A replacement leaves no room for another, nor for a wrapper whose work it does."""
+    replacements = [plan for plan in plans if isinstance(plan, Replacement)]
+    return bool(replacements) and (pattern.replaces or pattern.kernels[0] in replacements[0].includes)
+
+
 class Symbol:
     def __init__(
         self, module: str, name: str, function: types.FunctionType, stock: types.FunctionType, is_method: bool,
@@ -83,31 +89,27 @@ class Symbol:
         kernels = selection.for_call(self.site, module, enclosing)
         if selection.disabled or not (kernels or enclosing):
             return None
-        wrappers: list[Wrapper] = []
-        replacement, with_gradients = None, torch.is_grad_enabled()
+        with_gradients = torch.is_grad_enabled()
+        plans: tuple[Plan, ...] = ()
         for finder in self._claims[with_gradients].get(type(module)) or self.claims(module, with_gradients):
-            pattern = finder.pattern
-            is_done = replacement is not None and (pattern.replaces or pattern.kernels[0] in replacement.includes)
-            plan = None if is_done or kernels.isdisjoint(pattern.kernels) else finder.find(args, kwargs)
-            if plan is None or not plan.is_selected(kernels):
-                continue
-            if isinstance(plan, Wrapper):
-                wrappers.append(plan)
-            elif isinstance(plan, Replacement) and not (module is not None and _torch.has_node_hooks(module)):
-                replacement = plan
-        key = kernels, replacement, *wrappers
-        return self._routes.get(key) or self._make_route(key, kernels, replacement, wrappers)
+            if not kernels.isdisjoint(finder.pattern.kernels) and not (plans and _is_left_out(finder.pattern, plans)):
+                plan = finder.find(args, kwargs)
+                if plan is not None and plan.is_selected(kernels):
+                    plans += (plan,)
+        if module is not None and _torch.has_node_hooks(module):
+            plans = tuple(plan for plan in plans if isinstance(plan, Wrapper))
+        return self._routes.get((kernels, plans)) or self._make_route(kernels, plans)
 
-    def _make_route(
-        self, key: tuple, kernels: Kernels, replacement: Replacement | None, wrappers: list[Wrapper]
-    ) -> Route:
+    def _make_route(self, kernels: Kernels, plans: tuple[Plan, ...]) -> Route:
+        replacement = next((plan for plan in plans if isinstance(plan, Replacement)), None)
+        wrappers = [plan for plan in plans if isinstance(plan, Wrapper)]
         proceed: Proceed = self._call_stock if replacement is None else functools.partial(replacement.call, self)
         for wrapper in reversed(wrappers):
             proceed = functools.partial(wrapper.call, proceed)
         route = Route(kernels, replacement, proceed, bool(wrappers or (replacement and replacement.opens_scope)))
         if len(self._routes) >= MOST_PLANS:  # plans come and go, as do the layers that some belong to
             self._routes.clear()
-        self._routes[key] = route
+        self._routes[kernels, plans] = route
         return route
 
     def _follow_in_scope(self, route: Route, outer: Scope, args: Args, kwargs: Kwargs) -> object:

@@ -74,7 +74,7 @@ def is_torchs_right(device: Device, version: str) -> bool:
     Those are reported to hang in early releases (pytorch#152668) and to give non-zero gradients on Blackwell
     (pytorch#172439). On older cards it is missing, or is a loop on the host.
     """
-    return device.is_nvidia and device.major == 9 and TorchVersion(version) >= (2, 11)
+    return device.is_nvidia and device.major == 9 and TorchVersion(version) >= "2.11"
 
 
 @functools.cache

@@ -66,17 +66,19 @@ def _split(stacked: Tensor, layers: Sequence[Layer[Tensor]], axis: int) -> Seque
 
 def forward(x: Tensor, layers: Sequence[Layer[Tensor]], scale: float, base: Tensor | None = None) -> Products:
     """`x` is (..., in), in the dtype of the products. `base` is `x W' + bias` of a lone layer with no weight."""
-    dtype, given = x.dtype, _stacked(layers)
-    if given is None:
-        read = tuple([Layer(_as_read(layer.weight, dtype)) for layer in layers])
-        outputs = [_linear(x, each.weight, layer.bias) for each, layer in zip(read, layers, strict=True)]
-        return Products(tuple(outputs), read, None)
+    dtype, outputs, kept = x.dtype, [], []
+    if (given := _stacked(layers)) is None:
+        for weight, bias, _, _ in layers:
+            weight = _as_read(weight, dtype)
+            outputs.append(_linear(x, weight, bias))
+            kept.append(Layer(weight))
+        return Products(tuple(outputs), tuple(kept), None)
 
     rows, adapter_dtype = matrix(x), matmul_dtype(given)
     stacked = cast(given, adapter_dtype)
     low_rank = thin_gemm(stacked.new_empty((rows.shape[0], stacked.shape[0])), rows, stacked.t(), scale)
     casts = _split(stacked, layers, 0) if stacked is not given else None
-    outputs, kept, leading = [], [], x.shape[:-1]
+    leading = x.shape[:-1]
     for index, (layer, part) in enumerate(zip(layers, _split(cast(low_rank, dtype), layers, 1), strict=True)):
         weight, lora_b = _as_read(layer.weight, dtype), _as_read(layer.lora_b, adapter_dtype)
         if lora_b is None:

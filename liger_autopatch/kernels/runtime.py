@@ -119,19 +119,24 @@ def require_eager() -> None:
         raise Unsupported("a torch.func transform or forward-mode differentiation is active")
 
 
+def _why_unreadable(tensor: Tensor, device: torch.device) -> Unsupported:
+    if type(tensor) not in PLAIN_TYPES:
+        return Unsupported(f"{type(tensor).__name__} is a tensor subclass")
+    if tensor.dtype not in DTYPES:
+        return Unsupported(f"{tensor.dtype} has no kernel")
+    return Unsupported(f"the tensors are on both {device} and {tensor.device}")
+
+
 def require_launchable(first: Tensor, *others: Tensor | None) -> None:
     """Raise unless a kernel can read these floating-point tensors."""
-    is_cuda = first.is_cuda
-    index = first.get_device() if is_cuda else None
-    for tensor in (first, *others):
-        if tensor is None:
-            continue
-        if type(tensor) not in PLAIN_TYPES:
-            raise Unsupported(f"{type(tensor).__name__} is a tensor subclass")
-        if tensor.dtype not in DTYPES:
-            raise Unsupported(f"{tensor.dtype} has no kernel")
-        if tensor.get_device() != index if is_cuda else tensor.device != first.device:
-            raise Unsupported(f"the tensors are on both {first.device} and {tensor.device}")
+    is_cuda, device = first.is_cuda, first.device
+    if type(first) not in PLAIN_TYPES or first.dtype not in DTYPES:
+        raise _why_unreadable(first, device)
+    for tensor in others:
+        if tensor is not None and (
+            type(tensor) not in PLAIN_TYPES or tensor.dtype not in DTYPES or tensor.device != device
+        ):
+            raise _why_unreadable(tensor, device)
     if not is_cuda and not (INTERPRETED and first.is_cpu):
         raise Unsupported(NOT_ON_GPU)
     if first.is_nested or first.layout is not torch.strided:

@@ -15,9 +15,8 @@ from torch import Tensor, nn
 from ..dispatch.attempt import attempt
 from ..dispatch.children import plan_of_child, replacement_for, symbol_of
 from ..dispatch.health import Health
-from ..dispatch.scope import Args, Scope
+from ..dispatch.scope import Args, Scope, require_launchable
 from ..dispatch.symbol import SYMBOLS, Symbol
-from ..kernels import runtime
 from ..kernels.rotary import RopeVariant
 from ..ops import norm_rotary
 from ..ops.embedding import gradient_sink
@@ -153,7 +152,7 @@ class HeadNormsCall:
         def kernel(q_norm: nn.Module, k_norm: nn.Module, queries: Tensor, keys: Tensor, *others: object) -> object:
             _, _, cos, sin = plan.operands((queries, keys, *others))
             q_weight, k_weight = q.weight(q_norm), k.weight(k_norm)
-            runtime.require_launchable(queries, keys, cos, sin, q_weight, k_weight)
+            require_launchable(queries, keys, cos, sin, q_weight, k_weight)
             result = norm_rotary.run(q.plan.norm, plan.rotation.dtypes, queries, keys, q_weight, k_weight, cos, sin)
             for part in (q.plan, k.plan, plan):
                 part.health.count_kernel()

@@ -37,9 +37,10 @@ class _LayerFinder:
             return None
         self.entry.planned_calls += 1
         known = self._layers.get((id(args[0]), plan))
-        return known if known is not None and known.is_current() else self._bind(plan, args[0])
+        return known if known is not None and known.is_current() else self._bind(plan, args, kwargs)
 
-    def _bind(self, plan: LayerPlan, layer: nn.Module) -> PlannedLayer | None:
+    def _bind(self, plan: LayerPlan, args: Args, kwargs: Kwargs) -> PlannedLayer | None:
+        layer = args[0]
         if plan not in self._programs:
             is_usable, is_pre_norm = not returns_what_it_reads(plan.recording), could_be_pre_norm(self.symbol, layer)
             self._programs[plan] = Program(self.symbol, plan, layer, is_pre_norm) if is_usable else None
@@ -48,7 +49,7 @@ class _LayerFinder:
             return None
         if key not in self._layers:
             weakref.finalize(layer, self._layers.pop, key, None)
-        self._layers[key] = planned = PlannedLayer(program, layer)
+        self._layers[key] = planned = PlannedLayer(program, args, kwargs)
         return planned
 
 

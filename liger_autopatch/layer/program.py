@@ -13,13 +13,15 @@ import weakref
 from collections.abc import Callable
 from typing import NamedTuple
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from .. import recompute
 from ..dispatch import modes
 from ..dispatch.plans import Replacement
 from ..dispatch.scope import Args, Kwargs, Settled, running
 from ..dispatch.symbol import SYMBOLS, Symbol
+from ..kernels import runtime
 from ..selection import Kernels, selection
 from ..tracing import graph
 from ..tracing.graph import Node
@@ -41,13 +43,28 @@ def returns_what_it_reads(recording: Recording) -> bool:
     return any(source in made for node in recording.nodes if node not in returned for source in node.inputs)
 
 
+def _is_launchable(recording: Recording, args: Args, kwargs: Kwargs) -> bool:
+    """Whether all that the layer reads is on one device that has kernels, and all that it computes has their dtypes."""
+    given = graph.flatten((args, tuple(kwargs.values()), (*args[0].parameters(), *args[0].buffers())))
+    try:
+        runtime.require_launchable(args[1], *[x for x in given if isinstance(x, Tensor) and x.is_floating_point()])
+    except (runtime.Unsupported, runtime.KernelError):
+        return False
+    values = [node.value for node in recording.nodes if isinstance(node.value, Tensor)]
+    targets = [leaf for node in recording.nodes for leaf in node.leaves() if isinstance(leaf, (torch.device, str))]
+    is_moved = any(str(target).startswith(("cpu", "cuda")) and str(target) != str(args[1].device) for target in targets)
+    is_moved |= any(node.op in ("cpu", "cuda") for node in recording.nodes)
+    return not is_moved and all(x.dtype in runtime.DTYPES for x in values if x.is_floating_point() or x.is_complex())
+
+
 class Program:
     """What one plan allows, in every layer that has it."""
 
     def __init__(self, symbol: Symbol, plan: LayerPlan, layer: nn.Module, is_pre_norm: bool) -> None:
-        recording, self.plan, self.steps = plan.recording, plan, plan.steps or []
-        hidden = next((step for step in self.steps if step.op == "input" and step.target == 1), None)
-        norms = norms_on_the_stream(self.steps, hidden, layer) if is_pre_norm else []
+        recording, self.plan, steps = plan.recording, plan, plan.steps or []
+        hidden = next((step for step in steps if step.op == "input" and step.target == 1), None)
+        self.steps = [step for step in steps if step.op != "input" or step is hidden]  # the caller holds the others
+        norms = norms_on_the_stream(steps, hidden, layer) if is_pre_norm else []
         self.norms_by_input = {norm.input: norm for norm in norms}
         self.health = symbol.health("residual_norm")
         if norms:
@@ -76,18 +93,18 @@ class PlannedLayer(Replacement):
 
     opens_scope = True
 
-    def __init__(self, program: Program, layer: nn.Module) -> None:
-        self.program, self.version = program, selection.version
+    def __init__(self, program: Program, args: Args, kwargs: Kwargs) -> None:
+        self.program, self.version, layer = program, selection.version, args[0]
         self.includes = ("residual_norm",) if program.norms_by_input else ()
         callees = [(symbol, None if path is None else follow(layer, path)) for symbol, path in program.called_once]
-        self._modules = [weakref.ref(module) for _, module in callees if module is not None]
-        self.settled = Settled(
-            {(symbol, id(module)) for symbol, module in callees if module is not layer}, {}, {}, set()
-        )
+        self._gone: list[object] = []
+        self._modules = [weakref.ref(module, self._gone.append) for _, module in callees if module is not None]
+        keys = {(symbol, id(module)) for symbol, module in callees if module is not layer}
+        self.settled = Settled(keys, {}, {}, set(), _is_launchable(program.plan.recording, args, kwargs))
 
     def is_current(self) -> bool:
         """Descendants are known by their ids, which pass to other objects once they are gone."""
-        return self.version == selection.version and None not in [module() for module in self._modules]
+        return self.version == selection.version and not self._gone
 
     def is_selected(self, kernels: Kernels) -> bool:
         return True

@@ -13,7 +13,7 @@ from ..dispatch import modes
 from ..dispatch.attempt import attempt
 from ..dispatch.children import plan_of_child, symbol_of
 from ..dispatch.health import Health
-from ..dispatch.scope import Normed, running
+from ..dispatch.scope import Normed, require_launchable, running
 from ..kernels import runtime
 from ..ops import residual_norm
 from ..ops.projections import NormSource
@@ -92,7 +92,7 @@ def add_and_norm(
 
     def kernel(module: nn.Module, x: Tensor, branch: Tensor | None) -> Fused | tuple[Tensor, Tensor]:
         weight, bias = plan.parameters(module)
-        runtime.require_launchable(x, branch, weight, bias)
+        require_launchable(x, branch, weight, bias)
         found = residual_norm.run(plan.norm, x, branch, weight, bias, cast_dtype, copies, rebuilds)
         if running.verifying is not None:
             plan.health.count_kernel()

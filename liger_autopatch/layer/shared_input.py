@@ -16,17 +16,16 @@ from ..dispatch import modes
 from ..dispatch.attempt import attempt
 from ..dispatch.children import symbol_of
 from ..dispatch.plans import Pattern, Proceed, Wrapper
-from ..dispatch.scope import Args, Kwargs, Scope, running
+from ..dispatch.scope import Args, Kwargs, Scope, require_launchable, running
 from ..dispatch.symbol import Symbol
-from ..kernels import runtime
 from ..patterns.linear import count_adapters, linear_children, project, require_linears
-from ..patterns.mlp import could_be_mlp
+from ..patterns.mlp import could_be_mlp, is_named_mlp
 from ..tracing.graph import Node
 from ..tracing.probe import Probe, Recording, output_width
 
 
 def _project_together(children: list[nn.Module], x: Tensor) -> tuple[Tensor, ...]:
-    runtime.require_launchable(x)
+    require_launchable(x)
     layers = require_linears(children, x)
     outputs = project(x, layers)
     count_adapters(layers)
@@ -84,7 +83,8 @@ class SharedInputPattern(Pattern):
     needs_gradients = True
 
     def claims(self, symbol: Symbol, module: nn.Module) -> bool:
-        return len(linear_children(module)) >= 2 and not symbol.site.is_model and not has_lora(module)
+        is_other = symbol.site.is_model or has_lora(module) or is_named_mlp(symbol)  # those have patterns of their own
+        return len(linear_children(module)) >= 2 and not is_other
 
     def signature(self, args: Args, kwargs: Kwargs) -> Hashable:
         return tuple(args[0]._modules), args[0].training, *[value is None for value in args]

@@ -103,7 +103,8 @@ class SpeculationPlan(Wrapper):
         layer, x = args[:2]
         if not recompute.decide(self, is_plain_stream(x)) or _torch.lacks(_torch.Feature.LAYERS):
             return proceed(args, kwargs)
-        call, alias = _LayerCall(self, layer), x.view_as(x)
+        # A tracer would record the alias. The kernel declines there, before anything is done to `x`.
+        call, alias = _LayerCall(self, layer), x.view_as(x) if runtime.can_launch(x) else x
         try:
             return proceed((layer, alias if call.normalise_ahead(alias) else x, *args[2:]), kwargs)
         finally:

@@ -121,14 +121,10 @@ def require_fit(norm: Norm, x: Tensor, other: Tensor | None) -> None:
 
 def _order_in_memory(x: Tensor) -> list[int] | None:
     """The leading axes from the slowest to the fastest, or None if they are in that order."""
-    if x.is_contiguous() or x.stride(-1) != 1 or 0 in x.stride():
+    if x.stride(-1) != 1 or 0 in x.stride():
         return None
     order = sorted(range(x.ndim - 1), key=x.stride, reverse=True)
     return None if order == sorted(order) else order
-
-
-def _run(spec: Spec, inputs: Inputs[Tensor]) -> Tensor:
-    return _operation(spec, inputs) if torch.is_grad_enabled() else launchers.forward(spec.norm, *inputs).y
 
 
 def run(
@@ -137,10 +133,14 @@ def run(
 ) -> Tensor:  # fmt: skip
     """The kernel, for launchable tensors. Like stock's pointwise operations, it keeps the input's order in memory."""
     require_fit(norm, x, gate)
-    order = recompute.decide(_order_in_memory, _order_in_memory(x)) if x.ndim > 2 and gate is None else None
+    order = None if gate is not None or x.is_contiguous() else _order_in_memory(x)
+    if torch.is_grad_enabled():
+        order = recompute.decide(_order_in_memory, order)
+    elif order is None:
+        return launchers.forward(norm, x, weight, bias, gate).y
     if order is None:
-        return _run(Spec(norm, copies), Inputs(x, weight, bias, gate))
-    y = _run(Spec(norm, copies), Inputs(x.permute(*order, -1), weight, bias))
+        return _operation(Spec(norm, copies), Inputs(x, weight, bias, gate))
+    y = _operation(Spec(norm, copies), Inputs(x.permute(*order, -1), weight, bias))
     return y.permute(*map(order.index, range(len(order))), -1)
 
 

@@ -16,6 +16,8 @@ The adapter joins each snapshot to its input, so that a second derivative can fl
 
 from __future__ import annotations
 
+import itertools
+import operator
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -33,6 +35,7 @@ Inputs = TypeVar("Inputs", bound=tuple)
 Needs = TypeVar("Needs", bound=tuple)
 Outputs = TypeVar("Outputs")
 Saved = TypeVar("Saved", bound=tuple)
+_KIND = operator.attrgetter("dtype", "is_leaf")
 
 
 def differentiate(
@@ -96,13 +99,14 @@ class Operation(Generic[Spec, Inputs, Needs, Outputs, Saved]):
         """For tensors that a kernel can read, with no torch.func transform active."""
         form = self._forms.get(key := self._form_of(inputs)) or self._forms.setdefault(key, _Form(self, inputs))
         values = self._apply((form, spec, inputs), *form.inputs.flatten(inputs))
-        return values[0] if form.kind is None else tuple.__new__(form.kind, values[: form.count])
+        return values[0] if form.kind is None else tuple.__new__(form.kind, values[: form.count])  # type: ignore[return-value]
 
 
 class _Wanted(NamedTuple):
     record: tuple
     flat: tuple[Need, ...]
     positions: list[int]  # of the inputs that need a gradient
+    computed: list[int]  # of those that are not leaves
 
 
 class _Form:
@@ -114,11 +118,13 @@ class _Form:
 
     def __init__(self, operation: Operation, inputs: tuple) -> None:
         self.operation, self.inputs = operation, Layout(inputs)
-        self.wanted: dict[tuple[Need, ...], _Wanted] = {}
+        self.wanted: dict[tuple, _Wanted] = {}
 
-    def learn(self, needs: tuple[Need, ...]) -> _Wanted:
-        wanted = _Wanted(self.inputs.unflatten(needs), needs, [at for at, need in enumerate(needs) if need])
-        return self.wanted.setdefault(needs, wanted)
+    def learn(self, key: tuple, tensors: Sequence[Tensor], mask: Sequence[bool]) -> _Wanted:
+        needs = tuple(x.dtype if need else None for x, need in zip(tensors, mask, strict=True))
+        positions = [at for at, need in enumerate(needs) if need]
+        computed = [at for at in positions if not tensors[at].is_leaf]
+        return self.wanted.setdefault(key, _Wanted(self.inputs.unflatten(needs), needs, positions, computed))
 
 
 def _through_reference(ctx: Any, saved: tuple, grads: Sequence[Gradient], as_record: object) -> list[Gradient]:
@@ -141,18 +147,22 @@ def _through_reference(ctx: Any, saved: tuple, grads: Sequence[Gradient], as_rec
 
 def _gradients(ctx: Any, kept: Sequence[Tensor | None], grads: Sequence[Gradient]) -> Sequence[Gradient]:
     form, spec, wanted, _ = ctx.call
-    are_readable = [type(grad) in PLAIN_TYPES and _torch.has_storage(grad) for grad in grads if grad is not None]
-    if not are_readable:
+    given, can_launch = 0, not torch.is_grad_enabled()
+    for grad in grads:
+        if grad is not None:
+            given += 1
+            can_launch = can_launch and type(grad) in PLAIN_TYPES and _torch.has_storage(grad)
+    if not given:
         return (None,) * len(wanted.flat)
     saved, as_record = form.saved.unflatten(kept), grads[0] if form.kind is None else tuple.__new__(form.kind, grads)
     found = None
-    if False not in are_readable and not torch.is_grad_enabled():
+    if can_launch:
         try:
             found = form.inputs.flatten(form.operation.backward(spec, saved, as_record, wanted.record))
         except KernelError as error:
             warnings.warn(f"liger-autopatch: using PyTorch for a backward pass: {error}", stacklevel=1)
     found = found or _through_reference(ctx, saved, grads, as_record)
-    if len(are_readable) < len(grads) and True in (is_unused := [found[at] is None for at in wanted.positions]):
+    if given < len(grads) and True in (is_unused := [found[at] is None for at in wanted.positions]):
         hide_from_hooks(ctx, is_unused)
     return found
 
@@ -162,8 +172,9 @@ class _Adapter(torch.autograd.Function):
     def forward(ctx: Any, given: tuple[_Form, object, tuple], *tensors: Tensor) -> tuple[Tensor | None, ...]:
         form, spec, inputs = given
         operation = form.operation
-        needs = tuple([x.dtype if need else None for x, need in zip(tensors, ctx.needs_input_grad[1:], strict=True)])
-        wanted = form.wanted.get(needs) or form.learn(needs)
+        mask = ctx.needs_input_grad[1:]
+        key = mask, *map(_KIND, itertools.compress(tensors, mask))
+        wanted = form.wanted.get(key) or form.learn(key, tensors, mask)
         outputs, saved = operation.forward(spec, inputs, wanted.record)
         if operation.constants is not None:
             ctx.mark_non_differentiable(*operation.constants(outputs, wanted.record))
@@ -172,9 +183,7 @@ class _Adapter(torch.autograd.Function):
             form.saved = Layout(saved)
         kept = form.saved.flatten(saved)
         # Backward can find a leaf from the graph. The snapshot of any other input becomes a hidden output.
-        hidden = [
-            at for at in wanted.positions if not (kept[at] is None or kept[at] is tensors[at] or tensors[at].is_leaf)
-        ]
+        hidden = [at for at in wanted.computed if kept[at] is not None and kept[at] is not tensors[at]]
         ctx.call = form, spec, wanted, hidden
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*kept)
@@ -190,7 +199,7 @@ class _Adapter(torch.autograd.Function):
         # Fetched even if no gradient came: an offloader expects to hand back all that it took.
         kept = (None,) * len(wanted.flat) if form.operation.is_reusable else ctx.saved_tensors
         found = [None, *_gradients(ctx, kept, grads[: form.count])]
-        for at, grad in zip(hidden, grads[form.count :], strict=True):
+        for at, grad in zip(hidden, grads[form.count :], strict=True) if hidden else ():
             if grad is not None:
                 found[1 + at] = grad if (other := found[1 + at]) is None else other + grad
         if not (form.operation.is_reusable or _torch.is_graph_kept()):

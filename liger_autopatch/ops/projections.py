@@ -25,7 +25,7 @@ from .records import Gradient, Need, T
 
 
 class Projection(NamedTuple):
-    """A layer as callers give it."""
+    """A layer as callers give it: the fields of a `Layer`, and its adapter's scale."""
 
     weight: Tensor | None  # None in `add_adapter`, whose caller has applied the base layer
     bias: Tensor | None = None
@@ -35,7 +35,7 @@ class Projection(NamedTuple):
 
     @property
     def layer(self) -> Layer[Tensor]:
-        return Layer(self.weight, self.bias, self.lora_a, self.lora_b)
+        return tuple.__new__(Layer, self[:-1])
 
 
 class NormSource(NamedTuple):

@@ -48,7 +48,8 @@ class Layout:
     unflatten: Callable[[Sequence[object]], Any]
 
     def __init__(self, example: tuple) -> None:
-        numbers, scope = itertools.count(), {"new": tuple.__new__}
+        numbers = itertools.count()
+        scope: dict[str, object] = {"new": tuple.__new__}
 
         def spell(value: object) -> tuple[str, str]:
             """As the target of an assignment, and as an expression."""

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..dispatch.children import is_unhooked, plan_of_child
+from .. import _torch, recompute
+from ..dispatch.children import plan_of_child
 from ..dispatch.health import Health
 from ..dispatch.plans import Replacement
 from ..dispatch.scope import running
@@ -17,7 +18,6 @@ from ..dispatch.symbol import SYMBOLS
 from ..kernels.runtime import PLAIN_TYPES, Declined, matmul_dtype
 from ..ops import projections
 from ..ops.projections import NormSource, Projection
-from ..tracing.guards import parameter
 from ..tracing.probe import output_width
 
 
@@ -40,18 +40,18 @@ def linear_children(module: nn.Module) -> list[nn.Module]:
 def plain_linear(child: object, x: Tensor) -> Projection | None:
     if type(child) is not nn.Linear or (symbol := SYMBOLS.get(nn.Linear.forward)) is None:
         return None
-    settled, own = running.scope.settled, child._parameters
+    settled, own, state = running.scope.settled, child._parameters, child.__dict__
     if settled is not None and id(child) in settled.plain_linears:
         return Projection(own["weight"], own["bias"])
-    if not is_unhooked(child):
+    if not recompute.decide(id(child), _torch.is_unhooked(child)):
         return None
-    weight, bias = parameter(child, "weight"), parameter(child, "bias")
+    is_registered = "weight" in own and "bias" in own and "weight" not in state and "bias" not in state
+    weight, bias = (own["weight"], own["bias"]) if is_registered else (child.weight, child.bias)
     if weight is None or type(weight) not in PLAIN_TYPES or (bias is not None and type(bias) not in PLAIN_TYPES):
         return None
     is_beside = weight.get_device() == x.get_device() if x.is_cuda else weight.device == x.device
     if not is_beside or weight.layout is not torch.strided:
         return None
-    is_registered = weight is own.get("weight") and "bias" in own and bias is own["bias"]
     if settled is not None and is_registered and (symbol, id(child)) in settled.callees:
         settled.plain_linears.add(id(child))
     return Projection(weight, bias)

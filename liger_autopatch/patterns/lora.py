@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ..compat.peft import has_lora
 from ..dispatch.attempt import Finished
 from ..dispatch.plans import Pattern, Replacement
+from ..dispatch.scope import require_launchable
 from ..dispatch.symbol import Symbol
 from ..kernels import runtime
 from ..kernels.runtime import Declined, KernelError, Unsupported
@@ -60,7 +61,7 @@ class LoraPlan(LinearReplacement):
 
     def run(self, *args: Any) -> Tensor:
         module, x = args[:2]
-        runtime.require_launchable(x)
+        require_launchable(x)
         if (layer := self.as_linear(module, x)) is not None:
             return project(x, [layer])[0]
         adapter = self.adapter(module, x)
@@ -71,7 +72,7 @@ class LoraPlan(LinearReplacement):
         rerun = Rerun(self.recording, args)
         base = rerun.value(self.base)
         try:
-            runtime.require_launchable(x, base)
+            require_launchable(x, base)
             if base.shape != (*x.shape[:-1], self.base.value.shape[-1]) or base.dtype not in (x.dtype, dtype):
                 raise Declined("the base layer returned another shape or dtype than its kind suggests")
             y = projections.add_adapter(

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ..dispatch.attempt import Finished, attempt
 from ..dispatch.health import Health
 from ..dispatch.plans import Pattern, Replacement
-from ..dispatch.scope import running
+from ..dispatch.scope import require_launchable, running
 from ..dispatch.symbol import Symbol
 from ..kernels import runtime
 from ..kernels.runtime import KernelError, Unsupported
@@ -80,7 +80,7 @@ class MlpPlan(Replacement):
 
     def _activate(self, module: nn.Module, gate: Tensor, up: Tensor | None = None) -> dict[Node, Tensor]:
         """The value of the product, or that of the down projection after it."""
-        runtime.require_launchable(gate, up)
+        require_launchable(gate, up)
         if up is not None and up.shape != gate.shape:
             raise Unsupported("gate and up differ in shape")
         expected, is_one_dtype = self.gating.gate.value, up is None or up.dtype == gate.dtype
@@ -99,7 +99,7 @@ class MlpPlan(Replacement):
 
     def run(self, *args: Any) -> object:
         module, x = args[:2]
-        runtime.require_launchable(x)
+        require_launchable(x)
         shares = self.reads_input and "shared_input" in running.scope.kernels
         known = (attempt(self.shared_input, self._share_input, None, (module, x)) if shares else None) or {}
         if self.down is not None and self.down in known:
@@ -124,12 +124,15 @@ class MlpPlan(Replacement):
         return result
 
 
+def is_named_mlp(symbol: Symbol) -> bool:
+    return re.search(MlpPattern.lookalike, symbol.name, re.IGNORECASE) is not None
+
+
 def could_be_mlp(symbol: Symbol, module: nn.Module) -> bool:
     code = symbol.function.__code__
     is_simple = code.co_argcount <= 3 and not code.co_flags & inspect.CO_VARKEYWORDS
     is_simple &= not symbol.name.endswith(("Attention", "Attn")) and not symbol.site.is_model
-    is_named = re.search(MlpPattern.lookalike, symbol.name, re.IGNORECASE) is not None
-    return len(linear_children(module)) >= 2 and (is_simple or is_named)
+    return len(linear_children(module)) >= 2 and (is_simple or is_named_mlp(symbol))
 
 
 class MlpPattern(Pattern):

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ..dispatch.children import symbol_of
 from ..dispatch.plans import Pattern, Replacement
-from ..dispatch.scope import running
+from ..dispatch.scope import require_launchable, running
 from ..dispatch.symbol import Symbol
 from ..kernels import runtime
 from ..kernels.norms import Norm, NormVariant
@@ -90,10 +90,12 @@ class NormPlan(Replacement):
     def run(self, *args: Any) -> Tensor:
         x, gate = args[1], None if self.gate is None else args[self.gate]
         weight, bias = self.parameters(args[0])
-        runtime.require_launchable(x, weight, bias, gate)
+        require_launchable(x, weight, bias, gate)
         if self.is_one_operation and runtime.THRESHOLDS and x.numel() < ATEN_FASTER_BELOW:
             raise runtime.Declined("ATen's fused operation is as fast at this size")
-        return norms.run(self.norm, x, weight, bias, gate, self.copies_for(x))
+        return norms.run(
+            self.norm, x, weight, bias, gate, self.copies_for(x) if torch.is_grad_enabled() else self.copies
+        )
 
 
 def _candidates(nodes: list[Node], output: Node, width: int, gated: bool) -> Iterator[Norm]:

@@ -14,9 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from ..dispatch.plans import Pattern, Replacement
-from ..dispatch.scope import Args, Kwargs
+from ..dispatch.scope import Args, Kwargs, require_launchable
 from ..dispatch.symbol import Symbol
-from ..kernels import runtime
 from ..kernels.rotary import RopeVariant
 from ..ops import rotary
 from ..ops.rotary import Rotation
@@ -57,9 +56,9 @@ class RopePlan(Replacement):
         return rotary.Inputs(q, k[0] if k else None, cos, sin)
 
     def run(self, *args: Any) -> object:
-        runtime.require_launchable(args[self.positions[0]])
+        require_launchable(args[self.positions[0]])
         operands = self.operands(args)
-        runtime.require_launchable(*operands)
+        require_launchable(*operands)
         rotated = rotary.run(self.rotation, *operands)
         return rotated[: len(self.positions)] if self.returns_tuple else rotated.q
 

@@ -50,7 +50,7 @@ def test_kernels_that_do_not_compile(patched, monkeypatch, capsys, recwarn, fail
 
 
 def test_running_out_of_memory_passes_through_and_retires_nothing(patched, monkeypatch):
-    model, error = tiny_model("qwen3"), torch.OutOfMemoryError("CUDA out of memory")
+    model, error = tiny_model("qwen3", use_cache=False), torch.OutOfMemoryError("CUDA out of memory")
     with monkeypatch.context() as patch:
         _fail_launches(patch, error, lambda kernel: not kernel.name.startswith("norm_forward"))
         with pytest.raises(torch.OutOfMemoryError) as raised:

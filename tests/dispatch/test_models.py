@@ -94,7 +94,7 @@ def test_hidden_states_and_attentions_are_plain_tensors_that_take_gradients(patc
     with la.disabled():
         stock = results()
     torch.testing.assert_close(results(), stock, **CLOSE)
-    assert ran()["residual_norm"] and ran()["qk_norm_rope"]
+    assert ran()["residual_norm"] and ran()["rope"] and not ran()["qk_norm_rope"]  # the hooks leave no plan
 
 
 def test_a_tuple_is_returned_when_asked_for(patched):

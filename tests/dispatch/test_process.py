@@ -23,7 +23,7 @@ from tests.support.steps import assert_step_matches_stock, run_step
 
 
 def test_threads_that_meet_a_model_at_once(patched):
-    model = tiny_model("qwen3")
+    model = tiny_model("qwen3", use_cache=False)
 
     def gradients(seed):
         return torch.autograd.grad(model(**tiny_batch(model, seed=seed)).loss, list(model.parameters()))

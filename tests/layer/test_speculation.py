@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import liger_autopatch as la
+from liger_autopatch.layer.plan import LayerPlans, NoPlan
 from tests.patterns.blocks import (
     Attention,
     Layer,
@@ -120,18 +121,35 @@ def test_a_users_own_layer_gets_every_fusion(dtype):
 
 
 @pytest.mark.parametrize("case", LAYERS)
-def test_a_layer_that_does_not_do_as_guessed_gives_stocks_result(case):
+def test_a_layer_that_does_not_do_as_guessed_gives_stocks_result(case, monkeypatch):
+    layer = _recognised(ChangingLayer(), FUSIONS)
+    monkeypatch.setattr(LayerPlans, "find", lambda *_: NoPlan("a test"))
+    layer(hidden().requires_grad_())
+    layer.instead = LAYERS[case]
+    assert_like_stock(layer)
+    assert ran()["residual_norm"] > 4
+
+
+@pytest.mark.parametrize("case", LAYERS)
+def test_a_planned_layer_that_changes_gives_stocks_result(case):
     layer = _recognised(ChangingLayer(), FUSIONS)
     layer.instead = LAYERS[case]
     assert_like_stock(layer)
-    assert ran()["residual_norm"] > 2
+    (calls,) = la.report().layers
+    assert calls.planned_calls + calls.unplanned_calls > 1 and ran()["rope"] >= 1
+
+
+def _layer_around(block):
+    layer = Layer()
+    layer.attention = block
+    return layer
 
 
 @pytest.mark.parametrize("case", BLOCKS)
 def test_attention_that_does_not_do_as_guessed_gives_stocks_result(case):
-    block = _recognised(ChangingAttention(), {"shared_input", "qk_norm_rope"})
-    block.instead = BLOCKS[case]
-    assert_like_stock(block)
+    layer = _recognised(_layer_around(ChangingAttention()), {"shared_input", "qk_norm_rope"})
+    layer.attention.instead = BLOCKS[case]
+    assert_like_stock(layer)
 
 
 def test_queries_that_are_kept_hold_the_values_of_their_own_step():
@@ -139,16 +157,16 @@ def test_queries_that_are_kept_hold_the_values_of_their_own_step():
         m.kept, k = m.normed(x)
         return m.finish(m.kept, k, x)
 
-    block = _recognised(ChangingAttention(), {"qk_norm_rope"})
+    layer = _recognised(_layer_around(block := ChangingAttention()), {"qk_norm_rope"})
     block.instead = keeping
     with la.disabled():
-        block(hidden())
+        layer(hidden())
     expected = block.kept
-    block(hidden())
+    layer(hidden())
     block.q_norm.weight.data.zero_()
     assert type(block.kept) is torch.Tensor
     torch.testing.assert_close(block.kept, expected)
-    assert ran()["qk_norm_rope"] == 2
+    assert ran()["qk_norm_rope"] == 1 and ran()["rope"] == 2
 
 
 CHILDREN = ["first", "second", "mlp", "mlp.gate", "mlp.act", "mlp.down", "attention.k", "attention.q_norm"]

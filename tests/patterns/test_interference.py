@@ -121,8 +121,7 @@ def _hook_on(name):
     ("family", "interfere"),
     [
         pytest.param("qwen3", _passing_mode, id="function mode"),
-        # Its hooks read every module's output, which per-head norms can only allow from the start (see the limits).
-        pytest.param("llama", lambda _: FlopCounterMode(display=False), id="dispatch mode"),
+        pytest.param("qwen3", lambda _: FlopCounterMode(display=False), id="dispatch mode"),
         pytest.param("qwen3", _hook_on("self_attn"), id="block hook"),
         pytest.param("qwen3", _hook_on("mlp.up_proj"), id="projection hook"),
     ],
