@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
+from ..dispatch import modes
 from ..dispatch.attempt import attempt
 from ..dispatch.children import plan_of_child, replacement_for, symbol_of
 from ..dispatch.health import Health
@@ -114,7 +115,7 @@ class HeadNormsCall:
     """The offers for one call of the layer."""
 
     def __init__(self, found: HeadNorms, layer: nn.Module, scope: Scope) -> None:
-        self.found = found
+        self.found, self.modes = found, modes.current()
         self.waiting: list[_Waiting | None] = [None, None]  # queries, keys
         for side, norm in enumerate((found.queries, found.keys)):
             module = follow(layer, norm.path)
@@ -123,7 +124,7 @@ class HeadNormsCall:
 
     def _wait(self, side: int, norm: HeadNorm, args: Args) -> Tensor | None:
         module, x, *others = args
-        plan = None if others else plan_of_child(module, x)
+        plan = None if others or modes.current() != self.modes else plan_of_child(module, x)
         if not isinstance(plan, NormPlan) or plan.weight is None or plan.bias or x.shape[-1] > WIDEST_HEAD:
             return None
         if plan.norm.variant.centered or plan.norm.variant.groups > 1:
@@ -136,7 +137,9 @@ class HeadNormsCall:
         (q, k), self.waiting = self.waiting, [None, None]
         if q is None and k is None:
             return None
-        result = self._rotate_fused(q, k, args) if q and k and q.plan.norm == k.plan.norm else None
+        result = None
+        if q and k and q.plan.norm == k.plan.norm and modes.current() == self.modes:
+            result = self._rotate_fused(q, k, args)
         if result is not None:
             return result
         return self.found.rope.function(q.compute() if q else args[0], k.compute() if k else args[1], *args[2:])

@@ -68,7 +68,9 @@ def launch_everything(dtype, thorough):
     plain = norms.Norm(norms.NormVariant(), 1e-6, dtype)
     cos, labels = torch.zeros(1, 5, 64, dtype=dtype), torch.tensor([0, 1, -100])
     backward(
-        *residual_norm.run(plain, leaf(3, 256), leaf(3, 256), leaf(256), None, torch.bfloat16, norms.Copies(x=True))
+        *residual_norm.run(
+            plain, leaf(3, 256), leaf(3, 256), leaf(256), None, torch.bfloat16, norms.Copies(x=True), True
+        )
     )
     backward(kernels.geglu(leaf(3, 256), leaf(3, 256)))
     backward(*kernels.rope(leaf(2, 4, 5, 64), leaf(2, 2, 5, 64), cos, cos))

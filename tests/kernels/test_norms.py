@@ -120,13 +120,15 @@ def test_per_head_norm_keeps_the_order_in_memory():
     assert case.ours(**inputs).stride() == inputs["x"].stride()
 
 
-def test_unwritten_norm_has_the_gradients_of_the_written_one(launches):
+def test_copied_operands_may_change_before_backward(launches):
     norm = norms.Norm(NormVariant(), cases.EPS, BF16)
     case = cases.rms_norm(BF16)
     x, weight = case.leaves(case.inputs()).values()
-    seed = torch.randn_like(x)
-    found = torch.autograd.grad(norms.run_unwritten(norm, x, weight), (x, weight), seed)
-    assert launches == ["norm_backward", "_add_up"]
+    seed, changed = torch.randn_like(x), [x.clone(), weight.clone()]
+    y = norms.run(norm, *changed, copies=norms.Copies(x=True, weight=True))
+    torch._foreach_zero_([tensor.detach() for tensor in changed])
+    found = torch.autograd.grad(y, (x, weight), seed)
+    assert launches == ["norm_forward", "norm_backward", "_add_up"]
     assert_same_bits(found, torch.autograd.grad(norms.run(norm, x, weight), (x, weight), seed))
 
 

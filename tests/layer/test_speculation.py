@@ -75,7 +75,15 @@ def _keys_without_gradient(m, x):
     return m.finish(q, k, x)
 
 
+def _attention_without_gradient(m, x):
+    torch.set_grad_enabled(False)
+    branch = m.attention(m.first(x))
+    torch.set_grad_enabled(True)
+    return _second_half(m, x + branch)
+
+
 LAYERS = {
+    "attention gets no gradient": _attention_without_gradient,
     "the first norm is skipped": lambda m, x: _second_half(m, x + m.attention(x)),
     "the second norm is skipped": lambda m, x: (x := x + m.attention(m.first(x))) + m.mlp(x),
     "the norms are swapped": lambda m, x: (x := x + m.attention(m.second(x))) + m.mlp(m.first(x)),

@@ -64,6 +64,13 @@ def map_leaves(value: object, replace: Callable[[Any], object]) -> Any:
     return substitute(value, visit)
 
 
+def _modes() -> object:
+    kinds = ("cpu", "cuda")
+    return torch.is_grad_enabled(), [
+        torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in kinds
+    ]
+
+
 class LayerRecorder(TorchFunctionMode):
     def __init__(self, checks: Checks, widths: set[int], device: torch.device) -> None:
         super().__init__()
@@ -72,8 +79,13 @@ class LayerRecorder(TorchFunctionMode):
         self.steps: list[Node] = []
         self.calls: list[Call] = []
         self.has_steps = True  # until the layer's own forward does something that steps cannot express
+        self.modes: object = None  # in which the layer is called
         self.owner: Path = ()  # the descendant that is running
         self.passed: dict[int, tuple[object, Node]] = {}  # arguments other than tensors, with their steps
+
+    def __enter__(self) -> LayerRecorder:
+        self.modes = _modes()
+        return super().__enter__()
 
     def mark(self, tensor: Tensor, trace: Trace) -> None:
         tensor.__dict__[_TRACE] = trace
@@ -96,6 +108,8 @@ class LayerRecorder(TorchFunctionMode):
     def add_step(self, op: str, target: object, value: object, args: Args, kwargs: Kwargs) -> Node | None:
         if self.owner and op != "parameter":
             return None
+        if self.modes is not None:  # steps all run in one mode
+            self.has_steps &= _modes() == self.modes
         named = {name: self.as_steps(item) for name, item in kwargs.items()}
         self.steps.append(Node(op, target, _described(value), tuple(map(self.as_steps, args)), named))
         return self.steps[-1]
