@@ -8,8 +8,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import liger_autopatch as la
-from tests.release.interpreter import quicker_interpreter
 from tests.support.compare import DEVICE, error_norms, excess_error, kernel_calls, structural_difference
+from tests.support.interpreter import quicker_interpreter
 from tests.support.reference import fp64_tolerated, precise_copy
 from tests.support.steps import _require_agreement, run_step
 
@@ -59,8 +59,9 @@ def differences_over(passages, model, least):
         ours = run_step(model, batch)
         for name in stock | ours:
             assert structural_difference(ours.get(name), stock.get(name)) is None, name
-            our_error, stock_error, _ = error_norms(ours[name], stock[name], reference[name])
-            ratios[name].append(max(our_error / stock_error, 1.0))  # a lucky passage makes up for no other
+            our_error, stock_error, size = error_norms(ours[name], stock[name], reference[name])
+            one_rounding = size * torch.finfo(stock[name].dtype).eps / 4  # either side can be exact by luck
+            ratios[name].append(max(our_error, one_rounding) / stock_error)
         typical = {name: statistics.geometric_mean(each) for name, each in ratios.items()}
         differences = {name: problem for name, ratio in typical.items() if (problem := excess_error(ratio, 1.0, 1.0))}
         if count >= least and not differences:

@@ -12,9 +12,9 @@ from transformers import AutoModel
 
 import liger_autopatch as la
 from liger_autopatch.kernels import runtime
-from tests.release.interpreter import quicker_interpreter
 from tests.support.activation import activate_afresh
 from tests.support.compare import DEVICE, assert_accurate, kernel_calls
+from tests.support.interpreter import quicker_interpreter
 from tests.support.models import tiny_batch, tiny_model
 from tests.support.reference import fp64_tolerated, precise_copy
 from tests.support.routing import Routing

@@ -5,8 +5,8 @@ import torch
 
 from tests.release import recording
 from tests.release.differences import differences
-from tests.release.interpreter import quicker_interpreter
 from tests.release.record import digest, record_type
+from tests.support.interpreter import quicker_interpreter
 
 
 def record(tensor="a", calls=(5, 0)):

@@ -9,8 +9,8 @@ import transformers
 
 import liger_autopatch
 from tests.release import recording
-from tests.release.interpreter import quicker_interpreter
 from tests.release.record import record_type
+from tests.support.interpreter import quicker_interpreter
 
 SECONDS_A_TYPE = 900
 

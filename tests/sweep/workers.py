@@ -42,13 +42,15 @@ def _feed_worker(waiting, finished, dtype, timeout):
 def _in_worker(model_type, dtype, timeout):
     import transformers
 
+    from tests.support.interpreter import quicker_interpreter
     from tests.sweep.one_model import sweep_model
 
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     faulthandler.enable()
     faulthandler.dump_traceback_later(timeout, exit=True)
-    outcome = sweep_model(model_type, dtype)
+    with quicker_interpreter():
+        outcome = sweep_model(model_type, dtype)
     faulthandler.cancel_dump_traceback_later()
     return outcome, outcome.status not in (CRASHED, NO_STOCK) or _gpu_is_usable()
 
