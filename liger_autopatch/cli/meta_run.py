@@ -1,4 +1,4 @@
-"""Runs a model on meta tensors, so that the recognisers see its real calls without weights or a GPU."""
+"""Runs a model on meta tensors, so that the patterns see its real calls without weights or a GPU."""
 
 from __future__ import annotations
 
