@@ -8,6 +8,7 @@ layers get any.
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 import weakref
 from collections.abc import Iterator
@@ -20,6 +21,12 @@ from . import _torch, reporting
 
 Kernels: TypeAlias = frozenset[str]
 NOTHING: Kernels = frozenset()
+
+
+@functools.cache
+def _interned(kernels: Kernels) -> Kernels:
+    """Dispatchers first compare selections by identity, so equal choices should be one object."""
+    return kernels
 
 
 @dataclass(slots=True)
@@ -49,6 +56,7 @@ class Selection:
 
     def choose(self, kernels: Kernels, package: str | None = None) -> None:
         """For every watched module, or for those of one package, in place of the last such choice."""
+        kernels = _interned(kernels)
         if package is None:
             self._everywhere = kernels
             reporting.selected = set().union(*self._by_package.values(), *self.by_module.values())
@@ -64,7 +72,7 @@ class Selection:
         else:
             if id(shared) not in self.by_module:
                 weakref.finalize(shared, self.by_module.pop, id(shared), None)
-            self.by_module[id(shared)] = kernels
+            self.by_module[id(shared)] = _interned(kernels)
         self._changed(kernels)
 
     def extend_to_parts(self, model: nn.Module, site: Site) -> None:

@@ -196,7 +196,7 @@ REMOTE_MODEL = {
 
 
 @pytest.mark.parametrize("activated_first", [True, False])
-def test_remote_code_goes_through_the_same_recognisers(tmp_path, monkeypatch, activated_first):
+def test_remote_code_goes_through_the_same_patterns(tmp_path, monkeypatch, activated_first):
     monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
     # Another test's remote code, earlier on the path, would hide this one's.
     monkeypatch.setattr(sys, "path", [path for path in sys.path if not Path(path, "transformers_modules").is_dir()])

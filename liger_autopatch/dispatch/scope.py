@@ -51,15 +51,16 @@ class Settled(NamedTuple):
 class Scope:
     """A dispatcher makes one for its call, and afterwards puts back the one that it found, whatever has happened."""
 
-    __slots__ = ("exposed", "has_labels", "kernels", "normed", "offers", "settled")
+    __slots__ = ("exposed", "has_labels", "kernels", "may_edit", "normed", "offers", "settled")
 
     def __init__(self, kernels: Kernels, outer: Scope | None = None) -> None:
         self.kernels = kernels
         self.offers: dict[Callee, Offer] = dict(outer.offers) if outer else {}
         self.has_labels: bool = outer.has_labels if outer else False  # an enclosing model was given labels
         self.normed: Normed | None = outer.normed if outer else None
-        # In a layer whose plan shows that nothing changes the tensors made inside it: its arguments.
+        # In a layer with no hook inside: its arguments, which are all that the script can reach.
         self.exposed: Args | None = outer.exposed if outer else None
+        self.may_edit: bool = outer.may_edit if outer else True  # the layer's own code may change tensors in place
         self.settled: Settled | None = outer.settled if outer else None
 
     def offer(self, symbol: Symbol | None, module: nn.Module | None, answer: Callable[[Args], object]) -> None:
@@ -68,8 +69,11 @@ class Scope:
 
     def may_change(self, x: Tensor | None) -> bool:
         """Whether this tensor could be changed in place before backward. None is one that is about to be made."""
-        if self.exposed is None or x is None:
-            return self.exposed is None
+        return self.may_edit or (x is not None and self.is_reachable(x))
+
+    def is_reachable(self, x: Tensor) -> bool:
+        if self.exposed is None:
+            return True
         if x is self.exposed[1]:  # the hidden states
             return True
         given = [value for value in self.exposed if isinstance(value, Tensor)]

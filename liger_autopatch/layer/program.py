@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from .. import recompute
 from ..dispatch import modes
 from ..dispatch.plans import Replacement
-from ..dispatch.scope import Args, Kwargs, Settled, running
+from ..dispatch.scope import Args, Callee, Kwargs, Settled, running
 from ..dispatch.symbol import SYMBOLS, Symbol
 from ..kernels import runtime
 from ..selection import Kernels, selection
@@ -99,7 +99,7 @@ class PlannedLayer(Replacement):
         callees = [(symbol, None if path is None else follow(layer, path)) for symbol, path in program.called_once]
         self._gone: list[object] = []
         self._modules = [weakref.ref(module, self._gone.append) for _, module in callees if module is not None]
-        keys = {(symbol, id(module)) for symbol, module in callees if module is not layer}
+        keys: set[Callee] = {(symbol, id(module)) for symbol, module in callees if module is not layer}
         self.settled = Settled(keys, {}, {}, set(), _is_launchable(program.plan.recording, args, kwargs))
 
     def is_current(self) -> bool:
@@ -112,7 +112,7 @@ class PlannedLayer(Replacement):
     def call(self, symbol: Symbol, args: Args, kwargs: Kwargs) -> object:
         program, scope = self.program, running.scope
         scope.settled = self.settled
-        scope.exposed = None if program.edits_in_place else (*args, *kwargs.values())
+        scope.exposed, scope.may_edit = (*args, *kwargs.values()), program.edits_in_place
         head_norms = None
         if program.head_norms is not None and "qk_norm_rope" in scope.kernels and "rope" in scope.kernels:
             head_norms = HeadNormsCall(program.head_norms, args[0], scope)

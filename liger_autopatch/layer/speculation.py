@@ -53,12 +53,12 @@ def _is_tree_unhooked(module: nn.Module) -> bool:
 
 
 class _LayerCall:
-    def __init__(self, plan: SpeculationPlan, layer: nn.Module) -> None:
+    def __init__(self, plan: SpeculationPlan, layer: nn.Module, is_unhooked: bool) -> None:
         self.plan, self.layer, self.scope = plan, layer, running.scope
         self.waiting = list(plan.norms)
         self.stream: Tensor | None = None
         # A hook could edit a norm's output unseen, through `.data`, and a rebuilt one would lack the edit.
-        self.shares = "shared_input" in self.scope.kernels and recompute.decide(plan, _is_tree_unhooked(layer))
+        self.shares = is_unhooked and "shared_input" in self.scope.kernels
 
     def release(self) -> None:
         stream, self.stream = self.stream, None
@@ -101,10 +101,12 @@ class SpeculationPlan(Wrapper):
 
     def call(self, proceed: Proceed, args: Args, kwargs: Kwargs) -> object:
         layer, x = args[:2]
+        is_unhooked = recompute.decide(_is_tree_unhooked, _is_tree_unhooked(layer))
+        running.scope.exposed = (*args, *kwargs.values()) if is_unhooked else None
         if not recompute.decide(self, is_plain_stream(x)) or _torch.lacks(_torch.Feature.LAYERS):
             return proceed(args, kwargs)
         # A tracer would record the alias. The kernel declines there, before anything is done to `x`.
-        call, alias = _LayerCall(self, layer), x.view_as(x) if runtime.can_launch(x) else x
+        call, alias = _LayerCall(self, layer, is_unhooked), x.view_as(x) if runtime.can_launch(x) else x
         try:
             return proceed((layer, alias if call.normalise_ahead(alias) else x, *args[2:]), kwargs)
         finally:

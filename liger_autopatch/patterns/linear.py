@@ -102,7 +102,7 @@ def _is_attentions_output(x: Tensor) -> bool:
 def needs_copy(x: Tensor, layers: Sequence[Projection]) -> bool:
     """Whether stock would let the script change `x` before backward: a frozen layer does not save it, and a wider
     adapter saves a cast. Attention saves its own output."""
-    if not torch.is_grad_enabled() or x.dtype != matmul_dtype(x) or not running.scope.may_change(x):
+    if not torch.is_grad_enabled() or x.dtype != matmul_dtype(x) or not running.scope.is_reachable(x):
         return False
     for weight, _, lora_a, _, _ in layers:
         if (weight is not None and weight.requires_grad) or (lora_a is not None and lora_a.dtype == x.dtype):

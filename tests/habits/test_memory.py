@@ -101,3 +101,22 @@ def test_rows_kept_from_a_frozen_head_outlive_a_load_and_share_one_copy(patched)
     model(**batch).loss.backward()
     torch.testing.assert_close(kept, [expected] * RECENT)
     assert ran()[LOSS] == RECENT + 1
+
+
+def test_adapters_over_opaque_layers_share_the_input_that_they_save(patched):
+    class Opaque(torch.nn.Linear):
+        """As a quantised layer is: its parent cannot compute it, and its layer has no plan."""
+
+        def forward(self, x):
+            return F.linear(x, self.weight) * float(self.weight[0, 0] * 0 + 1)
+
+    model, saved = with_lora(model_of(dtype=torch.bfloat16), ["q_proj", "k_proj", "v_proj"]), []
+    for module in model.modules():
+        if hasattr(module, "base_layer"):
+            module.base_layer.__class__ = Opaque
+    model.enable_input_require_grads()
+    inputs, forward = [], Opaque.forward
+    Opaque.forward = lambda layer, x: inputs.append(x) or forward(layer, x)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x.detach(), lambda x: x):
+        model(**tiny_batch(model))
+    assert [x.data_ptr() for x in saved].count(inputs[-1].data_ptr()) == ran()["lora"] == 3

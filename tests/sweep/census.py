@@ -1,6 +1,6 @@
 """Lists the norms, gated MLPs, rope functions and experts that a stock model calls.
 
-These are the denominators of the sweep's coverage, so nothing here asks the recognisers. It goes by names and shapes,
+These are the denominators of the sweep's coverage, so nothing here asks the patterns. It goes by names and shapes,
 and errs on the side of counting: a lookalike that no kernel should take is still a miss.
 """
 
