@@ -26,6 +26,8 @@ KERNELS: dict[str, str] = {
     "qk_norm_rope": "per-head query and key norms together with rope",
     "shared_input": "projections of one input share its cast, saved copy and gradient",
     "tied_embedding": "the head's gradient is added straight into the tied embedding's",
+    "attention": "masked or eager attention, computed from the mask's structure",
+    "unpad": "a padded training batch runs as one row of its real tokens",
 }
 
 ALIASES: dict[str, tuple[str, ...]] = {

@@ -4,6 +4,7 @@ from .layer.pattern import LayerPattern
 from .layer.shared_input import SharedInputPattern
 from .layer.speculation import SpeculationPattern
 from .patterns.activation import ActivationPattern
+from .patterns.attention import AttentionPattern
 from .patterns.experts import ExpertsPattern
 from .patterns.head import HeadPattern
 from .patterns.lora import LoraPattern
@@ -11,9 +12,11 @@ from .patterns.loss import LossPattern
 from .patterns.mlp import MlpPattern
 from .patterns.norm import NormPattern
 from .patterns.rope import RopePattern
+from .patterns.unpad import UnpadPattern
 
 PATTERNS = (
     # Replacements: the first that matches computes the call.
+    AttentionPattern(),
     RopePattern(),
     ExpertsPattern(),
     LoraPattern(),
@@ -23,6 +26,7 @@ PATTERNS = (
     LayerPattern(),
     # Wrappers: all that match run, the first outermost.
     HeadPattern(),
+    UnpadPattern(),
     LossPattern(),
     SpeculationPattern(),
     SharedInputPattern(),

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 from torch import Tensor, nn
 
 from .. import recompute
+from ..batch.layout import Documents
 from ..kernels import runtime
 from ..ops.projections import NormSource
 from ..selection import NOTHING, Kernels
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 
 Args: TypeAlias = tuple[Any, ...]  # as a dispatcher gets them: a method's module first, and defaults filled in
 Kwargs: TypeAlias = dict[str, Any]
-Callee: TypeAlias = "tuple[Symbol | None, int]"  # with the id of its module, which for a function is None
+Callee: TypeAlias = "tuple[Symbol | None, int]"  # with the id of its module, or `id(None)` for a function
 
 
 class Offer(NamedTuple):
@@ -51,14 +52,16 @@ class Settled(NamedTuple):
 class Scope:
     """A dispatcher makes one for its call, and afterwards puts back the one that it found, whatever has happened."""
 
-    __slots__ = ("exposed", "has_labels", "kernels", "may_edit", "normed", "offers", "settled")
+    __slots__ = ("documents", "exposed", "has_labels", "kernels", "may_edit", "normed", "offers", "settled")
 
     def __init__(self, kernels: Kernels, outer: Scope | None = None) -> None:
         self.kernels = kernels
         self.offers: dict[Callee, Offer] = dict(outer.offers) if outer else {}
         self.has_labels: bool = outer.has_labels if outer else False  # an enclosing model was given labels
+        # Inside a body that runs on one row of real tokens: the rows that they came from.
+        self.documents: Documents | None = outer.documents if outer else None
         self.normed: Normed | None = outer.normed if outer else None
-        # In a layer with no hook inside: its arguments, which are all that the script can reach.
+        # The tensors that the script can reach: in a layer with no hook inside, its arguments. None is all of them.
         self.exposed: Args | None = outer.exposed if outer else None
         self.may_edit: bool = outer.may_edit if outer else True  # the layer's own code may change tensors in place
         self.settled: Settled | None = outer.settled if outer else None

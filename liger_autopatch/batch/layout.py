@@ -1,0 +1,31 @@
+"""What attention needs to know about a batch, in memory that grows with its tokens and not with their square."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class Documents(NamedTuple):
+    """Runs of tokens that do not see each other. They cover the batch's rows, laid end to end."""
+
+    starts: Tensor  # (documents + 1,), int32, on the batch's device; the last is the number of tokens
+    longest: int  # no document is longer
+
+
+class Band(NamedTuple):
+    """Each query sees the keys of its own document, as far as these distances allow. None is no limit."""
+
+    documents: Documents
+    before: int | None
+    after: int | None  # 0 is causal
+
+
+class KeyRanges:
+    """A mask in which each query sees the keys `first <= key < end`, and none if that is empty."""
+
+    def __init__(self, first: Tensor, end: Tensor, keys: int, band: Band | None = None) -> None:
+        self.first, self.end = first, end  # (batch, queries), int32, contiguous, within [0, keys]
+        self.keys = keys
+        self.band = band  # the same mask, if it has the form that flash attention takes
