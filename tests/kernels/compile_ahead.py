@@ -16,10 +16,20 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from liger_autopatch import kernels
+from liger_autopatch.batch.layout import KeyRanges
 from liger_autopatch.kernels import gemm, runtime
 from liger_autopatch.kernels.activations import ActivationVariant, Packing
 from liger_autopatch.kernels.losses import Dense, Logits
-from liger_autopatch.ops import activations, embedding, experts, norm_rotary, norms, residual_norm, statistics
+from liger_autopatch.ops import (
+    activations,
+    attention,
+    embedding,
+    experts,
+    norm_rotary,
+    norms,
+    residual_norm,
+    statistics,
+)
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -83,6 +93,8 @@ def launch_everything(dtype, thorough):
     heads = (leaf(2, 4, 5, 64), leaf(2, 2, 5, 64), leaf(64), leaf(64), cos[None], cos[None])
     backward(*norm_rotary.run(plain, (dtype, dtype), *heads))
     backward(kernels.moe(leaf(3, 32), index, leaf(3, 2), *weights, variant=experts.ExpertsVariant(clamped)))
+    ranges = KeyRanges(*torch.zeros(2, 2, 5, dtype=torch.int32), 5)
+    backward(attention.run(attention.Options(0.1), leaf(2, 4, 5, 64), leaf(2, 2, 5, 64), leaf(2, 2, 5, 64), ranges))
     if not thorough:
         return
     backward(kernels.layer_norm(leaf(3, 20000), leaf(20000), leaf(20000)))

@@ -1,0 +1,197 @@
+"""Launchers of attention's kernels. `ops/attention.py` has the formula and the shapes."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import _torch
+from ..batch.layout import KeyRanges
+from . import attention_tiling
+from .attention_backward import attention_backward_keys, attention_backward_queries, attention_query_spans
+from .attention_forward import attention_forward
+from .attention_tiling import SMALLEST, Tilings
+from .grouped_gemm import require_tensor_cores
+from .runtime import Constants, Declined, Unsupported, ceil_div, describe_device, power_of_two
+
+LARGEST_HEAD = 512
+DROPOUT_LEVELS = 2**24
+_LARGEST_TOKEN_STRIDE = 2**23  # offsets inside a tile are int32
+
+
+class EmptyRows(enum.Enum):
+    """What a query that sees no key gives. With sinks it is always zero, since the sink takes all the weight."""
+
+    ZERO = "zero"  # as SDPA under a boolean mask. No gradient flows.
+    MEAN = "mean"  # as eager code, whose finite mask swallows the scores: all the values, and gradients through them
+
+
+class Options(NamedTuple):
+    scale: float
+    softcap: float | None = None
+    dropout: float = 0.0
+    empty_rows: EmptyRows = EmptyRows.ZERO
+
+
+class Setup(NamedTuple):
+    """The part of a launch that is the same for every batch."""
+
+    scalars: tuple[int, float, float, float]
+    constants: Constants
+    averages: bool
+    tilings: Tilings
+    share: int
+
+
+def dropout_threshold(rate: float) -> int:
+    return round(rate * DROPOUT_LEVELS)
+
+
+def kept_scale(rate: float) -> float:
+    return 1 / (1 - rate) if rate < 1 else 0.0
+
+
+def _allows_tf32() -> bool:
+    matmul = torch.backends.cuda.matmul  # where it has the newer setting, reading the older can raise
+    return matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32
+
+
+@functools.lru_cache(maxsize=256)
+def _setup(
+    options: Options, device: torch.device, dtype: torch.dtype, heads: int, key_heads: int, size: int, value_size: int,
+    has_sinks: bool, allows_tf32: bool,
+) -> Setup:  # fmt: skip
+    scale, softcap, dropout, empty_rows = options
+    if not (0 < size <= LARGEST_HEAD and 0 < value_size <= LARGEST_HEAD):
+        raise Unsupported(f"heads of {size} and {value_size} values are outside the kernel's 1 to {LARGEST_HEAD}")
+    if not (0 < scale < math.inf and (softcap is None or 0 < softcap < math.inf) and 0 <= dropout <= 1):
+        raise Unsupported(f"scale {scale}, cap {softcap} or dropout {dropout} is out of range")
+    require_tensor_cores(device)
+    card = describe_device(device)
+    size_block, value_block = max(power_of_two(size), SMALLEST), max(power_of_two(value_size), SMALLEST)
+    tilings = attention_tiling.choose(card, max(size_block, value_block), dtype.itemsize)
+    if tilings is None:
+        raise Declined(f"heads of {max(size, value_size)} in {dtype} do not fit this GPU's shared memory")
+    precision = "half" if dtype.itemsize == 2 else "tf32" if allows_tf32 and card.is_nvidia else "ieee"
+    averages, group = empty_rows is EmptyRows.MEAN and not has_sinks, heads // key_heads
+    inner_scale, outer_scale = (1.0, float(scale)) if softcap is None else (scale / softcap, float(softcap))
+    return Setup(
+        (dropout_threshold(dropout), inner_scale, outer_scale, kept_scale(dropout)),
+        (heads, group, size, size_block, value_size, value_block, softcap is not None, averages, precision),
+        averages,
+        tilings,
+        attention_tiling.share_of_heads(key_heads, group),
+    )
+
+
+def setup(options: Options, q: Tensor, v: Tensor, dtype: torch.dtype, has_sinks: bool) -> Setup:
+    """Raises `Unsupported` if there is no kernel for such a call."""
+    (_, heads, _, size), (_, key_heads, _, value_size) = q.shape, v.shape
+    allows_tf32 = dtype is torch.float32 and _allows_tf32()
+    return _setup(options, q.device, dtype, heads, key_heads, size, value_size, has_sinks, allows_tf32)
+
+
+def _readable(x: Tensor, token_dim: int = 2) -> tuple[Tensor, tuple[int, ...]]:
+    """`x` or a copy with adjacent columns, and its other strides."""
+    strides = x.stride()
+    if strides[3] != 1 or strides[token_dim] >= _LARGEST_TOKEN_STRIDE:
+        x = x.clone(memory_format=torch.contiguous_format)
+        strides = x.stride()
+    return x, strides[:3]
+
+
+def forward(
+    setup: Setup, ranges: KeyRanges, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, seed: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """The result, and each query's logsumexp as (heads, batch, queries), which is flash attention's layout too."""
+    (q, q_strides), (k, k_strides), (v, v_strides) = _readable(q), _readable(k), _readable(v)
+    batch, heads, queries, _ = q.shape
+    out = q.new_empty((batch, queries, heads, v.shape[3]))
+    lse = q.new_empty((heads, batch, queries), dtype=torch.float32)
+    strides, tiling = q_strides + k_strides + v_strides, setup.tilings.forward
+    attention_forward(
+        (batch * heads * ceil_div(queries, tiling.held), 1),
+        (q, k, v, ranges.first, ranges.end, seed, None if sinks is None else sinks.contiguous(), out, lse),
+        strides,
+        (batch, queries, ranges.keys, *setup.scalars),
+        (*setup.constants, math.gcd(16, *strides), tiling.held, tiling.streamed),
+        tiling.warps,
+        tiling.stages,
+    )
+    return out, lse
+
+
+def query_spans(ranges: KeyRanges, tile: int, averages: bool) -> Tensor:
+    """The queries that each `tile` keys serve. The first layer that asks works them out for the others."""
+    first, is_shared, stream = ranges.first, True, None
+    if first.is_cuda:
+        # A graph may be replayed on other ranges, and another stream would not wait for the result.
+        is_shared, stream = not torch.cuda.is_current_stream_capturing(), _torch.current_raw_stream(first.get_device())
+    name = ("query spans", tile, averages, stream)
+    spans = ranges.derived.get(name) if is_shared else None
+    if spans is None:
+        batch, queries = first.shape
+        spans = first.new_empty((batch * ceil_div(ranges.keys, tile), 4))
+        attention_query_spans(
+            (len(spans), 1), (first, ranges.end, spans), (), (queries, ranges.keys), (averages, 1024, tile), 4
+        )
+        if is_shared:
+            ranges.derived[name] = spans
+    return spans
+
+
+class Gradients(NamedTuple):
+    q: Tensor
+    k: Tensor | None
+    v: Tensor | None
+    delta: Tensor | None  # each query's `sum(grad * out)`, laid out as the logsumexp
+
+
+def backward(
+    setup: Setup, ranges: KeyRanges, q: Tensor, k: Tensor, v: Tensor, seed: Tensor | None, out: Tensor, lse: Tensor,
+    grad: Tensor, for_keys: bool,
+) -> Gradients:  # fmt: skip
+    """Gradients lie token by token in memory, as the projections that receive them want."""
+    (q, q_strides), (k, k_strides), (v, v_strides) = _readable(q), _readable(k), _readable(v)
+    grad, grad_strides = _readable(grad, 1)
+    (batch, heads, queries, size), (_, key_heads, keys, value_size) = q.shape, v.shape
+    out, lse = out.contiguous(), lse.contiguous()  # an offloader may hand them back with other strides
+    grad_q, delta = q.new_empty((batch, queries, heads, size)), torch.empty_like(lse)
+    pointers = (q, k, v, ranges.first, ranges.end, seed, grad, lse, delta)
+    strides, scalars = q_strides + k_strides + v_strides + grad_strides, (batch, queries, keys, *setup.scalars)
+    constants, tiling = (*setup.constants, math.gcd(16, *strides)), setup.tilings.queries
+    attention_backward_queries(
+        (batch * heads * ceil_div(queries, tiling.held), 1),
+        (*pointers, out, grad_q),
+        strides,
+        scalars,
+        (*constants, tiling.held, tiling.streamed),
+        tiling.warps,
+        tiling.stages,
+    )
+    if not for_keys:
+        return Gradients(grad_q.transpose(1, 2), None, None, delta)
+
+    parts, tiling = heads // setup.share, setup.tilings.keys
+    dtype = q.dtype if parts == key_heads else torch.float32
+    grad_k = q.new_empty((batch, keys, parts, size), dtype=dtype)
+    grad_v = q.new_empty((batch, keys, parts, value_size), dtype=dtype)
+    spans = query_spans(ranges, tiling.held, setup.averages)
+    for written in ((grad_k, None), (None, grad_v)) if setup.tilings.is_apart else ((grad_k, grad_v),):
+        attention_backward_keys(
+            (batch * parts * ceil_div(keys, tiling.held), 1),
+            (*pointers, spans, *written),
+            strides,
+            scalars,
+            (*constants, tiling.streamed, tiling.held, setup.share),
+            tiling.warps,
+            tiling.stages,
+        )
+    if parts > key_heads:
+        grad_k, grad_v = (x.unflatten(2, (key_heads, -1)).sum(3).to(q.dtype) for x in (grad_k, grad_v))
+    return Gradients(grad_q.transpose(1, 2), grad_k.transpose(1, 2), grad_v.transpose(1, 2), delta)

@@ -1,0 +1,148 @@
+"""Attention in which each query sees one range of keys: `out = dropout(softmax(cap(scale * q @ k.T))) @ v`.
+
+`q` is (batch, heads, queries, size). `k` and `v` are (batch, key heads, keys, size), and a key head serves consecutive
+query heads. The values' size may differ. `out` is contiguous, (batch, queries, heads, value size). `sinks` holds one
+more score for each head, which takes its share of the softmax and has no value.
+
+Saves what SDPA saves: the inputs, the result and each query's logsumexp. Backward computes the weights again.
+"""
+
+from __future__ import annotations
+
+from typing import Generic
+
+import torch
+from torch import Tensor
+from typing_extensions import NamedTuple
+
+from ..batch.layout import KeyRanges
+from ..kernels import attention as launchers
+from ..kernels.attention import EmptyRows, Options, Setup
+from ..kernels.runtime import Unsupported, cast, matmul_dtype, require_launchable
+from .operation import Operation
+from .records import Gradient, Need, T
+
+__all__ = ["EmptyRows", "Options", "reference", "run"]
+_LOW_BITS = 2**32 - 1
+
+
+class Spec(NamedTuple):
+    options: Options
+    ranges: KeyRanges
+    setup: Setup
+
+
+class Inputs(NamedTuple, Generic[T]):
+    q: T
+    k: T
+    v: T
+    sinks: T | None = None  # (heads,)
+    seed: T | None = None  # two integers that decide dropout
+
+
+class Saved(NamedTuple):
+    inputs: Inputs[Tensor]
+    out: Tensor
+    lse: Tensor  # (heads, batch, queries), sinks included
+
+
+def draw_seed(device: torch.device) -> Tensor:
+    """From the device's generator, which checkpointing rewinds and a CUDA graph advances."""
+    return torch.randint(2**31, (2,), device=device)
+
+
+def _scrambled(x: Tensor) -> Tensor:
+    x = x & _LOW_BITS
+    x = (x ^ (x >> 16)) * 0x85EBCA6B & _LOW_BITS
+    x = (x ^ (x >> 13)) * 0xC2B2AE35 & _LOW_BITS
+    return x ^ (x >> 16)
+
+
+def kept(seed: Tensor, shape: torch.Size, rate: float) -> Tensor:
+    """Which weights of a (batch, heads, queries, keys) dropout keeps: the kernels' choice, spelled in PyTorch."""
+    batch, heads, queries, keys = shape
+    batch_head, query, key = (torch.arange(count, device=seed.device) for count in (batch * heads, queries, keys))
+    of_query = _scrambled(_scrambled(seed[0] + batch_head).view(batch, heads, 1, 1) + query[:, None])
+    return _scrambled(of_query ^ _scrambled(seed[1] + key)) >> 8 >= launchers.dropout_threshold(rate)
+
+
+def reference(
+    options: Options, q: Tensor, k: Tensor, v: Tensor, ranges: KeyRanges, sinks: Tensor | None = None,
+    seed: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    """In at least fp32, and in memory that grows with queries times keys."""
+    dtype, wide, group = v.dtype, torch.promote_types(v.dtype, torch.float32), q.shape[1] // k.shape[1]
+    k, v = (x.to(wide).repeat_interleave(group, 1) for x in (k, v))
+    scores = q.to(wide) @ k.mT * options.scale
+    if options.softcap is not None:
+        scores = torch.tanh(scores / options.softcap) * options.softcap
+    key = torch.arange(ranges.keys, device=q.device)
+    first, end = ranges.first[:, None, :, None], ranges.end[:, None, :, None]
+    is_empty = first >= end
+    scores = torch.where(
+        is_empty, scores - scores.detach(), scores.masked_fill((key < first) | (key >= end), -torch.inf)
+    )
+    if sinks is None:
+        weights = scores.softmax(-1)
+    else:
+        column = sinks.to(wide)[:, None, None].expand(*scores.shape[:3], 1)
+        weights = torch.cat([scores, column], -1).softmax(-1)[..., :-1]
+    if sinks is not None or options.empty_rows is EmptyRows.ZERO:
+        weights = weights.masked_fill(is_empty, 0)
+    if options.dropout:
+        is_kept = kept(draw_seed(q.device) if seed is None else seed, weights.shape, options.dropout)
+        weights = weights * is_kept * launchers.kept_scale(options.dropout)
+    return (weights @ v).to(dtype).transpose(1, 2).contiguous()
+
+
+def forward(spec: Spec, inputs: Inputs[Tensor], needs: Inputs[Need]) -> tuple[Tensor, Saved]:
+    out, lse = launchers.forward(spec.setup, spec.ranges, *inputs)
+    return out, Saved(inputs, out, lse)
+
+
+def backward(spec: Spec, saved: Saved, grad: Tensor, needs: Inputs[Need]) -> Inputs[Gradient]:
+    (q, k, v, sinks, seed), out, lse = saved
+    found = launchers.backward(spec.setup, spec.ranges, q, k, v, seed, out, lse, grad, bool(needs.k or needs.v))
+    grad_sinks = None
+    if needs.sinks and sinks is not None:
+        grad_sinks = -((sinks[:, None, None] - lse).exp_() * found.delta).sum((1, 2))
+    return Inputs(found.q if needs.q else None, found.k if needs.k else None, found.v if needs.v else None, grad_sinks)
+
+
+def _reference(spec: Spec, inputs: Inputs[Tensor]) -> Tensor:
+    return reference(spec.options, inputs.q, inputs.k, inputs.v, spec.ranges, inputs.sinks, inputs.seed)
+
+
+_operation = Operation("Attention", forward, backward, _reference)
+
+
+def _require_fit(q: Tensor, k: Tensor, v: Tensor, ranges: KeyRanges, sinks: Tensor | None) -> None:
+    if ranges.first.device != q.device:
+        raise Unsupported(f"the mask is on {ranges.first.device} and the queries are on {q.device}")
+    if q.ndim == v.ndim == 4:
+        (batch, heads, queries, size), (value_batch, key_heads, keys, _) = q.shape, v.shape
+        if (
+            k.shape == (batch, key_heads, keys, size)
+            and (value_batch, keys) == (batch, ranges.keys)
+            and ranges.first.shape == (batch, queries)
+            and 0 < key_heads <= heads
+            and heads % key_heads == 0
+            and (sinks is None or sinks.shape == (heads,))
+        ):
+            return
+    shapes = ", ".join(str(tuple(x.shape)) for x in (q, k, v, sinks) if x is not None)
+    raise Unsupported(
+        f"attention's inputs {shapes} do not fit each other or a mask {(*ranges.first.shape, ranges.keys)}"
+    )
+
+
+def run(options: Options, q: Tensor, k: Tensor, v: Tensor, ranges: KeyRanges, sinks: Tensor | None = None) -> Tensor:
+    """Follows autocast as SDPA does, and never waits for the GPU. Raises `Unsupported` before it has any effect."""
+    require_launchable(q, k, v, sinks)
+    _require_fit(q, k, v, ranges, sinks)
+    dtype = matmul_dtype(q)
+    if not q.dtype == k.dtype == v.dtype and not dtype == matmul_dtype(k) == matmul_dtype(v):
+        raise Unsupported(f"queries, keys and values are {q.dtype}, {k.dtype} and {v.dtype}")
+    spec = Spec(options, ranges, launchers.setup(options, q, v, dtype, sinks is not None))
+    seed = draw_seed(q.device) if options.dropout else None
+    return _operation(spec, Inputs(cast(q, dtype), cast(k, dtype), cast(v, dtype), sinks, seed))
