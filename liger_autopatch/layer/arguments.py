@@ -121,7 +121,9 @@ class Arguments:
         batch, length = names[0], names[-1]
         if dim == 0 and tensor.ndim > 1 and size == real[batch]:
             return batch
-        is_width = is_data and dim == tensor.ndim - 1 < 3 and dim > 0 and tensor.shape[dim - 1] == real[length] > 1
+        # The last size of a (length, width) or (batch, length, width) table is a width, even if it equals the length.
+        is_last_of_table = is_data and tensor.ndim in (2, 3) and dim == tensor.ndim - 1
+        is_width = is_last_of_table and real[length] > 1 and tensor.shape[dim - 1] == real[length]
         is_head = size == 1 and (tensor.ndim, dim) == (4, 1)
         if size == real[length] and not is_width and not is_head:
             return length

@@ -2,8 +2,8 @@
 
 The recorded steps run in the place of a pre-norm layer's forward, each residual add fused with the norm after it.
 
-The plan shows that no hook or side effect can hand the script a tensor from inside the layer. So gradients may take
-short cuts here that speculation must not: past a sum to its two terms, and past a norm's output from its cast.
+The plan shows that the script cannot reach a tensor inside the layer. So, unlike in speculation, such a tensor need not
+get a gradient of its own: an add, the norm after it and the cast of the norm's output are one autograd node.
 """
 
 from __future__ import annotations

@@ -133,6 +133,7 @@ def _record(
     if _Modes.current() != modes:
         raise Abort("it leaves gradients or autocast switched on or off")
     sandbox.require_unwritten()
+    sandbox.guard_distinct()
     arguments.finish()
     output = map_leaves(result, lambda leaf: trace_of(leaf).node if issubclass(type(leaf), Tensor) else None)
     if not any(isinstance(leaf, Node) for leaf in flatten(output)):

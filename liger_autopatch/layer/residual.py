@@ -41,7 +41,8 @@ def norms_on_the_stream(nodes: Sequence[Node], stream: Node | None, layer: nn.Mo
         ]
         calls = [node for node in calls if is_norm(layer._modules[node.target[0]])]
         adds = [node for node in users if node.op == "add" and len(node.inputs) == len(list(node.leaves())) == 2]
-        if not calls or not (found or adds):  # the first gains only if an add goes around it
+        # A norm of the layer's input gains only if that input is added back later.
+        if not calls or not (found or adds):
             break
         found.append(StreamNorm(calls[0].target[0], calls[0], stream, terms))
         if not adds:
@@ -89,6 +90,8 @@ def add_and_norm(
     cast_dtype = dtype if casts and plan.norm.dtype == x.dtype != dtype else None
     rebuilds = shares and not (runtime.THRESHOLDS and x.numel() < REBUILT_FROM)
     copies = plan.copies_for(x if branch is None else None)
+    if branch is not None and running.scope.may_edit:  # stock may let the layer edit the sum before the norm saves it
+        copies = copies._replace(x=True)
 
     def kernel(module: nn.Module, x: Tensor, branch: Tensor | None) -> Fused | tuple[Tensor, Tensor]:
         weight, bias = plan.parameters(module)

@@ -78,6 +78,22 @@ def test_a_planned_layer_that_edits_its_stream_in_place(kind):
     assert counts() == (1, 0) and ran()["residual_norm"]
 
 
+def test_a_sum_that_is_edited_before_a_norm_that_saves_its_input():
+    assert_like_stock(applied(EditsItsSum()))
+    assert counts()[0] and ran()["residual_norm"]
+
+
+@pytest.mark.parametrize("is_tied_at_once", [False, True])
+def test_one_norm_for_queries_and_keys_in_a_later_layer(patched, is_tied_at_once):
+    model = tiny_model("qwen3", use_cache=False)
+    if not is_tied_at_once:
+        run_step(model, tiny_batch(model))
+    attention = model.model.layers[1].self_attn
+    attention.k_norm = attention.q_norm
+    assert_step_matches_stock(model)
+    assert ran()["qk_norm_rope"] and not counts()[1]
+
+
 class FlatBlock(nn.Module):
     """A pre-norm layer that is also the block whose projections share an input."""
 

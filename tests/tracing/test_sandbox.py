@@ -58,6 +58,9 @@ FOLLOWED = [
     ("x = x * getattr(self, 'boost', 1)", "Own.boost = 2"),
     ("x = x * getattr(self.first.weight, 'boost', 1)", "layer.first.weight.boost = 2"),
     ("x = x * (1 + self.first.weight.requires_grad)", "layer.first.requires_grad_(False)"),
+    ("x = x * (1 + (self.first == self.second))", "layer.second = layer.first"),
+    ("x = x * (1 + (x.dtype is torch.half or ARGS.scale is None))", "ARGS.scale = None"),
+    ("if ARGS.scale < 0:\n    x = x * (x is self)\nx = x * ARGS.scale", "ARGS.scale = 2.0"),
     ("x = x * abs(-1)", "abs = lambda value: 2"),
     ("if ARGS.scale < 0: print(x)\nx = x * ARGS.scale", "ARGS.scale = 2.0"),
 ]
@@ -87,6 +90,10 @@ REFUSED = [
     ("x = x * time.time()", "time.time"),
     ("x = x * LOCAL.scale", "LOCAL.scale"),
     ("x = x * (id(self) == 1)", "id with a number"),
+    ("y = x.contiguous()\nif y is x: x = x * 2", "whether two values are one object"),
+    ("if self.first is self.second: x = x * 2", "whether two values are one object"),
+    ("if x is (None if x.ndim else x): x = x * 2", "whether two values are one object"),
+    ("x = x * (id(x) == id(self.first.weight))", "id of a tensor"),
     ("(y := x * 2).tag = 1\nx = y", "attribute tag"),
     ("torch.manual_seed(0)", "cannot be watched"),
     ("torch.set_grad_enabled(False)", "leaves gradients"),
@@ -154,8 +161,9 @@ def test_steps_compute_sizes_from_the_real_tensors(body):
     assert len({exact_plan(plans, layer, hidden(shape=(n, 2 * n, HIDDEN))) for n in (2, 3)}) == 1
 
 
-def test_a_with_block_leaves_the_plan_without_steps():
-    plans, layer, _ = build("with torch.no_grad(): scale = x.abs().mean()\nx = x / scale")
+@pytest.mark.parametrize("body", ["with torch.no_grad(): s = x.abs().mean()\nx = x / s", "logger.warning_once('here')"])
+def test_what_steps_cannot_do_leaves_the_plan_without_them(body):
+    plans, layer, _ = build(body)
     plan = plans.find((layer, hidden()), {})
     assert isinstance(plan, LayerPlan) and plan.steps is None
 
@@ -169,3 +177,11 @@ def test_a_size_of_one_is_not_mistaken_for_the_batch_size():
     for batch_size in (1, 2):
         args = layer, hidden(shape=(batch_size, 5, HIDDEN)), scale
         assert torch.equal(run_steps(plans.find(args, {}), args, {}), layer(*args[1:]))
+
+
+def test_a_weight_that_becomes_sparse_takes_the_plan_away():
+    plans, layer, _ = build("pass")
+    exact_plan(plans, layer, hidden())
+    linear = next(module for module in layer.modules() if isinstance(module, torch.nn.Linear))
+    linear.weight = torch.nn.Parameter(linear.weight.detach().to_sparse(), requires_grad=False)
+    assert "not a dense tensor" in plans.find((layer, hidden()), {}).reason

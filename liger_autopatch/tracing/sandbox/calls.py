@@ -37,12 +37,17 @@ def special_attribute(sandbox: Sandbox, source: Source, name: str) -> Callable[.
     if isinstance(value, logging.Logger):
         if not name.endswith("_once"):
             raise Abort(f"it logs ({source.label}.{name})")
-        return lambda *args, **kwargs: None  # the layer's first real call says it, and later ones do not
+        return functools.partial(_log_once, sandbox)
     if isinstance(value, contextvars.ContextVar) and name in ("get", "set", "reset"):
         return functools.partial(_use_variable, sandbox, source, name)
     if name == "apply" and isinstance(value, type) and issubclass(value, torch.autograd.Function):
         return functools.partial(blocks.apply_function, sandbox, source)
     return None
+
+
+def _log_once(sandbox: Sandbox, *args: object, **kwargs: object) -> None:
+    """The first real call of the code says it, and later ones do not. Steps in the place of that code never would."""
+    sandbox.recorder.has_steps &= bool(sandbox.recorder.owner)
 
 
 def _use_variable(sandbox: Sandbox, source: Source, method: str, *args: object) -> object:

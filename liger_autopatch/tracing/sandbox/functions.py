@@ -10,6 +10,8 @@ import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from torch import Tensor
+
 from ..sizes import Abort
 from .attributes import Super
 from .library import stock_of
@@ -48,6 +50,7 @@ def copy_function(sandbox: Sandbox, source: Source, function: types.FunctionType
         function, variable = stock, checks.bind(f"{variable}.__wrapped__")
         checks.require_same(f"{variable}.__code__", function.__code__)
     code, cells = function.__code__, []
+    sandbox.identity_tests.watch(code)
     if function.__closure__:  # such a function is not guarded by its identity
         checks.require_same(f"{variable}.__globals__", function.__globals__)
     for index, (name, cell) in enumerate(zip(code.co_freevars, function.__closure__ or (), strict=True)):
@@ -127,6 +130,8 @@ def _id(sandbox: Sandbox, value: object) -> object:
     """A token that can be compared and be a key. The number itself would tie the plan to one layer."""
     if (source := source_of(value)) is None:
         raise Abort("it asks for the id of a value that is new in every call")
+    if isinstance(source.value, Tensor):
+        raise Abort("it asks for the id of a tensor, which stand-ins cannot tell")
     return sandbox.identities.setdefault(id(source.value), _Identity())
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import operator
 import types
 
 import torch
@@ -58,6 +59,8 @@ def is_harmless(value: object) -> bool:
         return type(value).__module__ == "typing" or type(value).__name__ == "ufunc"
     if isinstance(value, types.FunctionType) and (value.__closure__ or stock_of(value) is not value):
         return False  # a decorator's wrapper around other code, or a dispatcher
+    if value is operator.is_ or value is operator.is_not:
+        return False
     module = str(home(value))
     if module == "builtins":
         return value.__name__ in _BUILTINS

@@ -221,7 +221,8 @@ class LayerRecorder(TorchFunctionMode):
             return
         shape = trace_of(args[0]).shape
         position, rank = 1 + (name in ("split", "chunk", "tensor_split")), len(shape)
-        dims = kwargs.get("dim", args[position] if len(args) > position else [*range(rank)] if "sq" in name else 0)
+        default = [*range(rank)] if "squeeze" in name else 0
+        dims = kwargs.get("dim", args[position] if len(args) > position else default)
         for dim in (dim % rank for dim in flatten(dims) if rank and not shape[dim].is_constant):
             cuts = list(flatten(args[1:2]))
             if name == "tensor_split" and all(type(x) is Size and x == self._size(args[0], dim) for x in cuts):

@@ -19,6 +19,7 @@ from . import calls
 from .attributes import MISSING, bind, class_member, look_up
 from .checks import Checks
 from .functions import Globals
+from .identity import IdentityTests
 from .library import has_base, is_atom, is_harmless
 from .proxies import Proxy, Source, StandIn, source_of
 from .recorder import LayerRecorder, Trace
@@ -33,6 +34,7 @@ class Sandbox:
         self.checks, self.recorder = checks, recorder
         self.context_values: dict[Source, list[object]] = {}  # what the code has set each context variable to
         self.identities: dict[int, object] = {}  # what `id` has answered
+        self.identity_tests = IdentityTests()
         self._saw_address = False  # a number in an outside container that could be an object's id
         self._sources: dict[int, Source] = {}
         self._globals: dict[int, Globals] = {}
@@ -130,9 +132,12 @@ class Sandbox:
             raise Abort(f"{source.label} is a {type(tensor).__name__}, not a plain tensor")
         self.checks.require_same(f"{source.variable}.dtype", tensor.dtype)
         self.checks.require(f"{source.variable}.device == {self.checks.constant(tensor.device)}")
-        if tensor.is_nested or tensor.layout != torch.strided:
-            strided = self.checks.constant(torch.strided)
-            self.checks.require(f"{source.variable}.is_nested or {source.variable}.layout != {strided}")
+        # A nested tensor fails the guard on its shape.
+        is_strided = f"{source.variable}.layout is {self.checks.constant(torch.strided)}"
+        if not self.checks.require(is_strided, tensor.layout is torch.strided):
+            raise Abort(f"{source.label} is not a dense tensor")
+        if tensor.is_nested:
+            self.checks.require(f"{source.variable}.is_nested")
             raise Abort(f"{source.label} is not a dense tensor")
 
     def make_stand_in(self, source: Source, zeros: Tensor, trace: Trace) -> Tensor:
@@ -194,8 +199,14 @@ class Sandbox:
         if written:
             raise Abort(f"it writes to {written[0]}")
 
+    def guard_distinct(self) -> None:
+        """`admit` guards that an object met twice stays one. Modules that were apart must also stay so."""
+        modules = [source.variable for source in self._sources.values() if isinstance(source.value, nn.Module)]
+        self.checks.require(f"len({{{', '.join(f'id({name})' for name in modules)}}}) == {len(modules)}")
+
     def release(self) -> None:
         """Free the stand-ins now: they are in reference cycles, and hold the user's tensors."""
+        self.identity_tests.stop()
         for source in (*self._sources.values(), *(source_of(tensor) for tensor, _, _ in self._stand_ins)):
             if source is not None:
                 source.value = source.stand_in = source.function = None
