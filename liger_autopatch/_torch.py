@@ -92,6 +92,8 @@ def is_transforming() -> bool:
 has_storage = _find("torch._C._has_storage", Feature.KERNELS)
 _find("torch.Tensor._version", Feature.KERNELS)
 _find("torch.Tensor._backward_hooks", Feature.KERNELS)
+_find("torch.Tensor._post_accumulate_grad_hooks", Feature.KERNELS)
+accumulation_hooks_of: Callable[[torch.Tensor], dict | None] = operator.attrgetter("_post_accumulate_grad_hooks")
 version_of: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
 gradient_hooks_of: Callable[[torch.Tensor], dict | None] = operator.attrgetter("_backward_hooks")
 no_torch_function = _find("torch._C._disabled_torch_function_impl", Feature.LAYERS)
@@ -111,6 +113,14 @@ saved_tensors_hooks = _find("torch._C._autograd._top_saved_tensors_default_hooks
 for _hook, _variable in (("_checkpoint_hook", "frame"), ("_recomputation_hook", "target_frame_ref")):
     _code = getattr(_find(f"torch.utils.checkpoint.{_hook}", Feature.KERNELS).__init__, "__code__", None)
     _require(_variable in getattr(_code, "co_cellvars", ()), f"{_hook}'s {_variable}", Feature.KERNELS)
+
+
+_frame_names = _find("torch.utils.checkpoint._CheckpointFrame", Feature.KERNELS).__init__
+for _name in ("weak_holders", "early_stop"):
+    _code = getattr(_frame_names, "__code__", None)
+    _require(_name in getattr(_code, "co_names", ()), f"_CheckpointFrame's {_name}", Feature.KERNELS)
+saved_by_frame: Callable[[object], list] = operator.attrgetter("weak_holders")  # one item for each tensor so far
+stops_early: Callable[[object], bool] = operator.attrgetter("early_stop")
 
 
 def checkpoint_frame(pack: Callable[..., object]) -> tuple[object | None, bool]:

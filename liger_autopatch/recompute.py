@@ -26,8 +26,10 @@ _KEY = "liger_autopatch_region"
 class Region:
     """One run of a function under non-reentrant checkpointing. The reentrant kind saves nothing in its first run."""
 
-    def __init__(self, journal: list[tuple[Hashable, object]], is_recomputing: bool) -> None:
+    def __init__(self, frame: object, is_recomputing: bool) -> None:
+        journal: list[tuple[Hashable, object]] = vars(frame).setdefault(_KEY, [])
         self.journal, self.is_recomputing = journal, is_recomputing
+        self.saved, self.stops_early = _torch.saved_by_frame(frame), _torch.stops_early(frame)
         self._answers: dict[Hashable, collections.deque[object]] = collections.defaultdict(collections.deque)
         for question, answer in journal if is_recomputing else ():
             self._answers[question].append(answer)
@@ -59,7 +61,7 @@ def current_region() -> Region | None:
     known = hooks[0].__dict__
     if _KEY not in known:
         frame, is_recomputing = _torch.checkpoint_frame(hooks[0])
-        known[_KEY] = None if frame is None else Region(vars(frame).setdefault(_KEY, []), is_recomputing)
+        known[_KEY] = None if frame is None else Region(frame, is_recomputing)
     return known[_KEY]
 
 
@@ -75,3 +77,19 @@ def decide_by(question: Hashable, find: Callable[P, T | None], *args: P.args, **
     if region is None:
         return find(*args, **kwargs)
     return region.recall(question, None) if region.is_recomputing else region.note(question, find(*args, **kwargs))
+
+
+def run_sparingly(question: Hashable, run: Callable[[bool], T]) -> T:
+    """`run(is_last)`, for an operation that saves tensors. If `is_last`, nothing will read its result.
+
+    A recomputation stops as it saves its last tensor. A torch operation saves before it computes, so the last product
+    is never repeated; one of ours saves afterwards, and has to be told.
+    """
+    region = current_region()
+    if region is None:
+        return run(False)
+    if region.is_recomputing:
+        return run(region.recall(question, None) == len(region.saved) and region.stops_early)
+    before, result = len(region.saved), run(False)
+    region.note(question, len(region.saved) if len(region.saved) > before else None)
+    return result

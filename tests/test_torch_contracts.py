@@ -98,8 +98,10 @@ def test_storage_versions_and_gradient_hooks():
     assert _torch.version_of(x) == _torch.version_of(alias) == 1 and not _torch.gradient_hooks_of(x)
     handle = x.register_hook(torch.neg)
     _torch.gradient_hooks_of(x)[handle.id] = lambda grad: grad * 3  # the table is read as backward runs
+    handle = x.register_post_accumulate_grad_hook(print)
+    _torch.accumulation_hooks_of(x)[handle.id] = lambda leaf: seen.append(leaf.grad.tolist())
     x.sum().backward()
-    assert x.grad.tolist() == [3, 3]
+    assert x.grad.tolist() == seen[-1] == [3, 3]
 
 
 def test_an_autograd_function():
@@ -141,6 +143,21 @@ def test_a_checkpoints_two_runs_share_a_frame():
     frame = seen[0][1]
     assert frame is not None
     assert seen == [("torch.utils.checkpoint", frame, False), ("torch.utils.checkpoint", frame, True)]
+
+
+@pytest.mark.parametrize("stops_early", [False, True])
+def test_a_recomputation_ends_as_it_saves_its_last_tensor(stops_early):
+    seen = []
+
+    def region(x):
+        frame, _ = _torch.checkpoint_frame(_torch.saved_tensors_hooks(True)[0])
+        y = x.sin().cos()
+        seen.append((len(_torch.saved_by_frame(frame)), _torch.stops_early(frame)))
+        return y
+
+    with torch.utils.checkpoint.set_checkpoint_early_stop(stops_early):
+        checkpoint(region, torch.ones((), requires_grad=True), use_reentrant=False).backward()
+    assert seen == [(2, stops_early)] * (1 if stops_early else 2)
 
 
 @pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre", "backward"])

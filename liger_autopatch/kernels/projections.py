@@ -96,6 +96,20 @@ def forward(x: Tensor, layers: Sequence[Layer[Tensor]], scale: float, base: Tens
     return Products(tuple(outputs), tuple(kept), low_rank)
 
 
+def saved_without_outputs(x: Tensor, layers: Sequence[Layer[Tensor]], scale: float) -> Products:
+    """`forward` where nothing will read the outputs, which are left empty. Only an adapter reads `x`."""
+    given, low_rank = _stacked(layers), None
+    adapter_dtype = x.dtype if given is None else matmul_dtype(given)
+    if given is not None:
+        rows, stacked = matrix(x), cast(given, adapter_dtype)
+        low_rank = thin_gemm(stacked.new_empty((rows.shape[0], stacked.shape[0])), rows, stacked.t(), scale)
+    kept = [
+        Layer(_as_read(weight, x.dtype), None, _as_read(lora_a, adapter_dtype), _as_read(lora_b, adapter_dtype))
+        for weight, _, lora_a, lora_b in layers
+    ]
+    return Products(tuple([x.new_empty(0) for _ in layers]), tuple(kept), low_rank)
+
+
 def outputs_of(
     x: Tensor, layers: Sequence[Layer[Tensor]], scale: float, base: Tensor | None = None
 ) -> Sequence[Tensor]:

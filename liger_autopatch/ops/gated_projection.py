@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from typing_extensions import NamedTuple
 
+from .. import recompute
 from ..kernels import activations as launchers
 from ..kernels import projections as gemms
 from ..kernels.activations import ActivationVariant
@@ -25,6 +26,7 @@ from .records import Gradient, Need, T
 class Spec(NamedTuple):
     variant: ActivationVariant
     scale: float  # of the adapter
+    is_unread: bool = False  # the result, as at the end of a checkpoint's recomputation
 
 
 class Inputs(NamedTuple, Generic[T]):
@@ -48,8 +50,11 @@ def output_of(variant: ActivationVariant, gate: Tensor, up: Tensor | None, proje
 
 
 def forward(spec: Spec, inputs: Inputs[Tensor], needs: Inputs[Need] | None = None) -> tuple[Tensor, Saved]:
-    active = launchers.forward(spec.variant, inputs.gate, inputs.up, inputs.gate.dtype)
-    (y,), (layer,), low_rank = gemms.forward(active, (inputs.layer,), spec.scale)
+    active = inputs.gate
+    if not spec.is_unread or inputs.layer.lora_a is not None:
+        active = launchers.forward(spec.variant, inputs.gate, inputs.up, inputs.gate.dtype)
+    multiply = gemms.saved_without_outputs if spec.is_unread else gemms.forward
+    (y,), (layer,), low_rank = multiply(active, (inputs.layer,), spec.scale)
     return y, Saved(Inputs(inputs.gate, inputs.up, layer), low_rank)
 
 
@@ -76,4 +81,5 @@ def run(variant: ActivationVariant, gate: Tensor, up: Tensor | None, projection:
     """For launchable tensors, and a layer that has passed `projections.require_fit`."""
     if not torch.is_grad_enabled():
         return output_of(variant, gate, up, projection)
-    return _operation(Spec(variant, projection.scale), Inputs(gate, up, projection.layer))
+    inputs = Inputs(gate, up, projection.layer)
+    return recompute.run_sparingly(run, lambda is_last: _operation(Spec(variant, projection.scale, is_last), inputs))

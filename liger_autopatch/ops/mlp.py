@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from typing_extensions import NamedTuple
 
+from .. import recompute
 from ..kernels import projections as gemms
 from ..kernels.activations import ActivationVariant
 from ..kernels.projections import Layer
@@ -86,7 +87,7 @@ def _restore(spec: Spec, saved: Saved, grad: Tensor, needs: Inputs[Need]) -> Inp
     return Inputs(first, down)
 
 
-_operation = Operation("Mlp", forward, backward, reference, _restore, form=lambda inputs: len(inputs.first.layers))
+_operation = Operation("Mlp", forward, backward, reference, _restore, form_of=lambda inputs: len(inputs.first.layers))
 
 
 def run(
@@ -104,4 +105,9 @@ def run(
         gate, *up = gemms.outputs_of(cast(x, dtype), [layer.layer for layer in layers], scale)
         return gated_projection.output_of(variant, gate, up[0] if up else None, down)
     first_spec, first = projections.prepare(cast(x, dtype), layers, source, copies_input)
-    return _operation(Spec(first_spec, gated_projection.Spec(variant, down.scale)), Inputs(first, down.layer))
+
+    def operate(is_last: bool) -> Tensor:
+        second_spec = gated_projection.Spec(variant, down.scale, is_last)
+        return _operation(Spec(first_spec, second_spec), Inputs(first, down.layer))
+
+    return recompute.run_sparingly(run, operate)

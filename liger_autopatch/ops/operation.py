@@ -74,8 +74,8 @@ class Operation(Generic[Spec, Inputs, Needs, Outputs, Saved]):
     """Calling it runs `forward` as one node of the autograd graph, named `name`.
 
     `restore` gives `reference` its inputs where `saved.inputs` lacks some. `constants` lists the outputs that have no
-    gradient. `form` tells apart the calls whose records differ in form, as by their number of layers. An operation that
-    saves nothing and `is_reusable` may be passed by several backward passes.
+    gradient. `form_of` tells apart the calls whose records differ in form, as by their number of layers. An operation
+    that saves nothing and `is_reusable` may be passed by several backward passes.
     """
 
     def __init__(
@@ -86,12 +86,12 @@ class Operation(Generic[Spec, Inputs, Needs, Outputs, Saved]):
         reference: Callable[[Spec, Inputs], Tensor | Sequence[Tensor | None]],
         restore: Callable[[Spec, Saved, Any, Needs], Inputs] = _saved_inputs,
         constants: Callable[[Outputs, Needs], Iterable[Tensor]] | None = None,
-        form: Callable[[Inputs], Hashable] = type,
+        form_of: Callable[[Inputs], Hashable] = type,
         is_reusable: bool = False,
     ) -> None:
         self.forward, self.backward, self.reference, self.restore = forward, backward, reference, restore
         self.constants, self.is_reusable = constants, is_reusable
-        self._form_of = form
+        self._form_of = form_of
         self._forms: dict[Hashable, _Form] = {}
         self._apply = _torch.bare_apply(type(name, (_Adapter,), {}))
 

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from typing_extensions import NamedTuple
 
+from .. import recompute
 from ..kernels import norms as norm_launchers
 from ..kernels import projections as gemms
 from ..kernels.norms import Norm
@@ -65,6 +66,7 @@ class Spec(NamedTuple):
     norm: Norm | None  # that produced x
     copies_input: bool  # where stock saves only a cast of x, so that the script is free to change it
     handover: list[Source]  # the norm's operands, which `forward` moves from here to Saved
+    is_unread: bool = False  # the results, as at the end of a checkpoint's recomputation
 
 
 class Inputs(NamedTuple, Generic[T]):
@@ -100,7 +102,10 @@ def kept_input(spec: Spec, x: Tensor, source: Source) -> Tensor | None:
 
 def forward(spec: Spec, inputs: Inputs[Tensor], needs: Inputs[Need]) -> tuple[tuple[Tensor, ...], Saved]:
     source = take_source(spec)
-    outputs, layers, low_rank = gemms.forward(inputs.x, inputs.layers, spec.scale, inputs.base)
+    if spec.is_unread:
+        outputs, layers, low_rank = gemms.saved_without_outputs(inputs.x, inputs.layers, spec.scale)
+    else:
+        outputs, layers, low_rank = gemms.forward(inputs.x, inputs.layers, spec.scale, inputs.base)
     if not needs.x:  # only that gradient reads the weights
         layers = tuple([layer._replace(weight=None) for layer in layers])
     if not any([need.weight or need.lora_a or need.lora_b for need in needs.layers]):
@@ -205,7 +210,9 @@ def prepare(
 def _run(spec: Spec, inputs: Inputs[Tensor]) -> tuple[Tensor, ...]:
     if not torch.is_grad_enabled():
         return tuple(gemms.outputs_of(inputs.x, inputs.layers, spec.scale, inputs.base))
-    return _operation(spec, inputs)
+    return recompute.run_sparingly(
+        _run, lambda is_last: _operation(spec._replace(is_unread=True) if is_last else spec, inputs)
+    )
 
 
 def run(

@@ -90,7 +90,7 @@ _operation: Operation = Operation(
     backward,
     lambda spec, operands: reference(spec.logits(operands), spec.targets),  # type: ignore[arg-type]
     constants=lambda found, needs: [found.peak],
-    form=form_of,
+    form_of=form_of,
 )
 
 

@@ -61,7 +61,7 @@ def backward(spec: Spec, saved: Saved, grad: Tensor, needs: Operands[Need]) -> O
     return map_tensors(lambda formed: rescale(formed.clone() if is_kept else formed, grad), saved.gradients)
 
 
-_operation: Operation = Operation("WeightedLoss", forward, backward, reference, form=statistics.form_of)  # type: ignore[arg-type]
+_operation: Operation = Operation("WeightedLoss", forward, backward, reference, form_of=statistics.form_of)  # type: ignore[arg-type]
 
 
 def run(

@@ -2,17 +2,19 @@
 
 import contextlib
 import functools
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 from transformers import AutoModelForSpeechSeq2Seq
 
 import liger_autopatch as la
 from liger_autopatch import recompute
-from tests.habits.harness import BODY, LOSS, assert_like_stock, model_of, offloading
+from liger_autopatch.kernels import projections
+from tests.habits.harness import BODY, LOSS, Run, assert_like_stock, model_of, offloading, with_lora
 from tests.patterns import blocks
 from tests.support.activation import activate_afresh
 from tests.support.configs import AUDIO_FRAMES, MEL_BINS
@@ -125,3 +127,24 @@ def test_a_function_that_only_apply_reaches_is_checkpointed_apart_from_its_modul
 
     blocks.assert_like_stock(blocks.applied(Apart()))
     assert blocks.ran()["rope"]
+
+
+@pytest.mark.parametrize("stops_early", [False, True])
+@pytest.mark.parametrize("selection", ["all", "all,-shared_input"])
+@pytest.mark.parametrize(("family", "has_lora"), [("llama", False), ("llama", True), ("gpt_neox", True)])
+def test_the_last_product_is_not_repeated(family, has_lora, selection, stops_early):
+    model = checkpointed(with_lora(model_of(family)) if has_lora else model_of(family))
+
+    def code(run):
+        with set_checkpoint_early_stop(stops_early):
+            return run.step()
+
+    with mock.patch.object(projections, "saved_without_outputs", wraps=projections.saved_without_outputs) as spared:
+        calls = assert_like_stock(code, model, {"lora" if has_lora else "swiglu"}, selection)
+    assert spared.call_count == calls[LOSS] * stops_early
+
+
+def test_a_last_product_that_is_read_afterwards_is_repeated():
+    with mock.patch.object(projections, "saved_without_outputs") as spared:
+        assert_like_stock(Run.step, checkpointed(model_of("gemma2")), {"geglu"})
+    assert not spared.called
