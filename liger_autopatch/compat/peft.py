@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
-from torch import nn
+from torch import Tensor, nn
 
 
 def has_lora(module: nn.Module) -> bool:
     return "lora_A" in module._modules
+
+
+def may_merge_into(module: nn.Module | None, weight: Tensor) -> bool:
+    """Whether the module is an adapter around this weight. PEFT merges through `.data`, which leaves no trace."""
+    return module is not None and bool(module._modules) and any(own is weight for own in module.parameters())

@@ -48,7 +48,7 @@ class _Head(torch.autograd.Function):
     def forward(ctx: Any, given: tuple[Source, Operands[Need]], *targets: Tensor | None) -> tuple[Tensor | None, ...]:
         source, ctx.needs = given
         ctx.set_materialize_grads(False)
-        ctx.held = Held(source.operands, targets) if source.has_head else None
+        ctx.held = source.hold(targets) if source.has_head else None
         like = by_row(source.operands)
         layout = torch.empty(source.shape, dtype=like.dtype, device="meta")
         recipe = Recipe(axis=layout.ndim - 1, width=layout.shape[-1])
@@ -76,10 +76,13 @@ def _defer(source: Source, targets: Operands[Tensor]) -> Tensor:
     return logits
 
 
-def defer_head(health: Health, head: Head[Tensor], weight_sink: Tensor | None = None) -> tuple[Tensor, Source]:
+def defer_head(
+    health: Health, head: Head[Tensor], weight_sink: Tensor | None = None, earlier: Source | None = None
+) -> tuple[Tensor, Source]:
     """The head's logits, deferred. Hidden states are (..., width). The first weight's gradient may go to a sink.
 
     Every operand but that weight is small, and is copied: stock would not mind if the script changed it later.
+    `earlier` is the last call of a head in the same forward pass.
     """
     x, weight = head.terms[0]
     dtype = matmul_dtype(x)
@@ -96,6 +99,7 @@ def defer_head(health: Health, head: Head[Tensor], weight_sink: Tensor | None = 
     borrowed = Borrowed(first_value.weight, is_frozen) if weight.dtype == dtype else None
     operands = Head(None if head.bias is None else own(head.bias.detach()), values)
     source = Source(health, operands, torch.Size((*x.shape[:-1], weight.shape[0])), borrowed)
+    source.share_weight(earlier)
     first = first if weight_sink is None else first._replace(weight=weight_sink)
     return _defer(source, Head(head.bias, (first, *others))), source
 

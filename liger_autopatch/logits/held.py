@@ -20,18 +20,23 @@ def largest(operands: Operands[Tensor]) -> Tensor:
 class Held:
     """Like saved tensors, they are checked for changes when they are used, and let go when backward has passed."""
 
-    def __init__(self, operands: Operands[Tensor], in_graph: tuple) -> None:
+    def __init__(self, operands: Operands[Tensor], in_graph: tuple, is_checked: bool) -> None:
         self._operands: Operands[Tensor] | None = operands
-        self._version = None if largest(operands).is_inference() else _torch.version_of(largest(operands))
+        self.is_checked = is_checked and not largest(operands).is_inference()
+        self._version = _torch.version_of(largest(operands)) if self.is_checked else None
         self.in_graph = in_graph  # tensors by which the node can reach its inputs, for a second derivative
 
     def operands(self) -> Operands[Tensor]:
         if self._operands is None:
             raise RuntimeError("Trying to backward through the graph a second time. Specify retain_graph=True.")
-        if self._version not in (None, _torch.version_of(largest(self._operands))):
+        if self.is_checked and self._version != _torch.version_of(largest(self._operands)):
             name = "the logits" if isinstance(self._operands, Dense) else "the output head's weight"
             raise RuntimeError(f"{name}, needed for gradient computation, has been modified by an inplace operation")
         return self._operands
+
+    def use_copies(self, copies: Operands[Tensor]) -> None:
+        if self._operands is not None:
+            self._operands, self.is_checked = copies, False
 
     def release(self) -> None:
         if not _torch.is_graph_kept():

@@ -105,6 +105,5 @@ def through_switch(fused: Tensor, logits: DeferredLogits, stock: Callable[[Tenso
         return fused
     source = logits.state.source
     sink = with_value(logits, gradient_sink(torch.empty(0, dtype=logits.dtype, device=logits.device), logits.shape))
-    held = Held(source.operands, (sink,))
-    route = _DenseRoute(source.watchers, source.shape, logits.state.step, source.writes, stock, held)
+    route = _DenseRoute(source.watchers, source.shape, logits.state.step, source.writes, stock, source.hold((sink,)))
     return _Switch.apply(route, fused, sink)

@@ -87,6 +87,15 @@ class Rows:
         if not is_vocabulary or self.recipe.stage not in stages:
             raise Declined("the logits are reduced in a way that has no fused form")
 
+    def may_save_gradients(self) -> bool:
+        """Whether a loss may form its gradients in forward. The head's is as large as the head, so after the first loss
+        of these logits only one with more bytes of logits does: a script may take a loss for each sample."""
+        operands, sinks = self.source.operands, self.head.sinks if self.trains and self.head else None
+        if not isinstance(operands, Head) or not isinstance(sinks, Head) or sinks.terms[0].weight is None:
+            return True
+        self.source.losses += 1
+        return self.source.losses == 1 or 4 * self.shape.numel() >= operands.terms[0].weight.nbytes
+
     def shaped(self, values: Tensor, keepdim: bool) -> Tensor:
         return values.view(self.kept_shape if keepdim else self.positions)
 

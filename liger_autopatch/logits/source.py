@@ -20,7 +20,7 @@ from ..kernels.softmax_rows import Statistics
 from ..ops.records import leaves_of
 from ..ops.statistics import Sinks
 from ..reporting import Entry
-from .held import largest
+from .held import Held, largest
 from .steps import Step, run_steps
 from .streams import Origin, watch_captures
 
@@ -122,6 +122,8 @@ class Source:
         self.region = recompute.current_region()
         self.lock = threading.RLock()  # a logging thread may read the logits while the training thread takes a view
         self.origin = Origin(by_row(operands).device if self.has_head and operands else torch.device("cpu"))
+        self.losses = 0  # fused cross entropies with gradients
+        self._held_under_hooks: weakref.WeakSet[Held] = weakref.WeakSet()
         self._has_outcome = False
         self._with_gradients = torch.is_grad_enabled()
         if self.has_head and operands is not None:
@@ -151,6 +153,14 @@ class Source:
         assert self._operands is not None
         return self._operands
 
+    def hold(self, in_graph: tuple) -> Held:
+        """The operands, for an autograd node. Under saved-tensor hooks stock checks nothing for changes: a checkpoint
+        reads the weight anew, and an offloader has a copy."""
+        held = Held(self.operands, in_graph, is_checked=recompute.current_region() is None)
+        if self.has_head and held.is_checked and _torch.saved_tensors_hooks(True) is not None:
+            self._held_under_hooks.add(held)
+        return held
+
     def _copy_made_by(self, other: Source) -> Tensor | None:
         """The other source's copy of the same weight, as it is now."""
         own, theirs, operands = self._borrowed, other._copied_from, other._operands
@@ -168,6 +178,16 @@ class Source:
             first = head.terms[0]._replace(weight=copies[0] if copies else borrowed.weight.clone())
             self._operands, self._borrowed = head._replace(terms=(first, *head.terms[1:])), None
             self._copied_from = borrowed if alike else None  # it would keep a sharded weight from being freed
+
+    def share_weight(self, earlier: Source | None) -> None:
+        """Give up a copy or cast of the weight for an equal one, as when a head is called on every layer's output."""
+        if earlier is None or self._borrowed or earlier._borrowed or self.origin.is_captured:
+            return
+        head, other = self._operands, earlier._operands
+        if isinstance(head, Head) and isinstance(other, Head) and earlier.origin.is_current():
+            own, theirs = largest(head), largest(other)
+            if (own.dtype, own.device) == (theirs.dtype, theirs.device) and torch.equal(own, theirs):
+                self._operands = head._replace(terms=(head.terms[0]._replace(weight=theirs), *head.terms[1:]))
 
     def expect_to_be_kept(self, nbytes: int) -> None:
         """A small copy of some rows is often kept for long, during which even a frozen head may be loaded anew."""
@@ -207,6 +227,9 @@ class Source:
                 values = run_steps(lambda: head_logits(self.operands, self.shape), steps, self.writes)
                 for state, value in zip(states, values, strict=True):
                     state.value, state.recipe, state.head = value.detach(), None, None
+                for held in list(self._held_under_hooks):  # a gradient may now come to the real logits
+                    self.copy_weight()
+                    held.use_copies(self.operands)
             self._operands = self._borrowed = self._copied_from = None
             self.writes, self.statistics = (), []
             _deferred.pop(id(self), None)

@@ -14,13 +14,21 @@ import torch
 import wrapt
 from torch import Tensor
 
+_captures_begun = 0
+
+
+def _current_capture() -> int:
+    """The number of the capture that the current stream is part of, or 0."""
+    return 1 + _captures_begun if torch.cuda.is_current_stream_capturing() else 0
+
 
 class Origin:
     """The stream on which some logits were deferred. On a CPU this does nothing."""
 
     def __init__(self, device: torch.device) -> None:
         self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
-        self.is_captured = self._stream is not None and torch.cuda.is_current_stream_capturing()
+        self._capture = 0 if self._stream is None else _current_capture()
+        self.is_captured = bool(self._capture)
         self._done: torch.cuda.Event | None = None
 
     def is_current(self) -> bool:
@@ -36,7 +44,7 @@ class Origin:
         """Before the current stream reads what was computed."""
         if self._stream is None or self._done is None or self.is_current():
             return
-        if torch.cuda.is_current_stream_capturing() == self.is_captured:  # no event crosses a capture's edge
+        if _current_capture() == self._capture:  # no event crosses a capture's edge
             current = torch.cuda.current_stream(self._stream.device)
             current.wait_event(self._done)
             value.record_stream(current)
@@ -48,8 +56,10 @@ def watch_captures(compute_all: Callable[[bool], bool]) -> None:
     says whether there were any."""
 
     def begin(method: Callable[..., None], graph: object, args: tuple, kwargs: dict) -> None:
+        global _captures_begun
         if compute_all(False):
             torch.cuda.synchronize()
+        _captures_begun += 1
         method(*args, **kwargs)
 
     def end(method: Callable[..., None], graph: object, args: tuple, kwargs: dict) -> None:

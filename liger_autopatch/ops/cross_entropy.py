@@ -51,8 +51,9 @@ def require_fit(targets: Tensor, rows: int, width: int, options: LossOptions) ->
 
 
 def _loss(
-    logits: Logits, sinks: Sinks, targets: Tensor, labelled: Tensor | None, options: LossOptions, is_deferred: bool
-) -> Tensor:
+    logits: Logits, sinks: Sinks, targets: Tensor, labelled: Tensor | None, options: LossOptions, is_deferred: bool,
+    is_early: bool,
+) -> Tensor:  # fmt: skip
     """For targets within the vocabulary. Rows count where `labelled` is true; all of them if it is None."""
     count, smoothing, is_mean = len(targets), float(options.label_smoothing), options.reduction == "mean"
     shares = labelled
@@ -63,7 +64,7 @@ def _loss(
     scale_is_known = options.reduction != "none" and by_row(logits.operands).dtype != torch.float16
     # A model's own loss leaves its dense logits free to be changed before backward, so they must not be saved.
     spares_logits = trains and is_deferred and isinstance(logits.operands, Dense)
-    if trains and scale_is_known and count and (spares_logits or isinstance(logits.operands, Head)):
+    if trains and scale_is_known and count and is_early and (spares_logits or isinstance(logits.operands, Head)):
         # A sum is mostly divided by the number of labels afterwards, which then leaves nothing to rescale.
         mass: Tensor | int = count
         if is_mean and shares is not None:
@@ -90,21 +91,30 @@ def _loss(
     return losses.sum() / (count if shares is None else shares.sum()) if is_mean else losses.sum()
 
 
-def run(logits: Logits, sinks: Sinks, targets: Tensor, options: LossOptions, is_deferred: bool = False) -> Tensor:
+def run(
+    logits: Logits,
+    sinks: Sinks,
+    targets: Tensor,
+    options: LossOptions,
+    is_deferred: bool = False,
+    is_early: bool = True,
+) -> Tensor:
     """Cross entropy in fp32, for launchable operands that have passed `require_fit`.
 
-    Deferred logits have a route of their own for second derivatives, so for them less is saved.
+    Deferred logits have a route of their own for second derivatives, so for them less is saved. Without `is_early`,
+    no gradient is formed before backward.
     """
     targets = targets.to(by_row(logits.operands).device).long().contiguous()
     # Skipping an ignored row would save little with dense logits, and takes a wait that a capture does not allow.
     if isinstance(logits.operands, Dense) or labels.is_capturing(targets):
         with labels.checked_meanwhile(targets, options.ignore_index, logits.width) as safe:
-            return _loss(logits, sinks, safe, targets != options.ignore_index, options, is_deferred)
+            return _loss(logits, sinks, safe, targets != options.ignore_index, options, is_deferred, is_early)
     kept = labels.kept_rows(targets, options.ignore_index, logits.width)
     if kept is None:
-        return _loss(logits, sinks, targets.clone(), None, options, is_deferred)  # backward must not see them change
+        # Backward must not see the targets change.
+        return _loss(logits, sinks, targets.clone(), None, options, is_deferred, is_early)
     logits = logits._replace(rows=kept if logits.rows is None else logits.rows.index_select(0, kept))
-    loss = _loss(logits, sinks, targets.index_select(0, kept), None, options, is_deferred)
+    loss = _loss(logits, sinks, targets.index_select(0, kept), None, options, is_deferred, is_early)
     return loss.new_zeros(len(targets)).index_copy(0, kept, loss) if options.reduction == "none" else loss
 
 

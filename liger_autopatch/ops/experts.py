@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 from typing_extensions import NamedTuple
 
+from .. import _torch
 from ..kernels import activations as activation_launchers
 from ..kernels.experts import ExpertsVariant, Order, gather, sort
 from ..kernels.grouped_gemm import require_tensor_cores, rows_by_rows, rows_by_weight
@@ -30,6 +31,9 @@ from .records import Gradient, Need, T
 class Spec(NamedTuple):
     variant: ExpertsVariant
     dtype: torch.dtype  # of the products
+    # The memory of a transposed `down`. Stock takes the routing's gradient from the experts' outputs, so other `.data`
+    # in the parameter does not reach that gradient, as it does the rest.
+    down_as_read: Tensor | None
 
 
 class Inputs(NamedTuple, Generic[T]):
@@ -75,7 +79,7 @@ def _routing_matrix(index: Tensor, routing: Tensor, count: int) -> Tensor:
 
 
 def forward(spec: Spec, inputs: Inputs[Tensor], needs: Inputs[Need]) -> tuple[Tensor, Saved]:
-    (variant, dtype), (index, x, routing, gate_up, down, gate_up_bias, down_bias) = spec, inputs
+    (variant, dtype, _), (index, x, routing, gate_up, down, gate_up_bias, down_bias) = spec, inputs
     if not variant.transposed:  # stock then saves transposed views, which keep this memory if `.data` is replaced
         gate_up, down = gate_up.detach(), down.detach()
     order = sort(index, routing, len(down))
@@ -94,7 +98,7 @@ def forward(spec: Spec, inputs: Inputs[Tensor], needs: Inputs[Need]) -> tuple[Te
 
 
 def backward(spec: Spec, saved: Saved, grad: Tensor, needs: Inputs[Need]) -> Inputs[Gradient]:
-    (variant, dtype), (inputs, hidden, order) = spec, saved
+    (variant, dtype, down_as_read), (inputs, hidden, order) = spec, saved
     count = len(inputs.down)
     grad_x = grad_routing = grad_gate_up = grad_down = grad_gate_up_bias = grad_down_bias = None
 
@@ -107,6 +111,10 @@ def backward(spec: Spec, saved: Saved, grad: Tensor, needs: Inputs[Need]) -> Inp
     # These rows are first the activation's gradient. The kernel then writes the activation itself over them.
     active = rows_by_weight(grad_rows, _in_by_out(variant, inputs.down).mT, order.ends)
     found = activation_launchers.backward(variant.activation, hidden, None, active, bool(needs.down), order.routing)
+    if needs.routing and down_as_read is not None and not down_as_read.is_set_to(inputs.down):
+        rows = rows_by_weight(grad_rows, down_as_read.mT, order.ends)
+        as_read = activation_launchers.backward(variant.activation, hidden, None, rows, False, order.routing)
+        found = found._replace(row_scale=as_read.row_scale)
     assert found.gate is not None and found.row_scale is not None
     if needs.down:
         grad_down = weight_gradient(active, grad_rows)
@@ -142,9 +150,10 @@ def require_fit(variant: ExpertsVariant, x: Tensor, gate_up: Tensor, down: Tenso
     raise Unsupported(f"weights {tuple(gate_up.shape)} and {tuple(down.shape)} do not fit tokens {tuple(x.shape)}")
 
 
-def run(variant: ExpertsVariant, inputs: Inputs[Tensor]) -> Tensor:
+def run(variant: ExpertsVariant, inputs: Inputs[Tensor], may_hold_weights: bool = False) -> Tensor:
     """The kernels, with products in the weights' dtype, for launchable tensors and at least one token."""
-    return _operation(Spec(variant, inputs.gate_up.dtype), inputs)
+    holds_down = may_hold_weights and variant.transposed and _torch.saved_tensors_hooks(True) is None
+    return _operation(Spec(variant, inputs.gate_up.dtype, inputs.down.detach() if holds_down else None), inputs)
 
 
 def moe(

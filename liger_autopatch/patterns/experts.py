@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..compat.experts import chosen_implementation, has_implementations
+from ..compat.sharding import may_release_weights
 from ..dispatch.plans import Pattern, Replacement
 from ..dispatch.scope import Args, Kwargs
 from ..dispatch.symbol import Symbol
@@ -51,7 +52,7 @@ class ExpertsPlan(Replacement):
             raise runtime.Declined("there are too few tokens to gain from sorting them")
         require_tensor_cores(x.device)
         experts.require_fit(self.variant, x, gate_up, down)
-        return experts.run(self.variant, inputs)
+        return experts.run(self.variant, inputs, may_hold_weights=not may_release_weights())
 
 
 def _find_variant(probe: Probe) -> ActivationVariant:

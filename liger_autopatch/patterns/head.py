@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from .. import _torch, logits, recompute
 from ..compat import replaced, sharding
-from ..compat.models import head_layers, stored_weight
-from ..compat.peft import has_lora
+from ..compat.models import embeddings, head_layers, stored_weight
+from ..compat.peft import has_lora, may_merge_into
 from ..config import KERNELS
 from ..dispatch.attempt import attempt
 from ..dispatch.children import is_unhooked, plan_of_child, symbol_of
@@ -75,13 +75,13 @@ def _is_decoding(layer: nn.Module, x: Tensor) -> bool:
 
 
 class _ModelCall:
-    def __init__(self, plan: HeadPlan, health: Health, has_labels: bool) -> None:
-        self.plan, self.health, self.has_labels = plan, health, has_labels
+    def __init__(self, plan: HeadPlan, health: Health, model: nn.Module, has_labels: bool) -> None:
+        self.plan, self.health, self.model, self.has_labels = plan, health, model, has_labels
         self.tied = TiedLookup(plan.tied_embedding)
         self.sources: list[logits.Source] = []
         self.was_asked = False
 
-    def make_offers(self, model: nn.Module, heads: list[nn.Module]) -> None:
+    def make_offers(self, heads: list[nn.Module]) -> None:
         scope, offered = running.scope, [head for head in heads if isinstance(head, nn.Linear) or has_lora(head)]
         for head in offered:
             symbol = SYMBOLS.get(nn.Linear.forward) if isinstance(head, nn.Linear) else symbol_of(head)
@@ -90,7 +90,7 @@ class _ModelCall:
                 return
             scope.offer(symbol, head, self._project)
         if offered and "tied_embedding" in scope.kernels:
-            table = recompute.decide_by(find_tied_table, find_tied_table, model, heads)
+            table = recompute.decide_by(find_tied_table, find_tied_table, self.model, heads)
             if table is not None:
                 self.tied.health.entry.formula = "one gradient for the embedding and the head"
                 scope.offer(SYMBOLS.get(nn.Embedding.forward), table, self.tied.look_up)
@@ -104,9 +104,13 @@ class _ModelCall:
     def _defer(self, *args: object) -> Tensor:
         head = _operands(args)
         logits.require_support()
-        deferred, source = logits.defer_head(self.health, head, self.tied.sink_for(head.terms[0].weight))
-        if sharding.may_release_weights() or (isinstance(args[0], nn.Module) and not is_unhooked(args[0])):
+        weight, earlier = head.terms[0].weight, self.sources[-1] if self.sources else None
+        deferred, source = logits.defer_head(self.health, head, self.tied.sink_for(weight), earlier)
+        is_hooked = isinstance(args[0], nn.Module) and not is_unhooked(args[0])
+        is_adapted = not weight.requires_grad and may_merge_into(embeddings(self.model, "input"), weight)
+        if sharding.may_release_weights() or is_hooked or is_adapted:
             source.copy_weight()
+            source.share_weight(earlier)
         if not self.has_labels:
             source.on_outcome = self.plan.note_outcome
         if not self.sources:
@@ -157,8 +161,8 @@ class HeadPlan(Wrapper):
         heads = head_layers(model) if is_worth_it and kernel in scope.kernels else []
         if not heads:
             return proceed(args, kwargs)
-        call = _ModelCall(self, health, has_labels)
-        call.make_offers(model, heads)
+        call = _ModelCall(self, health, model, has_labels)
+        call.make_offers(heads)
         try:
             result = proceed(args, kwargs)
         finally:  # a hook may have kept logits, even from a call that fails

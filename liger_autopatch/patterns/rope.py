@@ -13,8 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .. import _torch, recompute
 from ..dispatch.plans import Pattern, Replacement
-from ..dispatch.scope import Args, Kwargs, require_launchable
+from ..dispatch.scope import Args, Kwargs, require_launchable, running
 from ..dispatch.symbol import Symbol
 from ..kernels.rotary import RopeVariant
 from ..ops import rotary
@@ -59,8 +60,21 @@ class RopePlan(Replacement):
         require_launchable(args[self.positions[0]])
         operands = self.operands(args)
         require_launchable(*operands)
+        q, k, cos, sin = operands
+        if k is not None and _may_be_watched(q, k):
+            for_keys = self.rotation._replace(dtypes=self.rotation.dtypes[1:])
+            return rotary.run(self.rotation, q, None, cos, sin).q, rotary.run(for_keys, k, None, cos, sin).q
         rotated = rotary.run(self.rotation, *operands)
         return rotated[: len(self.positions)] if self.returns_tuple else rotated.q
+
+
+def _may_be_watched(q: Tensor, k: Tensor) -> bool:
+    """Whether a gradient hook may lie before the rotation. If the loss reads only keys, one node for both would have
+    autograd call the hooks on the queries' side with None."""
+    if not torch.is_grad_enabled():
+        return False
+    is_hooked = running.scope.exposed is None or _torch.gradient_hooks_of(q) or _torch.gradient_hooks_of(k)
+    return recompute.decide(_may_be_watched, bool(is_hooked))
 
 
 def _real(tables: list[Tensor]) -> Sequence[Tensor]:

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.habits.harness import BODY, LOSS, assert_like_stock, model_of, noise_like, with_lora
+from tests.habits.harness import BODY, LOSS, assert_like_stock, model_of, noise_like, offloading, with_lora
 
 BF16 = torch.bfloat16
 MODELS = {
@@ -44,7 +44,8 @@ def test_parameters_that_are_changed_through_their_data(name):
     assert_like_stock(code, build(), kernels)
 
 
-def test_experts_that_get_other_data():
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
+def test_experts_that_get_other_data(family):
     def code(run):
         loss = run.model(**run.batch).loss
         for parameter in [parameter for parameter in run.model.parameters() if parameter.ndim == 3]:
@@ -52,9 +53,9 @@ def test_experts_that_get_other_data():
         loss.backward()
         return run.gradients()
 
-    model = model_of("mixtral")
-    if not any(parameter.ndim == 3 for parameter in model.parameters()):
-        pytest.skip("this transformers keeps experts in a list")
+    model = model_of(family)
+    if not any(hasattr(module, "has_gate") for module in model.modules()):
+        pytest.skip("this transformers has no experts implementations")
     assert_like_stock(code, model, {"moe"})
 
 
@@ -155,3 +156,28 @@ def test_an_optimizer_step_between_two_backward_passes():
         return run.gradients()
 
     assert_like_stock(code, with_lora(model_of(layers=2)), BODY | {"lora"}, is_half=True)
+
+
+@pytest.mark.parametrize("is_read_first", [False, True])
+def test_an_optimizer_step_before_a_second_loss_on_offloaded_logits(is_read_first):
+    def code(run):
+        with offloading():
+            outputs = run.model(**run.batch)
+            second = outputs.logits.square().mean() if is_read_first else None
+        with torch.no_grad():
+            run.model.lm_head.weight.add_(8 * noise_like(run.model.lm_head.weight))
+        (second if is_read_first else outputs.logits.square().mean()).backward()
+        return run.gradients()
+
+    assert_like_stock(code, model_of(), BODY | {LOSS})
+
+
+@pytest.mark.filterwarnings("ignore:.*tie")
+def test_logits_read_after_an_adapter_is_merged_into_the_tied_embedding():
+    def code(run):
+        outputs = run.model(**run.batch)
+        outputs.loss.backward()
+        run.model.get_input_embeddings().merge()
+        return {"logits": outputs.logits}
+
+    assert_like_stock(code, with_lora(model_of(tie_word_embeddings=True), ["embed_tokens"]), BODY | {LOSS})

@@ -12,6 +12,7 @@ from tests.habits.harness import LOSS, live_bytes, model_of, offloading, with_lo
 from tests.logits.harness import counting_builds
 from tests.patterns.blocks import ran
 from tests.support.activation import activate_afresh
+from tests.support.compare import DEVICE
 from tests.support.configs import HIDDEN
 from tests.support.models import tiny_batch
 
@@ -63,9 +64,33 @@ def test_a_kept_loss_holds_nothing_after_backward(patched):
     assert after_a_step() - first < 1000 and ran()[LOSS] == 2
 
 
-def test_rows_kept_by_a_logit_lens_share_one_head_and_then_let_it_go(patched):
+def test_a_loss_for_each_sample_saves_one_gradient_of_the_head(patched):
+    model, saved = model_of(vocab_size=VOCABULARY), {}
+    batch = tiny_batch(model, length=ROWS // 2)
+
+    def gradients():
+        logits, labels = model(batch["input_ids"]).logits.flatten(0, 1), batch["input_ids"].flatten()
+        loss = sum(map(F.cross_entropy, logits.split(8), labels.split(8)))
+        return torch.autograd.grad(loss, list(model.parameters()))
+
+    def pack(tensor):
+        saved[tensor.data_ptr()] = tensor
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        found = gradients()
+    with la.disabled():
+        torch.testing.assert_close(found, gradients(), rtol=1e-4, atol=1e-5)
+    assert [x.nbytes for x in saved.values()].count(HEAD_BYTES) == 2  # the head itself, and one gradient
+    assert ran()["fused_logprobs"] == ROWS // 8
+
+
+@pytest.mark.parametrize("how", ["plain", "autocast", "hooked"])
+def test_rows_kept_by_a_logit_lens_share_one_head_and_then_let_it_go(patched, how):
     model, kept = model_of(layers=4, vocab_size=VOCABULARY).eval(), []
     la.activate(f"{LOSS},fused_logprobs")
+    if how == "hooked":
+        model.lm_head.register_forward_hook(lambda *_: None)
 
     def keep(_layer, _args, y):
         kept.append(model.lm_head(model.model.norm(y[0] if isinstance(y, tuple) else y))[:, -1].softmax(-1))
@@ -73,7 +98,7 @@ def test_rows_kept_by_a_logit_lens_share_one_head_and_then_let_it_go(patched):
     for layer in model.model.layers:
         layer.register_forward_hook(keep)
     sizes = [live_bytes()]
-    with torch.no_grad():
+    with torch.no_grad(), torch.autocast(DEVICE.type, torch.bfloat16, how == "autocast", cache_enabled=False):
         for _ in range(RECENT + 2):
             model(**tiny_batch(model))
             sizes.append(live_bytes())

@@ -108,6 +108,38 @@ def test_parameters_that_the_loss_does_not_reach_keep_their_hooks_silent(has_lor
     assert_like_stock(code, with_lora(model_of()) if has_lora else model_of(), {"shared_input", "rope"})
 
 
+@pytest.mark.parametrize("has_lora", [False, True])
+def test_hooks_after_accumulation_and_on_several_gradients_when_values_are_unused(has_lora):
+    def halve(parameter):
+        parameter.grad.mul_(0.5)
+
+    def code(run):
+        run.model.set_attn_implementation("eager")
+        parameters, seen = [p for p in run.model.model.layers.parameters() if p.requires_grad], []
+        for parameter in parameters:
+            parameter.register_post_accumulate_grad_hook(halve)
+        torch.autograd.graph.register_multi_grad_hook(parameters, lambda gs: seen.append(sum(g is None for g in gs)))
+        for uses_values in (False, True, False):
+            outputs = run.model(**run.batch, output_attentions=True)
+            (outputs.loss if uses_values else outputs.attentions[0].square().sum()).backward()
+        return run.gradients() | {"absent": torch.tensor(seen, dtype=outputs.attentions[0].dtype)}
+
+    assert_like_stock(code, with_lora(model_of()) if has_lora else model_of(), {"shared_input", "rope"})
+
+
+@pytest.mark.parametrize("place", ["q_proj", "q_norm"])
+def test_hooks_on_the_queries_side_of_a_loss_on_the_cached_keys(place):
+    def code(run):
+        module, called = run.model.model.layers[0].self_attn.get_submodule(place), []
+        module.register_forward_hook(lambda _, __, y: y.register_hook(called.append) and None)
+        module.register_full_backward_hook(lambda *grads: called.append(grads))
+        run.model(**run.batch, use_cache=True).past_key_values.layers[0].keys.sin().sum().backward()
+        assert not called
+        return run.gradients()
+
+    assert_like_stock(code, model_of("qwen3"), {"rope"})
+
+
 @pytest.mark.filterwarnings("ignore:Using a non-full backward hook")
 @pytest.mark.parametrize("place", ["lm_head", "model.norm", "model.embed_tokens", "model.layers.0.mlp"])
 def test_a_backward_hook_of_the_old_kind(place):

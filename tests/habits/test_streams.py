@@ -90,3 +90,15 @@ def test_a_first_read_on_a_side_stream(forward, busy, read):
     forward(forward.batches[2])  # reuses the memory of the hidden states and of the head's copy
     torch.cuda.synchronize()
     torch.testing.assert_close([here, there], [read(forward.stock[1].logits)] * 2, **CLOSE)
+
+
+def test_logits_of_one_capture_are_read_in_another_on_another_stream(forward):
+    ids, second = forward.batches[0].clone(), torch.cuda.CUDAGraph()
+    first, outputs = captured(lambda: forward(ids, labels=ids))
+    with torch.cuda.graph(second, stream=torch.cuda.Stream()):
+        doubled = outputs.logits * 2
+    ids.copy_(forward.batches[1])
+    first.replay()
+    second.replay()
+    torch.testing.assert_close(doubled + 0, forward.stock[1].logits * 2, **CLOSE)
+    assert ran()[LOSS] == 2
