@@ -5,6 +5,7 @@ The commands, each run as `python -m benchmarks.NAME` and each with its own --he
   steps        time and memory of whole steps, against eager, torch.compile and liger-kernel
   kernels      time and memory of each kernel
   longest      the longest sequence that trains on one GPU
+  packing      working memory against the number of packed tokens
   first_step   the first step, with a cold and a warm Triton cache
   convergence  loss curves on real text, stock and patched
   tables       Markdown tables from the results file

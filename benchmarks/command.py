@@ -41,6 +41,9 @@ def add_run_options(parser: argparse.ArgumentParser, timeout: float = 60) -> Non
     add("--replace", action="store_true", help="replace results that the file already has")
     add("--timeout", type=seconds, default=timeout, metavar="SECONDS", help="a cell's limit (default: %(default)s)")
     add("--deadline", type=seconds, default=math.inf, metavar="SECONDS", help="skip what has not finished by then")
+    add(
+        "--lock", type=Path, metavar="FILE", help="flock this while a cell has the GPU, to share it with other programs"
+    )
     add("--tiny", action="store_true", help="exercise the benchmark on the CPU; the figures mean nothing")
 
 
@@ -70,7 +73,7 @@ class Run:
         if self.path:
             results.save(self.path, [])  # a malformed or unwritable file is refused before any work
         self.pool = Pool(modules, selections, options.tiny)
-        self.scheduler = Scheduler(self.pool, options.timeout, self.started + options.deadline)
+        self.scheduler = Scheduler(self.pool, options.timeout, self.started + options.deadline, lock=options.lock)
 
     def __enter__(self) -> "Run":
         worker = self.pool.start(Job("benchmarks.harness.device:describe", (self.options.tiny,)))

@@ -1,13 +1,15 @@
 """Trains a 108M-parameter Llama in bf16 on real text, three times at once: stock, stock in another order, and patched.
 
 It passes if the patched run's curves lie no further from stock's than the reordered run's do. The distance is the mean
-absolute difference, taken on the held-out loss and on the smoothed training loss.
+absolute difference, taken on the held-out loss and on the smoothed training loss. With --padded, each row is cut to a
+log-normal length and padded, and the patched run must also have skipped that padding.
 """
 
 import argparse
 import statistics
 import tempfile
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +18,10 @@ import numpy as np
 from benchmarks import command
 from benchmarks.harness.jobs import Job, Outcome
 from benchmarks.training import corpus, providers
-from benchmarks.training.workloads import Shape, Workload
+from benchmarks.training.workloads import Lengths, Shape, Workload
 
 WORKLOAD = Workload("llama-108m", Shape("llama", 768, 2304, 12, 12, 4, 64, 32768), 8, 512)
+PADDED = replace(WORKLOAD, name="llama-108m-padded", batch=16, documents=Lengths(200, 512))
 RUNS = {"stock": ("eager", 1), "reordered": ("eager", 2), "patched": ("ours", 1)}  # provider and data order
 SMOOTHING = 25  # steps
 Curve = dict[int, float]
@@ -41,6 +44,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = command.make_parser("benchmarks.convergence", __doc__)
     parser.add_argument("--text", type=Path, metavar="FILE", help="default: Python's reference and library source")
     parser.add_argument("--steps", type=command.count, default=500)
+    parser.add_argument("--padded", action="store_true", help="train on padded batches")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="where to draw the curves")
     command.add_run_options(parser)
     return parser.parse_args(arguments)
@@ -64,7 +68,9 @@ def train_all(run: command.Run, workload: Workload, text: str) -> dict[str, dict
             for provider, order in RUNS.values()
         ]
         finished = {}
-        for job, outcome in run.outcomes(jobs, "convergence"):
+        with run.scheduler.gpu_to_ourselves():  # the three train at once, so none of them has a turn of its own
+            outcomes = list(run.outcomes(jobs, "convergence"))
+        for job, outcome in outcomes:
             name = list(RUNS)[jobs.index(job)]
             if outcome.status != "ok":
                 raise ValueError(f"the {name} run did not finish: {outcome.status} {outcome.note}")
@@ -74,7 +80,8 @@ def train_all(run: command.Run, workload: Workload, text: str) -> dict[str, dict
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = parse(arguments)
-    workload = WORKLOAD.tiny() if options.tiny else WORKLOAD
+    workload = PADDED if options.padded else WORKLOAD
+    workload = workload.tiny() if options.tiny else workload
     text = corpus.read_text(options.text) if options.text else corpus.python_text(2000 if options.tiny else 12_000_000)
     if options.plot:
         from benchmarks.charts import curves as chart
@@ -88,6 +95,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         }
         calls = ", ".join(f"{kernel} {count}" for kernel, count in finished["patched"]["calls"].items())
         run.say(f"{finished['stock']['parameters'] / 1e6:.0f}M parameters; kernel calls in the patched run: {calls}")
+        if options.padded and "unpad" not in finished["patched"]["calls"]:
+            raise ValueError("the patched run skipped no padding; it runs its first three steps in full")
         configuration = f"{workload.name} on {options.text.name}" if options.text else workload.name
         key = {"kernel": "convergence", "size": f"{options.steps}x{workload.size}", "configuration": configuration}
         for panel, curves in panels.items():

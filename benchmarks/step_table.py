@@ -1,48 +1,36 @@
-"""The step results of one GPU as Markdown: the measurements, then ours against its peers and targets."""
+"""The step results of one GPU as Markdown: the dense workloads, then the jobs."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from benchmarks import markdown
 from benchmarks.results import Row
-from benchmarks.training.providers import PEERS
-from benchmarks.training.workloads import WORKLOADS
+from benchmarks.step_results import LOSSES, Cells, baseline, by_workload, loss_disagreements, ratio, value, verdict
+from benchmarks.training.workloads import JOBS, PEERS
 
-LOSS_TOLERANCE = 0.01
-Cells = dict[str, dict[str, Row]]  # by provider, then metric
-
-
-def by_workload(rows: Iterable[Row]) -> dict[str, Cells]:
-    workloads: dict[str, Cells] = {name: {} for name in WORKLOADS}
-    for row in rows:
-        if row.kernel == "step":
-            workloads.setdefault(row.configuration, {}).setdefault(row.provider, {})[row.metric] = row
-    return {name: cells for name, cells in workloads.items() if cells}
-
-
-def value(cells: Cells, provider: str, metric: str) -> float | None:
-    row = cells.get(provider, {}).get(metric)
-    return row.value if row else None
-
-
-def ratio(cells: Cells, metric: str, numerator: str, denominator: str) -> float | None:
-    above, below = value(cells, numerator, metric), value(cells, denominator, metric)
-    return above / below if above is not None and below else None
-
-
-def loss_disagreements(rows: Iterable[Row]) -> list[str]:
-    return [
-        f"{name}, {provider}: {metric} is {share:.3f} of eager's"
-        for name, cells in by_workload(rows).items()
-        for provider in cells
-        for metric in ("first_loss", "last_loss")
-        if (share := ratio(cells, metric, provider, "eager")) is not None and abs(share - 1) > LOSS_TOLERANCE
-    ]
+JOB_COLUMNS = (
+    *("Job", "Provider", "ms", "Speed-up", "Peak", "With warm-up", "Working", "Idle"),
+    *("Loss diff", "Gradient", "Target", "Met"),
+)
 
 
 def step_table(rows: Sequence[Row]) -> str:
     workloads = by_workload(rows)
+    parts = _dense_tables({name: cells for name, cells in workloads.items() if name not in JOBS})
+    parts += _job_table({name: cells for name, cells in workloads.items() if name in JOBS})
+    notes = [
+        f"{row.configuration}, {row.provider}: {row.note}"
+        for row in rows
+        if row.kernel == "step" and row.metric == "time_ms" and row.note
+    ]
+    notes += [f"WRONG LOSS: {text}" for text in loss_disagreements(rows)]
+    if notes:
+        parts.append("\n".join(f"- {markdown.escape(note)}" for note in notes))
+    return "\n\n".join(parts)
+
+
+def _dense_tables(workloads: dict[str, Cells]) -> list[str]:
     if not workloads:
-        return ""
+        return []
     present = dict.fromkeys(provider for cells in workloads.values() for provider in cells)
     ours = [provider for provider in present if provider not in (*PEERS, "floor")]
     providers = [provider for provider in PEERS if provider in present] + ours
@@ -60,15 +48,37 @@ def step_table(rows: Sequence[Row]) -> str:
     if comparisons:
         header = ["Workload", *PEERS, "Time / floor", "Memory / liger", "Memory / eager", "Target", "Met"]
         parts += ["Our speed-up over each peer, and our working memory.", markdown.table(header, comparisons)]
-    notes = [
-        f"{row.configuration}, {row.provider}: {row.note}"
-        for row in rows
-        if row.kernel == "step" and row.metric == "time_ms" and row.note
+    return parts
+
+
+def _job_table(workloads: dict[str, Cells]) -> list[str]:
+    lines = [
+        _job_line(name, cells, provider)
+        for name, cells in workloads.items()
+        for provider in sorted(set(cells) - {"floor"}, key=lambda provider: (provider not in PEERS, provider))
     ]
-    notes += [f"WRONG LOSS: {text}" for text in loss_disagreements(rows)]
-    if notes:
-        parts.append("\n".join(f"- {markdown.escape(note)}" for note in notes))
-    return "\n\n".join(parts)
+    legend = (
+        "Memory is in GiB. Speed-up, the largest loss difference and the gradient's norm are against eager, or "
+        "against the target's peer where eager has no result."
+    )
+    return [legend, markdown.table(JOB_COLUMNS, lines)] if lines else []
+
+
+def _job_line(name: str, cells: Cells, provider: str) -> list[str]:
+    peer, time, idle = baseline(name, cells), cells[provider].get("time_ms"), value(cells, provider, "idle_share")
+    losses = [(value(cells, provider, metric), value(cells, peer, metric)) for metric in LOSSES]
+    differences = [abs(own - other) for own, other in losses if own is not None and other is not None]
+    return [
+        name,
+        provider,
+        "not run" if time is None else markdown.FAILURES.get(time.status) or _number(time.value, 1),
+        _number(ratio(cells, "time_ms", peer, provider)),
+        *(_number(value(cells, provider, metric), 1) for metric in ("peak_gib", "run_peak_gib", "working_gib")),
+        "-" if idle is None else f"{idle:.0%}",
+        _number(max(differences, default=None), 4),
+        _number(ratio(cells, "gradient_norm", provider, peer), 3),
+        *(("-", "-") if provider in PEERS else verdict(name, cells, provider)),
+    ]
 
 
 def _number(number: float | None, decimals: int = 2) -> str:
@@ -87,18 +97,4 @@ def _comparison(name: str, cells: Cells, ours: str) -> list[str]:
     ratios = [ratio(cells, "time_ms", peer, ours) for peer in PEERS]
     ratios += [ratio(cells, "time_ms", ours, "floor")]
     ratios += [ratio(cells, "working_gib", ours, peer) for peer in ("liger", "eager")]
-    return [name if ours == "ours" else f"{name} {ours}", *map(_number, ratios), *_verdict(name, cells, ours)]
-
-
-def _verdict(name: str, cells: Cells, ours: str) -> tuple[str, str]:
-    target = WORKLOADS[name].target if name in WORKLOADS else None
-    if target is None:
-        return "-", "-"
-    text = f"{target.speed_up:.2f} x {target.peer}"
-    text += f", memory {target.working_memory:.2f}" if target.working_memory else ""
-    speed_up, memory = ratio(cells, "time_ms", target.peer, ours), ratio(cells, "working_gib", ours, target.peer)
-    if speed_up is None:
-        return text, "-"
-    too_large = target.working_memory and memory and memory > target.working_memory
-    missed = ["speed"] * (speed_up < target.speed_up) + ["memory"] * bool(too_large)
-    return text, f"no: {', '.join(missed)}" if missed else "yes"
+    return [name if ours == "ours" else f"{name} {ours}", *map(_number, ratios), *verdict(name, cells, ours)]

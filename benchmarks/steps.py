@@ -1,6 +1,7 @@
 """Time and memory of whole steps: forward, backward and fused AdamW on seeded random weights and tokens.
 
-Each cell is its own process: three warm-up steps, then the median of ten. Ours is the same script with LIGER_KERNELS
+Each cell is its own process: three warm-up steps, then the median of ten. Where lengths vary it is the mean of five
+batches on their second pass, and under TRL the median of steps 31 to 50. Ours is the same script with LIGER_KERNELS
 set. The floor is the GPU time of eager's matrix products, attention and optimizer. Working memory is the peak, less
 what stays allocated between steps. first_step_s includes compiling, done beside other cells; benchmarks.first_step
 measures it undisturbed.
@@ -12,13 +13,20 @@ from pathlib import Path
 
 from benchmarks import command
 from benchmarks.harness.jobs import Job, Outcome
-from benchmarks.step_table import loss_disagreements, step_table
+from benchmarks.step_results import loss_disagreements
+from benchmarks.step_table import step_table
 from benchmarks.training import providers
 from benchmarks.training.workloads import WORKLOADS, Workload
 
-METRICS = ("time_ms", "host_ms", "peak_gib", "resident_gib", "working_gib", "first_step_s", "first_loss", "last_loss")
+# Every cell has these. One that trains also has gradient_norm, and one that is profiled idle_ms and idle_share.
+METRICS = (
+    *("time_ms", "host_ms", "first_step_s"),
+    *("peak_gib", "run_peak_gib", "resident_gib", "working_gib"),
+    *("first_loss", "mean_loss", "last_loss"),
+)
 TIMED_STEPS = 10
 TIMED_STEPS_WHEN_SMALL = 50
+TIMED_STEPS_OF_TRAINER = 20
 
 
 def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
@@ -27,20 +35,28 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS, metavar="NAME", help=", ".join(WORKLOADS))
     providers.add_option(parser, [*providers.PEERS, "ours"])
     add("--profile", type=Path, metavar="DIR", help="write each cell's GPU kernels to DIR/profiles.txt")
+    add("--quick", action="store_true", help="profile no peer, which leaves out the floor and the peers' idle time")
+    add("--wave", type=command.count, default=9, metavar="CELLS", help="how many prepare at once (default: 9)")
     command.add_run_options(parser)
     return parser.parse_args(arguments)
+
+
+def make_job(workload: Workload, provider: str, options: argparse.Namespace) -> Job:
+    selection = providers.selection_of(provider)
+    if workload.task == "sft":
+        module, steps = "sft", 4 if options.tiny else TIMED_STEPS_OF_TRAINER
+    else:
+        module, steps = "cell", 1 if options.tiny else TIMED_STEPS_WHEN_SMALL if workload.small else TIMED_STEPS
+    arguments = (workload, provider, steps, selection is not None or not options.quick)
+    background = provider == "compile" or workload.task == "sft"
+    return Job(f"benchmarks.training.{module}:measure", arguments, selection, background=background)
 
 
 def make_jobs(options: argparse.Namespace) -> list[Job]:
     jobs = []
     for name in dict.fromkeys(options.workloads):
         workload = WORKLOADS[name].tiny() if options.tiny else WORKLOADS[name]
-        steps = 1 if options.tiny else TIMED_STEPS_WHEN_SMALL if workload.small else TIMED_STEPS
-        for provider in providers.runnable(options, workload):
-            if provider != "compile" or workload.compiles:
-                arguments = (workload, provider, steps, provider == "eager" or options.profile is not None)
-                selection, background = providers.selection_of(provider), provider == "compile"
-                jobs.append(Job("benchmarks.training.cell:measure", arguments, selection, background=background))
+        jobs += [make_job(workload, provider, options) for provider in providers.runnable(options, workload)]
     if not jobs:
         raise ValueError("none of these providers runs on these workloads")
     return jobs
@@ -55,7 +71,7 @@ def record(run: command.Run, workload: Workload, provider: str, outcome: Outcome
     metrics = outcome.value.metrics
     notes = list(filter(None, [*outcome.value.notes, providers.peer_note(provider, workload.shape.experts > 0)]))
     run.record(Outcome("ok", note="; ".join(notes)), metrics, provider=provider, **key)
-    if provider == "eager" and outcome.value.profile:
+    if provider == "eager" and outcome.value.profile and workload.documents is None:
         run.record(Outcome("ok"), {"time_ms": outcome.value.profile.floor_ms}, provider="floor", **key)
     line = "{time_ms:6.1f} ms (host {host_ms:.1f}), peak {peak_gib:.1f} GiB, first step {first_step_s:.1f} s, "
     line += "loss {first_loss:.4f} to {last_loss:.4f}"
@@ -71,6 +87,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         options.profile.mkdir(parents=True, exist_ok=True)
     modules = providers.modules_to_preload(job.arguments[0] for job in jobs)
     with command.Run(options, modules, {job.selection for job in jobs}) as run:
+        run.scheduler.wave = options.wave
         for job, outcome in run.outcomes(jobs, "steps"):
             workload, provider = job.arguments[:2]
             record(run, workload, provider, outcome)

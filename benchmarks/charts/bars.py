@@ -9,7 +9,7 @@ from benchmarks.charts import style
 from benchmarks.kernel_table import MODE_NAMES, by_case
 from benchmarks.operations.catalogue import BENCHMARKS
 from benchmarks.results import Row
-from benchmarks.step_table import by_workload
+from benchmarks.step_results import by_workload
 from benchmarks.training.workloads import WORKLOADS
 
 STEP_PANELS = {"time_ms": ("Step time, ms", ".0f"), "peak_gib": ("Peak memory, GiB", ".1f")}

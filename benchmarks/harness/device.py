@@ -45,6 +45,20 @@ def peak_gib() -> float:
     return torch.cuda.max_memory_allocated() / GIB if on_gpu() else 0.0
 
 
+def memory_metrics(warm_up_peak_gib: float) -> dict[str, float]:
+    """Read between steps, with the peak reset since the warm-up."""
+    return {
+        "peak_gib": peak_gib(),
+        "run_peak_gib": max(warm_up_peak_gib, peak_gib()),
+        "resident_gib": allocated_gib(),
+        "working_gib": peak_gib() - allocated_gib(),
+    }
+
+
+def allocator_retries() -> int:
+    return torch.cuda.memory_stats().get("num_alloc_retries", 0) if on_gpu() else 0
+
+
 def reset_peak() -> None:
     if on_gpu():
         torch.cuda.reset_peak_memory_stats()

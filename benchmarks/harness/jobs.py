@@ -10,7 +10,7 @@ class Job:
     arguments: tuple[Any, ...] = ()
     selection: str | None = None  # the process's LIGER_KERNELS
     environment: dict[str, str] = field(default_factory=dict)
-    background: bool = False  # it prepares for a long time with hardly any use of the GPU
+    background: bool = False  # it prepares for a long time, in little GPU memory
 
 
 @dataclass(frozen=True)

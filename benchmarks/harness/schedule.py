@@ -7,11 +7,14 @@ A job has three stages, split by two `yield`s:
 3. measure: alone on the machine, with every other job paused.
 """
 
+import contextlib
+import fcntl
 import math
 import signal
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from benchmarks.harness.jobs import Job, Outcome
 from benchmarks.harness.pool import Pool, Worker
@@ -25,6 +28,8 @@ class Scheduler:
     timeout: float
     deadline: float = math.inf  # on time.monotonic()'s clock
     wave: int = 9  # jobs that prepare at once; each holds a CUDA context until its turn
+    lock: Path | None = None  # held through each job's turn, where other programs share the GPU
+    locked: bool = field(default=False, init=False)
     paused: float = field(default=0.0, init=False)
 
     def run(self, jobs: Sequence[Job]) -> Iterator[tuple[Job, Outcome]]:
@@ -49,15 +54,33 @@ class Scheduler:
             wave_end = self.clock() + PREPARE_TIMEOUTS * self.timeout
             for worker in turns:
                 self.wait(worker, wave_end - self.clock())
-            for worker in list(background):
-                if self.clock() > background_end or time.monotonic() > self.deadline:
-                    self.wait(worker, 0)
-                if worker.wait(0 if turns else 0.05):
-                    background.remove(worker)
-                    turns.append(worker)
-            for worker in turns:
-                self.take_turn(worker)
+            while True:
+                # A background job goes as soon as it is ready, as it may hold GPU memory that later jobs need.
+                for worker in list(background):
+                    if self.clock() > background_end or time.monotonic() > self.deadline:
+                        self.wait(worker, 0)
+                    if worker.wait(0 if turns else 0.05):
+                        background.remove(worker)
+                        turns.insert(0, worker)
+                if not turns:
+                    break
+                worker = turns.pop(0)
+                with self.gpu_to_ourselves() if worker.outcome is None else contextlib.nullcontext():
+                    self.take_turn(worker)
                 yield worker, alone
+
+    @contextlib.contextmanager
+    def gpu_to_ourselves(self) -> Iterator[None]:
+        if self.lock is None or self.locked:
+            yield
+            return
+        with self.lock.open("a") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            self.locked = True
+            try:
+                yield
+            finally:
+                self.locked = False
 
     def start(self, job: Job) -> Worker:
         worker = self.pool.start(job)

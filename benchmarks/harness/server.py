@@ -13,11 +13,12 @@ import traceback
 from multiprocessing.connection import Connection
 from typing import NoReturn
 
+from benchmarks.harness import stages
 from benchmarks.harness.jobs import Outcome, failure
 
 
 def run_job(descriptor: int) -> NoReturn:
-    connection = Connection(descriptor)
+    connection = stages.scheduler = Connection(descriptor)
     try:
         connection.send(os.getpid())
         job = connection.recv()
@@ -28,8 +29,7 @@ def run_job(descriptor: int) -> NoReturn:
             try:
                 while True:
                     next(value)
-                    connection.send(None)
-                    connection.recv()
+                    stages.wait_for_next_stage()
             except StopIteration as finished:
                 value = finished.value
         connection.send(Outcome("ok", value))

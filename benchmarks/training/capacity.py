@@ -1,11 +1,14 @@
-"""Finds the longest sequence that trains with checkpointing, in three steps where a search would take a dozen."""
+"""Memory against the number of tokens, and the longest sequence that trains with checkpointing."""
 
+from collections.abc import Generator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from benchmarks.harness import device
 from benchmarks.training import providers
+from benchmarks.training.cell import rehearse, release
 from benchmarks.training.step import Step
 from benchmarks.training.workloads import Workload
 
@@ -33,7 +36,7 @@ def peak_at(step: Step, length: int, whole: bool) -> float | None:
     step.optimizer.zero_grad()
     device.release_memory()
     device.reset_peak()
-    step.draw_batch(length)
+    step.draw_batches(length)
     try:
         step() if whole else run_through_peak(step)
         device.synchronize()
@@ -42,11 +45,36 @@ def peak_at(step: Step, length: int, whole: bool) -> float | None:
     return device.peak_gib()
 
 
+def working_memory(
+    workload: Workload, provider: str, lengths: Sequence[int]
+) -> Generator[None, None, dict[int, float | None]]:
+    """GiB for a whole step at each length, up to the first that runs out of memory."""
+    providers.set_up(provider, workload)
+    workload = replace(workload, length=lengths[0])
+    rehearse(workload, provider)
+    device.release_memory()
+    yield
+
+    step = Step(workload)
+    step()  # so that the optimizer's state exists
+    memory: dict[int, float | None] = {}
+    for length in lengths:
+        peak = peak_at(step, length, whole=True)
+        memory[length] = None if peak is None else peak - device.allocated_gib()
+        if peak is None:
+            break
+    providers.kernel_use(provider)
+    step.optimizer.zero_grad()
+    release(step.optimizer, step.model)
+    return memory
+
+
 def capacity_gib() -> float:
     return (torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved()) / device.GIB
 
 
 def measure(workload: Workload, provider: str, probes: tuple[int, int], confirm: str) -> dict[str, Any]:
+    """Finds the longest sequence in three steps, where a search would take a dozen."""
     providers.set_up(provider, workload)
     step = Step(workload)
     step.model.gradient_checkpointing_enable({"use_reentrant": False})

@@ -1,6 +1,7 @@
 """Builds a workload's model on the device, with the same weights whichever classes a provider has swapped in."""
 
 import contextlib
+import itertools
 import zlib
 from collections.abc import Iterator
 from typing import Any
@@ -19,8 +20,7 @@ def make_config(shape: Shape, length: int) -> Any:
         "num_experts_per_tok": shape.experts_per_token,
         "norm_topk_prob": True,
     }
-    return AutoConfig.for_model(
-        shape.model_type,
+    fields = dict(
         hidden_size=shape.hidden,
         intermediate_size=shape.mlp,
         num_hidden_layers=shape.layers,
@@ -34,21 +34,33 @@ def make_config(shape: Shape, length: int) -> Any:
         attn_logit_softcapping=None,  # SDPA has no cap on Gemma 2's attention scores; the logits keep theirs
         **(experts if shape.experts else {}),
     )
+    if shape.layer_types:
+        fields["layer_types"] = list(itertools.islice(itertools.cycle(shape.layer_types), shape.layers))
+    return AutoConfig.for_model(shape.model_type, **fields | shape.settings)
+
+
+def lora_config(rank: int) -> Any:
+    from peft import LoraConfig
+
+    return LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear")
 
 
 def build_model(workload: Workload) -> Any:
     config = make_config(workload.shape, workload.length)
+    torch.manual_seed(0)  # for the vectors that start random, such as sinks and decay rates
     with torch.device(device.name()):
         model = AutoModelForCausalLM.from_config(config, dtype=getattr(torch, workload.dtype))
-        model.config._attn_implementation = "sdpa"  # newer transformers would give Gemma 2 eager attention
+        if workload.shape.model_type == "gemma2":
+            model.config._attn_implementation = "sdpa"  # newer transformers would give it eager attention
+        if workload.checkpointing:
+            model.gradient_checkpointing_enable({"use_reentrant": False})
         if workload.quantised:
             draw_weights(model)
             quantise(model)
         if workload.lora_rank:
-            from peft import LoraConfig, get_peft_model
+            from peft import get_peft_model
 
-            rank = workload.lora_rank
-            model = get_peft_model(model, LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear"))
+            model = get_peft_model(model, lora_config(workload.lora_rank))
     return model.train(workload.task != "decode")
 
 

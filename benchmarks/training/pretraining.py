@@ -1,5 +1,6 @@
 """Trains a model from scratch on tokenised text, as a job in a process of its own."""
 
+import itertools
 import math
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 import torch
 
 from benchmarks.harness import device
-from benchmarks.training import providers
+from benchmarks.training import batches, providers
 from benchmarks.training.models import build_model, draw_weights
 from benchmarks.training.workloads import Workload
 
@@ -20,23 +21,45 @@ def learning_rate_share(progress: float) -> float:
     return min(1.0, 10 * progress) * (0.55 + 0.45 * math.cos(math.pi * progress))
 
 
+def collate(rows: torch.Tensor, lengths: torch.Tensor | None) -> batches.Batch:
+    """With `lengths`, each row is cut to its own and padded on the right."""
+    if lengths is None:
+        batch = {"input_ids": rows, "labels": rows}
+    else:
+        # Every batch has the same width, which spares the stock runs a cuDNN plan at each step.
+        real = torch.arange(rows.shape[1]) < lengths[:, None]
+        batch = {
+            "input_ids": rows.where(real, batches.PAD_TOKEN),
+            "attention_mask": real.long(),
+            "labels": rows.where(real, batches.IGNORED),
+        }
+    return {name: value.to(device.name()) for name, value in batch.items()}
+
+
 def train(
     workload: Workload, provider: str, data: str, held_out_batches: int, steps: int, order: int
 ) -> dict[str, Any]:
     rows = torch.from_numpy(np.load(data))
-    rows = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))].to(device.name())
-    held_out, rows = rows.tensor_split([held_out_batches * workload.batch])
+    rows = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))]
+    lengths = workload.documents and torch.tensor(
+        list(itertools.islice(batches.document_lengths(workload.documents), len(rows)))
+    )
+    held_out, trained = torch.arange(len(rows)).tensor_split([held_out_batches * workload.batch])
     generator = torch.Generator().manual_seed(order)
-    epochs = math.ceil(steps * workload.batch / len(rows))
-    indices = torch.cat([torch.randperm(len(rows), generator=generator) for _ in range(epochs)]).to(device.name())
+    epochs = math.ceil(steps * workload.batch / len(trained))
+    indices = torch.cat([trained[torch.randperm(len(trained), generator=generator)] for _ in range(epochs)])
 
     model = build_model(workload)
     draw_weights(model)
     optimizer = torch.optim.AdamW(model.parameters(), lr=LEARNING_RATE, betas=(0.9, 0.95), fused=True)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: learning_rate_share((step + 1) / steps))
+
+    def loss_of(batch: torch.Tensor) -> torch.Tensor:
+        return model(**collate(rows[batch], None if lengths is None else lengths[batch])).loss
+
     training, evaluations = [], {}
     for step, batch in enumerate(indices.split(workload.batch)[:steps], start=1):
-        loss = model(input_ids=rows[batch], labels=rows[batch]).loss
+        loss = loss_of(batch)
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
@@ -45,7 +68,7 @@ def train(
         training.append(loss.detach())
         if step % max(1, steps // EVALUATIONS) == 0 or step == steps:
             with torch.no_grad():
-                losses = [model(input_ids=part, labels=part).loss for part in held_out.split(workload.batch)]
+                losses = [loss_of(part) for part in held_out.split(workload.batch)]
             evaluations[step] = torch.stack(losses).mean().item()
     curve = torch.stack(training).tolist()
     if not all(map(math.isfinite, [*curve, *evaluations.values()])):

@@ -1,17 +1,19 @@
 """Where one step's GPU time goes."""
 
+import contextlib
 import json
+import math
 import re
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 # The work that no fusion removes. Inductor names a pointwise kernel after its neighbours, hence the exclusion.
 FLOOR_GROUPS = {
-    "attention": re.compile(r"^(?!triton_).*(flash|fmha|sdpa|cudnn|scaled_dot_product)", re.IGNORECASE),
+    "attention": re.compile(r"^(?!triton_).*(flash|fmha|sdpa|cudnn|scaled_dot_product|attention)", re.IGNORECASE),
     "matmul": re.compile(r"^(?!triton_).*(nvjet|gemm|gemv|cutlass|cublas|splitk)|^aten::\w*(mm|linear)$", re.I),
     "optimizer": re.compile(r"adam", re.IGNORECASE),
 }
@@ -22,15 +24,24 @@ NOISE = re.compile(
 
 @dataclass(frozen=True)
 class Profile:
-    milliseconds: Counter[str]  # by floor group, or by kernel name for the rest
-    launches: Counter[str]
+    milliseconds: Counter[str] = field(default_factory=Counter)  # by floor group, or by kernel name for the rest
+    launches: Counter[str] = field(default_factory=Counter)
+
+    @property
+    def busy_ms(self) -> float:
+        return sum(self.milliseconds.values())
+
+    def idle(self, step_seconds: float) -> dict[str, float]:
+        """How long the GPU had nothing to run, in a step that did this work in that time."""
+        idle_ms = max(0.0, 1000 * step_seconds - self.busy_ms)
+        return {"idle_ms": idle_ms, "idle_share": idle_ms / (1000 * step_seconds)}
 
     @property
     def floor_ms(self) -> float:
         return sum(self.milliseconds[group] for group in FLOOR_GROUPS)
 
     def text(self, top: int = 30) -> str:
-        busy = sum(self.milliseconds.values())
+        busy = self.busy_ms
         groups = [*FLOOR_GROUPS, *[name for name, _ in self.milliseconds.most_common() if name not in FLOOR_GROUPS]]
         lines = [
             f"GPU busy {busy:.2f} ms in {self.launches.total()} launches, of which {busy - self.floor_ms:.2f} ms are "
@@ -53,11 +64,15 @@ class Cell:
     profile: Profile | None
     notes: list[str]
 
+    def __post_init__(self) -> None:
+        if broken := [f"{name} is {value}" for name, value in self.metrics.items() if not math.isfinite(value)]:
+            raise ValueError(", ".join(broken))
+
     def text(self) -> str:
         lines = [
             "step {time_ms:.2f} ms; the host has enqueued it after {host_ms:.2f} ms, its waits for the GPU included; "
             "working memory {working_gib:.2f} GiB".format(**self.metrics),
-            f"fastest step {1000 * min(self.seconds):.2f} ms, slowest {1000 * max(self.seconds):.2f} ms",
+            "steps in ms: " + " ".join(f"{1000 * seconds:.0f}" for seconds in self.seconds),
         ]
         if self.calls:
             lines.append("kernel calls: " + ", ".join(f"{kernel} {calls}" for kernel, calls in self.calls.items()))
@@ -82,7 +97,7 @@ def summarise(events: list[dict[str, Any]]) -> Profile:
                 kernels.append(event)
     if not kernels:
         raise ValueError("the profiler recorded no kernel")
-    profile = Profile(Counter(), Counter())
+    profile = Profile()
     groups = {name: group_of(name) for name in {event["name"] for event in kernels}}
     for event in kernels:
         profile.milliseconds[groups[event["name"]]] += event["dur"] / 1000
@@ -90,15 +105,20 @@ def summarise(events: list[dict[str, Any]]) -> Profile:
     return profile
 
 
-def profile_step(step: Callable[[], object]) -> Profile:
+@contextlib.contextmanager
+def profiled() -> Iterator[Profile]:
+    """The profile is filled in when the block ends."""
     import torch
 
+    profile = Profile()
     activities = torch.profiler.ProfilerActivity
     with torch.profiler.profile(activities=[activities.CUDA if torch.cuda.is_available() else activities.CPU]) as trace:
-        step()
+        yield profile
         if torch.cuda.is_available():
             torch.cuda.synchronize()
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "trace.json")
         trace.export_chrome_trace(str(path))
-        return summarise(json.loads(path.read_text(errors="replace"), strict=False)["traceEvents"])
+        found = summarise(json.loads(path.read_text(errors="replace"), strict=False)["traceEvents"])
+    profile.milliseconds.update(found.milliseconds)
+    profile.launches.update(found.launches)

@@ -6,20 +6,21 @@ import importlib.util
 import os
 from collections import Counter
 from collections.abc import Iterable
+from pathlib import Path
 
 import liger_autopatch
 from benchmarks.command import say
-from benchmarks.training.workloads import Workload
+from benchmarks.training.workloads import PEERS, Workload
 from liger_autopatch.config import parse_selection
 
-PEERS = ("eager", "compile", "liger")
+TARGET_PEER = "peer"  # stands for whichever provider a workload's target is set against
 
 
 def add_option(parser: argparse.ArgumentParser, names: list[str]) -> None:
-    choices = f"{', '.join(names)}, or a selection such as ours:all,-rope"
+    choices = f"{', '.join(names)}, {TARGET_PEER} (the target's), or a selection such as ours:all,-rope"
 
     def provider(text: str) -> str:
-        if text in names:
+        if text in (*names, TARGET_PEER):
             return text
         if not text.startswith("ours:"):
             raise argparse.ArgumentTypeError(f"{text!r} is none of {choices}")
@@ -41,15 +42,21 @@ def selection_of(provider: str) -> str | None:
 def runnable(options: argparse.Namespace, workload: Workload | None = None) -> list[str]:
     """The chosen providers that can run here. Says why any other is left out."""
     usable = []
-    for provider in dict.fromkeys(options.providers):
+    peer = workload.target.peer if workload and workload.target else "eager"
+    for provider in dict.fromkeys(peer if name == TARGET_PEER else name for name in options.providers):
+        if workload and provider in PEERS and provider not in workload.peers:
+            continue
         label = f"{workload.name} {provider}" if workload else provider
         needed = {
             "liger_kernel": provider == "liger",
             "peft": workload and workload.lora_rank,
             "bitsandbytes": workload and workload.quantised,
+            "trl": workload and workload.task == "sft",
         }
         if missing := [name for name, wanted in needed.items() if wanted and not importlib.util.find_spec(name)]:
             say(f"{label}: not run, because {missing[0]} is not installed")
+        elif workload and not has_model(workload):
+            say(f"{label}: not run, because this transformers has no {workload.shape.model_type}")
         elif provider == "liger" and options.tiny:
             say(f"{label}: not run, because its kernels need a GPU")
         else:
@@ -57,16 +64,25 @@ def runnable(options: argparse.Namespace, workload: Workload | None = None) -> l
     return usable
 
 
+def has_model(workload: Workload) -> bool:
+    """Looks for its folder, as importing transformers would take this process seconds."""
+    folder = importlib.util.find_spec("transformers").submodule_search_locations[0]
+    return Path(folder, "models", model_folder(workload)).is_dir()
+
+
 def peer_note(provider: str, has_experts: bool) -> str:
     untuned = provider == "liger" and has_experts and os.environ.get("LIGER_FUSED_MOE_AUTOTUNE", "0") == "0"
     return "with its autotuning off (LIGER_FUSED_MOE_AUTOTUNE=0)" if untuned else ""
 
 
+def model_folder(workload: Workload) -> str:
+    return workload.shape.model_type.removesuffix("_text")
+
+
 def modules_to_preload(workloads: Iterable[Workload]) -> list[str]:
     modules = ["benchmarks.training.step"]
     for workload in workloads:
-        model_type = workload.shape.model_type
-        modules.append(f"transformers.models.{model_type}.modeling_{model_type}")
+        modules.append("transformers.models.{0}.modeling_{0}".format(model_folder(workload)))
         if workload.lora_rank and importlib.util.find_spec("peft"):
             modules.append("peft")
     return list(dict.fromkeys(modules))
@@ -75,8 +91,8 @@ def modules_to_preload(workloads: Iterable[Workload]) -> list[str]:
 def set_up(provider: str, workload: Workload) -> None:
     """Ours needs nothing here: its process starts with LIGER_KERNELS set."""
     if provider == "liger":
-        liger = importlib.import_module("liger_kernel.transformers")
-        getattr(liger, f"apply_liger_kernel_to_{workload.shape.model_type}")()
+        patches = importlib.import_module("liger_kernel.transformers.monkey_patch")
+        patches.MODEL_TYPE_TO_APPLY_LIGER_FN[workload.shape.model_type]()
 
 
 def kernel_use(provider: str, may_be_none: bool = False) -> tuple[dict[str, int], list[str]]:

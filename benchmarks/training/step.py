@@ -1,37 +1,45 @@
 """The stock training script: nothing here knows of any provider's kernels."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
 from benchmarks.harness import device
+from benchmarks.training.batches import IGNORED, Batch, draw_batches
 from benchmarks.training.models import build_model, draw_weights
 from benchmarks.training.workloads import Workload
 
 DPO_BETA = 0.1
+TEMPERATURE = 2
+
+
+def seeded_model(workload: Workload) -> Any:
+    model = build_model(workload)
+    draw_weights(model)
+    return model
 
 
 class Step:
-    """Forward, backward and fused AdamW on one seeded batch, or the decoding of one token. A call returns the loss."""
+    """Forward, backward and fused AdamW, or the decoding of one token. A call returns the loss.
+
+    Calls go round the workload's seeded batches.
+    """
 
     def __init__(self, workload: Workload, model: Any = None) -> None:
-        if model is None:
-            model = build_model(workload)
-            draw_weights(model)
         self.workload = workload
-        self.model = model
-        trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        self.optimizer = torch.optim.AdamW(trainable, lr=1e-5, fused=True)
+        self.model = seeded_model(workload) if model is None else model
+        self.teacher = workload.teacher and seeded_model(replace(workload, shape=workload.teacher)).eval()
+        self.trainable = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+        self.optimizer = torch.optim.AdamW(self.trainable, lr=1e-5, fused=True)
         self.cache: Any = None
-        self.draw_batch(workload.length)
+        self.draw_batches(workload.length)
 
-    def draw_batch(self, length: int) -> None:
-        size = (self.workload.batch, length)
-        generator = torch.Generator().manual_seed(0)
-        self.tokens = torch.randint(self.workload.shape.vocabulary, size, generator=generator).to(device.name())
-        self.labels = self.tokens.clone()
-        self.labels[:, : int(length * self.workload.prompt_share)] = -100
+    def draw_batches(self, length: int) -> None:
+        batches = draw_batches(replace(self.workload, length=length))
+        self.batches = [{name: value.to(device.name()) for name, value in batch.items()} for batch in batches]
+        self.taken = 0
 
     def __call__(self) -> torch.Tensor:
         loss = self.loss()
@@ -42,26 +50,40 @@ class Step:
         return loss.detach()
 
     def loss(self) -> torch.Tensor:
+        """Of the next batch."""
+        batch = self.batches[self.taken % len(self.batches)]
+        self.taken += 1
         with torch.autocast(device.name(), torch.bfloat16, enabled=self.workload.autocast):
             if self.workload.task == "decode":
-                return self.decode()
+                return self.decode(batch["input_ids"])
             if self.workload.task == "dpo":
-                return self.dpo_loss()
-            return self.model(input_ids=self.tokens, labels=self.labels, use_cache=False).loss
+                return self.dpo_loss(batch)
+            if self.workload.task == "distill":
+                return self.distillation_loss(batch["input_ids"])
+            return self.model(**batch, use_cache=False).loss
 
-    def dpo_loss(self) -> torch.Tensor:
+    def dpo_loss(self, batch: Batch) -> torch.Tensor:
         """Length-normalised DPO plus the chosen answers' likelihood, against a uniform reference, which cancels."""
-        logits = self.model(input_ids=self.tokens, use_cache=False).logits
-        per_token = logits[:, :-1].float().log_softmax(-1).gather(-1, self.tokens[:, 1:, None]).squeeze(-1)
-        in_answer = self.labels[:, 1:] != -100
+        tokens = batch["input_ids"]
+        logits = self.model(input_ids=tokens, use_cache=False).logits
+        per_token = logits[:, :-1].float().log_softmax(-1).gather(-1, tokens[:, 1:, None]).squeeze(-1)
+        in_answer = batch["labels"][:, 1:] != IGNORED
         chosen, rejected = ((per_token * in_answer).sum(-1) / in_answer.sum(-1)).chunk(2)
         return -F.logsigmoid(DPO_BETA * (chosen - rejected)).mean() - chosen.mean()
 
+    def distillation_loss(self, tokens: torch.Tensor) -> torch.Tensor:
+        def log_probabilities(model: Any) -> torch.Tensor:
+            return F.log_softmax(model(input_ids=tokens, use_cache=False).logits.float() / TEMPERATURE, dim=-1)
+
+        with torch.no_grad():
+            teacher = log_probabilities(self.teacher)
+        return F.kl_div(log_probabilities(self.model), teacher, reduction="sum", log_target=True) / tokens.numel()
+
     @torch.no_grad()
-    def decode(self) -> torch.Tensor:
+    def decode(self, tokens: torch.Tensor) -> torch.Tensor:
         """The logits' mean square stands in for the loss."""
         if self.cache is None:
-            self.cache = self.model(input_ids=self.tokens[:, :-1], use_cache=True, logits_to_keep=1).past_key_values
-        logits = self.model(input_ids=self.tokens[:, -1:], past_key_values=self.cache, use_cache=True).logits
+            self.cache = self.model(input_ids=tokens[:, :-1], use_cache=True, logits_to_keep=1).past_key_values
+        logits = self.model(input_ids=tokens[:, -1:], past_key_values=self.cache, use_cache=True).logits
         self.cache.crop(-1)
         return logits[:, -1].float().square().mean()

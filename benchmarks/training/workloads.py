@@ -1,6 +1,19 @@
 """The models and batches that steps are measured on."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+PEERS = ("eager", "compile", "liger")
+# What a tiny shape has in place of each of a model's own sizes.
+TINY_SETTINGS = {
+    "sliding_window": 3,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 2,
+    "shared_intermediate_size": 64,
+    "mamba_n_heads": 2,
+    "mamba_d_state": 8,
+    "mamba_chunk_size": 4,
+}
 
 
 @dataclass(frozen=True)
@@ -16,6 +29,29 @@ class Shape:
     tied: bool = True
     experts: int = 0
     experts_per_token: int = 0
+    layer_types: tuple[str, ...] = ()  # repeated through the layers
+    settings: dict[str, Any] = field(default_factory=dict)  # further fields of the model's configuration
+
+    def shallow(self, layers: int = 1) -> "Shape":
+        """One layer of each kind, and no fewer than `layers`."""
+        kinds = tuple(dict.fromkeys(self.layer_types))
+        return replace(self, layers=max(layers, len(kinds)), layer_types=kinds)
+
+    def tiny(self) -> "Shape":
+        shape = replace(self.shallow(), hidden=64, mlp=64, heads=2, kv_heads=1, head_size=32, vocabulary=97)
+        if shape.experts:
+            shape = replace(shape, experts=4, experts_per_token=2)
+        return replace(shape, settings={name: TINY_SETTINGS.get(name, value) for name, value in self.settings.items()})
+
+
+@dataclass(frozen=True)
+class Lengths:
+    """Log-normal document lengths, in tokens."""
+
+    median: int
+    longest: int
+    shortest: int = 16
+    sigma: float = 0.8
 
 
 @dataclass(frozen=True)
@@ -23,6 +59,7 @@ class Target:
     peer: str
     speed_up: float
     working_memory: float | None = None  # at most this share of the peer's
+    peak_gib: float | None = None
 
 
 @dataclass(frozen=True)
@@ -30,30 +67,34 @@ class Workload:
     name: str
     shape: Shape
     batch: int
-    length: int
-    task: str = "train"  # train, dpo or decode
+    length: int  # of a row; a padded batch is only as long as its longest document
+    task: str = "train"  # train, dpo, distill, decode, or sft for TRL's trainer
     dtype: str = "bfloat16"
     autocast: bool = False
-    prompt_share: float = 0.0  # the leading part of each sequence that has no labels
+    prompt_share: float = 0.0  # the leading part of each document that has no labels
     lora_rank: int = 0
     quantised: bool = False
+    checkpointing: bool = False
+    documents: Lengths | None = None  # without these, every row is one document of the full length
+    packed: bool = False  # documents follow each other in a row, instead of each being padded to one
+    teacher: Shape | None = None
     small: bool = False  # bound by the host, so stock code may rightly run, and timing needs more steps
+    peers: tuple[str, ...] = PEERS
     target: Target | None = None
 
     @property
     def size(self) -> str:
         return f"{self.batch}x{self.length}"
 
-    @property
-    def compiles(self) -> bool:
-        """Whether torch.compile is a peer here: the others have no target against it, and compiling takes minutes."""
-        return not (self.small or self.quantised)
-
     def tiny(self) -> "Workload":
-        shape = replace(self.shape, hidden=64, mlp=64, layers=1, heads=2, kv_heads=1, head_size=32, vocabulary=97)
-        if shape.experts:
-            shape = replace(shape, experts=4, experts_per_token=2)
-        return replace(self, shape=shape, batch=min(self.batch, 2), length=6)
+        return replace(
+            self,
+            shape=self.shape.tiny(),
+            teacher=self.teacher and replace(self.teacher.tiny(), mlp=96),
+            batch=min(self.batch, 2),
+            length=12 if self.documents else 6,
+            documents=self.documents and Lengths(median=5, longest=12, shortest=3),
+        )
 
 
 LLAMA_1B = Shape("llama", 2048, 8192, 16, 32, 8, 64, 128256)
@@ -63,9 +104,37 @@ GEMMA2 = Shape("gemma2", 2304, 9216, 26, 8, 4, 256, 256000)
 QWEN3_MOE = Shape("qwen3_moe", 2048, 768, 4, 32, 4, 128, 151936, tied=False, experts=128, experts_per_token=8)
 # No launch rule was tuned on this one.
 ODD = Shape("qwen2", 1536, 8960, 14, 12, 2, 128, 50257)
-NO_SLOWER = Target("eager", 0.98)
+QWEN3_1_7B = replace(QWEN3, hidden=2048, mlp=6144)
+GEMMA3 = Shape(
+    "gemma3_text", 1152, 6912, 26, 4, 1, 256, 262144,
+    layer_types=("sliding_attention",) * 5 + ("full_attention",),
+    settings={"sliding_window": 512},
+)  # fmt: skip
+GPT_OSS = Shape(
+    "gpt_oss", 2880, 2880, 4, 64, 8, 64, 201088, tied=False, experts=32, experts_per_token=4,
+    layer_types=("sliding_attention", "full_attention"),
+    settings={"sliding_window": 128, "max_position_embeddings": 131072},
+)  # fmt: skip
+QWEN3_5 = Shape(
+    "qwen3_5_text", 2048, 6144, 24, 8, 2, 256, 248320,
+    layer_types=("linear_attention",) * 3 + ("full_attention",),
+    settings={"linear_num_key_heads": 16, "linear_num_value_heads": 16},
+)  # fmt: skip
+GRANITE_HYBRID = Shape(
+    "granitemoehybrid", 1536, 4096, 10, 12, 4, 128, 100352,
+    layer_types=("mamba",) * 5 + ("attention",) + ("mamba",) * 4,
+    settings={
+        "num_local_experts": 0, "num_experts_per_tok": 0, "shared_intermediate_size": 4096,
+        "mamba_n_heads": 48, "mamba_d_state": 128, "mamba_chunk_size": 256,
+    },
+)  # fmt: skip
 
-WORKLOADS = {
+NO_SLOWER = Target("eager", 0.98)
+# torch.compile takes minutes, and is a peer only where there is a target against it.
+UNCOMPILED = ("eager", "liger")
+STOCK_ATTENTION = "ours:all,-attention,-unpad"
+
+DENSE = {
     workload.name: workload
     for workload in (
         Workload("llama-1b", LLAMA_1B, 4, 2048, target=Target("liger", 1.15, 0.80)),
@@ -84,9 +153,50 @@ WORKLOADS = {
         Workload("llama-8b-lora", LLAMA_8B, 2, 2048, autocast=True, lora_rank=16, target=Target("liger", 1.40, 0.75)),
         Workload("qwen3-moe", QWEN3_MOE, 4, 2048, target=Target("eager", 1.50, 0.50)),
         Workload("llama-1b-dpo", LLAMA_1B, 4, 2048, task="dpo", prompt_share=0.5, target=Target("eager", 1.25, 0.50)),
-        Workload("llama-8b-qlora", LLAMA_8B, 2, 2048, autocast=True, lora_rank=16, quantised=True),
+        Workload("llama-8b-qlora", LLAMA_8B, 2, 2048, autocast=True, lora_rank=16, quantised=True, peers=UNCOMPILED),
         Workload("qwen2-odd", ODD, 5, 1531),
-        Workload("llama-1b-short", LLAMA_1B, 1, 128, small=True, target=NO_SLOWER),
-        Workload("llama-1b-decode", LLAMA_1B, 1, 512, task="decode", small=True, target=NO_SLOWER),
+        Workload("llama-1b-short", LLAMA_1B, 1, 128, small=True, peers=UNCOMPILED, target=NO_SLOWER),
+        Workload("llama-1b-decode", LLAMA_1B, 1, 512, task="decode", small=True, peers=UNCOMPILED, target=NO_SLOWER),
     )
 }
+
+
+def _job(name: str, shape: Shape, batch: int, length: int, target: Target, **fields: Any) -> Workload:
+    return Workload(name, shape, batch, length, **{"prompt_share": 0.4, "peers": UNCOMPILED} | fields, target=target)
+
+
+# Jobs as people run them. A peak's limit is 1 GiB above what the job took with stock attention and its padding.
+JOBS = {
+    workload.name: workload
+    for workload in (
+        _job("checkpointed", LLAMA_1B, 4, 2048, Target("eager", 1.3, peak_gib=11.0), checkpointing=True),
+        _job(
+            "padded", QWEN3_1_7B, 16, 2048, Target("eager", 2.7, peak_gib=17.8),
+            documents=Lengths(400, 2048), checkpointing=True,
+        ),
+        _job(
+            "padded-lora", LLAMA_8B, 8, 2048, Target("liger", 1.8, peak_gib=23.5),
+            documents=Lengths(400, 2048), checkpointing=True, lora_rank=16, autocast=True,
+        ),
+        _job(
+            "small-lora", QWEN3_1_7B, 2, 1024, Target("eager", 1.1, peak_gib=4.8),
+            documents=Lengths(250, 1024), checkpointing=True, lora_rank=16, autocast=True,
+        ),
+        _job(
+            "barely-padded", LLAMA_1B, 4, 2048, Target(STOCK_ATTENTION, 1.0), documents=Lengths(2000, 2048, sigma=0.02)
+        ),
+        _job(
+            "packed", LLAMA_1B, 1, 16384, Target("eager", 3.3, peak_gib=31.5), documents=Lengths(400, 4096), packed=True
+        ),
+        _job("window", GEMMA3, 1, 8192, Target("eager", 1.9, peak_gib=20.0)),
+        _job("sinks", GPT_OSS, 1, 4096, Target("eager", 2.4, 0.45)),
+        _job("delta", QWEN3_5, 2, 2048, Target("eager", 5.0, 0.45)),
+        _job("mamba", GRANITE_HYBRID, 1, 2048, Target("eager", 12.0, 0.2), checkpointing=True, peers=("eager",)),
+        _job("distill", QWEN3, 2, 2048, Target("eager", 1.4, 0.45), task="distill", teacher=QWEN3_1_7B),
+        _job(
+            "trl-sft", QWEN3_1_7B, 8, 1024, Target("eager", 1.1, peak_gib=6.1),
+            task="sft", documents=Lengths(400, 1024), lora_rank=16, peers=("eager",),
+        ),
+    )
+}  # fmt: skip
+WORKLOADS = DENSE | JOBS

@@ -1,10 +1,13 @@
 """Jobs for the harness's tests."""
 
+import fcntl
 import os
 import time
 from pathlib import Path
 
 import torch
+
+from benchmarks.harness.stages import wait_for_next_stage
 
 
 def stages(log, name):
@@ -65,3 +68,19 @@ def out_of_memory(flag=None):
             Path(flag).touch()
         raise torch.OutOfMemoryError("CUDA out of memory")
     return "fitted"
+
+
+def lock_states(path):
+    """Whether another process holds the lock in each stage, which this job ends without a `yield`."""
+    states = []
+    for stage in range(3):
+        if stage:
+            wait_for_next_stage()
+        with open(path, "a") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                states.append(True)
+            else:
+                states.append(False)
+    return states

@@ -1,3 +1,4 @@
+import fcntl
 import sys
 import time
 
@@ -32,6 +33,13 @@ def test_jobs_prepare_together_then_take_turns_in_processes_of_their_own(pool, t
     assert sorted(lines[:2]) == ["prepare a", "prepare b"]
     assert lines[2:] == ["warm a", "measure a", "warm b", "measure b", "prepare c", "warm c", "measure c"]
     assert len({outcome.value for outcome in results}) == 3
+
+
+def test_a_turn_holds_the_lock_and_gives_it_back(pool, tmp_path):
+    lock = tmp_path / "lock"
+    assert outcomes(pool, job("lock_states", lock), lock=lock)[0].value == [False, True, True]
+    with lock.open() as file:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
 def test_only_our_jobs_see_the_variable(pool):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from benchmarks import first_step, longest, results, steps
-from benchmarks.step_table import by_workload
+from benchmarks.step_results import by_workload
 from benchmarks.training import providers
 from benchmarks.training.capacity import predict, run_through_peak
 from benchmarks.training.models import build_model, draw_weights, sharing_memory
@@ -13,22 +13,25 @@ from benchmarks.training.step import Step
 from benchmarks.training.workloads import WORKLOADS
 
 
-@pytest.mark.parametrize("name", WORKLOADS)
+@pytest.mark.parametrize("name", [name for name in WORKLOADS if WORKLOADS[name].task != "sft"])
 def test_every_workload_trains_or_decodes_repeatably(name):
     workload = WORKLOADS[name].tiny()
     if workload.lora_rank:
         pytest.importorskip("peft")
     if workload.quantised:
         pytest.importorskip("bitsandbytes")
+    if not providers.has_model(workload):
+        pytest.skip("this transformers lacks the model")
     step = Step(workload)
-    assert step.model.config._attn_implementation == "sdpa"
+    assert step.model.config._attn_implementation == ("eager" if name == "sinks" else "sdpa")
     first = step().item()
     assert Step(workload)().item() == first
     if workload.task == "decode":
         assert step().item() == first
     else:
-        step.optimizer.param_groups[0]["lr"] = 1e-3
-        step()
+        step.optimizer.param_groups[0]["lr"] = 2e-4
+        while step.taken < 2 * len(step.batches):
+            step()
         assert step().item() < first
 
 
@@ -48,7 +51,7 @@ def test_a_run_records_every_provider_and_shows_which_kernels_ran(tmp_path):
     cells = by_workload(results.read(tmp_path / "r.csv"))["llama-1b"]
     assert set(cells) == {"eager", "floor", "compile", "ours:all,-rope"}
     for provider in ("compile", "ours:all,-rope"):
-        assert set(cells[provider]) == set(steps.METRICS)
+        assert set(cells[provider]) == {*steps.METRICS, "gradient_norm", "idle_ms", "idle_share"}
         assert cells[provider]["last_loss"].value == pytest.approx(cells["eager"]["last_loss"].value, rel=1e-2)
     assert cells["eager"]["time_ms"].torch == torch.__version__
     [calls] = [line for line in (tmp_path / "profiles.txt").read_text().splitlines() if line.startswith("kernel calls")]
@@ -84,6 +87,7 @@ def test_the_floor_counts_products_attention_and_the_optimizer_only():
     profile = summarise([*events, {"cat": "cuda_runtime", "name": "cudaLaunchKernel", "dur": 5}])
     assert [profile.milliseconds[group] for group in ("matmul", "attention", "optimizer")] == [3, 12, 16]
     assert profile.floor_ms == 31
+    assert profile.idle(step_seconds=0.254) == {"idle_ms": 127, "idle_share": 0.5}
     assert "GPU busy 127.00 ms in 7 launches" in profile.text()
     assert "vectorized_elementwise_kernel<8, CUDAFunctor_add<BFloat16> >" in profile.text()
 

@@ -4,7 +4,8 @@ from matplotlib.figure import Figure
 from benchmarks import plots, results, tables
 from benchmarks.charts import style
 from benchmarks.kernel_table import kernel_table
-from benchmarks.step_table import loss_disagreements, step_table
+from benchmarks.step_results import loss_disagreements
+from benchmarks.step_table import step_table
 from tests.benchmarks.rows import kernel_rows, step_rows, table_cells
 
 PEERS = [
@@ -42,6 +43,18 @@ def test_a_missed_target_is_named(time_ms, working_gib, verdict):
 def test_a_loss_that_differs_from_eagers_is_flagged():
     assert not loss_disagreements(PEERS)
     assert "WRONG LOSS: llama-1b, ours" in step_table(PEERS + step_rows("ours", time_ms=1, last_loss=10.2))
+
+
+def test_a_job_is_judged_against_its_peer_and_its_limit_on_memory():
+    shared = {"run_peak_gib": 30, "working_gib": 9, "idle_share": 0.25}
+    rows = step_rows("liger", "padded-lora", time_ms=1000, peak_gib=24, last_loss=10, gradient_norm=2, **shared)
+    rows += step_rows("ours", "padded-lora", time_ms=500, peak_gib=24, last_loss=10.5, gradient_norm=3, **shared)
+    text = step_table(rows)
+    assert table_cells(text, "padded-lora")[1] == [
+        *("ours", "500.0", "2.00", "24.0", "30.0", "9.0", "25%", "0.5000", "1.500"),
+        *("1.80 x liger, 23.5 GiB", "no: memory"),
+    ]
+    assert "WRONG LOSS: padded-lora, ours: last_loss is 1.050 of liger's" in text
 
 
 def test_text_from_the_file_cannot_become_markup():
