@@ -20,7 +20,9 @@ if TYPE_CHECKING:
 _WATCHED = frozenset(
     {
         "transformers.activations",
+        "transformers.integrations.sdpa_attention",
         "transformers.loss.loss_utils",
+        "transformers.masking_utils",
         "transformers.modeling_layers",
         "transformers.modeling_utils",
         "peft.tuners.lora.layer",

@@ -40,8 +40,9 @@ def apply(model: nn.Module, kernels: Kernels) -> Report:
         selection.choose_for(module, kernels)
     if not kernels:
         return Report((), kernels)
-    if _LOSSES in sys.modules:
-        patcher.patch_module(sys.modules[_LOSSES])
+    for name in (_LOSSES, *patcher.SHARED_MODULES):
+        if name in sys.modules:
+            patcher.patch_module(sys.modules[name])
     found = [
         _survey(symbol, finder, module, kernels)
         for symbol, module in dict.fromkeys(patcher.patch_model(model))

@@ -10,7 +10,7 @@ from types import FunctionType, ModuleType
 from torch import nn
 
 from . import _torch, reporting
-from .compat import experts, replaced
+from .compat import attention, experts, masks, replaced
 from .compat.models import is_model_class
 from .compat.patchers import patcher_of
 from .config import Settings
@@ -21,6 +21,8 @@ from .selection import Kernels, selection
 
 # torch's own layers get their kernels only from an enclosing model.
 SHARED_LAYERS = (nn.Linear, nn.Embedding, nn.LayerNorm, nn.RMSNorm, nn.CrossEntropyLoss)
+# So do the functions that all of transformers' models share, which a script may also call for ends of its own.
+SHARED_MODULES = (masks.MODULE, attention.SDPA_MODULE)
 
 
 def read_settings() -> None:
@@ -51,7 +53,7 @@ def _patch(function: FunctionType, module: str, name: str, is_method: bool, is_w
         replaced.note_replaced(module, name, patcher)
         return None
     symbol = install.install(function, module, name, is_method, PATTERNS)
-    if is_watched:
+    if is_watched and module not in SHARED_MODULES:
         selection.watch(symbol.site)
     return symbol
 

@@ -5,10 +5,12 @@ from .layer.shared_input import SharedInputPattern
 from .layer.speculation import SpeculationPattern
 from .patterns.activation import ActivationPattern
 from .patterns.attention import AttentionPattern
+from .patterns.attention_weights import WeightsRequestPattern
 from .patterns.experts import ExpertsPattern
 from .patterns.head import HeadPattern
 from .patterns.lora import LoraPattern
 from .patterns.loss import LossPattern
+from .patterns.mask import MaskPattern
 from .patterns.mlp import MlpPattern
 from .patterns.norm import NormPattern
 from .patterns.rope import RopePattern
@@ -25,9 +27,11 @@ PATTERNS = (
     MlpPattern(),
     LayerPattern(),
     # Wrappers: all that match run, the first outermost.
+    WeightsRequestPattern(),
     HeadPattern(),
     UnpadPattern(),
     LossPattern(),
+    MaskPattern(),
     SpeculationPattern(),
     SharedInputPattern(),
 )

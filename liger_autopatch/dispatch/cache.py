@@ -40,10 +40,10 @@ class PlanCache:
         return sum(len(guarded.plans) for guarded in tuple(self._by_reads.values()))
 
     def find(self, args: Args, kwargs: Kwargs) -> Plan | None:
-        module = args[0] if self.symbol.is_method else None
+        module = args[0] if args and isinstance(args[0], nn.Module) else None
         try:
             signature = self.pattern.signature(args, kwargs)
-        except (*_UNREADABLE, RuntimeError):  # such as a tensor with no ordinary shape
+        except (*_UNREADABLE, RuntimeError, ValueError):  # such as a tensor with no ordinary shape
             return None
         for guard, plans in tuple(self._by_reads.values()):
             try:

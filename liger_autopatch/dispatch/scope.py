@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 from .. import recompute
 from ..batch.layout import Documents
+from ..batch.mask import DeferredMask
+from ..batch.separation import Separation
 from ..kernels import runtime
 from ..ops.projections import NormSource
 from ..selection import NOTHING, Kernels
@@ -29,6 +31,7 @@ class Offer(NamedTuple):
 
     answer: Callable[[Args], object]  # returns None to let the call go ahead
     region: recompute.Region | None  # It holds only here: another region is recomputed without the wrapper around it.
+    is_binding: bool  # the call would be wrong without it, so it is answered even while a kernel is being verified
 
 
 class Normed(NamedTuple):
@@ -52,23 +55,34 @@ class Settled(NamedTuple):
 class Scope:
     """A dispatcher makes one for its call, and afterwards puts back the one that it found, whatever has happened."""
 
-    __slots__ = ("documents", "exposed", "has_labels", "kernels", "may_edit", "normed", "offers", "settled")
+    __slots__ = (
+        "documents", "exposed", "has_labels", "kernels", "may_edit", "normed", "offers", "separation", "settled",
+        "wants_weights",
+    )  # fmt: skip
 
     def __init__(self, kernels: Kernels, outer: Scope | None = None) -> None:
         self.kernels = kernels
         self.offers: dict[Callee, Offer] = dict(outer.offers) if outer else {}
         self.has_labels: bool = outer.has_labels if outer else False  # an enclosing model was given labels
+        self.wants_weights: bool = outer.wants_weights if outer else False  # one was given `output_attentions`
         # Inside a body that runs on one row of real tokens: the rows that they came from.
         self.documents: Documents | None = outer.documents if outer else None
+        self.separation: Separation | None = outer.separation if outer else None
         self.normed: Normed | None = outer.normed if outer else None
         # The tensors that the script can reach: in a layer with no hook inside, its arguments. None is all of them.
         self.exposed: Args | None = outer.exposed if outer else None
         self.may_edit: bool = outer.may_edit if outer else True  # the layer's own code may change tensors in place
         self.settled: Settled | None = outer.settled if outer else None
 
-    def offer(self, symbol: Symbol | None, module: nn.Module | None, answer: Callable[[Args], object]) -> None:
+    def offer(
+        self,
+        symbol: Symbol | None,
+        module: nn.Module | None,
+        answer: Callable[[Args], object],
+        is_binding: bool = False,
+    ) -> None:
         """`module` is None for a function."""
-        self.offers[symbol, id(module)] = Offer(answer, recompute.current_region())
+        self.offers[symbol, id(module)] = Offer(answer, recompute.current_region(), is_binding)
 
     def may_change(self, x: Tensor | None) -> bool:
         """Whether this tensor could be changed in place before backward. None is one that is about to be made."""
@@ -79,7 +93,7 @@ class Scope:
             return True
         if x is self.exposed[1]:  # the hidden states
             return True
-        given = [value for value in self.exposed if isinstance(value, Tensor)]
+        given = [value for value in self.exposed if isinstance(value, Tensor) and type(value) is not DeferredMask]
         return x.untyped_storage().data_ptr() in [each.untyped_storage().data_ptr() for each in given]
 
     def has_offer(self, symbol: Symbol | None, module: nn.Module) -> bool:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _torch, recompute, reporting
-from ..selection import Kernels, Site, selection
+from ..selection import NOTHING, Kernels, Site, selection
 from ..tracing.probe import probing
 from .cache import MOST_PLANS, PlanCache
 from .health import Health, health_of
@@ -65,13 +65,18 @@ class Symbol:
         recorder = probing.recorder
         if recorder is not None and not self.is_method:
             recorder.add("function", self, None, [x for x in args if isinstance(x, Tensor)])
-        if recorder is not None or running.verifying is not None or _torch.dynamo_callback():
+        if recorder is not None or _torch.dynamo_callback():
             return self.stock(*args, **kwargs)
 
-        if offer is not None and not kwargs and offer.region is recompute.current_region():
-            result = offer.answer(args)
+        is_verifying = running.verifying is not None
+        if offer is not None and not kwargs and (offer.is_binding or not is_verifying):
+            result = offer.answer(args) if offer.region is recompute.current_region() else None
             if result is not None:
                 return result
+        if outer.documents is not None and not self.is_method and (route := self._separating_route(args, kwargs)):
+            return self._follow_in_scope(route, outer, args, kwargs)
+        if is_verifying:
+            return self.stock(*args, **kwargs)
 
         if outer.settled is None or callee not in outer.settled.callees:
             route = recompute.decide_by(self, self.choose, args, kwargs, outer.kernels)
@@ -99,6 +104,13 @@ class Symbol:
         if module is not None and _torch.has_node_hooks(module):
             plans = tuple(plan for plan in plans if isinstance(plan, Wrapper))
         return self._routes.get((kernels, plans)) or self._make_route(kernels, plans)
+
+    def _separating_route(self, args: Args, kwargs: Kwargs) -> Route | None:
+        """Documents have to be kept apart whatever is selected, since the result is wrong otherwise."""
+        for finder in self.claims(None):
+            if finder.pattern.separates_documents and (plan := finder.find(args, kwargs)):
+                return self._routes.get((NOTHING, (plan,))) or self._make_route(NOTHING, (plan,))
+        return None
 
     def _make_route(self, kernels: Kernels, plans: tuple[Plan, ...]) -> Route:
         replacement = next((plan for plan in plans if isinstance(plan, Replacement)), None)

@@ -32,6 +32,8 @@ class _WithoutDropout(TorchFunctionMode):
     def __torch_function__(
         self, func: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
+        if func is F.scaled_dot_product_attention and kwargs and "dropout_p" in kwargs:
+            kwargs = {**kwargs, "dropout_p": 0.0}
         return args[0] if func in (F.dropout, torch.dropout) else func(*args, **(kwargs or {}))
 
 
@@ -41,6 +43,8 @@ class _KeepingFp64(TorchFunctionMode):
     def __torch_function__(
         self, func: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
+        if func in (F.softmax, torch.softmax, Tensor.softmax) and kwargs and args[0].dtype == torch.float64:
+            kwargs = {name: value for name, value in kwargs.items() if name != "dtype"}
         result = func(*args, **(kwargs or {}))
         is_narrowed = func in (Tensor.float, Tensor.to, Tensor.type) and args[0].dtype == torch.float64
         return args[0] if is_narrowed and getattr(result, "dtype", None) == torch.float32 else result

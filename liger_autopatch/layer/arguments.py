@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..batch.mask import DeferredMask
 from ..kernels.runtime import PLAIN_TYPES
 from ..tracing.graph import Node
 from ..tracing.sandbox.library import has_base, is_atom
@@ -58,8 +59,9 @@ class Arguments:
         if is_atom(value):
             return self.sandbox.admit(value, expression, label)
         source = Source(self.sandbox, value, checks.bind(expression), label)
-        if type(value) in PLAIN_TYPES:
-            checks.require(f"type({source.variable}) in {checks.constant(PLAIN_TYPES)}")
+        if type(value) in PLAIN_TYPES or type(value) is DeferredMask:  # a mask may be deferred for some batches only
+            kind, plain = f"type({source.variable})", checks.constant(PLAIN_TYPES)
+            checks.require(f"{kind} in {plain} or {kind} is {checks.constant(DeferredMask)}")
         else:
             checks.require_same(f"type({source.variable})", type(value))
         if isinstance(value, Tensor):

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import recompute
+from ..batch.mask import DeferredMask
 from ..dispatch import modes
 from ..dispatch.plans import Replacement
 from ..dispatch.scope import Args, Callee, Kwargs, Settled, running
@@ -46,8 +47,9 @@ def returns_what_it_reads(recording: Recording) -> bool:
 def _is_launchable(recording: Recording, args: Args, kwargs: Kwargs) -> bool:
     """Whether all that the layer reads is on one device that has kernels, and all that it computes has their dtypes."""
     given = graph.flatten((args, tuple(kwargs.values()), (*args[0].parameters(), *args[0].buffers())))
+    data = [x for x in given if isinstance(x, Tensor) and x.is_floating_point() and type(x) is not DeferredMask]
     try:
-        runtime.require_launchable(args[1], *[x for x in given if isinstance(x, Tensor) and x.is_floating_point()])
+        runtime.require_launchable(args[1], *data)
     except (runtime.Unsupported, runtime.KernelError):
         return False
     values = [node.value for node in recording.nodes if isinstance(node.value, Tensor)]

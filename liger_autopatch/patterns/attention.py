@@ -1,7 +1,190 @@
-"""Attention under a mask."""
+"""Masked SDPA and eager attention, computed from the structure that a deferred mask holds."""
 
-from ..dispatch.plans import Pattern
+from __future__ import annotations
+
+import math
+import types
+from collections.abc import Hashable
+
+import torch
+from torch import Tensor, nn
+
+from .. import _torch, recompute
+from ..batch import square
+from ..batch.mask import DeferredMask, MaskRecipe, plain, recipe_of
+from ..batch.structure import Structure, without_mask
+from ..compat.attention import has_interface, is_sdpa, keywords_read, why_sdpa_is_chosen
+from ..dispatch import modes
+from ..dispatch.attempt import attempt
+from ..dispatch.cache import PlanCache
+from ..dispatch.plans import Pattern, Plan, Refusal, Replacement
+from ..dispatch.scope import Args, Kwargs, require_launchable, running
+from ..dispatch.symbol import Symbol
+from ..kernels.runtime import Declined
+from ..ops import attention
+from ..tracing.guards import summarise
+from ..tracing.probe import Probe
+from ..tracing.stand_in import follow
+from .attention_formula import Formula, find_formula
+from .attention_weights import ASKED_FOR, defer_weights, why_wanted
+from .sizes import DECODING, why_attention_is_small
+
+_BOOLEAN = torch.empty(0, dtype=torch.bool, device="cpu")  # stands for the mask that transformers builds for SDPA
+_ABSORBING = -1e30  # a score that is added to a fill below this leaves no trace
+
+
+def _note_separation(mask: object) -> None:
+    separation = running.scope.separation
+    if separation is not None:
+        recipe = recipe_of(mask)
+        if recipe is not None and recipe.structure.is_unpadded:
+            separation.attentions += 1
+        else:
+            separation.doubt(
+                "its attention runs without the mask that keeps the documents apart, or with an edited one"
+            )
+
+
+def _why_unstructured(mask: object) -> str:
+    if type(mask) is DeferredMask:
+        return "some code has had its mask to edit"
+    return "its mask has no known structure: it has holes, or transformers' mask builders did not make it"
+
+
+class AttentionPlan(Replacement):
+    kernel = "attention"
+
+    def __init__(self, found: Formula, is_sdpa: bool) -> None:
+        self.found, self.is_sdpa, self.formula = found, is_sdpa, found.describe()
+
+    def call(self, symbol: Symbol, args: Args, kwargs: Kwargs) -> object:
+        module, q, k, v, mask, *others = args
+        _note_separation(mask)
+
+        def kernel(module: nn.Module, *data: Tensor) -> tuple[Tensor, Tensor | None]:
+            return self._compute(recompute.decide_by(self, self._structure, args, kwargs), module, *data)
+
+        def stock(*given: object) -> object:
+            return symbol.stock(*given, plain(mask), *others, **kwargs)
+
+        result = attempt(self.health, kernel, lambda *given: stock(*given)[:1], args[:4])  # type: ignore[index]
+        return stock(module, q, k, v) if result is None else result
+
+    def _structure(self, args: Args, kwargs: Kwargs) -> Structure:
+        """A recomputation takes this from the journal, since an offloaded mask comes back as an ordinary tensor."""
+        module, q, k, _, mask = args[:5]
+        require_launchable(q)
+        (batch, _, queries, _), keys, recipe = q.shape, k.shape[2], recipe_of(mask)
+        is_unpadded = recipe is not None and recipe.structure.is_unpadded
+        if not is_unpadded and (reason := why_attention_is_small(batch, queries, keys)):
+            raise Declined(reason)
+        if kwargs.get("output_attentions"):
+            raise Declined(ASKED_FOR)
+        if reason := why_sdpa_is_chosen() if self.is_sdpa else self._why_weights_are_needed(module):
+            raise Declined(reason)
+        if self.found.options.dropout and not is_unpadded:
+            raise Declined("it has dropout, which must draw stock's random numbers")
+        if mask is None:
+            return without_mask(batch, queries, keys, q.device)
+        if recipe is None:
+            raise Declined(_why_unstructured(mask))
+        if mask.shape != (batch, 1, queries, keys) or mask.device != q.device:
+            raise Declined("its mask was built for other queries or keys")
+        if recipe.structure.has_empty_rows and not self._matches_empty_rows(recipe):
+            raise Declined("some query sees no key, and stock's value for it comes from rounding")
+        return recipe.structure
+
+    def _why_weights_are_needed(self, module: nn.Module) -> str | None:
+        return None if self.found.weights_dtype is None else why_wanted(module) or square.why_unavailable()
+
+    def _matches_empty_rows(self, recipe: MaskRecipe) -> bool:
+        fill = recipe.fill
+        if fill is not None and self.found.sinks is None and (self.is_sdpa or not -math.inf < fill < _ABSORBING):
+            return False
+        return self.found.knows_empty_rows
+
+    def _compute(
+        self, structure: Structure | None, module: nn.Module, q: Tensor, k: Tensor, v: Tensor
+    ) -> tuple[Tensor, Tensor | None]:
+        assert structure is not None
+        found, options, ranges = self.found, self.found.options, structure.ranges
+        sinks = None if found.sinks is None else follow(module, found.sinks)
+        if sinks is not None and sinks.ndim != 1:
+            sinks = sinks.flatten()
+        if running.verifying is not None:
+            return attention.run(options._replace(dropout=0.0), q, k, v, ranges, sinks), None
+        output = attention.run(options, q, k, v, ranges, sinks)
+        if not self.is_sdpa and output.requires_grad and running.scope.may_change(None):
+            output = output.clone()  # the kernel saves its result, and eager attention does not
+        if found.weights_dtype is None:
+            return output, None
+        sinks = sinks if found.are_weights_after_sinks else None
+        return output, defer_weights(module, options, q, k, ranges, sinks, found.weights_dtype)
+
+
+class _Stock(Replacement):
+    """For calls that stay stock. Unlike a Refusal it opens no scope, and notes whether documents are kept apart."""
+
+    kernel = "attention"
+
+    def __init__(self, symbol: Symbol, reason: str) -> None:
+        self.health, self.reason = symbol.health("attention"), reason
+
+    def call(self, symbol: Symbol, args: Args, kwargs: Kwargs) -> object:
+        _note_separation(args[4])
+        self.health.count_stock(self.reason)
+        return symbol.stock(*args, **kwargs)
+
+
+class _Finder:
+    def __init__(self, symbol: Symbol, pattern: Pattern) -> None:
+        self.pattern, self._plans = pattern, PlanCache(symbol, pattern)
+        self._is_sdpa, self._keywords = is_sdpa(symbol.stock), keywords_read(symbol.stock)
+        self._symbol = symbol
+        self._lookalikes: dict[str, _Stock] = {}
+        self._decoding = _Stock(symbol, DECODING)
+        self._unmasked = _Stock(symbol, "SDPA is faster where there is no mask")
+
+    def __len__(self) -> int:
+        return len(self._plans)
+
+    def find(self, args: Args, kwargs: Kwargs) -> Plan | None:
+        module, q, k, v, mask = args[:5]
+        if not (isinstance(q, Tensor) and q.ndim == 4 and isinstance(module, nn.Module)):
+            return None
+        if q.shape[2] == 1 and not torch.is_grad_enabled():  # with gradients a planned layer would keep this answer
+            return self._decoding
+        if self._keywords is not None:  # the others may change with every batch
+            kwargs = {name: kwargs[name] for name in self._keywords if name in kwargs}
+        if mask is not None or not self._is_sdpa:
+            plan = self._plans.find(args, kwargs)
+            if isinstance(plan, Refusal):
+                return self._lookalikes.setdefault(plan.reason, _Stock(self._symbol, plan.reason))
+            return plan
+        # transformers builds a mask for the same batch while a CUDA graph is captured, which is too late to probe.
+        if q.is_cuda and not self._unmasked.health.entry.stock_calls:
+            self._plans.find((module, q, k, v, _BOOLEAN, *args[5:]), kwargs)
+        return self._unmasked
 
 
 class AttentionPattern(Pattern):
     kernels = ("attention",)
+    lookalike = "attention"
+
+    def nominates(self, function: types.FunctionType) -> bool:
+        return has_interface(function)
+
+    def finder(self, symbol: Symbol) -> _Finder:
+        return _Finder(symbol, self)
+
+    def signature(self, args: Args, kwargs: Kwargs) -> Hashable:
+        module, q, k, v, mask = args[:5]
+        (_, heads, _, size), (_, key_heads, _, key_size), (_, value_heads, _, value_size) = q.shape, k.shape, v.shape
+        others = [x.dtype if isinstance(x, Tensor) else summarise(x) for x in (mask, *args[5:], *kwargs.values())]
+        autocast = _torch.is_any_autocast_enabled() and modes.autocast_state()
+        sizes = heads, key_heads, value_heads, size, key_size, value_size
+        data = q.dtype, k.dtype, v.dtype, q.get_device()
+        return type(module), torch.is_grad_enabled(), autocast, sizes, data, *others, *kwargs
+
+    def recognise(self, symbol: Symbol, probe: Probe) -> Replacement:
+        return AttentionPlan(find_formula(probe), is_sdpa(symbol.stock))

@@ -64,6 +64,9 @@ class Guards:
         simple = isinstance(value, PLAIN) and value is not None
         self.add(expression if simple else f"summarise({expression})")
 
+    def add_global(self, scope: dict[str, object], name: str) -> None:
+        self.add(f"{self._name(scope)}[{name!r}]")
+
     def _name(self, value: object) -> str:
         self._names[name := f"o{id(value)}"] = value
         return name

@@ -127,7 +127,7 @@ class Probe:
         self.device = (
             tensors[0].device if tensors and tensors[0].is_cuda and type(tensors[0]) is Tensor else torch.device("cpu")
         )
-        self._grad_enabled = torch.is_grad_enabled()
+        self.grad_enabled = torch.is_grad_enabled()
         kind = self.device.type
         self.autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
         self.generator = torch.Generator().manual_seed(0)
@@ -156,7 +156,7 @@ class Probe:
         child_result: ChildResult,
     ) -> Recording:  # fmt: skip
         autocast = torch.autocast(self.device.type, self.autocast) if self.autocast else contextlib.nullcontext()
-        with torch.set_grad_enabled(self._grad_enabled), autocast:
+        with torch.set_grad_enabled(self.grad_enabled), autocast:
             recorder = Recorder()
             doubles = Doubles(recorder, reads, self.device, child_result)
 

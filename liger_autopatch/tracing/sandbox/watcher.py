@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ... import _torch
+from ...batch.mask import DeferredMask
 from ...kernels.runtime import PLAIN_TYPES
 from ..graph import Path
 from ..sizes import Abort
@@ -128,7 +129,7 @@ class Sandbox:
             return self.make_stand_in(source, zeros, Trace(node, step, constant_shape(zeros.shape)))
 
     def require_plain(self, source: Source, tensor: Tensor) -> None:
-        if type(tensor) not in PLAIN_TYPES:
+        if type(tensor) not in PLAIN_TYPES and type(tensor) is not DeferredMask:
             raise Abort(f"{source.label} is a {type(tensor).__name__}, not a plain tensor")
         self.checks.require_same(f"{source.variable}.dtype", tensor.dtype)
         self.checks.require(f"{source.variable}.device == {self.checks.constant(tensor.device)}")

@@ -1,0 +1,190 @@
+"""A mask's structure, learnt from its terms in time that grows with the tokens, and with one wait at most."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..kernels.runtime import Declined
+from .layout import Band, Documents, KeyRanges
+from .terms import Chunks, Packing, Reach, Repositioned, Span, Spans, Tangled, Term, factors
+
+_SCANNED_AT_ONCE = 2**24  # entries of a mask whose terms are unknown
+HOLES = "its mask has holes: some query's keys are not adjacent"
+
+
+class Request(NamedTuple):
+    """A mask that is about to be built."""
+
+    term: Term | None  # None if the mask's function is not made of known terms
+    evaluate: Callable[[int, int], Tensor]  # stock's mask for the queries from, to: (batch, 1, queries, keys), bool
+    padding: Tensor | None  # (batch, positions), bool, true for the real keys
+    batch: int
+    queries: Tensor  # (queries,), int64, their positions
+    first_query: int | None  # None if only the device knows
+    keys: int
+    first_key: int
+
+
+class Structure(NamedTuple):
+    ranges: KeyRanges
+    has_empty_rows: bool  # false only if every query is known to see a key
+    is_same_for_all_rows: bool
+    is_unpadded: bool  # made for one row of real tokens, whose documents it keeps apart
+
+    def allowed(self) -> Tensor:
+        """The square mask: (batch or 1, 1, queries, keys), bool."""
+        rows = slice(1 if self.is_same_for_all_rows else None)
+        first, end = self.ranges.first[rows, None, :, None], self.ranges.end[rows, None, :, None]
+        keys = torch.arange(self.ranges.keys, dtype=first.dtype, device=first.device)
+        return (keys >= first).logical_and_(keys < end)
+
+    def to(self, device: torch.device) -> Structure:
+        ranges, band = self.ranges, self.ranges.band
+        if band is not None:
+            band = band._replace(documents=Documents(band.documents.starts.to(device), band.documents.longest))
+        return self._replace(ranges=KeyRanges(ranges.first.to(device), ranges.end.to(device), ranges.keys, band))
+
+
+def whole_rows(batch: int, length: int, device: torch.device) -> Documents:
+    return Documents(torch.arange(0, (batch + 1) * length, length, dtype=torch.int32, device=device), length)
+
+
+def without_mask(batch: int, queries: int, keys: int, device: torch.device) -> Structure:
+    first = torch.zeros((batch, queries), dtype=torch.int32, device=device)
+    band = Band(whole_rows(batch, keys, device), None, None) if queries == keys else None
+    return Structure(KeyRanges(first, first + keys, keys, band), False, True, False)
+
+
+def document_of(documents: Documents, tokens: Tensor) -> Tensor:
+    return torch.searchsorted(documents.starts[1:], tokens, right=True)
+
+
+def _true_run(allowed: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Where each row's first run of true values starts, how many it has in all, and whether no row has a second."""
+    first, count = allowed.to(torch.uint8).argmax(-1), allowed.sum(-1)
+    runs = (allowed[..., 1:] > allowed[..., :-1]).sum(-1) + allowed[..., 0]
+    return first, count, (runs <= 1).all()
+
+
+def _tighter(a: int | None, b: int | None) -> int | None:
+    return b if a is None else a if b is None else min(a, b)
+
+
+class _Learning:
+    """The mask as `reach`, inside `enclosure`, inside `rest`. Without the last it is a band."""
+
+    def __init__(self, request: Request, documents: Documents | None) -> None:
+        self.request, self.documents = request, documents
+        self.spans = Spans(request.queries[None], request.first_key + request.keys)
+        self.reach, self.enclosure = Reach(None, None), Span()
+        self.rest: Span | None = None
+        if documents is not None:
+            own = document_of(documents, request.queries)
+            self.enclosure = Span(documents.starts[own][None], documents.starts[1:][own][None])
+
+    def add_terms(self, term: Term) -> None:
+        parts = factors(term)
+        packing = next((part for part in parts if isinstance(part, Packing)), None)
+        start = self.enclosure.first
+        for part in parts:
+            plain = part.term if isinstance(part, Repositioned) else part
+            if isinstance(plain, Reach):
+                if isinstance(part, Repositioned):
+                    self.spans.require_consecutive(part, packing)
+                self.reach = Reach(*map(_tighter, self.reach, plain))
+            elif isinstance(part, Chunks) and start is not None:  # each row's chunks began at its first real token
+                self._enclose(self.spans.chunk(part, self.spans.queries - start))
+            elif isinstance(plain, (Packing, Chunks)):
+                self._enclose(self.spans.of(part, packing))
+            else:
+                self.rest = self.spans.of(part, packing).within(self.rest or Span())
+
+    def _enclose(self, span: Span) -> None:
+        self.enclosure, self.documents = self.enclosure.within(span), None
+
+    def scan(self) -> None:
+        """Evaluates the mask for a few queries at a time: its time is stock's, and its memory is not."""
+        request, firsts, counts = self.request, [], []
+        step = max(1, _SCANNED_AT_ONCE // (request.batch * request.keys))
+        for start in range(0, len(request.queries), step):
+            first, count, is_one_run = _true_run(request.evaluate(start, min(start + step, len(request.queries)))[:, 0])
+            firsts.append(first)
+            counts.append(count)
+            self.spans.conditions.append(is_one_run)
+        first = torch.cat(firsts, 1) + request.first_key
+        self.rest = Span(first, first + torch.cat(counts, 1))
+
+    def finish(self, is_unpadded: bool) -> Structure:
+        request, queries, conditions = self.request, self.spans.queries, self.spans.conditions
+        span = self.spans.of(self.reach).within(self.enclosure).within(self.rest or Span())
+        asked: dict[str, Tensor] = {}
+        if request.padding is not None:
+            real = request.padding[:, request.first_key : request.first_key + request.keys]
+            start, count, is_one_run = _true_run(real)
+            start = start[:, None] + request.first_key
+            span = span.within(Span(start, start + count[:, None]))
+            conditions.append(is_one_run)
+            asked["is_padded"] = (count < request.keys).any()
+        first, end = self._among_keys(span)
+        is_same_for_all_rows = len(first) == len(end) == 1
+        end = end.maximum(first)
+
+        is_square = len(request.queries) == request.keys and request.first_query in (None, request.first_key)
+        sees_itself = all(limit is None or limit >= 0 for limit in self.reach)
+        could_be_band = is_square and sees_itself and self.rest is None
+        if could_be_band and request.first_query is None and not is_unpadded:
+            asked["is_shifted"] = (queries.diff(prepend=queries.new_full((1, 1), request.first_key - 1)) != 1).any()
+        counted = None
+        if could_be_band and self.documents is None and self.enclosure.first is not None:
+            low, high = self._among_keys(self.enclosure)
+            counted = (low == queries - request.first_key).expand(request.batch, -1).flatten().cumsum(0)
+            asked.update(documents=counted[-1], longest=(high - low).max())
+
+        has_empty_rows = not could_be_band
+        if conditions or asked:
+            asked["has_empty_rows"] = (first == end).any()
+            if first.is_cuda and torch.cuda.is_current_stream_capturing():
+                if conditions:
+                    raise Declined("its mask's structure cannot be checked while a CUDA graph is being captured")
+                could_be_band, has_empty_rows = False, "is_shifted" in asked
+            else:
+                asked["is_right"] = torch.stack(conditions).all() if conditions else first.new_ones(())
+                facts = dict(zip(asked, torch.stack(list(asked.values())).tolist(), strict=True))  # the one wait
+                if not facts["is_right"]:
+                    raise Declined(HOLES)
+                has_empty_rows = bool(facts["has_empty_rows"])
+                could_be_band &= not (facts.get("is_padded") or facts.get("is_shifted"))
+                if could_be_band and counted is not None:
+                    numbers = torch.arange(1, facts["documents"] + 2, device=counted.device)
+                    self.documents = Documents(torch.searchsorted(counted, numbers, out_int32=True), facts["longest"])
+
+        band = None
+        if could_be_band:
+            band = Band(self.documents or whole_rows(request.batch, request.keys, first.device), *self.reach)
+        first, end = (x.expand(request.batch, len(request.queries)).contiguous() for x in (first, end))
+        return Structure(KeyRanges(first, end, request.keys, band), has_empty_rows, is_same_for_all_rows, is_unpadded)
+
+    def _among_keys(self, span: Span) -> tuple[Tensor, Tensor]:
+        first, end = self.spans.bounded(span)
+        if offset := self.request.first_key:
+            first, end = first - offset, end - offset
+        return first.clamp(0, self.request.keys).int(), end.clamp(0, self.request.keys).int()
+
+
+def learn(request: Request, documents: Documents | None = None) -> Structure:
+    """The mask's structure, with `documents` kept apart as well. Raises Declined if it has none."""
+    if request.padding is not None and request.padding.shape[1] <= request.first_key:
+        raise Declined("its padding mask ends before its keys begin")
+    learning = _Learning(request, documents)
+    try:
+        if request.term is None:
+            raise Tangled
+        learning.add_terms(request.term)
+    except Tangled:
+        learning = _Learning(request._replace(padding=None), documents)  # `evaluate` applies the padding itself
+        learning.scan()
+    return learning.finish(documents is not None)

@@ -1,0 +1,147 @@
+"""transformers' mask builders. Inside a model they return a deferred mask, which attention reads by its structure."""
+
+from __future__ import annotations
+
+import types
+
+import torch
+from torch import Tensor
+
+from .. import reporting
+from ..batch import square
+from ..batch.layout import Documents
+from ..batch.mask import MaskRecipe, defer, plain
+from ..batch.separation import Separation
+from ..batch.structure import Structure, document_of, learn
+from ..compat import masks
+from ..dispatch import verify
+from ..dispatch.attempt import attempt
+from ..dispatch.plans import Pattern, Proceed, Refusal, Wrapper
+from ..dispatch.scope import Args, Kwargs, running
+from ..dispatch.symbol import Symbol
+from ..kernels import runtime
+from ..selection import NOTHING
+from ..tracing.graph import Mismatch
+from ..tracing.probe import Probe
+from .sizes import why_attention_is_small
+
+
+def _deferred(structure: Structure, dtype: torch.dtype | None) -> Tensor:
+    """`dtype` is that of an additive mask."""
+    if dtype is None:
+        return defer(MaskRecipe(structure, None), torch.bool, structure.is_same_for_all_rows)
+    return defer(MaskRecipe(structure, torch.finfo(dtype).min), dtype)
+
+
+class MaskPlan(Wrapper):
+    """It counts only the masks that stay stock: the kernel's calls are counted where attention runs."""
+
+    kernel = "attention"
+    formula = "one interval of keys for each query"
+
+    def __init__(self, symbol: Symbol, is_additive: bool) -> None:
+        self.build, self.is_additive = symbol.stock, is_additive
+        self.names = symbol.stock.__code__.co_varnames[: symbol.arity]
+
+    def call(self, proceed: Proceed, args: Args, kwargs: Kwargs) -> object:
+        named, scope = dict(zip(self.names, args, strict=True), **kwargs), running.scope
+        documents, separation = scope.documents, scope.separation
+        scope.kernels, scope.documents = NOTHING, None  # one builder calls another
+        if documents is not None:
+            return self._separate(named, documents, separation or Separation(masks.query_count(named)))
+        if not self._could_gain(named):
+            return self.build(**named)
+        if masks.is_skipped(self.build, named):
+            return None
+        mask = attempt(self.health, self._defer, None, (named,), counts=False)
+        return self.build(**{**named, **masks.NO_SKIP}) if mask is None else mask
+
+    def _could_gain(self, named: masks.Named) -> bool:
+        """If not, each attention call gives the reason."""
+        kind = masks.device_of(named).type
+        if kind != "cuda" and not (runtime.INTERPRETED and kind == "cpu"):
+            return False
+        try:
+            runtime.require_eager()
+        except runtime.Unsupported:
+            return False
+        return not why_attention_is_small(named["batch_size"], masks.query_count(named), named["kv_length"])
+
+    def _defer(self, named: masks.Named) -> Tensor:
+        if reason := square.why_unavailable():
+            raise runtime.Declined(reason)
+        request = masks.request_for(self.build, named)
+        structure = learn(request)
+        is_capturing = request.queries.is_cuda and torch.cuda.is_current_stream_capturing()
+        if reporting.settings.verify and not is_capturing and verify.is_due(self.health):
+            self.health.verified += 1
+            self.health.verified_with_gradients += torch.is_grad_enabled()
+            if (structure.allowed() != request.evaluate(0, len(request.queries))).any():
+                raise verify.WrongResult("verification failed: the mask's structure differs from stock's mask")
+        return _deferred(structure, named["dtype"] if self.is_additive else None)
+
+    def _separate(self, named: masks.Named, documents: Documents, separation: Separation) -> object:
+        """The mask for one row of real tokens: each document gets the mask that its own row would have had."""
+        sizes = (named["batch_size"], masks.query_count(named), named["kv_length"], named["kv_offset"])
+        if sizes != (1, separation.tokens, separation.tokens, 0):
+            separation.doubt("it builds a mask for other tokens than its own, as cross attention and image towers do")
+            return self.build(**named)
+        separation.masks += 1
+        request = masks.request_for(self.build, named)
+        if request.term is None:
+            separation.doubt("its mask has an overlay of its own, which may depend on where a token is in its row")
+        try:
+            if reason := self.health.failure or square.why_unavailable():
+                raise runtime.Declined(reason)
+            mask = _deferred(learn(request, documents), named["dtype"] if self.is_additive else None)
+        except runtime.Declined as reason:
+            separation.doubt(str(reason))
+            return self.build(**masks.with_packing(self.build, named, document_of(documents, request.queries)[None]))
+        return mask if running.verifying is None else plain(mask)
+
+
+class PackingPlan(Wrapper):
+    """transformers' search for documents in `position_ids`."""
+
+    kernel = "attention"
+    formula = "documents by their positions"
+
+    def call(self, proceed: Proceed, args: Args, kwargs: Kwargs) -> object:
+        if running.scope.documents is not None:
+            return None  # the batch had a padding mask, and with one stock does not search
+        ids = proceed(args, kwargs)
+        if type(ids) is Tensor:
+            masks.found_by_positions[id(ids)] = ids
+        return ids
+
+
+class _ChosenBackend(Refusal):
+    formula = ""
+
+
+class MaskPattern(Pattern):
+    kernels = ("attention",)
+    replaces = False
+    lookalike = ""
+    separates_documents = True
+
+    def nominates(self, function: types.FunctionType) -> bool:
+        return masks.is_builder(function) or masks.finds_packing(function) or bool(masks.backend_of(function))
+
+    def signature(self, args: Args, kwargs: Kwargs) -> None:
+        return None
+
+    def recognise(self, symbol: Symbol, probe: Probe) -> Wrapper:
+        if backend := masks.backend_of(symbol.stock):
+            return _ChosenBackend(symbol.health("attention"), f"the {backend} attention backend was chosen")
+        if masks.finds_packing(symbol.stock):
+            if symbol.stock(torch.tensor([[3, 4, 0, 1, 1, 3, 4]])).tolist() != [[0, 0, 1, 1, 2, 3, 3]]:
+                raise Mismatch("it does not start a document wherever positions do not rise by one")
+            return PackingPlan()
+        is_additive = "dtype" in symbol.stock.__code__.co_varnames[: symbol.arity]
+        for named in masks.examples(symbol.stock):
+            stock = symbol.stock(**named, **masks.NO_SKIP)
+            ours = _deferred(learn(masks.request_for(symbol.stock, named)), torch.float32 if is_additive else None)
+            if ours.dtype != stock.dtype or not torch.equal(ours, stock):
+                raise Mismatch("its masks differ from those that their terms describe")
+        return MaskPlan(symbol, is_additive)
