@@ -33,6 +33,7 @@ class Feature(enum.Enum):
     DEFERRED_LOGITS = "models compute their full logits and their own loss"
     LAYERS = "layers get no plan and no residual_norm"
     GROUPED_GEMM = "experts use this package's own grouped products"
+    FLASH_ATTENTION = "attention uses only this package's own kernel"
 
 
 NAMES: dict[str, Feature] = {}  # every name that is looked up, by its dotted path
@@ -100,6 +101,8 @@ no_torch_function = _find("torch._C._disabled_torch_function_impl", Feature.LAYE
 is_graph_kept = _find("torch._C._autograd._get_current_graph_task_keep_graph", Feature.KERNELS)
 assert_on_device = _find("torch._assert_async", Feature.LOSSES)
 grouped_mm = _find("torch._grouped_mm", Feature.GROUPED_GEMM)
+flash_forward = _find("torch:ops.aten._flash_attention_forward.default", Feature.FLASH_ATTENTION)
+flash_backward = _find("torch:ops.aten._flash_attention_backward.default", Feature.FLASH_ATTENTION)
 
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:

@@ -30,4 +30,4 @@ class KeyRanges:
         self.first, self.end = first, end  # (batch, queries), int32, contiguous, within [0, keys]
         self.keys = keys
         self.band = band  # the same mask, if it has the form that flash attention takes
-        self.derived: dict[Hashable, Tensor] = {}  # what the kernels work out once, for every layer
+        self.derived: dict[Hashable, tuple[Tensor, ...]] = {}  # what the kernels work out once, for every layer

@@ -126,30 +126,31 @@ def forward(
     return out, lse
 
 
-def query_spans(ranges: KeyRanges, tile: int, averages: bool) -> Tensor:
-    """The queries that each `tile` keys serve. The first layer that asks works them out for the others."""
+def _served_queries(ranges: KeyRanges, tile: int, padded: int, averages: bool) -> tuple[Tensor, ...]:
+    """The ranges in rows of `padded`, and the queries that each `tile` keys serve. One layer's answer serves all."""
     first, is_shared, stream = ranges.first, True, None
     if first.is_cuda:
         # A graph may be replayed on other ranges, and another stream would not wait for the result.
         is_shared, stream = not torch.cuda.is_current_stream_capturing(), _torch.current_raw_stream(first.get_device())
-    name = ("query spans", tile, averages, stream)
-    spans = ranges.derived.get(name) if is_shared else None
-    if spans is None:
-        batch, queries = first.shape
-        spans = first.new_empty((batch * ceil_div(ranges.keys, tile), 4))
-        attention_query_spans(
-            (len(spans), 1), (first, ranges.end, spans), (), (queries, ranges.keys), (averages, 1024, tile), 4
-        )
-        if is_shared:
-            ranges.derived[name] = spans
-    return spans
+    name = (tile, padded, averages, stream)
+    if is_shared and name in ranges.derived:
+        return ranges.derived[name]
+    batch, queries = first.shape
+    spans = first.new_empty((batch * ceil_div(ranges.keys, tile), 4))
+    attention_query_spans(
+        (len(spans), 1), (first, ranges.end, spans), (), (queries, ranges.keys), (averages, 1024, tile), 4
+    )
+    found = (*torch.nn.functional.pad(torch.stack([first, ranges.end]), (0, padded - queries)), spans)
+    if is_shared:
+        ranges.derived[name] = found
+    return found
 
 
 class Gradients(NamedTuple):
     q: Tensor
     k: Tensor | None
     v: Tensor | None
-    delta: Tensor | None  # each query's `sum(grad * out)`, laid out as the logsumexp
+    delta: Tensor | None  # each query's `sum(grad * out)`, laid out as the logsumexp but in rows that may be longer
 
 
 def backward(
@@ -161,13 +162,15 @@ def backward(
     grad, grad_strides = _readable(grad, 1)
     (batch, heads, queries, size), (_, key_heads, keys, value_size) = q.shape, v.shape
     out, lse = out.contiguous(), lse.contiguous()  # an offloader may hand them back with other strides
-    grad_q, delta = q.new_empty((batch, queries, heads, size)), torch.empty_like(lse)
-    pointers = (q, k, v, ranges.first, ranges.end, seed, grad, lse, delta)
+    pad = setup.tilings.queries.held
+    padded = ceil_div(queries, pad) * pad
+    grad_q, delta = q.new_empty((batch, queries, heads, size)), lse.new_empty((heads, batch, padded))
+    shift = torch.empty_like(delta)
     strides, scalars = q_strides + k_strides + v_strides + grad_strides, (batch, queries, keys, *setup.scalars)
     constants, tiling = (*setup.constants, math.gcd(16, *strides)), setup.tilings.queries
     attention_backward_queries(
         (batch * heads * ceil_div(queries, tiling.held), 1),
-        (*pointers, out, grad_q),
+        (q, k, v, ranges.first, ranges.end, seed, grad, shift, delta, lse, out, grad_q),
         strides,
         scalars,
         (*constants, tiling.held, tiling.streamed),
@@ -181,14 +184,14 @@ def backward(
     dtype = q.dtype if parts == key_heads else torch.float32
     grad_k = q.new_empty((batch, keys, parts, size), dtype=dtype)
     grad_v = q.new_empty((batch, keys, parts, value_size), dtype=dtype)
-    spans = query_spans(ranges, tiling.held, setup.averages)
+    first, end, spans = _served_queries(ranges, tiling.held, padded, setup.averages)
     for written in ((grad_k, None), (None, grad_v)) if setup.tilings.is_apart else ((grad_k, grad_v),):
         attention_backward_keys(
             (batch * parts * ceil_div(keys, tiling.held), 1),
-            (*pointers, spans, *written),
+            (q, k, v, first, end, seed, grad, shift, delta, spans, *written),
             strides,
             scalars,
-            (*constants, tiling.streamed, tiling.held, setup.share),
+            (*constants, tiling.streamed, tiling.held, pad, setup.share),
             tiling.warps,
             tiling.stages,
         )

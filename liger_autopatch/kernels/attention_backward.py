@@ -1,6 +1,9 @@
 """Attention's backward kernels. One program writes each gradient tile, so there are no atomics, and bits repeat.
 
 With weights `p`, the scores' gradient is `p * (grad @ v.T - delta)`, where `delta = sum(grad * out)` for each query.
+
+The keys' kernel reads four numbers for every query that it streams. Masked, those loads took a third of its instructions.
+So it reads them in whole aligned tiles, from tables whose rows are padded to a multiple of PAD.
 """
 
 from __future__ import annotations
@@ -47,7 +50,7 @@ def attention_query_spans(
         inner_high = tl.where(sees_all, query + 1, inner_high)
         inner_count += sees_all.to(tl.int32)
     span = SPANS + tl.program_id(0).to(tl.int64) * 4
-    tl.store(span, tl.minimum(tl.min(low), tl.max(high)))
+    tl.store(span, tl.min(low))
     tl.store(span + 1, tl.max(high))
     tl.store(span + 2, tl.min(inner_low))
     has_no_gap = tl.max(inner_high) - tl.min(inner_low) == tl.sum(inner_count)
@@ -56,8 +59,8 @@ def attention_query_spans(
 
 @Kernel
 def attention_backward_queries(
-    Q: Pointer, K: Pointer, V: Pointer, FIRST: Pointer, END: Pointer, SEED: Pointer, GRAD: Pointer, LSE: Pointer,
-    DELTA: Pointer, OUT: Pointer, GRAD_Q: Pointer, q_batch: Stride, q_head: Stride, q_token: Stride, k_batch: Stride,
+    Q: Pointer, K: Pointer, V: Pointer, FIRST: Pointer, END: Pointer, SEED: Pointer, GRAD: Pointer, SHIFT: Pointer,
+    DELTA: Pointer, LSE: Pointer, OUT: Pointer, GRAD_Q: Pointer, q_batch: Stride, q_head: Stride, q_token: Stride, k_batch: Stride,
     k_head: Stride, k_token: Stride, v_batch: Stride, v_head: Stride, v_token: Stride, grad_batch: Stride,
     grad_token: Stride, grad_head: Stride, batches: Count, queries: Count, keys: Count, threshold: Count,
     inner_scale: Real, outer_scale: Real, kept_scale: Real,
@@ -65,7 +68,7 @@ def attention_backward_queries(
     VALUE_BLOCK: tl.constexpr, IS_CAPPED: tl.constexpr, AVERAGES: tl.constexpr, PRECISION: tl.constexpr,
     ALIGN: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Writes the queries' gradient, and DELTA for the keys' kernel."""
+    """Writes the queries' gradient, and for the keys' kernel DELTA, and as SHIFT the logsumexp in `power`'s base."""
     batch, head, start = locate(queries, HEADS, QUERIES, True)
     query = start + tl.arange(0, QUERIES)
     q = load_tile(Q, batch * q_batch + head * q_head, q_token, start, queries, QUERIES, SIZE, SIZE_BLOCK, ALIGN)
@@ -73,9 +76,10 @@ def attention_backward_queries(
     grad = load_tile(GRAD, grad_offset, grad_token, start, queries, QUERIES, VALUE, VALUE_BLOCK, ALIGN)
     out = load_tile(OUT, out_offset, HEADS * VALUE, start, queries, QUERIES, VALUE, VALUE_BLOCK, 16)
     delta = tl.sum(grad.to(tl.float32) * out.to(tl.float32), 1)
-    row = (head * batches + batch) * queries + query
-    tl.store(DELTA + row, delta, mask=query < queries)
-    lse = in_base(tl.load(LSE + row, mask=query < queries, other=0.0), PRECISION)
+    lse = in_base(tl.load(LSE + (head * batches + batch) * queries + query, mask=query < queries, other=0.0), PRECISION)
+    row = (head * batches + batch) * (tl.cdiv(queries, QUERIES) * QUERIES) + query
+    tl.store(DELTA + row, delta)
+    tl.store(SHIFT + row, lse)
     first, end, is_empty = load_ranges(FIRST + batch * queries, END + batch * queries, query, queries, keys, AVERAGES)
     low, high, inner_low, inner_high = key_span(first, end, is_empty, query < queries)
     k_offset, v_offset = batch * k_batch + head // GROUP * k_head, batch * v_batch + head // GROUP * v_head
@@ -103,14 +107,14 @@ def attention_backward_queries(
 
 @Kernel
 def attention_backward_keys(
-    Q: Pointer, K: Pointer, V: Pointer, FIRST: Pointer, END: Pointer, SEED: Pointer, GRAD: Pointer, LSE: Pointer,
+    Q: Pointer, K: Pointer, V: Pointer, FIRST: Pointer, END: Pointer, SEED: Pointer, GRAD: Pointer, SHIFT: Pointer,
     DELTA: Pointer, SPANS: Pointer, GRAD_K: Pointer, GRAD_V: Pointer, q_batch: Stride, q_head: Stride, q_token: Stride,
     k_batch: Stride, k_head: Stride, k_token: Stride, v_batch: Stride, v_head: Stride, v_token: Stride,
     grad_batch: Stride, grad_token: Stride, grad_head: Stride, batches: Count, queries: Count, keys: Count,
     threshold: Count, inner_scale: Real, outer_scale: Real, kept_scale: Real,
     HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, SIZE_BLOCK: tl.constexpr, VALUE: tl.constexpr,
     VALUE_BLOCK: tl.constexpr, IS_CAPPED: tl.constexpr, AVERAGES: tl.constexpr, PRECISION: tl.constexpr,
-    ALIGN: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr, SHARE: tl.constexpr,
+    ALIGN: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr, PAD: tl.constexpr, SHARE: tl.constexpr,
 ) -> None:  # fmt: skip
     """Writes the gradients of the keys, the values or both, each summed over a SHARE of its GROUP of query heads."""
     batch, part, start = locate(keys, HEADS // SHARE, KEYS, False)
@@ -124,24 +128,27 @@ def attention_backward_keys(
     span = SPANS + (tl.program_id(0) // (HEADS // SHARE)).to(tl.int64) * 4
     low, high, inner_low, inner_high = tl.load(span), tl.load(span + 1), tl.load(span + 2), tl.load(span + 3)
     factor = in_base(outer_scale, PRECISION)
+    padded = tl.cdiv(queries, PAD) * PAD
 
-    for step in range(0, bound(tl.cdiv(high - low, QUERIES) * SHARE)):
-        head, at = part * SHARE + step % SHARE, low + step // SHARE * QUERIES
+    # The tiles of queries and the heads share one loop, so that its pipeline fills once.
+    for step in range(bound(tl.minimum(low, high) // QUERIES * SHARE), bound(tl.cdiv(high, QUERIES) * SHARE)):
+        head, at = part * SHARE + step % SHARE, step // SHARE * QUERIES
         query = at + tl.arange(0, QUERIES)
-        row = (head * batches + batch) * queries
+        row = (head * batches + batch) * padded + at
         q = load_tile(Q, batch * q_batch + head * q_head, q_token, at, high, QUERIES, SIZE, SIZE_BLOCK, ALIGN)
         grad_offset = batch * grad_batch + head * grad_head
         grad = load_tile(GRAD, grad_offset, grad_token, at, high, QUERIES, VALUE, VALUE_BLOCK, ALIGN)
-        lse = in_base(tl.load(LSE + row + query, mask=query < high, other=0.0), PRECISION)
+        lse = tl.load(SHIFT + row + tl.arange(0, QUERIES))
         unmasked = scores_of(k, q, inner_scale, IS_CAPPED, PRECISION)
         if GRAD_K is not None:
-            delta = tl.load(DELTA + row + query, mask=query < high, other=0.0)
+            delta = tl.load(DELTA + row + tl.arange(0, QUERIES))
             grad_weights = product(v, tl.trans(grad), None, PRECISION)
         scores = unmasked
         if (at < inner_low) | (at + QUERIES > inner_high):
-            first, end, is_empty = load_ranges(
-                FIRST + batch * queries, END + batch * queries, query, high, keys, AVERAGES
-            )
+            first, end = tl.load(FIRST + batch * padded + query), tl.load(END + batch * padded + query)
+            is_empty = first >= end
+            if AVERAGES:
+                first, end = tl.where(is_empty, 0, first), tl.where(is_empty, keys, end)
             scores = masked(scores, key, first[None, :], end[None, :], is_empty[None, :], AVERAGES)
         weights = power(scores * factor - lse[None, :], PRECISION)
         if SEED is not None:

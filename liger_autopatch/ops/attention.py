@@ -5,6 +5,7 @@ query heads. The values' size may differ. `out` is contiguous, (batch, queries, 
 more score for each head, which takes its share of the softmax and has no value.
 
 Saves what SDPA saves: the inputs, the result and each query's logsumexp. Backward computes the weights again.
+Our kernel and torch's flash kernel save the same, so each pass chooses between them for itself.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ from typing_extensions import NamedTuple
 
 from ..batch.layout import KeyRanges
 from ..kernels import attention as launchers
+from ..kernels import attention_flash as flash
 from ..kernels.attention import EmptyRows, Options, Setup
 from ..kernels.runtime import Unsupported, cast, matmul_dtype, require_launchable
 from .operation import Operation
@@ -96,16 +98,23 @@ def reference(
 
 
 def forward(spec: Spec, inputs: Inputs[Tensor], needs: Inputs[Need]) -> tuple[Tensor, Saved]:
-    out, lse = launchers.forward(spec.setup, spec.ranges, *inputs)
+    (options, ranges, setup), (q, k, v, sinks, seed) = spec, inputs
+    if ranges.band is not None and flash.serves(options, q, v):
+        out, lse = flash.forward(options.scale, ranges.band, q, k, v, sinks)
+    else:
+        out, lse = launchers.forward(setup, ranges, q, k, v, sinks, seed)
     return out, Saved(inputs, out, lse)
 
 
 def backward(spec: Spec, saved: Saved, grad: Tensor, needs: Inputs[Need]) -> Inputs[Gradient]:
-    (q, k, v, sinks, seed), out, lse = saved
-    found = launchers.backward(spec.setup, spec.ranges, q, k, v, seed, out, lse, grad, bool(needs.k or needs.v))
+    (options, ranges, setup), ((q, k, v, sinks, seed), out, lse) = spec, saved
+    if ranges.band is not None and flash.serves(options, q, v):
+        found = flash.backward(options.scale, ranges.band, q, k, v, out, lse, grad, bool(needs.sinks))
+    else:
+        found = launchers.backward(setup, ranges, q, k, v, seed, out, lse, grad, bool(needs.k or needs.v))
     grad_sinks = None
-    if needs.sinks and sinks is not None:
-        grad_sinks = -((sinks[:, None, None] - lse).exp_() * found.delta).sum((1, 2))
+    if needs.sinks and sinks is not None and found.delta is not None:
+        grad_sinks = -((sinks[:, None, None] - lse).exp_() * found.delta[..., : lse.shape[2]]).sum((1, 2))
     return Inputs(found.q if needs.q else None, found.k if needs.k else None, found.v if needs.v else None, grad_sinks)
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.kernels.cases import activations, experts, losses, mlp, norms, projections, rotary
+from tests.kernels.cases import activations, attention, experts, losses, mlp, norms, projections, rotary
 from tests.kernels.tensors import FP16, FP32
 
 
@@ -29,6 +29,7 @@ INTERNAL = {
     "norm_rope": rotary.norm_rope,
     "gated_projection": projections.gated_projection,
     "mlp": mlp.whole_mlp,
+    "attention": attention.with_sinks,
 }
 OPERATIONS = PUBLIC | INTERNAL
 
