@@ -1,8 +1,9 @@
 """GPU time and peak memory of each kernel in bf16: forward, backward and both, over a range of sizes.
 
-Times are medians of nine runs from a cold cache, and leave out launch gaps; rms_norm_host measures the host's time.
+Times are medians of nine runs from a cold cache, and leave out launch gaps; the rows named _host time the host.
 The floor is the bytes that must move, at the speed of a large copy, or the kernel's matrix products alone. aten is
-PyTorch's own fused operation. Every provider's results are first checked against eager's.
+PyTorch's own fused operation, and flash and flex are its attention kernels for documents and windows.
+Every provider's results are first checked against eager's.
 """
 
 import argparse
@@ -30,10 +31,9 @@ def make_jobs(options: argparse.Namespace) -> list[tuple[str, Job]]:
     for name in dict.fromkeys(options.kernels):
         benchmark = BENCHMARKS[name]
         sizes = (benchmark.tiny,) if options.tiny else benchmark.sizes
+        offered = [*benchmark.providers, *(() if options.tiny else benchmark.gpu_peers)]
         for compiled in (False, True):
-            if providers := [
-                each for each in benchmark.providers if each in wanted and (each == "compile") == compiled
-            ]:
+            if providers := [each for each in offered if each in wanted and (each in ("compile", "flex")) == compiled]:
                 arguments = (benchmark, sizes, providers)
                 jobs.append((name, Job("benchmarks.operations.job:run", arguments, background=compiled)))
     if not jobs:

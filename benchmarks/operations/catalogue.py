@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 Size = tuple[int, ...]
-PROVIDERS = ("floor", "eager", "compile", "liger", "aten", "ours")
+PROVIDERS = ("floor", "eager", "compile", "liger", "aten", "flash", "flex", "ours")
 TIME_AND_MEMORY = [(mode, metric) for metric in ("time_ms", "peak_gib") for mode in ("forward", "backward", "both")]
 
 
@@ -15,11 +15,13 @@ class Benchmark:
     tiny: Size
     peers: tuple[str, ...] = ("liger",)  # besides eager and compile
     host_time: bool = False
+    gpu_peers: tuple[str, ...] = ()  # a tiny run leaves them out
 
     @property
     def providers(self) -> list[str]:
         always = ("eager", "ours") if self.host_time else ("floor", "eager", "compile", "ours")
-        return [provider for provider in PROVIDERS if provider in always + self.peers]
+        left_out = "compile" if "flex" in self.gpu_peers else None  # flex is what torch.compile has for attention
+        return [provider for provider in PROVIDERS if provider in always + self.peers and provider != left_out]
 
     @property
     def measurements(self) -> list[tuple[str, str]]:
@@ -29,6 +31,7 @@ class Benchmark:
         return TIME_AND_MEMORY
 
 
+ATTENTION = "bf16 causal batch x length x heads x kv heads x head size x median document x window x sinks"
 BENCHMARKS = {
     "rms_norm": Benchmark(
         "norms:rms_norm",
@@ -88,6 +91,30 @@ BENCHMARKS = {
         "bf16 tokens x hidden x mlp x experts x top k",
         ((2048, 2048, 768, 128, 8), (8192, 2048, 768, 128, 8), (4096, 4096, 14336, 8, 2)),
         (8, 32, 32, 4, 2),
+    ),
+    "attention": Benchmark(
+        "attention:attention",
+        ATTENTION,
+        (
+            (4, 2048, 16, 8, 128, 0, 0, 0),
+            (1, 16384, 16, 8, 128, 400, 0, 0),
+            (1, 16384, 32, 8, 64, 400, 0, 0),
+            (1, 8192, 4, 1, 256, 0, 512, 0),
+            (1, 4096, 64, 8, 64, 0, 128, 1),
+            (1, 4096, 64, 8, 64, 0, 0, 1),
+        ),
+        (2, 20, 2, 1, 16, 6, 4, 1),
+        (),
+        gpu_peers=("flash", "flex"),
+    ),
+    "attention_host": Benchmark(
+        "attention:attention",
+        ATTENTION,
+        ((1, 128, 16, 8, 128, 50, 0, 0),),
+        (1, 8, 2, 1, 16, 3, 0, 0),
+        (),
+        host_time=True,
+        gpu_peers=("flash",),
     ),
     "rms_norm_host": Benchmark(
         "norms:rms_norm", "bf16 rows x width", ((1, 4096),), (1, 32), ("liger", "aten"), host_time=True

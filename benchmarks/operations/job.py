@@ -66,13 +66,15 @@ class Cells:
             del case
 
     def function(self, case: Case, provider: str) -> Callable[..., Any]:
-        return self.compiled(case.providers["eager"]) if provider == "compile" else case.providers[provider]
+        if provider == "compile":
+            return self.compiled(case.providers["eager"])
+        return (case.providers | case.gpu_providers)[provider]
 
     def compile(self, case: Case, provider: str) -> None:
         with contextlib.suppress(torch.cuda.OutOfMemoryError):  # the GPU is shared at this stage
             if provider == "compile":
                 self.compiler.compile(lambda: self.function(case, provider)(*case.inputs))
-            elif provider in ("liger", "ours"):
+            elif provider in ("liger", "flex", "ours"):
                 outputs = timing.as_tuple(self.function(case, provider)(*case.inputs))
                 timing.backward(outputs, case.inputs, [torch.ones_like(output) for output in outputs])
                 del outputs

@@ -105,21 +105,31 @@ def _readable(x: Tensor, token_dim: int = 2) -> tuple[Tensor, tuple[int, ...]]:
     return x, strides[:3]
 
 
+def _aligned(strides: tuple[int, ...], size: int, value_size: int) -> tuple[tuple[int, ...], int]:
+    """The strides in sixteenths of their alignment, and that alignment.
+
+    Triton knows only whether a stride is a multiple of 16. With heads of 72, say, it would load one value at a time, and
+    compile again for some lengths.
+    """
+    align = math.gcd(16, size, value_size, *strides)
+    return strides if align == 16 else tuple(stride * 16 // align for stride in strides), align
+
+
 def forward(
     setup: Setup, ranges: KeyRanges, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, seed: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """The result, and each query's logsumexp as (heads, batch, queries), which is flash attention's layout too."""
     (q, q_strides), (k, k_strides), (v, v_strides) = _readable(q), _readable(k), _readable(v)
-    batch, heads, queries, _ = q.shape
-    out = q.new_empty((batch, queries, heads, v.shape[3]))
+    (batch, heads, queries, size), value_size = q.shape, v.shape[3]
+    out = q.new_empty((batch, queries, heads, value_size))
     lse = q.new_empty((heads, batch, queries), dtype=torch.float32)
-    strides, tiling = q_strides + k_strides + v_strides, setup.tilings.forward
+    (strides, align), tiling = _aligned(q_strides + k_strides + v_strides, size, value_size), setup.tilings.forward
     attention_forward(
         (batch * heads * ceil_div(queries, tiling.held), 1),
         (q, k, v, ranges.first, ranges.end, seed, None if sinks is None else sinks.contiguous(), out, lse),
         strides,
         (batch, queries, ranges.keys, *setup.scalars),
-        (*setup.constants, math.gcd(16, *strides), tiling.held, tiling.streamed),
+        (*setup.constants, align, tiling.held, tiling.streamed),
         tiling.warps,
         tiling.stages,
     )
@@ -166,8 +176,12 @@ def backward(
     padded = ceil_div(queries, pad) * pad
     grad_q, delta = q.new_empty((batch, queries, heads, size)), lse.new_empty((heads, batch, padded))
     shift = torch.empty_like(delta)
-    strides, scalars = q_strides + k_strides + v_strides + grad_strides, (batch, queries, keys, *setup.scalars)
-    constants, tiling = (*setup.constants, math.gcd(16, *strides)), setup.tilings.queries
+    strides, align = _aligned(q_strides + k_strides + v_strides + grad_strides, size, value_size)
+    scalars, constants, tiling = (
+        (batch, queries, keys, *setup.scalars),
+        (*setup.constants, align),
+        setup.tilings.queries,
+    )
     attention_backward_queries(
         (batch * heads * ceil_div(queries, tiling.held), 1),
         (q, k, v, ranges.first, ranges.end, seed, grad, shift, delta, lse, out, grad_q),

@@ -2,8 +2,8 @@
 
 With weights `p`, the scores' gradient is `p * (grad @ v.T - delta)`, where `delta = sum(grad * out)` for each query.
 
-The keys' kernel reads four numbers for every query that it streams. Masked, those loads took a third of its instructions.
-So it reads them in whole aligned tiles, from tables whose rows are padded to a multiple of PAD.
+The keys' kernel reads four numbers for every query that it streams. Masked, those loads took a third of its
+instructions. So it reads them in whole aligned tiles, from tables whose rows are padded to a multiple of PAD.
 """
 
 from __future__ import annotations
@@ -60,10 +60,10 @@ def attention_query_spans(
 @Kernel
 def attention_backward_queries(
     Q: Pointer, K: Pointer, V: Pointer, FIRST: Pointer, END: Pointer, SEED: Pointer, GRAD: Pointer, SHIFT: Pointer,
-    DELTA: Pointer, LSE: Pointer, OUT: Pointer, GRAD_Q: Pointer, q_batch: Stride, q_head: Stride, q_token: Stride, k_batch: Stride,
-    k_head: Stride, k_token: Stride, v_batch: Stride, v_head: Stride, v_token: Stride, grad_batch: Stride,
-    grad_token: Stride, grad_head: Stride, batches: Count, queries: Count, keys: Count, threshold: Count,
-    inner_scale: Real, outer_scale: Real, kept_scale: Real,
+    DELTA: Pointer, LSE: Pointer, OUT: Pointer, GRAD_Q: Pointer, q_batch: Stride, q_head: Stride, q_token: Stride,
+    k_batch: Stride, k_head: Stride, k_token: Stride, v_batch: Stride, v_head: Stride, v_token: Stride,
+    grad_batch: Stride, grad_token: Stride, grad_head: Stride, batches: Count, queries: Count, keys: Count,
+    threshold: Count, inner_scale: Real, outer_scale: Real, kept_scale: Real,
     HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, SIZE_BLOCK: tl.constexpr, VALUE: tl.constexpr,
     VALUE_BLOCK: tl.constexpr, IS_CAPPED: tl.constexpr, AVERAGES: tl.constexpr, PRECISION: tl.constexpr,
     ALIGN: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,

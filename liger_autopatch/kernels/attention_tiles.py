@@ -23,9 +23,9 @@ def load_tile(
     X: Pointer, offset: Tile, stride: Tile, start: Tile, stop: Tile, ROWS: tl.constexpr, SIZE: tl.constexpr,
     BLOCK: tl.constexpr, ALIGN: tl.constexpr,
 ) -> Tile:  # fmt: skip
-    """Tokens from `start`, with zeros from `stop`. ALIGN divides `offset` and `stride`."""
-    if ALIGN < 16:  # Triton sees only multiples of 16 by itself, and needs 8 for its widest loads
-        offset, stride = offset // ALIGN * ALIGN, stride // ALIGN * ALIGN
+    """Tokens from `start`, with zeros from `stop`. `offset` and `stride` count sixteenths of ALIGN elements."""
+    if ALIGN < 16:
+        offset, stride = offset // 16 * ALIGN, stride // 16 * ALIGN
     row, column = tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK)[None, :]
     mask = row < stop - start
     if SIZE < BLOCK:

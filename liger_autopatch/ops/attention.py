@@ -106,15 +106,20 @@ def forward(spec: Spec, inputs: Inputs[Tensor], needs: Inputs[Need]) -> tuple[Te
     return out, Saved(inputs, out, lse)
 
 
+def gradient_of_sinks(sinks: Tensor | None, lse: Tensor, delta: Tensor | None) -> Gradient:
+    """A score's gradient, for a score whose value is zero."""
+    if sinks is None or delta is None:
+        return None
+    return -((sinks[:, None, None] - lse).exp_() * delta[..., : lse.shape[2]]).sum((1, 2))
+
+
 def backward(spec: Spec, saved: Saved, grad: Tensor, needs: Inputs[Need]) -> Inputs[Gradient]:
     (options, ranges, setup), ((q, k, v, sinks, seed), out, lse) = spec, saved
     if ranges.band is not None and flash.serves(options, q, v):
         found = flash.backward(options.scale, ranges.band, q, k, v, out, lse, grad, bool(needs.sinks))
     else:
         found = launchers.backward(setup, ranges, q, k, v, seed, out, lse, grad, bool(needs.k or needs.v))
-    grad_sinks = None
-    if needs.sinks and sinks is not None and found.delta is not None:
-        grad_sinks = -((sinks[:, None, None] - lse).exp_() * found.delta[..., : lse.shape[2]]).sum((1, 2))
+    grad_sinks = gradient_of_sinks(sinks if needs.sinks else None, lse, found.delta)
     return Inputs(found.q if needs.q else None, found.k if needs.k else None, found.v if needs.v else None, grad_sinks)
 
 

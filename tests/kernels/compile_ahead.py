@@ -1,9 +1,12 @@
 """Compiles every kernel for real GPUs, with none present: `python -m tests.kernels.compile_ahead sm_80 sm_90 gfx942`.
 
 The interpreter accepts code that the compiler rejects. Here each operation runs on CPU tensors, and each launch is
-compiled instead of executed. Prints `compiled TARGET KERNEL` for each variant.
+compiled instead of executed. Prints `compiled TARGET KERNEL` for each variant. With `--tilings`, compiles only attention,
+at every head size.
 """
 
+import contextlib
+import itertools
 import os
 import sys
 import warnings
@@ -33,10 +36,11 @@ from liger_autopatch.ops import (
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
+    "sm_86": GPUTarget("cuda", 86, 32),
     "sm_90": GPUTarget("cuda", 90, 32),
     "gfx942": GPUTarget("hip", "gfx942", 64),
 }
-SHARED_MEMORY = {"sm_80": 163 * 1024, "sm_90": 227 * 1024, "gfx942": 64 * 1024}
+SHARED_MEMORY = {"sm_80": 163 * 1024, "sm_86": 99 * 1024, "sm_90": 227 * 1024, "gfx942": 64 * 1024}
 TYPES = {
     torch.float32: "fp32",
     torch.bfloat16: "bf16",
@@ -66,6 +70,21 @@ def compile_launch(name, seen, kernel, grid, pointers, strides, scalars, constan
     print("compiled", name, kernel.name, flush=True)
 
 
+def attend(dtype, size, options, sinks=None):
+    q, k = (torch.zeros(2, heads, 5, size, dtype=dtype, requires_grad=True) for heads in (4, 2))
+    ranges = KeyRanges(*torch.zeros(2, 2, 5, dtype=torch.int32), 5)
+    attention.run(options, q, k, k, ranges, sinks).float().sum().backward()
+
+
+def attend_at_every_tiling():
+    """What is at stake is shared memory, which `compile_launch` checks."""
+    kinds = [(torch.bfloat16, "highest"), (torch.float32, "highest"), (torch.float32, "high")]
+    for (dtype, precision), size in itertools.product(kinds, (64, 128, 256, 512)):
+        torch.set_float32_matmul_precision(precision)
+        with contextlib.suppress(runtime.Declined):
+            attend(dtype, size, attention.Options(0.1, 30.0, 0.1, attention.EmptyRows.MEAN))
+
+
 def launch_everything(dtype, thorough):
     """Every kernel, forward and backward; with `thorough`, every branch that a constant selects."""
 
@@ -93,10 +112,10 @@ def launch_everything(dtype, thorough):
     heads = (leaf(2, 4, 5, 64), leaf(2, 2, 5, 64), leaf(64), leaf(64), cos[None], cos[None])
     backward(*norm_rotary.run(plain, (dtype, dtype), *heads))
     backward(kernels.moe(leaf(3, 32), index, leaf(3, 2), *weights, variant=experts.ExpertsVariant(clamped)))
-    ranges = KeyRanges(*torch.zeros(2, 2, 5, dtype=torch.int32), 5)
-    backward(attention.run(attention.Options(0.1), leaf(2, 4, 5, 64), leaf(2, 2, 5, 64), leaf(2, 2, 5, 64), ranges))
+    attend(dtype, 64, attention.Options(0.1), leaf(4))
     if not thorough:
         return
+    attend(dtype, 72, attention.Options(0.1, 30.0, 0.1, attention.EmptyRows.MEAN))
     backward(kernels.layer_norm(leaf(3, 20000), leaf(20000), leaf(20000)))
     backward(kernels.layer_norm(leaf(3, 100), leaf(100)))
     for first in (False, True):
@@ -117,9 +136,16 @@ def launch_everything(dtype, thorough):
 def main(names):
     warnings.filterwarnings("error", module="triton")  # users would see it in every job
     runtime.INTERPRETED = True  # lets CPU tensors through; the kernels were defined for the compiler
-    for name in names:
+    for name in [name for name in names if name != "--tilings"]:
         seen = set()
+        is_nvidia = name.startswith("sm_")
+        card = runtime.Device(1, is_nvidia, int(name[3]), SHARED_MEMORY[name])
+        attention.launchers.describe_device = lambda device, card=card: card
+        attention.launchers._setup.cache_clear()
         runtime.Kernel.__call__ = lambda *args, name=name, seen=seen: compile_launch(name, seen, *args)
+        if "--tilings" in names:
+            attend_at_every_tiling()
+            continue
         for dtype in (torch.bfloat16, torch.float32, torch.float16):
             launch_everything(dtype, thorough=dtype == torch.bfloat16)
 

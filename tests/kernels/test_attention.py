@@ -128,6 +128,7 @@ def test_tf32_only_where_it_is_allowed(size):
         torch.set_float32_matmul_precision("highest")
 
 
+@pytest.mark.filterwarnings("ignore:All-NaN slice")
 def test_tiles_outside_the_ranges_are_never_read(launches):
     """A product with a weight of zero would still spread these NaNs."""
     tile = 128 if ON_GPU else 32

@@ -15,3 +15,10 @@ def test_every_kernel_compiles(target):
     names = [kernel.name for kernel in every_kernel()]
     assert len(names) == len(set(names)), "kernels are told apart by name"
     assert compiled and compiled == set(names)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["sm_80", "sm_86", "sm_90", "gfx942"])
+def test_every_tiling_of_attention_fits_shared_memory(target):
+    command = (sys.executable, "-m", "tests.kernels.compile_ahead", "--tilings", target)
+    assert output_of(*command, cwd=REPOSITORY, TRITON_INTERPRET=0).count(f"compiled {target} attention_forward") >= 8

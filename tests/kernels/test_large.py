@@ -7,8 +7,9 @@ import torch
 
 from liger_autopatch.kernels import grouped_gemm
 from liger_autopatch.kernels.activations import ActivationVariant, Packing
+from liger_autopatch.ops import attention as attention_operation
 from tests.kernels.accuracy import check, listed
-from tests.kernels.cases import activations, experts, losses, norms, projections, rotary
+from tests.kernels.cases import activations, attention, experts, losses, norms, projections, rotary
 from tests.kernels.cases.catalogue import each_operation
 from tests.kernels.tensors import BF16, FP32
 
@@ -39,6 +40,21 @@ def behind_zeros(function, names, elements, **tensors):
     return [y[padding:].clone() for y in listed(function(**tensors))]
 
 
+def attention_behind_zeros(q, k, v):
+    """Causal attention as the last document of a row whose other tokens fill 2^31 elements of each tensor."""
+    padding = 2**31 // q[:, :, 0].numel() + 1
+    ranges = attention.ranges_of(
+        lambda row, query, keys: (query.clamp(max=padding), query + 1), 1, *[padding + q.shape[2]] * 2, q.device
+    )
+
+    def run(**tensors):
+        by_head = [x[None].transpose(1, 2) for x in tensors.values()]
+        return attention_operation.run(attention_operation.Options(q.shape[3] ** -0.5), *by_head, ranges)[0]
+
+    by_token = {name: x[0].transpose(0, 1) for name, x in {"q": q, "k": k, "v": v}.items()}
+    return behind_zeros(run, list(by_token), 2**31, **by_token)[0][None]
+
+
 @each_operation
 def test_more_than_65535_tokens(build):
     check(build(BF16, rows=(3, 23_333)))
@@ -60,5 +76,8 @@ def test_more_than_two_to_the_31_elements(monkeypatch):
             check(case.but(ours=functools.partial(behind_zeros, case.ours, rows, elements)))
         except AssertionError as error:
             failures[name] = str(error)
+        torch.cuda.empty_cache()
+    if torch.cuda.mem_get_info()[0] > 48 * 2**30:  # eight tensors of 4 GiB
+        check(attention.attention(BF16, (1, 300), None, attention.causal, (8, 8), 128).but(ours=attention_behind_zeros))
         torch.cuda.empty_cache()
     assert not failures, failures

@@ -112,5 +112,5 @@ def attention(
     return Case(inputs, through(operation.run), through(stock), through(operation.reference), FORWARD, BACKWARD)
 
 
-def with_sinks(dtype, **sizes):
-    return attention(dtype, has_sinks=True, heads=(2, 1), **sizes)
+def with_sinks(dtype, width=24, **sizes):
+    return attention(dtype, has_sinks=True, heads=(2, 1), size=width, **sizes)
