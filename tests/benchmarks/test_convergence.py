@@ -5,6 +5,7 @@ from transformers import AutoModelForCausalLM
 from benchmarks import convergence, results
 from benchmarks.training import corpus
 from benchmarks.training.models import make_config
+from benchmarks.training.pretraining import collate
 
 
 def test_the_model_has_over_100m_parameters():
@@ -36,6 +37,21 @@ def test_bad_files_are_refused_before_any_training(tmp_path):
         convergence.main(["--tiny", "--text", str(tmp_path / "text")])
     with pytest.raises(ValueError, match="image format"):
         convergence.main(["--tiny", "--plot", str(tmp_path / "curves.txt")])
+
+
+def test_a_padded_batch_hides_what_follows_each_length():
+    batch = collate(torch.tensor([[5, 6, 7], [8, 9, 4]]), lengths=torch.tensor([3, 1]))
+    assert {name: value.tolist() for name, value in batch.items()} == {
+        "input_ids": [[5, 6, 7], [8, 0, 0]],
+        "attention_mask": [[1, 1, 1], [1, 0, 0]],
+        "labels": [[5, 6, 7], [8, -100, -100]],
+    }
+
+
+@pytest.mark.slow
+def test_a_padded_run_skips_its_padding_and_follows_stock(capsys):
+    assert convergence.main(["--tiny", "--padded", "--steps", "8"]) == 0
+    assert "unpad" in capsys.readouterr().out
 
 
 def test_three_runs_are_compared_and_drawn(tmp_path):

@@ -24,38 +24,57 @@ MINIS = {
     "qwen3-moe": ("qwen3_moe", False, {"rms_norm", "moe", LOSS}),
 }
 PRECISIONS = ("fp32", "bf16", "bf16-autocast")
-IN_CI = {("llama", "fp32")}
+# layout: the minis that train on it, further kernels that must run
+LAYOUTS = {
+    "dense": (MINIS, set()),
+    "right-padded": (("llama", "gemma2", "gpt2", "llama-lora"), {"attention", "unpad"}),
+    "left-padded": (("llama",), {"attention", "unpad"}),
+    "packed": (("llama",), {"attention"}),
+}
+IN_CI = {("llama", "fp32", "dense")}
 CASES = [
-    pytest.param(name, precision, marks=() if (name, precision) in IN_CI else pytest.mark.slow)
-    for name in MINIS
+    pytest.param(name, precision, layout, marks=() if (name, precision, layout) in IN_CI else pytest.mark.slow)
+    for layout, (names, _) in LAYOUTS.items()
+    for name in names
     for precision in PRECISIONS
 ]
 
 
-def counting_batch(generator):
+def counting_batch(generator, layout):
     """Rows that count upwards from a random start, which a mini model learns in a few steps."""
     tokens = (torch.randint(16, (2, 1), generator=generator) + torch.arange(12)) % 16 + 4
     labels = tokens.clone()
     labels[0, :3] = -100
-    return {"input_ids": tokens.to(DEVICE), "labels": labels.to(DEVICE)}
+    batch = {"input_ids": tokens}
+    if layout != "dense":
+        # The second row is cut here: one side is padding, or each is a document.
+        places = torch.arange(12) - torch.tensor([[0], [torch.randint(4, 9, (), generator=generator)]])
+        if layout == "packed":
+            batch["position_ids"] = places.where(places >= 0, torch.arange(12))
+            labels[places == 0] = -100
+        else:
+            places = places if layout == "left-padded" else places.flip(1)
+            batch["attention_mask"] = (places >= 0).long()
+            labels[places <= 0] = -100
+    return {name: value.to(DEVICE) for name, value in (batch | {"labels": labels}).items()}
 
 
-def train(model, seed, autocast=False):
+def train(model, seed, layout, autocast=False):
     model, generator = copy.deepcopy(model), torch.Generator().manual_seed(seed)
     weights = [parameter for parameter in model.parameters() if parameter.requires_grad]
     before = torch.cat([weight.detach().flatten() for weight in weights])
     # With the usual epsilon, Adam takes a full step along a gradient that is only rounding noise.
     optimizer = torch.optim.AdamW(weights, lr=3e-3, eps=1e-4)
-    losses = []
+    losses, options = [], {"use_cache": False} if layout == "packed" else {}
     for _ in range(STEPS):
         with torch.autocast(DEVICE.type, torch.bfloat16, enabled=autocast):
-            loss = model(**counting_batch(generator)).loss
+            loss = model(**counting_batch(generator, layout), **options).loss
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
         losses.append(loss.detach())
     with torch.no_grad(), torch.autocast(DEVICE.type, torch.bfloat16, enabled=autocast):
-        logits = model.eval()(**counting_batch(generator)).logits.cpu()
+        logits = model.eval()(**counting_batch(generator, "dense")).logits.cpu()
     # The change, not the weights themselves, most of whose size is their common starting point.
     change = torch.cat([weight.detach().flatten() for weight in weights]) - before
     return {"losses": torch.stack(losses).cpu(), "final logits": logits, "change of weights": change.cpu()}
@@ -69,8 +88,8 @@ def mini_model(model_type, adapted, dtype):
     return peft.get_peft_model(model, peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"))
 
 
-@pytest.mark.parametrize(("name", "precision"), CASES)
-def test_training_ends_where_stock_does(patched, name, precision):
+@pytest.mark.parametrize(("name", "precision", "layout"), CASES)
+def test_training_ends_where_stock_does(patched, name, precision, layout):
     model_type, adapted, expected = MINIS[name]
     model = mini_model(model_type, adapted, torch.bfloat16 if precision == "bf16" else torch.float32)
     if not any(weight.dim() == 3 for weight in model.parameters()):
@@ -81,13 +100,13 @@ def test_training_ends_where_stock_does(patched, name, precision):
     def trial(seed):
         routing = Routing()
         with la.disabled(), routing.recorded():
-            reference = train(reference_model, seed)
+            reference = train(reference_model, seed, layout)
         with la.disabled(), routing.replayed():
-            stock = train(model, seed, autocast)
+            stock = train(model, seed, layout, autocast)
         with routing.replayed():
-            ours = train(model, seed, autocast)
+            ours = train(model, seed, layout, autocast)
         assert ours["losses"][-4:].mean() < 0.8 * ours["losses"][:4].mean(), "the model did not learn"
         return ours, stock, reference
 
     assert pooled_differences(map(trial, range(MAX_RUNS))) == {}
-    assert expected <= set(kernel_calls(la.report())), la.report()
+    assert expected | LAYOUTS[layout][1] <= set(kernel_calls(la.report())), la.report()

@@ -23,15 +23,26 @@ class Routing:
 
         return _after_topk(record)
 
-    def replayed(self):
+    def replayed(self, padding_mask=None):
+        """With the batch's `padding_mask`, a run that skips its padding gets the choices for its real tokens."""
         choices = iter(self._choices)
 
         def replay(scores, dim, chosen):
             indices = next(choices).clone()
+            if padding_mask is not None and indices.shape != chosen.indices.shape:
+                indices = _of_real_tokens(indices, padding_mask, chosen.indices)
             assert indices.shape == chosen.indices.shape, "the runs call topk in different orders"
             return torch.return_types.topk((scores.gather(dim, indices), indices))
 
         return _after_topk(replay)
+
+
+def _of_real_tokens(indices, padding_mask, own):
+    """A choice that is not one for each token, such as of keys to attend to, stays the run's own."""
+    real, k = padding_mask.flatten().bool(), own.shape[-1]
+    if (indices.numel(), own.numel()) != (len(real) * k, real.sum() * k):
+        return own
+    return indices.reshape(-1, k)[real].view(own.shape)
 
 
 @contextlib.contextmanager

@@ -18,16 +18,21 @@ class UselessReference(AssertionError):
     """The precise run is not the same computation as stock's, so nothing can be judged against it."""
 
 
-def run_step(model, batch, seed=0):
-    """One forward and backward pass, as named CPU tensors. Unused parameters' gradients are None."""
+def forward_afresh(model, batch, seed=0):
     torch.manual_seed(seed)
-    model.zero_grad(set_to_none=True)
     # A recurrent model may keep its last state in a module, which would join this step to the next.
     unset = [(module, name) for module in model.modules() for name, value in vars(module).items() if value is None]
     outputs = model(**copy.deepcopy(batch))
     for module, name in unset:
         if torch.is_tensor(vars(module).get(name)):
             setattr(module, name, None)
+    return outputs
+
+
+def run_step(model, batch, seed=0):
+    """One forward and backward pass, as named CPU tensors. Unused parameters' gradients are None."""
+    model.zero_grad(set_to_none=True)
+    outputs = forward_afresh(model, batch, seed)
     loss = outputs.get("loss")
     if loss is None:
         result = outputs["logits"] if "logits" in outputs else outputs[0]
@@ -38,13 +43,13 @@ def run_step(model, batch, seed=0):
     else:
         loss.backward()
         # Logits are read last: reading them earlier would keep the loss from being fused.
-        results = {"loss": loss.detach()} | {k: _dense(v) for k, v in outputs.items() if k.endswith("logits")}
+        results = {"loss": loss.detach()} | {k: dense(v) for k, v in outputs.items() if k.endswith("logits")}
     results |= {f"gradient of {name}": parameter.grad for name, parameter in model.named_parameters()}
     model.zero_grad(set_to_none=True)
     return {name: None if value is None else value.cpu() for name, value in results.items()}
 
 
-def _dense(logits):
+def dense(logits):
     logits = torch.cat([part.flatten() for part in logits]) if isinstance(logits, tuple) else logits
     return torch.empty(logits.shape, dtype=logits.dtype, device=logits.device).copy_(logits.detach())
 

@@ -3,13 +3,15 @@ import os
 import sys
 import textwrap
 from importlib.metadata import version
+from pathlib import Path
 
 import torch
 
 from tests.support.compare import DEVICE
+from tests.sweep import journal
 from tests.sweep.coverage import coverages, failures
 from tests.sweep.docs import write_docs
-from tests.sweep.outcome import SAME
+from tests.sweep.outcome import BATCHES, DENSE, SAME
 from tests.sweep.workers import run_all
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
@@ -23,27 +25,36 @@ def main():
     hardware = torch.cuda.get_device_name() if DEVICE.type == "cuda" else "a CPU under Triton's interpreter"
     versions = ", ".join(f"{name} {version(name)}" for name in ("transformers", "torch", "triton"))
     setting = f"{versions}, in {options.dtype} on {hardware}"
-    print(f"{len(model_types)} model types with {setting}", flush=True)
+    problems = [
+        f"{check}: {problem}" for check in options.checks for problem in _run(check, model_types, setting, options)
+    ]
+    print(f"FAILED: {'; '.join(problems)}" if problems else "PASSED")
+    return 1 if problems else 0
 
-    outcomes = []
-    for outcome in run_all(model_types, DTYPES[options.dtype], options.workers, options.timeout):
+
+def _run(check, model_types, setting, options):
+    print(f"{check}: {len(model_types)} model types with {setting}", flush=True)
+    known = journal.read(options.journal, check, setting) if options.journal else {}
+    outcomes = [known[model_type] for model_type in model_types if model_type in known]
+    waiting = [model_type for model_type in model_types if model_type not in known]
+    for outcome in run_all(check, waiting, DTYPES[options.dtype], options.workers, options.timeout):
         outcomes.append(outcome)
+        if options.journal:
+            journal.append(options.journal, check, setting, outcome)
         print(f"[{len(outcomes)}/{len(model_types)}] {outcome.model_type}: {outcome.status}", flush=True)
         if outcome.detail:
             print(textwrap.indent("\n".join(outcome.detail.splitlines()[:24]), "    "), flush=True)
     outcomes.sort(key=lambda outcome: outcome.model_type)
 
-    for coverage in coverages(outcomes):
+    for coverage in coverages(outcomes, check):
         print(f"\n{coverage.kind}: {coverage}")
         for name, reason in coverage.misses.items():
             print(f"    {name}: {reason}")
     print(f"\n{sum(outcome.status == SAME for outcome in outcomes)} of {len(outcomes)} types match stock")
-    print("; ".join(f"{coverage.kind} {coverage}" for coverage in coverages(outcomes)))
+    print("; ".join(f"{coverage.kind} {coverage}" for coverage in coverages(outcomes, check)))
     if options.write_docs:
-        write_docs(outcomes, setting)
-    problems = failures(outcomes, complete=not options.types)
-    print(f"FAILED: {'; '.join(problems)}" if problems else "PASSED")
-    return 1 if problems else 0
+        write_docs(outcomes, setting, check=check)
+    return failures(outcomes, complete=not options.types, check=check)
 
 
 def _parse(known):
@@ -51,6 +62,8 @@ def _parse(known):
     parser = argparse.ArgumentParser("python -m tests.sweep", description="Compare every causal-LM type with stock.")
     parser.add_argument("--dtype", choices=DTYPES, default="bf16" if on_gpu else "fp32", help="default: %(default)s")
     parser.add_argument("--types", nargs="+", metavar="TYPE", help="only these; coverage is then not judged")
+    parser.add_argument("--checks", nargs="+", choices=(DENSE, BATCHES), default=(DENSE, BATCHES), help="default: both")
+    parser.add_argument("--journal", type=Path, metavar="FILE", help="add outcomes to it, and skip the types it has")
     parser.add_argument("--workers", type=int, default=min(12, os.cpu_count() or 1), help="default: %(default)s")
     parser.add_argument("--timeout", type=int, default=90 if on_gpu else 900, help="seconds a type may take")
     parser.add_argument("--write-docs", action="store_true", help="rewrite the tables in docs/models.md")

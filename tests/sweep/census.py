@@ -56,6 +56,13 @@ def called_symbols(model, batch):
     return symbols
 
 
+def called_classes(model, batch):
+    classes = set()
+    with torch.nn.modules.module.register_module_forward_pre_hook(lambda module, _: classes.add(type(module))):
+        model(**batch)
+    return classes
+
+
 def _kind(module):
     name = type(module).__name__
     if re.search("RMS|Rms", name) or ("Norm" in name and _scales_without_centring(type(module))):

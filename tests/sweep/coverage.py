@@ -2,7 +2,17 @@
 
 from dataclasses import dataclass
 
-from tests.sweep.outcome import CRASHED, DIFFERS, FUSED_LOSS, LAYER_PLANS, NO_STOCK
+from tests.sweep.outcome import (
+    BATCHES,
+    CRASHED,
+    DENSE,
+    DIFFERS,
+    FUSED_LOSS,
+    LAYER_PLANS,
+    MASKED_ATTENTION,
+    NO_STOCK,
+    SKIPPED_PADDING,
+)
 
 REQUIRED_PERCENT = {
     FUSED_LOSS: 95,
@@ -11,7 +21,12 @@ REQUIRED_PERCENT = {
     "gated MLPs": 90,
     "rope functions": 90,
     "experts classes": 0,
+    MASKED_ATTENTION: 0,
+    SKIPPED_PADDING: 80,
 }
+KINDS = {BATCHES: (MASKED_ATTENTION, SKIPPED_PADDING)}
+KINDS[DENSE] = tuple(kind for kind in REQUIRED_PERCENT if kind not in KINDS[BATCHES])
+COUNTED_BY_TYPE = (FUSED_LOSS, LAYER_PLANS, *KINDS[BATCHES])
 # Coverage is counted over the types that run stock, so it must not rise by losing types.
 REQUIRED_PERCENT_RUNNING = 85
 
@@ -34,11 +49,11 @@ class Coverage:
         return f"{self.covered} of {self.total} ({self.percent:.1f}%)"
 
 
-def coverages(outcomes):
-    """The loss and the layers count once a type. A symbol counts once, and is a miss if it is one in any model."""
-    for kind in REQUIRED_PERCENT:
+def coverages(outcomes, check=DENSE):
+    """Some kinds count once a type. Otherwise a symbol counts once, and is a miss if it is one in any model."""
+    for kind in KINDS[check]:
         found = [
-            (outcome.model_type if kind in (FUSED_LOSS, LAYER_PLANS) else _label(symbol), reason)
+            (outcome.model_type if kind in COUNTED_BY_TYPE else _label(symbol), reason)
             for outcome in outcomes
             for symbol, reason in outcome.misses.items()
             if symbol.kind == kind
@@ -50,7 +65,7 @@ def _label(symbol):
     return f"{symbol.module.rpartition('.')[2].removeprefix('modeling_')}.{symbol.name}"
 
 
-def failures(outcomes, complete):
+def failures(outcomes, complete, check=DENSE):
     """Why the sweep fails, if it does. Percentages mean something only over the `complete` list of types."""
     found = [f"{outcome.model_type} {outcome.status}" for outcome in outcomes if outcome.status in (DIFFERS, CRASHED)]
     not_running = [outcome.model_type for outcome in outcomes if outcome.status == NO_STOCK]
@@ -58,5 +73,5 @@ def failures(outcomes, complete):
         return found + [f"{model_type} {NO_STOCK}" for model_type in not_running]
     if 100 * (1 - len(not_running) / len(outcomes)) < REQUIRED_PERCENT_RUNNING:
         found.append(f"under {REQUIRED_PERCENT_RUNNING}% of the types run stock")
-    short = [coverage for coverage in coverages(outcomes) if coverage.percent < REQUIRED_PERCENT[coverage.kind]]
+    short = [total for total in coverages(outcomes, check) if total.percent < REQUIRED_PERCENT[total.kind]]
     return found + [f"{coverage.kind}: {coverage}, under {REQUIRED_PERCENT[coverage.kind]}%" for coverage in short]

@@ -1,23 +1,63 @@
 """Writes the sweep's results into docs/models.md, below its marker."""
 
+import textwrap
 from pathlib import Path
 
 from liger_autopatch.config import KERNELS
 from tests.sweep.coverage import REQUIRED_PERCENT, coverages
-from tests.sweep.outcome import NO_STOCK, SAME
+from tests.sweep.outcome import BATCHES, DENSE, NO_STOCK, SAME
 
 PAGE = Path(__file__).parents[2] / "docs" / "models.md"
 MARKER = "<!-- `python -m tests.sweep --write-docs` writes everything below this line. -->"
+BATCHES_HEADING = "## Padded and packed batches"
 
 
-def write_docs(outcomes, setting, page=PAGE):
-    introduction, marker, _ = page.read_text(encoding="utf-8").partition(MARKER)
+def write_docs(outcomes, setting, page=PAGE, check=DENSE):
+    """Rewrites the sections of that check, and keeps the other's."""
+    introduction, marker, results = page.read_text(encoding="utf-8").partition(MARKER)
     if not marker:
         raise ValueError(f"{page} lacks the line {MARKER}")
-    page.write_text(f"{introduction}{MARKER}\n\n{_results(outcomes, setting)}\n", encoding="utf-8")
+    dense, heading, rest = results.partition(BATCHES_HEADING)
+    parts = {DENSE: dense.strip(), BATCHES: (heading + rest).strip()}
+    parts[check] = (_dense_results if check == DENSE else _batch_results)(outcomes, setting)
+    page.write_text("\n\n".join(filter(None, [introduction + MARKER, *parts.values()])) + "\n", encoding="utf-8")
 
 
-def _results(outcomes, setting):
+def _batch_results(outcomes, setting):
+    ran = [outcome for outcome in outcomes if outcome.status != NO_STOCK]
+    same = sum(outcome.status == SAME for outcome in ran)
+    totals = attention, padding = list(coverages(outcomes, BATCHES))
+    others = [outcome.model_type for outcome in ran if not outcome.misses]
+    sections = [
+        BATCHES_HEADING,
+        f"Measured with {setting}. Of {len(outcomes)} causal-LM types, {len(ran)} train unpatched on such batches, and "
+        f"{same} of those match stock. The counts are over those that use transformers' attention interface.",
+        _table(["What", "Types", "Required"], [[c.kind, c, _required(c.kind)] for c in totals]),
+        "### Skip their padding",
+        _list(o.model_type for o in ran if o.misses and o.model_type not in padding.misses),
+        "### Keep their padding",
+        _table(["Why", "Types"], _by_reason(padding.misses)),
+        "### Keep stock attention",
+        _table(["Why", "Types"], _by_reason(attention.misses)),
+        "### Do not use the attention interface",
+        _list(others),
+    ]
+    if partly := {o.model_type: o.detail for o in ran if o.status == SAME and o.detail}:
+        sections += ["### Compared in part", _table(["Why", "Types"], _by_reason(partly))]
+    failing = _list(outcome.model_type for outcome in outcomes if outcome.status == NO_STOCK)
+    return "\n\n".join([*sections, "### Do not train on such batches, even unpatched", failing])
+
+
+def _list(names):
+    return textwrap.fill(", ".join(names) or "None", 120) + "."
+
+
+def _by_reason(reasons):
+    types = {reason: [name for name in reasons if reasons[name] == reason] for reason in reasons.values()}
+    return [[reason, ", ".join(names)] for reason, names in sorted(types.items(), key=lambda item: -len(item[1]))]
+
+
+def _dense_results(outcomes, setting):
     ran = [outcome for outcome in outcomes if outcome.status != NO_STOCK]
     same = sum(outcome.status == SAME for outcome in ran)
     totals = list(coverages(outcomes))

@@ -23,7 +23,7 @@ def sweep_model(model_type, dtype):
     make_batch = caption_batch if model_type == "git" else tiny_batch
     la.deactivate()
     try:
-        _require_tiny(model_type)
+        require_tiny(model_type)
         model = tiny_model(model_type, dtype=dtype)
         symbols = called_symbols(model, make_batch(model))
         run_step(model, make_batch(model))
@@ -35,7 +35,6 @@ def sweep_model(model_type, dtype):
         misses = _misses(symbols, type(model), la.report().as_dict()["symbols"])
         la.deactivate()
         misses[Symbol(LAYER_PLANS, type(model).__module__, type(model).__name__)] = _why_unplanned(model, make_batch)
-        activate_afresh()
         note, differences = _compare(model_type, dtype, make_batch)
     except Exception:
         return Outcome(model_type, CRASHED, traceback.format_exc(limit=-6))
@@ -43,7 +42,7 @@ def sweep_model(model_type, dtype):
     return Outcome(model_type, DIFFERS if differences else SAME, detail, set(kernel_calls(la.report())), misses)
 
 
-def _require_tiny(model_type):
+def require_tiny(model_type):
     """A new type may have sizes under names that the builder does not know; building it could exhaust memory."""
     config = tiny_config(model_type)
     try:
@@ -68,10 +67,13 @@ def _compare(model_type, dtype, make_batch):
     """Compares with as much of the model's randomness as the reference run can reproduce."""
     # On a GPU, dropout draws another mask for another dtype.
     if DEVICE.type == "cpu":
+        # The attention kernel draws its own dropout masks. It is compared on the padded and packed batches.
+        activate_afresh("all,-attention,-unpad")
         try:
             return "", step_differences(tiny_model(model_type, dtype=dtype, keep_dropout=True), make_batch)
         except UselessReference:
             pass
+    activate_afresh()
     model = tiny_model(model_type, dtype=dtype)
     try:
         return "without dropout" if DEVICE.type == "cpu" else "", step_differences(model, make_batch)

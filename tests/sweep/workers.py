@@ -8,10 +8,10 @@ import threading
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 
-from tests.sweep.outcome import CRASHED, NO_STOCK, Outcome
+from tests.sweep.outcome import CRASHED, DENSE, NO_STOCK, Outcome
 
 
-def run_all(model_types, dtype, workers, timeout):
+def run_all(check, model_types, dtype, workers, timeout):
     """Yields each type's `Outcome` as it comes."""
     waiting, finished = queue.SimpleQueue(), queue.SimpleQueue()
     for item in [*model_types, *[None] * workers]:
@@ -19,17 +19,17 @@ def run_all(model_types, dtype, workers, timeout):
     # Nothing is to be downloaded, and one thread a worker keeps them from fighting over the cores.
     os.environ.update(HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1", LIGER_LOG="quiet")
     for _ in range(workers):
-        threading.Thread(target=_feed_worker, args=(waiting, finished, dtype, timeout), daemon=True).start()
+        threading.Thread(target=_feed_worker, args=(waiting, finished, check, dtype, timeout), daemon=True).start()
     for _ in model_types:
         yield finished.get()
 
 
-def _feed_worker(waiting, finished, dtype, timeout):
+def _feed_worker(waiting, finished, check, dtype, timeout):
     worker = None
     for model_type in iter(waiting.get, None):
         worker = worker or ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
         try:
-            outcome, healthy = worker.submit(_in_worker, model_type, dtype, timeout).result()
+            outcome, healthy = worker.submit(_in_worker, check, model_type, dtype, timeout).result()
         except Exception as error:
             outcome, healthy = Outcome(model_type, CRASHED, f"its process died or hung: {error!r}"), False
         if not healthy:
@@ -39,10 +39,11 @@ def _feed_worker(waiting, finished, dtype, timeout):
         worker.shutdown()
 
 
-def _in_worker(model_type, dtype, timeout):
+def _in_worker(check, model_type, dtype, timeout):
     import transformers
 
     from tests.support.interpreter import quicker_interpreter
+    from tests.sweep.batches import sweep_batches
     from tests.sweep.one_model import sweep_model
 
     warnings.simplefilter("ignore")
@@ -50,7 +51,7 @@ def _in_worker(model_type, dtype, timeout):
     faulthandler.enable()
     faulthandler.dump_traceback_later(timeout, exit=True)
     with quicker_interpreter():
-        outcome = sweep_model(model_type, dtype)
+        outcome = (sweep_model if check == DENSE else sweep_batches)(model_type, dtype)
     faulthandler.cancel_dump_traceback_later()
     return outcome, outcome.status not in (CRASHED, NO_STOCK) or _gpu_is_usable()
 

@@ -1,0 +1,116 @@
+"""Trains one model type on padded and packed batches, and notes whether it skips its padding."""
+
+import inspect
+import traceback
+
+from transformers import PretrainedConfig
+
+import liger_autopatch as la
+from tests.support.activation import activate_afresh
+from tests.support.compare import kernel_calls
+from tests.support.configs import tiny_config
+from tests.support.layouts import left_padded_batch, packed_batch, right_padded_batch
+from tests.support.models import tiny_model
+from tests.sweep.census import Symbol, called_classes
+from tests.sweep.one_model import require_tiny
+from tests.sweep.outcome import CRASHED, DIFFERS, MASKED_ATTENTION, NO_STOCK, SAME, SKIPPED_PADDING, Outcome
+from tests.sweep.training import Copies, StockFails
+
+# Up to three padded steps run in full, and so does the first that is padded on the left.
+LAYOUTS = {"right-padded": (right_padded_batch, 4), "left-padded": (left_padded_batch, 2), "packed": (packed_batch, 2)}
+WINDOW = 5  # shorter than some documents, and longer than others
+STILL_WATCHING = "the first padded steps"
+
+
+def sweep_batches(model_type, dtype):
+    la.deactivate()
+    try:
+        require_tiny(model_type)
+        copies, failing = _copies(model_type, dtype)
+    except Exception as error:
+        return Outcome(model_type, NO_STOCK, " ".join(f"{type(error).__name__}: {error}".split())[:160])
+    layouts = {name: layout for name, layout in LAYOUTS.items() if name not in failing}
+    try:
+        has_interface = _uses_attention_interface(copies.stock, next(iter(layouts.values()))[0](copies.stock))
+        activate_afresh()
+        differences, skipped = _compare(copies, layouts)
+    except Exception:
+        return Outcome(model_type, CRASHED, traceback.format_exc(limit=-8))
+    kernels, misses = set(kernel_calls(la.report())), {}
+    if has_interface:
+        model_class = type(copies.stock)
+        reasons = {
+            MASKED_ATTENTION: None if "attention" in kernels else _reason("attention"),
+            SKIPPED_PADDING: _why_padding_stays(skipped, failing),
+        }
+        misses = {Symbol(kind, model_class.__module__, model_class.__name__): why for kind, why in reasons.items()}
+    lines = [f"{name}: {problem}" for name, problem in differences.items()]
+    lines += [f"(stock fails when {name}: {error})" for name, error in failing.items()]
+    return Outcome(model_type, DIFFERS if differences else SAME, "\n".join(lines), kernels, misses)
+
+
+def _copies(model_type, dtype):
+    """The model, and the layouts that it cannot be compared on, with why."""
+    model = tiny_model(model_type, dtype=dtype, **_short_windows(tiny_config(model_type)))
+    # A few models draw noise in training, which the wider run cannot repeat.
+    for training in (True, False):
+        copies, failing = Copies(model.train(training)), {}
+        for name, (make_batch, _) in LAYOUTS.items():
+            try:
+                copies.require_stock(make_batch(model))
+            except StockFails as error:
+                failing[name] = error
+        if len(failing) < len(LAYOUTS):
+            return copies, failing
+    raise next(iter(failing.values()))
+
+
+def _short_windows(config):
+    nested = {
+        name: _short_windows(value) for name, value in vars(config).items() if isinstance(value, PretrainedConfig)
+    }
+    own = {"sliding_window": WINDOW} if type(vars(config).get("sliding_window")) is int else {}
+    return own | {name: overrides for name, overrides in nested.items() if overrides}
+
+
+def _uses_attention_interface(model, batch):
+    """Read from the code that stock runs, so that the count owes nothing to the patterns."""
+    methods = (value for cls in called_classes(model, batch) for base in cls.__mro__ for value in vars(base).values())
+    functions = map(inspect.unwrap, filter(inspect.isfunction, methods))
+    return any(
+        "ALL_ATTENTION_FUNCTIONS" in function.__code__.co_names and function.__module__ != "transformers.modeling_utils"
+        for function in filter(inspect.isfunction, functions)
+    )
+
+
+def _compare(copies, layouts):
+    """What differs from stock, and for each padded layout whether its padding was skipped in the end."""
+    differences, skipped, unread = {}, {}, {}
+    for layout, (make_batch, steps) in layouts.items():
+        differences |= {f"{layout}, {name}": problem for name, problem in copies.train(make_batch, steps).items()}
+    for layout, (make_batch, _) in layouts.items():
+        batch, before = make_batch(copies.ours), kernel_calls(la.report())["unpad"]
+        unread[layout] = copies.predict(batch)
+        if "attention_mask" in batch:
+            skipped[layout] = None if kernel_calls(la.report())["unpad"] > before else _reason("unpad")
+    # Last of all, since a model keeps its padding once its logits have been read.
+    for layout, judge in unread.items():
+        differences |= {f"{layout}, {name}": problem for name, problem in judge().items()}
+    return differences, skipped
+
+
+def _why_padding_stays(skipped, failing):
+    """None if it was skipped on every side that stock can be padded on."""
+    if not skipped:
+        return f"stock fails on padded batches: {failing['right-padded']}"
+    reasons = {layout: reason for layout, reason in skipped.items() if reason}
+    if len(reasons) == 1 < len(skipped):
+        return "when {}: {}".format(*reasons.popitem())
+    return next(iter(reasons.values()), None)
+
+
+def _reason(kernel):
+    rows = [row for row in la.report().as_dict()["symbols"] if row["kernel"] == kernel and row["reason"]]
+    reasons = list(dict.fromkeys(reason for row in rows for reason in row["reason"].split(" | ")))
+    lasting = [reason for reason in reasons if not reason.startswith(STILL_WATCHING)]
+    return "; ".join(lasting or reasons) or "not in the report"
