@@ -25,6 +25,7 @@ def precise_copy(model):
 def fp64_tolerated():
     """A few models assume that nothing is wider than fp32: in a router, a sum of experts, a mask's lowest value."""
     stock_linear, stock_full, stock_index_add_ = torch.nn.functional.linear, torch.full, torch.Tensor.index_add_
+    stock_softmax = torch.nn.functional.softmax
 
     def linear(input, weight, bias=None):
         return stock_linear(input.double() if weight.dtype == torch.float64 else input, weight, bias)
@@ -34,11 +35,17 @@ def fp64_tolerated():
             options.setdefault("dtype", torch.float64)
         return stock_full(size, fill_value, **options)
 
+    def softmax(input, *args, dtype=None, **options):
+        if (input.dtype, dtype) == (torch.float64, torch.float32):  # or a wholly masked row would become NaN
+            input = input.clamp(min=torch.finfo(dtype).min)
+        return stock_softmax(input, *args, dtype=dtype, **options)
+
     def index_add_(total, dim, index, source, **options):
         return stock_index_add_(total, dim, index, source.to(total.dtype), **options)
 
     with (
         mock.patch.object(torch.nn.functional, "linear", linear),
+        mock.patch.object(torch.nn.functional, "softmax", softmax),
         mock.patch.object(torch, "full", full),
         mock.patch.object(torch.Tensor, "index_add_", index_add_),
     ):
