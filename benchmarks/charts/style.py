@@ -15,6 +15,8 @@ PROVIDERS = {
     "aten": ("ATen, fused", "#CC79A7"),
     "compile": ("torch.compile", "#56B4E9"),
     "liger": ("liger-kernel", "#E69F00"),
+    "flash": ("flash varlen", "#0072B2"),
+    "flex": ("flex attention", "#D55E00"),
     "ours": ("liger-autopatch", "#007A59"),
     "floor": ("floor", "#222222"),
 }
