@@ -13,7 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import liger_autopatch as la
 from liger_autopatch import _torch, kernels
 from liger_autopatch._torch import Feature
-from liger_autopatch.kernels import grouped_gemm, runtime
+from liger_autopatch.kernels import attention_flash, grouped_gemm, runtime
 from tests.patterns.blocks import ran
 from tests.support.activation import activate_afresh
 from tests.support.compare import DEVICE
@@ -254,6 +254,22 @@ def test_a_grouped_product_with_an_empty_group():
         pytest.skip("torch's grouped product is not used here")
     rows, ends = torch.ones(16, 8, dtype=torch.bfloat16, device=DEVICE), torch.tensor([0, 16], device=DEVICE).int()
     assert _torch.grouped_mm(rows.t(), rows, offs=ends).amax((1, 2)).tolist() == [0, 16]
+
+
+@pytest.mark.parametrize("function", [_torch.flash_forward, _torch.flash_backward], ids=str)
+def test_flash_attention_takes_documents_and_a_window(function):
+    names = " ".join(argument.name for argument in function._schema.arguments)
+    assert "cum_seq_q cum_seq_k max_q max_k dropout_p is_causal" in names
+    assert "scale window_size_left window_size_right" in names
+
+
+@pytest.mark.gpu
+def test_flash_attention_gives_a_natural_logsumexp_for_each_head_and_token():
+    if not attention_flash.is_known(runtime.describe_device(DEVICE), torch.__version__):
+        pytest.skip("torch's flash kernel is not used here")
+    x, starts = torch.zeros(5, 2, 8, dtype=torch.bfloat16, device=DEVICE), torch.tensor([0, 3, 5], device=DEVICE).int()
+    lse = _torch.flash_forward(x, x, x, starts, starts, 3, 3, 0.0, True, False, window_size_left=1)[1]
+    assert lse.exp().round().tolist() == [[1, 2, 2, 1, 2]] * 2
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,7 @@ class KeyRanges:
     """A mask in which each query sees the keys `first <= key < end`, and none if that is empty. It never changes."""
 
     def __init__(self, first: Tensor, end: Tensor, keys: int, band: Band | None = None) -> None:
-        self.first, self.end = first, end  # (batch, queries), int32, contiguous, within [0, keys]
+        self.first, self.end = first.int().contiguous(), end.int().contiguous()  # (batch, queries), within [0, keys]
         self.keys = keys
         self.band = band  # the same mask, if it has the form that flash attention takes
         self.derived: dict[Hashable, tuple[Tensor, ...]] = {}  # what the kernels work out once, for every layer

@@ -108,8 +108,8 @@ def _readable(x: Tensor, token_dim: int = 2) -> tuple[Tensor, tuple[int, ...]]:
 def _aligned(strides: tuple[int, ...], size: int, value_size: int) -> tuple[tuple[int, ...], int]:
     """The strides in sixteenths of their alignment, and that alignment.
 
-    Triton knows only whether a stride is a multiple of 16. With heads of 72, say, it would load one value at a time, and
-    compile again for some lengths.
+    Triton knows only whether a stride is a multiple of 16. With heads of 72, say, it would load one value at a time,
+    and compile again for some lengths.
     """
     align = math.gcd(16, size, value_size, *strides)
     return strides if align == 16 else tuple(stride * 16 // align for stride in strides), align

@@ -24,7 +24,7 @@ from ..kernels.runtime import Unsupported, cast, matmul_dtype, require_launchabl
 from .operation import Operation
 from .records import Gradient, Need, T
 
-__all__ = ["EmptyRows", "Options", "reference", "run"]
+__all__ = ["EmptyRows", "Options", "reference", "run", "weights"]
 _LOW_BITS = 2**32 - 1
 
 
@@ -68,33 +68,42 @@ def kept(seed: Tensor, shape: torch.Size, rate: float) -> Tensor:
     return _scrambled(of_query ^ _scrambled(seed[1] + key)) >> 8 >= launchers.dropout_threshold(rate)
 
 
-def reference(
-    options: Options, q: Tensor, k: Tensor, v: Tensor, ranges: KeyRanges, sinks: Tensor | None = None,
-    seed: Tensor | None = None,
-) -> Tensor:  # fmt: skip
-    """In at least fp32, and in memory that grows with queries times keys."""
-    dtype, wide, group = v.dtype, torch.promote_types(v.dtype, torch.float32), q.shape[1] // k.shape[1]
-    k, v = (x.to(wide).repeat_interleave(group, 1) for x in (k, v))
-    scores = q.to(wide) @ k.mT * options.scale
+def _for_each_head(x: Tensor, q: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32)).repeat_interleave(q.shape[1] // x.shape[1], 1)
+
+
+def weights(
+    options: Options, q: Tensor, k: Tensor, ranges: KeyRanges, sinks: Tensor | None = None, seed: Tensor | None = None
+) -> Tensor:
+    """What multiplies the values, after dropout: (batch, heads, queries, keys), in at least fp32."""
+    k = _for_each_head(k, q)
+    scores = q.to(k.dtype) @ k.mT * options.scale
     if options.softcap is not None:
         scores = torch.tanh(scores / options.softcap) * options.softcap
     key = torch.arange(ranges.keys, device=q.device)
     first, end = ranges.first[:, None, :, None], ranges.end[:, None, :, None]
-    is_empty = first >= end
-    scores = torch.where(
-        is_empty, scores - scores.detach(), scores.masked_fill((key < first) | (key >= end), -torch.inf)
-    )
+    is_empty, masked = first >= end, scores.masked_fill((key < first) | (key >= end), -torch.inf)
+    scores = torch.where(is_empty, scores - scores.detach(), masked)
     if sinks is None:
-        weights = scores.softmax(-1)
+        shares = scores.softmax(-1)
     else:
-        column = sinks.to(wide)[:, None, None].expand(*scores.shape[:3], 1)
-        weights = torch.cat([scores, column], -1).softmax(-1)[..., :-1]
+        column = sinks.to(scores.dtype)[:, None, None].expand(*scores.shape[:3], 1)
+        shares = torch.cat([scores, column], -1).softmax(-1)[..., :-1]
     if sinks is not None or options.empty_rows is EmptyRows.ZERO:
-        weights = weights.masked_fill(is_empty, 0)
+        shares = shares.masked_fill(is_empty, 0)
     if options.dropout:
-        is_kept = kept(draw_seed(q.device) if seed is None else seed, weights.shape, options.dropout)
-        weights = weights * is_kept * launchers.kept_scale(options.dropout)
-    return (weights @ v).to(dtype).transpose(1, 2).contiguous()
+        is_kept = kept(draw_seed(q.device) if seed is None else seed, shares.shape, options.dropout)
+        shares = shares * is_kept * launchers.kept_scale(options.dropout)
+    return shares
+
+
+def reference(
+    options: Options, q: Tensor, k: Tensor, v: Tensor, ranges: KeyRanges, sinks: Tensor | None = None,
+    seed: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    """In memory that grows with queries times keys."""
+    out = weights(options, q, k, ranges, sinks, seed) @ _for_each_head(v, q)
+    return out.to(v.dtype).transpose(1, 2).contiguous()
 
 
 def forward(spec: Spec, inputs: Inputs[Tensor], needs: Inputs[Need]) -> tuple[Tensor, Saved]:
