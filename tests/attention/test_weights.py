@@ -1,0 +1,97 @@
+"""Code that reads eager attention's weights gets them."""
+
+import pytest
+import torch
+
+import liger_autopatch as la
+from liger_autopatch import reporting
+from tests.attention.harness import (
+    EAGER,
+    assert_only_the_kernel_ran,
+    assert_same_bits,
+    assert_stock_because,
+    batches,
+    calls,
+    reasons,
+    small,
+)  # fmt: skip
+from tests.support.compare import pooled_differences
+from tests.support.reference import precise_copy
+from tests.support.steps import assert_step_matches_stock, run_step
+
+
+@pytest.mark.parametrize("by_config", [False, True])
+def test_output_attentions_are_stocks_and_have_gradients(by_config):
+    model = small(**EAGER)
+    model.config.output_attentions = by_config
+
+    def step():
+        outputs = model(**batches("left")(model), **({} if by_config else {"output_attentions": True}))
+        return outputs.attentions[0], *torch.autograd.grad(outputs.loss, outputs.attentions)
+
+    with la.disabled():
+        stock = step()
+    torch.testing.assert_close(step(), stock, rtol=0, atol=0)
+    assert_stock_because("asked for")
+
+    model.config.output_attentions = False
+    reporting.reset()
+    run_step(model, batches("left")(model))
+    assert_only_the_kernel_ran()  # although transformers has left its hooks in place
+
+
+def test_a_hook_gets_the_real_weights():
+    model, seen = small(**EAGER), []
+    model.model.layers[0].self_attn.register_forward_hook(lambda module, args, output: seen.append(output[1]))
+    assert_same_bits(model, batches("left")(model))
+    assert type(seen[1]) is torch.Tensor and torch.equal(*seen)
+    assert_stock_because("hook")
+
+
+def keeping_weights(model):
+    """As a subclass would that keeps them for a loss of its own, where nothing shows it beforehand."""
+    module = model.model.layers[0].self_attn
+
+    class Keeping(type(module)):
+        def forward(self, *args, **kwargs):
+            output, self.kept = super().forward(*args, **kwargs)
+            return output, None
+
+    module.__class__ = Keeping
+    return model
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gpt_oss"])
+def test_weights_that_are_read_unannounced_are_computed_with_their_gradient(model_type):
+    def step(model, seed):
+        model.zero_grad()
+        loss = model(**batches("left")(model, seed)).loss
+        weights = vars(model.model.layers[0].self_attn).pop("kept")
+        (loss + weights.square().sum()).backward()
+        return {"weights": weights.detach() + 0} | {name: p.grad for name, p in model.named_parameters()}
+
+    def trial(seed):
+        models.append(model := keeping_weights(small(model_type, **EAGER)))
+        with la.disabled():
+            exact, stock = step(precise_copy(model), seed), step(model, seed)
+        return step(model, seed), stock, exact
+
+    models = []
+    assert not pooled_differences(map(trial, range(8)))
+    assert_only_the_kernel_ran()
+    step(models[0], 0)
+    assert calls()[1] == 1 and "have been read" in reasons()
+
+
+def test_watching_the_gradient_of_weights_that_were_skipped_is_refused():
+    model = keeping_weights(small(**EAGER))
+    model(**batches("left")(model))
+    with pytest.raises(RuntimeError, match="output_attentions"):
+        model.model.layers[0].self_attn.kept.retain_grad()
+
+
+def test_the_result_may_be_edited_in_place():
+    model = small(**EAGER)
+    model.model.layers[0].self_attn.o_proj.register_forward_pre_hook(lambda module, args: args[0].mul_(2))
+    assert_step_matches_stock(model, batches("right"))
+    assert_only_the_kernel_ran()
