@@ -31,6 +31,7 @@ LAYERS = [
     ["tracing"],
     ["ops"],
     ["kernels"],
+    ["batch"],
     ["selection", "recompute"],
     ["_torch"],
     ["reporting"],
@@ -92,7 +93,7 @@ def test_kernels_know_only_torch_and_triton():
     assert not [
         file.name
         for file in files
-        if imported_parts(file) - {"kernels", "recompute", "_torch"} or "transformers" in file.read_text("utf-8")
+        if imported_parts(file) - {"kernels", "batch", "recompute", "_torch"} or "transformers" in file.read_text("utf-8")
     ]
 
 

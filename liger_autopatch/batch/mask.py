@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,8 +11,6 @@ from .. import _torch
 from .._torch import OpOverload
 from .square import Contents, DeferredSquare, aten
 from .structure import Structure
-
-T = TypeVar("T")
 
 
 class MaskRecipe(NamedTuple):
@@ -56,6 +54,6 @@ def recipe_of(mask: object) -> MaskRecipe | None:
     return mask.contents.recipe if type(mask) is DeferredMask and not mask.requires_grad else None
 
 
-def plain(mask: T) -> T | Tensor:
+def plain(mask: object) -> object:
     """For stock code that only reads the mask."""
     return mask.read() if type(mask) is DeferredMask and not mask.requires_grad else mask

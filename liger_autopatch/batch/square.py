@@ -130,6 +130,8 @@ class DeferredSquare(Tensor):
 
 def _through_value(name: str) -> Callable[..., object]:
     def method(square: DeferredSquare, *args: object, **kwargs: object) -> object:
+        if _torch.compile_context() is not None:  # the compiler tells aliases apart by the wrapper's own storage
+            return getattr(Tensor, name)(square, *args, **kwargs)
         return getattr(square.expose(), name)(*args, **kwargs)
 
     return method

@@ -8,12 +8,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..kernels.runtime import Declined
 from .layout import Band, Documents, KeyRanges
 from .terms import Chunks, Packing, Reach, Repositioned, Span, Spans, Tangled, Term, factors
 
 _SCANNED_AT_ONCE = 2**24  # entries of a mask whose terms are unknown
-HOLES = "its mask has holes: some query's keys are not adjacent"
+
+
+class Unstructured(Exception):
+    """The mask is not known to be one interval of keys for each query. The message says why."""
 
 
 class Request(NamedTuple):
@@ -149,13 +151,13 @@ class _Learning:
             asked["has_empty_rows"] = (first == end).any()
             if first.is_cuda and torch.cuda.is_current_stream_capturing():
                 if conditions:
-                    raise Declined("its mask's structure cannot be checked while a CUDA graph is being captured")
+                    raise Unstructured("its mask's structure cannot be checked while a CUDA graph is being captured")
                 could_be_band, has_empty_rows = False, "is_shifted" in asked
             else:
                 asked["is_right"] = torch.stack(conditions).all() if conditions else first.new_ones(())
                 facts = dict(zip(asked, torch.stack(list(asked.values())).tolist(), strict=True))  # the one wait
                 if not facts["is_right"]:
-                    raise Declined(HOLES)
+                    raise Unstructured("its mask has holes: some query's keys are not adjacent")
                 has_empty_rows = bool(facts["has_empty_rows"])
                 could_be_band &= not (facts.get("is_padded") or facts.get("is_shifted"))
                 if could_be_band and counted is not None:
@@ -176,9 +178,9 @@ class _Learning:
 
 
 def learn(request: Request, documents: Documents | None = None) -> Structure:
-    """The mask's structure, with `documents` kept apart as well. Raises Declined if it has none."""
+    """The mask's structure, with `documents` kept apart as well. Raises Unstructured if it has none."""
     if request.padding is not None and request.padding.shape[1] <= request.first_key:
-        raise Declined("its padding mask ends before its keys begin")
+        raise Unstructured("its padding mask ends before its keys begin")
     learning = _Learning(request, documents)
     try:
         if request.term is None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import types
-from collections.abc import Hashable
 
 import torch
 from torch import Tensor, nn
@@ -99,9 +98,9 @@ class AttentionPlan(Replacement):
 
     def _matches_empty_rows(self, recipe: MaskRecipe) -> bool:
         fill = recipe.fill
-        if fill is not None and self.found.sinks is None and (self.is_sdpa or not -math.inf < fill < _ABSORBING):
-            return False
-        return self.found.knows_empty_rows
+        if fill is None or not self.found.knows_empty_rows:
+            return self.found.knows_empty_rows
+        return not self.is_sdpa and fill > -math.inf and (fill < _ABSORBING or self.found.sinks is not None)
 
     def _compute(
         self, structure: Structure | None, module: nn.Module, q: Tensor, k: Tensor, v: Tensor
@@ -177,7 +176,7 @@ class AttentionPattern(Pattern):
     def finder(self, symbol: Symbol) -> _Finder:
         return _Finder(symbol, self)
 
-    def signature(self, args: Args, kwargs: Kwargs) -> Hashable:
+    def signature(self, args: Args, kwargs: Kwargs) -> object:
         module, q, k, v, mask = args[:5]
         (_, heads, _, size), (_, key_heads, _, key_size), (_, value_heads, _, value_size) = q.shape, k.shape, v.shape
         others = [x.dtype if isinstance(x, Tensor) else summarise(x) for x in (mask, *args[5:], *kwargs.values())]

@@ -24,7 +24,6 @@ from ..tracing.probe import Probe, linear_result, probing
 from ..tracing.recorder import Recorder, operation_name
 from ..tracing.sizes import Abort
 from ..tracing.stand_in import Doubles
-from .attention_weights import _weights
 
 SDPA = "scaled_dot_product_attention"
 # `max` is no smooth function, but a softmax may take its rows' largest from them.
@@ -154,7 +153,8 @@ class _Trial:
         for mask in self.inputs[3:]:
             key = torch.arange(ranges.keys)
             allowed = (key >= ranges.first[:, None, :, None]) & (key < ranges.end[:, None, :, None])
-            hidden = (~allowed).double() * torch.finfo(torch.float32).min
+            # The mildest fill has to hide a key. Where it hides all, it has to absorb the scores and not overflow.
+            hidden = (~allowed).double() * torch.finfo(torch.float16 if allowed.any(-1).all() else torch.float64).min
             known[mask] = allowed if mask.value.dtype == torch.bool else hidden
         return graph.evaluate(node, known, self._exactly)
 
@@ -173,7 +173,7 @@ class _Trial:
         assert self.weights is not None
         ranges, (q, k) = self.ranges(False), (self.values[node] for node in self.inputs[:2])
         stock = self.stock(self.weights, ranges)
-        ours = _weights(options, q, k, ranges, sinks, self.seed)
+        ours = attention.weights(options, q, k, ranges, sinks, self.seed)
         return ours.shape == stock.shape and torch.allclose(ours, stock, rtol=graph.TOLERANCE, atol=0)
 
 
@@ -206,9 +206,9 @@ def _guard_code(probe: Probe) -> None:
 def find_formula(probe: Probe) -> Formula:
     """For a call `(module, q, k, v, mask, ...)`, in a thread of its own."""
     _guard_code(probe)
-    with torch.autocast(probe.device.type, probe.autocast) if probe.autocast else contextlib.nullcontext():
-        with torch.set_grad_enabled(probe.grad_enabled):
-            trials = [_Trial(probe, sizes) for sizes in _SIZES]
+    autocast = torch.autocast(probe.device.type, probe.autocast) if probe.autocast else contextlib.nullcontext()
+    with torch.set_grad_enabled(probe.grad_enabled), autocast:
+        trials = [_Trial(probe, sizes) for sizes in _SIZES]
     trial, heads = trials[0], probe.args[1].shape[1]
     if heads % probe.args[2].shape[1] or [node.value.numel() for node in trial.parameters] not in ([], [heads]):
         raise Mismatch("it has parameters other than one sink for each head, or shares its keys unevenly")
@@ -221,4 +221,5 @@ def find_formula(probe: Probe) -> Formula:
     if not is_after_sinks and not trial.weights_agree(options, None):
         raise Mismatch("its second result is not its weights")
     sinks = trial.parameters[0].target if trial.parameters else None
-    return Formula(options, sinks, empty_rows is not None, trial.weights and trial.weights.value.dtype, is_after_sinks)
+    weights_dtype = None if trial.weights is None else trial.weights.value.dtype
+    return Formula(options, sinks, empty_rows is not None, weights_dtype, is_after_sinks)

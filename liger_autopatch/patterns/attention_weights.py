@@ -65,7 +65,7 @@ class _Recipe:
             self.seed = attention.draw_seed(q.device)
         with _torch.disable_autocast():
             q, k = q.to(self.working_dtype), k.to(self.working_dtype)
-            return _weights(self.options, q, k, self.ranges, sinks, self.seed).to(self.dtype)
+            return attention.weights(self.options, q, k, self.ranges, sinks, self.seed).to(self.dtype)
 
     def compute(self, like: Tensor) -> Tensor:
         return self.weights(*self.inputs).contiguous()  # type: ignore[arg-type]
@@ -142,10 +142,3 @@ class WeightsRequestPattern(Pattern):
 
     def finder(self, symbol: Symbol) -> _RequestFinder:
         return _RequestFinder(symbol, self)
-
-
-def _weights(
-    options: attention.Options, q: Tensor, k: Tensor, ranges: KeyRanges, sinks: Tensor | None, seed: Tensor | None
-) -> Tensor:
-    identity = torch.eye(ranges.keys, dtype=k.dtype, device=k.device).expand(*k.shape[:3], -1)
-    return attention.reference(options, q, k, identity, ranges, sinks, seed).transpose(1, 2)

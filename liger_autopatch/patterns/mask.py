@@ -12,7 +12,7 @@ from ..batch import square
 from ..batch.layout import Documents
 from ..batch.mask import MaskRecipe, defer, plain
 from ..batch.separation import Separation
-from ..batch.structure import Structure, document_of, learn
+from ..batch.structure import Structure, Unstructured, document_of, learn
 from ..compat import masks
 from ..dispatch import verify
 from ..dispatch.attempt import attempt
@@ -71,7 +71,10 @@ class MaskPlan(Wrapper):
         if reason := square.why_unavailable():
             raise runtime.Declined(reason)
         request = masks.request_for(self.build, named)
-        structure = learn(request)
+        try:
+            structure = learn(request)
+        except Unstructured as reason:
+            raise runtime.Declined(str(reason)) from None
         is_capturing = request.queries.is_cuda and torch.cuda.is_current_stream_capturing()
         if reporting.settings.verify and not is_capturing and verify.is_due(self.health):
             self.health.verified += 1
@@ -92,9 +95,9 @@ class MaskPlan(Wrapper):
             separation.doubt("its mask has an overlay of its own, which may depend on where a token is in its row")
         try:
             if reason := self.health.failure or square.why_unavailable():
-                raise runtime.Declined(reason)
+                raise Unstructured(reason)
             mask = _deferred(learn(request, documents), named["dtype"] if self.is_additive else None)
-        except runtime.Declined as reason:
+        except Unstructured as reason:
             separation.doubt(str(reason))
             return self.build(**masks.with_packing(self.build, named, document_of(documents, request.queries)[None]))
         return mask if running.verifying is None else plain(mask)

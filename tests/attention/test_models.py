@@ -5,6 +5,7 @@ import torch
 from transformers import AutoModelForImageTextToText, AutoModelForMaskedLM, AutoModelForSeq2SeqLM, DynamicCache
 
 import liger_autopatch as la
+from liger_autopatch import reporting
 from liger_autopatch.ops import attention
 from liger_autopatch.patterns import mask as mask_pattern
 from tests.attention.harness import (
@@ -168,6 +169,7 @@ def test_verification_catches_a_fault(faulty, monkeypatch):
     activate_afresh("attention")
     model = small()
     ours_and_stock()  # the builder is recognised before the fault comes
+    reporting.reset()
     run, learn = attention.run, mask_pattern.learn
     faults = {
         "ops.attention.run": lambda *args: 1.01 * run(*args),

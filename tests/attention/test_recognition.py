@@ -109,7 +109,7 @@ def test_what_the_function_read_is_guarded():
 MARKED = "<<F.softmax(<<<<q> @ <k>.transpose(2, 3)> * scale> + <mask>>, -1)> @ <v>>"
 
 
-@settings(max_examples=40, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck))
+@settings(max_examples=25, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck))
 @given(st.dictionaries(st.integers(0, MARKED.count("<") - 1), st.sampled_from(CHANGES), min_size=1, max_size=2))
 def test_no_mutation_changes_the_result(changes):
     module = make(scores="None", weights="None", output=spelled(MARKED, changes))

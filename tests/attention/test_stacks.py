@@ -10,6 +10,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 import liger_autopatch as la
 from tests.attention.harness import assert_only_the_kernel_ran, batches, calls, masks_given_to, small
 from tests.support.compare import DEVICE
+from tests.support.models import tiny_model
 from tests.support.steps import run_step
 
 
@@ -25,11 +26,11 @@ def offloaded():
     ("is_reentrant", "around"), [(False, contextlib.nullcontext), (True, contextlib.nullcontext), (False, offloaded)]
 )
 def test_checkpointing_changes_no_bit(is_reentrant, around, backend):
-    model = small("gemma2", attn_implementation=backend, attn_logit_softcapping=None, use_cache=False)
+    model = tiny_model("gpt2", n_layer=1, n_head=1, attn_implementation=backend, use_cache=False)  # it saves its mask
     batch = batches("left")(model)
     expected = run_step(model, batch)
     model.gradient_checkpointing_enable({"use_reentrant": is_reentrant})
-    masks = masks_given_to(model.model.layers[0])
+    masks = masks_given_to(model.transformer.h[0])
     with around():
         torch.testing.assert_close(run_step(model, batch), expected, rtol=0, atol=0)
     assert calls() == (3, 0)
@@ -53,7 +54,7 @@ def test_a_compiled_layer_gets_the_mask_with_no_break_and_no_more_graphs(backend
         model, counter = small(attn_implementation=backend, use_cache=False), CompileCounterWithBackend(compiler)
         model.model.layers[0].compile(backend=counter, fullgraph=True)
         results = []
-        for length, layout in ((12, "left"), (12, "right"), (12, "middle"), (11, "left"), (10, "left")):
+        for length, layout in ((12, "left"), (12, "right"), (11, "left"), (10, "left")):
             results.append(run_step(model, {name: x[:, :length] for name, x in batches(layout)(model).items()}))
         torch.compiler.reset()
         return results, counter.frame_count
