@@ -62,7 +62,7 @@ def apply(model: Any, kernels: str | Iterable[str] = "all") -> Report:
     """Use these kernels in this model only, in place of its last choice; `apply(model, "none")` undoes it.
 
     They add to any that are active for the whole process. The report lists what was recognised, and is false if nothing
-    was; fusions across modules are decided when the model runs, and are not in it.
+    was; attention and fusions across modules are decided when the model runs, and are not in it.
     """
     chosen = parse_selection(kernels)
     from torch import nn

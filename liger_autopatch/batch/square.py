@@ -79,8 +79,7 @@ class DeferredSquare(Tensor):
 
     def put_off(self, op: OpOverload, args: tuple, kwargs: dict) -> DeferredSquare | None:
         """The result of an operation on this, if that needs no value."""
-        is_alias = op is aten.alias.default or (op is aten.slice.Tensor and _is_whole(*args, **kwargs))
-        if op is aten.detach.default or (is_alias and self.contents.recipe is not None):
+        if op is aten.detach.default or (self.contents.recipe is not None and _changes_nothing(op, args, kwargs)):
             return type(self)(self.contents, self.shape, self.stride(), self.dtype, self.device)
         return None
 
@@ -145,6 +144,12 @@ def _is_whole(x: Tensor, dim: int = 0, start: int | None = None, end: int | None
     return not start and step == 1 and (end is None or end >= x.shape[dim])
 
 
+def _changes_nothing(op: OpOverload, args: tuple, kwargs: dict) -> bool:
+    if op in (aten.view.default, aten.expand.default):
+        return tuple(args[1]) == args[0].shape
+    return op is aten.alias.default or (op is aten.slice.Tensor and _is_whole(*args, **kwargs))
+
+
 @torch.compiler.disable
 def _dispatch(op: OpOverload, args: tuple, kwargs: dict) -> object:
     is_first = bool(args) and isinstance(args[0], DeferredSquare)
@@ -153,9 +158,10 @@ def _dispatch(op: OpOverload, args: tuple, kwargs: dict) -> object:
     is_composite = _torch.has_kernel_for_key(op.name(), "CompositeImplicitAutograd")
     if is_composite and (result := op.decompose(*args, **kwargs)) is not NotImplemented:
         return result  # in inference mode, autograd has not taken it apart
-    may_edit = op.is_view or op.overloadpacket.__name__.endswith("_") or "out" in kwargs
-    value = DeferredSquare.expose if may_edit else DeferredSquare.read
-    dense = _torch.tree_map_only(DeferredSquare, value, (args, kwargs))
+    is_first_at_risk = op.is_view or op.overloadpacket.__name__.endswith("_")
+    at_risk = args if op.overloadpacket is aten.set_ else args[:is_first_at_risk]
+    _torch.tree_map_only(DeferredSquare, DeferredSquare.expose, (at_risk, kwargs))  # outputs are always keywords
+    dense = _torch.tree_map_only(DeferredSquare, DeferredSquare.read, (args, kwargs))
     result = op(*dense[0], **dense[1])
     if is_first and torch.Tag.inplace_view in op.tags:
         with _torch.disable_subclass_dispatch():  # the wrapper's own shape must follow

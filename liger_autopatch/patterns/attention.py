@@ -105,7 +105,8 @@ class AttentionPlan(Replacement):
     def _compute(
         self, structure: Structure | None, module: nn.Module, q: Tensor, k: Tensor, v: Tensor
     ) -> tuple[Tensor, Tensor | None]:
-        assert structure is not None
+        if structure is None:
+            raise Declined("its first run under checkpointing was stock's")
         found, options, ranges = self.found, self.found.options, structure.ranges
         sinks = None if found.sinks is None else follow(module, found.sinks)
         if sinks is not None and sinks.ndim != 1:

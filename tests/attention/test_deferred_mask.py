@@ -86,7 +86,7 @@ def test_an_edit_holds_and_ends_the_use_of_the_structure(kind, mode):
 def test_what_wrappers_do_to_a_layers_arguments_builds_nothing(mode):
     moves = (
         lambda m: m.detach(), lambda m: m.to(DEVICE), lambda m: m.to(DEVICE, copy=True), lambda m: m.cpu(),
-        lambda m: m.clone(), lambda m: m.contiguous(), lambda m: m.bfloat16(), lambda m: m[:, :, :, :LENGTH],
+        lambda m: m.clone(), lambda m: m.view_as(m), lambda m: m.contiguous(), lambda m: m.bfloat16(), lambda m: m[:, :, :, :LENGTH],
     )  # fmt: skip
     for move in moves:
         with mode():
@@ -98,6 +98,7 @@ def test_what_wrappers_do_to_a_layers_arguments_builds_nothing(mode):
 
 def test_a_copy_is_edited_alone():
     ours, stock = ours_and_stock(None, padding("left"))
+    torch.zeros_like(stock).copy_(ours).logical_not_()
     ours.clone().zero_()
     assert recipe_of(ours) is not None and torch.equal(ours, stock)
 

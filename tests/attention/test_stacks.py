@@ -6,17 +6,17 @@ import pytest
 import torch
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils.checkpoint import checkpoint
 
 import liger_autopatch as la
 from tests.attention.harness import assert_only_the_kernel_ran, batches, calls, masks_given_to, small
 from tests.support.compare import DEVICE
-from tests.support.models import tiny_model
 from tests.support.steps import run_step
 
 
 def offloaded():
     def pack(x):
-        return torch.empty(x.shape, dtype=x.dtype).copy_(x), x.device
+        return torch.empty_like(x, device="cpu").copy_(x), x.device
 
     return torch.autograd.graph.saved_tensors_hooks(pack, lambda held: held[0].to(held[1]))
 
@@ -26,13 +26,19 @@ def offloaded():
     ("is_reentrant", "around"), [(False, contextlib.nullcontext), (True, contextlib.nullcontext), (False, offloaded)]
 )
 def test_checkpointing_changes_no_bit(is_reentrant, around, backend):
-    model = tiny_model("gpt2", n_layer=1, n_head=1, attn_implementation=backend, use_cache=False)  # it saves its mask
-    batch = batches("left")(model)
-    expected = run_step(model, batch)
-    model.gradient_checkpointing_enable({"use_reentrant": is_reentrant})
-    masks = masks_given_to(model.transformer.h[0])
-    with around():
-        torch.testing.assert_close(run_step(model, batch), expected, rtol=0, atol=0)
+    model = small(attn_implementation=backend, use_cache=False)
+    batch, layer = batches("left")(model), model.model.layers[0]
+    expected, masks = run_step(model, batch), masks_given_to(layer)
+
+    def checkpointed(x, attention_mask, **kwargs):
+        def run(x, mask):
+            return type(layer).forward(layer, x, attention_mask=mask, **kwargs)
+
+        with around():
+            return checkpoint(run, x, attention_mask, use_reentrant=is_reentrant)
+
+    layer.forward = checkpointed
+    torch.testing.assert_close(run_step(model, batch), expected, rtol=0, atol=0)
     assert calls() == (3, 0)
     assert around is offloaded or masks[0].contents.value is None
 
