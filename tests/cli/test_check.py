@@ -143,3 +143,10 @@ def test_a_broken_configuration_is_explained(tmp_path, capsys):
     (tmp_path / "config.json").write_text("{")
     assert check(str(tmp_path), KERNELS) == 2
     assert "JSON" in capsys.readouterr().err
+
+
+def test_attention_is_listed_with_its_formula(findings, tmp_path):
+    tiny_config("gpt_oss").save_pretrained(tmp_path / "sinks")
+    assert "eager_attention_forward: attention(scale 0.25, sinks)" in findings(tmp_path / "sinks", ["attention"])[0]
+    tiny_config("t5").save_pretrained(tmp_path / "bias")
+    assert not findings(tmp_path / "bias", ["attention"])[0]
