@@ -35,6 +35,8 @@ class Entry:
     formula: str | None = None
     max_error: float | None = None
     verified_calls: int = 0
+    tokens: int = 0  # for `unpad`: the positions, padding included, of the batches that ran on one row
+    skipped_tokens: int = 0
 
     def as_dict(self) -> Json:
         return asdict(self)
@@ -43,6 +45,14 @@ class Entry:
         if reason != self.reason and (reasons := _with_reason(self.reason, reason)) != self.reason:
             self.reason = reasons
             debug(f"{self.name} runs stock code for {self.kernel}: {reason}")
+
+
+def _skipped(entries: Iterable[Entry]) -> str | None:
+    counts = [(entry.skipped_tokens, entry.tokens) for entry in entries if entry.tokens]
+    if not counts:
+        return None
+    skipped, tokens = map(sum, zip(*counts, strict=True))
+    return f"{skipped / tokens:.0%} of tokens skipped as padding, and skipped positions hold zeros"
 
 
 @dataclass(eq=False)
@@ -86,7 +96,7 @@ class Report:
         rows = [("symbol", "kernel", "kernel calls", "stock calls", "note")]
         for entry in self.symbols:
             error = None if entry.max_error is None else f"largest error {entry.max_error:.1e}"
-            note = "; ".join(filter(None, (entry.reason, error)))
+            note = "; ".join(filter(None, (_skipped([entry]), entry.reason, error)))
             rows.append((entry.name, entry.kernel, str(entry.kernel_calls), str(entry.stock_calls), note))
         name, kernel, ours, stock = (max(len(row[column]) for row in rows) for column in range(4))
         lines = [f"{a:<{name}}  {b:<{kernel}}  {c:>{ours}}  {d:>{stock}}  {e}".rstrip() for a, b, c, d, e in rows]
@@ -119,6 +129,12 @@ def layer_entry(module: str, name: str) -> LayerEntry:
     return _layers.setdefault((module, name), LayerEntry(module, name))
 
 
+def calls_of(kernel: str) -> tuple[int, int]:
+    """How many calls have run the kernel, and how many have run stock code in its place."""
+    entries = [entry for entry in list(_entries.values()) if entry.kernel == kernel]
+    return sum(entry.kernel_calls for entry in entries), sum(entry.stock_calls for entry in entries)
+
+
 def current() -> Report:
     for complete in before_reading:
         complete()
@@ -131,6 +147,7 @@ def reset() -> None:
     global summary_is_due, _rank
     for record in _entries.values():
         record.kernel_calls = record.stock_calls = record.verified_calls = 0
+        record.tokens = record.skipped_tokens = 0
         record.reason = record.max_error = None
     for layer in _layers.values():
         layer.planned_calls, layer.unplanned_calls, layer.reason = 0, 0, None
@@ -155,6 +172,14 @@ def warn_once(topic: str, message: str) -> None:
     _warnings.add(topic)
 
 
+def count_skipped(record: Entry, skipped: int, tokens: int) -> None:
+    """Padding is first skipped some steps after the summary, so the summary is given again."""
+    global summary_is_due
+    summary_is_due = summary_is_due or not record.tokens
+    record.skipped_tokens += skipped
+    record.tokens += tokens
+
+
 def model_ran() -> None:
     """Called as the outermost patched code returns, until the summary has been printed."""
     global summary_is_due, _rank
@@ -163,7 +188,8 @@ def model_ran() -> None:
     if ran:
         summary_is_due = False
         if settings.log != "quiet" and _rank == 0:
-            _say(f"running {', '.join(kernel for kernel in KERNELS if kernel in ran)}")
+            running = f"running {', '.join(kernel for kernel in KERNELS if kernel in ran)}"
+            _say("; ".join(filter(None, (running, _skipped(list(_entries.values()))))))
 
 
 def _write(report: Report, path: str) -> None:

@@ -119,6 +119,7 @@ class Source:
         self.statistics: list[KnownStatistics] = []  # without gradients
         self.is_example = False  # torch.compile's example of the tensor subclass
         self.on_outcome: Callable[[bool, bool], None] | None = None
+        self.on_read: Callable[[str], None] | None = None  # told why, when the full logits are computed
         self.region = recompute.current_region()
         self.lock = threading.RLock()  # a logging thread may read the logits while the training thread takes a view
         self.origin = Origin(by_row(operands).device if self.has_head and operands else torch.device("cpu"))
@@ -234,6 +235,8 @@ class Source:
             self.writes, self.statistics = (), []
             _deferred.pop(id(self), None)
         self.conclude(False, f"the full logits were needed for {reader}")
+        if self.on_read is not None:
+            self.on_read(reader)
 
 
 def copy_changing_weights(sources: Sequence[Source]) -> None:

@@ -1,0 +1,51 @@
+"""The modules and the weights' shapes that a sharded model had before it was sharded. No rank is asked."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ..kernels.runtime import Declined
+
+
+def _is_fsdp(module: nn.Module) -> bool:
+    return isinstance(module, getattr(sys.modules.get("torch.distributed.fsdp"), "FullyShardedDataParallel", ()))
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    return module.module if _is_fsdp(module) else module  # type: ignore[return-value]
+
+
+def whole_shape(weight: Tensor) -> Sequence[int]:
+    """ZeRO-3 leaves an empty tensor in a weight's place. A DTensor has the whole shape as it is."""
+    return getattr(weight, "ds_shape", weight.shape)
+
+
+def flattened_shapes(model: nn.Module) -> dict[int, dict[str, Sequence[int]]]:
+    """The weights that FSDP 1 has flattened, by their module's id and their name."""
+    shapes: dict[int, dict[str, Sequence[int]]] = defaultdict(dict)
+    for unit in filter(_is_fsdp, model.modules()):
+        for flat in unit.params:  # type: ignore[union-attr]
+            for (name, module, _), shape in zip(flat._param_infos, flat._shapes, strict=True):
+                shapes[id(module)][name] = shape
+    return shapes
+
+
+class _NoCollectives(TorchDispatchMode):
+    def __torch_dispatch__(self, op: Any, types: object, args: tuple = (), kwargs: dict | None = None) -> object:
+        if "c10d" in op.namespace:
+            raise Declined("its forward pass communicates with other ranks, which may have other tokens")
+        return op(*args, **(kwargs or {}))
+
+
+def without_collectives() -> contextlib.AbstractContextManager[object]:
+    """For work that only this rank does. Declines before anything is sent."""
+    is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return _NoCollectives() if is_distributed else contextlib.nullcontext()

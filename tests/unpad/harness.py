@@ -1,0 +1,114 @@
+"""Padded batches, and a comparison with stock of the steps that follow the watched ones."""
+
+import copy
+
+import torch
+
+import liger_autopatch as la
+from liger_autopatch.unpadding.watch import WATCHED_STEPS
+from tests.support.activation import activate_afresh
+from tests.support.compare import DEVICE, pooled_differences
+from tests.support.configs import FIRST_SPECIAL_TOKEN
+from tests.support.models import tiny_model
+from tests.support.reference import fp64_tolerated, precise_copy
+
+KERNELS = "attention,unpad"
+WITH_LOSSES = f"{KERNELS},fused_linear_cross_entropy,fused_logprobs"
+RIGHT, LEFT, BOTH = ("11111111", "11100000", "11111000"), ("11111111", "00000111", "00011111"), ("01111100", "00011111")
+
+
+def small(model_type="llama", *args, **overrides):
+    """One layer of two heads, since attention in Triton's interpreter is what these tests spend their time on."""
+    heads = {"num_key_value_heads": 1} if model_type in ("llama", "mistral", "mixtral") else {}
+    return tiny_model(model_type, *args, **{"num_hidden_layers": 1, "num_attention_heads": 2, **heads, **overrides})
+
+
+def padded(rows=RIGHT, seed=0, pad=0):
+    """No padded position has a loss: each row's first real token has no label either."""
+    mask = torch.tensor([[int(digit) for digit in row] for row in rows])
+    ids = torch.randint(4, FIRST_SPECIAL_TOKEN, mask.shape, generator=torch.Generator().manual_seed(seed))
+    labels = ids.masked_fill((mask == 0) | (mask.cumsum(1) == 1), -100)
+    batch = {"input_ids": ids.masked_fill(mask == 0, pad), "attention_mask": mask, "labels": labels}
+    return {name: value.to(DEVICE) for name, value in batch.items()}
+
+
+def inputs(batch):
+    return {name: value for name, value in batch.items() if name != "labels"}
+
+
+def noise_like(x):
+    return torch.randn(x.shape, generator=torch.Generator().manual_seed(1)).to(x)
+
+
+def own_loss(model, batch):
+    return {"loss": model(**batch).loss}
+
+
+def masked_hidden(model, batch):
+    """For a body that is called directly."""
+    hidden = model(**inputs(batch)).last_hidden_state
+    real = hidden * batch["attention_mask"][..., None]
+    return {"loss": (real * noise_like(hidden)).sum(), "real positions": real}
+
+
+def step(model, batch, script=own_loss):
+    """`script` returns named tensors, of which "loss" is differentiated."""
+    model.zero_grad(set_to_none=True)
+    results = script(model, copy.deepcopy(batch))
+    if results["loss"].requires_grad:
+        results["loss"].backward()
+    gradients = {f"gradient of {name}": weight.grad for name, weight in model.named_parameters()}
+    return {name: None if value is None else value.detach() for name, value in (results | gradients).items()}
+
+
+def unpad_entries():
+    return [entry for entry in la.report().symbols if entry.kernel == "unpad"]
+
+
+def skips():
+    return sum(entry.kernel_calls for entry in unpad_entries())
+
+
+def reasons():
+    return " | ".join(entry.reason or "" for entry in unpad_entries())
+
+
+def watch(model, batch, script=own_loss, kernels=KERNELS, steps=WATCHED_STEPS):
+    activate_afresh(kernels)
+    for _ in range(steps):
+        step(model, batch, script)
+    assert not skips(), "padding was skipped in a watched step"
+
+
+def assert_stocks(model, make_batch=padded, script=own_loss, kept=None):
+    """Further steps follow the accuracy rule. They skip their padding, or all keep it for the reason `kept`."""
+    __tracebackhide__ = True
+    with la.disabled():
+        reference = precise_copy(model)
+
+    def trial(seed):
+        batch, before = make_batch(seed=seed + 1), skips()
+        wide = {
+            k: v.to(reference.dtype) if torch.is_tensor(v) and v.is_floating_point() else v for k, v in batch.items()
+        }
+        with la.disabled():
+            stock = step(model, batch, script)
+            with fp64_tolerated():
+                precise = step(reference, wide, script)
+        ours = step(model, batch, script)
+        assert (skips() > before) == (kept is None), reasons()
+        return ours, stock, precise
+
+    differences = pooled_differences(map(trial, range(16)))
+    assert not differences, differences
+    assert kept is None or kept in reasons(), reasons()
+
+
+def check(model, rows=RIGHT, script=own_loss, kept=None, kernels=KERNELS, change=lambda batch: batch, **options):
+    __tracebackhide__ = True
+
+    def make_batch(seed):
+        return change(padded(rows, seed, getattr(model.config, "pad_token_id", None) or 0))
+
+    watch(model, make_batch(0), script, kernels, **options)
+    assert_stocks(model, make_batch, script, kept)

@@ -1,0 +1,32 @@
+"""Ranks whose padding differs decide differently, and neither hang nor differ from stock."""
+
+import pytest
+import torch
+
+from tests.integration.test_distributed import ON_LOOPBACK, TORCHRUN, VARIABLES
+from tests.support.compare import kernel_calls
+from tests.support.processes import REPOSITORY, run
+from tests.unpad.harness import WITH_LOSSES
+from tests.unpad.parallel_jobs import JOBS
+
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(torch.cuda.is_available(), reason="they run in the interpreter")]
+
+
+@pytest.fixture(scope="module")
+def launch(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    command = (*TORCHRUN, *ON_LOOPBACK, "-m", "tests.unpad.parallel_jobs", folder)
+    return folder, run(*command, cwd=REPOSITORY, **VARIABLES | {"LIGER_KERNELS": WITH_LOSSES})
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_different_padding_on_each_rank(launch, name):
+    (folder, process), (_, skips, reason) = launch, JOBS[name]
+    for rank in range(2):
+        path = folder / f"{name}.{rank}.pt"
+        assert path.exists(), process.stderr[-4000:]
+        outcome = torch.load(path, weights_only=False)
+        assert not isinstance(outcome, str), outcome
+        outcome.assert_same()
+        assert kernel_calls(outcome.report)["unpad"] == skips[rank], outcome.reasons("unpad")
+    assert reason in outcome.reasons("unpad")
