@@ -7,6 +7,7 @@ from liger_autopatch import reporting
 from tests.patterns.blocks import RMSNorm, applied, hidden
 from tests.support.activation import activate_afresh
 from tests.support.models import tiny_batch, tiny_model
+from tests.unpad.harness import padded, small, step
 
 
 @pytest.fixture
@@ -29,6 +30,17 @@ def program(monkeypatch, capsys):
 
 def test_the_default_is_one_line_once_kernels_run(program):
     assert program() == ["liger-autopatch: running rms_norm"]
+
+
+def test_the_summary_is_given_again_with_the_share_of_tokens_skipped(capsys):
+    model = small()
+    activate_afresh("attention,unpad")
+    for _ in range(4):
+        step(model, padded())
+    share = "33% of tokens skipped as padding, and skipped positions hold zeros"
+    lines = [line for line in capsys.readouterr().err.splitlines() if line.startswith("liger-autopatch")]
+    assert lines == ["liger-autopatch: running attention", f"liger-autopatch: running attention, unpad; {share}"]
+    assert share in str(la.report())
 
 
 def test_a_model_that_ran_no_kernel_gets_one_warning_with_the_reason(program):

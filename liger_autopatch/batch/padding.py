@@ -15,7 +15,7 @@ class RealTokens(NamedTuple):
     """The real tokens of a (rows, length) batch, in which each row's are adjacent."""
 
     shape: tuple[int, int]
-    index: Tensor  # (tokens,), int64: their places in the rows laid end to end
+    places: Tensor  # (tokens,), int64: where they are in the rows laid end to end
     documents: Documents
     is_right_padded: bool  # every row begins with a real token
 
@@ -30,20 +30,20 @@ class RealTokens(NamedTuple):
 
     @property
     def total(self) -> int:
-        return self.index.shape[0]
+        return self.places.shape[0]
 
     def columns(self) -> Tensor:
         """(1, tokens): each token's place in its own row."""
-        return (self.index % self.shape[1])[None]
+        return (self.places % self.shape[1])[None]
 
     def gather(self, x: Tensor, dim: int = 0) -> Tensor:
         """(rows, length), at `dim` and the next, become (1, tokens)."""
-        return x.flatten(dim, dim + 1).index_select(dim, self.index.to(x.device)).unsqueeze(dim)
+        return x.flatten(dim, dim + 1).index_select(dim, self.places.to(x.device)).unsqueeze(dim)
 
     def scatter(self, x: Tensor, on_gradient: Callable[[Tensor], None] | None = None, as_rows: bool = False) -> Tensor:
         """(tokens, ...) becomes (rows, length, ...), or (rows * length, ...), with zeros at the skipped positions."""
         lead = (self.shape[0] * self.shape[1],) if as_rows else self.shape
-        return _Scatter.apply(x, self.index.to(x.device), lead, on_gradient)
+        return _Scatter.apply(x, self.places.to(x.device), lead, on_gradient)
 
 
 class _Scatter(torch.autograd.Function):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
+import types
 from collections.abc import Hashable, Mapping
 
 from torch import Tensor, nn
@@ -29,6 +30,17 @@ def collected_outputs() -> dict[str, list[Tensor]]:
     """The lists to which transformers' hooks are adding the layers' outputs, by the output's name."""
     collector = getattr(sys.modules.get("transformers.utils.output_capturing"), "_active_collector", None)
     return (collector and collector.get()) or {}
+
+
+def pad_id(body: nn.Module) -> int | None:
+    found = getattr(body.config, "pad_token_id", None)
+    return found if type(found) is int and found >= 0 else None
+
+
+def is_token_loss(function: types.FunctionType) -> bool:
+    """Whether this is one of transformers' losses that read only the labelled positions."""
+    is_named = function.__name__ in ("ForCausalLMLoss", "ForMaskedLMLoss")
+    return is_named and function.__module__ == "transformers.loss.loss_utils"
 
 
 def is_routed(body: nn.Module, arguments: Mapping[str, object]) -> bool:
@@ -73,15 +85,11 @@ def structure_of(body: nn.Module) -> Hashable:
         raise Declined("a global module hook would see another shape")
     modules = [body]
     for module in modules:
-        modules += filter(_is_there, module._modules.values())
+        modules += [child for child in module._modules.values() if child is not None]
         if module is not body and not _torch.is_unhooked(module):
             _require_no_onlooker(module)
     settings = repr([item for item in vars(body.config).items() if isinstance(item[1], _SETTINGS)])
     return hash((tuple(map(type, modules)), tuple([module.training for module in modules]), settings))
-
-
-def _is_there(module: nn.Module | None) -> bool:
-    return module is not None
 
 
 _BLANK = nn.Module()  # only a global hook applies to it

@@ -45,16 +45,16 @@ def refill(cache: Cache, windows: list[int | None], change: Callable[[Tensor], T
 
 
 def _release(cache: Cache) -> None:
-    cls, state, on_use = vars(cache).pop(_WITHHELD)
+    cls, state, on_use = cache.__dict__.pop(_WITHHELD)
     cache.__class__ = cls
-    vars(cache).update(state | vars(cache))
+    cache.__dict__.update(state | cache.__dict__)
     on_use(cache)
 
 
 @functools.cache
 def _withheld_class(cls: type) -> type:
     def attribute(cache: Cache, name: str) -> object:
-        if name not in vars(cache)[_WITHHELD][1]:  # accelerate asks whatever a model returns for a `dtype`
+        if name not in cache.__dict__[_WITHHELD][1]:  # accelerate asks whatever a model returns for a `dtype`
             raise AttributeError(name)
         _release(cache)
         return getattr(cache, name)
@@ -68,7 +68,7 @@ def _withheld_class(cls: type) -> type:
 
 def on_first_use(cache: Cache, on_use: Callable[[Cache], None]) -> None:
     """Call `on_use` before anything in the cache is read. From then on it is an ordinary cache again."""
-    cls, state = type(cache), dict(vars(cache))
-    vars(cache).clear()
-    vars(cache)[_WITHHELD] = cls, state, on_use
-    cache.__class__ = _withheld_class(cls)
+    cls, state = type(cache), dict(cache.__dict__)
+    cache.__dict__.clear()
+    cache.__dict__[_WITHHELD] = cls, state, on_use
+    cache.__class__ = _withheld_class(cls)  # type: ignore[arg-type]

@@ -23,6 +23,11 @@ def unwrapped(module: nn.Module) -> nn.Module:
     return module.module if _is_fsdp(module) else module  # type: ignore[return-value]
 
 
+def is_sharded(model: nn.Module) -> bool:
+    is_split = any(hasattr(weight, "placements") or hasattr(weight, "ds_shape") for weight in model.parameters())
+    return is_split or any(map(_is_fsdp, model.modules()))
+
+
 def whole_shape(weight: Tensor) -> Sequence[int]:
     """ZeRO-3 leaves an empty tensor in a weight's place. A DTensor has the whole shape as it is."""
     return getattr(weight, "ds_shape", weight.shape)

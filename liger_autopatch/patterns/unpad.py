@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import types
 import weakref
 
 import torch
 from torch import Tensor, nn
 
 from .. import recompute
-from ..compat.bodies import CACHE_NAMES
+from ..compat.bodies import CACHE_NAMES, is_token_loss
 from ..compat.models import embeddings, is_model_class
+from ..dispatch import modes
 from ..dispatch.plans import Pattern, Proceed, Wrapper
 from ..dispatch.scope import Args, Kwargs, running
 from ..dispatch.symbol import Symbol
+from ..tracing.graph import flatten
 from ..tracing.probe import Probe
 from ..unpadding.body import Body
 from ..unpadding.flat import BodyCall
@@ -47,7 +50,24 @@ class TaskPlan(Wrapper):
             result = proceed(args, kwargs)
         finally:
             enclosing.task = outer
+        if task.watches and not torch.is_grad_enabled():
+            loss = result.get("loss") if isinstance(result, dict) else next(flatten(result), None)
+            for watch in () if task.token_loss and task.token_loss(loss) else task.watches:
+                watch.note_other_loss()
         return _with_watched_logits(result, task) if task.watches and outer is None else result
+
+
+class TokenLossPlan(Wrapper):
+    kernel = "unpad"
+    formula = "a loss of the labelled positions"
+
+    def call(self, proceed: Proceed, args: Args, kwargs: Kwargs) -> object:
+        loss, task = proceed(args, kwargs), enclosing.task
+        if task is not None and task.watches and not torch.is_grad_enabled() and isinstance(loss, Tensor):
+            with torch.inference_mode(False):  # where it would have no version
+                loss = loss.clone()
+            task.token_loss = modes.same_call(loss)
+        return loss
 
 
 def _with_watched_logits(result: object, task: Task) -> object:
@@ -139,14 +159,19 @@ class UnpadPattern(Pattern):
     replaces = False
     probes = False
 
+    def nominates(self, function: types.FunctionType) -> bool:
+        return is_token_loss(function)
+
     def claims(self, symbol: Symbol, module: nn.Module) -> bool:
         return symbol.site.is_model or is_mixer(module)
 
     def signature(self, args: Args, kwargs: Kwargs) -> object:
-        return type(args[0])
+        return type(args[0]) if args and isinstance(args[0], nn.Module) else None
 
     def recognise(self, symbol: Symbol, probe: Probe) -> Wrapper | None:
         names = _parameters(symbol)
+        if not symbol.is_method:
+            return TokenLossPlan()
         if not symbol.site.is_model:
             return MixerPlan(symbol)
         if probe.module is not None and _has_a_head(probe.module, "labels" in names):

@@ -12,7 +12,7 @@ from torch.utils.module_tracker import ModuleTracker
 
 from .. import recompute, reporting
 from ..batch.padding import RealTokens, has_holes
-from ..compat import bodies
+from ..compat import bodies, unsharded
 from ..dispatch.attempt import attempt
 from ..dispatch.health import Health
 from ..dispatch.plans import Proceed
@@ -177,7 +177,16 @@ class Body:
 
     def _skip(self, call: BodyCall, proceed: Proceed, batch: _Batch, method: Method, observer: CallWatch) -> object:
         verification.check(self.health, call, self.stock, batch.real, method)
-        result = self._observed(functools.partial(run_flat, call, proceed, batch.tokens, method, observer))
+        try:
+            result = self._observed(functools.partial(run_flat, call, proceed, batch.tokens, method, observer))
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            reason = str(error) if isinstance(error, Declined) else f"it failed on one row ({error!r:.120})"
+            self.watch.object(observer.evidence, reason)
+            if unsharded.is_sharded(call.body):  # a second pass would gather weights while the other ranks do not
+                raise RuntimeError(f"{self.health.entry.name}: {reason}. Add -unpad to LIGER_KERNELS.") from error
+            raise Declined(reason) from error
         reporting.count_skipped(self.health.entry, batch.real.numel() - batch.tokens.total, batch.real.numel())
         return result
 
@@ -218,4 +227,4 @@ def _kind(value: object) -> Hashable:
     """As much of an argument as a proof depends on. A number may be a count of the batch's labels."""
     if isinstance(value, Tensor):
         return value.ndim, value.is_floating_point()
-    return value if isinstance(value, (bool, str)) else type(value)
+    return value if isinstance(value, (bool, str)) else type(value).__name__

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ..batch.padding import RealTokens
 from ..compat import caches
-from ..compat.bodies import CACHE_NAMES, ROUTER_LOGITS, collected_outputs
+from ..compat.bodies import CACHE_NAMES, ROUTER_LOGITS, collected_outputs, pad_id
 from ..compat.models import embeddings
 from ..dispatch.children import symbol_of
 from ..dispatch.plans import Proceed
@@ -88,7 +88,7 @@ def _positions(call: BodyCall, tokens: RealTokens, rule: Positions) -> Tensor:
     if rule is Positions.COUNT:
         return tokens.gather(call.arguments["attention_mask"].long().cumsum(1) - 1)
     if rule is Positions.AFTER_PAD_ID:
-        ids, pad = call.arguments.get("input_ids"), call.body.config.pad_token_id
+        ids, pad = call.arguments.get("input_ids"), pad_id(call.body) or 0
         if ids is None:
             return tokens.columns() + (pad + 1)
         return tokens.gather((ids != pad).cumsum(1) * (ids != pad) + pad)
@@ -190,7 +190,7 @@ def run_flat(call: BodyCall, proceed: Proceed, tokens: RealTokens, method: Metho
 
     if method.has_cache:
         _pad_on_use(cache, windows, tokens, observer)
-    routed[earlier:] = map(pad, routed[earlier:])  # type: ignore[assignment]
+    routed[earlier:] = substitute(routed[earlier:], pad)
     if not isinstance(result, dict):
         return tuple(restored(None, value) for value in result)
     for name, value in list(result.items()):

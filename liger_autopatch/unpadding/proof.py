@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from ..batch.padding import RealTokens
 from ..compat import caches, unsharded
-from ..compat.bodies import CACHE_NAMES
+from ..compat.bodies import CACHE_NAMES, pad_id
 from ..compat.models import embeddings
 from ..dispatch.plans import Proceed
 from ..dispatch.scope import Args, Scope, running
@@ -64,8 +64,7 @@ def _probe(call: BodyCall, twin: Twin, real: Tensor) -> BodyCall:
         elif name == "input_ids":
             words = min(getattr(embeddings(twin.body, "input"), "num_embeddings", 100), 100)
             value = torch.randint(words, shape, generator=twin.generator)
-            pad = getattr(call.body.config, "pad_token_id", None)
-            if type(pad) is int and pad >= 0:  # padding is usually this token, and the text may hold it too
+            if (pad := pad_id(call.body)) is not None:  # padding is usually this token, and the text may hold it too
                 value[0, 4] = value[0, 7:] = value[1, :5][~real[1, :5]] = pad
         else:
             values = given.detach().cpu().flatten()
@@ -188,7 +187,7 @@ def _rules(call: BodyCall, is_right_padded: bool) -> list[Positions]:
     if call.arguments["position_ids"] is not None:
         return [Positions.COLUMN]
     rules = [Positions.COLUMN, *[Positions.COUNT] * (not is_right_padded)]
-    return rules + [Positions.AFTER_PAD_ID] * (type(getattr(call.body.config, "pad_token_id", None)) is int)
+    return rules + [Positions.AFTER_PAD_ID] * (pad_id(call.body) is not None)
 
 
 def _prove(call: BodyCall, proceed: Proceed, is_right_padded: bool) -> Method:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from torch import Tensor, nn
@@ -19,6 +20,7 @@ class Task:
     labels: object
     shift_labels: object
     watches: list[CallWatch] = field(default_factory=list)  # of the bodies whose positions are those of its logits
+    token_loss: Callable[[object], bool] | None = None  # whether a loss is transformers' token loss, unchanged
 
     @property
     def is_encoder_decoder(self) -> bool:

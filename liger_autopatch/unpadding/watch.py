@@ -98,7 +98,8 @@ class Watch:
     def fetch(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """`tensors` on the CPU. The pending gradients are judged in the same, single wait."""
         pending, self.pending = self.pending, []
-        parts = [*tensors, *[gradient.flags for gradient in pending]]
+        exact = [x.double() if x.is_floating_point() else x for x in tensors]  # they are joined in one dtype
+        parts = [*exact, *[gradient.flags for gradient in pending]]
         if not parts:
             return []
         joined = torch.cat([part.to(parts[0].device).flatten() for part in parts]) if parts[1:] else parts[0].flatten()
@@ -121,13 +122,13 @@ class CallWatch:
         self.risks = Risk.NONE if tokens.is_right_padded else Risk.LEFT_PADDING
         self.risks |= Risk.ROUTER_LOGITS if is_routed else Risk.NONE
         self.was_skipped = evidence.suffices(self.risks)
-        kind = tokens.index.device.type
+        kind = tokens.places.device.type
         self._is_fp16 = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) == torch.float16
 
     def note_gradient(self, grad: Tensor | None) -> None:
         if grad is None or not _torch.has_storage(grad):  # the latter is one of a batch of gradients, under vmap
             return
-        (rows, length), index = self.tokens.shape, self.tokens.index.to(grad.device)
+        (rows, length), index = self.tokens.shape, self.tokens.places.to(grad.device)
         peaks = torch.linalg.vector_norm(grad.detach().reshape(rows * length, -1), torch.inf, dim=1)
         real = peaks.index_select(0, index).max()
         flags = torch.stack([peaks.index_fill_(0, index, 0).max() != 0, real > 0, real.isfinite()])
@@ -163,6 +164,11 @@ class CallWatch:
 
     def note_cache_use(self) -> None:
         self._note_read("the script uses the KV cache that it returns")
+
+    def note_other_loss(self) -> None:
+        """The model's loss is more than a token loss. With gradients, they show whether that uses the padding."""
+        if self.evidence is self.watch.evaluation:
+            self._note_read("without gradients, nothing shows whether the model's loss uses padded positions")
 
     def note_logits_read(self, reader: str) -> None:
         self._note_read(f"the script reads the full logits, for {reader}")

@@ -94,6 +94,15 @@ def test_the_proof_leaves_no_trace_and_is_made_once(monkeypatch):
     assert (skips(), len(proofs), len(calls)) == (4, 1, 6)
 
 
+def test_an_error_on_a_real_row_brings_the_padding_back():
+    def fussy(module, y):
+        if y.shape[1] == 16:
+            raise ValueError("no")
+        return y
+
+    check(changed(fussy), kept="it failed on one row (ValueError('no'))")
+
+
 def test_verification_passes(monkeypatch):
     monkeypatch.setenv("LIGER_VERIFY", "1")
     check(small("bert", is_decoder=True))

@@ -203,8 +203,17 @@ def test_an_overflow_in_fp16_is_no_evidence():
     assert skips() == 2
 
 
-def test_evaluation_by_the_models_own_loss():
-    check(small().eval(), script=torch.no_grad()(own_loss), kernels=WITH_LOSSES)
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_evaluation_by_the_models_own_loss(mode):
+    check(small().eval(), script=mode()(own_loss), kernels=WITH_LOSSES)
+
+
+@pytest.mark.parametrize("add", [torch.add, torch.Tensor.add_])
+def test_evaluation_by_a_loss_with_a_term_for_every_position(add):
+    model = small().eval()
+    token_loss = model.loss_function
+    model.loss_function = lambda logits, **given: add(token_loss(logits, **given), logits.logsumexp(-1).mean())
+    check(model, script=torch.no_grad()(own_loss), kernels=WITH_LOSSES, kept="whether the model's loss uses")
 
 
 def test_evaluation_that_reads_the_logits_keeps_only_its_own_padding():
