@@ -9,6 +9,7 @@ from tests.support.configs import FIRST_SPECIAL_TOKEN
 from tests.support.models import tiny_model
 
 STEPS = 3
+PADDED_STEPS = 6  # the first few run in full
 # Plain SGD: Adam would hide a gradient of the wrong scale, and blow up one that is only rounding noise.
 LEARNING_RATE = 0.1
 
@@ -25,6 +26,20 @@ def batch(seed, rows=2, length=8, device=DEVICE):
     return {"input_ids": input_ids.to(device), "labels": labels.to(device)}
 
 
+def padded(inputs, lengths, on_left=False):
+    """Keeps that many tokens of each row. All but the first of them have labels."""
+    tokens = inputs["input_ids"]
+    lengths, width = torch.tensor(lengths, device=tokens.device)[:, None], tokens.shape[1]
+    places = torch.arange(width, device=tokens.device) - (width - lengths if on_left else 0)
+    real = (places >= 0) & (places < lengths)
+    labels = tokens.where(real & (places > 0), -100)
+    return {"input_ids": tokens * real, "attention_mask": real.long(), "labels": labels}
+
+
+def _unlabelled(inputs):
+    return {name: value for name, value in inputs.items() if name != "labels"}
+
+
 def own_loss(model, inputs):
     outputs = model(**inputs)
     return outputs.loss, outputs
@@ -32,14 +47,14 @@ def own_loss(model, inputs):
 
 def written_loss(model, inputs):
     """Cross entropy in the script, which gives the model no labels."""
-    outputs = model(input_ids=inputs["input_ids"])
+    outputs = model(**_unlabelled(inputs))
     logits = outputs.logits[:, :-1].float()
     return F.cross_entropy(logits.reshape(-1, logits.shape[-1]), inputs["labels"][:, 1:].reshape(-1)), outputs
 
 
 def preference_loss(model, inputs):
     """The first row is preferred to the second, by the sums of their tokens' log-probabilities."""
-    outputs, labels = model(input_ids=inputs["input_ids"]), inputs["labels"][:, 1:]
+    outputs, labels = model(**_unlabelled(inputs)), inputs["labels"][:, 1:]
     picked = outputs.logits[:, :-1].log_softmax(-1).gather(-1, labels.clamp(min=0)[..., None])[..., 0]
     chosen, rejected = (picked * (labels != -100)).sum(-1)
     return -F.logsigmoid(0.1 * (chosen - rejected)), outputs

@@ -15,11 +15,13 @@ from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deep
 
 from tests.integration.loops import (
     LEARNING_RATE,
+    PADDED_STEPS,
     STEPS,
     batch,
     changes,
     llama,
     own_loss,
+    padded,
     preference_loss,
     train,
     weights_of,
@@ -28,8 +30,18 @@ from tests.integration.loops import (
 from tests.integration.trainers import make_trainer, results_of
 
 
-def own_batches(unlabelled=False):
+def padded_batches(sides):
+    """Each rank pads on its own side, or not at all, and by other amounts at every step."""
+    rank = dist.get_rank()
+    batches = [batch(10 * rank + step) for step in range(PADDED_STEPS)]
+    lengths = [(8, 8 if sides[rank] is None else 2 + (step + 2 * rank) % 5) for step in range(PADDED_STEPS)]
+    return [padded(*rows, on_left=sides[rank] == "left") for rows in zip(batches, lengths, strict=True)]
+
+
+def own_batches(unlabelled=False, sides=None):
     """With `unlabelled`, the second rank keeps no label in the second step."""
+    if sides:
+        return padded_batches(sides)
     batches = [batch(10 * dist.get_rank() + step) for step in range(STEPS)]
     if unlabelled and dist.get_rank() == 1:
         batches[1]["labels"].fill_(-100)
@@ -47,11 +59,11 @@ def _model(tied=False, checkpointing=False, lora=False):
     return model
 
 
-def ddp(loss_of=own_loss, unlabelled=False, model=None, **options):
+def ddp(loss_of=own_loss, unlabelled=False, model=None, sides=None, **options):
     model = _model(**model or {})
     if options.get("find_unused_parameters"):
         model.unused = torch.nn.Parameter(torch.ones(3))
-    return train(DistributedDataParallel(model, **options), loss_of, own_batches(unlabelled))
+    return train(DistributedDataParallel(model, **options), loss_of, own_batches(unlabelled, sides))
 
 
 def trainer():
@@ -63,18 +75,18 @@ def _gathered_weights(model):
         return weights_of(model)
 
 
-def fsdp1(loss_of=own_loss, unlabelled=False, read_logits=False, model=None, **options):
+def fsdp1(loss_of=own_loss, unlabelled=False, read_logits=False, model=None, sides=None, **options):
     model = _model(**model or {})
     policy = ModuleWrapPolicy({type(model.model.layers[0])})
     model = FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=torch.device("cpu"), **options)
-    return train(model, loss_of, own_batches(unlabelled), read_logits, _gathered_weights)
+    return train(model, loss_of, own_batches(unlabelled, sides), read_logits, _gathered_weights)
 
 
-def fsdp2(loss_of=own_loss, unlabelled=False, read_logits=False, model=None, head_apart=False):
+def fsdp2(loss_of=own_loss, unlabelled=False, read_logits=False, model=None, sides=None, head_apart=False):
     model, mesh = _model(**model or {}), init_device_mesh("cpu", (2,))
     for unit in (*model.model.layers, *[model.model.embed_tokens, model.lm_head] * head_apart, model):
         fully_shard(unit, mesh=mesh, reshard_after_forward=True)
-    return train(model, loss_of, own_batches(unlabelled), read_logits)
+    return train(model, loss_of, own_batches(unlabelled, sides), read_logits)
 
 
 def tensor_parallel(split_head=False):
@@ -152,7 +164,18 @@ _VARIANTS = {
     "-preference-loss": {"loss_of": preference_loss},
 }
 _SHARDED = {"fsdp1": fsdp1, "fsdp2": fsdp2, "zero2": partial(zero, 2), "zero3": partial(zero, 3)}
+_PADDINGS = {
+    "-padded": {"sides": ("right", "left"), "model": TIED},
+    "-padded-one-rank": {"sides": ("right", None)},
+    "-padded-written-loss": {"sides": ("right", "right"), "loss_of": written_loss},
+}
 JOBS = {
+    **{
+        job.__name__ + variant: partial(job, **options)
+        for job in (ddp, fsdp1, fsdp2)
+        for variant, options in _PADDINGS.items()
+    },
+    "ddp-padded-static-graph": partial(ddp, sides=("right", "left"), static_graph=True),
     **{
         stack + variant: partial(job, **options)
         for stack, job in {"ddp": ddp, **_SHARDED}.items()

@@ -47,6 +47,11 @@ class Comparison:
         self.assert_ran(kernel)
         assert not self.full_logits, f"the full logits were computed for {self.full_logits}"
 
+    def assert_skipped_padding(self):
+        __tracebackhide__ = True
+        assert sum(row["skipped_tokens"] for row in self.rows("unpad")), f"padding was kept: {self.reasons('unpad')}"
+        self.assert_ran("attention")
+
     def assert_same(self):
         __tracebackhide__ = True
         assert self.ours.keys() == self.stock.keys()

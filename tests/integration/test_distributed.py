@@ -13,7 +13,7 @@ from tests.support.processes import REPOSITORY, run, search_path
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="these run in Triton's interpreter")
 
-IN_CI = ("ddp-static-graph-unlabelled-rank", "fsdp2-written-loss")
+IN_CI = ("ddp-static-graph-unlabelled-rank", "fsdp2-written-loss", "fsdp2-padded")
 TORCHRUN = (sys.executable, "-m", "torch.distributed.run", "--nnodes=1", "--nproc-per-node=2")
 ON_LOOPBACK = ("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1")
 VARIABLES = {
@@ -58,7 +58,7 @@ def ranks(request, tmp_path_factory):
     return comparisons
 
 
-@pytest.mark.parametrize("name", _cases(name for name in JOBS if not name.startswith("tp")))
+@pytest.mark.parametrize("name", _cases(name for name in JOBS if not name.startswith("tp") and "-padded" not in name))
 def test_data_parallel_training_keeps_the_loss_fused(ranks, name):
     kernels = {*BODY, LOGPROBS if name.endswith("-loss") else LOSS, *["lora"] * name.endswith("-lora")}
     # ZeRO-3 hooks every module, and an activation or an adapter with hooks has to be called.
@@ -68,6 +68,20 @@ def test_data_parallel_training_keeps_the_loss_fused(ranks, name):
         assert all(rank.reasons(kernel) for kernel in hooked)
         rank.assert_ran(*kernels - hooked)
         assert len(rank.full_logits) == name.endswith("-late-logits")
+
+
+@pytest.mark.parametrize("name", _cases(name for name in JOBS if "-padded" in name))
+def test_each_rank_skips_its_own_padding(ranks, name):
+    first, second = ranks(name)
+    for rank in (first, second):
+        rank.assert_same()
+        rank.assert_ran(*BODY)
+        rank.assert_fused(LOGPROBS if name.endswith("-loss") else LOSS)
+    first.assert_skipped_padding()
+    if name.endswith("-one-rank"):
+        assert not kernel_calls(second.report)["unpad"]
+    else:
+        second.assert_skipped_padding()
 
 
 @pytest.mark.parametrize("name", _cases(["tp"]))

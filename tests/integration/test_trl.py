@@ -5,7 +5,7 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from tests.integration.loops import llama
+from tests.integration.loops import PADDED_STEPS, llama
 from tests.integration.runs import BODY, LOSS, compare
 from tests.integration.trainers import results_of, settings
 from tests.support.configs import FIRST_SPECIAL_TOKEN, VOCABULARY
@@ -47,21 +47,25 @@ def test_sft(trl, tmp_path, lora):
     def job():
         from peft import LoraConfig
 
-        arguments = trl.SFTConfig(**settings(tmp_path, bf16=False, gradient_accumulation_steps=2))
+        arguments = trl.SFTConfig(**settings(tmp_path, bf16=False, gradient_accumulation_steps=2, max_steps=3))
         adapter = LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False) if lora else None
         data = {"train_dataset": dataset("prompt", "completion"), "processing_class": tokenizer()}
         return results_of(trl.SFTTrainer(llama(), arguments, peft_config=adapter, **data))
 
-    assert_body_ran_under_trls_head(compare(job), *["lora"] * lora)
+    run = compare(job)
+    assert_body_ran_under_trls_head(run, *["lora"] * lora)
+    run.assert_skipped_padding()
 
 
 def test_dpo(trl, tmp_path):
     def job():
-        arguments = trl.DPOConfig(**settings(tmp_path, bf16=False))
+        arguments = trl.DPOConfig(**settings(tmp_path, bf16=False, max_steps=PADDED_STEPS))
         data = {"train_dataset": dataset("prompt", "chosen", "rejected"), "processing_class": tokenizer()}
         return results_of(trl.DPOTrainer(llama(), ref_model=llama(seed=1), args=arguments, **data))
 
-    assert_body_ran_under_trls_head(compare(job))
+    run = compare(job)
+    assert_body_ran_under_trls_head(run)
+    run.assert_skipped_padding()
 
 
 def test_grpo(trl, tmp_path):
