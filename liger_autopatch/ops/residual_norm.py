@@ -95,13 +95,13 @@ def backward(spec: Spec, saved: Saved, grads: Outputs[Gradient], needs: Inputs[N
     return Inputs(found.x, grad_branch, _sum(found.weight, grad_weight), _sum(found.bias, grad_bias))
 
 
-def _restore(spec: Spec, saved: Saved, grads: Outputs[Gradient], needs: Inputs[Need]) -> Inputs[Tensor]:
-    """Any two inputs with the right sum will do."""
-    branch = torch.zeros_like(saved.total) if needs.branch else None
+def restore(spec: Spec, saved: Saved, grads: object, needs: Inputs[Need]) -> Inputs[Tensor]:
+    """Any two inputs with the right sum will do. The branch is a new leaf, as the sum already leads to the real one."""
+    branch = torch.zeros_like(saved.total, requires_grad=True) if needs.branch else None
     return Inputs(saved.total, branch, saved.weight, norms.zero_bias(saved.total, needs.bias))
 
 
-_operation = Operation("ResidualNorm", forward, backward, reference, _restore)
+_operation = Operation("ResidualNorm", forward, backward, reference, restore)
 
 
 def run(
