@@ -28,9 +28,17 @@ def test_a_planned_layer_is_never_guessed_at(patched, monkeypatch, family, fused
 
 def test_steps_and_speculation_give_the_same_bits(patched):
     model = tiny_model("llama", dtype=torch.bfloat16)
-    planned, guessed = (run_step(model, tiny_batch(model) | {"use_cache": cache}) for cache in (False, True))
+    batch = tiny_batch(model)
+    batch["attention_mask"] = torch.ones_like(batch["input_ids"])  # or transformers 4 masks only without a cache
+    planned, guessed = (run_step(model, batch | {"use_cache": cache}) for cache in (False, True))
     torch.testing.assert_close(planned, guessed, rtol=0, atol=0)
     assert counts() == (2, 2) and ran()["residual_norm"] == 8
+
+
+def test_the_second_half_of_a_layer_is_one_autograd_node(patched):
+    model = tiny_model("llama", use_cache=False)
+    last_sum = model.model(tiny_batch(model)["input_ids"]).last_hidden_state.grad_fn.next_functions[0][0]
+    assert {node.name() for node, _ in last_sum.next_functions} == {"NormedMlpBackward"}
 
 
 def test_the_report_says_which_layers_have_no_plan_and_why(patched):

@@ -29,6 +29,7 @@ INTERNAL = {
     "norm_rope": rotary.norm_rope,
     "gated_projection": projections.gated_projection,
     "mlp": mlp.whole_mlp,
+    "normed_mlp": mlp.added_and_normed_mlp,
 }
 OPERATIONS = PUBLIC | INTERNAL
 
