@@ -93,7 +93,8 @@ def test_kernels_know_only_torch_and_triton():
     assert not [
         file.name
         for file in files
-        if imported_parts(file) - {"kernels", "batch", "recompute", "_torch"} or "transformers" in file.read_text("utf-8")
+        if imported_parts(file) - {"kernels", "batch", "recompute", "_torch"}
+        or "transformers" in file.read_text("utf-8")
     ]
 
 
