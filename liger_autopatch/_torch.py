@@ -34,6 +34,7 @@ class Feature(enum.Enum):
     LAYERS = "layers get no plan and no residual_norm"
     GROUPED_GEMM = "experts use this package's own grouped products"
     FLASH_ATTENTION = "attention uses only this package's own kernel"
+    UNPAD = "padding is not skipped"
 
 
 NAMES: dict[str, Feature] = {}  # every name that is looked up, by its dotted path
@@ -177,8 +178,20 @@ def shared_by_replicas(module: nn.Module) -> object:
     return module.__dict__.get("_forward_hooks")
 
 
+# Several ranks. Importing FSDP is slow, so its names are not looked up here: without them, `unpad`'s proof fails.
+
+DispatchMode = _find("torch.utils._python_dispatch.TorchDispatchMode", Feature.UNPAD)
+REPLICATE_MODULE = "torch.distributed._composable.replicate"
+
+
+def flattened_weights(flat: Any) -> list[tuple[nn.Module, str, torch.Size]]:
+    """The module, name and shape of each weight in one of FSDP 1's flat parameters."""
+    return [(info.module, info.param_name, shape) for info, shape in zip(flat._param_infos, flat._shapes, strict=True)]
+
+
 # torch.compile.
 
+COMPILER_PACKAGE = "torch._dynamo"  # has the class of a compiled module
 dynamo_callback = _find("torch._C._dynamo.eval_frame.get_eval_frame_callback", Feature.KERNELS)
 _FrameStrategy = _find("torch._C._dynamo.eval_frame._FrameExecStrategy", Feature.KERNELS)
 _FrameAction = _find("torch._C._dynamo.eval_frame._FrameAction", Feature.KERNELS)

@@ -25,6 +25,7 @@ LAYERS = [
     ["registry"],
     ["layer"],
     ["patterns"],
+    ["unpadding"],
     ["logits"],
     ["compat"],
     ["dispatch"],
@@ -39,7 +40,7 @@ LAYERS = [
 ]
 DEPTH = {part: depth for depth, parts in enumerate(LAYERS) for part in parts}
 # Model types that are also plain words.
-WORDS = {"align", "bit", "clip", "led"}
+WORDS = {"align", "bit", "clip", "encoder-decoder", "led"}
 
 
 def part_of(file):

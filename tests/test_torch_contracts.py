@@ -1,6 +1,7 @@
 """What the package relies on each private torch name for, and what happens when one is missing."""
 
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -46,6 +47,35 @@ class Wrapper(torch.Tensor):
 
 def test_no_name_is_missing():
     assert not _torch.missing and len(_torch.NAMES) > 40
+
+
+def test_a_dispatch_mode_sees_each_operator():
+    seen = []
+
+    class Listening(_torch.DispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            seen.append(op.namespace)
+            return op(*args, **(kwargs or {}))
+
+    with Listening():
+        torch.ones(1)
+    assert seen == ["aten"]
+
+
+def test_flat_parameters_name_their_weights():
+    from torch.distributed.fsdp._flat_param import FlatParameter, ParamInfo
+
+    assert {"_param_infos", "_shapes"} <= set(FlatParameter.__annotations__)
+    layer = nn.Linear(2, 3)
+    flat = SimpleNamespace(_param_infos=[ParamInfo("weight", layer, "layer")], _shapes=[layer.weight.shape])
+    assert _torch.flattened_weights(flat) == [(layer, "weight", (3, 2))]
+
+
+def test_the_modules_of_wrappers():
+    from torch.distributed._composable import replicate
+
+    assert replicate.__module__ == _torch.REPLICATE_MODULE
+    assert type(torch.compile(nn.Identity())).__module__.startswith(_torch.COMPILER_PACKAGE)
 
 
 def test_autocast():

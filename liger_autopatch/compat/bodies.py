@@ -18,7 +18,7 @@ CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 # These hooks gather weights, move tensors or collect outputs, and do the same to a tensor of any shape.
 _SHAPE_BLIND_MODULES = (
     "torch.distributed.fsdp",
-    "torch.distributed._composable.replicate",
+    _torch.REPLICATE_MODULE,
     "deepspeed.runtime.zero",
     "transformers.utils.output_capturing",
 )
@@ -69,7 +69,7 @@ def _is_shape_blind(hook: object) -> bool:
 
 def _require_no_onlooker(module: nn.Module) -> None:
     state, name = vars(module), type(module).__name__
-    if state.get(_torch.COMPILED_CALL) or type(module).__module__.startswith("torch._dynamo"):
+    if state.get(_torch.COMPILED_CALL) or type(module).__module__.startswith(_torch.COMPILER_PACKAGE):
         raise Declined("a part of it is compiled, and would be compiled again for other numbers of tokens")
     if not all(_is_shape_blind(hook) for table in _torch.HOOK_TABLES for hook in state[table].values()):
         raise Declined(f"a hook on its {name} would see another shape")

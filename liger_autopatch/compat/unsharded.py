@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from .. import _torch
 from ..kernels.runtime import Declined
 
 
@@ -38,19 +38,20 @@ def flattened_shapes(model: nn.Module) -> dict[int, dict[str, Sequence[int]]]:
     shapes: dict[int, dict[str, Sequence[int]]] = defaultdict(dict)
     for unit in filter(_is_fsdp, model.modules()):
         for flat in unit.params:  # type: ignore[union-attr]
-            for (name, module, _), shape in zip(flat._param_infos, flat._shapes, strict=True):
+            for module, name, shape in _torch.flattened_weights(flat):
                 shapes[id(module)][name] = shape
     return shapes
 
 
-class _NoCollectives(TorchDispatchMode):
-    def __torch_dispatch__(self, op: Any, types: object, args: tuple = (), kwargs: dict | None = None) -> object:
-        if "c10d" in op.namespace:
-            raise Declined("its forward pass communicates with other ranks, which may have other tokens")
-        return op(*args, **(kwargs or {}))
-
-
 def without_collectives() -> contextlib.AbstractContextManager[object]:
     """For work that only this rank does. Declines before anything is sent."""
-    is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-    return _NoCollectives() if is_distributed else contextlib.nullcontext()
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return contextlib.nullcontext()
+
+    class NoCollectives(_torch.DispatchMode):  # type: ignore[name-defined]
+        def __torch_dispatch__(self, op: Any, types: object, args: tuple = (), kwargs: dict | None = None) -> object:
+            if "c10d" in op.namespace:
+                raise Declined("its forward pass communicates with other ranks, which may have other tokens")
+            return op(*args, **(kwargs or {}))
+
+    return NoCollectives()

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.module_tracker import ModuleTracker
 
-from .. import recompute, reporting
+from .. import _torch, recompute, reporting
 from ..batch.padding import RealTokens, has_holes
 from ..compat import bodies, unsharded
 from ..dispatch.attempt import attempt
@@ -43,6 +43,8 @@ def _require_ordinary_call(call: BodyCall) -> None:
     mask, backend = call.arguments["attention_mask"], getattr(call.body.config, "_attn_implementation", None)
     if "attention" not in running.scope.kernels:
         raise Declined("it needs attention to be selected too")
+    if reason := _torch.lacks(_torch.Feature.UNPAD):
+        raise Declined(reason)
     if backend not in ("sdpa", "eager"):
         raise Declined(f"its attention is {backend}, which was chosen for it")
     if not mask.is_cuda and not (runtime.INTERPRETED and mask.is_cpu):

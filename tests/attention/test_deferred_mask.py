@@ -86,7 +86,8 @@ def test_an_edit_holds_and_ends_the_use_of_the_structure(kind, mode):
 def test_what_wrappers_do_to_a_layers_arguments_builds_nothing(mode):
     moves = (
         lambda m: m.detach(), lambda m: m.to(DEVICE), lambda m: m.to(DEVICE, copy=True), lambda m: m.cpu(),
-        lambda m: m.clone(), lambda m: m.view_as(m), lambda m: m.contiguous(), lambda m: m.bfloat16(), lambda m: m[:, :, :, :LENGTH],
+        lambda m: m.clone(), lambda m: m.view_as(m), lambda m: m.contiguous(), lambda m: m.bfloat16(),
+        lambda m: m[:, :, :, :LENGTH],
     )  # fmt: skip
     for move in moves:
         with mode():

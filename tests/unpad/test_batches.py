@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from liger_autopatch import _torch
 from liger_autopatch.kernels import runtime
 from tests.support.compare import DEVICE
 from tests.unpad.harness import (
@@ -111,3 +112,8 @@ def test_a_small_batch_is_not_even_read(monkeypatch):
 
 def test_it_needs_attention():
     check(small(), kernels="unpad", kept="needs attention")
+
+
+def test_a_missing_torch_name_keeps_the_padding(monkeypatch):
+    monkeypatch.setitem(_torch.missing, _torch.Feature.UNPAD, "torch._gone")
+    check(small(), kept="has no torch._gone")
