@@ -46,8 +46,9 @@ class _KeepingFp64(TorchFunctionMode):
         if func in (F.softmax, torch.softmax, Tensor.softmax) and kwargs and args[0].dtype == torch.float64:
             kwargs = {name: value for name, value in kwargs.items() if name != "dtype"}
         result = func(*args, **(kwargs or {}))
-        is_narrowed = func in (Tensor.float, Tensor.to, Tensor.type) and args[0].dtype == torch.float64
-        return args[0] if is_narrowed and getattr(result, "dtype", None) == torch.float32 else result
+        is_cast = func in (Tensor.float, Tensor.to, Tensor.type) and getattr(result, "dtype", None) == torch.float32
+        # Integers are widened too: positions, say, go on to a product with frequencies that have stayed in fp64.
+        return args[0].double() if is_cast and args[0].dtype not in DTYPES else result
 
 
 class _Copies:

@@ -27,8 +27,9 @@ _LARGEST_TOKEN_STRIDE = 2**23  # offsets inside a tile are int32
 class EmptyRows(enum.Enum):
     """What a query that sees no key gives. With sinks it is always zero, since the sink takes all the weight."""
 
-    ZERO = "zero"  # as SDPA under a boolean mask. No gradient flows.
-    MEAN = "mean"  # as eager code, whose finite mask swallows the scores: all the values, and gradients through them
+    ZERO = 0  # as most of SDPA's backends under a boolean mask. No gradient flows.
+    MEAN = 1  # as eager code, whose finite mask swallows the scores: all the values, and gradients through them
+    ALL = 2  # as cuDNN, whose finite mask leaves the scores: it attends to every key
 
 
 class Options(NamedTuple):
@@ -43,7 +44,7 @@ class Setup(NamedTuple):
 
     scalars: tuple[int, float, float, float]
     constants: Constants
-    averages: bool
+    empty: int
     tilings: Tilings
     share: int
 
@@ -78,12 +79,12 @@ def _setup(
     if tilings is None:
         raise Declined(f"heads of {max(size, value_size)} in {dtype} do not fit this GPU's shared memory")
     precision = "half" if dtype.itemsize == 2 else "tf32" if allows_tf32 and card.is_nvidia else "ieee"
-    averages, group = empty_rows is EmptyRows.MEAN and not has_sinks, heads // key_heads
+    empty, group = (EmptyRows.ZERO if has_sinks else empty_rows).value, heads // key_heads
     inner_scale, outer_scale = (1.0, float(scale)) if softcap is None else (scale / softcap, float(softcap))
     return Setup(
         (dropout_threshold(dropout), inner_scale, outer_scale, kept_scale(dropout)),
-        (heads, group, size, size_block, value_size, value_block, softcap is not None, averages, precision),
-        averages,
+        (heads, group, size, size_block, value_size, value_block, softcap is not None, empty, precision),
+        empty,
         tilings,
         attention_tiling.share_of_heads(key_heads, group),
     )
@@ -136,19 +137,19 @@ def forward(
     return out, lse
 
 
-def _served_queries(ranges: KeyRanges, tile: int, padded: int, averages: bool) -> tuple[Tensor, ...]:
+def _served_queries(ranges: KeyRanges, tile: int, padded: int, empty: int) -> tuple[Tensor, ...]:
     """The ranges in rows of `padded`, and the queries that each `tile` keys serve. One layer's answer serves all."""
     first, is_shared, stream = ranges.first, True, None
     if first.is_cuda:
         # A graph may be replayed on other ranges, and another stream would not wait for the result.
         is_shared, stream = not torch.cuda.is_current_stream_capturing(), _torch.current_raw_stream(first.get_device())
-    name = (tile, padded, averages, stream)
+    name = (tile, padded, empty, stream)
     if is_shared and name in ranges.derived:
         return ranges.derived[name]
     batch, queries = first.shape
     spans = first.new_empty((batch * ceil_div(ranges.keys, tile), 4))
     attention_query_spans(
-        (len(spans), 1), (first, ranges.end, spans), (), (queries, ranges.keys), (averages, 1024, tile), 4
+        (len(spans), 1), (first, ranges.end, spans), (), (queries, ranges.keys), (empty, 1024, tile), 4
     )
     found = (*torch.nn.functional.pad(torch.stack([first, ranges.end]), (0, padded - queries)), spans)
     if is_shared:
@@ -198,7 +199,7 @@ def backward(
     dtype = q.dtype if parts == key_heads else torch.float32
     grad_k = q.new_empty((batch, keys, parts, size), dtype=dtype)
     grad_v = q.new_empty((batch, keys, parts, value_size), dtype=dtype)
-    first, end, spans = _served_queries(ranges, tiling.held, padded, setup.averages)
+    first, end, spans = _served_queries(ranges, tiling.held, padded, setup.empty)
     for written in ((grad_k, None), (None, grad_v)) if setup.tilings.is_apart else ((grad_k, grad_v),):
         attention_backward_keys(
             (batch * parts * ceil_div(keys, tiling.held), 1),

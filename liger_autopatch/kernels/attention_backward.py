@@ -11,6 +11,7 @@ from __future__ import annotations
 from .arithmetic import bound
 from .attention_tiles import (
     FAR,
+    SEE_NOTHING,
     in_base,
     is_kept,
     key_span,
@@ -28,7 +29,7 @@ from .runtime import Count, Kernel, Pointer, Real, Stride, tl
 
 @Kernel
 def attention_query_spans(
-    FIRST: Pointer, END: Pointer, SPANS: Pointer, queries: Count, keys: Count, AVERAGES: tl.constexpr,
+    FIRST: Pointer, END: Pointer, SPANS: Pointer, queries: Count, keys: Count, EMPTY: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
     """For each tile of keys: the span of the queries that see any of it, and a span of queries that see all of it."""
@@ -38,9 +39,7 @@ def attention_query_spans(
     inner_low, inner_high, inner_count = low, high, high
     for at in range(0, bound(queries), QUERIES):
         query = at + tl.arange(0, QUERIES)
-        first, end, is_empty = load_ranges(
-            FIRST + batch * queries, END + batch * queries, query, queries, keys, AVERAGES
-        )
+        first, end, is_empty = load_ranges(FIRST + batch * queries, END + batch * queries, query, queries, keys, EMPTY)
         sees_any, sees_all = (
             (first < end) & (first < stop) & (end > start),
             ~is_empty & (first <= start) & (end >= stop),
@@ -65,7 +64,7 @@ def attention_backward_queries(
     grad_batch: Stride, grad_token: Stride, grad_head: Stride, batches: Count, queries: Count, keys: Count,
     threshold: Count, inner_scale: Real, outer_scale: Real, kept_scale: Real,
     HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, SIZE_BLOCK: tl.constexpr, VALUE: tl.constexpr,
-    VALUE_BLOCK: tl.constexpr, IS_CAPPED: tl.constexpr, AVERAGES: tl.constexpr, PRECISION: tl.constexpr,
+    VALUE_BLOCK: tl.constexpr, IS_CAPPED: tl.constexpr, EMPTY: tl.constexpr, PRECISION: tl.constexpr,
     ALIGN: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Writes the queries' gradient, and for the keys' kernel DELTA, and as SHIFT the logsumexp in `power`'s base."""
@@ -80,7 +79,7 @@ def attention_backward_queries(
     row = (head * batches + batch) * (tl.cdiv(queries, QUERIES) * QUERIES) + query
     tl.store(DELTA + row, delta)
     tl.store(SHIFT + row, lse)
-    first, end, is_empty = load_ranges(FIRST + batch * queries, END + batch * queries, query, queries, keys, AVERAGES)
+    first, end, is_empty = load_ranges(FIRST + batch * queries, END + batch * queries, query, queries, keys, EMPTY)
     low, high, inner_low, inner_high = key_span(first, end, is_empty, query < queries)
     k_offset, v_offset = batch * k_batch + head // GROUP * k_head, batch * v_batch + head // GROUP * v_head
     factor = in_base(outer_scale, PRECISION)
@@ -94,7 +93,7 @@ def attention_backward_queries(
         grad_weights = product(grad, tl.trans(v), None, PRECISION)
         scores = unmasked
         if (at < inner_low) | (at + KEYS > inner_high):
-            scores = masked(scores, key, first[:, None], end[:, None], is_empty[:, None], AVERAGES)
+            scores = masked(scores, key, first[:, None], end[:, None], is_empty[:, None], EMPTY)
         if SEED is not None:
             kept = is_kept(SEED, batch * HEADS + head, query[:, None], key, threshold)
             grad_weights = tl.where(kept, grad_weights * kept_scale, 0.0)
@@ -113,7 +112,7 @@ def attention_backward_keys(
     grad_batch: Stride, grad_token: Stride, grad_head: Stride, batches: Count, queries: Count, keys: Count,
     threshold: Count, inner_scale: Real, outer_scale: Real, kept_scale: Real,
     HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, SIZE_BLOCK: tl.constexpr, VALUE: tl.constexpr,
-    VALUE_BLOCK: tl.constexpr, IS_CAPPED: tl.constexpr, AVERAGES: tl.constexpr, PRECISION: tl.constexpr,
+    VALUE_BLOCK: tl.constexpr, IS_CAPPED: tl.constexpr, EMPTY: tl.constexpr, PRECISION: tl.constexpr,
     ALIGN: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr, PAD: tl.constexpr, SHARE: tl.constexpr,
 ) -> None:  # fmt: skip
     """Writes the gradients of the keys, the values or both, each summed over a SHARE of its GROUP of query heads."""
@@ -147,9 +146,9 @@ def attention_backward_keys(
         if (at < inner_low) | (at + QUERIES > inner_high):
             first, end = tl.load(FIRST + batch * padded + query), tl.load(END + batch * padded + query)
             is_empty = first >= end
-            if AVERAGES:
+            if EMPTY != SEE_NOTHING:
                 first, end = tl.where(is_empty, 0, first), tl.where(is_empty, keys, end)
-            scores = masked(scores, key, first[None, :], end[None, :], is_empty[None, :], AVERAGES)
+            scores = masked(scores, key, first[None, :], end[None, :], is_empty[None, :], EMPTY)
         weights = power(scores * factor - lse[None, :], PRECISION)
         if SEED is not None:
             kept = is_kept(SEED, batch * HEADS + head, query[None, :], key, threshold)

@@ -29,13 +29,13 @@ def attention_forward(
     v_batch: Stride, v_head: Stride, v_token: Stride, batches: Count, queries: Count, keys: Count, threshold: Count,
     inner_scale: Real, outer_scale: Real, kept_scale: Real,
     HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, SIZE_BLOCK: tl.constexpr, VALUE: tl.constexpr,
-    VALUE_BLOCK: tl.constexpr, IS_CAPPED: tl.constexpr, AVERAGES: tl.constexpr, PRECISION: tl.constexpr,
+    VALUE_BLOCK: tl.constexpr, IS_CAPPED: tl.constexpr, EMPTY: tl.constexpr, PRECISION: tl.constexpr,
     ALIGN: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
     batch, head, start = locate(queries, HEADS, QUERIES, True)
     query = start + tl.arange(0, QUERIES)
     q = load_tile(Q, batch * q_batch + head * q_head, q_token, start, queries, QUERIES, SIZE, SIZE_BLOCK, ALIGN)
-    first, end, is_empty = load_ranges(FIRST + batch * queries, END + batch * queries, query, queries, keys, AVERAGES)
+    first, end, is_empty = load_ranges(FIRST + batch * queries, END + batch * queries, query, queries, keys, EMPTY)
     low, high, inner_low, inner_high = key_span(first, end, is_empty, query < queries)
     k_offset, v_offset = batch * k_batch + head // GROUP * k_head, batch * v_batch + head // GROUP * v_head
     factor = in_base(outer_scale, PRECISION)
@@ -53,7 +53,7 @@ def attention_forward(
         k = load_tile(K, k_offset, k_token, at, high, KEYS, SIZE, SIZE_BLOCK, ALIGN)
         scores = scores_of(q, k, inner_scale, IS_CAPPED, PRECISION)
         if (at < inner_low) | (at + KEYS > inner_high):
-            scores = masked(scores, key, first[:, None], end[:, None], is_empty[:, None], AVERAGES)
+            scores = masked(scores, key, first[:, None], end[:, None], is_empty[:, None], EMPTY)
         new_peak = tl.maximum(peak, tl.max(scores, 1) * factor)
         weights = power(scores * factor - new_peak[:, None], PRECISION)
         decay = power(peak - new_peak, PRECISION)

@@ -7,6 +7,7 @@ from .runtime import Pointer, Tile, jit, tl
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 FAR = tl.constexpr(2**31 - 1)
+SEE_NOTHING, AVERAGE = tl.constexpr(0), tl.constexpr(1)  # values of EMPTY, which is that of an `EmptyRows`
 
 
 @jit
@@ -44,11 +45,11 @@ def store_tile(
 
 
 @jit
-def load_ranges(FIRST: Pointer, END: Pointer, query: Tile, stop: Tile, keys: Tile, AVERAGES: tl.constexpr) -> Tile:
-    """Each query's keys, and whether it has none of its own. With AVERAGES such a query gets all the keys."""
+def load_ranges(FIRST: Pointer, END: Pointer, query: Tile, stop: Tile, keys: Tile, EMPTY: tl.constexpr) -> Tile:
+    """Each query's keys, and whether it has none of its own. Such a query may get all the keys instead."""
     first, end = tl.load(FIRST + query, mask=query < stop, other=0), tl.load(END + query, mask=query < stop, other=0)
     is_empty = first >= end
-    if AVERAGES:
+    if EMPTY != SEE_NOTHING:
         first, end = tl.where(is_empty, 0, first), tl.where(is_empty & (query < stop), keys, end)
     return first, end, is_empty
 
@@ -63,8 +64,8 @@ def key_span(first: Tile, end: Tile, is_empty: Tile, is_live: Tile) -> Tile:
 
 
 @jit
-def masked(scores: Tile, key: Tile, first: Tile, end: Tile, is_empty: Tile, AVERAGES: tl.constexpr) -> Tile:
-    if AVERAGES:
+def masked(scores: Tile, key: Tile, first: Tile, end: Tile, is_empty: Tile, EMPTY: tl.constexpr) -> Tile:
+    if EMPTY == AVERAGE:
         scores = tl.where(is_empty, 0.0, scores)
     return tl.where((key >= first) & (key < end), scores, float("-inf"))
 

@@ -24,11 +24,11 @@ class Tilings(NamedTuple):
     is_apart: bool = False  # whether the gradients of keys and values take a launch each, for want of registers
 
 
-# For 16-bit heads up to each width.
+# For 16-bit heads up to each width. Up to 256, each is the best of three to six on an H200, over short and long ranges.
 _HOPPER = {
     64: Tilings(Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 3)),
-    128: Tilings(Tiling(64, 64, 4, 3), Tiling(128, 64, 8, 3), Tiling(128, 64, 8, 3)),
-    256: Tilings(Tiling(128, 64, 8, 2), Tiling(128, 32, 8, 3), Tiling(128, 32, 8, 2), is_apart=True),
+    128: Tilings(Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 2), Tiling(128, 64, 8, 3)),
+    256: Tilings(Tiling(128, 64, 8, 2), Tiling(128, 32, 8, 3), Tiling(128, 32, 8, 3), is_apart=True),
     512: Tilings(Tiling(64, 32, 8, 2), Tiling(32, 32, 8, 2), Tiling(32, 32, 8, 2), is_apart=True),
 }
 

@@ -83,7 +83,7 @@ def weights(
     key = torch.arange(ranges.keys, device=q.device)
     first, end = ranges.first[:, None, :, None], ranges.end[:, None, :, None]
     is_empty, masked = first >= end, scores.masked_fill((key < first) | (key >= end), -torch.inf)
-    scores = torch.where(is_empty, scores - scores.detach(), masked)
+    scores = torch.where(is_empty, scores if options.empty_rows is EmptyRows.ALL else scores - scores.detach(), masked)
     if sinks is None:
         shares = scores.softmax(-1)
     else:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import types
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -21,9 +22,11 @@ from ..dispatch.scope import Args, Kwargs, require_launchable, running
 from ..dispatch.symbol import Symbol
 from ..kernels.runtime import Declined
 from ..ops import attention
+from ..ops.attention import Options
 from ..tracing.guards import summarise
 from ..tracing.probe import Probe
 from ..tracing.stand_in import follow
+from .attention_empty_rows import UNKNOWN, empty_rows_of_sdpa
 from .attention_formula import Formula, find_formula
 from .attention_weights import ASKED_FOR, defer_weights, why_wanted
 from .sizes import DECODING, why_attention_is_small
@@ -50,6 +53,11 @@ def _why_unstructured(mask: object) -> str:
     return "its mask has no known structure: it has holes, or transformers' mask builders did not make it"
 
 
+class _Decision(NamedTuple):
+    structure: Structure
+    options: Options
+
+
 class AttentionPlan(Replacement):
     kernel = "attention"
 
@@ -61,7 +69,7 @@ class AttentionPlan(Replacement):
         _note_separation(mask)
 
         def kernel(module: nn.Module, *data: Tensor) -> tuple[Tensor, Tensor | None]:
-            return self._compute(recompute.decide_by(self, self._structure, args, kwargs), module, *data)
+            return self._compute(recompute.decide_by(self, self._decide, args, kwargs), module, *data)
 
         def stock(*given: object) -> object:
             return symbol.stock(*given, plain(mask), *others, **kwargs)
@@ -69,9 +77,9 @@ class AttentionPlan(Replacement):
         result = attempt(self.health, kernel, lambda *given: stock(*given)[:1], args[:4])  # type: ignore[index]
         return stock(module, q, k, v) if result is None else result
 
-    def _structure(self, args: Args, kwargs: Kwargs) -> Structure:
+    def _decide(self, args: Args, kwargs: Kwargs) -> _Decision:
         """A recomputation takes this from the journal, since an offloaded mask comes back as an ordinary tensor."""
-        module, q, k, _, mask = args[:5]
+        (module, q, k, v, mask), options = args[:5], self.found.options
         require_launchable(q)
         (batch, _, queries, _), keys, recipe = q.shape, k.shape[2], recipe_of(mask)
         is_unpadded = recipe is not None and recipe.structure.is_unpadded
@@ -81,17 +89,20 @@ class AttentionPlan(Replacement):
             raise Declined(ASKED_FOR)
         if reason := why_sdpa_is_chosen() if self.is_sdpa else self._why_weights_are_needed(module):
             raise Declined(reason)
-        if self.found.options.dropout and not is_unpadded:
+        if options.dropout and not is_unpadded:
             raise Declined("it has dropout, which must draw stock's random numbers")
         if mask is None:
-            return without_mask(batch, queries, keys, q.device)
+            return _Decision(without_mask(batch, queries, keys, q.device), options)
         if recipe is None:
             raise Declined(_why_unstructured(mask))
         if mask.shape != (batch, 1, queries, keys) or mask.device != q.device:
             raise Declined("its mask was built for other queries or keys")
-        if recipe.structure.has_empty_rows and not self._matches_empty_rows(recipe):
-            raise Declined("some query sees no key, and stock's value for it comes from rounding")
-        return recipe.structure
+        if recipe.structure.has_empty_rows:
+            if not self._matches_empty_rows(recipe):
+                raise Declined(UNKNOWN)
+            if self.found.calls_sdpa:
+                options = options._replace(empty_rows=empty_rows_of_sdpa(q, k, v))
+        return _Decision(recipe.structure, options)
 
     def _why_weights_are_needed(self, module: nn.Module) -> str | None:
         return None if self.found.weights_dtype is None else why_wanted(module) or square.why_unavailable()
@@ -100,14 +111,14 @@ class AttentionPlan(Replacement):
         fill = recipe.fill
         if fill is None or not self.found.knows_empty_rows:
             return self.found.knows_empty_rows
-        return not self.is_sdpa and fill > -math.inf and (fill < _ABSORBING or self.found.sinks is not None)
+        return not self.found.calls_sdpa and fill > -math.inf and (fill < _ABSORBING or self.found.sinks is not None)
 
     def _compute(
-        self, structure: Structure | None, module: nn.Module, q: Tensor, k: Tensor, v: Tensor
+        self, decision: _Decision | None, module: nn.Module, q: Tensor, k: Tensor, v: Tensor
     ) -> tuple[Tensor, Tensor | None]:
-        if structure is None:
+        if decision is None:
             raise Declined("its first run under checkpointing was stock's")
-        found, options, ranges = self.found, self.found.options, structure.ranges
+        found, options, ranges = self.found, decision.options, decision.structure.ranges
         sinks = None if found.sinks is None else follow(module, found.sinks)
         if sinks is not None and sinks.ndim != 1:
             sinks = sinks.flatten()

@@ -38,6 +38,7 @@ class Formula(NamedTuple):
     knows_empty_rows: bool  # whether `options.empty_rows` is what stock gives a query that sees no key
     weights_dtype: torch.dtype | None  # None if it returns no weights
     are_weights_after_sinks: bool
+    calls_sdpa: bool
 
     def describe(self) -> str:
         options = self.options
@@ -222,4 +223,5 @@ def find_formula(probe: Probe) -> Formula:
         raise Mismatch("its second result is not its weights")
     sinks = trial.parameters[0].target if trial.parameters else None
     weights_dtype = None if trial.weights is None else trial.weights.value.dtype
-    return Formula(options, sinks, empty_rows is not None, weights_dtype, is_after_sinks)
+    calls_sdpa = any(node.op == SDPA for node in trial.nodes)
+    return Formula(options, sinks, empty_rows is not None, weights_dtype, is_after_sinks, calls_sdpa)

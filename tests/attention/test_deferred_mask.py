@@ -22,6 +22,7 @@ def saved_and_loaded(mask):
 
 def attended(mask):
     x = torch.linspace(-1, 1, 2 * LENGTH * 8, device=DEVICE).view(2, 1, LENGTH, 8)
+    x.requires_grad_(mask.requires_grad)  # or a GPU keeps no logsumexp for the gradient of the mask
     return F.scaled_dot_product_attention(x, x, x, mask)
 
 

@@ -93,3 +93,4 @@ def test_queries_that_see_no_key_get_what_the_default_backend_gives(dtype):
     finally:
         torch.backends.cuda.enable_cudnn_sdp(False)
     assert (ours - stock)[0, :3].norm() <= 8 * torch.finfo(dtype).eps * stock[0, :3].norm()
+    assert_only_the_kernel_ran()

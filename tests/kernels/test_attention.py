@@ -12,7 +12,7 @@ from liger_autopatch.kernels.runtime import Declined, Device, Unsupported
 from liger_autopatch.ops import attention as operation
 from liger_autopatch.ops.attention import Options
 from tests.kernels.accuracy import assert_same_bits, check, gradients
-from tests.kernels.cases.attention import Banded, attention, causal, left_padded, ranges_of, sdpa
+from tests.kernels.cases.attention import Banded, attention, causal, left_padded, like_cudnn, ranges_of, sdpa
 from tests.kernels.tensors import BF16, FP16, FP32, ON_GPU, each_dtype, fp32_and_bf16, normal
 from tests.support.compare import DEVICE
 
@@ -69,6 +69,11 @@ def test_masks_as_in_sdpa(name):
 @pytest.mark.parametrize("features", [{}, {"softcap": 2.0}, {"has_sinks": True}], ids=["plain", "capped", "sinks"])
 def test_rows_that_see_nothing_as_in_eager_code(dtype, features):
     check(over_tiles(dtype, mask=left_padded, **features))
+
+
+@fp32_and_bf16
+def test_rows_with_no_key_that_see_every_key(dtype):
+    check(over_tiles(dtype, mask=left_padded, stock=like_cudnn))
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(1, LENGTH), (LENGTH, 5), (5, LENGTH)])

@@ -37,7 +37,8 @@ def test_steps_and_speculation_give_the_same_bits(patched):
 
 def test_the_second_half_of_a_layer_is_one_autograd_node(patched):
     model = tiny_model("llama", use_cache=False)
-    last_sum = model.model(tiny_batch(model)["input_ids"]).last_hidden_state.grad_fn.next_functions[0][0]
+    normed = model.model(tiny_batch(model)["input_ids"]).last_hidden_state
+    last_sum = normed.grad_fn.next_functions[0][0]
     assert {node.name() for node, _ in last_sum.next_functions} == {"NormedMlpBackward"}
 
 

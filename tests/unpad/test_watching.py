@@ -11,7 +11,8 @@ from torch.utils.checkpoint import checkpoint
 import liger_autopatch as la
 from liger_autopatch.unpadding import watch as watching
 from tests.support.activation import activate_afresh
-from tests.support.compare import DEVICE
+from tests.support.compare import DEVICE, pooled_differences
+from tests.support.reference import fp64_tolerated, precise_copy
 from tests.unpad.harness import (
     KERNELS,
     LEFT,
@@ -148,7 +149,9 @@ def test_a_cache_that_is_first_used_later_is_right_at_the_real_positions(window,
     watch(model, padded(LEFT))
     with la.disabled():
         stock = step(model, padded(LEFT), continued)
-    torch.testing.assert_close(step(model, padded(LEFT), continued), stock)
+        with fp64_tolerated():
+            precise = step(precise_copy(model), padded(LEFT), continued)
+    assert not pooled_differences([(step(model, padded(LEFT), continued), stock, precise)])
     assert skips() == 1 and "uses the KV cache" in capsys.readouterr().err
 
 
@@ -189,6 +192,7 @@ def test_zeros_that_the_script_divides_by_are_reported(capsys):
     body = small().model
     watch(body, padded(), script)
     step(body, padded(), script)
+    step(body, padded(), script)  # on a GPU, a gradient is judged in the next call's wait
     assert "reached a skipped position" in capsys.readouterr().err
 
 

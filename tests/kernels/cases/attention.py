@@ -81,13 +81,23 @@ def sdpa(options, q, k, v, ranges, sinks=None):
     return F.scaled_dot_product_attention(q, k, v, dense(ranges), scale=options.scale).transpose(1, 2).contiguous()
 
 
+def like_cudnn(options, q, k, v, ranges, sinks=None):
+    """A query with no key sees them all."""
+    mask = dense(ranges) | ~dense(ranges).any(-1, keepdim=True)
+    k, v = repeated(k, q.shape[1]), repeated(v, q.shape[1])
+    return F.scaled_dot_product_attention(q, k, v, mask, scale=options.scale).transpose(1, 2).contiguous()
+
+
+EMPTY_ROWS = {eager: EmptyRows.MEAN, sdpa: EmptyRows.ZERO, like_cudnn: EmptyRows.ALL}
+
+
 def attention(
     dtype, rows=(2, 19), keys=43, mask=sliding, heads=(4, 1), size=24, value_size=None, has_sinks=False, stock=eager,
     softcap=None, dropout=0.0,
 ):  # fmt: skip
     """`keys` of None are as many as the queries."""
     (batch, queries), keys = rows, rows[1] if keys is None else keys
-    options = Options(size**-0.5, softcap, dropout, EmptyRows.MEAN if stock is eager else EmptyRows.ZERO)
+    options = Options(size**-0.5, softcap, dropout, EMPTY_ROWS[stock])
 
     def inputs():
         shapes = {
