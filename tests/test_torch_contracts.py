@@ -112,11 +112,13 @@ def test_tracing_and_transforms():
         return x.sum()
 
     note(torch.ones(1))
-    torch.jit.trace(note, torch.ones(1), check_trace=False)
     torch.func.grad(note)(torch.ones(1))
     with torch.autograd.forward_ad.dual_level():
         note(torch.ones(1))
-    assert seen == [(False, False), (True, False), (False, True), (False, True)]
+    assert seen == [(False, False), (False, True), (False, True)]
+    if hasattr(torch.jit, "trace"):  # torch 2.16 has no TorchScript
+        torch.jit.trace(note, torch.ones(1), check_trace=False)
+        assert seen[3] == (True, False)
 
 
 def test_storage_versions_and_gradient_hooks():

@@ -75,6 +75,7 @@ def _rotate(q: torch.Tensor, k: torch.Tensor, cos: torch.Tensor, sin: torch.Tens
     return q * cos + turned_q * sin, k * cos + turned_k * sin
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_a_rotation_in_native_code(monkeypatch):
     scripted = torch.jit.script(_rotate)
 
