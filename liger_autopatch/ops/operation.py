@@ -28,6 +28,7 @@ from torch import Tensor
 from .. import _torch
 from ..kernels.runtime import PLAIN_TYPES, KernelError
 from .records import Gradient, Layout, Need
+from .shelf import Shelf, shelf_for
 from .unused import hide_from_hooks
 
 Spec = TypeVar("Spec")
@@ -98,7 +99,8 @@ class Operation(Generic[Spec, Inputs, Needs, Outputs, Saved]):
     def __call__(self, spec: Spec, inputs: Inputs) -> Outputs:
         """For tensors that a kernel can read, with no torch.func transform active."""
         form = self._forms.get(key := self._form_of(inputs)) or self._forms.setdefault(key, _Form(self, inputs))
-        values = self._apply((form, spec, inputs), *form.inputs.flatten(inputs))
+        shelf = shelf_for(self) if torch.is_grad_enabled() else None
+        values = self._apply((form, spec, inputs, shelf), *form.inputs.flatten(inputs))
         return values[0] if form.kind is None else tuple.__new__(form.kind, values[: form.count])  # type: ignore[return-value]
 
 
@@ -169,8 +171,10 @@ def _gradients(ctx: Any, kept: Sequence[Tensor | None], grads: Sequence[Gradient
 
 class _Adapter(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, given: tuple[_Form, object, tuple], *tensors: Tensor) -> tuple[Tensor | None, ...]:
-        form, spec, inputs = given
+    def forward(
+        ctx: Any, given: tuple[_Form, object, tuple, Shelf | None], *tensors: Tensor
+    ) -> tuple[Tensor | None, ...]:
+        form, spec, inputs, shelf = given
         operation = form.operation
         mask = ctx.needs_input_grad[1:]
         key = mask, *map(_KIND, itertools.compress(tensors, mask))
@@ -184,11 +188,14 @@ class _Adapter(torch.autograd.Function):
         kept = form.saved.flatten(saved)
         # Backward can find a leaf from the graph. The snapshot of any other input becomes a hidden output.
         hidden = [at for at in wanted.computed if kept[at] is not None and kept[at] is not tensors[at]]
-        ctx.call = form, spec, wanted, hidden
+        outputs = (outputs,) if form.kind is None else outputs
+        outputs = (*outputs, *[kept[at] for at in hidden]) if hidden else tuple(outputs)
+        if shelf is not None and wanted.positions:
+            shelf, kept = shelf.put(kept, outputs)
+        ctx.call, ctx.shelf = (form, spec, wanted, hidden), shelf
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*kept)
-        outputs = (outputs,) if form.kind is None else outputs
-        return (*outputs, *[kept[at] for at in hidden]) if hidden else tuple(outputs)
+        return outputs
 
     @staticmethod
     def backward(ctx: Any, *grads: Gradient) -> tuple[Gradient, ...]:
@@ -198,6 +205,7 @@ class _Adapter(torch.autograd.Function):
         form, _, wanted, hidden = ctx.call
         # Fetched even if no gradient came: an offloader expects to hand back all that it took.
         kept = (None,) * len(wanted.flat) if form.operation.is_reusable else ctx.saved_tensors
+        kept = kept if ctx.shelf is None else ctx.shelf.take(kept)
         found = [None, *_gradients(ctx, kept, grads[: form.count])]
         for at, grad in zip(hidden, grads[form.count :], strict=True) if hidden else ():
             if grad is not None:

@@ -40,9 +40,7 @@ _found: dict[_Call, EmptyRows | None] = {}
 def _try(call: _Call) -> EmptyRows | None:
     generator = torch.Generator().manual_seed(0)
     sizes = call.size, call.size, call.value_size
-    q, k, v = (
-        torch.randn(1, 2, _TOKENS, size, generator=generator, dtype=call.dtype) for size in sizes
-    )
+    q, k, v = (torch.randn(1, 2, _TOKENS, size, generator=generator, dtype=call.dtype) for size in sizes)
     end = torch.arange(_TOKENS)[None] % 2 * _TOKENS
     given = [x.to(call.device, copy=True).requires_grad_(call.with_gradients) for x in (q, k, v)]
     mask = torch.arange(_TOKENS) < end[:, None, :, None]
