@@ -1,6 +1,7 @@
 """One workload with one provider, as a job in a process of its own."""
 
 import contextlib
+import gc
 import statistics
 import time
 from collections.abc import Generator
@@ -99,6 +100,7 @@ def measure(workload: Workload, provider: str, steps: int, profile: bool) -> Gen
     metrics = warm_up(step, VARIED_BATCHES if varied else min(steps, WARM_UP_STEPS))
     metrics["first_step_s"] += preparing
     warm_up_peak = device.peak_gib()
+    gc.collect()  # or the full collection that building the model has made due may fall in a timed step
     yield
 
     device.reset_peak()
