@@ -29,7 +29,6 @@ from ..tracing.graph import Node
 from ..tracing.probe import Recording
 from ..tracing.stand_in import follow
 from .head_norms import HeadNormsCall, find_head_norms
-from .normed_mlp import add_norm_and_mlp, sole_reader
 from .plan import LayerPlan
 from .residual import Fused, StreamNorm, add_and_norm, is_plain_stream, norms_on_the_stream
 
@@ -69,7 +68,6 @@ class Program:
         self.steps = [step for step in steps if step.op != "input" or step is hidden]  # the caller holds the others
         norms = norms_on_the_stream(steps, hidden, layer) if is_pre_norm else []
         self.norms_by_input = {norm.input: norm for norm in norms}
-        self.readers = {norm.input: sole_reader(self.steps, plan.output, norm) for norm in norms}
         self.health = symbol.health("residual_norm")
         if norms:
             self.health.entry.formula = f"residual add with {', '.join(norm.name for norm in norms)}"
@@ -140,14 +138,10 @@ class PlannedLayer(Replacement):
         return run.result()
 
     def _fuse(self, layer: nn.Module, norm: StreamNorm, known: dict, ready: dict[Node, _Ready]) -> None:
-        """Compute a norm's input, and the norm with it; and the MLP after that, if it can."""
+        """Compute a norm's input, and the norm with it."""
         x, branch = (known[norm.input], None) if norm.terms is None else (known[norm.terms[0]], known[norm.terms[1]])
-        health, own, reader = self.program.health, layer._modules, self.program.readers[norm.input]
-        if reader and (whole := add_norm_and_mlp(health, own[norm.name], own[reader.target[0]], x, branch)):
-            known.update({norm.input: whole.total, norm.call: None, reader: whole.y})
-            return
         shares = "shared_input" in running.scope.kernels
-        fused = add_and_norm(health, own[norm.name], x, branch, shares, casts=shares)
+        fused = add_and_norm(self.program.health, layer._modules[norm.name], x, branch, shares, casts=shares)
         if fused is not None:
             known[norm.input] = fused.total
             ready[norm.call] = _Ready(fused, modes.same_call(fused.total) if self.program.edits_in_place else None)

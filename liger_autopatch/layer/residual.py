@@ -14,7 +14,6 @@ from ..dispatch.attempt import attempt
 from ..dispatch.children import plan_of_child, symbol_of
 from ..dispatch.health import Health
 from ..dispatch.scope import Normed, require_launchable, running
-from ..dispatch.symbol import Symbol
 from ..kernels import runtime
 from ..ops import residual_norm
 from ..ops.projections import NormSource
@@ -73,22 +72,16 @@ class Fused(NamedTuple):
         return self.y
 
 
-class PlannedNorm(NamedTuple):
-    symbol: Symbol
-    plan: NormPlan
-    spec: residual_norm.Spec
-
-
-def plan_norm(
-    norm: nn.Module | None, x: Tensor, branch: Tensor | None, shares: bool, casts: bool
-) -> PlannedNorm | None:
-    """How the kernel would compute the norm of `x + branch`, if it can.
+def add_and_norm(
+    health: Health, norm: nn.Module | None, x: Tensor, branch: Tensor | None, shares: bool, casts: bool
+) -> Fused | None:
+    """The norm of `x + branch`, or None if the caller must add them and call the norm.
 
     With `shares`, the projections that read the result will rebuild it in backward instead of saving it. With `casts`,
     the kernel also writes it in autocast's dtype for them.
     """
     fits = branch is None or (branch.shape == x.shape and torch.promote_types(x.dtype, branch.dtype) == x.dtype)
-    if norm is None or not fits or not recompute.decide(plan_norm, x.is_contiguous()):
+    if norm is None or not fits or not recompute.decide(add_and_norm, x.is_contiguous()):
         return None
     symbol, plan = symbol_of(norm), plan_of_child(norm, x)
     if symbol is None or not isinstance(plan, NormPlan) or plan.gate is not None:
@@ -99,17 +92,6 @@ def plan_norm(
     copies = plan.copies_for(x if branch is None else None)
     if branch is not None and running.scope.may_edit:  # stock may let the layer edit the sum before the norm saves it
         copies = copies._replace(x=True)
-    return PlannedNorm(symbol, plan, residual_norm.Spec(plan.norm, copies, cast_dtype, rebuilds))
-
-
-def add_and_norm(
-    health: Health, norm: nn.Module | None, x: Tensor, branch: Tensor | None, shares: bool, casts: bool
-) -> Fused | None:
-    """The norm of `x + branch`, or None if the caller must add them and call the norm."""
-    planned = plan_norm(norm, x, branch, shares, casts)
-    if planned is None:
-        return None
-    symbol, plan, (_, copies, cast_dtype, rebuilds) = planned
 
     def kernel(module: nn.Module, x: Tensor, branch: Tensor | None) -> Fused | tuple[Tensor, Tensor]:
         weight, bias = plan.parameters(module)

@@ -16,7 +16,6 @@ from typing_extensions import NamedTuple
 from .. import recompute
 from ..kernels import projections as gemms
 from ..kernels.activations import ActivationVariant
-from ..kernels.norms import Norm
 from ..kernels.projections import Layer
 from ..kernels.runtime import Unsupported, cast, matmul_dtype
 from . import gated_projection, norms, projections
@@ -28,9 +27,6 @@ from .records import Gradient, Need, T
 class Spec(NamedTuple):
     first: projections.Spec
     second: gated_projection.Spec
-
-    def unread(self) -> Spec:
-        return Spec(self.first, self.second._replace(is_unread=True))
 
 
 class Inputs(NamedTuple, Generic[T]):
@@ -85,36 +81,13 @@ def backward(spec: Spec, saved: Saved, grad: Tensor, needs: Inputs[Need]) -> Inp
     return Inputs(projections.backward(spec.first, saved.first, grads, needs.first), second.layer)
 
 
-def restore(spec: Spec, saved: Saved, grad: Tensor, needs: Inputs[Need]) -> Inputs[Tensor]:
+def _restore(spec: Spec, saved: Saved, grad: Tensor, needs: Inputs[Need]) -> Inputs[Tensor]:
     first: projections.Inputs = saved.inputs.first._replace(x=projections.restore_input(spec.first, saved.first))
     down = projections.restore_layer(saved.inputs.down, saved.gate, saved.gate.shape[-1], grad.shape[-1], needs.down)
     return Inputs(first, down)
 
 
-_operation = Operation("Mlp", forward, backward, reference, restore, form_of=lambda inputs: len(inputs.first.layers))
-
-
-def _require_fit(
-    variant: ActivationVariant, width: int, dtype: torch.dtype, layers: Sequence[Projection], down: Projection
-) -> None:
-    shapes = {layer.weight.shape for layer in layers if layer.weight is not None}
-    if len(shapes) != 1:
-        raise Unsupported("gate and up differ in shape")
-    projections.require_fit((down,), shapes.pop()[0] // (1 + variant.is_packed), dtype)
-    projections.require_fit(layers, width, dtype)
-
-
-def prepare(
-    variant: ActivationVariant, like: Tensor, dtype: torch.dtype, layers: Sequence[Projection], down: Projection,
-    rebuilt_by: Norm | None,
-) -> tuple[Spec, Inputs[Tensor]]:  # fmt: skip
-    """For an input that is yet to be computed, with the shape of `like`. Its norm's operands are handed over then."""
-    _require_fit(variant, like.shape[-1], dtype, layers, down)
-    if down.weight is None or down.weight.shape[0] != like.shape[-1]:
-        raise Unsupported("the result is not as wide as the input")
-    first = projections.Spec(projections.scale_of(layers), like.shape, dtype, rebuilt_by, False, [])
-    inputs = projections.Inputs(like, None, tuple([layer.layer for layer in layers]))
-    return Spec(first, gated_projection.Spec(variant, down.scale)), Inputs(inputs, down.layer)
+_operation = Operation("Mlp", forward, backward, reference, _restore, form_of=lambda inputs: len(inputs.first.layers))
 
 
 def run(
@@ -122,11 +95,19 @@ def run(
     copies_input: bool = False,
 ) -> Tensor:  # fmt: skip
     """For launchable tensors. `layers` are gate and up, or the one that packs both."""
-    dtype = matmul_dtype(x)
-    _require_fit(variant, x.shape[-1], dtype, layers, down)
+    dtype, shapes = matmul_dtype(x), {layer.weight.shape for layer in layers if layer.weight is not None}
+    if len(shapes) != 1:
+        raise Unsupported("gate and up differ in shape")
+    projections.require_fit((down,), shapes.pop()[0] // (1 + variant.is_packed), dtype)
+    projections.require_fit(layers, x.shape[-1], dtype)
     if not torch.is_grad_enabled():
-        gate, *up = gemms.outputs_of(cast(x, dtype), [layer.layer for layer in layers], projections.scale_of(layers))
+        scale = next((layer.scale for layer in layers if layer.lora_a is not None), 1.0)
+        gate, *up = gemms.outputs_of(cast(x, dtype), [layer.layer for layer in layers], scale)
         return gated_projection.output_of(variant, gate, up[0] if up else None, down)
     first_spec, first = projections.prepare(cast(x, dtype), layers, source, copies_input)
-    spec, inputs = Spec(first_spec, gated_projection.Spec(variant, down.scale)), Inputs(first, down.layer)
-    return recompute.run_sparingly(run, lambda is_last: _operation(spec.unread() if is_last else spec, inputs))
+
+    def operate(is_last: bool) -> Tensor:
+        second_spec = gated_projection.Spec(variant, down.scale, is_last)
+        return _operation(Spec(first_spec, second_spec), Inputs(first, down.layer))
+
+    return recompute.run_sparingly(run, operate)

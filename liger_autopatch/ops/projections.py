@@ -194,20 +194,15 @@ def _reads_as(tensor: Tensor, dtype: torch.dtype) -> bool:
     return tensor.dtype == dtype or matmul_dtype(tensor) == dtype
 
 
-def scale_of(layers: Sequence[Projection]) -> float:
-    """The one scale of their adapters."""
-    for layer in layers:
-        if layer.lora_a is not None:
-            return layer.scale
-    return 1.0
-
-
 def prepare(
     x: Tensor, projections: Sequence[Projection], source: NormSource | None, copies_input: bool,
     base: Tensor | None = None,
 ) -> tuple[Spec, Inputs[Tensor]]:  # fmt: skip
     """For layers that have passed `require_fit`, and `x` in the dtype of the products."""
-    scale, layers = scale_of(projections), [projection.layer for projection in projections]
+    scale, layers = 1.0, []
+    for projection in projections:
+        layers.append(projection.layer)
+        scale = scale if projection.lora_a is None else projection.scale
     norm, handover = (None, []) if source is None else (source.norm, [Source(source.x, source.weight, source.bias)])
     return Spec(scale, x.shape, x.dtype, norm, copies_input, handover), Inputs(x, base, tuple(layers))
 

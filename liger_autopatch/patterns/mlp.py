@@ -64,15 +64,6 @@ class MlpPlan(Replacement):
             return None
         return layer
 
-    def plain_layers(self, module: nn.Module, like: Tensor) -> list[Linear] | None:
-        """Gate, up and down, if the whole MLP is their products and the activation."""
-        if not self.is_whole or self.down is None:
-            return None
-        layers = [as_linear(follow(module, node.target), like) for node in self.operands]
-        layers.append(as_linear(follow(module, self.down.target), like, self.width))
-        plain = [layer for layer in layers if layer is not None]
-        return plain if len(plain) == len(layers) else None
-
     def _share_input(self, module: nn.Module, x: Tensor) -> dict[Node, Tensor]:
         """The values of gate and up; or, if one node of the autograd graph can do it all, that of the result."""
         layers = require_linears([follow(module, node.target) for node in self.operands], x)

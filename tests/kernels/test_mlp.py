@@ -2,7 +2,7 @@ import pytest
 
 from liger_autopatch.kernels.activations import ActivationVariant, Packing
 from tests.kernels.accuracy import check
-from tests.kernels.cases.mlp import added_and_normed_mlp, whole_mlp
+from tests.kernels.cases.mlp import whole_mlp
 from tests.kernels.tensors import BF16, FP32, each_dtype
 
 
@@ -24,9 +24,3 @@ def test_adapters_over_frozen_layers(adapter_dtype):
 @pytest.mark.parametrize(("dtype", "autocast"), [(BF16, None), (FP32, BF16)], ids=["bf16", "autocast"])
 def test_input_rebuilt_from_its_norm(dtype, autocast):
     check(whole_mlp(dtype, is_normed=True).but(autocast=autocast, backward=["norm_forward", "_activation"]))
-
-
-@pytest.mark.parametrize("rebuilds", [False, True])
-@pytest.mark.parametrize(("dtype", "autocast"), [(BF16, None), (FP32, BF16)], ids=str)
-def test_with_the_add_and_the_norm_before_it(dtype, autocast, rebuilds):
-    check(added_and_normed_mlp(dtype, rebuilds=rebuilds).but(autocast=autocast))

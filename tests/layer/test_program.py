@@ -35,13 +35,6 @@ def test_steps_and_speculation_give_the_same_bits(patched):
     assert counts() == (2, 2) and ran()["residual_norm"] == 8
 
 
-def test_the_second_half_of_a_layer_is_one_autograd_node(patched):
-    model = tiny_model("llama", use_cache=False)
-    normed = model.model(tiny_batch(model)["input_ids"]).last_hidden_state
-    last_sum = normed.grad_fn.next_functions[0][0]
-    assert {node.name() for node, _ in last_sum.next_functions} == {"NormedMlpBackward"}
-
-
 def test_the_report_says_which_layers_have_no_plan_and_why(patched):
     model = tiny_model("llama", use_cache=False)
     with model.model.layers[1].mlp.up_proj.register_forward_hook(lambda *_: None):

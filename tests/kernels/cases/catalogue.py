@@ -30,7 +30,6 @@ INTERNAL = {
     "gated_projection": projections.gated_projection,
     "mlp": mlp.whole_mlp,
     "attention": attention.with_sinks,
-    "normed_mlp": mlp.added_and_normed_mlp,
 }
 OPERATIONS = PUBLIC | INTERNAL
 

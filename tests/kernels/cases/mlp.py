@@ -2,18 +2,13 @@ import functools
 
 from liger_autopatch.kernels import NormVariant
 from liger_autopatch.kernels.activations import ActivationVariant, Packing
-from liger_autopatch.kernels.runtime import matmul_dtype
-from liger_autopatch.ops import activations, mlp, normed_mlp, norms, residual_norm
+from liger_autopatch.ops import activations, mlp, norms
 from liger_autopatch.ops.projections import NormSource, Projection
 from tests.kernels.accuracy import Case
 from tests.kernels.cases import activations as gating
 from tests.kernels.cases.norms import EPS, FORMULAS, exact
 from tests.kernels.cases.projections import ROWS, SCALE, WIDTH, exact_layer, layer_inputs, stock_layer
 from tests.kernels.tensors import normal
-
-
-def _layers(names, tensors):
-    return [{key[len(name) + 1 :]: x for key, x in tensors.items() if key.startswith(name)} for name in names]
 
 
 def whole_mlp(dtype, rows=ROWS, width=WIDTH, variant=None, is_normed=False, **options):
@@ -30,7 +25,8 @@ def whole_mlp(dtype, rows=ROWS, width=WIDTH, variant=None, is_normed=False, **op
             tensors |= {f"{name}_{field}": x for field, x in layer.items()}
         return tensors | ({"scale": normal(width, dtype=dtype, mean=0.5)} if is_normed else {})
 
-    layers = functools.partial(_layers, sizes)
+    def layers(tensors):
+        return [{key[len(name) + 1 :]: x for key, x in tensors.items() if key.startswith(name)} for name in sizes]
 
     def ours(x, scale=None, **tensors):
         *first, down = [Projection(**layer, scale=SCALE) for layer in layers(tensors)]
@@ -47,29 +43,3 @@ def whole_mlp(dtype, rows=ROWS, width=WIDTH, variant=None, is_normed=False, **op
     stock = functools.partial(spelled, FORMULAS["cast then weight"][1], stock_layer, gating.stock_gating)
     reference = functools.partial(spelled, exact_norm, exact_layer, activations.reference)
     return Case(inputs, ours, stock, reference, **gating.LAUNCHES)
-
-
-def added_and_normed_mlp(dtype, rows=ROWS, width=WIDTH, rebuilds=False, **options):
-    """Outputs are the MLP's result and the sum. With `rebuilds`, backward computes the norm again."""
-    apart = whole_mlp(dtype, rows, width, is_normed=True, **options)
-    norm = norms.Norm(NormVariant(), EPS, dtype)
-
-    def ours(x, branch, scale, **tensors):
-        *first, down = [Projection(**layer, scale=SCALE) for layer in _layers(["gate", "up", "down"], tensors)]
-        narrow = matmul_dtype(x)
-        norm_spec = residual_norm.Spec(norm, norms.NO_COPIES, None if narrow == dtype else narrow, rebuilds)
-        mlp_spec, layers = mlp.prepare(ActivationVariant(), x, narrow, first, down, norm if rebuilds else None)
-        terms = residual_norm.Inputs(x, branch, scale, None)
-        return normed_mlp.run(normed_mlp.Spec(norm_spec, mlp_spec), terms, layers)[:2]
-
-    def after_adding(function):
-        return lambda x, branch, **tensors: (function(total := x + branch, **tensors), total)
-
-    return Case(
-        lambda: apart.inputs() | {"branch": normal(*rows, width, dtype=dtype)},
-        ours,
-        after_adding(apart.stock),
-        after_adding(apart.reference),
-        forward=["norm_forward", *apart.forward],
-        backward=["norm_backward", *apart.backward],
-    )
