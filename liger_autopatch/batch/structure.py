@@ -146,7 +146,7 @@ class _Learning:
             counted = (low == queries - request.first_key).expand(request.batch, -1).flatten().cumsum(0)
             asked.update(documents=counted[-1], longest=(high - low).max())
 
-        has_empty_rows = not could_be_band
+        has_empty_rows = not (could_be_band or (sees_itself and self._is_among_its_keys()))
         if conditions or asked:
             asked["has_empty_rows"] = (first == end).any()
             if first.is_cuda and torch.cuda.is_current_stream_capturing():
@@ -169,6 +169,13 @@ class _Learning:
             band = Band(self.documents or whole_rows(request.batch, request.keys, first.device), *self.reach)
         first, end = (x.expand(request.batch, len(request.queries)).contiguous() for x in (first, end))
         return Structure(KeyRanges(first, end, request.keys, band), has_empty_rows, is_same_for_all_rows, is_unpadded)
+
+    def _is_among_its_keys(self) -> bool:
+        """Whether only the reach limits a query, and each is one of the keys too, as after a KV cache."""
+        request = self.request
+        if request.first_query is None or self.rest is not None or self.enclosure.first is not None:
+            return False
+        return 0 <= request.first_query - request.first_key <= request.keys - len(request.queries)
 
     def _among_keys(self, span: Span) -> tuple[Tensor, Tensor]:
         first, end = self.spans.bounded(span)

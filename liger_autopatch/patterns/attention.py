@@ -53,6 +53,12 @@ def _why_unstructured(mask: object) -> str:
     return "its mask has no known structure: it has holes, or transformers' mask builders did not make it"
 
 
+def _lasting(x: Tensor) -> Tensor:
+    """A static cache's buffer has been written in place, and will be again. Stock saves its repeated copies."""
+    is_buffer = x.is_contiguous() and not x.is_inference() and _torch.version_of(x)
+    return x.clone() if is_buffer and torch.is_grad_enabled() else x
+
+
 class _Decision(NamedTuple):
     structure: Structure
     options: Options
@@ -120,11 +126,11 @@ class AttentionPlan(Replacement):
             raise Declined("its first run under checkpointing was stock's")
         found, options, ranges = self.found, decision.options, decision.structure.ranges
         sinks = None if found.sinks is None else follow(module, found.sinks)
-        if sinks is not None and sinks.ndim != 1:
-            sinks = sinks.flatten()
+        if sinks is not None:
+            sinks = sinks.flatten().clone()  # stock saves only a copy, so the script may change them before backward
         if running.verifying is not None:
             return attention.run(options._replace(dropout=0.0), q, k, v, ranges, sinks), None
-        output = attention.run(options, q, k, v, ranges, sinks)
+        output = attention.run(options, q, _lasting(k), _lasting(v), ranges, sinks)
         if not self.is_sdpa and output.requires_grad and running.scope.may_change(None):
             output = output.clone()  # the kernel saves its result, and eager attention does not
         if found.weights_dtype is None:

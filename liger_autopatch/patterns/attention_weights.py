@@ -16,6 +16,7 @@ from .. import _torch
 from ..batch.layout import KeyRanges
 from ..batch.square import Contents, DeferredSquare
 from ..compat.attention import asks_for_weights, only_collects_outputs
+from ..compat.patchers import package_of
 from ..compat.sharding import is_sharding_code
 from ..dispatch.plans import Pattern, Proceed, Wrapper
 from ..dispatch.scope import Args, Kwargs, running
@@ -23,6 +24,7 @@ from ..dispatch.symbol import Symbol
 from ..kernels.runtime import matmul_dtype
 from ..ops import attention
 from ..ops.operation import differentiate
+from ..tracing.sandbox.library import has_base
 
 ASKED_FOR = "the attention weights are asked for"
 _HOOKS_ON_RESULTS = [table for table in _torch.HOOK_TABLES if table != "_forward_pre_hooks"]
@@ -34,11 +36,16 @@ def why_wanted(module: nn.Module) -> str | None:
         return ASKED_FOR
     if _readers and module in _readers:
         return "its attention weights have been read"
-    for table in _HOOKS_ON_RESULTS:
-        for hook in module.__dict__[table].values():
-            if not (only_collects_outputs(hook) or is_sharding_code(hook)):
-                return "a hook on its module can read the attention weights"
-    return None
+    return "a hook on its module can read the attention weights" if _is_watched(module) else None
+
+
+def _is_watched(module: nn.Module) -> bool:
+    """Whether the script's own code gets the module's results."""
+    state = module.__dict__
+    if "forward" in state and package_of(state["forward"]) not in ("accelerate", "transformers"):
+        return True
+    hooks = [hook for table in _HOOKS_ON_RESULTS for hook in state[table].values()]
+    return not all(only_collects_outputs(hook) or is_sharding_code(hook) for hook in hooks)
 
 
 class _Recipe:
@@ -106,7 +113,7 @@ def defer_weights(
     dtype: torch.dtype,
 ) -> Tensor:  # fmt: skip
     recipe = _Recipe(module, options, ranges, dtype)
-    recipe.hold(q, k, None if sinks is None else sinks.clone())  # an optimizer or a shard may change the parameter
+    recipe.hold(q, k, sinks)
     return _apply(recipe, *recipe.inputs)
 
 
@@ -121,24 +128,30 @@ class _RequestPlan(Wrapper):
 class _RequestFinder:
     def __init__(self, symbol: Symbol, pattern: Pattern) -> None:
         self.pattern, self.plan = pattern, _RequestPlan()
-        self.names = symbol.stock.__code__.co_varnames[: symbol.arity]
+        self.names, self.is_model = symbol.stock.__code__.co_varnames[: symbol.arity], symbol.site.is_model
 
     def __len__(self) -> int:
         return 1
 
     def find(self, args: Args, kwargs: Kwargs) -> Wrapper | None:
+        if not self.is_model:
+            return self.plan if _is_watched(args[0]) else None
         named = dict(zip(self.names, args, strict=False), **kwargs)
         return self.plan if asks_for_weights(args[0], named) else None
 
 
 class WeightsRequestPattern(Pattern):
-    """A model that is called with `output_attentions`, which not every model hands on to its attention function."""
+    """A model that is called with `output_attentions`, which not every model hands on to its attention function.
+
+    Also a hooked block that passes on the results of the attention inside it. A layer returns no weights unasked.
+    """
 
     kernels = ("attention",)
     replaces = False
 
     def claims(self, symbol: Symbol, module: nn.Module) -> bool:
-        return symbol.site.is_model
+        holds_attention = any(hasattr(child, "is_causal") for child in module.children())
+        return symbol.site.is_model or (holds_attention and not has_base(module, "GradientCheckpointingLayer"))
 
     def finder(self, symbol: Symbol) -> _RequestFinder:
         return _RequestFinder(symbol, self)

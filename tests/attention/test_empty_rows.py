@@ -6,8 +6,17 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from liger_autopatch.batch.mask import recipe_of
 from liger_autopatch.patterns import attention_empty_rows
-from tests.attention.harness import assert_only_the_kernel_ran, assert_same_bits, assert_stock_because, batches, small
+from tests.attention.harness import (
+    assert_only_the_kernel_ran,
+    assert_same_bits,
+    assert_stock_because,
+    batches,
+    build,
+    inside_a_model,
+    small,
+)
 from tests.support.steps import assert_step_matches_stock
 
 
@@ -41,3 +50,9 @@ def test_a_backend_that_does_something_else(backend):
     model = small()
     assert_same_bits(model, batches("left")(model))
     assert_stock_because("sees no key")
+
+
+def test_queries_after_a_cache_are_known_to_see_a_key():
+    with inside_a_model():
+        after, beyond = (recipe_of(build(queries=4, keys=12, q_offset=at)).structure for at in (8, 9))
+    assert not after.has_empty_rows and beyond.has_empty_rows

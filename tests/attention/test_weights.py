@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from transformers import AutoModelForMaskedLM
 
 import liger_autopatch as la
 from liger_autopatch import reporting
@@ -16,6 +17,7 @@ from tests.attention.harness import (
     small,
 )  # fmt: skip
 from tests.support.compare import pooled_differences
+from tests.support.models import tiny_model
 from tests.support.reference import precise_copy
 from tests.support.steps import assert_step_matches_stock, run_step
 
@@ -95,3 +97,23 @@ def test_the_result_may_be_edited_in_place():
     model.model.layers[0].self_attn.o_proj.register_forward_pre_hook(lambda module, args: args[0].mul_(2))
     assert_step_matches_stock(model, batches("right"))
     assert_only_the_kernel_ran()
+
+
+@pytest.mark.parametrize("taken_by", ["a hook on the block", "a wrapped forward"])
+def test_the_gradient_of_weights_that_the_script_takes(taken_by):
+    model, seen = tiny_model("bert", AutoModelForMaskedLM, num_hidden_layers=1, **EAGER), []
+    block = model.bert.encoder.layer[0].attention
+    if taken_by == "a hook on the block":
+        block.register_forward_hook(lambda module, args, output: seen.append(output[1]))
+    else:
+        inner = block.self.forward
+        block.self.forward = lambda *args, **kwargs: seen.append((output := inner(*args, **kwargs))[1]) or output
+
+    def gradient():
+        loss = model(**batches("right")(model)).loss
+        return torch.autograd.grad(loss + seen[-1].square().sum() / 1000, seen[-1])
+
+    with la.disabled():
+        stock = gradient()
+    torch.testing.assert_close(gradient(), stock, rtol=0, atol=0)
+    assert_stock_because("weights")
