@@ -163,7 +163,7 @@ class UnpadPattern(Pattern):
         return is_token_loss(function)
 
     def claims(self, symbol: Symbol, module: nn.Module) -> bool:
-        return symbol.site.is_model or is_mixer(module)
+        return is_model_class(type(module)) or is_mixer(module)  # its `forward` may be a mixin's
 
     def signature(self, args: Args, kwargs: Kwargs) -> object:
         return type(args[0]) if args and isinstance(args[0], nn.Module) else None
@@ -172,7 +172,7 @@ class UnpadPattern(Pattern):
         names = _parameters(symbol)
         if not symbol.is_method:
             return TokenLossPlan()
-        if not symbol.site.is_model:
+        if not is_model_class(type(probe.module)):
             return MixerPlan(symbol)
         if probe.module is not None and _has_a_head(probe.module, "labels" in names):
             return TaskPlan(symbol)

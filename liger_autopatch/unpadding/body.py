@@ -61,6 +61,13 @@ def _require_ordinary_call(call: BodyCall) -> None:
         raise Declined(str(reason)) from None
 
 
+def _is_frozen(call: BodyCall) -> bool:
+    if any(isinstance(x, Tensor) and x.requires_grad for x in call.arguments.values()):
+        return False
+    is_trained = (weight.requires_grad for weight in call.body.parameters())
+    return not next(is_trained, True) and not any(is_trained)  # FSDP 1 may leave it no parameter of its own
+
+
 def _require_gain(real: Tensor) -> None:
     skipped = real.numel() - int(real.count_nonzero())
     if skipped < LEAST_SHARE * real.numel():
@@ -90,6 +97,8 @@ class Body:
             self._require_no_objection(evidence)
             if evidence is watch.evaluation:
                 self._require_own_loss(call, task)
+            elif _is_frozen(call):
+                raise Declined("nothing in it is trained, so no gradient would show a use of its padding")
             _require_ordinary_call(call)
             if asked := bodies.asked_of_layers(call.body, call.arguments):
                 watch.object(evidence, f"the script asks for its {asked.strip('_').replace('_', ' ')}")
@@ -168,6 +177,8 @@ class Body:
             raise Declined(method)
         if method.mixer_calls and self.has_reentrant_mixers and torch.is_grad_enabled():
             raise Declined(REENTRANT)
+        if method.mixer_calls and not tokens.is_right_padded and tokens.shape[0] == 1:
+            raise Declined("its convolutions or scans may not mask the left padding of a lone row")
         if tokens.total > method.most_tokens:
             raise Declined(f"its code changes course on a row of more than {method.most_tokens} tokens")
         if method.reads_last_position and not batch.has_last_position:

@@ -31,6 +31,8 @@ _CONSTANT_DRAWS = {
 }
 _PRODUCTS = frozenset({"addmm", "bmm", "matmul", "__matmul__"})
 _ALONG_THE_ROW = frozenset({"cumsum", "topk", "sort", "argsort"})
+_STATISTICS = frozenset("sum nansum mean nanmean var std var_mean std_mean norm logsumexp amax amin max min".split())
+_DRAWS = frozenset({*_CONSTANT_DRAWS, "bernoulli", "bernoulli_"})
 _INDEXING = frozenset("__getitem__ __setitem__ embedding index_select gather index_add index_add_ scatter_".split())
 _MASK_CODE = ("transformers.masking_utils", "liger_autopatch.batch.", "liger_autopatch.compat.mask", mixers.__name__)
 
@@ -130,6 +132,18 @@ class LengthTracer(Repeatable):
             derived = [x for x in derived if x.dtype != torch.int64 or len(x.unique()) < self._tokens]
         return self._derived[id(derived[0])][1] if derived else None
 
+    def _require_each_token_apart(self, name: str, args: Args, result: object) -> None:
+        """These change no token's value in a twin, yet differ on one row."""
+        first = next(flatten(result), None)
+        if not isinstance(first, Tensor) or self._tokens in first.shape or _is_in_mask_code():
+            return
+        if name in _DRAWS and first.ndim:
+            raise Declined("it draws one random number for a whole row, as stochastic depth does")
+        if name in _STATISTICS and args and args[0].is_floating_point() and self._tokens in args[0].shape:
+            raise Declined(
+                "it takes a statistic of all its tokens, as for a balancing loss, and that counts the padding"
+            )
+
     def _note_cut(self, table: Tensor, index: object, result: Tensor) -> None:
         cuts = [part for part in flatten(index) if isinstance(part, slice) and isinstance(part.stop, int)]
         if any(cut.stop == self._tokens for cut in cuts) and not _is_in_mask_code():
@@ -144,6 +158,8 @@ class LengthTracer(Repeatable):
             return torch.Size([self._length if size == self._tokens else size for size in result])
         if name in ("size", "__len__"):
             return self._length if result == self._tokens else result
+        if name in _STATISTICS or name in _DRAWS:
+            self._require_each_token_apart(name, args, result)
         if name == "__getitem__":
             self._note_cut(args[0], args[1], result)
         elif name in ("max", "amax") and args and not args[0].is_floating_point() and self._tokens in args[0].shape:

@@ -146,7 +146,7 @@ class _Comparison:
         return _agree(ours, stock)
 
     def run_padded(self) -> dict[object, Any]:
-        before = self.twin.buffers()
+        before, held = self.twin.buffers(), self.twin.attributes()
         with Repeatable(self.twin):
             result = _by_name(self.call.run(self.proceed))
         changed = [not torch.equal(*pair) for pair in zip(before, self.twin.buffers(), strict=False)]
@@ -156,6 +156,9 @@ class _Comparison:
                 name.endswith("inv_freq") for name, is_changed in zip(names, changed, strict=False) if is_changed
             ):
                 raise Declined("it keeps statistics of its tokens in a buffer, and those count the padding")
+        for key, x in self.twin.attributes().items():
+            if key not in held and (x.shape[:2] == self.real.shape or x.shape[:1] == (self.real.numel(),)):
+                raise Declined("it leaves a value for each token on a module, where a script would find another shape")
         return result
 
     def run_flat(self, method: Method, stock: dict[object, Any]) -> Method:
@@ -199,8 +202,6 @@ def _prove(call: BodyCall, proceed: Proceed, is_right_padded: bool) -> Method:
     has_cache, has_pooler = any(map(caches.is_cache, stock.values())), POOLED in stock
     if has_pooler and not is_right_padded:
         raise Declined("its pooler reads each row's first position, which is padding")
-    if comparison.mixer_calls and not is_right_padded:
-        raise Declined("its convolutions or scans begin in the padding on the left")
     if has_cache and set(CACHE_NAMES).isdisjoint(call.names):
         raise Declined("it returns a cache, and takes none")
     failures = []

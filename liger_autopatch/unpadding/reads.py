@@ -34,9 +34,9 @@ class WatchedLogits(Tensor):
 
 
 def _watched(x: Tensor, on_read: Callable[[str], None]) -> Tensor:
-    watched = x.as_subclass(WatchedLogits)
-    watched.on_read = on_read
-    return watched
+    """The same object: an alias would not be the tensor that the model's loss was computed from."""
+    x.__class__, vars(x)["on_read"] = WatchedLogits, on_read
+    return x
 
 
 @torch.compiler.disable

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from .. import _torch
 from ..compat import experts, unsharded
 from ..dispatch.children import symbol_of
+from ..tracing.graph import flatten
 from .mixers import is_mixer
 
 RANK = 32
@@ -110,6 +111,12 @@ class Twin:
         if (symbol := symbol_of(module)) is not None and experts.has_implementations(symbol.stock):
             state["forward"] = _mix_experts
         return twin
+
+    def attributes(self) -> dict[int, Tensor]:
+        """The tensors that its modules hold as plain attributes, by their ids."""
+        values = [x for module in self.body.modules() for name, x in vars(module).items() if name not in _TABLES]
+        leaves = flatten([list(x.values()) if type(x) is dict else x for x in values])
+        return {id(x): x for x in leaves if isinstance(x, Tensor)}
 
     def buffers(self) -> list[Tensor]:
         return [buffer.clone() for buffer in self.body.buffers() if not self.is_stand_in(buffer)]

@@ -1,6 +1,7 @@
 """Each kind of model either is proven to run on one row, or keeps its padding and says why."""
 
 import functools
+import sys
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from transformers import (
     AutoModelForMaskedLM,
     AutoModelForSeq2SeqLM,
     AutoModelForSequenceClassification,
+    AutoModelForTokenClassification,
 )
 
 from tests.support import media
@@ -122,8 +124,15 @@ def test_a_checkpointed_convolution(reentrant, kept, kernels):
     check(model, kept=kept, kernels=kernels)
 
 
-def test_a_convolution_that_begins_in_padding():
-    check(hybrid(), LEFT, kept="begin in the padding")
+@pytest.mark.parametrize(("rows", "kept"), [(LEFT, None), (("00011111",), "a lone row")])
+def test_a_convolution_that_begins_in_padding(rows, kept):
+    check(hybrid(), rows, kept=kept)
+
+
+def test_a_convolution_that_does_not_mask_its_padding(monkeypatch):
+    model = hybrid()
+    monkeypatch.setattr(sys.modules[type(model).__module__], "apply_mask_to_padding_states", lambda x, mask: x)
+    check(model, LEFT, kept="documents mix")
 
 
 @pytest.mark.parametrize(("rows", "kept"), [(RIGHT, None), (("11100000", "11111000"), "highest position")])
@@ -188,3 +197,12 @@ def test_sentence_transformers_pooling(pooling):
         return {"loss": (embedding * noise_like(embedding)).sum(), "embedding": embedding}
 
     check(small("bert", AutoModel), script=script)
+
+
+def test_a_head_from_a_mixin_lends_its_labels():
+    def tagged(batch, on_padding=False):
+        return batch | {"labels": (batch["input_ids"] % 2).where(batch["attention_mask"].bool() | on_padding, -100)}
+
+    model = small("llama", AutoModelForTokenClassification, classifier_dropout=0.0)
+    check(model, change=tagged)
+    assert_stocks(model, lambda seed: tagged(padded(seed=seed), True), kept="a padded position has a loss")

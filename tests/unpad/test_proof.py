@@ -38,15 +38,28 @@ def counting(module, y):
     return y
 
 
+def balancing(module, y):
+    module.loss = y.softmax(-1).mean((0, 1)).square().sum()
+    return y
+
+
+def keeping(module, y):
+    module.kept = {"values": [y.flatten(0, 1)]}
+    return y
+
+
 TRAPS = {
     "a shift behind a gate that is still zero": (lambda m, y: y + m.gate * y.roll(1, 1), "documents mix"),
-    "mixing in training only": (lambda m, y: y - y.mean(1, keepdim=True) * m.training, "documents mix"),
+    "mixing in training only": (lambda m, y: y - y.flip(1) * m.training, "documents mix"),
     "mixing of rows": (lambda m, y: y + y.flip(0), "documents mix"),
     "a late temperature": (lambda m, y: y * (1 + torch.arange(y.shape[1]).to(y)[:, None] // 30), "through arange"),
     "a capacity": (lambda m, y: y * (torch.ones_like(y).cumsum(1) <= 30), "through cumsum"),
     "a branch on the length": (lambda m, y: 2 * y if y.shape[1] > 30 else y, "more than 29 tokens"),
     "a table that is cut to length": (lambda m, y: y * m.table[: y.size(1)], "more than 30 tokens"),
     "statistics": (counting, "statistics"),
+    "a balancing loss": (balancing, "a statistic of all its tokens"),
+    "values kept for the script": (keeping, "on a module"),
+    "stochastic depth": (lambda m, y: y * (0.9 + torch.rand(len(y), 1, 1).to(y)).floor(), "for a whole row"),
 }
 
 

@@ -255,3 +255,27 @@ def test_a_body_that_is_checkpointed_whole(reentrant):
         return {"loss": (hidden * noise_like(hidden) * batch["attention_mask"][..., None]).sum()}
 
     check(small().model, script=script, kept="checkpointed")
+
+
+@pytest.mark.parametrize("way", ["grad", "hook", "retained"])
+def test_the_gradient_of_the_logits(way):
+    def script(model, batch):
+        outputs, found = model(**batch), []
+        if way == "grad":
+            found += torch.autograd.grad(outputs.loss, outputs.logits)
+        elif way == "hook":
+            outputs.logits.register_hook(found.append)
+            outputs.loss.backward()
+        else:
+            outputs.logits.retain_grad()
+            outputs.loss.backward()
+            found.append(outputs.logits.grad)
+        return {"loss": outputs.loss.detach(), "the logits' gradient": found[0]}
+
+    check(small(), script=script, kept=None if way == "hook" else "reads the full logits")
+
+
+def test_a_body_that_is_frozen_after_the_watched_steps():
+    body = small().model
+    watch(body, padded(), masked_hidden)
+    assert_stocks(body.requires_grad_(False), script=unmasked_mean, kept="nothing in it is trained")
