@@ -6,6 +6,7 @@ import traceback
 import torch
 
 import liger_autopatch as la
+from liger_autopatch.config import KERNELS
 from tests.release.settings import FAMILIES, SETTINGS, settings_of
 from tests.support.activation import activate_afresh
 from tests.support.compare import DEVICE
@@ -14,6 +15,7 @@ from tests.support.media import caption_batch
 from tests.support.models import build, tiny_batch
 from tests.support.steps import run_step
 
+ADDED_SINCE = ("attention", "unpad")  # the release has no kernel to compare them with
 _MAX_PARAMETERS = 20_000_000
 
 
@@ -35,7 +37,7 @@ def _record(model_type, setting):
     if setting.autocast:
         model.forward = torch.autocast(DEVICE.type, torch.bfloat16)(model.forward)
     make_batch = caption_batch if model_type == "git" else tiny_batch
-    activate_afresh()
+    activate_afresh(",".join(name for name in KERNELS if name not in ADDED_SINCE))
     tensors = {}
     # Some fusions start only once a first step has shown how the modules follow each other.
     for step in range(2 if model_type in FAMILIES else 1):
