@@ -67,13 +67,13 @@ def current_region() -> Region | None:
 
 def decide(question: Hashable, answer: T) -> T:
     """`answer`; or in a recomputation, the first run's."""
-    region = current_region()
+    region = _torch.saved_tensors_hooks(True) and current_region()  # most calls have no hooks, and so skip a call
     return answer if region is None else region.decide(question, answer)
 
 
 def decide_by(question: Hashable, find: Callable[P, T | None], *args: P.args, **kwargs: P.kwargs) -> T | None:
     """The same for an answer that takes work. If the first run never asked, it ran stock code: so None."""
-    region = current_region()
+    region = _torch.saved_tensors_hooks(True) and current_region()
     if region is None:
         return find(*args, **kwargs)
     return region.recall(question, None) if region.is_recomputing else region.note(question, find(*args, **kwargs))

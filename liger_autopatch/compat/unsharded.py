@@ -48,7 +48,7 @@ def without_collectives() -> contextlib.AbstractContextManager[object]:
     if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
         return contextlib.nullcontext()
 
-    class NoCollectives(_torch.DispatchMode):  # type: ignore[name-defined]
+    class NoCollectives(_torch.DispatchMode):  # type: ignore[misc, valid-type]
         def __torch_dispatch__(self, op: Any, types: object, args: tuple = (), kwargs: dict | None = None) -> object:
             if "c10d" in op.namespace:
                 raise Declined("its forward pass communicates with other ranks, which may have other tokens")

@@ -54,7 +54,7 @@ class Symbol:
     def __call__(self, args: Args, kwargs: Kwargs) -> object:
         module, outer = args[0] if self.is_method else None, running.scope
         callee = self, id(module)
-        offer = outer.offers.get(callee) if outer.offers else None
+        offer = outer.offers.get(callee)
 
         # Most calls, and nearly all while decoding, have nothing to decide and no other kernels to pass on.
         is_idle = offer is None and self.is_method and self._claims[torch.is_grad_enabled()].get(type(module)) == ()

@@ -76,15 +76,23 @@ def _formula(variant: NormVariant) -> Constants:
     return variant.centered, variant.weight_offset, variant.gate_function, variant.gate_first
 
 
+@functools.cache
+def _forward_setup(variant: NormVariant, columns: int) -> tuple[int, int, int, Constants]:
+    """The rows of a program, the programs across a row, the warps and the constants."""
+    width = columns // variant.groups
+    rows, block, warps = forward_tiling(width)
+    constants = (width, variant.groups, rows, block, *_formula(variant), variant.round_first)
+    return rows, variant.groups * ceil_div(width, block), warps, constants
+
+
 def forward(
     norm: Norm, x: Tensor, weight: Tensor | None, bias: Tensor | None = None, gate: Tensor | None = None,
     branch: Tensor | None = None, cast_dtype: torch.dtype | None = None, copies_input: bool = False,
     copies_parameters: bool = False,
 ) -> Results:  # fmt: skip
     """The kernel writes any copies too, since a launch of their own would cost the host more than they cost the GPU."""
-    variant, shape = norm.variant, x.shape
-    width = shape[-1] // variant.groups
-    rows = x.numel() // shape[-1]
+    columns = x.shape[-1]
+    rows = x.numel() // columns
     y = empty_rows(x, norm.dtype)
     total = None if branch is None else empty_rows(x, torch.promote_types(x.dtype, branch.dtype))
     cast_y = None if cast_dtype is None else empty_rows(x, cast_dtype)
@@ -92,13 +100,13 @@ def forward(
     weight_copy = empty_rows(weight) if copies_parameters and weight is not None else None
     bias_copy = empty_rows(bias) if copies_parameters and bias is not None else None
     (x, x_stride), (branch, branch_stride), (gate, gate_stride) = as_rows(x), as_rows(branch), as_rows(gate)
-    tile_rows, block, warps = forward_tiling(width)
+    tile_rows, across, warps, constants = _forward_setup(norm.variant, columns)
     norm_forward(
-        (ceil_div(rows, tile_rows), variant.groups * ceil_div(width, block)),
+        (ceil_div(rows, tile_rows), across),
         (x, branch, gate, as_rows(weight)[0], as_rows(bias)[0], y, total, cast_y, input_copy, weight_copy, bias_copy),
         (x_stride, branch_stride, gate_stride),
         (rows, norm.eps),
-        (width, variant.groups, tile_rows, block, *_formula(variant), variant.round_first),
+        constants,
         warps,
     )
     return Results(y, total, cast_y, input_copy, weight_copy, bias_copy)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from .arithmetic import load, store
 from .runtime import (
+    Constants,
     Count,
     Kernel,
     OptionalTensor,
@@ -191,26 +192,29 @@ def head_blocks(q_heads: int, k_heads: int, block: int) -> tuple[int, ...]:
     return q_heads, q_block, k_heads, min(power_of_two(k_heads), at_once), max(at_once // q_block, 1)
 
 
+@functools.cache
+def _constants(
+    variant: RopeVariant, q_heads: int, k_heads: int, size: int, table_size: int, transposed: bool
+) -> tuple[int, Constants]:
+    """With the tokens that a program takes."""
+    pairs = table_size // (2 - variant.entry_per_pair)
+    kept = size - 2 * pairs
+    blocks = head_blocks(q_heads, k_heads, power_of_two(pairs))
+    sizes = (pairs, power_of_two(pairs), kept * variant.rotates_tail, kept, power_of_two(kept))
+    order = (variant.adjacent_in, variant.adjacent_out)[:: -1 if transposed else 1]
+    tables = (variant.adjacent_in, variant.entry_per_pair, variant.direction)
+    return blocks[-1], (*blocks, *sizes, *order, *tables, transposed)
+
+
 def launch(
     variant: RopeVariant, layout: Layout, q: Tensor, q_out: Tensor, k: Tensor | None, k_out: Tensor | None,
     cos: Tensor, sin: Tensor, transposed: bool,
 ) -> None:  # fmt: skip
     """Rotate `q` into `q_out`, and `k` into `k_out`. The transposed rotation takes a gradient back."""
     tensors, strides = layout.operands((q, q_out, k, k_out), cos)
-    pairs = cos.shape[-1] // (2 - variant.entry_per_pair)
-    kept = q.shape[-1] - 2 * pairs
-    blocks = head_blocks(layout.heads(q), layout.heads(k), power_of_two(pairs))
-    sizes = (pairs, power_of_two(pairs), kept * variant.rotates_tail, kept, power_of_two(kept))
-    order = (variant.adjacent_in, variant.adjacent_out)[:: -1 if transposed else 1]
+    tile, constants = _constants(variant, layout.heads(q), layout.heads(k), q.shape[-1], cos.shape[-1], transposed)
     tokens = layout.batch * layout.length
-    _rope(
-        (ceil_div(tokens, blocks[-1]), 1),
-        (*tensors, cos, sin),
-        strides,
-        (tokens, layout.length),
-        (*blocks, *sizes, *order, variant.adjacent_in, variant.entry_per_pair, variant.direction, transposed),
-        WARPS,
-    )
+    _rope((ceil_div(tokens, tile), 1), (*tensors, cos, sin), strides, (tokens, layout.length), constants, WARPS)
 
 
 def empty_result(x: OptionalTensor, dtype: torch.dtype, contiguous: bool = False) -> OptionalTensor:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 import math
 import operator
 import os
@@ -58,6 +59,7 @@ _REPLACEABLE = ("linear", "embedding", "silu", "gelu", "relu", "layer_norm", "rm
 _FUNCTIONAL, _get_functions = vars(torch.nn.functional), operator.itemgetter(*_REPLACEABLE)
 _torchs_own: tuple[object, ...] = ()
 _INT32_LIMIT = 2**31
+_DTYPE_OR_NONE = itertools.repeat("dtype"), itertools.repeat(None)  # a loop in Python would cost every launch
 _IS_ROCM = torch.version.hip is not None
 _interpreter_lock = threading.Lock()  # the interpreter keeps its grid position in a global
 
@@ -252,7 +254,7 @@ class Kernel:
     ) -> None:
         addresses = [None if pointer is None else pointer.data_ptr() for pointer in pointers]
         # The key holds all that Triton specialises on: types, 16-fold alignment, integers that are 1 or need 64 bits.
-        key = (index, constants, warps, stages, *[None if pointer is None else pointer.dtype for pointer in pointers])
+        key = (index, constants, warps, stages, *map(getattr, pointers, *_DTYPE_OR_NONE))
         if math.gcd(16, *strides, *filter(None, addresses)) != 16 or sum(strides) >= _INT32_LIMIT:
             key += (
                 *[address and address & 15 for address in addresses],

@@ -28,7 +28,7 @@ from torch import Tensor
 from .. import _torch
 from ..kernels.runtime import PLAIN_TYPES, KernelError
 from .records import Gradient, Layout, Need
-from .shelf import Shelf, shelf_for
+from .shelf import Kept, Shelf, shelf_for
 from .unused import hide_from_hooks
 
 Spec = TypeVar("Spec")
@@ -99,7 +99,7 @@ class Operation(Generic[Spec, Inputs, Needs, Outputs, Saved]):
     def __call__(self, spec: Spec, inputs: Inputs) -> Outputs:
         """For tensors that a kernel can read, with no torch.func transform active."""
         form = self._forms.get(key := self._form_of(inputs)) or self._forms.setdefault(key, _Form(self, inputs))
-        shelf = shelf_for(self) if torch.is_grad_enabled() else None
+        shelf = _torch.saved_tensors_hooks(True) and shelf_for(self)
         values = self._apply((form, spec, inputs, shelf), *form.inputs.flatten(inputs))
         return values[0] if form.kind is None else tuple.__new__(form.kind, values[: form.count])  # type: ignore[return-value]
 
@@ -147,13 +147,14 @@ def _through_reference(ctx: Any, saved: tuple, grads: Sequence[Gradient], as_rec
     )
 
 
-def _gradients(ctx: Any, kept: Sequence[Tensor | None], grads: Sequence[Gradient]) -> Sequence[Gradient]:
+def _gradients(ctx: Any, kept: Kept, grads: Sequence[Gradient]) -> Sequence[Gradient]:
     form, spec, wanted, _ = ctx.call
     given, can_launch = 0, not torch.is_grad_enabled()
     for grad in grads:
         if grad is not None:
             given += 1
-            can_launch = can_launch and type(grad) in PLAIN_TYPES and _torch.has_storage(grad)
+            if type(grad) not in PLAIN_TYPES or not _torch.has_storage(grad):
+                can_launch = False
     if not given:
         return (None,) * len(wanted.flat)
     saved, as_record = form.saved.unflatten(kept), grads[0] if form.kind is None else tuple.__new__(form.kind, grads)
@@ -166,6 +167,16 @@ def _gradients(ctx: Any, kept: Sequence[Tensor | None], grads: Sequence[Gradient
     found = found or _through_reference(ctx, saved, grads, as_record)
     if given < len(grads) and True in (is_unused := [found[at] is None for at in wanted.positions]):
         hide_from_hooks(ctx, is_unused)
+    return found
+
+
+def _with_hidden(ctx: Any, kept: Kept, grads: Sequence[Gradient]) -> Sequence[Gradient]:
+    """The gradient of a hidden output goes to the input whose snapshot it is."""
+    form, _, _, hidden = ctx.call
+    found = list(_gradients(ctx, kept, grads[: form.count]))
+    for at, grad in zip(hidden, grads[form.count :], strict=True):
+        if grad is not None:
+            found[at] = grad if (other := found[at]) is None else other + grad
     return found
 
 
@@ -204,13 +215,11 @@ class _Adapter(torch.autograd.Function):
                 return _Adapter.backward(ctx, *grads)
         form, _, wanted, hidden = ctx.call
         # Fetched even if no gradient came: an offloader expects to hand back all that it took.
-        kept = (None,) * len(wanted.flat) if form.operation.is_reusable else ctx.saved_tensors
-        kept = kept if ctx.shelf is None else ctx.shelf.take(kept)
-        found = [None, *_gradients(ctx, kept, grads[: form.count])]
-        for at, grad in zip(hidden, grads[form.count :], strict=True) if hidden else ():
-            if grad is not None:
-                found[1 + at] = grad if (other := found[1 + at]) is None else other + grad
+        kept: Kept = (None,) * len(wanted.flat) if form.operation.is_reusable else ctx.saved_tensors
+        if ctx.shelf is not None:
+            kept = ctx.shelf.take(kept)
+        found = _with_hidden(ctx, kept, grads) if hidden else _gradients(ctx, kept, grads)
         if not (form.operation.is_reusable or _torch.is_graph_kept()):
             # A spec may hold tensors, and the node lives for as long as the script keeps its loss.
             ctx.call = form, None, wanted, hidden
-        return tuple(found)
+        return None, *found

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 
+import torch
 from torch import Tensor
 
 from .. import recompute
@@ -47,6 +48,6 @@ class Shelf:
 def shelf_for(operation: Hashable) -> Shelf | None:
     """None outside a region."""
     region = recompute.current_region()
-    if region is None:
+    if region is None or not torch.is_grad_enabled():
         return None
     return region.recall(operation, None) if region.is_recomputing else region.note(operation, Shelf())

@@ -42,9 +42,10 @@ def _try(call: _Call) -> EmptyRows | None:
     sizes = call.size, call.size, call.value_size
     q, k, v = (torch.randn(1, 2, _TOKENS, size, generator=generator, dtype=call.dtype) for size in sizes)
     end = torch.arange(_TOKENS)[None] % 2 * _TOKENS
-    given = [x.to(call.device, copy=True).requires_grad_(call.with_gradients) for x in (q, k, v)]
+    query, key, value = (x.to(call.device, copy=True).requires_grad_(call.with_gradients) for x in (q, k, v))
     mask = torch.arange(_TOKENS) < end[:, None, :, None]
-    stock = F.scaled_dot_product_attention(*given, mask.to(call.device)).detach().transpose(1, 2).cpu().float()
+    stock = F.scaled_dot_product_attention(query, key, value, mask.to(call.device))
+    stock = stock.detach().transpose(1, 2).cpu().float()
     for kind in EmptyRows:
         ours = attention.reference(Options(call.size**-0.5, empty_rows=kind), q, k, v, KeyRanges(end * 0, end, _TOKENS))
         if (ours.float() - stock).norm() <= _TOLERANCE * stock.norm():

@@ -38,12 +38,13 @@ def linear_children(module: nn.Module) -> list[nn.Module]:
 
 
 def plain_linear(child: object, x: Tensor) -> Projection | None:
-    if type(child) is not nn.Linear or (symbol := SYMBOLS.get(nn.Linear.forward)) is None:
+    if type(child) is not nn.Linear:
         return None
-    settled, own, state = running.scope.settled, child._parameters, child.__dict__
+    settled, own = running.scope.settled, child._parameters
     if settled is not None and id(child) in settled.plain_linears:
         return Projection(own["weight"], own["bias"])
-    if not recompute.decide(id(child), _torch.is_unhooked(child)):
+    symbol, state = SYMBOLS.get(nn.Linear.forward), child.__dict__
+    if symbol is None or not recompute.decide(id(child), _torch.is_unhooked(child)):
         return None
     is_registered = "weight" in own and "bias" in own and "weight" not in state and "bias" not in state
     weight, bias = (own["weight"], own["bias"]) if is_registered else (child.weight, child.bias)
@@ -102,12 +103,12 @@ def _is_attentions_output(x: Tensor) -> bool:
 def needs_copy(x: Tensor, layers: Sequence[Projection]) -> bool:
     """Whether stock would let the script change `x` before backward: a frozen layer does not save it, and a wider
     adapter saves a cast. Attention saves its own output."""
-    if not torch.is_grad_enabled() or x.dtype != matmul_dtype(x) or not running.scope.is_reachable(x):
+    if not torch.is_grad_enabled():
         return False
     for weight, _, lora_a, _, _ in layers:
         if (weight is not None and weight.requires_grad) or (lora_a is not None and lora_a.dtype == x.dtype):
             return False
-    return not _is_attentions_output(x)
+    return x.dtype == matmul_dtype(x) and running.scope.is_reachable(x) and not _is_attentions_output(x)
 
 
 def share(x: Tensor, layers: Sequence[Projection]) -> SharedInput:

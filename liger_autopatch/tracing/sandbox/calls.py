@@ -6,6 +6,7 @@ import contextvars
 import functools
 import inspect
 import logging
+import operator
 import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -138,12 +139,14 @@ def _call_function(sandbox: Sandbox, source: Source, function: types.FunctionTyp
     return result
 
 
+_hooks_in = operator.itemgetter(*_torch.HOOK_TABLES)
+
+
 def require_unhooked(sandbox: Sandbox, source: Source) -> None:
     """Global hooks are guarded once for the whole layer."""
     checks, own = sandbox.checks, vars(source.value)
     state = checks.bind(f"{source.variable}.__dict__")
-    hooks = " or ".join(f"{state}[{table!r}]" for table in _torch.HOOK_TABLES)
-    if checks.require(hooks, any(own[table] for table in _torch.HOOK_TABLES)):
+    if checks.require(f"any({checks.constant(_hooks_in)}({state}))", any(_hooks_in(own))):
         raise Abort(f"{source.label} has a hook")
     if checks.require(f"'forward' in {state}", "forward" in own):
         raise Abort(f"{source.label} has a forward of its own, as accelerate's hooks give it")

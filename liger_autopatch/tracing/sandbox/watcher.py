@@ -26,6 +26,7 @@ from .proxies import Proxy, Source, StandIn, source_of
 from .recorder import LayerRecorder, Trace
 from .shapes import constant_shape
 
+_kind_of = operator.attrgetter("dtype", "device", "layout")
 _LONGEST_CONTAINER = 512
 _ADDRESSES = range(1 << 32, 1 << 57, 8)  # where a Python object can be
 
@@ -131,13 +132,11 @@ class Sandbox:
     def require_plain(self, source: Source, tensor: Tensor) -> None:
         if type(tensor) not in PLAIN_TYPES and type(tensor) is not DeferredMask:
             raise Abort(f"{source.label} is a {type(tensor).__name__}, not a plain tensor")
-        self.checks.require_same(f"{source.variable}.dtype", tensor.dtype)
-        self.checks.require(f"{source.variable}.device == {self.checks.constant(tensor.device)}")
-        # A nested tensor fails the guard on its shape.
-        is_strided = f"{source.variable}.layout is {self.checks.constant(torch.strided)}"
-        if not self.checks.require(is_strided, tensor.layout is torch.strided):
+        constant = self.checks.constant
+        self.checks.require(f"{constant(_kind_of)}({source.variable}) == {constant(_kind_of(tensor))}")
+        if tensor.layout is not torch.strided:
             raise Abort(f"{source.label} is not a dense tensor")
-        if tensor.is_nested:
+        if tensor.is_nested:  # otherwise a nested tensor fails the guard on its shape
             self.checks.require(f"{source.variable}.is_nested")
             raise Abort(f"{source.label} is not a dense tensor")
 
