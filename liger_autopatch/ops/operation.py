@@ -196,7 +196,7 @@ class _Adapter(torch.autograd.Function):
         if form.saved is None:
             form.kind, form.count = (type(outputs), len(outputs)) if isinstance(outputs, tuple) else (None, 1)
             form.saved = Layout(saved)
-        kept = form.saved.flatten(saved)
+        kept: Kept = form.saved.flatten(saved)
         # Backward can find a leaf from the graph. The snapshot of any other input becomes a hidden output.
         hidden = [at for at in wanted.computed if kept[at] is not None and kept[at] is not tensors[at]]
         outputs = (outputs,) if form.kind is None else outputs
