@@ -135,10 +135,10 @@ class LengthTracer(Repeatable):
     def _require_each_token_apart(self, name: str, args: Args, result: object) -> None:
         """These change no token's value in a twin, yet differ on one row."""
         first = next(flatten(result), None)
+        if name in _DRAWS and isinstance(first, Tensor) and first.ndim:
+            raise Declined("it draws random numbers other than dropout's, as noisy routing and stochastic depth do")
         if not isinstance(first, Tensor) or self._tokens in first.shape or _is_in_mask_code():
             return
-        if name in _DRAWS and first.ndim:
-            raise Declined("it draws one random number for a whole row, as stochastic depth does")
         if name in _STATISTICS and args and args[0].is_floating_point() and self._tokens in args[0].shape:
             raise Declined(
                 "it takes a statistic of all its tokens, as for a balancing loss, and that counts the padding"

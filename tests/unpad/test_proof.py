@@ -59,7 +59,8 @@ TRAPS = {
     "statistics": (counting, "statistics"),
     "a balancing loss": (balancing, "a statistic of all its tokens"),
     "values kept for the script": (keeping, "on a module"),
-    "stochastic depth": (lambda m, y: y * (0.9 + torch.rand(len(y), 1, 1).to(y)).floor(), "for a whole row"),
+    "stochastic depth": (lambda m, y: y * (0.9 + torch.rand(len(y), 1, 1).to(y)).floor(), "random numbers"),
+    "noise": (lambda m, y: y * torch.empty_like(y).uniform_(0.9, 1.1), "random numbers"),
 }
 
 
