@@ -117,9 +117,10 @@ def test_an_error_on_a_real_row_brings_the_padding_back():
     check(changed(fussy), kept="it failed on one row (ValueError('no'))")
 
 
-def test_verification_passes(monkeypatch):
+@pytest.mark.parametrize("model_type", ["llama", "gpt2"])
+def test_verification_passes(monkeypatch, model_type):
     monkeypatch.setenv("LIGER_VERIFY", "1")
-    check(small("bert", is_decoder=True))
+    check(small(model_type))
     (entry,) = unpad_entries()
     assert entry.verified_calls == 1 and entry.max_error < 1e-5
 
