@@ -50,7 +50,8 @@ class Comparison:
     def assert_skipped_padding(self):
         __tracebackhide__ = True
         assert sum(row["skipped_tokens"] for row in self.rows("unpad")), f"padding was kept: {self.reasons('unpad')}"
-        self.assert_ran("attention")
+        assert kernel_calls(self.report)["attention"]
+        assert self.reasons("attention") in ("", "SDPA is faster where there is no mask")  # a batch of equal rows
 
     def assert_same(self):
         __tracebackhide__ = True

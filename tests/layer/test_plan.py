@@ -265,3 +265,13 @@ def test_only_repeated_blocks_are_layers():
     assert {type(module).__name__ for module in model.modules() if is_layer(module)} == {"Qwen3DecoderLayer"}
     stack = torch.nn.Sequential(Layer(), Layer())
     assert [module for module in stack.modules() if is_layer(module)] == list(stack)
+
+
+@pytest.mark.parametrize("is_outermost", [False, True])
+def test_a_wrapper_that_asks_whether_it_is_the_outermost(is_outermost):
+    def forward(self, x):
+        return Layer.forward(self, 2 * x if type(self).forward is forward else x)
+
+    layer = type("Own", (Layer,), {"forward": forward} if is_outermost else {})().to(DEVICE)
+    plan = LayerPlans(forward).find((layer, hidden()), {})
+    assert (plan.recording.users(plan.recording.inputs[1])[0].op == "mul") == is_outermost

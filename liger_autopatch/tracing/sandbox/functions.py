@@ -49,8 +49,7 @@ def copy_function(sandbox: Sandbox, source: Source, function: types.FunctionType
     if (stock := stock_of(function)) is not function:
         function, variable = stock, checks.bind(f"{variable}.__wrapped__")
         checks.require_same(f"{variable}.__code__", function.__code__)
-    code, cells = function.__code__, []
-    sandbox.identity_tests.watch(code)
+    code, cells, functions = function.__code__, [], set()
     if function.__closure__:  # such a function is not guarded by its identity
         checks.require_same(f"{variable}.__globals__", function.__globals__)
     for index, (name, cell) in enumerate(zip(code.co_freevars, function.__closure__ or (), strict=True)):
@@ -59,11 +58,14 @@ def copy_function(sandbox: Sandbox, source: Source, function: types.FunctionType
             contents = cell.cell_contents
         except ValueError:
             raise Abort(f"{code.co_name} has a variable {name} that is not set yet") from None
+        if isinstance(contents, types.FunctionType):
+            functions.add(name)
         if name == "__class__":  # Python's `super()` needs the class itself
             checks.require_same(expression, contents)
             cells.append(types.CellType(contents))
         else:
             cells.append(sandbox.make_cell(sandbox.admit(contents, expression, name), name))
+    sandbox.identity_tests.watch(code, frozenset(functions))
     copy = types.FunctionType(code, sandbox.globals_for(function.__globals__), code.co_name, None, tuple(cells))
     label = f"a default argument of {code.co_name}"
     for defaults in ("__defaults__", "__kwdefaults__"):

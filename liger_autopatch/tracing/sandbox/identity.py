@@ -16,8 +16,8 @@ from ..sizes import Abort
 
 
 @functools.lru_cache(maxsize=1024)
-def _lines_with_tests(code: CodeType) -> frozenset[int | None]:
-    """Those with an `is` whose right side is neither a constant nor a global, as `None` and `torch.half` are."""
+def _lines_with_tests(code: CodeType, functions: frozenset[str]) -> frozenset[int | None]:
+    """Those with an `is` whose right side is not a constant, a global or one of its closure's `functions`."""
     offsets, is_fixed = [], False
     for step in dis.get_instructions(code):
         is_fixed &= not step.is_jump_target
@@ -25,17 +25,18 @@ def _lines_with_tests(code: CodeType) -> frozenset[int | None]:
             offsets.append(step.offset)
         if step.opname not in ("LOAD_ATTR", "EXTENDED_ARG"):
             is_fixed = step.opname in ("LOAD_CONST", "LOAD_COMMON_CONSTANT", "LOAD_GLOBAL")
+            is_fixed |= step.opname == "LOAD_DEREF" and step.argval in functions
     return frozenset(line for start, end, line in code.co_lines() if any(start <= at < end for at in offsets))
 
 
 class IdentityTests:
     def __init__(self) -> None:
-        self._watched: set[CodeType] = set()
+        self._watched: dict[CodeType, frozenset[int | None]] = {}  # with their lines
         self._earlier_tracer = sys.gettrace()
 
-    def watch(self, code: CodeType) -> None:
-        if _lines_with_tests(code):
-            self._watched.add(code)
+    def watch(self, code: CodeType, functions: frozenset[str] = frozenset()) -> None:
+        if lines := _lines_with_tests(code, functions):
+            self._watched[code] = lines.union(self._watched.get(code, ()))
             sys.settrace(self._trace)
         for inner in code.co_consts:
             if isinstance(inner, CodeType):
@@ -44,7 +45,7 @@ class IdentityTests:
     def _trace(self, frame: FrameType, event: str, _argument: object) -> Callable | None:
         if frame.f_code not in self._watched:
             return None
-        if event == "line" and frame.f_lineno in _lines_with_tests(frame.f_code):
+        if event == "line" and frame.f_lineno in self._watched[frame.f_code]:
             raise Abort(f"{frame.f_code.co_name} asks whether two values are one object, which stand-ins cannot tell")
         return self._trace
 
