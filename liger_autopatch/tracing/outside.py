@@ -8,6 +8,7 @@ from __future__ import annotations
 import builtins
 import contextlib
 import functools
+import gc
 import inspect
 import operator
 import sys
@@ -74,12 +75,15 @@ class Reads(Guards):
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         """Examine each function that starts to run in this thread."""
-        previous = sys.getprofile()
+        previous, was_collecting = sys.getprofile(), gc.isenabled()
+        gc.disable()  # a finalizer of other garbage would look like part of the probed code
         sys.setprofile(self._on_event)
         try:
             yield
         finally:
             sys.setprofile(previous if callable(previous) else None)
+            if was_collecting:
+                gc.enable()
 
     def require_unchanged(self) -> None:
         """Undo what a probe did to an outside list, set or dict, under whatever name, and refuse the code for it."""
@@ -94,7 +98,7 @@ class Reads(Guards):
         if event != "call" or in_library(frame.f_globals.get("__name__")):
             return
         code, caller = frame.f_code, frame.f_back
-        # Imports and the garbage collector run code at any time.
+        # Imports, and objects that lose their last reference, run code at any time.
         is_incidental = is_pythons(frame.f_globals.get("__name__")) or code.co_name == "__del__"
         while caller is not None and str(caller.f_globals.get("__name__")).startswith(_RELAYS):
             caller = caller.f_back
