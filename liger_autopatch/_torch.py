@@ -35,6 +35,7 @@ class Feature(enum.Enum):
     GROUPED_GEMM = "experts use this package's own grouped products"
     FLASH_ATTENTION = "attention uses only this package's own kernel"
     UNPAD = "padding is not skipped"
+    REPLAY = "no layer is replayed"
 
 
 NAMES: dict[str, Feature] = {}  # every name that is looked up, by its dotted path
@@ -102,6 +103,7 @@ no_torch_function = _find("torch._C._disabled_torch_function_impl", Feature.LAYE
 is_graph_kept = _find("torch._C._autograd._get_current_graph_task_keep_graph", Feature.KERNELS)
 assert_on_device = _find("torch._assert_async", Feature.LOSSES)
 grouped_mm = _find("torch._grouped_mm", Feature.GROUPED_GEMM)
+multiply_each = _find("torch._foreach_mul", Feature.REPLAY)
 flash_forward = _find("torch:ops.aten._flash_attention_forward.default", Feature.FLASH_ATTENTION)
 flash_backward = _find("torch:ops.aten._flash_attention_backward.default", Feature.FLASH_ATTENTION)
 
@@ -182,6 +184,11 @@ def shared_by_replicas(module: nn.Module) -> object:
 
 DispatchMode = _find("torch.utils._python_dispatch.TorchDispatchMode", Feature.UNPAD)
 REPLICATE_MODULE = "torch.distributed._composable.replicate"
+
+
+def is_managed_by_fsdp(module: nn.Module) -> bool:
+    """Both versions mark every module inside a unit. While it runs, its weights look like ordinary ones."""
+    return "_is_fsdp_managed_module" in module.__dict__
 
 
 def flattened_weights(flat: Any) -> list[tuple[nn.Module, str, torch.Size]]:

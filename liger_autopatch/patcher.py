@@ -17,6 +17,7 @@ from .config import Settings
 from .dispatch import install
 from .dispatch.symbol import SYMBOLS, Symbol
 from .registry import PATTERNS
+from .replay.pattern import free_graphs
 from .selection import Kernels, selection
 
 # torch's own layers get their kernels only from an enclosing model.
@@ -44,6 +45,7 @@ def restore() -> None:
     install.restore_all()
     experts.forget_choices()
     selection.clear()
+    free_graphs()
 
 
 def _patch(function: FunctionType, module: str, name: str, is_method: bool, is_watched: bool) -> Symbol | None:

@@ -15,6 +15,9 @@ from .patterns.mlp import MlpPattern
 from .patterns.norm import NormPattern
 from .patterns.rope import RopePattern
 from .patterns.unpad import UnpadPattern
+from .replay.pattern import ReplayPattern
+
+_LAYERS = LayerPattern()
 
 PATTERNS = (
     # Replacements: the first that matches computes the call.
@@ -25,7 +28,8 @@ PATTERNS = (
     ActivationPattern(),
     NormPattern(),
     MlpPattern(),
-    LayerPattern(),
+    ReplayPattern(_LAYERS),
+    _LAYERS,
     # Wrappers: all that match run, the first outermost.
     WeightsRequestPattern(),
     HeadPattern(),

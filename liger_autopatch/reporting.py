@@ -37,6 +37,8 @@ class Entry:
     verified_calls: int = 0
     tokens: int = 0  # for `unpad`: the positions, padding included, of the batches that ran on one row
     skipped_tokens: int = 0
+    graphs: int = 0  # for `replay`: those that are held now
+    graph_bytes: int = 0  # the memory that they share with all other graphs on their devices
 
     def as_dict(self) -> Json:
         return asdict(self)
@@ -96,7 +98,8 @@ class Report:
         rows = [("symbol", "kernel", "kernel calls", "stock calls", "note")]
         for entry in self.symbols:
             error = None if entry.max_error is None else f"largest error {entry.max_error:.1e}"
-            note = "; ".join(filter(None, (_skipped([entry]), entry.reason, error)))
+            graphs = f"{entry.graphs} graphs in {entry.graph_bytes / 2**20:.0f} MiB" if entry.graphs else None
+            note = "; ".join(filter(None, (_skipped([entry]), graphs, entry.reason, error)))
             rows.append((entry.name, entry.kernel, str(entry.kernel_calls), str(entry.stock_calls), note))
         name, kernel, ours, stock = (max(len(row[column]) for row in rows) for column in range(4))
         lines = [f"{a:<{name}}  {b:<{kernel}}  {c:>{ours}}  {d:>{stock}}  {e}".rstrip() for a, b, c, d, e in rows]
@@ -129,17 +132,25 @@ def layer_entry(module: str, name: str) -> LayerEntry:
     return _layers.setdefault((module, name), LayerEntry(module, name))
 
 
+def entries() -> list[Entry]:
+    return list(_entries.values())
+
+
+def layer_entries() -> list[LayerEntry]:
+    return list(_layers.values())
+
+
 def calls_of(kernel: str) -> tuple[int, int]:
     """How many calls have run the kernel, and how many have run stock code in its place."""
-    entries = [entry for entry in list(_entries.values()) if entry.kernel == kernel]
-    return sum(entry.kernel_calls for entry in entries), sum(entry.stock_calls for entry in entries)
+    found = [entry for entry in entries() if entry.kernel == kernel]
+    return sum(entry.kernel_calls for entry in found), sum(entry.stock_calls for entry in found)
 
 
 def current() -> Report:
     for complete in before_reading:
         complete()
-    layers = [layer for layer in list(_layers.values()) if layer.planned_calls or layer.unplanned_calls]
-    symbols = [entry for entry in list(_entries.values()) if entry.kernel_calls or entry.reason]
+    layers = [layer for layer in layer_entries() if layer.planned_calls or layer.unplanned_calls]
+    symbols = [entry for entry in entries() if entry.kernel_calls or entry.reason]
     return Report(symbols, selected, layers=layers)
 
 
@@ -184,12 +195,12 @@ def model_ran() -> None:
     """Called as the outermost patched code returns, until the summary has been printed."""
     global summary_is_due, _rank
     _rank = rank() if _rank is None else _rank
-    ran = {entry.kernel for entry in list(_entries.values()) if entry.kernel_calls}
+    ran = {entry.kernel for entry in entries() if entry.kernel_calls}
     if ran:
         summary_is_due = False
         if settings.log != "quiet" and _rank == 0:
             running = f"running {', '.join(kernel for kernel in KERNELS if kernel in ran)}"
-            _say("; ".join(filter(None, (running, _skipped(list(_entries.values()))))))
+            _say("; ".join(filter(None, (running, _skipped(entries())))))
 
 
 def _write(report: Report, path: str) -> None:

@@ -44,6 +44,7 @@ class Site:
 class Selection:
     def __init__(self) -> None:
         self.version = 0  # rises with every change, so that what is derived from the choices can be cached
+        self.revision = 0  # the same, but for the changes that pass, or that touch no code which has run
         self.disabled = 0  # for all threads: backward and DataParallel run model code in threads of their own
         self.by_module: dict[int, Kernels] = {}
         self._by_package: dict[str, Kernels] = {}
@@ -51,7 +52,7 @@ class Selection:
         self._lock = threading.Lock()
 
     def _changed(self, kernels: Kernels) -> None:
-        self.version += 1
+        self.invalidate()
         reporting.selected.update(kernels)
 
     def choose(self, kernels: Kernels, package: str | None = None) -> None:
@@ -84,6 +85,7 @@ class Selection:
     def invalidate(self) -> None:
         """For a change in what a choice leads to, such as a kernel's failure."""
         self.version += 1
+        self.revision += 1
 
     def watch(self, site: Site) -> None:
         """Let the choices for the process and for model types reach this site."""

@@ -346,3 +346,10 @@ def test_transformers_imports_and_trains_if_every_name_is_missing():
     result = run(sys.executable, "-c", WITHOUT_ANY_NAME, LIGER_KERNELS="all")
     assert result.returncode == 0, result.stderr
     assert result.stderr.count("liger-autopatch: warning") == 1 and "every kernel is off" in result.stderr
+
+
+def test_multiplying_each_by_one_gives_copies_with_memory_of_their_own():
+    tensors = list(torch.randn(3, 4, device=DEVICE))
+    copies = _torch.multiply_each(tensors, 1)
+    assert all(map(torch.equal, copies, tensors))
+    assert len({x.untyped_storage().data_ptr() for x in (*copies, tensors[0])}) == 4

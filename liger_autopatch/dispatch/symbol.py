@@ -142,7 +142,7 @@ class Symbol:
         """The patterns that this function, or this class of module, could be."""
         kind = type(module)
         if kind not in self._claims[with_gradients]:
-            finders = [self._finder(pattern) for pattern in self._patterns if self._is_claimed(pattern, module)]
+            finders = [self.finder(pattern) for pattern in self._patterns if self._is_claimed(pattern, module)]
             self._claims[False][kind] = tuple(finder for finder in finders if not finder.pattern.needs_gradients)
             self._claims[True][kind] = tuple(finders)
         return self._claims[with_gradients][kind]
@@ -156,7 +156,7 @@ class Symbol:
             reporting.debug(f"{self.name} is passed over: it cannot be inspected ({error!r})")
             return False
 
-    def _finder(self, pattern: Pattern) -> Finder:
+    def finder(self, pattern: Pattern) -> Finder:
         if pattern not in self.caches:
             own = pattern.finder(self)
             self.caches.setdefault(pattern, PlanCache(self, pattern) if own is None else own)

@@ -57,7 +57,7 @@ def kept_scale(rate: float) -> float:
     return 1 / (1 - rate) if rate < 1 else 0.0
 
 
-def _allows_tf32() -> bool:
+def allows_tf32() -> bool:
     matmul = torch.backends.cuda.matmul  # where it has the newer setting, reading the older can raise
     return matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32
 
@@ -65,7 +65,7 @@ def _allows_tf32() -> bool:
 @functools.lru_cache(maxsize=256)
 def _setup(
     options: Options, device: torch.device, dtype: torch.dtype, heads: int, key_heads: int, size: int, value_size: int,
-    has_sinks: bool, allows_tf32: bool,
+    has_sinks: bool, is_tf32: bool,
 ) -> Setup:  # fmt: skip
     scale, softcap, dropout, empty_rows = options
     if not (0 < size <= LARGEST_HEAD and 0 < value_size <= LARGEST_HEAD):
@@ -78,7 +78,7 @@ def _setup(
     tilings = attention_tiling.choose(card, max(size_block, value_block), dtype.itemsize)
     if tilings is None:
         raise Declined(f"heads of {max(size, value_size)} in {dtype} do not fit this GPU's shared memory")
-    precision = "half" if dtype.itemsize == 2 else "tf32" if allows_tf32 and card.is_nvidia else "ieee"
+    precision = "half" if dtype.itemsize == 2 else "tf32" if is_tf32 and card.is_nvidia else "ieee"
     empty, group = (EmptyRows.ZERO if has_sinks else empty_rows).value, heads // key_heads
     inner_scale, outer_scale = (1.0, float(scale)) if softcap is None else (scale / softcap, float(softcap))
     return Setup(
@@ -93,8 +93,8 @@ def _setup(
 def setup(options: Options, q: Tensor, v: Tensor, dtype: torch.dtype, has_sinks: bool) -> Setup:
     """Raises `Unsupported` if there is no kernel for such a call."""
     (_, heads, _, size), (_, key_heads, _, value_size) = q.shape, v.shape
-    allows_tf32 = dtype is torch.float32 and _allows_tf32()
-    return _setup(options, q.device, dtype, heads, key_heads, size, value_size, has_sinks, allows_tf32)
+    is_tf32 = dtype is torch.float32 and allows_tf32()
+    return _setup(options, q.device, dtype, heads, key_heads, size, value_size, has_sinks, is_tf32)
 
 
 def _readable(x: Tensor, token_dim: int = 2) -> tuple[Tensor, tuple[int, ...]]:

@@ -16,7 +16,7 @@ from .program import PlannedLayer, Program, returns_what_it_reads
 from .speculation import could_be_pre_norm
 
 
-class _LayerFinder:
+class LayerFinder:
     def __init__(self, symbol: Symbol, pattern: Pattern) -> None:
         self.symbol, self.pattern = symbol, pattern
         self.plans, self.entry = LayerPlans(symbol.stock), reporting.layer_entry(symbol.module, symbol.name)
@@ -60,5 +60,5 @@ class LayerPattern(Pattern):
     def claims(self, symbol: Symbol, module: nn.Module) -> bool:
         return is_layer(module)
 
-    def finder(self, symbol: Symbol) -> _LayerFinder:
-        return _LayerFinder(symbol, self)
+    def finder(self, symbol: Symbol) -> LayerFinder:
+        return LayerFinder(symbol, self)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from .. import _torch, reporting
 from ..tracing.graph import Node
@@ -41,6 +42,10 @@ class LayerPlan:
         if self._steps is None:
             raise ValueError("this plan has no steps: call the layer's forward instead")
         return Run(self._steps, args, kwargs)
+
+
+class KeepsPlans(TorchFunctionMode):
+    """A mode of this package's own, under which a layer computes what its plan says."""
 
 
 _Entry = tuple[Check, LayerPlan | NoPlan]
@@ -81,6 +86,10 @@ class LayerPlans:
             self._last[id(args[0])] = found
         return found[1]
 
+    def holds(self, plan: LayerPlan, args: Sequence[object], kwargs: Mapping[str, object]) -> bool:
+        """Whether this call has that plan. Nothing is recorded."""
+        return any(found is plan and check(args, kwargs) for check, found in self._entries)
+
     def _record(self, args: Sequence[object], kwargs: Mapping[str, object], is_cuda: bool) -> _Entry | NoPlan:
         if is_cuda and torch.cuda.is_current_stream_capturing():
             return _CAPTURING
@@ -105,7 +114,7 @@ class LayerPlans:
 def _is_intercepted() -> bool:
     """A mode runs Python of its own for each operation, and a default device changes where tensors are made."""
     return bool(
-        _torch.count_function_modes()
+        (_torch.count_function_modes() and not all(isinstance(x, KeepsPlans) for x in _torch.function_modes()))
         or _torch.count_dispatch_modes()
         or _torch.is_transforming()
         or _torch.jit_tracing_state()

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import weakref
 from collections.abc import Callable, Iterator
 
 import torch
@@ -15,6 +16,13 @@ import wrapt
 from torch import Tensor
 
 _captures_begun = 0
+_own_graphs: weakref.WeakSet[object] = weakref.WeakSet()
+
+
+def reads_no_logits(graph: torch.cuda.CUDAGraph) -> torch.cuda.CUDAGraph:
+    """For a graph of one layer, around whose capture logits can stay deferred."""
+    _own_graphs.add(graph)
+    return graph
 
 
 def _current_capture() -> int:
@@ -57,14 +65,15 @@ def watch_captures(compute_all: Callable[[bool], bool]) -> None:
 
     def begin(method: Callable[..., None], graph: object, args: tuple, kwargs: dict) -> None:
         global _captures_begun
-        if compute_all(False):
+        if graph not in _own_graphs and compute_all(False):
             torch.cuda.synchronize()
         _captures_begun += 1
         method(*args, **kwargs)
 
     def end(method: Callable[..., None], graph: object, args: tuple, kwargs: dict) -> None:
         try:
-            compute_all(True)
+            if graph not in _own_graphs:
+                compute_all(True)
         finally:
             method(*args, **kwargs)
 

@@ -1,0 +1,1 @@
+"""Replays planned layers as CUDA graphs. Only `cuda.py` knows about CUDA."""

@@ -1,0 +1,130 @@
+"""One call of a layer, taken apart into the tensors that a graph reads and a key for all that it has built in."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..batch.layout import KeyRanges
+from ..batch.mask import DeferredMask, MaskRecipe, defer, recipe_of
+from ..batch.structure import Structure
+from ..dispatch.scope import Args, Kwargs
+from ..kernels.attention import allows_tf32
+from ..kernels.runtime import Declined
+from . import policy
+from .form import Form
+
+_sdpa = torch.backends.cuda
+
+
+class Kind(enum.Enum):
+    NO_GRADIENTS = enum.auto()
+    CHECKPOINTED = enum.auto()  # backward runs the forward graph again
+    KEPT = enum.auto()  # forward hands out a copy of what it saves
+
+
+class Input(NamedTuple):
+    """A tensor to copy in. A deferred mask is two: the first and the end of each query's keys."""
+
+    value: Tensor
+    token_dim: int | None
+    is_range: bool = False
+
+
+def map_tensors(value: Any, replace: Callable[[Tensor], object]) -> Any:
+    """In the order in which the recording met them."""
+    if isinstance(value, Tensor):
+        return replace(value)
+    if type(value) in (tuple, list):
+        return type(value)([map_tensors(item, replace) for item in value])
+    return {key: map_tensors(item, replace) for key, item in value.items()} if type(value) is dict else value
+
+
+def tensors_in(values: Iterable[object]) -> list[Tensor]:
+    found: list[Tensor] = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif type(value) in (tuple, list, dict):
+            found += tensors_in(value.values() if isinstance(value, dict) else value)  # type: ignore[arg-type]
+    return found
+
+
+def placement(weights: Sequence[Tensor]) -> Hashable:
+    return (*map(Tensor.data_ptr, weights), *map(Tensor.stride, weights))
+
+
+def _settings() -> Hashable:
+    """What makes torch choose other kernels."""
+    backends = _sdpa.flash_sdp_enabled(), _sdpa.mem_efficient_sdp_enabled(), _sdpa.cudnn_sdp_enabled()
+    sums = _sdpa.matmul.allow_bf16_reduced_precision_reduction, _sdpa.matmul.allow_fp16_reduced_precision_reduction
+    return *backends, _sdpa.math_sdp_enabled(), *sums, allows_tf32(), torch.are_deterministic_algorithms_enabled()
+
+
+class Call:
+    def __init__(self, form: Form, kind: Kind, args: Args, kwargs: Kwargs, may_fill: bool = True) -> None:
+        self.form, self.kind, self.args, self.kwargs = form, kind, args, kwargs
+        self.layer: nn.Module = args[0]
+        hidden, self.given = args[1], tensors_in((*args[1:], *kwargs.values()))
+        if not hidden.is_contiguous():
+            raise Declined("its hidden states are not contiguous, and its result might not be")
+        self.recipes = [recipe_of(x) for x in self.given]
+        self.is_filled = may_fill and form.why_exact is None and self._masks_hide_filler()
+        self.length = hidden.shape[1]
+        self.size = policy.bucket(self.length) if self.is_filled else self.length
+        self.weights = form.weights(self.layer)
+        self.placement = placement(self.weights)
+
+        self.inputs: list[Input] = []
+        facts: list[Hashable] = [x for n, x in kwargs.items() if type(x) is int and n not in form.unread_numbers]
+        for x, recipe, is_read, dims in zip(self.given, self.recipes, form.is_read, form.input_dims, strict=True):
+            if not is_read:
+                continue
+            facts += (self._shape(x, dims), x.requires_grad)
+            if recipe is not None:
+                ranges, dim = recipe.structure.ranges, 1 if self.is_filled else None
+                self.inputs += (Input(ranges.first, dim, True), Input(ranges.end, dim, True))
+                facts.append((recipe.fill, recipe.structure.has_empty_rows, recipe.structure.is_unpadded))
+            elif type(x) is DeferredMask or x.device != hidden.device:
+                raise Declined("its mask has been open to edits, or one of its arguments is on another device")
+            else:
+                self.inputs.append(Input(x, dims[0] if dims and self.is_filled else None))
+        trained = [weight.requires_grad for weight in self.weights]
+        self.key = (form, kind, self.is_filled, _settings(), self.placement, *trained, *facts)
+
+    def _masks_hide_filler(self) -> bool:
+        """A query that sees no key may attend to all of them."""
+        masks = [recipe for recipe, is_mask in zip(self.recipes, self.form.is_mask, strict=True) if is_mask]
+        return all(recipe is not None and not recipe.structure.has_empty_rows for recipe in masks)
+
+    def _shape(self, x: Tensor, dims: list[int]) -> tuple[int, ...]:
+        shape = [*x.shape]
+        for dim in dims if self.is_filled else ():
+            shape[dim] = shape[dim] // self.length * self.size
+        return tuple(shape)
+
+    def differentiable(self) -> list[Tensor]:
+        """Gradients are known by their place in this list."""
+        return [*(x.value for x in self.inputs), *self.weights]
+
+    def with_inputs(self, inputs: Sequence[Tensor], is_static: bool) -> tuple[Args, Kwargs]:
+        """The arguments after the layer itself, around other tensors. Static ones have the size of the graph."""
+        supply = iter(inputs)
+        described = zip(self.recipes, self.form.is_read, self.form.input_dims, strict=True)
+
+        def replace(x: Tensor) -> Tensor:
+            recipe, is_read, dims = next(described)
+            if not is_read:  # only the guards look at it
+                return torch.empty(self._shape(x, dims), dtype=x.dtype, device=x.device) if is_static else x
+            if recipe is None:
+                return next(supply)
+            first, end, old = next(supply), next(supply), recipe.structure
+            ranges = KeyRanges(first, end, self._shape(x, dims)[3])
+            mask = MaskRecipe(Structure(ranges, old.has_empty_rows, False, old.is_unpadded), recipe.fill)
+            return defer(mask, x.dtype) if is_static else x
+
+        return map_tensors((self.args[1:], self.kwargs), replace)

@@ -1,0 +1,94 @@
+"""When a graph is worth capturing, and how many are kept. Nothing here touches a tensor."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Hashable
+from typing import Generic, TypeVar
+
+G = TypeVar("G")
+
+SIZES_AN_OCTAVE = 4
+SMALLEST_STEP = 16  # tokens
+LEAST_CALLS = 8  # from which the GPU's pace is judged
+LEAST_WAITING = 0.75  # of those calls
+MOST_CALLS = 256  # older ones fade
+FREE_CAPTURES = 16  # for one layer. Each further one has to be earned.
+REPLAYS_A_CAPTURE = 8
+MOST_CAPTURES = 48  # that one layer keeps
+MOST_REMEMBERED = 256  # kinds of call that one layer remembers having seen
+
+NEW = "a size is replayed only once it has recurred"
+BUSY = "the GPU is busy without it"
+NOT_RECURRING = "its sizes or its weights' addresses do not recur often enough to repay a capture"
+NO_ROOM = "the graphs have used up their share of the GPU's memory"
+
+
+def bucket(length: int) -> int:
+    """The size whose graphs serve this length."""
+    step = max(SMALLEST_STEP, (1 << max(length - 1, 1).bit_length() - 1) // SIZES_AN_OCTAVE)
+    return -(-length // step) * step
+
+
+def memory_budget(total: int, peak: int) -> int:
+    """The bytes that graphs may hold on a device, given the most that the job itself has needed."""
+    return min(total // 16, (total - peak) // 4)
+
+
+class Demand:
+    """Whether the GPU waits for the host at one size."""
+
+    def __init__(self) -> None:
+        self.calls = self.waits = 0
+        self.is_met = False  # graphs keep the GPU busy, so its pace says nothing once some have been captured
+
+    def observe(self, is_waiting: bool) -> None:
+        if self.calls >= MOST_CALLS:
+            self.calls, self.waits = self.calls // 2, self.waits // 2
+        self.calls += 1
+        self.waits += is_waiting
+
+    def objection(self) -> str | None:
+        if self.is_met:
+            return None
+        if self.calls < LEAST_CALLS:
+            return NEW
+        return None if self.waits >= LEAST_WAITING * self.calls else BUSY
+
+
+class History(Generic[G]):
+    """One layer's captures, and the calls that it has seen. A key holds all that a capture depends on."""
+
+    def __init__(self) -> None:
+        self.captures: collections.OrderedDict[Hashable, G] = collections.OrderedDict()
+        self.is_warm = False  # a first call compiles and records, so the GPU waits in any job
+        self._seen: dict[Hashable, str | None] = {}  # with the reason why its capture was given up, if it was
+        self._attempts = self._replays = 0
+
+    def find(self, key: Hashable) -> G | None:
+        capture = self.captures.get(key)
+        if capture is not None:
+            self.captures.move_to_end(key)
+            self._replays += 1
+        return capture
+
+    def objection(self, key: Hashable) -> str | None:
+        """Notes a call that has no capture, and says why it should not get one."""
+        if key not in self._seen:
+            if len(self._seen) >= MOST_REMEMBERED:
+                del self._seen[next(iter(self._seen))]
+            self._seen[key] = None
+            return NEW
+        is_earned = self._attempts < FREE_CAPTURES + self._replays // REPLAYS_A_CAPTURE
+        return self._seen[key] or (None if is_earned else NOT_RECURRING)
+
+    def note_attempt(self) -> None:
+        self._attempts += 1
+
+    def give_up(self, key: Hashable, reason: str) -> None:
+        self._seen[key] = reason
+
+    def keep(self, key: Hashable, capture: G) -> None:
+        self.captures[key] = capture
+        if len(self.captures) > MOST_CAPTURES:
+            self.captures.popitem(last=False)

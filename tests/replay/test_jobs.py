@@ -1,0 +1,134 @@
+"""The jobs that are replayed give the ordinary path's losses, gradients and random numbers."""
+
+import pytest
+import torch
+
+import liger_autopatch as la
+from liger_autopatch.unpadding.watch import WATCHED_STEPS
+from tests.habits.harness import with_lora
+from tests.replay.harness import (
+    EVERYTHING,
+    LIGHT,
+    assert_like_ordinary,
+    dense,
+    gradients,
+    graphs,
+    model_of,
+    reasons,
+    step,
+)
+from tests.support.compare import DEVICE, kernel_calls
+from tests.unpad.harness import padded, skips
+
+LENGTHS = (7, 9, 11, 16, 5)  # all of one size, and the first two are not replayed
+CHECKPOINTING = pytest.mark.parametrize("checkpointing", [None, False], ids=["kept", "checkpointed"])
+HALF = 4 * torch.finfo(torch.bfloat16).eps
+
+
+def changing_lengths(model):
+    return [step(model, dense(length, seed)) for seed, length in enumerate(LENGTHS)]
+
+
+@CHECKPOINTING
+def test_changing_lengths_share_one_size(checkpointing):
+    model = assert_like_ordinary(changing_lengths, model_of(layers=2, checkpointing=checkpointing), 6, EVERYTHING)
+    assert graphs() == 2 * len(model.model.layers)
+    assert {"rms_norm", "rope", "swiglu", "residual_norm"} <= set(kernel_calls(la.report()))
+
+
+def test_reentrant_checkpointing_replays_both_of_its_runs():
+    assert_like_ordinary(changing_lengths, model_of(checkpointing=True), 7)
+
+
+@pytest.mark.parametrize("checkpointing", [None, False, True])
+def test_lora_dropout_draws_the_ordinary_paths_numbers(checkpointing):
+    model = with_lora(model_of(layers=2, checkpointing=checkpointing), lora_dropout=0.3)
+    assert_like_ordinary(changing_lengths, model, 14 if checkpointing else 6, f"{LIGHT},lora,shared_input")
+
+
+@CHECKPOINTING
+def test_autocast_over_fp32(checkpointing):
+    def script(model):
+        with torch.autocast(DEVICE.type, torch.bfloat16):
+            return changing_lengths(model)
+
+    assert_like_ordinary(script, with_lora(model_of(checkpointing=checkpointing)), 3, EVERYTHING, HALF)
+
+
+def test_bf16():
+    assert_like_ordinary(changing_lengths, model_of().bfloat16(), 3, EVERYTHING, HALF)
+
+
+@CHECKPOINTING
+@pytest.mark.parametrize("family", ["llama", "bert"])
+def test_padded_batches_are_replayed_as_one_row(family, checkpointing):
+    batches = [("11111111", "111" + "1" * more + "0" * (5 - more)) for more in (0, 0, 0, 1, 3, 2)]
+
+    def script(model):
+        return [step(model, padded(rows, seed)) for seed, rows in enumerate(batches)]
+
+    dropouts = {"attention_probs_dropout_prob": 0.2, "hidden_dropout_prob": 0.2} if family == "bert" else {}
+    model = model_of(family, checkpointing=checkpointing, **dropouts)
+    assert_like_ordinary(script, model, len(batches) - WATCHED_STEPS - 1, f"{LIGHT},attention,unpad")
+    assert skips() == len(batches) - WATCHED_STEPS
+
+
+@pytest.mark.parametrize("kernels", [LIGHT, f"{LIGHT},attention"])
+def test_packed_documents(kernels):
+    def script(model):
+        found = []
+        for seed, lengths in enumerate([(3, 4), (5, 4), (2, 2, 6), (9, 3), (1, 4, 2, 3)]):
+            positions = torch.cat([torch.arange(length) for length in lengths])[None].to(DEVICE)
+            found.append(step(model, dense(sum(lengths), seed, rows=1) | {"position_ids": positions}))
+        return found
+
+    # Without `attention` the mask is a square, which fits only its own length. One of these recurs.
+    assert_like_ordinary(script, model_of(), 3 if "attention" in kernels else 1, kernels)
+
+
+@pytest.mark.parametrize(
+    ("family", "checkpointing"),
+    [
+        ("qwen3", None),
+        ("gemma3_text", False),
+        ("gpt2", None),
+        ("mixtral", None),
+        *(
+            pytest.param(name, kind, marks=pytest.mark.slow)
+            for name in ("qwen3_moe", "gpt_oss")
+            for kind in (None, False)
+        ),
+    ],
+)
+def test_other_families(family, checkpointing):
+    def script(model):
+        """The last forward pass takes the place of what the one before it has left in the graph's own memory."""
+        sum(model(**dense(length, seed, rows=1)).loss for seed, length in enumerate(LENGTHS[:4])).backward()
+        return gradients(model)
+
+    assert_like_ordinary(script, model_of(family, checkpointing=checkpointing), 2, EVERYTHING)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_passes_without_gradients(mode):
+    def script(model):
+        with mode():
+            return [model(dense(length, seed)["input_ids"]).logits + 0 for seed, length in enumerate(LENGTHS)]
+
+    assert_like_ordinary(script, model_of(layers=2).eval(), 6)
+    assert "recurred" in reasons()
+
+
+@CHECKPOINTING
+def test_accumulation_and_an_optimizer(checkpointing):
+    def script(model):
+        optimizer, found = torch.optim.SGD(model.parameters(), lr=0.1), []
+        for seed, length in enumerate(LENGTHS * 2):
+            model(**dense(length, seed), num_items_in_batch=20 + seed).loss.backward()
+            if seed % 2:
+                found.append(gradients(model))
+                optimizer.step()
+                optimizer.zero_grad()
+        return found, dict(model.named_parameters())
+
+    assert_like_ordinary(script, model_of(checkpointing=checkpointing), 8)

@@ -1,0 +1,74 @@
+"""Sizes, pace and budgets, with no tensor in sight."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from liger_autopatch.replay import policy
+from liger_autopatch.replay.policy import Demand, History, bucket
+
+
+@pytest.fixture
+def device():
+    """The policy's own thresholds, in place of the forced ones."""
+
+
+def test_there_are_four_sizes_an_octave():
+    assert sorted({bucket(length) for length in range(257, 1025)}) == [320, 384, 448, 512, 640, 768, 896, 1024]
+    assert [bucket(length) for length in (1, 16, 17, 64, 65)] == [16, 16, 32, 64, 80]
+
+
+@given(st.integers(1, 2**22))
+def test_a_size_holds_its_length_with_little_filler(length):
+    size = bucket(length)
+    assert length <= size < length + max(length / 4, 16) and bucket(size) == size and size % 16 == 0
+
+
+def demand_after(answers):
+    demand = Demand()
+    for is_waiting in answers:
+        demand.observe(is_waiting)
+    return demand.objection()
+
+
+def test_only_a_gpu_that_mostly_waits_gets_graphs():
+    assert demand_after([True] * 7) == policy.NEW
+    assert demand_after([True] * 8) is None
+    assert demand_after(([True] * 2 + [False] * 14) * 10) == policy.BUSY  # the first layers follow a wait in any job
+
+
+def test_a_job_that_stops_being_busy_is_noticed():
+    assert demand_after([False] * 100_000 + [True] * 400) is None
+
+
+def run(history, keys):
+    captured = 0
+    for key in keys:
+        if history.find(key) is None and history.objection(key) is None:
+            history.note_attempt()
+            history.keep(key, object())
+            captured += 1
+    return captured
+
+
+def test_a_size_is_captured_when_it_recurs():
+    assert run(History(), range(1000)) == 0
+    assert run(History(), [1, 2, 1, 1, 3, 2, 2]) == 2
+
+
+def test_capturing_stops_when_graphs_are_not_replayed():
+    history = History()
+    assert run(history, [key for key in range(500) for _ in range(2)]) == policy.FREE_CAPTURES
+    assert history.objection(499) == policy.NOT_RECURRING
+
+
+def test_replays_earn_captures_and_the_least_recent_one_goes():
+    history = History()
+    assert run(history, [key for new in range(1, 200) for key in [0, *[new] * 10]]) == 200
+    assert len(history.captures) == policy.MOST_CAPTURES and 0 in history.captures and 1 not in history.captures
+
+
+def test_the_budget_leaves_the_job_its_room():
+    assert policy.memory_budget(80, 16) == 5
+    assert policy.memory_budget(80, 76) == 1
+    assert policy.memory_budget(80, 80) == 0
