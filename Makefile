@@ -19,7 +19,8 @@ ENDS := lowest newest
 NEWEST_PYTHON := 3.14
 VERSION_TESTS := tests/test_api.py tests/test_hook.py tests/test_layers.py tests/test_torch_contracts.py tests/habits \
     tests/dispatch tests/logits tests/attention/test_models.py tests/unpad/test_batches.py tests/unpad/test_proof.py \
-    tests/patterns/test_interference.py tests/patterns/test_lora.py tests/layer \
+    tests/patterns/test_interference.py tests/patterns/test_lora.py tests/layer tests/replay/test_filler.py \
+    tests/replay/test_changes.py \
     tests/kernels/test_autograd.py tests/kernels/test_runtime.py \
     "tests/kernels/test_compile_ahead.py::test_every_kernel_compiles[sm_90]"
 

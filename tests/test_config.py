@@ -94,7 +94,7 @@ def test_any_text_is_a_selection_or_a_value_error(text):
     except ValueError as error:
         assert "unknown kernel" in str(error) or "stands alone" in str(error)
     else:
-        assert selection <= ALL
+        assert selection <= set(KERNELS)
         assert parse_selection(selection) == selection
 
 

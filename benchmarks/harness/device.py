@@ -3,6 +3,7 @@
 import functools
 import gc
 import importlib.metadata
+import sys
 import time
 from collections.abc import Callable
 from typing import TypeVar
@@ -41,17 +42,25 @@ def allocated_gib() -> float:
     return torch.cuda.memory_allocated() / GIB if on_gpu() else 0.0
 
 
+def _graph_memory() -> tuple[int, int]:
+    """Replay's buffers, which torch counts as allocated, and its scratch, which torch does not."""
+    module = sys.modules.get("liger_autopatch.replay.pool")  # the other providers never import the package
+    pools = list(module.pools.values()) if module else []
+    return sum(pool.buffer_bytes for pool in pools), sum(pool.scratch.bytes for pool in pools)
+
+
 def peak_gib() -> float:
-    return torch.cuda.max_memory_allocated() / GIB if on_gpu() else 0.0
+    return (torch.cuda.max_memory_allocated() + _graph_memory()[1]) / GIB if on_gpu() else 0.0
 
 
 def memory_metrics(warm_up_peak_gib: float) -> dict[str, float]:
     """Read between steps, with the peak reset since the warm-up."""
+    resident = allocated_gib() - _graph_memory()[0] / GIB  # graphs count as working memory
     return {
         "peak_gib": peak_gib(),
         "run_peak_gib": max(warm_up_peak_gib, peak_gib()),
-        "resident_gib": allocated_gib(),
-        "working_gib": peak_gib() - allocated_gib(),
+        "resident_gib": resident,
+        "working_gib": peak_gib() - resident,
     }
 
 

@@ -73,10 +73,13 @@ def _ending(status: int) -> str:
 def _table(stock: Record, patched: Record) -> str:
     rows = [("", "stock", "patched", "")]
     for step, (theirs, ours) in enumerate(zip(stock.losses, patched.losses, strict=False), start=1):
-        if theirs is not None and ours is not None:
+        if theirs is not None and ours is not None and (step <= 10 or step % 10 == 0):
             rows.append((f"loss, step {step}", f"{theirs:.6f}", f"{ours:.6f}", f"difference {ours - theirs:+.1e}"))
     if len(stock.step_ends) > 1 and len(patched.step_ends) > 1:
-        before, after = _step_seconds(stock), _step_seconds(patched)
+        warm_up = _warm_up_steps(stock, patched)
+        before, after = stock.step_ends[warm_up - 1], patched.step_ends[warm_up - 1]
+        rows.append(("warm-up, s", f"{before:.1f}", f"{after:.1f}", f"until the end of step {warm_up}, with loading"))
+        before, after = _step_seconds(stock, warm_up), _step_seconds(patched, warm_up)
         rows.append(("step time, ms", f"{before * 1e3:.1f}", f"{after * 1e3:.1f}", f"{before / after:.2f} x the speed"))
     before, after = stock.peak_bytes / 2**30, patched.peak_bytes / 2**30
     label = "peak memory, GiB" + (" (GPU)" if stock.on_gpu else " (host)")
@@ -84,9 +87,15 @@ def _table(stock: Record, patched: Record) -> str:
     return "\n".join(f"{label:24}{left:>12}{right:>12}   {change}".rstrip() for label, left, right, change in rows)
 
 
-def _step_seconds(record: Record) -> float:
-    """The median time from one step's end to the next, which leaves out the first step and its compiling."""
-    return statistics.median(end - start for start, end in pairwise(record.step_ends))
+def _warm_up_steps(stock: Record, patched: Record) -> int:
+    """Up to the last step that compiled or captured, but at most half. A rare size may be captured at any time."""
+    half = min(len(stock.step_ends), len(patched.step_ends)) // 2
+    return min(max(patched.unsettled, default=1), half)
+
+
+def _step_seconds(record: Record, warm_up: int) -> float:
+    """The median time from one step's end to the next."""
+    return statistics.median(end - start for start, end in pairwise(record.step_ends[warm_up - 1 :]))
 
 
 def _notes(stock: Record, patched: Record, steps: int) -> list[str]:
@@ -96,6 +105,8 @@ def _notes(stock: Record, patched: Record, steps: int) -> list[str]:
         notes.append(f"The script ended by itself, after {done[0]} step(s) stock and {done[1]} patched.")
     if min(done) < 2:
         notes.append("Step time needs at least two steps.")
+    elif 2 * sum(step > min(done) // 2 for step in patched.unsettled) >= min(done) - min(done) // 2:
+        notes.append("The patched run was still warming up in the timed steps: give --steps a larger number.")
     symbols = patched.report["symbols"] if patched.report else []
     if not any(symbol["kernel_calls"] for symbol in symbols):
         notes.append("No kernel ran, so both runs used stock code. See the report below, and liger-run --doctor.")

@@ -17,6 +17,7 @@ liger-run [-k LIST] [--report FILE] [--strict] [--verify N] (script.py | -m modu
        liger-run [-k LIST] --check MODEL [--trust-remote-code]
        liger-run --list | --doctor | --version"""
 DEFAULT_STEPS = 10
+STEPS_WITH_REPLAY = 60  # each size has to recur before it is captured
 _TAKE_A_VALUE = ("-k", "--kernels", "--report", "--verify", "--steps", "--check")
 
 
@@ -54,7 +55,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if options.compare:
             from liger_autopatch.cli.compare import compare
 
-            return compare(command, options.steps or DEFAULT_STEPS, settings.report_path)
+            default = STEPS_WITH_REPLAY if "replay" in settings.kernels else DEFAULT_STEPS
+            return compare(command, options.steps or default, settings.report_path)
         launch.replace_process(command)
     except launch.LaunchError as error:
         parser.exit(error.status, f"liger-run: error: {error}\n")
@@ -82,7 +84,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--report", metavar="FILE", type=_report_path, help="write a JSON report of what ran, at exit")
     add("--strict", action="store_true", help="raise, instead of falling back, when a kernel cannot run")
     add("--verify", metavar="N", type=_count, help="check each symbol's first N calls against stock code")
-    add("--steps", metavar="N", type=_count, help=f"optimizer steps for --compare (default: {DEFAULT_STEPS})")
+    defaults = f"{DEFAULT_STEPS}, or {STEPS_WITH_REPLAY} with replay"
+    add("--steps", metavar="N", type=_count, help=f"optimizer steps for --compare (default: {defaults})")
     add("--trust-remote-code", action="store_true", help="let --check run the Python files that MODEL ships")
     mode = parser.add_mutually_exclusive_group().add_argument
     mode("--compare", action="store_true", help="run twice, stock and patched; print time, memory and losses")

@@ -28,7 +28,8 @@ class Record:
     """What rank 0 measured. A step's loss is the sum of the scalars that `backward` was called on."""
 
     losses: list[float | None] = field(default_factory=list)
-    step_ends: list[float] = field(default_factory=list)
+    step_ends: list[float] = field(default_factory=list)  # seconds since torch was imported
+    unsettled: list[int] = field(default_factory=list)  # the steps, from 1, in which a kernel began or a graph was made
     peak_bytes: int = 0
     on_gpu: bool = False
     interpreted: bool = False
@@ -77,7 +78,8 @@ class _Recorder:
         self._losses: list[Any] = []
         self._unscaled_loss = None
         self._backward_is_new: bool | None = None  # None in a script that never calls backward
-        self._own_seconds = 0.0
+        self._own_seconds = time.perf_counter()  # not the program's: those before now, and then those spent here
+        self._progress = 0, 0
 
     def attach(self) -> None:
         from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -127,16 +129,24 @@ class _Recorder:
     def _save(self) -> None:
         record, cuda = self._record, self._torch.cuda
         gpus = range(cuda.device_count()) if cuda.is_initialized() else ()
-        gpu_bytes = max(map(cuda.max_memory_allocated, gpus), default=0)
+        gpu_bytes = max((cuda.max_memory_allocated(gpu) + self._graph_scratch(gpu) for gpu in gpus), default=0)
         record.on_gpu = gpu_bytes > 0
         record.peak_bytes = max(record.peak_bytes, gpu_bytes or _peak_resident_bytes())
         record.interpreted = os.environ.get("TRITON_INTERPRET") == "1"
         if os.environ.get("LIGER_KERNELS"):
             report = current_report()
             record.report, record.report_table = report.as_dict(), str(report)
+            progress = sum(x.kernel_calls > 0 for x in report.symbols), sum(x.graphs for x in report.symbols)
+            record.unsettled += [len(record.losses)] * (progress != self._progress)
+            self._progress = progress
         draft = self._folder / f"{os.getpid()}.json"
         draft.write_text(json.dumps(asdict(record)), "utf-8")
         draft.replace(self._folder / _RECORD)
+
+    def _graph_scratch(self, gpu: int) -> int:
+        from liger_autopatch.replay.pool import scratch_bytes
+
+        return scratch_bytes(self._torch.device("cuda", gpu))
 
     def _stop(self) -> None:
         distributed = self._torch.distributed

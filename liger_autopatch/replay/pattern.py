@@ -80,6 +80,9 @@ class Replayer(Replacement):
         region = recompute.current_region()
         if region is None:
             return self._replay(args, kwargs, Kind.KEPT)
+        # A replay keeps its input for backward. Only in transformers' own regions does the checkpoint keep it too.
+        if not region.is_recomputing and not (args[0].training and getattr(args[0], "gradient_checkpointing", False)):
+            raise Declined("it is checkpointed by other code than transformers' own")
         with _outside_region():
             try:
                 return self._replay(args, kwargs, Kind.CHECKPOINTED)

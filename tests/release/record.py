@@ -15,7 +15,7 @@ from tests.support.media import caption_batch
 from tests.support.models import build, tiny_batch
 from tests.support.steps import run_step
 
-ADDED_SINCE = ("attention", "unpad")  # the release has no kernel to compare them with
+ADDED_SINCE = ("attention", "unpad", "replay")  # the release has no kernel to compare them with
 _MAX_PARAMETERS = 20_000_000
 
 

@@ -53,7 +53,7 @@ def replace_child(model):
 
 def transpose_memory(model):
     weight = layer_of(model).self_attn.o_proj.weight
-    weight.data = weight.data.t()
+    weight.data = weight.data.as_strided(weight.shape, (1, len(weight)))
 
 
 # Each with the replays that the next step has.
@@ -143,10 +143,10 @@ def test_a_second_forward_of_another_size_before_backward(checkpointing):
 def test_no_tensor_that_the_script_keeps_is_a_graphs_buffer(checkpointing):
     def script(model):
         kept = []
+        layer_of(model).register_forward_hook(lambda layer, args, result: kept.append(result))
         for seed in range(5):
-            outputs = model(**dense(16, seed), output_hidden_states=True)
-            weights = list(layer_of(model).parameters())
-            kept += [outputs.hidden_states, torch.autograd.grad(outputs.loss, [outputs.hidden_states[0], *weights])]
+            loss = model(**dense(16, seed)).loss
+            kept[-1:] = kept[-1], torch.autograd.grad(loss, [kept[-1], *layer_of(model).parameters()])
         return kept
 
     assert_like_ordinary(script, model_of(layers=2, checkpointing=checkpointing), 6)
@@ -213,17 +213,32 @@ def test_deactivating_between_forward_and_backward(checkpointing):
 
 
 @pytest.mark.parametrize("loses_graphs", [False, True])
-def test_a_checkpoint_around_the_whole_body(loses_graphs):
+def test_a_region_that_holds_more_than_the_layer_is_recomputed(loses_graphs):
+    def with_more(forward, hidden):
+        return checkpoint(lambda hidden: forward(hidden).tanh(), hidden, use_reentrant=False)
+
     def script(model):
+        layer_of(model)._gradient_checkpointing_func = with_more
         for seed in range(4):
-            ids = dense(7 + seed, seed)["input_ids"]
-            hidden = checkpoint(lambda ids: model.model(ids).last_hidden_state, ids, use_reentrant=False)
+            loss = model(**dense(7 + seed, seed)).loss
             if loses_graphs and seed == 3:
                 la.activate(la.report().selected)
+            loss.backward()
+        return gradients(model)
+
+    model = with_lora(model_of(checkpointing=False), lora_dropout=0.2)
+    assert_like_ordinary(script, model, 3 if loses_graphs else 4)
+
+
+def test_a_checkpoint_of_the_scripts_own_keeps_the_ordinary_path():
+    def script(model):
+        for seed in range(4):
+            hidden = checkpoint(model.model, dense(seed=seed)["input_ids"], use_reentrant=False).last_hidden_state
             (hidden * noise_like(hidden)).sum().backward()
         return gradients(model)
 
-    assert_like_ordinary(script, with_lora(model_of(), lora_dropout=0.2), 3 if loses_graphs else 4)
+    assert_like_ordinary(script, model_of(), 0)
+    assert "checkpointed by other code" in reasons()
 
 
 @CHECKPOINTING

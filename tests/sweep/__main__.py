@@ -11,7 +11,7 @@ from tests.support.compare import DEVICE
 from tests.sweep import journal
 from tests.sweep.coverage import coverages, failures
 from tests.sweep.docs import write_docs
-from tests.sweep.outcome import BATCHES, DENSE, SAME
+from tests.sweep.outcome import CHECKS, REPLAY, SAME
 from tests.sweep.workers import run_all
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
@@ -52,7 +52,7 @@ def _run(check, model_types, setting, options):
             print(f"    {name}: {reason}")
     print(f"\n{sum(outcome.status == SAME for outcome in outcomes)} of {len(outcomes)} types match stock")
     print("; ".join(f"{coverage.kind} {coverage}" for coverage in coverages(outcomes, check)))
-    if options.write_docs:
+    if options.write_docs and check != REPLAY:
         write_docs(outcomes, setting, check=check)
     return failures(outcomes, complete=not options.types, check=check)
 
@@ -62,7 +62,7 @@ def _parse(known):
     parser = argparse.ArgumentParser("python -m tests.sweep", description="Compare every causal-LM type with stock.")
     parser.add_argument("--dtype", choices=DTYPES, default="bf16" if on_gpu else "fp32", help="default: %(default)s")
     parser.add_argument("--types", nargs="+", metavar="TYPE", help="only these; coverage is then not judged")
-    parser.add_argument("--checks", nargs="+", choices=(DENSE, BATCHES), default=(DENSE, BATCHES), help="default: both")
+    parser.add_argument("--checks", nargs="+", choices=CHECKS, default=CHECKS, help="default: all")
     parser.add_argument("--journal", type=Path, metavar="FILE", help="add outcomes to it, and skip the types it has")
     parser.add_argument("--workers", type=int, default=min(12, os.cpu_count() or 1), help="default: %(default)s")
     parser.add_argument("--timeout", type=int, default=90 if on_gpu else 900, help="seconds a type may take")

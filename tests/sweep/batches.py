@@ -40,7 +40,7 @@ def sweep_batches(model_type, dtype):
     if has_interface:
         model_class = type(copies.stock)
         reasons = {
-            MASKED_ATTENTION: None if "attention" in kernels else _reason("attention"),
+            MASKED_ATTENTION: None if "attention" in kernels else reason_of("attention"),
             SKIPPED_PADDING: _why_padding_stays(skipped, failing),
         }
         misses = {Symbol(kind, model_class.__module__, model_class.__name__): why for kind, why in reasons.items()}
@@ -92,7 +92,7 @@ def _compare(copies, layouts):
         batch, before = make_batch(copies.ours), kernel_calls(la.report())["unpad"]
         unread[layout] = copies.predict(batch)
         if "attention_mask" in batch:
-            skipped[layout] = None if kernel_calls(la.report())["unpad"] > before else _reason("unpad")
+            skipped[layout] = None if kernel_calls(la.report())["unpad"] > before else reason_of("unpad")
     # Last of all, since a model keeps its padding once its logits have been read.
     for layout, judge in unread.items():
         differences |= {f"{layout}, {name}": problem for name, problem in judge().items()}
@@ -109,7 +109,7 @@ def _why_padding_stays(skipped, failing):
     return next(iter(reasons.values()), None)
 
 
-def _reason(kernel):
+def reason_of(kernel):
     rows = [row for row in la.report().as_dict()["symbols"] if row["kernel"] == kernel and row["reason"]]
     reasons = list(dict.fromkeys(reason for row in rows for reason in row["reason"].split(" | ")))
     lasting = [reason for reason in reasons if not reason.startswith(STILL_WATCHING)]

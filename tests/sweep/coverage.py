@@ -11,6 +11,8 @@ from tests.sweep.outcome import (
     LAYER_PLANS,
     MASKED_ATTENTION,
     NO_STOCK,
+    REPLAY,
+    REPLAYED,
     SKIPPED_PADDING,
 )
 
@@ -23,10 +25,11 @@ REQUIRED_PERCENT = {
     "experts classes": 0,
     MASKED_ATTENTION: 0,
     SKIPPED_PADDING: 80,
+    REPLAYED: 0,
 }
-KINDS = {BATCHES: (MASKED_ATTENTION, SKIPPED_PADDING)}
-KINDS[DENSE] = tuple(kind for kind in REQUIRED_PERCENT if kind not in KINDS[BATCHES])
-COUNTED_BY_TYPE = (FUSED_LOSS, LAYER_PLANS, *KINDS[BATCHES])
+KINDS = {BATCHES: (MASKED_ATTENTION, SKIPPED_PADDING), REPLAY: (REPLAYED,)}
+KINDS[DENSE] = tuple(kind for kind in REQUIRED_PERCENT if kind not in (*KINDS[BATCHES], REPLAYED))
+COUNTED_BY_TYPE = (FUSED_LOSS, LAYER_PLANS, *KINDS[BATCHES], REPLAYED)
 # Coverage is counted over the types that run stock, so it must not rise by losing types.
 REQUIRED_PERCENT_RUNNING = 85
 

@@ -7,7 +7,9 @@ from tests.sweep.census import Symbol
 SAME, DIFFERS, CRASHED, NO_STOCK = "same", "differs", "crashed", "does not run stock"
 FUSED_LOSS, LAYER_PLANS = "fused loss", "layer plans"
 MASKED_ATTENTION, SKIPPED_PADDING = "masked attention", "skipped padding"
-DENSE, BATCHES = "dense", "batches"  # the two checks: one step with no mask; training on padded and packed batches
+REPLAYED = "replayed layers"
+# One step with no mask; training on padded and packed batches; training with `replay` forced on.
+CHECKS = DENSE, BATCHES, REPLAY = "dense", "batches", "replay"
 
 
 @dataclass

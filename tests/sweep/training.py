@@ -28,7 +28,7 @@ class Copies:
         try:
             stock, reference = self._run_stock(functools.partial(_logits, batch=batch), Routing())
             _require_agreement(stock, reference, self.stock.dtype)
-            results = self._run_stock(functools.partial(_loss_and_gradients, batch=batch), Routing())
+            results = self._run_stock(functools.partial(loss_and_gradients, batch=batch), Routing())
         except Exception as error:
             raise StockFails(" ".join(f"{type(error).__name__}: {error}".split())[:120]) from error
         if not all(value.isfinite().all() for result in results for value in result.values() if value is not None):
@@ -40,9 +40,9 @@ class Copies:
         @functools.cache
         def trial(seed):
             batch, routing = make_batch(self.ours, seed=seed), Routing()
-            stock, reference = self._run_stock(functools.partial(_loss_and_gradients, batch=batch), routing)
+            stock, reference = self._run_stock(functools.partial(loss_and_gradients, batch=batch), routing)
             with routing.replayed(batch.get("attention_mask")):
-                ours = _loss_and_gradients(self.ours, batch)
+                ours = loss_and_gradients(self.ours, batch)
             self._update(stock)
             return ours, stock, reference
 
@@ -74,7 +74,7 @@ class Copies:
                 self.reference.get_parameter(name).copy_(weight)
 
 
-def _loss_and_gradients(model, batch):
+def loss_and_gradients(model, batch):
     loss = forward_afresh(model, batch)["loss"]
     loss.backward()
     results = {"loss": loss.detach()} | {f"gradient of {name}": p.grad for name, p in model.named_parameters()}
