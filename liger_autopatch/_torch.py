@@ -210,11 +210,13 @@ def skip_frames(code: types.CodeType) -> None:
     _set_strategy(code, _FrameStrategy(_FrameAction.SKIP, _FrameAction.DEFAULT))
 
 
-# Launching. A build of torch for CPUs has neither name, and needs neither.
+# Launching and capturing. A build of torch for CPUs has none of these names, and needs none.
 
 if torch.backends.cuda.is_built():
     current_device = _find("torch._C._cuda_getDevice", Feature.KERNELS)
     current_raw_stream = _find("torch._C._cuda_getCurrentRawStream", Feature.KERNELS)
+    end_allocating_to_pool = _find("torch._C._cuda_endAllocateToPool", Feature.REPLAY)
+    release_pool = _find("torch._C._cuda_releasePool", Feature.REPLAY)
 
 # Tensor subclasses.
 

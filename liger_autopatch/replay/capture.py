@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .. import _torch
 from ..kernels.runtime import Declined
+from ..tracing.graph import flatten
 from .call import Call, Kind, map_tensors, tensors_in
 from .cuda import Graph
 from .draws import Draw, Draws
@@ -54,9 +55,10 @@ class Capture:
         with torch.no_grad():
             self._load(call)
         random_state = pool.device.generator.get_state()
-        for _ in self._passes(call):
-            if not torch.equal(random_state, pool.device.generator.get_state()):
-                raise Declined("it draws random numbers that would not be the ordinary path's")
+        with pool.device.refusing_waits():
+            list(self._passes(call))
+        if not torch.equal(random_state, pool.device.generator.get_state()):
+            raise Declined("it draws random numbers that would not be the ordinary path's")
         passes = self._passes(call)
         try:
             pool.may_allocate = False
@@ -92,6 +94,8 @@ class Capture:
             raise refusal("its code takes another course on a graph's buffers")
         if call.is_filled and call.form.has_eager_attention and not self.tally.ran_only_on("attention"):
             raise NeedsExactSize("its eager attention runs stock code")
+        if not all(leaf is None or isinstance(leaf, Tensor) for leaf in flatten(result)):
+            raise Declined("it returns something besides tensors, which might change with the batch")
         outputs = tensors_in([result])
         _require_own_memory(outputs, leaves, len(call.form.output_dims))
         self.result, self.draws = map_tensors(result, lambda _: _PLACE), draws.made
@@ -120,7 +124,7 @@ class Capture:
 
     def _load(self, call: Call) -> None:
         for buffer, x in zip(self.inputs, call.inputs, strict=True):
-            self.pool.load(buffer, x.value, id(self))
+            self.pool.load(buffer, x.value, x.is_range)
 
     def _replay_forward(self, call: Call) -> None:
         self._load(call)
@@ -143,7 +147,7 @@ class Capture:
                 self.saved.tensor.copy_(saved)
                 for buffer, x in zip(self.inputs, call.inputs, strict=True):
                     if x.is_range:  # attention holds them without saving them
-                        self.pool.load(buffer, x.value, id(self))
+                        self.pool.load(buffer, x.value, x.is_range)
             for seed, grad in zip(self.seeds.values(), grads, strict=True):
                 seed.copy_in_with_zeros(grad, call.length)
             self.graphs[1].replay()

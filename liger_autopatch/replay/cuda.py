@@ -15,6 +15,7 @@ from .. import _torch
 from ..kernels import runtime
 from ..kernels.runtime import Declined
 from ..logits.streams import reads_no_logits
+from .policy import memory_budget
 
 
 class Graph(Protocol):
@@ -44,6 +45,23 @@ class Device:
         elsewhere = total - free - torch.cuda.memory_reserved(self.device)
         return total, elsewhere + torch.cuda.max_memory_allocated(self.device)
 
+    @contextlib.contextmanager
+    def refusing_waits(self) -> Iterator[None]:
+        """Declines, once the block has run, if it waited for the GPU. In a capture that would void it.
+
+        The mode is the whole process's, so it must only warn: another thread may wait meanwhile.
+        """
+        mode = torch.cuda.get_sync_debug_mode()
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            try:
+                torch.cuda.set_sync_debug_mode(mode or "warn")
+                yield
+            finally:
+                torch.cuda.set_sync_debug_mode(mode)
+        if any("called a synchronizing" in str(warning.message) for warning in caught):
+            raise Declined("it waits for the GPU, or copies a value to it from the host")
+
     def new_scratch(self) -> Scratch:
         return Scratch(self.device)
 
@@ -54,52 +72,48 @@ class Scratch:
     def __init__(self, device: torch.device) -> None:
         self.device, self.bytes = device, 0
         self._handle = torch.cuda.graph_pool_handle()
+        # A stream of its own puts cuBLAS's workspace in this memory. Elsewhere, freeing one graph could unmap it.
+        self._stream = torch.cuda.Stream(device)
         self._first: Graph | None = None  # torch cannot use a pool again once its last graph is gone
 
     def capture(self, work: Callable[[], None]) -> Graph:
         """`work` is recorded, and none of it is run."""
+        free, total = torch.cuda.mem_get_info(self.device)
+        if free < memory_budget(total, 0):  # a capture can neither use torch's cached memory nor release it
+            torch.cuda.empty_cache()
         graph, before = reads_no_logits(torch.cuda.CUDAGraph()), torch.cuda.memory_reserved(self.device)
         self._first = self._first or graph
-        with _on_side_stream(self.device), _without_collection():
+        with self._on_own_stream(), _without_collection():
             graph.capture_begin(self._handle, capture_error_mode="thread_local")
             try:
                 work()
-            except BaseException:
-                _abandon(graph)
-                raise
-            graph.capture_end()
+            finally:
+                self._end(graph)
         self.bytes += max(torch.cuda.memory_reserved(self.device) - before, 0)
         return graph
 
+    def _end(self, graph: torch.cuda.CUDAGraph) -> None:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # that a graph is empty
+            try:
+                graph.capture_end()
+            except RuntimeError:
+                # CUDA has voided the capture, and torch's allocator and generator may think that it is still going on.
+                with contextlib.suppress(RuntimeError):
+                    _torch.end_allocating_to_pool(self.device.index, self._handle)
+                    _torch.release_pool(self.device.index, self._handle)
+                empty = reads_no_logits(torch.cuda.CUDAGraph())
+                empty.capture_begin(capture_error_mode="thread_local")
+                empty.capture_end()
+                raise
 
-def _abandon(graph: torch.cuda.CUDAGraph) -> None:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # that a graph is empty
-        try:
-            graph.capture_end()
-        except RuntimeError:
-            # CUDA has voided the capture. Torch's generator refuses to draw until some capture has ended well.
-            empty = reads_no_logits(torch.cuda.CUDAGraph())
-            empty.capture_begin(capture_error_mode="thread_local")
-            empty.capture_end()
-
-
-@functools.cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    stream = torch.cuda.Stream(device)
-    with torch.cuda.stream(stream):  # cuBLAS keeps a workspace for each stream, which would pin the scratch memory
-        x = torch.zeros(16, 16, device=device)
-        torch.addmm(x[0], x @ x, x)
-    return stream
-
-
-@contextlib.contextmanager
-def _on_side_stream(device: torch.device) -> Iterator[None]:
-    own, side = torch.cuda.current_stream(device), _side_stream(device)
-    side.wait_stream(own)
-    with torch.cuda.device(device), torch.cuda.stream(side):
-        yield
-    own.wait_stream(side)
+    @contextlib.contextmanager
+    def _on_own_stream(self) -> Iterator[None]:
+        current = torch.cuda.current_stream(self.device)
+        self._stream.wait_stream(current)
+        with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
+            yield
+        current.wait_stream(self._stream)
 
 
 @contextlib.contextmanager

@@ -7,6 +7,7 @@ each token by itself, but for attention, whose mask hides the filler.
 from __future__ import annotations
 
 import math
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -23,7 +24,7 @@ _PRODUCTS = frozenset("linear matmul mm addmm".split())
 _SHOWN_BY_SHAPE = frozenset(
     "add sub mul div neg pow square sqrt rsqrt reciprocal exp log log1p tanh sigmoid erf abs sign silu gelu relu "
     "leaky_relu softplus logsigmoid mish clamp clamp_max clamp_min maximum minimum where masked_fill eq ne lt le gt ge "
-    "and or invert cast clone contiguous detach zeros_like ones_like full_like item experts "
+    "and or invert dropout cast clone contiguous detach zeros_like ones_like full_like item experts "
     "mean sum var norm amax amin max min argmax logsumexp topk rms_norm layer_norm "
     "chunk split unbind cat stack transpose permute t unsqueeze squeeze expand expand_as repeat_interleave "
     "view_as_complex view_as_real zeros ones new_zeros new_ones".split()
@@ -35,10 +36,12 @@ class Mixes(Exception):
     """The filler may matter. The message names the operation."""
 
 
-def read_by_attention(node: Node) -> list[object]:
-    """A model hands all its keywords on to its attention function, which reads few of them."""
-    names = keywords_read(stock_of(node.target))
-    return [*node.args, *(value for name, value in node.kwargs.items() if names is None or name in names)]
+def read_by_attention(node: Node) -> list[Any]:
+    """Its module, queries, keys, values and mask, then the rest. It ignores most keywords that are handed on."""
+    function = stock_of(node.target)
+    named, others = function.__code__.co_varnames[: function.__code__.co_argcount], keywords_read(function)
+    found = [*node.args, *(node.kwargs.get(name) for name in named[len(node.args) :])]
+    return found + [x for name, x in node.kwargs.items() if name not in named and (others is None or name in others)]
 
 
 class Tokens:
@@ -73,6 +76,8 @@ class Tokens:
         results = [x for x in flatten(node.value) if isinstance(x, Tensor)]
         if node.sized and op not in TAKE_SHAPES:
             raise Mixes(f"its {op} depends on the batch's size")
+        if op == "dropout" and results[0].shape[:2] != (self.batch, self.length):
+            raise Mixes("its dropout is not on rows of tokens, so a mask drawn for the real ones would not fit")
         if op == "item" or not (sources or any(map(self.dims, results))):
             return
         places, found = ([self._only_dim(node, x) for x in values] for values in (sources, results))
@@ -88,8 +93,6 @@ class Tokens:
             is_apart = is_first and type(dim) is int and dim % given[0].ndim != places[0] and len(set(places)) == 1
         elif op == "getitem":
             is_apart = len(given) == 1 or not is_first
-        elif op == "dropout":  # its mask is drawn outside the graph, for the real tokens
-            is_apart = results[0].shape[:2] == (self.batch, self.length)
         else:
             is_apart = op in _SHOWN_BY_SHAPE
         if not is_apart:
@@ -97,10 +100,8 @@ class Tokens:
 
     def require_hidden(self, node: Node, layer: nn.Module) -> None:
         """That attention cannot see the filler, if its mask, where it has one, is known by its structure."""
-        if len(node.args) < 5:
-            raise Mixes("its attention is called with keywords")
-        q, k, v, mask = node.args[1:5]
-        others = [x for x in flatten(read_by_attention(node)[5:]) if isinstance(x, Node)]
+        _, q, k, v, mask, *rest = read_by_attention(node)
+        others = [x for x in flatten(rest) if isinstance(x, Node)]
         if not all(isinstance(x, Node) for x in (q, k, v)) or any(self.dims(x.value) for x in others):
             raise Mixes("its attention takes more for each token than queries, keys and values")
         keys = self.dims(k.value)
@@ -112,7 +113,7 @@ class Tokens:
             return
         is_causal = node.kwargs.get("is_causal")
         is_causal = getattr(follow(layer, node.owner), "is_causal", True) if is_causal is None else is_causal
-        if keys and not (is_sdpa(stock_of(node.target)) and len(node.args) == 5 and is_causal is True):
+        if keys and not (is_sdpa(stock_of(node.target)) and len(node.args) <= 5 and is_causal is True):
             raise Mixes("its attention has no mask that could hide a filler")
 
 

@@ -41,7 +41,7 @@ class Form:
         computes_with_sizes = any(x.sized and x.op not in filler.TAKE_SHAPES and x.op != "attention" for x in nodes)
         self.unread_numbers = frozenset() if computes_with_sizes else _PASSED_THROUGH
 
-        masks = {node.args[4] for node in attentions if len(node.args) > 4 and isinstance(node.args[4], Node)}
+        masks = {mask for node in attentions if isinstance(mask := filler.read_by_attention(node)[4], Node)}
         self.is_mask = [node in masks for node in inputs]
         self.input_dims: list[list[int]] = [[] for _ in inputs]  # those that count tokens
         self.output_dims: list[int | None] = [None] * len(outputs)

@@ -48,6 +48,7 @@ class _Pending:
             if not is_usual or (has_moved and call.kind is Kind.CHECKPOINTED):
                 return self._through_python(grads)
             if call.kind is Kind.CHECKPOINTED:
+                capture.tally.count()  # as a recomputation would
                 return capture.backward(call, None, seeds)  # type: ignore[arg-type]
             with self._following_weights(kept[1:]) if has_moved else contextlib.nullcontext():
                 return capture.backward(call, kept[0], seeds)  # type: ignore[arg-type]

@@ -11,7 +11,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .. import _torch
 from .cuda import Device
 
 
@@ -32,13 +31,6 @@ class Buffer(NamedTuple):
             self.tensor.narrow(self.token_dim, length, rest).zero_()
 
 
-class _Loaded(NamedTuple):
-    source: weakref.ref[Tensor]
-    version: int
-    target: Tensor
-    readers: set[int]
-
-
 class Pool:
     """It lives for as long as a capture uses it."""
 
@@ -49,7 +41,7 @@ class Pool:
         self.may_allocate = True  # not during a capture, where new memory would be some other graph's scratch
         self._memory: dict[Hashable, Tensor] = {}
         self._views: dict[Hashable, Tensor] = {}
-        self._loaded: dict[Hashable, _Loaded] = {}
+        self._loaded: dict[Hashable, tuple[weakref.ref[Tensor], Tensor]] = {}  # from what, and to which view
         self._places: tuple[tuple[int, int], Tensor] | None = None
 
     @property
@@ -69,24 +61,21 @@ class Pool:
             self._views[key] = memory[:needed].view(dtype).view(tuple(shape))
         return Buffer(role, self._views[key], token_dim)
 
-    def load(self, buffer: Buffer, value: Tensor, reader: int) -> None:
+    def load(self, buffer: Buffer, value: Tensor, is_constant: bool) -> None:
         """Copy `value` in, with its last token repeated as filler.
 
-        Tables and masks go to every layer, and are copied once. A reader that returns has begun another pass, and
-        between two passes a script may have changed the tensor in a way that leaves no trace.
+        A constant is copied once for all the layers. No tensor that the script can reach is one, since an edit through
+        `.data` leaves no trace.
         """
         role, target, dim = buffer
-        version, last = -1 if value.is_inference() else _torch.version_of(value), self._loaded.get(role)
-        is_there = last and last.source() is value and last.version == version >= 0 and last.target is target
-        if last and is_there and reader not in last.readers:
-            last.readers.add(reader)
-            return
-        self._loaded.pop(role, None)
-        if dim is None or value.shape[dim] == target.shape[dim]:
-            target.copy_(value)
-        else:
-            torch.index_select(value, dim, self._places_in(value.shape[dim], target.shape[dim]), out=target)
-        self._loaded[role] = _Loaded(weakref.ref(value), version, target, {reader})
+        last = self._loaded.pop(role, None)
+        if last is None or last[0]() is not value or last[1] is not target:
+            if dim is None or value.shape[dim] == target.shape[dim]:
+                target.copy_(value)
+            else:
+                torch.index_select(value, dim, self._places_in(value.shape[dim], target.shape[dim]), out=target)
+        if is_constant:
+            self._loaded[role] = weakref.ref(value), target
 
     def _places_in(self, length: int, size: int) -> Tensor:
         if self._places is None or self._places[0] != (length, size):

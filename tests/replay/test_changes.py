@@ -289,6 +289,19 @@ def test_a_table_that_changes_without_a_trace_is_read_again():
     assert_like_ordinary(script, model_of(), 3)
 
 
+def test_embeddings_that_change_without_a_trace_between_two_kinds_of_pass():
+    def script(model):
+        embeddings, found = noise_like(torch.empty(2, 7, model.config.hidden_size, device=DEVICE)).requires_grad_(), []
+        for _ in range(4):
+            model(inputs_embeds=embeddings, labels=dense()["labels"]).loss.backward()
+            embeddings.data.add_(embeddings.grad)
+            with torch.no_grad():
+                found.append(model(inputs_embeds=embeddings, labels=dense()["labels"]).loss)
+        return found
+
+    assert_like_ordinary(script, model_of(), 5)
+
+
 SURROUNDINGS = {
     "saved tensors go to hooks": offloading,
     "anomaly detection": lambda: torch.autograd.set_detect_anomaly(True),

@@ -34,6 +34,7 @@ MIXING = {
     "a sum over folded rows": lambda x: x.reshape(-1, WIDTH).cumsum(0).view(x.shape),
     "attention by hand": lambda x: (x @ x.transpose(1, 2)).softmax(-1) @ x,
     "attention without a mask": lambda x: F.scaled_dot_product_attention(x[:, None], x[:, None], x[:, None])[:, 0],
+    "dropout of something else than tokens": lambda x: x * F.dropout(x.new_ones(WIDTH), 0.3),
     "a branch on the length": lambda x: x if x.shape[1] < 12 else x * 1.001,
 }
 
@@ -80,3 +81,22 @@ def test_only_a_length_that_recurs_is_replayed(name):
 @pytest.mark.parametrize("keyword", ["scale", "num_items_in_batch"])
 def test_a_number_that_the_layer_computes_with_is_part_of_the_key(keyword):
     assert compare(Layer(torch.tanh), [(6, {keyword: number}) for number in (2, 2, 2, 2, 3, 4, 2)]) == 3, reasons()
+
+
+class Counting(Layer):
+    def forward(self, hidden):
+        return super().forward(hidden), hidden.shape[1]
+
+
+def test_a_size_that_the_layer_returns_is_the_batchs():
+    activate_afresh("none")
+    la.apply(layer := Counting(torch.tanh).to(DEVICE), "replay")
+    lengths = [16, 16, 16, 5]
+    assert [layer(torch.randn(2, length, WIDTH, device=DEVICE))[1] for length in lengths] == lengths
+    assert "besides tensors" in reasons()
+
+
+@pytest.mark.gpu
+def test_a_layer_that_copies_from_the_host_is_never_captured():
+    assert compare(Layer(lambda x: x * torch.tensor([2.0], device=x.device)), [(6, {})] * 4) == 0
+    assert "copies a value" in reasons()

@@ -73,8 +73,12 @@ def test_padded_batches_are_replayed_as_one_row(family, checkpointing):
     assert skips() == len(batches) - WATCHED_STEPS
 
 
-@pytest.mark.parametrize("kernels", [LIGHT, f"{LIGHT},attention"])
-def test_packed_documents(kernels):
+@pytest.mark.parametrize(
+    ("family", "kernels"), [("llama", LIGHT), ("llama", f"{LIGHT},attention"), ("afmoe", f"{LIGHT},attention,moe")]
+)
+def test_packed_documents(family, kernels):
+    """AFMoE passes its mask to attention by keyword."""
+
     def script(model):
         found = []
         for seed, lengths in enumerate([(3, 4), (5, 4), (2, 2, 6), (9, 3), (1, 4, 2, 3)]):
@@ -83,7 +87,7 @@ def test_packed_documents(kernels):
         return found
 
     # Without `attention` the mask is a square, which fits only its own length. One of these recurs.
-    assert_like_ordinary(script, model_of(), 3 if "attention" in kernels else 1, kernels)
+    assert_like_ordinary(script, model_of(family), 3 if "attention" in kernels else 1, kernels)
 
 
 @pytest.mark.parametrize(

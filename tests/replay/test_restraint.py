@@ -59,13 +59,15 @@ def test_graphs_and_their_memory_level_off():
     assert "12 graphs in" in str(la.report())
 
 
-def test_a_replay_counts_the_kernels_inside_it():
+@pytest.mark.parametrize("checkpointing", [None, False])
+def test_a_replay_counts_the_kernels_inside_it(checkpointing):
     counts = []
     for kernels in ("all", "all,replay"):
         activate_afresh(kernels)
-        five_steps(model_of())
-        counts.append((kernel_calls(la.report()), [layer.planned_calls for layer in la.report().layers]))
-    assert counts[1] == (counts[0][0] | {"replay": 3}, counts[0][1])
+        five_steps(model_of(checkpointing=checkpointing))
+        calls = kernel_calls(la.report())
+        counts.append([calls["rms_norm"], calls["rope"], calls["residual_norm"], la.report().layers[0].planned_calls])
+    assert counts[1] == counts[0] and all(counts[0]) and replays() == 3
 
 
 @pytest.mark.parametrize("ending", ["deactivate", "the model goes"])
@@ -99,6 +101,10 @@ def test_a_capture_that_fails_costs_one_warning(checkpointing, monkeypatch, caps
     fail_captures(monkeypatch, lambda call: call.args[1].sum().item())
     assert_like_ordinary(five_steps, model_of(layers=2, checkpointing=checkpointing), 0)
     assert capsys.readouterr().err.count("warning") == 1 and "its capture failed" in reasons() and graphs() == 0
+    if DEVICE.type == "cuda":  # the allocator knows that the voided capture is over
+        cached = torch.empty(2**28, device=DEVICE).numel() and torch.cuda.memory_reserved()
+        torch.cuda.empty_cache()
+        assert torch.cuda.memory_reserved() < cached
 
 
 def test_a_capture_that_runs_out_of_memory_leaves_the_smaller_sizes(monkeypatch, capsys):

@@ -28,7 +28,8 @@ def _same_memory(x):
     """Later changes to `x`'s shape, `.data` or version do not reach it."""
     if not isinstance(x, torch.Tensor):
         return x
-    return torch.empty(0, dtype=x.dtype).set_(x.untyped_storage(), x.storage_offset(), x.shape, x.stride())
+    alias = torch.empty(0, dtype=x.dtype).set_(x.untyped_storage(), x.storage_offset(), x.shape, x.stride())
+    return alias.conj() if x.is_conj() else alias
 
 
 def _storages(values):
@@ -114,6 +115,9 @@ class EmulatedDevice:
 
     def memory(self):
         return 2**36, 0
+
+    def refusing_waits(self):
+        return contextlib.nullcontext()
 
     def new_scratch(self):
         return Scratch()
