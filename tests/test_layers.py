@@ -23,6 +23,7 @@ LAYERS = [
     ["live_model", "hook"],
     ["patcher"],
     ["registry"],
+    ["replay"],
     ["layer"],
     ["patterns"],
     ["unpadding"],
