@@ -25,8 +25,9 @@ def model_of(family="llama", layers=1, checkpointing=None, **options):
 
 
 def dense(length=7, seed=0, rows=2):
+    """Without the ones, transformers 4 builds a square mask in case the rows are packed."""
     ids = torch.randint(4, FIRST_SPECIAL_TOKEN, (rows, length), generator=torch.Generator().manual_seed(seed))
-    return {"input_ids": ids.to(DEVICE), "labels": ids.to(DEVICE)}
+    return {"input_ids": ids.to(DEVICE), "labels": ids.to(DEVICE), "attention_mask": torch.ones_like(ids).to(DEVICE)}
 
 
 def gradients(model):

@@ -7,6 +7,7 @@ import copy
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import liger_autopatch as la
 from tests.habits.harness import noise_like, offloading, with_lora
@@ -56,6 +57,10 @@ def transpose_memory(model):
     weight.data = weight.data.as_strided(weight.shape, (1, len(weight)))
 
 
+def detach_input(model):
+    layer_of(model).register_forward_pre_hook(lambda layer, args: (args[0].detach(), *args[1:]))
+
+
 # Each with the replays that the next step has.
 CHANGES = {
     "a hook inside": (lambda model: layer_of(model).mlp.register_forward_hook(lambda m, x, y: y * 2), 0),
@@ -65,7 +70,7 @@ CHANGES = {
     "eval": (lambda model: model.eval(), 0),
     "a frozen layer": (lambda model: layer_of(model).requires_grad_(False), 0),
     "a frozen weight": (lambda model: layer_of(model).mlp.up_proj.requires_grad_(False), 0),
-    "frozen embeddings": (lambda model: model.model.embed_tokens.requires_grad_(False), None),
+    "an input with no gradient": (detach_input, 0),
     "other data": (swap_data, 0),
     "other strides": (transpose_memory, 0),
     "an edit in place": (edit_in_place, 1),
@@ -80,8 +85,6 @@ CHANGES = {
 @pytest.mark.parametrize("name", CHANGES)
 def test_a_change_between_two_replays(name, checkpointing):
     change, replayed = CHANGES[name]
-    if replayed is None:  # transformers makes the embeddings' output need a gradient under checkpointing
-        replayed = checkpointing is not None
 
     def script(model):
         warm_up(model)
@@ -259,7 +262,7 @@ def test_a_batch_that_is_not_finite_leaves_no_trace():
     def script(model):
         warm_up(model)
         embeddings = torch.full((2, 16, model.config.hidden_size), torch.nan, device=DEVICE, requires_grad=True)
-        model(inputs_embeds=embeddings, labels=dense(16)["labels"]).loss.backward()
+        model(**dense(16) | {"input_ids": None}, inputs_embeds=embeddings).loss.backward()
         return step(model, dense(5))
 
     assert_like_ordinary(script, model_of(), 3)
@@ -305,7 +308,7 @@ def test_embeddings_that_change_without_a_trace_between_two_kinds_of_pass():
 SURROUNDINGS = {
     "saved tensors go to hooks": offloading,
     "anomaly detection": lambda: torch.autograd.set_detect_anomaly(True),
-    "traced": lambda: torch.utils.flop_counter.FlopCounterMode(display=False),
+    "traced": lambda: FlopCounterMode(display=False),
     "recurred": lambda: torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH),
 }
 

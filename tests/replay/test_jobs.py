@@ -83,7 +83,8 @@ def test_packed_documents(family, kernels):
         found = []
         for seed, lengths in enumerate([(3, 4), (5, 4), (2, 2, 6), (9, 3), (1, 4, 2, 3)]):
             positions = torch.cat([torch.arange(length) for length in lengths])[None].to(DEVICE)
-            found.append(step(model, dense(sum(lengths), seed, rows=1) | {"position_ids": positions}))
+            packing = {"position_ids": positions, "attention_mask": None}
+            found.append(step(model, dense(sum(lengths), seed, rows=1) | packing))
         return found
 
     # Without `attention` the mask is a square, which fits only its own length. One of these recurs.
