@@ -73,7 +73,7 @@ def _ending(status: int) -> str:
 def _table(stock: Record, patched: Record) -> str:
     rows = [("", "stock", "patched", "")]
     for step, (theirs, ours) in enumerate(zip(stock.losses, patched.losses, strict=False), start=1):
-        if theirs is not None and ours is not None and (step <= 10 or step % 10 == 0):
+        if theirs is not None and ours is not None:
             rows.append((f"loss, step {step}", f"{theirs:.6f}", f"{ours:.6f}", f"difference {ours - theirs:+.1e}"))
     if len(stock.step_ends) > 1 and len(patched.step_ends) > 1:
         warm_up = _warm_up_steps(stock, patched)

@@ -101,6 +101,11 @@ def test_the_table_holds_medians_and_ratios():
     assert compare._notes(stock, patched, 4)[0] == "Largest difference in loss: 1.0e-03 (0.1000% of stock's)."
 
 
+def test_every_step_has_its_row():
+    record = Record([1.0] * 25, list(range(25)), peak_bytes=1)
+    assert compare._table(record, record).count("loss, step") == 25
+
+
 def test_the_warm_up_is_shown_apart_from_the_steady_steps():
     stock = Record([1.0] * 8, [10.0 + step for step in range(8)], peak_bytes=1)
     ends = [12.0, 14.0, 17.0, 20.0, 20.1, 20.2, 20.3, 22.0]
