@@ -123,8 +123,10 @@ class Call:
             if recipe is None:
                 return next(supply)
             first, end, old = next(supply), next(supply), recipe.structure
+            if not is_static:
+                return x
             ranges = KeyRanges(first, end, self._shape(x, dims)[3])
             mask = MaskRecipe(Structure(ranges, old.has_empty_rows, False, old.is_unpadded), recipe.fill)
-            return defer(mask, x.dtype) if is_static else x
+            return defer(mask, x.dtype)
 
         return map_tensors((self.args[1:], self.kwargs), replace)

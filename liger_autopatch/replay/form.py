@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from ..compat.attention import is_sdpa
 from ..kernels.runtime import Declined
+from ..layer.program import returns_what_it_reads
 from ..tracing.graph import Node, Path, flatten
 from ..tracing.probe import Recording
 from ..tracing.sandbox.library import stock_of
@@ -21,6 +22,8 @@ class Form:
     """Raises Declined if no layer with this plan can be replayed. It holds no reference to `layer`."""
 
     def __init__(self, recording: Recording, layer: nn.Module) -> None:
+        if returns_what_it_reads(recording):
+            raise Declined("it returns a tensor that it has gone on to compute with")
         nodes = recording.nodes
         attentions = [node for node in nodes if node.op == "attention"]
         for function in (stock_of(node.target) for node in attentions):

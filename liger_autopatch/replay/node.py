@@ -46,7 +46,7 @@ class _Pending:
         is_usual = len(seeds) == len(capture.seeds) and not torch.is_grad_enabled()
         with self._drawing_again() if capture.draws else contextlib.nullcontext():
             if not is_usual or (has_moved and call.kind is Kind.CHECKPOINTED):
-                return self._through_python(grads)
+                return self._through_python(grads, has_moved)
             if call.kind is Kind.CHECKPOINTED:
                 capture.tally.count()  # as a recomputation would
                 return capture.backward(call, None, seeds)  # type: ignore[arg-type]
@@ -67,14 +67,10 @@ class _Pending:
             for x, before, _ in values:
                 x.copy_(before)
 
-    def _through_python(self, grads: Sequence[Gradient]) -> list[Gradient]:
+    def _through_python(self, grads: Sequence[Gradient], has_moved: bool) -> list[Gradient]:
         """For a second derivative, batched gradients, an unused result, or weights that have moved."""
         call, setting = self.call, self.capture.setting
-        if call.kind is Kind.KEPT and not (
-            self.versions == self._versions()
-            and placement(call.weights) == call.placement
-            and setting.still_holds(call)
-        ):
+        if call.kind is Kind.KEPT and (has_moved or self.versions != self._versions() or not setting.still_holds(call)):
             raise RuntimeError(
                 f"This backward pass has to run {setting.symbol.name} again, but its inputs, weights or settings have "
                 "changed since its forward pass. Add -replay to LIGER_KERNELS."

@@ -19,7 +19,6 @@ from ..dispatch.verify import WrongResult
 from ..kernels.runtime import Declined, KernelError
 from ..layer.pattern import LayerFinder, LayerPattern
 from ..layer.plan import LayerPlan, NoPlan, is_layer
-from ..layer.program import returns_what_it_reads
 from ..patterns.attention_weights import ASKED_FOR
 from ..selection import selection
 from . import cuda, node, ordinary, policy
@@ -117,8 +116,6 @@ class Replayer(Replacement):
     def _form(self, plan: LayerPlan, layer: nn.Module) -> Form:
         if plan not in self.forms:
             try:
-                if returns_what_it_reads(plan.recording):
-                    raise Declined("it returns a tensor that it has gone on to compute with")
                 self.forms[plan] = Form(plan.recording, layer)
             except Declined as reason:
                 self.forms[plan] = str(reason)

@@ -41,8 +41,8 @@ def step(model, batch):
     return {"loss": loss.detach(), **gradients(model)}
 
 
-def warm_up(model, make_batch=dense):
-    return [step(model, make_batch(seed=seed)) for seed in range(WARM_UP)]
+def warm_up(model):
+    return [step(model, dense(seed=seed)) for seed in range(WARM_UP)]
 
 
 def entries():
