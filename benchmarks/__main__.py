@@ -6,6 +6,7 @@ The commands, each run as `python -m benchmarks.NAME` and each with its own --he
   kernels      time and memory of each kernel
   longest      the longest sequence that trains on one GPU
   packing      working memory against the number of packed tokens
+  long_run     a job's start, captures included, and whether its graphs and memory level off
   first_step   the first step, with a cold and a warm Triton cache
   convergence  loss curves on real text, stock and patched
   tables       Markdown tables from the results file

@@ -28,9 +28,8 @@ KERNELS: dict[str, str] = {
     "tied_embedding": "the head's gradient is added straight into the tied embedding's",
     "attention": "masked or eager attention, computed from the mask's structure",
     "unpad": "a padded training batch runs as one row of its real tokens",
-    "replay": "layers run as CUDA graphs where the GPU waits for Python (experimental; not in all)",
+    "replay": "layers run as CUDA graphs where the GPU waits for Python",
 }
-ONLY_BY_NAME = ("replay",)
 
 ALIASES: dict[str, tuple[str, ...]] = {
     "mlp": ("swiglu", "geglu"),
@@ -50,7 +49,7 @@ _QUOTES = "\"'`\u2018\u2019\u201c\u201d"
 _MEANINGS: dict[str, tuple[str, ...]] = {
     **{name: (name,) for name in KERNELS},
     **ALIASES,
-    **dict.fromkeys(("all", *_ON), tuple(name for name in KERNELS if name not in ONLY_BY_NAME)),
+    **dict.fromkeys(("all", *_ON), tuple(KERNELS)),
     **dict.fromkeys(_OFF, ()),
 }
 # torchrun's first: under Slurm or MPI the others number its launchers, not its workers.

@@ -60,8 +60,8 @@ def draw_documents(lengths: Sequence[int], vocabulary: int, generator: torch.Gen
     return torch.randint(vocabulary, (sum(lengths),), generator=generator).split(list(lengths))
 
 
-def draw_batches(workload: Workload) -> list[Batch]:
-    """One batch where every step has the same lengths, and several where they vary."""
+def draw_batches(workload: Workload, count: int = VARIED_BATCHES) -> list[Batch]:
+    """One batch where every step has the same lengths, and `count` where they vary."""
     generator, vocabulary = torch.Generator().manual_seed(0), workload.shape.vocabulary
     if workload.documents is None:
         rows = draw_documents([workload.length] * workload.batch, vocabulary, generator)
@@ -69,7 +69,7 @@ def draw_batches(workload: Workload) -> list[Batch]:
             {name: value for name, value in padded(rows, workload.prompt_share).items() if name != "attention_mask"}
         ]
     stream, batches = document_lengths(workload.documents), []
-    for _ in range(VARIED_BATCHES):
+    for _ in range(count):
         if workload.packed:
             lengths, collate = lengths_that_fill(workload.length, stream), packed
         else:

@@ -20,6 +20,7 @@ from benchmarks.training.workloads import Workload
 from liger_autopatch import reporting
 
 WARM_UP_STEPS = 3
+RECURRING_PASSES = 2
 REHEARSAL_MEMORY_SHARE = 0.2
 SHORT_OF_MEMORY = "memory was short, so the allocator slowed the timed steps"
 
@@ -81,8 +82,15 @@ def warm_up(step: Step, count: int) -> dict[str, float]:
     return metrics | {"first_step_s": seconds, "first_loss": loss.item()}
 
 
+def let_sizes_recur(step: Step) -> None:
+    """Replay captures a size when it comes round again. Nothing is updated, so the losses stay comparable."""
+    for _ in range(RECURRING_PASSES * len(step.batches)):
+        step.loss().backward()
+        step.optimizer.zero_grad()
+
+
 def measure(workload: Workload, provider: str, steps: int, profile: bool) -> Generator[None, None, Cell]:
-    """Where lengths vary, the warm-up is the first pass over the batches and the timed steps are the second."""
+    """Where lengths vary, the warm-up is the first pass over the batches and the timed steps are another."""
     providers.set_up(provider, workload)
     if provider == "compile":
         step, preparing = compile_model(workload)
@@ -99,6 +107,8 @@ def measure(workload: Workload, provider: str, steps: int, profile: bool) -> Gen
     device.reset_peak()
     metrics = warm_up(step, VARIED_BATCHES if varied else min(steps, WARM_UP_STEPS))
     metrics["first_step_s"] += preparing
+    if varied and providers.selection_of(provider):
+        let_sizes_recur(step)
     warm_up_peak = device.peak_gib()
     gc.collect()  # or the full collection that building the model has made due may fall in a timed step
     yield

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks.harness import device
-from benchmarks.training.batches import IGNORED, Batch, draw_batches
+from benchmarks.training.batches import IGNORED, VARIED_BATCHES, Batch, draw_batches
 from benchmarks.training.models import build_model, draw_weights
 from benchmarks.training.workloads import Workload
 
@@ -36,8 +36,8 @@ class Step:
         self.cache: Any = None
         self.draw_batches(workload.length)
 
-    def draw_batches(self, length: int) -> None:
-        batches = draw_batches(replace(self.workload, length=length))
+    def draw_batches(self, length: int, count: int = VARIED_BATCHES) -> None:
+        batches = draw_batches(replace(self.workload, length=length), count)
         self.batches = [{name: value.to(device.name()) for name, value in batch.items()} for batch in batches]
         self.taken = 0
 

@@ -132,7 +132,7 @@ GRANITE_HYBRID = Shape(
 NO_SLOWER = Target("eager", 0.98)
 # torch.compile takes minutes, and is a peer only where there is a target against it.
 UNCOMPILED = ("eager", "liger")
-STOCK_ATTENTION = "ours:all,-attention,-unpad"
+STOCK_ATTENTION = "ours:all,-attention,-unpad,-replay"
 
 DENSE = {
     workload.name: workload

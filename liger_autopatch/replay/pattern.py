@@ -147,7 +147,7 @@ class Replayer(Replacement):
             raise Declined(policy.NO_ROOM)
         history.note_attempt()
         try:
-            capture = self._capture(pool, plan, call)
+            capture = self.capture(pool, plan, call)
         except torch.OutOfMemoryError:
             self._give_memory_back(elements)
             raise Declined(policy.NO_ROOM) from None
@@ -166,7 +166,7 @@ class Replayer(Replacement):
         demand.is_met, self.health.entry.formula = True, self.formula
         return capture
 
-    def _capture(self, pool: Pool, plan: LayerPlan, call: Call) -> Capture:
+    def capture(self, pool: Pool, plan: LayerPlan, call: Call) -> Capture:
         """Nothing of the script's is changed: no gradient, hook or random stream."""
         kind, generator = pool.device.device.type, pool.device.generator
         autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)

@@ -10,7 +10,7 @@ from tests.support.compare import DEVICE
 from tests.support.configs import FIRST_SPECIAL_TOKEN
 from tests.unpad.harness import small
 
-EVERYTHING = "all,replay"
+EVERYTHING = "all"
 # Few kernels, since most of a test's time in Triton's interpreter is theirs.
 LIGHT = "replay,residual_norm"
 WARM_UP = 3  # calls, the last of which is captured and replayed

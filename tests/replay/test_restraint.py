@@ -31,8 +31,8 @@ def five_steps(model, length=7):
     return [step(model, dense(length, seed)) for seed in range(5)]
 
 
-def test_all_does_not_select_it():
-    activate_afresh("all")
+def test_it_can_be_left_out():
+    activate_afresh("all,-replay")
     warm_up(model_of())
     assert not entries() and not pools
 
@@ -62,7 +62,7 @@ def test_graphs_and_their_memory_level_off():
 @pytest.mark.parametrize("checkpointing", [None, False])
 def test_a_replay_counts_the_kernels_inside_it(checkpointing):
     counts = []
-    for kernels in ("all", "all,replay"):
+    for kernels in ("all,-replay", "all"):
         activate_afresh(kernels)
         five_steps(model_of(checkpointing=checkpointing))
         calls = kernel_calls(la.report())

@@ -34,7 +34,7 @@ def _trials(model, reference, make_batch, count):
     batches = [make_batch(model, seed=seed) for seed in range(count)]
     with la.disabled(), fp64_tolerated():
         exact = [loss_and_gradients(reference, batch) for batch in batches]
-    activate_afresh(KERNELS)
+    activate_afresh(f"{KERNELS},-replay")
     ordinary = [loss_and_gradients(model, batch) for batch in batches]
     activate_afresh(f"{KERNELS},replay")
     return list(zip([loss_and_gradients(model, batch) for batch in batches], ordinary, exact, strict=True))[2:]
