@@ -104,6 +104,8 @@ is_graph_kept = _find("torch._C._autograd._get_current_graph_task_keep_graph", F
 assert_on_device = _find("torch._assert_async", Feature.LOSSES)
 grouped_mm = _find("torch._grouped_mm", Feature.GROUPED_GEMM)
 multiply_each = _find("torch._foreach_mul", Feature.REPLAY)
+storage_at = _find("torch._C._construct_storage_from_data_pointer", Feature.REPLAY)
+copy_each = _find("torch._foreach_copy_", Feature.REPLAY)
 flash_forward = _find("torch:ops.aten._flash_attention_forward.default", Feature.FLASH_ATTENTION)
 flash_backward = _find("torch:ops.aten._flash_attention_backward.default", Feature.FLASH_ATTENTION)
 

@@ -17,7 +17,7 @@ from .config import Settings
 from .dispatch import install
 from .dispatch.symbol import SYMBOLS, Symbol
 from .registry import PATTERNS
-from .replay.pattern import free_graphs
+from .replay.captures import free_graphs
 from .selection import Kernels, selection
 
 # torch's own layers get their kernels only from an enclosing model.

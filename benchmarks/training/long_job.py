@@ -11,7 +11,7 @@ from benchmarks.training import providers
 from benchmarks.training.cell import rehearse, release
 from benchmarks.training.step import Step
 from benchmarks.training.workloads import Workload
-from liger_autopatch.replay.pattern import Replayer
+from liger_autopatch.replay.captures import Captures
 
 
 def measure(workload: Workload, provider: str, marks: list[int]) -> Generator[None, None, dict[int, dict[str, float]]]:
@@ -25,7 +25,7 @@ def measure(workload: Workload, provider: str, marks: list[int]) -> Generator[No
     step.draw_batches(workload.length, marks[-1])
     yield
 
-    capture, capturing, totals = Replayer.capture, [], {}
+    capture, capturing, totals = Captures.capture, [], {}
 
     def timed_capture(*arguments: Any) -> Any:
         start = time.perf_counter()
@@ -36,7 +36,7 @@ def measure(workload: Workload, provider: str, marks: list[int]) -> Generator[No
 
     device.reset_peak()
     start = time.perf_counter()
-    with mock.patch.object(Replayer, "capture", timed_capture):
+    with mock.patch.object(Captures, "capture", timed_capture):
         for count in range(1, marks[-1] + 1):
             step()
             if count in marks:

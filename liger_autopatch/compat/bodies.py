@@ -23,6 +23,7 @@ _SHAPE_BLIND_MODULES = (
     "transformers.utils.output_capturing",
 )
 _SHAPE_BLIND_NAMES = ("make_inputs_require_grad", "make_inputs_require_grads")
+_NEVER_CALLED = frozenset({nn.ModuleDict, nn.ModuleList, nn.ParameterDict})
 _SETTINGS = (bool, int, float, str, list, tuple, dict, type(None))
 
 
@@ -84,12 +85,16 @@ def structure_of(body: nn.Module) -> Hashable:
     if not _torch.is_unhooked(_BLANK):
         raise Declined("a global module hook would see another shape")
     modules = [body]
+    state: list[Hashable] = []
     for module in modules:
-        modules += [child for child in module._modules.values() if child is not None]
-        if module is not body and not _torch.is_unhooked(module):
-            _require_no_onlooker(module)
+        if children := module._modules:
+            modules += [child for child in children.values() if child is not None]
+        if type(module) not in _NEVER_CALLED:  # most of a LoRA model's modules are
+            state += type(module), module.training
+            if not _torch.is_unhooked(module) and module is not body:
+                _require_no_onlooker(module)
     settings = repr([item for item in vars(body.config).items() if isinstance(item[1], _SETTINGS)])
-    return hash((tuple(map(type, modules)), tuple([module.training for module in modules]), settings))
+    return hash((*state, settings))
 
 
 _BLANK = nn.Module()  # only a global hook applies to it

@@ -6,6 +6,7 @@ hold, so all of them reach the dispatcher, and its signature and readable source
 
 from __future__ import annotations
 
+import collections
 import functools
 import inspect
 import sys
@@ -19,6 +20,7 @@ from torch.compiler import is_compiling  # noqa: F401  (the dispatchers use it)
 from .. import _torch
 from ..selection import Selection
 from .plans import Pattern
+from .scope import Args, Kwargs
 from .symbol import SYMBOLS, Symbol
 
 ANCHOR = "__liger_autopatch__"  # the global by which a dispatcher finds this module
@@ -28,6 +30,9 @@ DISPATCHING = (Symbol.__call__.__code__, Selection.for_call.__code__)
 stocks: dict[str, types.FunctionType] = {}
 symbols: dict[str, Symbol] = {}
 compiled: set[str] = set()
+
+# Globals with which a dispatcher returns its arguments.
+_ECHO = {ANCHOR: types.SimpleNamespace(is_compiling=bool, symbols=collections.defaultdict(lambda: lambda *both: both))}
 
 _DISPATCHER = """
 def enclosing({free}):
@@ -102,6 +107,14 @@ def install(
     for code in (function.__code__,) * symbol.site.is_torch + DISPATCHING:
         _torch.skip_frames(code)
     return symbol
+
+
+def bind(symbol: Symbol, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+    """What the function's dispatcher would hand to the symbol, were it called with these arguments."""
+    function = symbol.function
+    echo = types.FunctionType(function.__code__, _ECHO, None, function.__defaults__, function.__closure__)
+    echo.__kwdefaults__ = function.__kwdefaults__
+    return echo(*args, **kwargs)
 
 
 def restore_all() -> None:

@@ -11,12 +11,12 @@ from torch import Tensor
 from ..batch.mask import DeferredMask
 from ..kernels.runtime import PLAIN_TYPES
 from ..tracing.graph import Node
-from ..tracing.sandbox.library import has_base, is_atom
+from ..tracing.sandbox import cache
+from ..tracing.sandbox.library import is_atom
 from ..tracing.sandbox.proxies import Source
 from ..tracing.sandbox.recorder import Trace
 from ..tracing.sandbox.symbolic import Dim, Size
 from ..tracing.sandbox.watcher import Sandbox
-from ..tracing.sizes import Abort
 
 
 class Layout(NamedTuple):
@@ -66,8 +66,10 @@ class Arguments:
             checks.require_same(f"type({source.variable})", type(value))
         if isinstance(value, Tensor):
             return self._admit_tensor(source, value, key, step)
-        if has_base(value, "Cache") or type(value).__name__.endswith("Cache"):
-            raise Abort(f"it is given a {type(value).__name__}, a cache that it writes to (pass use_cache=False)")
+        if cache.is_cache(value):
+            if key is None or self.sandbox.cache_key is not None or not cache.is_dynamic(value):
+                raise cache.refusal(value)
+            self.sandbox.cache_key = key
         if type(value) in (tuple, list, dict):
 
             def admit_item(index: object, item: object, expression: str) -> object:

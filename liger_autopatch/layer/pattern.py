@@ -43,7 +43,7 @@ class LayerFinder:
         layer = args[0]
         if plan not in self._programs:
             is_usable, is_pre_norm = not returns_what_it_reads(plan.recording), could_be_pre_norm(self.symbol, layer)
-            self._programs[plan] = Program(self.symbol, plan, layer, is_pre_norm) if is_usable else None
+            self._programs[plan] = Program(self.symbol, plan, args, is_pre_norm) if is_usable else None
         program, key = self._programs[plan], (id(layer), plan)
         if program is None:
             return None

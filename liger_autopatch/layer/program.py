@@ -44,17 +44,23 @@ def returns_what_it_reads(recording: Recording) -> bool:
     return any(source in made for node in recording.nodes if node not in returned for source in node.inputs)
 
 
-def _is_launchable(recording: Recording, args: Args, kwargs: Kwargs) -> bool:
-    """Whether all that the layer reads is on one device that has kernels, and all that it computes has their dtypes."""
-    given = graph.flatten((args, tuple(kwargs.values()), (*args[0].parameters(), *args[0].buffers())))
+def _is_launchable(args: Args, kwargs: Kwargs) -> bool:
+    """Whether all that the layer reads is on one device that has kernels."""
+    own = [x for module in args[0].modules() for x in (*module._parameters.values(), *module._buffers.values())]
+    given = (*graph.flatten((args, tuple(kwargs.values()))), *own)
     data = [x for x in given if isinstance(x, Tensor) and x.is_floating_point() and type(x) is not DeferredMask]
     try:
         runtime.require_launchable(args[1], *data)
     except (runtime.Unsupported, runtime.KernelError):
         return False
+    return True
+
+
+def _stays_launchable(recording: Recording, device: torch.device) -> bool:
+    """Whether all that the layer computes stays on this device, in the kernels' dtypes."""
     values = [node.value for node in recording.nodes if isinstance(node.value, Tensor)]
     targets = [leaf for node in recording.nodes for leaf in node.leaves() if isinstance(leaf, (torch.device, str))]
-    is_moved = any(str(target).startswith(("cpu", "cuda")) and str(target) != str(args[1].device) for target in targets)
+    is_moved = any(str(target).startswith(("cpu", "cuda")) and str(target) != str(device) for target in targets)
     is_moved |= any(node.op in ("cpu", "cuda") for node in recording.nodes)
     return not is_moved and all(x.dtype in runtime.DTYPES for x in values if x.is_floating_point() or x.is_complex())
 
@@ -62,8 +68,9 @@ def _is_launchable(recording: Recording, args: Args, kwargs: Kwargs) -> bool:
 class Program:
     """What one plan allows, in every layer that has it."""
 
-    def __init__(self, symbol: Symbol, plan: LayerPlan, layer: nn.Module, is_pre_norm: bool) -> None:
-        recording, self.plan, steps = plan.recording, plan, plan.steps or []
+    def __init__(self, symbol: Symbol, plan: LayerPlan, args: Args, is_pre_norm: bool) -> None:
+        recording, self.plan, steps, layer = plan.recording, plan, plan.steps or [], args[0]
+        self.stays_launchable = _stays_launchable(recording, args[1].device)
         hidden = next((step for step in steps if step.op == "input" and step.target == 1), None)
         self.steps = [step for step in steps if step.op != "input" or step is hidden]  # the caller holds the others
         norms = norms_on_the_stream(steps, hidden, layer) if is_pre_norm else []
@@ -102,7 +109,7 @@ class PlannedLayer(Replacement):
         self._gone: list[object] = []
         self._modules = [weakref.ref(module, self._gone.append) for _, module in callees if module is not None]
         keys: set[Callee] = {(symbol, id(module)) for symbol, module in callees if module is not layer}
-        self.settled = Settled(keys, {}, {}, set(), _is_launchable(program.plan.recording, args, kwargs))
+        self.settled = Settled(keys, {}, {}, set(), program.stays_launchable and _is_launchable(args, kwargs))
 
     def is_current(self) -> bool:
         """Descendants are known by their ids, which pass to other objects once they are gone."""

@@ -2,29 +2,25 @@
 
 from __future__ import annotations
 
-import enum
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from .. import _torch
 from ..batch.layout import KeyRanges
 from ..batch.mask import DeferredMask, MaskRecipe, defer, recipe_of
 from ..batch.structure import Structure
-from ..dispatch.scope import Args, Kwargs
+from ..dispatch.scope import Args, Kwargs, running
 from ..kernels.attention import allows_tf32
 from ..kernels.runtime import Declined
+from ..tracing.sandbox import quantised
 from . import policy
 from .form import Form
+from .policy import Kind
 
 _sdpa = torch.backends.cuda
-
-
-class Kind(enum.Enum):
-    NO_GRADIENTS = enum.auto()
-    CHECKPOINTED = enum.auto()  # backward runs the forward graph again
-    KEPT = enum.auto()  # forward hands out a copy of what it saves
 
 
 class Input(NamedTuple):
@@ -54,8 +50,12 @@ def tensors_in(values: Iterable[object]) -> list[Tensor]:
     return found
 
 
-def placement(weights: Sequence[Tensor]) -> Hashable:
-    return (*map(Tensor.data_ptr, weights), *map(Tensor.stride, weights))
+class Placement(NamedTuple):
+    """Where a graph finds the weights."""
+
+    addresses: tuple[int, ...]
+    strides: tuple[tuple[int, ...], ...]
+    quantised: tuple[int, ...]  # the addresses of packed weights and their scales
 
 
 def _settings() -> Hashable:
@@ -66,7 +66,11 @@ def _settings() -> Hashable:
 
 
 class Call:
+    """Calls with equal `work` launch the same kernels. If their `placement` is equal too, they can share graphs."""
+
     def __init__(self, form: Form, kind: Kind, args: Args, kwargs: Kwargs, may_fill: bool = True) -> None:
+        if form.store is not None:  # the real cache will refer to this call's autograd node
+            args, kwargs = form.with_blank_cache(args, kwargs)
         self.form, self.kind, self.args, self.kwargs = form, kind, args, kwargs
         self.layer: nn.Module = args[0]
         hidden, self.given = args[1], tensors_in((*args[1:], *kwargs.values()))
@@ -77,7 +81,7 @@ class Call:
         self.length = hidden.shape[1]
         self.size = policy.bucket(self.length) if self.is_filled else self.length
         self.weights = form.weights(self.layer)
-        self.placement = placement(self.weights)
+        self.placement = self.find_placement()
 
         self.inputs: list[Input] = []
         facts: list[Hashable] = [x for n, x in kwargs.items() if type(x) is int and n not in form.unread_numbers]
@@ -94,7 +98,14 @@ class Call:
             else:
                 self.inputs.append(Input(x, dims[0] if dims and self.is_filled else None))
         trained = [weight.requires_grad for weight in self.weights]
-        self.key = (form, kind, self.is_filled, _settings(), self.placement, *trained, *facts)
+        self.work = (form, kind, self.is_filled, running.scope.kernels, _settings(), *trained, *facts)
+
+    def find_placement(self) -> Placement:
+        packed: tuple[int, ...] = ()
+        if modules := self.form.quantised(self.layer):
+            with _torch.disable_torch_function():
+                packed = tuple([x.data_ptr() for module in modules for x in quantised.tensors_of(module)])
+        return Placement(tuple(map(Tensor.data_ptr, self.weights)), tuple(map(Tensor.stride, self.weights)), packed)
 
     def _masks_hide_filler(self) -> bool:
         """A query that sees no key may attend to all of them."""
@@ -102,8 +113,10 @@ class Call:
         return all(recipe is not None and not recipe.structure.has_empty_rows for recipe in masks)
 
     def _shape(self, x: Tensor, dims: list[int]) -> tuple[int, ...]:
+        if self.size == self.length:
+            return x.shape
         shape = [*x.shape]
-        for dim in dims if self.is_filled else ():
+        for dim in dims:
             shape[dim] = shape[dim] // self.length * self.size
         return tuple(shape)
 
@@ -112,7 +125,7 @@ class Call:
         return [*(x.value for x in self.inputs), *self.weights]
 
     def with_inputs(self, inputs: Sequence[Tensor], is_static: bool) -> tuple[Args, Kwargs]:
-        """The arguments after the layer itself, around other tensors. Static ones have the size of the graph."""
+        """The arguments around other tensors. Static ones have the size of the graph."""
         supply = iter(inputs)
         described = zip(self.recipes, self.form.is_read, self.form.input_dims, strict=True)
 
@@ -129,4 +142,4 @@ class Call:
             mask = MaskRecipe(Structure(ranges, old.has_empty_rows, False, old.is_unpadded), recipe.fill)
             return defer(mask, x.dtype)
 
-        return map_tensors((self.args[1:], self.kwargs), replace)
+        return self.form.with_blank_cache(*map_tensors((self.args, self.kwargs), replace))

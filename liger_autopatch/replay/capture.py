@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,10 +12,11 @@ from torch import Tensor
 from .. import _torch
 from ..kernels.runtime import Declined
 from ..tracing.graph import flatten
-from .call import Call, Kind, map_tensors, tensors_in
+from .call import Call, map_tensors, tensors_in
 from .cuda import Graph
 from .draws import Draw, Draws
 from .ordinary import Setting, leaf_like
+from .policy import Kind
 from .pool import Buffer, Pool
 from .stash import Stash
 from .tally import Tally, uncounted
@@ -26,6 +28,17 @@ class NeedsExactSize(Declined):
     """The layer can be replayed, but not with a filler."""
 
 
+class _Result(NamedTuple):
+    """A tensor in the graphs' scratch memory."""
+
+    tensor: Tensor
+    token_dim: int | None
+
+    def copy_out(self, length: int) -> Tensor:
+        tensor, dim = self
+        return tensor.clone() if dim is None else torch.narrow_copy(tensor, dim, 0, length)
+
+
 def gradients_of(outputs: Sequence[Tensor], leaves: Sequence[Tensor], seeds: Sequence[Tensor]) -> list[Tensor | None]:
     """One for each leaf. Backward runs in this thread, to which a capture belongs."""
     wanted = [x for x in leaves if x.requires_grad]
@@ -34,46 +47,60 @@ def gradients_of(outputs: Sequence[Tensor], leaves: Sequence[Tensor], seeds: Seq
     return [next(found) if x.requires_grad else None for x in leaves]
 
 
-class Capture:
-    """It holds the weights' addresses and not the weights, so it may be replayed only for a call with its key."""
+def _copies(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """In one launch."""
+    return list(_torch.multiply_each(tensors, 1)) if tensors else []
 
-    def __init__(self, pool: Pool, setting: Setting, call: Call) -> None:
-        self.pool, self.setting, self.kind = pool, setting, call.kind
-        self.inputs = [self._buffer(("input", at), x.value, x.token_dim, call) for at, x in enumerate(call.inputs)]
-        self.outputs: list[Buffer] = []
-        self.seeds: dict[int, Buffer] = {}  # the outputs' gradients, by the output's place
-        self.gradients: dict[int, Buffer] = {}  # by the place in `Call.differentiable`, inputs first
+
+class Capture:
+    """It holds the weights' addresses and not the weights, so it may be replayed only for a call with its placement."""
+
+    def __init__(self, pool: Pool, setting: Setting, call: Call, needs_trial: bool) -> None:
+        self.pool, self.setting, self.kind, self.boundary = pool, setting, call.kind, pool.boundary(call.size)
+        self.inputs = [
+            self._buffer(("range" if x.is_range else "input", at), x.value, x.token_dim, call)
+            for at, x in enumerate(call.inputs)
+        ]
+        self.outputs: list[_Result] = []
+        self.constant_outputs: list[int] = []  # the places of those that need no gradient
+        self.seeds: dict[int, Buffer] = {}  # the results' gradients, by the result's place
+        self.gradients: dict[int, _Result] = {}  # by the place in `Call.differentiable`, inputs first
         self.result: object = None  # the layer's, with placeholders
         self.draws: list[Draw] = []
-        self.saved: Buffer | None = None
+        self.saved: list[Tensor] = []
         self.read_weights: list[int] = []  # see Stash
         self.live_weights: list[int] = []
         self.tally = Tally()
         self.graphs: list[Graph] = []
-
-        # A trial run compiles the kernels, and shows which buffers are needed.
-        with torch.no_grad():
-            self._load(call)
-        random_state = pool.device.generator.get_state()
-        with pool.device.refusing_waits():
-            list(self._passes(call))
-        if not torch.equal(random_state, pool.device.generator.get_state()):
-            raise Declined("it draws random numbers that would not be the ordinary path's")
+        if needs_trial:
+            self._try_out(call)
         passes = self._passes(call)
         try:
             pool.may_allocate = False
-            self.graphs = [pool.scratch.capture(lambda: next(passes)) for _ in range(1 + bool(self.seeds))]
+            self.graphs.append(pool.scratch.capture(lambda: next(passes)))
+            if self.seeds:
+                self.graphs.append(pool.scratch.capture(lambda: next(passes)))
         finally:
             pool.may_allocate = True
+
+    def _try_out(self, call: Call) -> None:
+        """A trial run compiles the kernels, makes the buffers, and shows what could not be captured."""
+        with torch.no_grad():
+            self._load(call, True)
+        random_state = self.pool.device.generator.get_state()
+        with self.pool.device.refusing_waits():
+            list(self._passes(call))
+        if not torch.equal(random_state, self.pool.device.generator.get_state()):
+            raise Declined("it draws random numbers that would not be the ordinary path's")
 
     def _buffer(self, role: object, like: Tensor, dim: int | None, call: Call) -> Buffer:
         shape = [call.size if at == dim else size for at, size in enumerate(like.shape)]
         return self.pool.buffer(role, shape, like.dtype, dim)
 
     def _passes(self, call: Call) -> Iterator[None]:
-        """Runs the layer from buffers to buffers: first forward, and then backward if it has one."""
+        """Runs the layer on the buffers: first forward, and then backward if it has one."""
         leaves = [
-            buffer.tensor.detach().requires_grad_(x.value.requires_grad)
+            buffer.tensor if x.is_range else self.boundary.filled(buffer).requires_grad_(x.value.requires_grad)
             for buffer, x in zip(self.inputs, call.inputs, strict=True)
         ]
         leaves += map(leaf_like, call.weights)
@@ -81,80 +108,82 @@ class Capture:
         yield
         if ends:
             with torch.no_grad():
-                self._backward(call, leaves, ends)
+                self._backward(leaves, ends)
             yield
 
     def _forward(self, call: Call, leaves: list[Tensor]) -> list[Tensor]:
+        form, borrow, stash = call.form, self.pool.scratch.borrow, None
         draws = Draws(self.pool, 1 if call.is_filled else None)
-        stash = Stash(self.pool.device.device, leaves[len(self.inputs) :]) if self.kind is Kind.KEPT else None
-        with uncounted() as self.tally, stash or contextlib.nullcontext(), draws:
-            result = self.setting.run(call, leaves, self.kind is not Kind.NO_GRADIENTS, is_static=True)
-        if result is None:
+        if self.kind is Kind.KEPT:
+            ranges = [leaf for leaf, x in zip(leaves, call.inputs, strict=False) if x.is_range]
+            stash = Stash(self.pool.device.device, leaves[len(self.inputs) :], ranges)
+        with uncounted() as self.tally, stash or contextlib.nullcontext(), draws.if_needed(form):
+            ran = self.setting.run(call, leaves, self.kind is not Kind.NO_GRADIENTS, is_static=True)
+        if ran is None:
             refusal = NeedsExactSize if call.size != call.length else Declined
             raise refusal("its code takes another course on a graph's buffers")
-        if call.is_filled and call.form.has_eager_attention and not self.tally.ran_only_on("attention"):
+        if call.is_filled and form.has_eager_attention and not self.tally.ran_only_on("attention"):
             raise NeedsExactSize("its eager attention runs stock code")
-        if not all(leaf is None or isinstance(leaf, Tensor) for leaf in flatten(result)):
+        if not all(leaf is None or isinstance(leaf, Tensor) for leaf in flatten(ran.result)):
             raise Declined("it returns something besides tensors, which might change with the batch")
-        outputs = tensors_in([result])
-        _require_own_memory(outputs, leaves, len(call.form.output_dims))
-        self.result, self.draws = map_tensors(result, lambda _: _PLACE), draws.made
-        dims = call.form.output_dims if call.is_filled else [None] * len(outputs)
-        self.outputs = [self._buffer(("output", at), y, dims[at], call) for at, y in enumerate(outputs)]
-        ends = {at: y for at, y in enumerate(outputs) if y.requires_grad}
+        results = tensors_in([ran.result])
+        _require_own_memory(results, leaves, form.results)
+        self.result, self.draws = map_tensors(ran.result, lambda _: _PLACE), draws.made
+        outputs = [*results, *ran.stored]
+        dims = form.output_dims if call.is_filled else [None] * len(outputs)
+        self.outputs = [_Result(borrow(y), dim) for y, dim in zip(outputs, dims, strict=True)]
+        self.constant_outputs = [at for at, y in enumerate(outputs) if not y.requires_grad]
+        ends = {at: y for at, y in enumerate(results) if y.requires_grad}
         self.seeds = {at: self._buffer(("seed of backward", at), y, dims[at], call) for at, y in ends.items()}
-        with torch.no_grad():
-            for buffer, y in zip(self.outputs, outputs, strict=True):
-                buffer.tensor.copy_(y)
-            if stash is not None:
-                self.saved = stash.gather(self.pool)
-                self.read_weights, self.live_weights = sorted(stash.read_weights), sorted(stash.live_weights)
+        if stash is not None:
+            self.saved = [borrow(memory) for memory in stash.finish()]
+            self.read_weights, self.live_weights = sorted(stash.read_weights), sorted(stash.live_weights)
         return list(ends.values())
 
-    def _backward(self, call: Call, leaves: list[Tensor], ends: list[Tensor]) -> None:
-        found = gradients_of(ends, leaves, [seed.tensor for seed in self.seeds.values()])
-        self.gradients = {}
-        for at, grad in enumerate(found):
-            if grad is not None:
-                if grad.layout is not torch.strided:
-                    raise Declined("one of its gradients is sparse")
-                dim = self.inputs[at].token_dim if at < len(self.inputs) else None
-                self.gradients[at] = self._buffer(("gradient", at), grad, dim, call)
-                self.gradients[at].tensor.copy_(grad)
+    def _backward(self, leaves: list[Tensor], ends: list[Tensor]) -> None:
+        found = gradients_of(ends, leaves, [self.boundary.zeroed(seed) for seed in self.seeds.values()])
+        if any(grad is not None and grad.layout is not torch.strided for grad in found):
+            raise Declined("one of its gradients is sparse")
+        # All are held until the last is made, or it could take the memory of another.
+        grads = {at: grad.contiguous() for at, grad in enumerate(found) if grad is not None}
+        dims = dict(enumerate(buffer.token_dim for buffer in self.inputs))
+        self.gradients = {at: _Result(self.pool.scratch.borrow(grad), dims.get(at)) for at, grad in grads.items()}
 
-    def _load(self, call: Call) -> None:
-        for buffer, x in zip(self.inputs, call.inputs, strict=True):
-            self.pool.load(buffer, x.value, x.is_range)
+    def _load(self, call: Call, runs_forward: bool, grads: Sequence[Tensor] = ()) -> None:
+        """Attention holds its ranges without saving them, so backward needs those in any case."""
+        boundary, values = self.boundary, [*grads]
+        boundary.move_to(call.length)
+        targets = [boundary.real(seed) for seed in self.seeds.values()] if grads else []
+        for buffer, (value, _, is_range) in zip(self.inputs, call.inputs, strict=True):
+            if is_range:
+                self.pool.load_constant(buffer, value, boundary)
+            elif runs_forward:
+                targets.append(boundary.real(buffer))
+                values.append(value)
+        _torch.copy_each(targets, values)
+        if runs_forward and self.draws:
+            masks = [boundary.real(draw.buffer) for draw in self.draws]
+            _torch.copy_each(masks, [draw.make(mask.shape) for draw, mask in zip(self.draws, masks, strict=True)])
 
-    def _replay_forward(self, call: Call) -> None:
-        self._load(call)
-        for draw in self.draws:
-            draw.make(call.length)
-        self.graphs[0].replay()
-
-    def forward(self, call: Call) -> tuple[list[Tensor], Tensor | None]:
+    def forward(self, call: Call) -> tuple[list[Tensor], list[Tensor]]:
         """The outputs, and what a backward pass that does not recompute will need. Call it without gradients."""
         with self.pool.lock:
-            self._replay_forward(call)
-            return [buffer.copy_out(call.length) for buffer in self.outputs], self.saved and self.saved.tensor.clone()
+            self._load(call, True)
+            self.graphs[0].replay()
+            return [output.copy_out(call.length) for output in self.outputs], _copies(self.saved)
 
-    def backward(self, call: Call, saved: Tensor | None, grads: Sequence[Tensor]) -> list[Tensor]:
-        """In the order of `gradients`. With nothing saved, the generator must be where it was for forward."""
+    def backward(self, call: Call, saved: Sequence[Tensor], grads: Sequence[Tensor]) -> list[Tensor]:
+        """In the order of `gradients`. To recompute, the generator must be where it was for forward."""
+        recomputes, count = self.kind is Kind.CHECKPOINTED, len(self.inputs)
         with self.pool.lock:
-            if self.saved is None or saved is None:
-                self._replay_forward(call)
-            else:
-                self.saved.tensor.copy_(saved)
-                for buffer, x in zip(self.inputs, call.inputs, strict=True):
-                    if x.is_range:  # attention holds them without saving them
-                        self.pool.load(buffer, x.value, x.is_range)
-            for seed, grad in zip(self.seeds.values(), grads, strict=True):
-                seed.copy_in_with_zeros(grad, call.length)
+            self._load(call, recomputes, grads)
+            if recomputes:
+                self.graphs[0].replay()
+            elif saved:
+                _torch.copy_each(self.saved, saved)
             self.graphs[1].replay()
-            count = len(self.inputs)
-            found = [buffer.copy_out(call.length) for at, buffer in self.gradients.items() if at < count]
-            of_weights = [buffer.tensor for at, buffer in self.gradients.items() if at >= count]
-            return [*found, *_torch.multiply_each(of_weights, 1)] if of_weights else found  # copies, in one launch
+            found = [grad.copy_out(call.length) for at, grad in self.gradients.items() if at < count]
+            return found + _copies([grad.tensor for at, grad in self.gradients.items() if at >= count])
 
     def as_result(self, outputs: Sequence[Tensor]) -> object:
         supply = iter(outputs)

@@ -8,9 +8,10 @@ from torch import Tensor
 from ..dispatch.verify import WrongResult
 from ..kernels.attention import allows_tf32
 from ..kernels.runtime import Declined, matmul_dtype
-from .call import Call, Kind, tensors_in
+from .call import Call
 from .capture import Capture, gradients_of
 from .ordinary import leaf_like
+from .policy import Kind
 from .tally import uncounted
 
 # At another size a product may sum in another order, and a router may then break a tie the other way. A graph that has
@@ -50,7 +51,7 @@ def check(capture: Capture, call: Call) -> None:
     before = generator.get_state()
     leaves = [x.clone() if x.is_inference() else leaf_like(x) for x in call.differentiable()]
     with uncounted():
-        expected = tensors_in([capture.setting.run(call, leaves, call.kind is not Kind.NO_GRADIENTS)])
+        expected = capture.setting.outputs(call, leaves, call.kind is not Kind.NO_GRADIENTS)
     after = generator.get_state()
     generator.set_state(before)
     with torch.no_grad():

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import gc
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Protocol
@@ -15,6 +14,7 @@ from .. import _torch
 from ..kernels import runtime
 from ..kernels.runtime import Declined
 from ..logits.streams import reads_no_logits
+from ..tracing.outside import collector_paused
 from .policy import memory_budget
 
 
@@ -24,6 +24,7 @@ class Graph(Protocol):
 
 class Device:
     def __init__(self, device: torch.device) -> None:
+        torch.cuda.init()
         self.device, self.generator = device, torch.cuda.default_generators[device.index]
         self._last_call = torch.cuda.Event()
 
@@ -38,6 +39,17 @@ class Device:
         has_caught_up = self._last_call.query()
         self._last_call.record(torch.cuda.current_stream(self.device))
         return has_caught_up
+
+    def seconds(self, work: Callable[[], object]) -> float:
+        """How long the GPU takes over `work`."""
+        stream = torch.cuda.current_stream(self.device)
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        work()  # so that the GPU has something to do while the host sends the timed run
+        start.record(stream)
+        work()
+        end.record(stream)
+        end.synchronize()
+        return start.elapsed_time(end) / 1000
 
     def memory(self) -> tuple[int, int]:
         """The device's bytes, and the most that have been in use here and in other processes."""
@@ -83,7 +95,7 @@ class Scratch:
             torch.cuda.empty_cache()
         graph, before = reads_no_logits(torch.cuda.CUDAGraph()), torch.cuda.memory_reserved(self.device)
         self._first = self._first or graph
-        with self._on_own_stream(), _without_collection():
+        with self._on_own_stream(), collector_paused():  # to destroy an old graph would void the capture
             graph.capture_begin(self._handle, capture_error_mode="thread_local")
             try:
                 work()
@@ -91,6 +103,12 @@ class Scratch:
                 self._end(graph)
         self.bytes += max(torch.cuda.memory_reserved(self.device) - before, 0)
         return graph
+
+    def borrow(self, x: torch.Tensor) -> torch.Tensor:
+        """The same memory, which the next graph may use too. It holds a graph's result until another is replayed."""
+        own = x.untyped_storage()
+        storage = _torch.storage_at(own.data_ptr(), x.device, own.nbytes())
+        return x.new_empty(0).set_(storage, x.storage_offset(), x.shape, x.stride())
 
     def _end(self, graph: torch.cuda.CUDAGraph) -> None:
         with warnings.catch_warnings():
@@ -114,18 +132,6 @@ class Scratch:
         with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
             yield
         current.wait_stream(self._stream)
-
-
-@contextlib.contextmanager
-def _without_collection() -> Iterator[None]:
-    """To destroy an old graph would void the capture."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 @functools.cache

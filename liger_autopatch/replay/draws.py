@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from torch import Tensor
 from ..kernels.runtime import Declined
 from ..layer.plan import KeepsPlans
 from ..ops.attention import draw_seed
+from .form import Form
 from .pool import Buffer, Pool
 
 
@@ -20,13 +22,11 @@ class Draw(NamedTuple):
     rate: float | None  # None for the seed of attention's dropout
     dtype: torch.dtype  # of what is dropped: the mask that a generator gives depends on it
 
-    def make(self, length: int) -> None:
-        target = self.buffer.real(length)
+    def make(self, shape: torch.Size) -> Tensor:
+        device = self.buffer.tensor.device
         if self.rate is None:
-            target.copy_(draw_seed(target.device))
-        else:
-            dropped = torch.empty(target.shape, dtype=self.dtype, device=target.device)
-            target.copy_(torch.native_dropout(dropped, self.rate, True)[1])
+            return draw_seed(device)
+        return torch.native_dropout(torch.empty(shape, dtype=self.dtype, device=device), self.rate, True)[1]
 
 
 class Draws(KeepsPlans):
@@ -36,6 +36,10 @@ class Draws(KeepsPlans):
         super().__init__()
         self.pool, self.token_dim = pool, token_dim
         self.made: list[Draw] = []
+
+    def if_needed(self, form: Form) -> contextlib.AbstractContextManager[object]:
+        """A mode doubles the time that a capture takes."""
+        return self if form.may_drop else contextlib.nullcontext()
 
     def __torch_function__(
         self, func: Callable[..., object], types: object, args: tuple = (), kwargs: dict[str, Any] | None = None

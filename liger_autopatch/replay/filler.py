@@ -19,7 +19,7 @@ from ..tracing.stand_in import follow
 
 _RESHAPING = frozenset("view reshape flatten unflatten".split())
 TAKE_SHAPES = _RESHAPING | frozenset("expand zeros ones new_zeros new_ones".split())
-_PRODUCTS = frozenset("linear matmul mm addmm".split())
+_PRODUCTS = frozenset("linear quantised_linear matmul mm addmm".split())
 # Along the tokens, any of these would give a result with another number of them.
 _SHOWN_BY_SHAPE = frozenset(
     "add sub mul div neg pow square sqrt rsqrt reciprocal exp log log1p tanh sigmoid erf abs sign silu gelu relu "

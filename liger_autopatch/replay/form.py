@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+from typing import Any
+
 from torch import Tensor, nn
 
 from ..compat.attention import is_sdpa
+from ..dispatch.scope import Args, Kwargs
 from ..kernels.runtime import Declined
 from ..layer.program import returns_what_it_reads
 from ..tracing.graph import Node, Path, flatten
 from ..tracing.probe import Recording
+from ..tracing.sandbox import cache, quantised
 from ..tracing.sandbox.library import stock_of
 from ..tracing.stand_in import follow
 from ..unpadding.mixers import mixers_in
@@ -16,6 +21,7 @@ from . import filler
 
 # Numbers that transformers hands to every layer for the loss and for flash attention. They change with each batch.
 _PASSED_THROUGH = frozenset({"num_items_in_batch", "max_length_q", "max_length_k"})
+_TABLES = ("__dict__", "_modules", "_parameters", "_buffers")
 
 
 class Form:
@@ -29,8 +35,13 @@ class Form:
         for function in (stock_of(node.target) for node in attentions):
             if not is_sdpa(function) and function.__name__ != "eager_attention_forward":
                 raise Declined(f"its attention is {function.__name__}, which may wait for the GPU")
-        self.weight_paths = _weight_paths(nodes, layer)
+        # The parameters, buffers and other tensors of its own that the layer reads.
+        self.weights = _reader([node.target for node in nodes if node.op == "parameter"], layer)
+        self.quantised = _reader([node.target for node in nodes if node.op == quantised.OP], layer)
+        self.store = recording.store
         self.has_mixers = any(True for _ in mixers_in(layer))
+        rates = [node.kwargs.get("dropout", len(node.args) > 5) for node in attentions]
+        self.may_drop = any(rates) or any(node.op == "dropout" for node in nodes)
         # Eager attention is recorded as one node, whose formula is known only if the kernel takes it.
         self.has_eager_attention = not all(is_sdpa(stock_of(node.target)) for node in attentions)
 
@@ -38,6 +49,8 @@ class Form:
         outputs = [leaf for leaf in flatten(recording.output) if isinstance(leaf, Node)]
         if any(node.op in ("input", "parameter") for node in outputs):
             raise Declined("it returns one of its arguments or weights")
+        self.results = len(outputs)  # after which come the keys and values for a KV cache
+        outputs += self.store.values if self.store else ()
         read = {x for node in nodes if node.op != "attention" for x in node.inputs}
         read.update(x for node in attentions for x in flatten(filler.read_by_attention(node)) if isinstance(x, Node))
         self.is_read = [node in read for node in inputs]
@@ -59,16 +72,35 @@ class Form:
         except filler.Mixes as reason:
             self.why_exact = str(reason)
 
-    def weights(self, layer: nn.Module) -> list[Tensor]:
-        """The parameters, buffers and other tensors of its own that the layer reads."""
-        return [follow(layer, path) for path in self.weight_paths]
+    def cache_in(self, args: Args, kwargs: Kwargs) -> Any:
+        assert self.store is not None
+        return kwargs[self.store.key] if isinstance(self.store.key, str) else args[self.store.key]
+
+    def with_blank_cache(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+        if self.store is None:
+            return args, kwargs
+        key, blank = self.store.key, cache.blank(self.cache_in(args, kwargs))
+        return (
+            (args, {**kwargs, key: blank}) if isinstance(key, str) else ((*args[:key], blank, *args[key + 1 :]), kwargs)
+        )
+
+    def fill_cache(self, args: Args, kwargs: Kwargs, stored: Sequence[Tensor]) -> None:
+        if self.store is not None:
+            index = self.store.place
+            self.cache_in(args, kwargs).update(*stored, index if isinstance(index, int) else follow(args[0], index))
 
 
-def _weight_paths(nodes: list[Node], layer: nn.Module) -> list[Path]:
-    paths = [node.target for node in nodes if node.op == "parameter"]
+def _reader(paths: list[Path], layer: nn.Module) -> Callable[[nn.Module], list[Any]]:
+    """One expression for all the paths. The plan's guards find each name in the same table of every layer."""
+
+    def spell(path: Path) -> str:
+        expression, owner = "layer", layer
+        for name in path:
+            table = next(x for x in _TABLES if isinstance(owner, nn.Module) and name in getattr(owner, x))
+            expression, owner = f"{expression}.{table}[{name!r}]", getattr(owner, table)[name]
+        return expression
+
     try:
-        if all(isinstance(follow(layer, path[:-1]), nn.Module) and follow(layer, path) is not None for path in paths):
-            return paths
-    except (TypeError, AttributeError, LookupError):
-        pass
-    raise Declined("it reads a tensor that is not an attribute of one of its modules")
+        return eval(f"lambda layer: [{', '.join([spell(path) for path in paths])}]", {})
+    except (TypeError, StopIteration):
+        raise Declined("it reads a tensor that is not an attribute of one of its modules") from None

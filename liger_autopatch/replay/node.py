@@ -14,8 +14,9 @@ from ..kernels.runtime import PLAIN_TYPES
 from ..ops.operation import differentiate
 from ..ops.records import Gradient
 from ..ops.unused import hide_from_hooks
-from .call import Call, Kind, placement, tensors_in
+from .call import Call
 from .capture import Capture
+from .policy import Kind
 
 
 class _Pending:
@@ -40,18 +41,19 @@ class _Pending:
             self.generator.set_state(now)
 
     def gradients(self, kept: Sequence[Tensor], grads: Sequence[Gradient]) -> Sequence[Gradient]:
-        capture, call = self.capture, self.call
+        capture, call, count = self.capture, self.call, len(self.capture.saved)
         seeds = [x for at in capture.seeds if type(x := grads[at]) in PLAIN_TYPES and _torch.has_storage(x)]
-        has_moved = placement(call.weights) != call.placement
-        is_usual = len(seeds) == len(capture.seeds) and not torch.is_grad_enabled()
+        placement = call.find_placement()
+        has_moved = placement != call.placement
+        is_usual = len(seeds) == len(capture.seeds) == sum([grad is not None for grad in grads])
+        can_follow = call.kind is Kind.KEPT and placement.quantised == call.placement.quantised
         with self._drawing_again() if capture.draws else contextlib.nullcontext():
-            if not is_usual or (has_moved and call.kind is Kind.CHECKPOINTED):
+            if not is_usual or torch.is_grad_enabled() or (has_moved and not can_follow):
                 return self._through_python(grads, has_moved)
             if call.kind is Kind.CHECKPOINTED:
                 capture.tally.count()  # as a recomputation would
-                return capture.backward(call, None, seeds)  # type: ignore[arg-type]
-            with self._following_weights(kept[1:]) if has_moved else contextlib.nullcontext():
-                return capture.backward(call, kept[0], seeds)  # type: ignore[arg-type]
+            with self._following_weights(kept[count:]) if has_moved else contextlib.nullcontext():
+                return capture.backward(call, kept[:count], seeds)  # type: ignore[arg-type]
 
     @contextlib.contextmanager
     def _following_weights(self, old: Sequence[Tensor]) -> Iterator[None]:
@@ -68,7 +70,7 @@ class _Pending:
                 x.copy_(before)
 
     def _through_python(self, grads: Sequence[Gradient], has_moved: bool) -> list[Gradient]:
-        """For a second derivative, batched gradients, an unused result, or weights that have moved."""
+        """For a second derivative, batched gradients, an unused result, a used cache, or weights that have moved."""
         call, setting = self.call, self.capture.setting
         if call.kind is Kind.KEPT and (has_moved or self.versions != self._versions() or not setting.still_holds(call)):
             raise RuntimeError(
@@ -77,7 +79,7 @@ class _Pending:
             )
         tensors = call.differentiable()
         needs = [at in self.capture.gradients for at in range(len(tensors))]
-        found = differentiate(lambda *xs: tensors_in([setting.run(call, xs, True)]), tensors, needs, grads)
+        found = differentiate(lambda *xs: setting.outputs(call, xs, True), tensors, needs, grads)
         return [found[at] for at in self.capture.gradients]
 
 
@@ -86,14 +88,14 @@ class Replay(torch.autograd.Function):
     def forward(ctx: Any, pending: _Pending, *_: Tensor) -> tuple[Tensor, ...]:
         capture, call = pending.capture, pending.call
         outputs, saved = capture.forward(call)
-        if saved is None:
+        if call.kind is Kind.CHECKPOINTED:
             ctx.save_for_backward(call.args[1])  # for the check of its version, which checkpointing makes too
         else:  # the aliases also keep the memory that the graph reads
-            ctx.save_for_backward(saved, *[call.weights[at].detach() for at in capture.read_weights])
+            ctx.save_for_backward(*saved, *[call.weights[at].detach() for at in capture.read_weights])
         ctx.pending = pending
         ctx.set_materialize_grads(False)
-        if len(capture.seeds) < len(outputs):
-            ctx.mark_non_differentiable(*[y for at, y in enumerate(outputs) if at not in capture.seeds])
+        if capture.constant_outputs:
+            ctx.mark_non_differentiable(*[outputs[at] for at in capture.constant_outputs])
         return tuple(outputs)
 
     @staticmethod
@@ -113,7 +115,7 @@ class Replay(torch.autograd.Function):
 _apply = _torch.bare_apply(Replay)
 
 
-def replay(capture: Capture, call: Call) -> object:
+def replay(capture: Capture, call: Call) -> Sequence[Tensor]:
     if capture.seeds:
         tensors = call.differentiable()
         outputs = _apply(_Pending(capture, call), *[tensors[at] for at in capture.gradients])
@@ -121,4 +123,4 @@ def replay(capture: Capture, call: Call) -> object:
         with torch.no_grad():
             outputs, _ = capture.forward(call)
     capture.tally.count()
-    return capture.as_result(outputs)
+    return outputs

@@ -12,9 +12,10 @@ from torch import Tensor, nn
 
 from ..dispatch.scope import Args, Kwargs, Scope, running
 from ..dispatch.symbol import Symbol
+from ..kernels.runtime import PLAIN_TYPES
 from ..layer.plan import LayerPlan, LayerPlans
 from ..selection import Kernels
-from .call import Call
+from .call import Call, tensors_in
 
 _TABLES = ("_parameters", "_buffers")
 
@@ -46,13 +47,19 @@ def _twin(module: nn.Module, replaced: dict[int, object]) -> nn.Module:
     """A copy around other weights. The module itself may be running in another thread."""
     if id(module) not in replaced:
         twin = replaced[id(module)] = object.__new__(type(module))
-        state = vars(module)
-        vars(twin).update({name: replaced.get(id(x), x) if isinstance(x, Tensor) else x for name, x in state.items()})
+        state = vars(twin)
+        state.update(vars(module))
+        for name in [name for name, x in state.items() if type(x) in PLAIN_TYPES]:
+            state[name] = replaced.get(id(state[name]), state[name])
         for table in _TABLES:
-            vars(twin)[table] = {name: replaced.get(id(x), x) for name, x in state[table].items()}
-        children = module._modules.items()
-        vars(twin)["_modules"] = {name: None if x is None else _twin(x, replaced) for name, x in children}
+            state[table] = state[table] and {name: replaced.get(id(x), x) for name, x in state[table].items()}
+        state["_modules"] = {name: None if x is None else _twin(x, replaced) for name, x in module._modules.items()}
     return replaced[id(module)]  # type: ignore[return-value]
+
+
+class Ran(NamedTuple):
+    result: object
+    stored: list[Tensor]  # for the KV cache
 
 
 class Setting(NamedTuple):
@@ -83,16 +90,20 @@ class Setting(NamedTuple):
             torch.set_autocast_dtype(kind, before[0])
             torch.set_autocast_enabled(kind, before[1])
 
-    def run(self, call: Call, tensors: Sequence[Tensor], with_gradients: bool, is_static: bool = False) -> object:
-        """`tensors` stand for `call.differentiable()`. Returns None if the layer would no longer do the same."""
+    def run(self, call: Call, tensors: Sequence[Tensor], with_gradients: bool, is_static: bool = False) -> Ran | None:
+        """`tensors` stand for `call.differentiable()`. Returns None if a static call would not do the same."""
         count = len(call.inputs)
         replaced: dict[int, object] = dict(zip(map(id, call.form.weights(call.layer)), tensors[count:], strict=True))
-        rest, kwargs = call.with_inputs(tensors[:count], is_static)
-        args = (_twin(call.layer, replaced), *rest)
+        args, kwargs = call.with_inputs(tensors[:count], is_static)
+        args = (_twin(call.layer, replaced), *args[1:])
         with self._modes(with_gradients):
             if is_static and not self.plans.holds(self.plan, args, kwargs):
                 return None
-            return run(self.symbol, args, kwargs)
+            result = run(self.symbol, args, kwargs)
+        return Ran(result, call.form.cache_in(args, kwargs).update.stored if call.form.store else [])
+
+    def outputs(self, call: Call, tensors: Sequence[Tensor], with_gradients: bool) -> list[Tensor]:
+        return tensors_in([*(self.run(call, tensors, with_gradients) or ())])
 
     def still_holds(self, call: Call) -> bool:
         with self._modes(True):

@@ -2,65 +2,43 @@
 
 from __future__ import annotations
 
-import collections
-import contextlib
-import weakref
-from collections.abc import Hashable, Iterator
+import time
 
 import torch
 from torch import Tensor, nn
 
-from .. import _torch, recompute, reporting
+from .. import _torch, recompute
 from ..dispatch.attempt import attempt
-from ..dispatch.plans import Pattern, Replacement
+from ..dispatch.plans import Pattern
 from ..dispatch.scope import Args, Kwargs, running
 from ..dispatch.symbol import Symbol
 from ..dispatch.verify import WrongResult
-from ..kernels.runtime import Declined, KernelError
+from ..kernels.runtime import Declined, KernelError, Unsupported, require_eager
 from ..layer.pattern import LayerFinder, LayerPattern
 from ..layer.plan import LayerPlan, NoPlan, is_layer
 from ..patterns.attention_weights import ASKED_FOR
 from ..selection import selection
-from . import cuda, node, ordinary, policy
-from .call import Call, Kind
-from .capture import Capture, NeedsExactSize
-from .check import Overflow, check
+from . import cuda, node, ordinary
+from .call import Call
+from .captures import OTHER_STREAM, Captures
+from .checkpoint import Checkpointing, outside_region
 from .form import Form
-from .pool import Pool, pools
-
-_OTHER_STREAM = "it is called on another stream than the graphs' buffers belong to"
-_replayers: weakref.WeakSet[Replayer] = weakref.WeakSet()
+from .policy import Kind
 
 
-@contextlib.contextmanager
-def _outside_region() -> Iterator[None]:
-    """Graphs are their own checkpointing. A region that saves nothing is never recomputed."""
-    hooks = torch.autograd.graph.saved_tensors_hooks(*_torch.saved_tensors_hooks(True))
-    hooks.__exit__()
-    try:
-        yield
-    finally:
-        hooks.__enter__()
-
-
-class Replayer(Replacement):
+class Replayer(Checkpointing):
     """For all the layers that have one `forward`. A call that it does not replay is dispatched again, without it."""
 
-    kernel, formula = "replay", "CUDA graphs of the whole layer"
+    kernel = "replay"
     includes = ("residual_norm", "shared_input")
 
     def __init__(self, symbol: Symbol, pattern: Pattern, layers: LayerFinder) -> None:
         self.symbol, self.pattern, self.layers, self.health = symbol, pattern, layers, symbol.health("replay")
         self.forget()
-        _replayers.add(self)
 
     def forget(self) -> None:
-        self.revision = selection.revision
+        self.revision, self.captures = selection.revision, Captures(self.symbol, self.layers.plans)
         self.forms: dict[LayerPlan, Form | str] = {}
-        self.histories: weakref.WeakKeyDictionary[nn.Module, policy.History[Capture]] = weakref.WeakKeyDictionary()
-        self.demands: dict[Hashable, policy.Demand] = collections.defaultdict(policy.Demand)
-        self.inexact: set[tuple[Form, int]] = set()  # the sizes at which a filler has been refused
-        self.too_large = float("inf")  # the hidden states' elements in a capture that ran out of memory
 
     def __len__(self) -> int:
         return len(self.forms)
@@ -73,7 +51,23 @@ class Replayer(Replacement):
 
     def call(self, symbol: Symbol, args: Args, kwargs: Kwargs) -> object:
         result = attempt(self.health, self._run, None, (args, kwargs), counts=False)
-        return ordinary.run(symbol, args, kwargs) if result is None else result
+        if result is not None:
+            return result
+        demand, self.captures.latest_demand, start = self.captures.latest_demand, None, time.perf_counter()
+        result = ordinary.run(symbol, args, kwargs)
+        if demand is not None:
+            demand.host_seconds = min(demand.host_seconds, time.perf_counter() - start)
+        return result
+
+    def in_place_of_region(self, args: Args, kwargs: Kwargs) -> object:
+        history = self.captures.histories.get(args[0])
+        if history is None or not history.captures or self.health.failure is not None:
+            return None
+        try:
+            require_eager()
+            return self._replay(args, kwargs, Kind.CHECKPOINTED, may_capture=False)
+        except Unsupported:  # the call will come again from inside its region, and be counted then
+            return None
 
     def _run(self, args: Args, kwargs: Kwargs) -> object:
         region = recompute.current_region()
@@ -82,7 +76,7 @@ class Replayer(Replacement):
         # A replay keeps its input for backward. Only in transformers' own regions does the checkpoint keep it too.
         if not region.is_recomputing and not (args[0].training and getattr(args[0], "gradient_checkpointing", False)):
             raise Declined("it is checkpointed by other code than transformers' own")
-        with _outside_region():
+        with outside_region():
             try:
                 return self._replay(args, kwargs, Kind.CHECKPOINTED)
             except (Declined, KernelError, WrongResult):
@@ -90,28 +84,32 @@ class Replayer(Replacement):
                     raise
             return ordinary.run(self.symbol, args, kwargs)  # the first run gave the region nothing, and nor may this
 
-    def _replay(self, args: Args, kwargs: Kwargs, kind: Kind) -> object:
+    def _replay(self, args: Args, kwargs: Kwargs, kind: Kind, may_capture: bool = True) -> object:
         if self.revision != selection.revision:
             self.forget()
-        plan = self.layers.plans.find(args, kwargs)
+        if len(args) < 2 or not isinstance(args[1], Tensor):
+            raise Declined("its first argument is not a tensor of hidden states")
+        captures, device = self.captures, cuda.open_device(args[1].device)
+        stream, plan = device.stream(), self.layers.plans.find(args, kwargs)
         if isinstance(plan, NoPlan):
             raise Declined(f"it has no plan: {plan.reason}")
-        device = cuda.open_device(args[1].device)
-        stream, form = device.stream(), self._form(plan, args[0])
-        kind = kind if torch.is_grad_enabled() else Kind.NO_GRADIENTS
+        form, kind = self._form(plan, args[0]), kind if torch.is_grad_enabled() else Kind.NO_GRADIENTS
         _require_ordinary_surroundings(args[0], form, kind)
         call = Call(form, kind, args, kwargs)
-        if self.inexact and (form, call.size) in self.inexact:
+        if captures.inexact and (form, call.size) in captures.inexact:
             call = Call(form, kind, args, kwargs, may_fill=False)
-        history = self.histories.get(args[0]) or self.histories.setdefault(args[0], policy.History())
-        key = call.key, running.scope.kernels
-        capture = history.find(key) or self._capture_if_due(device, stream, plan, call, history, key)
+        capture = captures.find(call)
+        if capture is None:
+            if not may_capture:
+                return None
+            capture = captures.add_if_due(device, stream, plan, call)
         if capture.pool.stream != stream:
-            raise Declined(_OTHER_STREAM)
-        result = node.replay(capture, call)
+            raise Declined(OTHER_STREAM)
+        outputs = node.replay(capture, call)
+        form.fill_cache(args, kwargs, outputs[form.results :])
         self.health.count_kernel()
         self.layers.entry.planned_calls += 1
-        return result
+        return capture.as_result(outputs)
 
     def _form(self, plan: LayerPlan, layer: nn.Module) -> Form:
         if plan not in self.forms:
@@ -124,73 +122,13 @@ class Replayer(Replacement):
             raise Declined(form)
         return form
 
-    def _capture_if_due(
-        self, device: cuda.Device, stream: int, plan: LayerPlan, call: Call, history: policy.History[Capture],
-        key: Hashable,
-    ) -> Capture:  # fmt: skip
-        hidden, is_waiting = call.args[1], device.is_waiting()
-        if not history.is_warm:
-            history.is_warm = True
-            raise Declined(policy.NEW)
-        elements = hidden.numel() // call.length * call.size
-        demand = self.demands[hidden.device, call.kind, policy.bucket(elements)]
-        demand.observe(is_waiting)
-        if objection := history.objection(key) or demand.objection():
-            if call.form.why_exact and objection == policy.NEW:
-                objection += f", and each length is a size of its own: {call.form.why_exact}"
-            raise Declined(objection)
-        pool = pools.get(hidden.device) or pools.setdefault(hidden.device, Pool(device, stream))
-        if pool.stream != stream:
-            raise Declined(_OTHER_STREAM)
-        if elements >= self.too_large or (not demand.is_met and pool.bytes >= policy.memory_budget(*device.memory())):
-            history.give_up(key, policy.NO_ROOM)
-            raise Declined(policy.NO_ROOM)
-        history.note_attempt()
-        try:
-            capture = self.capture(pool, plan, call)
-        except torch.OutOfMemoryError:
-            self._give_memory_back(elements)
-            raise Declined(policy.NO_ROOM) from None
-        except Declined as reason:
-            if isinstance(reason, NeedsExactSize):
-                self.inexact.add((call.form, call.size))
-            elif not isinstance(reason, Overflow):
-                history.give_up(key, str(reason))
-            raise
-        except Exception as error:  # code unlike any that was foreseen must still train
-            free_graphs()
-            if isinstance(error, WrongResult):
-                raise
-            raise KernelError(f"its capture failed ({type(error).__name__}: {error})") from error
-        history.keep(key, capture)
-        demand.is_met, self.health.entry.formula = True, self.formula
-        return capture
-
-    def capture(self, pool: Pool, plan: LayerPlan, call: Call) -> Capture:
-        """Nothing of the script's is changed: no gradient, hook or random stream."""
-        kind, generator = pool.device.device.type, pool.device.generator
-        autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
-        setting = ordinary.Setting(self.symbol, self.layers.plans, plan, running.scope.kernels, autocast)
-        with pool.lock, torch.inference_mode(False), contextlib.ExitStack() as stack:
-            stack.callback(generator.set_state, generator.get_state())
-            capture = Capture(pool, setting, call)
-            check(capture, call)
-        return capture
-
-    def _give_memory_back(self, elements: int) -> None:
-        """All graphs share their memory, so all must go. Sizes of under half as many tokens may be captured again."""
-        limit = min(self.too_large, elements / 2)
-        free_graphs()
-        self.forget()
-        self.too_large = limit
-        message = f"{self.symbol.name} ran out of memory in a capture, so only smaller batches will be replayed"
-        reporting.warn_once("replay", message)
-
 
 def _require_ordinary_surroundings(layer: nn.Module, form: Form, kind: Kind) -> None:
     scope = running.scope
     if kind is not Kind.NO_GRADIENTS and _torch.saved_tensors_hooks(True):
         raise Declined("its saved tensors go to hooks, as in offloading or nested checkpointing")
+    if kind is Kind.CHECKPOINTED and form.store is not None:
+        raise Declined("it is checkpointed with a KV cache, which a recomputation writes to again")
     if _torch.is_managed_by_fsdp(layer):
         raise Declined("its weights are sharded")
     if scope.wants_weights:
@@ -201,26 +139,6 @@ def _require_ordinary_surroundings(layer: nn.Module, form: Form, kind: Kind) -> 
         raise Declined("anomaly detection is on")
     if reason := _torch.lacks(_torch.Feature.REPLAY):
         raise Declined(reason)
-
-
-def free_graphs() -> None:
-    """A backward pass that is still to come keeps the graphs that it needs."""
-    for replayer in list(_replayers):
-        for history in list(replayer.histories.values()):
-            history.captures.clear()
-    pools.clear()
-
-
-def _count_graphs() -> None:
-    held: dict[reporting.Entry, list[Capture]] = collections.defaultdict(list)
-    for replayer in list(_replayers):
-        held[replayer.health.entry] += [x for each in list(replayer.histories.values()) for x in each.captures.values()]
-    for entry in reporting.entries():
-        entry.graphs = sum(len(capture.graphs) for capture in held.get(entry, ()))
-        entry.graph_bytes = sum(pool.bytes for pool in {capture.pool for capture in held.get(entry, ())})
-
-
-reporting.before_reading.append(_count_graphs)
 
 
 class ReplayPattern(Pattern):

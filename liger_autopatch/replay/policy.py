@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import collections
+import enum
+import math
 from collections.abc import Hashable
 from typing import Generic, TypeVar
 
@@ -13,6 +15,7 @@ SMALLEST_STEP = 16  # tokens
 LEAST_CALLS = 8  # from which the GPU's pace is judged
 LEAST_WAITING = 0.75  # of those calls
 MOST_CALLS = 256  # older ones fade
+MOST_TIME = 0.92  # of the ordinary path's, as `Demand.judge` estimates it
 FREE_CAPTURES = 16  # for one layer. Each further one has to be earned.
 REPLAYS_A_CAPTURE = 8
 MOST_CAPTURES = 48  # that one layer keeps
@@ -22,6 +25,16 @@ NEW = "a size is replayed only once it has recurred"
 BUSY = "the GPU is busy without it"
 NOT_RECURRING = "its sizes or its weights' addresses do not recur often enough to repay a capture"
 NO_ROOM = "the graphs have used up their share of the GPU's memory"
+
+
+class Kind(enum.Enum):
+    """What a call's backward pass is. The values are its cost to the host and to the GPU, in forward passes."""
+
+    NO_GRADIENTS = 0, 0
+    KEPT = 1, 2  # forward hands out a copy of what it saves
+    CHECKPOINTED = 2, 3  # backward runs the forward graph again
+
+    __hash__ = object.__hash__  # Enum's own runs Python
 
 
 def bucket(length: int) -> int:
@@ -40,6 +53,8 @@ class Demand:
 
     def __init__(self) -> None:
         self.calls = self.waits = 0
+        self.host_seconds = math.inf  # of the quickest ordinary forward pass
+        self.is_futile = False
         self.is_met = False  # graphs keep the GPU busy, so its pace says nothing once some have been captured
 
     def observe(self, is_waiting: bool) -> None:
@@ -53,7 +68,14 @@ class Demand:
             return None
         if self.calls < LEAST_CALLS:
             return NEW
-        return None if self.waits >= LEAST_WAITING * self.calls else BUSY
+        return None if self.waits >= LEAST_WAITING * self.calls and not self.is_futile else BUSY
+
+    def judge(self, kind: Kind, replay_seconds: float, real_share: float) -> None:
+        """From the first replay of forward. A GPU that only just waits would lose more to filler and copies."""
+        host, gpu = kind.value
+        ordinary = self.host_seconds + max(gpu * replay_seconds * real_share, host and host * self.host_seconds)
+        self.is_met = (1 + gpu) * replay_seconds <= MOST_TIME * ordinary
+        self.is_futile = not self.is_met
 
 
 class History(Generic[G]):
@@ -61,7 +83,6 @@ class History(Generic[G]):
 
     def __init__(self) -> None:
         self.captures: collections.OrderedDict[Hashable, G] = collections.OrderedDict()
-        self.is_warm = False  # a first call compiles and records, so the GPU waits in any job
         self._seen: dict[Hashable, str | None] = {}  # with the reason why its capture was given up, if it was
         self._attempts = self._replays = 0
 

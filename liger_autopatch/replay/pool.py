@@ -1,4 +1,4 @@
-"""The memory that all graphs on one device share: their scratch, and the buffers by which tensors go in and out."""
+"""The memory that all graphs on one device share: their scratch, and the buffers by which tensors go in."""
 
 from __future__ import annotations
 
@@ -19,16 +19,38 @@ class Buffer(NamedTuple):
     tensor: Tensor
     token_dim: int | None  # None if a batch always fills it
 
-    def real(self, length: int) -> Tensor:
-        return self.tensor if self.token_dim is None else self.tensor.narrow(self.token_dim, 0, length)
 
-    def copy_out(self, length: int) -> Tensor:
-        return self.real(length).clone(memory_format=torch.contiguous_format)
+class Boundary:
+    """Where the real tokens end, in the graphs of one size. Those read it, and make their own filler."""
 
-    def copy_in_with_zeros(self, value: Tensor, length: int) -> None:
-        self.real(length).copy_(value)
-        if self.token_dim is not None and (rest := self.tensor.shape[self.token_dim] - length):
-            self.tensor.narrow(self.token_dim, length, rest).zero_()
+    def __init__(self, size: int, device: torch.device) -> None:
+        self._positions = torch.arange(size, device=device)
+        self.places, self.is_filler = self._positions.clone(), self._positions < 0
+        self._length = size
+        self._real_parts: dict[int, Tensor] = {}  # by the id of a buffer's tensor
+
+    def move_to(self, length: int) -> None:
+        if length != self._length:
+            self._length = -1  # in case of an interrupt
+            self._real_parts.clear()
+            torch.clamp(self._positions, max=length - 1, out=self.places)
+            torch.ge(self._positions, length, out=self.is_filler)
+            self._length = length
+
+    def real(self, buffer: Buffer) -> Tensor:
+        _, whole, dim = buffer
+        if id(whole) not in self._real_parts:
+            self._real_parts[id(whole)] = whole if dim is None else whole.narrow(dim, 0, self._length)
+        return self._real_parts[id(whole)]
+
+    def filled(self, buffer: Buffer) -> Tensor:
+        """With the last real token repeated."""
+        _, whole, dim = buffer
+        return whole.detach() if dim is None else whole.index_select(dim, self.places)
+
+    def zeroed(self, buffer: Buffer) -> Tensor:
+        _, whole, dim = buffer
+        return whole if dim is None else whole.masked_fill(self.is_filler.view(-1, *[1] * (whole.ndim - dim - 1)), 0)
 
 
 class Pool:
@@ -39,17 +61,23 @@ class Pool:
         self.lock = threading.RLock()  # held from the first copy in until the last copy out
         self.buffer_bytes = 0
         self.may_allocate = True  # not during a capture, where new memory would be some other graph's scratch
+        self.checked: set[Hashable] = set()  # the work of which a first replay has matched the ordinary path
         self._memory: dict[Hashable, Tensor] = {}
         self._views: dict[Hashable, Tensor] = {}
         self._loaded: dict[Hashable, tuple[weakref.ref[Tensor], Tensor]] = {}  # from what, and to which view
-        self._places: tuple[tuple[int, int], Tensor] | None = None
+        self._boundaries: dict[int, Boundary] = {}
 
     @property
     def bytes(self) -> int:
         return self.buffer_bytes + self.scratch.bytes
 
+    def boundary(self, size: int) -> Boundary:
+        if size not in self._boundaries:
+            self._boundaries[size] = Boundary(size, self.device.device)
+        return self._boundaries[size]
+
     def buffer(self, role: Hashable, shape: Sequence[int], dtype: torch.dtype, token_dim: int | None = None) -> Buffer:
-        key, needed = (role, tuple(shape), dtype), math.prod(shape) * dtype.itemsize
+        key, needed = (role, tuple(shape), dtype, token_dim), math.prod(shape) * dtype.itemsize
         if key not in self._views:
             if not self.may_allocate:
                 raise RuntimeError(f"its {role} changed between the trial run and the capture")
@@ -61,26 +89,20 @@ class Pool:
             self._views[key] = memory[:needed].view(dtype).view(tuple(shape))
         return Buffer(role, self._views[key], token_dim)
 
-    def load(self, buffer: Buffer, value: Tensor, is_constant: bool) -> None:
-        """Copy `value` in, with its last token repeated as filler.
+    def load_constant(self, buffer: Buffer, value: Tensor, boundary: Boundary) -> None:
+        """Copy `value` in with its filler, once for all the layers.
 
-        A constant is copied once for all the layers. No tensor that the script can reach is one, since an edit through
-        `.data` leaves no trace.
+        No tensor that the script can reach is a constant, since an edit through `.data` leaves no trace.
         """
         role, target, dim = buffer
         last = self._loaded.pop(role, None)
         if last is None or last[0]() is not value or last[1] is not target:
-            if dim is None or value.shape[dim] == target.shape[dim]:
+            last = weakref.ref(value), target
+            if dim is None:
                 target.copy_(value)
             else:
-                torch.index_select(value, dim, self._places_in(value.shape[dim], target.shape[dim]), out=target)
-        if is_constant:
-            self._loaded[role] = weakref.ref(value), target
-
-    def _places_in(self, length: int, size: int) -> Tensor:
-        if self._places is None or self._places[0] != (length, size):
-            self._places = (length, size), torch.arange(size, device=self.device.device).clamp_(max=length - 1)
-        return self._places[1]
+                torch.index_select(value, dim, boundary.places, out=target)
+        self._loaded[role] = last
 
 
 pools: weakref.WeakValueDictionary[torch.device, Pool] = weakref.WeakValueDictionary()

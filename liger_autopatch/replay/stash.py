@@ -1,16 +1,16 @@
-"""Without checkpointing, what forward saves must outlast other graphs' replays. It is gathered into one buffer."""
+"""Without checkpointing, what forward saves must outlast other graphs' replays. This finds the memory to copy."""
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from ..kernels.runtime import PLAIN_TYPES, Declined, ceil_div
-from .pool import Buffer, Pool
 
-_ALIGNMENT = 256  # bytes; kernels are chosen by the alignment of their pointers
+_ALIGNMENT = 256  # bytes; a copy is faster from an aligned address
 
 
 def _span(x: Tensor) -> tuple[int, int]:
@@ -20,50 +20,48 @@ def _span(x: Tensor) -> tuple[int, int]:
     return start * width // _ALIGNMENT * _ALIGNMENT, (start + last + 1) * width
 
 
-def _view(memory: Tensor, dtype: torch.dtype, offset: int, shape: Sequence[int], strides: Sequence[int]) -> Tensor:
-    empty = torch.empty(0, dtype=dtype, device=memory.device)
-    return empty.set_(memory.untyped_storage(), offset, tuple(shape), tuple(strides))
+def _memory(tensors: list[Tensor]) -> Tensor:
+    """All that these views of one storage reach, in words if the storage has room, since those are copied faster."""
+    starts, ends = zip(*map(_span, tensors), strict=True)
+    storage, start, end = tensors[0].untyped_storage(), min(starts), max(ends)
+    dtype = torch.int32 if ceil_div(end, 4) * 4 <= storage.nbytes() else torch.uint8
+    count = ceil_div(end - start, dtype.itemsize)
+    return tensors[0].new_empty(0, dtype=dtype).set_(storage, start // dtype.itemsize, (count,), (1,))
 
 
 class Stash(torch.autograd.graph.saved_tensors_hooks):
-    """Active during forward. After `gather`, backward reads all but the weights from the buffer."""
+    """Active during forward. `constants` are loaded again for backward, and so need no copy."""
 
-    def __init__(self, device: torch.device, weights: Sequence[Tensor]) -> None:
-        super().__init__(self._pack, lambda holder: holder[0])
+    def __init__(self, device: torch.device, weights: Sequence[Tensor], constants: Sequence[Tensor]) -> None:
+        super().__init__(self._pack, lambda x: x)
         self.device, self.weights = device, weights
         self.read_weights: set[int] = set()  # the places of those that backward reads
         self.live_weights: set[int] = set()  # saved as themselves, so backward follows `weight.data = ...`
-        self._holders: dict[int, list[list[Tensor]]] = {}  # by the address of their storage
+        self._constants = {x.untyped_storage().data_ptr() for x in constants}
+        self._places: dict[int, list[int]] = collections.defaultdict(list)  # both by the address of a storage
+        self._saved: dict[int, list[Tensor]] = collections.defaultdict(list)
+        for at, weight in enumerate(weights):
+            self._places[weight.untyped_storage().data_ptr()].append(at)
 
-    def _pack(self, x: Tensor) -> list[Tensor]:
+    def _pack(self, x: Tensor) -> Tensor:
         if type(x) not in PLAIN_TYPES or x.layout is not torch.strided or x.is_conj():
             raise Declined(f"it saves a {type(x).__name__} that is not plain memory")
-        holder, address = [x.detach()], x.untyped_storage().data_ptr()
-        places = [at for at, weight in enumerate(self.weights) if weight.untyped_storage().data_ptr() == address]
+        alias, address = x.detach(), x.untyped_storage().data_ptr()
+        places = self._places[address]
         if len(places) > 1:  # an optimizer may keep all weights in one flat tensor
             places = [at for at in places if _overlap(x, self.weights[at])]
         self.read_weights.update(places)
         self.live_weights.update(at for at in places if self.weights[at] is x)
-        if not places and x.numel() and x.device == self.device:
-            self._holders.setdefault(address, []).append(holder)
-        return holder
+        if not places and x.numel() and x.device == self.device and address not in self._constants:
+            self._saved[address].append(alias)
+        return alias
 
-    def gather(self, pool: Pool) -> Buffer:
-        groups, total = [], 0
-        for holders in self._holders.values():
-            starts, ends = zip(*[_span(holder[0]) for holder in holders], strict=True)
-            groups.append((holders, min(starts), max(ends) - min(starts), total))
-            total += ceil_div(max(ends) - min(starts), _ALIGNMENT) * _ALIGNMENT
-        buffer = pool.buffer("saved", (total,), torch.uint8)
-        for holders, start, count, place in groups:
-            buffer.tensor[place : place + count].copy_(_view(holders[0][0], torch.uint8, start, (count,), (1,)))
-            for holder in holders:
-                x = holder[0]
-                offset = int(x.storage_offset()) + (place - start) // x.element_size()
-                holder[0] = _view(buffer.tensor, x.dtype, offset, x.shape, x.stride())
-        self._holders.clear()
+    def finish(self) -> list[Tensor]:
+        """The memory that backward reads, but for the weights."""
+        found = [_memory(tensors) for tensors in self._saved.values()]
+        self._saved.clear()
         self.weights = ()  # the hooks refer back to this object, which so waits for the collector
-        return buffer
+        return found
 
 
 def _overlap(a: Tensor, b: Tensor) -> bool:

@@ -40,6 +40,17 @@ def _differs(container: Collection[object], copy: Collection[object]) -> bool:
     return len(container) != len(copy) or any(map(operator.is_not, _contents(container), _contents(copy)))
 
 
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class Reads(Guards):
     """Guards, and the search of the code for what they must cover."""
 
@@ -75,15 +86,13 @@ class Reads(Guards):
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         """Examine each function that starts to run in this thread."""
-        previous, was_collecting = sys.getprofile(), gc.isenabled()
-        gc.disable()  # a finalizer of other garbage would look like part of the probed code
-        sys.setprofile(self._on_event)
-        try:
-            yield
-        finally:
-            sys.setprofile(previous if callable(previous) else None)
-            if was_collecting:
-                gc.enable()
+        previous = sys.getprofile()
+        with collector_paused():  # a finalizer of other garbage would look like part of the probed code
+            sys.setprofile(self._on_event)
+            try:
+                yield
+            finally:
+                sys.setprofile(previous if callable(previous) else None)
 
     def require_unchanged(self) -> None:
         """Undo what a probe did to an outside list, set or dict, under whatever name, and refuse the code for it."""

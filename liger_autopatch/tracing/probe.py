@@ -40,6 +40,14 @@ class Call(NamedTuple):
     result: Node | None
 
 
+class Store(NamedTuple):
+    """A layer's write to its KV cache."""
+
+    key: int | str  # the argument that is the cache
+    place: Path | int  # the layer's index in the cache, or the attribute that holds it
+    values: list[Node]  # the keys and the values
+
+
 @dataclass
 class Recording:
     nodes: list[Node]
@@ -49,6 +57,7 @@ class Recording:
     reads_sizes: bool
     changes_autocast: bool
     calls: Sequence[Call] = ()
+    store: Store | None = None
 
     def users(self, node: Node) -> list[Node]:
         return [other for other in self.nodes if node in other.inputs]

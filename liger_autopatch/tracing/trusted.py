@@ -58,6 +58,10 @@ def home(value: object) -> object:
     return (value if isinstance(value, type) else type(value)).__module__
 
 
+def closure_of(function: types.FunctionType) -> dict[str, types.CellType]:
+    return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+
+
 def is_service(value: object) -> bool:
     """A logger, or one of transformers' tables of implementations, such as `ACT2FN`."""
     is_table = isinstance(value, Mapping) and str(home(value)).startswith("transformers.")

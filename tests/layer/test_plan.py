@@ -137,9 +137,9 @@ def test_a_count_that_is_only_passed_on_may_change():
     assert isinstance(plan, LayerPlan)
 
 
-def test_a_cache_means_no_plan():
-    plans, args, kwargs = first_layer(tiny_model("llama").eval(), use_cache=True)
-    assert "use_cache=False" in plans.find(args, kwargs).reason
+def test_a_cache_that_holds_earlier_tokens_means_no_plan():
+    plans, args, kwargs = first_layer(tiny_model("llama").eval(), use_cache=True)  # the call has filled it since
+    assert "holds earlier tokens" in plans.find(args, kwargs).reason
 
 
 def test_a_hook_on_a_descendant_takes_the_plan_away_until_it_is_removed():

@@ -6,6 +6,7 @@ from torch import nn
 
 import liger_autopatch as la
 from liger_autopatch.layer import speculation
+from liger_autopatch.layer.plan import LayerPlans, NoPlan
 from tests.patterns.blocks import GatedMLP, Layer, RMSNorm, applied, assert_like_stock, hidden, ran, row
 from tests.support.configs import HIDDEN
 from tests.support.models import tiny_batch, tiny_model
@@ -26,11 +27,12 @@ def test_a_planned_layer_is_never_guessed_at(patched, monkeypatch, family, fused
     assert planned and not unplanned and ran()["residual_norm"] == fused * planned
 
 
-def test_steps_and_speculation_give_the_same_bits(patched):
+def test_steps_and_speculation_give_the_same_bits(patched, monkeypatch):
     model = tiny_model("llama", dtype=torch.bfloat16)
     batch = tiny_batch(model)
-    batch["attention_mask"] = torch.ones_like(batch["input_ids"])  # or transformers 4 masks only without a cache
-    planned, guessed = (run_step(model, batch | {"use_cache": cache}) for cache in (False, True))
+    planned = run_step(model, batch)
+    monkeypatch.setattr(LayerPlans, "find", lambda *_: NoPlan("the test says so"))
+    guessed = run_step(model, batch)
     torch.testing.assert_close(planned, guessed, rtol=0, atol=0)
     assert counts() == (2, 2) and ran()["residual_norm"] == 8
 

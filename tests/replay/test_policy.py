@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from liger_autopatch.replay import policy
-from liger_autopatch.replay.policy import Demand, History, bucket
+from liger_autopatch.replay.policy import Demand, History, Kind, bucket
 
 
 @pytest.fixture
@@ -35,6 +35,26 @@ def test_only_a_gpu_that_mostly_waits_gets_graphs():
     assert demand_after([True] * 7) == policy.NEW
     assert demand_after([True] * 8) is None
     assert demand_after(([True] * 2 + [False] * 14) * 10) == policy.BUSY  # the first layers follow a wait in any job
+
+
+@pytest.mark.parametrize(
+    ("kind", "host", "real_share", "pays"),
+    [
+        (Kind.NO_GRADIENTS, 1.2, 1, True),
+        (Kind.NO_GRADIENTS, 1.0, 1, False),
+        (Kind.KEPT, 1.2, 1, False),
+        (Kind.KEPT, 1.4, 1, True),
+        (Kind.KEPT, 1.4, 0.8, False),
+        (Kind.CHECKPOINTED, 1.6, 0.8, True),
+    ],
+)
+def test_a_replay_has_to_repay_its_filler_and_its_copies(kind, host, real_share, pays):
+    demand = Demand()
+    for _ in range(policy.LEAST_CALLS):
+        demand.observe(True)
+    demand.host_seconds = host
+    demand.judge(kind, 1.0, real_share)
+    assert demand.objection() == (None if pays else policy.BUSY)
 
 
 def test_a_job_that_stops_being_busy_is_noticed():

@@ -1,6 +1,7 @@
 """Graphs are captured only where they pay, are counted and freed, and a capture that goes wrong costs one warning."""
 
 import gc
+import inspect
 import weakref
 
 import pytest
@@ -8,7 +9,8 @@ import torch
 import torch.distributed as dist
 
 import liger_autopatch as la
-from liger_autopatch.replay import capture, policy
+from liger_autopatch.dispatch.symbol import SYMBOLS
+from liger_autopatch.replay import capture, captures, pattern, policy
 from liger_autopatch.replay.pool import pools
 from tests.replay.harness import (
     LIGHT,
@@ -118,7 +120,7 @@ def test_a_capture_that_runs_out_of_memory_leaves_the_smaller_sizes(monkeypatch,
 
 
 def test_a_wrong_first_replay_is_never_used(monkeypatch, capsys):
-    monkeypatch.setattr("liger_autopatch.replay.pool.Buffer.copy_in_with_zeros", lambda self, *_: self.tensor.fill_(1))
+    monkeypatch.setattr("liger_autopatch.replay.pool.Boundary.zeroed", lambda self, buffer: buffer.tensor + 1)
     assert_like_ordinary(five_steps, model_of(), 0)
     assert capsys.readouterr().err.count("warning") == 1 and "in its first replay, gradient" in reasons()
 
@@ -128,9 +130,34 @@ def test_other_random_numbers_keep_the_ordinary_path():
     assert "random numbers" in reasons()
 
 
-def test_a_layer_with_a_cache_has_no_plan():
-    assert_like_ordinary(five_steps, model_of(use_cache=True), 0)
-    assert "use_cache=False" in reasons()
+def test_graphs_that_would_be_no_faster_are_dropped(device):
+    timed = []
+    device.seconds = lambda work: timed.append(work) or 1e3
+    assert_like_ordinary(five_steps, model_of(layers=2), 0)
+    gc.collect()
+    assert len(timed) == 1 and policy.BUSY in reasons() and graphs() == 0
+
+
+def test_only_the_first_layer_of_a_kind_is_tried_out_and_checked(monkeypatch):
+    checked = []
+    monkeypatch.setattr(captures, "check", lambda capture, call: checked.append(call.layer))
+    model = model_of(layers=3)
+    model.model.layers[2].mlp.up_proj.requires_grad_(False)
+    model = assert_like_ordinary(five_steps, model, 9)
+    assert checked == [model.model.layers[0], model.model.layers[2]]
+
+
+@pytest.mark.parametrize(("options", "regions"), [({}, 0), ({"determinism_check": "none"}, 2)])
+def test_a_replayed_layer_opens_no_checkpointed_region(options, regions, monkeypatch):
+    activate_afresh(LIGHT)
+    model, opened, original = model_of(layers=2), [], pattern.outside_region
+    model.gradient_checkpointing_enable({"use_reentrant": False, **options})
+    warm_up(model)
+    monkeypatch.setattr(pattern, "outside_region", lambda: opened.append(1) or original())
+    step(model, dense(9))
+    assert (replays(), len(opened)) == (4, regions)
+    la.deactivate()
+    assert inspect.unwrap(torch.utils.checkpoint.checkpoint, stop=lambda f: f in SYMBOLS) not in SYMBOLS
 
 
 @pytest.fixture

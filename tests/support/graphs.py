@@ -90,6 +90,9 @@ class Scratch:
     def __init__(self):
         self.bytes, self.in_use = 0, []
 
+    def borrow(self, x):
+        return _same_memory(x)
+
     def capture(self, work):
         graph, interpret, count = Graph(self), runtime.Kernel._interpret, _torch.count_dispatch_modes
         with (
@@ -110,9 +113,6 @@ class EmulatedDevice:
     def stream(self):
         return 0
 
-    def is_waiting(self):
-        return True
-
     def memory(self):
         return 2**36, 0
 
@@ -127,6 +127,6 @@ class EmulatedDevice:
 def forced_replay():
     """Each layer is captured at the third call that it could be replayed for. Yields the device, to be patched."""
     device = cuda.Device(torch.device("cuda", 0)) if DEVICE.type == "cuda" else EmulatedDevice()
-    device.is_waiting = lambda: True
+    device.is_waiting, device.seconds = lambda: True, lambda work: 0
     with mock.patch.object(cuda, "open_device", lambda _: device), mock.patch.object(policy, "LEAST_CALLS", 1):
         yield device

@@ -18,8 +18,8 @@ from ... import _torch
 from ..graph import Node
 from ..probe import Call
 from ..sizes import Abort
-from ..trusted import home
-from . import blocks
+from ..trusted import closure_of, home
+from . import blocks, cache, quantised
 from .attributes import MISSING, bind, class_member
 from .functions import copy_function, has_handlers, real
 from .library import QUERIES, is_among, is_atom, is_transformers
@@ -35,6 +35,10 @@ _MODULE_CALL = nn.Module.__call__
 def special_attribute(sandbox: Sandbox, source: Source, name: str) -> Callable[..., object] | None:
     """The methods that are not run as they are written."""
     value = source.value
+    if cache.is_cache(value) and name != "__class__":
+        if name != "update":
+            raise cache.refusal(value)
+        return functools.partial(cache.update, sandbox, source)
     if isinstance(value, logging.Logger):
         if not name.endswith("_once"):
             raise Abort(f"it logs ({source.label}.{name})")
@@ -125,6 +129,8 @@ def _call_function(sandbox: Sandbox, source: Source, function: types.FunctionTyp
     recorder = sandbox.recorder
     if (block := blocks.block_for(function)) is not None:
         return blocks.record(sandbox, source, block, args, kwargs)
+    if quantised.is_forward(function) and len(args) == 2 and not kwargs:
+        return quantised.record(sandbox, function, *args)
     if str(home(function)).startswith(("torch.cuda", "torch.distributed", "torch.random", "torch.utils.checkpoint")):
         raise Abort(f"it calls {source.label}, whose effects cannot be watched")
     if source.function is None:
@@ -142,11 +148,24 @@ def _call_function(sandbox: Sandbox, source: Source, function: types.FunctionTyp
 _hooks_in = operator.itemgetter(*_torch.HOOK_TABLES)
 
 
+def _has_idle_hooks(state: dict) -> bool:
+    """transformers leaves hooks on a model once it has been asked for inner outputs. Each collects only if asked."""
+    after_forward, *others = _hooks_in(state)
+    for hook in after_forward.values():
+        if type(hook) is not types.FunctionType or home(hook) != "transformers.utils.output_capturing":
+            return False
+        cells, collector = closure_of(hook), hook.__globals__.get("_active_collector")
+        if "key" not in cells or collector is None or cells["key"].cell_contents in (collector.get() or ()):
+            return False
+    return not any(others)
+
+
 def require_unhooked(sandbox: Sandbox, source: Source) -> None:
     """Global hooks are guarded once for the whole layer."""
     checks, own = sandbox.checks, vars(source.value)
     state = checks.bind(f"{source.variable}.__dict__")
-    if checks.require(f"any({checks.constant(_hooks_in)}({state}))", any(_hooks_in(own))):
+    is_hooked = checks.require(f"any({checks.constant(_hooks_in)}({state}))", any(_hooks_in(own)))
+    if is_hooked and not checks.require(f"{checks.constant(_has_idle_hooks)}({state})", _has_idle_hooks(own)):
         raise Abort(f"{source.label} has a hook")
     if checks.require(f"'forward' in {state}", "forward" in own):
         raise Abort(f"{source.label} has a forward of its own, as accelerate's hooks give it")

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from ... import _torch
 from ..graph import Args, Kwargs, Node, Path, flatten, substitute
 from ..guards import PLAIN
-from ..probe import Call
+from ..probe import Call, Store
 from ..recorder import operation_name
 from ..sizes import Abort
 from .checks import Checks
@@ -78,6 +78,7 @@ class LayerRecorder(TorchFunctionMode):
         self.nodes: list[Node] = []
         self.steps: list[Node] = []
         self.calls: list[Call] = []
+        self.store: Store | None = None
         self.has_steps = True  # until the layer's own forward does something that steps cannot express
         self.modes: object = None  # in which the layer is called
         self.owner: Path = ()  # the descendant that is running

@@ -9,7 +9,7 @@ from typing import NamedTuple, NoReturn
 
 import torch
 
-from ..graph import Node
+from ..graph import Node, Path
 from ..sizes import Abort
 from .checks import Checks
 
@@ -112,8 +112,9 @@ class Symbols:
 class Size(torch.SymInt):
     """Torch takes it for an integer, but Python does not, so no use of its value goes unseen."""
 
-    def __init__(self, symbols: Symbols, dim: Dim, step: Node | None) -> None:
+    def __init__(self, symbols: Symbols, dim: Dim, step: Node | None, path: Path | None = None) -> None:
         self.symbols, self.dim = symbols, dim
+        self.path = path  # from the layer, if it is an attribute
         self.step = step  # how the layer's own forward computes it
 
     def _refuse(self, *_: object) -> NoReturn:

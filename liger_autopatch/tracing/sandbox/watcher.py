@@ -18,6 +18,7 @@ from ..graph import Path
 from ..sizes import Abort
 from . import calls
 from .attributes import MISSING, bind, class_member, look_up
+from .cache import admit_index
 from .checks import Checks
 from .functions import Globals
 from .identity import IdentityTests
@@ -37,6 +38,7 @@ class Sandbox:
         self.context_values: dict[Source, list[object]] = {}  # what the code has set each context variable to
         self.identities: dict[int, object] = {}  # what `id` has answered
         self.identity_tests = IdentityTests()
+        self.cache_key: int | str | None = None  # the argument that is a KV cache
         self._saw_address = False  # a number in an outside container that could be an object's id
         self._sources: dict[int, Source] = {}
         self._globals: dict[int, Globals] = {}
@@ -49,6 +51,8 @@ class Sandbox:
         checks = self.checks
         numbers = value if type(value) in (tuple, list, frozenset, set, dict) else ()
         self._saw_address |= any(type(x) is int and x in _ADDRESSES for x in numbers)  # type: ignore[attr-defined]
+        if self.cache_key is not None and type(value) is int and path and path[-1] == "layer_idx":
+            return admit_index(self, value, expression, path)
         if is_atom(value) or is_harmless(value):
             checks.require_same(expression, value)
             return value
@@ -201,8 +205,9 @@ class Sandbox:
 
     def guard_distinct(self) -> None:
         """`admit` guards that an object met twice stays one. Modules that were apart must also stay so."""
-        modules = [source.variable for source in self._sources.values() if isinstance(source.value, nn.Module)]
-        self.checks.require(f"len({{{', '.join(f'id({name})' for name in modules)}}}) == {len(modules)}")
+        modules = [source for source in self._sources.values() if isinstance(source.value, nn.Module)]
+        keys = [x.variable if type(x.value).__hash__ is object.__hash__ else f"id({x.variable})" for x in modules]
+        self.checks.require(f"len({{{', '.join(keys)}}}) == {len(modules)}")
 
     def release(self) -> None:
         """Free the stand-ins now: they are in reference cycles, and hold the user's tensors."""

@@ -1,0 +1,138 @@
+"""The captures of all the layers that have one `forward`, and the decision to make another."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import weakref
+from collections.abc import Hashable
+
+import torch
+from torch import nn
+
+from .. import reporting
+from ..dispatch.scope import running
+from ..dispatch.symbol import Symbol
+from ..dispatch.verify import WrongResult
+from ..kernels.runtime import Declined, KernelError
+from ..layer.plan import LayerPlan, LayerPlans
+from . import checkpoint, cuda, policy
+from .call import Call
+from .capture import Capture, NeedsExactSize
+from .check import Overflow, check
+from .form import Form
+from .ordinary import Setting
+from .policy import Kind
+from .pool import Pool, pools
+
+OTHER_STREAM = "it is called on another stream than the graphs' buffers belong to"
+_ALIGNMENT = 16  # bytes; Triton compiles another kernel for a pointer that lacks it
+_all: weakref.WeakSet[Captures] = weakref.WeakSet()
+
+
+class Captures:
+    def __init__(self, symbol: Symbol, plans: LayerPlans) -> None:
+        self.symbol, self.plans, self.entry = symbol, plans, symbol.health("replay").entry
+        self.histories: weakref.WeakKeyDictionary[nn.Module, policy.History[Capture]] = weakref.WeakKeyDictionary()
+        self.demands: dict[Hashable, policy.Demand] = collections.defaultdict(policy.Demand)
+        self.latest_demand: policy.Demand | None = None  # whose ordinary call is about to run, and is to be timed
+        self.inexact: set[tuple[Form, int]] = set()  # the sizes at which a filler has been refused
+        self.too_large = float("inf")  # the hidden states' elements in a capture that ran out of memory
+        _all.add(self)
+
+    def find(self, call: Call) -> Capture | None:
+        history = self.histories.get(call.layer)
+        return None if history is None else history.find((call.work, call.placement))
+
+    def add_if_due(self, device: cuda.Device, stream: int, plan: LayerPlan, call: Call) -> Capture:
+        hidden, is_waiting, key = call.args[1], device.is_waiting(), (call.work, call.placement)
+        history = self.histories.get(call.layer)
+        if history is None:  # a first call compiles and records, so the GPU waits in any job
+            self.histories[call.layer] = policy.History()
+            raise Declined(policy.NEW)
+        elements = hidden.numel() // call.length * call.size
+        demand = self.demands[hidden.device, call.kind, policy.bucket(elements)]
+        demand.observe(is_waiting)
+        if objection := history.objection(key) or demand.objection():
+            if call.form.why_exact and objection == policy.NEW:
+                objection += f", and each length is a size of its own: {call.form.why_exact}"
+            self.latest_demand = demand
+            raise Declined(objection)
+        pool = pools.get(hidden.device) or pools.setdefault(hidden.device, Pool(device, stream))
+        if pool.stream != stream:
+            raise Declined(OTHER_STREAM)
+        if elements >= self.too_large or (not demand.is_met and pool.bytes >= policy.memory_budget(*device.memory())):
+            history.give_up(key, policy.NO_ROOM)
+            raise Declined(policy.NO_ROOM)
+        history.note_attempt()
+        try:
+            capture = self.capture(pool, plan, call, demand)
+        except torch.OutOfMemoryError:
+            self._give_memory_back(elements)
+            raise Declined(policy.NO_ROOM) from None
+        except Declined as reason:
+            if isinstance(reason, NeedsExactSize):
+                self.inexact.add((call.form, call.size))
+            elif not isinstance(reason, Overflow):
+                history.give_up(key, str(reason))
+            raise
+        except Exception as error:  # code unlike any that was foreseen must still train
+            free_graphs()
+            if isinstance(error, WrongResult):
+                raise
+            raise KernelError(f"its capture failed ({type(error).__name__}: {error})") from error
+        history.keep(key, capture)
+        self.entry.formula = "CUDA graphs of the whole layer"
+        if call.kind is Kind.CHECKPOINTED:
+            checkpoint.install_shortcut()
+        return capture
+
+    def capture(self, pool: Pool, plan: LayerPlan, call: Call, demand: policy.Demand) -> Capture:
+        """Nothing of the script's is changed: no gradient, hook or random stream."""
+        device = pool.device
+        kind, generator = device.device.type, device.generator
+        autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+        setting = Setting(self.symbol, self.plans, plan, running.scope.kernels, autocast)
+        addresses, strides, packed = call.placement
+        work = call.work, strides, *[address % _ALIGNMENT for address in (*addresses, *packed)]
+        with pool.lock, torch.inference_mode(False), contextlib.ExitStack() as stack:
+            stack.callback(generator.set_state, generator.get_state())
+            capture = Capture(pool, setting, call, needs_trial=work not in pool.checked)
+            if work not in pool.checked:
+                check(capture, call)
+                pool.checked.add(work)
+            if not demand.is_met:
+                with torch.no_grad():
+                    demand.judge(call.kind, device.seconds(lambda: capture.forward(call)), call.length / call.size)
+        if not demand.is_met:
+            raise Declined(policy.BUSY)
+        return capture
+
+    def _give_memory_back(self, elements: int) -> None:
+        """All graphs share their memory, so all must go. Sizes of under half as many tokens may be captured again."""
+        self.too_large = min(self.too_large, elements / 2)
+        free_graphs()
+        self.histories.clear()
+        self.demands.clear()
+        message = f"{self.symbol.name} ran out of memory in a capture, so only smaller batches will be replayed"
+        reporting.warn_once("replay", message)
+
+
+def free_graphs() -> None:
+    """A backward pass that is still to come keeps the graphs that it needs."""
+    for captures in list(_all):
+        for history in list(captures.histories.values()):
+            history.captures.clear()
+    pools.clear()
+
+
+def _count_graphs() -> None:
+    held: dict[reporting.Entry, list[Capture]] = collections.defaultdict(list)
+    for captures in list(_all):
+        held[captures.entry] += [x for history in list(captures.histories.values()) for x in history.captures.values()]
+    for entry in reporting.entries():
+        entry.graphs = sum(len(capture.graphs) for capture in held.get(entry, ()))
+        entry.graph_bytes = sum(pool.bytes for pool in {capture.pool for capture in held.get(entry, ())})
+
+
+reporting.before_reading.append(_count_graphs)

@@ -1,0 +1,128 @@
+"""What models have without being asked: the KV cache that they fill, and the hooks that collect their outputs."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+import transformers
+
+import liger_autopatch as la
+from liger_autopatch.unpadding.watch import WATCHED_STEPS
+from tests.replay.harness import (
+    EVERYTHING,
+    LIGHT,
+    assert_like_ordinary,
+    dense,
+    gradients,
+    model_of,
+    reasons,
+    replays,
+    step,
+    warm_up,
+)
+from tests.support.activation import activate_afresh
+from tests.unpad.harness import padded, skips
+
+LENGTHS = (7, 9, 11, 16, 5)
+
+
+def cache_of(outputs):
+    return outputs.get("cache") or outputs.past_key_values
+
+
+def contents(cache):
+    return [(layer.keys, layer.values, layer.get_seq_length()) for layer in cache.layers]
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma3_text", "gpt2"])
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_the_cache_is_filled_as_on_the_ordinary_path(family, mode):
+    def script(model):
+        found = []
+        for seed, length in enumerate(LENGTHS):
+            with mode():
+                outputs = model(**dense(length, seed))
+            if outputs.loss.requires_grad:
+                outputs.loss.backward()
+            found.append((outputs.loss, contents(cache_of(outputs))))
+        return found, gradients(model)
+
+    assert_like_ordinary(script, model_of(family, layers=2, use_cache=True), 6, f"{LIGHT},attention")
+
+
+def test_all_layers_share_one_plan_and_keep_their_own_place_in_the_cache():
+    def script(model):
+        warm_up(model)
+        first, second = (layer.self_attn for layer in model.model.layers)
+        first.layer_idx, second.layer_idx = 1, 0
+        return contents(cache_of(model(**dense())))
+
+    assert_like_ordinary(script, model_of(layers=2, use_cache=True), 4)
+
+
+def test_a_gradient_comes_back_through_the_cache():
+    def script(model):
+        warm_up(model)
+        model.zero_grad()
+        prefix = model(**dense(9))
+        (prefix.loss + model(dense(4, 1)["input_ids"], past_key_values=cache_of(prefix)).logits.mean()).backward()
+        return gradients(model)
+
+    assert_like_ordinary(script, model_of(layers=2, use_cache=True), 4)
+    assert "holds earlier tokens" in reasons()
+
+
+def test_generation_replays_only_its_prompts():
+    def script(model):
+        options = {"max_new_tokens": 3, "min_new_tokens": 3, "do_sample": False, "pad_token_id": 0}
+        batches = [dense(length, seed) for seed, length in enumerate(LENGTHS)]
+        return [model.generate(x["input_ids"], attention_mask=x["attention_mask"], **options) for x in batches]
+
+    assert_like_ordinary(script, model_of(layers=2, use_cache=True).eval(), 6, EVERYTHING)
+
+
+def test_a_static_cache_keeps_the_ordinary_path():
+    def script(model):
+        with torch.no_grad():
+            caches = [transformers.StaticCache(model.config, max_cache_len=8) for _ in range(4)]
+            return [model(dense()["input_ids"], past_key_values=cache).logits + 0 for cache in caches]
+
+    assert_like_ordinary(script, model_of(use_cache=True), 0)
+    assert "StaticCache" in reasons()
+
+
+def test_a_cache_that_nobody_keeps_is_freed_without_a_backward_pass():
+    activate_afresh(LIGHT)
+    warm_up(model := model_of(use_cache=True))
+    gc.disable()
+    try:
+        keys = weakref.ref(cache_of(model(**dense())).layers[0].keys)
+        assert keys() is None and replays() == 2
+    finally:
+        gc.enable()
+
+
+def test_padding_is_skipped_beside_a_cache():
+    def script(model):
+        return [step(model, padded(("11111111", "11100000"), seed)) for seed in range(6)]
+
+    assert_like_ordinary(script, model_of(use_cache=True), 5 - WATCHED_STEPS, f"{LIGHT},attention,unpad")
+    assert skips() == 6 - WATCHED_STEPS
+
+
+@pytest.mark.skipif(transformers.__version__ < "5.2", reason="its hooks last only for one call")
+@pytest.mark.parametrize("checkpointing", [None, False])
+def test_hidden_states_are_collected_from_replayed_layers(checkpointing):
+    def script(model):
+        found = []
+        for seed, length in enumerate(LENGTHS):
+            outputs = model(**dense(length, seed), output_hidden_states=True)
+            (outputs.loss + sum(x.square().mean() for x in outputs.hidden_states)).backward()
+            found.append(outputs.hidden_states)
+        found.append(model(**dense(), output_attentions=True).attentions)
+        return found, gradients(model)
+
+    model = model_of(layers=2, checkpointing=checkpointing, attn_implementation="eager")
+    assert_like_ordinary(script, model, 6, f"{LIGHT},attention")
+    assert "has a hook" in reasons() and la.report().layers[0].planned_calls
