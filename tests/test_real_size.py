@@ -151,3 +151,15 @@ def test_experts_serve_a_prompt_but_not_one_token(mixture, tokens, check):
     activate_as_users_do()
     assert_inference_matches_stock(mixture, tokens)
     check("moe")
+
+
+def test_a_decoding_step_runs_only_the_kernels_that_save_the_host_time():
+    model = tiny_model("llama").eval()
+    activate_as_users_do()
+    assert_inference_matches_stock(model, 1)
+    assert set(kernel_calls(la.report())) >= {"rms_norm", "rope"}
+    first = kernel_calls(la.report())["swiglu"]  # a class is inspected in its first call
+    assert_inference_matches_stock(model, 1)
+    assert kernel_calls(la.report())["swiglu"] == first
+    assert_inference_matches_stock(model, 8)
+    assert kernel_calls(la.report())["swiglu"] > first

@@ -83,6 +83,7 @@ class Pattern:
     replaces = True  # whether its plans are replacements, rather than wrappers
     lookalike = "(?!)"  # names that suggest the pattern
     needs_gradients = False  # what it gains is in backward, and in what is saved for it
+    helps_decoding = True  # on one token a row, it still saves the host more than the dispatcher costs
     separates_documents = False  # its plans run, selected or not, inside a body that is given one row of documents
     probes = True  # whether `recognise` runs model code, and so needs a thread of its own
 

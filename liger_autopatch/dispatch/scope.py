@@ -56,8 +56,8 @@ class Scope:
     """A dispatcher makes one for its call, and afterwards puts back the one that it found, whatever has happened."""
 
     __slots__ = (
-        "documents", "exposed", "has_labels", "kernels", "may_edit", "normed", "offers", "separation", "settled",
-        "wants_weights",
+        "documents", "exposed", "has_labels", "is_decoding", "kernels", "may_edit", "normed", "offers", "separation",
+        "settled", "wants_weights",
     )  # fmt: skip
 
     def __init__(self, kernels: Kernels, outer: Scope | None = None) -> None:
@@ -65,6 +65,7 @@ class Scope:
         self.offers: dict[Callee, Offer] = dict(outer.offers) if outer else {}
         self.has_labels: bool = outer.has_labels if outer else False  # an enclosing model was given labels
         self.wants_weights: bool = outer.wants_weights if outer else False  # one was given `output_attentions`
+        self.is_decoding: bool = outer.is_decoding if outer else False  # the nearest one was given one token a row
         # Inside a body that runs on one row of real tokens: the rows that they came from.
         self.documents: Documents | None = outer.documents if outer else None
         self.separation: Separation | None = outer.separation if outer else None

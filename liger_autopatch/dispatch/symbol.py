@@ -19,6 +19,7 @@ from .plans import Finder, Pattern, Plan, Proceed, Replacement, Wrapper
 from .scope import Args, Kwargs, Scope, running
 
 P = TypeVar("P", bound=Plan)
+_DECODING = 2
 SYMBOLS: dict[object, Symbol] = {}  # by the patched function
 
 
@@ -48,8 +49,8 @@ class Symbol:
         self.caches: dict[Pattern, Finder] = {}
         self._patterns = patterns
         self._routes: dict[tuple, Route] = {}
-        # The patterns that claim each class of module, for calls without gradients and with them.
-        self._claims: tuple[dict[type, tuple[Finder, ...]], ...] = ({}, {})
+        # The patterns that claim each class of module, for calls without gradients, with them, and while decoding.
+        self._claims: tuple[dict[type, tuple[Finder, ...]], ...] = ({}, {}, {})
 
     def __call__(self, args: Args, kwargs: Kwargs) -> object:
         module, outer = args[0] if self.is_method else None, running.scope
@@ -57,7 +58,8 @@ class Symbol:
         offer = outer.offers.get(callee)
 
         # Most calls, and nearly all while decoding, have nothing to decide and no other kernels to pass on.
-        is_idle = offer is None and self.is_method and self._claims[torch.is_grad_enabled()].get(type(module)) == ()
+        claims = self._claims[torch.is_grad_enabled() or (outer.is_decoding and _DECODING)]
+        is_idle = offer is None and claims.get(type(module)) == () and (self.is_method or outer.is_decoding)
         if is_idle and (self.site.is_torch or selection.for_call(self.site, module, outer.kernels) is outer.kernels):
             return self.stock(*args, **kwargs)
 
@@ -144,6 +146,7 @@ class Symbol:
         if kind not in self._claims[with_gradients]:
             finders = [self.finder(pattern) for pattern in self._patterns if self._is_claimed(pattern, module)]
             self._claims[False][kind] = tuple(finder for finder in finders if not finder.pattern.needs_gradients)
+            self._claims[_DECODING][kind] = tuple(x for x in self._claims[False][kind] if x.pattern.helps_decoding)
             self._claims[True][kind] = tuple(finders)
         return self._claims[with_gradients][kind]
 

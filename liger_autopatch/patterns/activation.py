@@ -54,6 +54,7 @@ def is_pointwise(symbol: Symbol, module: nn.Module) -> bool:
 class ActivationPattern(Pattern):
     kernels = ("activation",)
     lookalike = r"Activation$|GELU"
+    helps_decoding = False
 
     def claims(self, symbol: Symbol, module: nn.Module) -> bool:
         return is_pointwise(symbol, module)

@@ -187,6 +187,7 @@ class _Finder:
 class AttentionPattern(Pattern):
     kernels = ("attention",)
     lookalike = "attention"
+    helps_decoding = False
 
     def nominates(self, function: types.FunctionType) -> bool:
         return has_interface(function)

@@ -126,6 +126,7 @@ class HeadPlan(Wrapper):
     def __init__(self, symbol: Symbol) -> None:
         names = symbol.function.__code__.co_varnames[: symbol.arity]
         self.site, self.labels_at = symbol.site, names.index("labels") if "labels" in names else None
+        self.tokens_at = [at for at, name in enumerate(names) if name in ("input_ids", "inputs_embeds")]
         self.unlabelled, self.tied_embedding = symbol.health("fused_logprobs"), symbol.health("tied_embedding")
         self.reads_in_a_row = {True: 0, False: 0}  # with gradients and without
         self.seen: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -154,6 +155,9 @@ class HeadPlan(Wrapper):
         model, scope = args[0], running.scope
         if model not in self.seen:
             self._meet(model)
+        if runtime.THRESHOLDS and not torch.is_grad_enabled():
+            lengths = [args[at].shape[1:2] for at in self.tokens_at if isinstance(args[at], Tensor)]
+            scope.is_decoding = lengths == [(1,)]
         own_labels = (kwargs.get("labels") if self.labels_at is None else args[self.labels_at]) is not None
         scope.has_labels = has_labels = own_labels or scope.has_labels
         kernel, health = (self.kernel, self.health) if has_labels else ("fused_logprobs", self.unlabelled)

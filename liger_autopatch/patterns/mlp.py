@@ -138,6 +138,7 @@ def could_be_mlp(symbol: Symbol, module: nn.Module) -> bool:
 class MlpPattern(Pattern):
     kernels = ("swiglu", "geglu", "activation")
     lookalike = r"MLP|FeedForward|FFN|GatedAct"
+    helps_decoding = False
 
     def claims(self, symbol: Symbol, module: nn.Module) -> bool:
         return could_be_mlp(symbol, module)

@@ -143,6 +143,7 @@ def _require_ordinary_surroundings(layer: nn.Module, form: Form, kind: Kind) -> 
 
 class ReplayPattern(Pattern):
     kernels = ("replay",)
+    helps_decoding = False
 
     def __init__(self, layers: LayerPattern) -> None:
         self.layers = layers  # whose plans it shares
