@@ -353,3 +353,20 @@ def test_multiplying_each_by_one_gives_copies_with_memory_of_their_own():
     copies = _torch.multiply_each(tensors, 1)
     assert all(map(torch.equal, copies, tensors))
     assert len({x.untyped_storage().data_ptr() for x in (*copies, tensors[0])}) == 4
+
+
+def test_copy_each_takes_mixed_dtypes_and_strides():
+    values = [torch.randn(4, 6, device=DEVICE), torch.ones((), device=DEVICE).bfloat16().expand(3, 2)]
+    values.append(values[0] > 0)
+    targets = [x.new_zeros(len(x), 8)[:, : x.shape[1]] for x in values]
+    _torch.copy_each(targets, values)
+    assert all(map(torch.equal, targets, values))
+
+
+def test_storage_at_shares_memory_and_does_not_own_it():
+    x = torch.arange(4.0, device=DEVICE)
+    alias = x.new_empty(0).set_(_torch.storage_at(x.data_ptr(), x.device, 16), 1, (3,), (1,))
+    x.mul_(2)
+    assert alias.tolist() == [2, 4, 6]
+    del alias
+    assert x.tolist() == [0, 2, 4, 6]
