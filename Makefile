@@ -44,7 +44,7 @@ sweep: $(DEVELOPMENT)
 	$(PYTHON) -m tests.sweep $(ARGS)
 
 test-convergence: $(DEVELOPMENT)
-	$(PYTHON) -m pytest tests/convergence -m "slow or not slow" $(ARGS)
+	$(PYTHON) -m pytest tests/convergence tests/replay/test_gpu.py -m "slow or not slow" $(ARGS)
 
 test-integration: $(DEVELOPMENT)
 	$(PYTHON) -m pytest tests/integration -m "slow or not slow" $(ARGS)

@@ -21,7 +21,7 @@ from benchmarks.training.workloads import WORKLOADS, Workload
 # Every cell has these. One that trains also has gradient_norm, and one that is profiled idle_ms and idle_share.
 METRICS = (
     *("time_ms", "host_ms", "first_step_s"),
-    *("peak_gib", "run_peak_gib", "resident_gib", "working_gib"),
+    *("peak_gib", "run_peak_gib", "resident_gib", "working_gib", "graph_gib"),
     *("first_loss", "mean_loss", "last_loss"),
 )
 TIMED_STEPS = 10

@@ -73,14 +73,17 @@ def assert_inference_matches_stock(model, tokens):
 
 @both_dtypes
 @pytest.mark.parametrize(
-    ("selection", "running"),
-    [("all", (LOSS, "tied_embedding", "rms_norm", "rope", "swiglu")), ("cross_entropy", ("cross_entropy",))],
+    ("selection", "logits", "running"),
+    [
+        ("all", 2**22, (LOSS, "tied_embedding", "rms_norm", "rope", "swiglu")),
+        pytest.param("cross_entropy", 2**25, ("cross_entropy",), marks=pytest.mark.gpu),
+    ],
     ids=["fused", "unfused"],
 )
-def test_large_logits_reach_the_loss_kernel(dtype, selection, running):
+def test_large_logits_reach_the_loss_kernel(dtype, selection, logits, running):
     model = tiny_model("llama", dtype=dtype, num_hidden_layers=1, vocab_size=WIDE, tie_word_embeddings=True)
     activate_as_users_do(selection)
-    assert_step_matches_stock(model, batches_of(2**22 // WIDE))
+    assert_step_matches_stock(model, batches_of(logits // WIDE))
     assert_every_call_ran(*running)
 
 

@@ -59,6 +59,7 @@ def memory_metrics(warm_up_peak_gib: float) -> dict[str, float]:
     return {
         "peak_gib": peak_gib(),
         "run_peak_gib": max(warm_up_peak_gib, peak_gib()),
+        "graph_gib": sum(_graph_memory()) / GIB,
         "resident_gib": resident,
         "working_gib": peak_gib() - resident,
     }

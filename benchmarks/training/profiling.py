@@ -71,7 +71,7 @@ class Cell:
     def text(self) -> str:
         lines = [
             "step {time_ms:.2f} ms; the host has enqueued it after {host_ms:.2f} ms, its waits for the GPU included; "
-            "working memory {working_gib:.2f} GiB".format(**self.metrics),
+            "working memory {working_gib:.2f} GiB, of which graphs {graph_gib:.2f}".format(**self.metrics),
             "steps in ms: " + " ".join(f"{1000 * seconds:.0f}" for seconds in self.seconds),
         ]
         if self.calls:

@@ -13,7 +13,7 @@ from ..dispatch.scope import Args, Kwargs
 from ..dispatch.symbol import Symbol
 from ..kernels import runtime
 from ..tracing.probe import Probe
-from .sizes import STOCK_FASTER_BELOW
+from .sizes import DENSE_STOCK_FASTER_BELOW
 
 
 class LossPlan(Wrapper):
@@ -25,7 +25,7 @@ class LossPlan(Wrapper):
 
     def _defer(self, x: Tensor) -> Tensor:
         runtime.require_launchable(x)
-        if runtime.THRESHOLDS and x.numel() < STOCK_FASTER_BELOW:
+        if runtime.THRESHOLDS and x.numel() < DENSE_STOCK_FASTER_BELOW:
             raise runtime.Declined("stock is as fast at this size")
         if x.stride(-1) != 1 or not (x.is_contiguous() or x.ndim == 2):
             raise runtime.Declined("the classes are not adjacent in memory")

@@ -7,6 +7,7 @@ from torch import Tensor
 from ..kernels import runtime
 
 STOCK_FASTER_BELOW = 2**22  # logits; under this the kernel's host time and synchronisation outweigh what it saves
+DENSE_STOCK_FASTER_BELOW = 2**25  # logits that exist already, on which the kernel saves less
 DECODING = "it is a decoding step"
 FEWEST_QUERIES = 16
 FEWEST_SCORES = 2**14  # of one head

@@ -21,6 +21,7 @@ from .pool import Buffer, Pool
 from .stash import Stash
 from .tally import Tally, uncounted
 
+SCRATCH_TO_SAVED = 1.5
 _PLACE = torch.empty(0, device="meta")  # of a tensor in the layer's result
 
 
@@ -70,6 +71,7 @@ class Capture:
         self.saved: list[Tensor] = []
         self.read_weights: list[int] = []  # see Stash
         self.live_weights: list[int] = []
+        self._saved_bytes = 0  # in the trial run
         self.tally = Tally()
         self.graphs: list[Graph] = []
         if needs_trial:
@@ -99,6 +101,7 @@ class Capture:
 
     def _passes(self, call: Call) -> Iterator[None]:
         """Runs the layer on the buffers: first forward, and then backward if it has one."""
+        self.pool.scratch.reserve(int(SCRATCH_TO_SAVED * self._saved_bytes))
         leaves = [
             buffer.tensor if x.is_range else self.boundary.filled(buffer).requires_grad_(x.value.requires_grad)
             for buffer, x in zip(self.inputs, call.inputs, strict=True)
@@ -114,7 +117,7 @@ class Capture:
     def _forward(self, call: Call, leaves: list[Tensor]) -> list[Tensor]:
         form, borrow, stash = call.form, self.pool.scratch.borrow, None
         draws = Draws(self.pool, 1 if call.is_filled else None)
-        if self.kind is Kind.KEPT:
+        if self.kind is Kind.KEPT or (self.kind is Kind.CHECKPOINTED and self.pool.may_allocate):
             ranges = [leaf for leaf, x in zip(leaves, call.inputs, strict=False) if x.is_range]
             stash = Stash(self.pool.device.device, leaves[len(self.inputs) :], ranges)
         with uncounted() as self.tally, stash or contextlib.nullcontext(), draws.if_needed(form):
@@ -136,7 +139,9 @@ class Capture:
         ends = {at: y for at, y in enumerate(results) if y.requires_grad}
         self.seeds = {at: self._buffer(("seed of backward", at), y, dims[at], call) for at, y in ends.items()}
         if stash is not None:
-            self.saved = [borrow(memory) for memory in stash.finish()]
+            saved = stash.finish()
+            self._saved_bytes = sum(x.nbytes for x in saved)
+            self.saved = [borrow(memory) for memory in saved if self.kind is Kind.KEPT]
             self.read_weights, self.live_weights = sorted(stash.read_weights), sorted(stash.live_weights)
         return list(ends.values())
 

@@ -19,7 +19,7 @@ from ..layer.plan import LayerPlan, LayerPlans
 from . import checkpoint, cuda, policy
 from .call import Call
 from .capture import Capture, NeedsExactSize
-from .check import Overflow, check
+from .check import NotNow, check
 from .form import Form
 from .ordinary import Setting
 from .policy import Kind
@@ -34,7 +34,7 @@ class Captures:
     def __init__(self, symbol: Symbol, plans: LayerPlans) -> None:
         self.symbol, self.plans, self.entry = symbol, plans, symbol.health("replay").entry
         self.histories: weakref.WeakKeyDictionary[nn.Module, policy.History[Capture]] = weakref.WeakKeyDictionary()
-        self.demands: dict[Hashable, policy.Demand] = collections.defaultdict(policy.Demand)
+        self.demands: dict[Hashable, policy.Demand] = {}
         self.latest_demand: policy.Demand | None = None  # whose ordinary call is about to run, and is to be timed
         self.inexact: set[tuple[Form, int]] = set()  # the sizes at which a filler has been refused
         self.too_large = float("inf")  # the hidden states' elements in a capture that ran out of memory
@@ -51,7 +51,7 @@ class Captures:
             self.histories[call.layer] = policy.History()
             raise Declined(policy.NEW)
         elements = hidden.numel() // call.length * call.size
-        demand = self.demands[hidden.device, call.kind, policy.bucket(elements)]
+        demand = self.demands.setdefault((hidden.device, call.kind, policy.bucket(elements)), policy.Demand(call.kind))
         demand.observe(is_waiting)
         if objection := history.objection(key) or demand.objection():
             if call.form.why_exact and objection == policy.NEW:
@@ -73,7 +73,7 @@ class Captures:
         except Declined as reason:
             if isinstance(reason, NeedsExactSize):
                 self.inexact.add((call.form, call.size))
-            elif not isinstance(reason, Overflow):
+            elif not isinstance(reason, NotNow):
                 history.give_up(key, str(reason))
             raise
         except Exception as error:  # code unlike any that was foreseen must still train
@@ -103,9 +103,11 @@ class Captures:
                 pool.checked.add(work)
             if not demand.is_met:
                 with torch.no_grad():
-                    demand.judge(call.kind, device.seconds(lambda: capture.forward(call)), call.length / call.size)
+                    demand.replay_seconds = device.seconds(lambda: capture.forward(call))
+                demand.real_share = call.length / call.size
+                demand.is_met = demand.pays()
         if not demand.is_met:
-            raise Declined(policy.BUSY)
+            raise NotNow(policy.BUSY)
         return capture
 
     def _give_memory_back(self, elements: int) -> None:

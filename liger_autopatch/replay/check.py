@@ -31,7 +31,7 @@ def _compare(what: str, ours: list[Tensor], expected: list[Tensor], tolerance: f
     norms = _norms([*expected, *differences])
     sizes, errors, roots = norms[: len(ours)], norms[len(ours) :], [max(x.numel(), 1) ** 0.5 for x in ours]
     if not sum(sizes) < float("inf"):
-        raise Overflow("a batch that is not finite cannot show that a replay is right")
+        raise NotNow("a batch that is not finite cannot show that a replay is right")
     # Some gradients are only rounding, as is that of a bias on the keys.
     noise = max(size / root for size, root in zip(sizes, roots, strict=True)) / 8
     for at, (size, error, root) in enumerate(zip(sizes, errors, roots, strict=True)):
@@ -39,7 +39,7 @@ def _compare(what: str, ours: list[Tensor], expected: list[Tensor], tolerance: f
             raise WrongResult(f"in its first replay, {what} {at} was off by {error:.1e} in {size:.1e}")
 
 
-class Overflow(Declined):
+class NotNow(Declined):
     """The capture may be tried again on a later batch."""
 
 

@@ -104,6 +104,11 @@ class Scratch:
         self.bytes += max(torch.cuda.memory_reserved(self.device) - before, 0)
         return graph
 
+    def reserve(self, count: int) -> None:
+        """Inside a capture. One block wastes less than the many that a layer's tensors would each be given."""
+        if count > self.bytes:
+            torch.empty(count - self.bytes, dtype=torch.uint8, device=self.device)
+
     def borrow(self, x: torch.Tensor) -> torch.Tensor:
         """The same memory, which the next graph may use too. It holds a graph's result until another is replayed."""
         own = x.untyped_storage()

@@ -56,7 +56,7 @@ class Replayer(Checkpointing):
         demand, self.captures.latest_demand, start = self.captures.latest_demand, None, time.perf_counter()
         result = ordinary.run(symbol, args, kwargs)
         if demand is not None:
-            demand.host_seconds = min(demand.host_seconds, time.perf_counter() - start)
+            demand.host_seconds.append(time.perf_counter() - start)
         return result
 
     def in_place_of_region(self, args: Args, kwargs: Kwargs) -> object:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import enum
-import math
+import statistics
 from collections.abc import Hashable
 from typing import Generic, TypeVar
 
@@ -15,7 +15,8 @@ SMALLEST_STEP = 16  # tokens
 LEAST_CALLS = 8  # from which the GPU's pace is judged
 LEAST_WAITING = 0.75  # of those calls
 MOST_CALLS = 256  # older ones fade
-MOST_TIME = 0.92  # of the ordinary path's, as `Demand.judge` estimates it
+TIMED_CALLS = 64
+MOST_TIME = 0.92  # of the ordinary path's, as `Demand.pays` estimates it
 FREE_CAPTURES = 16  # for one layer. Each further one has to be earned.
 REPLAYS_A_CAPTURE = 8
 MOST_CAPTURES = 48  # that one layer keeps
@@ -51,10 +52,12 @@ def memory_budget(total: int, peak: int) -> int:
 class Demand:
     """Whether the GPU waits for the host at one size."""
 
-    def __init__(self) -> None:
+    def __init__(self, kind: Kind) -> None:
+        self.kind = kind
         self.calls = self.waits = 0
-        self.host_seconds = math.inf  # of the quickest ordinary forward pass
-        self.is_futile = False
+        self.host_seconds: collections.deque[float] = collections.deque(maxlen=TIMED_CALLS)  # of ordinary forwards
+        self.replay_seconds: float | None = None  # the GPU's, for one forward pass
+        self.real_share = 1.0  # of the tokens in that pass
         self.is_met = False  # graphs keep the GPU busy, so its pace says nothing once some have been captured
 
     def observe(self, is_waiting: bool) -> None:
@@ -68,14 +71,15 @@ class Demand:
             return None
         if self.calls < LEAST_CALLS:
             return NEW
-        return None if self.waits >= LEAST_WAITING * self.calls and not self.is_futile else BUSY
+        return None if self.waits >= LEAST_WAITING * self.calls and self.pays() else BUSY
 
-    def judge(self, kind: Kind, replay_seconds: float, real_share: float) -> None:
-        """From the first replay of forward. A GPU that only just waits would lose more to filler and copies."""
-        host, gpu = kind.value
-        ordinary = self.host_seconds + max(gpu * replay_seconds * real_share, host and host * self.host_seconds)
-        self.is_met = (1 + gpu) * replay_seconds <= MOST_TIME * ordinary
-        self.is_futile = not self.is_met
+    def pays(self) -> bool:
+        """A GPU that only just waits would lose more to filler and copies than it gains."""
+        if self.replay_seconds is None or not self.host_seconds:
+            return True
+        (on_host, on_gpu), host, replay = self.kind.value, statistics.median(self.host_seconds), self.replay_seconds
+        ordinary = host + max(on_host * host, on_gpu * replay * self.real_share)
+        return (1 + on_gpu) * replay <= MOST_TIME * ordinary
 
 
 class History(Generic[G]):

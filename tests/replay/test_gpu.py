@@ -12,7 +12,7 @@ from tests.support.activation import activate_afresh
 from tests.support.compare import assert_accurate
 from tests.unpad.harness import padded
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
 
 def train(model, steps, autocast):

@@ -25,7 +25,7 @@ def test_a_size_holds_its_length_with_little_filler(length):
 
 
 def demand_after(answers):
-    demand = Demand()
+    demand = Demand(Kind.KEPT)
     for is_waiting in answers:
         demand.observe(is_waiting)
     return demand.objection()
@@ -49,11 +49,11 @@ def test_only_a_gpu_that_mostly_waits_gets_graphs():
     ],
 )
 def test_a_replay_has_to_repay_its_filler_and_its_copies(kind, host, real_share, pays):
-    demand = Demand()
+    demand = Demand(kind)
     for _ in range(policy.LEAST_CALLS):
         demand.observe(True)
-    demand.host_seconds = host
-    demand.judge(kind, 1.0, real_share)
+    demand.host_seconds += host / 2, host, 100 * host
+    demand.replay_seconds, demand.real_share = 1.0, real_share
     assert demand.objection() == (None if pays else policy.BUSY)
 
 

@@ -90,6 +90,9 @@ class Scratch:
     def __init__(self):
         self.bytes, self.in_use = 0, []
 
+    def reserve(self, count):
+        pass
+
     def borrow(self, x):
         return _same_memory(x)
 
