@@ -129,7 +129,7 @@ GRANITE_HYBRID = Shape(
     },
 )  # fmt: skip
 
-NO_SLOWER = Target("eager", 0.98)
+NO_SLOWER = Target("eager", 1.0)
 # torch.compile takes minutes, and is a peer only where there is a target against it.
 UNCOMPILED = ("eager", "liger")
 STOCK_ATTENTION = "ours:all,-attention,-unpad,-replay"
@@ -148,14 +148,14 @@ DENSE = {
             prompt_share=0.5,
             target=Target("liger", 1.45, 0.95),
         ),
-        Workload("qwen3-0.6b", QWEN3, 4, 2048, target=Target("liger", 1.75, 0.95)),
+        Workload("qwen3-0.6b", QWEN3, 4, 2048, target=Target("liger", 2.0, 0.95)),
         Workload("gemma2-2b", GEMMA2, 2, 2048, target=Target("liger", 1.90, 0.95)),
-        Workload("llama-8b-lora", LLAMA_8B, 2, 2048, autocast=True, lora_rank=16, target=Target("liger", 1.40, 0.75)),
+        Workload("llama-8b-lora", LLAMA_8B, 2, 2048, autocast=True, lora_rank=16, target=Target("liger", 1.45, 0.75)),
         Workload("qwen3-moe", QWEN3_MOE, 4, 2048, target=Target("eager", 1.50, 0.50)),
         Workload("llama-1b-dpo", LLAMA_1B, 4, 2048, task="dpo", prompt_share=0.5, target=Target("eager", 1.25, 0.50)),
         Workload("llama-8b-qlora", LLAMA_8B, 2, 2048, autocast=True, lora_rank=16, quantised=True, peers=UNCOMPILED),
         Workload("qwen2-odd", ODD, 5, 1531),
-        Workload("llama-1b-short", LLAMA_1B, 1, 128, small=True, peers=UNCOMPILED, target=NO_SLOWER),
+        Workload("llama-1b-short", LLAMA_1B, 1, 128, small=True, peers=UNCOMPILED, target=Target("eager", 3.0)),
         Workload("llama-1b-decode", LLAMA_1B, 1, 512, task="decode", small=True, peers=UNCOMPILED, target=NO_SLOWER),
     )
 }
@@ -169,17 +169,17 @@ def _job(name: str, shape: Shape, batch: int, length: int, target: Target, **fie
 JOBS = {
     workload.name: workload
     for workload in (
-        _job("checkpointed", LLAMA_1B, 4, 2048, Target("eager", 1.3, peak_gib=11.0), checkpointing=True),
+        _job("checkpointed", LLAMA_1B, 4, 2048, Target("eager", 1.4, peak_gib=11.0), checkpointing=True),
         _job(
-            "padded", QWEN3_1_7B, 16, 2048, Target("eager", 2.7, peak_gib=17.8),
+            "padded", QWEN3_1_7B, 16, 2048, Target("eager", 4.3, peak_gib=17.8),
             documents=Lengths(400, 2048), checkpointing=True,
         ),
         _job(
-            "padded-lora", LLAMA_8B, 8, 2048, Target("liger", 1.8, peak_gib=23.5),
+            "padded-lora", LLAMA_8B, 8, 2048, Target("liger", 3.2, peak_gib=23.5),
             documents=Lengths(400, 2048), checkpointing=True, lora_rank=16, autocast=True,
         ),
         _job(
-            "small-lora", QWEN3_1_7B, 2, 1024, Target("eager", 1.1, peak_gib=4.8),
+            "small-lora", QWEN3_1_7B, 2, 1024, Target("eager", 10.0, peak_gib=4.8),
             documents=Lengths(250, 1024), checkpointing=True, lora_rank=16, autocast=True,
         ),
         _job(
@@ -188,13 +188,13 @@ JOBS = {
         _job(
             "packed", LLAMA_1B, 1, 16384, Target("eager", 3.3, peak_gib=31.5), documents=Lengths(400, 4096), packed=True
         ),
-        _job("window", GEMMA3, 1, 8192, Target("eager", 1.9, peak_gib=20.0)),
+        _job("window", GEMMA3, 1, 8192, Target("eager", 2.4, peak_gib=20.0)),
         _job("sinks", GPT_OSS, 1, 4096, Target("eager", 2.4, 0.45)),
-        _job("delta", QWEN3_5, 2, 2048, Target("eager", 5.0, 0.45)),
-        _job("mamba", GRANITE_HYBRID, 1, 2048, Target("eager", 12.0, 0.2), checkpointing=True, peers=("eager",)),
-        _job("distill", QWEN3, 2, 2048, Target("eager", 1.4, 0.45), task="distill", teacher=QWEN3_1_7B),
+        _job("delta", QWEN3_5, 2, 2048, Target("eager", 7.0, 0.45)),
+        _job("mamba", GRANITE_HYBRID, 1, 2048, Target("eager", 25.0, 0.2), checkpointing=True, peers=("eager",)),
+        _job("distill", QWEN3, 2, 2048, Target("eager", 2.5, 0.45), task="distill", teacher=QWEN3_1_7B),
         _job(
-            "trl-sft", QWEN3_1_7B, 8, 1024, Target("eager", 1.1, peak_gib=6.1),
+            "trl-sft", QWEN3_1_7B, 8, 1024, Target("eager", 4.0, peak_gib=6.1),
             task="sft", documents=Lengths(400, 1024), lora_rank=16, peers=("eager",),
         ),
     )

@@ -84,7 +84,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--report", metavar="FILE", type=_report_path, help="write a JSON report of what ran, at exit")
     add("--strict", action="store_true", help="raise, instead of falling back, when a kernel cannot run")
     add("--verify", metavar="N", type=_count, help="check each symbol's first N calls against stock code")
-    defaults = f"{DEFAULT_STEPS}, or {STEPS_WITH_REPLAY} with replay"
+    defaults = f"{STEPS_WITH_REPLAY}, or {DEFAULT_STEPS} without replay"
     add("--steps", metavar="N", type=_count, help=f"optimizer steps for --compare (default: {defaults})")
     add("--trust-remote-code", action="store_true", help="let --check run the Python files that MODEL ships")
     mode = parser.add_mutually_exclusive_group().add_argument

@@ -8,7 +8,7 @@ from tests.kernels.launches import every_kernel
 from tests.support.processes import REPOSITORY, output_of
 
 
-@pytest.mark.parametrize("target", ["sm_80", "sm_90", "gfx942"])
+@pytest.mark.parametrize("target", ["sm_90", *(pytest.param(x, marks=pytest.mark.slow) for x in ("sm_80", "gfx942"))])
 def test_every_kernel_compiles(target):
     output = output_of(sys.executable, "-m", "tests.kernels.compile_ahead", target, cwd=REPOSITORY, TRITON_INTERPRET=0)
     compiled = {line.split()[2] for line in output.splitlines() if line.startswith(f"compiled {target} ")}
