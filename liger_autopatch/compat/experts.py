@@ -9,6 +9,8 @@ from collections.abc import Callable
 
 from torch import nn
 
+from ..selection import selection
+
 _IMPLEMENTATIONS = "transformers.integrations.moe"
 _GROUPED = "grouped_mm"
 # Where `grouped_mm` is also the default, a configuration cannot say whether the user chose it. So it is given one of
@@ -33,7 +35,10 @@ def watch_choices(module: types.ModuleType) -> None:
         name = resolve(self, requested_experts, *args, **kwargs)
         if name != _GROUPED:
             return name
-        return _DEFAULT if requested_experts is None or requested_experts is _DEFAULT else _CHOSEN
+        if requested_experts is None or requested_experts is _DEFAULT:
+            return _DEFAULT
+        selection.invalidate()  # a layer's guards take the two strings for the same
+        return _CHOSEN
 
     _watched.append((model, resolve))
     model.get_correct_experts_implementation = marking

@@ -56,8 +56,8 @@ class Scope:
     """A dispatcher makes one for its call, and afterwards puts back the one that it found, whatever has happened."""
 
     __slots__ = (
-        "documents", "exposed", "has_labels", "is_decoding", "kernels", "may_edit", "normed", "offers", "separation",
-        "settled", "wants_weights",
+        "documents", "exposed", "has_labels", "is_decoding", "is_in_graph", "kernels", "may_edit", "normed", "offers",
+        "separation", "settled", "wants_weights",
     )  # fmt: skip
 
     def __init__(self, kernels: Kernels, outer: Scope | None = None) -> None:
@@ -72,6 +72,7 @@ class Scope:
         self.normed: Normed | None = outer.normed if outer else None
         # The tensors that the script can reach: in a layer with no hook inside, its arguments. None is all of them.
         self.exposed: Args | None = outer.exposed if outer else None
+        self.is_in_graph: bool = outer.is_in_graph if outer else False  # a layer's arguments are a graph's own copies
         self.may_edit: bool = outer.may_edit if outer else True  # the layer's own code may change tensors in place
         self.settled: Settled | None = outer.settled if outer else None
 
@@ -90,8 +91,8 @@ class Scope:
         return self.may_edit or (x is not None and self.is_reachable(x))
 
     def is_reachable(self, x: Tensor) -> bool:
-        if self.exposed is None:
-            return True
+        if self.is_in_graph or self.exposed is None:
+            return not self.is_in_graph
         if x is self.exposed[1]:  # the hidden states
             return True
         given = [value for value in self.exposed if isinstance(value, Tensor) and type(value) is not DeferredMask]

@@ -73,10 +73,10 @@ class Call:
             args, kwargs = form.with_blank_cache(args, kwargs)
         self.form, self.kind, self.args, self.kwargs = form, kind, args, kwargs
         self.layer: nn.Module = args[0]
-        hidden, self.given = args[1], tensors_in((*args[1:], *kwargs.values()))
+        hidden, given = args[1], tensors_in((*args[1:], *kwargs.values()))
         if not hidden.is_contiguous():
             raise Declined("its hidden states are not contiguous, and its result might not be")
-        self.recipes = [recipe_of(x) for x in self.given]
+        self.recipes = [recipe_of(x) for x in given]
         self.is_filled = may_fill and form.why_exact is None and self._masks_hide_filler()
         self.length = hidden.shape[1]
         self.size = policy.bucket(self.length) if self.is_filled else self.length
@@ -85,7 +85,7 @@ class Call:
 
         self.inputs: list[Input] = []
         facts: list[Hashable] = [x for n, x in kwargs.items() if type(x) is int and n not in form.unread_numbers]
-        for x, recipe, is_read, dims in zip(self.given, self.recipes, form.is_read, form.input_dims, strict=True):
+        for x, recipe, is_read, dims in zip(given, self.recipes, form.is_read, form.input_dims, strict=True):
             if not is_read:
                 continue
             facts += (self._shape(x, dims), x.requires_grad)
@@ -119,6 +119,12 @@ class Call:
         for dim in dims:
             shape[dim] = shape[dim] // self.length * self.size
         return tuple(shape)
+
+    def with_hidden(self, hidden: Tensor) -> Call:
+        other = object.__new__(Call)
+        vars(other).update(vars(self), args=(self.layer, hidden, *self.args[2:]))
+        other.inputs = [Input(hidden, self.inputs[0].token_dim), *self.inputs[1:]]
+        return other
 
     def differentiable(self) -> list[Tensor]:
         """Gradients are known by their place in this list."""

@@ -21,7 +21,8 @@ from .pool import Buffer, Pool
 from .stash import Stash
 from .tally import Tally, uncounted
 
-SCRATCH_TO_SAVED = 1.5
+# Measured on dense and padded jobs: from 1.5 to 2.5 the scratch is up to a quarter smaller than with no reserve.
+SCRATCH_TO_SAVED = 2
 _PLACE = torch.empty(0, device="meta")  # of a tensor in the layer's result
 
 
@@ -101,7 +102,7 @@ class Capture:
 
     def _passes(self, call: Call) -> Iterator[None]:
         """Runs the layer on the buffers: first forward, and then backward if it has one."""
-        self.pool.scratch.reserve(int(SCRATCH_TO_SAVED * self._saved_bytes))
+        self.pool.scratch.reserve(SCRATCH_TO_SAVED * self._saved_bytes)
         leaves = [
             buffer.tensor if x.is_range else self.boundary.filled(buffer).requires_grad_(x.value.requires_grad)
             for buffer, x in zip(self.inputs, call.inputs, strict=True)
@@ -119,7 +120,7 @@ class Capture:
         draws = Draws(self.pool, 1 if call.is_filled else None)
         if self.kind is Kind.KEPT or (self.kind is Kind.CHECKPOINTED and self.pool.may_allocate):
             ranges = [leaf for leaf, x in zip(leaves, call.inputs, strict=False) if x.is_range]
-            stash = Stash(self.pool.device.device, leaves[len(self.inputs) :], ranges)
+            stash = Stash(self.pool.device.device, leaves[len(self.inputs) :], [leaves[0], *ranges])
         with uncounted() as self.tally, stash or contextlib.nullcontext(), draws.if_needed(form):
             ran = self.setting.run(call, leaves, self.kind is not Kind.NO_GRADIENTS, is_static=True)
         if ran is None:
@@ -141,11 +142,14 @@ class Capture:
         if stash is not None:
             saved = stash.finish()
             self._saved_bytes = sum(x.nbytes for x in saved)
-            self.saved = [borrow(memory) for memory in saved if self.kind is Kind.KEPT]
-            self.read_weights, self.live_weights = sorted(stash.read_weights), sorted(stash.live_weights)
+            if self.kind is Kind.KEPT:
+                self.saved = [borrow(memory) for memory in saved]
+                self.read_weights, self.live_weights = sorted(stash.read_weights), sorted(stash.live_weights)
         return list(ends.values())
 
     def _backward(self, leaves: list[Tensor], ends: list[Tensor]) -> None:
+        if self.kind is Kind.KEPT:
+            self.boundary.fill(leaves[0].data, self.inputs[0])
         found = gradients_of(ends, leaves, [self.boundary.zeroed(seed) for seed in self.seeds.values()])
         if any(grad is not None and grad.layout is not torch.strided for grad in found):
             raise Declined("one of its gradients is sparse")
@@ -155,14 +159,14 @@ class Capture:
         self.gradients = {at: _Result(self.pool.scratch.borrow(grad), dims.get(at)) for at, grad in grads.items()}
 
     def _load(self, call: Call, runs_forward: bool, grads: Sequence[Tensor] = ()) -> None:
-        """Attention holds its ranges without saving them, so backward needs those in any case."""
+        """Backward needs the hidden states and attention's ranges in any case: no copy of those is saved."""
         boundary, values = self.boundary, [*grads]
         boundary.move_to(call.length)
         targets = [boundary.real(seed) for seed in self.seeds.values()] if grads else []
         for buffer, (value, _, is_range) in zip(self.inputs, call.inputs, strict=True):
             if is_range:
                 self.pool.load_constant(buffer, value, boundary)
-            elif runs_forward:
+            elif runs_forward or buffer is self.inputs[0]:
                 targets.append(boundary.real(buffer))
                 values.append(value)
         _torch.copy_each(targets, values)

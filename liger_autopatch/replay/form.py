@@ -54,6 +54,8 @@ class Form:
         read = {x for node in nodes if node.op != "attention" for x in node.inputs}
         read.update(x for node in attentions for x in flatten(filler.read_by_attention(node)) if isinstance(x, Node))
         self.is_read = [node in read for node in inputs]
+        if not self.is_read[0]:
+            raise Declined("it does not read its hidden states")
         computes_with_sizes = any(x.sized and x.op not in filler.TAKE_SHAPES and x.op != "attention" for x in nodes)
         self.unread_numbers = frozenset() if computes_with_sizes else _PASSED_THROUGH
 

@@ -18,12 +18,14 @@ from .call import Call
 from .capture import Capture
 from .policy import Kind
 
+_GONE = torch.empty(0, device="meta")
+
 
 class _Pending:
-    """A replay whose backward pass is still to come."""
+    """A replay whose backward pass is still to come. Autograd holds its hidden states."""
 
     def __init__(self, capture: Capture, call: Call) -> None:
-        self.capture, self.call, self.generator = capture, call, capture.pool.device.generator
+        self.capture, self.call, self.generator = capture, call.with_hidden(_GONE), capture.pool.device.generator
         self.random_state = self.generator.get_state() if capture.draws else None
         self.versions = self._versions() if call.kind is Kind.KEPT else None
 
@@ -40,8 +42,8 @@ class _Pending:
         finally:
             self.generator.set_state(now)
 
-    def gradients(self, kept: Sequence[Tensor], grads: Sequence[Gradient]) -> Sequence[Gradient]:
-        capture, call, count = self.capture, self.call, len(self.capture.saved)
+    def gradients(self, hidden: Tensor, kept: Sequence[Tensor], grads: Sequence[Gradient]) -> Sequence[Gradient]:
+        capture, call, count = self.capture, self.call.with_hidden(hidden), len(self.capture.saved)
         seeds = [x for at in capture.seeds if type(x := grads[at]) in PLAIN_TYPES and _torch.has_storage(x)]
         placement = call.find_placement()
         has_moved = placement != call.placement
@@ -49,7 +51,7 @@ class _Pending:
         can_follow = call.kind is Kind.KEPT and placement.quantised == call.placement.quantised
         with self._drawing_again() if capture.draws else contextlib.nullcontext():
             if not is_usual or torch.is_grad_enabled() or (has_moved and not can_follow):
-                return self._through_python(grads, has_moved)
+                return self._through_python(call, grads, has_moved)
             if call.kind is Kind.CHECKPOINTED:
                 capture.tally.count()  # as a recomputation would
             with self._following_weights(kept[count:]) if has_moved else contextlib.nullcontext():
@@ -69,9 +71,9 @@ class _Pending:
             for x, before, _ in values:
                 x.copy_(before)
 
-    def _through_python(self, grads: Sequence[Gradient], has_moved: bool) -> list[Gradient]:
+    def _through_python(self, call: Call, grads: Sequence[Gradient], has_moved: bool) -> list[Gradient]:
         """For a second derivative, batched gradients, an unused result, a used cache, or weights that have moved."""
-        call, setting = self.call, self.capture.setting
+        setting = self.capture.setting
         if call.kind is Kind.KEPT and (has_moved or self.versions != self._versions() or not setting.still_holds(call)):
             raise RuntimeError(
                 f"This backward pass has to run {setting.symbol.name} again, but its inputs, weights or settings have "
@@ -84,32 +86,41 @@ class _Pending:
 
 
 class Replay(torch.autograd.Function):
+    """Checkpointing keeps a layer's input itself, and stock code mostly a cast of it, which later edits do not reach.
+
+    So without checkpointing a snapshot is kept. It is a last, hidden output, for a second derivative to flow through.
+    """
+
     @staticmethod
-    def forward(ctx: Any, pending: _Pending, *_: Tensor) -> tuple[Tensor, ...]:
-        capture, call = pending.capture, pending.call
+    def forward(ctx: Any, capture: Capture, call: Call, *_: Tensor) -> tuple[Tensor, ...]:
+        ctx.pending, hidden = _Pending(capture, call), call.args[1]
         outputs, saved = capture.forward(call)
-        if call.kind is Kind.CHECKPOINTED:
-            ctx.save_for_backward(call.args[1])  # for the check of its version, which checkpointing makes too
-        else:  # the aliases also keep the memory that the graph reads
-            ctx.save_for_backward(*saved, *[call.weights[at].detach() for at in capture.read_weights])
-        ctx.pending = pending
+        if call.kind is Kind.KEPT:
+            outputs.append(hidden := hidden.clone())
+        # The aliases also keep the memory that the graph reads.
+        ctx.save_for_backward(hidden, *saved, *[call.weights[at].detach() for at in capture.read_weights])
         ctx.set_materialize_grads(False)
-        if capture.constant_outputs:
-            ctx.mark_non_differentiable(*[outputs[at] for at in capture.constant_outputs])
+        constants = [outputs[at] for at in capture.constant_outputs]
+        if call.kind is Kind.KEPT and 0 not in capture.gradients:
+            constants.append(hidden)
+        ctx.mark_non_differentiable(*constants)
         return tuple(outputs)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Gradient) -> tuple[Gradient, ...]:
-        kept, pending = ctx.saved_tensors, ctx.pending
-        if any(grad is not None for grad in grads):
-            found = pending.gradients(kept, grads)
-            if True in (is_unused := [grad is None for grad in found]):
-                hide_from_hooks(ctx, is_unused)
+    def backward(ctx: Any, *given: Gradient) -> tuple[Gradient, ...]:
+        (hidden, *kept), pending = ctx.saved_tensors, ctx.pending
+        count = len(pending.capture.outputs)
+        if any(grad is not None for grad in given[:count]):
+            found = list(pending.gradients(hidden, kept, given[:count]))
         else:
             found = [None] * len(pending.capture.gradients)
+        if len(given) > count and (of_snapshot := given[count]) is not None:
+            found[0] = of_snapshot if found[0] is None else found[0] + of_snapshot
+        if True in (is_unused := [grad is None for grad in found]) and False in is_unused:
+            hide_from_hooks(ctx, is_unused)
         if not _torch.is_graph_kept():  # the node lives for as long as the script keeps its loss
             ctx.pending = None
-        return None, *found
+        return None, None, *found
 
 
 _apply = _torch.bare_apply(Replay)
@@ -118,7 +129,7 @@ _apply = _torch.bare_apply(Replay)
 def replay(capture: Capture, call: Call) -> Sequence[Tensor]:
     if capture.seeds:
         tensors = call.differentiable()
-        outputs = _apply(_Pending(capture, call), *[tensors[at] for at in capture.gradients])
+        outputs = _apply(capture, call, *[tensors[at] for at in capture.gradients])[: len(capture.outputs)]
     else:
         with torch.no_grad():
             outputs, _ = capture.forward(call)

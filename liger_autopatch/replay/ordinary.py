@@ -97,6 +97,7 @@ class Setting(NamedTuple):
         args, kwargs = call.with_inputs(tensors[:count], is_static)
         args = (_twin(call.layer, replaced), *args[1:])
         with self._modes(with_gradients):
+            running.scope.is_in_graph = is_static
             if is_static and not self.plans.holds(self.plan, args, kwargs):
                 return None
             result = run(self.symbol, args, kwargs)

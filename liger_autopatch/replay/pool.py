@@ -48,6 +48,11 @@ class Boundary:
         _, whole, dim = buffer
         return whole.detach() if dim is None else whole.index_select(dim, self.places)
 
+    def fill(self, target: Tensor, buffer: Buffer) -> None:
+        """Make again what `filled` returned."""
+        if buffer.token_dim is not None:
+            torch.index_select(buffer.tensor, buffer.token_dim, self.places, out=target)
+
     def zeroed(self, buffer: Buffer) -> Tensor:
         _, whole, dim = buffer
         return whole if dim is None else whole.masked_fill(self.is_filler.view(-1, *[1] * (whole.ndim - dim - 1)), 0)

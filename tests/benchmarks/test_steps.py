@@ -1,4 +1,5 @@
 from dataclasses import replace
+from importlib.metadata import version
 
 import pytest
 import torch
@@ -53,7 +54,7 @@ def test_a_run_records_every_provider_and_shows_which_kernels_ran(tmp_path):
     for provider in ("compile", "ours:all,-rope"):
         assert set(cells[provider]) == {*steps.METRICS, "gradient_norm", "idle_ms", "idle_share"}
         assert cells[provider]["last_loss"].value == pytest.approx(cells["eager"]["last_loss"].value, rel=1e-2)
-    assert cells["eager"]["time_ms"].torch == torch.__version__
+    assert cells["eager"]["time_ms"].torch == version("torch")
     [calls] = [line for line in (tmp_path / "profiles.txt").read_text().splitlines() if line.startswith("kernel calls")]
     assert "fused_linear_cross_entropy" in calls
     assert " rope" not in calls

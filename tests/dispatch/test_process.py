@@ -32,7 +32,9 @@ def test_threads_that_meet_a_model_at_once(patched):
         together = list(pool.map(gradients, range(3)))
     calls = ran()
     torch.testing.assert_close(together, list(map(gradients, range(3))), rtol=1e-4, atol=1e-6)
-    assert ran() == calls + calls and calls["qk_norm_rope"]
+    twice = {kernel: count for kernel, count in ran().items() if kernel != "replay"}  # which starts when sizes recur
+    assert twice == {kernel: 2 * calls[kernel] for kernel in twice | calls if kernel != "replay"}
+    assert calls["qk_norm_rope"]
 
 
 @pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])

@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import copy
+import weakref
 
 import pytest
 import torch
@@ -165,6 +166,21 @@ def test_other_data_between_forward_and_backward(checkpointing):
         return gradients(model)
 
     assert_like_ordinary(script, model_of(checkpointing=checkpointing), 2)
+
+
+def test_an_input_is_not_kept_and_may_be_edited_before_backward():
+    def script(model):
+        warm_up(model)
+        given = []
+        model.model.layers[1].register_forward_pre_hook(lambda layer, args: given.append(args[0]))
+        loss = model(**dense(9)).loss
+        given[0].data.zero_()
+        reference = weakref.ref(given.pop())
+        is_freed = reference() is None
+        loss.backward()
+        return gradients(model), is_freed
+
+    assert_like_ordinary(script, model_of(layers=2).bfloat16(), 4, f"{LIGHT},rms_norm", tolerance=2**-5)
 
 
 def test_an_edit_of_a_saved_weight_raises_as_in_stock():
