@@ -76,6 +76,9 @@ class Selection:
             self.by_module[id(shared)] = _interned(kernels)
         self._changed(kernels)
 
+    def own_choice(self, module: nn.Module) -> Kernels | None:
+        return self.by_module.get(id(_torch.shared_by_replicas(module)))
+
     def extend_to_parts(self, model: nn.Module, site: Site) -> None:
         """Give a model type's choice to the parts of other types in a composite model, such as its vision tower."""
         for module in model.modules() if site.package in self._by_package else ():

@@ -85,7 +85,7 @@ def structure_of(body: nn.Module) -> Hashable:
     if not _torch.is_unhooked(_BLANK):
         raise Declined("a global module hook would see another shape")
     modules = [body]
-    state: list[Hashable] = []
+    state: list[object] = []
     for module in modules:
         if children := module._modules:
             modules += [child for child in children.values() if child is not None]

@@ -66,6 +66,25 @@ def _withheld_class(cls: type) -> type:
     return type(cls.__name__, (cls,), {"__getattr__": attribute, "__reduce_ex__": reduce})
 
 
+@functools.cache
+def _watched_class(cls: type) -> type:
+    def attribute(layer: object, name: str) -> object:
+        if name not in ("keys", "values", "__dict__", "__reduce_ex__"):
+            return object.__getattribute__(layer, name)
+        layer.__class__ = cls
+        vars(layer).pop(_WITHHELD)()
+        return getattr(layer, name)
+
+    return type(cls.__name__, (cls,), {"__getattribute__": attribute})
+
+
+def on_first_read(cache: Cache, index: int, on_read: Callable[[], None]) -> None:
+    """Call `on_read` when one layer's keys or values are first read."""
+    layer: object = cache.layers[index]
+    vars(layer)[_WITHHELD] = on_read
+    layer.__class__ = _watched_class(type(layer))  # type: ignore[arg-type]
+
+
 def on_first_use(cache: Cache, on_use: Callable[[Cache], None]) -> None:
     """Call `on_use` before anything in the cache is read. From then on it is an ordinary cache again."""
     cls, state = type(cache), dict(cache.__dict__)

@@ -139,7 +139,9 @@ def _record(
     if not any(isinstance(leaf, Node) for leaf in flatten(output)):
         raise Abort("it returns neither a tensor nor a tuple of them")
     inputs = {node.target: node for node in recorder.nodes if node.op == "input" and isinstance(node.target, int)}
-    recording = Recording(recorder.nodes, inputs, output, True, True, False, recorder.calls, recorder.store)
+    recording = Recording(
+        recorder.nodes, inputs, output, True, True, False, recorder.calls, sandbox.cache_key, recorder.store
+    )
     returned = recorder.as_steps(result)
     return recording, Steps(recorder.steps, returned) if recorder.has_steps else None
 

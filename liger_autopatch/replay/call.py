@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ from .form import Form
 from .policy import Kind
 
 _sdpa = torch.backends.cuda
+_FILLED_LATER = frozenset({list, dict, collections.OrderedDict, collections.UserDict})
 
 
 class Input(NamedTuple):
@@ -58,6 +60,10 @@ class Placement(NamedTuple):
     quantised: tuple[int, ...]  # the addresses of packed weights and their scales
 
 
+def _as_it_is_now(value: Any) -> object:
+    return value.copy() if type(value) in _FILLED_LATER else value
+
+
 def _settings() -> Hashable:
     """What makes torch choose other kernels."""
     backends = _sdpa.flash_sdp_enabled(), _sdpa.mem_efficient_sdp_enabled(), _sdpa.cudnn_sdp_enabled()
@@ -69,8 +75,10 @@ class Call:
     """Calls with equal `work` launch the same kernels. If their `placement` is equal too, they can share graphs."""
 
     def __init__(self, form: Form, kind: Kind, args: Args, kwargs: Kwargs, may_fill: bool = True) -> None:
-        if form.store is not None:  # the real cache will refer to this call's autograd node
-            args, kwargs = form.with_blank_cache(args, kwargs)
+        # Later layers fill a cache or a dict with tensors that refer to this call's node, which holds the call.
+        args, kwargs = form.with_blank_cache(args, kwargs)
+        if not _FILLED_LATER.isdisjoint(map(type, (*args, *kwargs.values()))):
+            args, kwargs = tuple(map(_as_it_is_now, args)), {name: _as_it_is_now(x) for name, x in kwargs.items()}
         self.form, self.kind, self.args, self.kwargs = form, kind, args, kwargs
         self.layer: nn.Module = args[0]
         hidden, given = args[1], tensors_in((*args[1:], *kwargs.values()))
@@ -99,6 +107,11 @@ class Call:
                 self.inputs.append(Input(x, dims[0] if dims and self.is_filled else None))
         trained = [weight.requires_grad for weight in self.weights]
         self.work = (form, kind, self.is_filled, running.scope.kernels, _settings(), *trained, *facts)
+
+    @property
+    def elements(self) -> int:
+        """Of the hidden states, with their filler."""
+        return self.args[1].numel() // self.length * self.size
 
     def find_placement(self) -> Placement:
         packed: tuple[int, ...] = ()

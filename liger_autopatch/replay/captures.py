@@ -16,6 +16,7 @@ from ..dispatch.symbol import Symbol
 from ..dispatch.verify import WrongResult
 from ..kernels.runtime import Declined, KernelError
 from ..layer.plan import LayerPlan, LayerPlans
+from ..selection import selection
 from . import checkpoint, cuda, policy
 from .call import Call
 from .capture import Capture, NeedsExactSize
@@ -35,7 +36,6 @@ class Captures:
         self.symbol, self.plans, self.entry = symbol, plans, symbol.health("replay").entry
         self.histories: weakref.WeakKeyDictionary[nn.Module, policy.History[Capture]] = weakref.WeakKeyDictionary()
         self.demands: dict[Hashable, policy.Demand] = {}
-        self.latest_demand: policy.Demand | None = None  # whose ordinary call is about to run, and is to be timed
         self.inexact: set[tuple[Form, int]] = set()  # the sizes at which a filler has been refused
         self.too_large = float("inf")  # the hidden states' elements in a capture that ran out of memory
         _all.add(self)
@@ -44,31 +44,35 @@ class Captures:
         history = self.histories.get(call.layer)
         return None if history is None else history.find((call.work, call.placement))
 
+    def demand_for(self, call: Call) -> policy.Demand:
+        key = call.args[1].device, call.kind, policy.bucket(call.elements)
+        return self.demands.get(key) or self.demands.setdefault(key, policy.Demand(call.kind))
+
     def add_if_due(self, device: cuda.Device, stream: int, plan: LayerPlan, call: Call) -> Capture:
         hidden, is_waiting, key = call.args[1], device.is_waiting(), (call.work, call.placement)
         history = self.histories.get(call.layer)
         if history is None:  # a first call compiles and records, so the GPU waits in any job
             self.histories[call.layer] = policy.History()
             raise Declined(policy.NEW)
-        elements = hidden.numel() // call.length * call.size
-        demand = self.demands.setdefault((hidden.device, call.kind, policy.bucket(elements)), policy.Demand(call.kind))
+        demand = self.demand_for(call)
         demand.observe(is_waiting)
         if objection := history.objection(key) or demand.objection():
             if call.form.why_exact and objection == policy.NEW:
                 objection += f", and each length is a size of its own: {call.form.why_exact}"
-            self.latest_demand = demand
             raise Declined(objection)
         pool = pools.get(hidden.device) or pools.setdefault(hidden.device, Pool(device, stream))
         if pool.stream != stream:
             raise Declined(OTHER_STREAM)
-        if elements >= self.too_large or (not demand.is_met and pool.bytes >= policy.memory_budget(*device.memory())):
+        if call.elements >= self.too_large or (
+            not demand.is_met and pool.bytes >= policy.memory_budget(*device.memory())
+        ):
             history.give_up(key, policy.NO_ROOM)
             raise Declined(policy.NO_ROOM)
         history.note_attempt()
         try:
             capture = self.capture(pool, plan, call, demand)
         except torch.OutOfMemoryError:
-            self._give_memory_back(elements)
+            self._give_memory_back(call.elements)
             raise Declined(policy.NO_ROOM) from None
         except Declined as reason:
             if isinstance(reason, NeedsExactSize):
@@ -94,7 +98,8 @@ class Captures:
         autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
         setting = Setting(self.symbol, self.plans, plan, running.scope.kernels, autocast)
         addresses, strides, packed = call.placement
-        work = call.work, strides, *[address % _ALIGNMENT for address in (*addresses, *packed)]
+        chosen = [selection.own_choice(module) for module in call.layer.modules()] if selection.by_module else []
+        work = call.work, strides, *chosen, *[address % _ALIGNMENT for address in (*addresses, *packed)]
         with pool.lock, torch.inference_mode(False), contextlib.ExitStack() as stack:
             stack.callback(generator.set_state, generator.get_state())
             capture = Capture(pool, setting, call, needs_trial=work not in pool.checked)

@@ -100,13 +100,15 @@ class Scratch:
             try:
                 work()
             finally:
+                self.bytes += max(torch.cuda.memory_reserved(self.device) - before, 0)
                 self._end(graph)
-        self.bytes += max(torch.cuda.memory_reserved(self.device) - before, 0)
         return graph
 
     def reserve(self, count: int) -> None:
         """Inside a capture. One block wastes less than the many that a layer's tensors would each be given."""
         if count > self.bytes:
+            x = torch.zeros(16, 16, dtype=torch.bfloat16, device=self.device)
+            torch.addmm(x[0], x @ x, x)  # cuBLAS's workspaces may outlive the graphs, so must not pin that block
             torch.empty(count - self.bytes, dtype=torch.uint8, device=self.device)
 
     def borrow(self, x: torch.Tensor) -> torch.Tensor:
@@ -143,4 +145,6 @@ class Scratch:
 def open_device(device: torch.device) -> Device:
     if device.type != "cuda" or runtime.INTERPRETED:
         raise Declined(runtime.NOT_ON_GPU)
+    if torch.cuda.get_allocator_backend() != "native":  # any other takes freed memory back from a graph
+        raise Declined("torch's own caching allocator is not in use")
     return Device(device)

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from ..compat.attention import is_sdpa
 from ..dispatch.scope import Args, Kwargs
@@ -38,7 +38,7 @@ class Form:
         # The parameters, buffers and other tensors of its own that the layer reads.
         self.weights = _reader([node.target for node in nodes if node.op == "parameter"], layer)
         self.quantised = _reader([node.target for node in nodes if node.op == quantised.OP], layer)
-        self.store = recording.store
+        self.cache_key, self.store = recording.cache_key, recording.store
         self.has_mixers = any(True for _ in mixers_in(layer))
         rates = [node.kwargs.get("dropout", len(node.args) > 5) for node in attentions]
         self.may_drop = any(rates) or any(node.op == "dropout" for node in nodes)
@@ -75,21 +75,20 @@ class Form:
             self.why_exact = str(reason)
 
     def cache_in(self, args: Args, kwargs: Kwargs) -> Any:
-        assert self.store is not None
-        return kwargs[self.store.key] if isinstance(self.store.key, str) else args[self.store.key]
+        assert self.cache_key is not None
+        return kwargs[self.cache_key] if isinstance(self.cache_key, str) else args[self.cache_key]
 
     def with_blank_cache(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
-        if self.store is None:
+        if (key := self.cache_key) is None:
             return args, kwargs
-        key, blank = self.store.key, cache.blank(self.cache_in(args, kwargs))
-        return (
-            (args, {**kwargs, key: blank}) if isinstance(key, str) else ((*args[:key], blank, *args[key + 1 :]), kwargs)
-        )
+        blank = cache.blank(self.cache_in(args, kwargs))
+        if isinstance(key, str):
+            return args, {**kwargs, key: blank}
+        return (*args[:key], blank, *args[key + 1 :]), kwargs
 
-    def fill_cache(self, args: Args, kwargs: Kwargs, stored: Sequence[Tensor]) -> None:
-        if self.store is not None:
-            index = self.store.place
-            self.cache_in(args, kwargs).update(*stored, index if isinstance(index, int) else follow(args[0], index))
+    def cache_index(self, layer: nn.Module) -> int:
+        assert self.store is not None
+        return self.store.place if isinstance(self.store.place, int) else follow(layer, self.store.place)
 
 
 def _reader(paths: list[Path], layer: nn.Module) -> Callable[[nn.Module], list[Any]]:

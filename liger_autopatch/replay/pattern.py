@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import time
+import weakref
 
 import torch
 from torch import Tensor, nn
 
-from .. import _torch, recompute
+from .. import _torch, recompute, reporting
+from ..compat import caches
 from ..dispatch.attempt import attempt
 from ..dispatch.plans import Pattern
 from ..dispatch.scope import Args, Kwargs, running
@@ -34,6 +37,7 @@ class Replayer(Checkpointing):
 
     def __init__(self, symbol: Symbol, pattern: Pattern, layers: LayerFinder) -> None:
         self.symbol, self.pattern, self.layers, self.health = symbol, pattern, layers, symbol.health("replay")
+        self.with_read_caches: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self.forget()
 
     def forget(self) -> None:
@@ -50,14 +54,29 @@ class Replayer(Checkpointing):
         return None if is_decoding and not torch.is_grad_enabled() else self
 
     def call(self, symbol: Symbol, args: Args, kwargs: Kwargs) -> object:
-        result = attempt(self.health, self._run, None, (args, kwargs), counts=False)
+        declined: list[Call] = []
+        result = attempt(self.health, self._run, None, (args, kwargs, declined), counts=False)
         if result is not None:
             return result
-        demand, self.captures.latest_demand, start = self.captures.latest_demand, None, time.perf_counter()
+        start = time.perf_counter()
         result = ordinary.run(symbol, args, kwargs)
-        if demand is not None:
-            demand.host_seconds.append(time.perf_counter() - start)
+        for call in declined:
+            self.captures.demand_for(call).host_seconds.append(time.perf_counter() - start)
+            self._watch_cache(call, args, kwargs, was_replayed=False)
         return result
+
+    def _watch_cache(self, call: Call, args: Args, kwargs: Kwargs, was_replayed: bool) -> None:
+        """Stock's attention reads the cache's own tensors, so they get its gradient. A replay's does not."""
+        if call.form.store is not None and call.kind is Kind.KEPT:
+            note = functools.partial(self._note_cache_read, weakref.ref(call.layer), was_replayed)
+            caches.on_first_read(call.form.cache_in(args, kwargs), call.form.cache_index(call.layer), note)
+
+    def _note_cache_read(self, reference: weakref.ref[nn.Module], was_replayed: bool) -> None:
+        if (layer := reference()) is not None:
+            self.with_read_caches.add(layer)
+        if was_replayed:
+            message = f"{self.symbol.name} is no longer replayed with gradients, as the script has read its KV cache."
+            reporting.warn_once("replay cache", f"{message} This step's keys and values get no gradient from its loss.")
 
     def in_place_of_region(self, args: Args, kwargs: Kwargs) -> object:
         history = self.captures.histories.get(args[0])
@@ -65,26 +84,27 @@ class Replayer(Checkpointing):
             return None
         try:
             require_eager()
-            return self._replay(args, kwargs, Kind.CHECKPOINTED, may_capture=False)
+            return self._replay(args, kwargs, Kind.CHECKPOINTED, None)
         except Unsupported:  # the call will come again from inside its region, and be counted then
             return None
 
-    def _run(self, args: Args, kwargs: Kwargs) -> object:
+    def _run(self, args: Args, kwargs: Kwargs, declined: list[Call]) -> object:
         region = recompute.current_region()
         if region is None:
-            return self._replay(args, kwargs, Kind.KEPT)
+            return self._replay(args, kwargs, Kind.KEPT, declined)
         # A replay keeps its input for backward. Only in transformers' own regions does the checkpoint keep it too.
         if not region.is_recomputing and not (args[0].training and getattr(args[0], "gradient_checkpointing", False)):
             raise Declined("it is checkpointed by other code than transformers' own")
         with outside_region():
             try:
-                return self._replay(args, kwargs, Kind.CHECKPOINTED)
+                return self._replay(args, kwargs, Kind.CHECKPOINTED, declined)
             except (Declined, KernelError, WrongResult):
                 if not region.is_recomputing:
                     raise
             return ordinary.run(self.symbol, args, kwargs)  # the first run gave the region nothing, and nor may this
 
-    def _replay(self, args: Args, kwargs: Kwargs, kind: Kind, may_capture: bool = True) -> object:
+    def _replay(self, args: Args, kwargs: Kwargs, kind: Kind, declined: list[Call] | None) -> object:
+        """A call that has no capture is put in `declined` and may get one. Without that list, it returns None."""
         if self.revision != selection.revision:
             self.forget()
         if len(args) < 2 or not isinstance(args[1], Tensor):
@@ -95,18 +115,23 @@ class Replayer(Checkpointing):
             raise Declined(f"it has no plan: {plan.reason}")
         form, kind = self._form(plan, args[0]), kind if torch.is_grad_enabled() else Kind.NO_GRADIENTS
         _require_ordinary_surroundings(args[0], form, kind)
+        if form.store is not None and kind is Kind.KEPT and args[0] in self.with_read_caches:
+            raise Declined("the script reads the KV cache of passes with gradients")
         call = Call(form, kind, args, kwargs)
         if captures.inexact and (form, call.size) in captures.inexact:
             call = Call(form, kind, args, kwargs, may_fill=False)
         capture = captures.find(call)
         if capture is None:
-            if not may_capture:
+            if declined is None:
                 return None
+            declined.append(call)
             capture = captures.add_if_due(device, stream, plan, call)
         if capture.pool.stream != stream:
             raise Declined(OTHER_STREAM)
         outputs = node.replay(capture, call)
-        form.fill_cache(args, kwargs, outputs[form.results :])
+        if form.store is not None:
+            form.cache_in(args, kwargs).update(*outputs[form.results :], form.cache_index(args[0]))
+            self._watch_cache(call, args, kwargs, was_replayed=True)
         self.health.count_kernel()
         self.layers.entry.planned_calls += 1
         return capture.as_result(outputs)

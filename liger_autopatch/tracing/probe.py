@@ -43,7 +43,6 @@ class Call(NamedTuple):
 class Store(NamedTuple):
     """A layer's write to its KV cache."""
 
-    key: int | str  # the argument that is the cache
     place: Path | int  # the layer's index in the cache, or the attribute that holds it
     values: list[Node]  # the keys and the values
 
@@ -57,6 +56,7 @@ class Recording:
     reads_sizes: bool
     changes_autocast: bool
     calls: Sequence[Call] = ()
+    cache_key: int | str | None = None  # the argument that is a KV cache
     store: Store | None = None
 
     def users(self, node: Node) -> list[Node]:

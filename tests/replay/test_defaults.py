@@ -6,6 +6,7 @@ import weakref
 import pytest
 import torch
 import transformers
+from transformers.models.llama.modeling_llama import LlamaAttention, LlamaMLP
 
 import liger_autopatch as la
 from liger_autopatch.unpadding.watch import WATCHED_STEPS
@@ -45,8 +46,8 @@ def test_the_cache_is_filled_as_on_the_ordinary_path(family, mode):
                 outputs = model(**dense(length, seed))
             if outputs.loss.requires_grad:
                 outputs.loss.backward()
-            found.append((outputs.loss, contents(cache_of(outputs))))
-        return found, gradients(model)
+            found.append(outputs)
+        return [(x.loss, contents(cache_of(x))) for x in found], gradients(model)
 
     assert_like_ordinary(script, model_of(family, layers=2, use_cache=True), 6, f"{LIGHT},attention")
 
@@ -73,6 +74,41 @@ def test_a_gradient_comes_back_through_the_cache():
     assert "holds earlier tokens" in reasons()
 
 
+@pytest.mark.parametrize("first_read", [0, 4])
+def test_a_script_that_reads_the_cache_gets_its_gradients(first_read, capsys):
+    def script(model):
+        found = []
+        for seed in range(6):
+            outputs = model(**dense(seed=seed))
+            if seed >= first_read:
+                (keys := cache_of(outputs).layers[0].keys).retain_grad()
+            outputs.loss.backward()
+            found += [keys.grad] if seed > first_read else []
+        return found
+
+    assert_like_ordinary(script, model_of(use_cache=True), 3 if first_read else 0)
+    assert "reads the KV cache" in reasons() and capsys.readouterr().err.count("warning") == bool(first_read)
+
+
+class ScaledByIndex(LlamaMLP):
+    def forward(self, x):
+        return super().forward(x) / (self.layer_idx + 1) * torch.arange(4.0, device=x.device)[self.other.layer_idx]
+
+
+@pytest.mark.parametrize("owner", ["", "other"])
+def test_an_index_that_is_computed_with_is_guarded(owner):
+    def script(model):
+        warm_up(model)
+        model.model.layers[0].mlp.get_submodule(owner).layer_idx = 2
+        return step(model, dense())
+
+    model = model_of(use_cache=True)
+    mlp = model.model.layers[0].mlp
+    mlp.__class__, mlp.layer_idx, mlp.other = ScaledByIndex, 0, torch.nn.Identity()
+    mlp.other.layer_idx = 1
+    assert_like_ordinary(script, model, 1)
+
+
 def test_generation_replays_only_its_prompts():
     def script(model):
         options = {"max_new_tokens": 3, "min_new_tokens": 3, "do_sample": False, "pad_token_id": 0}
@@ -92,13 +128,23 @@ def test_a_static_cache_keeps_the_ordinary_path():
     assert "StaticCache" in reasons()
 
 
-def test_a_cache_that_nobody_keeps_is_freed_without_a_backward_pass():
+class WithoutAttention(LlamaAttention):
+    def forward(self, hidden_states, **kwargs):
+        return hidden_states * 2, None
+
+
+def test_what_later_layers_fill_is_freed_without_a_backward_pass():
     activate_afresh(LIGHT)
-    warm_up(model := model_of(use_cache=True))
+    model = model_of(layers=2, use_cache=True)
+    model.model.layers[0].self_attn.__class__ = WithoutAttention
     gc.disable()
     try:
-        keys = weakref.ref(cache_of(model(**dense())).layers[0].keys)
-        assert keys() is None and replays() == 2
+        for _ in range(3):
+            outputs = model(**dense(), shared=(shared := {}))
+            shared["loss"] = outputs.loss
+            references = weakref.ref(cache_of(outputs)), weakref.ref(outputs.loss)
+        del outputs, shared
+        assert replays() == 2 and [reference() for reference in references] == [None, None]
     finally:
         gc.enable()
 

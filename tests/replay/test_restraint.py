@@ -1,5 +1,6 @@
 """Graphs are captured only where they pay, are counted and freed, and a capture that goes wrong costs one warning."""
 
+import functools
 import gc
 import inspect
 import weakref
@@ -209,6 +210,21 @@ def test_the_pace_of_a_real_gpu():
     assert not device.is_waiting()
     torch.cuda.synchronize()
     assert device.is_waiting()
+
+
+@pytest.mark.gpu
+def test_freed_graphs_leave_no_large_block_behind(device):
+    x = torch.ones(64, 64, device=DEVICE, dtype=torch.bfloat16)
+    torch.addmm(x[0], x @ x, x)
+    gc.collect()
+    torch.cuda.empty_cache()
+    before, scratch = torch.cuda.memory_reserved(), device.new_scratch()
+    graph = scratch.capture(functools.partial(lambda own: (own.reserve(2**29), torch.addmm(x[0], x @ x, x)), scratch))
+    assert scratch.bytes >= 2**29
+    del graph, scratch
+    gc.collect()
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() - before < 2**28
 
 
 def test_the_trainer_is_replayed(tmp_path):

@@ -67,15 +67,15 @@ def admit_index(sandbox: Sandbox, value: int, expression: str, path: Path) -> Si
     checks, symbols = sandbox.checks, sandbox.recorder.symbols
     name = checks.bind(expression)
     checks.require(f"type({name}) is int")
-    symbols.real[name] = value
+    symbols.real[name], sandbox.recorder.has_index = value, True
     return Size(symbols, Dim(value, name), None, path)
 
 
 def update(sandbox: Sandbox, source: Source, *args: Any, **kwargs: object) -> tuple[object, ...]:
-    checks, recorder, key = sandbox.checks, sandbox.recorder, sandbox.cache_key
+    checks, recorder = sandbox.checks, sandbox.recorder
     given = args[2] if len(args) > 2 else None
     place = given.path if type(given) is Size else given if type(given) is int else None
-    if place is None or recorder.store is not None or key is None:
+    if place is None or recorder.store is not None or sandbox.cache_key is None:
         raise refusal(source.value)
     index = args[2].dim if type(given) is Size else Dim.constant(args[2])
     try:
@@ -92,5 +92,5 @@ def update(sandbox: Sandbox, source: Source, *args: Any, **kwargs: object) -> tu
         ]
     for copy in copies:
         trace_of(copy).alias_of = "its KV cache"
-    recorder.store = Store(key, place, [trace_of(x).node for x in copies])
+    recorder.store = Store(place, [trace_of(x).node for x in copies])
     return tuple(copies)

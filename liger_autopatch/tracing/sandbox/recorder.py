@@ -21,7 +21,7 @@ from .checks import Checks
 from .operations import compute, require_pure
 from .proxies import source_of
 from .shapes import Shape, result_shape
-from .symbolic import Size, Symbols
+from .symbolic import Size, Symbols, unless_index
 
 _FACTS = frozenset(
     "dtype device ndim dim ndimension layout is_cuda is_cpu is_meta is_nested is_sparse is_floating_point is_complex "
@@ -78,6 +78,7 @@ class LayerRecorder(TorchFunctionMode):
         self.nodes: list[Node] = []
         self.steps: list[Node] = []
         self.calls: list[Call] = []
+        self.has_index = False  # see `cache.admit_index`
         self.store: Store | None = None
         self.has_steps = True  # until the layer's own forward does something that steps cannot express
         self.modes: object = None  # in which the layer is called
@@ -95,6 +96,7 @@ class LayerRecorder(TorchFunctionMode):
         sizes: list[Size] = []
 
         def convert(leaf: object) -> object:
+            leaf = unless_index(leaf)
             if type(leaf) is Size:
                 sizes.append(leaf)
                 return leaf.dim.size
@@ -132,6 +134,7 @@ class LayerRecorder(TorchFunctionMode):
 
     def add(self, op: str, target: object, result: object, args: Args, kwargs: Kwargs) -> object:
         """Record a result, and return it with a tensor object of its own for each node."""
+        args, kwargs = map_leaves((args, kwargs), unless_index) if self.has_index else (args, kwargs)
         values = (*args, *kwargs.values())
         tensors = [leaf for leaf in flatten(values) if issubclass(type(leaf), Tensor)]
         traces = [trace_of(tensor) for tensor in tensors]

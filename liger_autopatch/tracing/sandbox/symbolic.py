@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
@@ -149,6 +149,11 @@ class Size(torch.SymInt):
         return self * -1  # type: ignore[return-value]
 
 
+def unless_index(value: Any) -> Any:
+    """A layer's index becomes a guarded number as soon as anything is computed with it."""
+    return int(value) if type(value) is Size and value.path else value
+
+
 def _dim(number: Size | float) -> Dim:
     return number.dim if isinstance(number, Size) else Dim.constant(number)  # type: ignore[arg-type]
 
@@ -160,6 +165,8 @@ def _arithmetic(name: str, is_reflected: bool) -> Callable[[Size, object], objec
         if not isinstance(other, (Size, int, float)):
             return NotImplemented
         symbols, operands = self.symbols, (other, self) if is_reflected else (self, other)
+        if any(isinstance(x, Size) and x.path for x in operands):
+            return function(*map(unless_index, operands))
         left, right = map(_dim, operands)
         size = function(left.size, right.size)
         are_products = all(x.is_product and not (x.is_constant and symbols.varies(x.size)) for x in (left, right))
