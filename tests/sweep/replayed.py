@@ -3,8 +3,6 @@
 import functools
 import traceback
 
-import torch
-
 import liger_autopatch as la
 from tests.support.activation import activate_afresh
 from tests.support.compare import DEVICE, kernel_calls, pooled_differences
@@ -40,6 +38,11 @@ def _trials(model, reference, make_batch, count):
     return list(zip([loss_and_gradients(model, batch) for batch in batches], ordinary, exact, strict=True))[2:]
 
 
+def _differences(trials):
+    """Of the step that captures, and of the next, which has another length."""
+    return pooled_differences(trials) | pooled_differences(trials[1:])
+
+
 def _trains(model, make_batch):
     try:
         return loss_and_gradients(model, make_batch(model, seed=0))["loss"].isfinite()
@@ -60,8 +63,7 @@ def sweep_replayed(model_type, dtype):
         with forced_replay():
             for make_batch in filter(functools.partial(_trains, model), (_dense, packed_batch)):
                 trials = functools.partial(_trials, model, precise_copy(model), make_batch)
-                is_few_enough = dtype == torch.float32 and not pooled_differences(trials(len(LENGTHS)))
-                differences = {} if is_few_enough else pooled_differences(trials(2 + MAX_BATCHES))
+                differences = _differences(trials(len(LENGTHS))) and _differences(trials(2 + MAX_BATCHES))
                 lines += [f"{make_batch.__name__}, {name}: {problem}" for name, problem in differences.items()]
                 reason = reason_of("replay")
                 lines += [reason] * any(fault in reason for fault in FAULTS)
