@@ -23,11 +23,11 @@ def value_text(row: results.Row) -> str:
 
 
 def single_values_table(rows: Sequence[results.Row]) -> str:
-    """The longest sequences, packing, first steps and convergence."""
+    """The longest sequences, packing, first steps, long runs and convergence."""
     cells = [
         [row.kernel, row.configuration, row.provider, row.mode, row.metric, value_text(row), row.note]
         for row in rows
-        if row.kernel in ("longest", "packing", "first_step", "convergence")
+        if row.kernel in ("longest", "packing", "first_step", "long_run", "convergence")
     ]
     return (
         markdown.table(["Benchmark", "Workload", "Provider", "Mode", "Metric", "Value", "Note"], cells) if cells else ""

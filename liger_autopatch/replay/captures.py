@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import time
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 
 import torch
 from torch import nn
@@ -36,6 +37,7 @@ class Captures:
         self.symbol, self.plans, self.entry = symbol, plans, symbol.health("replay").entry
         self.histories: weakref.WeakKeyDictionary[nn.Module, policy.History[Capture]] = weakref.WeakKeyDictionary()
         self.demands: dict[Hashable, policy.Demand] = {}
+        self.lengths = policy.Lengths()
         self.inexact: set[tuple[Form, int]] = set()  # the sizes at which a filler has been refused
         self.too_large = float("inf")  # the hidden states' elements in a capture that ran out of memory
         _all.add(self)
@@ -48,14 +50,27 @@ class Captures:
         key = call.args[1].device, call.kind, policy.bucket(call.elements)
         return self.demands.get(key) or self.demands.setdefault(key, policy.Demand(call.kind))
 
+    @contextlib.contextmanager
+    def observing(self, call: Call) -> Iterator[None]:
+        """Around the ordinary path. A first call records, and one that takes new memory stalls, in any job."""
+        demand, history = self.demand_for(call), self.histories.get(call.layer)
+        if demand.is_met or history is None or history.is_fresh:
+            yield
+            return
+        device = cuda.open_device(call.args[1].device)
+        is_waiting, allocations, start = device.is_waiting(), device.allocations(), time.perf_counter()
+        yield
+        seconds = time.perf_counter() - start
+        if device.allocations() == allocations:
+            demand.observe(is_waiting, seconds)
+
     def add_if_due(self, device: cuda.Device, stream: int, plan: LayerPlan, call: Call) -> Capture:
-        hidden, is_waiting, key = call.args[1], device.is_waiting(), (call.work, call.placement)
+        hidden, key = call.args[1], (call.work, call.placement)
         history = self.histories.get(call.layer)
-        if history is None:  # a first call compiles and records, so the GPU waits in any job
+        if history is None:
             self.histories[call.layer] = policy.History()
             raise Declined(policy.NEW)
         demand = self.demand_for(call)
-        demand.observe(is_waiting)
         if objection := history.objection(key) or demand.objection():
             if call.form.why_exact and objection == policy.NEW:
                 objection += f", and each length is a size of its own: {call.form.why_exact}"
@@ -109,7 +124,7 @@ class Captures:
             if not demand.is_met:
                 with torch.no_grad():
                     demand.replay_seconds = device.seconds(lambda: capture.forward(call))
-                demand.real_share = call.length / call.size
+                demand.real_share, demand.graph_bytes = call.length / call.size, pool.bytes
                 demand.is_met = demand.pays()
         if not demand.is_met:
             raise NotNow(policy.BUSY)

@@ -40,6 +40,10 @@ class Device:
         self._last_call.record(torch.cuda.current_stream(self.device))
         return has_caught_up
 
+    def allocations(self) -> int:
+        """How often torch has asked the driver for memory."""
+        return torch.cuda.memory_stats_as_nested_dict(self.device)["num_device_alloc"]
+
     def seconds(self, work: Callable[[], object]) -> float:
         """How long the GPU takes over `work`."""
         stream = torch.cuda.current_stream(self.device)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import time
 import weakref
 
 import torch
@@ -58,11 +57,11 @@ class Replayer(Checkpointing):
         result = attempt(self.health, self._run, None, (args, kwargs, declined), counts=False)
         if result is not None:
             return result
-        start = time.perf_counter()
-        result = ordinary.run(symbol, args, kwargs)
-        for call in declined:
-            self.captures.demand_for(call).host_seconds.append(time.perf_counter() - start)
-            self._watch_cache(call, args, kwargs, was_replayed=False)
+        if not declined:
+            return ordinary.run(symbol, args, kwargs)
+        with self.captures.observing(declined[0]):
+            result = ordinary.run(symbol, args, kwargs)
+        self._watch_cache(declined[0], args, kwargs, was_replayed=False)
         return result
 
     def _watch_cache(self, call: Call, args: Args, kwargs: Kwargs, was_replayed: bool) -> None:
@@ -117,7 +116,8 @@ class Replayer(Checkpointing):
         _require_ordinary_surroundings(args[0], form, kind)
         if form.store is not None and kind is Kind.KEPT and args[0] in self.with_read_caches:
             raise Declined("the script reads the KV cache of passes with gradients")
-        call = Call(form, kind, args, kwargs)
+        may_fill = args[1].ndim == 3 and captures.lengths.want_filler(kind, args[1].shape[1], args[1].numel())
+        call = Call(form, kind, args, kwargs, may_fill)
         if captures.inexact and (form, call.size) in captures.inexact:
             call = Call(form, kind, args, kwargs, may_fill=False)
         capture = captures.find(call)

@@ -16,7 +16,9 @@ LEAST_CALLS = 8  # from which the GPU's pace is judged
 LEAST_WAITING = 0.75  # of those calls
 MOST_CALLS = 256  # older ones fade
 TIMED_CALLS = 64
-MOST_TIME = 0.92  # of the ordinary path's, as `Demand.pays` estimates it
+LEAST_SAVING = 0.08  # of the ordinary path's time, as `Demand.pays` estimates it
+SAVING_A_GIB = 0.06  # that graphs hold
+FREE_FILLER = 2**20  # hidden values, below which making a filler costs the GPU next to nothing
 FREE_CAPTURES = 16  # for one layer. Each further one has to be earned.
 REPLAYS_A_CAPTURE = 8
 MOST_CAPTURES = 48  # that one layer keeps
@@ -49,6 +51,18 @@ def memory_budget(total: int, peak: int) -> int:
     return min(total // 16, (total - peak) // 4)
 
 
+class Lengths:
+    """A job that keeps to one length needs no filler, and gets graphs of that very size."""
+
+    def __init__(self) -> None:
+        self._only: dict[Kind, int | None] = {}
+
+    def want_filler(self, kind: Kind, length: int, elements: int) -> bool:
+        if self._only.setdefault(kind, length) != length:
+            self._only[kind] = None
+        return self._only[kind] is None or elements < FREE_FILLER
+
+
 class Demand:
     """Whether the GPU waits for the host at one size."""
 
@@ -58,13 +72,15 @@ class Demand:
         self.host_seconds: collections.deque[float] = collections.deque(maxlen=TIMED_CALLS)  # of ordinary forwards
         self.replay_seconds: float | None = None  # the GPU's, for one forward pass
         self.real_share = 1.0  # of the tokens in that pass
+        self.graph_bytes = 0  # that were held with it
         self.is_met = False  # graphs keep the GPU busy, so its pace says nothing once some have been captured
 
-    def observe(self, is_waiting: bool) -> None:
+    def observe(self, is_waiting: bool, host_seconds: float) -> None:
         if self.calls >= MOST_CALLS:
             self.calls, self.waits = self.calls // 2, self.waits // 2
         self.calls += 1
         self.waits += is_waiting
+        self.host_seconds.append(host_seconds)
 
     def objection(self) -> str | None:
         if self.is_met:
@@ -75,11 +91,11 @@ class Demand:
 
     def pays(self) -> bool:
         """A GPU that only just waits would lose more to filler and copies than it gains."""
-        if self.replay_seconds is None or not self.host_seconds:
+        if self.replay_seconds is None:
             return True
         (on_host, on_gpu), host, replay = self.kind.value, statistics.median(self.host_seconds), self.replay_seconds
         ordinary = host + max(on_host * host, on_gpu * replay * self.real_share)
-        return (1 + on_gpu) * replay <= MOST_TIME * ordinary
+        return (1 + on_gpu) * replay <= (1 - max(LEAST_SAVING, SAVING_A_GIB * self.graph_bytes / 2**30)) * ordinary
 
 
 class History(Generic[G]):
@@ -89,6 +105,10 @@ class History(Generic[G]):
         self.captures: collections.OrderedDict[Hashable, G] = collections.OrderedDict()
         self._seen: dict[Hashable, str | None] = {}  # with the reason why its capture was given up, if it was
         self._attempts = self._replays = 0
+
+    @property
+    def is_fresh(self) -> bool:
+        return not self._seen
 
     def find(self, key: Hashable) -> G | None:
         capture = self.captures.get(key)

@@ -4,7 +4,7 @@ from importlib.metadata import version
 import pytest
 import torch
 
-from benchmarks import first_step, longest, results, steps
+from benchmarks import first_step, long_run, longest, results, steps
 from benchmarks.step_results import by_workload
 from benchmarks.training import providers
 from benchmarks.training.capacity import predict, run_through_peak
@@ -131,3 +131,10 @@ def test_the_longest_sequence_needs_a_gpu_but_its_probes_run(capsys):
 def test_the_first_step_is_timed_cold_and_warm(tmp_path):
     assert first_step.main(["--tiny", "--providers", "ours", "--csv", str(tmp_path / "r.csv")]) == 0
     assert [(row.mode, row.value > 0) for row in results.read(tmp_path / "r.csv")] == [("cold", True), ("warm", True)]
+
+
+def test_a_long_run_has_totals_at_each_mark(tmp_path):
+    options = ["--tiny", "--providers", "eager", "--steps", "3", "1", "--csv", str(tmp_path / "r.csv")]
+    assert long_run.main(options) == 0
+    totals = {row.mode: row.value for row in results.read(tmp_path / "r.csv") if row.metric == "total_s"}
+    assert 0 < totals["1 steps"] < totals["3 steps"]

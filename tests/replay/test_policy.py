@@ -27,7 +27,7 @@ def test_a_size_holds_its_length_with_little_filler(length):
 def demand_after(answers):
     demand = Demand(Kind.KEPT)
     for is_waiting in answers:
-        demand.observe(is_waiting)
+        demand.observe(is_waiting, 1.0)
     return demand.objection()
 
 
@@ -50,11 +50,24 @@ def test_only_a_gpu_that_mostly_waits_gets_graphs():
 )
 def test_a_replay_has_to_repay_its_filler_and_its_copies(kind, host, real_share, pays):
     demand = Demand(kind)
-    for _ in range(policy.LEAST_CALLS):
-        demand.observe(True)
-    demand.host_seconds += host / 2, host, 100 * host
+    for seconds in (host / 2, host, 100 * host) * policy.LEAST_CALLS:
+        demand.observe(True, seconds)
     demand.replay_seconds, demand.real_share = 1.0, real_share
     assert demand.objection() == (None if pays else policy.BUSY)
+
+
+@pytest.mark.parametrize(("host", "gib", "pays"), [(1.4, 1, True), (1.4, 3, False), (2.0, 3, True)])
+def test_graphs_that_hold_more_memory_have_to_save_more_time(host, gib, pays):
+    demand = Demand(Kind.KEPT)
+    demand.observe(True, host)
+    demand.replay_seconds, demand.graph_bytes = 1.0, gib * 2**30
+    assert demand.pays() == pays
+
+
+def test_an_evaluation_of_other_lengths_gives_the_training_no_filler():
+    lengths, large = policy.Lengths(), policy.FREE_FILLER
+    assert [lengths.want_filler(Kind.NO_GRADIENTS, length, large) for length in (7, 9, 7)] == [False, True, True]
+    assert not lengths.want_filler(Kind.KEPT, 7, large) and lengths.want_filler(Kind.KEPT, 7, large - 1)
 
 
 def test_a_job_that_stops_being_busy_is_noticed():

@@ -3,6 +3,7 @@
 import functools
 import gc
 import inspect
+import itertools
 import weakref
 
 import pytest
@@ -44,6 +45,22 @@ def test_a_busy_gpu_gets_no_graph(device):
     device.is_waiting = lambda: False
     assert_like_ordinary(five_steps, model_of(), 0)
     assert policy.BUSY in reasons() and not pools
+
+
+def test_calls_that_take_new_memory_say_nothing_of_the_pace(device):
+    device.allocations = itertools.count().__next__
+    assert_like_ordinary(five_steps, model_of(), 0)
+    assert reasons() == policy.NEW
+
+
+@pytest.mark.parametrize("checkpointing", [None, False])
+def test_a_job_of_one_length_gets_no_filler_until_another_comes(checkpointing, monkeypatch):
+    sizes, original = [], captures.Captures.capture
+    monkeypatch.setattr(policy, "FREE_FILLER", 0)
+    monkeypatch.setattr(captures.Captures, "capture", lambda *args: sizes.append(args[3].size) or original(*args))
+    lengths = (7, 7, 7, 7, 9, 11, 7)
+    assert_like_ordinary(lambda m: [step(m, dense(n, n)) for n in lengths], model_of(checkpointing=checkpointing), 4)
+    assert sizes == [7, 16]
 
 
 def test_a_full_gpu_gets_no_graph(device):
@@ -210,6 +227,9 @@ def test_the_pace_of_a_real_gpu():
     assert not device.is_waiting()
     torch.cuda.synchronize()
     assert device.is_waiting()
+    torch.cuda.empty_cache()
+    counts = [torch.empty(size, device=DEVICE).numel() and device.allocations() for size in (1, 2**29, 2**29)]
+    assert counts[0] < counts[1] == counts[2]
 
 
 @pytest.mark.gpu

@@ -130,6 +130,6 @@ class EmulatedDevice:
 def forced_replay():
     """Each layer is captured at the third call that it could be replayed for. Yields the device, to be patched."""
     device = cuda.Device(torch.device("cuda", 0)) if DEVICE.type == "cuda" else EmulatedDevice()
-    device.is_waiting, device.seconds = lambda: True, lambda work: 0
+    device.is_waiting, device.allocations, device.seconds = lambda: True, lambda: 0, lambda work: 0
     with mock.patch.object(cuda, "open_device", lambda _: device), mock.patch.object(policy, "LEAST_CALLS", 1):
         yield device
