@@ -1,0 +1,31 @@
+"""Document boundaries, as scans and convolutions take them: a number for each token, which changes between documents."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+
+def from_starts(starts: Tensor, batch: int, length: int) -> Tensor:
+    """`starts` are the running lengths of documents that cover the rows, laid end to end. Needs no wait for the GPU."""
+    tokens = torch.arange(batch * length, device=starts.device, dtype=starts.dtype)
+    return torch.searchsorted(starts.contiguous(), tokens, right=True, out_int32=True).view(batch, length)
+
+
+def continues(documents: Tensor | None, like: Tensor) -> Tensor:
+    """For a `like` that starts (batch, length): 0 at each token that starts a row's later documents, and otherwise 1."""
+    kept = like.new_ones(like.shape[:2])
+    if documents is not None:
+        kept[:, 1:] = documents[:, 1:] == documents[:, :-1]
+    return kept
+
+
+def require_shape(name: str, x: Tensor | None, *shape: int) -> None:
+    if x is not None and x.shape != shape:
+        raise ValueError(f"{name} has shape {tuple(x.shape)}; the other arguments need it to be {shape}")
+
+
+def require_documents(documents: Tensor | None, batch: int, length: int, device: torch.device) -> None:
+    require_shape("documents", documents, batch, length)
+    if documents is not None and (documents.dtype not in (torch.int32, torch.int64) or documents.device != device):
+        raise ValueError(f"documents are {documents.dtype} on {documents.device}; use int32 or int64 on {device}")
