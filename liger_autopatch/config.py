@@ -29,7 +29,11 @@ KERNELS: dict[str, str] = {
     "attention": "masked or eager attention, computed from the mask's structure",
     "unpad": "a padded training batch runs as one row of its real tokens",
     "replay": "layers run as CUDA graphs where the GPU waits for Python",
+    "delta_rule": "the gated delta rule of linear-attention layers",
+    "ssm_scan": "the scans of state-space layers",
+    "causal_conv": "the short causal convolution before a scan",
 }
+ON_REQUEST = ("delta_rule", "ssm_scan", "causal_conv")  # not part of `all` until they have been proven on a GPU
 
 ALIASES: dict[str, tuple[str, ...]] = {
     "mlp": ("swiglu", "geglu"),
@@ -49,7 +53,7 @@ _QUOTES = "\"'`\u2018\u2019\u201c\u201d"
 _MEANINGS: dict[str, tuple[str, ...]] = {
     **{name: (name,) for name in KERNELS},
     **ALIASES,
-    **dict.fromkeys(("all", *_ON), tuple(KERNELS)),
+    **dict.fromkeys(("all", *_ON), tuple(name for name in KERNELS if name not in ON_REQUEST)),
     **dict.fromkeys(_OFF, ()),
 }
 # torchrun's first: under Slurm or MPI the others number its launchers, not its workers.

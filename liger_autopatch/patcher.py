@@ -19,6 +19,7 @@ from .dispatch.symbol import SYMBOLS, Symbol
 from .registry import PATTERNS
 from .replay.captures import free_graphs
 from .selection import Kernels, selection
+from .tracing.fallbacks import fallback_of
 
 # torch's own layers get their kernels only from an enclosing model.
 SHARED_LAYERS = (nn.Linear, nn.Embedding, nn.LayerNorm, nn.RMSNorm, nn.CrossEntropyLoss)
@@ -62,7 +63,12 @@ def _patch(function: FunctionType, module: str, name: str, is_method: bool, is_w
 
 def _innermost(function: FunctionType) -> FunctionType:
     """Under the decorators, so that checkpointing repeats the dispatcher along with the code."""
-    return inspect.unwrap(function, stop=lambda f: f in SYMBOLS or patcher_of(f) is not None)
+    return inspect.unwrap(function, stop=lambda f: f in SYMBOLS or patcher_of(f) is not None or _is_wanted_chooser(f))
+
+
+def _is_wanted_chooser(function: FunctionType) -> bool:
+    """A dispatcher under transformers' choice of a package would not be told the documents' boundaries."""
+    return fallback_of(function) is not None and any(pattern.nominates(function) for pattern in PATTERNS)
 
 
 def _patch_class(cls: type, is_watched: bool) -> Symbol | None:

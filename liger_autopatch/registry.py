@@ -14,6 +14,8 @@ from .patterns.mask import MaskPattern
 from .patterns.mlp import MlpPattern
 from .patterns.norm import NormPattern
 from .patterns.rope import RopePattern
+from .patterns.scan import ScanPattern, WholeMixerPattern
+from .patterns.scan_formulas import FORMULAS
 from .patterns.unpad import UnpadPattern
 from .replay.pattern import ReplayPattern
 
@@ -22,6 +24,8 @@ _LAYERS = LayerPattern()
 PATTERNS = (
     # Replacements: the first that matches computes the call.
     AttentionPattern(),
+    *map(ScanPattern, FORMULAS),
+    WholeMixerPattern(),
     RopePattern(),
     ExpertsPattern(),
     LoraPattern(),

@@ -3,11 +3,18 @@ import torch
 
 import liger_autopatch as la
 from tests.support.activation import activate_afresh, ignore_speed_thresholds
+from tests.support.interpreter import quicker_interpreter
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def interpreter():
+    with quicker_interpreter():
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -9,7 +9,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import liger_autopatch as la
 from tests.support.compare import DEVICE, error_norms, excess_error, kernel_calls, structural_difference
-from tests.support.interpreter import quicker_interpreter
 from tests.support.reference import fp64_tolerated, precise_copy
 from tests.support.steps import _require_agreement, run_step
 
@@ -81,8 +80,7 @@ def test_pretrained_model_gives_stock_loss_and_gradients(patched, folder, dtype,
     monkeypatch.setattr(
         torch.Tensor, "float", lambda x: x if x.dtype == torch.float64 and x.shape[-1:] == vocabulary else narrow(x)
     )
-    with quicker_interpreter():
-        differences = differences_over(passages, model, LEAST_PASSAGES[dtype])
+    differences = differences_over(passages, model, LEAST_PASSAGES[dtype])
     assert not differences, "\n".join(f"{name}: {problem}" for name, problem in differences.items())
     assert {"rms_norm", "rope", "swiglu", "fused_linear_cross_entropy"} <= set(kernel_calls(la.report())), la.report()
     opening = passages[:1]

@@ -14,7 +14,6 @@ import liger_autopatch as la
 from liger_autopatch.kernels import runtime
 from tests.support.activation import activate_afresh
 from tests.support.compare import DEVICE, assert_accurate, kernel_calls
-from tests.support.interpreter import quicker_interpreter
 from tests.support.models import tiny_batch, tiny_model
 from tests.support.reference import fp64_tolerated, precise_copy
 from tests.support.routing import Routing
@@ -25,12 +24,6 @@ LOSS = "fused_linear_cross_entropy"
 both_dtypes = pytest.mark.parametrize(
     "dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)], ids=str
 )
-
-
-@pytest.fixture(autouse=True)
-def _quick():
-    with quicker_interpreter():
-        yield
 
 
 def activate_as_users_do(kernels="all"):

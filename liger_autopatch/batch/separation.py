@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+# The keyword by which such a body's scans and convolutions get each token's document. Its layers hand it on.
+DOCUMENTS = "liger_documents"
+
 
 @dataclass
 class Separation:

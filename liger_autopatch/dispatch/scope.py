@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections import Counter
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
@@ -106,6 +107,9 @@ class _Running(threading.local):
     scope = Scope(NOTHING)
     # While a kernel is being verified: the kernels that ran as part of it. Patched code then runs stock, uncounted.
     verifying: list[Health] | None = None
+
+    def __init__(self) -> None:
+        self.separated: Counter[str] = Counter()  # by kernel, the scans and convolutions that obeyed DOCUMENTS
 
 
 running = _Running()

@@ -37,7 +37,7 @@ class _WithoutDropout(TorchFunctionMode):
         return args[0] if func in (F.dropout, torch.dropout) else func(*args, **(kwargs or {}))
 
 
-class _KeepingFp64(TorchFunctionMode):
+class KeepingFp64(TorchFunctionMode):
     """Stock's own `.float()` would give the reference stock's errors, and make a more exact kernel look wrong."""
 
     def __torch_function__(
@@ -123,12 +123,12 @@ def _first_floats(args: Args) -> Tensor:
     return given[0] if given else next(args[0].parameters())
 
 
-def _compare(health: Health, kernel: Function, stock: Function, args: Args, differentiable: bool) -> None:
+def _compare(health: Health, kernel: Function, stock: Function, args: Args, differentiable: bool, floor: float) -> None:
     entry, first = health.entry, _first_floats(args)
     ours, theirs = _results(kernel, args, differentiable), _results(stock, args, differentiable)
     with _torch.disable_autocast():
         is_narrow = first.dtype != torch.float32 or any(x is not None and x.dtype != torch.float32 for x in theirs)
-        with contextlib.nullcontext() if is_narrow else _KeepingFp64():
+        with contextlib.nullcontext() if is_narrow else KeepingFp64():
             exact = _results(stock, args, differentiable, torch.float32 if is_narrow else torch.float64)
     if len(ours) != len(theirs):
         raise WrongResult(f"verification failed: {len(ours)} results and gradients against stock's {len(theirs)}")
@@ -139,8 +139,8 @@ def _compare(health: Health, kernel: Function, stock: Function, args: Args, diff
         dtype = torch.float32 if compared[1] is None else compared[1].dtype
         if compared[1] is not None and compared[1].numel() < 64:
             dtype = matmul_dtype(first)
-        floor = torch.finfo(dtype).eps * (8 if dtype == torch.float32 else 0.5)
-        if error > max(2 * stock_error, floor):
+        rounding = torch.finfo(dtype).eps * (8 if dtype == torch.float32 else 0.5)
+        if error > max(2 * stock_error, rounding, floor):
             raise WrongResult(
                 f"verification failed: result {index} has error {error:.1e}, stock's is {stock_error:.1e}"
             )
@@ -152,7 +152,7 @@ def is_due(health: Health) -> bool:
     return done < reporting.settings.verify
 
 
-def check(health: Health, kernel: Function, stock: Function, args: Args) -> None:
+def check(health: Health, kernel: Function, stock: Function, args: Args, floor: float = 0.0) -> None:
     """Raise WrongResult if they differ. Nothing of the user's is changed: no gradient, random stream or hook."""
     cuda = [leaf.device for leaf in flatten(args) if isinstance(leaf, Tensor) and leaf.is_cuda][:1]
     if running.verifying is not None or (cuda and torch.cuda.is_current_stream_capturing()):
@@ -170,7 +170,7 @@ def check(health: Health, kernel: Function, stock: Function, args: Args) -> None
         torch.set_autocast_cache_enabled(False)
         running.verifying = parts
         try:
-            _compare(health, kernel, stock, args, differentiable)
+            _compare(health, kernel, stock, args, differentiable, floor)
         except (Unsupported, KernelError):
             return  # the real call meets this too, and reports it
         except WrongResult:

@@ -4,11 +4,14 @@ The functions are defined in `ops`. This package's own modules hold the Triton c
 """
 
 from ..ops.activations import activation, geglu, swiglu
+from ..ops.chunked_scan import delta_rule, ssm_scan
+from ..ops.convolution import causal_conv
 from ..ops.cross_entropy import cross_entropy, fused_linear_cross_entropy
 from ..ops.experts import moe
 from ..ops.norms import layer_norm, rms_norm
 from ..ops.projections import lora
 from ..ops.rotary import rope
+from ..ops.selective_scan import selective_scan
 from . import activations, experts, losses, norms, projections, rotary
 from .norms import NormVariant
 from .rotary import RopeVariant
@@ -17,7 +20,9 @@ __all__ = [
     "NormVariant",
     "RopeVariant",
     "activation",
+    "causal_conv",
     "cross_entropy",
+    "delta_rule",
     "fused_linear_cross_entropy",
     "geglu",
     "layer_norm",
@@ -25,6 +30,8 @@ __all__ = [
     "moe",
     "rms_norm",
     "rope",
+    "selective_scan",
+    "ssm_scan",
     "swiglu",
 ]
 

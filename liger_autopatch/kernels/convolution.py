@@ -135,8 +135,8 @@ def _has_channels_last(x: Tensor) -> bool:
 
 
 def _empty_like(x: Tensor) -> Tensor:
-    batch, channels, length = x.shape
-    return x.new_empty(batch, length, channels).transpose(1, 2) if _has_channels_last(x) else x.new_empty(x.shape)
+    _, channels, length = x.shape
+    return x.new_empty_strided(x.shape, (channels * length, *((1, channels) if _has_channels_last(x) else (length, 1))))
 
 
 def _launch(kernel: Kernel, variant: ConvVariant, inputs: tuple, strided: tuple[Tensor, ...], *rest: object) -> None:

@@ -52,9 +52,8 @@ def tiling_for(device: torch.device, dtype: torch.dtype, key: int, value: int) -
     keys, values = (max(power_of_two(size), 16) for size in (key, value))
     if dtype == torch.float32:
         return Tiling(16, 16, min(keys, 32), min(values, 32), 1)
-    is_roomy = describe_device(device).shared_bytes >= 1024 * keys or device.type == "cpu"
-    carried = min(values, 16 if keys > 128 else 32)
-    return Tiling(64 if is_roomy or keys <= 128 else 32, carried, min(keys, 64), min(values, 32), 1 + is_roomy)
+    room, carried = describe_device(device).shared_bytes // keys, min(values, 16 if keys > 128 else 32)
+    return Tiling(64 if room >= 512 else 32, carried, min(keys, 64), min(values, 32), 2 if room >= 1024 else 1)
 
 
 def require_fit(q: Tensor, k: Tensor, v: Tensor) -> None:

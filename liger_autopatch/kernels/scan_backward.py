@@ -16,6 +16,7 @@ from .scan_tiles import (
     QUERY_SCALE,
     TO_END,
     carried,
+    close_product,
     decays,
     factor,
     first_state,
@@ -57,7 +58,7 @@ def scan_backward(
         update = product(tl.trans(q), d_out.to(tl.float32) * (from_start * query_scale)[:, None], None, PRECISE)
         if INVERSE is not None:
             inverse = load_tile(INVERSE + place * (CHUNK * CHUNK), CHUNK, CHUNK, CHUNK, CHUNK, CHUNK)
-            d_residual = product(tl.trans(inverse), d_residual, None, PRECISE)
+            d_residual = close_product(tl.trans(inverse), d_residual, None, PRECISE)
             update = product(tl.trans(k), d_residual * (-beta * from_start * key_scale)[:, None], update, PRECISE)
         store_tile(D_RESIDUALS + at, d_residual, HEADS * VALUE, tokens, values)
         d_v = beta[:, None] * d_residual
@@ -98,7 +99,7 @@ def scan_through_states(
             d_out = load_tile(D_OUT + first, HEADS * VALUE, tokens, values, CHUNK, VALUES)
             d_q = product(d_out, tl.trans(state), d_q, PRECISE)
             writes = load_tile(WRITES + first, HEADS * VALUE, tokens, values, CHUNK, VALUES)
-            d_k = product(writes, tl.trans(d_state), d_k, PRECISE)
+            d_k = close_product(writes, tl.trans(d_state), d_k, PRECISE, HAS_DELTA)
             if HAS_DELTA:
                 d_residual = load_tile(D_RESIDUALS + first, HEADS * VALUE, tokens, values, CHUNK, VALUES)
                 d_erased = product(d_residual, tl.trans(state), d_erased, PRECISE)
@@ -148,10 +149,10 @@ def scan_through_pairs(
         d_out = load_tile(D_OUT + first, HEADS * VALUE, tokens, values, CHUNK, VALUES)
         d_residual = load_tile(D_RESIDUALS + first, HEADS * VALUE, tokens, values, CHUNK, VALUES)
         v = load_tile(V + value, v_token, tokens, values, CHUNK, VALUES).to(tl.float32)
-        d_scores = product(d_out, writes, d_scores, PRECISE)
+        d_scores = close_product(d_out, writes, d_scores, PRECISE, HAS_DELTA)
         d_beta += tl.sum(d_residual * v, 1)
         if HAS_DELTA:
-            d_lower = product(d_residual, writes, d_lower, PRECISE)
+            d_lower = close_product(d_residual, writes, d_lower, PRECISE)
         if D_SKIP is not None:
             d_skip += tl.sum(d_out.to(tl.float32) * v, 1)
     if D_SKIP is not None:

@@ -18,6 +18,7 @@ from .scan_tiles import (
     QUERY_SCALE,
     TO_END,
     carried,
+    close_product,
     decays,
     factor,
     first_state,
@@ -40,7 +41,7 @@ def _inverse(lower: Tile, CHUNK: tl.constexpr, PRECISE: tl.constexpr) -> Tile:
     inverse = tl.where(row == column, 1.0, tl.where((row ^ column) == 1, -lower, 0.0))
     for level in range(1, CHUNK.bit_length() - 1):
         joins = tl.where((row ^ column) >> level == 1, lower, 0.0)
-        inverse -= product(product(inverse, joins, None, PRECISE), inverse, None, PRECISE)
+        inverse -= close_product(close_product(inverse, joins, None, PRECISE), inverse, None, PRECISE)
     return inverse
 
 

@@ -40,6 +40,19 @@ def product(a: Tile, b: Tile, total: Tile, PRECISE: tl.constexpr) -> Tile:
 
 
 @jit
+def close_product(a: Tile, b: Tile, total: Tile, PRECISE: tl.constexpr, IS_NEEDED: tl.constexpr = True) -> Tile:
+    """With three terms. When the delta rule's keys repeat, the decay's gradient is what little is left of such sums."""
+    if IS_NEEDED and not PRECISE:
+        if a.dtype != tl.bfloat16:
+            total = _in_bf16(_remainder(_remainder(a)), b, total)
+        if b.dtype != tl.bfloat16:
+            total = _in_bf16(a, _remainder(_remainder(b)), total)
+        if a.dtype != tl.bfloat16 and b.dtype != tl.bfloat16:
+            total = _in_bf16(_remainder(a), _remainder(b), total)
+    return product(a, b, total, PRECISE)
+
+
+@jit
 def load_tile(
     X: Pointer, stride: Tile, rows: Tile, columns: Tile, ROWS: tl.constexpr, COLUMNS: tl.constexpr
 ) -> Tile:  # fmt: skip

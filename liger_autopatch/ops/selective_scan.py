@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from typing_extensions import NamedTuple
 
-from ..kernels import selective_scan as launchers
+from ..kernels import selective as launchers
 from ..kernels.activations import ActivationVariant
 from ..kernels.runtime import Unsupported, can_launch
-from ..kernels.selective_scan import Scan
+from ..kernels.selective import Scan
 from . import activations
 from .chunked_scan import Outputs, Steps
 from .documents import continues, require_documents, require_shape

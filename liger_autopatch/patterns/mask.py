@@ -17,7 +17,7 @@ from ..compat import masks
 from ..dispatch import verify
 from ..dispatch.attempt import attempt
 from ..dispatch.plans import Pattern, Proceed, Refusal, Wrapper
-from ..dispatch.scope import Args, Kwargs, running
+from ..dispatch.scope import Args, Kwargs, Scope, running
 from ..dispatch.symbol import Symbol
 from ..kernels import runtime
 from ..selection import NOTHING
@@ -126,7 +126,9 @@ class MaskPattern(Pattern):
     kernels = ("attention",)
     replaces = False
     lookalike = ""
-    separates_documents = True
+
+    def separates_documents(self, scope: Scope, kwargs: Kwargs) -> bool:
+        return scope.documents is not None
 
     def nominates(self, function: types.FunctionType) -> bool:
         return masks.is_builder(function) or masks.finds_packing(function) or bool(masks.backend_of(function))

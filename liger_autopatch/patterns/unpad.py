@@ -133,7 +133,7 @@ class MixerPlan(Wrapper):
         scope = running.scope
         enclosing.mixed_without_gradients += not torch.is_grad_enabled()
         row = recompute.decide(self, scope.separation)
-        if not isinstance(row, FlatRow):
+        if not isinstance(row, FlatRow) or not row.gives_rows:
             return proceed(args, kwargs)
         scope.documents = scope.separation = None
         call = BodyCall(args[0], self.names, dict(zip(self.names, args[1:], strict=True), **kwargs))

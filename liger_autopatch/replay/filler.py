@@ -1,7 +1,7 @@
 """Proves from a layer's recording that tokens added at the end of each row change nothing for the others.
 
 The recording has a prime for its length, which shows the tokens' dimension in every shape. Each operation must treat
-each token by itself, but for attention, whose mask hides the filler.
+each token by itself, but for attention, whose mask hides the filler, and scans, which read no later token.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from ..compat.attention import is_sdpa, keywords_read
 from ..tracing.graph import Node, flatten
 from ..tracing.probe import Recording
+from ..tracing.sandbox.blocks import block_for
 from ..tracing.sandbox.library import stock_of
 from ..tracing.stand_in import follow
 
@@ -52,6 +53,7 @@ class Tokens:
         if len(shape) != 3:
             raise Mixes("its hidden states are not rows of tokens")
         self.batch, self.length = shape[:2]
+        self.count = self.batch * self.length
 
     def dims(self, value: object) -> list[int]:
         shape = value.shape if isinstance(value, Tensor) else ()
@@ -66,14 +68,20 @@ class Tokens:
 
     def _only_dim(self, node: Node, value: Tensor) -> int:
         dims = self.dims(value)
-        if len(dims) != 1 or value.shape[dims[0]] not in (self.length, self.batch * self.length):
+        if len(dims) != 1 or (value.shape[dims[0]] != self.length and value.shape[dims[0]] % self.count):
             raise Mixes(f"its {node.op} works across tokens")
         return dims[0]
+
+    def _stride(self, value: Tensor, dim: int) -> int:
+        """The values between two tokens. One dimension may hold the rows, their tokens and then each token's heads."""
+        return math.prod(value.shape[dim + 1 :]) * max(value.shape[dim] // self.count, 1)
 
     def require_apart(self, node: Node) -> None:
         op, given = node.op.removesuffix("_"), [x.value for x in node.inputs if isinstance(x.value, Tensor)]
         sources = [x for x in given if self.dims(x)]
         results = [x for x in flatten(node.value) if isinstance(x, Tensor)]
+        if op == "tensor_split" and node.sized and [x.shape for x in results if x.numel()] == [given[0].shape]:
+            return  # at the row's end, which leaves it whole
         if node.sized and op not in TAKE_SHAPES:
             raise Mixes(f"its {op} depends on the batch's size")
         if op == "dropout" and results[0].shape[:2] != (self.batch, self.length):
@@ -82,15 +90,22 @@ class Tokens:
             return
         places, found = ([self._only_dim(node, x) for x in values] for values in (sources, results))
         is_first = bool(sources) and sources[0] is given[0]
+        sizes = {x.shape[dim] for x, dim in zip((*sources, *results), (*places, *found), strict=True)}
         if not results:
             is_apart = False
         elif op in _RESHAPING:  # as many values lie between two tokens as before
-            is_apart = is_first and _stride(sources[0], places[0]) == _stride(results[0], found[0])
+            is_apart = is_first and self._stride(sources[0], places[0]) == self._stride(results[0], found[0])
+        elif len(sizes) > 1 and max(sizes) > self.count:
+            raise Mixes(f"its {op} works across tokens")
         elif op in _PRODUCTS:
             is_apart = len(sources) == 1
         elif op in _ALONG_A_DIMENSION:
             dim = node.argument(1, "dim", -1 if op == "sort" else None)
             is_apart = is_first and type(dim) is int and dim % given[0].ndim != places[0] and len(set(places)) == 1
+        elif op == "scan":
+            block = block_for(node.target)
+            is_apart = is_first and block is not None and places[0] == block.token_dim
+            is_apart &= sizes == {self.length} and all(len(x) == self.batch for x in sources)
         elif op == "getitem":
             is_apart = len(given) == 1 or not is_first
         else:
@@ -115,10 +130,6 @@ class Tokens:
         is_causal = getattr(follow(layer, node.owner), "is_causal", True) if is_causal is None else is_causal
         if keys and not (is_sdpa(stock_of(node.target)) and len(node.args) <= 5 and is_causal is True):
             raise Mixes("its attention has no mask that could hide a filler")
-
-
-def _stride(value: Tensor, dim: int) -> int:
-    return math.prod(value.shape[dim + 1 :])
 
 
 def prove(recording: Recording, layer: nn.Module) -> Tokens:

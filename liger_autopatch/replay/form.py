@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from ..batch.separation import DOCUMENTS
 from ..compat.attention import is_sdpa
 from ..dispatch.scope import Args, Kwargs
 from ..kernels.runtime import Declined
@@ -40,6 +41,7 @@ class Form:
         self.quantised = _reader([node.target for node in nodes if node.op == quantised.OP], layer)
         self.cache_key, self.store = recording.cache_key, recording.store
         self.has_mixers = any(True for _ in mixers_in(layer))
+        self.separated = sum(node.op == "scan" and DOCUMENTS in node.kwargs for node in nodes)
         rates = [node.kwargs.get("dropout", len(node.args) > 5) for node in attentions]
         self.may_drop = any(rates) or any(node.op == "dropout" for node in nodes)
         # Eager attention is recorded as one node, whose formula is known only if the kernel takes it.

@@ -17,6 +17,7 @@ _LIBRARIES = (
     "torch", "transformers.utils", __name__.partition(".")[0], "builtins", "math", "operator", "_operator",
     "functools", "_functools", "itertools", "collections", "contextlib", "typing", "types", "abc", "enum", "numbers",
     "copy", "dataclasses", "inspect", "warnings", "_warnings", "logging", "kernels.layer", "kernels._internals",
+    "mambapy",
 )  # fmt: skip
 _PREFIXES = tuple(f"{name}." for name in _LIBRARIES)
 _IMPURE = frozenset(

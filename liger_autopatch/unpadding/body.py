@@ -22,6 +22,7 @@ from ..kernels.runtime import Declined
 from ..tracing.graph import flatten
 from . import verification
 from .flat import POOLED, REENTRANT, BodyCall, Method, run_flat
+from .mixers import SCAN_KERNELS
 from .proof import prove
 from .task import Task, enclosing
 from .watch import CallWatch, Evidence, Watch
@@ -87,7 +88,7 @@ class Body:
         self.health, self.stock = health, stock
         self.watch = Watch(health.entry)
         self.proofs: dict[Hashable, Method | str] = {}
-        self.has_square_attention = False  # its attention does not run by the mask's structure
+        self.attention_calls = 1, 0  # in its last run, by the mask's structure and on stock code
         self.has_reentrant_mixers = False
 
     def run(self, call: BodyCall, proceed: Proceed) -> object:
@@ -167,7 +168,7 @@ class Body:
     def _method(self, call: BodyCall, batch: _Batch, structure: Hashable) -> Method:
         tokens = batch.tokens
         kinds = [(name, _kind(value)) for name, value in call.arguments.items()]
-        key = structure, tokens.is_right_padded, tuple(kinds)
+        key = structure, tokens.is_right_padded, tuple(kinds), running.scope.kernels & SCAN_KERNELS
         if key not in self.proofs:
             if len(self.proofs) >= MOST_PROOFS:
                 raise Declined("its settings keep changing")
@@ -177,14 +178,15 @@ class Body:
             raise Declined(method)
         if method.mixer_calls and self.has_reentrant_mixers and torch.is_grad_enabled():
             raise Declined(REENTRANT)
-        if method.mixer_calls and not tokens.is_right_padded and tokens.shape[0] == 1:
+        if (method.mixer_calls or method.separated) and not tokens.is_right_padded and tokens.shape[0] == 1:
             raise Declined("its convolutions or scans may not mask the left padding of a lone row")
         if tokens.total > method.most_tokens:
             raise Declined(f"its code changes course on a row of more than {method.most_tokens} tokens")
         if method.reads_last_position and not batch.has_last_position:
             raise Declined("it depends on the batch's highest position, which is padding")
-        rows, length = tokens.shape
-        if runtime.THRESHOLDS and self.has_square_attention and tokens.total**2 > rows * length**2:
+        (rows, length), (ours, stock) = tokens.shape, self.attention_calls
+        has_square_attention = stock or not (ours or method.separated)  # a model of scans alone has no attention
+        if runtime.THRESHOLDS and has_square_attention and tokens.total**2 > rows * length**2:
             raise Declined("its attention runs stock code, which would cost more on one long row")
         return method
 
@@ -210,7 +212,7 @@ class Body:
             return run()
         finally:
             ours_now, stock_now = reporting.calls_of("attention")
-            self.has_square_attention = ours_now == ours or stock_now != stock
+            self.attention_calls = ours_now - ours, stock_now - stock
             self.has_reentrant_mixers |= torch.is_grad_enabled() and enclosing.mixed_without_gradients != mixed
 
     def _run_in_full(self, call: BodyCall, proceed: Proceed, observer: CallWatch) -> object:

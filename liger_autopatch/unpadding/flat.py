@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..batch.padding import RealTokens
+from ..batch.separation import DOCUMENTS
 from ..compat import caches
 from ..compat.bodies import CACHE_NAMES, ROUTER_LOGITS, collected_outputs, pad_id
 from ..compat.models import embeddings
@@ -19,6 +20,7 @@ from ..dispatch.plans import Proceed
 from ..dispatch.scope import Args, Kwargs, Scope, running
 from ..dispatch.symbol import SYMBOLS
 from ..kernels.runtime import Declined
+from ..ops.documents import from_starts
 from ..tracing.graph import flatten, substitute
 from .mixers import FlatRow
 
@@ -70,7 +72,8 @@ class Method(NamedTuple):
     positions: Positions
     has_cache: bool
     has_pooler: bool
-    mixer_calls: int = 0
+    mixer_calls: int = 0  # that get the batch's rows
+    separated: int = 0  # calls of scans and convolutions, if they are told the documents instead
     most_tokens: float = float("inf")  # its code takes another path, or runs off a table, on a longer row
     reads_last_position: bool = False  # as a rope does that is scaled by the batch's highest position
 
@@ -103,6 +106,8 @@ def _flat_arguments(call: BodyCall, tokens: RealTokens, method: Method) -> Kwarg
             flat[name] = tokens.gather(value.expand(*value.shape[:dim], *tokens.shape, *value.shape[dim + 2 :]), dim)
     if "position_ids" in call.names and "position_ids" not in flat:
         flat["position_ids"] = _positions(call, tokens, method.positions)
+    if method.separated:
+        flat[DOCUMENTS] = from_starts(tokens.documents.starts, 1, tokens.total)
     return flat
 
 
@@ -162,7 +167,8 @@ def run_flat(call: BodyCall, proceed: Proceed, tokens: RealTokens, method: Metho
         windows = caches.lift_windows(cache)
     scope.documents = tokens.documents
     mask, with_gradients = call.arguments["attention_mask"], torch.is_grad_enabled()
-    scope.separation = row = FlatRow(tokens.total, real=tokens, mask=mask, with_gradients=with_gradients)
+    row = FlatRow(tokens.total, real=tokens, mask=mask, with_gradients=with_gradients, gives_rows=not method.separated)
+    scope.separation, separated = row, running.separated.total()
     if method.mixer_calls and running.verifying is not None:
         row.attach_to_copy(call.body)
     if method.positions is Positions.TABLES:
@@ -174,7 +180,9 @@ def run_flat(call: BodyCall, proceed: Proceed, tokens: RealTokens, method: Metho
         result = flat.run(proceed)
         if row.problem is not None and running.verifying is not None:
             raise Declined(row.problem)
-        if not row.masks:
+        if running.separated.total() - separated < method.separated:
+            raise Declined("one of its scans or convolutions did not keep the documents apart")
+        if not (row.masks or method.separated):
             raise Declined(NO_MASK)
         if row.mixers < method.mixer_calls:
             raise Declined(REENTRANT)

@@ -1,7 +1,7 @@
 """Convolutions and scans, which would run on from one document into the next.
 
-Inside a flat body, such a mixer gets the batch's own rows and mask back, with zeros for the padding. All that is around
-it stays flat.
+Inside a flat body, the kernels for them are told each token's document. A mixer that has none gets the batch's own rows
+and mask back, with zeros for the padding. All that is around it stays flat.
 """
 
 from __future__ import annotations
@@ -18,6 +18,8 @@ from ..batch.padding import RealTokens
 from ..batch.separation import Separation
 from ..dispatch.scope import Kwargs
 from ..tracing.graph import substitute
+
+SCAN_KERNELS = frozenset({"delta_rule", "ssm_scan", "causal_conv"})
 
 
 def is_mixer(module: nn.Module) -> bool:
@@ -36,6 +38,7 @@ class FlatRow(Separation):
     mask: Tensor  # (rows, length), as the body was given it
     mixers: int = 0  # calls that ran in rows, in the body's own mode of autograd
     with_gradients: bool
+    gives_rows: bool
 
     def run_in_rows(self, run: Callable[[Kwargs], object], arguments: Kwargs) -> object:
         def in_rows(x: object) -> object:

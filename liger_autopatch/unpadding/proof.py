@@ -22,10 +22,11 @@ from ..compat.models import embeddings
 from ..dispatch.plans import Proceed
 from ..dispatch.scope import Args, Scope, running
 from ..kernels.runtime import Declined
+from ..selection import Kernels
 from ..tracing.graph import flatten
 from ..tracing.probe import in_fresh_thread
 from .flat import NO_MASK, POOLED, BodyCall, Method, Positions, run_flat
-from .mixers import mixers_in
+from .mixers import SCAN_KERNELS, mixers_in
 from .modes import LengthTracer, Repeatable
 from .twin import Twin
 
@@ -193,7 +194,7 @@ def _rules(call: BodyCall, is_right_padded: bool) -> list[Positions]:
     return rules + [Positions.AFTER_PAD_ID] * (pad_id(call.body) is not None)
 
 
-def _prove(call: BodyCall, proceed: Proceed, is_right_padded: bool) -> Method:
+def _prove(call: BodyCall, proceed: Proceed, is_right_padded: bool, kernels: Kernels) -> Method:
     columns, twin = torch.arange(_LENGTH), Twin(call.body)
     spans = _RIGHT_PADDED if is_right_padded else _PADDED_ON_BOTH_SIDES
     real = torch.stack([(first <= columns) & (columns < end) for first, end in spans])
@@ -204,29 +205,36 @@ def _prove(call: BodyCall, proceed: Proceed, is_right_padded: bool) -> Method:
         raise Declined("its pooler reads each row's first position, which is padding")
     if has_cache and set(CACHE_NAMES).isdisjoint(call.names):
         raise Declined("it returns a cache, and takes none")
+    methods = [Method(rule, has_cache, has_pooler, comparison.mixer_calls) for rule in _rules(call, is_right_padded)]
+    for method in methods if comparison.mixer_calls and not kernels.isdisjoint(SCAN_KERNELS) else ():
+        with contextlib.suppress(Exception):
+            running.separated.clear()
+            proven = comparison.run_flat(method._replace(mixer_calls=0, separated=1), stock)
+            if running.separated.keys() <= kernels:
+                return proven._replace(separated=running.separated.total())
     failures = []
-    for rule in _rules(call, is_right_padded):
+    for method in methods:
         try:
-            return comparison.run_flat(Method(rule, has_cache, has_pooler, comparison.mixer_calls), stock)
+            return comparison.run_flat(method, stock)
         except Exception as failure:
             failures.append(failure)
     raise failures[0]
 
 
-def _prove_apart(call: BodyCall, proceed: Proceed, is_right_padded: bool) -> Method:
+def _prove_apart(call: BodyCall, proceed: Proceed, is_right_padded: bool, kernels: Kernels) -> Method:
     running.verifying = []  # patched code runs stock, and is not counted
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.no_grad())
         stack.enter_context(torch.random.fork_rng([]))
         stack.callback(random.setstate, random.getstate())
         stack.enter_context(unsharded.without_collectives())
-        return _prove(call, proceed, is_right_padded)
+        return _prove(call, proceed, is_right_padded, kernels)
 
 
 def prove(call: BodyCall, stock: Proceed, is_right_padded: bool) -> Method | str:
     """How calls like this one can run flat, or why they cannot."""
     try:
-        return in_fresh_thread(functools.partial(_prove_apart, call, stock, is_right_padded))
+        return in_fresh_thread(functools.partial(_prove_apart, call, stock, is_right_padded, running.scope.kernels))
     except Declined as reason:
         return str(reason)
     except Exception as error:  # code unlike any that was foreseen must still train

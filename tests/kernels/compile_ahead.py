@@ -2,7 +2,7 @@
 
 The interpreter accepts code that the compiler rejects. Here each operation runs on CPU tensors, and each launch is
 compiled instead of executed. Prints `compiled TARGET KERNEL` for each variant. With `--tilings`, compiles only
-attention, at every head size.
+attention and the chunked scan, at every head size.
 """
 
 import contextlib
@@ -20,7 +20,7 @@ from triton.compiler import ASTSource
 
 from liger_autopatch import kernels
 from liger_autopatch.batch.layout import KeyRanges
-from liger_autopatch.kernels import gemm, runtime
+from liger_autopatch.kernels import gemm, runtime, scan
 from liger_autopatch.kernels.activations import ActivationVariant, Packing
 from liger_autopatch.kernels.losses import Dense, Logits
 from liger_autopatch.ops import (
@@ -33,6 +33,7 @@ from liger_autopatch.ops import (
     residual_norm,
     statistics,
 )
+from tests.kernels.accuracy import listed
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -85,6 +86,22 @@ def attend_at_every_tiling():
             attend(dtype, size, attention.Options(0.1, 30.0, 0.1, attention.EmptyRows.MEAN))
 
 
+def scan_by_chunks(dtype, key, value, has_delta, has_extras=False):
+    def leaf(*shape, dtype=dtype):
+        return torch.zeros(shape, dtype=dtype, requires_grad=True)
+
+    k, v, step, own = leaf(1, 5, 1, key), leaf(1, 5, 2, value), leaf(1, 5, 2), leaf(2)
+    state = leaf(1, 2, *((key, value) if has_delta else (value, key)), dtype=torch.float32)
+    extras = {"initial_state": state, "return_state": True, "documents": torch.zeros(1, 5, dtype=torch.int32)}
+    function, inputs = (kernels.delta_rule, (k, k, v, step, step)) if has_delta else (kernels.ssm_scan, (v, step, own, k, k, own))
+    sum(y.float().sum() for y in listed(function(*inputs, **extras if has_extras else {}))).backward()
+
+
+def scan_at_every_tiling():
+    for dtype, size, has_delta in itertools.product(runtime.DTYPES, (16, 32, 64, 128, 256), (True, False)):
+        scan_by_chunks(dtype, size, size, has_delta, has_extras=size == 128)
+
+
 def launch_everything(dtype, thorough):
     """Every kernel, forward and backward; with `thorough`, every branch that a constant selects."""
 
@@ -115,6 +132,10 @@ def launch_everything(dtype, thorough):
     attend(dtype, 64, attention.Options(0.1), leaf(4))
     if not thorough:
         return
+    scan_by_chunks(dtype, 32, 16, has_delta=True, has_extras=True)
+    x, into, documents = leaf(1, 32, 5), leaf(1, 16, 5), torch.zeros(1, 5, dtype=torch.int32)
+    backward(kernels.causal_conv(x, leaf(32, 2), leaf(32), activation="silu", documents=documents))
+    backward(*kernels.selective_scan(x, x, leaf(32, 16), into, into, return_state=True, documents=documents))
     attend(dtype, 72, attention.Options(0.1, 30.0, 0.1, attention.EmptyRows.MEAN))
     backward(kernels.layer_norm(leaf(3, 20000), leaf(20000), leaf(20000)))
     backward(kernels.layer_norm(leaf(3, 100), leaf(100)))
@@ -140,11 +161,13 @@ def main(names):
         seen = set()
         is_nvidia = name.startswith("sm_")
         card = runtime.Device(1, is_nvidia, int(name[3]), SHARED_MEMORY[name])
-        attention.launchers.describe_device = lambda device, card=card: card
+        attention.launchers.describe_device = scan.describe_device = lambda device, card=card: card
+        scan.tiling_for.cache_clear()
         attention.launchers._setup.cache_clear()
         runtime.Kernel.__call__ = lambda *args, name=name, seen=seen: compile_launch(name, seen, *args)
         if "--tilings" in names:
             attend_at_every_tiling()
+            scan_at_every_tiling()
             continue
         for dtype in (torch.bfloat16, torch.float32, torch.float16):
             launch_everything(dtype, thorough=dtype == torch.bfloat16)

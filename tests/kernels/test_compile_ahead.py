@@ -19,6 +19,7 @@ def test_every_kernel_compiles(target):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("target", ["sm_80", "sm_86", "sm_90", "gfx942"])
-def test_every_tiling_of_attention_fits_shared_memory(target):
+def test_every_tiling_fits_shared_memory(target):
     command = (sys.executable, "-m", "tests.kernels.compile_ahead", "--tilings", target)
-    assert output_of(*command, cwd=REPOSITORY, TRITON_INTERPRET=0).count(f"compiled {target} attention_forward") >= 8
+    output = output_of(*command, cwd=REPOSITORY, TRITON_INTERPRET=0)
+    assert output.count(f"{target} attention_forward") >= 8 and output.count(f"{target} scan_backward") == 30

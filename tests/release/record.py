@@ -15,7 +15,8 @@ from tests.support.media import caption_batch
 from tests.support.models import build, tiny_batch
 from tests.support.steps import run_step
 
-ADDED_SINCE = ("attention", "unpad", "replay")  # the release has no kernel to compare them with
+# The release has no kernel to compare these with.
+ADDED_SINCE = ("attention", "unpad", "replay", "delta_rule", "ssm_scan", "causal_conv")
 _MAX_PARAMETERS = 20_000_000
 
 

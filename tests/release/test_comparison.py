@@ -9,6 +9,11 @@ from tests.release.record import digest, record_type
 from tests.support.interpreter import quicker_interpreter
 
 
+@pytest.fixture
+def interpreter():
+    """Triton's own, in place of the quicker one."""
+
+
 def record(tensor="a", calls=(5, 0)):
     return {"fp32": {"tensors": {"loss": tensor}, "calls": {"Norm on rms_norm": list(calls)}}}
 

@@ -19,6 +19,8 @@ APART = {
     "a norm with no epsilon": lambda x: x / x.square().sum(-1, keepdim=True).sqrt(),
     "heads": lambda x: x.view(*x.shape[:2], 2, -1).transpose(1, 2).tanh().transpose(1, 2).flatten(2),
     "folded rows": lambda x: x.reshape(-1, WIDTH).cumsum(1).view(x.shape),
+    "folded heads": lambda x: x.reshape(-1, 4).softmax(-1).view(x.shape),
+    "a split at the row's end": lambda x: torch.tensor_split(x, [x.shape[1]], 1)[0].tanh(),
     "halves": lambda x: torch.cat([-x[..., 8:], x[..., :8]], -1),
     "dropout": lambda x: F.dropout(x, 0.3),
 }
@@ -32,6 +34,8 @@ MIXING = {
     "a roll": lambda x: x.roll(1, 1),
     "a reshape that scrambles": lambda x: x.view(x.shape[0], WIDTH, -1).transpose(1, 2),
     "a sum over folded rows": lambda x: x.reshape(-1, WIDTH).cumsum(0).view(x.shape),
+    "halves of folded heads": lambda x: torch.cat(x.reshape(-1, 4).chunk(2)[::-1]).view(x.shape),
+    "a split before the last token": lambda x: torch.cat(torch.tensor_split(x, [x.shape[1] - 1], 1)[::-1], 1),
     "attention by hand": lambda x: (x @ x.transpose(1, 2)).softmax(-1) @ x,
     "attention without a mask": lambda x: F.scaled_dot_product_attention(x[:, None], x[:, None], x[:, None])[:, 0],
     "dropout of something else than tokens": lambda x: x * F.dropout(x.new_ones(WIDTH), 0.3),

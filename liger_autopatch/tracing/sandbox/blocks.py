@@ -1,4 +1,4 @@
-"""transformers' own attention, experts and scans, each recorded as one node without being run.
+"""transformers' own attention, experts, scans and causal convolutions, each recorded as one node without being run.
 
 They are trusted to have no side effect. All that their code names is guarded, whichever branch would run.
 """
@@ -35,6 +35,7 @@ _BACKENDS = ("torch", "kernels", "flash_attn", "flash_attn_interface", "packagin
 class Block(NamedTuple):
     op: str
     result: Callable[[list, dict], object]  # from the arguments in order, and by name
+    token_dim: int | None = None  # of a scan's first argument, along which nothing reads a later token
 
 
 def _attention(values: list, named: dict) -> object:
@@ -68,11 +69,15 @@ def _selective_scan(values: list, named: dict) -> object:
     return torch.zeros_like(values[0], dtype=dtype)
 
 
+def _convolution(values: list, named: dict) -> object:
+    return values[0].new_zeros(values[0].shape)
+
+
 _SCANS = {  # by how the function's name ends
-    "_gated_delta_rule": _delta_rule,
-    "_delta_attention": _delta_rule,
-    "_chunk_scan": _chunk_scan,
-    "_selective_scan": _selective_scan,
+    "_gated_delta_rule": Block("scan", _delta_rule, 1),
+    "_delta_attention": Block("scan", _delta_rule, 1),
+    "_chunk_scan": Block("scan", _chunk_scan, 1),
+    "_selective_scan": Block("scan", _selective_scan, 2),
 }
 
 
@@ -83,7 +88,8 @@ def block_for(function: types.FunctionType) -> Block | None:
             return Block("attention", _attention)
         if name.endswith("_experts_forward"):
             return Block("experts", _experts)
-    scans = [Block("scan", result) for ending, result in _SCANS.items() if name.endswith(ending)]
+    scans = [block for ending, block in _SCANS.items() if name.endswith(ending)]
+    scans += [Block("scan", _convolution, 2)] * (name == "causal_conv1d_fn")
     return scans[0] if scans and module.startswith("transformers.models.") else None
 
 

@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 from ... import _torch
+from ..fallbacks import BOUNDARIES, IMPLEMENTATION, chosen_package, fallback_of
 from ..graph import Node
 from ..probe import Call
 from ..sizes import Abort
@@ -129,6 +130,8 @@ def _call_function(sandbox: Sandbox, source: Source, function: types.FunctionTyp
     recorder = sandbox.recorder
     if (block := blocks.block_for(function)) is not None:
         return blocks.record(sandbox, source, block, args, kwargs)
+    if fallback_of(function) is not None and chosen_package(function) is None:
+        return _call_fallback(sandbox, source, function, args, kwargs)
     if quantised.is_forward(function) and len(args) == 2 and not kwargs:
         return quantised.record(sandbox, function, *args)
     if str(home(function)).startswith(("torch.cuda", "torch.distributed", "torch.random", "torch.utils.checkpoint")):
@@ -142,6 +145,22 @@ def _call_function(sandbox: Sandbox, source: Source, function: types.FunctionTyp
     recorder.calls.append(Call(function, recorder.owner, arguments, recorder.nodes[start:], _node_of(result)))
     if function.__name__ == "eager_attention_forward" and is_transformers(function):
         blocks.collapse(recorder, start, "attention", function, result, args, kwargs)
+    return result
+
+
+def _call_fallback(sandbox: Sandbox, source: Source, chooser: types.FunctionType, args: tuple, kwargs: dict) -> object:
+    """As a chooser calls it, but with the documents' boundaries, which a dispatcher on the chooser reads."""
+    fallback, checks = fallback_of(chooser), sandbox.checks
+    assert fallback is not None
+    checks.require_same(f"{source.variable}.__code__", chooser.__code__)
+    cell = f"{source.variable}.__closure__[{chooser.__code__.co_freevars.index(IMPLEMENTATION)}].cell_contents"
+    taken = inspect.signature(fallback).parameters
+    boundaries = {name: kwargs[name] for name in BOUNDARIES if name not in taken and kwargs.get(name) is not None}
+    sandbox.recorder.has_steps &= bool(sandbox.recorder.owner)
+    function: Callable[..., object] = sandbox.admit(fallback, cell, source.label)  # type: ignore[assignment]
+    result = function(*args, **{name: x for name, x in kwargs.items() if name in taken}, **boundaries)
+    if boundaries and result is not None and blocks.block_for(fallback) is None:
+        raise Abort(f"it gives documents' boundaries to {source.label}")
     return result
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.kernels.cases import activations, attention, experts, losses, mlp, norms, projections, rotary
+from tests.kernels.cases import activations, attention, experts, losses, mlp, norms, projections, rotary, scans
 from tests.kernels.tensors import FP16, FP32
 
 
@@ -21,6 +21,10 @@ PUBLIC = {
     "fused_linear_cross_entropy": losses.fused_loss,
     "lora": lora,
     "moe": experts.moe,
+    "delta_rule": scans.delta_rule,
+    "ssm_scan": scans.ssm_scan,
+    "selective_scan": scans.selective_scan,
+    "causal_conv": scans.causal_conv,
 }
 # These have no fallback of their own: their callers check the tensors first.
 INTERNAL = {

@@ -1,0 +1,144 @@
+"""Scans and causal convolutions that a modeling file spells out in a function."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import types
+from typing import Any
+
+from torch import Tensor
+
+from .. import _torch
+from ..batch.separation import DOCUMENTS
+from ..dispatch import modes
+from ..dispatch.attempt import attempt
+from ..dispatch.cache import PlanCache
+from ..dispatch.plans import Pattern, Plan, Refusal, Replacement
+from ..dispatch.scope import Args, Kwargs, Scope, running
+from ..dispatch.symbol import Symbol
+from ..kernels import runtime
+from ..tracing.fallbacks import chosen_package, fallback_of
+from ..tracing.graph import Mismatch
+from ..tracing.probe import Probe
+from .scan_calls import Binding, parameters_of
+from .scan_formulas import Formula, Request
+from .scan_proof import Proven, prove
+
+# The error of a product whose operands are two bf16 terms each. It shows in a half-precision call's fp32 results.
+TWO_TERMS = 2**-14
+
+
+class ScanPlan(Replacement):
+    def __init__(self, binding: Binding, proven: Proven) -> None:
+        self.binding, self.proven = binding, proven
+        self.kernel, self.formula = binding.formula.kernel, binding.formula.text
+
+    def _on_kernel(self, documents: Tensor | None, *values: Any) -> object:
+        binding, (variant, dtypes, is_contiguous) = self.binding, self.proven
+        named = dict(zip(binding.parameters, values, strict=True))
+        runtime.require_launchable(*[named[name] for name in binding.axes])
+        try:
+            binding.sizes(named)
+        except Mismatch as problem:  # rows or tokens that stock may broadcast
+            raise runtime.Unsupported(str(problem)) from None
+        assert dtypes[0] is not None
+        request = Request(variant, documents, dtypes[0], len(dtypes) == 2 and dtypes[1] is not None, True)
+        out, final = binding.formula.compute(binding.by_role(named), request)
+        # A chooser's caller takes a package's layout too. Any other may view the result as stock lays it out.
+        out = out.contiguous() if is_contiguous and not binding.has_chooser else out
+        return out if len(dtypes) == 1 else (out, final if final is None else final.to(dtypes[1]))
+
+    def _on_stock(self, documents: Tensor | None, *values: Any) -> object:
+        return self.binding.run_stock(dict(zip(self.binding.parameters, values, strict=True)), documents)
+
+    def call(self, symbol: Symbol, args: Args, kwargs: Kwargs) -> object:
+        named = self.binding.bind(args, kwargs)
+        documents, result = self.binding.documents(named, kwargs), None
+        if DOCUMENTS in kwargs and documents is not None:
+            running.separated[self.kernel] += 1
+        if running.verifying is None:
+            on_kernel, on_stock = (functools.partial(run, documents) for run in (self._on_kernel, self._on_stock))
+            floor = TWO_TERMS if named[self.binding.like].dtype.itemsize == 2 else 0.0
+            result = attempt(self.health, on_kernel, on_stock, tuple(named.values()), floor=floor)
+        if result is not None:
+            return result
+        return symbol.stock(*args, **kwargs) if documents is None else self.binding.run_stock(named, documents)
+
+
+class _Finder(PlanCache):
+    def __init__(self, symbol: Symbol, pattern: ScanPattern) -> None:
+        super().__init__(symbol, pattern)
+        self.binding, self.formula = Binding(pattern.formula, symbol.stock), pattern.formula
+        package = chosen_package(symbol.stock) if self.binding.has_chooser else None
+        self.left_alone = package and Refusal(symbol.health(self.formula.kernel), f"left alone: {package} is installed")
+
+    def find(self, args: Args, kwargs: Kwargs) -> Plan | None:
+        if self.left_alone:
+            return self.left_alone
+        if len(args) > len(self.binding.parameters):
+            return None
+        return super().find((self.binding,), self.binding.bind(args, kwargs))
+
+    def _refuse(self, probe: Probe, reason: str) -> Refusal | None:
+        advice = f"; {self.formula.package} has a kernel for it" if self.binding.has_chooser else ""
+        return super()._refuse(probe, reason + advice)
+
+
+class ScanPattern(Pattern):
+    helps_decoding = False
+    lookalike = "delta|scan|causal"
+
+    def __init__(self, formula: Formula) -> None:
+        self.formula, self.kernels = formula, (formula.kernel,)
+
+    def nominates(self, function: types.FunctionType) -> bool:
+        function = fallback_of(function) or function
+        return self.formula.nominates(parameters_of(function), function.__code__.co_names)
+
+    def separates_documents(self, scope: Scope, kwargs: Kwargs) -> bool:
+        return DOCUMENTS in kwargs
+
+    def finder(self, symbol: Symbol) -> _Finder:
+        return _Finder(symbol, self)
+
+    def signature(self, args: Args, kwargs: Kwargs) -> object:
+        return args[0].signature(kwargs), _torch.is_any_autocast_enabled() and modes.autocast_state()
+
+    def recognise(self, symbol: Symbol, probe: Probe) -> ScanPlan:
+        [binding] = probe.args
+        if binding.reads_other_keywords or binding.function.__code__.co_posonlyargcount:
+            raise Mismatch("it reads arguments that have no name")
+        return ScanPlan(binding, prove(binding, probe))
+
+
+class _AbsentKernel(Replacement):
+    kernel = "ssm_scan"
+    formula = "nothing, so that the model goes on to its own scan"
+
+    def call(self, symbol: Symbol, args: Args, kwargs: Kwargs) -> None:
+        return None
+
+
+class WholeMixerPattern(Pattern):
+    """A package's kernel for a whole mixer, whose fallback returns None. Its chooser would refuse packed documents."""
+
+    kernels = ("ssm_scan",)
+    probes = helps_decoding = False
+
+    def nominates(self, function: types.FunctionType) -> bool:
+        if (fallback := fallback_of(function)) is None:
+            return False
+        steps = [step for step in dis.get_instructions(fallback) if step.opname != "RESUME"]
+        return len(steps) <= 2 and steps[0].opname.endswith("_CONST") and steps[0].argval is None
+
+    def signature(self, args: Args, kwargs: Kwargs) -> None:
+        return None
+
+    def recognise(self, symbol: Symbol, probe: Probe) -> Plan:
+        if package := chosen_package(symbol.stock):
+            raise Mismatch(f"it is left to {package}, which is installed")
+        return _AbsentKernel()
+
+    def resembles(self, symbol: Symbol, module: object) -> str:
+        return self.kernels[0]

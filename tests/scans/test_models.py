@@ -1,0 +1,169 @@
+"""Hybrid models on the scan kernels: dense, packed, padded, replayed and generating."""
+
+import copy
+import sys
+
+import pytest
+import torch
+
+import liger_autopatch as la
+from liger_autopatch.batch.separation import DOCUMENTS
+from liger_autopatch.kernels import runtime
+from liger_autopatch.unpadding.mixers import FlatRow
+from tests.replay import harness as replay
+from tests.scans.harness import SCANS, assert_all_on_kernels, each_family, entries, hybrid, reasons
+from tests.support.activation import activate_afresh
+from tests.support.compare import DEVICE, pooled_differences
+from tests.support.graphs import forced_replay
+from tests.support.models import tiny_batch
+from tests.support.reference import fp64_tolerated, precise_copy
+from tests.support.steps import assert_step_matches_stock
+from tests.unpad import harness as unpad
+
+LENGTHS = (5, 1, 7)
+SHORT = ("111111", "110000", "111100")
+
+
+@each_family
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_step(family, dtype):
+    activate_afresh(SCANS)
+    assert_step_matches_stock(hybrid(family, dtype=dtype, use_cache=dtype == torch.float32))
+    assert_all_on_kernels(family)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "granitemoehybrid"])
+def test_verification_under_autocast_with_a_cache(family, monkeypatch):
+    monkeypatch.setenv("LIGER_VERIFY", "1")
+    activate_afresh(SCANS)
+    model = hybrid(family, use_cache=True)
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        model(**tiny_batch(model, batch_size=1)).loss.backward()
+    assert_all_on_kernels(family)
+    assert all(entry.verified_calls and entry.max_error for entry in entries() if entry.kernel_calls), reasons()
+
+
+def packed_step(model, tokens):
+    lengths = torch.tensor(LENGTHS, device=DEVICE)
+    boundaries = {
+        "position_ids": torch.cat([torch.arange(length, device=DEVICE) for length in LENGTHS])[None],
+        "seq_idx": torch.repeat_interleave(lengths).int()[None],
+        "cu_seq_lens_q": torch.nn.functional.pad(lengths.cumsum(0), (1, 0)).int(),
+    }
+    return unpad.step(model, tokens, lambda model, ids: weighted(model(input_ids=ids, **boundaries).logits))
+
+
+def separate_step(model, tokens):
+    def script(model, ids):
+        return weighted(torch.cat([model(input_ids=part).logits for part in ids.split(LENGTHS, 1)], 1))
+
+    with la.disabled():
+        return unpad.step(model, tokens, script)
+
+
+def weighted(logits):
+    return {"loss": (logits * unpad.noise_like(logits)).sum(), "logits": logits}
+
+
+@each_family
+@pytest.mark.parametrize("on_kernels", [True, False])
+def test_packed_documents_train_as_they_would_apart(family, on_kernels, monkeypatch):
+    model = hybrid(family)
+    reference = precise_copy(model)
+    activate_afresh(SCANS)
+    if not on_kernels:
+        monkeypatch.setattr(runtime, "DTYPES", ())
+
+    def trial(seed):
+        tokens = tiny_batch(model, 1, sum(LENGTHS), seed)["input_ids"]
+        with fp64_tolerated():
+            exact = separate_step(reference, tokens)
+        return packed_step(model, tokens), separate_step(model, tokens), exact
+
+    assert not pooled_differences(map(trial, range(16)))
+    if on_kernels:
+        assert_all_on_kernels(family)
+    else:
+        assert "has no kernel" in reasons() and not any(entry.kernel_calls for entry in entries())
+
+
+@pytest.fixture
+def no_rows(monkeypatch):
+    monkeypatch.setattr(FlatRow, "run_in_rows", None)
+
+
+@pytest.mark.parametrize(
+    ("family", "rows", "reentrant"),
+    [
+        ("qwen3_5_text", SHORT, None),
+        ("granitemoehybrid", unpad.LEFT, False),
+        ("jamba", SHORT, None),
+        ("lfm2", unpad.BOTH, True),
+    ],
+)
+def test_padding_is_skipped_inside_the_mixers_too(family, rows, reentrant, no_rows):
+    model = hybrid(family)
+    if reentrant is not None:
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    unpad.check(model, rows, kernels=f"{unpad.KERNELS},{SCANS}")
+    assert_all_on_kernels(family)
+
+
+def test_a_scan_that_is_not_selected_gets_its_rows():
+    unpad.check(hybrid("qwen3_5_text"), SHORT, kernels=f"{unpad.KERNELS},causal_conv")
+    assert {entry.kernel for entry in entries() if entry.kernel_calls} == {"causal_conv"}
+
+
+def test_a_convolution_that_stops_being_told_the_documents_ends_the_skipping(monkeypatch):
+    model = hybrid("lfm2")
+    unpad.check(model, SHORT, kernels=f"{unpad.KERNELS},{SCANS}")
+    module = sys.modules[type(model).__module__]
+    convolve = module.causal_conv1d_fn
+    monkeypatch.setattr(module, "causal_conv1d_fn", lambda *args, **named: convolve(*args, **named | {DOCUMENTS: None}))
+    unpad.assert_stocks(model, lambda seed: unpad.padded(SHORT, seed), kept="did not keep the documents apart")
+
+
+@each_family
+def test_one_graph_serves_several_lengths(family):
+    def script(model):
+        return [replay.step(model, replay.dense(length, length, rows=1)) for length in (5, 7, 6, 9)]
+
+    model = hybrid(family)
+    with forced_replay():
+        replay.assert_like_ordinary(script, model, 2 * model.config.num_hidden_layers, f"replay,{SCANS}")
+    assert_all_on_kernels(family)
+
+
+@pytest.mark.parametrize(("family", "checkpointed"), [("lfm2", False), ("granitemoehybrid", True)])
+def test_a_flat_row_is_replayed_with_each_batchs_own_documents(family, checkpointed, no_rows):
+    batches = [SHORT] * unpad.WATCHED_STEPS + [("1111", "1100"), ("1000", "1111"), ("1110", "1000"), ("11111", "11100")]
+
+    def script(model):
+        results = [unpad.step(model, unpad.padded(rows, seed)) for seed, rows in enumerate(batches)]
+        assert unpad.skips() == 4, unpad.reasons()
+        return results
+
+    model = hybrid(family)
+    if checkpointed:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    with forced_replay():
+        replay.assert_like_ordinary(script, model, 2 * (3 + max(unpad.WATCHED_STEPS - 2, 0)), f"replay,{unpad.KERNELS},{SCANS}")
+
+
+@each_family
+def test_generation_gives_stocks_tokens(family):
+    model = hybrid(family, use_cache=True).eval()
+    prompt = tiny_batch(model, length=6)["input_ids"]
+    options = {"attention_mask": torch.ones_like(prompt), "max_new_tokens": 5, "min_new_tokens": 5, "do_sample": False}
+    stock = copy.deepcopy(model).generate(prompt, **options, output_logits=True, return_dict_in_generate=True)
+    activate_afresh(SCANS)
+    ours = model.generate(prompt, **options, output_logits=True, return_dict_in_generate=True)
+    assert torch.equal(ours.sequences, stock.sequences)
+    torch.testing.assert_close(ours.logits, stock.logits)
+    assert_all_on_kernels(family)
+
+
+def test_a_fallback_that_has_no_kernel_is_reported_with_what_to_install():
+    activate_afresh("delta_rule")
+    assert_step_matches_stock(unpad.tiny_model("kimi_linear"))
+    assert "flash-linear-attention has a kernel" in reasons() and not any(entry.kernel_calls for entry in entries())
