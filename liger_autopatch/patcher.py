@@ -6,6 +6,7 @@ import inspect
 import sys
 from collections.abc import Iterator
 from types import FunctionType, ModuleType
+from typing import Any
 
 from torch import nn
 
@@ -66,7 +67,7 @@ def _innermost(function: FunctionType) -> FunctionType:
     return inspect.unwrap(function, stop=lambda f: f in SYMBOLS or patcher_of(f) is not None or _is_wanted_chooser(f))
 
 
-def _is_wanted_chooser(function: FunctionType) -> bool:
+def _is_wanted_chooser(function: Any) -> bool:
     """A dispatcher under transformers' choice of a package would not be told the documents' boundaries."""
     return fallback_of(function) is not None and any(pattern.nominates(function) for pattern in PATTERNS)
 

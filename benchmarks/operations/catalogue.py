@@ -16,11 +16,12 @@ class Benchmark:
     peers: tuple[str, ...] = ("liger",)  # besides eager and compile
     host_time: bool = False
     gpu_peers: tuple[str, ...] = ()  # a tiny run leaves them out
+    compiles: bool = True  # for attention torch.compile has flex, and a scan's loop would take it minutes
 
     @property
     def providers(self) -> list[str]:
         always = ("eager", "ours") if self.host_time else ("floor", "eager", "compile", "ours")
-        left_out = "compile" if "flex" in self.gpu_peers else None  # flex is what torch.compile has for attention
+        left_out = None if self.compiles else "compile"
         return [provider for provider in PROVIDERS if provider in always + self.peers and provider != left_out]
 
     @property
@@ -106,6 +107,38 @@ BENCHMARKS = {
         (2, 20, 2, 1, 16, 6, 4, 1),
         (),
         gpu_peers=("flash", "flex"),
+        compiles=False,
+    ),
+    "delta_rule": Benchmark(
+        "scans:delta_rule",
+        "bf16 batch x length x heads x key heads x key size x value size",
+        ((2, 2048, 16, 16, 128, 128), (1, 8192, 32, 16, 128, 128), (4, 1024, 8, 8, 256, 64)),
+        (1, 5, 2, 1, 16, 16),
+        (),
+        compiles=False,
+    ),
+    "ssm_scan": Benchmark(
+        "scans:ssm_scan",
+        "bf16 batch x length x heads x groups x state size x head size",
+        ((1, 2048, 48, 1, 128, 64), (2, 2048, 128, 8, 128, 64)),
+        (1, 5, 2, 1, 16, 16),
+        (),
+        compiles=False,
+    ),
+    "selective_scan": Benchmark(
+        "scans:selective_scan",
+        "bf16 batch x length x channels x state size",
+        ((2, 512, 4096, 16),),
+        (1, 5, 8, 4),
+        (),
+        compiles=False,
+    ),
+    "causal_conv": Benchmark(
+        "scans:causal_conv",
+        "bf16 silu batch x length x channels x taps",
+        ((2, 2048, 6144, 4), (1, 8192, 3328, 4)),
+        (1, 5, 8, 4),
+        (),
     ),
     "attention_host": Benchmark(
         "attention:attention",

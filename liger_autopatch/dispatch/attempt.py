@@ -41,12 +41,11 @@ def _give_up(health: Health, cause: Exception) -> str:
 
 def attempt(
     health: Health, kernel: Callable[..., T], stock: Callable[..., object] | None, args: Args, counts: bool = True,
-    floor: float = 0.0,
+    is_scan: bool = False,
 ) -> T | None:  # fmt: skip
     """`kernel(*args)`, or None if the caller must run stock code.
 
-    `stock` is what verification compares it with, and `floor` a relative error that it then always allows. Without
-    `counts`, the caller counts once the result has been used.
+    `stock` is what verification compares it with. Without `counts`, the caller counts once the result has been used.
     """
     region = recompute.current_region()
     obstacle = health.failure if region is None else region.decide(health, health.failure)
@@ -59,7 +58,7 @@ def attempt(
             if running.scope.settled is None:
                 require_eager()
             if reporting.settings.verify and stock is not None and verify.is_due(health):
-                verify.check(health, kernel, stock, args, floor)
+                verify.check(health, kernel, stock, args, is_scan)
         result = kernel(*args)
     except Finished as finished:
         _give_up(health, finished.cause)

@@ -20,6 +20,8 @@ from .health import Health
 from .scope import Args, Kwargs, running
 
 Function: TypeAlias = Callable[..., object]
+# The error of a product whose operands are two bf16 terms each. It shows in the fp32 results of a half-precision scan.
+TWO_TERMS = 2**-14
 
 
 class WrongResult(Exception):
@@ -123,13 +125,17 @@ def _first_floats(args: Args) -> Tensor:
     return given[0] if given else next(args[0].parameters())
 
 
-def _compare(health: Health, kernel: Function, stock: Function, args: Args, differentiable: bool, floor: float) -> None:
+def _compare(
+    health: Health, kernel: Function, stock: Function, args: Args, differentiable: bool, is_scan: bool
+) -> None:
+    """Stock's scans compute in fp32 whatever they are given, and there lose the gradient of a strong decay."""
     entry, first = health.entry, _first_floats(args)
     ours, theirs = _results(kernel, args, differentiable), _results(stock, args, differentiable)
     with _torch.disable_autocast():
         is_narrow = first.dtype != torch.float32 or any(x is not None and x.dtype != torch.float32 for x in theirs)
-        with contextlib.nullcontext() if is_narrow else KeepingFp64():
-            exact = _results(stock, args, differentiable, torch.float32 if is_narrow else torch.float64)
+        wide = torch.float32 if is_narrow and not is_scan else torch.float64
+        with contextlib.nullcontext() if wide == torch.float32 else KeepingFp64():
+            exact = _results(stock, args, differentiable, wide)
     if len(ours) != len(theirs):
         raise WrongResult(f"verification failed: {len(ours)} results and gradients against stock's {len(theirs)}")
     for index, compared in enumerate(zip(ours, theirs, exact, strict=True)):
@@ -140,7 +146,7 @@ def _compare(health: Health, kernel: Function, stock: Function, args: Args, diff
         if compared[1] is not None and compared[1].numel() < 64:
             dtype = matmul_dtype(first)
         rounding = torch.finfo(dtype).eps * (8 if dtype == torch.float32 else 0.5)
-        if error > max(2 * stock_error, rounding, floor):
+        if error > max(2 * stock_error, rounding, TWO_TERMS * (is_scan and is_narrow)):
             raise WrongResult(
                 f"verification failed: result {index} has error {error:.1e}, stock's is {stock_error:.1e}"
             )
@@ -152,7 +158,7 @@ def is_due(health: Health) -> bool:
     return done < reporting.settings.verify
 
 
-def check(health: Health, kernel: Function, stock: Function, args: Args, floor: float = 0.0) -> None:
+def check(health: Health, kernel: Function, stock: Function, args: Args, is_scan: bool = False) -> None:
     """Raise WrongResult if they differ. Nothing of the user's is changed: no gradient, random stream or hook."""
     cuda = [leaf.device for leaf in flatten(args) if isinstance(leaf, Tensor) and leaf.is_cuda][:1]
     if running.verifying is not None or (cuda and torch.cuda.is_current_stream_capturing()):
@@ -170,7 +176,7 @@ def check(health: Health, kernel: Function, stock: Function, args: Args, floor: 
         torch.set_autocast_cache_enabled(False)
         running.verifying = parts
         try:
-            _compare(health, kernel, stock, args, differentiable, floor)
+            _compare(health, kernel, stock, args, differentiable, is_scan)
         except (Unsupported, KernelError):
             return  # the real call meets this too, and reports it
         except WrongResult:

@@ -131,7 +131,7 @@ def require_fit(variant: ConvVariant, x: Tensor, weight: Tensor) -> None:
 
 
 def _has_channels_last(x: Tensor) -> bool:
-    return x.stride(1) < x.stride(2)
+    return x.stride(1) < x.stride(2) or x.shape[2] == 1
 
 
 def _empty_like(x: Tensor) -> Tensor:
@@ -139,13 +139,17 @@ def _empty_like(x: Tensor) -> Tensor:
     return x.new_empty_strided(x.shape, (channels * length, *((1, channels) if _has_channels_last(x) else (length, 1))))
 
 
-def _launch(kernel: Kernel, variant: ConvVariant, inputs: tuple, strided: tuple[Tensor, ...], *rest: object) -> None:
+def _launch(
+    kernel: Kernel, variant: ConvVariant, inputs: tuple, strided: tuple[Tensor, ...], *rest: Tensor | None
+) -> None:
     x, weight = inputs[:2]
     (batch, channels, length), (tokens, block) = x.shape, _tile(x)
     pointers = (x, *[None if given is None else given.contiguous() for given in inputs[1:]], *strided, *rest)
-    strides = tuple(stride for tensor in (x, *strided) for stride in tensor.stride())
+    strides = tuple(y.stride(dim) * (y.shape[dim] > 1) for y in (x, *strided) for dim in range(3))
     constants = (channels, weight.shape[1], *variant, x.dtype == torch.float32, tokens, block)
-    kernel((batch * ceil_div(length, tokens), ceil_div(channels, block)), pointers, strides, (length,), constants, _WARPS)
+    kernel(
+        (batch * ceil_div(length, tokens), ceil_div(channels, block)), pointers, strides, (length,), constants, _WARPS
+    )
 
 
 def _tile(x: Tensor) -> tuple[int, int]:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from . import norms, rotary
-from .arithmetic import bound, rounded
+from .arithmetic import bound, load, rounded, store
 from .norm_kernels import inverse_root
 from .partial_sums import add_up
 from .rotary import load_pairs, store_pairs
@@ -37,14 +38,19 @@ def _walk_tokens(
     X: Pointer, WEIGHT: Pointer, OUT: Pointer, GRAD: Pointer, PARTIAL: Pointer, COS: Pointer, SIN: Pointer,
     x_strides: Stride, out_strides: Stride, grad_strides: Stride, table_strides: Stride, tokens: Count, length: Count,
     eps: Real, HEADS: tl.constexpr, HEAD_BLOCK: tl.constexpr, TOKENS: tl.constexpr, PAIRS: tl.constexpr,
-    BLOCK: tl.constexpr, OFFSET: tl.constexpr, ROUND_FIRST: tl.constexpr,
+    BLOCK: tl.constexpr, KEPT: tl.constexpr, KEPT_BLOCK: tl.constexpr, OFFSET: tl.constexpr, ROUND_FIRST: tl.constexpr,
 ) -> None:  # fmt: skip
-    """OUT is the result, or the input's gradient if GRAD is given."""
+    """OUT is the result, or the input's gradient if GRAD is given. A head's last KEPT values, `c`, are not rotated."""
+    SIZE: tl.constexpr = 2 * PAIRS + KEPT
     origin = tl.zeros((1, 1, 1), tl.int32)
     weight_a, weight_b = load_pairs(WEIGHT + origin, origin == 0, PAIRS, BLOCK, False)
     weight_a, weight_b = weight_a + OFFSET, weight_b + OFFSET
     total_a = tl.zeros((TOKENS, HEAD_BLOCK, BLOCK), tl.float32)
     total_b = tl.zeros((TOKENS, HEAD_BLOCK, BLOCK), tl.float32)
+    if KEPT > 0:
+        kept = 2 * PAIRS + tl.arange(0, KEPT_BLOCK)[None, None, :]
+        weight_c = load(WEIGHT + kept, kept < SIZE) + OFFSET
+        total_c = tl.zeros((TOKENS, HEAD_BLOCK, KEPT_BLOCK), tl.float32)
     for start in range(bound(tl.program_id(0) * TOKENS), bound(tokens), bound(tl.num_programs(0) * TOKENS)):
         token = start + tl.arange(0, TOKENS)[:, None, None]
         batch, step = (token // length).to(tl.int64), (token % length).to(tl.int64)
@@ -59,26 +65,40 @@ def _walk_tokens(
             if GRAD is not None:
                 grad = GRAD + batch * grad_strides[0] + head * grad_strides[1] + step * grad_strides[2]
                 grad_a, grad_b = load_pairs(grad, mask, PAIRS, BLOCK, False)
-            scale = inverse_root(tl.sum(a * a + b * b, axis=2, keep_dims=True) / (2 * PAIRS), eps)
-            scale = tl.where(mask, scale, 0.0)
+            squares = tl.sum(a * a + b * b, axis=2, keep_dims=True)
+            if KEPT > 0:
+                c = load(x + kept, mask & (kept < SIZE))
+                squares += tl.sum(c * c, axis=2, keep_dims=True)
+            scale = tl.where(mask, inverse_root(squares / SIZE, eps), 0.0)
             a, b = a * scale, b * scale
             if GRAD is None:
                 if ROUND_FIRST:
                     a, b = rounded(a, X.dtype.element_ty), rounded(b, X.dtype.element_ty)
                 a, b = a * weight_a, b * weight_b
                 a, b = a * cos_a - b * sin_a, b * cos_b + a * sin_b
+                if KEPT > 0:
+                    c = (rounded(c * scale, X.dtype.element_ty) if ROUND_FIRST else c * scale) * weight_c
             else:
                 grad_a, grad_b = grad_a * cos_a + grad_b * sin_b, grad_b * cos_b - grad_a * sin_a
                 total_a += grad_a * a
                 total_b += grad_b * b
                 grad_a, grad_b = grad_a * weight_a, grad_b * weight_b
-                along = tl.sum(grad_a * a + grad_b * b, axis=2, keep_dims=True) / (2 * PAIRS)
+                along = tl.sum(grad_a * a + grad_b * b, axis=2, keep_dims=True) / SIZE
+                if KEPT > 0:
+                    c, grad_c = c * scale, load(grad + kept, mask & (kept < SIZE))
+                    total_c += grad_c * c
+                    along += tl.sum(grad_c * weight_c * c, axis=2, keep_dims=True) / SIZE
+                    c = (grad_c * weight_c - c * along) * scale
                 a, b = (grad_a - a * along) * scale, (grad_b - b * along) * scale
             out = OUT + batch * out_strides[0] + head * out_strides[1] + step * out_strides[2]
             store_pairs(out, a, b, mask, PAIRS, BLOCK, False)
+            if KEPT > 0:
+                store(out + kept, c, mask & (kept < SIZE))
     if PARTIAL is not None:
-        share = PARTIAL + tl.program_id(0) * 2 * PAIRS + origin
+        share = PARTIAL + tl.program_id(0) * SIZE + origin
         store_pairs(share, _over_rows(total_a), _over_rows(total_b), origin == 0, PAIRS, BLOCK, False)
+        if KEPT > 0:
+            store(share + kept, _over_rows(total_c), kept < SIZE)
 
 
 @jit
@@ -96,43 +116,46 @@ def _norm_rope(
     table0: Stride, table1: Stride, tokens: Count, length: Count, eps: Real,
     Q_HEADS: tl.constexpr, Q_BLOCK: tl.constexpr, Q_TOKENS: tl.constexpr,
     K_HEADS: tl.constexpr, K_BLOCK: tl.constexpr, K_TOKENS: tl.constexpr,
-    PAIRS: tl.constexpr, BLOCK: tl.constexpr, OFFSET: tl.constexpr, ROUND_FIRST: tl.constexpr,
+    PAIRS: tl.constexpr, BLOCK: tl.constexpr, KEPT: tl.constexpr, KEPT_BLOCK: tl.constexpr, OFFSET: tl.constexpr,
+    ROUND_FIRST: tl.constexpr,
 ) -> None:  # fmt: skip
     if tl.program_id(1) == 0:
         _walk_tokens(
             Q, Q_WEIGHT, Q_OUT, Q_GRAD, Q_PARTIAL, COS, SIN, (q0, q1, q2), (q_out0, q_out1, q_out2),
             (q_grad0, q_grad1, q_grad2), (table0, table1), tokens, length, eps, Q_HEADS, Q_BLOCK, Q_TOKENS, PAIRS,
-            BLOCK, OFFSET, ROUND_FIRST,
+            BLOCK, KEPT, KEPT_BLOCK, OFFSET, ROUND_FIRST,
         )  # fmt: skip
-    else:
+    elif K is not None:
         _walk_tokens(
             K, K_WEIGHT, K_OUT, K_GRAD, K_PARTIAL, COS, SIN, (k0, k1, k2), (k_out0, k_out1, k_out2),
             (k_grad0, k_grad1, k_grad2), (table0, table1), tokens, length, eps, K_HEADS, K_BLOCK, K_TOKENS, PAIRS,
-            BLOCK, OFFSET, ROUND_FIRST,
+            BLOCK, KEPT, KEPT_BLOCK, OFFSET, ROUND_FIRST,
         )  # fmt: skip
 
 
 def launch(
-    norm: norms.Norm, layout: rotary.Layout, q: Side, k: Side, cos: Tensor, sin: Tensor
-) -> tuple[Result, Result]:
-    pairs, tokens = q.x.shape[-1] // 2, layout.batch * layout.length
-    block = power_of_two(pairs)
-    q_tiling, k_tiling = (rotary.head_blocks(layout.heads(side.x), 0, block) for side in (q, k))
+    norm: norms.Norm, layout: rotary.Layout, sides: Sequence[Side], cos: Tensor, sin: Tensor, contiguous: bool = False
+) -> list[Result]:
+    """For queries and keys, or for one of the two."""
+    size, pairs, tokens = sides[0].x.shape[-1], cos.shape[-1] // 2, layout.batch * layout.length
+    kept, half_a_head = size - 2 * pairs, power_of_two(size // 2)
+    q_tiling, k_tiling = (rotary.head_blocks(layout.heads(side.x), 0, half_a_head) for side in (sides[0], sides[-1]))
     programs = ceil_div(tokens, q_tiling[-1])
-    if q.grad is not None:
+    if sides[0].grad is not None:
         programs = min(programs, describe_device(cos.device).processors * RESIDENT)
-    q_out, k_out = rotary.empty_result(q.x, q.dtype), rotary.empty_result(k.x, k.dtype)
-    q_sums, k_sums = (
-        cos.new_empty((programs, 2 * pairs), dtype=torch.float32) if side.weight_dtype else None for side in (q, k)
-    )
-    tensors, strides = layout.operands((q.x, q_out, q.grad, k.x, k_out, k.grad), cos)
+    outs = [rotary.empty_result(side.x, side.dtype, contiguous) for side in sides]
+    sums = [cos.new_empty((programs, size), dtype=torch.float32) if side.weight_dtype else None for side in sides]
+    absent = [None] * (2 - len(sides))
+    given = [x for side, out in zip(sides, outs, strict=True) for x in (side.x, out, side.grad)]
+    tensors, strides = layout.operands([*given, *absent * 3], cos)
     tilings = (*q_tiling[:2], q_tiling[-1], *k_tiling[:2], k_tiling[-1])
+    widths = (pairs, power_of_two(pairs), kept, power_of_two(kept))
     _norm_rope(
-        (programs, 2),
-        (*tensors, q.weight.contiguous(), k.weight.contiguous(), q_sums, k_sums, cos, sin),
+        (programs, len(sides)),
+        (*tensors, *[side.weight.contiguous() for side in sides], *absent, *sums, *absent, cos, sin),
         strides,
         (tokens, layout.length, norm.eps),
-        (*tilings, pairs, block, norm.variant.weight_offset, norm.variant.round_first),
+        (*tilings, *widths, norm.variant.weight_offset, norm.variant.round_first),
         WARPS,
     )
-    return Result(q_out, add_up(q_sums, q.weight_dtype)), Result(k_out, add_up(k_sums, k.weight_dtype))
+    return [Result(out, add_up(total, side.weight_dtype)) for side, out, total in zip(sides, outs, sums, strict=True)]

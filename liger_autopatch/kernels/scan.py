@@ -1,4 +1,4 @@
-"""Launches the chunked scan. Queries and keys are (batch, length, key heads, size), and values the same by their heads."""
+"""Launches the chunked scan. Queries, keys and values are (batch, length, heads, size)."""
 
 from __future__ import annotations
 
@@ -128,11 +128,15 @@ class Scan:
         parts = [self._wide(self.length, heads, self.key) for _ in range(2)]
         d_log_decay, d_strength = (self._wide(self.length, heads) for _ in range(2))
         given, found = (d_out, prepared.factors, writes, d_residuals), (*parts, d_log_decay, d_strength)
-        pointers = (q, k, *given, states, d_states, *found)
-        scan_through_states(self.by_chunk, pointers, self.strides[:6], counts, self.chunk_constants, 4)
-        del pointers, states, d_states
+        del pointers
+        scan_through_states(
+            self.by_chunk, (q, k, *given, states, d_states, *found), self.strides[:6], counts, self.chunk_constants, 4
+        )
+        del states, d_states
         d_skip = None if skip is None else self._wide(self.chunks, heads).flatten(0, 1)
-        scan_through_pairs(self.by_chunk, (q, k, v, *given, *found, d_skip), self.strides, counts, self.chunk_constants, 4)
+        scan_through_pairs(
+            self.by_chunk, (q, k, v, *given, *found, d_skip), self.strides, counts, self.chunk_constants, 4
+        )
         d_q, d_k = self._finish(q, parts[0], self.variant.scale), self._finish(k, parts[1], 1.0)
         return Gradients(d_q, d_k, d_v, d_log_decay, d_strength, add_up(d_skip, torch.float32), d_initial)
 

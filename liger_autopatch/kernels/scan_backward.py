@@ -1,7 +1,7 @@
 """The chunked scan's backward kernels, in the order in which they run. They use no atomics.
 
-A residual is what `scan_forward` multiplies by the inverse, or without the delta rule the write itself. The gradients of
-queries and keys are those of the scaled ones, for each value head, until `scan_finish`.
+A residual is what `scan_forward` multiplies by the inverse, or without the delta rule the write itself. The gradients
+of queries and keys are those of the scaled ones, for each value head, until `scan_finish`.
 """
 
 from __future__ import annotations

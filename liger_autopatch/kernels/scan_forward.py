@@ -1,7 +1,7 @@
 """The chunked scan's forward kernels. `ops/chunked_scan.py` has the formula.
 
-In a chunk that starts from the state S, the tokens write U = beta V, or with the delta rule U = T beta (V - e K S). Here e
-is each token's decay since the chunk's start, and T undoes what the chunk's earlier tokens have written to its key.
+In a chunk that starts from the state S, the tokens write U = beta V, or with the delta rule U = T beta (V - e K S).
+Here e is each token's decay since the chunk's start, and T undoes what its earlier tokens have written to the same key.
 """
 
 from __future__ import annotations

@@ -98,7 +98,11 @@ def selective_forward(
     C += batch * c_batch + value.to(tl.int64) * c_value
     if DOCUMENTS is not None:
         DOCUMENTS += batch * length
-    a, state, tiles = load(A + own, is_channel & is_value), tl.zeros((1, BLOCK, VALUES), tl.float32), tl.cdiv(length, TOKENS)
+    a, state, tiles = (
+        load(A + own, is_channel & is_value),
+        tl.zeros((1, BLOCK, VALUES), tl.float32),
+        tl.cdiv(length, TOKENS),
+    )
     if INITIAL is not None:
         state = load(INITIAL + batch * (CHANNELS * SIZE) + own, is_channel & is_value)
     for tile in range(0, bound(tiles)):
@@ -204,4 +208,5 @@ class Scan:
         d_a, d_bc = self._wide(self.channels, self.size), self._wide(self.grid[1], self.length, 2, self.size)
         d_initial = None if initial is None else initial.new_empty(initial.shape)
         self._launch(selective_backward, states, d_y, d_final, d_x, d_dt, d_a, d_bc, d_initial)
-        return Gradients(d_x, d_dt, d_a.sum(0), *d_bc.sum(1).unbind(2), d_initial)
+        d_b, d_c = d_bc.sum(1).unbind(2)
+        return Gradients(d_x, d_dt, d_a.sum(0), d_b, d_c, d_initial)

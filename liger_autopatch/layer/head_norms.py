@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import functools
 import inspect
-from typing import NamedTuple
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -43,8 +45,7 @@ class HeadNorm(NamedTuple):
 class HeadNorms(NamedTuple):
     health: Health
     rope: Symbol
-    queries: HeadNorm
-    keys: HeadNorm
+    calls: list[list[HeadNorm]]  # for each call of the rotation, the norm before each tensor that it rotates
 
 
 def _norm_before(recording: Recording, layer: nn.Module, rope: Call, node: Node) -> HeadNorm | None:
@@ -70,20 +71,27 @@ def _gets_offers(symbol: Symbol) -> bool:
     return not (symbol.is_method or code.co_kwonlyargcount or code.co_flags & inspect.CO_VARKEYWORDS)
 
 
+def _norms_before(recording: Recording, layer: nn.Module, rope: Call) -> list[HeadNorm]:
+    """Of queries and keys, or of the one tensor that a call takes. Empty unless each has its norm."""
+    count = 2 if rope.result is None else 1
+    rotated, others = rope.arguments[:count], rope.arguments[count:]
+    norms = [_norm_before(recording, layer, rope, x) for x in rotated if x is not None and x not in others]
+    return [norm for norm in norms if norm] if len(norms) == count and all(norms) else []
+
+
 def find_head_norms(recording: Recording, layer: nn.Module) -> HeadNorms | None:
     patched = [(SYMBOLS[call.function], call) for call in recording.calls if call.function in SYMBOLS]
-    for symbol, rope in patched:
-        q, k, *others = *rope.arguments, None, None
-        is_once = sum(other is symbol for other, _ in patched) == 1 and q not in others and k not in others
-        if not _gets_offers(symbol) or not is_once or q is None or k is None:
-            continue
-        queries, keys = _norm_before(recording, layer, rope, q), _norm_before(recording, layer, rope, k)
-        blocks = [block for block, call in patched if call.owner == rope.owner and block.is_method]
-        is_edited = any(node.owner == rope.owner and node.is_in_place for node in recording.nodes)
-        if queries and keys and queries.path != keys.path and blocks and not is_edited:
+    for symbol in filter(_gets_offers, dict.fromkeys(symbol for symbol, _ in patched)):
+        ropes = [call for other, call in patched if other is symbol]
+        calls, owner = [_norms_before(recording, layer, rope) for rope in ropes], ropes[0].owner
+        paths = [norm.path for norms in calls for norm in norms]
+        blocks = [block for block, call in patched if call.owner == owner and block.is_method]
+        is_edited = any(node.owner == owner and node.is_in_place for node in recording.nodes)
+        is_one_block = all(rope.owner == owner for rope in ropes)
+        if all(calls) and len(set(paths)) == len(paths) and is_one_block and blocks and not is_edited:
             health = blocks[0].health("qk_norm_rope")
-            health.entry.formula = f"{queries.path[-1]} and {keys.path[-1]}, then {symbol.name}"
-            return HeadNorms(health, symbol, queries, keys)
+            health.entry.formula = f"{' and '.join(str(path[-1]) for path in paths)}, then {symbol.name}"
+            return HeadNorms(health, symbol, calls)
     return None
 
 
@@ -116,60 +124,67 @@ class HeadNormsCall:
 
     def __init__(self, found: HeadNorms, layer: nn.Module, scope: Scope) -> None:
         self.found, self.modes = found, modes.current()
-        self.waiting: list[_Waiting | None] = [None, None]  # queries, keys
-        for side, norm in enumerate((found.queries, found.keys)):
+        self.waiting: dict[Path, _Waiting] = {}
+        self.calls: Iterator[list[HeadNorm]] = iter(found.calls)
+        for norm in itertools.chain.from_iterable(found.calls):
             module = follow(layer, norm.path)
-            scope.offer(symbol_of(module), module, functools.partial(self._wait, side, norm))
+            scope.offer(symbol_of(module), module, functools.partial(self._wait, norm))
         scope.offer(found.rope, None, self._rotate)
 
-    def _wait(self, side: int, norm: HeadNorm, args: Args) -> Tensor | None:
+    def _wait(self, norm: HeadNorm, args: Args) -> Tensor | None:
         module, x, *others = args
         plan = None if others or modes.current() != self.modes else plan_of_child(module, x)
         if not isinstance(plan, NormPlan) or plan.weight is None or plan.bias or x.shape[-1] > WIDEST_HEAD:
             return None
         if plan.norm.variant.centered or plan.norm.variant.groups > 1:
             return None
-        self.waiting[side] = _Waiting(norm, module, plan, x)
+        self.waiting[norm.path] = _Waiting(norm, module, plan, x)
         # The code may ask for the result's shape and dtype.
         return x if x.dtype == plan.norm.dtype else gradient_sink(x.new_empty(0, dtype=plan.norm.dtype), x.shape)
 
     def _rotate(self, args: Args) -> object:
-        (q, k), self.waiting = self.waiting, [None, None]
-        if q is None and k is None:
+        sides = [self.waiting.pop(norm.path, None) for norm in next(self.calls, ())]
+        if not (waiting := [side for side in sides if side]):
             return None
-        result = None
-        if q and k and q.plan.norm == k.plan.norm and modes.current() == self.modes:
-            result = self._rotate_fused(q, k, args)
+        is_alike = len(waiting) == len(sides) and waiting[0].plan.norm == waiting[-1].plan.norm
+        result = self._rotate_fused(waiting, args) if is_alike and modes.current() == self.modes else None
         if result is not None:
             return result
-        return self.found.rope.function(q.compute() if q else args[0], k.compute() if k else args[1], *args[2:])
+        normed = [side.compute() if side else x for side, x in zip(sides, args, strict=False)]
+        self.calls = itertools.chain([[]], self.calls)  # the call that follows comes here too
+        return self.found.rope.function(*normed, *args[len(sides) :])
 
-    def _rotate_fused(self, q: _Waiting, k: _Waiting, args: Args) -> object:
-        rope = self.found.rope
+    def _rotate_fused(self, sides: list[_Waiting], args: Args) -> object:
+        rope, count = self.found.rope, len(sides)
         plan = replacement_for(rope, args)
-        if not isinstance(plan, RopePlan) or plan.rotation.variant != RopeVariant() or plan.rotation.contiguous:
+        if not isinstance(plan, RopePlan):
             return None
-        if not plan.rotates_all or plan.positions != [0, 1]:
+        if plan.rotation.variant != RopeVariant():
+            self.found.health.count_stock("its rotation is not the default one, of halves from a head's start")
+            return None
+        if plan.positions != [0, 1][:count] or plan.returns_tuple != (count == 2):
             return None
 
-        def kernel(q_norm: nn.Module, k_norm: nn.Module, queries: Tensor, keys: Tensor, *others: object) -> object:
-            _, _, cos, sin = plan.operands((queries, keys, *others))
-            q_weight, k_weight = q.weight(q_norm), k.weight(k_norm)
-            require_launchable(queries, keys, cos, sin, q_weight, k_weight)
-            result = norm_rotary.run(q.plan.norm, plan.rotation.dtypes, queries, keys, q_weight, k_weight, cos, sin)
-            for part in (q.plan, k.plan, plan):
+        def kernel(*given: Any) -> object:
+            q, k, cos, sin = plan.operands(given[count:])
+            weights = [side.weight(module) for side, module in zip(sides, given, strict=False)]
+            require_launchable(q, k, cos, sin, *weights)
+            _, dtypes, contiguous = plan.rotation
+            k_weight = None if k is None else weights[1]
+            result = norm_rotary.run(sides[0].plan.norm, dtypes, q, k, weights[0], k_weight, cos, sin, contiguous)
+            for part in (*[side.plan for side in sides], plan):
                 part.health.count_kernel()
-            return result
+            return result if plan.returns_tuple else result[0]
 
-        def stock(q_norm: nn.Module, k_norm: nn.Module, queries: Tensor, keys: Tensor, *others: object) -> object:
-            return rope.stock(q_norm(queries), k_norm(keys), *others)
+        def stock(*given: Any) -> object:
+            normed = [norm(x) for norm, x in zip(given[:count], given[count:], strict=False)]
+            return rope.stock(*normed, *given[2 * count :])
 
-        return attempt(
-            self.found.health, kernel, stock, (q.module, k.module, q.input(args[0]), k.input(args[1]), *args[2:])
-        )
+        inputs = [side.input(x) for side, x in zip(sides, args, strict=False)]
+        return attempt(self.found.health, kernel, stock, (*[side.module for side in sides], *inputs, *args[count:]))
 
     def require_done(self) -> None:
-        if any(self.waiting):
+        if self.waiting:
             raise RuntimeError(
                 "A layer's rotation was changed while the layer ran. Add -qk_norm_rope to LIGER_KERNELS."
             )

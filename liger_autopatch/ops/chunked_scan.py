@@ -1,6 +1,8 @@
 """The gated delta rule, and Mamba-2's scan, which is the same without the delta. For each head and token:
 
-    S = exp(log_decay) S;   S += k (strength (v - k S))^T, or without the delta S += k (strength v)^T;   out = q S + skip v
+    S = exp(log_decay) S
+    S += k (strength (v - k S))^T, or without the delta S += k (strength v)^T
+    out = q S + skip v
 
 A document starts from S = 0. Saves its inputs, with a few numbers for each token; backward computes the states again.
 """
@@ -57,7 +59,9 @@ def reference(spec: Spec, inputs: Inputs[Tensor]) -> Outputs[Tensor]:
         q, k = (x * torch.rsqrt(x.square().sum(-1, keepdim=True) + eps) for x in (q, k))
     q, k = (x.repeat_interleave(v.shape[2] // x.shape[2], 2)[..., None] for x in (q * scale, k))
     decay = log_decay.exp() * continues(inputs.documents, v)[..., None]
-    state = v.new_zeros(len(v), v.shape[2], k.shape[3], v.shape[3]) if inputs.initial is None else inputs.initial.to(wide)
+    state = (
+        v.new_zeros(len(v), v.shape[2], k.shape[3], v.shape[3]) if inputs.initial is None else inputs.initial.to(wide)
+    )
     outs = []
     for query, key, value, kept, beta in zip(*(x.unbind(1) for x in (q, k, v, decay, strength)), strict=True):
         state = state * kept[..., None, None]

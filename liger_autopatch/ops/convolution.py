@@ -1,4 +1,4 @@
-"""The depthwise causal convolution: `y[t] = silu(bias + sum over taps of weight[tap] * x[t - (taps - 1 - tap) * dilation])`.
+"""The depthwise causal convolution: `y[t] = silu(bias + sum of weight[tap] * x[t - (taps - 1 - tap) * dilation])`.
 
 `x` and `y` are (batch, channels, length), and `weight` is (channels, taps). No tap reaches into an earlier document.
 Saves its inputs.
@@ -52,7 +52,7 @@ def forward(variant: ConvVariant, inputs: Inputs[Tensor], needs: Inputs[Need]) -
 
 def backward(variant: ConvVariant, saved: Saved, grad: Tensor, needs: Inputs[Need]) -> Inputs[Gradient]:
     d_x, d_weight, d_bias = launchers.backward(variant, *saved.inputs, grad, bool(needs.weight or needs.bias))
-    return Inputs(needs.x and d_x, needs.weight and d_weight, needs.bias and d_bias, None)
+    return Inputs(d_x if needs.x else None, d_weight if needs.weight else None, d_bias if needs.bias else None, None)
 
 
 _operation = Operation("CausalConv", forward, backward, reference)

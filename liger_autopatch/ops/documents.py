@@ -1,4 +1,4 @@
-"""Document boundaries, as scans and convolutions take them: a number for each token, which changes between documents."""
+"""Document boundaries for scans and convolutions: a number for each token, which changes between documents."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ def from_starts(starts: Tensor, batch: int, length: int) -> Tensor:
 
 
 def continues(documents: Tensor | None, like: Tensor) -> Tensor:
-    """For a `like` that starts (batch, length): 0 at each token that starts a row's later documents, and otherwise 1."""
+    """For a `like` that starts (batch, length): 0 where a row's later documents start, and otherwise 1."""
     kept = like.new_ones(like.shape[:2])
     if documents is not None:
         kept[:, 1:] = documents[:, 1:] == documents[:, :-1]

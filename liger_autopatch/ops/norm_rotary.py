@@ -1,6 +1,7 @@
-"""Per-head RMSNorm of queries and keys, followed by the default rotation of the whole head, in one pass.
+"""Per-head RMSNorm of queries and keys, or of one tensor, and then the default rotation, in one pass.
 
-Shapes are those of `rotary.py`, and the weights are (head size,). Saves its inputs.
+Shapes are those of `rotary.py`, and the weights are (head size,). Narrow tables rotate the start of a head.
+Saves its inputs.
 """
 
 from __future__ import annotations
@@ -24,13 +25,14 @@ class Spec(NamedTuple):
     norm: Norm
     dtypes: tuple[torch.dtype, ...]  # of the results
     layout: Layout
+    contiguous: bool  # as in `rotary.Rotation`
 
 
 class Inputs(NamedTuple, Generic[T]):
     q: T
-    k: T
+    k: T | None
     q_weight: T
-    k_weight: T
+    k_weight: T | None
     cos: T
     sin: T
 
@@ -43,39 +45,41 @@ def reference(norm: Norm, x: Tensor, weight: Tensor, cos: Tensor, sin: Tensor) -
     return rotary.reference(RopeVariant(), norms.reference(norm, x, weight), cos, sin)
 
 
+def _sides(inputs: Inputs[Tensor]) -> list[tuple[Tensor, Tensor]]:
+    queries = inputs.q, inputs.q_weight
+    return [queries] if inputs.k is None or inputs.k_weight is None else [queries, (inputs.k, inputs.k_weight)]
+
+
 def forward(spec: Spec, inputs: Inputs[Tensor], needs: Inputs[Need]) -> tuple[Pair[Tensor], Saved]:
-    sides = Side(inputs.q, inputs.q_weight, spec.dtypes[0]), Side(inputs.k, inputs.k_weight, spec.dtypes[1])
-    q, k = launch(spec.norm, spec.layout, *sides, inputs.cos, inputs.sin)
-    return Pair(q.out, k.out), Saved(inputs)
-
-
-def _side(x: Tensor, weight: Tensor, grad: Gradient, need: Need) -> Side:
-    return Side(x, weight, x.dtype, torch.zeros_like(x) if grad is None else grad, need)
+    sides = [Side(*side, dtype) for side, dtype in zip(_sides(inputs), spec.dtypes, strict=True)]
+    q, *k = launch(spec.norm, spec.layout, sides, inputs.cos, inputs.sin, spec.contiguous)
+    return Pair(q.out, k[0].out if k else None), Saved(inputs)
 
 
 def backward(spec: Spec, saved: Saved, grads: Pair[Gradient], needs: Inputs[Need]) -> Inputs[Gradient]:
     inputs = saved.inputs
-    queries = _side(inputs.q, inputs.q_weight, grads.q, needs.q_weight)
-    keys = _side(inputs.k, inputs.k_weight, grads.k, needs.k_weight)
-    q, k = launch(spec.norm, spec.layout, queries, keys, inputs.cos, inputs.sin)
-    (grad_q, grad_q_weight), (grad_k, grad_k_weight) = [
-        (None, None) if grad is None else found for grad, found in ((grads.q, q), (grads.k, k))
+    sides = [
+        Side(x, weight, x.dtype, torch.zeros_like(x) if grad is None else grad, need)
+        for (x, weight), grad, need in zip(_sides(inputs), grads, (needs.q_weight, needs.k_weight), strict=False)
     ]
+    found = launch(spec.norm, spec.layout, sides, inputs.cos, inputs.sin)
+    grad_q, grad_q_weight = (None, None) if grads.q is None else found[0]
+    grad_k, grad_k_weight = (None, None) if grads.k is None else found[1]
     return Inputs(grad_q, grad_k, grad_q_weight, grad_k_weight, None, None)
 
 
-def _reference(spec: Spec, inputs: Inputs[Tensor]) -> list[Tensor]:
-    sides = (inputs.q, inputs.q_weight), (inputs.k, inputs.k_weight)
-    return [reference(spec.norm, x, weight, inputs.cos, inputs.sin) for x, weight in sides]
+def _reference(spec: Spec, inputs: Inputs[Tensor]) -> Pair[Tensor]:
+    q, *k = [reference(spec.norm, x, weight, inputs.cos, inputs.sin) for x, weight in _sides(inputs)]
+    return Pair(q, k[0] if k else None)
 
 
 _operation = Operation("NormRope", forward, backward, _reference)
 
 
 def run(
-    norm: Norm, dtypes: tuple[torch.dtype, ...], q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor,
-    cos: Tensor, sin: Tensor,
+    norm: Norm, dtypes: tuple[torch.dtype, ...], q: Tensor, k: Tensor | None, q_weight: Tensor, k_weight: Tensor | None,
+    cos: Tensor, sin: Tensor, contiguous: bool = False,
 ) -> tuple[Tensor | None, ...]:  # fmt: skip
-    """The kernel, for launchable tensors and tables as wide as a head."""
-    spec = Spec(norm, dtypes, find_layout(q, k, cos, sin))
-    return tuple(_operation(spec, Inputs(q, k, q_weight, k_weight, *shared_tables(cos, sin))))
+    """The kernel, for launchable tensors. There is a result for each of `dtypes`."""
+    spec = Spec(norm, dtypes, find_layout(q, k, cos, sin), contiguous)
+    return _operation(spec, Inputs(q, k, q_weight, k_weight, *shared_tables(cos, sin)))[: len(dtypes)]

@@ -83,8 +83,8 @@ class Call(NamedTuple):
 
     def require_shapes(self) -> None:
         if self.x.ndim != 3 or self.a.ndim != 2:
-            shapes = f"{tuple(self.x.shape)} and {tuple(self.a.shape)}"
-            raise ValueError(f"x and A have shapes {shapes}; use (batch, channels, length) and (channels, state size)")
+            found = f"{tuple(self.x.shape)} and {tuple(self.a.shape)}"
+            raise ValueError(f"x and A have shapes {found}; use (batch, channels, length) and (channels, state size)")
         (batch, channels, length), size = self.x.shape, self.a.shape[1]
         names = "dt", "A", "B", "C", "D", "z", "dt_bias", "initial_state"
         shapes = [self.x.shape, (channels, size), *[(batch, size, length)] * 2, (channels,), self.x.shape, (channels,)]
@@ -99,7 +99,9 @@ class Call(NamedTuple):
         if not on_kernel:
             y, final = reference(with_final, inputs)
         else:
-            y, final = _operation(with_final, inputs) if torch.is_grad_enabled() else forward(with_final, inputs, None)[0]
+            y, final = (
+                _operation(with_final, inputs) if torch.is_grad_enabled() else forward(with_final, inputs, None)[0]
+            )
         if self.skip is not None:
             y = torch.addcmul(y, x, self.skip)
         if self.gate is not None:

@@ -39,11 +39,10 @@ class RopePlan(Replacement):
         self.positions = [node.target for node in data]
         self.returns_tuple = not isinstance(recording.output, Node)
         variant = rotation.variant
-        self.rotates_all = width == data[0].value.shape[-1]
         details = (
             "adjacent pairs" if variant.adjacent_in else "halves",
             variant.adjacent_in != variant.adjacent_out and "written as halves",
-            not self.rotates_all and "partial",
+            width != data[0].value.shape[-1] and "partial",
             variant.direction < 0 and "reversed",
             len(tables) == 1 and "complex",
             len(data) == 1 and "one tensor",

@@ -25,9 +25,6 @@ from .scan_calls import Binding, parameters_of
 from .scan_formulas import Formula, Request
 from .scan_proof import Proven, prove
 
-# The error of a product whose operands are two bf16 terms each. It shows in a half-precision call's fp32 results.
-TWO_TERMS = 2**-14
-
 
 class ScanPlan(Replacement):
     def __init__(self, binding: Binding, proven: Proven) -> None:
@@ -59,8 +56,7 @@ class ScanPlan(Replacement):
             running.separated[self.kernel] += 1
         if running.verifying is None:
             on_kernel, on_stock = (functools.partial(run, documents) for run in (self._on_kernel, self._on_stock))
-            floor = TWO_TERMS if named[self.binding.like].dtype.itemsize == 2 else 0.0
-            result = attempt(self.health, on_kernel, on_stock, tuple(named.values()), floor=floor)
+            result = attempt(self.health, on_kernel, on_stock, tuple(named.values()), is_scan=True)
         if result is not None:
             return result
         return symbol.stock(*args, **kwargs) if documents is None else self.binding.run_stock(named, documents)

@@ -47,7 +47,7 @@ def _with_tensors(binding: Binding, named: Kwargs, make: Callable[[str, Tensor],
     return named | {name: make(name, named[name]) for name in binding.axes if named[name] is not None}
 
 
-def _results(result: object) -> list[Tensor | None]:
+def _results(result: Any) -> list[Tensor | None]:
     results = [*result] if type(result) is tuple and len(result) == 2 else [result]
     if type(results[0]) is not Tensor or not isinstance(results[-1], Tensor | None):
         raise Mismatch("it returns something else than a sequence and its final state")

@@ -6,9 +6,11 @@ import pytest
 import torch
 
 import liger_autopatch as la
+from tests.scans.harness import SETTINGS, hybrid
+from tests.support.activation import EVERY_KERNEL, activate_afresh
 from tests.support.compare import DEVICE, kernel_calls, pooled_differences
 from tests.support.models import tiny_model
-from tests.support.reference import precise_copy
+from tests.support.reference import exact_scans, precise_copy
 from tests.support.routing import Routing
 
 STEPS = 32
@@ -22,12 +24,14 @@ MINIS = {
     "gpt2": ("gpt2", False, {"activation", LOSS}),
     "llama-lora": ("llama", True, {"rms_norm", "rope", "lora", LOSS}),
     "qwen3-moe": ("qwen3_moe", False, {"rms_norm", "moe", LOSS}),
+    "qwen3.5": ("qwen3_5_text", False, {"delta_rule", "causal_conv", LOSS}),
+    "mamba-2": ("granitemoehybrid", False, {"ssm_scan", "causal_conv", LOSS}),
 }
 PRECISIONS = ("fp32", "bf16", "bf16-autocast")
 # layout: the minis that train on it, further kernels that must run
 LAYOUTS = {
     "dense": (MINIS, set()),
-    "right-padded": (("llama", "gemma2", "gpt2", "llama-lora"), {"attention", "unpad"}),
+    "right-padded": (("llama", "gemma2", "gpt2", "llama-lora", "qwen3.5", "mamba-2"), {"attention", "unpad"}),
     "left-padded": (("llama",), {"attention", "unpad"}),
     "packed": (("llama",), {"attention"}),
 }
@@ -81,7 +85,7 @@ def train(model, seed, layout, autocast=False):
 
 
 def mini_model(model_type, adapted, dtype):
-    model = tiny_model(model_type, dtype=dtype)
+    model = (hybrid if model_type in SETTINGS else tiny_model)(model_type, dtype=dtype)
     if not adapted:
         return model
     peft = pytest.importorskip("peft")
@@ -89,7 +93,8 @@ def mini_model(model_type, adapted, dtype):
 
 
 @pytest.mark.parametrize(("name", "precision", "layout"), CASES)
-def test_training_ends_where_stock_does(patched, name, precision, layout):
+def test_training_ends_where_stock_does(name, precision, layout):
+    activate_afresh(EVERY_KERNEL)
     model_type, adapted, expected = MINIS[name]
     model = mini_model(model_type, adapted, torch.bfloat16 if precision == "bf16" else torch.float32)
     if not any(weight.dim() == 3 for weight in model.parameters()):
@@ -99,7 +104,7 @@ def test_training_ends_where_stock_does(patched, name, precision, layout):
 
     def trial(seed):
         routing = Routing()
-        with la.disabled(), routing.recorded():
+        with la.disabled(), routing.recorded(), exact_scans():
             reference = train(reference_model, seed, layout)
         with la.disabled(), routing.replayed():
             stock = train(model, seed, layout, autocast)

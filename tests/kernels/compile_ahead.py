@@ -93,7 +93,9 @@ def scan_by_chunks(dtype, key, value, has_delta, has_extras=False):
     k, v, step, own = leaf(1, 5, 1, key), leaf(1, 5, 2, value), leaf(1, 5, 2), leaf(2)
     state = leaf(1, 2, *((key, value) if has_delta else (value, key)), dtype=torch.float32)
     extras = {"initial_state": state, "return_state": True, "documents": torch.zeros(1, 5, dtype=torch.int32)}
-    function, inputs = (kernels.delta_rule, (k, k, v, step, step)) if has_delta else (kernels.ssm_scan, (v, step, own, k, k, own))
+    function, inputs = (
+        (kernels.delta_rule, (k, k, v, step, step)) if has_delta else (kernels.ssm_scan, (v, step, own, k, k, own))
+    )
     sum(y.float().sum() for y in listed(function(*inputs, **extras if has_extras else {}))).backward()
 
 
@@ -132,6 +134,7 @@ def launch_everything(dtype, thorough):
     attend(dtype, 64, attention.Options(0.1), leaf(4))
     if not thorough:
         return
+    backward(*norm_rotary.run(plain, (dtype,), leaf(2, 4, 5, 256), None, leaf(256), None, cos[None], cos[None]))
     scan_by_chunks(dtype, 32, 16, has_delta=True, has_extras=True)
     x, into, documents = leaf(1, 32, 5), leaf(1, 16, 5), torch.zeros(1, 5, dtype=torch.int32)
     backward(kernels.causal_conv(x, leaf(32, 2), leaf(32), activation="silu", documents=documents))

@@ -1,7 +1,10 @@
 import pytest
 
 from liger_autopatch.kernels import norm_rotary, runtime
+from liger_autopatch.kernels.norms import Norm
+from liger_autopatch.ops import norm_rotary as operation
 from tests.kernels.accuracy import check
+from tests.kernels.cases.norms import EPS, FORMULAS
 from tests.kernels.cases.rotary import ROWS, norm_rope
 from tests.kernels.tensors import BF16, FP32, each_dtype
 from tests.support.compare import DEVICE
@@ -19,6 +22,23 @@ def test_other_formulas(formula):
 
 def test_fp32_weights_and_tables_as_under_autocast():
     check(norm_rope(BF16, wide=FP32))
+
+
+@each_dtype
+@pytest.mark.parametrize(("width", "rotated"), [(256, 64), (48, 10)])
+def test_part_of_a_head_is_rotated(dtype, width, rotated):
+    check(norm_rope(dtype, width=width, rotated=rotated))
+
+
+@pytest.mark.parametrize("width", [48, 512])
+def test_one_tensor(width):
+    variant, both = FORMULAS["cast then weight"][0], norm_rope(BF16, width=width)
+
+    def ours(q, k, q_weight, k_weight, cos, sin):
+        norm, tables = Norm(variant, EPS, BF16), (cos[:, None], sin[:, None])
+        return [operation.run(norm, (BF16,), x, None, w, None, *tables)[0] for x, w in ((q, q_weight), (k, k_weight))]
+
+    check(both.but(ours=ours))
 
 
 def test_one_table_for_the_batch():

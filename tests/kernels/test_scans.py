@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from liger_autopatch import kernels
-from liger_autopatch.patterns.scan import TWO_TERMS
+from liger_autopatch.dispatch.verify import TWO_TERMS
 from tests.kernels.accuracy import check, check_without_kernels, listed, step, widened
 from tests.kernels.cases.scans import causal_conv, delta_rule, selective_scan, ssm_scan
 from tests.kernels.tensors import BF16, DTYPES, FP16, FP32, fp32_and_bf16, normal, transposed
@@ -47,7 +47,9 @@ def test_a_document_is_a_row_of_its_own_and_a_state_carries_a_row_on(build):
     torch.testing.assert_close(listed(case.reference(**inputs, documents=documents))[0], apart)
     start, middle = carrying.reference(**first, initial_state=state)
     end, final = carrying.reference(**second, initial_state=middle)
-    torch.testing.assert_close([*carrying.reference(**inputs, initial_state=state)], [torch.cat([start, end], 1), final])
+    torch.testing.assert_close(
+        [*carrying.reference(**inputs, initial_state=state)], [torch.cat([start, end], 1), final]
+    )
 
 
 @each_scan

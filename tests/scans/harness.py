@@ -9,7 +9,12 @@ SCANS = "delta_rule,ssm_scan,causal_conv"
 _SIZES = {"num_hidden_layers": 2, "hidden_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
 _MAMBA_2 = {"mamba_n_heads": 2, "mamba_d_head": 16, "mamba_n_groups": 1, "mamba_d_state": 16, "mamba_expand": 1}
 _MAMBA_1 = {"mamba_d_state": 4, "mamba_expand": 1}
-_DELTA = {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "linear_key_head_dim": 16, "linear_value_head_dim": 16}
+_DELTA = {
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+}
 SETTINGS = {
     "qwen3_5_text": {"layer_types": ["linear_attention", "full_attention"], **_DELTA},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"], "num_local_experts": 0, **_MAMBA_2},

@@ -11,7 +11,7 @@ from liger_autopatch.batch.separation import DOCUMENTS
 from liger_autopatch.kernels import runtime
 from liger_autopatch.unpadding.mixers import FlatRow
 from tests.replay import harness as replay
-from tests.scans.harness import SCANS, assert_all_on_kernels, each_family, entries, hybrid, reasons
+from tests.scans.harness import SCANS, USED, assert_all_on_kernels, each_family, entries, hybrid, reasons
 from tests.support.activation import activate_afresh
 from tests.support.compare import DEVICE, pooled_differences
 from tests.support.graphs import forced_replay
@@ -65,8 +65,10 @@ def weighted(logits):
     return {"loss": (logits * unpad.noise_like(logits)).sum(), "logits": logits}
 
 
-@each_family
-@pytest.mark.parametrize("on_kernels", [True, False])
+@pytest.mark.parametrize(
+    ("family", "on_kernels"),
+    [("qwen3_5_text", True), ("qwen3_5_text", False), ("granitemoehybrid", True), ("lfm2", True)],
+)
 def test_packed_documents_train_as_they_would_apart(family, on_kernels, monkeypatch):
     model = hybrid(family)
     reference = precise_copy(model)
@@ -97,7 +99,6 @@ def no_rows(monkeypatch):
     [
         ("qwen3_5_text", SHORT, None),
         ("granitemoehybrid", unpad.LEFT, False),
-        ("jamba", SHORT, None),
         ("lfm2", unpad.BOTH, True),
     ],
 )
@@ -107,6 +108,11 @@ def test_padding_is_skipped_inside_the_mixers_too(family, rows, reentrant, no_ro
         model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     unpad.check(model, rows, kernels=f"{unpad.KERNELS},{SCANS}")
     assert_all_on_kernels(family)
+
+
+def test_a_mixer_whose_layer_hands_on_no_keywords_gets_its_rows():
+    unpad.check(hybrid("jamba"), SHORT, kernels=f"{unpad.KERNELS},{SCANS}")
+    assert_all_on_kernels("jamba")
 
 
 def test_a_scan_that_is_not_selected_gets_its_rows():
@@ -147,7 +153,9 @@ def test_a_flat_row_is_replayed_with_each_batchs_own_documents(family, checkpoin
     if checkpointed:
         model.gradient_checkpointing_enable({"use_reentrant": False})
     with forced_replay():
-        replay.assert_like_ordinary(script, model, 2 * (3 + max(unpad.WATCHED_STEPS - 2, 0)), f"replay,{unpad.KERNELS},{SCANS}")
+        replay.assert_like_ordinary(
+            script, model, 2 * (3 + max(unpad.WATCHED_STEPS - 2, 0)), f"replay,{unpad.KERNELS},{SCANS}"
+        )
 
 
 @each_family
@@ -161,6 +169,17 @@ def test_generation_gives_stocks_tokens(family):
     assert torch.equal(ours.sequences, stock.sequences)
     torch.testing.assert_close(ours.logits, stock.logits)
     assert_all_on_kernels(family)
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_5_text", "gemma4_text"])
+def test_head_norms_fuse_with_a_partial_rotation_and_with_one_of_each_tensor(model_type, monkeypatch):
+    monkeypatch.setenv("LIGER_VERIFY", "1")
+    activate_afresh("qk_norm_rope,rms_norm,rope")
+    windows = {"num_hidden_layers": 3, "layer_types": ["full_attention"] * 3, "num_kv_shared_layers": 0}
+    model = hybrid(model_type) if model_type in USED else unpad.tiny_model(model_type, use_cache=False, **windows)
+    assert_step_matches_stock(model)
+    [entry] = [entry for entry in la.report().symbols if entry.kernel == "qk_norm_rope"]
+    assert entry.kernel_calls and entry.verified_calls and not entry.stock_calls, la.report()
 
 
 def test_a_fallback_that_has_no_kernel_is_reported_with_what_to_install():

@@ -2,11 +2,18 @@
 
 import contextlib
 import copy
+import functools
+import itertools
+import sys
 from unittest import mock
 
 import torch
+from torch.utils._pytree import tree_map_only
 
+from liger_autopatch.dispatch.verify import KeepingFp64
 from tests.support.compare import reference_dtype
+
+_SCANS = ("torch_chunk_gated_delta_rule", "mamba2_chunk_scan")
 
 
 def precise_copy(model):
@@ -19,6 +26,26 @@ def precise_copy(model):
         if hasattr(getattr(module, "config", None), "_experts_implementation"):
             module.config._experts_implementation = "eager"
     return reference
+
+
+def _in_fp64(scan, *args, **kwargs):
+    def cast(dtype, values):
+        return tree_map_only(torch.Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, values)
+
+    with KeepingFp64():
+        result = scan(*cast(torch.float64, args), **cast(torch.float64, kwargs))
+    return cast(args[0].dtype, result)
+
+
+@contextlib.contextmanager
+def exact_scans():
+    """transformers' chunked scans round to fp32, where a strong decay's gradient is lost beside a token's own term."""
+    modules = [module for name, module in list(sys.modules.items()) if name.startswith("transformers.models.")]
+    with contextlib.ExitStack() as stack:
+        for module, name in itertools.product(modules, _SCANS):
+            if name in vars(module):
+                stack.enter_context(mock.patch.object(module, name, functools.partial(_in_fp64, vars(module)[name])))
+        yield
 
 
 @contextlib.contextmanager
@@ -48,5 +75,6 @@ def fp64_tolerated():
         mock.patch.object(torch.nn.functional, "softmax", softmax),
         mock.patch.object(torch, "full", full),
         mock.patch.object(torch.Tensor, "index_add_", index_add_),
+        exact_scans(),
     ):
         yield

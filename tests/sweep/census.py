@@ -1,4 +1,4 @@
-"""Lists the norms, gated MLPs, rope functions and experts that a stock model calls.
+"""Lists the norms, gated MLPs, rope functions, experts and scans that a stock model calls.
 
 These are the denominators of the sweep's coverage, so nothing here asks the patterns. It goes by names and shapes,
 and errs on the side of counting: a lookalike that no kernel should take is still a miss.
@@ -17,7 +17,9 @@ KERNELS_BY_KIND = {
     "gated MLPs": {"swiglu", "geglu", "activation"},
     "rope functions": {"rope"},
     "experts classes": {"moe"},
+    "scans and convolutions": {"delta_rule", "ssm_scan", "causal_conv"},
 }
+_SCAN = re.compile(r"\w*(_delta_rule|_delta_attention|_chunk_scan|_selective_scan|causal_conv1d_fn)")
 _ROPE = re.compile(r"_?apply_\w*(rotary|rope)\w*")
 # Their projections can have the shapes of a gated MLP's.
 _TOKEN_MIXER = re.compile("Attention|Attn|Mixer|Mamba|DeltaNet|Conv|Recurrent(Block|Layer)|LSTMLayer|Indexer")
@@ -44,6 +46,8 @@ def called_symbols(model, batch):
             if not open_rope_frames:
                 symbols.add(Symbol("rope functions", frame.f_globals["__name__"], frame.f_code.co_name))
             open_rope_frames.append(frame)
+        elif event == "call" and _SCAN.fullmatch(frame.f_code.co_name):
+            symbols.add(Symbol("scans and convolutions", frame.f_globals["__name__"], frame.f_code.co_name))
         elif event == "return" and open_rope_frames and frame is open_rope_frames[-1]:
             open_rope_frames.pop()
 

@@ -23,6 +23,7 @@ REQUIRED_PERCENT = {
     "gated MLPs": 90,
     "rope functions": 90,
     "experts classes": 0,
+    "scans and convolutions": 80,
     MASKED_ATTENTION: 0,
     SKIPPED_PADDING: 80,
     REPLAYED: 0,

@@ -87,11 +87,13 @@ def rope(
     )
 
 
-def norm_rope(dtype, rows=ROWS, width=WIDTH, heads=HEADS, formula="cast then weight", table_rows=None, wide=None):
+def norm_rope(
+    dtype, rows=ROWS, width=WIDTH, heads=HEADS, formula="cast then weight", table_rows=None, wide=None, rotated=None
+):
     """`wide` is the dtype of the weights and tables, where it is not that of the queries and keys."""
     variant, stock_norm = FORMULAS[formula]
     wide = wide or dtype
-    tensors = _inputs(dtype, rows, width, heads, (*(table_rows or rows), width), wide)
+    tensors = _inputs(dtype, rows, width, heads, (*(table_rows or rows), rotated or width), wide)
     norm = norms.Norm(variant, EPS, wide if variant.round_first else dtype)
 
     def on_both(function):
@@ -99,13 +101,17 @@ def norm_rope(dtype, rows=ROWS, width=WIDTH, heads=HEADS, formula="cast then wei
             function(x, weight, cos[:, None], sin[:, None]) for x, weight in ((q, q_weight), (k, k_weight))
         ]
 
+    def stock(x, weight, cos, sin):
+        start, kept = stock_norm(x, weight).tensor_split([cos.shape[-1]], -1)
+        return torch.cat([_halves(start, cos, sin), kept], -1)
+
     def ours(q, k, q_weight, k_weight, cos, sin):
         return norm_rotary.run(norm, (wide, wide), q, k, q_weight, k_weight, cos[:, None], sin[:, None])
 
     return Case(
         lambda: tensors() | {name: normal(width, dtype=wide, mean=0.5) for name in ("q_weight", "k_weight")},
         ours,
-        on_both(lambda x, weight, cos, sin: _halves(stock_norm(x, weight), cos, sin)),
+        on_both(stock),
         on_both(lambda *tensors: norm_rotary.reference(exact(variant), *tensors)),
         forward=["_norm_rope"],
         backward=["_norm_rope"],

@@ -49,7 +49,9 @@ def _case(function, draw, rows, state, starts, **launches):
 
 def _in_one_dtype(function, *names):
     def narrowed(**tensors):
-        wide = {name: tensors[name].to(torch.promote_types(tensors[name].dtype, FP32)) for name in {*names} & {*tensors}}
+        wide = {
+            name: tensors[name].to(torch.promote_types(tensors[name].dtype, FP32)) for name in {*names} & {*tensors}
+        }
         out, *final = listed(function(**tensors | wide))
         return [out, *[state.to(out.dtype) for state in final]]
 
