@@ -18,7 +18,7 @@ from ..dispatch.plans import Pattern, Plan, Refusal, Replacement
 from ..dispatch.scope import Args, Kwargs, Scope, running
 from ..dispatch.symbol import Symbol
 from ..kernels import runtime
-from ..tracing.fallbacks import chosen_package, fallback_of
+from ..tracing.fallbacks import chosen_package, fallback_of, package_to_install
 from ..tracing.graph import Mismatch
 from ..tracing.probe import Probe
 from .scan_calls import Binding, parameters_of
@@ -65,9 +65,9 @@ class ScanPlan(Replacement):
 class _Finder(PlanCache):
     def __init__(self, symbol: Symbol, pattern: ScanPattern) -> None:
         super().__init__(symbol, pattern)
-        self.binding, self.formula = Binding(pattern.formula, symbol.stock), pattern.formula
+        self.binding = Binding(pattern.formula, symbol.stock)
         package = chosen_package(symbol.stock) if self.binding.has_chooser else None
-        self.left_alone = package and Refusal(symbol.health(self.formula.kernel), f"left alone: {package} is installed")
+        self.left_alone = package and Refusal(symbol.health(pattern.kernels[0]), f"left alone: {package} is installed")
 
     def find(self, args: Args, kwargs: Kwargs) -> Plan | None:
         if self.left_alone:
@@ -77,7 +77,7 @@ class _Finder(PlanCache):
         return super().find((self.binding,), self.binding.bind(args, kwargs))
 
     def _refuse(self, probe: Probe, reason: str) -> Refusal | None:
-        advice = f"; {self.formula.package} has a kernel for it" if self.binding.has_chooser else ""
+        advice = f"; {package_to_install(self.symbol.stock)} has a kernel for it" if self.binding.has_chooser else ""
         return super()._refuse(probe, reason + advice)
 
 

@@ -1,11 +1,11 @@
-"""The recurrences that hybrid models spell out in PyTorch: which parameter is which, and how each goes to its kernel."""
+"""The recurrences that hybrid models spell out: which parameter is which, and how each goes to its kernel."""
 
 from __future__ import annotations
 
 import functools
 import itertools
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -33,8 +33,7 @@ class Formula:
 
     kernel: str
     text: str
-    package: str  # that has kernels for this family
-    axes: dict[str, str]  # of each role that is a tensor. The result has those of `like`.
+    axes: ClassVar[dict[str, str]]  # of each role that is a tensor. The result has those of `like`.
     like: str
     leading: int  # the first roles are the function's first parameters
     named: dict[str, str]  # the other roles, by the names that their parameters may have
@@ -68,8 +67,8 @@ def _chunked(variant: ScanVariant, inputs: chunked_scan.Inputs[Tensor], request:
 
 
 class DeltaRule(Formula):
-    kernel, text, package = "delta_rule", "the gated delta rule", "flash-linear-attention"
-    axes = {"q": "btkd", "k": "btkd", "v": "bthe", "log_decay": "bth", "beta": "bth", "initial": "bhde"}
+    kernel, text = "delta_rule", "the gated delta rule"
+    axes: ClassVar = {"q": "btkd", "k": "btkd", "v": "bthe", "log_decay": "bth", "beta": "bth", "initial": "bhde"}
     like, leading, named = "v", 5, {"initial_state": "initial", "scale": "scale"}
 
     def nominates(self, parameters: tuple[str, ...], code_names: tuple[str, ...]) -> bool:
@@ -97,8 +96,17 @@ _STATE_SPACE = {"D": "skip", "dt_bias": "bias", "delta_bias": "bias"}
 
 
 class ChunkedStateSpace(Formula):
-    kernel, text, package = "ssm_scan", "a state-space scan with one decay a head", "mamba-ssm"
-    axes = {"x": "bthe", "dt": "bth", "a": "h", "b": "btkd", "c": "btkd", "skip": "h", "bias": "h", "initial": "bhed"}
+    kernel, text = "ssm_scan", "a state-space scan with one decay a head"
+    axes: ClassVar = {
+        "x": "bthe",
+        "dt": "bth",
+        "a": "h",
+        "b": "btkd",
+        "c": "btkd",
+        "skip": "h",
+        "bias": "h",
+        "initial": "bhed",
+    }
     like, leading = "x", 5
     named = _STATE_SPACE | {"initial_states": "initial", "initial_state": "initial", "dt_limit": "limits"}
 
@@ -117,8 +125,17 @@ class ChunkedStateSpace(Formula):
 
 
 class SelectiveStateSpace(Formula):
-    kernel, text, package = "ssm_scan", "a state-space scan with a decay for each value", "mamba-ssm"
-    axes = {"x": "bct", "dt": "bct", "a": "cd", "b": "bdt", "c": "bdt", "skip": "c", "gate": "bct", "bias": "c"}
+    kernel, text = "ssm_scan", "a state-space scan with a decay for each value"
+    axes: ClassVar = {
+        "x": "bct",
+        "dt": "bct",
+        "a": "cd",
+        "b": "bdt",
+        "c": "bdt",
+        "skip": "c",
+        "gate": "bct",
+        "bias": "c",
+    }
     like, leading, named = "x", 5, _STATE_SPACE | {"z": "gate"}
 
     def nominates(self, parameters: tuple[str, ...], code_names: tuple[str, ...]) -> bool:
@@ -137,8 +154,8 @@ class SelectiveStateSpace(Formula):
 
 
 class CausalConvolution(Formula):
-    kernel, text, package = "causal_conv", "a depthwise causal convolution", "causal-conv1d"
-    axes = {"x": "bct", "weight": "cw", "bias": "c"}
+    kernel, text = "causal_conv", "a depthwise causal convolution"
+    axes: ClassVar = {"x": "bct", "weight": "cw", "bias": "c"}
     like, leading, named = "x", 2, {"bias": "bias", "dilation": "dilation"}
 
     def nominates(self, parameters: tuple[str, ...], code_names: tuple[str, ...]) -> bool:

@@ -28,3 +28,8 @@ def fallback_of(function: object) -> types.FunctionType | None:
 def chosen_package(chooser: types.FunctionType) -> str | None:
     chosen = closure_of(chooser)[IMPLEMENTATION].cell_contents
     return None if chosen is fallback_of(chooser) else str(getattr(chosen, "__module__", chosen)).partition(".")[0]
+
+
+def package_to_install(chooser: types.FunctionType) -> str:
+    module = closure_of(chooser)["package"].cell_contents
+    return chooser.__globals__.get("_PACKAGE_TO_DISTRIBUTION", {}).get(module, module)
