@@ -25,6 +25,7 @@ class ScanVariant(NamedTuple):
 
 class Tiling(NamedTuple):
     chunk: int  # tokens
+    whole_key: int  # the rows of a state's tile
     carried: int  # the columns of a state that one program carries along a row
     keys: int  # of a tile in the kernels that take one chunk each
     values: int
@@ -51,9 +52,10 @@ def tiling_for(device: torch.device, dtype: torch.dtype, key: int, value: int) -
     """Products in fp32 use no tensor cores, and are unrolled in registers, so their tiles are the smallest."""
     keys, values = (max(power_of_two(size), 16) for size in (key, value))
     if dtype == torch.float32:
-        return Tiling(16, 16, min(keys, 32), min(values, 32), 1)
-    room, carried = describe_device(device).shared_bytes // keys, min(values, 16 if keys > 128 else 32)
-    return Tiling(64 if room >= 512 else 32, carried, min(keys, 64), min(values, 32), 2 if room >= 1024 else 1)
+        return Tiling(16, keys, 16, min(keys, 32), min(values, 32), 1)
+    keys = max(keys, 128)  # a state tile of 16 by 16 makes an illegal memory access on Hopper with Triton 3.6
+    room = describe_device(device).shared_bytes // keys
+    return Tiling(64 if room >= 512 else 32, keys, 16 if keys > 128 else 32, 64, 32, 2 if room >= 1024 else 1)
 
 
 def require_fit(q: Tensor, k: Tensor, v: Tensor) -> None:
@@ -78,7 +80,7 @@ class Scan:
         self.batch, self.length, self.heads, self.value = v.shape
         self.key, self.group = k.shape[3], self.heads // k.shape[2]
         self.tiling = tiling = tiling_for(v.device, v.dtype, self.key, self.value)
-        self.chunks, self.keys = ceil_div(self.length, tiling.chunk), max(power_of_two(self.key), 16)
+        self.chunks, self.keys = ceil_div(self.length, tiling.chunk), tiling.whole_key
         self.strides = (*self.q.stride()[:3], *self.k.stride()[:3], *self.v.stride()[:3])
         sizes, self.ending = (self.heads, self.group, self.key, self.value), (tiling.chunk, v.dtype == torch.float32)
         self.by_row = (self.batch * self.heads, ceil_div(self.value, tiling.carried))

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Hashable, Iterator
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from .. import reporting
 from ..dispatch.scope import running
@@ -46,14 +46,15 @@ class Captures:
         history = self.histories.get(call.layer)
         return None if history is None else history.find((call.work, call.placement))
 
-    def demand_for(self, call: Call) -> policy.Demand:
-        key = call.args[1].device, call.kind, policy.bucket(call.elements)
-        return self.demands.get(key) or self.demands.setdefault(key, policy.Demand(call.kind))
+    def demand_for(self, hidden: Tensor, kind: Kind) -> policy.Demand:
+        length = max(hidden.shape[1], 1)
+        key = hidden.device, kind, policy.bucket(hidden.numel() // length * policy.bucket(length))
+        return self.demands.get(key) or self.demands.setdefault(key, policy.Demand(kind))
 
     @contextlib.contextmanager
     def observing(self, call: Call) -> Iterator[None]:
         """Around the ordinary path. A first call records, and one that takes new memory stalls, in any job."""
-        demand, history = self.demand_for(call), self.histories.get(call.layer)
+        demand, history = self.demand_for(call.args[1], call.kind), self.histories.get(call.layer)
         if demand.is_met or history is None or history.is_fresh:
             yield
             return
@@ -70,7 +71,7 @@ class Captures:
         if history is None:
             self.histories[call.layer] = policy.History()
             raise Declined(policy.NEW)
-        demand = self.demand_for(call)
+        demand = self.demand_for(hidden, call.kind)
         if objection := history.objection(key) or demand.objection():
             if call.form.why_exact and objection == policy.NEW:
                 objection += f", and each length is a size of its own: {call.form.why_exact}"

@@ -25,7 +25,7 @@ from .call import Call
 from .captures import OTHER_STREAM, Captures
 from .checkpoint import Checkpointing, outside_region
 from .form import Form
-from .policy import Kind
+from .policy import BUSY, Kind
 
 
 class Replayer(Checkpointing):
@@ -106,13 +106,16 @@ class Replayer(Checkpointing):
         """A call that has no capture is put in `declined` and may get one. Without that list, it returns None."""
         if self.revision != selection.revision:
             self.forget()
-        if len(args) < 2 or not isinstance(args[1], Tensor):
+        if len(args) < 2 or not isinstance(args[1], Tensor) or args[1].ndim < 2:
             raise Declined("its first argument is not a tensor of hidden states")
         captures, device = self.captures, cuda.open_device(args[1].device)
+        kind = kind if torch.is_grad_enabled() else Kind.NO_GRADIENTS
+        if captures.demand_for(args[1], kind).rests():
+            raise Declined(BUSY)
         stream, plan = device.stream(), self.layers.plans.find(args, kwargs)
         if isinstance(plan, NoPlan):
             raise Declined(f"it has no plan: {plan.reason}")
-        form, kind = self._form(plan, args[0]), kind if torch.is_grad_enabled() else Kind.NO_GRADIENTS
+        form = self._form(plan, args[0])
         _require_ordinary_surroundings(args[0], form, kind)
         if form.store is not None and kind is Kind.KEPT and args[0] in self.with_read_caches:
             raise Declined("the script reads the KV cache of passes with gradients")

@@ -17,7 +17,8 @@ LEAST_WAITING = 0.75  # of those calls
 MOST_CALLS = 256  # older ones fade
 TIMED_CALLS = 64
 LEAST_SAVING = 0.08  # of the ordinary path's time, as `Demand.pays` estimates it
-SAVING_A_GIB = 0.06  # that graphs hold
+MANY_BYTES, SAVING_FOR_MANY = 2**31, 0.5  # graphs that hold more have to save more
+WATCHED_CALLS, RESTING_CALLS = 16, 113  # in turn, of a busy GPU. The sum is odd, so that all layers get their turn.
 FREE_FILLER = 2**20  # hidden values, below which making a filler costs the GPU next to nothing
 FREE_CAPTURES = 16  # for one layer. Each further one has to be earned.
 REPLAYS_A_CAPTURE = 8
@@ -69,6 +70,7 @@ class Demand:
     def __init__(self, kind: Kind) -> None:
         self.kind = kind
         self.calls = self.waits = 0
+        self._refusals = 0  # in a row, because the GPU was busy
         self.host_seconds: collections.deque[float] = collections.deque(maxlen=TIMED_CALLS)  # of ordinary forwards
         self.replay_seconds: float | None = None  # the GPU's, for one forward pass
         self.real_share = 1.0  # of the tokens in that pass
@@ -87,7 +89,15 @@ class Demand:
             return None
         if self.calls < LEAST_CALLS:
             return NEW
-        return None if self.waits >= LEAST_WAITING * self.calls and self.pays() else BUSY
+        is_wanted = self.waits >= LEAST_WAITING * self.calls and self.pays()
+        self._refusals = 0 if is_wanted else self._refusals + 1
+        return None if is_wanted else BUSY
+
+    def rests(self) -> bool:
+        """Whether to refuse this call unseen. To look costs the host time, which a GPU that only just waits loses."""
+        is_resting = not self.is_met and self._refusals % (WATCHED_CALLS + RESTING_CALLS) >= WATCHED_CALLS
+        self._refusals += is_resting
+        return is_resting
 
     def pays(self) -> bool:
         """A GPU that only just waits would lose more to filler and copies than it gains."""
@@ -95,7 +105,8 @@ class Demand:
             return True
         (on_host, on_gpu), host, replay = self.kind.value, statistics.median(self.host_seconds), self.replay_seconds
         ordinary = host + max(on_host * host, on_gpu * replay * self.real_share)
-        return (1 + on_gpu) * replay <= (1 - max(LEAST_SAVING, SAVING_A_GIB * self.graph_bytes / 2**30)) * ordinary
+        saving = SAVING_FOR_MANY if self.graph_bytes > MANY_BYTES else LEAST_SAVING
+        return (1 + on_gpu) * replay <= (1 - saving) * ordinary
 
 
 class History(Generic[G]):

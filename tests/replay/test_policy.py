@@ -56,7 +56,7 @@ def test_a_replay_has_to_repay_its_filler_and_its_copies(kind, host, real_share,
     assert demand.objection() == (None if pays else policy.BUSY)
 
 
-@pytest.mark.parametrize(("host", "gib", "pays"), [(1.4, 1, True), (1.4, 3, False), (2.0, 3, True)])
+@pytest.mark.parametrize(("host", "gib", "pays"), [(1.4, 2, True), (2.5, 3, False), (3.1, 3, True)])
 def test_graphs_that_hold_more_memory_have_to_save_more_time(host, gib, pays):
     demand = Demand(Kind.KEPT)
     demand.observe(True, host)
@@ -68,6 +68,20 @@ def test_an_evaluation_of_other_lengths_gives_the_training_no_filler():
     lengths, large = policy.Lengths(), policy.FREE_FILLER
     assert [lengths.want_filler(Kind.NO_GRADIENTS, length, large) for length in (7, 9, 7)] == [False, True, True]
     assert not lengths.want_filler(Kind.KEPT, 7, large) and lengths.want_filler(Kind.KEPT, 7, large - 1)
+
+
+def test_a_busy_gpu_is_looked_at_now_and_then_until_it_waits():
+    demand = Demand(Kind.KEPT)
+
+    def call(is_waiting):
+        if demand.rests():
+            return "unseen"
+        objection = demand.objection()
+        demand.observe(is_waiting, 1.0)
+        return objection
+
+    busy, waiting = ([call(is_waiting) for _ in range(3000)] for is_waiting in (False, True))
+    assert 0.85 < busy.count("unseen") / 3000 < 0.9 and None not in busy and set(waiting[-500:]) == {None}
 
 
 def test_a_job_that_stops_being_busy_is_noticed():

@@ -47,6 +47,15 @@ def test_a_busy_gpu_gets_no_graph(device):
     assert policy.BUSY in reasons() and not pools
 
 
+@pytest.mark.parametrize("checkpointing", [None, False])
+def test_most_calls_on_a_busy_gpu_are_refused_before_any_guard_is_checked(checkpointing, device, monkeypatch):
+    looks = []
+    device.is_waiting = lambda: looks.append(1) is not None
+    monkeypatch.setattr(policy, "WATCHED_CALLS", 1)
+    assert_like_ordinary(five_steps, model_of(checkpointing=checkpointing), 0)
+    assert len(looks) == 2 and policy.BUSY in reasons()
+
+
 def test_calls_that_take_new_memory_say_nothing_of_the_pace(device):
     device.allocations = itertools.count().__next__
     assert_like_ordinary(five_steps, model_of(), 0)

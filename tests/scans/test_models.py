@@ -5,6 +5,8 @@ import sys
 
 import pytest
 import torch
+import transformers
+from packaging.version import Version
 
 import liger_autopatch as la
 from liger_autopatch.batch.separation import DOCUMENTS
@@ -21,6 +23,8 @@ from tests.support.steps import assert_step_matches_stock
 from tests.unpad import harness as unpad
 
 LENGTHS = (5, 1, 7)
+# Before, Granite's mask ignores packing, and LFM2's layers hand on no keyword but `seq_idx`.
+from_5_27 = pytest.mark.skipif(Version(transformers.__version__) < Version("5.27"), reason="needs transformers 5.27")
 SHORT = ("111111", "110000", "111100")
 
 
@@ -67,7 +71,12 @@ def weighted(logits):
 
 @pytest.mark.parametrize(
     ("family", "on_kernels"),
-    [("qwen3_5_text", True), ("qwen3_5_text", False), ("granitemoehybrid", True), ("lfm2", True)],
+    [
+        ("qwen3_5_text", True),
+        ("qwen3_5_text", False),
+        pytest.param("granitemoehybrid", True, marks=from_5_27),
+        ("lfm2", True),
+    ],
 )
 def test_packed_documents_train_as_they_would_apart(family, on_kernels, monkeypatch):
     model = hybrid(family)
@@ -99,7 +108,7 @@ def no_rows(monkeypatch):
     [
         ("qwen3_5_text", SHORT, None),
         ("granitemoehybrid", unpad.LEFT, False),
-        ("lfm2", unpad.BOTH, True),
+        pytest.param("lfm2", unpad.BOTH, True, marks=from_5_27),
     ],
 )
 def test_padding_is_skipped_inside_the_mixers_too(family, rows, reentrant, no_rows):
@@ -120,6 +129,7 @@ def test_a_scan_that_is_not_selected_gets_its_rows():
     assert {entry.kernel for entry in entries() if entry.kernel_calls} == {"causal_conv"}
 
 
+@from_5_27
 def test_a_convolution_that_stops_being_told_the_documents_ends_the_skipping(monkeypatch):
     model = hybrid("lfm2")
     unpad.check(model, SHORT, kernels=f"{unpad.KERNELS},{SCANS}")
@@ -140,7 +150,9 @@ def test_one_graph_serves_several_lengths(family):
     assert_all_on_kernels(family)
 
 
-@pytest.mark.parametrize(("family", "checkpointed"), [("lfm2", False), ("granitemoehybrid", True)])
+@pytest.mark.parametrize(
+    ("family", "checkpointed"), [pytest.param("lfm2", False, marks=from_5_27), ("granitemoehybrid", True)]
+)
 def test_a_flat_row_is_replayed_with_each_batchs_own_documents(family, checkpointed, no_rows):
     batches = [SHORT] * unpad.WATCHED_STEPS + [("1111", "1100"), ("1000", "1111"), ("1110", "1000"), ("11111", "11100")]
 
