@@ -47,6 +47,7 @@ class Setup(NamedTuple):
     empty: int
     tilings: Tilings
     share: int
+    balances: bool  # see attention_backward_queries
 
 
 def dropout_threshold(rate: float) -> int:
@@ -87,6 +88,7 @@ def _setup(
         empty,
         tilings,
         attention_tiling.share_of_heads(key_heads, group),
+        precision == "ieee" and not has_sinks,
     )
 
 
@@ -188,7 +190,7 @@ def backward(
         (q, k, v, ranges.first, ranges.end, seed, grad, shift, delta, lse, out, grad_q),
         strides,
         scalars,
-        (*constants, tiling.held, tiling.streamed),
+        (*constants, tiling.held, tiling.streamed, setup.balances),
         tiling.warps,
         tiling.stages,
     )

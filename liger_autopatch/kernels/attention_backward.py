@@ -65,9 +65,13 @@ def attention_backward_queries(
     threshold: Count, inner_scale: Real, outer_scale: Real, kept_scale: Real,
     HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, SIZE_BLOCK: tl.constexpr, VALUE: tl.constexpr,
     VALUE_BLOCK: tl.constexpr, IS_CAPPED: tl.constexpr, EMPTY: tl.constexpr, PRECISION: tl.constexpr,
-    ALIGN: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
+    ALIGN: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr, BALANCES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Writes the queries' gradient, and for the keys' kernel DELTA, and as SHIFT the logsumexp in `power`'s base."""
+    """Writes the queries' gradient, and for the keys' kernel DELTA, and as SHIFT the logsumexp in `power`'s base.
+
+    Without sinks a query's scores have gradients that sum to zero. BALANCES moves what rounding leaves into DELTA: in
+    fp32, a key bias would otherwise get twice stock's error.
+    """
     batch, head, start = locate(queries, HEADS, QUERIES, True)
     query = start + tl.arange(0, QUERIES)
     q = load_tile(Q, batch * q_batch + head * q_head, q_token, start, queries, QUERIES, SIZE, SIZE_BLOCK, ALIGN)
@@ -77,14 +81,13 @@ def attention_backward_queries(
     delta = tl.sum(grad.to(tl.float32) * out.to(tl.float32), 1)
     lse = in_base(tl.load(LSE + (head * batches + batch) * queries + query, mask=query < queries, other=0.0), PRECISION)
     row = (head * batches + batch) * (tl.cdiv(queries, QUERIES) * QUERIES) + query
-    tl.store(DELTA + row, delta)
     tl.store(SHIFT + row, lse)
     first, end, is_empty = load_ranges(FIRST + batch * queries, END + batch * queries, query, queries, keys, EMPTY)
     low, high, inner_low, inner_high = key_span(first, end, is_empty, query < queries)
     k_offset, v_offset = batch * k_batch + head // GROUP * k_head, batch * v_batch + head // GROUP * v_head
     factor = in_base(outer_scale, PRECISION)
 
-    grad_q = tl.zeros((QUERIES, SIZE_BLOCK), tl.float32)
+    grad_q, excess = tl.zeros((QUERIES, SIZE_BLOCK), tl.float32), tl.zeros((QUERIES,), tl.float32)
     for at in range(bound(low), bound(high), KEYS):
         key = at + tl.arange(0, KEYS)[None, :]
         k = load_tile(K, k_offset, k_token, at, high, KEYS, SIZE, SIZE_BLOCK, ALIGN)
@@ -98,9 +101,12 @@ def attention_backward_queries(
             kept = is_kept(SEED, batch * HEADS + head, query[:, None], key, threshold)
             grad_weights = tl.where(kept, grad_weights * kept_scale, 0.0)
         grad_scores = power(scores * factor - lse[:, None], PRECISION) * (grad_weights - delta[:, None])
+        if BALANCES:
+            excess += tl.sum(grad_scores, 1)
         if IS_CAPPED:
             grad_scores *= 1.0 - unmasked * unmasked
         grad_q = product(grad_scores, k, grad_q, PRECISION)
+    tl.store(DELTA + row, delta + excess if BALANCES else delta)
     store_tile(GRAD_Q, grad_q * (inner_scale * outer_scale), batch, head, start, queries, HEADS, SIZE)
 
 
