@@ -2,8 +2,8 @@
 
 Times are medians of nine runs from a cold cache, and leave out launch gaps; the rows named _host time the host.
 The floor is the bytes that must move, at the speed of a large copy, or the kernel's matrix products alone. aten is
-PyTorch's own fused operation, and flash and flex are its attention kernels for documents and windows.
-Every provider's results are first checked against eager's.
+PyTorch's own fused operation, and flash and flex are its attention kernels for documents and windows. fla is
+flash-linear-attention, if it is installed. Every provider's results are first checked against eager's.
 """
 
 import argparse
@@ -14,6 +14,8 @@ from benchmarks.harness.jobs import Job, Outcome
 from benchmarks.kernel_table import kernel_table
 from benchmarks.operations.catalogue import BENCHMARKS, PROVIDERS
 from benchmarks.training.providers import peer_note, runnable
+
+SLOW_TO_PREPARE = ("compile", "flex", "fla")
 
 
 def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
@@ -33,7 +35,7 @@ def make_jobs(options: argparse.Namespace) -> list[tuple[str, Job]]:
         sizes = (benchmark.tiny,) if options.tiny else benchmark.sizes
         offered = [*benchmark.providers, *(() if options.tiny else benchmark.gpu_peers)]
         for compiled in (False, True):
-            if providers := [each for each in offered if each in wanted and (each in ("compile", "flex")) == compiled]:
+            if providers := [each for each in offered if each in wanted and (each in SLOW_TO_PREPARE) == compiled]:
                 arguments = (benchmark, sizes, providers)
                 jobs.append((name, Job("benchmarks.operations.job:run", arguments, background=compiled)))
     if not jobs:
@@ -50,12 +52,16 @@ def record(run: command.Run, name: str, job: Job, outcome: Outcome) -> None:
             if cell.status == "ok":
                 cell = Outcome("ok", cell.value, peer_note(provider, has_experts=name == "moe"))
             key = {"kernel": name, "provider": provider, "size": "x".join(map(str, size))}
-            for mode, metric in benchmark.measurements:
-                if provider != "floor" or metric == "time_ms":
-                    value = cell.value[mode, metric] if cell.status == "ok" else None
-                    run.record(cell, {metric: value}, mode=mode, configuration=benchmark.configuration, **key)
-            both = cell.value and cell.value["both", benchmark.measurements[0][1]]
-            cells.append(f"{provider} {both:.3f}" if cell.status == "ok" else f"{provider} {cell.status} {cell.note}")
+            measurements = benchmark.measurements_of(provider)
+            for mode, metric in measurements:
+                value = cell.value[mode, metric] if cell.status == "ok" else None
+                run.record(cell, {metric: value}, mode=mode, configuration=benchmark.configuration, **key)
+            if cell.status != "ok":
+                cells.append(f"{provider} {cell.status} {cell.note}")
+            elif provider in benchmark.forward_peers:
+                cells.append(f"{provider} {cell.value[measurements[0]]:.3f} forward")
+            else:
+                cells.append(f"{provider} {cell.value['both', measurements[0][1]]:.3f}")
         run.say(f"{name} {key['size']}: {', '.join(cells)}")
 
 

@@ -17,6 +17,7 @@ PROVIDERS = {
     "liger": ("liger-kernel", "#E69F00"),
     "flash": ("flash varlen", "#0072B2"),
     "flex": ("flex attention", "#D55E00"),
+    "fla": ("flash-linear-attention", "#F0E442"),
     "ours": ("liger-autopatch", "#007A59"),
     "floor": ("floor", "#222222"),
 }

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 Size = tuple[int, ...]
-PROVIDERS = ("floor", "eager", "compile", "liger", "aten", "flash", "flex", "ours")
+PROVIDERS = ("floor", "eager", "compile", "liger", "aten", "flash", "flex", "fla", "ours")
 TIME_AND_MEMORY = [(mode, metric) for metric in ("time_ms", "peak_gib") for mode in ("forward", "backward", "both")]
 
 
@@ -16,6 +16,7 @@ class Benchmark:
     peers: tuple[str, ...] = ("liger",)  # besides eager and compile
     host_time: bool = False
     gpu_peers: tuple[str, ...] = ()  # a tiny run leaves them out
+    forward_peers: tuple[str, ...] = ()  # of those, the ones whose backward pass is left out
     compiles: bool = True  # for attention torch.compile has flex, and a scan's loop would take it minutes
 
     @property
@@ -30,6 +31,11 @@ class Benchmark:
         if self.host_time:
             return [("both", "host_us"), ("no_grad", "host_us")]
         return TIME_AND_MEMORY
+
+    def measurements_of(self, provider: str) -> list[tuple[str, str]]:
+        if provider in self.forward_peers:
+            return [("forward", "time_ms")]
+        return [(mode, metric) for mode, metric in self.measurements if provider != "floor" or metric == "time_ms"]
 
 
 ATTENTION = "bf16 causal batch x length x heads x kv heads x head size x median document x window x sinks"
@@ -115,6 +121,8 @@ BENCHMARKS = {
         ((2, 2048, 16, 16, 128, 128), (1, 8192, 32, 16, 128, 128), (4, 1024, 8, 8, 256, 64)),
         (1, 5, 2, 1, 16, 16),
         (),
+        gpu_peers=("fla",),
+        forward_peers=("fla",),  # it refuses backward on Hopper with Triton 3.4 to 3.7.0
         compiles=False,
     ),
     "ssm_scan": Benchmark(
@@ -139,6 +147,7 @@ BENCHMARKS = {
         ((2, 2048, 6144, 4), (1, 8192, 3328, 4)),
         (1, 5, 8, 4),
         (),
+        gpu_peers=("fla",),
     ),
     "attention_host": Benchmark(
         "attention:attention",

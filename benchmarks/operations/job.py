@@ -26,7 +26,7 @@ def build_case(benchmark: Benchmark, size: Size) -> Case:
     return getattr(importlib.import_module(f"benchmarks.operations.{module}"), name)(*size)
 
 
-def sample_results(function: Callable[..., Any], inputs: timing.Tensors) -> list[torch.Tensor]:
+def sample_results(function: Callable[..., Any], inputs: timing.Tensors, with_backward: bool = True) -> timing.Tensors:
     """Evenly spread elements of each output and gradient."""
 
     def sample(tensor: torch.Tensor) -> torch.Tensor:
@@ -34,7 +34,8 @@ def sample_results(function: Callable[..., Any], inputs: timing.Tensors) -> list
 
     outputs = timing.as_tuple(function(*inputs))
     samples = [sample(output) for output in outputs]
-    return samples + [sample(gradient) for gradient in timing.backward(outputs, inputs, timing.gradients_for(outputs))]
+    gradients = timing.backward(outputs, inputs, timing.gradients_for(outputs)) if with_backward else ()
+    return samples + [sample(gradient) for gradient in gradients]
 
 
 def check_agreement(results: timing.Tensors, expected: timing.Tensors) -> None:
@@ -52,7 +53,7 @@ class Cells:
         self.outcomes: dict[tuple[Size, str], Outcome] = {}
         self.compiler = AheadCompiler()
         self.compiled = functools.cache(self.compiler.wrap)
-        self.expected: list[torch.Tensor] | None = None
+        self.expected: timing.Tensors | None = None
 
     def each(self, stage: Callable[[Case, str], Any]) -> None:
         for size in self.sizes:
@@ -74,7 +75,9 @@ class Cells:
         with contextlib.suppress(torch.cuda.OutOfMemoryError):  # the GPU is shared at this stage
             if provider == "compile":
                 self.compiler.compile(lambda: self.function(case, provider)(*case.inputs))
-            elif provider in ("liger", "flex", "ours"):
+            elif provider in self.benchmark.forward_peers:
+                self.function(case, provider)(*case.inputs)
+            elif provider in ("liger", "flex", "fla", "ours"):
                 outputs = timing.as_tuple(self.function(case, provider)(*case.inputs))
                 timing.backward(outputs, case.inputs, [torch.ones_like(output) for output in outputs])
                 del outputs
@@ -86,15 +89,18 @@ class Cells:
         if self.expected is None:
             with contextlib.suppress(torch.cuda.OutOfMemoryError):
                 self.expected = sample_results(case.providers["eager"], case.inputs)
-        results = sample_results(self.function(case, provider), timing.fresh(case.inputs))
+        with_backward = provider not in self.benchmark.forward_peers
+        results = sample_results(self.function(case, provider), timing.fresh(case.inputs), with_backward)
         if self.expected is not None:
-            check_agreement(results, self.expected)
+            check_agreement(results, self.expected if with_backward else self.expected[: len(results)])
 
     def measure(self, case: Case, provider: str) -> dict[tuple[str, str], float]:
         if provider == "floor":
             forward, backward = case.floor_ms()
             times = {"forward": forward, "backward": backward, "both": forward + backward}
             return {(mode, "time_ms"): milliseconds for mode, milliseconds in times.items()}
+        if provider in self.benchmark.forward_peers:
+            return {("forward", "time_ms"): timing.gpu_ms(lambda: self.function(case, provider)(*case.inputs))}
         measure = timing.host_time if self.benchmark.host_time else timing.time_and_memory
         return measure(self.function(case, provider), case.inputs)
 

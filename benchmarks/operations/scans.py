@@ -1,6 +1,7 @@
 """Scans and the causal convolution. Eager is transformers' fallback. A floor is the bytes of the sequences."""
 
 import importlib
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +14,9 @@ from liger_autopatch import kernels
 
 
 def fallback(model_type: str, name: str) -> Any:
-    return getattr(importlib.import_module(f"transformers.models.{model_type}.modeling_{model_type}"), name)
+    """Unwrapped, or an installed package would run in its place."""
+    module = importlib.import_module(f"transformers.models.{model_type}.modeling_{model_type}")
+    return inspect.unwrap(getattr(module, name))
 
 
 def floor_of(inputs: tuple[Tensor, ...], like_result: Tensor) -> Callable[[], tuple[float, float]]:
@@ -31,10 +34,14 @@ def delta_rule(batch: int, length: int, heads: int, key_heads: int, key: int, va
         q, k = (x.repeat_interleave(heads // key_heads, 2) for x in (q, k))
         return fallback("qwen3_next", "torch_chunk_gated_delta_rule")(q, k, *others, use_qk_l2norm_in_kernel=True)[0]
 
+    def fla(*inputs: Tensor) -> Tensor:
+        rule = importlib.import_module("fla.ops.gated_delta_rule").chunk_gated_delta_rule
+        return rule(*inputs, use_qk_l2norm_in_kernel=True)[0]
+
     q, k = (random(batch, length, key_heads, key) for _ in range(2))
     v, steps = random(batch, length, heads, value), random(2, batch, length, heads)
     inputs = q, k, v, leaf(-0.1 * steps[0].float().abs()), leaf(steps[1].sigmoid())
-    return Case(inputs, {"eager": eager, "ours": kernels.delta_rule}, floor_of(inputs, v))
+    return Case(inputs, {"eager": eager, "ours": kernels.delta_rule}, floor_of(inputs, v), {"fla": fla})
 
 
 def ssm_scan(batch: int, length: int, heads: int, groups: int, state: int, size: int) -> Case:
@@ -64,6 +71,10 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 
 
 def causal_conv(batch: int, length: int, channels: int, taps: int) -> Case:
+    def fla(x: Tensor, *others: Tensor) -> Tensor:
+        function = importlib.import_module("fla.modules.causal_conv1d").causal_conv1d
+        return function(x.mT, *others, activation="silu")[0].mT
+
     inputs = leaf(random(batch, length, channels).mT), random(channels, taps), random(channels)
     providers = {"eager": convolve, "ours": lambda *inputs: kernels.causal_conv(*inputs, activation="silu")}
-    return Case(inputs, providers, floor_of(inputs, inputs[0]))
+    return Case(inputs, providers, floor_of(inputs, inputs[0]), {"fla": fla})

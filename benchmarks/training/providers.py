@@ -49,6 +49,7 @@ def runnable(options: argparse.Namespace, workload: Workload | None = None) -> l
         label = f"{workload.name} {provider}" if workload else provider
         needed = {
             "liger_kernel": provider == "liger",
+            "fla": provider == "fla",
             "peft": workload and workload.lora_rank,
             "bitsandbytes": workload and workload.quantised,
             "trl": workload and workload.task == "sft",

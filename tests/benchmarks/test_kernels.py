@@ -1,4 +1,7 @@
+import dataclasses
+
 import pytest
+import torch
 
 from benchmarks import kernels, results
 from benchmarks.operations import job
@@ -36,6 +39,16 @@ def test_a_provider_that_computes_something_else_is_not_timed(monkeypatch):
     assert outcomes[(4, 32), "eager"].status == "ok"
     assert outcomes[(4, 32), "ours"].value is None
     assert "differs from eager's" in outcomes[(4, 32), "ours"].note
+
+
+def test_a_forward_peer_is_checked_and_timed_without_its_backward_pass(monkeypatch):
+    benchmark = dataclasses.replace(BENCHMARKS["swiglu"], forward_peers=("ours",))
+    monkeypatch.setattr(our_kernels, "swiglu", lambda gate, up: (torch.nn.functional.silu(gate) * up).detach())
+    [outcome] = finish(job.run(benchmark, [(4, 32)], ["ours"])).values()
+    assert list(outcome.value) == benchmark.measurements_of("ours") == [("forward", "time_ms")]
+    monkeypatch.setattr(our_kernels, "swiglu", lambda gate, up: gate * up)
+    [outcome] = finish(job.run(benchmark, [(4, 32)], ["ours"])).values()
+    assert "differs from eager's" in outcome.note
 
 
 @pytest.mark.slow
