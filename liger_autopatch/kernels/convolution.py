@@ -10,12 +10,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .arithmetic import load, sigmoid, store
+from .arithmetic import bound, load, sigmoid, store
 from .partial_sums import add_up
 from .runtime import Count, Kernel, Pointer, Stride, Tile, Unsupported, ceil_div, jit, tl
 
 MOST_TAPS = 8
-_WARPS = 8
 
 
 class ConvVariant(NamedTuple):
@@ -23,12 +22,28 @@ class ConvVariant(NamedTuple):
     dilation: int = 1
 
 
+class Tiling(NamedTuple):
+    span: int  # the tokens of one program. It loads the filter and adds up the filter's gradient once for them all.
+    tokens: int
+    channels: int
+    warps: int
+
+
 @jit
-def _locate(length: Tile, TOKENS: tl.constexpr, BLOCK: tl.constexpr) -> Tile:
-    tiles = tl.cdiv(length, TOKENS)
-    token = tl.program_id(0) % tiles * TOKENS + tl.arange(0, TOKENS)[:, None]
-    channel = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
-    return (tl.program_id(0) // tiles).to(tl.int64), token.to(tl.int64), channel.to(tl.int64)
+def _locate(length: Tile, SPAN: tl.constexpr, BLOCK: tl.constexpr) -> Tile:
+    spans = tl.cdiv(length, SPAN)
+    start, channel = tl.program_id(0) % spans * SPAN, tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    return (tl.program_id(0) // spans).to(tl.int64), start, tl.minimum(length - start, SPAN), channel.to(tl.int64)
+
+
+@jit
+def _filter(WEIGHT: Pointer, BIAS: Pointer, channel: Tile, CHANNELS: tl.constexpr, TAPS: tl.constexpr) -> Tile:
+    taps, bias = (), tl.zeros(channel.shape, tl.float32)
+    for tap in tl.static_range(TAPS):
+        taps += (load(WEIGHT + channel * TAPS + tap, channel < CHANNELS),)
+    if BIAS is not None:
+        bias = load(BIAS + channel, channel < CHANNELS)
+    return taps, bias
 
 
 @jit
@@ -43,48 +58,71 @@ def _reaches(DOCUMENTS: Pointer, token: Tile, length: Tile, DISTANCE: tl.constex
 
 
 @jit
-def _earlier(
-    X: Pointer, DOCUMENTS: Pointer, x_token: Tile, token: Tile, is_channel: Tile, length: Tile, AHEAD: tl.constexpr,
-    DISTANCE: tl.constexpr,
+def _neighbours(
+    X: Pointer, x_token: Tile, token: Tile, is_channel: Tile, length: Tile, BACK: tl.constexpr, AHEAD: tl.constexpr,
+    DILATION: tl.constexpr,
 ) -> Tile:  # fmt: skip
-    """What the token AHEAD sees this far back. The load depends on their difference alone, so equal ones are merged."""
-    source = token + (AHEAD - DISTANCE)
-    x = load(X + source * x_token, (source >= 0) & (source < length) & is_channel)
-    if DOCUMENTS is not None:
-        x = tl.where(_reaches(DOCUMENTS, token + AHEAD, length, DISTANCE), x, 0.0)
-    return x
+    """One tile for each step from BACK before the token to AHEAD after it."""
+    tiles = ()
+    for step in tl.static_range(BACK + 1 + AHEAD):
+        source = token + (step - BACK) * DILATION
+        tiles += (load(X + source * x_token, (source >= 0) & (source < length) & is_channel),)
+    return tiles
 
 
 @jit
-def _convolved(
-    X: Pointer, WEIGHT: Pointer, BIAS: Pointer, DOCUMENTS: Pointer, x_token: Tile, token: Tile, channel: Tile,
-    length: Tile, AHEAD: tl.constexpr, CHANNELS: tl.constexpr, TAPS: tl.constexpr, DILATION: tl.constexpr,
+def _seen(
+    neighbours: Tile, DOCUMENTS: Pointer, reader: Tile, length: Tile, FIRST: tl.constexpr, TAPS: tl.constexpr,
+    DILATION: tl.constexpr,
 ) -> Tile:  # fmt: skip
-    is_channel = channel < CHANNELS
-    total = tl.zeros((token.shape[0], channel.shape[1]), tl.float32)
-    if BIAS is not None:
-        total += load(BIAS + channel, is_channel)
+    """What each tap of the reader meets. Its first tap lies on the neighbour FIRST."""
+    seen = ()
     for tap in tl.static_range(TAPS):
-        x = _earlier(X, DOCUMENTS, x_token, token, is_channel, length, AHEAD, (TAPS - 1 - tap) * DILATION)
-        total += load(WEIGHT + channel * TAPS + tap, is_channel) * x
+        x = neighbours[FIRST + tap]
+        if DOCUMENTS is not None:
+            x = tl.where(_reaches(DOCUMENTS, reader, length, (TAPS - 1 - tap) * DILATION), x, 0.0)
+        seen += (x,)
+    return seen
+
+
+@jit
+def _convolved(seen: Tile, taps: Tile, bias: Tile, TAPS: tl.constexpr) -> Tile:
+    total = bias
+    for tap in tl.static_range(TAPS):
+        total = total + taps[tap] * seen[tap]
     return total
+
+
+@jit
+def _with_products(d_filter: Tile, d_sum: Tile, seen: Tile, TAPS: tl.constexpr) -> Tile:
+    added = ()
+    for tap in tl.static_range(TAPS):
+        added += (d_filter[tap] + d_sum * seen[tap],)
+    added += (d_filter[TAPS] + d_sum,)
+    return added
 
 
 @Kernel
 def conv_forward(
     X: Pointer, WEIGHT: Pointer, BIAS: Pointer, DOCUMENTS: Pointer, Y: Pointer, x_batch: Stride, x_channel: Stride,
     x_token: Stride, y_batch: Stride, y_channel: Stride, y_token: Stride, length: Count, CHANNELS: tl.constexpr,
-    TAPS: tl.constexpr, HAS_SILU: tl.constexpr, DILATION: tl.constexpr, PRECISE: tl.constexpr, TOKENS: tl.constexpr,
-    BLOCK: tl.constexpr,
+    TAPS: tl.constexpr, HAS_SILU: tl.constexpr, DILATION: tl.constexpr, PRECISE: tl.constexpr, SPAN: tl.constexpr,
+    TOKENS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    batch, token, channel = _locate(length, TOKENS, BLOCK)
+    batch, start, count, channel = _locate(length, SPAN, BLOCK)
+    is_channel = channel < CHANNELS
     X += batch * x_batch + channel * x_channel
+    Y += batch * y_batch + channel * y_channel
     if DOCUMENTS is not None:
         DOCUMENTS += batch * length
-    y = _convolved(X, WEIGHT, BIAS, DOCUMENTS, x_token, token, channel, length, 0, CHANNELS, TAPS, DILATION)
-    if HAS_SILU:
-        y *= sigmoid(y, PRECISE)[0]
-    store(Y + batch * y_batch + channel * y_channel + token * y_token, y, (token < length) & (channel < CHANNELS))
+    taps, bias = _filter(WEIGHT, BIAS, channel, CHANNELS, TAPS)
+    for done in range(0, bound(count), TOKENS):
+        token = (start + done + tl.arange(0, TOKENS)[:, None]).to(tl.int64)
+        neighbours = _neighbours(X, x_token, token, is_channel, length, TAPS - 1, 0, DILATION)
+        y = _convolved(_seen(neighbours, DOCUMENTS, token, length, 0, TAPS, DILATION), taps, bias, TAPS)
+        if HAS_SILU:
+            y *= sigmoid(y, PRECISE)[0]
+        store(Y + token * y_token, y, (token < length) & is_channel)
 
 
 @Kernel
@@ -92,35 +130,43 @@ def conv_backward(
     X: Pointer, WEIGHT: Pointer, BIAS: Pointer, DOCUMENTS: Pointer, D_Y: Pointer, D_X: Pointer, PARTIAL: Pointer,
     x_batch: Stride, x_channel: Stride, x_token: Stride, y_batch: Stride, y_channel: Stride, y_token: Stride,
     d_batch: Stride, d_channel: Stride, d_token: Stride, length: Count, CHANNELS: tl.constexpr, TAPS: tl.constexpr,
-    HAS_SILU: tl.constexpr, DILATION: tl.constexpr, PRECISE: tl.constexpr, TOKENS: tl.constexpr, BLOCK: tl.constexpr,
+    HAS_SILU: tl.constexpr, DILATION: tl.constexpr, PRECISE: tl.constexpr, SPAN: tl.constexpr, TOKENS: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """PARTIAL gets a row for each tile of tokens: the gradient of each tap, and then the bias's."""
-    batch, token, channel = _locate(length, TOKENS, BLOCK)
+    """PARTIAL gets a row for each span of tokens: the gradient of each tap, and then the bias's."""
+    batch, start, count, channel = _locate(length, SPAN, BLOCK)
     is_channel = channel < CHANNELS
     X += batch * x_batch + channel * x_channel
     D_Y += batch * y_batch + channel * y_channel
+    D_X += batch * d_batch + channel * d_channel
     if DOCUMENTS is not None:
         DOCUMENTS += batch * length
-    d_x = tl.zeros((TOKENS, BLOCK), tl.float32)
-    for step in tl.static_range(TAPS):
-        reader = token + step * DILATION
-        d_sum = load(D_Y + reader * y_token, (reader < length) & is_channel)
-        if HAS_SILU:
-            total = _convolved(
-                X, WEIGHT, BIAS, DOCUMENTS, x_token, token, channel, length, step * DILATION, CHANNELS, TAPS, DILATION
-            )
-            value, slope = sigmoid(total, PRECISE)
-            d_sum *= value + total * slope
-        if step == 0 and PARTIAL is not None:
-            own = PARTIAL + tl.program_id(0).to(tl.int64) * ((TAPS + 1) * CHANNELS) + channel
-            for tap in tl.static_range(TAPS):
-                x = _earlier(X, DOCUMENTS, x_token, token, is_channel, length, 0, (TAPS - 1 - tap) * DILATION)
-                tl.store(own + tap * CHANNELS, tl.sum(d_sum * x, 0, keep_dims=True), is_channel)
-            tl.store(own + TAPS * CHANNELS, tl.sum(d_sum, 0, keep_dims=True), is_channel)
-        if DOCUMENTS is not None:
-            d_sum = tl.where(_reaches(DOCUMENTS, reader, length, step * DILATION), d_sum, 0.0)
-        d_x += load(WEIGHT + channel * TAPS + (TAPS - 1 - step), is_channel) * d_sum
-    store(D_X + batch * d_batch + channel * d_channel + token * d_token, d_x, (token < length) & is_channel)
+    taps, bias = _filter(WEIGHT, BIAS, channel, CHANNELS, TAPS)
+    d_filter = ()
+    for _ in tl.static_range(TAPS + 1):
+        d_filter += (tl.zeros((TOKENS, BLOCK), tl.float32),)
+    for done in range(0, bound(count), TOKENS):
+        token = (start + done + tl.arange(0, TOKENS)[:, None]).to(tl.int64)
+        neighbours = _neighbours(X, x_token, token, is_channel, length, TAPS - 1, TAPS - 1, DILATION)
+        d_results = _neighbours(D_Y, y_token, token, is_channel, length, 0, TAPS - 1, DILATION)
+        d_x = tl.zeros((TOKENS, BLOCK), tl.float32)
+        for step in tl.static_range(TAPS):
+            reader, d_sum = token + step * DILATION, d_results[step]
+            seen = _seen(neighbours, DOCUMENTS, reader, length, step, TAPS, DILATION)
+            if HAS_SILU:
+                total = _convolved(seen, taps, bias, TAPS)
+                value, slope = sigmoid(total, PRECISE)
+                d_sum *= value + total * slope
+            if step == 0 and PARTIAL is not None:
+                d_filter = _with_products(d_filter, d_sum, seen, TAPS)
+            if DOCUMENTS is not None:
+                d_sum = tl.where(_reaches(DOCUMENTS, reader, length, step * DILATION), d_sum, 0.0)
+            d_x += taps[TAPS - 1 - step] * d_sum
+        store(D_X + token * d_token, d_x, (token < length) & is_channel)
+    if PARTIAL is not None:
+        PARTIAL += tl.program_id(0).to(tl.int64) * ((TAPS + 1) * CHANNELS) + channel
+        for row in tl.static_range(TAPS + 1):
+            tl.store(PARTIAL + row * CHANNELS, tl.sum(d_filter[row], 0, keep_dims=True), is_channel)
 
 
 def require_fit(variant: ConvVariant, x: Tensor, weight: Tensor) -> None:
@@ -143,18 +189,16 @@ def _launch(
     kernel: Kernel, variant: ConvVariant, inputs: tuple, strided: tuple[Tensor, ...], *rest: Tensor | None
 ) -> None:
     x, weight = inputs[:2]
-    (batch, channels, length), (tokens, block) = x.shape, _tile(x)
+    (batch, channels, length), (span, tokens, block, warps) = x.shape, _tiling(x)
     pointers = (x, *[None if given is None else given.contiguous() for given in inputs[1:]], *strided, *rest)
     strides = tuple(y.stride(dim) * (y.shape[dim] > 1) for y in (x, *strided) for dim in range(3))
-    constants = (channels, weight.shape[1], *variant, x.dtype == torch.float32, tokens, block)
-    kernel(
-        (batch * ceil_div(length, tokens), ceil_div(channels, block)), pointers, strides, (length,), constants, _WARPS
-    )
+    constants = (channels, weight.shape[1], *variant, x.dtype == torch.float32, span, tokens, block)
+    kernel((batch * ceil_div(length, span), ceil_div(channels, block)), pointers, strides, (length,), constants, warps)
 
 
-def _tile(x: Tensor) -> tuple[int, int]:
-    """Tokens and channels. Eight values a thread, since backward holds some ten tiles."""
-    return (32, 64) if _has_channels_last(x) else (256, 8)
+def _tiling(x: Tensor) -> Tiling:
+    """Four values a thread, since backward holds some twenty tiles."""
+    return Tiling(128, 8, 64, 4) if _has_channels_last(x) else Tiling(1024, 128, 4, 4)
 
 
 def forward(variant: ConvVariant, x: Tensor, weight: Tensor, bias: Tensor | None, documents: Tensor | None) -> Tensor:
@@ -170,7 +214,7 @@ def backward(
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:  # fmt: skip
     (batch, channels, length), taps, d_x, partial = x.shape, weight.shape[1], _empty_like(x), None
     if trains_filter:
-        partial = x.new_empty(batch * ceil_div(length, _tile(x)[0]), (taps + 1) * channels, dtype=torch.float32)
+        partial = x.new_empty(batch * ceil_div(length, _tiling(x).span), (taps + 1) * channels, dtype=torch.float32)
     _launch(conv_backward, variant, (x, weight, bias, documents), (d_y, d_x), partial)
     if (total := add_up(partial, torch.float32)) is None:
         return d_x, None, None
