@@ -12,9 +12,9 @@ from .partial_sums import add_up
 from .runtime import Unsupported, ceil_div, describe_device, power_of_two
 from .scan_backward import scan_backward, scan_finish, scan_through_pairs, scan_through_states
 from .scan_forward import scan_forward, scan_prepare
+from .scan_tiles import FACTOR_ROWS
 
 LARGEST_KEY = 256
-_FACTOR_ROWS = 7
 
 
 class ScanVariant(NamedTuple):
@@ -25,8 +25,8 @@ class ScanVariant(NamedTuple):
 
 class Tiling(NamedTuple):
     chunk: int  # tokens
-    whole_key: int  # the rows of a state's tile
-    carried: int  # the columns of a state that one program carries along a row
+    whole_key: int  # the keys of a state's tile
+    carried: int  # the values of a state that one program carries along a row
     keys: int  # of a tile in the kernels that take one chunk each
     values: int
     stages: int
@@ -49,13 +49,15 @@ class Gradients(NamedTuple):
 
 @functools.cache
 def tiling_for(device: torch.device, dtype: torch.dtype, key: int, value: int) -> Tiling:
-    """Products in fp32 use no tensor cores, and are unrolled in registers, so their tiles are the smallest."""
+    """No product has 64 rows. From there Hopper uses wgmma, which Triton's ptxas 12.8 miscompiles in these kernels.
+
+    Products in fp32 use no tensor cores, and are unrolled in registers, so their tiles are the smallest.
+    """
     keys, values = (max(power_of_two(size), 16) for size in (key, value))
     if dtype == torch.float32:
         return Tiling(16, keys, 16, min(keys, 32), min(values, 32), 1)
-    keys = max(keys, 128)  # a state tile of 16 by 16 makes an illegal memory access on Hopper with Triton 3.6
-    room = describe_device(device).shared_bytes // keys
-    return Tiling(64 if room >= 512 else 32, keys, 16 if keys > 128 else 32, 64, 32, 2 if room >= 1024 else 1)
+    stages = 2 if describe_device(device).shared_bytes >= 512 * keys else 1
+    return Tiling(32, keys, 16, min(keys, 64), min(values, 32), stages)
 
 
 def require_fit(q: Tensor, k: Tensor, v: Tensor) -> None:
@@ -80,11 +82,11 @@ class Scan:
         self.batch, self.length, self.heads, self.value = v.shape
         self.key, self.group = k.shape[3], self.heads // k.shape[2]
         self.tiling = tiling = tiling_for(v.device, v.dtype, self.key, self.value)
-        self.chunks, self.keys = ceil_div(self.length, tiling.chunk), tiling.whole_key
+        self.chunks = ceil_div(self.length, tiling.chunk)
         self.strides = (*self.q.stride()[:3], *self.k.stride()[:3], *self.v.stride()[:3])
         sizes, self.ending = (self.heads, self.group, self.key, self.value), (tiling.chunk, v.dtype == torch.float32)
         self.by_row = (self.batch * self.heads, ceil_div(self.value, tiling.carried))
-        self.row_constants = (*sizes, self.keys, tiling.carried, *self.ending)
+        self.row_constants = (*sizes, tiling.whole_key, tiling.carried, *self.ending)
         self.by_chunk = (self.batch * self.heads * self.chunks, 1)
         self.chunk_constants = (variant.has_delta, *sizes, tiling.keys, tiling.values, *self.ending)
 
@@ -94,10 +96,10 @@ class Scan:
     def prepare(self, log_decay: Tensor, strength: Tensor, documents: Tensor | None) -> Prepared:
         (has_delta, scale, eps), chunk = self.variant, self.tiling.chunk
         inverse = self._wide(self.heads, self.chunks, chunk, chunk) if has_delta else None
-        prepared = Prepared(self._wide(self.heads, self.chunks, _FACTOR_ROWS, chunk), inverse)
+        prepared = Prepared(self._wide(self.heads, self.chunks, FACTOR_ROWS, chunk), inverse)
         documents = None if documents is None else documents.contiguous()
         pointers = (self.q, self.k, log_decay.contiguous(), strength.contiguous(), documents, *prepared)
-        constants = (eps is not None, self.heads, self.group, self.key, self.keys, *self.ending)
+        constants = (eps is not None, self.heads, self.group, self.key, self.tiling.whole_key, *self.ending)
         scalars = (self.length, float(scale), float(eps or 0))
         scan_prepare(self.by_chunk, pointers, self.strides[:6], scalars, constants, 4)
         return prepared
@@ -120,7 +122,7 @@ class Scan:
     ) -> Gradients:
         q, k, v, heads, counts = self.q, self.k, self.v, self.heads, (self.length,)
         d_out, d_final, skip = d_out.contiguous(), *[None if x is None else x.contiguous() for x in (d_final, skip)]
-        states, d_states = (self._wide(heads, self.chunks, self.key, self.value) for _ in range(2))
+        states, d_states = (self._wide(heads, self.chunks, self.value, self.key) for _ in range(2))
         writes, d_residuals = (self._wide(*v.shape[1:]) for _ in range(2))
         self._carry(prepared, None, initial, None, None, states, writes)
         d_v, d_initial = v.new_empty(v.shape), None if initial is None else initial.new_empty(initial.shape)
@@ -144,9 +146,11 @@ class Scan:
 
     def _finish(self, x: Tensor, parts: Tensor, scale: float) -> Tensor:
         d_x, eps = x.new_empty(x.shape), self.variant.eps
-        rows = max((512 if self.group > 4 else 2048) // self.keys, 1)  # with few heads, programs must come from tokens
+        rows = max(
+            (512 if self.group > 4 else 2048) // self.tiling.whole_key, 1
+        )  # with few heads, programs must come from tokens
         grid = (ceil_div(self.batch * self.length, rows), x.shape[2])
         scalars = (self.batch, self.length, float(scale), float(eps or 0))
-        constants = (eps is not None, x.shape[2], self.group, self.key, self.keys, rows)
+        constants = (eps is not None, x.shape[2], self.group, self.key, self.tiling.whole_key, rows)
         scan_finish(grid, (x, parts, d_x), x.stride()[:3], scalars, constants, 4)
         return d_x

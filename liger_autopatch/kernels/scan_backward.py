@@ -47,27 +47,27 @@ def scan_backward(
         own, at = FACTORS + place * (FACTOR_ROWS * CHUNK), ((batch * length + start) * HEADS + head) * VALUE + column
         q = load_tile(Q + start * q_token, q_token, tokens, KEY, CHUNK, KEYS)
         k = load_tile(K + start * k_token, k_token, tokens, KEY, CHUNK, KEYS)
-        d_out = load_tile(D_OUT + at, HEADS * VALUE, tokens, values, CHUNK, VALUES)
+        d_out = tl.trans(load_tile(D_OUT + at, HEADS * VALUE, tokens, values, CHUNK, VALUES))
         query_scale, key_scale = factor(own, QUERY_SCALE, CHUNK), factor(own, KEY_SCALE, CHUNK)
         from_start, beta, after = factor(own, FROM_START, CHUNK), factor(own, BETA, CHUNK), d_state.to(tl.float32)
-        store_tile(D_STATES + place * (KEY * VALUE) + column, after, VALUE, KEY, values)
+        store_tile(D_STATES + (place * VALUE + column) * KEY, after, KEY, values, KEY)
 
-        scores = product(k, tl.trans(q), None, PRECISE) * decays(own, CHUNK, True, PRECISE) * query_scale[None, :]
-        d_residual = product(k, after, None, PRECISE) * factor(own, TO_END, CHUNK)[:, None]
-        d_residual = product(scores, d_out, d_residual, PRECISE) * key_scale[:, None]
-        update = product(tl.trans(q), d_out.to(tl.float32) * (from_start * query_scale)[:, None], None, PRECISE)
+        scores = product(q, tl.trans(k), None, PRECISE) * decays(own, CHUNK, False, PRECISE) * query_scale[:, None]
+        d_residual = product(after, tl.trans(k), None, PRECISE) * factor(own, TO_END, CHUNK)[None, :]
+        d_residual = product(d_out, scores, d_residual, PRECISE) * key_scale[None, :]
+        update = product(d_out.to(tl.float32) * (from_start * query_scale)[None, :], q, None, PRECISE)
         if INVERSE is not None:
             inverse = load_tile(INVERSE + place * (CHUNK * CHUNK), CHUNK, CHUNK, CHUNK, CHUNK, CHUNK)
-            d_residual = close_product(tl.trans(inverse), d_residual, None, PRECISE)
-            update = product(tl.trans(k), d_residual * (-beta * from_start * key_scale)[:, None], update, PRECISE)
-        store_tile(D_RESIDUALS + at, d_residual, HEADS * VALUE, tokens, values)
-        d_v = beta[:, None] * d_residual
+            d_residual = close_product(d_residual, inverse, None, PRECISE)
+            update = product(d_residual * (-beta * from_start * key_scale)[None, :], k, update, PRECISE)
+        store_tile(D_RESIDUALS + at, tl.trans(d_residual), HEADS * VALUE, tokens, values)
+        d_v = beta[None, :] * d_residual
         if SKIP is not None:
             d_v += tl.load(SKIP + head).to(tl.float32) * d_out.to(tl.float32)
-        store_tile(D_V + at, d_v, HEADS * VALUE, tokens, values)
+        store_tile(D_V + at, tl.trans(d_v), HEADS * VALUE, tokens, values)
         d_state = carried(d_state, update, own, CHUNK)
     if D_INITIAL is not None:
-        store_tile(D_INITIAL + row * (KEY * VALUE) + column, d_state.to(tl.float32), VALUE, KEY, values)
+        store_tile(D_INITIAL + row * (KEY * VALUE) + column, tl.trans(d_state).to(tl.float32), VALUE, KEY, values)
 
 
 @Kernel
@@ -92,17 +92,17 @@ def scan_through_states(
         d_q, d_k = tl.zeros((CHUNK, KEYS), tl.float32), tl.zeros((CHUNK, KEYS), tl.float32)
         d_erased = tl.zeros((CHUNK, KEYS), tl.float32)
         for value in range(0, VALUE, VALUES):
-            corner, first, values = place * (KEY * VALUE) + key * VALUE + value, at * VALUE + value, VALUE - value
-            state = load_tile(STATES + corner, VALUE, KEY - key, values, KEYS, VALUES)
-            d_state = load_tile(D_STATES + corner, VALUE, KEY - key, values, KEYS, VALUES)
-            passed += tl.sum(state * d_state, 1)
+            corner, first, values = (place * VALUE + value) * KEY + key, at * VALUE + value, VALUE - value
+            state = load_tile(STATES + corner, KEY, values, KEY - key, VALUES, KEYS)
+            d_state = load_tile(D_STATES + corner, KEY, values, KEY - key, VALUES, KEYS)
+            passed += tl.sum(state * d_state, 0)
             d_out = load_tile(D_OUT + first, HEADS * VALUE, tokens, values, CHUNK, VALUES)
-            d_q = product(d_out, tl.trans(state), d_q, PRECISE)
+            d_q = product(d_out, state, d_q, PRECISE)
             writes = load_tile(WRITES + first, HEADS * VALUE, tokens, values, CHUNK, VALUES)
-            d_k = close_product(writes, tl.trans(d_state), d_k, PRECISE, HAS_DELTA)
+            d_k = close_product(writes, d_state, d_k, PRECISE, HAS_DELTA)
             if HAS_DELTA:
                 d_residual = load_tile(D_RESIDUALS + first, HEADS * VALUE, tokens, values, CHUNK, VALUES)
-                d_erased = product(d_residual, tl.trans(state), d_erased, PRECISE)
+                d_erased = product(d_residual, state, d_erased, PRECISE)
         d_q *= from_start[:, None]
         d_k *= to_end[:, None]
         k = load_tile(K + key, k_token, tokens, KEY - key, CHUNK, KEYS).to(tl.float32)

@@ -99,7 +99,10 @@ def scan_forward(
     HEADS: tl.constexpr, GROUP: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr, KEYS: tl.constexpr,
     VALUES: tl.constexpr, CHUNK: tl.constexpr, PRECISE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program carries some columns of one head's state along a row. For backward, it keeps STATES and WRITES."""
+    """A program carries some values of one head's state along a row. For backward, it keeps STATES and WRITES.
+
+    Tiles have those values as their rows, so that the state is always a product's left operand, in registers.
+    """
     row, column, chunks = tl.program_id(0).to(tl.int64), tl.program_id(1) * VALUES, tl.cdiv(length, CHUNK)
     batch, head, values = row // HEADS, row % HEADS, VALUE - column
     Q += batch * q_batch + head // GROUP * q_head
@@ -110,27 +113,27 @@ def scan_forward(
         start, place, tokens = tl.cast(chunk, tl.int64) * CHUNK, row * chunks + chunk, length - chunk * CHUNK
         own, at = FACTORS + place * (FACTOR_ROWS * CHUNK), ((batch * length + start) * HEADS + head) * VALUE + column
         k = load_tile(K + start * k_token, k_token, tokens, KEY, CHUNK, KEYS)
-        v = load_tile(V + start * v_token, v_token, tokens, values, CHUNK, VALUES).to(tl.float32)
-        from_start, key_scale = factor(own, FROM_START, CHUNK), factor(own, KEY_SCALE, CHUNK)
-        before, beta = state.to(tl.float32), factor(own, BETA, CHUNK)[:, None]
+        v = tl.trans(load_tile(V + start * v_token, v_token, tokens, values, CHUNK, VALUES)).to(tl.float32)
+        from_start, key_scale = factor(own, FROM_START, CHUNK)[None, :], factor(own, KEY_SCALE, CHUNK)
+        before, beta = state.to(tl.float32), factor(own, BETA, CHUNK)[None, :]
         if INVERSE is None:
             writes = beta * v
         else:
-            residual = beta * (v - (from_start * key_scale)[:, None] * product(k, before, None, PRECISE))
+            residual = beta * (v - from_start * key_scale[None, :] * product(before, tl.trans(k), None, PRECISE))
             inverse = load_tile(INVERSE + place * (CHUNK * CHUNK), CHUNK, CHUNK, CHUNK, CHUNK, CHUNK)
-            writes = product(inverse, residual, None, PRECISE)
+            writes = product(residual, tl.trans(inverse), None, PRECISE)
         if OUT is None:
-            store_tile(STATES + place * (KEY * VALUE) + column, before, VALUE, KEY, values)
-            store_tile(WRITES + at, writes, HEADS * VALUE, tokens, values)
+            store_tile(STATES + (place * VALUE + column) * KEY, before, KEY, values, KEY)
+            store_tile(WRITES + at, tl.trans(writes), HEADS * VALUE, tokens, values)
         else:
-            q = load_tile(Q + start * q_token, q_token, tokens, KEY, CHUNK, KEYS)
-            scores = product(q, tl.trans(k), None, PRECISE) * decays(own, CHUNK, False, PRECISE) * key_scale[None, :]
-            out = product(scores, writes, product(q, before, None, PRECISE) * from_start[:, None], PRECISE)
-            out *= factor(own, QUERY_SCALE, CHUNK)[:, None]
+            q = tl.trans(load_tile(Q + start * q_token, q_token, tokens, KEY, CHUNK, KEYS))
+            scores = product(k, q, None, PRECISE) * decays(own, CHUNK, True, PRECISE) * key_scale[:, None]
+            out = product(writes, scores, product(before, q, None, PRECISE) * from_start, PRECISE)
+            out *= factor(own, QUERY_SCALE, CHUNK)[None, :]
             if SKIP is not None:
                 out += tl.load(SKIP + head).to(tl.float32) * v
-            store_tile(OUT + at, out, HEADS * VALUE, tokens, values)
-        lasting = writes * (factor(own, TO_END, CHUNK) * key_scale)[:, None]
-        state = carried(state, product(tl.trans(k), lasting, None, PRECISE), own, CHUNK)
+            store_tile(OUT + at, tl.trans(out), HEADS * VALUE, tokens, values)
+        lasting = writes * (factor(own, TO_END, CHUNK) * key_scale)[None, :]
+        state = carried(state, product(lasting, k, None, PRECISE), own, CHUNK)
     if FINAL is not None:
-        store_tile(FINAL + row * (KEY * VALUE) + column, state.to(tl.float32), VALUE, KEY, values)
+        store_tile(FINAL + row * (KEY * VALUE) + column, tl.trans(state).to(tl.float32), VALUE, KEY, values)

@@ -100,9 +100,9 @@ def first_state(
     STATE: Pointer, offset: Tile, values: Tile, KEY: tl.constexpr, VALUE: tl.constexpr, KEYS: tl.constexpr,
     VALUES: tl.constexpr, PRECISE: tl.constexpr,
 ) -> Tile:  # fmt: skip
-    state = tl.zeros((KEYS, VALUES), tl.float32)
+    state = tl.zeros((VALUES, KEYS), tl.float32)
     if STATE is not None:
-        state = load_tile(STATE + offset, VALUE, KEY, values, KEYS, VALUES).to(tl.float32)
+        state = tl.trans(load_tile(STATE + offset, VALUE, KEY, values, KEYS, VALUES)).to(tl.float32)
     if PRECISE:
         state = state.to(tl.float64)
     return state

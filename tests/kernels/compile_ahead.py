@@ -68,6 +68,7 @@ def compile_launch(name, seen, kernel, grid, pointers, strides, scalars, constan
         source, target=TARGETS[name], options={"num_warps": warps, "num_stages": stages, **runtime.OPTIONS}
     )
     assert binary.metadata.shared <= SHARED_MEMORY[name], f"{kernel.name} needs {binary.metadata.shared} shared bytes"
+    assert not (kernel.name.startswith("scan_") and "wgmma" in binary.asm.get("ptx", "")), "see scan.tiling_for"
     print("compiled", name, kernel.name, flush=True)
 
 

@@ -24,7 +24,9 @@ def longer_than_a_chunk(build, dtype):
 
 
 @chunked
-@pytest.mark.parametrize(("dtype", "length"), [(BF16, 63), (BF16, 64), (BF16, 65), (FP32, 16), (FP32, 33), (FP16, 129)])
+@pytest.mark.parametrize(
+    ("dtype", "length"), [(BF16, 31), (BF16, 32), (BF16, 33), (BF16, 64), (FP32, 16), (FP32, 33), (FP16, 65)]
+)
 def test_lengths_around_a_chunks_edge(build, dtype, length):
     check(build(dtype, rows=(1, length), heads=(1, 1), has_state=True))
 
@@ -93,7 +95,7 @@ def test_head_sizes(build, key, width):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("key", "width"), list(itertools.product((16, 32, 64, 128, 256), (16, 128))))
 def test_every_tile_shape(build, dtype, key, width):
-    """Triton 3.4 to 3.7 miscompiles some tiles of such kernels on Hopper."""
+    """Triton 3.4 to 3.7 miscompiles some tiles of such kernels on Hopper, which `scan.tiling_for` keeps clear of."""
     check(build(dtype, rows=(2, 150), key=key, width=width, heads=(2, 4), has_state=True, starts=(70,)))
 
 
