@@ -33,7 +33,6 @@ KERNELS: dict[str, str] = {
     "ssm_scan": "the scans of state-space layers",
     "causal_conv": "the short causal convolution before a scan",
 }
-ON_REQUEST = ("delta_rule", "ssm_scan", "causal_conv")  # not part of `all` until they have been proven on a GPU
 
 ALIASES: dict[str, tuple[str, ...]] = {
     "mlp": ("swiglu", "geglu"),
@@ -53,7 +52,7 @@ _QUOTES = "\"'`\u2018\u2019\u201c\u201d"
 _MEANINGS: dict[str, tuple[str, ...]] = {
     **{name: (name,) for name in KERNELS},
     **ALIASES,
-    **dict.fromkeys(("all", *_ON), tuple(name for name in KERNELS if name not in ON_REQUEST)),
+    **dict.fromkeys(("all", *_ON), tuple(KERNELS)),
     **dict.fromkeys(_OFF, ()),
 }
 # torchrun's first: under Slurm or MPI the others number its launchers, not its workers.

@@ -20,7 +20,7 @@ from .dispatch.symbol import SYMBOLS, Symbol
 from .registry import PATTERNS
 from .replay.captures import free_graphs
 from .selection import Kernels, selection
-from .tracing.fallbacks import fallback_of
+from .tracing.fallbacks import fallback_of, function_in
 
 # torch's own layers get their kernels only from an enclosing model.
 SHARED_LAYERS = (nn.Linear, nn.Embedding, nn.LayerNorm, nn.RMSNorm, nn.CrossEntropyLoss)
@@ -90,9 +90,7 @@ def _patch_class(cls: type, is_watched: bool) -> Symbol | None:
 
 
 def _patch_function(module: str, name: str, value: object, is_watched: bool) -> Symbol | None:
-    if isinstance(value, nn.Module):  # with the `kernels` package, a function becomes a layer that closes over it
-        cells = getattr(type(value).forward, "__closure__", None) or ()
-        value = next((c.cell_contents for c in cells if getattr(c.cell_contents, "__name__", None) == name), None)
+    value = function_in(value, name)
     if not inspect.isfunction(value):
         return None
     function = _innermost(value)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from liger_autopatch import config
 from liger_autopatch.config import ALIASES, KERNELS, Settings, parse_selection
 
-ALL = frozenset(KERNELS) - set(config.ON_REQUEST)
+ALL = frozenset(KERNELS)
 seeded = settings(derandomize=True, database=None, deadline=None)
 
 
@@ -32,7 +32,6 @@ def environment(monkeypatch):
         ("rms_norm,rope", {"rms_norm", "rope"}),
         (" RMS-Norm ;; rope\tswiglu, ", {"rms_norm", "rope", "swiglu"}),
         ("all,-rope", ALL - {"rope"}),
-        ("all,delta_rule", ALL | {"delta_rule"}),
         ("-rope all", ALL - {"rope"}),
         ("-rope", ALL - {"rope"}),
         ("-rms-norm,-mlp", ALL - {"rms_norm", "swiglu", "geglu"}),

@@ -26,7 +26,8 @@ from benchmarks.training.workloads import Workload
 class Stopwatch(TrainerCallback):
     """Times each step from the end of the one before, so that loading its batch and logging count."""
 
-    def __init__(self, warm_up: int, timed: int, profile: bool) -> None:
+    def __init__(self, shared_steps: int, warm_up: int, timed: int, profile: bool) -> None:
+        self.shared_steps = shared_steps  # which run while other jobs prepare
         self.warm_up, self.last_timed, self.wants_profile = warm_up, warm_up + timed, profile
         self.seconds: list[float] = []
         self.host_seconds: list[float] = []
@@ -43,6 +44,8 @@ class Stopwatch(TrainerCallback):
         self.host_seconds.append(time.perf_counter() - self.start)
         device.synchronize()
         self.seconds.append(time.perf_counter() - self.start)
+        if state.global_step == self.shared_steps:
+            stages.wait_for_next_stage()
         if state.global_step == self.warm_up:
             self.wait_for_the_gpu()
         elif state.global_step == self.last_timed:
@@ -55,9 +58,7 @@ class Stopwatch(TrainerCallback):
         self.start = time.perf_counter()
 
     def wait_for_the_gpu(self) -> None:
-        """The warm-up needs little memory, so it has run while other jobs prepared."""
         self.warm_up_peak = device.peak_gib()
-        stages.wait_for_next_stage()
         stages.wait_for_next_stage()
         self.retries = device.allocator_retries()
         device.reset_peak()
@@ -109,7 +110,8 @@ def measure(workload: Workload, provider: str, steps: int, profile: bool) -> Cel
     """The median of `steps` steps, after half as many again to warm up. Losses are the means that the trainer logs."""
     datasets.disable_progress_bars()
     warm_up = steps * 3 // 2
-    watch = Stopwatch(warm_up, steps, profile)
+    # `replay` reads how busy the GPU is, so ours has it alone once the kernels are compiled.
+    watch = Stopwatch(2 if providers.selection_of(provider) else warm_up, warm_up, steps, profile)
     with tempfile.TemporaryDirectory() as folder:
         trainer = make_trainer(workload, warm_up + steps + 1, folder)
         trainer.args.logging_steps = min(trainer.args.logging_steps, steps // 2)

@@ -21,6 +21,9 @@ _KERNEL_BY_NAME = (
     (r"GEGLU", "geglu"),
     (r"MLP$", "swiglu"),
     (r"Experts$", "moe"),
+    (r"DeltaNet$|chunk.*delta", "delta_rule"),
+    (r"(chunk|conv1d|selective)_scan|_inner_fn$", "ssm_scan"),
+    (r"causal_conv1d_f", "causal_conv"),
     (r"For(Causal|Masked)LM$|LMHeadModel$|ForConditionalGeneration$", "fused_linear_cross_entropy"),
 )
 
@@ -38,19 +41,23 @@ def note_replaced(module: str, name: str, patcher: str) -> Entry | None:
     return _note(module, name, f"left alone: {patcher} has replaced it")
 
 
+def _replacer_of(module: nn.Module) -> str | None:
+    """Who gave it a `forward` of its own. accelerate's only wrap the class's."""
+    usual, own = type(module).forward, vars(module).get("_old_forward") or vars(module).get("forward")
+    if patcher := patcher_of(own) or patcher_of(usual):
+        return patcher
+    if own is None or hasattr(own, "__wrapped__") or package_of(own) in ("accelerate", "torch", package_of(usual)):
+        return None
+    return package_of(own) or None
+
+
 def note_instances(model: nn.Module) -> list[Entry]:
-    """Modules with a `forward` of their own. accelerate's only wrap the class's."""
     entries = []
     for module in model.modules():
-        cls, own = type(module), vars(module).get("_old_forward") or vars(module).get("forward")
-        patcher = patcher_of(own) or patcher_of(cls.forward)
-        if (
-            own is not None
-            and patcher is None
-            and package_of(own) not in ("accelerate", "torch", package_of(cls.forward))
-        ):
-            patcher = None if hasattr(own, "__wrapped__") else package_of(own) or None
-        entries.append(patcher and note_replaced(cls.__module__, cls.__name__, patcher))
+        # `kernels` keeps a layer in the module for each function that a Hub kernel may replace.
+        for name, part in [(type(module).__name__, module), *vars(module).get("_kernel_funcs", {}).items()]:
+            if patcher := _replacer_of(part):
+                entries.append(note_replaced(type(module).__module__, name, patcher))
     return [entry for entry in entries if entry]
 
 

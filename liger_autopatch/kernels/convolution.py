@@ -3,6 +3,9 @@
 Triton compiles a stride of 1 in, and lays its threads along that dimension, so one kernel serves both layouts.
 """
 
+# Triton grows tuples in static loops, and would evaluate an annotation on them.
+# mypy: disable-error-code="assignment"
+
 from __future__ import annotations
 
 from typing import NamedTuple
@@ -38,7 +41,8 @@ def _locate(length: Tile, SPAN: tl.constexpr, BLOCK: tl.constexpr) -> Tile:
 
 @jit
 def _filter(WEIGHT: Pointer, BIAS: Pointer, channel: Tile, CHANNELS: tl.constexpr, TAPS: tl.constexpr) -> Tile:
-    taps, bias = (), tl.zeros(channel.shape, tl.float32)
+    taps = ()
+    bias = tl.zeros(channel.shape, tl.float32)
     for tap in tl.static_range(TAPS):
         taps += (load(WEIGHT + channel * TAPS + tap, channel < CHANNELS),)
     if BIAS is not None:
@@ -176,13 +180,13 @@ def require_fit(variant: ConvVariant, x: Tensor, weight: Tensor) -> None:
         raise Unsupported("the batch is empty")
 
 
-def _has_channels_last(x: Tensor) -> bool:
+def has_channels_last(x: Tensor) -> bool:
     return x.stride(1) < x.stride(2) or x.shape[2] == 1
 
 
 def _empty_like(x: Tensor) -> Tensor:
     _, channels, length = x.shape
-    return x.new_empty_strided(x.shape, (channels * length, *((1, channels) if _has_channels_last(x) else (length, 1))))
+    return x.new_empty_strided(x.shape, (channels * length, *((1, channels) if has_channels_last(x) else (length, 1))))
 
 
 def _launch(
@@ -198,7 +202,7 @@ def _launch(
 
 def _tiling(x: Tensor) -> Tiling:
     """Four values a thread, since backward holds some twenty tiles."""
-    return Tiling(128, 8, 64, 4) if _has_channels_last(x) else Tiling(1024, 128, 4, 4)
+    return Tiling(64, 8, 64, 4) if has_channels_last(x) else Tiling(1024, 128, 4, 4)
 
 
 def forward(variant: ConvVariant, x: Tensor, weight: Tensor, bias: Tensor | None, documents: Tensor | None) -> Tensor:

@@ -57,16 +57,14 @@ def tiling_for(device: torch.device, dtype: torch.dtype, key: int, value: int) -
     if dtype == torch.float32:
         return Tiling(16, keys, 16, min(keys, 32), min(values, 32), 1)
     stages = 2 if describe_device(device).shared_bytes >= 512 * keys else 1
-    return Tiling(32, keys, 16, min(keys, 64), min(values, 32), stages)
+    return Tiling(32, keys, 16, min(keys, 64), min(values, 64), stages)
 
 
-def require_fit(q: Tensor, k: Tensor, v: Tensor) -> None:
+def require_fit(k: Tensor, v: Tensor) -> None:
     if k.shape[3] > LARGEST_KEY:
         raise Unsupported(f"its keys have over {LARGEST_KEY} values")
     if not (k.numel() and v.numel()):
         raise Unsupported("the batch is empty")
-    if not q.dtype == k.dtype == v.dtype:
-        raise Unsupported("its queries, keys and values differ in dtype")
 
 
 def _readable(x: Tensor) -> Tensor:

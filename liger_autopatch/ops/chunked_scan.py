@@ -9,6 +9,7 @@ A document starts from S = 0. Saves its inputs, with a few numbers for each toke
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Generic
 
@@ -20,7 +21,7 @@ from typing_extensions import NamedTuple
 from ..kernels import scan as launchers
 from ..kernels.runtime import can_launch
 from ..kernels.scan import Prepared, Scan, ScanVariant
-from .documents import continues, require_documents, require_shape
+from .documents import continues, require_documents, require_shape, require_tensors
 from .operation import Operation
 from .records import Gradient, Need, T
 
@@ -95,6 +96,9 @@ _operation = Operation("ChunkedScan", forward, backward, reference)
 
 def run(spec: Spec, inputs: Inputs[Tensor]) -> Outputs[Tensor]:
     """The kernel, for launchable tensors that have passed `launchers.require_fit`."""
+    if not inputs.q.dtype == inputs.k.dtype == inputs.v.dtype:
+        common = functools.reduce(torch.promote_types, [x.dtype for x in inputs[:3]])
+        inputs = inputs._replace(q=inputs.q.to(common), k=inputs.k.to(common), v=inputs.v.to(common))
     if not torch.is_grad_enabled():
         return forward(spec, inputs, None)[0]
     if inputs.initial is not None:  # a cache overwrites its state with the final one
@@ -103,6 +107,7 @@ def run(spec: Spec, inputs: Inputs[Tensor]) -> Outputs[Tensor]:
 
 
 def require_shapes(inputs: Inputs[Tensor], names: tuple[str, ...] = Inputs._fields) -> None:
+    require_tensors(**dict(zip(names, inputs[:5], strict=False)))
     k, v = inputs.k, inputs.v
     if k.ndim != 4 or v.ndim != 4 or not k.shape[2] or v.shape[2] % k.shape[2]:
         raise ValueError(
@@ -118,7 +123,7 @@ def require_shapes(inputs: Inputs[Tensor], names: tuple[str, ...] = Inputs._fiel
 
 def _kernel_or_reference(spec: Spec, inputs: Inputs[Tensor]) -> Outputs[Tensor]:
     try:
-        launchers.require_fit(*inputs[:3])
+        launchers.require_fit(inputs.k, inputs.v)
     except launchers.Unsupported:
         return reference(spec, inputs)
     return run(spec, inputs) if can_launch(*inputs[:7]) else reference(spec, inputs)
@@ -176,6 +181,7 @@ def ssm_scan(
     size); the one returned is fp32.
     """
     require_shapes(Inputs(C, B, x, dt, dt, D, None, documents), ("C", "B", "x", "dt", "dt", "D"))
+    require_tensors(A=A)
     require_shape("A", A, x.shape[2])
     require_shape("dt_bias", dt_bias, x.shape[2])
     require_shape("initial_state", initial_state, len(x), *x.shape[2:], B.shape[3])

@@ -16,7 +16,7 @@ from typing_extensions import NamedTuple
 from ..kernels import convolution as launchers
 from ..kernels.convolution import ConvVariant
 from ..kernels.runtime import Unsupported, can_launch
-from .documents import continues, require_documents, require_shape
+from .documents import continues, require_documents, require_shape, require_tensors
 from .operation import Operation
 from .records import Gradient, Need, T
 
@@ -65,6 +65,7 @@ def run(variant: ConvVariant, inputs: Inputs[Tensor]) -> Tensor:
 
 def require_shapes(inputs: Inputs[Tensor]) -> None:
     x, weight, bias, documents = inputs
+    require_tensors(x=x, weight=weight)
     if x.ndim != 3 or weight.ndim != 2 or len(weight) != x.shape[1] or not weight.shape[1]:
         raise ValueError(
             f"x and weight have shapes {tuple(x.shape)} and {tuple(weight.shape)}; they must be (batch, channels, "
@@ -97,7 +98,8 @@ def causal_conv(
     length, reach = x.shape[2], (weight.shape[1] - 1) * dilation
     require_shape("initial_state", initial_state, *x.shape[:2], reach)
     if initial_state is not None:
-        x = torch.cat([initial_state.to(x.dtype).transpose(1, 2), x.transpose(1, 2)], 1).transpose(1, 2)
+        earlier = initial_state.to(x.dtype)
+        x = torch.cat([earlier.mT, x.mT], 1).mT if launchers.has_channels_last(x) else torch.cat([earlier, x], 2)
         if documents is not None:
             documents = torch.cat([documents[:, :1].expand(-1, reach), documents], 1) if length else None
     y = _kernel_or_reference(ConvVariant(activation is not None, dilation), Inputs(x, weight, bias, documents))

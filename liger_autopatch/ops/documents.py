@@ -20,6 +20,12 @@ def continues(documents: Tensor | None, like: Tensor) -> Tensor:
     return kept
 
 
+def require_tensors(**arguments: object) -> None:
+    for name, x in arguments.items():
+        if not isinstance(x, Tensor):
+            raise TypeError(f"{name} must be a tensor, not {type(x).__name__}")
+
+
 def require_shape(name: str, x: Tensor | None, *shape: int) -> None:
     if x is not None and x.shape != shape:
         raise ValueError(f"{name} has shape {tuple(x.shape)}; the other arguments need it to be {shape}")

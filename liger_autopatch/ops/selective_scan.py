@@ -17,7 +17,7 @@ from ..kernels.runtime import Unsupported, can_launch
 from ..kernels.selective import Scan
 from . import activations
 from .chunked_scan import Outputs, Steps
-from .documents import continues, require_documents, require_shape
+from .documents import continues, require_documents, require_shape, require_tensors
 from .operation import Operation
 from .records import Gradient, Need, T
 
@@ -82,6 +82,7 @@ class Call(NamedTuple):
         return [*self[:7], self.steps.bias, self.initial]
 
     def require_shapes(self) -> None:
+        require_tensors(x=self.x, dt=self.dt, A=self.a, B=self.b, C=self.c)
         if self.x.ndim != 3 or self.a.ndim != 2:
             found = f"{tuple(self.x.shape)} and {tuple(self.a.shape)}"
             raise ValueError(f"x and A have shapes {found}; use (batch, channels, length) and (channels, state size)")

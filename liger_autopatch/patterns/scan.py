@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import dis
 import functools
+import logging
 import types
 from typing import Any
 
 from torch import Tensor
 
-from .. import _torch
+from .. import _torch, reporting
 from ..batch.separation import DOCUMENTS
 from ..dispatch import modes
 from ..dispatch.attempt import attempt
@@ -18,12 +19,26 @@ from ..dispatch.plans import Pattern, Plan, Refusal, Replacement
 from ..dispatch.scope import Args, Kwargs, Scope, running
 from ..dispatch.symbol import Symbol
 from ..kernels import runtime
-from ..tracing.fallbacks import chosen_package, fallback_of, package_to_install
+from ..tracing.fallbacks import CHOOSER_MODULE, chosen_package, fallback_of, package_to_install
 from ..tracing.graph import Mismatch
-from ..tracing.probe import Probe
-from .scan_calls import Binding, parameters_of
+from ..tracing.probe import Probe, probing
+from .scan_calls import Binding, is_nominated
 from .scan_formulas import Formula, Request
 from .scan_proof import Proven, prove
+
+_LEAKY_CACHE = (
+    "A packed batch is run with a cache. Its scans keep the documents apart, but transformers' SDPA and eager "
+    "attention then do not. Pass use_cache=False."
+)
+
+
+def _is_not_from_a_check(record: logging.LogRecord) -> bool:
+    """Proofs run stock code, and the chooser would tell the user that training does."""
+    is_checking = running.verifying is not None or probing.recorder is not None
+    return not (is_checking and "is falling back" in str(record.msg))
+
+
+logging.getLogger(CHOOSER_MODULE).addFilter(_is_not_from_a_check)
 
 
 class ScanPlan(Replacement):
@@ -50,7 +65,12 @@ class ScanPlan(Replacement):
         return self.binding.run_stock(dict(zip(self.binding.parameters, values, strict=True)), documents)
 
     def call(self, symbol: Symbol, args: Args, kwargs: Kwargs) -> object:
+        if self.binding.cannot_obey(kwargs):
+            self.health.count_stock("this model does not hand a packed batch's boundaries on to its scan")
+            return symbol.stock(*args, **kwargs)
         named = self.binding.bind(args, kwargs)
+        if any(self.proven.dtypes[1:]) and self.binding.scripts_boundaries(kwargs):  # it returns its final state
+            reporting.warn_once("packed cache", _LEAKY_CACHE)
         documents, result = self.binding.documents(named, kwargs), None
         if DOCUMENTS in kwargs and documents is not None:
             running.separated[self.kernel] += 1
@@ -89,8 +109,7 @@ class ScanPattern(Pattern):
         self.formula, self.kernels = formula, (formula.kernel,)
 
     def nominates(self, function: types.FunctionType) -> bool:
-        function = fallback_of(function) or function
-        return self.formula.nominates(parameters_of(function), function.__code__.co_names)
+        return is_nominated(self.formula, fallback_of(function) or function)
 
     def separates_documents(self, scope: Scope, kwargs: Kwargs) -> bool:
         return DOCUMENTS in kwargs

@@ -12,18 +12,29 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..batch.separation import DOCUMENTS
 from ..compat.attention import keywords_read
 from ..dispatch.scope import Args, Kwargs
 from ..ops.documents import from_starts, require_documents
-from ..tracing.fallbacks import BOUNDARIES, fallback_of
+from ..tracing.fallbacks import RUNNING_LENGTHS, fallback_of, fallbacks_beside
 from ..tracing.graph import Mismatch
 from ..tracing.guards import summarise
-from .scan_formulas import Formula, Given
+from .scan_formulas import FORMULAS, Formula, Given
 
 
 def parameters_of(function: types.FunctionType) -> tuple[str, ...]:
     code = function.__code__
     return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+
+
+def is_nominated(formula: Formula, function: types.FunctionType) -> bool:
+    return formula.nominates(parameters_of(function), function.__code__.co_names)
+
+
+def _boundaries_obeyed(fallback: types.FunctionType) -> tuple[str, ...]:
+    beside = fallbacks_beside(fallback)
+    formulas = (formula for formula in FORMULAS if any(is_nominated(formula, other) for other in beside))
+    return next(formulas, Formula).boundaries
 
 
 class Binding:
@@ -32,6 +43,8 @@ class Binding:
     def __init__(self, formula: Formula, stock: types.FunctionType) -> None:
         self.formula, self.function = formula, fallback_of(stock) or stock
         self.has_chooser = self.function is not stock
+        # Only a chooser's function is given boundaries, for the package that it stands in for.
+        self.boundaries = _boundaries_obeyed(self.function) if self.has_chooser else ()
         self.parameters = parameters_of(self.function)
         self.roles = formula.roles(self.parameters)
         self.axes = {name: formula.axes[role] for name, role in self.roles.items() if role in formula.axes}
@@ -75,16 +88,28 @@ class Binding:
             raise Mismatch("its heads do not share their keys evenly")
         return sizes
 
+    def cannot_obey(self, kwargs: Kwargs) -> bool:
+        """Whether the script passes boundaries that only a part of the mixer would keep to."""
+        return self.has_chooser and not self.boundaries and any(kwargs.get(x) is not None for x in Formula.boundaries)
+
+    def scripts_boundaries(self, kwargs: Kwargs) -> str | None:
+        return next((name for name in self.boundaries if kwargs.get(name) is not None), None)
+
     def documents(self, named: Kwargs, kwargs: Kwargs) -> Tensor | None:
-        """Only a chooser's function is given boundaries, for the package that it stands in for."""
-        name = next((name for name in BOUNDARIES if kwargs.get(name) is not None), None)
-        if name is None or not self.has_chooser:
-            return None
-        x = named[self.like]
-        given, rows, length = kwargs[name].to(x.device), len(x), x.shape[self.token_dim]
-        if name == "cu_seqlens":
+        """The script's documents, and in a flat body the batch's rows."""
+        x, name = named[self.like], self.scripts_boundaries(kwargs)
+        rows = kwargs.get(DOCUMENTS) if self.has_chooser else None
+        rows = None if rows is None else self._numbered(x, DOCUMENTS, rows)
+        if name is None:
+            return rows
+        packed = self._numbered(x, name, kwargs[name])
+        return packed if rows is None else (rows.long() << 32) + packed
+
+    def _numbered(self, x: Tensor, name: str, given: Tensor) -> Tensor:
+        given, rows, length = given.to(x.device), len(x), x.shape[self.token_dim]
+        if name in RUNNING_LENGTHS:
             if rows != 1 or given.ndim != 1:
-                raise ValueError(f"cu_seqlens of shape {tuple(given.shape)} cannot divide {rows} rows; pack one row")
+                raise ValueError(f"{name} of shape {tuple(given.shape)} cannot divide {rows} rows; pack one row")
             return from_starts(given, rows, length)
         if given.ndim == 2 and 0 < given.shape[1] < length:  # a cache has put earlier inputs in front
             given = F.pad(given - given[:, :1], (length - given.shape[1], 0))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar, NamedTuple, TypeAlias
@@ -37,6 +36,8 @@ class Formula:
     like: str
     leading: int  # the first roles are the function's first parameters
     named: dict[str, str]  # the other roles, by the names that their parameters may have
+    # The script's boundaries that reach such a scan. The convolution before it obeys the same ones.
+    boundaries: tuple[str, ...] = ("seq_idx", "cu_seqlens")
 
     def nominates(self, parameters: tuple[str, ...], code_names: tuple[str, ...]) -> bool:
         raise NotImplementedError
@@ -59,10 +60,7 @@ def _chunked(variant: ScanVariant, inputs: chunked_scan.Inputs[Tensor], request:
     spec = chunked_scan.Spec(variant, request.dtype, request.with_final)
     if not request.on_kernel:
         return chunked_scan.reference(spec, inputs)
-    if not inputs.q.dtype == inputs.k.dtype == inputs.v.dtype:
-        common = functools.reduce(torch.promote_types, [x.dtype for x in inputs[:3]])
-        inputs = inputs._replace(q=inputs.q.to(common), k=inputs.k.to(common), v=inputs.v.to(common))
-    scan.require_fit(*inputs[:3])
+    scan.require_fit(inputs.k, inputs.v)
     return chunked_scan.run(spec, inputs)
 
 
@@ -70,6 +68,7 @@ class DeltaRule(Formula):
     kernel, text = "delta_rule", "the gated delta rule"
     axes: ClassVar = {"q": "btkd", "k": "btkd", "v": "bthe", "log_decay": "bth", "beta": "bth", "initial": "bhde"}
     like, leading, named = "v", 5, {"initial_state": "initial", "scale": "scale"}
+    boundaries = (*Formula.boundaries, "cu_seq_lens_q")  # its mixer renames the last for the scan alone
 
     def nominates(self, parameters: tuple[str, ...], code_names: tuple[str, ...]) -> bool:
         return len(parameters) >= 5 and "beta" in parameters[3:5] and parameters[0].lower().startswith("q")
@@ -137,6 +136,7 @@ class SelectiveStateSpace(Formula):
         "bias": "c",
     }
     like, leading, named = "x", 5, _STATE_SPACE | {"z": "gate"}
+    boundaries = ()
 
     def nominates(self, parameters: tuple[str, ...], code_names: tuple[str, ...]) -> bool:
         return _is_state_space(parameters) and "chunk_size" not in parameters

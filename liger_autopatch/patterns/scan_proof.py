@@ -18,7 +18,7 @@ from .scan_calls import Binding
 from .scan_formulas import Request
 
 _TOLERANCE = 1e-6  # in fp64, with room for a constant that was rounded to fp32
-_SHORT, _LONGEST_CHUNK = 9, 256
+_SHORT, _USUAL_CHUNK, _LONGEST_CHUNK = 9, 128, 1024
 _LARGE, _SMALL = 30.0, 1e-3  # scales at which a clamp or an epsilon shows
 
 
@@ -30,8 +30,8 @@ class Proven(NamedTuple):
 
 def _draw(role: str, shape: Sequence[int], scale: float, generator: torch.Generator) -> Tensor:
     normal = torch.randn(shape, generator=generator, dtype=torch.float64)
-    if role in ("q", "k"):  # longer keys would make the delta rule diverge
-        return normal * (0.7 * shape[-1] ** -0.5 * min(scale, 1))
+    if role in ("q", "k") and scale != _LARGE:  # over many tokens, longer keys make the delta rule diverge
+        return normal * (0.7 * shape[-1] ** -0.5 * scale)
     if role == "beta":
         return 2 * normal.sigmoid()
     if role == "log_decay":
@@ -66,7 +66,7 @@ def _gradients(results: Sequence[Tensor | None], leaves: list[Tensor]) -> Sequen
     return torch.autograd.grad(total, leaves, allow_unused=True)  # type: ignore[arg-type]
 
 
-def _surviving(binding: Binding, variants: list[Any], named: Kwargs) -> list[Any]:
+def _matching_variant(binding: Binding, variants: list[Any], named: Kwargs) -> Any:
     leaves = [x for x in named.values() if isinstance(x, Tensor)]
     copies = [x.detach().clone() for x in leaves]
     with KeepingFp64():
@@ -79,7 +79,7 @@ def _surviving(binding: Binding, variants: list[Any], named: Kwargs) -> list[Any
         if _agree(ours, stock):
             if leaves[0].requires_grad and not _agree(_gradients(ours, leaves), _gradients(stock, leaves)):
                 raise Mismatch(f"its gradients differ from those of {binding.formula.text}")
-            return [variant]
+            return variant
     raise Mismatch(f"its numbers differ from those of {binding.formula.text}")
 
 
@@ -103,7 +103,8 @@ def prove(binding: Binding, probe: Probe) -> Proven:
     keys = min(real.get("k", 1), 2)
     sizes = real | {"b": 2, "t": _SHORT, "k": keys, "c": min(real.get("c", 1), 5)}
     sizes["h"] = keys * min(real.get("h", 1) // real.get("k", 1), 2)
-    past_a_chunk = min(named.get("chunk_size") or 64, _LONGEST_CHUNK) + 3
+    chunks = [min(option, _LONGEST_CHUNK) for option in named.values() if type(option) is int]
+    past_a_chunk = max([*chunks, _USUAL_CHUNK]) + 3
     running.verifying = []  # patched code runs stock, and is not counted
     with torch.random.fork_rng([probe.device] if probe.device.type == "cuda" else []):
         results = _form_of_result(binding, probe, sizes)
@@ -114,6 +115,6 @@ def prove(binding: Binding, probe: Probe) -> Proven:
                 x = _draw(binding.roles[name], [shape[axis] for axis in binding.axes[name]], scale, probe.generator)
                 return x.requires_grad_(scale == 1)
 
-            variants = _surviving(binding, variants, _with_tensors(binding, named, draw))
+            variants = [_matching_variant(binding, variants, _with_tensors(binding, named, draw))]
     assert results[0] is not None
     return Proven(variants[0], tuple(None if y is None else y.dtype for y in results), results[0].is_contiguous())

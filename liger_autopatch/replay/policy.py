@@ -19,6 +19,7 @@ TIMED_CALLS = 64
 LEAST_SAVING = 0.08  # of the ordinary path's time, as `Demand.pays` estimates it
 MANY_BYTES, SAVING_FOR_MANY = 2**31, 0.5  # graphs that hold more have to save more
 WATCHED_CALLS, RESTING_CALLS = 16, 113  # in turn, of a busy GPU. The sum is odd, so that all layers get their turn.
+FIRST_RETRIAL = 1024  # refused calls, after which a replay that was too slow is timed again. Each wait is 4 x the last.
 FREE_FILLER = 2**20  # hidden values, below which making a filler costs the GPU next to nothing
 FREE_CAPTURES = 16  # for one layer. Each further one has to be earned.
 REPLAYS_A_CAPTURE = 8
@@ -71,6 +72,7 @@ class Demand:
         self.kind = kind
         self.calls = self.waits = 0
         self._refusals = 0  # in a row, because the GPU was busy
+        self._retrial = FIRST_RETRIAL
         self.host_seconds: collections.deque[float] = collections.deque(maxlen=TIMED_CALLS)  # of ordinary forwards
         self.replay_seconds: float | None = None  # the GPU's, for one forward pass
         self.real_share = 1.0  # of the tokens in that pass
@@ -89,6 +91,8 @@ class Demand:
             return None
         if self.calls < LEAST_CALLS:
             return NEW
+        if self._refusals >= self._retrial:  # other work may have been on the GPU as it was timed
+            self.replay_seconds, self._retrial = None, 4 * self._retrial
         is_wanted = self.waits >= LEAST_WAITING * self.calls and self.pays()
         self._refusals = 0 if is_wanted else self._refusals + 1
         return None if is_wanted else BUSY

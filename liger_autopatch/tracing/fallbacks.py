@@ -5,24 +5,42 @@ The chooser drops the keywords that the fallback does not name, and from 5.27 it
 
 from __future__ import annotations
 
+import inspect
 import types
+
+from torch import nn
 
 from ..batch.separation import DOCUMENTS
 from .trusted import closure_of, home
 
-_MODULE = "transformers.integrations.hub_kernels"
+CHOOSER_MODULE = "transformers.integrations.hub_kernels"
 IMPLEMENTATION = "implementation"  # the chooser's variable for what it calls
-# A number for each token, which changes between documents, or as in the last their running lengths.
-BOUNDARIES = (DOCUMENTS, "seq_idx", "cu_seqlens")
+RUNNING_LENGTHS = ("cu_seqlens", "cu_seq_lens_q")
+BOUNDARIES = (DOCUMENTS, "seq_idx", *RUNNING_LENGTHS)  # the first two number each token's document
 
 
 def fallback_of(function: object) -> types.FunctionType | None:
     """None if `function` is no chooser."""
-    if not isinstance(function, types.FunctionType) or home(function) != _MODULE:
+    if not isinstance(function, types.FunctionType) or home(function) != CHOOSER_MODULE:
         return None
     cells = closure_of(function)
     fallback = cells["torch_function"].cell_contents if {"torch_function", IMPLEMENTATION} <= cells.keys() else None
     return fallback if isinstance(fallback, types.FunctionType) else None
+
+
+def function_in(value: object, name: str) -> object:
+    """With the `kernels` package, a module's function becomes a layer that closes over it."""
+    if not isinstance(value, nn.Module):
+        return value
+    cells = getattr(type(value).forward, "__closure__", None) or ()
+    return next((cell.cell_contents for cell in cells if getattr(cell.cell_contents, "__name__", None) == name), None)
+
+
+def fallbacks_beside(fallback: types.FunctionType) -> list[types.FunctionType]:
+    """All those of its file."""
+    functions = [function_in(value, name) for name, value in list(fallback.__globals__.items())]
+    choosers = [inspect.unwrap(f, stop=fallback_of) for f in functions if isinstance(f, types.FunctionType)]  # type: ignore[arg-type]
+    return [found for chooser in choosers if (found := fallback_of(chooser))]
 
 
 def chosen_package(chooser: types.FunctionType) -> str | None:

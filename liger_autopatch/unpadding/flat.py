@@ -26,6 +26,7 @@ from .mixers import FlatRow
 
 POOLED = "pooler_output"
 REENTRANT = "its convolutions or scans need the batch's rows, which reentrant checkpointing would not give them again"
+ONLY_MIXERS = "it builds no attention mask, and its convolutions or scans cannot be told the documents"
 NO_MASK = "transformers' mask builders do not make its mask, so nothing would keep the documents apart"
 
 
@@ -183,7 +184,7 @@ def run_flat(call: BodyCall, proceed: Proceed, tokens: RealTokens, method: Metho
         if running.separated.total() - separated < method.separated:
             raise Declined("one of its scans or convolutions did not keep the documents apart")
         if not (row.masks or method.separated):
-            raise Declined(NO_MASK)
+            raise Declined(ONLY_MIXERS if row.mixers else NO_MASK)
         if row.mixers < method.mixer_calls:
             raise Declined(REENTRANT)
     except BaseException:

@@ -7,7 +7,7 @@ import torch
 
 import liger_autopatch as la
 from tests.scans.harness import SETTINGS, hybrid
-from tests.support.activation import EVERY_KERNEL, activate_afresh
+from tests.support.activation import activate_afresh
 from tests.support.compare import DEVICE, kernel_calls, pooled_differences
 from tests.support.models import tiny_model
 from tests.support.reference import exact_scans, precise_copy
@@ -94,7 +94,7 @@ def mini_model(model_type, adapted, dtype):
 
 @pytest.mark.parametrize(("name", "precision", "layout"), CASES)
 def test_training_ends_where_stock_does(name, precision, layout):
-    activate_afresh(EVERY_KERNEL)
+    activate_afresh()
     model_type, adapted, expected = MINIS[name]
     model = mini_model(model_type, adapted, torch.bfloat16 if precision == "bf16" else torch.float32)
     if not any(weight.dim() == 3 for weight in model.parameters()):

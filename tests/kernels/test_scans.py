@@ -100,9 +100,8 @@ def test_every_tile_shape(build, dtype, key, width):
 
 
 @slow
-@pytest.mark.gpu
 @each_mixer
-@fp32_and_bf16
+@pytest.mark.parametrize("dtype", [pytest.param(FP32, marks=pytest.mark.gpu), BF16])
 def test_32768_tokens(build, dtype):
     options = {} if build is causal_conv else {"decay": 1e-3}
     check(build(dtype, rows=(1, 32768), **options))
@@ -134,6 +133,21 @@ def test_the_convolution_is_torchs_and_keeps_its_layout(has_channels_last, launc
     expected = F.conv1d(x.double(), weight.double()[:, None], bias.double(), padding=3, groups=20)[..., :260]
     torch.testing.assert_close(y, expected.float())
     assert y.stride() == x.stride() and launches == ["conv_forward"]
+    continued = kernels.causal_conv(x[..., 9:], weight, bias, initial_state=x[..., 6:9])
+    torch.testing.assert_close(continued, y[..., 9:])
+    assert (continued.stride(1) == 1) == has_channels_last
+
+
+@pytest.mark.parametrize(("build", "name"), [(delta_rule, "q"), (ssm_scan, "B")])
+def test_operands_of_two_dtypes(build, name):
+    check(build(BF16).changing(**{name: torch.Tensor.float}))
+
+
+@pytest.mark.parametrize(("build", "name"), [(delta_rule, "beta"), (ssm_scan, "dt"), (causal_conv, "weight")])
+def test_a_missing_tensor_is_named(build, name):
+    case = build(FP32)
+    with pytest.raises(TypeError, match=f"^{name} must be a tensor, not float"):
+        case.ours(**case.inputs() | {name: 0.5})
 
 
 def test_sizes_that_have_no_kernel():

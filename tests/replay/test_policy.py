@@ -84,6 +84,18 @@ def test_a_busy_gpu_is_looked_at_now_and_then_until_it_waits():
     assert 0.85 < busy.count("unseen") / 3000 < 0.9 and None not in busy and set(waiting[-500:]) == {None}
 
 
+def test_a_replay_that_was_too_slow_is_timed_again_ever_more_rarely():
+    demand, retrials = Demand(Kind.KEPT), []
+    demand.replay_seconds = 9.0
+    for call in range(30_000):
+        if not demand.rests():
+            demand.observe(True, 1.0)
+            if demand.objection() is None:
+                retrials.append(call)
+                demand.replay_seconds = 9.0
+    assert [round(call / policy.FIRST_RETRIAL) for call in retrials] == [1, 5, 21]
+
+
 def test_a_job_that_stops_being_busy_is_noticed():
     assert demand_after([False] * 100_000 + [True] * 400) is None
 

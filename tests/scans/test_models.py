@@ -12,6 +12,7 @@ import liger_autopatch as la
 from liger_autopatch.batch.separation import DOCUMENTS
 from liger_autopatch.kernels import runtime
 from liger_autopatch.unpadding.mixers import FlatRow
+from tests.kernels.tensors import normal
 from tests.replay import harness as replay
 from tests.scans.harness import SCANS, USED, assert_all_on_kernels, each_family, entries, hybrid, reasons
 from tests.support.activation import activate_afresh
@@ -47,13 +48,14 @@ def test_verification_under_autocast_with_a_cache(family, monkeypatch):
     assert all(entry.verified_calls and entry.max_error for entry in entries() if entry.kernel_calls), reasons()
 
 
-def packed_step(model, tokens):
+def packed_step(model, tokens, without):
     lengths = torch.tensor(LENGTHS, device=DEVICE)
     boundaries = {
         "position_ids": torch.cat([torch.arange(length, device=DEVICE) for length in LENGTHS])[None],
         "seq_idx": torch.repeat_interleave(lengths).int()[None],
         "cu_seq_lens_q": torch.nn.functional.pad(lengths.cumsum(0), (1, 0)).int(),
     }
+    boundaries.pop(without, None)
     return unpad.step(model, tokens, lambda model, ids: weighted(model(input_ids=ids, **boundaries).logits))
 
 
@@ -70,15 +72,15 @@ def weighted(logits):
 
 
 @pytest.mark.parametrize(
-    ("family", "on_kernels"),
+    ("family", "on_kernels", "without"),
     [
-        ("qwen3_5_text", True),
-        ("qwen3_5_text", False),
-        pytest.param("granitemoehybrid", True, marks=from_5_27),
-        ("lfm2", True),
+        ("qwen3_5_text", True, "seq_idx"),
+        ("qwen3_5_text", False, None),
+        pytest.param("granitemoehybrid", True, None, marks=from_5_27),
+        ("lfm2", True, None),
     ],
 )
-def test_packed_documents_train_as_they_would_apart(family, on_kernels, monkeypatch):
+def test_packed_documents_train_as_they_would_apart(family, on_kernels, without, monkeypatch):
     model = hybrid(family)
     reference = precise_copy(model)
     activate_afresh(SCANS)
@@ -89,13 +91,37 @@ def test_packed_documents_train_as_they_would_apart(family, on_kernels, monkeypa
         tokens = tiny_batch(model, 1, sum(LENGTHS), seed)["input_ids"]
         with fp64_tolerated():
             exact = separate_step(reference, tokens)
-        return packed_step(model, tokens), separate_step(model, tokens), exact
+        return packed_step(model, tokens, without), separate_step(model, tokens), exact
 
     assert not pooled_differences(map(trial, range(16)))
     if on_kernels:
         assert_all_on_kernels(family)
     else:
         assert "has no kernel" in reasons() and not any(entry.kernel_calls for entry in entries())
+
+
+def test_a_packed_batch_with_a_cache_is_warned_of(capsys):
+    activate_afresh(SCANS)
+    for use_cache in (False, True):
+        model = hybrid("qwen3_5_text", use_cache=use_cache)
+        packed_step(model, tiny_batch(model, 1, sum(LENGTHS))["input_ids"], None)
+        assert ("Pass use_cache=False" in capsys.readouterr().err) == use_cache
+
+
+def test_a_convolution_does_not_keep_to_boundaries_that_its_scan_never_gets():
+    model = hybrid("jamba")
+    convolve = sys.modules[type(model).__module__].causal_conv1d_fn
+    x, weight, documents = normal(1, 8, 6), normal(8, 3), torch.tensor([[0, 0, 0, 1, 1, 1]], device=DEVICE)
+
+    def outcome():
+        try:
+            return convolve(x, weight, seq_idx=documents).tolist()
+        except (ValueError, NotImplementedError) as refusal:  # from transformers 5.27
+            return str(refusal)
+
+    stock = outcome()
+    activate_afresh(SCANS)
+    assert outcome() == stock and "does not hand a packed batch's boundaries on" in reasons()
 
 
 @pytest.fixture
@@ -117,6 +143,16 @@ def test_padding_is_skipped_inside_the_mixers_too(family, rows, reentrant, no_ro
         model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     unpad.check(model, rows, kernels=f"{unpad.KERNELS},{SCANS}")
     assert_all_on_kernels(family)
+
+
+def test_a_flat_rows_boundaries_and_the_scripts_both_count():
+    convolve = sys.modules[type(hybrid("lfm2")).__module__].causal_conv1d_fn
+    x, weight = normal(1, 8, 6), normal(8, 3)
+    apart = torch.cat([convolve(part, weight) for part in x.split((2, 1, 3), 2)], 2)
+    rows, packed = torch.tensor([[[0, 0, 1, 1, 1, 1]], [[0, 0, 0, 1, 1, 1]]], device=DEVICE)
+    activate_afresh(SCANS)
+    torch.testing.assert_close(convolve(x, weight, seq_idx=packed, **{DOCUMENTS: rows}), apart)
+    assert_all_on_kernels("lfm2")
 
 
 def test_a_mixer_whose_layer_hands_on_no_keywords_gets_its_rows():

@@ -1,7 +1,9 @@
 """A function gets a scan's kernel for what it computes, whatever it is called and wherever it is defined."""
 
+import logging
 import sys
 import types
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +12,8 @@ from torch import nn
 
 import liger_autopatch as la
 from liger_autopatch import reporting
+from liger_autopatch.dispatch.scope import running
+from liger_autopatch.tracing.fallbacks import CHOOSER_MODULE
 from tests.kernels.tensors import normal
 from tests.scans.harness import SCANS, entries, hybrid, reasons
 from tests.support.activation import activate_afresh
@@ -23,12 +27,16 @@ def mix(queries, keys, values, beta, forget):
     q, k = (x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6) for x in (queries, keys))
     if HABITS["change"]:
         q, k, values, forget = HABITS["change"](q, k, values, forget)
-    state, outs = q.new_zeros(len(q), *q.shape[2:], values.shape[3]), []
-    for t in range(q.shape[1]):
+    return recur(q, k, values, beta, forget)
+
+
+def recur(a, k, values, beta, forget):
+    state, outs = a.new_zeros(len(a), *a.shape[2:], values.shape[3]), []
+    for t in range(a.shape[1]):
         state = state * forget[:, t, :, None, None].exp()
         residual = values[:, t] - (k[:, t, :, :, None] * state).sum(-2)
         state = state + k[:, t, :, :, None] * (beta[:, t, :, None] * residual)[:, :, None]
-        outs.append((q[:, t, :, :, None] * state).sum(-2))
+        outs.append((a[:, t, :, :, None] * state).sum(-2))
     return torch.stack(outs, 1)
 
 
@@ -77,6 +85,12 @@ CHANGES = {
         v,
         forget - 50 * (forget.new_ones(()).expand_as(forget).cumsum(1) == 65),
     ),
+    "a gradient cut after 128 tokens": lambda q, k, v, forget: (
+        q,
+        k,
+        torch.cat([v[:, :128], v[:, 128:].detach()], 1),
+        forget,
+    ),
     "a scale": lambda q, k, v, forget: (q * 1.001, k, v, forget),
 }
 
@@ -86,6 +100,21 @@ def test_a_lookalike_stays_stock_even_after_the_kernel_has_run(name, monkeypatch
     assert assert_like_stock(module := Mixer(), *delta_inputs()) == 1
     monkeypatch.setitem(HABITS, "change", CHANGES[name])
     assert assert_like_stock(module, *delta_inputs()) == 0
+
+
+def unnormed_mix(queries, keys, values, beta, forget, limit):
+    q, k = (x.clamp(-5, 5) if name == limit else x for name, x in (("queries", queries), ("keys", keys)))
+    return recur(q, k, values, beta, forget)
+
+
+class UnnormedMixer(nn.Module):
+    def forward(self, x, beta, forget, limit):
+        return unnormed_mix(x, x.flip(-1) / 4, x * 2, beta, forget, limit)
+
+
+@pytest.mark.parametrize("limit", [None, "queries", "keys"])
+def test_a_limit_that_only_long_queries_or_keys_reach_is_noticed(limit):
+    assert assert_like_stock(UnnormedMixer(), *delta_inputs(), limit) == (limit is None)
 
 
 @pytest.mark.parametrize("ahead", [0, 1])
@@ -116,6 +145,29 @@ def test_an_installed_package_is_left_in_place(monkeypatch):
     activate_afresh(SCANS)
     model(**tiny_batch(model))
     assert len(calls) == 1 and reasons() == "left alone: causal_conv1d is installed"
+
+
+def test_a_hub_kernel_is_left_in_place_and_reported():
+    """As `kernels.kernelize` leaves a mixer."""
+    model, layer = hybrid("lfm2"), nn.Identity()
+    layer.forward = types.FunctionType((lambda: None).__code__, {"__name__": "causal_conv1d_3f2a.layers"})
+    model.model.layers[0].conv._kernel_funcs = {"causal_conv1d_fn": layer}
+    la.apply(model, kernels=SCANS)
+    assert "left alone: causal_conv1d_3f2a has replaced it" in reasons()
+
+
+def test_a_proof_does_not_make_transformers_say_that_training_falls_back(caplog):
+    activate_afresh(SCANS)
+    logger = logging.getLogger(CHOOSER_MODULE)
+    logger.addHandler(caplog.handler)
+    try:
+        with mock.patch.object(running, "verifying", []):
+            logger.warning("`scan` is falling back to its reference")
+        assert not caplog.records
+        logger.warning("`scan` is falling back to its reference")
+        assert caplog.records
+    finally:
+        logger.removeHandler(caplog.handler)
 
 
 @pytest.mark.parametrize(

@@ -2,10 +2,7 @@
 
 import liger_autopatch as la
 from liger_autopatch import reporting
-from liger_autopatch.config import KERNELS
 from liger_autopatch.kernels import runtime
-
-EVERY_KERNEL = ",".join(KERNELS)  # also those that `all` leaves out
 
 
 def ignore_speed_thresholds():

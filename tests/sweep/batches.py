@@ -6,7 +6,7 @@ import traceback
 from transformers import PretrainedConfig
 
 import liger_autopatch as la
-from tests.support.activation import EVERY_KERNEL, activate_afresh
+from tests.support.activation import activate_afresh
 from tests.support.compare import kernel_calls
 from tests.support.configs import tiny_config
 from tests.support.layouts import left_padded_batch, packed_batch, right_padded_batch
@@ -32,7 +32,7 @@ def sweep_batches(model_type, dtype):
     layouts = {name: layout for name, layout in LAYOUTS.items() if name not in failing}
     try:
         has_interface = _uses_attention_interface(copies.stock, next(iter(layouts.values()))[0](copies.stock))
-        activate_afresh(EVERY_KERNEL)
+        activate_afresh()
         differences, skipped = _compare(copies, layouts)
     except Exception:
         return Outcome(model_type, CRASHED, traceback.format_exc(limit=-8))

@@ -5,7 +5,7 @@ import traceback
 import torch
 
 import liger_autopatch as la
-from tests.support.activation import EVERY_KERNEL, activate_afresh
+from tests.support.activation import activate_afresh
 from tests.support.compare import DEVICE, kernel_calls
 from tests.support.configs import tiny_config
 from tests.support.media import caption_batch
@@ -15,7 +15,7 @@ from tests.sweep.census import KERNELS_BY_KIND, Symbol, called_symbols
 from tests.sweep.outcome import CRASHED, DIFFERS, FUSED_LOSS, LAYER_PLANS, NO_STOCK, SAME, Outcome
 
 # A fusion does the work of several symbols under its own name, which hides whether each of them has a kernel.
-UNFUSED = f"{EVERY_KERNEL},-residual_norm,-qk_norm_rope,-shared_input"
+UNFUSED = "all,-residual_norm,-qk_norm_rope,-shared_input"
 _MAX_PARAMETERS = 20_000_000
 
 
@@ -68,12 +68,12 @@ def _compare(model_type, dtype, make_batch):
     # On a GPU, dropout draws another mask for another dtype.
     if DEVICE.type == "cpu":
         # The attention kernel draws its own dropout masks. It is compared on the padded and packed batches.
-        activate_afresh(f"{EVERY_KERNEL},-attention,-unpad")
+        activate_afresh("all,-attention,-unpad")
         try:
             return "", step_differences(tiny_model(model_type, dtype=dtype, keep_dropout=True), make_batch)
         except UselessReference:
             pass
-    activate_afresh(EVERY_KERNEL)
+    activate_afresh()
     model = tiny_model(model_type, dtype=dtype)
     try:
         return "without dropout" if DEVICE.type == "cpu" else "", step_differences(model, make_batch)

@@ -4,7 +4,7 @@ import functools
 import traceback
 
 import liger_autopatch as la
-from tests.support.activation import EVERY_KERNEL, activate_afresh
+from tests.support.activation import activate_afresh
 from tests.support.compare import DEVICE, kernel_calls, pooled_differences
 from tests.support.graphs import forced_replay
 from tests.support.layouts import packed_batch
@@ -18,7 +18,7 @@ from tests.sweep.outcome import CRASHED, DIFFERS, NO_STOCK, REPLAYED, SAME, Outc
 from tests.sweep.training import loss_and_gradients
 
 # In the interpreter the other kernels would take hours, and the other checks cover them.
-KERNELS = EVERY_KERNEL if DEVICE.type == "cuda" else "attention"
+KERNELS = "all" if DEVICE.type == "cuda" else "attention"
 LENGTHS = (9, 11, 11, 7)  # the third is captured, whether or not the layer can take a filler
 FAULTS = ("its capture failed", "first replay")
 
