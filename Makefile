@@ -24,7 +24,7 @@ VERSION_TESTS := tests/test_api.py tests/test_hook.py tests/test_layers.py tests
     tests/kernels/test_autograd.py tests/kernels/test_runtime.py \
     "tests/kernels/test_compile_ahead.py::test_every_kernel_compiles[sm_90]"
 
-.PHONY: demo test checkstyle sweep test-compile test-convergence test-integration test-release test-versions benchmarks
+.PHONY: demo test checkstyle sweep test-scans test-compile test-convergence test-integration test-release test-versions benchmarks
 
 demo: $(RUNTIME)
 	@$(PYTHON) -c "import sys, torch; sys.exit(not torch.cuda.is_available())" || { \
@@ -42,6 +42,9 @@ checkstyle: $(DEVELOPMENT)
 
 sweep: $(DEVELOPMENT)
 	$(PYTHON) -m tests.sweep $(ARGS)
+
+test-scans: $(DEVELOPMENT)
+	$(PYTHON) -m pytest -n 2 tests/kernels/test_scans.py -m slow $(ARGS)
 
 test-compile: $(DEVELOPMENT)
 	$(PYTHON) -m pytest -n 2 tests/kernels/test_compile_ahead.py -m "slow or not slow" $(ARGS)
