@@ -32,7 +32,9 @@ KERNELS: dict[str, str] = {
     "delta_rule": "the gated delta rule of linear-attention layers",
     "ssm_scan": "the scans of state-space layers",
     "causal_conv": "the short causal convolution before a scan",
+    "distillation": "losses over a student's and a teacher's logits, without either",
 }
+ON_REQUEST = ("distillation",)  # not part of `all` until it has been proven on a GPU
 
 ALIASES: dict[str, tuple[str, ...]] = {
     "mlp": ("swiglu", "geglu"),
@@ -52,7 +54,7 @@ _QUOTES = "\"'`\u2018\u2019\u201c\u201d"
 _MEANINGS: dict[str, tuple[str, ...]] = {
     **{name: (name,) for name in KERNELS},
     **ALIASES,
-    **dict.fromkeys(("all", *_ON), tuple(KERNELS)),
+    **dict.fromkeys(("all", *_ON), tuple(name for name in KERNELS if name not in ON_REQUEST)),
     **dict.fromkeys(_OFF, ()),
 }
 # torchrun's first: under Slurm or MPI the others number its launchers, not its workers.

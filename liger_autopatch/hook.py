@@ -28,6 +28,7 @@ _WATCHED = frozenset(
         "peft.tuners.lora.layer",
         "peft.tuners.lora.bnb",
         "peft.tuners.lora.gptq",
+        "peft.tuners.trainable_tokens.layer",
     }
 )
 _REMOTE_CODE_LOADER = "transformers.dynamic_module_utils"

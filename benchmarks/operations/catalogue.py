@@ -86,6 +86,15 @@ BENCHMARKS = {
         ((8192, 1024, 151936), (8192, 2048, 128256), (8192, 4096, 128256), (16384, 2048, 128256)),
         (4, 32, 97),
     ),
+    **{
+        name: Benchmark(
+            f"losses:{name}",
+            "bf16 tokens x hidden x teacher's hidden x vocabulary",
+            ((4096, 1024, 2048, 151936), (8192, 2048, 4096, 128256)),
+            (4, 32, 48, 97),
+        )
+        for name in ("fused_linear_kl_div", "fused_linear_jsd")
+    },
     "lora": Benchmark(
         "adapters:lora",
         "bf16 tokens x in x out x rank",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor, nn
 
-from .peft import has_lora
+from .peft import has_lora, has_trainable_tokens
 
 
 def is_model_class(cls: type) -> bool:
@@ -20,17 +20,30 @@ def embeddings(model: nn.Module, end: str) -> nn.Module | None:
     return found if isinstance(found, nn.Module) else None
 
 
+def vocabulary_of(model: nn.Module) -> int | None:
+    config = getattr(model, "config", None)
+    return getattr(getattr(config, "get_text_config", lambda: config)(), "vocab_size", None)
+
+
+def _outputs_of(layer: nn.Linear) -> int:
+    """PEFT ties a head's weight into a layer whose `in_features` and `out_features` are swapped."""
+    weight = layer._parameters.get("weight")
+    is_swapped = weight is not None and weight.shape == (layer.in_features, layer.out_features)
+    return layer.in_features if is_swapped else layer.out_features
+
+
 def head_layers(model: nn.Module) -> list[nn.Module]:
     """The layers that may produce the logits: the head, or what a wrapper around it holds."""
     head = embeddings(model, "output")
     if head is None:
-        config = getattr(model, "config", None)
-        width = getattr(getattr(config, "get_text_config", lambda: config)(), "vocab_size", None)
+        width = vocabulary_of(model)
         return [child for child in model.children() if width and getattr(child, "out_features", None) == width]
     if type(head) is nn.Linear or has_lora(head):
         return [head]
+    if adapted := [module for module in head.modules() if has_trainable_tokens(module)]:
+        return adapted
     linears = [module for module in head.modules() if isinstance(module, nn.Linear)]
-    return [module for module in linears if module.out_features == max(each.out_features for each in linears)] or [head]
+    return [module for module in linears if _outputs_of(module) == max(map(_outputs_of, linears))] or [head]
 
 
 def stored_weight(module: nn.Module) -> Tensor | None:

@@ -9,6 +9,10 @@ def has_lora(module: nn.Module) -> bool:
     return "lora_A" in module._modules
 
 
+def has_trainable_tokens(module: nn.Module) -> bool:
+    return "trainable_tokens_delta" in module._modules
+
+
 def may_merge_into(module: nn.Module | None, weight: Tensor) -> bool:
     """Whether the module is an adapter around this weight. PEFT merges through `.data`, which leaves no trace."""
     return module is not None and bool(module._modules) and any(own is weight for own in module.parameters())

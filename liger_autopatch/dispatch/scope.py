@@ -57,12 +57,13 @@ class Scope:
     """A dispatcher makes one for its call, and afterwards puts back the one that it found, whatever has happened."""
 
     __slots__ = (
-        "documents", "exposed", "has_labels", "is_decoding", "is_in_graph", "kernels", "may_edit", "normed", "offers",
-        "separation", "settled", "wants_weights",
+        "documents", "exposed", "has_labels", "is_decoding", "is_in_graph", "is_outermost", "kernels", "may_edit",
+        "normed", "offers", "separation", "settled", "wants_weights",
     )  # fmt: skip
 
     def __init__(self, kernels: Kernels, outer: Scope | None = None) -> None:
         self.kernels = kernels
+        self.is_outermost = outer is not None and outer is OUTSIDE  # the script made this call
         self.offers: dict[Callee, Offer] = dict(outer.offers) if outer else {}
         self.has_labels: bool = outer.has_labels if outer else False  # an enclosing model was given labels
         self.wants_weights: bool = outer.wants_weights if outer else False  # one was given `output_attentions`
@@ -103,13 +104,17 @@ class Scope:
         return (symbol, id(module)) in self.offers
 
 
+OUTSIDE = Scope(NOTHING)  # of every patched call
+
+
 class _Running(threading.local):
-    scope = Scope(NOTHING)
+    scope = OUTSIDE
     # While a kernel is being verified: the kernels that ran as part of it. Patched code then runs stock, uncounted.
     verifying: list[Health] | None = None
 
     def __init__(self) -> None:
         self.separated: Counter[str] = Counter()  # by kernel, the scans and convolutions that obeyed DOCUMENTS
+        self.after_body: dict[Symbol, Offer] = {}  # for calls that the script makes once a model's body has returned
 
 
 running = _Running()

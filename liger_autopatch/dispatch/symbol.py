@@ -17,7 +17,7 @@ from ..tracing.probe import probing
 from .cache import MOST_PLANS, PlanCache
 from .health import Health, health_of
 from .plans import Finder, Pattern, Plan, Proceed, Replacement, Wrapper
-from .scope import Args, Kwargs, Scope, running
+from .scope import OUTSIDE, Args, Kwargs, Scope, running
 
 P = TypeVar("P", bound=Plan)
 _DECODING = 2
@@ -56,7 +56,7 @@ class Symbol:
     def __call__(self, args: Args, kwargs: Kwargs) -> object:
         module, outer = args[0] if self.is_method else None, running.scope
         callee = self, id(module)
-        offer = outer.offers.get(callee)
+        offer = running.after_body.get(self) if outer is OUTSIDE else outer.offers.get(callee)
 
         # Most calls, and nearly all while decoding, have nothing to decide and no other kernels to pass on.
         claims = self._claims[torch.is_grad_enabled() or (outer.is_decoding and _DECODING)]

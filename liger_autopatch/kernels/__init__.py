@@ -7,6 +7,7 @@ from ..ops.activations import activation, geglu, swiglu
 from ..ops.chunked_scan import delta_rule, ssm_scan
 from ..ops.convolution import causal_conv
 from ..ops.cross_entropy import cross_entropy, fused_linear_cross_entropy
+from ..ops.divergence import fused_linear_jsd, fused_linear_kl_div
 from ..ops.experts import moe
 from ..ops.norms import layer_norm, rms_norm
 from ..ops.projections import lora
@@ -24,6 +25,8 @@ __all__ = [
     "cross_entropy",
     "delta_rule",
     "fused_linear_cross_entropy",
+    "fused_linear_jsd",
+    "fused_linear_kl_div",
     "geglu",
     "layer_norm",
     "lora",

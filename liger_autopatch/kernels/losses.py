@@ -72,7 +72,7 @@ def materialize(operands: Operands[Tensor]) -> Tensor:
     return logits
 
 
-def _spans(rows: int, width: int, itemsize: int) -> list[slice]:
+def spans(rows: int, width: int, itemsize: int) -> list[slice]:
     """As few chunks as the budget allows, of equal size, in whole tiles of the matrix product."""
     most = max(CHUNK_BYTES // (width * itemsize), 1)
     tile = 128 if most >= 128 else 1
@@ -93,10 +93,14 @@ class Chunk(NamedTuple):
     terms: list[Term[Tensor]]  # with these rows' hidden states
 
 
-def chunks(head: Head[Tensor], rows: Tensor | None) -> Iterator[Chunk]:
-    hidden, weight = head.terms[0]
+def _spans_of(head: Head[Tensor], count: int) -> list[slice]:
+    weight = head.terms[0].weight
+    return spans(count, len(weight), weight.element_size())
+
+
+def chunks(head: Head[Tensor], rows: Tensor | None, spans: list[slice]) -> Iterator[Chunk]:
+    weight = head.terms[0].weight
     width = weight.shape[0]
-    spans = _spans(len(hidden if rows is None else rows), width, weight.element_size())
     # Aligned rows keep cuBLAS and the kernel on their fast paths when the vocabulary is odd.
     buffer = weight.new_empty((spans[0].stop if spans else 0, ceil_div(width, 64) * 64))
     for span in spans:
@@ -122,25 +126,25 @@ def _dense_gradient(x: Tensor, rows: Tensor | None) -> Tensor:
     return grad
 
 
-def _head_gradients(
-    head: Head[Tensor], rows: Tensor | None, count: int, needs: Head[torch.dtype | None]
+def head_gradients(
+    head: Head[Tensor], rows: Tensor | None, spans: list[slice], needs: Head[torch.dtype | None]
 ) -> Head[Tensor | None]:
-    """Memory for the gradients of `count` chosen rows."""
+    """Memory for the gradients of the chosen rows, which come in these chunks."""
     terms: list[Term[Tensor | None]] = []
     for (hidden, weight), need in zip(head.terms, needs.terms, strict=True):
         grad_hidden = grad_weight = None
         if need.hidden:  # Zero in skipped rows, but NaN where stock's would be, so that a loss scaler sees an overflow.
             grad_hidden = hidden.new_empty(hidden.shape) if rows is None else torch.mul(hidden, 0).contiguous()
         if need.weight:
-            is_long_sum = len(_spans(count, len(weight), weight.element_size())) > NARROW_CHUNKS
-            make = weight.new_empty if count else weight.new_zeros
+            is_long_sum = len(spans) > NARROW_CHUNKS
+            make = weight.new_empty if spans else weight.new_zeros
             grad_weight = make(weight.shape, dtype=torch.float32 if is_long_sum else need.weight)
         terms.append(Term(grad_hidden, grad_weight))
     wants_bias = head.bias is not None and needs.bias
     return Head(weight.new_zeros(len(weight), dtype=torch.float32) if wants_bias else None, tuple(terms))
 
 
-def _add_gradients(chunk: Chunk, rows: Tensor | None, grads: Head[Tensor | None]) -> None:
+def add_gradients(chunk: Chunk, rows: Tensor | None, grads: Head[Tensor | None]) -> None:
     """Add a chunk's share. Its buffer now holds the gradient of its logits."""
     span, x, bands = chunk.span, chunk.logits, _bands(chunk.logits.shape[1])
     if grads.bias is not None:
@@ -164,7 +168,7 @@ def fill_statistics(logits: Logits, targets: Tensor, statistics: Tensor, moments
     if isinstance(operands, Dense):
         softmax_rows.launch(as_rows(operands.logits)[0], transform, targets, statistics, moments, None, None, rows)
         return
-    for span, x, _ in chunks(operands, rows):
+    for span, x, _ in chunks(operands, rows, _spans_of(operands, len(targets))):
         softmax_rows.launch(x, transform, targets[span], statistics[span], moments)
 
 
@@ -180,12 +184,13 @@ def gradients(
         softmax_rows.launch(x, transform, targets, statistics, moments, grad, factors, rows)
         return Dense(grad)
     assert isinstance(needs, Head)
-    grads = _head_gradients(operands, rows, len(targets), needs)
-    for chunk in chunks(operands, rows):
+    parts = _spans_of(operands, len(targets))
+    grads = head_gradients(operands, rows, parts, needs)
+    for chunk in chunks(operands, rows, parts):
         span, x = chunk.span, chunk.logits
         part = Factors(*[None if factor is None else factor[span] for factor in factors])
         softmax_rows.launch(
             x, transform, targets[span], None if statistics is None else statistics[span], moments, x, part
         )
-        _add_gradients(chunk, rows, grads)
+        add_gradients(chunk, rows, grads)
     return grads

@@ -40,7 +40,7 @@ class Factors(NamedTuple):
 
 
 @jit
-def _logits(x: Tile, scale: Real, cap: Real, CAPPED: tl.constexpr, PRECISE: tl.constexpr) -> Tile:
+def transformed(x: Tile, scale: Real, cap: Real, CAPPED: tl.constexpr, PRECISE: tl.constexpr) -> Tile:
     """z and its derivative."""
     if CAPPED:
         squashed = tanh(x * scale, PRECISE)
@@ -57,7 +57,7 @@ def _read_tile(
 ) -> Tile:  # fmt: skip
     peak, mass, total, moment = state
     x = tl.load(X + column, mask=mask, other=0.0, eviction_policy="evict_last").to(tl.float32)
-    z, _ = _logits(x, scale, cap, CAPPED, PRECISE)
+    z, _ = transformed(x, scale, cap, CAPPED, PRECISE)
     masked = tl.where(mask, z, -float("inf"))
 
     higher = tl.maximum(peak, tl.max(masked, axis=1, keep_dims=True))
@@ -75,7 +75,7 @@ def _gradient(
     PRECISE: tl.constexpr,
 ) -> Tile:  # fmt: skip
     peak, expected, factor, grad_total, grad_expected = row
-    z, slope = _logits(x, scale, cap, CAPPED, PRECISE)
+    z, slope = transformed(x, scale, cap, CAPPED, PRECISE)
     if EXPECTED:
         factor = factor + grad_expected * (1.0 + (z - peak) - expected)
     return (exp(z - peak, PRECISE) * factor + (grad_total + grad_picked)) * slope
@@ -121,7 +121,7 @@ def _softmax_rows(
     x = X + source * x_stride
     target = tl.load(TARGET + row, mask=live, other=0).to(tl.int32)
     at_target = load(x + target, live)
-    picked, _ = _logits(at_target, scale, cap, CAPPED, PRECISE)
+    picked, _ = transformed(at_target, scale, cap, CAPPED, PRECISE)
 
     zero = tl.zeros((ROWS, 1), tl.float32)
     state = (zero - 3.4028234663852886e38, zero, zero, zero)  # a peak of -inf would make a masked tile NaN

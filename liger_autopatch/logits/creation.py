@@ -17,7 +17,6 @@ from ..ops.records import Gradient, Need, leaves_of, map_tensors, need_of, with_
 from .held import Held
 from .recipe import Recipe
 from .source import Borrowed, HeadNode, Source, State, Storage
-from .steps import Step
 from .tensor import DeferredLogits
 
 
@@ -51,8 +50,10 @@ class _Head(torch.autograd.Function):
         ctx.held = source.hold(targets) if source.has_head else None
         like = by_row(source.operands)
         layout = torch.empty(source.shape, dtype=like.dtype, device="meta")
-        recipe = Recipe(axis=layout.ndim - 1, width=layout.shape[-1])
-        logits = DeferredLogits(State(source, Step(), recipe, Storage(layout.nbytes), HeadNode()), layout, like.device)
+        recipe = Recipe(layout.ndim - 1, layout.shape[-1], source.root)
+        logits = DeferredLogits(
+            State({source: HeadNode()}, source.root, recipe, Storage(layout.nbytes)), layout, like.device
+        )
         return logits, *[gradient_sink(x) if x is not None and x.requires_grad else None for x in targets]
 
     @staticmethod
@@ -73,6 +74,7 @@ def _defer(source: Source, targets: Operands[Tensor]) -> Tensor:
     logits, *sinks = _Head.apply((source, map_tensors(need_of, targets)), *leaves_of(targets))
     if torch.is_grad_enabled():
         logits.state.head.sinks, logits.state.head.node = with_leaves(targets, sinks), logits.grad_fn
+        source.trains = logits.requires_grad
     return logits
 
 

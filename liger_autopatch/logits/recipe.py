@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from .. import _torch
 from .._torch import OpOverload
 from ..dispatch.scope import Args, Kwargs
 from ..kernels.softmax_rows import Transform
+from .expression import Chosen, Given, Node, Operand, Value
 
 aten = torch.ops.aten
 
@@ -24,18 +25,12 @@ class Stage(enum.Enum):
     PROBABILITIES = "p"
     WEIGHTED_LOGITS = "p z"
     WEIGHTED_LOG_PROBABILITIES = "p log p"
+    OTHER = "any function of each row"
+    STACKED = "several tensors, which wait for a reduction over the stack"
+    COLUMNS = "a few tokens of the vocabulary"
 
 
-class Operand(NamedTuple):
-    """A tensor that was added to the logits or taken from them, and what it was then."""
-
-    tensor: Tensor
-    value: Tensor
-    version: int | None  # None if it needed no gradient
-
-    @classmethod
-    def of(cls, tensor: Tensor) -> Operand:
-        return cls(tensor, tensor.detach().clone(), _torch.version_of(tensor) if tensor.requires_grad else None)
+SOFTMAX_STAGES = tuple(Stage)[:5]  # those whose sums are among a row's statistics
 
 
 class Offset(NamedTuple):
@@ -45,28 +40,36 @@ class Offset(NamedTuple):
     rows: Tensor | None  # the head's row for each of them
 
 
-class Pointwise(NamedTuple):
-    """An ATen call that acts on each row alone, without its first argument."""
-
-    op: OpOverload
-    args: Args
-    kwargs: Kwargs
+class Columns(NamedTuple):
+    rows: Recipe  # of a tensor that has only these columns
+    shape: torch.Size  # of the one that they were taken from
+    then: tuple[tuple[Callable[..., Tensor], Args], ...]  # the calls that lead from the former to the deferred tensor
 
 
 class Recipe(NamedTuple):
     axis: int  # of the vocabulary
     width: int
-    rows: Tensor | None = None  # the head's row at each position, with one entry along `axis`; None for all in order
+    value: Value  # every operation so far, with its roundings
+    rows: Tensor | None = None  # its row at each position, with one entry along `axis`; None for all in order
     shift: Operand | None = None  # a bias added after the head
     transform: Transform = Transform()
     stage: Stage = Stage.LOGITS
     factor: float = 1.0  # applied after the softmax
     offset: Offset | None = None
-    pointwise: tuple[Pointwise, ...] = ()  # the operations on each row, with their roundings
+    has_teacher: bool = False  # another head, or a tensor as large as the logits, is part of the value
+    columns: Columns | None = None
+
+    def is_vocabulary(self, dim: object, ndim: int) -> bool:
+        dims = list(dim) if isinstance(dim, (tuple, list)) else [dim]
+        return len(dims) == 1 and type(dims[0]) is int and dims[0] in (self.axis, self.axis - ndim)
 
     def has_same_logits(self, other: Recipe) -> bool:
         same = self.rows is other.rows and self.shift is other.shift and self.offset is other.offset
         return same and (self.axis, self.width, self.transform) == (other.axis, other.width, other.transform)
+
+
+def all_rows(positions: torch.Size, device: torch.device) -> Tensor:
+    return torch.arange(positions.numel(), device=device).view(positions)
 
 
 class Call(NamedTuple):
@@ -80,6 +83,7 @@ class Call(NamedTuple):
     device: torch.device
     head_dtype: torch.dtype
     has_head: bool  # the logits come from a head, rather than exist
+    flows: bool  # the call passes gradients to that tensor
 
     def is_vocabulary(self, axis: int) -> bool:
         return axis % self.layout.ndim == self.recipe.axis
@@ -90,12 +94,16 @@ class Call(NamedTuple):
 
     def pointwise(self) -> Recipe:
         """The recipe, with this call added to its operations on each row."""
-        return self.recipe._replace(pointwise=(*self.recipe.pointwise, Pointwise(self.op, self.args, self.kwargs)))
+        return self.recipe._replace(value=Node(self.op, (self.recipe.value, *self.args), self.kwargs))
+
+    def combined(self, operand: Operand, rows: Tensor | None = None) -> Node:
+        """This call, on these rows of the recipe's value and an operand that may have a gradient of its own."""
+        return Node(self.op, (Chosen(self.recipe.value, rows, self.flows), Given(operand)))
 
     def rows(self) -> Tensor:
         if self.recipe.rows is not None:
             return self.recipe.rows
-        return torch.arange(self.layout.shape[:-1].numel(), device=self.device).view(*self.layout.shape[:-1], 1)
+        return all_rows(torch.Size((*self.layout.shape[:-1], 1)), self.device)
 
 
 Outcome = tuple[Recipe, Tensor]  # with the result's layout
@@ -110,7 +118,11 @@ def _copy(call: Call) -> Outcome | None:
     stays = device == call.device or (device.type == call.device.type and device.index is None and device.type == "cpu")
     if not stays or dtype not in (call.layout.dtype, call.head_dtype, torch.float32) or call.kwargs.get("pin_memory"):
         return None
-    return call.like_input(call.pointwise() if dtype != call.layout.dtype else call.recipe, dtype)
+    if dtype == call.layout.dtype:
+        return call.like_input(call.recipe)
+    if call.recipe.stage is Stage.OTHER:
+        return None
+    return call.like_input(call._replace(kwargs={"dtype": dtype}).pointwise(), dtype)
 
 
 def _reshape(call: Call) -> Outcome | None:
@@ -147,7 +159,7 @@ def _slice(call: Call) -> Outcome | list[Outcome] | None:
     recipe = call.recipe
     if start or step != 1 or recipe.stage is not Stage.LOGITS or recipe.shift or layout.shape[axis] < 2:
         return None
-    return recipe._replace(width=layout.shape[axis]), layout
+    return call._replace(args=(-1, 0, layout.shape[axis])).pointwise()._replace(width=layout.shape[axis]), layout
 
 
 def _index(call: Call) -> Outcome | None:
@@ -204,7 +216,7 @@ def _add_bias(call: Call) -> Outcome | None:
     ):
         return None
     shift = Operand.of(bias)
-    recipe = call._replace(args=(shift.value.flatten(),)).pointwise()._replace(shift=shift)
+    recipe = recipe._replace(value=call.combined(shift), shift=shift)
     return call.like_input(recipe, torch.promote_types(call.layout.dtype, bias.dtype))
 
 
@@ -216,7 +228,8 @@ def _subtract(call: Call) -> Outcome | None:
     fits = other.shape == (*call.layout.shape[:-1], 1) and other.device == call.device
     if not fits or other.dtype not in (call.layout.dtype, torch.float32):
         return None
-    recipe = recipe._replace(stage=Stage.LOG_PROBABILITIES, rows=None, offset=Offset(Operand.of(other), recipe.rows))
+    offset = Offset(Operand.of(other), recipe.rows)
+    recipe = recipe._replace(value=call.combined(*offset), stage=Stage.LOG_PROBABILITIES, rows=None, offset=offset)
     return call.like_input(recipe, torch.promote_types(call.layout.dtype, other.dtype))
 
 
@@ -244,11 +257,15 @@ def multiply(call: Call, other: Recipe, other_dtype: torch.dtype) -> Outcome | N
     }.get(frozenset({recipe.stage, other.stage}))
     if stage is None or not recipe.has_same_logits(other):
         return None
-    recipe = recipe._replace(stage=stage, factor=recipe.factor * other.factor)
+    recipe = recipe._replace(
+        value=Node(call.op, (recipe.value, other.value)), stage=stage, factor=recipe.factor * other.factor
+    )
     return call.like_input(recipe, torch.promote_types(call.layout.dtype, other_dtype))
 
 
-RULES: dict[OpOverload, Callable[[Call], Outcome | list[Outcome] | None]] = {
+Rule: TypeAlias = Callable[[Call], Outcome | list[Outcome] | None]
+# These move rows about, and so serve whatever the rows hold.
+MOVES: dict[OpOverload, Rule] = {
     **dict.fromkeys((aten.detach.default, aten.alias.default), _same),
     **dict.fromkeys((_torch.aten_to_copy, aten.clone.default), _copy),
     **dict.fromkeys((aten.view.default, _torch.aten_unsafe_view), _reshape),
@@ -256,9 +273,12 @@ RULES: dict[OpOverload, Callable[[Call], Outcome | list[Outcome] | None]] = {
     **dict.fromkeys((aten.transpose.int, aten.t.default, aten.permute.default), _rearrange),
     **dict.fromkeys((aten.unsqueeze.default, aten.squeeze.dim, aten.squeeze.default), _rearrange),
     **dict.fromkeys((aten.index.Tensor, aten.index_select.default), _index),
+    aten.slice.Tensor: _slice,
+}
+RULES: dict[OpOverload, Rule] = {
+    **MOVES,
     **dict.fromkeys((aten.mul.Tensor, aten.mul.Scalar, aten.div.Tensor, aten.div.Scalar, aten.neg.default), _scale),
     **dict.fromkeys((_torch.aten_log_softmax, _torch.aten_softmax), _softmax),
-    aten.slice.Tensor: _slice,
     aten.tanh.default: _tanh,
     aten.add.Tensor: _add_bias,
     aten.sub.Tensor: _subtract,

@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import Node
+from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import Node, get_gradient_edge
 
-from .. import _torch
+from .. import _torch, recompute
 from ..compat.sharding import only_passes_gradients
+from ..kernels.runtime import Declined
 from ..ops.embedding import gradient_sink
 from ..ops.operation import differentiate
 from .held import Held
-from .source import Watchers, head_logits
+from .source import Source, Watchers, head_logits
 from .steps import Step, run_steps
 
 if TYPE_CHECKING:
     from .tensor import DeferredLogits
 
+INDIRECT = "a backward hook or a custom autograd function stands between the head and the loss"
 # The graph nodes of the operations that a recipe accounts for.
 _ACCOUNTED = re.compile(
     "(Alias|ToCopy|Clone|View|UnsafeView|ReshapeAlias|Select|Unbind|Split|SplitWithSizes|Transpose|T|Permute|Unsqueeze"
@@ -45,6 +48,35 @@ def leads_to(node: Node | None, head: Node | None, was_written: bool) -> bool:
     return all(leads_to(edge, head, was_written) for edge in edges)
 
 
+def require_unwatched(source: Source) -> None:
+    if source.watchers:
+        raise Declined("the gradient of the logits themselves is wanted")
+    if recompute.current_region() not in (None, source.region):
+        raise Declined("the loss is checkpointed apart from the head")
+
+
+def require_plain_graph(logits: DeferredLogits, trained: Sequence[Source], operands: Sequence[Tensor]) -> None:
+    """Raise unless the gradient goes through torch's own operations to just these heads and ordinary tensors."""
+    for source in logits.state.heads:
+        require_unwatched(source)
+    heads = [head and head.node for head in map(logits.state.heads.get, trained)]
+    ends = {*heads, *[get_gradient_edge(x).node if x.requires_grad else None for x in operands]}
+    seen, pending = set[Node | None](), [logits.grad_fn]
+    while pending:
+        if (node := pending.pop()) is None or node in seen:
+            continue
+        seen.add(node)
+        if node in ends:
+            continue
+        if only_passes_gradients(node.name()):
+            node.set_materialize_grads(False)  # type: ignore[attr-defined]
+        elif isinstance(node, BackwardCFunction) or not node.next_functions:
+            raise Declined(INDIRECT)
+        pending += [edge for edge, _ in node.next_functions]
+    if not ends or not ends <= seen:
+        raise Declined(INDIRECT)
+
+
 class _WithValue(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, held: list[Tensor]) -> Tensor:
@@ -65,19 +97,21 @@ def with_value(logits: Tensor, value: Tensor) -> Tensor:
 class _DenseRoute(NamedTuple):
     """How to compute a fused result's gradient from the real logits."""
 
-    watchers: Watchers
-    shape: torch.Size  # of the head's logits
+    watchers: list[Watchers]
+    heads: dict[Step, tuple[Held, torch.Size]]  # by root, with the shape of the logits
     step: Step
     writes: tuple[Step, ...]
     stock: Callable[[Tensor], Tensor]
-    held: Held
+
+    def _logits(self, root: Step) -> Tensor:
+        held, shape = self.heads[root]
+        return head_logits(held.operands(), shape)
 
     def gradient(self, grad: Tensor) -> Tensor | None:
-        operands = self.held.operands()
-        (sink,) = self.held.in_graph
         with _torch.disable_autocast():
             with torch.no_grad():
-                (logits,) = run_steps(lambda: head_logits(operands, self.shape), [self.step], self.writes)
+                (logits,) = run_steps(self._logits, [self.step], self.writes)
+            (sink,) = next(iter(self.heads.values()))[0].in_graph
             return differentiate(self.stock, [logits + sink], [True], [grad])[0]
 
 
@@ -93,9 +127,10 @@ class _Switch(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         route: _DenseRoute = ctx.route
-        is_dense = grad is not None and (route.watchers or torch.is_grad_enabled())
+        is_dense = grad is not None and (any(route.watchers) or torch.is_grad_enabled())
         found = (None, None, route.gradient(grad)) if is_dense and grad is not None else (None, grad, None)
-        route.held.release()
+        for held, _ in route.heads.values():
+            held.release()
         return found
 
 
@@ -103,7 +138,8 @@ def through_switch(fused: Tensor, logits: DeferredLogits, stock: Callable[[Tenso
     """`fused`, which equals `stock(logits)`. Which route its gradient takes is only known in backward."""
     if not fused.requires_grad:
         return fused
-    source = logits.state.source
+    state = logits.state
     sink = with_value(logits, gradient_sink(torch.empty(0, dtype=logits.dtype, device=logits.device), logits.shape))
-    route = _DenseRoute(source.watchers, source.shape, logits.state.step, source.writes, stock, source.hold((sink,)))
+    heads = {source.root: (source.hold((sink,)), source.shape) for source in state.heads}
+    route = _DenseRoute([source.watchers for source in state.heads], heads, state.step, state.writes, stock)
     return _Switch.apply(route, fused, sink)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from .. import _torch, recompute, reporting
+from .. import _torch, reporting
 from ..dispatch import verify
 from ..kernels.losses import Dense, Head, Logits, Operands, Term
 from ..kernels.runtime import Declined
@@ -16,37 +17,57 @@ from ..ops import cross_entropy, statistics
 from ..ops.cross_entropy import LossOptions
 from ..ops.records import leaves_of, map_tensors, with_leaves
 from ..ops.statistics import Sinks
-from .recipe import Operand, Recipe, Stage
-from .routes import leads_to
-from .source import KnownStatistics
+from .recipe import SOFTMAX_STAGES, Recipe, Stage
+from .routes import INDIRECT, leads_to, require_unwatched
+from .source import HeadNode, KnownStatistics, Source
 
 if TYPE_CHECKING:
+    from .chunked import Chunked
     from .tensor import DeferredLogits
 
 VERIFIED_ROWS = 256
 
 
-def _first_columns(operands: Operands, width: int) -> Operands:
+def first_columns(operands: Operands, width: int) -> Operands:
     """The operands, or their sinks, of the first `width` logits of each row."""
 
     def cut(tensor: Tensor | None, axis: int = 0) -> Tensor | None:
-        return None if tensor is None else tensor.narrow(axis, 0, width)
+        return tensor if tensor is None or tensor.shape[axis] == width else tensor.narrow(axis, 0, width)
 
     if isinstance(operands, Dense):
         return Dense(cut(operands.logits, 1))
     return Head(cut(operands.bias), tuple(Term(term.hidden, cut(term.weight)) for term in operands.terms))
 
 
-def _chosen_rows(operands: Operands[Tensor], rows: Tensor) -> Operands[Tensor]:
+def chosen_rows(operands: Operands[Tensor], rows: Tensor) -> Operands[Tensor]:
     if isinstance(operands, Dense):
         return Dense(operands.logits[rows])
     return Head(operands.bias, tuple(Term(term.hidden[rows], term.weight) for term in operands.terms))
+
+
+def result_dtype(rows: Rows | Chunked, operation: Callable[[Tensor], Tensor], always: bool = False) -> torch.dtype:
+    """Autocast widens some reductions, by rules that differ between devices and releases."""
+    if not always and (rows.dtype == torch.float32 or not _torch.is_any_autocast_enabled()):
+        return rows.dtype
+    return operation(torch.zeros((1, 1), dtype=rows.dtype, device=rows.device)).dtype
+
+
+def may_save_gradients(source: Source, head: HeadNode | None, logits: int) -> bool:
+    """Whether a loss of this many logits may form its gradients in forward. The head's is as large as the head, so
+    after a source's first loss only one with more bytes of logits does: a script may take a loss for each sample."""
+    operands, sinks = source.operands, head and head.sinks
+    if not isinstance(operands, Head) or not isinstance(sinks, Head) or sinks.terms[0].weight is None:
+        return True
+    source.losses += 1
+    return source.losses == 1 or 4 * logits >= operands.terms[0].weight.nbytes
 
 
 class Rows:
     def __init__(self, logits: DeferredLogits) -> None:
         if logits.state.recipe is None:
             raise Declined("the logits were written to through another view")
+        if logits.state.recipe.stage not in SOFTMAX_STAGES:
+            raise Declined("the logits are reduced in a way that has no fused form")
         self.source, self.head = logits.state.source, logits.state.head
         self.recipe: Recipe = logits.state.recipe
         self.shape, self.dtype, self.device = logits.shape, logits.dtype, logits.device
@@ -58,57 +79,37 @@ class Rows:
             self._require_direct_gradient(logits)
         self.offset: Tensor | None = None
         if (offset := self.recipe.offset) is not None:
-            self.offset, rows = self._current(offset.operand).float(), offset.rows
+            self.offset, rows = offset.operand.current(self.trains).flatten().float(), offset.rows
             if (chosen := self.recipe.rows) is not None:
                 self.offset = self.offset[chosen.reshape(-1)]
                 rows = chosen if rows is None else rows.reshape(-1)[chosen]
             self.recipe = self.recipe._replace(rows=rows, offset=None)
 
     def _require_direct_gradient(self, logits: Tensor) -> None:
-        if self.source.watchers:
-            raise Declined("the gradient of the logits themselves is wanted")
+        require_unwatched(self.source)
         if self.head is None or not leads_to(logits.grad_fn, self.head.node, bool(self.source.writes)):
-            raise Declined("a backward hook or a custom autograd function stands between the head and the loss")
-        if recompute.current_region() not in (None, self.source.region):
-            raise Declined("the loss is checkpointed apart from the head")
-
-    def _current(self, operand: Operand) -> Tensor:
-        """Flattened, and joined to the graph if it needs a gradient."""
-        if not self.trains or operand.version is None:
-            return operand.value.flatten()
-        if _torch.version_of(operand.tensor) != operand.version:
-            raise Declined("a tensor was changed in place after it was added to the logits")
-        return operand.tensor.flatten().clone()
+            raise Declined(INDIRECT)
 
     def require(self, dim: object, *stages: Stage) -> None:
-        dims = list(dim) if isinstance(dim, (tuple, list)) else [dim]
-        axes = (self.recipe.axis, self.recipe.axis - len(self.shape))
-        is_vocabulary = len(dims) == 1 and type(dims[0]) is int and dims[0] in axes
-        if not is_vocabulary or self.recipe.stage not in stages:
+        if not self.recipe.is_vocabulary(dim, len(self.shape)) or self.recipe.stage not in stages:
             raise Declined("the logits are reduced in a way that has no fused form")
 
     def may_save_gradients(self) -> bool:
-        """Whether a loss may form its gradients in forward. The head's is as large as the head, so after the first loss
-        of these logits only one with more bytes of logits does: a script may take a loss for each sample."""
-        operands, sinks = self.source.operands, self.head.sinks if self.trains and self.head else None
-        if not isinstance(operands, Head) or not isinstance(sinks, Head) or sinks.terms[0].weight is None:
-            return True
-        self.source.losses += 1
-        return self.source.losses == 1 or 4 * self.shape.numel() >= operands.terms[0].weight.nbytes
+        return may_save_gradients(self.source, self.head if self.trains else None, self.shape.numel())
 
     def shaped(self, values: Tensor, keepdim: bool) -> Tensor:
         return values.view(self.kept_shape if keepdim else self.positions)
 
-    def operands(self, shifted: bool = True) -> tuple[Logits, Sinks]:
-        """These rows, and where their gradients go. With `shifted`, a bias that the script added is part of them."""
+    def operands(self) -> tuple[Logits, Sinks]:
+        """These rows, and where their gradients go. A bias that the script added is part of them."""
         recipe, values = self.recipe, self.source.operands
         sinks = self.head.sinks if self.trains and self.head else None
         sinks = map_tensors(lambda _: None, values) if sinks is None else sinks  # type: ignore[assignment]
         assert sinks is not None
         if recipe.width != self.source.shape[-1]:
-            values, sinks = _first_columns(values, recipe.width), _first_columns(sinks, recipe.width)
-        if recipe.shift is not None and shifted and isinstance(values, Head) and isinstance(sinks, Head):
-            tensor, value = self._current(recipe.shift), recipe.shift.value.flatten()
+            values, sinks = first_columns(values, recipe.width), first_columns(sinks, recipe.width)
+        if recipe.shift is not None and isinstance(values, Head) and isinstance(sinks, Head):
+            tensor, value = recipe.shift.current(self.trains).flatten(), recipe.shift.value.flatten()
             bias = value if values.bias is None else values.bias + value
             values = values._replace(bias=bias.to(values.terms[0].hidden.dtype))
             if tensor.requires_grad:
@@ -145,7 +146,7 @@ class Rows:
         sample = labelled[:: max(len(labelled) // VERIFIED_ROWS, 1)][:VERIFIED_ROWS]
         if not len(sample):
             return
-        sampled = _chosen_rows(logits.operands, sample if logits.rows is None else logits.rows[sample])
+        sampled = chosen_rows(logits.operands, sample if logits.rows is None else logits.rows[sample])
         pairs = zip(leaves_of(sampled), leaves_of(sinks), strict=True)
         leaves = tuple(x if x is None else x.detach().requires_grad_(sink is not None) for x, sink in pairs)
 

@@ -6,7 +6,7 @@ import contextlib
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias, cast
 
 import torch
 from torch import Tensor
@@ -28,6 +28,8 @@ if TYPE_CHECKING:
     from .recipe import Recipe
 
 _deferred: weakref.WeakValueDictionary[int, Source] = weakref.WeakValueDictionary()  # every source that is not dense
+# A logging thread may read logits while the training thread takes a view. A tensor may belong to several sources.
+lock = threading.RLock()
 
 
 class Storage:
@@ -53,26 +55,55 @@ class HeadNode:
         self.statistics: list[KnownStatistics] = []
 
 
+Heads: TypeAlias = "dict[Source, HeadNode | None]"  # with None where no gradient goes
+
+
 class State:
     """What a deferred tensor holds: how to compute it, what that amounts to, and its value once it has one.
 
-    It has no recipe after a write through another view of its storage.
+    It has no recipe after a write through another view of its storage. Most come from one head; a divergence's terms
+    come from two.
     """
 
-    def __init__(
-        self, source: Source, step: Step, recipe: Recipe | None, storage: Storage, head: HeadNode | None
-    ) -> None:
-        self.source, self.step, self.recipe, self.storage, self.head = source, step, recipe, storage, head
-        self.value: Tensor | None = None
-        source.states.add(self)
+    def __init__(self, heads: Heads, step: Step, recipe: Recipe | None, storage: Storage) -> None:
+        self.storage, self.value = storage, cast(Tensor | None, None)
+        self.become(heads, step, recipe)
 
     @classmethod
     def holding(cls, value: Tensor) -> State:
         """For a wrapper around real logits, with no head behind it."""
         source = Source(Health(Entry("", "", "")), None, value.shape)
-        state = cls(source, Step(), None, Storage(0), None)
+        state = cls({source: None}, source.root, None, Storage(0))
         source.is_example, state.value = True, value
         return state
+
+    def become(self, heads: Heads, step: Step, recipe: Recipe | None) -> None:
+        self.heads, self.step, self.recipe = heads, step, recipe
+        self.source = next(iter(heads))
+        for source in heads:
+            source.states.add(self)
+
+    def settle(self, value: Tensor, source: Source) -> None:
+        """`source` has computed it. Any other head may stay deferred."""
+        for other in self.heads:
+            other.states.discard(self)
+        self.become({source: None}, source.root, None)
+        self.value = value
+
+    @property
+    def head(self) -> HeadNode | None:
+        return self.heads[self.source]
+
+    @property
+    def distillation(self) -> Health | None:
+        return next((source.distillation for source in self.heads if source.distillation), None)
+
+    @property
+    def writes(self) -> tuple[Step, ...]:
+        return tuple(write for source in self.heads for write in source.writes)
+
+    def can_defer(self) -> bool:
+        return all(source.can_defer() for source in self.heads)
 
 
 class Watchers:
@@ -113,20 +144,21 @@ class Source:
         self.health, self._operands, self.shape, self._borrowed = health, operands, shape, borrowed
         self._copied_from: Borrowed | None = None
         self.has_head = isinstance(operands, Head)  # rather than logits that exist
+        self.root = Step()
+        self.trains = False  # the logits require a gradient
+        self.distillation: Health | None = None  # if that is selected
         self.states: weakref.WeakSet[State] = weakref.WeakSet()
         self.writes: tuple[Step, ...] = ()
         self.watchers = Watchers()
         self.statistics: list[KnownStatistics] = []  # without gradients
         self.is_example = False  # torch.compile's example of the tensor subclass
-        self.on_outcome: Callable[[bool, bool], None] | None = None
+        self.on_outcome: Callable[[bool], None] | None = None
         self.on_read: Callable[[str], None] | None = None  # told why, when the full logits are computed
         self.region = recompute.current_region()
-        self.lock = threading.RLock()  # a logging thread may read the logits while the training thread takes a view
         self.origin = Origin(by_row(operands).device if self.has_head and operands else torch.device("cpu"))
-        self.losses = 0  # fused cross entropies with gradients
+        self.losses = 0  # fused losses with gradients
         self._held_under_hooks: weakref.WeakSet[Held] = weakref.WeakSet()
         self._has_outcome = False
-        self._with_gradients = torch.is_grad_enabled()
         if self.has_head and operands is not None:
             _deferred[id(self)] = self
             if by_row(operands).is_cuda:
@@ -171,7 +203,7 @@ class Source:
 
     def copy_weight(self, alike: Sequence[Source] = ()) -> None:
         """Stop borrowing the head's weight. A copy that one of `alike` has made of it is shared."""
-        with self.lock:
+        with lock:
             head, borrowed = self._operands, self._borrowed
             if not isinstance(head, Head) or borrowed is None or not self.states or self._is_stale():
                 return
@@ -200,7 +232,7 @@ class Source:
 
     def shrink(self) -> None:
         """Materialize the logits if what the script has kept of them is smaller than their operands."""
-        with self.lock:
+        with lock:
             if self._operands is None or not self.states or self._is_stale():
                 return
             held = sum(x.nbytes for x in leaves_of(self._operands) if x is not None)
@@ -215,28 +247,31 @@ class Source:
             if reason is not None:
                 self.health.count_stock(reason)
             if self.on_outcome is not None:
-                self.on_outcome(self._with_gradients, fused)
+                self.on_outcome(fused)
 
     def materialize(self, reader: str) -> None:
         """Compute every live tensor now: after this the script may write to one, and copies must not see that."""
-        with self.lock:
+        with lock:
             if self._operands is None:
                 return
             states = list(self.states)
+            sources = {source.root: source for state in states for source in state.heads} | {self.root: self}
             with self.origin.computing(), _outside_every_mode():
                 steps = [state.step for state in states]
-                values = run_steps(lambda: head_logits(self.operands, self.shape), steps, self.writes)
+                writes = [write for source in sources.values() for write in source.writes]
+                values = run_steps(lambda root: head_logits(sources[root].operands, sources[root].shape), steps, writes)
                 for state, value in zip(states, values, strict=True):
-                    state.value, state.recipe, state.head = value.detach(), None, None
+                    state.settle(value.detach(), self)
                 for held in list(self._held_under_hooks):  # a gradient may now come to the real logits
                     self.copy_weight()
                     held.use_copies(self.operands)
             self._operands = self._borrowed = self._copied_from = None
             self.writes, self.statistics = (), []
             _deferred.pop(id(self), None)
-        self.conclude(False, f"the full logits were needed for {reader}")
-        if self.on_read is not None:
-            self.on_read(reader)
+        for source in sources.values():
+            source.conclude(False, f"the full logits were needed for {reader}")
+            if source.on_read is not None:
+                source.on_read(reader)
 
 
 def copy_changing_weights(sources: Sequence[Source]) -> None:

@@ -14,7 +14,7 @@ _order = itertools.count()
 
 
 class Step:
-    """An ATen operation whose arguments include earlier steps. The first step, with no operation, is the head."""
+    """An ATen operation whose arguments include earlier steps. A root, with no operation, is a head."""
 
     def __init__(
         self,
@@ -40,7 +40,7 @@ def _strides(tensor: Tensor) -> list[int]:
     return [stride for stride, size in zip(tensor.stride(), tensor.shape, strict=True) if size > 1]
 
 
-def run_steps(head: Callable[[], Tensor], wanted: Sequence[Step], writes: Sequence[Step]) -> list[Tensor]:
+def run_steps(head: Callable[[Step], Tensor], wanted: Sequence[Step], writes: Sequence[Step]) -> list[Tensor]:
     """The values of `wanted`. Steps run in the user's order, so a write reaches the views and later copies only."""
     needed, pending = set(), [*wanted, *writes]
     while pending:
@@ -51,7 +51,7 @@ def run_steps(head: Callable[[], Tensor], wanted: Sequence[Step], writes: Sequen
     last_reader = {source: step for step in steps for source in step.inputs}
     known: dict[Step, Tensor] = {}
     for step in steps:
-        known[step] = head() if step.op is None else step.run(known)
+        known[step] = head(step) if step.op is None else step.run(known)
         for source in step.inputs:
             if last_reader[source] is step and source not in wanted:
                 known.pop(source, None)

@@ -16,11 +16,12 @@ from .. import _torch, recompute
 from .._torch import OpOverload
 from ..compat.sharding import is_sharding_code
 from ..dispatch.scope import Args, Kwargs
-from . import reductions
-from .deferral import layout_of, put_off, put_off_write
-from .recipe import WRITES, aten
+from ..tracing.graph import flatten, substitute
+from . import elementwise, fusing, printing, soft_targets
+from .deferral import is_deferred, layout_of, put_off
+from .recipe import Stage, aten
 from .routes import with_value
-from .source import State
+from .source import State, lock
 
 # These reach for the memory without going through an operator.
 _NEED_MEMORY = frozenset(
@@ -29,7 +30,13 @@ _NEED_MEMORY = frozenset(
 )
 _WATCH_GRADIENT = frozenset({"retain_grad", "register_hook", "grad", "backward"})
 # These can be put off, and autograd saves their input or result.
-_SAVE_LOGITS = frozenset("tanh exp softmax log_softmax mul multiply __mul__ __rmul__ div divide __truediv__".split())
+_SAVE_LOGITS = frozenset(
+    [
+        *elementwise.NAMES,
+        *"softmax log_softmax logsumexp kl_div square multiply rmul imul divide truediv itruediv".split(),
+    ]
+)
+_METADATA = frozenset("size dim stride numel __len__ __hash__ is_contiguous is_floating_point storage_offset".split())
 _MAKERS = "new_empty new_empty_strided new_zeros new_ones new_full empty_like zeros_like ones_like full_like"
 _NEED_LAYOUT_ONLY = frozenset(getattr(aten, name).default for name in _MAKERS.split())
 
@@ -45,7 +52,7 @@ class DeferredLogits(Tensor):
         tensor = _torch.make_wrapper_subclass(cls, layout.shape, strides, offset, dtype=layout.dtype, device=device)
         _torch.forbid_data_ptr(tensor)  # a C++ extension would otherwise read from address zero
         tensor.state = state
-        if state.head is not None:
+        if any(state.heads.values()):
             state.source.watchers.tensors.append(weakref.ref(tensor))
         return tensor
 
@@ -59,7 +66,8 @@ class DeferredLogits(Tensor):
         return self.state.value
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return repr(_stand_in(self, "printing"))
+        with _torch.disable_subclass_functions():
+            return repr(_for_printing(self))
 
     @property
     def dense(self) -> Tensor:
@@ -116,24 +124,78 @@ def _keeping_deferred(pack: Callable, unpack: Callable) -> torch.autograd.graph.
     return torch.autograd.graph.saved_tensors_hooks(pack_others, lambda held: held[1] if held[0] else unpack(held[1]))
 
 
+def _may_take_a_copy(name: str, func: Callable) -> bool:
+    """Whether this call could be one that only reads values."""
+    if name in _NEED_MEMORY:
+        return name in ("tolist", "__format__")
+    is_about_the_tensor = name.startswith(("__get__", "__set__", "requires_grad", "detach")) or name in _METADATA
+    return not (is_about_the_tensor or name in _WATCH_GRADIENT or is_sharding_code(func))
+
+
+def _with_columns_read(name: str, func: Callable, args: Args, kwargs: Kwargs) -> list[object]:
+    """The result of a call that only reads a few columns, in a list. Empty if it writes to them or returns a view."""
+    given = flatten([args, list(kwargs.values())])
+    chosen = {id(x): x for x in given if is_deferred(x) and x.state.recipe and x.state.recipe.columns}
+    if not chosen or not _may_take_a_copy(name, func) or (name == "__setitem__" and id(args[0]) in chosen):
+        return []
+    with _torch.disable_subclass_functions():
+        copies = {key: values for key, x in chosen.items() if (values := fusing.columns_of(x)) is not None}
+    if len(copies) < len(chosen):
+        return []
+
+    def versions() -> list[int]:
+        return [_torch.version_of(x) for x in copies.values() if not x.is_inference()]
+
+    def copy_of(x: object) -> object:
+        return copies.get(id(x), x)
+
+    before, memory = versions(), {x.untyped_storage().data_ptr() for x in copies.values()}
+    result = func(*substitute(args, copy_of), **{key: substitute(x, copy_of) for key, x in kwargs.items()})
+    made = [x for x in flatten(result) if type(x) is Tensor and x.layout is torch.strided]
+    return [result] if versions() == before and memory.isdisjoint(x.untyped_storage().data_ptr() for x in made) else []
+
+
+def _for_printing(logits: DeferredLogits) -> Tensor:
+    recipe = logits.state.recipe
+    values = fusing.columns_of(logits)
+    if recipe is not None and logits.state.source.has_head and recipe.stage not in (Stage.STACKED, Stage.COLUMNS):
+        part = printing.shown_part(logits, recipe.axis)
+        values = fusing.values_of(part, "printing") if is_deferred(part) else None
+    if values is None:
+        return _stand_in(logits, "printing")
+    return with_value(logits, values) if logits.requires_grad else values
+
+
 @torch.compiler.disable
 def _call(func: Callable, args: Args, kwargs: Kwargs) -> object:
     name = getattr(func, "__name__", "")
     if name in ("__get__", "__set__"):
         attribute = func.__self__  # type: ignore[attr-defined]
         name = f"{name}{getattr(getattr(attribute, 'fget', attribute), '__name__', '')}"
-    with _torch.disable_subclass_functions():
-        if _torch.compile_context() is not None:  # in torch 2.11, `is_compiling` is false in the compiler's own code
+    if _torch.compile_context() is not None:  # in torch 2.11, `is_compiling` is false in the compiler's own code
+        with _torch.disable_subclass_functions():
             return func(*args, **kwargs)
-        if name in reductions.BY_NAME and (result := reductions.fuse(name, func, args, kwargs)) is not None:
+    if found := _with_columns_read(name, func, args, kwargs):
+        return found[0]
+    has_soft_form = func in soft_targets.BY_FUNCTION and any(is_deferred(x) and x.state.distillation for x in args[:2])
+    if has_soft_form and (loss := soft_targets.BY_FUNCTION[func](*args, **kwargs)) is not None:
+        return loss
+    with _torch.disable_subclass_functions():
+        if name in fusing.SIGNATURES and (result := fusing.fuse(name, func, args, kwargs)) is not None:
             return result
+        if name == "__format__" and args[1:] == ("",) and args[0].ndim:
+            return repr(args[0])
         if name == "__set__data" and isinstance(args[0], DeferredLogits):
             args[0].value("a change of their data")
             args = (args[0], _around(_torch.tree_map_only(DeferredLogits, lambda x: x.value(name), args[1]).detach()))
             args[0].state.value = args[1].state.value
         elif name in _NEED_MEMORY or is_sharding_code(func):
             args, kwargs = _torch.tree_map_only(DeferredLogits, lambda x: _stand_in(x, name), (args, kwargs))
-        elif name in _SAVE_LOGITS and (hooks := _torch.saved_tensors_hooks(True)) and not recompute.current_region():
+        elif (
+            name.strip("_") in _SAVE_LOGITS
+            and (hooks := _torch.saved_tensors_hooks(True))
+            and not recompute.current_region()
+        ):
             with _keeping_deferred(*hooks):
                 return func(*args, **kwargs)
         elif name in _WATCH_GRADIENT and not (name == "register_hook" and is_sharding_code(args[1])):
@@ -145,14 +207,11 @@ def _call(func: Callable, args: Args, kwargs: Kwargs) -> object:
 
 @torch.compiler.disable
 def _dispatch(op: OpOverload, args: Args, kwargs: Kwargs) -> object:
-    operands = args[::-1] if op is aten.mul.Tensor and not isinstance(args[0], DeferredLogits) else args
-    if operands and isinstance(x := operands[0], DeferredLogits) and not x.state.source.is_dense:
-        if op in _NEED_LAYOUT_ONLY:
-            return op(layout_of(x), *args[1:], **{**kwargs, "device": kwargs.get("device") or x.device})
-        with x.state.source.lock:
-            defer = put_off_write if op in WRITES else put_off
-            if x.state.source.can_defer() and (result := defer(op, operands, kwargs)) is not None:
-                return result
+    if op in _NEED_LAYOUT_ONLY and is_deferred(x := args[0]):
+        return op(layout_of(x), *args[1:], **{**kwargs, "device": kwargs.get("device") or x.device})
+    with lock:
+        if (result := put_off(op, args, kwargs)) is not None:
+            return result
     if op is aten.detach.default and args[0].state.source.is_example:  # the compiler's example must stay a wrapper
         return _around(args[0].state.value.detach())
     is_composite = _torch.has_kernel_for_key(op.name(), "CompositeImplicitAutograd")

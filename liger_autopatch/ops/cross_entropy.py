@@ -146,20 +146,25 @@ def cross_entropy(
     return _kernel_or_reference(Logits(dense), dense, logits.shape[:-1], target, options)
 
 
+def described_head(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Head[Tensor], Head[Tensor]]:
+    """A caller's operands, checked, and the same in the dtype of their product."""
+    if weight.shape[1:] != hidden.shape[-1:] or (bias is not None and bias.shape != weight.shape[:1]):
+        raise ValueError(f"weight {tuple(weight.shape)} or its bias does not fit hidden states {tuple(hidden.shape)}")
+    if len({matmul_dtype(tensor) for tensor in (hidden, weight, bias) if tensor is not None}) > 1:
+        raise ValueError(f"hidden is {hidden.dtype} and the head {weight.dtype}; cast one, or use autocast")
+    head = Head(bias, (Term(hidden.reshape(hidden.shape[:-1].numel(), hidden.shape[-1]), weight),))
+    return head, map_tensors(lambda tensor: tensor.to(matmul_dtype(tensor)), head)
+
+
 def fused_linear_cross_entropy(
     hidden: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None = None, *, scale: float = 1.0,
     softcap: float | None = None, class_weight: Tensor | None = None, ignore_index: int = -100,
     reduction: str = "mean", label_smoothing: float = 0.0,
 ) -> Tensor:  # fmt: skip
     """Cross entropy of `z = scale * (hidden @ weight.T + bias)`, or of `softcap * tanh(z / softcap)`, in fp32."""
-    if weight.shape[1:] != hidden.shape[-1:] or (bias is not None and bias.shape != weight.shape[:1]):
-        raise ValueError(f"weight {tuple(weight.shape)} or its bias does not fit hidden states {tuple(hidden.shape)}")
-    if len({matmul_dtype(tensor) for tensor in (hidden, weight, bias) if tensor is not None}) > 1:
-        raise ValueError(f"hidden is {hidden.dtype} and the head {weight.dtype}; cast one, or use autocast")
+    head, values = described_head(hidden, weight, bias)
     if softcap is not None and softcap <= 0:
         raise ValueError(f"softcap is {softcap}; it must be positive, or None")
-    head = Head(bias, (Term(hidden.reshape(hidden.shape[:-1].numel(), hidden.shape[-1]), weight),))
-    values = map_tensors(lambda tensor: tensor.to(matmul_dtype(tensor)), head)
     transform = Transform(scale) if softcap is None else Transform(scale / softcap, softcap)
     options = LossOptions(class_weight, ignore_index, reduction, label_smoothing)
     return _kernel_or_reference(Logits(values, transform), head, hidden.shape[:-1], target, options)

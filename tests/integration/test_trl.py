@@ -8,6 +8,8 @@ from transformers import PreTrainedTokenizerFast
 from tests.integration.loops import PADDED_STEPS, llama
 from tests.integration.runs import BODY, LOSS, compare
 from tests.integration.trainers import results_of, settings
+from tests.kernels.launches import recorded_launches
+from tests.logits.harness import counting_builds
 from tests.support.configs import FIRST_SPECIAL_TOKEN, VOCABULARY
 
 pytestmark = pytest.mark.slow
@@ -66,6 +68,29 @@ def test_dpo(trl, tmp_path):
     run = compare(job)
     assert_body_ran_under_trls_head(run)
     run.assert_skipped_padding()
+
+
+@pytest.mark.parametrize("beta", [0.0, 0.5, 1.0])
+def test_gkd(trl, tmp_path, beta):
+    def job():
+        from datasets import Dataset
+        from trl.experimental.gkd import GKDConfig, GKDTrainer
+
+        words = tokenizer()
+        words.chat_template = "{% for message in messages %}{{ message.content }}{% endfor %}"
+        turns = [
+            [{"role": role, "content": text} for role, text in row.items()] for row in dataset("user", "assistant")
+        ]
+        options = settings(tmp_path, bf16=False, max_steps=PADDED_STEPS)
+        arguments = GKDConfig(**options, beta=beta, lmbda=0.5, max_new_tokens=3)
+        data = {"train_dataset": Dataset.from_dict({"messages": turns}), "processing_class": words}
+        return results_of(GKDTrainer(llama(), teacher_model=llama(seed=1), args=arguments, **data))
+
+    with counting_builds() as builds, recorded_launches() as launches:
+        run = compare(job, "all,distillation")
+    run.assert_same()
+    run.assert_ran(*BODY, "distillation")
+    assert launches.count("_divergence") == PADDED_STEPS and not builds.called
 
 
 def test_grpo(trl, tmp_path):

@@ -140,6 +140,8 @@ def launch_everything(dtype, thorough):
     x, into, documents = leaf(1, 32, 5), leaf(1, 16, 5), torch.zeros(1, 5, dtype=torch.int32)
     backward(kernels.causal_conv(x, leaf(32, 2), leaf(32), activation="silu", documents=documents))
     backward(*kernels.selective_scan(x, x, leaf(32, 16), into, into, return_state=True, documents=documents))
+    sides = leaf(3, 16), leaf(5000, 16), leaf(3, 32), leaf(5000, 32)
+    backward(kernels.fused_linear_kl_div(*sides), kernels.fused_linear_jsd(*sides, reduction="none"))
     attend(dtype, 72, attention.Options(0.1, 30.0, 0.1, attention.EmptyRows.MEAN))
     backward(kernels.layer_norm(leaf(3, 20000), leaf(20000), leaf(20000)))
     backward(kernels.layer_norm(leaf(3, 100), leaf(100)))

@@ -140,7 +140,7 @@ def test_tied_embedding_gets_one_gradient(read, checkpointing):
         if checkpointing:
             model.gradient_checkpointing_enable()
         outputs = model(**batch, use_cache=False)
-        return outputs.loss + outputs.logits.square().mean() if read else outputs.loss
+        return outputs.loss + outputs.logits.sin().mean() if read else outputs.loss
 
     path = compare(code, small(tie_word_embeddings=True), f"{LOSSES},tied_embedding")
     assert path == ({FUSED: 1, "tied_embedding": 1}, read)
@@ -175,7 +175,12 @@ def test_adapter_with_dropout_draws_stocks_mask(read):
 
 
 @pytest.mark.parametrize(
-    ("hook", "path"), [(lambda m, x, y: y * 2, ONLY_FUSED), (lambda m, x, y: y.clamp(max=0.5), ({PLAIN: 1}, 1))]
+    ("hook", "path"),
+    [
+        (lambda m, x, y: y * 2, ONLY_FUSED),
+        (lambda m, x, y: y.clamp(max=0.5), ONLY_FUSED),
+        (lambda m, x, y: y.sin(), ({PLAIN: 1}, 1)),
+    ],
 )
 def test_hook_on_the_head_changes_the_loss(hook, path):
     model = small()

@@ -13,7 +13,7 @@ from tests.support.configs import HIDDEN, VOCABULARY
 
 hypothesis = pytest.importorskip("hypothesis")
 st = hypothesis.strategies
-PROGRAMS = 120
+PROGRAMS = 200
 
 
 def noise(*shape):
@@ -63,6 +63,21 @@ OPERATIONS = {
     "scale a part in place": lambda z: z[:1].mul_(3),
     "scale in place without autograd": unseen_by_autograd,
     "add in place": lambda z: z.add_(1),
+    "clamp": lambda z: z.clamp(max=0.5),
+    "a factor for each row": lambda z: z * noise(*z.shape[:-1], 1),
+    "a factor for each token": lambda z: z * noise(z.shape[-1]),
+    "mask": lambda z: z.masked_fill(z > 1, 0),
+    "column": lambda z: z[..., 3],
+    "columns": lambda z: z[..., [5, 1]],
+}
+# These take the tensor that a line names, and the latest one of the other source.
+PAIRS = {
+    "difference": lambda z, other: z - other,
+    "product": lambda z, other: other * z,
+    "product in place": lambda z, other: z.mul_(other),
+    "mixture": lambda z, other: torch.stack([z, other]).logsumexp(0),
+    "cross": lambda z, other: other.detach().softmax(-1) * z.log_softmax(-1),
+    "kl": lambda z, other: F.kl_div(other.detach().log_softmax(-1), z.softmax(-1), reduction="none"),
 }
 REDUCTIONS = {
     "cross_entropy": lambda z: F.cross_entropy(
@@ -77,33 +92,43 @@ REDUCTIONS = {
     "mean": lambda z: z.mean(),
     "mean of rows": lambda z: z.mean(0),
     "max": lambda z: z.detach().max(-1).values,
+    "total": lambda z: z.sum(),
+    "several indices": lambda z: z.gather(-1, indices([*z.shape[:-1], 3], z.shape[-1])),
     "read": lambda z: z.sin(),
 }
 
 
+def head(hidden_size, entry):
+    """Logits, deferred if there is an entry to count them in, and the leaves that they come from."""
+    weight = noise(VOCABULARY, hidden_size) / 8
+    bias, hidden, weight = leaves = [x.requires_grad_() for x in (noise(VOCABULARY), noise(2, 5, hidden_size), weight)]
+    if entry is None:
+        return F.linear(hidden, weight, bias).clone(), leaves
+    logits, source = defer_head(Health(entry), Head(bias, (Term(hidden, weight),)))
+    source.distillation = source.health
+    return logits, leaves
+
+
 def run(program, entry=None):
-    """Each line acts on one of the tensors so far. Returns the results, the gradients and those tensors."""
-    leaves = [t.requires_grad_() for t in (noise(VOCABULARY), noise(2, 5, HIDDEN), noise(VOCABULARY, HIDDEN) / 8)]
-    bias, hidden, weight = leaves
-    deferred = entry is not None
-    logits = (
-        defer_head(Health(entry), Head(bias, (Term(hidden, weight),)))[0]
-        if deferred
-        else F.linear(hidden, weight, bias)
-    )
-    tensors, results = [logits if deferred else logits.clone()], []
-    for name, back in program:
+    """Each line acts on one of a source's tensors so far. Returns the results, the gradients and those tensors."""
+    (first, leaves), (second, more_leaves) = head(HIDDEN, entry), head(HIDDEN // 2, entry)
+    by_source, results = ([first], [second]), []
+    for name, back, source in program:
+        tensors = by_source[source]
         z = tensors[max(len(tensors) - 1 - back, 0)]
-        (tensors if name in OPERATIONS else results).append((OPERATIONS | REDUCTIONS)[name](z))
+        found = PAIRS[name](z, by_source[1 - source][-1]) if name in PAIRS else (OPERATIONS | REDUCTIONS)[name](z)
+        (results if name in REDUCTIONS else tensors).append(found)
     total = sum((result * noise(*result.shape)).sum() for result in results)
-    grads = torch.autograd.grad(total, leaves) if total.requires_grad else []
-    return [*results, *grads, *[z.detach() + 0 for z in tensors]]
+    grads = torch.autograd.grad(total, leaves + more_leaves, materialize_grads=True) if total.requires_grad else []
+    return [*results, *grads, *[z.detach() + 0 for tensors in by_source for z in tensors]]
 
 
-def lines(names, most):
-    return st.lists(
-        st.tuples(st.sampled_from(list(names)), st.sampled_from([0, 0, 0, 1, 2])), min_size=1, max_size=most
-    )
+def lines(names, least, most):
+    choices = list(names), [0, 0, 0, 1, 2], [0, 0, 0, 1]
+    return st.lists(st.tuples(*map(st.sampled_from, choices)), min_size=least, max_size=most)
+
+
+BLOCK = st.tuples(lines(OPERATIONS, 1, 3), lines(PAIRS, 0, 2), lines(OPERATIONS, 0, 1), lines(REDUCTIONS, 1, 2))
 
 
 def test_random_programs():
@@ -116,7 +141,7 @@ def test_random_programs():
         database=None,
         suppress_health_check=list(hypothesis.HealthCheck),
     )
-    @hypothesis.given(st.lists(st.tuples(lines(OPERATIONS, 4), lines(REDUCTIONS, 2)), min_size=1, max_size=2))
+    @hypothesis.given(st.lists(BLOCK, min_size=1, max_size=2))
     def check(blocks):
         assert_same_results([line for block in blocks for part in block for line in part], entry)
 

@@ -1,7 +1,6 @@
 """`outputs.logits` is an ordinary tensor to whatever reads it, whenever it does."""
 
 import copy
-import gc
 import io
 import pickle
 import weakref
@@ -232,13 +231,6 @@ def test_compiled_loss_function(start, options):
     torch.compiler.reset()
     compiled = torch.compile(tempered, **{"backend": aot_autograd(fw_compiler=on_plain_tensors), **options})
     assert compare(twice(compiled), reference=twice(tempered)) == ({}, 2)
-
-
-@pytest.fixture
-def no_collector():
-    gc.disable()
-    yield
-    gc.enable()
 
 
 @pytest.mark.parametrize("backward", [False, True])

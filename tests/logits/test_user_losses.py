@@ -9,7 +9,7 @@ from transformers.trainer_pt_utils import LabelSmoother
 
 import liger_autopatch as la
 from liger_autopatch.logits import DeferredLogits
-from liger_autopatch.patterns.head import PATIENCE
+from liger_autopatch.patterns.patience import FIRST_REST, PATIENCE
 from tests.logits.harness import UNLABELLED, compare, of_logits, shifted_loss, small
 from tests.support.compare import DEVICE, kernel_calls
 from tests.support.models import tiny_batch
@@ -124,14 +124,20 @@ def test_bfloat16(name, autocast):
     assert path.built == 0 and set(path.calls) == {UNLABELLED}
 
 
-def test_logits_that_are_only_ever_read_stop_being_deferred(patched):
+def test_logits_that_are_only_ever_read_stop_being_deferred_for_a_while(patched):
     model = small()
-    ids, deferred = tiny_batch(model)["input_ids"], []
-    for _ in range(PATIENCE + 1):
+    ids = tiny_batch(model)["input_ids"]
+
+    def is_deferred(use):
         logits = model(ids).logits
-        deferred.append(type(logits) is DeferredLogits)
-        logits.sin()
-    assert deferred == [True] * PATIENCE + [False]
+        use(logits)
+        return type(logits) is DeferredLogits
+
+    la.activate(UNLABELLED)
+    read = [is_deferred(torch.sin) for _ in range(PATIENCE + FIRST_REST + 2)]
+    assert read == [True] * PATIENCE + [False] * FIRST_REST + [True, False]
+    reduced = [is_deferred(torch.sum) for _ in range(2 * FIRST_REST + 1)]
+    assert reduced == [False] * (2 * FIRST_REST - 1) + [True] * 2
 
 
 def test_generate_gives_stocks_tokens_from_real_logits(patched):

@@ -1,0 +1,99 @@
+"""Takes a reduction of deferred logits without computing them: by a kernel if it has one, or else in chunks."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from .. import recompute
+from ..dispatch.attempt import attempt
+from ..dispatch.scope import Args, Kwargs
+from ..kernels.runtime import Unsupported
+from ..selection import selection
+from . import chunked_reductions, reductions, routes
+from .chunked import Chunked
+from .chunked_reductions import Result
+from .deferral import is_deferred
+from .recipe import Stage
+from .rows import Rows
+from .source import lock
+
+if TYPE_CHECKING:
+    from .tensor import DeferredLogits
+
+SIGNATURES = {name: inspect.signature(bind) for name, bind in chunked_reductions.BY_NAME.items()}
+
+
+def _attempt(logits: DeferredLogits, compute: Callable[[], Result], stock: Callable[[Tensor], Tensor]) -> Result | None:
+    def kernel() -> Result:
+        result = compute()
+        if isinstance(result, Tensor):
+            return routes.through_switch(result, logits, stock)
+        return type(result)((routes.through_switch(result[0], logits, stock), result[1]))
+
+    state = logits.state
+    with lock:
+        if not state.can_defer() or recompute.decide(fuse, selection.disabled):
+            return None
+        health = state.distillation if state.recipe and state.recipe.has_teacher else None
+        result = attempt(health or state.source.health, kernel, None, ())
+    for source in state.heads:
+        source.conclude(fused=result is not None)
+    return result
+
+
+def fuse(name: str, func: Callable[..., Result], args: Args, kwargs: Kwargs) -> Result | None:
+    """The result of `func`, or None if it is not to be had this way."""
+    named = {"dim" if key == "axis" else key: value for key, value in kwargs.items()}
+    logits = args[0] if args else kwargs.get("input")
+    if not is_deferred(logits) or (logits.state.recipe and logits.state.recipe.stage is Stage.STACKED):
+        return None
+    try:
+        SIGNATURES[name].bind(*args, **named)
+    except TypeError:
+        return None
+    by_chunks = chunked_reductions.BY_NAME[name](*args, **named)
+    by_statistics = reductions.BY_NAME[name](*args, **named) if name in reductions.BY_NAME else None
+    if by_chunks is None:
+        return None
+    others, other_kwargs = args[1:], {key: value for key, value in kwargs.items() if key != "input"}
+
+    def stock(dense: Tensor) -> Tensor:
+        result = func(dense, *others, **other_kwargs)
+        return result if isinstance(result, Tensor) else result[0]
+
+    def compute() -> Result:
+        try:
+            if by_statistics is not None:
+                return by_statistics(Rows(logits))
+        except Unsupported:
+            if not logits.state.source.has_head:
+                raise
+        return by_chunks(Chunked(logits))
+
+    return _attempt(logits, compute, stock)
+
+
+def columns_of(logits: DeferredLogits) -> Tensor | None:
+    """A few columns that were put off, as an ordinary tensor with their gradient."""
+    found = logits.state.recipe and logits.state.recipe.columns
+    if not found:
+        return None
+    result = _attempt(
+        logits, lambda: chunked_reductions.columns(Chunked(logits, found.rows, found.shape)), Tensor.clone
+    )
+    return result if isinstance(result, Tensor) else None
+
+
+def values_of(logits: DeferredLogits, reader: str) -> Tensor | None:
+    """A small tensor's values, without a gradient."""
+
+    def compute() -> Tensor:
+        rows = Chunked(logits)
+        return rows.shaped(rows.run(lambda z: [z], reader=reader, is_constant=True)[0])
+
+    result = _attempt(logits, compute, Tensor.clone)
+    return result if isinstance(result, Tensor) else None

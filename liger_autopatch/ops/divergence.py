@@ -1,0 +1,168 @@
+"""A divergence between a student's softmax and a teacher's, with neither's logits: see `kernels/divergence.py`.
+
+The result is one number a row, or their mean. The mean's gradients are formed in forward, while each chunk is at hand,
+and saved. Otherwise both heads' operands are saved, and backward computes the logits again. The teacher is a constant.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Generic
+
+import torch
+from torch import Tensor
+from typing_extensions import NamedTuple
+
+from .. import _torch
+from ..kernels import divergence as launchers
+from ..kernels.divergence import Divergence, Weights
+from ..kernels.gemm import rescale
+from ..kernels.losses import Logits, Operands, by_row
+from ..kernels.runtime import can_launch
+from ..kernels.softmax_rows import Transform
+from .cross_entropy import described_head
+from .operation import Operation
+from .records import Gradient, Need, R, T, leaves_of, map_tensors
+from .statistics import Sinks, form_of, reference_logits
+
+
+class Spec(NamedTuple):
+    job: Divergence  # without its operands
+    handover: list[Operands[Tensor]]  # the student's values, which `forward` moves from here to Saved
+    is_early: bool  # the result is the mean
+    saves_operands: bool
+
+    def of(self, values: Inputs[Tensor]) -> Divergence:
+        student, teacher = self.job.student._replace(operands=values.student), self.job.teacher
+        return self.job._replace(student=student, teacher=teacher._replace(operands=values.teacher))
+
+
+class Inputs(NamedTuple, Generic[T]):
+    student: Operands[T]  # gradient sinks, as for `statistics`
+    teacher: Operands[T]
+
+
+class Saved(NamedTuple):
+    inputs: Inputs[Tensor]
+    gradients: Operands[Gradient]
+
+
+def _times(factor: Tensor, x: Tensor) -> Tensor:
+    return factor * x.where(factor != 0, 0)
+
+
+def reference(job: Divergence) -> Tensor:
+    log_p, log_q = (reference_logits(side).log_softmax(-1) for side in (job.student, job.teacher))
+    a, b, c, d, e, f, u, v = job.weights.to(log_p.dtype).split(1, -1)
+    under_p, under_q = _times(a, log_p) + _times(b, log_q), _times(d, log_p) + _times(e, log_q)
+    if job.is_mixed:
+        is_masked = (log_p == -math.inf) & (log_q == -math.inf)
+        log_m = torch.logaddexp(log_p.masked_fill(is_masked, 0) + u, log_q + v)
+        under_p, under_q = under_p + _times(c, log_m), under_q + _times(f, log_m)
+    return (_times(log_p.exp(), under_p) + _times(log_q.exp(), under_q)).sum(-1)
+
+
+def _nothing(record: R) -> R:
+    return map_tensors(lambda _: None, record)
+
+
+def forward(spec: Spec, inputs: Inputs[Tensor], needs: Inputs[Need]) -> tuple[Tensor, Saved]:
+    values = Inputs(spec.handover.pop(), inputs.teacher)
+    job = spec.of(values)
+    sums = job.weights.new_empty(job.length)
+    if not spec.is_early:
+        launchers.fill_sums(job, sums)
+        return sums, Saved(values, _nothing(values.student))
+    gradients = launchers.gradients(job, torch.full_like(sums, 1 / job.length), needs.student, sums)
+    return sums.mean(), Saved(values if spec.saves_operands else _nothing(values), gradients)
+
+
+def backward(spec: Spec, saved: Saved, grad: Tensor, needs: Inputs[Need]) -> Inputs[Gradient]:
+    if spec.is_early:
+        is_kept = _torch.is_graph_kept()
+        found = map_tensors(lambda formed: rescale(formed.clone() if is_kept else formed, grad), saved.gradients)
+    else:
+        found = launchers.gradients(spec.of(saved.inputs), grad.contiguous(), needs.student)
+    return Inputs(found, _nothing(saved.inputs.teacher))
+
+
+def _as_forward(spec: Spec, values: Inputs[Tensor]) -> Tensor:
+    sums = reference(spec.of(values))
+    return sums.mean() if spec.is_early else sums
+
+
+_operation: Operation = Operation(
+    "Divergence", forward, backward, _as_forward, form_of=lambda inputs: tuple(map(form_of, inputs))
+)
+
+
+def run(job: Divergence, sinks: Sinks, is_total: bool, is_deferred: bool = False, is_early: bool = True) -> Tensor:
+    """Each row's divergence in fp32, or their sum, for launchable heads. The flags are `cross_entropy.run`'s."""
+    student, teacher = (map_tensors(Tensor.detach, side.operands) for side in (job.student, job.teacher))
+    trains = torch.is_grad_enabled() and any(sink is not None and sink.requires_grad for sink in leaves_of(sinks))
+    is_early = is_early and is_total and trains and by_row(student).dtype != torch.float16
+    bare = Spec(job, [], False, False).of(_nothing(Inputs(student, teacher)))
+    found = _operation(Spec(bare, [student], is_early, not is_deferred), Inputs(sinks, teacher))
+    return found * job.length if is_early else found.sum() if is_total else found
+
+
+def _kernel_or_reference(
+    student: tuple[Tensor, Tensor, Tensor | None], teacher: tuple[Tensor, Tensor, Tensor | None],
+    weights: Weights[float], temperature: float, mask: Tensor | None, reduction: str,
+) -> Tensor:  # fmt: skip
+    positions, device = student[0].shape[:-1], student[0].device
+    (head, values), (_, others) = described_head(*student), described_head(*teacher)
+    if teacher[0].shape[:-1] != positions or len(teacher[1]) != len(student[1]):
+        raise ValueError(
+            f"the student has {tuple(positions)} positions and {len(student[1])} tokens, and the teacher "
+            f"{tuple(teacher[0].shape[:-1])} and {len(teacher[1])}; they must be the same"
+        )
+    if mask is not None and (mask.dtype != torch.bool or mask.shape != positions):
+        raise ValueError(f"mask is {mask.dtype} of {tuple(mask.shape)}; it must be bool of {tuple(positions)}")
+    if reduction not in ("mean", "sum", "none"):
+        raise ValueError(f"reduction is {reduction!r}; it must be 'mean', 'sum' or 'none'")
+    if not 0 < temperature < math.inf:
+        raise ValueError(f"temperature is {temperature}; it must be positive")
+    rows = None if mask is None else mask.flatten().nonzero()[:, 0].to(device)
+    count, transform = positions.numel() if rows is None else len(rows), Transform(1 / temperature)
+    sides = Logits(values, transform, rows), Logits(map_tensors(Tensor.detach, others), transform, rows)
+    precision = torch.promote_types(by_row(values).dtype, torch.float32)
+    job = Divergence(*sides, launchers.stacked(weights, device, precision), bool(weights.q_log_m), count)
+    if count and can_launch(by_row(values), *leaves_of(values), *leaves_of(others)):
+        found = run(job, head, is_total=reduction != "none")
+    else:
+        found = reference(job)
+    if reduction != "none":
+        return found.sum() / (max(count, 1) if reduction == "mean" else 1)
+    return (found if rows is None else found.new_zeros(positions.numel()).index_copy(0, rows, found)).view(positions)
+
+
+def fused_linear_kl_div(
+    hidden: Tensor, weight: Tensor, teacher_hidden: Tensor, teacher_weight: Tensor, *, bias: Tensor | None = None,
+    teacher_bias: Tensor | None = None, temperature: float = 1.0, reverse: bool = False, mask: Tensor | None = None,
+    reduction: str = "mean",
+) -> Tensor:  # fmt: skip
+    """KL(teacher || student), or with `reverse` KL(student || teacher), at each position, in fp32.
+
+    Each distribution is `softmax((hidden @ weight.T + bias) / temperature)`. The teacher gets no gradient, and may have
+    another hidden size. Positions where `mask` is false are skipped, and the mean is over the others; of none it is 0.
+    """
+    weights = Weights(1, -1, 0, 0, 0, 0, 0, 0) if reverse else Weights(0, 0, 0, -1, 1, 0, 0, 0)
+    teacher = teacher_hidden, teacher_weight, teacher_bias
+    return _kernel_or_reference((hidden, weight, bias), teacher, weights, temperature, mask, reduction)
+
+
+def fused_linear_jsd(
+    hidden: Tensor, weight: Tensor, teacher_hidden: Tensor, teacher_weight: Tensor, *, bias: Tensor | None = None,
+    teacher_bias: Tensor | None = None, temperature: float = 1.0, beta: float = 0.5, mask: Tensor | None = None,
+    reduction: str = "mean",
+) -> Tensor:  # fmt: skip
+    """`beta KL(teacher || m) + (1 - beta) KL(student || m)`, where `m = beta teacher + (1 - beta) student`.
+
+    The other arguments are those of `fused_linear_kl_div`.
+    """
+    if not 0 < beta < 1:
+        raise ValueError(f"beta is {beta}; it must lie between 0 and 1. For either end, use fused_linear_kl_div")
+    weights = Weights(1 - beta, 0, beta - 1, 0, beta, -beta, math.log1p(-beta), math.log(beta))
+    teacher = teacher_hidden, teacher_weight, teacher_bias
+    return _kernel_or_reference((hidden, weight, bias), teacher, weights, temperature, mask, reduction)

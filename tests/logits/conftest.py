@@ -1,0 +1,10 @@
+import gc
+
+import pytest
+
+
+@pytest.fixture
+def no_collector():
+    gc.disable()
+    yield
+    gc.enable()
