@@ -33,8 +33,9 @@ KERNELS: dict[str, str] = {
     "ssm_scan": "the scans of state-space layers",
     "causal_conv": "the short causal convolution before a scan",
     "distillation": "losses over a student's and a teacher's logits, without either",
+    "tiled_mlp": "a gated MLP in slices of tokens, for very long batches",
 }
-ON_REQUEST = ("distillation",)  # not part of `all` until it has been proven on a GPU
+ON_REQUEST = ("distillation", "tiled_mlp")  # not part of `all` until they have been proven on a GPU
 
 ALIASES: dict[str, tuple[str, ...]] = {
     "mlp": ("swiglu", "geglu"),

@@ -90,16 +90,21 @@ def _restore(spec: Spec, saved: Saved, grad: Tensor, needs: Inputs[Need]) -> Inp
 _operation = Operation("Mlp", forward, backward, reference, _restore, form_of=lambda inputs: len(inputs.first.layers))
 
 
-def run(
-    variant: ActivationVariant, x: Tensor, layers: Sequence[Projection], down: Projection, source: NormSource | None,
-    copies_input: bool = False,
-) -> Tensor:  # fmt: skip
-    """For launchable tensors. `layers` are gate and up, or the one that packs both."""
+def require_fit(variant: ActivationVariant, x: Tensor, layers: Sequence[Projection], down: Projection) -> None:
     dtype, shapes = matmul_dtype(x), {layer.weight.shape for layer in layers if layer.weight is not None}
     if len(shapes) != 1:
         raise Unsupported("gate and up differ in shape")
     projections.require_fit((down,), shapes.pop()[0] // (1 + variant.is_packed), dtype)
     projections.require_fit(layers, x.shape[-1], dtype)
+
+
+def run(
+    variant: ActivationVariant, x: Tensor, layers: Sequence[Projection], down: Projection, source: NormSource | None,
+    copies_input: bool = False,
+) -> Tensor:  # fmt: skip
+    """For launchable tensors. `layers` are gate and up, or the one that packs both."""
+    require_fit(variant, x, layers, down)
+    dtype = matmul_dtype(x)
     if not torch.is_grad_enabled():
         scale = next((layer.scale for layer in layers if layer.lora_a is not None), 1.0)
         gate, *up = gemms.outputs_of(cast(x, dtype), [layer.layer for layer in layers], scale)

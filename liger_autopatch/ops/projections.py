@@ -113,7 +113,7 @@ def forward(spec: Spec, inputs: Inputs[Tensor], needs: Inputs[Need]) -> tuple[tu
     return outputs, Saved(Inputs(kept_input(spec, inputs.x, source), None, layers), low_rank, source)
 
 
-def _input_rows(spec: Spec, saved: Saved) -> Tensor | None:
+def input_rows(spec: Spec, saved: Saved) -> Tensor | None:
     if spec.norm is None or saved.source.x is None:
         return None if saved.inputs.x is None else matrix(saved.inputs.x)
     x, weight, bias = saved.source.x, saved.source.weight, saved.source.bias
@@ -125,7 +125,7 @@ def backward(spec: Spec, saved: Saved, grads: Sequence[Gradient], needs: Inputs[
     matrices = [None if grad is None else cast(matrix(grad), spec.dtype) for grad in grads]
     grad_low_rank = gemms.low_rank_gradient(layers, saved.low_rank, matrices, spec.scale)
     grad_x = gemms.input_gradient(layers, matrices, grad_low_rank, spec.dtype).view(spec.shape) if needs.x else None
-    rows = _input_rows(spec, saved) if gemms.reads_input(needs.layers) else None
+    rows = input_rows(spec, saved) if gemms.reads_input(needs.layers) else None
     found = gemms.parameter_gradients(rows, layers, saved.low_rank, matrices, grad_low_rank, needs.layers)
     return Inputs(grad_x, grads[0] if needs.base else None, found)
 

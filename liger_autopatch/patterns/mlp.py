@@ -16,7 +16,7 @@ from ..dispatch.scope import require_launchable, running
 from ..dispatch.symbol import Symbol
 from ..kernels import runtime
 from ..kernels.runtime import KernelError, Unsupported
-from ..ops import activations, gated_projection, mlp, projections
+from ..ops import activations, gated_projection, mlp, projections, tiled_mlp
 from ..tracing import graph
 from ..tracing.graph import Mismatch, Node, without_casts
 from ..tracing.probe import Probe, Recording, output_width
@@ -33,8 +33,8 @@ def _is_call_on(node: Node, source: Node | None) -> bool:
 class MlpPlan(Replacement):
     includes = ("shared_input",)
 
-    def __init__(self, recording: Recording, gating: Gating, shared_input: Health) -> None:
-        self.recording, self.gating, self.shared_input = recording, gating, shared_input
+    def __init__(self, recording: Recording, gating: Gating, shared_input: Health, tiled: Health) -> None:
+        self.recording, self.gating, self.shared_input, self.tiled = recording, gating, shared_input, tiled
         self.kernel, self.formula = gating.kernel, describe(gating.variant)
         self.operands = [node for node in (gating.gate, gating.up) if node is not None]
         self.width = gating.product.value.shape[-1]
@@ -73,7 +73,10 @@ class MlpPlan(Replacement):
         else:
             first = [layer.projection for layer in layers]
             x, source, is_copied = share(x, first)
-            known = {self.down: mlp.run(self.gating.variant, x, first, down.projection, source, is_copied)}
+            args = self.gating.variant, x, first, down.projection, source, is_copied
+            is_long = "tiled_mlp" in running.scope.kernels and tiled_mlp.is_due(x, first)
+            y = attempt(self.tiled, tiled_mlp.run, None, args) if is_long else None
+            known = {self.down: mlp.run(*args) if y is None else y}
             layers.append(down)
         count_adapters(layers)
         return known
@@ -173,7 +176,7 @@ class MlpPattern(Pattern):
         if recording.reads_dtypes and any(output_width(child) is None for child in calls):
             raise Mismatch("it depends on the dtype that one of its children returns")
         shared_input = symbol.health("shared_input")
-        plan = MlpPlan(recording, gating, shared_input)
+        plan = MlpPlan(recording, gating, shared_input, symbol.health("tiled_mlp"))
         if plan.reads_input:
             shared_input.entry.formula = "gate and up"
         return plan

@@ -16,7 +16,7 @@ from tests.support.models import build, tiny_batch
 from tests.support.steps import run_step
 
 # The release has no kernel to compare these with.
-ADDED_SINCE = ("attention", "unpad", "replay", "delta_rule", "ssm_scan", "causal_conv", "distillation")
+ADDED_SINCE = ("attention", "unpad", "replay", "delta_rule", "ssm_scan", "causal_conv", "distillation", "tiled_mlp")
 _MAX_PARAMETERS = 20_000_000
 
 

@@ -1,0 +1,126 @@
+"""The gated MLP of `mlp.py` in slices of tokens, so that its wide activations never exist for the whole batch.
+
+Saves only its input and its layers. Backward computes each slice's gate and up again, which a checkpoint's
+recomputation then need not. The layers' gradients are summed over the slices in fp32.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from typing_extensions import NamedTuple
+
+from .. import recompute
+from ..kernels import projections as gemms
+from ..kernels.activations import ActivationVariant
+from ..kernels.projections import Layer, matrix
+from ..kernels.runtime import cast, ceil_div, matmul_dtype
+from . import gated_projection, mlp, norms, projections
+from .mlp import Inputs, Spec
+from .operation import Operation
+from .projections import NormSource, Projection
+from .records import Gradient, Need, leaves_of, map_tensors, with_leaves
+
+TILED_ABOVE = 2**31  # bytes of gate and up
+SLICE_BYTES = 2**29
+
+
+class Saved(NamedTuple):
+    inputs: Inputs[Tensor | None]
+    source: projections.Source
+
+
+def _row_bytes(layers: Sequence[Layer[Tensor] | Projection], dtype: torch.dtype) -> int:
+    return sum(len(layer.weight) for layer in layers if layer.weight is not None) * dtype.itemsize
+
+
+def is_due(x: Tensor, layers: Sequence[Projection]) -> bool:
+    return x.shape[:-1].numel() * _row_bytes(layers, matmul_dtype(x)) > TILED_ABOVE
+
+
+def _slices(spec: Spec, layers: Sequence[Layer[Tensor]]) -> list[slice]:
+    """Of equal size, so that none is too short to fill the GPU."""
+    rows = spec.first.shape[:-1].numel()
+    size = ceil_div(rows, min(ceil_div(rows * _row_bytes(layers, spec.first.dtype), SLICE_BYTES), rows))
+    return [slice(start, start + size) for start in range(0, rows, size)]
+
+
+def _as_read(layer: Layer[Tensor], like: Tensor) -> Layer[Tensor]:
+    """With a copy of its bias, which stock code does not save."""
+    assert layer.weight is not None
+    (kept,) = gemms.saved_without_outputs(like.new_zeros((1, layer.weight.shape[1])), (layer,), 1.0).layers
+    return kept._replace(bias=norms.copied_if(True, layer.bias))
+
+
+def _output(spec: Spec, x: Tensor, layers: Sequence[Layer[Tensor]], down: Layer[Tensor]) -> Tensor:
+    assert down.weight is not None
+    y, rows = x.new_empty((*x.shape[:-1], len(down.weight))), matrix(x)
+    for span in _slices(spec, layers):
+        gate, *up = gemms.outputs_of(rows[span], layers, spec.first.scale)
+        last = Projection(*down, spec.second.scale)
+        matrix(y)[span] = gated_projection.output_of(spec.second.variant, gate, up[0] if up else None, last)
+    return y
+
+
+def forward(spec: Spec, inputs: Inputs[Tensor], needs: Inputs[Need]) -> tuple[Tensor, Saved]:
+    x, source = inputs.first.x, projections.take_source(spec.first)
+    layers, down = tuple(_as_read(layer, x) for layer in inputs.first.layers), _as_read(inputs.down, x)
+    y = x.new_empty(0) if spec.second.is_unread else _output(spec, x, layers, down)
+    first = projections.Inputs(projections.kept_input(spec.first, x, source), None, layers)
+    return y, Saved(Inputs(first, down), source)
+
+
+def _backward_of_slice(spec: Spec, saved: Saved, span: slice, grad: Tensor, needs: Inputs[Need]) -> Inputs[Gradient]:
+    def rows(x: Tensor | None) -> Tensor | None:
+        return None if x is None else matrix(x)[span]
+
+    first, source = saved.inputs.first, saved.source._replace(x=rows(saved.source.x))
+    x = projections.input_rows(spec.first, projections.Saved(first._replace(x=rows(first.x)), None, source))
+    assert x is not None
+    plain = projections.Spec(spec.first.scale, x.shape, x.dtype, None, False, [])
+    own = Spec(plain, spec.second._replace(is_unread=True))
+    inputs: Inputs = saved.inputs._replace(first=first._replace(x=x))
+    return mlp.backward(own, mlp.forward(own, inputs, needs)[1], grad[span], needs)
+
+
+def backward(spec: Spec, saved: Saved, grad: Tensor, needs: Inputs[Need]) -> Inputs[Gradient]:
+    wide = map_tensors(lambda _: torch.float32, needs)
+    grad = matrix(grad)
+    totals: list[Gradient] = []
+    grad_x = grad.new_empty(spec.first.shape, dtype=spec.first.dtype) if needs.first.x else None
+    layers: Sequence[Layer] = saved.inputs.first.layers
+    for span in _slices(spec, layers):
+        own_x, *found = leaves_of(_backward_of_slice(spec, saved, span, grad, wide))
+        if grad_x is not None:
+            matrix(grad_x)[span] = own_x
+        totals = [a if a is None else a.add_(b) for a, b in zip(totals, found, strict=True)] if totals else found
+    return with_leaves(saved.inputs, [grad_x, *totals])
+
+
+def _restore(spec: Spec, saved: Saved, grad: Tensor, needs: Inputs[Need]) -> Inputs:
+    first = saved.inputs.first
+    x = projections.restore_input(spec.first, projections.Saved(first, None, saved.source))
+    return saved.inputs._replace(first=first._replace(x=x))
+
+
+_operation = Operation(
+    "TiledMlp", forward, backward, mlp.reference, _restore, form_of=lambda inputs: len(inputs.first.layers)
+)
+
+
+def run(
+    variant: ActivationVariant, x: Tensor, layers: Sequence[Projection], down: Projection, source: NormSource | None,
+    copies_input: bool = False,
+) -> Tensor:  # fmt: skip
+    """The arguments are those of `mlp.run`."""
+    mlp.require_fit(variant, x, layers, down)
+    first_spec, first = projections.prepare(cast(x, matmul_dtype(x)), layers, source, copies_input)
+
+    def spec(is_last: bool) -> Spec:
+        return Spec(first_spec, gated_projection.Spec(variant, down.scale, is_last))
+
+    if not torch.is_grad_enabled():
+        return _output(spec(False), first.x, first.layers, down.layer)
+    return recompute.run_sparingly(run, lambda is_last: _operation(spec(is_last), Inputs(first, down.layer)))
