@@ -21,7 +21,7 @@ KERNELS: dict[str, str] = {
     "fused_linear_cross_entropy": "output head and loss together, without the full logits",
     "fused_logprobs": "the same for a loss written in the script, when no labels are passed",
     "moe": "the experts of a mixture-of-experts layer",
-    "lora": "PEFT's LoRA linear layers",
+    "lora": "PEFT's LoRA, on linear layers and on experts",
     "residual_norm": "the residual add together with the norm after it",
     "qk_norm_rope": "per-head query and key norms together with rope",
     "shared_input": "projections of one input share its cast, saved copy and gradient",

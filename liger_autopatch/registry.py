@@ -6,6 +6,7 @@ from .layer.speculation import SpeculationPattern
 from .patterns.activation import ActivationPattern
 from .patterns.attention import AttentionPattern
 from .patterns.attention_weights import WeightsRequestPattern
+from .patterns.expert_lora import ExpertLoraPattern
 from .patterns.experts import ExpertsPattern
 from .patterns.head import HeadPattern
 from .patterns.lora import LoraPattern
@@ -29,6 +30,7 @@ PATTERNS = (
     RopePattern(),
     ExpertsPattern(),
     LoraPattern(),
+    ExpertLoraPattern(),
     ActivationPattern(),
     NormPattern(),
     MlpPattern(),

@@ -39,9 +39,12 @@ def make_config(shape: Shape, length: int) -> Any:
     return AutoConfig.for_model(shape.model_type, **fields | shape.settings)
 
 
-def lora_config(rank: int) -> Any:
+def lora_config(rank: int, adapts_experts: bool = False) -> Any:
     from peft import LoraConfig
 
+    if adapts_experts:
+        stacked = ["experts.gate_up_proj", "experts.down_proj"]
+        return LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=[], target_parameters=stacked)
     return LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear")
 
 
@@ -60,7 +63,7 @@ def build_model(workload: Workload) -> Any:
         if workload.lora_rank:
             from peft import get_peft_model
 
-            model = get_peft_model(model, lora_config(workload.lora_rank))
+            model = get_peft_model(model, lora_config(workload.lora_rank, workload.adapts_experts))
     return model.train(workload.task != "decode")
 
 

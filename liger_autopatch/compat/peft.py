@@ -9,6 +9,11 @@ def has_lora(module: nn.Module) -> bool:
     return "lora_A" in module._modules
 
 
+def adapts_a_parameter(module: nn.Module) -> bool:
+    """As PEFT's wrapper for `target_parameters` does."""
+    return has_lora(module) and "parameter_name" in vars(module)
+
+
 def has_trainable_tokens(module: nn.Module) -> bool:
     return "trainable_tokens_delta" in module._modules
 

@@ -146,6 +146,8 @@ class Symbol:
         """The patterns that this function, or this class of module, could be."""
         kind = type(module)
         if kind not in self._claims[with_gradients]:
+            if len(self._claims[True]) >= MOST_PLANS:  # a parametrisation makes a new class each time
+                self._claims = ({}, {}, {})
             finders = [self.finder(pattern) for pattern in self._patterns if self._is_claimed(pattern, module)]
             self._claims[False][kind] = tuple(finder for finder in finders if not finder.pattern.needs_gradients)
             self._claims[_DECODING][kind] = tuple(x for x in self._claims[False][kind] if x.pattern.helps_decoding)

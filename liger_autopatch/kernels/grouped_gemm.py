@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.torch_version import TorchVersion
 
 from .. import _torch
-from .arithmetic import bound, store
+from .arithmetic import bound, load, store
 from .gemm import dot
 from .runtime import Declined, Device, Kernel, Pointer, Stride, ceil_div, describe_device, power_of_two, tl
 
@@ -23,7 +23,7 @@ PREFER_TORCH = True  # Qwen3-MoE's experts on an H100, forward and backward: 5.0
 def _rows_by_weight(
     X: Pointer, WEIGHT: Pointer, OUT: Pointer, ENDS: Pointer, weight_group: Stride, weight_inner: Stride,
     weight_column: Stride, GROUPS: tl.constexpr, GROUP_BLOCK: tl.constexpr, INNER: tl.constexpr, COLUMNS: tl.constexpr,
-    ROW_BLOCK: tl.constexpr, INNER_BLOCK: tl.constexpr, COLUMN_BLOCK: tl.constexpr,
+    ROW_BLOCK: tl.constexpr, INNER_BLOCK: tl.constexpr, COLUMN_BLOCK: tl.constexpr, ADDS: tl.constexpr,
 ) -> None:  # fmt: skip
     ACROSS: tl.constexpr = (COLUMNS + COLUMN_BLOCK - 1) // COLUMN_BLOCK
     tile = tl.program_id(0) // ACROSS
@@ -45,6 +45,8 @@ def _rows_by_weight(
             x = tl.load(X + row * INNER + k[None, :], mask=live & (k[None, :] < INNER), other=0.0)
             w = tl.load(weight + k[:, None] * weight_inner, mask=(k[:, None] < INNER) & (column < COLUMNS), other=0.0)
             total = dot(x, w, total)
+        if ADDS:
+            total += load(OUT + row * COLUMNS + column, live & (column < COLUMNS))
         store(OUT + row * COLUMNS + column, total, live & (column < COLUMNS))
 
 
@@ -101,19 +103,23 @@ def _tiling(x: Tensor) -> tuple[int, int, int, int]:
     return 128, 64, 8, 3 if device.is_nvidia and device.major >= 8 else 2
 
 
-def rows_by_weight(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
-    """`x[group] @ weight[group]` for contiguous rows and a weight of shape (groups, inner, columns)."""
+def rows_by_weight(x: Tensor, weight: Tensor, ends: Tensor, onto: Tensor | None = None) -> Tensor:
+    """`x[group] @ weight[group]` for contiguous rows and a weight of shape (groups, inner, columns).
+
+    It is added to the contiguous `onto`, in place, if that is given.
+    """
     groups, inner, columns = weight.shape
-    if _torch_is_native(x, weight) and (weight.is_contiguous() or weight.mT.is_contiguous()) and groups < 1024:
+    is_dense = weight.is_contiguous() or weight.mT.is_contiguous()
+    if onto is None and _torch_is_native(x, weight) and is_dense and groups < 1024:
         return _torch.grouped_mm(x, weight, offs=ends)
-    out = x.new_empty((len(x), columns))
+    out = x.new_empty((len(x), columns)) if onto is None else onto
     side, inner_block, warps, stages = _tiling(x)
     _rows_by_weight(
         ((ceil_div(len(x), side) + groups) * ceil_div(columns, side), 1),
         (x, weight, out, ends),
         weight.stride(),
         (),
-        (groups, power_of_two(groups), inner, columns, side, inner_block, side),
+        (groups, power_of_two(groups), inner, columns, side, inner_block, side, onto is not None),
         warps,
         stages,
     )

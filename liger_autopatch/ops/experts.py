@@ -5,7 +5,7 @@ parallelism gives to another rank's experts, adds nothing.
 
 Token copies are sorted by expert on the device, and the routing weight is applied inside the activation, where rows are
 narrowest. Saves the gate and up projections, and, as stock does, the weights as they were read and copies of the rest.
-Backward gathers and activates again.
+Backward gathers and activates again. A LoRA adapter adds `(rows @ first) @ second` to a product, for each expert.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ from ..kernels.runtime import Declined, Unsupported, can_launch
 from . import activations
 from .norms import copied_if
 from .operation import Operation
-from .records import Gradient, Need, T
+from .records import Gradient, Need, T, leaves_of
 
 
 class Spec(NamedTuple):
@@ -36,6 +36,14 @@ class Spec(NamedTuple):
     down_as_read: Tensor | None
 
 
+class Adapter(NamedTuple, Generic[T]):
+    first: T | None = None  # (experts, in, rank)
+    second: T | None = None  # (experts, rank, out), times the scale
+
+
+NO_ADAPTER: Adapter = Adapter()
+
+
 class Inputs(NamedTuple, Generic[T]):
     index: T  # type: ignore[assignment]
     x: T
@@ -44,27 +52,36 @@ class Inputs(NamedTuple, Generic[T]):
     down: T  # (experts, width, inner), or transposed
     gate_up_bias: T | None = None  # (experts, 2 * inner)
     down_bias: T | None = None  # (experts, width)
+    gate_up_adapter: Adapter[T] = NO_ADAPTER
+    down_adapter: Adapter[T] = NO_ADAPTER
 
 
 class Saved(NamedTuple):
     inputs: Inputs[Tensor]
     hidden: Tensor  # the gate and up projections of the sorted rows
     order: Order
+    gate_up_low_rank: Tensor | None  # rows @ first
+    down_low_rank: Tensor | None
 
 
 def reference(
     variant: ExpertsVariant, index: Tensor, x: Tensor, routing: Tensor, gate_up: Tensor, down: Tensor,
-    gate_up_bias: Tensor | None = None, down_bias: Tensor | None = None,
+    gate_up_bias: Tensor | None = None, down_bias: Tensor | None = None, gate_up_adapter: Adapter[Tensor] = NO_ADAPTER,
+    down_adapter: Adapter[Tensor] = NO_ADAPTER,
 ) -> Tensor:  # fmt: skip
-    def apply(rows: Tensor, weight: Tensor, bias: Tensor | None, expert: int) -> Tensor:
-        rows = rows.to(weight.dtype) @ (weight[expert] if variant.transposed else weight[expert].t())
-        return rows if bias is None else rows + bias[expert]
+    def apply(rows: Tensor, weight: Tensor, bias: Tensor | None, adapter: Adapter[Tensor], expert: int) -> Tensor:
+        rows = rows.to(weight.dtype)
+        found = rows @ (weight[expert] if variant.transposed else weight[expert].t())
+        if adapter.first is not None and adapter.second is not None:
+            found = found + rows @ adapter.first[expert] @ adapter.second[expert]
+        return found if bias is None else found + bias[expert]
 
     y = torch.zeros_like(x, dtype=torch.promote_types(x.dtype, torch.float32))
     for expert in range(len(down)):
         token, slot = torch.where(index == expert)
-        active = activations.reference(variant.activation, apply(x[token], gate_up, gate_up_bias, expert))
-        y = y.index_add(0, token, (apply(active, down, down_bias, expert) * routing[token, slot, None]).to(y.dtype))
+        hidden = apply(x[token], gate_up, gate_up_bias, gate_up_adapter, expert)
+        rows = apply(activations.reference(variant.activation, hidden), down, down_bias, down_adapter, expert)
+        y = y.index_add(0, token, (rows * routing[token, slot, None]).to(y.dtype))
     return y.to(x.dtype)
 
 
@@ -78,27 +95,55 @@ def _routing_matrix(index: Tensor, routing: Tensor, count: int) -> Tensor:
     return (chosen * routing.float()[..., None]).sum(1)
 
 
+def _product(rows: Tensor, weight: Tensor, adapter: Adapter[Tensor], ends: Tensor) -> tuple[Tensor, Tensor | None]:
+    """With `rows @ first`, if there is an adapter."""
+    found = rows_by_weight(rows, weight, ends)
+    if adapter.first is None or adapter.second is None:
+        return found, None
+    low_rank = rows_by_weight(rows, adapter.first, ends)
+    return rows_by_weight(low_rank, adapter.second, ends, onto=found), low_rank
+
+
+def _reversed(adapter: Adapter[Tensor]) -> Adapter[Tensor]:
+    """The adapter that takes the gradient of its result to that of its input."""
+    return adapter if adapter.first is None or adapter.second is None else Adapter(adapter.second.mT, adapter.first.mT)
+
+
+def _adapter_gradients(
+    needs: Adapter[Need], rows: Tensor | None, low_rank: Tensor | None, grad: Tensor, grad_low_rank: Tensor | None,
+    ends: Tensor,
+) -> Adapter[Gradient]:  # fmt: skip
+    return Adapter(
+        rows_by_rows(rows, grad_low_rank, ends)
+        if needs.first and rows is not None and grad_low_rank is not None
+        else None,
+        rows_by_rows(low_rank, grad, ends) if needs.second and low_rank is not None else None,
+    )
+
+
 def forward(spec: Spec, inputs: Inputs[Tensor], needs: Inputs[Need]) -> tuple[Tensor, Saved]:
-    (variant, dtype, _), (index, x, routing, gate_up, down, gate_up_bias, down_bias) = spec, inputs
+    (variant, dtype, _), (index, x, routing, gate_up, down, gate_up_bias, down_bias, *adapters) = spec, inputs
     if not variant.transposed:  # stock then saves transposed views, which keep this memory if `.data` is replaced
         gate_up, down = gate_up.detach(), down.detach()
     order = sort(index, routing, len(down))
-    hidden = rows_by_weight(gather(x, order.token, dtype), _in_by_out(variant, gate_up), order.ends)
+    hidden, gate_up_low_rank = _product(
+        gather(x, order.token, dtype), _in_by_out(variant, gate_up), inputs.gate_up_adapter, order.ends
+    )
     if gate_up_bias is not None:
         hidden += gate_up_bias.index_select(0, order.experts.clamp(max=len(down) - 1).int())
     active = activation_launchers.forward(variant.activation, hidden, None, dtype, order.routing)
-    rows = rows_by_weight(active, _in_by_out(variant, down), order.ends)
+    rows, down_low_rank = _product(active, _in_by_out(variant, down), inputs.down_adapter, order.ends)
     y = gather(rows, order.place, x.dtype if down_bias is None else torch.float32, order.ends)
     if down_bias is not None:
         y = torch.addmm(y, _routing_matrix(index, routing, len(down)), down_bias.float(), out=y).to(x.dtype)
-    if any(needs):
+    if any(leaves_of(needs)):
         biases = copied_if(True, gate_up_bias), copied_if(True, down_bias)
-        inputs = Inputs(index.clone(), x.clone(), routing.clone(), gate_up, down, *biases)
-    return y, Saved(inputs, hidden, order)
+        inputs = Inputs(index.clone(), x.clone(), routing.clone(), gate_up, down, *biases, *adapters)
+    return y, Saved(inputs, hidden, order, gate_up_low_rank, down_low_rank)
 
 
 def backward(spec: Spec, saved: Saved, grad: Tensor, needs: Inputs[Need]) -> Inputs[Gradient]:
-    (variant, dtype, down_as_read), (inputs, hidden, order) = spec, saved
+    (variant, dtype, down_as_read), (inputs, hidden, order, gate_up_low_rank, down_low_rank) = spec, saved
     count = len(inputs.down)
     grad_x = grad_routing = grad_gate_up = grad_down = grad_gate_up_bias = grad_down_bias = None
 
@@ -109,8 +154,11 @@ def backward(spec: Spec, saved: Saved, grad: Tensor, needs: Inputs[Need]) -> Inp
 
     grad_rows = gather(grad, order.token, dtype)
     # These rows are first the activation's gradient. The kernel then writes the activation itself over them.
-    active = rows_by_weight(grad_rows, _in_by_out(variant, inputs.down).mT, order.ends)
-    found = activation_launchers.backward(variant.activation, hidden, None, active, bool(needs.down), order.routing)
+    active, grad_low_rank = _product(
+        grad_rows, _in_by_out(variant, inputs.down).mT, _reversed(inputs.down_adapter), order.ends
+    )
+    reads_active = bool(needs.down or needs.down_adapter.first)
+    found = activation_launchers.backward(variant.activation, hidden, None, active, reads_active, order.routing)
     if needs.routing and down_as_read is not None and not down_as_read.is_set_to(inputs.down):
         rows = rows_by_weight(grad_rows, down_as_read.mT, order.ends)
         as_read = activation_launchers.backward(variant.activation, hidden, None, rows, False, order.routing)
@@ -118,13 +166,22 @@ def backward(spec: Spec, saved: Saved, grad: Tensor, needs: Inputs[Need]) -> Inp
     assert found.gate is not None and found.row_scale is not None
     if needs.down:
         grad_down = weight_gradient(active, grad_rows)
+    of_down = _adapter_gradients(needs.down_adapter, active, down_low_rank, grad_rows, grad_low_rank, order.ends)
     del grad_rows, active
+    backwards, grad_low_rank = _reversed(inputs.gate_up_adapter), None
     if needs.x:
-        rows = rows_by_weight(found.gate, _in_by_out(variant, inputs.gate_up).mT, order.ends)
+        rows, grad_low_rank = _product(found.gate, _in_by_out(variant, inputs.gate_up).mT, backwards, order.ends)
         grad_x = gather(rows, order.place, needs.x, order.ends)
         del rows
-    if needs.gate_up:
-        grad_gate_up = weight_gradient(gather(inputs.x, order.token, dtype), found.gate)
+    elif backwards.first is not None:
+        grad_low_rank = rows_by_weight(found.gate, backwards.first, order.ends)
+    read = gather(inputs.x, order.token, dtype) if needs.gate_up or needs.gate_up_adapter.first else None
+    if needs.gate_up and read is not None:
+        grad_gate_up = weight_gradient(read, found.gate)
+    of_gate_up = _adapter_gradients(
+        needs.gate_up_adapter, read, gate_up_low_rank, found.gate, grad_low_rank, order.ends
+    )
+    del read
     if needs.gate_up_bias:
         grad_gate_up_bias = rows_by_rows(found.gate, hidden.new_ones((len(hidden), 8)), order.ends)[..., 0]
     if needs.down_bias:
@@ -135,7 +192,8 @@ def backward(spec: Spec, saved: Saved, grad: Tensor, needs: Inputs[Need]) -> Inp
             by_expert = grad.float() @ inputs.down_bias.float().t()
             grad_routing += by_expert.gather(1, inputs.index.clamp(0, count - 1).long())
         grad_routing = torch.where(order.place < order.ends[-1], grad_routing, 0)
-    return Inputs(None, grad_x, grad_routing, grad_gate_up, grad_down, grad_gate_up_bias, grad_down_bias)
+    of_weights = grad_gate_up, grad_down, grad_gate_up_bias, grad_down_bias
+    return Inputs(None, grad_x, grad_routing, *of_weights, of_gate_up, of_down)
 
 
 _operation = Operation("Experts", forward, backward, lambda spec, inputs: reference(spec.variant, *inputs))

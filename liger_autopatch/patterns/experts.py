@@ -5,10 +5,11 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
 
 from ..compat.experts import chosen_implementation, has_implementations
 from ..compat.sharding import may_release_weights
@@ -33,6 +34,13 @@ def _weight_names(module: nn.Module) -> list[str]:
     return [first, "down_proj", *((f"{first}_bias", "down_proj_bias") if module.has_bias else ())]
 
 
+class Factors(NamedTuple):
+    """Their product, for each expert, is added to a weight as it is stored."""
+
+    left: Tensor
+    right: Tensor
+
+
 class ExpertsPlan(Replacement):
     kernel = "moe"
 
@@ -41,7 +49,23 @@ class ExpertsPlan(Replacement):
         self.formula = f"experts with {describe(variant.activation)}{', biases' * (len(names) > 2)}"
 
     def run(self, *args: Any) -> Tensor:
-        module, x, index, routing = args
+        return self.run_adapted({}, *args)
+
+    def _adapter(self, factors: Factors | None, weight: Tensor) -> experts.Adapter[Tensor]:
+        if factors is None:
+            return experts.NO_ADAPTER
+        runtime.require_launchable(weight, *factors)
+        if (*factors.left.shape[:2], factors.right.shape[2]) != weight.shape:
+            raise runtime.Unsupported("an adapter does not fit its experts")
+        first, second = factors if self.variant.transposed else (factors.right.mT, factors.left.mT)
+        return experts.Adapter(
+            *[x.to(weight.dtype, copy=True, memory_format=torch.contiguous_format) for x in (first, second)]
+        )
+
+    def run_adapted(
+        self, adapters: dict[str, Factors], module: nn.Module, x: Tensor, index: Tensor, routing: Tensor
+    ) -> Tensor:
+        """`adapters` are by the name of their weight."""
         inputs = experts.Inputs(index, x, routing, *[getattr(module, name) for name in self.names])
         gate_up, down = inputs.gate_up, inputs.down
         runtime.require_launchable(x, routing, gate_up, down, inputs.gate_up_bias, inputs.down_bias)
@@ -52,7 +76,12 @@ class ExpertsPlan(Replacement):
             raise runtime.Declined("there are too few tokens to gain from sorting them")
         require_tensor_cores(x.device)
         experts.require_fit(self.variant, x, gate_up, down)
-        return experts.run(self.variant, inputs, may_hold_weights=not may_release_weights())
+        if adapters:
+            of_gate_up, of_down = (adapters.get(name) for name in self.names[:2])
+            inputs = inputs._replace(
+                gate_up_adapter=self._adapter(of_gate_up, gate_up), down_adapter=self._adapter(of_down, down)
+            )
+        return experts.run(self.variant, inputs, may_hold_weights=not (adapters or may_release_weights()))
 
 
 def _find_variant(probe: Probe) -> ActivationVariant:
@@ -98,7 +127,8 @@ def _agrees_with_stock(symbol: Symbol, probe: Probe, variant: ExpertsVariant) ->
     finally:
         probing.recorder = None
     used, compact = index.unique(return_inverse=True)
-    ours = experts.reference(variant, compact, x, routing, *(weight[used] for weight in weights))
+    operands: list[Any] = [weight[used] for weight in weights]
+    ours = experts.reference(variant, compact, x, routing, *operands)
     return bool((ours - stock).norm() < 1e-5 * stock.norm())
 
 
@@ -117,7 +147,7 @@ class ExpertsPattern(Pattern):
         flags = [
             getattr(module, name, None) for name in ("has_gate", "has_bias", "is_transposed", "has_post_expert_norm")
         ]
-        return chosen_implementation(module), len(args), summarise(list(kwargs)), *flags
+        return chosen_implementation(module), len(args), summarise(list(kwargs)), is_parametrized(module), *flags
 
     def examples(self, symbol: Symbol, module: nn.Module | None) -> list[list[Tensor]]:
         return [[torch.empty((2, 2), device="cpu")] * 3]
@@ -126,6 +156,8 @@ class ExpertsPattern(Pattern):
         module = probe.module
         if not hasattr(module, "has_gate") or not has_implementations(symbol.stock):
             raise Mismatch("it does not use transformers' experts implementations")
+        if is_parametrized(module):
+            raise Mismatch("its weights are parametrised, as PEFT's are where lora cannot apply their adapters")
         if choice := chosen_implementation(module):
             raise Mismatch(f"the {choice} experts implementation was chosen")
         if getattr(module, "has_post_expert_norm", False):

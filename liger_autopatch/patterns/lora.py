@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..compat.peft import has_lora
+from ..compat.peft import adapts_a_parameter, has_lora
 from ..dispatch.attempt import Finished
 from ..dispatch.plans import Pattern, Replacement
 from ..dispatch.scope import require_launchable
@@ -88,7 +88,7 @@ class LoraPattern(Pattern):
     lookalike = ""
 
     def claims(self, symbol: Symbol, module: nn.Module) -> bool:
-        return has_lora(module) and hasattr(module, "in_features")
+        return has_lora(module) and hasattr(module, "in_features") and not adapts_a_parameter(module)
 
     def examples(self, symbol: Symbol, module: nn.Module | None) -> list[list[Tensor]]:
         return [[torch.empty((2, 3, getattr(module, "in_features", 0)), device="cpu")]]
