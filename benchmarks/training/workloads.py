@@ -193,7 +193,10 @@ JOBS = {
         _job("sinks", GPT_OSS, 1, 4096, Target("eager", 2.4, 0.45)),
         _job("delta", QWEN3_5, 2, 2048, Target("eager", 7.0, 0.45)),
         _job("mamba", GRANITE_HYBRID, 1, 2048, Target("eager", 25.0, 0.2), checkpointing=True, peers=("eager",)),
-        _job("moe-lora", QWEN3_MOE, 4, 2048, Target("eager", 2.0, 0.5), lora_rank=16, adapts_experts=True, peers=("eager",)),
+        _job(
+            "moe-lora", QWEN3_MOE, 4, 2048, Target("eager", 2.0, 0.5),
+            lora_rank=16, adapts_experts=True, peers=("eager",),
+        ),
         _job("distill", QWEN3, 2, 2048, Target("eager", 2.5, 0.45), task="distill", teacher=QWEN3_1_7B),
         _job(
             "trl-sft", QWEN3_1_7B, 8, 1024, Target("eager", 4.0, peak_gib=6.1),

@@ -6,6 +6,8 @@ apply, and this serves the rest.
 
 from __future__ import annotations
 
+import functools
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
@@ -150,6 +152,18 @@ class _Chunked(torch.autograd.Function):
         return None, *found
 
 
+def _unless_differentiated(result: Tensor, report: Callable[[], None]) -> None:
+    """Call `report` if the result's graph is dropped before a gradient has reached it, as a logged statistic's is."""
+
+    def note_gradient(grad: Gradient) -> None:
+        if grad is not None:
+            on_release.detach()
+
+    on_release = weakref.finalize(note_gradient, report)
+    on_release.atexit = False
+    result.register_hook(note_gradient)
+
+
 class Chunked:
     """A deferred tensor as rows that can be computed apart."""
 
@@ -194,10 +208,12 @@ class Chunked:
         require_plain_graph(self.logits, trained, operands)
         return trained
 
-    def note_read(self, reader: str, but: Sequence[Source]) -> None:
-        """No gradient will show which positions of these logits were used."""
+    def note_read(self, result: Tensor, reader: str, trained: Sequence[Source]) -> None:
+        """Unless a gradient shows which positions were used, all of them count as read."""
         for source in self.heads:
-            if source.on_read is not None and source not in but:
+            if source.on_read is not None and source in trained:
+                _unless_differentiated(result, functools.partial(source.on_read, reader))
+            elif source.on_read is not None:
                 source.on_read(reader)
 
     def run(
@@ -224,9 +240,10 @@ class Chunked:
                 needs = map_tensors(need_of, node.sinks)
                 sinks += leaves_of(node.sinks)
             heads[at] = _HeadInput(source.hold(()), rows, needs)  # type: ignore[arg-type]
-        if reader is not None:
-            self.note_read(reader, but=trained)
         width = max(source.shape[-1] for source in self.heads)
         job = _Job(self.program, heads, given, self.positions.numel(), width, reduce, extras)
         with _torch.disable_autocast():
-            return _Chunked.apply(job, *sinks, *operands)
+            results = _Chunked.apply(job, *sinks, *operands)
+        if reader is not None:
+            self.note_read(results[0], reader, trained)
+        return results

@@ -1,4 +1,7 @@
-"""The reductions that `chunked.py` serves, each with torch's signature."""
+"""The reductions that `chunked.py` serves, each with torch's signature.
+
+`argmax` and `max` name no reader, so that a script which logs its accuracy still skips its padding.
+"""
 
 from __future__ import annotations
 
@@ -64,9 +67,7 @@ def _twice(name: str) -> Callable[..., ByChunks]:
             if len(axes) > 1 and rows.trains and name in ("amax", "amin"):
                 raise Declined("ties between rows share a gradient")
             dtype = result_dtype(rows, lambda z: reduce(z, -1)) if name == "logsumexp" else rows.dtype
-            (found,) = rows.run(
-                lambda z: [reduce(z.to(dtype), -1)], reader=None if axes[1:] == [] and name == "amax" else name
-            )
+            (found,) = rows.run(lambda z: [reduce(z.to(dtype), -1)], reader=name)
             return reduce(rows.shaped(found), axes, keepdim) if len(axes) > 1 else rows.shaped(found, keepdim)
 
         return by_chunks
@@ -78,7 +79,7 @@ def _extreme(name: str) -> Callable[..., ByChunks | None]:
     def bind(input: object, dim: object = None, keepdim: bool = False) -> ByChunks | None:
         def by_chunks(rows: Chunked) -> Result:
             rows.require(dim)
-            found = rows.run(lambda z: getattr(z, name)(-1))
+            found = rows.run(lambda z: getattr(z, name)(-1), reader=None if name == "max" else name)
             return getattr(torch.return_types, name)([rows.shaped(x, keepdim) for x in found])
 
         if dim is None:
@@ -101,7 +102,7 @@ def topk(input: object, k: int, dim: int = -1, largest: bool = True, sorted: boo
         rows.require(dim)
         if k < 1:
             raise Declined("no token is asked for")
-        values, indices = rows.run(lambda z: z.topk(k, -1, largest, sorted))
+        values, indices = rows.run(lambda z: z.topk(k, -1, largest, sorted), reader="topk")
         return torch.return_types.topk((rows.shaped(values), rows.shaped(indices)))
 
     return by_chunks

@@ -1,7 +1,7 @@
 """A few columns of the logits, as a reranker reads them.
 
-They stay deferred, because stock's are often a view that the script can write through. Any call that only reads them
-gets a small ordinary tensor in their place.
+A copy of them is computed at once. A view stays deferred, because the script can write through it, and any call
+that only reads it gets a small ordinary tensor in its place.
 """
 
 from __future__ import annotations
@@ -15,9 +15,10 @@ from torch import Tensor
 from .. import _torch
 from ..dispatch.scope import Args
 from .expression import Node
-from .recipe import Call, Columns, Outcome, Recipe, Stage, aten
+from .recipe import Call, Columns, Outcome, Recipe, Stage, aten, layout_of
 
 FEWER_BY = 8  # times, than the vocabulary
+MOST_READS = 16  # of one head's logits. Each reads the whole weight, so a script that goes on is better off with all.
 
 
 def _chosen(call: Call, columns: Tensor, args: Args) -> Outcome | None:
@@ -64,13 +65,17 @@ def rearrange(call: Call) -> Outcome | list[Outcome] | None:
     """A view or a copy of such columns."""
     found = call.recipe.columns
     is_reshape = call.op in (aten.view.default, _torch.aten_unsafe_view)
-    if found is None or not (call.op.is_view or is_reshape or call.op is aten.clone.default):
+    is_index = call.op is aten.index.Tensor
+    if found is None or not (call.op.is_view or is_reshape or is_index or call.op is aten.clone.default):
         return None
 
     def then(*calls: tuple[Callable[..., Tensor], Args]) -> Recipe:
         return call.recipe._replace(columns=found._replace(then=(*found.then, *calls)))
 
-    layouts = call.op(call.layout, *call.args, **call.kwargs)
+    if is_index:  # a mask's values decide the shape
+        layouts = layout_of(call.op(torch.empty_like(call.layout, device=call.device), *call.args))
+    else:
+        layouts = call.op(call.layout, *call.args, **call.kwargs)
     own = (torch.reshape if is_reshape else call.op, call.args)  # the small tensor has other strides
     if isinstance(layouts, Tensor):
         return then(own), layouts

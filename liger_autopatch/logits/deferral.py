@@ -17,16 +17,12 @@ from ..kernels.runtime import PLAIN_TYPES
 from . import columns, elementwise
 from .elementwise import Deferred
 from .expression import Operand
-from .recipe import MOVES, RULES, WRITES, Call, Outcome, Recipe, Stage, aten, multiply
+from .recipe import MOVES, RULES, WRITES, Call, Outcome, Recipe, Stage, aten, layout_of, multiply
 from .source import Heads, State, Storage
 from .steps import Step
 
 if TYPE_CHECKING:
     from .tensor import DeferredLogits
-
-
-def layout_of(tensor: Tensor) -> Tensor:
-    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
 
 def is_deferred(value: object) -> TypeGuard[DeferredLogits]:
@@ -81,6 +77,8 @@ def _put_off_by_rule(op: OpOverload, args: Args, kwargs: Kwargs) -> DeferredLogi
         return _deferred(x, heads, Step(op, held, kwargs, outcome[1]), *outcome)
 
     def view(step: Step, recipe: Recipe | None, layout: Tensor) -> DeferredLogits:
+        for source in heads if recipe and recipe.columns else ():
+            source.expect_to_be_kept(layout.nbytes)
         return type(x)(State(heads, step, recipe, x.state.storage), layout, x.device, x.storage_offset())
 
     step = Step(op, held, kwargs)
@@ -110,9 +108,8 @@ def _put_off_scaling(op: OpOverload, args: Args, kwargs: Kwargs) -> DeferredLogi
 
 def _snapshot(x: Tensor) -> Operand:
     value = (x if type(x) in PLAIN_TYPES else x.value("")).detach()  # type: ignore[attr-defined]
-    for axis in range(x.ndim) if not _flows(x) else ():  # an expanded mask stays small
-        value = value.narrow(axis, 0, 1) if value.stride(axis) == 0 and x.shape[axis] > 1 else value
-    return Operand.of(x, value.clone(), torch.is_grad_enabled())
+    value = value.clone() if _flows(x) else elementwise.unexpanded(value).clone().expand(x.shape)
+    return Operand.of(x, value, torch.is_grad_enabled())
 
 
 def _joined_heads(deferred: Sequence[DeferredLogits]) -> Heads:
@@ -166,7 +163,7 @@ def _put_off_elementwise(op: OpOverload, args: Args, kwargs: Kwargs) -> Deferred
             held.append(arg.state.step)
         elif isinstance(arg, Tensor):
             described.append(operand := _snapshot(arg))
-            held.append(operand.value.expand(arg.shape))
+            held.append(operand.value)
         else:
             described.append(arg)
             held.append(arg)

@@ -262,6 +262,7 @@ def sums(rows: Chunked, is_total: bool) -> Tensor | None:
         sinks = first_columns(head.sinks, rows.recipe.width)
     if health.verified < reporting.settings.verify:
         _verify(health, job, sinks)
-    rows.note_read("a divergence", but=trained)
     is_early = is_total and may_save_gradients(side.source, head, rows.shape.numel())
-    return divergence.run(job, sinks, is_total, is_deferred=True, is_early=is_early)
+    found = divergence.run(job, sinks, is_total, is_deferred=True, is_early=is_early)
+    rows.note_read(found, "a divergence", trained)
+    return found

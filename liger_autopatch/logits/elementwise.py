@@ -16,7 +16,7 @@ from .. import _torch
 from .._torch import OpOverload
 from ..dispatch.scope import Kwargs
 from .expression import DEEPEST, Chosen, Given, Node, Operand
-from .recipe import Outcome, Recipe, Stage, all_rows, aten
+from .recipe import Outcome, Recipe, Stage, all_rows, aten, layout_of
 
 NAMES = (
     "add sub rsub mul div neg abs pow sqrt exp expm1 log log1p tanh sigmoid xlogy logaddexp minimum maximum clamp "
@@ -64,6 +64,13 @@ def stack(*tensors: Tensor) -> Tensor:
     return torch.stack(tensors)
 
 
+def unexpanded(x: Tensor) -> Tensor:
+    """With one entry along each axis that only repeats it, so that an expanded mask stays small."""
+    for axis in range(x.ndim):
+        x = x.narrow(axis, 0, 1) if x.stride(axis) == 0 and x.shape[axis] > 1 else x
+    return x
+
+
 def _with_one_at(shape: Sequence[int], axis: int) -> torch.Size:
     """`axis` counts from the end, and may lie before the first."""
     padded = [*[1] * (-axis - len(shape)), *shape]
@@ -84,13 +91,15 @@ def _argument(arg: object, axis: int, positions: torch.Size, device: torch.devic
         return Chosen(arg.recipe.value, rows, arg.flows, arg.recipe)
     if not isinstance(arg, Operand):
         return arg
+    arg = arg._replace(value=unexpanded(arg.value))
     own = _with_one_at(arg.value.shape, axis)
     return Given(arg, axis) if own.numel() == 1 else Chosen(Given(arg, axis), _spread(None, own, positions, device))
 
 
 def is_dense_teacher(operand: Tensor, axis: int) -> bool:
     """Whether it has a value for each token of the vocabulary in several rows."""
-    return 1 < _with_one_at(operand.shape, axis).numel() < operand.numel()
+    shape = unexpanded(layout_of(operand)).shape
+    return 1 < _with_one_at(shape, axis).numel() < shape.numel()
 
 
 def _outcome(node: Node, layout: Tensor, axis: int, has_teacher: bool, device: torch.device) -> Outcome:
@@ -102,7 +111,7 @@ def _outcome(node: Node, layout: Tensor, axis: int, has_teacher: bool, device: t
 def _layout(op: OpOverload, args: Sequence[object], kwargs: Kwargs) -> Tensor | None:
     """None for arguments that do not fit, whose error stock gives."""
     on_meta = [
-        x.layout if isinstance(x, Deferred) else x.value.to("meta") if isinstance(x, Operand) else x for x in args
+        x.layout if isinstance(x, Deferred) else layout_of(x.value) if isinstance(x, Operand) else x for x in args
     ]
     try:
         return op(*on_meta, **kwargs)

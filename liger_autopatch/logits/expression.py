@@ -13,6 +13,7 @@ from torch import Tensor
 from .. import _torch
 from ..dispatch.scope import Kwargs
 from ..kernels.runtime import Declined
+from .routes import with_value
 from .steps import Step
 
 if TYPE_CHECKING:
@@ -39,7 +40,7 @@ class Operand(NamedTuple):
             return self.value
         if _torch.version_of(self.tensor) != self.version:
             raise Declined("a tensor was changed in place after it was combined with the logits")
-        return self.tensor.clone()
+        return with_value(self.tensor, self.value)
 
 
 class Given:

@@ -13,7 +13,7 @@ from ..dispatch.attempt import attempt
 from ..dispatch.scope import Args, Kwargs
 from ..kernels.runtime import Unsupported
 from ..selection import selection
-from . import chunked_reductions, reductions, routes
+from . import chunked_reductions, columns, reductions, routes
 from .chunked import Chunked
 from .chunked_reductions import Result
 from .deferral import is_deferred
@@ -32,7 +32,7 @@ def _attempt(logits: DeferredLogits, compute: Callable[[], Result], stock: Calla
         result = compute()
         if isinstance(result, Tensor):
             return routes.through_switch(result, logits, stock)
-        return type(result)((routes.through_switch(result[0], logits, stock), result[1]))
+        return type(result)((routes.through_switch(result[0], logits, stock), result[1].detach()))
 
     state = logits.state
     with lock:
@@ -80,8 +80,9 @@ def fuse(name: str, func: Callable[..., Result], args: Args, kwargs: Kwargs) -> 
 def columns_of(logits: DeferredLogits) -> Tensor | None:
     """A few columns that were put off, as an ordinary tensor with their gradient."""
     found = logits.state.recipe and logits.state.recipe.columns
-    if not found:
+    if not found or logits.state.source.column_reads >= columns.MOST_READS:
         return None
+    logits.state.source.column_reads += 1
     result = _attempt(
         logits, lambda: chunked_reductions.columns(Chunked(logits, found.rows, found.shape)), Tensor.clone
     )

@@ -68,6 +68,10 @@ class Recipe(NamedTuple):
         return same and (self.axis, self.width, self.transform) == (other.axis, other.width, other.transform)
 
 
+def layout_of(tensor: Tensor) -> Tensor:
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+
+
 def all_rows(positions: torch.Size, device: torch.device) -> Tensor:
     return torch.arange(positions.numel(), device=device).view(positions)
 

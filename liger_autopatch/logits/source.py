@@ -156,6 +156,7 @@ class Source:
         self.on_read: Callable[[str], None] | None = None  # told why, when the full logits are computed
         self.region = recompute.current_region()
         self.origin = Origin(by_row(operands).device if self.has_head and operands else torch.device("cpu"))
+        self.column_reads = 0
         self.losses = 0  # fused losses with gradients
         self._held_under_hooks: weakref.WeakSet[Held] = weakref.WeakSet()
         self._has_outcome = False

@@ -16,10 +16,9 @@ from .. import _torch, recompute
 from .._torch import OpOverload
 from ..compat.sharding import is_sharding_code
 from ..dispatch.scope import Args, Kwargs
-from ..tracing.graph import flatten, substitute
-from . import elementwise, fusing, printing, soft_targets
-from .deferral import is_deferred, layout_of, put_off
-from .recipe import Stage, aten
+from . import column_reads, elementwise, fusing, printing, soft_targets
+from .deferral import is_deferred, put_off
+from .recipe import Stage, aten, layout_of
 from .routes import with_value
 from .source import State, lock
 
@@ -36,7 +35,6 @@ _SAVE_LOGITS = frozenset(
         *"softmax log_softmax logsumexp kl_div square multiply rmul imul divide truediv itruediv".split(),
     ]
 )
-_METADATA = frozenset("size dim stride numel __len__ __hash__ is_contiguous is_floating_point storage_offset".split())
 _MAKERS = "new_empty new_empty_strided new_zeros new_ones new_full empty_like zeros_like ones_like full_like"
 _NEED_LAYOUT_ONLY = frozenset(getattr(aten, name).default for name in _MAKERS.split())
 
@@ -124,37 +122,6 @@ def _keeping_deferred(pack: Callable, unpack: Callable) -> torch.autograd.graph.
     return torch.autograd.graph.saved_tensors_hooks(pack_others, lambda held: held[1] if held[0] else unpack(held[1]))
 
 
-def _may_take_a_copy(name: str, func: Callable) -> bool:
-    """Whether this call could be one that only reads values."""
-    if name in _NEED_MEMORY:
-        return name in ("tolist", "__format__")
-    is_about_the_tensor = name.startswith(("__get__", "__set__", "requires_grad", "detach")) or name in _METADATA
-    return not (is_about_the_tensor or name in _WATCH_GRADIENT or is_sharding_code(func))
-
-
-def _with_columns_read(name: str, func: Callable, args: Args, kwargs: Kwargs) -> list[object]:
-    """The result of a call that only reads a few columns, in a list. Empty if it writes to them or returns a view."""
-    given = flatten([args, list(kwargs.values())])
-    chosen = {id(x): x for x in given if is_deferred(x) and x.state.recipe and x.state.recipe.columns}
-    if not chosen or not _may_take_a_copy(name, func) or (name == "__setitem__" and id(args[0]) in chosen):
-        return []
-    with _torch.disable_subclass_functions():
-        copies = {key: values for key, x in chosen.items() if (values := fusing.columns_of(x)) is not None}
-    if len(copies) < len(chosen):
-        return []
-
-    def versions() -> list[int]:
-        return [_torch.version_of(x) for x in copies.values() if not x.is_inference()]
-
-    def copy_of(x: object) -> object:
-        return copies.get(id(x), x)
-
-    before, memory = versions(), {x.untyped_storage().data_ptr() for x in copies.values()}
-    result = func(*substitute(args, copy_of), **{key: substitute(x, copy_of) for key, x in kwargs.items()})
-    made = [x for x in flatten(result) if type(x) is Tensor and x.layout is torch.strided]
-    return [result] if versions() == before and memory.isdisjoint(x.untyped_storage().data_ptr() for x in made) else []
-
-
 def _for_printing(logits: DeferredLogits) -> Tensor:
     recipe = logits.state.recipe
     values = fusing.columns_of(logits)
@@ -175,7 +142,8 @@ def _call(func: Callable, args: Args, kwargs: Kwargs) -> object:
     if _torch.compile_context() is not None:  # in torch 2.11, `is_compiling` is false in the compiler's own code
         with _torch.disable_subclass_functions():
             return func(*args, **kwargs)
-    if found := _with_columns_read(name, func, args, kwargs):
+    needs_the_tensor = name in _WATCH_GRADIENT or (name in _NEED_MEMORY and name not in ("tolist", "__format__"))
+    if not needs_the_tensor and (found := column_reads.answer(name, func, args, kwargs)):
         return found[0]
     has_soft_form = func in soft_targets.BY_FUNCTION and any(is_deferred(x) and x.state.distillation for x in args[:2])
     if has_soft_form and (loss := soft_targets.BY_FUNCTION[func](*args, **kwargs)) is not None:
@@ -202,7 +170,7 @@ def _call(func: Callable, args: Args, kwargs: Kwargs) -> object:
             _torch.tree_map_only(
                 DeferredLogits, lambda x: setattr(x.state.source.watchers, "has_asked", True), (args, kwargs)
             )
-        return func(*args, **kwargs)
+        return column_reads.computed_if_copied(func(*args, **kwargs), args)
 
 
 @torch.compiler.disable

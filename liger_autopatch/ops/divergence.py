@@ -101,6 +101,8 @@ def run(job: Divergence, sinks: Sinks, is_total: bool, is_deferred: bool = False
     student, teacher = (map_tensors(Tensor.detach, side.operands) for side in (job.student, job.teacher))
     trains = torch.is_grad_enabled() and any(sink is not None and sink.requires_grad for sink in leaves_of(sinks))
     is_early = is_early and is_total and trains and by_row(student).dtype != torch.float16
+    if trains and not (is_early and is_deferred):  # autograd saves no tensor that was made in inference mode
+        teacher = map_tensors(lambda x: x.clone() if x.is_inference() else x, teacher)
     bare = Spec(job, [], False, False).of(_nothing(Inputs(student, teacher)))
     found = _operation(Spec(bare, [student], is_early, not is_deferred), Inputs(sinks, teacher))
     return found * job.length if is_early else found.sum() if is_total else found

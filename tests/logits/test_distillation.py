@@ -136,6 +136,11 @@ def test_evaluation(mode):
     assert path_of(mode()(of_both(generalised_jsd, mode))) == (({"distillation": 1}, 0), True)
 
 
+@pytest.mark.parametrize("name", ["kl", "reverse", "total variation"])
+def test_teacher_in_inference_mode(name):
+    assert path_of(of_both((ON_THE_KERNEL | IN_CHUNKS)[name], torch.inference_mode))[0] == ({"distillation": 1}, 0)
+
+
 def test_both_models_learn():
     assert path_of(of_both(kl, torch.enable_grad)) == (({"distillation": 1}, 0), False)
 

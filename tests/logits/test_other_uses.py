@@ -7,6 +7,7 @@ from torch.distributions import Categorical
 
 import liger_autopatch as la
 from liger_autopatch.logits import DeferredLogits
+from liger_autopatch.logits.columns import MOST_READS
 from tests.logits.harness import FUSED, LOSSES, UNLABELLED, compare, counting_builds, of_logits, shifted_loss, small
 from tests.support.activation import activate_afresh
 from tests.support.compare import DEVICE
@@ -40,6 +41,20 @@ def temperatures(z, y):
     return z / (1 + torch.arange(len(z), device=z.device))[:, None, None]
 
 
+def changed_afterwards(z, y):
+    with torch.no_grad():
+        values, indices = z.topk(3)
+    values -= z.gather(-1, indices.detach_()).square()
+    return values
+
+
+def clamped_temperature(z, y):
+    temperature = torch.full((), 2.0, dtype=z.dtype, device=z.device, requires_grad=True)
+    z = z / temperature
+    temperature.data.clamp_(max=1)
+    return z.amax(-1).detach()  # stock's gradient reads the edit
+
+
 USES = {
     "checked": lambda z, y: (shifted_loss(z, y), z.isnan().any(), torch.isfinite(z).all(), z.isinf().any(-1)),
     "nansum": lambda z, y: -(z.softmax(-1) * z.log_softmax(-1)).nansum(-1),
@@ -57,6 +72,11 @@ USES = {
     "a list of columns": lambda z, y: F.cross_entropy(z[:, -1, [5, 9, 7]].float(), y[:, 0] % 3),
     "a slice of columns": lambda z, y: z[..., 4:9].softmax(-1).mT.reshape(2, -1)[:, ::2] * 1,
     "a column for each sample": lambda z, y: z[torch.arange(2), y[:, 0] % 12, y[:, 1]].sigmoid(),
+    "a column of chosen rows": lambda z, y: z[y > 50, 3].exp().sum() + z[torch.arange(2), y[:, 0] % 12, 5],
+    "an expanded mask": lambda z, y: z.masked_fill((y > 50)[..., None].expand_as(z), 0).square().sum(-1),
+    "broadcast by an expanded factor": lambda z, y: (z[:, :1] * y[:, :1, None].expand(2, 12, 1)).sum(-1),
+    "changed in place afterwards": changed_afterwards,
+    "a temperature that is clamped afterwards": clamped_temperature,
     "columns as numbers": lambda z, y: torch.tensor([z[0, 0, 1].item(), *z[1, 2, :2].tolist()], dtype=z.dtype),
 }
 
@@ -95,6 +115,32 @@ def test_a_write_to_a_column_reaches_the_logits(write):
         return z.logsumexp(-1)
 
     assert compare(of_logits(loss)).built == 1
+
+
+def test_copied_columns_are_computed_at_once(patched):
+    model = small()
+    logits = model(**tiny_batch(model)).logits
+    assert type(logits[:, -1, [3, 4]]) is torch.Tensor and not logits.state.source.is_dense
+    if DEVICE.type == "cpu":
+        with pytest.raises(IndexError, match="500"):
+            logits[..., [3, 500]]
+
+
+def test_many_reads_of_columns_build_the_logits_once():
+    def read(z, y):
+        return torch.tensor([z[..., 3][0, at % 12].item() for at in range(MOST_READS + 5)], dtype=z.dtype)
+
+    assert compare(of_logits(read)) == ({UNLABELLED: MOST_READS}, 1)
+
+
+def test_a_kept_column_outlives_a_frozen_heads_weight():
+    def code(model, batch):
+        model.lm_head.requires_grad_(False)
+        kept = model(batch["input_ids"]).logits[..., 3].detach()
+        model.lm_head.weight.zero_()
+        return kept * 1
+
+    assert compare(code).built == 0
 
 
 @pytest.mark.parametrize("edge", [3, 5])

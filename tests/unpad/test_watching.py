@@ -65,6 +65,23 @@ def test_a_loss_in_the_script(kernels):
     check(small(), script=written_loss, kernels=kernels)
 
 
+@pytest.mark.parametrize("statistic", [lambda z: z.abs().mean(), lambda z: z.topk(2).values, lambda z: z[..., 3] * 1])
+def test_a_statistic_of_the_logits_that_is_only_logged(statistic):
+    def script(model, batch):
+        outputs = model(**batch)
+        return {"loss": outputs.loss, "statistic": statistic(outputs.logits).detach()}
+
+    check(small(), script=script, kernels=WITH_LOSSES, kept="the script reads the full logits")
+
+
+def test_a_loss_in_chunks_is_judged_by_its_gradient():
+    def script(model, batch):
+        logits = model(**inputs(batch)).logits
+        return {"loss": (logits.abs() * batch["attention_mask"][..., None]).mean()}
+
+    check(small(), script=script, kernels=WITH_LOSSES)
+
+
 def test_a_loss_that_ignores_the_mask():
     def script(model, batch):
         return written_loss(model, batch, "input_ids")
