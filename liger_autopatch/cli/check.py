@@ -28,7 +28,9 @@ _AUTO_CLASSES = (
     "AutoModel",
 )
 # Whether these apply depends on the training script, or is decided only for tensors that a kernel can read.
-_NEED_A_REAL_RUN = {"cross_entropy", "fused_logprobs", "lora", "qk_norm_rope", "tied_embedding", "replay"}
+_NEED_A_REAL_RUN = {
+    "cross_entropy", "fused_logprobs", "distillation", "lora", "qk_norm_rope", "tied_embedding", "replay",
+}  # fmt: skip
 
 
 def check(model: str, kernels: Iterable[str], trust_remote_code: bool = False) -> int:

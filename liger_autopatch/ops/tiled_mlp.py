@@ -1,7 +1,7 @@
 """The gated MLP of `mlp.py` in slices of tokens, so that its wide activations never exist for the whole batch.
 
-Saves only its input and its layers. Backward computes each slice's gate and up again, which a checkpoint's
-recomputation then need not. The layers' gradients are summed over the slices in fp32.
+Saves only its input and its layers. Backward computes each slice's gate and up again; a checkpoint's recomputation
+that ends with the MLP then need not. The layers' gradients are summed over the slices in fp32.
 """
 
 from __future__ import annotations
@@ -25,6 +25,7 @@ from .records import Gradient, Need, leaves_of, map_tensors, with_leaves
 
 TILED_ABOVE = 2**31  # bytes of gate and up
 SLICE_BYTES = 2**29
+GRADIENT_BYTES = 8  # that tiling costs for each trained weight: a slice's gradient and the sum, in fp32
 
 
 class Saved(NamedTuple):
@@ -36,8 +37,10 @@ def _row_bytes(layers: Sequence[Layer[Tensor] | Projection], dtype: torch.dtype)
     return sum(len(layer.weight) for layer in layers if layer.weight is not None) * dtype.itemsize
 
 
-def is_due(x: Tensor, layers: Sequence[Projection]) -> bool:
-    return x.shape[:-1].numel() * _row_bytes(layers, matmul_dtype(x)) > TILED_ABOVE
+def is_due(x: Tensor, layers: Sequence[Projection], down: Projection) -> bool:
+    weights = [layer.weight for layer in (*layers, down) if layer.weight is not None]
+    trained = sum(weight.numel() for weight in weights if weight.requires_grad and torch.is_grad_enabled())
+    return x.shape[:-1].numel() * _row_bytes(layers, matmul_dtype(x)) > TILED_ABOVE + GRADIENT_BYTES * trained
 
 
 def _slices(spec: Spec, layers: Sequence[Layer[Tensor]]) -> list[slice]:
@@ -96,6 +99,7 @@ def backward(spec: Spec, saved: Saved, grad: Tensor, needs: Inputs[Need]) -> Inp
         if grad_x is not None:
             matrix(grad_x)[span] = own_x
         totals = [a if a is None else a.add_(b) for a, b in zip(totals, found, strict=True)] if totals else found
+        del own_x, found  # before the next slice makes its own
     return with_leaves(saved.inputs, [grad_x, *totals])
 
 

@@ -43,6 +43,15 @@ def _factors(wrapper: Any) -> Factors:
     return Factors(b, a) if _is_out_by_in(wrapper) else Factors(a.mT, b.mT)
 
 
+def _require_unmerged(wrappers: list[nn.Module]) -> None:
+    """Backward reads the base weights, into which PEFT merges through `.data`, leaving no trace on them."""
+    if any(wrapper.merged for wrapper in wrappers):
+        raise RuntimeError(
+            "The experts' adapters were merged between forward and backward. Merge them after backward, or add -lora "
+            "to LIGER_KERNELS."
+        )
+
+
 class ExpertLoraPlan(Replacement):
     kernel = "lora"
     formula = "W + scale * B A, for each expert"
@@ -63,6 +72,8 @@ class ExpertLoraPlan(Replacement):
         result = attempt(plan.health, plan.run_adapted, None, (adapters, layer, *given))
         if result is None:
             raise Declined("its experts do not run on their kernel")
+        if result.requires_grad:
+            result.register_hook(lambda grad: _require_unmerged(wrappers))
         return result
 
 

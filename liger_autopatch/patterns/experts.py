@@ -72,7 +72,9 @@ class ExpertsPlan(Replacement):
         fits = type(index) is Tensor and index.device == x.device and index.shape == routing.shape
         if not fits or x.ndim != 2 or index.shape[:-1] != x.shape[:1] or gate_up.dtype != down.dtype:
             raise runtime.Unsupported("the tokens, routing and weights do not fit each other")
-        if index.numel() == 0 or (runtime.THRESHOLDS and index.numel() < 4 * len(down) and not torch.is_grad_enabled()):
+        # With adapters, stock merges every expert for even one token.
+        is_small = runtime.THRESHOLDS and index.numel() < 4 * len(down) and not (adapters or torch.is_grad_enabled())
+        if index.numel() == 0 or is_small:
             raise runtime.Declined("there are too few tokens to gain from sorting them")
         require_tensor_cores(x.device)
         experts.require_fit(self.variant, x, gate_up, down)

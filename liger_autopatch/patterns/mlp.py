@@ -74,7 +74,7 @@ class MlpPlan(Replacement):
             first = [layer.projection for layer in layers]
             x, source, is_copied = share(x, first)
             args = self.gating.variant, x, first, down.projection, source, is_copied
-            is_long = "tiled_mlp" in running.scope.kernels and tiled_mlp.is_due(x, first)
+            is_long = "tiled_mlp" in running.scope.kernels and tiled_mlp.is_due(x, first, down.projection)
             y = attempt(self.tiled, tiled_mlp.run, None, args) if is_long else None
             known = {self.down: mlp.run(*args) if y is None else y}
             layers.append(down)
@@ -179,4 +179,6 @@ class MlpPattern(Pattern):
         plan = MlpPlan(recording, gating, shared_input, symbol.health("tiled_mlp"))
         if plan.reads_input:
             shared_input.entry.formula = "gate and up"
+        if plan.is_whole:
+            plan.tiled.entry.formula = "slices of tokens, in a very long batch"
         return plan

@@ -9,6 +9,7 @@ from torch.nn.utils import parametrize
 import liger_autopatch as la
 from liger_autopatch.dispatch.cache import MOST_PLANS
 from liger_autopatch.dispatch.children import symbol_of
+from liger_autopatch.kernels import runtime
 from tests.habits.harness import assert_like_stock, model_of, with_lora
 from tests.patterns.test_experts import stacked_only
 from tests.support.activation import activate_afresh
@@ -76,13 +77,16 @@ def test_second_derivative():
     assert_like_stock(code, adapted(attn_implementation="eager"), KERNELS, SELECTION)
 
 
-def test_no_merged_copy_is_made():
+def test_no_merged_copy_is_made(monkeypatch):
     model = adapted()
     activate_afresh(SELECTION)
     model(**tiny_batch(model))  # recognition merges a small copy
     with mock.patch.object(parametrize, "register_parametrization", side_effect=AssertionError):
         model(**tiny_batch(model)).loss.backward()
-    assert kernel_calls(la.report())["moe"] == 2
+        monkeypatch.setattr(runtime, "THRESHOLDS", True)
+        with torch.no_grad():
+            model(tiny_batch(model)["input_ids"][:1, :1])
+    assert kernel_calls(la.report())["moe"] == 3
 
 
 def test_verification(monkeypatch):
@@ -94,6 +98,15 @@ def test_verification(monkeypatch):
 
 def wrappers(model):
     return [module for module in model.modules() if hasattr(module, "parameter_name")]
+
+
+def test_a_merge_before_backward_is_an_error():
+    model = adapted()
+    activate_afresh(SELECTION)
+    loss = model(**tiny_batch(model)).loss
+    wrappers(model)[0].merge()
+    with pytest.raises(RuntimeError, match="merged between forward and backward"):
+        loss.backward()
 
 
 CHANGES = {

@@ -6,6 +6,7 @@ import torch
 import liger_autopatch as la
 from liger_autopatch.kernels import activations
 from liger_autopatch.ops import tiled_mlp
+from liger_autopatch.ops.projections import Projection
 from tests.habits.harness import assert_like_stock, model_of, with_lora
 from tests.support.activation import activate_afresh
 from tests.support.compare import DEVICE, kernel_calls
@@ -18,6 +19,7 @@ SELECTION = "rms_norm,swiglu,geglu,lora,shared_input,residual_norm,tiled_mlp"
 def slices(monkeypatch):
     """Of five tokens at most, from the tiny models' batches of 14. Gives the tokens of each forward activation."""
     monkeypatch.setattr(tiled_mlp, "TILED_ABOVE", 0)
+    monkeypatch.setattr(tiled_mlp, "GRADIENT_BYTES", 0)
     monkeypatch.setattr(tiled_mlp, "SLICE_BYTES", 5 * 2 * 4 * model_of().config.intermediate_size)
     sizes, forward = [], activations.forward
 
@@ -82,6 +84,13 @@ def test_second_derivative_and_evaluation(slices):
             return {"result": mlp(x)} | run.gradients()
 
     assert_like_stock(code, model_of(mlp_bias=True), {"tiled_mlp"}, SELECTION)
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_tiling_must_save_more_than_its_gradients_cost(trains):
+    gate = Projection(torch.empty(28672, 8192, dtype=torch.bfloat16, device="meta", requires_grad=trains))
+    x = torch.empty(20000, 8192, dtype=torch.bfloat16, device="meta")
+    assert tiled_mlp.is_due(x, [gate, gate], gate) != trains
 
 
 def test_short_batches_are_not_tiled():
