@@ -20,6 +20,7 @@ from .dispatch.symbol import SYMBOLS, Symbol
 from .registry import PATTERNS
 from .replay.captures import free_graphs
 from .selection import Kernels, selection
+from .tracing import quantised
 from .tracing.fallbacks import fallback_of, function_in
 
 # torch's own layers get their kernels only from an enclosing model.
@@ -104,7 +105,7 @@ def _patch_function(module: str, name: str, value: object, is_watched: bool) -> 
 
 
 def _patch_shared_layers() -> None:
-    for layer in SHARED_LAYERS:
+    for layer in filter(None, (*SHARED_LAYERS, quantised.layer_class())):
         if vars(layer)["forward"].__module__ == layer.__module__:
             _patch_class(layer, False)
 

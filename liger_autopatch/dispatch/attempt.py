@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from .. import recompute, reporting
 from ..kernels.runtime import Declined, KernelError, Unsupported, require_eager
@@ -16,9 +16,9 @@ T = TypeVar("T")
 
 
 class Finished(Unsupported):
-    """A plan gave up after it had called a child, and so finished the call with stock operations itself."""
+    """A plan gave up after it had called a child or drawn a mask, and so finished with stock operations itself."""
 
-    def __init__(self, result: object, cause: Exception) -> None:
+    def __init__(self, result: Any, cause: Exception) -> None:
         self.result, self.cause = result, cause
 
 
@@ -62,7 +62,7 @@ def attempt(
         result = kernel(*args)
     except Finished as finished:
         _give_up(health, finished.cause)
-        return finished.result  # type: ignore[return-value]
+        return finished.result
     except (Unsupported, KernelError, verify.WrongResult) as cause:
         obstacle = _give_up(health, cause)
         if region is not None:

@@ -43,6 +43,14 @@ class Normed(NamedTuple):
     cast: Tensor | None  # the output as autocast would give it to a matrix product
 
 
+class Turn(NamedTuple):
+    """Where a planned layer calls one of its descendants."""
+
+    input: object  # the node of its first argument
+    draws_before: int  # the steps that may have drawn random numbers by then
+    draws_after: int
+
+
 class Settled(NamedTuple):
     """In a planned layer, whose guards cover its descendants: what they have decided, they would decide again."""
 
@@ -51,6 +59,7 @@ class Settled(NamedTuple):
     replacements: dict[Callee, Replacement | None]  # for the callers that compute a callee themselves
     plain_linears: set[int]  # the ids of the modules that are only a product with their registered parameters
     is_launchable: bool  # kernels can read every tensor in the layer
+    turns: dict[int, Turn]  # by the id of each callee's module
 
 
 class Scope:

@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from .. import _torch, reporting
 from ..kernels.runtime import DTYPES, KernelError, Unsupported, matmul_dtype
+from ..tracing import quantised
 from ..tracing.graph import flatten, substitute
 from .health import Health
 from .scope import Args, Kwargs, running
@@ -77,6 +78,8 @@ class _Copies:
         return self(state.detach().clone() if type(state) is Tensor and not state.requires_grad else state)
 
     def _module(self, module: nn.Module) -> nn.Module:
+        if self.dtype is not None and (plain := quantised.as_plain(module)) is not None:  # which has no wider product
+            return self._module(plain)
         copy = object.__new__(type(module))
         state = {name: self._own(value) if isinstance(value, Tensor) else value for name, value in vars(module).items()}
         copy.__dict__.update(state, **{name: {} for name in _torch.HOOK_TABLES}, **{_torch.COMPILED_CALL: None})

@@ -2,7 +2,8 @@
 
 Sums accumulate inside the products, so neither an adapter's output nor a layer's share of the input gradient is ever a
 tensor of its own. The adapters' A matrices are stacked and applied together. Small models wait for this code, so it
-makes as few tensors and views as it can.
+makes as few tensors and views as it can. Under dropout each adapter reads its own masked input, which is made again in
+backward.
 
 These are cuBLAS products. A Triton product with the gated activation as its epilogue was 0.77 to 0.85 x as fast, or
 1.02 to 1.10 x with gate and up in one weight, which few models have.
@@ -29,6 +30,7 @@ class Layer(NamedTuple, Generic[T]):
     bias: T | None = None  # (out,)
     lora_a: T | None = None  # (rank, in)
     lora_b: T | None = None  # (out, rank)
+    mask: T | None = None  # (..., in), true where the adapter's dropout keeps its input; the caller scales
 
 
 class Products(NamedTuple):
@@ -64,11 +66,30 @@ def _split(stacked: Tensor, layers: Sequence[Layer[Tensor]], axis: int) -> Seque
     return stacked.split_with_sizes([0 if layer.lora_b is None else layer.lora_b.shape[1] for layer in layers], axis)
 
 
+def masked(rows: Tensor, mask: Tensor | None) -> Tensor:
+    # One kernel that reads booleans. A product would convert each of them.
+    return rows if mask is None else torch.ops.aten.native_dropout_backward(rows, mask.reshape(rows.shape), 1.0)
+
+
+def _has_masks(layers: Sequence[Layer[Tensor]]) -> bool:
+    return bool([layer for layer in layers if layer.mask is not None])
+
+
+def _low_rank(rows: Tensor, layers: Sequence[Layer[Tensor]], stacked: Tensor, scale: float) -> Tensor:
+    found = stacked.new_empty((rows.shape[0], stacked.shape[0]))
+    if not _has_masks(layers):
+        return thin_gemm(found, rows, stacked.t(), scale)
+    for layer, part, lora_a in zip(layers, _split(found, layers, 1), _split(stacked, layers, 0), strict=True):
+        if layer.lora_a is not None:
+            thin_gemm(part, masked(rows, layer.mask), lora_a.t(), scale)
+    return found
+
+
 def forward(x: Tensor, layers: Sequence[Layer[Tensor]], scale: float, base: Tensor | None = None) -> Products:
     """`x` is (..., in), in the dtype of the products. `base` is `x W' + bias` of a lone layer with no weight."""
     dtype, outputs, kept = x.dtype, [], []
     if (given := _stacked(layers)) is None:
-        for weight, bias, _, _ in layers:
+        for weight, bias, _, _, _ in layers:
             weight = _as_read(weight, dtype)
             outputs.append(_linear(x, weight, bias))
             kept.append(Layer(weight))
@@ -76,7 +97,7 @@ def forward(x: Tensor, layers: Sequence[Layer[Tensor]], scale: float, base: Tens
 
     rows, adapter_dtype = matrix(x), matmul_dtype(given)
     stacked = cast(given, adapter_dtype)
-    low_rank = thin_gemm(stacked.new_empty((rows.shape[0], stacked.shape[0])), rows, stacked.t(), scale)
+    low_rank = _low_rank(rows, layers, stacked, scale)
     casts = _split(stacked, layers, 0) if stacked is not given else None
     leading = x.shape[:-1]
     for index, (layer, part) in enumerate(zip(layers, _split(cast(low_rank, dtype), layers, 1), strict=True)):
@@ -92,7 +113,8 @@ def forward(x: Tensor, layers: Sequence[Layer[Tensor]], scale: float, base: Tens
             assert base is not None
             y = gemm(matrix(base).clone(memory_format=torch.contiguous_format), part, cast(lora_b, dtype).t(), True)
         outputs.append(y.view(*leading, y.shape[1]).detach())
-        kept.append(Layer(weight, None, casts[index] if casts else _as_read(layer.lora_a, adapter_dtype), lora_b))
+        lora_a = casts[index] if casts else _as_read(layer.lora_a, adapter_dtype)
+        kept.append(Layer(weight, None, lora_a, lora_b, layer.mask))
     return Products(tuple(outputs), tuple(kept), low_rank)
 
 
@@ -101,11 +123,10 @@ def saved_without_outputs(x: Tensor, layers: Sequence[Layer[Tensor]], scale: flo
     given, low_rank = _stacked(layers), None
     adapter_dtype = x.dtype if given is None else matmul_dtype(given)
     if given is not None:
-        rows, stacked = matrix(x), cast(given, adapter_dtype)
-        low_rank = thin_gemm(stacked.new_empty((rows.shape[0], stacked.shape[0])), rows, stacked.t(), scale)
+        low_rank = _low_rank(matrix(x), layers, cast(given, adapter_dtype), scale)
     kept = [
-        Layer(_as_read(weight, x.dtype), None, _as_read(lora_a, adapter_dtype), _as_read(lora_b, adapter_dtype))
-        for weight, _, lora_a, lora_b in layers
+        Layer(_as_read(weight, x.dtype), None, _as_read(lora_a, adapter_dtype), _as_read(lora_b, adapter_dtype), mask)
+        for weight, _, lora_a, lora_b, mask in layers
     ]
     return Products(tuple([x.new_empty(0) for _ in layers]), tuple(kept), low_rank)
 
@@ -134,11 +155,23 @@ def low_rank_gradient(
     return found
 
 
+def _gradient_through_masks(layers: Sequence[Layer[Tensor]], grad_low_rank: Tensor, dtype: torch.dtype) -> Tensor:
+    total = None
+    for layer, part in zip(layers, _split(cast(grad_low_rank, dtype), layers, 1), strict=True):
+        if layer.lora_a is not None:
+            term = masked(torch.mm(part, cast(layer.lora_a, dtype)), layer.mask)
+            total = term if total is None else total.add_(term)
+    assert total is not None
+    return total
+
+
 def input_gradient(
     layers: Sequence[Layer[Tensor]], grads: Sequence[Tensor | None], grad_low_rank: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
     total = None
-    if grad_low_rank is not None and (stacked := _stacked(layers)) is not None:
+    if grad_low_rank is not None and _has_masks(layers):
+        total = _gradient_through_masks(layers, grad_low_rank, dtype)
+    elif grad_low_rank is not None and (stacked := _stacked(layers)) is not None:
         total = torch.mm(cast(grad_low_rank, dtype), cast(stacked, dtype))
     for grad, layer in zip(grads, layers, strict=True):
         if grad is not None and layer.weight is not None:
@@ -168,7 +201,12 @@ def parameter_gradients(
     parts: Sequence[Tensor | None] = grad_firsts
     if low_rank is not None and grad_low_rank is not None:
         parts, dtypes = _split(low_rank, layers, 1), [need.lora_a for need in needs if need.lora_a]
-        if dtypes and rows is not None:
+        if dtypes and rows is not None and _has_masks(layers):
+            grad_firsts = [
+                _stacked_gradient(masked(rows, layer.mask), part, need.lora_a) if need.lora_a else None
+                for layer, need, part in zip(layers, needs, _split(grad_low_rank, layers, 1), strict=True)
+            ]
+        elif dtypes and rows is not None:
             grad_firsts = _split(_stacked_gradient(rows, grad_low_rank, dtypes[0]), layers, 0)
     found: list[Layer[Tensor]] = []
     for grad, need, grad_a, part in zip(grads, needs, grad_firsts, parts, strict=True):

@@ -9,6 +9,7 @@ get a gradient of its own: an add, the norm after it and the cast of the norm's 
 from __future__ import annotations
 
 import collections
+import itertools
 import weakref
 from collections.abc import Callable
 from typing import NamedTuple
@@ -20,12 +21,12 @@ from .. import recompute
 from ..batch.mask import DeferredMask
 from ..dispatch import modes
 from ..dispatch.plans import Replacement
-from ..dispatch.scope import Args, Callee, Kwargs, Settled, running
+from ..dispatch.scope import Args, Callee, Kwargs, Settled, Turn, running
 from ..dispatch.symbol import SYMBOLS, Symbol
 from ..kernels import runtime
 from ..selection import Kernels, selection
 from ..tracing import graph
-from ..tracing.graph import Node
+from ..tracing.graph import Node, Path
 from ..tracing.probe import Recording
 from ..tracing.stand_in import follow
 from .head_norms import HeadNormsCall, find_head_norms
@@ -65,6 +66,17 @@ def _stays_launchable(recording: Recording, device: torch.device) -> bool:
     return not is_moved and all(x.dtype in runtime.DTYPES for x in values if x.is_floating_point() or x.is_complex())
 
 
+def _turns(recording: Recording) -> dict[Path, Turn]:
+    draws = [node.op in ("dropout", "attention") for node in recording.nodes]
+    counts = list(itertools.accumulate(draws, initial=0))
+    places = {node: place for place, node in enumerate(recording.nodes)}
+    return {
+        call.owner: Turn(call.arguments[1], counts[places[call.nodes[0]]], counts[places[call.nodes[-1]] + 1])
+        for call in recording.calls  # of those in one module, its `forward` returns last
+        if len(call.arguments) > 1 and call.nodes and call.nodes[0] in places and call.nodes[-1] in places
+    }
+
+
 class Program:
     """What one plan allows, in every layer that has it."""
 
@@ -84,6 +96,8 @@ class Program:
         patched = [(SYMBOLS[call.function], call.owner) for call in recording.calls if call.function in SYMBOLS]
         counts = collections.Counter((symbol, owner if symbol.is_method else None) for symbol, owner in patched)
         self.called_once = [callee for callee, count in counts.items() if count == 1]
+        once = {path for _, path in self.called_once}
+        self.turns = {path: turn for path, turn in _turns(recording).items() if path in once}
 
 
 class _Ready(NamedTuple):
@@ -109,7 +123,8 @@ class PlannedLayer(Replacement):
         self._gone: list[object] = []
         self._modules = [weakref.ref(module, self._gone.append) for _, module in callees if module is not None]
         keys: set[Callee] = {(symbol, id(module)) for symbol, module in callees if module is not layer}
-        self.settled = Settled(keys, {}, {}, set(), program.stays_launchable and _is_launchable(args, kwargs))
+        turns = {id(follow(layer, path)): turn for path, turn in program.turns.items()}
+        self.settled = Settled(keys, {}, {}, set(), program.stays_launchable and _is_launchable(args, kwargs), turns)
 
     def is_current(self) -> bool:
         """Descendants are known by their ids, which pass to other objects once they are gone."""

@@ -1,13 +1,15 @@
 """A block whose projections read one input: attention, in practice.
 
 The block's own forward runs. When it calls the first projection, the others are computed too, and each is offered its
-result when it is called on that very tensor. A wrong guess only wastes the work.
+result when it is called on that very tensor. A wrong guess only wastes the work. Dropout's masks cannot be drawn on a
+guess, so adapters that have it are computed together only where their layer's plan shows that it is right.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable
+import itertools
+from collections.abc import Callable, Hashable, Sequence
 
 from torch import Tensor, nn
 
@@ -18,15 +20,26 @@ from ..dispatch.children import symbol_of
 from ..dispatch.plans import Pattern, Proceed, Wrapper
 from ..dispatch.scope import Args, Kwargs, Scope, require_launchable, running
 from ..dispatch.symbol import Symbol
-from ..patterns.linear import count_adapters, linear_children, project, require_linears
+from ..kernels.runtime import Declined
+from ..patterns.linear import count_adapters, have_dropout, linear_children, project, require_linears
 from ..patterns.mlp import could_be_mlp, is_named_mlp
 from ..tracing.graph import Node
 from ..tracing.probe import Probe, Recording, output_width
 
 
-def _project_together(children: list[nn.Module], x: Tensor) -> tuple[Tensor, ...]:
+def _are_called_in_turn(children: list[nn.Module]) -> bool:
+    """Whether each is certain to be called on one tensor, with no other random numbers drawn in between."""
+    known = running.scope.settled.turns if running.scope.settled else {}
+    turns = [known[id(child)] for child in children if id(child) in known]
+    follow_on = all(a.input is b.input and a.draws_after == b.draws_before for a, b in itertools.pairwise(turns))
+    return len(turns) == len(children) and follow_on
+
+
+def _project_together(children: list[nn.Module], x: Tensor) -> Sequence[Tensor]:
     require_launchable(x)
     layers = require_linears(children, x)
+    if len(layers) > 1 and have_dropout(layers) and not _are_called_in_turn(children):
+        raise Declined("its adapters have dropout, and no layer plan shows the order of their masks")
     outputs = project(x, layers)
     count_adapters(layers)
     return outputs

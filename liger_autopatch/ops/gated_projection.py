@@ -19,13 +19,15 @@ from ..kernels.activations import ActivationVariant
 from ..kernels.projections import Layer, matrix
 from . import activations, projections
 from .operation import Operation
-from .projections import Projection
+from .packed import Weights, unpacked
+from .projections import Projection, packed_weights, plain_layers
 from .records import Gradient, Need, T
 
 
 class Spec(NamedTuple):
     variant: ActivationVariant
     scale: float  # of the adapter
+    packed: Weights = ()
     is_unread: bool = False  # the result, as at the end of a checkpoint's recomputation
 
 
@@ -46,15 +48,18 @@ def reference(spec: Spec, inputs: Inputs[Tensor]) -> Tensor:
 
 def output_of(variant: ActivationVariant, gate: Tensor, up: Tensor | None, projection: Projection) -> Tensor:
     """Where no backward will follow."""
-    return gemms.outputs_of(launchers.forward(variant, gate, up, gate.dtype), (projection.layer,), projection.scale)[0]
+    active = launchers.forward(variant, gate, up, gate.dtype)
+    return gemms.outputs_of(active, plain_layers([projection]), projection.scale)[0]
 
 
 def forward(spec: Spec, inputs: Inputs[Tensor], needs: Inputs[Need] | None = None) -> tuple[Tensor, Saved]:
     active = inputs.gate
     if not spec.is_unread or inputs.layer.lora_a is not None:
         active = launchers.forward(spec.variant, inputs.gate, inputs.up, inputs.gate.dtype)
-    multiply = gemms.saved_without_outputs if spec.is_unread else gemms.forward
-    (y,), (layer,), low_rank = multiply(active, (inputs.layer,), spec.scale)
+    if spec.is_unread:
+        (y,), (layer,), low_rank = gemms.saved_without_outputs(active, (inputs.layer,), spec.scale)
+    else:
+        (y,), (layer,), low_rank = projections.multiply(active, (inputs.layer,), spec.scale, spec.packed)
     return y, Saved(Inputs(inputs.gate, inputs.up, layer), low_rank)
 
 
@@ -63,7 +68,7 @@ def backward(spec: Spec, saved: Saved, grad: Tensor, needs: Inputs[Need]) -> Inp
     layers, grads, wanted = (layer,), (matrix(grad),), (needs.layer,)
     grad_low_rank = gemms.low_rank_gradient(layers, saved.low_rank, grads, spec.scale)
     # These rows are first the gradient of the layer's input. The kernel then writes the input itself over them.
-    rows = gemms.input_gradient(layers, grads, grad_low_rank, grad.dtype)
+    rows = gemms.input_gradient(unpacked(layers, spec.packed), grads, grad_low_rank, grad.dtype)
     found = launchers.backward(spec.variant, gate, up, rows, rebuild_y=gemms.reads_input(wanted))
     (grad_layer,) = gemms.parameter_gradients(rows, layers, saved.low_rank, grads, grad_low_rank, wanted)
     return Inputs(found.gate, found.up, grad_layer)
@@ -71,10 +76,15 @@ def backward(spec: Spec, saved: Saved, grad: Tensor, needs: Inputs[Need]) -> Inp
 
 def _restore(spec: Spec, saved: Saved, grad: Tensor, needs: Inputs[Need]) -> Inputs[Tensor]:
     gate, up, layer = saved.inputs
+    (layer,) = unpacked([layer], spec.packed)
     return Inputs(gate, up, projections.restore_layer(layer, gate, gate.shape[-1], grad.shape[-1], needs.layer))
 
 
 _operation = Operation("GatedProjection", forward, backward, reference, _restore)
+
+
+def spec_of(variant: ActivationVariant, projection: Projection, is_unread: bool) -> Spec:
+    return Spec(variant, projection.scale, packed_weights((projection,)), is_unread)
 
 
 def run(variant: ActivationVariant, gate: Tensor, up: Tensor | None, projection: Projection) -> Tensor:
@@ -82,4 +92,4 @@ def run(variant: ActivationVariant, gate: Tensor, up: Tensor | None, projection:
     if not torch.is_grad_enabled():
         return output_of(variant, gate, up, projection)
     inputs = Inputs(gate, up, projection.layer)
-    return recompute.run_sparingly(run, lambda is_last: _operation(Spec(variant, projection.scale, is_last), inputs))
+    return recompute.run_sparingly(run, lambda is_last: _operation(spec_of(variant, projection, is_last), inputs))

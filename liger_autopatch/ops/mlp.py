@@ -20,7 +20,8 @@ from ..kernels.projections import Layer
 from ..kernels.runtime import Unsupported, cast, matmul_dtype
 from . import gated_projection, norms, projections
 from .operation import Operation
-from .projections import NormSource, Projection
+from .packed import unpacked
+from .projections import NormSource, Projection, plain_layers
 from .records import Gradient, Need, T
 
 
@@ -64,7 +65,7 @@ def reference(spec: Spec, inputs: Inputs[Tensor]) -> Tensor:
 
 def forward(spec: Spec, inputs: Inputs[Tensor], needs: Inputs[Need]) -> tuple[Tensor, Saved]:
     x, _, given = inputs.first
-    projected, layers, low_rank = gemms.forward(x, given, spec.first.scale)
+    projected, layers, low_rank = projections.multiply(x, given, spec.first.scale, spec.first.packed)
     y, second = gated_projection.forward(spec.second, _second_inputs(projected, inputs.down))
     if [layer for layer in given if layer.bias is not None]:  # as copies, since stock code does not save a bias
         biases = [norms.copied_if(True, layer.bias) for layer in given]
@@ -81,17 +82,22 @@ def backward(spec: Spec, saved: Saved, grad: Tensor, needs: Inputs[Need]) -> Inp
     return Inputs(projections.backward(spec.first, saved.first, grads, needs.first), second.layer)
 
 
+def with_unpacked(spec: Spec, inputs: Inputs) -> Inputs:
+    (down,) = unpacked([inputs.down], spec.second.packed)
+    return Inputs(inputs.first._replace(layers=unpacked(inputs.first.layers, spec.first.packed)), down)
+
+
 def _restore(spec: Spec, saved: Saved, grad: Tensor, needs: Inputs[Need]) -> Inputs[Tensor]:
-    first: projections.Inputs = saved.inputs.first._replace(x=projections.restore_input(spec.first, saved.first))
-    down = projections.restore_layer(saved.inputs.down, saved.gate, saved.gate.shape[-1], grad.shape[-1], needs.down)
-    return Inputs(first, down)
+    first, down = with_unpacked(spec, saved.inputs)
+    down = projections.restore_layer(down, saved.gate, saved.gate.shape[-1], grad.shape[-1], needs.down)
+    return Inputs(first._replace(x=projections.restore_input(spec.first, saved.first)), down)
 
 
 _operation = Operation("Mlp", forward, backward, reference, _restore, form_of=lambda inputs: len(inputs.first.layers))
 
 
 def require_fit(variant: ActivationVariant, x: Tensor, layers: Sequence[Projection], down: Projection) -> None:
-    dtype, shapes = matmul_dtype(x), {layer.weight.shape for layer in layers if layer.weight is not None}
+    dtype, shapes = matmul_dtype(x), {layer.shape for layer in layers}
     if len(shapes) != 1:
         raise Unsupported("gate and up differ in shape")
     projections.require_fit((down,), shapes.pop()[0] // (1 + variant.is_packed), dtype)
@@ -107,12 +113,11 @@ def run(
     dtype = matmul_dtype(x)
     if not torch.is_grad_enabled():
         scale = next((layer.scale for layer in layers if layer.lora_a is not None), 1.0)
-        gate, *up = gemms.outputs_of(cast(x, dtype), [layer.layer for layer in layers], scale)
+        gate, *up = gemms.outputs_of(cast(x, dtype), plain_layers(layers), scale)
         return gated_projection.output_of(variant, gate, up[0] if up else None, down)
     first_spec, first = projections.prepare(cast(x, dtype), layers, source, copies_input)
 
     def operate(is_last: bool) -> Tensor:
-        second_spec = gated_projection.Spec(variant, down.scale, is_last)
-        return _operation(Spec(first_spec, second_spec), Inputs(first, down.layer))
+        return _operation(Spec(first_spec, gated_projection.spec_of(variant, down, is_last)), Inputs(first, down.layer))
 
     return recompute.run_sparingly(run, operate)

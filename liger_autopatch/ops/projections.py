@@ -1,4 +1,5 @@
 """Linear layers that read one input, each with an optional LoRA adapter: `y = x W' + bias + scale * (x A') B'`.
+Under dropout the adapter reads `x * mask`.
 
 `x` is (..., in) and each `y` (..., out). Saves the matrices as they were read, `x A'`, and `x` once, if any gradient
 needs it. Where a norm has just produced `x`, it saves the norm's operands instead, and backward rebuilds `x`.
@@ -18,25 +19,44 @@ from .. import recompute
 from ..kernels import norms as norm_launchers
 from ..kernels import projections as gemms
 from ..kernels.norms import Norm
-from ..kernels.projections import Layer, matrix
+from ..kernels.projections import Layer, Products, matrix
 from ..kernels.runtime import Declined, Unsupported, can_launch, cast, matmul_dtype
 from . import norms
 from .operation import Operation
+from .packed import Packed, Weights, unpacked, without_unpacked
 from .records import Gradient, Need, T
 
 
 class Projection(NamedTuple):
-    """A layer as callers give it: the fields of a `Layer`, and its adapter's scale."""
+    """A layer as callers give it: the fields of a `Layer`, and what goes into the Spec."""
 
-    weight: Tensor | None  # None in `add_adapter`, whose caller has applied the base layer
+    weight: Tensor | None  # None if it is packed, and in `add_adapter`, whose caller has applied the base layer
     bias: Tensor | None = None
     lora_a: Tensor | None = None
     lora_b: Tensor | None = None
-    scale: float = 1.0
+    scale: float = 1.0  # of the adapter, with its dropout's
+    mask: Tensor | None = None
+    packed: Packed | None = None
 
     @property
     def layer(self) -> Layer[Tensor]:
-        return tuple.__new__(Layer, self[:-1])
+        weight, bias, lora_a, lora_b, _, mask, _ = self
+        return tuple.__new__(Layer, (weight, bias, lora_a, lora_b, mask))
+
+    @property
+    def shape(self) -> torch.Size:
+        weight = self.packed or self.weight
+        assert weight is not None
+        return weight.shape
+
+
+def packed_weights(projections: Sequence[Projection]) -> Weights:
+    found = tuple([projection.packed for projection in projections])
+    return found if any(found) else ()
+
+
+def plain_layers(projections: Sequence[Projection]) -> tuple[Layer[Tensor], ...]:
+    return unpacked([projection.layer for projection in projections], packed_weights(projections))
 
 
 class NormSource(NamedTuple):
@@ -66,6 +86,7 @@ class Spec(NamedTuple):
     norm: Norm | None  # that produced x
     copies_input: bool  # where stock saves only a cast of x, so that the script is free to change it
     handover: list[Source]  # the norm's operands, which `forward` moves from here to Saved
+    packed: Weights = ()
     is_unread: bool = False  # the results, as at the end of a checkpoint's recomputation
 
 
@@ -87,7 +108,7 @@ def reference(x: Tensor, layer: Layer[Tensor], scale: float, base: Tensor | None
     assert base is not None
     if layer.lora_a is None or layer.lora_b is None:
         return base
-    low_rank = F.linear(x.to(layer.lora_a.dtype), layer.lora_a)
+    low_rank = F.linear((x if layer.mask is None else x * layer.mask).to(layer.lora_a.dtype), layer.lora_a)
     return (base + F.linear(low_rank, layer.lora_b) * scale).to(base.dtype)
 
 
@@ -100,12 +121,19 @@ def kept_input(spec: Spec, x: Tensor, source: Source) -> Tensor | None:
     return norms.copied_if(spec.copies_input, x) if source.x is None else None
 
 
+def multiply(x: Tensor, layers: Sequence[Layer], scale: float, packed: Weights, base: Tensor | None = None) -> Products:
+    if not packed:
+        return gemms.forward(x, layers, scale, base)
+    outputs, kept, low_rank = gemms.forward(x, unpacked(layers, packed), scale, base)
+    return Products(outputs, without_unpacked(kept, packed), low_rank)
+
+
 def forward(spec: Spec, inputs: Inputs[Tensor], needs: Inputs[Need]) -> tuple[tuple[Tensor, ...], Saved]:
     source = take_source(spec)
     if spec.is_unread:
         outputs, layers, low_rank = gemms.saved_without_outputs(inputs.x, inputs.layers, spec.scale)
     else:
-        outputs, layers, low_rank = gemms.forward(inputs.x, inputs.layers, spec.scale, inputs.base)
+        outputs, layers, low_rank = multiply(inputs.x, inputs.layers, spec.scale, spec.packed, inputs.base)
     if not needs.x:  # only that gradient reads the weights
         layers = tuple([layer._replace(weight=None) for layer in layers])
     if not any([need.weight or need.lora_a or need.lora_b for need in needs.layers]):
@@ -124,7 +152,10 @@ def backward(spec: Spec, saved: Saved, grads: Sequence[Gradient], needs: Inputs[
     layers: Sequence[Layer] = saved.inputs.layers
     matrices = [None if grad is None else cast(matrix(grad), spec.dtype) for grad in grads]
     grad_low_rank = gemms.low_rank_gradient(layers, saved.low_rank, matrices, spec.scale)
-    grad_x = gemms.input_gradient(layers, matrices, grad_low_rank, spec.dtype).view(spec.shape) if needs.x else None
+    grad_x = None
+    if needs.x:
+        grad_x = gemms.input_gradient(unpacked(layers, spec.packed), matrices, grad_low_rank, spec.dtype)
+        grad_x = grad_x.view(spec.shape)
     rows = input_rows(spec, saved) if gemms.reads_input(needs.layers) else None
     found = gemms.parameter_gradients(rows, layers, saved.low_rank, matrices, grad_low_rank, needs.layers)
     return Inputs(grad_x, grads[0] if needs.base else None, found)
@@ -147,7 +178,7 @@ def _restore(spec: Spec, saved: Saved, grads: Sequence[Gradient], needs: Inputs[
     used = next(grad for grad in grads if grad is not None)
     zeros = torch.zeros(spec.shape, dtype=spec.dtype, device=used.device)
     x, layers = restore_input(spec, saved), []
-    for layer, grad, need in zip(saved.inputs.layers, grads, needs.layers, strict=True):
+    for layer, grad, need in zip(unpacked(saved.inputs.layers, spec.packed), grads, needs.layers, strict=True):
         known = layer.weight if layer.lora_b is None else layer.lora_b
         out = (used if grad is None else grad).shape[-1] if known is None else known.shape[0]
         layers.append(restore_layer(layer, zeros, spec.shape[-1], out, need))
@@ -175,7 +206,9 @@ _operation = Operation(
 def require_fit(layers: Sequence[Projection], width: int, dtype: torch.dtype) -> None:
     """Raise unless these layers read rows of `width` values in `dtype`, so that stock gets to explain what is wrong."""
     adapter = None
-    for weight, bias, lora_a, lora_b, scale in layers:
+    for weight, bias, lora_a, lora_b, scale, _, packed in layers:
+        if packed is not None and packed.shape[-1] != width:
+            raise Unsupported(f"a quantised weight {tuple(packed.shape)} does not fit {width} values")
         if weight is not None and (weight.shape[-1] != width or weight.ndim != 2 or not _reads_as(weight, dtype)):
             raise Unsupported(f"a {weight.dtype} weight {tuple(weight.shape)} does not fit {width} values of {dtype}")
         if bias is not None and not _reads_as(bias, dtype):
@@ -204,12 +237,13 @@ def prepare(
         layers.append(projection.layer)
         scale = scale if projection.lora_a is None else projection.scale
     norm, handover = (None, []) if source is None else (source.norm, [Source(source.x, source.weight, source.bias)])
-    return Spec(scale, x.shape, x.dtype, norm, copies_input, handover), Inputs(x, base, tuple(layers))
+    spec = Spec(scale, x.shape, x.dtype, norm, copies_input, handover, packed_weights(projections))
+    return spec, Inputs(x, base, tuple(layers))
 
 
 def _run(spec: Spec, inputs: Inputs[Tensor]) -> tuple[Tensor, ...]:
     if not torch.is_grad_enabled():
-        return tuple(gemms.outputs_of(inputs.x, inputs.layers, spec.scale, inputs.base))
+        return tuple(gemms.outputs_of(inputs.x, unpacked(inputs.layers, spec.packed), spec.scale, inputs.base))
     return recompute.run_sparingly(
         _run, lambda is_last: _operation(spec._replace(is_unread=True) if is_last else spec, inputs)
     )

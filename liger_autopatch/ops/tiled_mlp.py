@@ -33,36 +33,44 @@ class Saved(NamedTuple):
     source: projections.Source
 
 
-def _row_bytes(layers: Sequence[Layer[Tensor] | Projection], dtype: torch.dtype) -> int:
-    return sum(len(layer.weight) for layer in layers if layer.weight is not None) * dtype.itemsize
-
-
 def is_due(x: Tensor, layers: Sequence[Projection], down: Projection) -> bool:
     weights = [layer.weight for layer in (*layers, down) if layer.weight is not None]
     trained = sum(weight.numel() for weight in weights if weight.requires_grad and torch.is_grad_enabled())
-    return x.shape[:-1].numel() * _row_bytes(layers, matmul_dtype(x)) > TILED_ABOVE + GRADIENT_BYTES * trained
+    row_bytes = sum(layer.shape[0] for layer in layers) * matmul_dtype(x).itemsize
+    return x.shape[:-1].numel() * row_bytes > TILED_ABOVE + GRADIENT_BYTES * trained
 
 
-def _slices(spec: Spec, layers: Sequence[Layer[Tensor]]) -> list[slice]:
+def _slices(spec: Spec, layers: Sequence[Layer]) -> list[slice]:
     """Of equal size, so that none is too short to fill the GPU."""
     rows = spec.first.shape[:-1].numel()
-    size = ceil_div(rows, min(ceil_div(rows * _row_bytes(layers, spec.first.dtype), SLICE_BYTES), rows))
+    row_bytes = sum(len(layer.weight) for layer in layers if layer.weight is not None) * spec.first.dtype.itemsize
+    size = ceil_div(rows, min(ceil_div(rows * row_bytes, SLICE_BYTES), rows))
     return [slice(start, start + size) for start in range(0, rows, size)]
+
+
+def _rows(x: Tensor | None, span: slice) -> Tensor | None:
+    return None if x is None else matrix(x)[span]
+
+
+def _layers_of_slice(inputs: Inputs, span: slice) -> list[Layer]:
+    return [layer._replace(mask=_rows(layer.mask, span)) for layer in (*inputs.first.layers, inputs.down)]
 
 
 def _as_read(layer: Layer[Tensor], like: Tensor) -> Layer[Tensor]:
     """With a copy of its bias, which stock code does not save."""
-    assert layer.weight is not None
-    (kept,) = gemms.saved_without_outputs(like.new_zeros((1, layer.weight.shape[1])), (layer,), 1.0).layers
-    return kept._replace(bias=norms.copied_if(True, layer.bias))
+    x = like.new_zeros((1, 0 if layer.lora_a is None else layer.lora_a.shape[1]))
+    (kept,) = gemms.saved_without_outputs(x, (layer._replace(mask=None),), 1.0).layers
+    return kept._replace(bias=norms.copied_if(True, layer.bias), mask=layer.mask)
 
 
-def _output(spec: Spec, x: Tensor, layers: Sequence[Layer[Tensor]], down: Layer[Tensor]) -> Tensor:
-    assert down.weight is not None
-    y, rows = x.new_empty((*x.shape[:-1], len(down.weight))), matrix(x)
-    for span in _slices(spec, layers):
+def _output(spec: Spec, inputs: Inputs) -> Tensor:
+    x, inputs = inputs.first.x, mlp.with_unpacked(spec, inputs)
+    assert inputs.down.weight is not None
+    y, rows = x.new_empty((*x.shape[:-1], len(inputs.down.weight))), matrix(x)
+    for span in _slices(spec, inputs.first.layers):
+        *layers, down = _layers_of_slice(inputs, span)
         gate, *up = gemms.outputs_of(rows[span], layers, spec.first.scale)
-        last = Projection(*down, spec.second.scale)
+        last = Projection(**down._asdict(), scale=spec.second.scale)
         matrix(y)[span] = gated_projection.output_of(spec.second.variant, gate, up[0] if up else None, last)
     return y
 
@@ -70,31 +78,28 @@ def _output(spec: Spec, x: Tensor, layers: Sequence[Layer[Tensor]], down: Layer[
 def forward(spec: Spec, inputs: Inputs[Tensor], needs: Inputs[Need]) -> tuple[Tensor, Saved]:
     x, source = inputs.first.x, projections.take_source(spec.first)
     layers, down = tuple(_as_read(layer, x) for layer in inputs.first.layers), _as_read(inputs.down, x)
-    y = x.new_empty(0) if spec.second.is_unread else _output(spec, x, layers, down)
+    y = x.new_empty(0) if spec.second.is_unread else _output(spec, Inputs(projections.Inputs(x, None, layers), down))
     first = projections.Inputs(projections.kept_input(spec.first, x, source), None, layers)
     return y, Saved(Inputs(first, down), source)
 
 
 def _backward_of_slice(spec: Spec, saved: Saved, span: slice, grad: Tensor, needs: Inputs[Need]) -> Inputs[Gradient]:
-    def rows(x: Tensor | None) -> Tensor | None:
-        return None if x is None else matrix(x)[span]
-
-    first, source = saved.inputs.first, saved.source._replace(x=rows(saved.source.x))
-    x = projections.input_rows(spec.first, projections.Saved(first._replace(x=rows(first.x)), None, source))
+    first, source = saved.inputs.first, saved.source._replace(x=_rows(saved.source.x, span))
+    x = projections.input_rows(spec.first, projections.Saved(first._replace(x=_rows(first.x, span)), None, source))
     assert x is not None
     plain = projections.Spec(spec.first.scale, x.shape, x.dtype, None, False, [])
-    own = Spec(plain, spec.second._replace(is_unread=True))
-    inputs: Inputs = saved.inputs._replace(first=first._replace(x=x))
+    own = Spec(plain, spec.second._replace(packed=(), is_unread=True))
+    *layers, down = _layers_of_slice(saved.inputs, span)
+    inputs = Inputs(projections.Inputs(x, None, tuple(layers)), down)
     return mlp.backward(own, mlp.forward(own, inputs, needs)[1], grad[span], needs)
 
 
 def backward(spec: Spec, saved: Saved, grad: Tensor, needs: Inputs[Need]) -> Inputs[Gradient]:
     wide = map_tensors(lambda _: torch.float32, needs)
-    grad = matrix(grad)
+    grad, saved = matrix(grad), saved._replace(inputs=mlp.with_unpacked(spec, saved.inputs))
     totals: list[Gradient] = []
     grad_x = grad.new_empty(spec.first.shape, dtype=spec.first.dtype) if needs.first.x else None
-    layers: Sequence[Layer] = saved.inputs.first.layers
-    for span in _slices(spec, layers):
+    for span in _slices(spec, saved.inputs.first.layers):
         own_x, *found = leaves_of(_backward_of_slice(spec, saved, span, grad, wide))
         if grad_x is not None:
             matrix(grad_x)[span] = own_x
@@ -104,9 +109,9 @@ def backward(spec: Spec, saved: Saved, grad: Tensor, needs: Inputs[Need]) -> Inp
 
 
 def _restore(spec: Spec, saved: Saved, grad: Tensor, needs: Inputs[Need]) -> Inputs:
-    first = saved.inputs.first
+    first, down = mlp.with_unpacked(spec, saved.inputs)
     x = projections.restore_input(spec.first, projections.Saved(first, None, saved.source))
-    return saved.inputs._replace(first=first._replace(x=x))
+    return Inputs(first._replace(x=x), down)
 
 
 _operation = Operation(
@@ -123,8 +128,8 @@ def run(
     first_spec, first = projections.prepare(cast(x, matmul_dtype(x)), layers, source, copies_input)
 
     def spec(is_last: bool) -> Spec:
-        return Spec(first_spec, gated_projection.Spec(variant, down.scale, is_last))
+        return Spec(first_spec, gated_projection.spec_of(variant, down, is_last))
 
     if not torch.is_grad_enabled():
-        return _output(spec(False), first.x, first.layers, down.layer)
+        return _output(spec(False), Inputs(first, down.layer))
     return recompute.run_sparingly(run, lambda is_last: _operation(spec(is_last), Inputs(first, down.layer)))

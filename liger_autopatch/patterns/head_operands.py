@@ -47,13 +47,13 @@ def operands_of(args: Args) -> Head[Tensor]:
         return product_of(x, layer.weight, layer.bias)
     plan = plan_of_child(layer, x) if len(args) == 2 else None
     whole = plan.whole(layer, x) if isinstance(plan, LoraPlan) else None
-    if not isinstance(plan, LoraPlan) or whole is None:
+    if not isinstance(plan, LoraPlan) or whole is None or whole.weight is None:
         raise Declined("the head's adapter is not a plain, active LoRA over nn.Linear, or lora is not selected")
-    weight, bias, lora_a, lora_b, scale = whole
-    assert weight is not None and lora_a is not None and lora_b is not None
+    weight, bias, lora_a, lora_b = whole.weight, whole.bias, whole.lora_a, whole.lora_b
+    assert lora_a is not None and lora_b is not None
     _require_gain(x, weight, bias)
     logits.require_support()
-    low_rank = F.linear(plan.adapter_input(Rerun(plan.recording, args)).to(lora_a.dtype), lora_a) * scale
+    low_rank = F.linear(plan.adapter_input(Rerun(plan.recording, args)).to(lora_a.dtype), lora_a) * whole.scale
     plan.health.count_kernel()
     return Head(bias, (Term(x, weight), Term(low_rank, lora_b)))
 

@@ -10,20 +10,48 @@ import torch
 from torch import Tensor, nn
 
 from .. import _torch, recompute
+from ..dispatch.attempt import Finished
 from ..dispatch.children import plan_of_child
 from ..dispatch.health import Health
 from ..dispatch.plans import Replacement
 from ..dispatch.scope import running
 from ..dispatch.symbol import SYMBOLS
-from ..kernels.runtime import PLAIN_TYPES, Declined, matmul_dtype
+from ..kernels import runtime
+from ..kernels.runtime import PLAIN_TYPES, Declined, KernelError, Unsupported, cast, matmul_dtype
 from ..ops import projections
 from ..ops.projections import NormSource, Projection
+from ..tracing import quantised
 from ..tracing.probe import output_width
+
+UNPACKED_FROM = 256  # rows. Below that, bitsandbytes may have a faster product that reads the packed weight.
+
+
+class Dropout(NamedTuple):
+    rate: float
+    dtype: torch.dtype  # of what stock drops: the mask that a generator gives depends on it
 
 
 class Linear(NamedTuple):
     projection: Projection
     adapter: Health | None = None  # which counts as run when the parent computes it
+    dropout: Dropout | None = None  # of the adapter's input
+
+    def result_dtype(self, dtype: torch.dtype, product: torch.dtype) -> torch.dtype:
+        """A quantised layer returns its input's dtype, even under autocast."""
+        return product if self.projection.packed is None else dtype
+
+    def suits(self, x: Tensor) -> bool:
+        """Whether it should be computed here, on as many rows as `x` has."""
+        is_small = self.projection.packed is not None and runtime.THRESHOLDS and x.shape[:-1].numel() < UNPACKED_FROM
+        return not is_small or torch.is_grad_enabled()
+
+    def drawn(self, like: Tensor) -> Projection:
+        """With the mask that stock would draw now. From here on the call must not go back to stock, which would draw
+        again: a checkpoint's recomputation would then get another mask."""
+        if self.dropout is None:
+            return self.projection
+        dropped = like.new_empty((*like.shape[:-1], self.projection.shape[1]), dtype=self.dropout.dtype)
+        return self.projection._replace(mask=torch.native_dropout(dropped, self.dropout.rate, True)[1])
 
 
 class LinearReplacement(Replacement):
@@ -58,27 +86,49 @@ def plain_linear(child: object, x: Tensor) -> Projection | None:
     return Projection(weight, bias)
 
 
+def quantised_linear(child: nn.Module, x: Tensor) -> Projection | None:
+    dtype = matmul_dtype(x)
+    if not isinstance(child, nn.Linear) or x.dtype not in (dtype, torch.float32):
+        return None
+    packed, bias = quantised.packed_weight(child, dtype, x.device), child._parameters.get("bias")
+    is_usable = packed is not None and _torch.is_unhooked(child) and (bias is None or type(bias) in PLAIN_TYPES)
+    found = Projection(None, bias, packed=packed) if is_usable else None
+    at_first = recompute.decide((quantised, id(child)), found)
+    return at_first and (found or at_first)
+
+
+def base_linear(child: nn.Module, x: Tensor) -> Projection | None:
+    return plain_linear(child, x) if type(child) is nn.Linear else quantised_linear(child, x)
+
+
 @functools.lru_cache(maxsize=64)
 def _empty_like_input(ndim: int, width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.empty((*[0] * (ndim - 1), width), dtype=dtype, device=device)
 
 
-def as_linear(child: nn.Module, x: Tensor, width: int | None = None) -> Linear | None:
-    """The child as a projection of `x`, or of a tensor like it that is `width` wide."""
+def as_linear(child: nn.Module, x: Tensor, width: int | None = None, dtype: torch.dtype | None = None) -> Linear | None:
+    """The child as a projection of `x`, or of a tensor like it that has this width and dtype."""
     if type(child) is nn.Linear:
         projection = plain_linear(child, x)
         return projection and Linear(projection)
-    if width is not None:
-        x = _empty_like_input(x.ndim, width, matmul_dtype(x), x.device)
-    plan = plan_of_child(child, x)
-    return plan.as_linear(child, x) if isinstance(plan, LinearReplacement) else None
+    given = x if width is None else _empty_like_input(x.ndim, width, dtype, x.device)
+    if isinstance(plan := plan_of_child(child, given), LinearReplacement):
+        layer = plan.as_linear(child, given)
+    else:
+        projection = quantised_linear(child, given)
+        layer = projection and Linear(projection)
+    return layer if layer is not None and layer.suits(x) else None
 
 
 def require_linears(children: Sequence[nn.Module], x: Tensor) -> list[Linear]:
     layers = [layer for child in children if (layer := as_linear(child, x)) is not None]
     if len(layers) < len(children):
-        raise Declined("a projection is hooked, quantised, has dropout or is not a plain linear layer")
+        raise Declined("a projection is hooked, or is not a plain, LoRA or 4-bit layer in the dtype of the products")
     return layers
+
+
+def have_dropout(layers: Sequence[Linear]) -> bool:
+    return bool([layer for layer in layers if layer.dropout is not None])
 
 
 def count_adapters(layers: Sequence[Linear]) -> None:
@@ -101,12 +151,13 @@ def _is_attentions_output(x: Tensor) -> bool:
 
 
 def needs_copy(x: Tensor, layers: Sequence[Projection]) -> bool:
-    """Whether stock would let the script change `x` before backward: a frozen layer does not save it, and a wider
-    adapter saves a cast. Attention saves its own output."""
+    """Whether stock would let the script change `x` before backward: a frozen layer does not save it, and an adapter
+    that is wider or has dropout saves a copy. Attention saves its own output."""
     if not torch.is_grad_enabled():
         return False
-    for weight, _, lora_a, _, _ in layers:
-        if (weight is not None and weight.requires_grad) or (lora_a is not None and lora_a.dtype == x.dtype):
+    for weight, _, lora_a, _, _, mask, _ in layers:
+        is_saved_by_adapter = lora_a is not None and lora_a.dtype == x.dtype and mask is None
+        if is_saved_by_adapter or (weight is not None and weight.requires_grad):
             return False
     return x.dtype == matmul_dtype(x) and running.scope.is_reachable(x) and not _is_attentions_output(x)
 
@@ -121,7 +172,25 @@ def share(x: Tensor, layers: Sequence[Projection]) -> SharedInput:
     return SharedInput(x, normed.source, False)
 
 
-def project(x: Tensor, layers: Sequence[Linear]) -> tuple[Tensor, ...]:
-    given = [layer.projection for layer in layers]
-    x, source, is_copied = share(x, given)
-    return projections.run(x, given, source, is_copied)
+def by_reference(x: Tensor, layer: Projection) -> Tensor:
+    """In PyTorch, for a call that has drawn its mask and whose kernel then fails."""
+    return projections.reference(x.to(matmul_dtype(x)), projections.plain_layers([layer])[0], layer.scale)
+
+
+def project(x: Tensor, layers: Sequence[Linear]) -> Sequence[Tensor]:
+    """What the layers return. Masks are drawn in their order."""
+
+    def as_returned(outputs: Sequence[Tensor]) -> list[Tensor]:
+        return [cast(y, layer.result_dtype(x.dtype, y.dtype)) for y, layer in zip(outputs, layers, strict=True)]
+
+    if drops := have_dropout(layers):
+        projections.require_fit([layer.projection for layer in layers], x.shape[-1], matmul_dtype(x))
+    given = [layer.drawn(x) for layer in layers]
+    shared, source, is_copied = share(x, given)
+    try:
+        outputs = projections.run(shared, given, source, is_copied)
+    except (Unsupported, KernelError) as failure:
+        if not drops:
+            raise
+        raise Finished(as_returned([by_reference(x, layer) for layer in given]), failure) from None
+    return outputs if outputs[0].dtype is x.dtype else as_returned(outputs)

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .. import recompute
 from ..compat.peft import adapts_a_parameter, has_lora
 from ..dispatch.attempt import Finished
 from ..dispatch.plans import Pattern, Replacement
-from ..dispatch.scope import require_launchable
+from ..dispatch.scope import require_launchable, running
 from ..dispatch.symbol import Symbol
 from ..kernels import runtime
 from ..kernels.runtime import Declined, KernelError, Unsupported
@@ -20,8 +21,15 @@ from ..tracing import graph
 from ..tracing.graph import Mismatch, Node, without_casts
 from ..tracing.probe import Probe, Recording
 from ..tracing.stand_in import follow
-from .linear import Linear, LinearReplacement, needs_copy, plain_linear, project
+from .linear import Dropout, Linear, LinearReplacement, base_linear, needs_copy, plain_linear, project
 from .rerun import Rerun, require_rerunnable
+
+
+def _as_mask(node: Node) -> Dropout | None:
+    """The dropout, if it is no more than a mask and a scale."""
+    options = {**dict(zip(("input", "p", "training", "inplace"), node.args, strict=False)), **node.kwargs}
+    rate = options.get("p", 0.5)
+    return Dropout(rate, node.value.dtype) if 0 < rate < 1 and not options.get("inplace") else None
 
 
 class LoraPlan(LinearReplacement):
@@ -31,6 +39,7 @@ class LoraPlan(LinearReplacement):
         self.recording, self.scale = recording, scale
         self.base, self.first, self.second = calls
         self.dropout = next((node for node in recording.nodes if node.op == "dropout"), None)
+        self.mask = _as_mask(self.dropout) if self.dropout else None
         self.formula = f"base(x) + scale * B(A({'dropout(x)' if self.dropout else 'x'}))"
 
     def adapter(self, module: nn.Module, x: Tensor) -> Projection | None:
@@ -41,19 +50,24 @@ class LoraPlan(LinearReplacement):
         return Projection(None, second.bias, first.weight, second.weight, self.scale)
 
     def whole(self, module: nn.Module, x: Tensor) -> Projection | None:
-        """Base and adapter as one projection, if both are plain."""
-        adapter, base = self.adapter(module, x), plain_linear(follow(module, self.base.target), x)
+        """Base and adapter as one projection, if the adapter is plain, and the base plain or 4-bit."""
+        adapter, base = self.adapter(module, x), base_linear(follow(module, self.base.target), x)
         if adapter is None or base is None:
             return None
         bias = base.bias
         if adapter.bias is not None:
             bias = adapter.bias * self.scale if bias is None else bias + adapter.bias * self.scale
-            bias = bias.to(x.dtype if base.weight is None else base.weight.dtype)
-        return Projection(base.weight, bias, adapter.lora_a, adapter.lora_b, self.scale)
+            bias = bias.to(runtime.matmul_dtype(x) if base.weight is None else base.weight.dtype)
+        return Projection(base.weight, bias, adapter.lora_a, adapter.lora_b, self.scale, None, base.packed)
 
     def as_linear(self, module: nn.Module, x: Tensor) -> Linear | None:
-        projection = None if self.dropout else self.whole(module, x)
-        return projection and Linear(projection, self.health)
+        projection = self.whole(module, x)
+        if projection is None or self.dropout is None or running.verifying is not None:  # which turns dropout off
+            return projection and Linear(projection, self.health)
+        # Stock's mask follows the strides and the alignment of what it drops.
+        if self.mask is None or not recompute.decide(self, x.is_contiguous() and not x.storage_offset()):
+            return None
+        return Linear(projection._replace(scale=self.scale / (1 - self.mask.rate)), self.health, self.mask)
 
     def adapter_input(self, rerun: Rerun) -> Tensor:
         """With dropout it is stock's own tensor, cast included: the mask that a seed gives depends on the dtype."""
@@ -62,8 +76,11 @@ class LoraPlan(LinearReplacement):
     def run(self, *args: Any) -> Tensor:
         module, x = args[:2]
         require_launchable(x)
-        if (layer := self.as_linear(module, x)) is not None:
-            return project(x, [layer])[0]
+        if (layer := self.as_linear(module, x)) is not None and layer.suits(x):
+            try:
+                return project(x, [layer])[0]
+            except Finished as finished:
+                raise Finished(finished.result[0], finished.cause) from None
         adapter = self.adapter(module, x)
         if adapter is None:
             raise Declined("the adapter's own layers are hooked, sharded or not plain nn.Linear")

@@ -14,15 +14,24 @@ from ..dispatch.health import Health
 from ..dispatch.plans import Pattern, Replacement
 from ..dispatch.scope import require_launchable, running
 from ..dispatch.symbol import Symbol
-from ..kernels import runtime
-from ..kernels.runtime import KernelError, Unsupported
+from ..kernels.runtime import Declined, KernelError, Unsupported, cast, matmul_dtype
 from ..ops import activations, gated_projection, mlp, projections, tiled_mlp
 from ..tracing import graph
 from ..tracing.graph import Mismatch, Node, without_casts
 from ..tracing.probe import Probe, Recording, output_width
 from ..tracing.stand_in import follow
 from .gating import Gating, describe, find_gating
-from .linear import Linear, as_linear, count_adapters, linear_children, project, require_linears, share
+from .linear import (
+    Linear,
+    as_linear,
+    by_reference,
+    count_adapters,
+    have_dropout,
+    linear_children,
+    project,
+    require_linears,
+    share,
+)  # fmt: skip
 from .rerun import Rerun, require_rerunnable
 
 
@@ -50,34 +59,64 @@ class MlpPlan(Replacement):
         self.down = users[0] if is_sole and last.value.dtype == gating.gate.value.dtype else None
         self.is_whole = self.reads_input and recording.output is self.down
         self.is_whole &= sum(node.op in ("call", "dropout") for node in recording.nodes) == len(self.operands) + 1
+        self.takes_any_dtype = self.is_whole and not recording.reads_dtypes
+        self.takes_any_dtype &= all(node.op != "cast" for node in recording.nodes)
         # Sharded and quantised layers may return another width or dtype than they state, which this form can take.
-        self.takes_any = self.is_whole and gating.up is not None and not recording.reads_dtypes
-        self.takes_any &= not recording.reads_sizes and all(node.op != "cast" for node in recording.nodes)
+        self.takes_any = self.takes_any_dtype and gating.up is not None and not recording.reads_sizes
+        # Layers with dropout are computed ahead of their turn only if no other step could draw in between.
+        steps = [node for node in recording.nodes if node.op in ("call", "dropout") or node is gating.product]
+        self.first_calls = [node for node in steps[: len(self.operands)] if node in self.operands]
+        self.is_down_next = steps[steps.index(gating.product) + 1 :][:1] == [self.down]
 
-    def _plain_down(self, module: nn.Module, like: Tensor) -> Linear | None:
-        """The down projection, if it can be computed along with the activation. Otherwise it is called."""
-        layer = as_linear(follow(module, self.down.target), like, self.width) if self.down else None
+    def _plain_down(self, module: nn.Module, like: Tensor, dtype: torch.dtype) -> Linear | None:
+        """The down projection of a `dtype` input, if it can be computed along with the activation."""
+        layer = as_linear(follow(module, self.down.target), like, self.width, dtype) if self.down else None
         try:
-            projections.require_fit([layer.projection] if layer else [], self.width, runtime.matmul_dtype(like))
+            projections.require_fit([layer.projection] if layer else [], self.width, matmul_dtype(like))
         except Unsupported as reason:
             self.health.entry.note(f"its down projection is called by itself: {reason}")
             return None
-        return layer
+        return None if layer and layer.dropout and not self.is_down_next else layer
+
+    def _run_whole(self, x: Tensor, layers: dict[Node, Linear], down: Linear, dtype: torch.dtype) -> dict[Node, Tensor]:
+        assert self.down is not None
+        variant = self.gating.variant
+        if drops := have_dropout([*layers.values(), down]):
+            mlp.require_fit(variant, x, [layer.projection for layer in layers.values()], down.projection)
+        drawn = {node: layer.drawn(x) for node, layer in layers.items()}
+        first, last = [drawn[node] for node in self.operands], down.drawn(x)
+        shared, source, is_copied = share(x, first)
+        args = variant, shared, first, last, source, is_copied
+        is_long = "tiled_mlp" in running.scope.kernels and tiled_mlp.is_due(shared, first, last)
+        try:
+            y = attempt(self.tiled, tiled_mlp.run, None, args) if is_long else None
+            y = mlp.run(*args) if y is None else y
+        except (Unsupported, KernelError) as failure:
+            if not drops:
+                raise
+            y = by_reference(activations.reference(variant, *[by_reference(x, layer) for layer in first]), last)
+            raise Finished({self.down: cast(y, down.result_dtype(dtype, y.dtype))}, failure) from None
+        return {self.down: cast(y, down.result_dtype(dtype, y.dtype))}
 
     def _share_input(self, module: nn.Module, x: Tensor) -> dict[Node, Tensor]:
         """The values of gate and up; or, if one node of the autograd graph can do it all, that of the result."""
-        layers = require_linears([follow(module, node.target) for node in self.operands], x)
-        down = self._plain_down(module, x) if self.is_whole else None
-        if down is None or self.down is None:
-            known = dict(zip(self.operands, project(x, layers), strict=True))
-        else:
-            first = [layer.projection for layer in layers]
-            x, source, is_copied = share(x, first)
-            args = self.gating.variant, x, first, down.projection, source, is_copied
-            is_long = "tiled_mlp" in running.scope.kernels and tiled_mlp.is_due(x, first, down.projection)
-            y = attempt(self.tiled, tiled_mlp.run, None, args) if is_long else None
-            known = {self.down: mlp.run(*args) if y is None else y}
+        are_first = len(self.first_calls) == len(self.operands)
+        nodes = self.first_calls if are_first else self.operands
+        layers = require_linears([follow(module, node.target) for node in nodes], x)
+        if not are_first and have_dropout(layers):
+            raise Declined("another step could draw random numbers before its adapters' dropout")
+        product, down = matmul_dtype(x), None
+        dtype, *others = {layer.result_dtype(x.dtype, product) for layer in layers}
+        if self.is_whole and not others and (dtype == product or self.takes_any_dtype):
+            down = self._plain_down(module, x, dtype)
+        if down is not None:
+            known = self._run_whole(x, dict(zip(nodes, layers, strict=True)), down, dtype)
             layers.append(down)
+        else:
+            try:
+                known = dict(zip(nodes, project(x, layers), strict=True))
+            except Finished as finished:
+                raise Finished(dict(zip(nodes, finished.result, strict=True)), finished.cause) from None
         count_adapters(layers)
         return known
 
@@ -86,17 +125,22 @@ class MlpPlan(Replacement):
         require_launchable(gate, up)
         if up is not None and up.shape != gate.shape:
             raise Unsupported("gate and up differ in shape")
-        expected, is_one_dtype = self.gating.gate.value, up is None or up.dtype == gate.dtype
+        variant, product, expected = self.gating.variant, self.gating.product, self.gating.gate.value
+        is_one_dtype = up is None or up.dtype == gate.dtype
         if gate.shape[-1] != expected.shape[-1] or gate.dtype != expected.dtype:
             if not (self.takes_any and is_one_dtype):
-                raise runtime.Declined("a child returned another width or dtype than its kind suggests")
-            return {self.gating.product: activations.run(self.gating.variant, gate, up, gate.dtype)}
-        down = self._plain_down(module, gate) if is_one_dtype and gate.dtype == runtime.matmul_dtype(gate) else None
+                raise Declined("a child returned another width or dtype than its kind suggests")
+            return {product: activations.run(variant, gate, up, gate.dtype)}
+        down = self._plain_down(module, gate, gate.dtype) if is_one_dtype and gate.dtype == matmul_dtype(gate) else None
         if down is None or self.down is None:
-            return {
-                self.gating.product: activations.run(self.gating.variant, gate, up, self.gating.product.value.dtype)
-            }
-        y = gated_projection.run(self.gating.variant, gate, up, down.projection)
+            return {product: activations.run(variant, gate, up, product.value.dtype)}
+        last = down.drawn(gate)
+        try:
+            y = gated_projection.run(variant, gate, up, last)
+        except (Unsupported, KernelError) as failure:
+            if down.dropout is None:
+                raise
+            raise Finished({self.down: by_reference(activations.reference(variant, gate, up), last)}, failure) from None
         count_adapters([down])
         return {self.down: y}
 
@@ -115,6 +159,9 @@ class MlpPlan(Replacement):
             gate, *up = map(rerun.value, self.operands)
             try:
                 rerun.known.update(self._activate(module, gate, *up))
+            except Finished as finished:
+                rerun.known.update(finished.result)
+                failures.append(finished.cause)
             except (Unsupported, KernelError) as failure:
                 failures.append(failure)
                 for node in self.recording.nodes:  # views that name the probe's batch shape take the real one

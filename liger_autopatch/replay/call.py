@@ -16,7 +16,7 @@ from ..batch.structure import Structure
 from ..dispatch.scope import Args, Kwargs, running
 from ..kernels.attention import allows_tf32
 from ..kernels.runtime import Declined
-from ..tracing.sandbox import quantised
+from ..tracing import quantised
 from . import policy
 from .form import Form
 from .policy import Kind

@@ -47,15 +47,21 @@ class Draws(KeepsPlans):
         kwargs = kwargs or {}
         if func is F.dropout and kwargs["training"] and 0 < kwargs["p"] < 1 and not kwargs["inplace"]:
             return self._drop(args[0], kwargs["p"])
-        if func is torch.randint:  # only attention's kernel: a layer that calls it has no plan
+        # Only the kernels call these two: a layer that does has no plan.
+        if func is torch.native_dropout:
+            return None, self._mask(args[0], args[1])
+        if func is torch.randint:
             seed = self.pool.buffer(("seed", len(self.made)), args[1], torch.int64)
             self.made.append(Draw(seed, None, torch.int64))
             return seed.tensor
         return func(*args, **kwargs)
 
+    def _mask(self, x: Tensor, rate: float) -> Tensor:
+        mask = self.pool.buffer(("dropout", len(self.made)), x.shape, torch.bool, self.token_dim)
+        self.made.append(Draw(mask, rate, x.dtype))
+        return mask.tensor
+
     def _drop(self, x: Tensor, rate: float) -> Tensor:
         if not x.is_contiguous():
             raise Declined("its dropout's mask would follow the strides of a tensor that is not contiguous")
-        mask = self.pool.buffer(("dropout", len(self.made)), x.shape, torch.bool, self.token_dim)
-        self.made.append(Draw(mask, rate, x.dtype))
-        return torch.ops.aten.native_dropout_backward(x, mask.tensor, 1 / (1 - rate))  # x * mask * scale, in one kernel
+        return torch.ops.aten.native_dropout_backward(x, self._mask(x, rate), 1 / (1 - rate))  # x * mask * scale

@@ -1,26 +1,18 @@
 """QLoRA on bitsandbytes' 4-bit layers."""
 
 import pytest
-import torch
 
 from tests.habits.harness import with_lora
 from tests.replay.harness import LIGHT, assert_like_ordinary, dense, gradients, model_of, step, warm_up
-from tests.support.compare import DEVICE
+from tests.support.quantised import in_4_bits
 
-bnb = pytest.importorskip("bitsandbytes")
 CHECKPOINTING = pytest.mark.parametrize("checkpointing", [None, False], ids=["kept", "checkpointed"])
 KERNELS = f"{LIGHT},lora,swiglu,shared_input"
 
 
 def quantised(checkpointing, nested=True, **options):
     model = model_of(layers=2, checkpointing=checkpointing, **options)
-    for block in list(model.model.layers.modules()):
-        for name, child in list(block.named_children()):
-            if type(child) is torch.nn.Linear:
-                sizes = child.in_features, child.out_features, child.bias is not None
-                layer = bnb.nn.Linear4bit(*sizes, torch.float32, compress_statistics=nested, quant_type="nf4")
-                setattr(block, name, layer.to(DEVICE))
-    model.is_loaded_in_4bit = True
+    in_4_bits(model, model.model.layers, nested=nested)
     return with_lora(model, lora_dropout=0.1)
 
 

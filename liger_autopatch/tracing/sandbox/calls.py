@@ -18,6 +18,7 @@ from ... import _torch
 from ..fallbacks import BOUNDARIES, IMPLEMENTATION, chosen_package, fallback_of
 from ..graph import Node
 from ..probe import Call
+from ..quantised import is_forward as is_quantised_forward
 from ..sizes import Abort
 from ..trusted import closure_of, home
 from . import blocks, cache, quantised
@@ -132,8 +133,11 @@ def _call_function(sandbox: Sandbox, source: Source, function: types.FunctionTyp
         return blocks.record(sandbox, source, block, args, kwargs)
     if fallback_of(function) is not None and chosen_package(function) is None:
         return _call_fallback(sandbox, source, function, args, kwargs)
-    if quantised.is_forward(function) and len(args) == 2 and not kwargs:
-        return quantised.record(sandbox, function, *args)
+    if is_quantised_forward(function) and len(args) == 2 and not kwargs:
+        start, product = len(recorder.nodes), quantised.record(sandbox, function, *args)
+        operands = [None, _node_of(args[1])]
+        recorder.calls.append(Call(function, recorder.owner, operands, recorder.nodes[start:], _node_of(product)))
+        return product
     if str(home(function)).startswith(("torch.cuda", "torch.distributed", "torch.random", "torch.utils.checkpoint")):
         raise Abort(f"it calls {source.label}, whose effects cannot be watched")
     if source.function is None:
