@@ -5,6 +5,7 @@
 
 With no model it trains a new Llama on bytes: 1B parameters on a GPU, a tiny one on the CPU. With no text it uses
 Python's built-in language reference. So by default it downloads nothing. It saves nothing either.
+Each batch holds passages of mixed length, padded to the longest, and the layers are checkpointed.
 """
 
 import argparse
@@ -26,9 +27,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--model", help="Hub id or folder of a causal language model")
     parser.add_argument("--text", type=Path, help="text file to train on")
     parser.add_argument("--encoding", help="the file's encoding (default: UTF-8, or what its byte-order mark says)")
-    parser.add_argument("--steps", type=positive, default=10)
+    parser.add_argument("--steps", type=positive, help="default: 60 on a GPU, 10 on the CPU")
     parser.add_argument("--batch-size", type=positive, help="default: what suits the device")
-    parser.add_argument("--sequence-length", type=positive, help="default: what suits the device and the model")
+    parser.add_argument("--sequence-length", type=positive, help="the longest row; default: what suits the device")
     parser.add_argument("--learning-rate", type=float, default=1e-4)
     arguments = parser.parse_args()
     if arguments.sequence_length == 1:
@@ -84,10 +85,21 @@ def load_pretrained(name: str, text: str, dtype):
 
 
 def default_batch_shape(gpu_gib: float) -> tuple[int, int]:
-    """Rows and tokens a row. The 1B Llama needs about 10 GiB, and 7 more for each row of 2048 tokens."""
+    """Rows, and the most tokens in one. The 1B Llama needs about 10 GiB, and 4 more for each row of 2048 tokens."""
     if not gpu_gib:
-        return 2, 32
-    return (min(4, int(gpu_gib - 10) // 7), 2048) if gpu_gib >= 17 else (1, 512)
+        return 4, 32
+    return (min(8, int(gpu_gib - 10) // 4), 2048) if gpu_gib >= 18 else (2, 512)
+
+
+def padded_batch(tokens, rows: int, longest: int) -> dict:
+    """Passages from anywhere in the text. As with real documents, most are short and a few are long."""
+    import torch
+
+    lengths = (longest / 5 * torch.randn(rows).mul(0.8).exp()).long().clamp(2, longest)
+    starts = (torch.rand(rows) * (len(tokens) - lengths + 1)).long()
+    passages = [tokens[start : start + length] for start, length in zip(starts, lengths, strict=True)]
+    labels = torch.nn.utils.rnn.pad_sequence(passages, batch_first=True, padding_value=-100)
+    return {"input_ids": labels.clamp(min=0), "attention_mask": (labels >= 0).long(), "labels": labels}
 
 
 def main() -> None:
@@ -107,6 +119,9 @@ def main() -> None:
         with device:
             model, token_list = new_llama(gpu_gib, dtype), list(text.encode())
     model.to(device).train()
+    if model.supports_gradient_checkpointing:
+        enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)
+        enable({"use_reentrant": False})
 
     tokens = torch.tensor(token_list)
     if len(tokens) < 2:
@@ -115,24 +130,24 @@ def main() -> None:
     rows = arguments.batch_size or rows
     longest = getattr(model.config, "max_position_embeddings", None) or len(tokens)
     length = min(arguments.sequence_length or length, longest, len(tokens))
-    windows = tokens.unfold(0, length, 1)
+    steps = arguments.steps or (60 if on_gpu else 10)
     print(
         f"{type(model).__name__}, {model.num_parameters() / 1e6:,.1f}M parameters, {dtype} on {device}; "
-        f"{len(tokens):,} tokens of text, in batches of {rows} x {length}",
+        f"{len(tokens):,} tokens of text, in batches of {rows} x at most {length}",
         flush=True,
     )
 
     optimizer = torch.optim.AdamW(model.parameters(), lr=arguments.learning_rate, fused=on_gpu)
-    for step in range(1, arguments.steps + 1):
+    for step in range(1, steps + 1):
         started = time.perf_counter()
-        batch = windows[torch.randint(len(windows), (rows,))].to(device)
-        loss = model(input_ids=batch, labels=batch, use_cache=False).loss
+        batch = {name: value.to(device) for name, value in padded_batch(tokens, rows, length).items()}
+        loss = model(**batch, use_cache=False).loss
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
         value = loss.item()  # Waits for the GPU, so it comes before the clock is read.
         milliseconds = (time.perf_counter() - started) * 1e3
-        print(f"step {step}/{arguments.steps}  loss {value:.4f}  {milliseconds:.0f} ms", flush=True)
+        print(f"step {step}/{steps}  loss {value:.4f}  {milliseconds:.0f} ms", flush=True)
     if on_gpu:
         print(f"peak GPU memory {torch.cuda.max_memory_allocated() / 2**30:.1f} GiB")
 

@@ -36,6 +36,8 @@ class Feature(enum.Enum):
     FLASH_ATTENTION = "attention uses only this package's own kernel"
     UNPAD = "padding is not skipped"
     REPLAY = "no layer is replayed"
+    COMPARING = "--compare does not profile, and allows for the rounding of half precision"
+    SELECTIVE = "no kernel runs under selective checkpointing"
 
 
 NAMES: dict[str, Feature] = {}  # every name that is looked up, by its dotted path
@@ -140,6 +142,14 @@ def checkpoint_frame(pack: Callable[..., object]) -> tuple[object | None, bool]:
     return cells["frame"].cell_contents if "frame" in cells else None, False
 
 
+SELECTIVE_MODES = tuple(
+    _find(f"torch.utils.checkpoint._{run}TorchDispatchMode", Feature.SELECTIVE) for run in ("Caching", "Cached")
+)
+dispatch_mode_at = _find("torch._C._get_dispatch_stack_at", Feature.SELECTIVE)
+pop_dispatch_mode = _find("torch._C._pop_torch_dispatch_stack", Feature.SELECTIVE)
+push_dispatch_mode = _find("torch._C._push_on_torch_dispatch_stack", Feature.SELECTIVE)
+
+
 # Modules. The rest of the package reads `_modules`, `_parameters` and `_buffers` directly: they are on every hot path.
 
 HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -196,6 +206,17 @@ def is_managed_by_fsdp(module: nn.Module) -> bool:
 def flattened_weights(flat: Any) -> list[tuple[nn.Module, str, torch.Size]]:
     """The module, name and shape of each weight in one of FSDP 1's flat parameters."""
     return [(info.module, info.param_name, shape) for info, shape in zip(flat._param_infos, flat._shapes, strict=True)]
+
+
+# `liger-run --compare`.
+
+is_profiling = _find("torch._C._autograd._profiler_enabled", Feature.COMPARING)
+_find("torch.autograd.graph.Node._input_metadata", Feature.COMPARING)
+
+
+def gradient_dtypes(node: Any) -> list[torch.dtype]:
+    """Of the results of the operation that made this node."""
+    return [metadata.dtype for metadata in node._input_metadata]
 
 
 # torch.compile.

@@ -25,6 +25,7 @@ _WATCHED = frozenset(
         "transformers.masking_utils",
         "transformers.modeling_layers",
         "transformers.modeling_utils",
+        "transformers.trainer",
         "peft.tuners.lora.layer",
         "peft.tuners.lora.bnb",
         "peft.tuners.lora.gptq",
@@ -35,7 +36,7 @@ _REMOTE_CODE_LOADER = "transformers.dynamic_module_utils"
 
 
 def is_watched(module_name: str) -> bool:
-    """Whether a module of this name can hold code that a kernel replaces."""
+    """Whether a module of this name can hold code that the patcher changes."""
     if module_name.startswith("transformers.models."):
         return module_name.rpartition(".")[2].startswith("modeling_")
     return module_name in _WATCHED or module_name.startswith("transformers_modules.")

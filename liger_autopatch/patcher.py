@@ -11,7 +11,7 @@ from typing import Any
 from torch import nn
 
 from . import _torch, reporting
-from .compat import attention, experts, masks, replaced
+from .compat import attention, experts, masks, replaced, trainer
 from .compat.models import is_model_class
 from .compat.patchers import patcher_of
 from .config import Settings
@@ -47,6 +47,7 @@ def restore() -> None:
     replaced.note_all()
     install.restore_all()
     experts.forget_choices()
+    trainer.forget()
     selection.clear()
     free_graphs()
 
@@ -115,6 +116,9 @@ def patch_module(module: ModuleType) -> None:
     try:
         _patch_shared_layers()
         experts.watch_choices(module)
+        trainer.watch()
+        if module.__name__ == trainer.MODULE:
+            return
         for name, value in list(vars(module).items()):
             if not isinstance(value, type):
                 _patch_function(module.__name__, name, value, True)
@@ -130,6 +134,7 @@ def patch_module(module: ModuleType) -> None:
 def patch_model(model: nn.Module) -> Iterator[tuple[Symbol, nn.Module | None]]:
     """Install dispatchers on a live model's classes and the functions they name, wherever those are defined."""
     _patch_shared_layers()
+    trainer.watch()
     symbols: dict[type, Symbol | None] = {}
     for module in model.modules():
         for cls in type(module).__mro__:

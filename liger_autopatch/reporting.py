@@ -1,25 +1,41 @@
-"""What ran on a kernel, what did not and why: the counts, the log lines and the JSON written at exit."""
+"""What ran on a kernel, what did not and why. `announcing.py` decides when the user is told."""
 
 from __future__ import annotations
 
-import atexit
-import json
 import os
+import re
 import sys
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass
 from typing import Any, TypeAlias
 
-from .config import KERNELS, Settings, rank
+from .config import KERNELS, Settings
 
 FORMAT_VERSION = 1
+VERIFICATION_FAILED = "verification failed"
 Json: TypeAlias = dict[str, Any]
+_NUMBER = re.compile(r"\b\d[\d.e+-]*\b")
+_harmless: set[str] = set()
+
+
+def harmless(reason: str) -> str:
+    """Marks a reason for which stock code loses nothing, or not for long. The summary line leaves it out."""
+    _harmless.add(reason)
+    return reason
+
+
+def with_cause(reason: str, error: BaseException) -> str:
+    """A reason is one line in plain words. The exception goes on a second, which the report keeps apart."""
+    return f"{reason}\n{type(error).__name__}: {' '.join(str(error).split())}"
 
 
 def _with_reason(known: str | None, reason: str) -> str:
-    """Each distinct reason is kept, up to a few."""
-    reasons = known.split(" | ") if known else []
-    return " | ".join(reasons if reason in reasons or len(reasons) >= 3 else [*reasons, reason])
+    """Every reason is kept, but for one that differs from an earlier one only in its numbers."""
+    if known is None:
+        return reason
+    if f" | {reason} | " in f" | {known} | " or _NUMBER.sub("", reason) in _NUMBER.sub("", known).split(" | "):
+        return known
+    return f"{known} | {reason}"
 
 
 @dataclass(eq=False)
@@ -39,17 +55,26 @@ class Entry:
     skipped_tokens: int = 0
     graphs: int = 0  # for `replay`: those that are held now
     graph_bytes: int = 0  # the memory that they share with all other graphs on their devices
+    error: str | None = None  # the latest exception behind a reason
 
     def as_dict(self) -> Json:
         return asdict(self)
 
+    @property
+    def has_fallen_back(self) -> bool:
+        return self.reason is not None and not _harmless.issuperset(self.reason.split(" | "))
+
     def note(self, reason: str) -> None:
-        if reason != self.reason and (reasons := _with_reason(self.reason, reason)) != self.reason:
-            self.reason = reasons
-            debug(f"{self.name} runs stock code for {self.kernel}: {reason}")
+        global has_news
+        if reason != self.reason:
+            words, _, error = reason.partition("\n")
+            self.error = error or self.error
+            if (reasons := _with_reason(self.reason, words)) != self.reason:
+                self.reason, has_news = reasons, True
+                debug(f"{self.name} runs stock code for {self.kernel}: {reason}")
 
 
-def _skipped(entries: Iterable[Entry]) -> str | None:
+def share_skipped(entries: Iterable[Entry]) -> str | None:
     counts = [(entry.skipped_tokens, entry.tokens) for entry in entries if entry.tokens]
     if not counts:
         return None
@@ -69,9 +94,26 @@ class LayerEntry:
 
     def count_unplanned(self, reason: str) -> None:
         self.unplanned_calls += 1
-        if reason != self.reason and (reasons := _with_reason(self.reason, reason)) != self.reason:
+        if reason != self.reason and (reasons := _with_reason(self.reason, reason.partition("\n")[0])) != self.reason:
             self.reason = reasons
             debug(f"{self.name} has no plan: {reason}")
+
+
+@dataclass(eq=False)
+class LogitsEntry:
+    """How often one line of the script made a model build its full logits."""
+
+    name: str
+    operation: str
+    line: str | None
+    library_line: str | None
+    advice: str
+    builds: int = 0
+
+    @property
+    def cause(self) -> str:
+        places = " from ".join(filter(None, (self.library_line, self.line)))
+        return f"{self.operation} at {places}" if places else self.operation
 
 
 class Report:
@@ -79,9 +121,9 @@ class Report:
 
     def __init__(
         self, symbols: Iterable[Entry], selected: Iterable[str], matched: bool | None = None,
-        layers: Iterable[LayerEntry] = (),
+        layers: Iterable[LayerEntry] = (), full_logits: Iterable[LogitsEntry] = (),
     ) -> None:  # fmt: skip
-        self.symbols, self.layers = list(symbols), list(layers)
+        self.symbols, self.layers, self.full_logits = list(symbols), list(layers), list(full_logits)
         self.selected = [kernel for kernel in KERNELS if kernel in set(selected)]
         self._matched = matched
 
@@ -90,7 +132,8 @@ class Report:
 
     def as_dict(self) -> Json:
         symbols, layers = [entry.as_dict() for entry in self.symbols], [asdict(layer) for layer in self.layers]
-        return {"version": FORMAT_VERSION, "selected": self.selected, "symbols": symbols, "layers": layers}
+        records = {"symbols": symbols, "layers": layers, "full_logits": [asdict(built) for built in self.full_logits]}
+        return {"version": FORMAT_VERSION, "selected": self.selected, **records}
 
     def __str__(self) -> str:
         if not self.symbols:
@@ -99,13 +142,16 @@ class Report:
         for entry in self.symbols:
             error = None if entry.max_error is None else f"largest error {entry.max_error:.1e}"
             graphs = f"{entry.graphs} graphs in {entry.graph_bytes / 2**20:.0f} MiB" if entry.graphs else None
-            note = "; ".join(filter(None, (_skipped([entry]), graphs, entry.reason, error)))
+            note = "; ".join(filter(None, (share_skipped([entry]), graphs, entry.reason, error)))
             rows.append((entry.name, entry.kernel, str(entry.kernel_calls), str(entry.stock_calls), note))
         name, kernel, ours, stock = (max(len(row[column]) for row in rows) for column in range(4))
         lines = [f"{a:<{name}}  {b:<{kernel}}  {c:>{ours}}  {d:>{stock}}  {e}".rstrip() for a, b, c, d, e in rows]
         for layer in [layer for layer in self.layers if layer.unplanned_calls]:
             calls = f"{layer.unplanned_calls} of {layer.planned_calls + layer.unplanned_calls} calls"
             lines.append(f"{layer.name} had no layer plan in {calls}: {layer.reason}")
+        for built in self.full_logits:
+            times = f"{built.name} built its full logits {built.builds} time(s)"
+            lines.append(f"{times} for {built.cause}. To avoid that, {built.advice}.")
         return "\n".join(lines)
 
     __repr__ = __str__
@@ -115,12 +161,12 @@ settings = Settings()
 selected: set[str] = set()  # everything that has been switched on, as `selection` tells it
 before_reading: list[Callable[[], None]] = []  # add what is known only by looking
 on_reset: list[Callable[[], None]] = []
-summary_is_due = True
+has_news = True  # for the summary
 
+_built: dict[tuple, LogitsEntry] = {}
 _layers: dict[tuple[str, str], LayerEntry] = {}
 _entries: dict[tuple[str, str, str], Entry] = {}
 _warnings: set[str] = set()
-_rank: int | None = None  # known once a model has run; by exit the process group may be gone
 
 
 def entry(module: str, name: str, kernel: str) -> Entry:
@@ -140,6 +186,10 @@ def layer_entries() -> list[LayerEntry]:
     return list(_layers.values())
 
 
+def logits_built() -> list[LogitsEntry]:
+    return list(_built.values())
+
+
 def calls_of(kernel: str) -> tuple[int, int]:
     """How many calls have run the kernel, and how many have run stock code in its place."""
     found = [entry for entry in entries() if entry.kernel == kernel]
@@ -151,81 +201,54 @@ def current() -> Report:
         complete()
     layers = [layer for layer in layer_entries() if layer.planned_calls or layer.unplanned_calls]
     symbols = [entry for entry in entries() if entry.kernel_calls or entry.reason]
-    return Report(symbols, selected, layers=layers)
+    return Report(symbols, selected, layers=layers, full_logits=logits_built())
 
 
 def reset() -> None:
-    global summary_is_due, _rank
+    global has_news
     for record in _entries.values():
         record.kernel_calls = record.stock_calls = record.verified_calls = 0
         record.tokens = record.skipped_tokens = 0
-        record.reason = record.max_error = None
+        record.reason = record.max_error = record.error = None
     for layer in _layers.values():
         layer.planned_calls, layer.unplanned_calls, layer.reason = 0, 0, None
     for forget in on_reset:
         forget()
     _warnings.clear()
-    summary_is_due, _rank = True, None
+    _built.clear()
+    has_news = True
 
 
-def _say(message: str) -> None:
+def say(message: str) -> None:
     print(f"liger-autopatch: {message}", file=sys.stderr, flush=True)
 
 
 def debug(message: str) -> None:
     if settings.log == "debug":
-        _say(message)
+        say(message)
 
 
 def warn_once(topic: str, message: str) -> None:
     if topic not in _warnings and settings.log != "quiet":
-        _say(f"warning: {message}")
+        say(f"warning: {message}")
     _warnings.add(topic)
 
 
+def has_warned() -> bool:
+    return bool(_warnings)
+
+
 def count_skipped(record: Entry, skipped: int, tokens: int) -> None:
-    """Padding is first skipped some steps after the summary, so the summary is given again."""
-    global summary_is_due
-    summary_is_due = summary_is_due or not record.tokens
+    global has_news
+    has_news = has_news or not record.tokens
     record.skipped_tokens += skipped
     record.tokens += tokens
 
 
-def model_ran() -> None:
-    """Called as the outermost patched code returns, until the summary has been printed."""
-    global summary_is_due, _rank
-    _rank = rank() if _rank is None else _rank
-    ran = {entry.kernel for entry in entries() if entry.kernel_calls}
-    if ran:
-        summary_is_due = False
-        if settings.log != "quiet" and _rank == 0:
-            running = f"running {', '.join(kernel for kernel in KERNELS if kernel in ran)}"
-            _say("; ".join(filter(None, (running, _skipped(entries())))))
-
-
-def _write(report: Report, path: str) -> None:
-    if _rank:
-        stem, extension = os.path.splitext(path)
-        path = f"{stem}.rank{_rank}{extension}"
-    text = json.dumps(report.as_dict(), indent=2) + "\n"
-    try:
-        with open(path, "w", encoding="utf-8") as file:
-            file.write(text)
-    except OSError as error:
-        _say(f"cannot write the report to {path!r} ({error.strerror}), so here it is:\n{text}")
-
-
-@atexit.register
-def _finish() -> None:
-    if _rank is None:
-        return
-    report = current()
-    if settings.report_path:
-        _write(report, settings.report_path)
-    if _rank == 0 and not _warnings and not any(entry.kernel_calls for entry in report.symbols):
-        reasons = [entry.reason for entry in report.symbols if entry.reason]
-        why = max(reasons, key=reasons.count) if reasons else "nothing in it matches the selected kernels"
-        warn_once("idle", f"a model ran, but no kernel did: {why}")
+def count_built(name: str, operation: str, line: str | None, library_line: str | None, advice: str) -> None:
+    global has_news
+    has_news, key = has_news or not _built, (name, operation, line, library_line)
+    _built.setdefault(key, LogitsEntry(*key, advice)).builds += 1
 
 
 if hasattr(os, "register_at_fork"):  # a data-loader worker must not write its parent's report

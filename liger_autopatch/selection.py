@@ -79,6 +79,14 @@ class Selection:
     def own_choice(self, module: nn.Module) -> Kernels | None:
         return self.by_module.get(id(_torch.shared_by_replicas(module)))
 
+    def is_anything_chosen(self) -> bool:
+        return bool(self._everywhere or self.by_module or any(self._by_package.values()))
+
+    def is_chosen_for(self, module: nn.Module, kernels: Kernels) -> bool:
+        """Whether any of these kernels is, before the module has run."""
+        by_type = self._by_package.get(type(module).__module__.rpartition(".")[0], NOTHING)
+        return not kernels.isdisjoint(self._everywhere | by_type | (self.own_choice(module) or NOTHING))
+
     def extend_to_parts(self, model: nn.Module, site: Site) -> None:
         """Give a model type's choice to the parts of other types in a composite model, such as its vision tower."""
         for module in model.modules() if site.package in self._by_package else ():

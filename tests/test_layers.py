@@ -35,7 +35,7 @@ LAYERS = [
     ["kernels"],
     ["batch"],
     ["selection", "recompute"],
-    ["_torch"],
+    ["_torch", "announcing"],
     ["reporting"],
     ["config"],
 ]

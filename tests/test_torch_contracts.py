@@ -370,3 +370,24 @@ def test_storage_at_shares_memory_and_does_not_own_it():
     assert alias.tolist() == [2, 4, 6]
     del alias
     assert x.tolist() == [0, 2, 4, 6]
+
+
+def test_selective_checkpointings_modes_can_be_taken_off_the_stack_and_put_back():
+    seen = []
+    modes = torch.utils.checkpoint.create_selective_checkpoint_contexts(lambda _, op, *args: bool(seen.append(op)))
+    assert tuple(map(type, modes)) == _torch.SELECTIVE_MODES
+    x = torch.ones(2)
+    with modes[0]:
+        assert _torch.dispatch_mode_at(0) is modes[0]
+        mode = _torch.pop_dispatch_mode(None)
+        x.cos()
+        _torch.push_dispatch_mode(mode)
+        x.sin()
+    assert seen == [torch.ops.aten.sin.default]
+
+
+def test_a_node_knows_its_results_dtypes_and_a_running_profiler_shows():
+    assert _torch.gradient_dtypes(torch.ones(2, requires_grad=True).bfloat16().grad_fn) == [torch.bfloat16]
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]):
+        assert _torch.is_profiling()
+    assert not _torch.is_profiling()

@@ -1,25 +1,12 @@
 """Where one step's GPU time goes."""
 
 import contextlib
-import json
 import math
-import re
-import tempfile
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
 
-# The work that no fusion removes. Inductor names a pointwise kernel after its neighbours, hence the exclusion.
-FLOOR_GROUPS = {
-    "attention": re.compile(r"^(?!triton_).*(flash|fmha|sdpa|cudnn|scaled_dot_product|attention)", re.IGNORECASE),
-    "matmul": re.compile(r"^(?!triton_).*(nvjet|gemm|gemv|cutlass|cublas|splitk)|^aten::\w*(mm|linear)$", re.I),
-    "optimizer": re.compile(r"adam", re.IGNORECASE),
-}
-NOISE = re.compile(
-    r"void |at::native::|at::|c10::|std::|\(anonymous namespace\)::|::operator\(\)| const|\{.*?\}|\(.*?\)"
-)
+from liger_autopatch.cli.gpu_time import FLOOR_GROUPS, Event, group_of, kernels_in, traced
 
 
 @dataclass(frozen=True)
@@ -80,21 +67,8 @@ class Cell:
         return "\n".join([*lines, self.profile.text() if self.profile else "no profile"])
 
 
-def group_of(kernel: str) -> str:
-    for group, pattern in FLOOR_GROUPS.items():
-        if pattern.search(kernel):
-            return group
-    return NOISE.sub("", kernel)[:150]
-
-
-def summarise(events: list[dict[str, Any]]) -> Profile:
-    """From a Chrome trace. Without a GPU, the outermost ATen operations stand in for kernels."""
-    kernels = [event for event in events if event.get("cat") in ("kernel", "gpu_memcpy", "gpu_memset")]
-    if not kernels:
-        operations = [event for event in events if event.get("cat") == "cpu_op" and event["name"].startswith("aten::")]
-        for event in sorted(operations, key=lambda event: event["ts"]):
-            if not kernels or event["ts"] >= kernels[-1]["ts"] + kernels[-1]["dur"]:
-                kernels.append(event)
+def summarise(events: list[Event]) -> Profile:
+    kernels = kernels_in(events)
     if not kernels:
         raise ValueError("the profiler recorded no kernel")
     profile = Profile()
@@ -111,14 +85,8 @@ def profiled() -> Iterator[Profile]:
     import torch
 
     profile = Profile()
-    activities = torch.profiler.ProfilerActivity
-    with torch.profiler.profile(activities=[activities.CUDA if torch.cuda.is_available() else activities.CPU]) as trace:
+    with traced(torch.cuda.is_available()) as events:
         yield profile
-        if torch.cuda.is_available():
-            torch.cuda.synchronize()
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "trace.json")
-        trace.export_chrome_trace(str(path))
-        found = summarise(json.loads(path.read_text(errors="replace"), strict=False)["traceEvents"])
+    found = summarise(events)
     profile.milliseconds.update(found.milliseconds)
     profile.launches.update(found.launches)

@@ -1,4 +1,4 @@
-"""`liger-run --check MODEL`: what each kernel would replace, found without weights or a GPU."""
+"""`liger-run --check MODEL`: what each kernel would replace and what stays slow, found without weights or a GPU."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ import transformers
 
 from liger_autopatch import api, reporting
 from liger_autopatch.cli.meta_run import run_on_meta
+from liger_autopatch.compat.peft import has_lora
 from liger_autopatch.config import KERNELS, Settings
 from liger_autopatch.kernels.runtime import NOT_ON_GPU
 from liger_autopatch.reporting import Entry
@@ -29,25 +30,73 @@ _AUTO_CLASSES = (
 )
 # Whether these apply depends on the training script, or is decided only for tensors that a kernel can read.
 _NEED_A_REAL_RUN = {
-    "cross_entropy", "fused_logprobs", "distillation", "lora", "qk_norm_rope", "tied_embedding", "replay",
+    "cross_entropy", "fused_logprobs", "distillation", "lora", "qk_norm_rope", "tied_embedding", "unpad", "replay",
 }  # fmt: skip
+_HEAVY = {
+    "attention": "attention",
+    "delta_rule": "the scan",
+    "ssm_scan": "the scan",
+    "causal_conv": "the convolution",
+    "moe": "the experts",
+    "swiglu": "the MLP",
+    "lora": "the adapter",
+    "fused_linear_cross_entropy": "the head, which builds its full logits",
+}
 
 
 def check(model: str, kernels: Iterable[str], trust_remote_code: bool = False) -> int:
     """Print the findings for a model type, folder or Hub id, and return the exit status."""
     selected = frozenset(kernels)
     try:
-        skeleton = _build(_load_config(model, trust_remote_code), trust_remote_code)
+        adapter = _load_adapter(model)
+        skeleton = _build(_load_config(_base_of(model, adapter), trust_remote_code), trust_remote_code)
+        name = type(skeleton).__name__
+        if adapter is not None:
+            skeleton, name = _with_adapter(skeleton, adapter), f"{name} with a {adapter.peft_type.value} adapter"
     except Exception as error:
         print(f"liger-run: cannot check {model!r}: {_explain(error)}", file=sys.stderr)
         return 2
     entries, stopped_by = _recognise(skeleton, selected)
-    print(f"{model}: {type(skeleton).__name__}, transformers {transformers.__version__}")
+    print(f"{model}: {name}, transformers {transformers.__version__}")
     print(*_findings(entries, selected), sep="\n")
+    slow = dict.fromkeys([*_slow_parts(entries), *_slow_settings(skeleton, adapter, entries, selected)])
+    print("\nWill stay slow:", *slow or ["nothing that shows here"], sep="\n  ")
     if stopped_by:
         print(f"\nThe forward pass needs real values ({_explain(stopped_by)}).")
         print("Its parts were checked one by one, but the loss and fusions may be missing above.")
     return 0
+
+
+def _load_adapter(model: str) -> Any:
+    """The configuration of a PEFT adapter, if that is what the folder or Hub id holds."""
+    is_hub_id = not os.path.exists(model) and model.count("/") == 1 and not model.startswith((".", "/", "~"))
+    if not (os.path.isdir(model) or is_hub_id) or transformers.utils.find_adapter_config_file(model) is None:
+        return None
+    if not transformers.utils.is_peft_available():
+        raise ValueError("it is a PEFT adapter, and peft is not installed")
+    from peft import PeftConfig
+
+    return PeftConfig.from_pretrained(model)
+
+
+def _base_of(model: str, adapter: Any) -> str:
+    if adapter is None or os.path.exists(os.path.join(model, "config.json")):
+        return model
+    base = adapter.base_model_name_or_path
+    if not base or (base.startswith((".", "/", "~")) and not os.path.exists(base)):
+        where = f"its base model {base!r} is not there" if base else "it names no base model"
+        raise ValueError(f"{where}; correct base_model_name_or_path in adapter_config.json")
+    return str(base)
+
+
+def _with_adapter(skeleton: Any, adapter: Any) -> Any:
+    from peft import get_peft_model
+
+    adapter.inference_mode = False
+    if hasattr(adapter, "init_lora_weights"):  # some ways to start read the base's weights
+        adapter.init_lora_weights = True
+    with torch.device("meta"):
+        return get_peft_model(skeleton, adapter).get_base_model()
 
 
 def _load_config(model: str, trust_remote_code: bool) -> Any:
@@ -61,7 +110,7 @@ def _load_config(model: str, trust_remote_code: bool) -> Any:
             hint = f"did you mean {close[0]!r}?" if close else "a Hub id has the form OWNER/NAME"
             raise ValueError(f"it is neither a model type nor a folder; {hint}")
     elif os.path.isdir(model) and not os.path.exists(os.path.join(model, "config.json")):
-        raise ValueError("the folder has no config.json")
+        raise ValueError("the folder has no config.json or adapter_config.json")
     return transformers.AutoConfig.from_pretrained(model, trust_remote_code=trust_remote_code)
 
 
@@ -114,6 +163,25 @@ def _findings(entries: list[Entry], selected: frozenset[str]) -> Iterator[str]:
     ):
         if names:
             yield f"\n{title}: {', '.join(name for name in KERNELS if name in names)}"
+
+
+def _slow_parts(entries: list[Entry]) -> Iterator[str]:
+    for entry in entries:
+        reasons = [reason for reason in (entry.reason or "").split(" | ") if reason not in ("", NOT_ON_GPU)]
+        if entry.kernel in _HEAVY and reasons and dataclasses.replace(entry, reason=reasons[0]).has_fallen_back:
+            yield f"{_HEAVY[entry.kernel]}, in {entry.name}: {reasons[0]}"
+
+
+def _slow_settings(skeleton: Any, adapter: Any, entries: list[Entry], selected: frozenset[str]) -> Iterator[str]:
+    if "unpad" in selected and any(entry.kernel == "attention" and not entry.formula for entry in entries):
+        yield "padded and packed batches: that attention computes every pair of positions"
+    if adapter is not None and not any(has_lora(module) for module in skeleton.modules()):
+        yield f"the adapter: {adapter.peft_type.value} has no kernel, and the layers that it wraps are not fused"
+    quantisation = getattr(skeleton.config, "quantization_config", None)
+    if isinstance(quantisation, dict) and not quantisation.get("load_in_4bit"):
+        yield f"the quantised layers: those of {quantisation.get('quant_method')} run their own code, one by one"
+    if left_out := [kernel for kernel in (*_HEAVY, "unpad", "replay") if kernel not in selected]:
+        yield f"what is not selected: {', '.join(left_out)}"
 
 
 def _explain(error: Exception) -> str:

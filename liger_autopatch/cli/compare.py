@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-import math
+import re
 import shlex
 import signal
 import statistics
@@ -13,39 +13,61 @@ import tempfile
 from itertools import pairwise
 from pathlib import Path
 
-from liger_autopatch.cli import launch, step_recorder
+from liger_autopatch.cli import gpu_time, launch, loss_verdict, step_recorder
 from liger_autopatch.cli.step_recorder import Record
+
+_OUT_OF_MEMORY = re.compile(r"^\w*MemoryError|out of memory|can't allocate memory|ALLOC_FAILED", re.IGNORECASE)
+_FEWEST_TO_PROFILE = 3  # steps: one to warm up, one to time and one to profile
 
 
 class _RunFailed(Exception):
-    pass
+    def __init__(self, message: str, record: Record, exception: str | None = None) -> None:
+        super().__init__(message)
+        self.record, self.is_out_of_memory = record, bool(_OUT_OF_MEMORY.search(exception or ""))
 
 
-def compare(command: list[str], steps: int, report_path: str | None) -> int:
+def compare(command: list[str], steps: int, report_path: str | None, is_strict: bool = False) -> int:
     print(
         f"The script runs twice, stock and then patched, and is stopped after {steps} optimizer step(s) each time.\n"
         "Whatever it writes or uploads before then, it does twice.",
         flush=True,
     )
+    stock_fits = True
     try:
-        stock = _run("stock", command, steps)
-        patched = _run("patched", command, steps)
+        try:
+            stock = _run("stock", command, steps)
+        except _RunFailed as failure:
+            if not failure.is_out_of_memory:
+                raise
+            print(f"\nliger-run: {failure}", file=sys.stderr)
+            stock, stock_fits = failure.record, False
+        patched = _run("patched", command, steps, profiled=len(stock.losses) if stock_fits else steps)
     except _RunFailed as failure:
         print(f"\nliger-run: {failure}", file=sys.stderr)
         return 1
-    print("", _table(stock, patched), "", *_notes(stock, patched, steps), "", patched.report_table, sep="\n")
+    verdict = loss_verdict.judge(stock, patched)
+    ending = [*_notes(stock if stock_fits else patched, patched, steps), patched.verification, verdict.text]
+    if not stock_fits:
+        ending.append(
+            f"The stock run ran out of memory after {len(stock.losses)} step(s). With the kernels the job fits: it "
+            f"took {len(patched.losses)} step(s) in {patched.peak_bytes / 2**30:.2f} GiB."
+        )
+    parts = patched.report_table, _table(stock, patched, stock_fits), _where_time_goes(patched)
+    print("\n" + "\n\n".join(filter(None, (*parts, "\n".join(filter(None, ending))))))
     if report_path and patched.report:
         Path(report_path).write_text(json.dumps(patched.report, indent=2) + "\n", "utf-8")
-    return 0
+    return int(not stock_fits or (is_strict and verdict.differs))
 
 
-def _run(name: str, command: list[str], steps: int) -> Record:
+def _run(name: str, command: list[str], steps: int, profiled: int = 0) -> Record:
     print(f"\n--- {name} run: {shlex.join(command)}", file=sys.stderr, flush=True)
     environment = launch.environment()
     environment.setdefault("PYTHONHASHSEED", "0")
     environment.pop("LIGER_REPORT", None)
     if name == "stock":
         del environment["LIGER_KERNELS"]
+    if profiled >= _FEWEST_TO_PROFILE:
+        environment[step_recorder.PROFILED] = str(profiled)
     with tempfile.TemporaryDirectory(prefix="liger-compare-") as folder:
         environment[step_recorder.VARIABLE] = f"{steps}:{folder}"
         try:
@@ -56,12 +78,13 @@ def _run(name: str, command: list[str], steps: int) -> Record:
         record, exception = step_recorder.read_record(Path(folder)), step_recorder.read_error(Path(folder))
     done = len(record.losses)
     if status != 0 and done < steps:
-        cause = exception or "its own output is above"
-        raise _RunFailed(f"the {name} run failed after {done} optimizer step(s), {_ending(status)}: {cause}")
+        failed = f"the {name} run failed after {done} optimizer step(s), {_ending(status)}"
+        raise _RunFailed(f"{failed}: {exception or 'its own output is above'}", record, exception)
     if done == 0:
         raise _RunFailed(
             f"the {name} run ended without an optimizer step. --compare counts calls of a torch.optim.Optimizer's "
-            "step(), in a Python that has liger-autopatch installed and reads PYTHONPATH"
+            "step(), in a Python that has liger-autopatch installed and reads PYTHONPATH",
+            record,
         )
     return record
 
@@ -70,21 +93,39 @@ def _ending(status: int) -> str:
     return f"with exit status {status}" if status > 0 else f"on signal {-status} ({signal.strsignal(-status)})"
 
 
-def _table(stock: Record, patched: Record) -> str:
+def _table(stock: Record, patched: Record, stock_fits: bool = True) -> str:
     rows = [("", "stock", "patched", "")]
     for step, (theirs, ours) in enumerate(zip(stock.losses, patched.losses, strict=False), start=1):
         if theirs is not None and ours is not None:
             rows.append((f"loss, step {step}", f"{theirs:.6f}", f"{ours:.6f}", f"difference {ours - theirs:+.1e}"))
-    if len(stock.step_ends) > 1 and len(patched.step_ends) > 1:
-        warm_up = _warm_up_steps(stock, patched)
-        before, after = stock.step_ends[warm_up - 1], patched.step_ends[warm_up - 1]
-        rows.append(("warm-up, s", f"{before:.1f}", f"{after:.1f}", f"until the end of step {warm_up}, with loading"))
-        before, after = _step_seconds(stock, warm_up), _step_seconds(patched, warm_up)
-        rows.append(("step time, ms", f"{before * 1e3:.1f}", f"{after * 1e3:.1f}", f"{before / after:.2f} x the speed"))
-    before, after = stock.peak_bytes / 2**30, patched.peak_bytes / 2**30
-    label = "peak memory, GiB" + (" (GPU)" if stock.on_gpu else " (host)")
-    rows.append((label, f"{before:.2f}", f"{after:.2f}", f"{after / before:.2f} x the memory"))
+    memory, after = "peak memory, GiB" + (" (GPU)" if patched.on_gpu else " (host)"), patched.peak_bytes / 2**30
+    if stock_fits:
+        before = stock.peak_bytes / 2**30
+        rows += _times(stock, patched)
+        rows.append((memory, f"{before:.2f}", f"{after:.2f}", f"{after / before:.2f} x the memory"))
+    else:
+        rows += [(label, "-", ours, "") for label, _, ours, _ in _times(patched, patched)]
+        rows.append((memory, "too much", f"{after:.2f}", ""))
     return "\n".join(f"{label:24}{left:>12}{right:>12}   {change}".rstrip() for label, left, right, change in rows)
+
+
+def _times(stock: Record, patched: Record) -> list[tuple[str, str, str, str]]:
+    if min(len(stock.step_ends), len(patched.step_ends)) < 2:
+        return []
+    warm_up = _warm_up_steps(stock, patched)
+    warm = [f"{record.step_ends[warm_up - 1]:.1f}" for record in (stock, patched)]
+    before, after = _step_seconds(stock, warm_up), _step_seconds(patched, warm_up)
+    return [
+        ("warm-up, s", warm[0], warm[1], f"until the end of step {warm_up}, with loading"),
+        ("step time, ms", f"{before * 1e3:.1f}", f"{after * 1e3:.1f}", f"{before / after:.2f} x the speed"),
+    ]
+
+
+def _where_time_goes(patched: Record) -> str | None:
+    if not patched.profile:
+        return None
+    step_ms = 1e3 * _step_seconds(patched, _warm_up_steps(patched, patched))
+    return gpu_time.describe(patched.profile, step_ms, patched.on_gpu)
 
 
 def _warm_up_steps(stock: Record, patched: Record) -> int:
@@ -94,12 +135,13 @@ def _warm_up_steps(stock: Record, patched: Record) -> int:
 
 
 def _step_seconds(record: Record, warm_up: int) -> float:
-    """The median time from one step's end to the next."""
-    return statistics.median(end - start for start, end in pairwise(record.step_ends[warm_up - 1 :]))
+    """The median time from one step's end to the next. The profiler slows its own step down."""
+    spans = enumerate(pairwise(record.step_ends[warm_up - 1 :]), start=warm_up + 1)
+    return statistics.median(end - start for step, (start, end) in spans if step != record.profiled_step)
 
 
 def _notes(stock: Record, patched: Record, steps: int) -> list[str]:
-    notes = [_loss_note(stock, patched)]
+    notes = []
     done = len(stock.losses), len(patched.losses)
     if min(done) < steps:
         notes.append(f"The script ended by itself, after {done[0]} step(s) stock and {done[1]} patched.")
@@ -107,20 +149,8 @@ def _notes(stock: Record, patched: Record, steps: int) -> list[str]:
         notes.append("Step time needs at least two steps.")
     elif 2 * sum(step > min(done) // 2 for step in patched.unsettled) >= min(done) - min(done) // 2:
         notes.append("The patched run was still warming up in the timed steps: give --steps a larger number.")
-    symbols = patched.report["symbols"] if patched.report else []
-    if not any(symbol["kernel_calls"] for symbol in symbols):
-        notes.append("No kernel ran, so both runs used stock code. See the report below, and liger-run --doctor.")
+    if not any(symbol["kernel_calls"] for symbol in patched.symbols):
+        notes.append("No kernel ran, so both runs used stock code. See the report above, and liger-run --doctor.")
     elif patched.interpreted:
         notes.append("The kernels ran in Triton's interpreter, so the timing and the memory mean nothing.")
     return notes
-
-
-def _loss_note(stock: Record, patched: Record) -> str:
-    pairs = [(a, b) for a, b in zip(stock.losses, patched.losses, strict=False) if a is not None and b is not None]
-    if not pairs:
-        return "No loss was seen: the script did not call backward() on a scalar."
-    if not all(math.isfinite(loss) for pair in pairs for loss in pair):
-        return "Some losses are not finite: see the table."
-    theirs, ours = max(pairs, key=lambda pair: abs(pair[1] - pair[0]))
-    share = f" ({abs((ours - theirs) / theirs):.4%} of stock's)" if theirs else ""
-    return f"Largest difference in loss: {abs(ours - theirs):.1e}{share}."

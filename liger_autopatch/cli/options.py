@@ -56,7 +56,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             from liger_autopatch.cli.compare import compare
 
             default = STEPS_WITH_REPLAY if "replay" in settings.kernels else DEFAULT_STEPS
-            return compare(command, options.steps or default, settings.report_path)
+            return compare(command, options.steps or default, settings.report_path, options.strict)
         launch.replace_process(command)
     except launch.LaunchError as error:
         parser.exit(error.status, f"liger-run: error: {error}\n")
@@ -81,15 +81,15 @@ def _parser() -> argparse.ArgumentParser:
         action="append",
         help="such as rms_norm,rope or all,-rope (default: LIGER_KERNELS, else all)",
     )
-    add("--report", metavar="FILE", type=_report_path, help="write a JSON report of what ran, at exit")
-    add("--strict", action="store_true", help="raise, instead of falling back, when a kernel cannot run")
+    add("--report", metavar="FILE", type=_report_path, help="keep a JSON report of what has run")
+    add("--strict", action="store_true", help="raise if a kernel cannot run; with --compare, fail if losses differ")
     add("--verify", metavar="N", type=_count, help="check each symbol's first N calls against stock code")
     defaults = f"{STEPS_WITH_REPLAY}, or {DEFAULT_STEPS} without replay"
     add("--steps", metavar="N", type=_count, help=f"optimizer steps for --compare (default: {defaults})")
     add("--trust-remote-code", action="store_true", help="let --check run the Python files that MODEL ships")
     mode = parser.add_mutually_exclusive_group().add_argument
-    mode("--compare", action="store_true", help="run twice, stock and patched; print time, memory and losses")
-    mode("--check", metavar="MODEL", help="show what each kernel would replace in a model type, folder or Hub id")
+    mode("--compare", action="store_true", help="run twice, stock and patched; judge time, memory and losses")
+    mode("--check", metavar="MODEL", help="show what would be replaced, and stay slow, in a model or PEFT adapter")
     mode("--list", action="store_true", help="list the kernels")
     mode("--doctor", action="store_true", help="check this installation, and say how to mend it")
     mode("--version", action="version", version=f"liger-autopatch {__version__}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import random
@@ -15,10 +16,12 @@ from typing import Any
 
 import wrapt
 
+from liger_autopatch import announcing, reporting
+from liger_autopatch.cli import gpu_time
 from liger_autopatch.config import rank
-from liger_autopatch.reporting import current as current_report
 
 VARIABLE = "_LIGER_COMPARE"  # "STEPS:FOLDER"
+PROFILED = "_LIGER_PROFILED_STEP"
 _RECORD = "record.json"
 _ERROR = "error.txt"
 
@@ -35,6 +38,14 @@ class Record:
     interpreted: bool = False
     report: dict[str, Any] | None = None
     report_table: str = ""
+    verification: str | None = None
+    has_half_precision: bool = False  # or TF32
+    profile: dict[str, float] | None = None  # milliseconds, by `gpu_time`'s groups
+    profiled_step: int | None = None
+
+    @property
+    def symbols(self) -> list[dict[str, Any]]:
+        return self.report["symbols"] if self.report else []
 
 
 def read_record(folder: Path) -> Record:
@@ -80,6 +91,8 @@ class _Recorder:
         self._backward_is_new: bool | None = None  # None in a script that never calls backward
         self._own_seconds = time.perf_counter()  # not the program's: those before now, and then those spent here
         self._progress = 0, 0
+        self._profiling = contextlib.ExitStack()
+        self._events: list[gpu_time.Event] | None = None
 
     def attach(self) -> None:
         from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -98,6 +111,8 @@ class _Recorder:
         if args and self._is_scalar(args[0]):
             self._losses.append(args[0].detach().clone() if self._unscaled_loss is None else self._unscaled_loss)
             self._unscaled_loss = None
+            if not self._record.losses and not self._record.has_half_precision:
+                self._record.has_half_precision = _has_half_precision(self._torch, args[0])
         return backward(*args, **kwargs)
 
     def _scale(self, scale: Callable[..., Any], _instance: object, args: tuple, kwargs: dict) -> Any:
@@ -121,10 +136,27 @@ class _Recorder:
         self._record.losses.append(sum(float(loss) for loss in self._losses) if self._losses else None)
         self._losses.clear()
         if rank() == 0:
+            self._profile()
             self._save()
         if len(self._record.losses) == self._steps:
             self._stop()
         self._own_seconds += time.perf_counter() - now
+
+    def _profile(self) -> None:
+        """Start before the step that is to be profiled, and stop after it."""
+        done = len(self._record.losses)
+        if os.environ.get(PROFILED) == str(done + 1):
+            from liger_autopatch import _torch
+
+            if not _torch.lacks(_torch.Feature.COMPARING) and not _torch.is_profiling():  # as the script itself may be
+                self._events = self._profiling.enter_context(gpu_time.traced(self._torch.cuda.is_initialized()))
+        elif os.environ.get(PROFILED) == str(done) and self._events is not None:
+            from liger_autopatch.kernels.runtime import KERNEL_NAMES
+
+            self._record.profiled_step = done
+            with contextlib.suppress(RuntimeError):  # the script's own profiler has taken over since
+                self._profiling.close()
+                self._record.profile = gpu_time.milliseconds_by_group(self._events, KERNEL_NAMES)
 
     def _save(self) -> None:
         record, cuda = self._record, self._torch.cuda
@@ -134,7 +166,8 @@ class _Recorder:
         record.peak_bytes = max(record.peak_bytes, gpu_bytes or _peak_resident_bytes())
         record.interpreted = os.environ.get("TRITON_INTERPRET") == "1"
         if os.environ.get("LIGER_KERNELS"):
-            report = current_report()
+            report = reporting.current()
+            record.verification = announcing.verdict(report) if reporting.settings.verify else None
             record.report, record.report_table = report.as_dict(), str(report)
             progress = sum(x.kernel_calls > 0 for x in report.symbols), sum(x.graphs for x in report.symbols)
             record.unsettled += [len(record.losses)] * (progress != self._progress)
@@ -156,6 +189,29 @@ class _Recorder:
         sys.stderr.flush()
         # Not SystemExit: a `finally` or an exit handler could save this half-trained model over a real checkpoint.
         os._exit(0)
+
+
+def _has_half_precision(torch: Any, loss: Any) -> bool:
+    """Whether anything behind the loss was computed below fp32."""
+    from liger_autopatch import _torch
+
+    if _torch.lacks(_torch.Feature.COMPARING) or (loss.is_cuda and _uses_tf32(torch)):
+        return True
+    seen, pending = set(), [loss.grad_fn]
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            if any(dtype.is_floating_point and dtype.itemsize < 4 for dtype in _torch.gradient_dtypes(node)):
+                return True
+            seen.add(node)
+            pending += [edge for edge, _ in node.next_functions]
+    return False
+
+
+def _uses_tf32(torch: Any) -> bool:
+    try:
+        return bool(torch.backends.cuda.matmul.allow_tf32)
+    except RuntimeError:  # it has been turned on through the newer setting, `fp32_precision`
+        return True
 
 
 def _peak_resident_bytes() -> int:

@@ -1,4 +1,4 @@
-"""Code that another library has replaced, or that a compiler has taken over. It is left alone, and reported."""
+"""Code that another library has replaced, a compiler has taken over, or no dispatcher reaches. It is only reported."""
 
 from __future__ import annotations
 
@@ -6,14 +6,18 @@ import re
 import sys
 import traceback
 
+import torch
 from torch import nn
 
-from .. import reporting
+from .. import announcing, reporting
 from ..dispatch import install
-from ..dispatch.symbol import SYMBOLS
+from ..dispatch.symbol import SYMBOLS, Symbol
 from ..reporting import Entry
+from ..selection import selection
+from ..tracing.probe import output_width
 from .patchers import PATCHERS, package_of, patcher_of
 
+_COMPILED = "stock code is used under torch.compile and torch.export"
 _KERNEL_BY_NAME = (
     (r"RMSNorm", "rms_norm"),
     (r"LayerNorm$", "layer_norm"),
@@ -41,9 +45,11 @@ def note_replaced(module: str, name: str, patcher: str) -> Entry | None:
     return _note(module, name, f"left alone: {patcher} has replaced it")
 
 
-def _replacer_of(module: nn.Module) -> str | None:
-    """Who gave it a `forward` of its own. accelerate's only wrap the class's."""
-    usual, own = type(module).forward, vars(module).get("_old_forward") or vars(module).get("forward")
+def replacer_of(module: nn.Module) -> str | None:
+    """Who gave it a `forward` of its own. accelerate's hooks and autocast only wrap the one that they found."""
+    usual, state = type(module).forward, vars(module)
+    found = [state[name] for name in ("_original_forward", "_old_forward", "forward") if state.get(name)]
+    own = next(filter(patcher_of, found), state.get("_old_forward") or state.get("forward"))
     if patcher := patcher_of(own) or patcher_of(usual):
         return patcher
     if own is None or hasattr(own, "__wrapped__") or package_of(own) in ("accelerate", "torch", package_of(usual)):
@@ -56,9 +62,19 @@ def note_instances(model: nn.Module) -> list[Entry]:
     for module in model.modules():
         # `kernels` keeps a layer in the module for each function that a Hub kernel may replace.
         for name, part in [(type(module).__name__, module), *vars(module).get("_kernel_funcs", {}).items()]:
-            if patcher := _replacer_of(part):
+            if patcher := replacer_of(part):
                 entries.append(note_replaced(type(module).__module__, name, patcher))
     return [entry for entry in entries if entry]
+
+
+def note_own_attention(model: nn.Module) -> None:
+    """Attention in a file that has no use for transformers' interface is written out, and gets no dispatcher."""
+    blocks = [module for module in model.modules() if type(module).__name__.endswith(("Attention", "Attn"))]
+    for kind in {type(block) for block in blocks if any(map(output_width, block.children()))}:
+        names = getattr(sys.modules.get(kind.__module__), "__dict__", {})
+        if "attention" in reporting.selected and not {"ALL_ATTENTION_FUNCTIONS", "eager_attention_forward"} & {*names}:
+            reason = "it is written in the module's own forward, not through transformers' attention interface"
+            reporting.entry(kind.__module__, kind.__name__, "attention").note(reason)
 
 
 def note_callers() -> None:
@@ -77,7 +93,21 @@ def note_all() -> None:
             note_replaced(symbol.module, symbol.name, patcher)
     for key in list(install.compiled):
         symbol = install.symbols[key]
-        _note(symbol.module, symbol.name, "stock code is used under torch.compile and torch.export")
+        _note(symbol.module, symbol.name, _COMPILED)
+
+
+def _warn_of_compiled_loss(symbol: Symbol) -> None:
+    if not (symbol.site.is_model and torch.is_grad_enabled()) or torch.compiler.is_exporting() or selection.disabled:
+        return
+    entry = _note(symbol.module, symbol.name, _COMPILED)
+    if entry is not None:
+        reporting.warn_once(
+            "compiled loss",
+            f"{symbol.name} is compiled whole, so it builds its full logits and no kernel runs. To keep the fused "
+            "loss, compile only its body, as in model.base_model.compile(), or each of its layers.",
+        )
+        announcing.model_ran()
 
 
 reporting.before_reading.append(note_all)
+install.on_compiled.append(_warn_of_compiled_loss)

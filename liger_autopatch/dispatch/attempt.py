@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from .. import recompute, reporting
+from .. import _torch, recompute, reporting
 from ..kernels.runtime import Declined, KernelError, Unsupported, require_eager
 from ..selection import selection
-from . import verify
+from . import selective, verify
 from .health import Health
 from .scope import Args, running
 
@@ -25,7 +25,7 @@ class Finished(Unsupported):
 def _give_up(health: Health, cause: Exception) -> str:
     """Count a call that takes the stock path, and return the reason. In strict mode, refuse it."""
     entry, reason = health.entry, str(cause).strip()
-    reason = reason if len(reason) < 300 else f"{reason[:150]} ... {reason[-140:]}"
+    reason = reason if len(reason) < 500 else f"{reason[:300]} ... {reason[-190:]}"
     health.count_stock(reason)
     if isinstance(cause, (KernelError, verify.WrongResult)):
         health.failure = reason
@@ -47,6 +47,9 @@ def attempt(
 
     `stock` is what verification compares it with. Without `counts`, the caller counts once the result has been used.
     """
+    if _torch.count_dispatch_modes() and health.entry.kernel in selective.KERNELS and selective.is_in_view():
+        with selective.hidden():
+            return attempt(health, kernel, stock, args, counts, is_scan)
     region = recompute.current_region()
     obstacle = health.failure if region is None else region.decide(health, health.failure)
     if obstacle is not None:

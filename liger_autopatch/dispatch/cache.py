@@ -80,7 +80,7 @@ class PlanCache:
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # code unlike any that was foreseen must still train
-            return self._refuse(probe, f"recognition failed ({type(error).__name__}: {error})")
+            return self._refuse(probe, reporting.with_cause("recognition cannot follow its code", error))
         return plan and symbol.adopt(plan)
 
     def _refuse(self, probe: Probe, reason: str) -> Refusal | None:

@@ -11,7 +11,7 @@ import functools
 import inspect
 import sys
 import types
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -30,6 +30,7 @@ DISPATCHING = (Symbol.__call__.__code__, Selection.for_call.__code__)
 stocks: dict[str, types.FunctionType] = {}
 symbols: dict[str, Symbol] = {}
 compiled: set[str] = set()
+on_compiled: list[Callable[[Symbol], None]] = []
 
 # Globals with which a dispatcher returns its arguments.
 _ECHO = {ANCHOR: types.SimpleNamespace(is_compiling=bool, symbols=collections.defaultdict(lambda: lambda *both: both))}
@@ -50,6 +51,8 @@ def enclosing({free}):
 def note_compiled(key: str) -> bool:
     """Runs while dynamo traces and leaves nothing in the graph. A counter would make it recompile at every step."""
     compiled.add(key)
+    for tell in on_compiled:
+        tell(symbols[key])
     return True
 
 

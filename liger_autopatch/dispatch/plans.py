@@ -77,7 +77,7 @@ class Finder(Protocol):
 
 
 class Pattern:
-    """Names only decide whether a failed match is worth reporting; a match rests on the computation."""
+    """Names may decide what is tried, and whether a failed match is reported. A match rests on the computation."""
 
     kernels: tuple[str, ...]  # the first is the one a lookalike is reported under
     replaces = True  # whether its plans are replacements, rather than wrappers

@@ -120,6 +120,7 @@ class _Running(threading.local):
     scope = OUTSIDE
     # While a kernel is being verified: the kernels that ran as part of it. Patched code then runs stock, uncounted.
     verifying: list[Health] | None = None
+    hidden_mode: object = None  # selective checkpointing's, while a kernel works out of its view
 
     def __init__(self) -> None:
         self.separated: Counter[str] = Counter()  # by kernel, the scans and convolutions that obeyed DOCUMENTS

@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
-from .. import _torch, recompute, reporting
+from .. import _torch, announcing, recompute, reporting
 from ..batch.separation import DOCUMENTS
 from ..selection import NOTHING, Kernels, Site, selection
 from ..tracing.probe import probing
@@ -136,8 +136,8 @@ class Symbol:
         finally:
             running.scope = outer
             scope.offers.clear()  # they refer back to the scope, and hold tensors that must not wait for the collector
-            if not outer.kernels and reporting.summary_is_due:
-                reporting.model_ran()
+            if not outer.kernels:
+                announcing.model_ran()
 
     def _call_stock(self, args: Args, kwargs: Kwargs) -> object:
         return self.stock(*args, **kwargs)

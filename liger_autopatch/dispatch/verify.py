@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from .. import _torch, reporting
 from ..kernels.runtime import DTYPES, KernelError, Unsupported, matmul_dtype
+from ..reporting import VERIFICATION_FAILED
 from ..tracing import quantised
 from ..tracing.graph import flatten, substitute
 from .health import Health
@@ -140,7 +141,7 @@ def _compare(
         with contextlib.nullcontext() if wide == torch.float32 else KeepingFp64():
             exact = _results(stock, args, differentiable, wide)
     if len(ours) != len(theirs):
-        raise WrongResult(f"verification failed: {len(ours)} results and gradients against stock's {len(theirs)}")
+        raise WrongResult(f"{VERIFICATION_FAILED}: {len(ours)} results and gradients against stock's {len(theirs)}")
     for index, compared in enumerate(zip(ours, theirs, exact, strict=True)):
         error, stock_error = _errors(*compared)
         entry.max_error = max(entry.max_error or 0.0, min(error, torch.finfo(torch.float32).max))
@@ -151,7 +152,7 @@ def _compare(
         rounding = torch.finfo(dtype).eps * (8 if dtype == torch.float32 else 0.5)
         if error > max(2 * stock_error, rounding, TWO_TERMS * (is_scan and is_narrow)):
             raise WrongResult(
-                f"verification failed: result {index} has error {error:.1e}, stock's is {stock_error:.1e}"
+                f"{VERIFICATION_FAILED}: result {index} has error {error:.1e}, stock's is {stock_error:.1e}"
             )
 
 
@@ -188,7 +189,7 @@ def check(health: Health, kernel: Function, stock: Function, args: Args, is_scan
         except torch.OutOfMemoryError:
             entry.note("a call could not be verified, for lack of memory")
         except Exception as error:  # such as weights that are offloaded or sharded until their own call
-            entry.note(f"a call could not be verified ({type(error).__name__}: {str(error)[:100]})")
+            entry.note(reporting.with_cause("a call could not be verified", error))
     entry.verified_calls += 1
     health.verified += 1
     health.verified_with_gradients += differentiable

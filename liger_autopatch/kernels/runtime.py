@@ -27,7 +27,7 @@ try:
 
     jit = triton.jit
 except Exception as error:  # Recognition and the references still work without Triton.
-    MISSING_TRITON = f"triton cannot be imported ({error})"
+    MISSING_TRITON = f"triton cannot be imported\n{type(error).__name__}: {error}"
     triton, tl = None, types.SimpleNamespace(constexpr=lambda value: value)
 
     def jit(function: Any, **options: Any) -> Any:
@@ -51,6 +51,7 @@ INTERPRETED = os.environ.get("TRITON_INTERPRET", "0").lower() in ("1", "true", "
 THRESHOLDS = not INTERPRETED  # whether work that is too small to gain goes to stock
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 PLAIN_TYPES: set[type] = {Tensor, torch.nn.Parameter}
+KERNEL_NAMES: set[str] = set()  # as a profile shows them
 NOT_ON_GPU = "the tensors are not on a GPU"
 # Accuracy and speed were measured with fused multiply-adds. Triton 3.9 warns unless told, as its default changes next.
 OPTIONS = {"enable_fp_fusion": True}
@@ -206,6 +207,7 @@ class Kernel:
     def __init__(self, function: Callable[..., None]) -> None:
         parameters = inspect.signature(function).parameters.values()
         self.name = function.__name__
+        KERNEL_NAMES.add(self.name)
         self.function = jit(function, do_not_specialize=[p.name for p in parameters if p.annotation == "Count"])
         self._compiled: dict[Constants, tuple] = {}
 
@@ -233,7 +235,8 @@ class Kernel:
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
-            raise KernelError(f"kernel {self.name} failed: {type(error).__name__}: {error}") from error
+            reason = f"kernel {self.name} could not be compiled or launched"
+            raise KernelError(f"{reason}\n{type(error).__name__}: {error}") from error
 
     def _interpret(self, grid: tuple[int, int], arguments: tuple[object, ...]) -> None:
         import numpy

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
 
 from torch import nn
 
 from .. import reporting
+from ..dispatch import selective
 from ..dispatch.plans import Pattern
 from ..dispatch.scope import Args, Kwargs
 from ..dispatch.symbol import Symbol
@@ -14,6 +16,8 @@ from ..kernels.runtime import Unsupported, require_eager
 from .plan import LayerPlan, LayerPlans, NoPlan, is_layer
 from .program import PlannedLayer, Program, returns_what_it_reads
 from .speculation import could_be_pre_norm
+
+_AS_IT_IS = contextlib.nullcontext()
 
 
 class LayerFinder:
@@ -28,7 +32,8 @@ class LayerFinder:
 
     def find(self, args: Args, kwargs: Kwargs) -> PlannedLayer | None:
         try:
-            require_eager()  # for every kernel in the layer
+            with selective.hidden() if selective.is_in_view() else _AS_IT_IS:
+                require_eager()  # for every kernel in the layer
             plan = self.plans.find(args, kwargs)
         except Unsupported as reason:
             plan = NoPlan(str(reason))

@@ -13,9 +13,11 @@ from torch.autograd.graph import Node, get_gradient_edge
 
 from .. import _torch, recompute
 from ..compat.sharding import only_passes_gradients
+from ..dispatch.health import Health
 from ..kernels.runtime import Declined
 from ..ops.embedding import gradient_sink
 from ..ops.operation import differentiate
+from . import building
 from .held import Held
 from .source import Source, Watchers, head_logits
 from .steps import Step, run_steps
@@ -102,12 +104,15 @@ class _DenseRoute(NamedTuple):
     step: Step
     writes: tuple[Step, ...]
     stock: Callable[[Tensor], Tensor]
+    health: Health | None  # None where the logits exist anyway
 
     def _logits(self, root: Step) -> Tensor:
         held, shape = self.heads[root]
         return head_logits(held.operands(), shape)
 
     def gradient(self, grad: Tensor) -> Tensor | None:
+        if self.health is not None:
+            building.note_built(self.health, building.GRADIENT)
         with _torch.disable_autocast():
             with torch.no_grad():
                 (logits,) = run_steps(self._logits, [self.step], self.writes)
@@ -141,5 +146,6 @@ def through_switch(fused: Tensor, logits: DeferredLogits, stock: Callable[[Tenso
     state = logits.state
     sink = with_value(logits, gradient_sink(torch.empty(0, dtype=logits.dtype, device=logits.device), logits.shape))
     heads = {source.root: (source.hold((sink,)), source.shape) for source in state.heads}
-    route = _DenseRoute([source.watchers for source in state.heads], heads, state.step, state.writes, stock)
+    health = state.source.health if state.source.has_head else None
+    route = _DenseRoute([source.watchers for source in state.heads], heads, state.step, state.writes, stock, health)
     return _Switch.apply(route, fused, sink)

@@ -20,6 +20,7 @@ from ..kernels.softmax_rows import Statistics
 from ..ops.records import leaves_of
 from ..ops.statistics import Sinks
 from ..reporting import Entry
+from . import building
 from .held import Held, largest
 from .steps import Step, run_steps
 from .streams import Origin, watch_captures
@@ -239,14 +240,12 @@ class Source:
             held = sum(x.nbytes for x in leaves_of(self._operands) if x is not None)
             held -= self._borrowed.weight.nbytes if self._borrowed else 0
             if sum(storage.nbytes for storage in {state.storage for state in self.states}) < held:
-                self.materialize("keeping them")
+                self.materialize(building.KEPT)
 
-    def conclude(self, fused: bool, reason: str | None = None) -> None:
-        """The first thing that happens to the logits is what the report counts."""
+    def conclude(self, fused: bool) -> None:
+        """The first thing that happens to the logits shows whether deferring them paid."""
         if not self._has_outcome:
             self._has_outcome = True
-            if reason is not None:
-                self.health.count_stock(reason)
             if self.on_outcome is not None:
                 self.on_outcome(fused)
 
@@ -270,7 +269,11 @@ class Source:
             self.writes, self.statistics = (), []
             _deferred.pop(id(self), None)
         for source in sources.values():
-            source.conclude(False, f"the full logits were needed for {reader}")
+            if source.has_head:
+                building.note_built(source.health, reader)
+            if source.has_head or not source._has_outcome:
+                source.health.count_stock(f"the full logits were needed for {reader}")
+            source.conclude(False)
             if source.on_read is not None:
                 source.on_read(reader)
 
@@ -292,7 +295,7 @@ def _materialize_all(is_captured: bool) -> bool:
     sources = [source for source in list(_deferred.values()) if source.origin.is_captured == is_captured]
     sources = [source for source in sources if source.states and not source._is_stale()]
     for source in sources:
-        source.materialize("a CUDA graph")
+        source.materialize(building.CAPTURED)
         for state in list(source.states) if is_captured else ():
             assert state.value is not None
             source.origin.make_readable(state.value)  # joins a side stream to the capture again

@@ -16,7 +16,7 @@ from .. import _torch, recompute
 from .._torch import OpOverload
 from ..compat.sharding import is_sharding_code
 from ..dispatch.scope import Args, Kwargs
-from . import column_reads, elementwise, fusing, printing, soft_targets
+from . import building, column_reads, elementwise, fusing, printing, soft_targets
 from .deferral import is_deferred, put_off
 from .recipe import Stage, aten, layout_of
 from .routes import with_value
@@ -69,7 +69,7 @@ class DeferredLogits(Tensor):
 
     @property
     def dense(self) -> Tensor:
-        return self.value("compiled code")
+        return self.value(building.COMPILED)
 
     @dense.setter
     def dense(self, value: Tensor) -> None:

@@ -13,6 +13,7 @@ from ..dispatch.symbol import Symbol
 from ..kernels import runtime
 from ..kernels.activations import ActivationVariant
 from ..ops import activations
+from ..reporting import harmless
 from ..tracing import graph
 from ..tracing.graph import Mismatch
 from ..tracing.probe import Probe
@@ -32,7 +33,7 @@ class ActivationPlan(Replacement):
         x = args[1]
         runtime.require_launchable(x)
         if runtime.THRESHOLDS and x.numel() < self.smallest:
-            raise runtime.Declined("stock's few operations are as fast at this size")
+            raise runtime.Declined(harmless("stock's few operations are as fast at this size"))
         if not x.is_contiguous():
             raise runtime.Declined("the input is not contiguous, and the result must be laid out like it")
         return activations.run(self.variant, x, None, self.dtype)

@@ -23,6 +23,7 @@ from ..dispatch.symbol import Symbol
 from ..kernels.runtime import Declined
 from ..ops import attention
 from ..ops.attention import Options
+from ..reporting import harmless
 from ..tracing.guards import summarise
 from ..tracing.probe import Probe
 from ..tracing.stand_in import follow
@@ -160,7 +161,7 @@ class _Finder:
         self._symbol = symbol
         self._lookalikes: dict[str, _Stock] = {}
         self._decoding = _Stock(symbol, DECODING)
-        self._unmasked = _Stock(symbol, "SDPA is faster where there is no mask")
+        self._unmasked = _Stock(symbol, harmless("SDPA is faster where there is no mask"))
 
     def __len__(self) -> int:
         return len(self._plans)

@@ -20,7 +20,7 @@ from ..tracing import graph
 from ..tracing.bytecode import uses_of
 from ..tracing.graph import Args, Kwargs, Mismatch, Node, Path
 from ..tracing.guards import PLAIN
-from ..tracing.probe import Probe, linear_result, probing
+from ..tracing.probe import Probe, failure_of, linear_result, probing
 from ..tracing.recorder import Recorder, operation_name
 from ..tracing.sizes import Abort
 from ..tracing.stand_in import Doubles
@@ -122,7 +122,7 @@ class _Trial:
             is_reason = isinstance(error, (Abort, Mismatch))
             if any(node.op == "input" and node.target > 4 for node in recorder.nodes):
                 raise Mismatch("it adds a bias to its scores, or takes another tensor") from None
-            raise Mismatch(str(error) if is_reason else f"a probe of it fails ({error})") from None
+            raise Mismatch(str(error) if is_reason else failure_of(error)) from None
         finally:
             probing.recorder = None
             probe.reads.require_unchanged()

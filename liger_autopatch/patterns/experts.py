@@ -21,6 +21,7 @@ from ..kernels.activations import ActivationVariant
 from ..kernels.experts import ExpertsVariant
 from ..kernels.grouped_gemm import require_tensor_cores
 from ..ops import experts
+from ..reporting import harmless
 from ..tracing import graph
 from ..tracing.graph import Mismatch
 from ..tracing.guards import summarise
@@ -75,7 +76,7 @@ class ExpertsPlan(Replacement):
         # With adapters, stock merges every expert for even one token.
         is_small = runtime.THRESHOLDS and index.numel() < 4 * len(down) and not (adapters or torch.is_grad_enabled())
         if index.numel() == 0 or is_small:
-            raise runtime.Declined("there are too few tokens to gain from sorting them")
+            raise runtime.Declined(harmless("there are too few tokens to gain from sorting them"))
         require_tensor_cores(x.device)
         experts.require_fit(self.variant, x, gate_up, down)
         if adapters:

@@ -25,7 +25,7 @@ from ..selection import Kernels, selection
 from ..tracing.probe import Probe
 from .bare_head import BareHead
 from .head_operands import AnsweringProducts, is_decoding, operands_of, product_of
-from .patience import Patience, patience_with
+from .patience import RESTING, Patience, patience_with
 from .tied_embedding import TiedLookup, find_tied_table
 
 RECENT = 3  # calls whose logits may yet reach a loss, as a policy's and a reference's do together
@@ -119,6 +119,7 @@ class HeadPlan(Wrapper):
     def _meet(self, model: nn.Module) -> None:
         self.seen.add(model)
         replaced.note_instances(model)
+        replaced.note_own_attention(model)
         if not head_layers(model):
             replaced.note_callers()
         selection.extend_to_parts(model, self.site)
@@ -140,7 +141,10 @@ class HeadPlan(Wrapper):
         if scope.is_outermost and not heads and "fused_logprobs" in scope.kernels:
             distillation = self.distillation if "distillation" in scope.kernels else None
             BareHead(model, self.unlabelled, distillation, self.keep_track).make_offer()
-        if not heads or (patience and not recompute.decide(self, patience.defers_next_call())):
+        if not heads:
+            return proceed(args, kwargs)
+        if patience and not recompute.decide(self, patience.defers_next_call()):
+            health.count_stock(RESTING)
             return proceed(args, kwargs)
         call = _ModelCall(self, health, model, patience)
         call.make_offers(heads)
@@ -150,10 +154,9 @@ class HeadPlan(Wrapper):
             logits.copy_changing_weights(call.sources)
             if call.sources:
                 self.recent.append([weakref.ref(source) for source in call.sources])
-        if own_labels and not call.was_asked:
-            health.count_stock(
-                f"its head, a {type(heads[0]).__name__}, did not run nn.Linear's forward, or is checkpointed"
-            )
+        if not call.was_asked and (own_labels or (not has_labels and torch.is_grad_enabled())):
+            kind = type(heads[0]).__name__
+            health.count_stock(f"its head, a {kind}, did not run nn.Linear's forward, or is checkpointed")
         return result
 
 

@@ -15,6 +15,7 @@ from ..dispatch.scope import Args, Kwargs
 from ..kernels import runtime
 from ..kernels.losses import Head, Term
 from ..kernels.runtime import Declined
+from ..reporting import harmless
 from .lora import LoraPlan
 from .rerun import Rerun
 from .sizes import are_logits_small
@@ -27,7 +28,7 @@ def _require_gain(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
     if x.ndim < 2 or weight.shape[1:] != x.shape[-1:] or not x.numel() or weight.shape[0] < 2:
         raise Declined("the hidden states do not fit the head")
     if are_logits_small(x.numel() // x.shape[-1], weight):
-        raise Declined("the logits are too small to gain from it")
+        raise Declined(harmless("the logits are too small to gain from it"))
 
 
 def product_of(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Head[Tensor]:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _torch, recompute
+from ..dispatch import selective
 from ..dispatch.attempt import Finished
 from ..dispatch.children import plan_of_child
 from ..dispatch.health import Health
@@ -121,6 +122,8 @@ def as_linear(child: nn.Module, x: Tensor, width: int | None = None, dtype: torc
 
 
 def require_linears(children: Sequence[nn.Module], x: Tensor) -> list[Linear]:
+    if selective.is_active():
+        raise Declined(selective.CHOOSES)
     layers = [layer for child in children if (layer := as_linear(child, x)) is not None]
     if len(layers) < len(children):
         raise Declined("a projection is hooked, or is not a plain, LoRA or 4-bit layer in the dtype of the products")

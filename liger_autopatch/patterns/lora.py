@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from .. import recompute
 from ..compat.peft import adapts_a_parameter, has_lora
+from ..dispatch import selective
 from ..dispatch.attempt import Finished
 from ..dispatch.plans import Pattern, Replacement
 from ..dispatch.scope import require_launchable, running
@@ -76,7 +77,7 @@ class LoraPlan(LinearReplacement):
     def run(self, *args: Any) -> Tensor:
         module, x = args[:2]
         require_launchable(x)
-        if (layer := self.as_linear(module, x)) is not None and layer.suits(x):
+        if not selective.is_active() and (layer := self.as_linear(module, x)) is not None and layer.suits(x):
             try:
                 return project(x, [layer])[0]
             except Finished as finished:

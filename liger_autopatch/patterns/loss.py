@@ -12,6 +12,7 @@ from ..dispatch.plans import Pattern, Proceed, Wrapper
 from ..dispatch.scope import Args, Kwargs
 from ..dispatch.symbol import Symbol
 from ..kernels import runtime
+from ..reporting import harmless
 from ..tracing.probe import Probe
 from .sizes import DENSE_STOCK_FASTER_BELOW
 
@@ -26,7 +27,7 @@ class LossPlan(Wrapper):
     def _defer(self, x: Tensor) -> Tensor:
         runtime.require_launchable(x)
         if runtime.THRESHOLDS and x.numel() < DENSE_STOCK_FASTER_BELOW:
-            raise runtime.Declined("stock is as fast at this size")
+            raise runtime.Declined(harmless("stock is as fast at this size"))
         if x.stride(-1) != 1 or not (x.is_contiguous() or x.ndim == 2):
             raise runtime.Declined("the classes are not adjacent in memory")
         logits.require_support()

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .. import _torch
+from ..dispatch import selective
 from ..dispatch.attempt import Finished, attempt
 from ..dispatch.health import Health
 from ..dispatch.plans import Pattern, Replacement
@@ -70,7 +72,9 @@ class MlpPlan(Replacement):
 
     def _plain_down(self, module: nn.Module, like: Tensor, dtype: torch.dtype) -> Linear | None:
         """The down projection of a `dtype` input, if it can be computed along with the activation."""
-        layer = as_linear(follow(module, self.down.target), like, self.width, dtype) if self.down else None
+        if self.down is None or selective.is_active():
+            return None
+        layer = as_linear(follow(module, self.down.target), like, self.width, dtype)
         try:
             projections.require_fit([layer.projection] if layer else [], self.width, matmul_dtype(like))
         except Unsupported as reason:
@@ -213,6 +217,9 @@ class MlpPattern(Pattern):
         recording = probe.record()
         gating = find_gating(recording.nodes)
         if gating is None or 1 not in recording.inputs:
+            stateless = [child for child in probe.module.children() if next(child.parameters(), None) is None]
+            if not all(map(_torch.is_unhooked, stateless)):
+                raise Mismatch("its activation has a hook, as under DeepSpeed's ZeRO 3, and so must be called")
             raise Mismatch("it has no product of a known activation and another value")
         fused = graph.ancestors(gating.product, stop=tuple(node for node in (gating.gate, gating.up) if node))
         outside = graph.ancestors(recording.only_output(), stop=(gating.product,)) + graph.ancestors(gating.gate)

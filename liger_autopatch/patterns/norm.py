@@ -19,6 +19,7 @@ from ..kernels import runtime
 from ..kernels.norms import Norm, NormVariant
 from ..ops import norms
 from ..ops.norms import Copies
+from ..reporting import harmless
 from ..tracing import graph
 from ..tracing.graph import Mismatch, Node
 from ..tracing.probe import Probe, Recording
@@ -92,7 +93,7 @@ class NormPlan(Replacement):
         weight, bias = self.parameters(args[0])
         require_launchable(x, weight, bias, gate)
         if self.is_one_operation and runtime.THRESHOLDS and x.numel() < ATEN_FASTER_BELOW:
-            raise runtime.Declined("ATen's fused operation is as fast at this size")
+            raise runtime.Declined(harmless("ATen's fused operation is as fast at this size"))
         return norms.run(
             self.norm, x, weight, bias, gate, self.copies_for(x) if torch.is_grad_enabled() else self.copies
         )

@@ -11,6 +11,7 @@ from .. import _torch
 
 PATIENCE = 3  # calls in a row whose logits were simply read
 FIRST_REST, LONGEST_REST = 16, 1024  # calls before the next try, which doubles while tries fail
+RESTING = "its full logits are read at every call, so they are no longer deferred"
 
 
 class Patience:

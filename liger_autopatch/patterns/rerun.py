@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
+from ..dispatch import selective
 from ..dispatch.scope import Args, Kwargs
 from ..dispatch.symbol import Symbol
 from ..tracing import graph
@@ -31,7 +32,9 @@ class Rerun:
     def _compute(self, node: Node, args: Args, kwargs: Kwargs) -> object:
         if node.op == "parameter":
             return follow(self.module, node.target)
-        return (follow(self.module, node.target) if node.op == "call" else node.target)(*args, **kwargs)
+        if node.op == "call":
+            return selective.in_view(follow(self.module, node.target), *args, **kwargs)
+        return node.target(*args, **kwargs)
 
     def value(self, node: Node) -> Tensor:
         return graph.evaluate(node, self.known, self._compute)

@@ -5,10 +5,11 @@ from __future__ import annotations
 from torch import Tensor
 
 from ..kernels import runtime
+from ..reporting import harmless
 
 STOCK_FASTER_BELOW = 2**22  # logits; under this the kernel's host time and synchronisation outweigh what it saves
 DENSE_STOCK_FASTER_BELOW = 2**25  # logits that exist already, on which the kernel saves less
-DECODING = "it is a decoding step"
+DECODING = harmless("it is a decoding step")
 FEWEST_QUERIES = 16
 FEWEST_SCORES = 2**14  # of one head
 
@@ -23,5 +24,5 @@ def why_attention_is_small(batch: int, queries: int, keys: int) -> str | None:
     if queries == 1 or (runtime.THRESHOLDS and queries < FEWEST_QUERIES < keys):
         return DECODING
     if batch * queries * keys < (FEWEST_SCORES if runtime.THRESHOLDS else 1):
-        return "stock is as fast at this size"
+        return harmless("stock is as fast at this size")
     return None

@@ -100,7 +100,7 @@ class Captures:
             free_graphs()
             if isinstance(error, WrongResult):
                 raise
-            raise KernelError(f"its capture failed ({type(error).__name__}: {error})") from error
+            raise KernelError(reporting.with_cause("its capture failed", error)) from error
         history.keep(key, capture)
         self.entry.formula = "CUDA graphs of the whole layer"
         if call.kind is Kind.CHECKPOINTED:

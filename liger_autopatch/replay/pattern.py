@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from .. import _torch, recompute, reporting
 from ..compat import caches
+from ..dispatch import selective
 from ..dispatch.attempt import attempt
 from ..dispatch.plans import Pattern
 from ..dispatch.scope import Args, Kwargs, running
@@ -88,6 +89,8 @@ class Replayer(Checkpointing):
             return None
 
     def _run(self, args: Args, kwargs: Kwargs, declined: list[Call]) -> object:
+        if selective.is_active():
+            raise Declined(selective.CHOOSES)
         region = recompute.current_region()
         if region is None:
             return self._replay(args, kwargs, Kind.KEPT, declined)

@@ -8,6 +8,8 @@ import statistics
 from collections.abc import Hashable
 from typing import Generic, TypeVar
 
+from ..reporting import harmless
+
 G = TypeVar("G")
 
 SIZES_AN_OCTAVE = 4
@@ -26,8 +28,8 @@ REPLAYS_A_CAPTURE = 8
 MOST_CAPTURES = 48  # that one layer keeps
 MOST_REMEMBERED = 256  # kinds of call that one layer remembers having seen
 
-NEW = "a size is replayed only once it has recurred"
-BUSY = "the GPU is busy without it"
+NEW = harmless("a size is replayed only once it has recurred")
+BUSY = harmless("the GPU is busy without it")
 NOT_RECURRING = "its sizes or its weights' addresses do not recur often enough to repay a capture"
 NO_ROOM = "the graphs have used up their share of the GPU's memory"
 

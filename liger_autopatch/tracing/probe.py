@@ -94,6 +94,10 @@ def in_fresh_thread(work: Callable[[], T]) -> T:
     return results[0]
 
 
+def failure_of(error: BaseException) -> str:
+    return reporting.with_cause("it does not run on stand-ins for its tensors", error)
+
+
 def output_width(child: nn.Module | None) -> int | None:
     """The width of a linear layer of any make, or None for another module."""
     width = getattr(child, "out_features", None) or getattr(child, "nf", None)
@@ -193,7 +197,7 @@ class Probe:
             except torch.OutOfMemoryError:
                 raise
             except (Abort, Exception) as error:
-                problem = str(error) if isinstance(error, (Abort, Mismatch)) else f"a probe of it fails ({error})"
+                problem = str(error) if isinstance(error, (Abort, Mismatch)) else failure_of(error)
                 if not partial:
                     raise Mismatch(problem) from None
                 reporting.debug(f"{type(self.module).__name__} is recorded up to where {problem}")

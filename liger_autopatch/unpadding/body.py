@@ -19,6 +19,7 @@ from ..dispatch.plans import Proceed
 from ..dispatch.scope import running
 from ..kernels import runtime
 from ..kernels.runtime import Declined
+from ..reporting import harmless
 from ..tracing.graph import flatten
 from . import verification
 from .flat import POOLED, REENTRANT, BodyCall, Method, run_flat
@@ -30,7 +31,7 @@ from .watch import CallWatch, Evidence, Watch
 LEAST_SHARE = 0.05
 LEAST_TOKENS = 128  # skipped; the flat call's own work on the host is about a millisecond
 MOST_PROOFS = 16  # a body that changes at every call is left alone
-WATCHING = "the first padded steps run in full, to see whether the script uses padded positions"
+WATCHING = harmless("the first padded steps run in full, to see whether the script uses padded positions")
 _AUTOGRAD = ModuleTracker()  # torch's public way to ask whether backward is running
 
 
@@ -51,7 +52,7 @@ def _require_ordinary_call(call: BodyCall) -> None:
     if not mask.is_cuda and not (runtime.INTERPRETED and mask.is_cpu):
         raise Declined(runtime.NOT_ON_GPU)
     if runtime.THRESHOLDS and mask.numel() <= LEAST_TOKENS:
-        raise Declined("the batch is too small to gain from it")
+        raise Declined(harmless("the batch is too small to gain from it"))
     if mask.is_cuda and torch.cuda.is_current_stream_capturing():
         raise Declined("a CUDA graph is being captured, and its shapes are fixed")
     if _AUTOGRAD.is_bw or recompute.current_region() is not None:
@@ -72,9 +73,9 @@ def _is_frozen(call: BodyCall) -> bool:
 def _require_gain(real: Tensor) -> None:
     skipped = real.numel() - int(real.count_nonzero())
     if skipped < LEAST_SHARE * real.numel():
-        raise Declined(f"the batch has under {LEAST_SHARE:.0%} padding")
+        raise Declined(harmless(f"the batch has under {LEAST_SHARE:.0%} padding"))
     if skipped == real.numel() or (runtime.THRESHOLDS and skipped < LEAST_TOKENS):
-        raise Declined("the batch is too small to gain from it")
+        raise Declined(harmless("the batch is too small to gain from it"))
 
 
 def _random_state(device: torch.device) -> Tensor:
@@ -197,7 +198,7 @@ class Body:
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
-            reason = str(error) if isinstance(error, Declined) else f"it failed on one row ({error!r:.120})"
+            reason = str(error) if isinstance(error, Declined) else reporting.with_cause("it failed on one row", error)
             self.watch.object(observer.evidence, reason)
             if unsharded.is_sharded(call.body):  # a second pass would gather weights while the other ranks do not
                 raise RuntimeError(f"{self.health.entry.name}: {reason}. Add -unpad to LIGER_KERNELS.") from error

@@ -22,6 +22,7 @@ from ..compat.models import embeddings
 from ..dispatch.plans import Proceed
 from ..dispatch.scope import Args, Scope, running
 from ..kernels.runtime import Declined
+from ..reporting import with_cause
 from ..selection import Kernels
 from ..tracing.graph import flatten
 from ..tracing.probe import in_fresh_thread
@@ -238,4 +239,4 @@ def prove(call: BodyCall, stock: Proceed, is_right_padded: bool) -> Method | str
     except Declined as reason:
         return str(reason)
     except Exception as error:  # code unlike any that was foreseen must still train
-        return f"its trial on one row failed ({type(error).__name__}: {' '.join(str(error).split())[:120]})"
+        return with_cause("its trial on one row failed", error)

@@ -150,3 +150,50 @@ def test_attention_is_listed_with_its_formula(findings, tmp_path):
     assert "eager_attention_forward: attention(scale 0.25, sinks)" in findings(tmp_path / "sinks", ["attention"])[0]
     tiny_config("t5").save_pretrained(tmp_path / "bias")
     assert not findings(tmp_path / "bias", ["attention"])[0]
+
+
+@pytest.fixture
+def slow_parts(capsys):
+    def run(model, kernels=KERNELS):
+        assert check(str(model), kernels) == 0
+        return capsys.readouterr().out.partition("Will stay slow:\n")[2]
+
+    return run
+
+
+def test_what_will_stay_slow(slow_parts):
+    assert slow_parts("llama").strip() == "nothing that shows here"
+    assert "what is not selected: attention" in slow_parts("llama", set(KERNELS) - {"attention"})
+    assert re.search("attention, in BloomAttention: it is written in.*\n  padded and packed", slow_parts("bloom"))
+
+
+@pytest.fixture
+def adapter(tmp_path):
+    """Saves an adapter's configuration, beside its base model's."""
+    peft = pytest.importorskip("peft")
+    tiny_config("llama").save_pretrained(tmp_path / "base")
+
+    def save(kind="LoraConfig", base=str(tmp_path / "base"), **options):
+        getattr(peft, kind)(base_model_name_or_path=base, task_type="CAUSAL_LM", **options).save_pretrained(tmp_path)
+        return tmp_path
+
+    return save
+
+
+@pytest.mark.parametrize("start", [True, "pissa"])
+def test_an_adapters_folder(adapter, findings, slow_parts, start):
+    folder = adapter(target_modules="all-linear", lora_dropout=0.1, init_lora_weights=start)
+    replaced, _ = findings(folder)
+    assert re.search(r"lora +Linear: base\(x\) \+ scale \* B\(A\(dropout", replaced) and "LlamaMLP" in replaced
+    assert "nothing that shows" in slow_parts(folder)
+
+
+def test_adapters_that_will_stay_slow(adapter, slow_parts):
+    assert "the adapter, in Linear: no match" in slow_parts(adapter(use_dora=True))
+    assert "IA3 has no kernel" in slow_parts(adapter("IA3Config"))
+
+
+@pytest.mark.parametrize(("base", "message"), [(None, "names no base model"), ("/gone", "'/gone' is not there")])
+def test_an_adapter_without_its_base(adapter, base, message, capsys):
+    assert check(str(adapter(base=base)), KERNELS) == 2
+    assert message in capsys.readouterr().err

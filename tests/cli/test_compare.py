@@ -4,9 +4,10 @@ import sys
 
 import pytest
 
-from liger_autopatch.cli import compare
+from liger_autopatch.cli import compare, gpu_time, loss_verdict
 from liger_autopatch.cli.launch import BOOTSTRAP
 from liger_autopatch.cli.step_recorder import VARIABLE, Record, read_record
+from liger_autopatch.kernels.runtime import KERNEL_NAMES
 from tests.support.processes import LIGER_RUN, REPOSITORY, run, search_path, write_files
 
 # Unseeded, with accumulation, checkpointing, a loss scaler that skips its first step, and two optimizers.
@@ -47,19 +48,20 @@ def test_the_example_gives_stocks_losses_on_our_kernels(tmp_path):
     example = REPOSITORY / "examples" / "train.py"
     assert "import liger" not in example.read_text()
     report = tmp_path / "report.json"
-    options = ("--compare", "--steps", "2", "--report", report)
+    options = ("--compare", "--steps", "4", "--strict", "--verify", "1", "--report", report)
     result = run(*LIGER_RUN, *options, example, CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
     assert result.returncode == 0, result.stderr
     assert result.stdout.startswith("The script runs twice")
 
     losses = re.findall(r"^loss, step \d+ +(\S+) +(\S+)", result.stdout, re.MULTILINE)
-    assert len(losses) == 2
+    assert len(losses) == 4
     for stock, patched in losses:
         assert float(patched) == pytest.approx(float(stock), rel=1e-5)
-    for text in ("step time", "peak memory", "mean nothing", "LlamaRMSNorm"):
+    for text in ("step time", "peak memory", "mean nothing", "LlamaRMSNorm", "matrix products", "verification passed"):
         assert text in result.stdout
+    assert re.match("The losses agree within rounding.* in fp32", result.stdout.splitlines()[-1])
     ran = {symbol["kernel"] for symbol in json.loads(report.read_text())["symbols"] if symbol["kernel_calls"]}
-    assert ran >= {"rms_norm", "rope", "swiglu", "fused_linear_cross_entropy"}
+    assert ran >= {"rms_norm", "rope", "swiglu", "fused_linear_cross_entropy", "attention", "unpad"}
 
 
 @pytest.mark.parametrize(
@@ -98,7 +100,73 @@ def test_the_table_holds_medians_and_ratios():
     assert "loss, step 2 1.000000 1.001000 difference +1.0e-03" in rows
     assert "step time, ms 200.0 100.0 2.00 x the speed" in rows
     assert "peak memory, GiB (GPU) 4.00 1.00 0.25 x the memory" in rows
-    assert compare._notes(stock, patched, 4)[0] == "Largest difference in loss: 1.0e-03 (0.1000% of stock's)."
+    assert "at most 0.0500% apart" in loss_verdict.judge(stock, patched).text
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours", "is_half", "start"),
+    [
+        ([2.0, 1.0], [2.0, 1.01], True, "The losses agree"),
+        ([2.0, 1.0], [2.0, 1.01], False, "The losses DIFFER at step 2, by 0.50%"),
+        ([2.0, 1.0], [2.1, 1.0], True, "The losses DIFFER at step 1"),
+        ([2.0, 1e-4], [2.0, 2e-4], False, "The losses agree"),
+        ([-2.0, 0.0], [-2.0, 0.0], False, "The losses agree"),
+        ([2.0, 1.0], [2.0, float("nan")], True, "The losses DIFFER at step 2, as one is not finite"),
+        ([2.0, float("inf")], [2.0, 1.0], True, "The losses DIFFER at step 2, as one is not finite"),
+        ([2.0, float("nan")], [2.0, float("nan")], True, "No verdict on the losses: both runs' are not finite"),
+        ([None], [None], True, "No verdict on the losses: the script did not call backward"),
+    ],
+)
+def test_the_verdict_on_the_losses(theirs, ours, is_half, start):
+    verdict = loss_verdict.judge(Record(theirs, has_half_precision=is_half), Record(ours))
+    assert verdict.text.startswith(start) and verdict.differs == ("DIFFER" in start)
+
+
+UNLIKE_RUNS = """
+    import os, sys, torch
+
+    is_stock = "LIGER_KERNELS" not in os.environ
+    layer = torch.nn.Linear(4, 4)
+    optimizer = torch.optim.SGD(layer.parameters())
+    for step in range(4):
+        if is_stock and step and sys.argv[1] == "large":
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB")
+        with torch.autocast("cpu"):
+            loss = layer(torch.ones(4)).float().square().sum()
+        (loss * (1.5 if is_stock and sys.argv[1] == "wrong" else 1)).backward()
+        optimizer.step()
+"""
+
+
+@pytest.mark.parametrize(("options", "status"), [((), 0), (("--strict",), 1)])
+def test_only_strict_makes_a_difference_fail(tmp_path, options, status):
+    write_files(tmp_path, {"train.py": UNLIKE_RUNS})
+    result = run(*LIGER_RUN, "--compare", "--steps", "1", *options, "train.py", "wrong", cwd=tmp_path)
+    assert result.returncode == status, result.stderr
+    assert re.match("The losses DIFFER at step 1, .* below fp32", result.stdout.splitlines()[-1])
+
+
+def test_the_patched_job_runs_when_stock_is_out_of_memory(tmp_path):
+    write_files(tmp_path, {"train.py": UNLIKE_RUNS})
+    result = run(*LIGER_RUN, "--compare", "--steps", "4", "train.py", "large", cwd=tmp_path)
+    assert result.returncode == 1, result.stderr
+    assert "ran out of memory after 1 step(s). With the kernels the job fits: it took 4" in result.stdout
+    assert "The losses agree" in result.stdout and re.search(r"step time, ms +- +\d", result.stdout)
+
+
+def test_a_gpus_time_is_shared_out():
+    kernels = {"nvjet_tst_128x256": 40, "attention_forward": 10, "cudnn_generated_sdpa": 5, "norm_forward": 15}
+    kernels |= {f"void at::native::copy_{size}(int)": size for size in range(1, 8)}
+    events = [{"cat": "kernel", "name": name, "dur": 1000 * ms} for name, ms in kernels.items()]
+    found = gpu_time.milliseconds_by_group([*events, {"cat": "cuda_runtime", "name": "launch"}], KERNEL_NAMES)
+    rows = [" ".join(row.split()) for row in gpu_time.describe(found, 200.0, True).splitlines()]
+    assert rows[1].startswith("102.0 ms 51% GPU idle")
+    assert rows[2:5] == ["40.0 ms 20% matrix products", "15.0 ms 8% attention", "15.0 ms 8% our kernels"]
+    assert (rows[6], rows[-1]) == ("7.0 ms 4% stock: copy_7", "3.0 ms 2% stock: 2 other operations")
+
+
+def test_the_profiled_step_is_not_timed():
+    assert compare._step_seconds(Record([1.0] * 3, [0.0, 1.0, 9.0], profiled_step=3), 1) == 1.0
 
 
 def test_every_step_has_its_row():
@@ -120,5 +188,5 @@ def test_the_warm_up_is_shown_apart_from_the_steady_steps():
 
 def test_the_notes_say_when_a_comparison_shows_little():
     notes = " ".join(compare._notes(Record([1.0], [0.0]), Record([float("nan")], [0.0]), steps=10))
-    for text in ("not finite", "ended by itself, after 1 step", "at least two steps", "No kernel ran"):
+    for text in ("ended by itself, after 1 step", "at least two steps", "No kernel ran"):
         assert text in notes

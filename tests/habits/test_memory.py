@@ -124,8 +124,8 @@ def test_rows_kept_from_a_frozen_head_outlive_a_load_and_share_one_copy(patched)
     assert live_bytes() - before < 1.5 * HEAD_BYTES
     model.load_state_dict(other)
     model(**batch).loss.backward()
-    torch.testing.assert_close(kept, [expected] * RECENT)
     assert ran()[LOSS] == RECENT + 1
+    torch.testing.assert_close(kept, [expected] * RECENT)
 
 
 def test_adapters_over_opaque_layers_share_the_input_that_they_save(patched):

@@ -25,7 +25,7 @@ class Comparison:
     stock: dict
     ours: dict
     report: dict
-    full_logits: list  # why deferred logits were computed in full, each time; after a fused loss the report omits it
+    full_logits: list  # why deferred logits were computed in full, each time
 
     def rows(self, kernel):
         return [row for row in self.report["symbols"] if row["kernel"] == kernel]
@@ -40,6 +40,7 @@ class Comparison:
         for kernel in kernels:
             assert calls[kernel], f"{kernel} never ran ({self.reasons(kernel)}); these did: {dict(calls)}"
             fallbacks = sum(row["stock_calls"] for row in self.rows(kernel))
+            fallbacks -= len(self.full_logits) * (kernel in (LOSS, LOGPROBS))  # those are for `assert_fused`
             assert not fallbacks, f"{kernel} left {fallbacks} calls to stock: {self.reasons(kernel)}"
 
     def assert_fused(self, kernel=LOSS):

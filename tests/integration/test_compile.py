@@ -1,13 +1,19 @@
 """torch.compile sees stock code: the same graphs, as few of them, and the same values."""
 
+import os
+from unittest import mock
+
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
+import liger_autopatch as la
 from tests.integration.compiling import compiled_training
 from tests.integration.loops import batch, llama, own_loss, train, written_loss
 from tests.integration.runs import BODY, LOSS, compare
 from tests.integration.trainers import make_trainer, results_of
+from tests.logits.harness import counting_builds
+from tests.support.activation import activate_afresh
 from tests.support.compare import kernel_calls
 
 slow = pytest.mark.slow
@@ -144,5 +150,28 @@ def test_trainer_with_lora_and_checkpointing(tmp_path):
         return results | {"graphs": torch._dynamo.utils.counters["stats"]["unique_graphs"]}
 
     run = compare(job)
+    assert 1 <= run.ours.pop("graphs") <= run.stock.pop("graphs")
     run.assert_same()
-    assert run.ours["graphs"] >= 1
+    run.assert_fused()
+
+
+def test_a_model_that_is_compiled_whole_is_told_what_to_change(capsys):
+    compare(lambda: compiled_training("eager", num_hidden_layers=1))
+    (warning,) = [line for line in capsys.readouterr().err.splitlines() if line.startswith("liger-autopatch")]
+    assert "LlamaForCausalLM is compiled whole" in warning and "model.base_model.compile()" in warning
+
+
+@pytest.mark.parametrize(
+    "setting", ["bf16", pytest.param("fullgraph", marks=slow), pytest.param("no loss", marks=slow)]
+)
+def test_trainer_compiles_the_body_alone_where_it_may(setting, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("ACCELERATE_DYNAMO_USE_FULLGRAPH", str(setting == "fullgraph"))
+    model, is_fused = llama(num_hidden_layers=1), setting == "bf16"
+    activate_afresh("rms_norm" if setting == "no loss" else "all")
+    with mock.patch.dict(os.environ), counting_builds() as builds:
+        trainer = make_trainer(model, tmp_path, torch_compile_backend="eager", bf16=is_fused, tf32=False)
+        trainer.train()
+    assert kernel_calls(la.report()) == ({LOSS: 2} if is_fused else {}) and not builds.called
+    assert "torch.compile" in str(la.report())
+    assert ("is compiled whole" in capsys.readouterr().err) == (setting == "fullgraph")
+    assert model.model._compiled_call_impl is None and trainer.accelerator.state.dynamo_plugin.backend == "EAGER"

@@ -66,6 +66,7 @@ def test_data_parallel_training_keeps_the_loss_fused(ranks, name):
     for rank in ranks(name):
         rank.assert_same()
         assert all(rank.reasons(kernel) for kernel in hooked)
+        assert ("ZeRO 3" in rank.reasons("swiglu")) == bool(hooked)
         rank.assert_ran(*kernels - hooked)
         assert len(rank.full_logits) == name.endswith("-late-logits")
 

@@ -1,9 +1,13 @@
 """transformers' Trainer ends where it does on stock code, with the loss fused."""
 
+import sys
+
 import pytest
 import torch
 import torch.nn.functional as F
+from transformers.utils import is_liger_kernel_available
 
+import liger_autopatch as la
 from tests.integration.loops import llama
 from tests.integration.runs import BODY, LOGPROBS, LOSS, compare, compare_in_half_precision
 from tests.integration.trainers import make_trainer, results_of
@@ -124,3 +128,20 @@ def test_resuming_from_a_checkpoint_of_either_kind(tmp_path):
     torch.testing.assert_close(run.ours[f"{name}, from its own"], run.ours[name])
     run.assert_ran(*BODY)
     run.assert_fused()
+
+
+@pytest.mark.skipif(is_liger_kernel_available(), reason="liger-kernel is installed")
+def test_use_liger_kernel_trains_on_ours_while_they_are_active(tmp_path, capsys):
+    wanted = iter([False, True])
+
+    def job():
+        trainer = make_trainer(llama(), tmp_path, use_liger_kernel=next(wanted))
+        return results_of(trainer) | {"evaluation": trainer.evaluate()["eval_loss"]}
+
+    run = compare(job)
+    run.assert_same()
+    run.assert_ran(*BODY, LOSS)
+    assert "liger-kernel is not installed" in capsys.readouterr().err and "liger_kernel" not in sys.modules
+    la.deactivate()
+    with pytest.raises(ImportError, match="use_liger_kernel"):
+        make_trainer(llama(), tmp_path, use_liger_kernel=True).train()

@@ -4,12 +4,16 @@ import pytest
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
+from transformers.utils import is_liger_kernel_available
 
+import liger_autopatch as la
 from tests.integration.loops import PADDED_STEPS, llama
 from tests.integration.runs import BODY, LOSS, compare
 from tests.integration.trainers import results_of, settings
 from tests.kernels.launches import recorded_launches
 from tests.logits.harness import counting_builds
+from tests.support.activation import activate_afresh
+from tests.support.compare import kernel_calls
 from tests.support.configs import FIRST_SPECIAL_TOKEN, VOCABULARY
 
 pytestmark = pytest.mark.slow
@@ -57,6 +61,25 @@ def test_sft(trl, tmp_path, lora):
     run = compare(job)
     assert_body_ran_under_trls_head(run, *["lora"] * lora)
     run.assert_skipped_padding()
+
+
+def test_its_head_is_reported_under_autocast(trl, tmp_path):
+    """accelerate then wraps TRL's `forward` in one of its own."""
+    arguments = trl.SFTConfig(**settings(tmp_path, bf16=True, max_steps=1))
+    activate_afresh()
+    trl.SFTTrainer(llama(), arguments, train_dataset=dataset("text"), processing_class=tokenizer()).train()
+    assert [entry.reason for entry in la.report().symbols if entry.kernel == LOSS] == [
+        "left alone: TRL has replaced it"
+    ]
+
+
+def test_use_liger_kernel(trl, tmp_path):
+    if is_liger_kernel_available():
+        pytest.skip("liger-kernel is installed")
+    arguments = trl.SFTConfig(**settings(tmp_path, bf16=False, use_liger_kernel=True))
+    activate_afresh()
+    trl.SFTTrainer(llama(), arguments, train_dataset=dataset("text"), processing_class=tokenizer()).train()
+    assert set(kernel_calls(la.report())) >= BODY
 
 
 def test_dpo(trl, tmp_path):

@@ -107,7 +107,11 @@ def test_launches_from_several_threads(launches):
 @pytest.mark.parametrize(
     ("failure", "raised", "message"),
     [
-        (OSError("read-only cache"), runtime.KernelError, "kernel norm_forward failed: OSError: read-only cache"),
+        (
+            OSError("read-only cache"),
+            runtime.KernelError,
+            "norm_forward could not .*\nOSError: read-only cache",
+        ),
         (torch.OutOfMemoryError("no memory left"), torch.OutOfMemoryError, "^no memory left$"),
     ],
     ids=["is named", "out of memory passes through"],

@@ -1,0 +1,88 @@
+"""Under selective checkpointing the kernels run, and the policy still decides which products are saved."""
+
+import functools
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+
+import liger_autopatch as la
+from liger_autopatch.dispatch.scope import running
+from tests.habits.harness import BODY, assert_like_stock, model_of, with_lora
+from tests.integration.loops import PADDED_STEPS, batch, padded, train
+from tests.integration.runs import compare
+from tests.patterns.blocks import GatedMLP, applied, hidden, ran, row
+from tests.support.activation import activate_afresh
+from tests.support.models import tiny_batch
+
+aten = torch.ops.aten
+PRODUCTS = [aten.mm.default, aten.addmm.default, aten.bmm.default]
+
+
+def saving_everything(context, operation, *args, **kwargs):
+    return CheckpointPolicy.PREFER_RECOMPUTE if operation.is_view else CheckpointPolicy.MUST_SAVE
+
+
+def selectively(model, policy=PRODUCTS):
+    contexts = functools.partial(create_selective_checkpoint_contexts, policy)
+    model.gradient_checkpointing_enable({"use_reentrant": False, "context_fn": contexts})
+    return model.train()
+
+
+@pytest.mark.parametrize("policy", [PRODUCTS, saving_everything], ids=["products", "everything"])
+def test_the_kernels_run(policy):
+    assert_like_stock(lambda run: run.step(), selectively(model_of("qwen3"), policy), {*BODY, "residual_norm"})
+    assert "being traced" not in str(la.report())
+
+
+@pytest.mark.parametrize(
+    ("family", "kernels"),
+    [("llama", {"lora", "attention", "unpad"}), ("mixtral", {"moe"}), ("qwen3_5_text", {"delta_rule", "causal_conv"})],
+)
+def test_training_on_padded_batches(family, kernels):
+    def job():
+        model = selectively(model_of(family, 2 if "delta_rule" in kernels else 1))
+        batches = [padded(batch(step), (8, 3 + step % 2)) for step in range(PADDED_STEPS - 2)]
+        return train(with_lora(model) if "lora" in kernels else model, batches=batches)
+
+    run = compare(job)
+    run.assert_same()
+    assert kernels <= set(ran()), la.report()
+
+
+def test_adapters_with_dropout_under_verification(monkeypatch):
+    monkeypatch.setenv("LIGER_VERIFY", "1")
+    run = compare(lambda: train(with_lora(selectively(model_of()), lora_dropout=0.5)))
+    run.assert_same()
+    run.assert_ran(*BODY, "lora")
+    assert row("LlamaMLP", "swiglu").max_error
+
+
+@pytest.mark.parametrize("has_adapters", [False, True])
+def test_the_policy_sees_every_linear_layer(has_adapters):
+    seen = []
+
+    def policy(context, operation, *args, **kwargs):
+        if operation is aten.mm.default and min(args[1].shape) > 4:  # not an adapter's
+            seen.append(args[1].shape)
+        return CheckpointPolicy.PREFER_RECOMPUTE
+
+    model = selectively(with_lora(model_of()) if has_adapters else model_of(), policy)
+    activate_afresh()
+    with la.disabled():
+        model(**tiny_batch(model))
+    stock = seen.copy()
+    model(**tiny_batch(model))
+    assert seen == 2 * stock and len(stock) == 7 and ran()["swiglu"]
+
+
+def test_another_mode_around_it_still_sees_stock():
+    class Watching(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            return func(*args, **(kwargs or {}))
+
+    mlp, contexts = applied(GatedMLP()), functools.partial(create_selective_checkpoint_contexts, PRODUCTS)
+    with Watching():
+        checkpoint(mlp, hidden().requires_grad_(), use_reentrant=False, context_fn=contexts).sum().backward()
+    assert not ran() and running.hidden_mode is None
