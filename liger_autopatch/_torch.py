@@ -157,6 +157,8 @@ for _name in ("_modules", "_parameters", "_buffers", "_is_full_backward_hook", *
     _require(_name in vars(nn.Module()), f"nn.Module's {_name}", Feature.KERNELS)
 _find("torch.nn.Module._compiled_call_impl", Feature.KERNELS)
 COMPILED_CALL = "_compiled_call_impl"  # if a module has one, calling the module runs it in place of hooks and forward
+_find("torch.nn.Module._call_impl", Feature.KERNELS)
+uncompiled_call: Callable[[nn.Module], Callable[..., object]] = operator.attrgetter("_call_impl")
 _GLOBAL_HOOKS = tuple(_find(f"torch.nn.modules.module._global{name}", Feature.KERNELS) for name in HOOK_TABLES)
 _GLOBAL_BACKWARD_HOOKS = _find("torch.nn.modules.module._global_backward_hooks", Feature.KERNELS)
 _find("torch.nn.modules.module._global_is_full_backward_hook", Feature.KERNELS)

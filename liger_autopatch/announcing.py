@@ -54,12 +54,8 @@ def _summarise() -> None:
         parts.append(f"the full logits were built for {built.cause}")
     if fallen or built:
         parts.append("the report says why" if reporting.settings.report_path else "set LIGER_REPORT=FILE to learn why")
-    _tell("; ".join(filter(None, parts)))
-
-
-def _tell(message: str) -> None:
     if reporting.settings.log != "quiet" and _state.rank == 0:
-        reporting.say(message)
+        reporting.say("; ".join(filter(None, parts)))
 
 
 def model_ran() -> None:
@@ -112,10 +108,14 @@ def _write_at_exit(path: str, text: str) -> None:
         reporting.say(f"cannot write the report to {path!r} ({error.strerror}), so here it is:\n{text}")
 
 
+def _failed(report: Report) -> list[Entry]:
+    return [entry for entry in report.symbols if reporting.VERIFICATION_FAILED in (entry.reason or "")]
+
+
 def verdict(report: Report) -> str:
     """Of `LIGER_VERIFY`."""
     checked = [entry for entry in report.symbols if entry.max_error is not None]
-    failed = [entry for entry in report.symbols if reporting.VERIFICATION_FAILED in (entry.reason or "")]
+    failed = _failed(report)
     if not checked and not failed:
         return "verification checked nothing: no kernel ran on a call that could be checked"
     calls = sum(entry.verified_calls for entry in checked)
@@ -143,8 +143,8 @@ def finish() -> None:
         reasons = [entry.reason for entry in report.symbols if entry.reason]
         why = max(reasons, key=reasons.count) if reasons else "nothing in it matches the selected kernels"
         reporting.warn_once("idle", f"a model ran, but no kernel did: {why}")
-    if settings.verify:
-        _tell(verdict(report))
+    if settings.verify and settings.log != "quiet" and (_state.rank == 0 or _failed(report)):
+        reporting.say(verdict(report) if _state.rank == 0 else f"on rank {_state.rank}, {verdict(report)}")
 
 
 reporting.on_reset.append(lambda: vars(_state).update(vars(_State())))

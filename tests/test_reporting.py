@@ -97,6 +97,8 @@ def test_a_head_with_its_own_forward_is_named(has_labels):
     activate_afresh("flce,fused_logprobs")
     model(batch["input_ids"], labels=batch["labels"] if has_labels else None)
     assert "its head, a ScaledHead, did not run nn.Linear's forward" in str(la.report())
+    (built,) = la.report().full_logits
+    assert built.line.startswith(__file__) and "plain nn.Linear" in built.advice
 
 
 def test_an_mlp_whose_modules_all_have_hooks_is_named():

@@ -10,17 +10,17 @@ from benchmarks.kernel_table import MODE_NAMES, by_case
 from benchmarks.operations.catalogue import BENCHMARKS
 from benchmarks.results import Row
 from benchmarks.step_results import by_workload
-from benchmarks.training.workloads import WORKLOADS
+from benchmarks.training.workloads import JOBS
 
 STEP_PANELS = {"time_ms": ("Step time, ms", ".0f"), "peak_gib": ("Peak memory, GiB", ".1f")}
 KERNEL_UNITS = {"time_ms": ("ms", ".3g"), "peak_gib": ("extra GiB", ".2f"), "host_us": ("host microseconds", ".0f")}
 
 
 def draw_steps(rows: Sequence[Row], folder: Path) -> list[Path]:
-    """Leaves out the small workloads, whose bars could not be seen beside the others'."""
-    workloads = {
-        name: cells for name, cells in by_workload(rows).items() if name not in WORKLOADS or not WORKLOADS[name].small
-    }
+    """The jobs as people run them come first, and one under a trainer before those."""
+    measured = by_workload(rows)
+    first = sorted(JOBS, key=lambda name: JOBS[name].task != "sft")
+    workloads = {name: measured[name] for name in (*first, *measured) if name in measured}
     present = {provider for cells in workloads.values() for provider in cells} - {"floor"}
     providers = [provider for provider in style.PROVIDERS if provider in present]
     if not providers:

@@ -28,6 +28,12 @@ _AUTO_CLASSES = (
     "AutoModelForCausalLM",
     "AutoModel",
 )
+_TASK_CLASSES: dict[object, str] = {  # of PEFT's tasks that have no language-modelling head
+    "SEQ_CLS": "AutoModelForSequenceClassification",
+    "TOKEN_CLS": "AutoModelForTokenClassification",
+    "QUESTION_ANS": "AutoModelForQuestionAnswering",
+    "FEATURE_EXTRACTION": "AutoModel",
+}
 # Whether these apply depends on the training script, or is decided only for tensors that a kernel can read.
 _NEED_A_REAL_RUN = {
     "cross_entropy", "fused_logprobs", "distillation", "lora", "qk_norm_rope", "tied_embedding", "unpad", "replay",
@@ -49,7 +55,8 @@ def check(model: str, kernels: Iterable[str], trust_remote_code: bool = False) -
     selected = frozenset(kernels)
     try:
         adapter = _load_adapter(model)
-        skeleton = _build(_load_config(_base_of(model, adapter), trust_remote_code), trust_remote_code)
+        config = _load_config(_base_of(model, adapter), trust_remote_code)
+        skeleton = _build(config, trust_remote_code, _TASK_CLASSES.get(getattr(adapter, "task_type", None)))
         name = type(skeleton).__name__
         if adapter is not None:
             skeleton, name = _with_adapter(skeleton, adapter), f"{name} with a {adapter.peft_type.value} adapter"
@@ -114,11 +121,13 @@ def _load_config(model: str, trust_remote_code: bool) -> Any:
     return transformers.AutoConfig.from_pretrained(model, trust_remote_code=trust_remote_code)
 
 
-def _build(config: Any, trust_remote_code: bool) -> Any:
+def _build(config: Any, trust_remote_code: bool, task_class: str | None = None) -> Any:
     options = {"dtype": torch.bfloat16, "attn_implementation": "eager"}
     remote = getattr(config, "auto_map", {}) if trust_remote_code else {}
     named = getattr(transformers, (config.architectures or [""])[0], None)
     with torch.device("meta"):
+        if task_class is not None:
+            return getattr(transformers, task_class).from_config(config, trust_remote_code=trust_remote_code, **options)
         if not remote and isinstance(config, getattr(named, "config_class", ())):
             return named._from_config(config, **options)  # type: ignore[union-attr]
         for name in [name for name in _AUTO_CLASSES if name in remote] or _AUTO_CLASSES:
@@ -174,9 +183,9 @@ def _slow_parts(entries: list[Entry]) -> Iterator[str]:
 
 def _slow_settings(skeleton: Any, adapter: Any, entries: list[Entry], selected: frozenset[str]) -> Iterator[str]:
     if "unpad" in selected and any(entry.kernel == "attention" and not entry.formula for entry in entries):
-        yield "padded and packed batches: that attention computes every pair of positions"
+        yield "padded batches: padding is not skipped there"
     if adapter is not None and not any(has_lora(module) for module in skeleton.modules()):
-        yield f"the adapter: {adapter.peft_type.value} has no kernel, and the layers that it wraps are not fused"
+        yield f"the adapter: {adapter.peft_type.value} has no kernel, so it runs PEFT's own code"
     quantisation = getattr(skeleton.config, "quantization_config", None)
     if isinstance(quantisation, dict) and not quantisation.get("load_in_4bit"):
         yield f"the quantised layers: those of {quantisation.get('quant_method')} run their own code, one by one"

@@ -10,6 +10,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from liger_autopatch.cli.step_recorder import Record
 
 _OUT_OF_MEMORY = re.compile(r"^\w*MemoryError|out of memory|can't allocate memory|ALLOC_FAILED", re.IGNORECASE)
 _FEWEST_TO_PROFILE = 3  # steps: one to warm up, one to time and one to profile
+_EARLY_PROFILE = 5  # where no stock run has shown how many steps the script takes
 
 
 class _RunFailed(Exception):
@@ -41,12 +43,13 @@ def compare(command: list[str], steps: int, report_path: str | None, is_strict: 
                 raise
             print(f"\nliger-run: {failure}", file=sys.stderr)
             stock, stock_fits = failure.record, False
-        patched = _run("patched", command, steps, profiled=len(stock.losses) if stock_fits else steps)
+        last = [len(stock.losses)] if stock_fits else [_EARLY_PROFILE, steps]
+        patched = _run("patched", command, steps, [step for step in last if step >= _FEWEST_TO_PROFILE])
     except _RunFailed as failure:
         print(f"\nliger-run: {failure}", file=sys.stderr)
         return 1
     verdict = loss_verdict.judge(stock, patched)
-    ending = [*_notes(stock if stock_fits else patched, patched, steps), patched.verification, verdict.text]
+    ending = [*_notes(stock if stock_fits else None, patched, steps), patched.verification, verdict.text]
     if not stock_fits:
         ending.append(
             f"The stock run ran out of memory after {len(stock.losses)} step(s). With the kernels the job fits: it "
@@ -59,15 +62,14 @@ def compare(command: list[str], steps: int, report_path: str | None, is_strict: 
     return int(not stock_fits or (is_strict and verdict.differs))
 
 
-def _run(name: str, command: list[str], steps: int, profiled: int = 0) -> Record:
+def _run(name: str, command: list[str], steps: int, profiled: Sequence[int] = ()) -> Record:
     print(f"\n--- {name} run: {shlex.join(command)}", file=sys.stderr, flush=True)
     environment = launch.environment()
     environment.setdefault("PYTHONHASHSEED", "0")
     environment.pop("LIGER_REPORT", None)
     if name == "stock":
         del environment["LIGER_KERNELS"]
-    if profiled >= _FEWEST_TO_PROFILE:
-        environment[step_recorder.PROFILED] = str(profiled)
+    environment[step_recorder.PROFILED] = ",".join(map(str, profiled))
     with tempfile.TemporaryDirectory(prefix="liger-compare-") as folder:
         environment[step_recorder.VARIABLE] = f"{steps}:{folder}"
         try:
@@ -93,11 +95,15 @@ def _ending(status: int) -> str:
     return f"with exit status {status}" if status > 0 else f"on signal {-status} ({signal.strsignal(-status)})"
 
 
+def _loss(value: float) -> str:
+    return f"{value:.3e}" if 0 < abs(value) < 1e-3 else f"{value:.6f}"
+
+
 def _table(stock: Record, patched: Record, stock_fits: bool = True) -> str:
     rows = [("", "stock", "patched", "")]
     for step, (theirs, ours) in enumerate(zip(stock.losses, patched.losses, strict=False), start=1):
         if theirs is not None and ours is not None:
-            rows.append((f"loss, step {step}", f"{theirs:.6f}", f"{ours:.6f}", f"difference {ours - theirs:+.1e}"))
+            rows.append((f"loss, step {step}", _loss(theirs), _loss(ours), f"difference {ours - theirs:+.1e}"))
     memory, after = "peak memory, GiB" + (" (GPU)" if patched.on_gpu else " (host)"), patched.peak_bytes / 2**30
     if stock_fits:
         before = stock.peak_bytes / 2**30
@@ -137,13 +143,13 @@ def _warm_up_steps(stock: Record, patched: Record) -> int:
 def _step_seconds(record: Record, warm_up: int) -> float:
     """The median time from one step's end to the next. The profiler slows its own step down."""
     spans = enumerate(pairwise(record.step_ends[warm_up - 1 :]), start=warm_up + 1)
-    return statistics.median(end - start for step, (start, end) in spans if step != record.profiled_step)
+    return statistics.median(end - start for step, (start, end) in spans if step not in record.profiled_steps)
 
 
-def _notes(stock: Record, patched: Record, steps: int) -> list[str]:
+def _notes(stock: Record | None, patched: Record, steps: int) -> list[str]:
     notes = []
-    done = len(stock.losses), len(patched.losses)
-    if min(done) < steps:
+    done = len((stock or patched).losses), len(patched.losses)
+    if stock and min(done) < steps:
         notes.append(f"The script ended by itself, after {done[0]} step(s) stock and {done[1]} patched.")
     if min(done) < 2:
         notes.append("Step time needs at least two steps.")

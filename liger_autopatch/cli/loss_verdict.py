@@ -9,6 +9,7 @@ from liger_autopatch.cli.step_recorder import Record
 
 # As shares of stock's largest loss so far: a loss that has fallen to nearly nothing keeps the noise of earlier steps.
 HALF_PRECISION, FULL_PRECISION = 1e-2, 1e-3
+NEAR_ZERO = 1e-2  # a loss such as GRPO's is a sum of larger terms that cancel, and has their rounding
 
 
 class Verdict(NamedTuple):
@@ -28,11 +29,13 @@ def judge(stock: Record, patched: Record) -> Verdict:
         if not math.isfinite(theirs) and not math.isfinite(ours):
             return Verdict(f"No verdict on the losses: both runs' are not finite at step {step}.")
         scale = max(scale, abs(theirs)) if math.isfinite(theirs) else scale
-        share = abs(ours - theirs) / (scale or 1.0)
+        share = abs(ours - theirs) / max(scale, NEAR_ZERO)
         if not share <= allowed:
             amount = f"by {share:.2%}, where {limit}" if math.isfinite(share) else "as one is not finite"
             return Verdict(f"The losses DIFFER at step {step}, {amount}. {_what_next(patched)}", True)
         worst = max(worst, share)
+    if scale < NEAR_ZERO:
+        return Verdict("No verdict on the losses: they are too near zero to show a fault. Use --verify 3.")
     return Verdict(f"The losses agree within rounding: they are at most {worst:.4%} apart, and {limit}.")
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib.util
 import json
 import os
 import random
@@ -21,7 +22,7 @@ from liger_autopatch.cli import gpu_time
 from liger_autopatch.config import rank
 
 VARIABLE = "_LIGER_COMPARE"  # "STEPS:FOLDER"
-PROFILED = "_LIGER_PROFILED_STEP"
+PROFILED = "_LIGER_PROFILED_STEPS"  # separated by commas; the last that is reached counts
 _RECORD = "record.json"
 _ERROR = "error.txt"
 
@@ -41,7 +42,7 @@ class Record:
     verification: str | None = None
     has_half_precision: bool = False  # or TF32
     profile: dict[str, float] | None = None  # milliseconds, by `gpu_time`'s groups
-    profiled_step: int | None = None
+    profiled_steps: list[int] = field(default_factory=list)
 
     @property
     def symbols(self) -> list[dict[str, Any]]:
@@ -67,6 +68,20 @@ def start() -> None:
     wrapt.register_post_import_hook(lambda module: module.seed(rank()), "numpy.random")
     wrapt.register_post_import_hook(lambda torch: torch.manual_seed(rank()), "torch")
     wrapt.register_post_import_hook(lambda torch: _Recorder(torch, int(steps), Path(folder)).attach(), "torch")
+    if not os.environ.get("LIGER_KERNELS"):
+        wrapt.register_post_import_hook(_do_without_liger_kernel, "transformers.trainer")
+
+
+def _do_without_liger_kernel(module: Any) -> None:
+    """The patched run takes `use_liger_kernel=True` where that package is missing, so the stock run must too."""
+
+    def create(stock: Callable[..., None], _instance: object, args: tuple, kwargs: dict) -> None:
+        for value in (*args, *kwargs.values()):
+            if isinstance(value, module.TrainingArguments) and not importlib.util.find_spec("liger_kernel"):
+                value.use_liger_kernel = False
+        stock(*args, **kwargs)
+
+    wrapt.wrap_function_wrapper(module.Trainer, "__init__", create)
 
 
 def _record_uncaught_exception(folder: Path) -> None:
@@ -92,6 +107,7 @@ class _Recorder:
         self._own_seconds = time.perf_counter()  # not the program's: those before now, and then those spent here
         self._progress = 0, 0
         self._profiling = contextlib.ExitStack()
+        self._to_profile = [int(step) for step in os.environ.get(PROFILED, "").split(",") if step]
         self._events: list[gpu_time.Event] | None = None
 
     def attach(self) -> None:
@@ -101,6 +117,8 @@ class _Recorder:
         wrapt.wrap_function_wrapper(self._torch.amp.GradScaler, "scale", self._scale)
         wrapt.wrap_function_wrapper(self._torch.amp.GradScaler, "update", self._update_scale)
         register_optimizer_step_post_hook(self._step)
+        for profiler in (self._torch.profiler.profile, self._torch.autograd.profiler.profile):
+            wrapt.wrap_function_wrapper(profiler, "__init__", self._give_way)
 
     def _is_scalar(self, value: object) -> bool:
         return isinstance(value, self._torch.Tensor) and value.numel() == 1
@@ -143,20 +161,28 @@ class _Recorder:
         self._own_seconds += time.perf_counter() - now
 
     def _profile(self) -> None:
-        """Start before the step that is to be profiled, and stop after it."""
-        done = len(self._record.losses)
-        if os.environ.get(PROFILED) == str(done + 1):
-            from liger_autopatch import _torch
-
-            if not _torch.lacks(_torch.Feature.COMPARING) and not _torch.is_profiling():  # as the script itself may be
-                self._events = self._profiling.enter_context(gpu_time.traced(self._torch.cuda.is_initialized()))
-        elif os.environ.get(PROFILED) == str(done) and self._events is not None:
+        """Start before a step that is to be profiled, and stop after it."""
+        done, events, self._events = len(self._record.losses), self._events, None
+        if events is not None:
             from liger_autopatch.kernels.runtime import KERNEL_NAMES
 
-            self._record.profiled_step = done
-            with contextlib.suppress(RuntimeError):  # the script's own profiler has taken over since
-                self._profiling.close()
-                self._record.profile = gpu_time.milliseconds_by_group(self._events, KERNEL_NAMES)
+            self._profiling.close()
+            self._record.profile = gpu_time.milliseconds_by_group(events, KERNEL_NAMES)
+        if done + 1 in self._to_profile:
+            from liger_autopatch import _torch
+
+            wanted, self._to_profile = self._to_profile, []  # or our own profiler would be taken for the script's
+            if not _torch.lacks(_torch.Feature.COMPARING) and not _torch.is_profiling():
+                self._events = self._profiling.enter_context(gpu_time.traced(self._torch.cuda.is_initialized()))
+                self._record.profiled_steps.append(done + 1)
+            self._to_profile = wanted
+
+    def _give_way(self, create: Callable[..., Any], _instance: object, args: tuple, kwargs: dict) -> Any:
+        """torch has one profiler, and the script is about to use it."""
+        if self._to_profile:
+            self._to_profile, self._events = [], None
+            self._profiling.close()
+        return create(*args, **kwargs)
 
     def _save(self) -> None:
         record, cuda = self._record, self._torch.cuda

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import nn
 
 from .. import _torch, reporting
@@ -19,6 +20,7 @@ from .models import head_layers, is_model_class
 
 MODULE = "transformers.trainer"
 _LOSSES = frozenset({"fused_linear_cross_entropy", "fused_logprobs"})
+_PREPARING = ("train", "evaluate", "predict")  # whichever comes first has accelerate compile the model
 _stock: list[tuple[type, str, Callable]] = []
 
 
@@ -32,34 +34,55 @@ def _stand_in_for_liger_kernel(arguments: Any) -> None:
             reporting.say("liger-kernel is not installed, so use_liger_kernel=True trains on the kernels selected here")
 
 
-def _body_to_compile(trainer: Any) -> nn.Module | None:
-    """None unless the whole model is about to be compiled, and may have a graph break before its head."""
+def _bodies_to_compile(trainer: Any) -> list[nn.Module]:
+    """Empty unless the whole model is about to be compiled, and may have a graph break before its head."""
     plugin = trainer.accelerator.state.dynamo_plugin
     is_apart = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or trainer.args.n_gpu > 1 or trainer.model_init
-    if plugin.backend.value == "NO" or plugin.fullgraph or plugin.use_regional_compilation or is_apart:
-        return None
+    if plugin.backend.value == "NO" or plugin.fullgraph or getattr(plugin, "use_regional_compilation", 0) or is_apart:
+        return []
     model = next((part for part in trainer.model.modules() if is_model_class(type(part)) and head_layers(part)), None)
     if model is None or selection.disabled or replaced.replacer_of(model):
-        return None
+        return []
+    # A body that only wraps a decoder may be passed by.
     body: nn.Module = model.base_model
-    is_fused = selection.is_chosen_for(model, _LOSSES)
-    return body if is_fused and body is not model and not getattr(body, _torch.COMPILED_CALL) else None
+    inner = list(body.children())
+    bodies = [body, *inner] if len(inner) == 1 and is_model_class(type(inner[0])) else [body]
+    is_free = body is not model and not any(getattr(each, _torch.COMPILED_CALL) for each in bodies)
+    return bodies if is_free and selection.is_chosen_for(model, _LOSSES) else []
+
+
+def _compiled_with_gradients(body: nn.Module, options: dict[str, Any]) -> Callable[..., object]:
+    """Stock generates uncompiled, since `generate` goes past the compiled wrapper."""
+    eager = _torch.uncompiled_call(body)
+    compiled = torch.compile(eager, **options)
+    return lambda *args, **kwargs: (compiled if torch.is_grad_enabled() else eager)(*args, **kwargs)
 
 
 @contextlib.contextmanager
 def _compiling_the_body_alone(trainer: Any) -> Iterator[None]:
     """Compiled whole, a model must build its logits: they are an output of the graph."""
-    if (body := _body_to_compile(trainer)) is None:
+    if not (bodies := _bodies_to_compile(trainer)):
         yield
         return
     plugin = trainer.accelerator.state.dynamo_plugin
-    body.compile(**plugin.to_kwargs())
+    for body in bodies:
+        setattr(body, _torch.COMPILED_CALL, _compiled_with_gradients(body, plugin.to_kwargs()))
     backend, plugin.backend = plugin.backend, type(plugin.backend).NO
     try:
         yield
     finally:
         plugin.backend = backend
-        delattr(body, _torch.COMPILED_CALL)
+        for body in bodies:
+            delattr(body, _torch.COMPILED_CALL)
+
+
+def _with_fused_loss(method: Callable[..., object]) -> Callable[..., object]:
+    @functools.wraps(method)
+    def wrapper(self: object, *args: object, **kwargs: object) -> object:
+        with _compiling_the_body_alone(self):
+            return method(self, *args, **kwargs)
+
+    return wrapper
 
 
 def watch() -> None:
@@ -67,7 +90,7 @@ def watch() -> None:
     trainer = getattr(sys.modules.get(MODULE), "Trainer", None)
     if trainer is None or _stock:
         return
-    create, train = trainer.__init__, trainer.train
+    create = trainer.__init__
     names = list(inspect.signature(create).parameters)
 
     @functools.wraps(create)
@@ -75,13 +98,10 @@ def watch() -> None:
         _stand_in_for_liger_kernel({**dict(zip(names, args, strict=False)), **kwargs}.get("args"))
         create(*args, **kwargs)
 
-    @functools.wraps(train)
-    def training(self: object, *args: object, **kwargs: object) -> object:
-        with _compiling_the_body_alone(self):
-            return train(self, *args, **kwargs)
-
-    _stock.extend([(trainer, "__init__", create), (trainer, "train", train)])
-    trainer.__init__, trainer.train = creating, training
+    _stock.extend((trainer, name, getattr(trainer, name)) for name in ("__init__", *_PREPARING))
+    trainer.__init__ = creating
+    for name in _PREPARING:
+        setattr(trainer, name, _with_fused_loss(getattr(trainer, name)))
 
 
 def forget() -> None:

@@ -26,6 +26,8 @@ def _give_up(health: Health, cause: Exception) -> str:
     """Count a call that takes the stock path, and return the reason. In strict mode, refuse it."""
     entry, reason = health.entry, str(cause).strip()
     reason = reason if len(reason) < 500 else f"{reason[:300]} ... {reason[-190:]}"
+    if isinstance(cause, verify.WrongResult) and not reason.startswith(reporting.VERIFICATION_FAILED):
+        reason = f"{reporting.VERIFICATION_FAILED}: {reason}"
     health.count_stock(reason)
     if isinstance(cause, (KernelError, verify.WrongResult)):
         health.failure = reason

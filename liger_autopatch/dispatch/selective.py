@@ -1,7 +1,8 @@
 """Selective checkpointing: a mode that saves the results of the operations which its policy names.
 
 It expects the same operations in both runs, and no change to a result. So a kernel's own work is hidden from it, and is
-always done again. Linear layers stay in its view, since their products are what a policy saves.
+always done again. Linear layers stay in its view, since their products are what a policy saves. So does every
+random draw: the recomputation skips those that were saved, and a hidden one would then get other numbers.
 """
 
 from __future__ import annotations
@@ -44,7 +45,7 @@ def hidden() -> Iterator[None]:
 
 
 def in_view(child: Callable[..., T], *args: object, **kwargs: object) -> T:
-    """A kernel's call of one of the module's own children."""
+    """A kernel's call of one of the module's own children, or of its dropout."""
     mode = running.hidden_mode
     if mode is None or running.verifying is not None:
         return child(*args, **kwargs)

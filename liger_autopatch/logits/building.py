@@ -12,10 +12,13 @@ from ..dispatch.health import Health
 from ..dispatch.scope import running
 
 COMPILED, KEPT, CAPTURED, GRADIENT = "compiled code", "keeping them", "a CUDA graph", "their own gradient"
+ALWAYS_READ, OWN_HEAD = "the same reads as in earlier calls", "a head that runs stock code"
 _REDUCE = "reduce over the vocabulary first, as cross_entropy, log_softmax with gather, logsumexp, argmax and topk do"
 _UNDER_TRAINER = f"{_REDUCE}; under Trainer, do so in preprocess_logits_for_metrics"
 _ARITHMETIC = f"{_REDUCE}; for a loss with a teacher's logits, add distillation to LIGER_KERNELS"
 _ADVICE = {
+    ALWAYS_READ: "change those reads",
+    OWN_HEAD: "see the reason beside its loss: a head must be a plain nn.Linear or LoRA layer, on a GPU",
     COMPILED: "take the loss outside torch.compile",
     KEPT: "keep a reduction, or a few columns, in place of whole rows",
     CAPTURED: "let only the loss outlive the capture",

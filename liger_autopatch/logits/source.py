@@ -271,8 +271,11 @@ class Source:
         for source in sources.values():
             if source.has_head:
                 building.note_built(source.health, reader)
-            if source.has_head or not source._has_outcome:
-                source.health.count_stock(f"the full logits were needed for {reader}")
+            reason = f"the full logits were needed for {reader}"
+            if not source._has_outcome:
+                source.health.count_stock(reason)
+            elif source.has_head:  # a call is counted by what first happens to its logits
+                source.health.entry.note(reason)
             source.conclude(False)
             if source.on_read is not None:
                 source.on_read(reader)

@@ -14,7 +14,7 @@ from ..batch import square
 from ..batch.mask import DeferredMask, MaskRecipe, plain, recipe_of
 from ..batch.structure import Structure, without_mask
 from ..compat.attention import has_interface, is_sdpa, keywords_read, why_sdpa_is_chosen
-from ..dispatch import modes
+from ..dispatch import modes, selective
 from ..dispatch.attempt import attempt
 from ..dispatch.cache import PlanCache
 from ..dispatch.plans import Pattern, Plan, Refusal, Replacement
@@ -98,6 +98,8 @@ class AttentionPlan(Replacement):
             raise Declined(reason)
         if options.dropout and not is_unpadded:
             raise Declined("it has dropout, which must draw stock's random numbers")
+        if options.dropout and selective.is_active():
+            raise Declined("it has dropout, whose random numbers selective checkpointing must see")
         if mask is None:
             return _Decision(without_mask(batch, queries, keys, q.device), options)
         if recipe is None:

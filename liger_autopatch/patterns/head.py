@@ -21,6 +21,7 @@ from ..dispatch.scope import Args, Kwargs, running
 from ..dispatch.symbol import SYMBOLS, Symbol
 from ..kernels import runtime
 from ..kernels.losses import Head
+from ..logits import building
 from ..selection import Kernels, selection
 from ..tracing.probe import Probe
 from .bare_head import BareHead
@@ -145,9 +146,11 @@ class HeadPlan(Wrapper):
             return proceed(args, kwargs)
         if patience and not recompute.decide(self, patience.defers_next_call()):
             health.count_stock(RESTING)
+            building.note_built(health, building.ALWAYS_READ)
             return proceed(args, kwargs)
         call = _ModelCall(self, health, model, patience)
         call.make_offers(heads)
+        stock_calls = health.entry.stock_calls
         try:
             result = proceed(args, kwargs)
         finally:  # a hook may have kept logits, even from a call that fails
@@ -157,6 +160,8 @@ class HeadPlan(Wrapper):
         if not call.was_asked and (own_labels or (not has_labels and torch.is_grad_enabled())):
             kind = type(heads[0]).__name__
             health.count_stock(f"its head, a {kind}, did not run nn.Linear's forward, or is checkpointed")
+        if not call.sources and health.entry.stock_calls > stock_calls and health.entry.has_fallen_back:
+            building.note_built(health, building.OWN_HEAD)
         return result
 
 

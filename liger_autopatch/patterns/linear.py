@@ -24,6 +24,10 @@ from ..ops.projections import NormSource, Projection
 from ..tracing import quantised
 from ..tracing.probe import output_width
 
+CALLED_APART = (
+    "a projection must be called by itself, as when it is hooked or sharded, or is not a plain, LoRA or 4-bit layer in "
+    "the dtype of the products"
+)
 UNPACKED_FROM = 256  # rows. Below that, bitsandbytes may have a faster product that reads the packed weight.
 
 
@@ -40,11 +44,6 @@ class Linear(NamedTuple):
     def result_dtype(self, dtype: torch.dtype, product: torch.dtype) -> torch.dtype:
         """A quantised layer returns its input's dtype, even under autocast."""
         return product if self.projection.packed is None else dtype
-
-    def suits(self, x: Tensor) -> bool:
-        """Whether it should be computed here, on as many rows as `x` has."""
-        is_small = self.projection.packed is not None and runtime.THRESHOLDS and x.shape[:-1].numel() < UNPACKED_FROM
-        return not is_small or torch.is_grad_enabled()
 
     def drawn(self, like: Tensor) -> Projection:
         """With the mask that stock would draw now. From here on the call must not go back to stock, which would draw
@@ -87,12 +86,17 @@ def plain_linear(child: object, x: Tensor) -> Projection | None:
     return Projection(weight, bias)
 
 
+def _are_few_for_unpacking(x: Tensor) -> bool:
+    return runtime.THRESHOLDS and not torch.is_grad_enabled() and 0 < x.shape[:-1].numel() < UNPACKED_FROM
+
+
 def quantised_linear(child: nn.Module, x: Tensor) -> Projection | None:
     dtype = matmul_dtype(x)
-    if not isinstance(child, nn.Linear) or x.dtype not in (dtype, torch.float32):
+    if not isinstance(child, nn.Linear) or x.dtype not in (dtype, torch.float32) or _are_few_for_unpacking(x):
         return None
-    packed, bias = quantised.packed_weight(child, dtype, x.device), child._parameters.get("bias")
-    is_usable = packed is not None and _torch.is_unhooked(child) and (bias is None or type(bias) in PLAIN_TYPES)
+    packed = quantised.packed_weight(child, dtype, x.device) if _torch.is_unhooked(child) else None
+    bias = child._parameters.get("bias")
+    is_usable = packed is not None and (bias is None or type(bias) in PLAIN_TYPES)
     found = Projection(None, bias, packed=packed) if is_usable else None
     at_first = recompute.decide((quantised, id(child)), found)
     return at_first and (found or at_first)
@@ -118,7 +122,7 @@ def as_linear(child: nn.Module, x: Tensor, width: int | None = None, dtype: torc
     else:
         projection = quantised_linear(child, given)
         layer = projection and Linear(projection)
-    return layer if layer is not None and layer.suits(x) else None
+    return None if layer and layer.projection.packed and _are_few_for_unpacking(x) else layer
 
 
 def require_linears(children: Sequence[nn.Module], x: Tensor) -> list[Linear]:
@@ -126,7 +130,7 @@ def require_linears(children: Sequence[nn.Module], x: Tensor) -> list[Linear]:
         raise Declined(selective.CHOOSES)
     layers = [layer for child in children if (layer := as_linear(child, x)) is not None]
     if len(layers) < len(children):
-        raise Declined("a projection is hooked, or is not a plain, LoRA or 4-bit layer in the dtype of the products")
+        raise Declined(CALLED_APART)
     return layers
 
 

@@ -77,7 +77,7 @@ class LoraPlan(LinearReplacement):
     def run(self, *args: Any) -> Tensor:
         module, x = args[:2]
         require_launchable(x)
-        if not selective.is_active() and (layer := self.as_linear(module, x)) is not None and layer.suits(x):
+        if not selective.is_active() and (layer := self.as_linear(module, x)) is not None:
             try:
                 return project(x, [layer])[0]
             except Finished as finished:

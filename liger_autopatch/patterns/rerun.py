@@ -34,6 +34,8 @@ class Rerun:
             return follow(self.module, node.target)
         if node.op == "call":
             return selective.in_view(follow(self.module, node.target), *args, **kwargs)
+        if node.op == "dropout":
+            return selective.in_view(node.target, *args, **kwargs)
         return node.target(*args, **kwargs)
 
     def value(self, node: Node) -> Tensor:

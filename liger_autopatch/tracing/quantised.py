@@ -35,7 +35,9 @@ def tensors_of(module: Any) -> list[Tensor]:
 
 
 def settings(module: Any) -> tuple | None:
-    """None if its next call will change it."""
+    """None if its next call will change it, or if FSDP 1 has put plain attributes in its parameters' place."""
+    if "weight" not in module._parameters or "bias" not in module._parameters:
+        return None
     weight, bias = module._parameters["weight"], module._parameters["bias"]
     state, dtype = getattr(weight, "quant_state", None), module.compute_dtype
     if state is None or dtype is None or not module.compute_type_is_set or (bias is not None and bias.dtype != dtype):

@@ -164,7 +164,7 @@ def slow_parts(capsys):
 def test_what_will_stay_slow(slow_parts):
     assert slow_parts("llama").strip() == "nothing that shows here"
     assert "what is not selected: attention" in slow_parts("llama", set(KERNELS) - {"attention"})
-    assert re.search("attention, in BloomAttention: it is written in.*\n  padded and packed", slow_parts("bloom"))
+    assert re.search("attention, in BloomAttention: it is written in.*\n  padded batches", slow_parts("bloom"))
 
 
 @pytest.fixture
@@ -173,8 +173,8 @@ def adapter(tmp_path):
     peft = pytest.importorskip("peft")
     tiny_config("llama").save_pretrained(tmp_path / "base")
 
-    def save(kind="LoraConfig", base=str(tmp_path / "base"), **options):
-        getattr(peft, kind)(base_model_name_or_path=base, task_type="CAUSAL_LM", **options).save_pretrained(tmp_path)
+    def save(kind="LoraConfig", base=str(tmp_path / "base"), task="CAUSAL_LM", **options):
+        getattr(peft, kind)(base_model_name_or_path=base, task_type=task, **options).save_pretrained(tmp_path)
         return tmp_path
 
     return save
@@ -186,6 +186,11 @@ def test_an_adapters_folder(adapter, findings, slow_parts, start):
     replaced, _ = findings(folder)
     assert re.search(r"lora +Linear: base\(x\) \+ scale \* B\(A\(dropout", replaced) and "LlamaMLP" in replaced
     assert "nothing that shows" in slow_parts(folder)
+
+
+def test_an_adapter_for_classification(adapter, capsys):
+    assert check(str(adapter(task="SEQ_CLS")), KERNELS) == 0
+    assert "LlamaForSequenceClassification with a LORA adapter" in capsys.readouterr().out
 
 
 def test_adapters_that_will_stay_slow(adapter, slow_parts):

@@ -114,6 +114,8 @@ def test_the_table_holds_medians_and_ratios():
         ([2.0, 1.0], [2.0, float("nan")], True, "The losses DIFFER at step 2, as one is not finite"),
         ([2.0, float("inf")], [2.0, 1.0], True, "The losses DIFFER at step 2, as one is not finite"),
         ([2.0, float("nan")], [2.0, float("nan")], True, "No verdict on the losses: both runs' are not finite"),
+        ([0.0, 1e-7], [2e-9, 1.1e-7], True, "No verdict on the losses: they are too near zero"),
+        ([0.0], [0.5], True, "The losses DIFFER"),
         ([None], [None], True, "No verdict on the losses: the script did not call backward"),
     ],
 )
@@ -128,7 +130,10 @@ UNLIKE_RUNS = """
     is_stock = "LIGER_KERNELS" not in os.environ
     layer = torch.nn.Linear(4, 4)
     optimizer = torch.optim.SGD(layer.parameters())
-    for step in range(4):
+    for step in range(6):
+        if sys.argv[1] == "profiled" and step == 3:
+            with torch.profiler.profile():
+                layer(torch.ones(4))
         if is_stock and step and sys.argv[1] == "large":
             raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB")
         with torch.autocast("cpu"):
@@ -148,10 +153,32 @@ def test_only_strict_makes_a_difference_fail(tmp_path, options, status):
 
 def test_the_patched_job_runs_when_stock_is_out_of_memory(tmp_path):
     write_files(tmp_path, {"train.py": UNLIKE_RUNS})
-    result = run(*LIGER_RUN, "--compare", "--steps", "4", "train.py", "large", cwd=tmp_path)
+    result = run(*LIGER_RUN, "--compare", "train.py", "large", cwd=tmp_path)
     assert result.returncode == 1, result.stderr
-    assert "ran out of memory after 1 step(s). With the kernels the job fits: it took 4" in result.stdout
+    assert "ran out of memory after 1 step(s). With the kernels the job fits: it took 6" in result.stdout
+    assert "Where a patched step's time goes" in result.stdout and "ended by itself" not in result.stdout
     assert "The losses agree" in result.stdout and re.search(r"step time, ms +- +\d", result.stdout)
+
+
+def test_the_scripts_own_profiler_goes_first(tmp_path):
+    write_files(tmp_path, {"train.py": UNLIKE_RUNS})
+    result = run(*LIGER_RUN, "--compare", "--steps", "4", "train.py", "profiled", cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert "step time" in result.stdout and "time goes" not in result.stdout
+
+
+@pytest.mark.slow
+def test_a_trainer_job_with_use_liger_kernel(tmp_path):
+    script = """
+        from tests.integration.loops import llama
+        from tests.integration.trainers import make_trainer
+        make_trainer(llama(num_hidden_layers=1), "out", max_steps=3, use_liger_kernel=True).train()
+    """
+    write_files(tmp_path, {"train.py": script})
+    variables = {"PYTHONPATH": search_path(REPOSITORY), "CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
+    result = run(*LIGER_RUN, "--compare", "--strict", "train.py", cwd=tmp_path, **variables)
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.splitlines()[-1].startswith("The losses agree") and "LlamaRMSNorm" in result.stdout
 
 
 def test_a_gpus_time_is_shared_out():
@@ -166,7 +193,7 @@ def test_a_gpus_time_is_shared_out():
 
 
 def test_the_profiled_step_is_not_timed():
-    assert compare._step_seconds(Record([1.0] * 3, [0.0, 1.0, 9.0], profiled_step=3), 1) == 1.0
+    assert compare._step_seconds(Record([1.0] * 3, [0.0, 1.0, 9.0], profiled_steps=[3]), 1) == 1.0
 
 
 def test_every_step_has_its_row():

@@ -59,6 +59,24 @@ def test_adapters_with_dropout_under_verification(monkeypatch):
     assert row("LlamaMLP", "swiglu").max_error
 
 
+@pytest.mark.parametrize("source", ["adapters", "attention"])
+def test_a_policy_that_saves_dropout(source, monkeypatch):
+    """Its recomputation then draws fewer numbers. As on a GPU, dropout is one operation here."""
+    one_operation = lambda x, rate, is_training: torch.native_dropout(x, rate, is_training)[0]  # noqa: E731
+    monkeypatch.setattr(torch._VF, "dropout", one_operation, raising=False)
+    dropouts = {"resid_pdrop": 0.25, "attention_dropout": 0.25 * (source == "attention")}
+
+    def trained(policy):
+        torch.manual_seed(0)
+        model = selectively(model_of("phi3", attn_implementation="eager", **dropouts), policy)
+        activate_afresh()
+        batches = [padded(batch(step), (8, 3)) for step in range(PADDED_STEPS - 2)]
+        return train(with_lora(model, lora_dropout=0.25 * (source == "adapters")), batches=batches)
+
+    torch.testing.assert_close(trained([*PRODUCTS, aten.native_dropout.default]), trained(PRODUCTS))
+    assert ran()["lora"] and ran()["unpad"]
+
+
 @pytest.mark.parametrize("has_adapters", [False, True])
 def test_the_policy_sees_every_linear_layer(has_adapters):
     seen = []

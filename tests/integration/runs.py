@@ -40,7 +40,6 @@ class Comparison:
         for kernel in kernels:
             assert calls[kernel], f"{kernel} never ran ({self.reasons(kernel)}); these did: {dict(calls)}"
             fallbacks = sum(row["stock_calls"] for row in self.rows(kernel))
-            fallbacks -= len(self.full_logits) * (kernel in (LOSS, LOGPROBS))  # those are for `assert_fused`
             assert not fallbacks, f"{kernel} left {fallbacks} calls to stock: {self.reasons(kernel)}"
 
     def assert_fused(self, kernel=LOSS):

@@ -15,6 +15,7 @@ from tests.integration.trainers import make_trainer, results_of
 from tests.logits.harness import counting_builds
 from tests.support.activation import activate_afresh
 from tests.support.compare import kernel_calls
+from tests.support.models import tiny_model
 
 slow = pytest.mark.slow
 
@@ -175,3 +176,18 @@ def test_trainer_compiles_the_body_alone_where_it_may(setting, tmp_path, monkeyp
     assert "torch.compile" in str(la.report())
     assert ("is compiled whole" in capsys.readouterr().err) == (setting == "fullgraph")
     assert model.model._compiled_call_impl is None and trainer.accelerator.state.dynamo_plugin.backend == "EAGER"
+
+
+@slow
+@pytest.mark.parametrize("family", ["llama", "opt", "bart"])
+def test_trainer_compiles_for_training_alone_whatever_comes_first(family, tmp_path):
+    """The last two call the decoder inside their body directly."""
+    model, graphs = tiny_model(family, use_cache=False), torch._dynamo.utils.counters["stats"]
+    activate_afresh()
+    graphs.clear()
+    with mock.patch.dict(os.environ):
+        trainer = make_trainer(model, tmp_path, torch_compile_backend="eager", tf32=False, prediction_loss_only=True)
+        trainer.evaluate()
+        assert not graphs["unique_graphs"]
+        trainer.train()
+    assert graphs["unique_graphs"] and kernel_calls(la.report())[LOSS] == 4

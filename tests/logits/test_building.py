@@ -38,7 +38,7 @@ def test_a_read_after_a_fused_loss(operation, call, capsys):
     assert (built["name"], built["operation"], built["builds"]) == ("LlamaForCausalLM", operation, 2)
     assert (built["line"], built["library_line"]) == (line, None) and advice in built["advice"]
     entry = row("LlamaForCausalLM", LOSS)
-    assert (entry.kernel_calls, entry.stock_calls) == (2, 2)
+    assert (entry.kernel_calls, entry.stock_calls) == (2, 0) and f"needed for {operation}" in entry.reason
     assert f"2 time(s) for {operation} at {line}" in str(la.report())
     announcing.finish()
     assert capsys.readouterr().err.count(f"the full logits were built for {operation} at {line}") == 1
@@ -64,6 +64,7 @@ def test_calls_that_are_no_longer_deferred_are_counted(call):
         call(labels=None).logits.sort()
     entry = row("LlamaForCausalLM", "fused_logprobs")
     assert entry.stock_calls == PATIENCE + 2 and "no longer deferred" in entry.reason
+    assert sum(built.builds for built in la.report().full_logits) == PATIENCE + 2
 
 
 def test_reductions_build_nothing(call):

@@ -70,6 +70,14 @@ def test_products_in_another_dtype_are_left_to_the_layer(setup):
     assert ran()["lora"] == 3 and "in the dtype of the products" in row("GatedMLP", "shared_input").reason
 
 
+def test_a_weight_that_is_a_plain_attribute_as_under_fsdp_1():
+    model = qlora(GatedMLP())
+    layer = model.up.base_layer
+    vars(layer)["weight"] = layer._parameters.pop("weight")
+    assert_same_draws(model)
+    assert ran()["lora"] == 3
+
+
 def test_a_hooked_layer_is_called():
     model, calls = qlora(GatedMLP()), []
     model.up.base_layer.register_forward_hook(lambda module, args, y: calls.append(y) or 2 * y)
