@@ -230,7 +230,7 @@ def debug(message: str) -> None:
 
 def warn_once(topic: str, message: str) -> None:
     if topic not in _warnings and settings.log != "quiet":
-        say(f"warning: {message}")
+        say("warning: " + message.replace("\n", ": ", 1))
     _warnings.add(topic)
 
 

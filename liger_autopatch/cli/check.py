@@ -7,10 +7,11 @@ import difflib
 import os
 import sys
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers
+from torch import nn
 
 from liger_autopatch import api, reporting
 from liger_autopatch.cli.meta_run import run_on_meta
@@ -18,6 +19,9 @@ from liger_autopatch.compat.peft import has_lora
 from liger_autopatch.config import KERNELS, Settings
 from liger_autopatch.kernels.runtime import NOT_ON_GPU
 from liger_autopatch.reporting import Entry
+
+if TYPE_CHECKING:
+    from peft import PeftConfig
 
 # The fullest model of a type comes first.
 _AUTO_CLASSES = (
@@ -74,7 +78,7 @@ def check(model: str, kernels: Iterable[str], trust_remote_code: bool = False) -
     return 0
 
 
-def _load_adapter(model: str) -> Any:
+def _load_adapter(model: str) -> PeftConfig | None:
     """The configuration of a PEFT adapter, if that is what the folder or Hub id holds."""
     is_hub_id = not os.path.exists(model) and model.count("/") == 1 and not model.startswith((".", "/", "~"))
     if not (os.path.isdir(model) or is_hub_id) or transformers.utils.find_adapter_config_file(model) is None:
@@ -86,7 +90,7 @@ def _load_adapter(model: str) -> Any:
     return PeftConfig.from_pretrained(model)
 
 
-def _base_of(model: str, adapter: Any) -> str:
+def _base_of(model: str, adapter: PeftConfig | None) -> str:
     if adapter is None or os.path.exists(os.path.join(model, "config.json")):
         return model
     base = adapter.base_model_name_or_path
@@ -96,7 +100,7 @@ def _base_of(model: str, adapter: Any) -> str:
     return str(base)
 
 
-def _with_adapter(skeleton: Any, adapter: Any) -> Any:
+def _with_adapter(skeleton: Any, adapter: PeftConfig) -> nn.Module:
     from peft import get_peft_model
 
     adapter.inference_mode = False
@@ -181,7 +185,9 @@ def _slow_parts(entries: list[Entry]) -> Iterator[str]:
             yield f"{_HEAVY[entry.kernel]}, in {entry.name}: {reasons[0]}"
 
 
-def _slow_settings(skeleton: Any, adapter: Any, entries: list[Entry], selected: frozenset[str]) -> Iterator[str]:
+def _slow_settings(
+    skeleton: nn.Module, adapter: PeftConfig | None, entries: list[Entry], selected: frozenset[str]
+) -> Iterator[str]:
     if "unpad" in selected and any(entry.kernel == "attention" and not entry.formula for entry in entries):
         yield "padded batches: padding is not skipped there"
     if adapter is not None and not any(has_lora(module) for module in skeleton.modules()):

@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from types import TracebackType
+from types import ModuleType, TracebackType
 from typing import Any
 
 import wrapt
@@ -72,7 +72,7 @@ def start() -> None:
         wrapt.register_post_import_hook(_do_without_liger_kernel, "transformers.trainer")
 
 
-def _do_without_liger_kernel(module: Any) -> None:
+def _do_without_liger_kernel(module: ModuleType) -> None:
     """The patched run takes `use_liger_kernel=True` where that package is missing, so the stock run must too."""
 
     def create(stock: Callable[..., None], _instance: object, args: tuple, kwargs: dict) -> None:
@@ -177,12 +177,12 @@ class _Recorder:
                 self._record.profiled_steps.append(done + 1)
             self._to_profile = wanted
 
-    def _give_way(self, create: Callable[..., Any], _instance: object, args: tuple, kwargs: dict) -> Any:
+    def _give_way(self, create: Callable[..., None], _instance: object, args: tuple, kwargs: dict) -> None:
         """torch has one profiler, and the script is about to use it."""
         if self._to_profile:
             self._to_profile, self._events = [], None
             self._profiling.close()
-        return create(*args, **kwargs)
+        create(*args, **kwargs)
 
     def _save(self) -> None:
         record, cuda = self._record, self._torch.cuda
@@ -217,7 +217,7 @@ class _Recorder:
         os._exit(0)
 
 
-def _has_half_precision(torch: Any, loss: Any) -> bool:
+def _has_half_precision(torch: ModuleType, loss: Any) -> bool:
     """Whether anything behind the loss was computed below fp32."""
     from liger_autopatch import _torch
 
@@ -233,7 +233,7 @@ def _has_half_precision(torch: Any, loss: Any) -> bool:
     return False
 
 
-def _uses_tf32(torch: Any) -> bool:
+def _uses_tf32(torch: ModuleType) -> bool:
     try:
         return bool(torch.backends.cuda.matmul.allow_tf32)
     except RuntimeError:  # it has been turned on through the newer setting, `fp32_precision`

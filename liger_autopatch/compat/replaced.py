@@ -72,7 +72,8 @@ def note_own_attention(model: nn.Module) -> None:
     blocks = [module for module in model.modules() if type(module).__name__.endswith(("Attention", "Attn"))]
     for kind in {type(block) for block in blocks if any(map(output_width, block.children()))}:
         names = getattr(sys.modules.get(kind.__module__), "__dict__", {})
-        if "attention" in reporting.selected and not {"ALL_ATTENTION_FUNCTIONS", "eager_attention_forward"} & {*names}:
+        has_interface = "ALL_ATTENTION_FUNCTIONS" in names or "eager_attention_forward" in names
+        if "attention" in reporting.selected and not has_interface and kind is not nn.MultiheadAttention:
             reason = "it is written in the module's own forward, not through transformers' attention interface"
             reporting.entry(kind.__module__, kind.__name__, "attention").note(reason)
 

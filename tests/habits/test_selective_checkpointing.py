@@ -71,7 +71,7 @@ def test_a_policy_that_saves_dropout(source, monkeypatch):
         model = selectively(model_of("phi3", attn_implementation="eager", **dropouts), policy)
         activate_afresh()
         batches = [padded(batch(step), (8, 3)) for step in range(PADDED_STEPS - 2)]
-        return train(with_lora(model, lora_dropout=0.25 * (source == "adapters")), batches=batches)
+        return train(with_lora(model, lora_dropout=0.25), batches=batches)
 
     torch.testing.assert_close(trained([*PRODUCTS, aten.native_dropout.default]), trained(PRODUCTS))
     assert ran()["lora"] and ran()["unpad"]

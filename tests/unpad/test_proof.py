@@ -114,7 +114,8 @@ def test_an_error_on_a_real_row_brings_the_padding_back():
             raise ValueError("no")
         return y
 
-    check(changed(fussy), kept="it failed on one row (ValueError('no'))")
+    check(changed(fussy), kept="it failed on one row")
+    assert [entry.error for entry in unpad_entries()] == ["ValueError: no"]
 
 
 @pytest.mark.parametrize("model_type", ["llama", "gpt2"])
