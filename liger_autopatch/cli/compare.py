@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
 
-from liger_autopatch.cli import gpu_time, launch, loss_verdict, step_recorder
+from liger_autopatch.cli import gpu_time, launch, loss_verdict, step_profiler, step_recorder
 from liger_autopatch.cli.step_recorder import Record
 
 _OUT_OF_MEMORY = re.compile(r"^\w*MemoryError|out of memory|can't allocate memory|ALLOC_FAILED", re.IGNORECASE)
@@ -69,7 +69,7 @@ def _run(name: str, command: list[str], steps: int, profiled: Sequence[int] = ()
     environment.pop("LIGER_REPORT", None)
     if name == "stock":
         del environment["LIGER_KERNELS"]
-    environment[step_recorder.PROFILED] = ",".join(map(str, profiled))
+    environment[step_profiler.VARIABLE] = ",".join(map(str, profiled))
     with tempfile.TemporaryDirectory(prefix="liger-compare-") as folder:
         environment[step_recorder.VARIABLE] = f"{steps}:{folder}"
         try:

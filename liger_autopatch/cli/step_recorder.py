@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import importlib.util
 import json
 import os
@@ -18,11 +17,10 @@ from typing import Any
 import wrapt
 
 from liger_autopatch import announcing, reporting
-from liger_autopatch.cli import gpu_time
+from liger_autopatch.cli.step_profiler import StepProfiler
 from liger_autopatch.config import rank
 
 VARIABLE = "_LIGER_COMPARE"  # "STEPS:FOLDER"
-PROFILED = "_LIGER_PROFILED_STEPS"  # separated by commas; the last that is reached counts
 _RECORD = "record.json"
 _ERROR = "error.txt"
 
@@ -106,9 +104,7 @@ class _Recorder:
         self._backward_is_new: bool | None = None  # None in a script that never calls backward
         self._own_seconds = time.perf_counter()  # not the program's: those before now, and then those spent here
         self._progress = 0, 0
-        self._profiling = contextlib.ExitStack()
-        self._to_profile = [int(step) for step in os.environ.get(PROFILED, "").split(",") if step]
-        self._events: list[gpu_time.Event] | None = None
+        self._profiler = StepProfiler(torch)
 
     def attach(self) -> None:
         from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -117,8 +113,6 @@ class _Recorder:
         wrapt.wrap_function_wrapper(self._torch.amp.GradScaler, "scale", self._scale)
         wrapt.wrap_function_wrapper(self._torch.amp.GradScaler, "update", self._update_scale)
         register_optimizer_step_post_hook(self._step)
-        for profiler in (self._torch.profiler.profile, self._torch.autograd.profiler.profile):
-            wrapt.wrap_function_wrapper(profiler, "__init__", self._give_way)
 
     def _is_scalar(self, value: object) -> bool:
         return isinstance(value, self._torch.Tensor) and value.numel() == 1
@@ -154,35 +148,11 @@ class _Recorder:
         self._record.losses.append(sum(float(loss) for loss in self._losses) if self._losses else None)
         self._losses.clear()
         if rank() == 0:
-            self._profile()
+            self._profiler.after_step(len(self._record.losses))
             self._save()
         if len(self._record.losses) == self._steps:
             self._stop()
         self._own_seconds += time.perf_counter() - now
-
-    def _profile(self) -> None:
-        """Start before a step that is to be profiled, and stop after it."""
-        done, events, self._events = len(self._record.losses), self._events, None
-        if events is not None:
-            from liger_autopatch.kernels.runtime import KERNEL_NAMES
-
-            self._profiling.close()
-            self._record.profile = gpu_time.milliseconds_by_group(events, KERNEL_NAMES)
-        if done + 1 in self._to_profile:
-            from liger_autopatch import _torch
-
-            wanted, self._to_profile = self._to_profile, []  # or our own profiler would be taken for the script's
-            if not _torch.lacks(_torch.Feature.COMPARING) and not _torch.is_profiling():
-                self._events = self._profiling.enter_context(gpu_time.traced(self._torch.cuda.is_initialized()))
-                self._record.profiled_steps.append(done + 1)
-            self._to_profile = wanted
-
-    def _give_way(self, create: Callable[..., None], _instance: object, args: tuple, kwargs: dict) -> None:
-        """torch has one profiler, and the script is about to use it."""
-        if self._to_profile:
-            self._to_profile, self._events = [], None
-            self._profiling.close()
-        create(*args, **kwargs)
 
     def _save(self) -> None:
         record, cuda = self._record, self._torch.cuda
@@ -190,6 +160,7 @@ class _Recorder:
         gpu_bytes = max((cuda.max_memory_allocated(gpu) + self._graph_scratch(gpu) for gpu in gpus), default=0)
         record.on_gpu = gpu_bytes > 0
         record.peak_bytes = max(record.peak_bytes, gpu_bytes or _peak_resident_bytes())
+        record.profile, record.profiled_steps = self._profiler.milliseconds, self._profiler.steps
         record.interpreted = os.environ.get("TRITON_INTERPRET") == "1"
         if os.environ.get("LIGER_KERNELS"):
             report = reporting.current()

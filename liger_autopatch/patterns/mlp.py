@@ -33,7 +33,7 @@ from .linear import (
     project,
     require_linears,
     share,
-)  # fmt: skip
+)
 from .rerun import Rerun, require_rerunnable
 
 
