@@ -106,7 +106,11 @@ def power(x: Tile, PRECISION: tl.constexpr) -> Tile:
 @jit
 def scores_of(a: Tile, b: Tile, inner_scale: Tile, IS_CAPPED: tl.constexpr, PRECISION: tl.constexpr) -> Tile:
     """The scores over `outer_scale`. That factor is applied later, in one instruction with the softmax's shift."""
-    scores = product(a, tl.trans(b), None, PRECISION)
+    if IN_INTERPRETER and PRECISION == "ieee":
+        # Backward swaps `a` and `b`, and needs forward's bits. A GPU then sums in the same order, but BLAS may not.
+        scores = tl.sum(a[:, None, :] * b[None, :, :], 2)
+    else:
+        scores = product(a, tl.trans(b), None, PRECISION)
     if IS_CAPPED:
         scores = tanh(scores * inner_scale, PRECISION == "ieee")
     return scores

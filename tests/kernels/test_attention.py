@@ -109,6 +109,17 @@ def test_large_scores(softcap):
     check(over_tiles(BF16, 1, softcap=softcap).changing(q=lambda q: 40 * q))
 
 
+@pytest.mark.parametrize("size", [64, 512])
+def test_backward_repeats_the_bits_of_large_scores(size, launches):
+    """A query that sees one key gives it a weight of exactly 1, if backward's score is forward's."""
+    q, k, v = qkv(length=19, size=size)
+    mirrored = ranges_of(lambda row, query, keys: (keys - 1 - query, keys - query), 1, 19, 19, DEVICE)
+    out = operation.run(Options(1.0), q, k, v, mirrored)
+    grad = normal(*out.shape)
+    assert torch.equal(torch.autograd.grad(out, v, grad)[0], grad.transpose(1, 2).flip(2))
+    assert "attention_backward_keys" in launches
+
+
 def test_sinks_far_from_the_scores():
     extremes = torch.tensor([-torch.inf, -200.0, 0.0, 200.0], device=DEVICE)
     check(attention(FP32, has_sinks=True).changing(sinks=lambda sinks: sinks + extremes))
