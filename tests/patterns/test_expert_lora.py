@@ -11,6 +11,7 @@ from liger_autopatch.dispatch.cache import MOST_PLANS
 from liger_autopatch.dispatch.children import symbol_of
 from liger_autopatch.kernels import runtime
 from tests.habits.harness import assert_like_stock, model_of, with_lora
+from tests.logits.harness import reasons
 from tests.patterns.test_experts import stacked_only
 from tests.support.activation import activate_afresh
 from tests.support.compare import DEVICE, kernel_calls
@@ -32,10 +33,6 @@ def adapted(family="qwen3_moe", parameters=BOTH, **options):
 
 def step(run):
     return run.step()
-
-
-def reasons():
-    return " | ".join(row.reason for row in la.report().symbols if row.reason)
 
 
 @pytest.mark.parametrize(
@@ -125,7 +122,7 @@ def test_a_change_after_the_first_step(change):
         return run.step()
 
     assert_like_stock(code, adapted(), KERNELS, SELECTION)
-    assert "recognition failed" not in reasons()
+    assert "recognition cannot follow" not in reasons()
 
 
 def test_merged_copies_are_reported_and_leave_nothing_behind():
