@@ -210,6 +210,14 @@ def flattened_weights(flat: Any) -> list[tuple[nn.Module, str, torch.Size]]:
     return [(info.module, info.param_name, shape) for info, shape in zip(flat._param_infos, flat._shapes, strict=True)]
 
 
+# Precision.
+
+
+def allows_tf32() -> bool:
+    matmul = torch.backends.cuda.matmul  # where it has the newer setting, reading the older can raise
+    return matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32
+
+
 # `liger-run --compare`.
 
 is_profiling = _find("torch._C._autograd._profiler_enabled", Feature.COMPARING)

@@ -124,7 +124,7 @@ class _Recorder:
             self._losses.append(args[0].detach().clone() if self._unscaled_loss is None else self._unscaled_loss)
             self._unscaled_loss = None
             if not self._record.losses and not self._record.has_half_precision:
-                self._record.has_half_precision = _has_half_precision(self._torch, args[0])
+                self._record.has_half_precision = _has_half_precision(args[0])
         return backward(*args, **kwargs)
 
     def _scale(self, scale: Callable[..., Any], _instance: object, args: tuple, kwargs: dict) -> Any:
@@ -188,11 +188,11 @@ class _Recorder:
         os._exit(0)
 
 
-def _has_half_precision(torch: ModuleType, loss: Any) -> bool:
+def _has_half_precision(loss: Any) -> bool:
     """Whether anything behind the loss was computed below fp32."""
     from liger_autopatch import _torch
 
-    if _torch.lacks(_torch.Feature.COMPARING) or (loss.is_cuda and _uses_tf32(torch)):
+    if _torch.lacks(_torch.Feature.COMPARING) or (loss.is_cuda and _torch.allows_tf32()):
         return True
     seen, pending = set(), [loss.grad_fn]
     while pending:
@@ -202,13 +202,6 @@ def _has_half_precision(torch: ModuleType, loss: Any) -> bool:
             seen.add(node)
             pending += [edge for edge, _ in node.next_functions]
     return False
-
-
-def _uses_tf32(torch: ModuleType) -> bool:
-    try:
-        return bool(torch.backends.cuda.matmul.allow_tf32)
-    except RuntimeError:  # it has been turned on through the newer setting, `fp32_precision`
-        return True
 
 
 def _peak_resident_bytes() -> int:

@@ -58,11 +58,6 @@ def kept_scale(rate: float) -> float:
     return 1 / (1 - rate) if rate < 1 else 0.0
 
 
-def allows_tf32() -> bool:
-    matmul = torch.backends.cuda.matmul  # where it has the newer setting, reading the older can raise
-    return matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32
-
-
 @functools.lru_cache(maxsize=256)
 def _setup(
     options: Options, device: torch.device, dtype: torch.dtype, heads: int, key_heads: int, size: int, value_size: int,
@@ -95,7 +90,7 @@ def _setup(
 def setup(options: Options, q: Tensor, v: Tensor, dtype: torch.dtype, has_sinks: bool) -> Setup:
     """Raises `Unsupported` if there is no kernel for such a call."""
     (_, heads, _, size), (_, key_heads, _, value_size) = q.shape, v.shape
-    is_tf32 = dtype is torch.float32 and allows_tf32()
+    is_tf32 = dtype is torch.float32 and _torch.allows_tf32()
     return _setup(options, q.device, dtype, heads, key_heads, size, value_size, has_sinks, is_tf32)
 
 

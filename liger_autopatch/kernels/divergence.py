@@ -170,18 +170,15 @@ def _spans(job: Divergence) -> list[slice]:
     return losses.spans(job.length, job.student.width, itemsize)
 
 
-def _chunks(job: Divergence) -> Iterator[tuple[Chunk, Chunk]]:
+def _chunks(job: Divergence, spans: list[slice]) -> Iterator[tuple[Chunk, Chunk]]:
     student, teacher = job.student.operands, job.teacher.operands
     assert isinstance(student, Head) and isinstance(teacher, Head)
-    own, others = (
-        losses.chunks(student, job.student.rows, _spans(job)),
-        losses.chunks(teacher, job.teacher.rows, _spans(job)),
-    )
+    own, others = losses.chunks(student, job.student.rows, spans), losses.chunks(teacher, job.teacher.rows, spans)
     return zip(own, others, strict=True)
 
 
 def fill_sums(job: Divergence, sums: Tensor) -> None:
-    for own, other in _chunks(job):
+    for own, other in _chunks(job, _spans(job)):
         _launch(job, own.span, own.logits, other.logits, sums, None)
 
 
@@ -190,8 +187,9 @@ def gradients(
 ) -> Head[Tensor | None]:
     """Those of the student's operands, from `factors`, which are those of the sums. The same pass can fill `sums`."""
     assert isinstance(job.student.operands, Head) and isinstance(needs, Head)
-    grads = losses.head_gradients(job.student.operands, job.student.rows, _spans(job), needs)
-    for own, other in _chunks(job):
+    spans = _spans(job)
+    grads = losses.head_gradients(job.student.operands, job.student.rows, spans, needs)
+    for own, other in _chunks(job, spans):
         _launch(job, own.span, own.logits, other.logits, sums, factors)
         losses.add_gradients(own, job.student.rows, grads)
     return grads

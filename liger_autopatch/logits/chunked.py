@@ -21,7 +21,7 @@ from ..kernels.runtime import Declined
 from ..ops.records import Gradient, Need, leaves_of, map_tensors, need_of
 from .expression import Given, Program
 from .held import Held
-from .recipe import Recipe, Stage
+from .recipe import NO_FUSED_FORM, NO_RECIPE, Recipe, Stage
 from .routes import require_plain_graph
 from .source import Source
 
@@ -171,9 +171,9 @@ class Chunked:
         """`recipe` and `shape` are for a tensor that `logits` is only a rearrangement of."""
         recipe = recipe or logits.state.recipe
         if recipe is None:
-            raise Declined("the logits were written to through another view")
+            raise Declined(NO_RECIPE)
         if not logits.state.source.has_head or recipe.stage in (Stage.STACKED, Stage.COLUMNS):
-            raise Declined("the logits are reduced in a way that has no fused form")
+            raise Declined(NO_FUSED_FORM)
         self.logits, self.recipe, self.heads = logits, recipe, logits.state.heads
         self.shape, self.dtype, self.device = logits.shape if shape is None else shape, logits.dtype, logits.device
         self.positions = self.shape[: recipe.axis] + self.shape[recipe.axis + 1 :]
@@ -183,7 +183,7 @@ class Chunked:
 
     def require(self, dim: object) -> None:
         if not self.recipe.is_vocabulary(dim, len(self.shape)):
-            raise Declined("the logits are reduced in a way that has no fused form")
+            raise Declined(NO_FUSED_FORM)
 
     def by_position(self, x: Tensor) -> Tensor:
         """A copy of a tensor with these positions, as (rows, columns)."""

@@ -19,6 +19,7 @@ from ..ops.cross_entropy import LossOptions
 from . import divergence
 from .chunked import Chunked
 from .columns import FEWER_BY
+from .recipe import NO_FUSED_FORM
 from .rows import result_dtype
 
 Result: TypeAlias = Tensor | torch.return_types.max | torch.return_types.min | torch.return_types.topk
@@ -31,7 +32,7 @@ def _axes(rows: Chunked, dim: object) -> list[int]:
     dims = range(count) if dim is None else dim if isinstance(dim, (tuple, list)) else [dim]
     axes = [axis % count for axis in dims if type(axis) is int and -count <= axis < count]
     if len(set(axes)) < len(dims) or rows.recipe.axis not in axes:
-        raise Declined("the logits are reduced in a way that has no fused form")
+        raise Declined(NO_FUSED_FORM)
     return axes
 
 

@@ -22,7 +22,7 @@ from ..kernels.losses import Logits, by_row
 from ..kernels.runtime import DTYPES
 from ..kernels.softmax_rows import Transform
 from ..ops import divergence
-from ..ops.records import leaves_of, map_tensors, with_leaves
+from ..ops.records import emptied, leaves_of, with_leaves
 from ..ops.statistics import Sinks
 from . import elementwise
 from .chunked import Chunked
@@ -257,7 +257,7 @@ def sums(rows: Chunked, is_total: bool) -> Tensor | None:
     except _NoDivergence:
         return None
     head = rows.heads[side.source] if side.trains else None
-    sinks = map_tensors(lambda _: None, job.student.operands)
+    sinks = emptied(job.student.operands)
     if head is not None and head.sinks is not None:
         sinks = first_columns(head.sinks, rows.recipe.width)
     if health.verified < reporting.settings.verify:

@@ -17,6 +17,8 @@ from ..kernels.softmax_rows import Transform
 from .expression import Chosen, Given, Node, Operand, Value
 
 aten = torch.ops.aten
+NO_FUSED_FORM = "the logits are reduced in a way that has no fused form"
+NO_RECIPE = "the logits were written to through another view"
 
 
 class Stage(enum.Enum):

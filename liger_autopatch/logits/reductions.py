@@ -12,7 +12,7 @@ from torch import Tensor
 from ..kernels.runtime import Declined
 from ..ops import cross_entropy as losses
 from ..ops.cross_entropy import LossOptions
-from .recipe import SOFTMAX_STAGES, Stage
+from .recipe import NO_FUSED_FORM, SOFTMAX_STAGES, Stage
 from .rows import Rows, result_dtype
 
 Fused: TypeAlias = Callable[[Rows], Tensor]
@@ -23,7 +23,7 @@ def _loss(stage: Stage, function: Callable[..., Tensor], target: Tensor, options
     def fused(rows: Rows) -> Tensor:
         rows.require(min(1, len(rows.shape) - 1), stage, Stage.LOG_PROBABILITIES)
         if rows.recipe.factor != 1 or rows.offset is not None:
-            raise Declined("the logits are reduced in a way that has no fused form")
+            raise Declined(NO_FUSED_FORM)
         if target.shape != rows.positions:
             raise Declined("the targets are not one class index for each position")
         targets = target.reshape(-1)
@@ -81,7 +81,7 @@ def logsumexp(input: object, dim: object, keepdim: bool = False) -> Fused:
     def fused(rows: Rows) -> Tensor:
         rows.require(dim, Stage.LOGITS, *[Stage.LOG_PROBABILITIES] * (rows.offset is not None))
         if rows.recipe.factor != 1:
-            raise Declined("the logits are reduced in a way that has no fused form")
+            raise Declined(NO_FUSED_FORM)
         found = rows.statistics()
         value = torch.where(found.peak.isinf(), found.peak, found.peak + found.log_sum)
         value = value if rows.offset is None else value - rows.offset

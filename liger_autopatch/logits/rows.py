@@ -15,9 +15,9 @@ from ..kernels.runtime import Declined
 from ..kernels.softmax_rows import Statistics
 from ..ops import cross_entropy, statistics
 from ..ops.cross_entropy import LossOptions
-from ..ops.records import leaves_of, map_tensors, with_leaves
+from ..ops.records import emptied, leaves_of, map_tensors, with_leaves
 from ..ops.statistics import Sinks
-from .recipe import SOFTMAX_STAGES, Recipe, Stage
+from .recipe import NO_FUSED_FORM, NO_RECIPE, SOFTMAX_STAGES, Recipe, Stage
 from .routes import INDIRECT, leads_to, require_unwatched
 from .source import HeadNode, KnownStatistics, Source
 
@@ -65,9 +65,9 @@ def may_save_gradients(source: Source, head: HeadNode | None, logits: int) -> bo
 class Rows:
     def __init__(self, logits: DeferredLogits) -> None:
         if logits.state.recipe is None:
-            raise Declined("the logits were written to through another view")
+            raise Declined(NO_RECIPE)
         if logits.state.recipe.stage not in SOFTMAX_STAGES:
-            raise Declined("the logits are reduced in a way that has no fused form")
+            raise Declined(NO_FUSED_FORM)
         self.source, self.head = logits.state.source, logits.state.head
         self.recipe: Recipe = logits.state.recipe
         self.shape, self.dtype, self.device = logits.shape, logits.dtype, logits.device
@@ -92,7 +92,7 @@ class Rows:
 
     def require(self, dim: object, *stages: Stage) -> None:
         if not self.recipe.is_vocabulary(dim, len(self.shape)) or self.recipe.stage not in stages:
-            raise Declined("the logits are reduced in a way that has no fused form")
+            raise Declined(NO_FUSED_FORM)
 
     def may_save_gradients(self) -> bool:
         return may_save_gradients(self.source, self.head if self.trains else None, self.shape.numel())
@@ -104,7 +104,7 @@ class Rows:
         """These rows, and where their gradients go. A bias that the script added is part of them."""
         recipe, values = self.recipe, self.source.operands
         sinks = self.head.sinks if self.trains and self.head else None
-        sinks = map_tensors(lambda _: None, values) if sinks is None else sinks  # type: ignore[assignment]
+        sinks = emptied(values) if sinks is None else sinks  # type: ignore[assignment]
         assert sinks is not None
         if recipe.width != self.source.shape[-1]:
             values, sinks = first_columns(values, recipe.width), first_columns(sinks, recipe.width)

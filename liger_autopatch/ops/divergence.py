@@ -22,7 +22,7 @@ from ..kernels.runtime import can_launch
 from ..kernels.softmax_rows import Transform
 from .cross_entropy import described_head
 from .operation import Operation
-from .records import Gradient, Need, R, T, leaves_of, map_tensors
+from .records import Gradient, Need, T, emptied, leaves_of, map_tensors
 from .statistics import Sinks, form_of, reference_logits
 
 
@@ -31,10 +31,6 @@ class Spec(NamedTuple):
     handover: list[Operands[Tensor]]  # the student's values, which `forward` moves from here to Saved
     is_early: bool  # the result is the mean
     saves_operands: bool
-
-    def of(self, values: Inputs[Tensor]) -> Divergence:
-        student, teacher = self.job.student._replace(operands=values.student), self.job.teacher
-        return self.job._replace(student=student, teacher=teacher._replace(operands=values.teacher))
 
 
 class Inputs(NamedTuple, Generic[T]):
@@ -62,19 +58,20 @@ def reference(job: Divergence) -> Tensor:
     return (_times(log_p.exp(), under_p) + _times(log_q.exp(), under_q)).sum(-1)
 
 
-def _nothing(record: R) -> R:
-    return map_tensors(lambda _: None, record)
+def _with_operands(job: Divergence, values: Inputs[Tensor]) -> Divergence:
+    student, teacher = job.student._replace(operands=values.student), job.teacher._replace(operands=values.teacher)
+    return job._replace(student=student, teacher=teacher)
 
 
 def forward(spec: Spec, inputs: Inputs[Tensor], needs: Inputs[Need]) -> tuple[Tensor, Saved]:
     values = Inputs(spec.handover.pop(), inputs.teacher)
-    job = spec.of(values)
+    job = _with_operands(spec.job, values)
     sums = job.weights.new_empty(job.length)
     if not spec.is_early:
         launchers.fill_sums(job, sums)
-        return sums, Saved(values, _nothing(values.student))
+        return sums, Saved(values, emptied(values.student))
     gradients = launchers.gradients(job, torch.full_like(sums, 1 / job.length), needs.student, sums)
-    return sums.mean(), Saved(values if spec.saves_operands else _nothing(values), gradients)
+    return sums.mean(), Saved(values if spec.saves_operands else emptied(values), gradients)
 
 
 def backward(spec: Spec, saved: Saved, grad: Tensor, needs: Inputs[Need]) -> Inputs[Gradient]:
@@ -82,12 +79,12 @@ def backward(spec: Spec, saved: Saved, grad: Tensor, needs: Inputs[Need]) -> Inp
         is_kept = _torch.is_graph_kept()
         found = map_tensors(lambda formed: rescale(formed.clone() if is_kept else formed, grad), saved.gradients)
     else:
-        found = launchers.gradients(spec.of(saved.inputs), grad.contiguous(), needs.student)
-    return Inputs(found, _nothing(saved.inputs.teacher))
+        found = launchers.gradients(_with_operands(spec.job, saved.inputs), grad.contiguous(), needs.student)
+    return Inputs(found, emptied(saved.inputs.teacher))
 
 
 def _as_forward(spec: Spec, values: Inputs[Tensor]) -> Tensor:
-    sums = reference(spec.of(values))
+    sums = reference(_with_operands(spec.job, values))
     return sums.mean() if spec.is_early else sums
 
 
@@ -103,7 +100,7 @@ def run(job: Divergence, sinks: Sinks, is_total: bool, is_deferred: bool = False
     is_early = is_early and is_total and trains and by_row(student).dtype != torch.float16
     if trains and not (is_early and is_deferred):  # autograd saves no tensor that was made in inference mode
         teacher = map_tensors(lambda x: x.clone() if x.is_inference() else x, teacher)
-    bare = Spec(job, [], False, False).of(_nothing(Inputs(student, teacher)))
+    bare = _with_operands(job, emptied(Inputs(student, teacher)))
     found = _operation(Spec(bare, [student], is_early, not is_deferred), Inputs(sinks, teacher))
     return found * job.length if is_early else found.sum() if is_total else found
 

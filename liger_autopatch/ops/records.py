@@ -34,6 +34,11 @@ def map_tensors(function: Callable[[Tensor], object], record: R) -> R:
     return with_leaves(record, [None if leaf is None else function(leaf) for leaf in leaves_of(record)])
 
 
+def emptied(record: R) -> R:
+    """The same form, with None for every tensor."""
+    return map_tensors(lambda _: None, record)
+
+
 def need_of(tensor: Tensor) -> Need:
     return tensor.dtype if tensor.requires_grad else None
 

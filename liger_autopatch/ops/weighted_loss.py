@@ -17,7 +17,7 @@ from ..kernels.losses import Logits, Operands
 from ..kernels.softmax_rows import Factors, Statistics
 from . import statistics
 from .operation import Operation
-from .records import Gradient, Need, map_tensors
+from .records import Gradient, Need, emptied, map_tensors
 from .statistics import Sinks
 
 
@@ -53,7 +53,7 @@ def forward(spec: Spec, sinks: Sinks, needs: Operands[Need]) -> tuple[Tensor, Sa
     factors = Factors(shares, shares * (smoothing - 1), shares * (-smoothing / logits.width) if smoothing else None)
     gradients = launchers.gradients(logits, rows.targets, factors, needs, found, rows.moments)
     loss = (row_losses(Statistics(*found.unbind(1)), smoothing, logits.width) * shares).sum()
-    return loss, Saved(logits.operands if saves_operands else map_tensors(lambda _: None, logits.operands), gradients)
+    return loss, Saved(logits.operands if saves_operands else emptied(logits.operands), gradients)
 
 
 def backward(spec: Spec, saved: Saved, grad: Tensor, needs: Operands[Need]) -> Operands[Gradient]:

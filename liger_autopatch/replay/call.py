@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from .. import _torch
+from .._torch import allows_tf32
 from ..batch.layout import KeyRanges
 from ..batch.mask import DeferredMask, MaskRecipe, defer, recipe_of
 from ..batch.structure import Structure
 from ..dispatch.scope import Args, Kwargs, running
-from ..kernels.attention import allows_tf32
 from ..kernels.runtime import Declined
 from ..tracing import quantised
 from . import policy

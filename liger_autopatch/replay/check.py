@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from .._torch import allows_tf32
 from ..dispatch.verify import WrongResult
-from ..kernels.attention import allows_tf32
 from ..kernels.runtime import Declined, matmul_dtype
 from .call import Call
 from .capture import Capture, gradients_of
