@@ -35,7 +35,6 @@ KERNELS: dict[str, str] = {
     "distillation": "losses over a student's and a teacher's logits, without either",
     "tiled_mlp": "a gated MLP in slices of tokens, for very long batches",
 }
-ON_REQUEST = ("distillation", "tiled_mlp")  # not part of `all` until they have been proven on a GPU
 
 ALIASES: dict[str, tuple[str, ...]] = {
     "mlp": ("swiglu", "geglu"),
@@ -55,7 +54,7 @@ _QUOTES = "\"'`\u2018\u2019\u201c\u201d"
 _MEANINGS: dict[str, tuple[str, ...]] = {
     **{name: (name,) for name in KERNELS},
     **ALIASES,
-    **dict.fromkeys(("all", *_ON), tuple(name for name in KERNELS if name not in ON_REQUEST)),
+    **dict.fromkeys(("all", *_ON), tuple(KERNELS)),
     **dict.fromkeys(_OFF, ()),
 }
 # torchrun's first: under Slurm or MPI the others number its launchers, not its workers.

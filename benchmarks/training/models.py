@@ -31,7 +31,6 @@ def make_config(shape: Shape, length: int) -> Any:
         tie_word_embeddings=shape.tied,
         max_position_embeddings=max(8192, length),
         use_cache=False,
-        attn_logit_softcapping=None,  # SDPA has no cap on Gemma 2's attention scores; the logits keep theirs
         **(experts if shape.experts else {}),
     )
     if shape.layer_types:
@@ -53,8 +52,6 @@ def build_model(workload: Workload) -> Any:
     torch.manual_seed(0)  # for the vectors that start random, such as sinks and decay rates
     with torch.device(device.name()):
         model = AutoModelForCausalLM.from_config(config, dtype=getattr(torch, workload.dtype))
-        if workload.shape.model_type == "gemma2":
-            model.config._attn_implementation = "sdpa"  # newer transformers would give it eager attention
         if workload.checkpointing:
             model.gradient_checkpointing_enable({"use_reentrant": False})
         if workload.quantised:

@@ -101,7 +101,8 @@ class Workload:
 LLAMA_1B = Shape("llama", 2048, 8192, 16, 32, 8, 64, 128256)
 LLAMA_8B = Shape("llama", 4096, 14336, 32, 32, 8, 128, 128256, tied=False)
 QWEN3 = Shape("qwen3", 1024, 3072, 28, 16, 8, 128, 151936)
-GEMMA2 = Shape("gemma2", 2304, 9216, 26, 8, 4, 256, 256000)
+# SDPA would drop the soft-cap on its attention scores.
+GEMMA2 = Shape("gemma2", 2304, 9216, 26, 8, 4, 256, 256000, settings={"attn_implementation": "eager"})
 QWEN3_MOE = Shape("qwen3_moe", 2048, 768, 4, 32, 4, 128, 151936, tied=False, experts=128, experts_per_token=8)
 # No launch rule was tuned on this one.
 ODD = Shape("qwen2", 1536, 8960, 14, 12, 2, 128, 50257)

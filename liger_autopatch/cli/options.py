@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from liger_autopatch import __version__, hook
 from liger_autopatch.cli import launch
-from liger_autopatch.config import ALIASES, KERNELS, ON_REQUEST, Settings, parse_selection, writable_report_path
+from liger_autopatch.config import ALIASES, KERNELS, Settings, parse_selection, writable_report_path
 
 USAGE = """\
 liger-run [-k LIST] [--report FILE] [--strict] [--verify N] (script.py | -m module | command) [args...]
@@ -143,7 +143,7 @@ def _kernel_list() -> str:
     width = max(map(len, KERNELS))
     kernels = [f"  {name:{width}}  {description}" for name, description in KERNELS.items()]
     aliases = [f"  {alias:{width}}  {', '.join(names)}" for alias, names in ALIASES.items()]
-    usage = f"'all' selects all but {', '.join(ON_REQUEST)}; 'all,-rope' leaves out one more."
+    usage = "'all' selects all; 'all,-rope' all but one."
     return "\n".join(["Kernels", *kernels, "", "Aliases", *aliases, "", usage])
 
 

@@ -15,7 +15,7 @@ COMPILED, KEPT, CAPTURED, GRADIENT = "compiled code", "keeping them", "a CUDA gr
 ALWAYS_READ, OWN_HEAD = "the same reads as in earlier calls", "a head that runs stock code"
 _REDUCE = "reduce over the vocabulary first, as cross_entropy, log_softmax with gather, logsumexp, argmax and topk do"
 _UNDER_TRAINER = f"{_REDUCE}; under Trainer, do so in preprocess_logits_for_metrics"
-_ARITHMETIC = f"{_REDUCE}; for a loss with a teacher's logits, add distillation to LIGER_KERNELS"
+_ARITHMETIC = f"{_REDUCE}; for a loss with a teacher's logits, keep distillation in LIGER_KERNELS"
 _ADVICE = {
     ALWAYS_READ: "change those reads",
     OWN_HEAD: "see the reason beside its loss: a head must be a plain nn.Linear or LoRA layer, on a GPU",
@@ -27,7 +27,7 @@ _ADVICE = {
     **dict.fromkeys(("multinomial", "exponential_"), "sample from a call with logits_to_keep=1, or from topk's values"),
     "masked_select": "index the positions, as in logits[mask]",
     **dict.fromkeys(("mm", "bmm", "mv", "dot"), "multiply, and sum over the last dimension"),
-    "mse_loss": "write (a - b).square().mean(-1), and add distillation to LIGER_KERNELS",
+    "mse_loss": "write (a - b).square().mean(-1)",
     **dict.fromkeys(("_to_copy", "cat", "copy_", "numpy", "__array__", "tolist"), _UNDER_TRAINER),
     **dict.fromkeys(("add", "sub", "mul", "div", "xlogy"), _ARITHMETIC),
 }

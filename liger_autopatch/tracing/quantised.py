@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _torch
+from ..ops import four_bit
 from ..ops.packed import Packed
 from .trusted import home
 
@@ -49,10 +50,6 @@ def settings(module: Any) -> tuple | None:
         return type(weight), weight.device, dtype, state.dtype, state.shape, state.blocksize, state.quant_type, inner
 
 
-def _unpack(data: Tensor, state: object, dtype: torch.dtype) -> Tensor:
-    return sys.modules["bitsandbytes.functional"].dequantize_4bit(data, state).to(dtype)
-
-
 def packed_weight(module: Any, dtype: torch.dtype, device: torch.device) -> Packed | None:
     """The weight of a layer that is a product with it in `dtype`; None for any other module."""
     if not is_forward(type(module).forward) or settings(module) is None or module.compute_dtype != dtype:
@@ -65,16 +62,16 @@ def packed_weight(module: Any, dtype: torch.dtype, device: torch.device) -> Pack
     with _torch.disable_torch_function():
         if not (is_fine and is_usual) or weight.device != device or getattr(state, "packing_format_for_cpu", False):
             return None
-        return Packed(state.shape, functools.partial(_unpack, weight.view(-1, 1), state, dtype))
+        return Packed(state.shape, functools.partial(four_bit.unpack, weight.view(-1, 1), state, dtype))
 
 
 def as_plain(module: Any) -> nn.Linear | None:
     """An `nn.Linear` with the same values, if the module is such a layer."""
     if not is_forward(type(module).forward):
         return None
-    packed = packed_weight(module, module.compute_dtype, module.weight.device)
-    if packed is None:
+    if packed_weight(module, module.compute_dtype, module.weight.device) is None:
         return None
     plain = nn.Linear(module.in_features, module.out_features, False, device="meta")
-    plain.weight, plain.bias = nn.Parameter(packed.unpack(), requires_grad=False), module.bias
+    weight = four_bit.by_library(module.weight.data.view(-1, 1), module.weight.quant_state, module.compute_dtype)
+    plain.weight, plain.bias = nn.Parameter(weight, requires_grad=False), module.bias
     return plain

@@ -110,7 +110,7 @@ def test_gkd(trl, tmp_path, beta):
         return results_of(GKDTrainer(llama(), teacher_model=llama(seed=1), args=arguments, **data))
 
     with counting_builds() as builds, recorded_launches() as launches:
-        run = compare(job, "all,distillation")
+        run = compare(job, "all")
     run.assert_same()
     run.assert_ran(*BODY, "distillation")
     assert launches.count("_divergence") == PADDED_STEPS and not builds.called

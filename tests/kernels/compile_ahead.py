@@ -20,7 +20,7 @@ from triton.compiler import ASTSource
 
 from liger_autopatch import kernels
 from liger_autopatch.batch.layout import KeyRanges
-from liger_autopatch.kernels import gemm, runtime, scan
+from liger_autopatch.kernels import gemm, runtime, scan, unpacking
 from liger_autopatch.kernels.activations import ActivationVariant, Packing
 from liger_autopatch.kernels.losses import Dense, Logits
 from liger_autopatch.ops import (
@@ -48,6 +48,7 @@ TYPES = {
     torch.float16: "fp16",
     torch.int64: "i64",
     torch.int32: "i32",
+    torch.uint8: "u8",
 }
 
 
@@ -156,6 +157,9 @@ def launch_everything(dtype, thorough):
     backward(activations.run(ActivationVariant("silu", Packing.UP_FIRST), leaf(3, 256), None, dtype))
     for variant in (kernels.RopeVariant(True, True), kernels.RopeVariant(True, False, True, True, -1)):
         backward(*kernels.rope(leaf(2, 3, 5, 160), leaf(2, 1, 5, 160), cos, cos, variant=variant))
+    packed, floats = torch.zeros(32, dtype=torch.uint8), torch.zeros(256)
+    for scales in ((floats,), (packed, floats, floats, floats, 256)):
+        unpacking.unpack(unpacking.Nibbles(packed, floats, 64, *scales), torch.Size((1, 64)), dtype)
     logits = Dense(leaf(3, 40001))
     backward(*statistics.run(Logits(logits, rows=torch.tensor([0, 2])), logits, labels[:2])[1:])
     embedded, sink = embedding.run(index, leaf(32, 64), None)

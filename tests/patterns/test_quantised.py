@@ -9,7 +9,7 @@ import torch
 
 import liger_autopatch as la
 from liger_autopatch.kernels import runtime
-from liger_autopatch.ops import mlp, tiled_mlp
+from liger_autopatch.ops import four_bit, mlp, tiled_mlp
 from tests.habits import harness
 from tests.patterns.blocks import GatedMLP, Layer, applied, assert_like_stock, assert_same_draws, hidden, ran, row
 from tests.patterns.test_lora import TARGETS, Autocast, _randomise_adapters, adapted, biased, peft
@@ -88,14 +88,14 @@ def test_a_hooked_layer_is_called():
 @pytest.mark.parametrize("is_tiled", [False, True])
 def test_no_unpacked_weight_outlives_its_pass(is_tiled, monkeypatch):
     monkeypatch.setattr(tiled_mlp, "TILED_ABOVE", 0)
-    model, unpack, made = qlora(Layer()), bnb.functional.dequantize_4bit, []
-    la.apply(model, "all,tiled_mlp" if is_tiled else "all")
+    model, unpack, made = qlora(Layer()), four_bit.unpack, []
+    la.apply(model, "all" if is_tiled else "all,-tiled_mlp")
 
     def watched(*args, **kwargs):
         made.append(weakref.ref((weight := unpack(*args, **kwargs)).untyped_storage()))
         return weight
 
-    monkeypatch.setattr(bnb.functional, "dequantize_4bit", watched)
+    monkeypatch.setattr(four_bit, "unpack", watched)
     y = model(hidden().requires_grad_())
     gc.collect()
     assert len(made) == 7 and not any(storage() for storage in made)
@@ -115,7 +115,7 @@ def test_few_rows_without_gradients_keep_the_packed_product(monkeypatch):
 def test_second_derivative(is_tiled, monkeypatch):
     monkeypatch.setattr(tiled_mlp, "TILED_ABOVE", 0)
     model = qlora(biased())
-    la.apply(model, "all,tiled_mlp" if is_tiled else "all")
+    la.apply(model, "all" if is_tiled else "all,-tiled_mlp")
 
     def curvature():
         x = hidden().requires_grad_()
