@@ -17,6 +17,12 @@ from benchmarks.training.workloads import WORKLOADS
 
 ALLOCATOR = dict.fromkeys(("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"), "expandable_segments:True")
 CONFIRMATIONS = {"peak": "up to the memory's peak", "step": "a whole step", "none": "nothing"}
+PEER_PROBES = (16384, 24576)
+OUR_PROBES = (49152, 65536)  # long enough for `tiled_mlp`, which changes what a token costs
+
+
+def probes_for(provider: str) -> tuple[int, int]:
+    return OUR_PROBES if providers.selection_of(provider) else PEER_PROBES
 
 
 def account(found: dict[str, Any], confirm: str) -> str:
@@ -33,18 +39,19 @@ def account(found: dict[str, Any], confirm: str) -> str:
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = command.make_parser("benchmarks.longest", __doc__)
     providers.add_option(parser, ["eager", "liger", "ours"])
-    parser.add_argument("--probes", nargs=2, type=command.count, default=[16384, 24576], metavar="TOKENS")
+    lengths_help = f"default: {PEER_PROBES} for a peer, and {OUR_PROBES} for ours"
+    parser.add_argument("--probes", nargs=2, type=command.count, metavar="TOKENS", help=lengths_help)
     parser.add_argument("--confirm", choices=CONFIRMATIONS, default="peak", help="how much to run near the limit")
     command.add_run_options(parser)
     options = parser.parse_args(arguments)
-    if options.probes[0] == options.probes[1]:
+    if options.probes and options.probes[0] == options.probes[1]:
         parser.error("--probes takes two different lengths")
     workload = replace(WORKLOADS["llama-8b-lora"], batch=1)
-    workload, probes = (workload.tiny(), (4, 8)) if options.tiny else (workload, tuple(options.probes))
+    workload, probes = (workload.tiny(), (4, 8)) if options.tiny else (workload, options.probes)
     jobs = [
         Job(
             "benchmarks.training.capacity:measure",
-            (workload, provider, probes, options.confirm),
+            (workload, provider, tuple(probes or probes_for(provider)), options.confirm),
             providers.selection_of(provider),
             ALLOCATOR,
         )
