@@ -1,6 +1,6 @@
 """The longest single sequence that llama-8b-lora trains on one GPU, with gradient checkpointing.
 
-A step at that length takes up to a minute. So the limit is predicted from the peak memory at two shorter lengths, and
+A step at that length takes a minute or more. So the limit is predicted from the peak memory at two shorter lengths, and
 then a length just under it is run, and shorter ones if that one runs out of memory. By default these runs stop once
 the memory has peaked: after the forward pass, the loss and the top two layers' backward. Every provider runs with
 PyTorch's expandable segments.
@@ -42,7 +42,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     lengths_help = f"default: {PEER_PROBES} for a peer, and {OUR_PROBES} for ours"
     parser.add_argument("--probes", nargs=2, type=command.count, metavar="TOKENS", help=lengths_help)
     parser.add_argument("--confirm", choices=CONFIRMATIONS, default="peak", help="how much to run near the limit")
-    command.add_run_options(parser)
+    parser.add_argument("--memory", type=command.count, metavar="GIB", help="use only this much, as on a smaller GPU")
+    command.add_run_options(parser, timeout=120)
     options = parser.parse_args(arguments)
     if options.probes and options.probes[0] == options.probes[1]:
         parser.error("--probes takes two different lengths")
@@ -51,7 +52,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     jobs = [
         Job(
             "benchmarks.training.capacity:measure",
-            (workload, provider, tuple(probes or probes_for(provider)), options.confirm),
+            (workload, provider, tuple(probes or probes_for(provider)), options.confirm, options.memory),
             providers.selection_of(provider),
             ALLOCATOR,
         )
@@ -59,7 +60,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     ]
     with command.Run(options, providers.modules_to_preload([workload]), {job.selection for job in jobs}) as run:
         run.scheduler.wave = 1  # a waiting job's CUDA context would shorten the limit
-        key = {"kernel": "longest", "mode": "train", "size": "batch 1", "configuration": workload.name}
+        size = f"batch 1 in {options.memory} GiB" if options.memory else "batch 1"
+        key = {"kernel": "longest", "mode": "train", "size": size, "configuration": workload.name}
         for job, outcome in run.outcomes(jobs, "longest"):
             provider, found = job.arguments[1], outcome.value
             if outcome.status != "ok":

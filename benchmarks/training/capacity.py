@@ -73,9 +73,15 @@ def capacity_gib() -> float:
     return (torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved()) / device.GIB
 
 
-def measure(workload: Workload, provider: str, probes: tuple[int, int], confirm: str) -> dict[str, Any]:
+def measure(
+    workload: Workload, provider: str, probes: tuple[int, int], confirm: str, memory: int | None
+) -> dict[str, Any]:
     """Finds the longest sequence in three steps, where a search would take a dozen."""
     providers.set_up(provider, workload)
+    if memory and device.on_gpu():
+        if memory > capacity_gib():
+            raise ValueError(f"--memory is {memory} GiB, but only {capacity_gib():.0f} are free")
+        device.limit_memory(memory * device.GIB / torch.cuda.mem_get_info()[1])
     step = Step(workload)
     step.model.gradient_checkpointing_enable({"use_reentrant": False})
     step()  # so that the optimizer's state exists
@@ -87,7 +93,7 @@ def measure(workload: Workload, provider: str, probes: tuple[int, int], confirm:
 
     result: dict[str, Any] = {"probes": measured, "predicted": None, "tried": {}}
     if device.on_gpu():
-        result["predicted"] = predict(measured, capacity_gib())
+        result["predicted"] = predict(measured, memory or capacity_gib())
         for share in SHARES_TRIED if confirm != "none" else ():
             length = int(result["predicted"] * share) // GRAIN * GRAIN
             result["tried"][length] = peak_at(step, length, whole=confirm == "step")
