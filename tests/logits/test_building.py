@@ -11,11 +11,12 @@ from liger_autopatch.patterns.patience import PATIENCE
 from tests.habits.harness import LOSS, model_of
 from tests.patterns.blocks import row
 from tests.support.activation import activate_afresh
+from tests.support.compare import DEVICE
 from tests.support.models import tiny_batch
 
 READS = {
     "sort": (lambda outputs: outputs.logits.sort(), "use topk"),
-    "masked_select": (lambda outputs: outputs.logits.masked_select(torch.tensor(True)), "logits[mask]"),
+    "masked_select": (lambda outputs: outputs.logits.masked_select(torch.tensor(True, device=DEVICE)), "logits[mask]"),
     "tolist": (lambda outputs: outputs.logits.tolist(), "preprocess_logits_for_metrics"),
     "cumsum": (lambda outputs: outputs.logits.cumsum(1), "reduce over the vocabulary first"),
 }

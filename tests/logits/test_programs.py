@@ -21,7 +21,8 @@ def noise(*shape):
 
 
 def indices(shape, below):
-    return (torch.arange(torch.Size(shape).numel(), device=DEVICE) * 7 % below).view(shape)
+    """Never out of range: on a GPU that is no exception, but the end of the process's kernels."""
+    return (torch.arange(torch.Size(shape).numel()) * 7 % below).view(shape).to(DEVICE)
 
 
 def unseen_by_autograd(z):
@@ -68,7 +69,7 @@ OPERATIONS = {
     "a factor for each token": lambda z: z * noise(z.shape[-1]),
     "mask": lambda z: z.masked_fill(z > 1, 0),
     "column": lambda z: z[..., 3],
-    "columns": lambda z: z[..., [5, 1]],
+    "columns": lambda z: z[..., [min(5, z.shape[-1] - 1), 0]],
 }
 # These take the tensor that a line names, and the latest one of the other source.
 PAIRS = {
@@ -146,6 +147,7 @@ def test_random_programs():
         assert_same_results([line for block in blocks for part in block for line in part], entry)
 
     check()
+    noise(1).item()  # raises if the GPU has failed, which would have rejected every program since
     assert entry.kernel_calls > PROGRAMS // 2 and entry.stock_calls > PROGRAMS // 10
 
 
