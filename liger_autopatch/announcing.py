@@ -34,15 +34,14 @@ def _names(entries: Iterable[Entry]) -> list[str]:
 
 
 def _summarise() -> None:
-    """Once kernels run, and again when there is news: padding is skipped, or something more has fallen back."""
-    entries = reporting.entries()
-    ran = _names(entry for entry in entries if entry.kernel_calls)
-    if not ran:
+    """Once kernels run, and again when there is news: another kernel runs, padding is skipped, or more falls back."""
+    if not (ran := _names(entry for entry in reporting.entries() if entry.kernel_calls)):
         return
+    entries = reporting.current().symbols
     reporting.has_news = False
     fallen, skipped = _names(entry for entry in entries if entry.has_fallen_back), reporting.share_skipped(entries)
     built = next(iter(reporting.logits_built()), None)
-    news = {*fallen, *["skipped"] * bool(skipped), *["built"] * bool(built)}
+    news = {*ran, *[f"-{kernel}" for kernel in fallen], *["skipped"] * bool(skipped), *["built"] * bool(built)}
     if _state.told is not None and news <= _state.told:
         return
     _state.told = news
@@ -98,7 +97,7 @@ def _replace(path: str, text: str) -> None:
             os.remove(draft)
 
 
-def _write_at_exit(path: str, text: str) -> None:
+def write_last(path: str, text: str) -> None:
     with contextlib.suppress(OSError):
         return _replace(path, text)
     try:  # a pipe, or a file in a folder that takes no new ones
@@ -128,6 +127,8 @@ def verdict(report: Report) -> str:
     ran = _names(entry for entry in report.symbols if entry.kernel_calls)
     if unchecked := [kernel for kernel in ran if kernel not in _names([*checked, *failed])]:
         parts.append(f"not checked: {', '.join(unchecked)}")
+    if partly := _names(entry for entry in checked if reporting.NOT_VERIFIED in (entry.reason or "")):
+        parts.append(f"some calls could not be checked: {', '.join(partly)}")
     return "; ".join(parts)
 
 
@@ -137,7 +138,7 @@ def finish() -> None:
         return
     report, settings = reporting.current(), reporting.settings
     if settings.report_path:
-        _write_at_exit(_own_path(settings.report_path), _text(report))
+        write_last(_own_path(settings.report_path), _text(report))
     _summarise()
     if _state.rank == 0 and not reporting.has_warned() and not any(entry.kernel_calls for entry in report.symbols):
         reasons = [entry.reason for entry in report.symbols if entry.reason]

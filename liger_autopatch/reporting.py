@@ -13,9 +13,10 @@ from .config import KERNELS, Settings
 
 FORMAT_VERSION = 1
 VERIFICATION_FAILED = "verification failed"
+NOT_VERIFIED = "a call could not be verified"
 Json: TypeAlias = dict[str, Any]
 _NUMBER = re.compile(r"\b\d[\d.e+-]*\b")
-_harmless: set[str] = set()
+_harmless = {NOT_VERIFIED}
 
 
 def harmless(reason: str) -> str:

@@ -86,6 +86,17 @@ def test_attention_that_no_dispatcher_reaches_is_named(family, is_named):
     assert ("written in the module's own forward" in str(la.report())) == is_named
 
 
+@pytest.mark.parametrize(
+    ("family", "named"),
+    [("recurrent_gemma", ["RecurrentGemmaRglru"]), ("minimax", ["MiniMaxLightningAttention"]), ("qwen3_next", [])],
+)
+def test_a_scan_that_no_dispatcher_reaches_is_named(family, named):
+    model = tiny_model(family)
+    activate_afresh("ssm_scan")
+    model(**tiny_batch(model))
+    assert [entry.name for entry in la.report().symbols if "loops over the tokens" in (entry.reason or "")] == named
+
+
 @pytest.mark.parametrize("has_labels", [False, True])
 def test_a_head_with_its_own_forward_is_named(has_labels):
     class ScaledHead(torch.nn.Linear):
@@ -116,6 +127,30 @@ def test_verification_ends_with_a_verdict(program, monkeypatch):
     *_, verdict = program("rms_norm", LIGER_VERIFY=3)
     assert "FAILED for LlamaRMSNorm (rms_norm): 1 symbol(s), 1 call(s); the largest error is 5.0e-01" in verdict
     assert "checked nothing" in program("swiglu", LIGER_VERIFY=3)[-1]
+
+
+def test_a_call_that_could_not_be_verified_is_not_counted(program, monkeypatch):
+    compare, calls = verify._compare, []
+
+    def tight(*arguments):
+        calls.append(None)
+        if len(calls) > 1:
+            raise torch.OutOfMemoryError
+        compare(*arguments)
+
+    monkeypatch.setattr(verify, "_compare", tight)
+    summary, verdict = program("rms_norm", LIGER_VERIFY=3)
+    assert summary == "liger-autopatch: running rms_norm"
+    assert "1 symbol(s), 1 call(s)" in verdict and verdict.endswith("some calls could not be checked: rms_norm")
+
+
+def test_the_summary_is_given_again_for_a_kernel_that_starts_later(capsys):
+    model = tiny_model("llama")
+    activate_afresh("rms_norm,fused_logprobs")
+    for _ in range(3):
+        model(tiny_batch(model)["input_ids"]).logits.logsumexp(-1).sum().backward()
+    lines = capsys.readouterr().err.splitlines()
+    assert lines == ["liger-autopatch: running rms_norm", "liger-autopatch: running rms_norm, fused_logprobs"]
 
 
 def test_the_summary_is_given_again_with_the_share_of_tokens_skipped(capsys):

@@ -20,6 +20,7 @@ from liger_autopatch.reporting import Entry
 # Whether these apply depends on the training script, or is decided only for tensors that a kernel can read.
 _NEED_A_REAL_RUN = {
     "cross_entropy", "fused_logprobs", "distillation", "lora", "qk_norm_rope", "tied_embedding", "unpad", "replay",
+    "tiled_mlp",
 }  # fmt: skip
 _HEAVY = {
     "attention": "attention",
@@ -46,6 +47,7 @@ def check(model: str, kernels: Iterable[str], trust_remote_code: bool = False) -
     print(*_findings(entries, selected), sep="\n")
     slow = dict.fromkeys([*_slow_parts(entries), *_slow_settings(skeleton, entries, selected)])
     print("\nWill stay slow:", *slow or ["nothing that shows here"], sep="\n  ")
+    print("\nMasks and padding were not checked. A real run's report says if they keep attention on stock code.")
     if stopped_by:
         print(f"\nThe forward pass needs real values ({_explain(stopped_by)}).")
         print("Its parts were checked one by one, but the loss and fusions may be missing above.")
@@ -80,7 +82,7 @@ def _findings(entries: list[Entry], selected: frozenset[str]) -> Iterator[str]:
         if lines:
             yield f"\n{title}:"
             yield from dict.fromkeys(lines)
-    rest = selected - {entry.kernel for entry in entries}
+    rest = selected - {line.split()[0] for line in (*replaced, *left)}
     for title, names in (
         ("Nothing found for", rest - _NEED_A_REAL_RUN),
         ("Decided at run time", rest & _NEED_A_REAL_RUN),

@@ -14,18 +14,25 @@ from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
 
+from liger_autopatch import announcing
 from liger_autopatch.cli import gpu_time, launch, loss_verdict, step_profiler, step_recorder
 from liger_autopatch.cli.step_recorder import Record
 
-_OUT_OF_MEMORY = re.compile(r"^\w*MemoryError|out of memory|can't allocate memory|ALLOC_FAILED", re.IGNORECASE)
+_OUT_OF_MEMORY = re.compile(
+    r"^\w*MemoryError|out of memory|can't allocate memory|ALLOC_FAILED|No executable batch size", re.IGNORECASE
+)
 _FEWEST_TO_PROFILE = 3  # steps: one to warm up, one to time and one to profile
 _EARLY_PROFILE = 5  # where no stock run has shown how many steps the script takes
 
 
 class _RunFailed(Exception):
-    def __init__(self, message: str, record: Record, exception: str | None = None) -> None:
+    def __init__(self, message: str, record: Record, exception: str | None) -> None:
         super().__init__(message)
         self.record, self.is_out_of_memory = record, bool(_OUT_OF_MEMORY.search(exception or ""))
+
+
+class _NoSteps(Exception):
+    pass
 
 
 def compare(command: list[str], steps: int, report_path: str | None, is_strict: bool = False) -> int:
@@ -34,31 +41,31 @@ def compare(command: list[str], steps: int, report_path: str | None, is_strict: 
         "Whatever it writes or uploads before then, it does twice.",
         flush=True,
     )
-    stock_fits = True
+    stock_failure = None
     try:
         try:
             stock = _run("stock", command, steps)
-        except _RunFailed as failure:
-            if not failure.is_out_of_memory:
-                raise
+        except _RunFailed as failure:  # it may have run out of memory and handled that, or been killed for it
             print(f"\nliger-run: {failure}", file=sys.stderr)
-            stock, stock_fits = failure.record, False
+            stock, stock_failure = failure.record, failure
+        stock_fits = stock_failure is None
         last = [len(stock.losses)] if stock_fits else [_EARLY_PROFILE, steps]
         patched = _run("patched", command, steps, [step for step in last if step >= _FEWEST_TO_PROFILE])
-    except _RunFailed as failure:
+    except (_RunFailed, _NoSteps) as failure:
         print(f"\nliger-run: {failure}", file=sys.stderr)
         return 1
     verdict = loss_verdict.judge(stock, patched)
     ending = [*_notes(stock if stock_fits else None, patched, steps), patched.verification, verdict.text]
-    if not stock_fits:
+    if stock_failure is not None:
+        how, outcome = ("ran out of memory", "fits") if stock_failure.is_out_of_memory else ("failed", "runs")
         ending.append(
-            f"The stock run ran out of memory after {len(stock.losses)} step(s). With the kernels the job fits: it "
-            f"took {len(patched.losses)} step(s) in {patched.peak_bytes / 2**30:.2f} GiB."
+            f"The stock run {how} after {len(stock.losses)} step(s). With the kernels the job {outcome}: it took "
+            f"{len(patched.losses)} step(s) in {patched.peak_bytes / 2**30:.2f} GiB."
         )
     parts = patched.report_table, _table(stock, patched, stock_fits), _where_time_goes(patched)
     print("\n" + "\n\n".join(filter(None, (*parts, "\n".join(filter(None, ending))))))
     if report_path and patched.report:
-        Path(report_path).write_text(json.dumps(patched.report, indent=2) + "\n", "utf-8")
+        announcing.write_last(report_path, json.dumps(patched.report, indent=2) + "\n")
     return int(not stock_fits or (is_strict and verdict.differs))
 
 
@@ -83,10 +90,9 @@ def _run(name: str, command: list[str], steps: int, profiled: Sequence[int] = ()
         failed = f"the {name} run failed after {done} optimizer step(s), {_ending(status)}"
         raise _RunFailed(f"{failed}: {exception or 'its own output is above'}", record, exception)
     if done == 0:
-        raise _RunFailed(
+        raise _NoSteps(
             f"the {name} run ended without an optimizer step. --compare counts calls of a torch.optim.Optimizer's "
-            "step(), in a Python that has liger-autopatch installed and reads PYTHONPATH",
-            record,
+            "step(), in a Python that has liger-autopatch installed and reads PYTHONPATH"
         )
     return record
 
@@ -111,7 +117,7 @@ def _table(stock: Record, patched: Record, stock_fits: bool = True) -> str:
         rows.append((memory, f"{before:.2f}", f"{after:.2f}", f"{after / before:.2f} x the memory"))
     else:
         rows += [(label, "-", ours, "") for label, _, ours, _ in _times(patched, patched)]
-        rows.append((memory, "too much", f"{after:.2f}", ""))
+        rows.append((memory, "-", f"{after:.2f}", ""))
     return "\n".join(f"{label:24}{left:>12}{right:>12}   {change}".rstrip() for label, left, right, change in rows)
 
 

@@ -68,6 +68,12 @@ def start() -> None:
     wrapt.register_post_import_hook(lambda torch: _Recorder(torch, int(steps), Path(folder)).attach(), "torch")
     if not os.environ.get("LIGER_KERNELS"):
         wrapt.register_post_import_hook(_do_without_liger_kernel, "transformers.trainer")
+        wrapt.register_post_import_hook(_keep_kernels_off, "liger_autopatch.selection")
+
+
+def _keep_kernels_off(module: ModuleType) -> None:
+    """The script may turn them on itself."""
+    module.selection.disabled += 1
 
 
 def _do_without_liger_kernel(module: ModuleType) -> None:

@@ -15,6 +15,7 @@ from ..dispatch.symbol import SYMBOLS, Symbol
 from ..reporting import Entry
 from ..selection import selection
 from ..tracing.probe import output_width
+from .loops import scans_in
 from .patchers import PATCHERS, package_of, patcher_of
 
 _COMPILED = "stock code is used under torch.compile and torch.export"
@@ -28,12 +29,17 @@ _KERNEL_BY_NAME = (
     (r"DeltaNet$|chunk.*delta", "delta_rule"),
     (r"(chunk|conv1d|selective)_scan|_inner_fn$", "ssm_scan"),
     (r"causal_conv1d_f", "causal_conv"),
+    (r"attention_forward$", "attention"),
     (r"For(Causal|Masked)LM$|LMHeadModel$|ForConditionalGeneration$", "fused_linear_cross_entropy"),
 )
 
 
+def _kernel_for(name: str) -> str | None:
+    return next((kernel for pattern, kernel in _KERNEL_BY_NAME if re.search(pattern, name, re.IGNORECASE)), None)
+
+
 def _note(module: str, name: str, reason: str) -> Entry | None:
-    kernel = next((kernel for pattern, kernel in _KERNEL_BY_NAME if re.search(pattern, name, re.IGNORECASE)), None)
+    kernel = _kernel_for(name)
     if kernel not in reporting.selected or kernel is None:
         return None
     entry = reporting.entry(module, name, kernel)
@@ -78,6 +84,20 @@ def note_own_attention(model: nn.Module) -> None:
             reporting.entry(kind.__module__, kind.__name__, "attention").note(reason)
 
 
+def note_own_scans(model: nn.Module) -> None:
+    """A file whose scan has a dispatcher is left out: its other loops are for decoding."""
+    if "ssm_scan" not in reporting.selected:
+        return
+    kinds = {type(module) for module in model.modules()}
+    scans = [symbol for symbol in list(SYMBOLS.values()) if not symbol.is_method]
+    covered = {symbol.module for symbol in scans if _kernel_for(symbol.name) in ("delta_rule", "ssm_scan")}
+    for home in {kind.__module__ for kind in kinds if not kind.__module__.startswith(("torch.", "peft."))} - covered:
+        file = sys.modules.get(home)
+        for name in scans_in(file) if file else ():
+            if not isinstance(found := getattr(file, name, None), type) or found in kinds:
+                reporting.entry(home, name, "ssm_scan").note("it loops over the tokens in Python, and has no kernel")
+
+
 def note_callers() -> None:
     """A patcher's own `forward` calls the body directly, so the task model around it is only seen on the stack."""
     for frame, _ in traceback.walk_stack(None):
@@ -105,7 +125,8 @@ def _warn_of_compiled_loss(symbol: Symbol) -> None:
         reporting.warn_once(
             "compiled loss",
             f"{symbol.name} is compiled whole, so it builds its full logits and no kernel runs. To keep the fused "
-            "loss, compile only its body, as in model.base_model.compile(), or each of its layers.",
+            "loss, compile only its body, as in model.get_decoder().compile(), or each of its layers; under Trainer, "
+            "also turn torch_compile off.",
         )
         announcing.model_ran()
 

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from .. import _torch, reporting
-from ..config import rank
+from ..config import KERNELS, rank
 from ..selection import selection
 from . import replaced
 from .models import head_layers, is_model_class
@@ -34,14 +34,30 @@ def _stand_in_for_liger_kernel(arguments: Any) -> None:
             reporting.say("liger-kernel is not installed, so use_liger_kernel=True trains on the kernels selected here")
 
 
+def _warn_of_replaced_model(model: nn.Module, replacer: str) -> None:
+    """Its `forward` is not ours, so nothing else sees it being compiled."""
+    replaced.note_instances(model)
+    reporting.warn_once(
+        "compiled loss",
+        f"torch_compile=True compiles {type(model).__name__} whole, since {replacer} has replaced its forward. No "
+        "kernel runs in compiled code, and padding is not skipped. To keep them, turn torch_compile off.",
+    )
+
+
 def _bodies_to_compile(trainer: Any) -> list[nn.Module]:
     """Empty unless the whole model is about to be compiled, and may have a graph break before its head."""
     plugin = trainer.accelerator.state.dynamo_plugin
-    is_apart = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or trainer.args.n_gpu > 1 or trainer.model_init
-    if plugin.backend.value == "NO" or plugin.fullgraph or getattr(plugin, "use_regional_compilation", 0) or is_apart:
+    if plugin.backend.value == "NO" or selection.disabled:
         return []
     model = next((part for part in trainer.model.modules() if is_model_class(type(part)) and head_layers(part)), None)
-    if model is None or selection.disabled or replaced.replacer_of(model):
+    if model is None:
+        return []
+    if replacer := replaced.replacer_of(model):
+        if selection.is_chosen_for(model, frozenset(KERNELS)):
+            _warn_of_replaced_model(model, replacer)
+        return []
+    is_apart = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or trainer.args.n_gpu > 1 or trainer.model_init
+    if plugin.fullgraph or getattr(plugin, "use_regional_compilation", 0) or is_apart:
         return []
     # A body that only wraps a decoder may be passed by.
     body: nn.Module = model.base_model

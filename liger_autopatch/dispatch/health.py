@@ -20,6 +20,8 @@ class Health:
     def count_kernel(self) -> None:
         """A kernel that runs inside one that is being verified shares its verdict, and is not counted."""
         if running.verifying is None:
+            if not self.entry.kernel_calls:
+                reporting.has_news = True
             self.entry.kernel_calls += 1
         else:
             running.verifying.append(self)

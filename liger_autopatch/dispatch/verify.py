@@ -24,6 +24,7 @@ from .scope import Args, Kwargs, running
 Function: TypeAlias = Callable[..., object]
 # The error of a product whose operands are two bf16 terms each. It shows in the fp32 results of a half-precision scan.
 TWO_TERMS = 2**-14
+_NO_MEMORY = reporting.harmless(f"{reporting.NOT_VERIFIED}, for lack of memory")
 
 
 class WrongResult(Exception):
@@ -187,10 +188,13 @@ def check(health: Health, kernel: Function, stock: Function, args: Args, is_scan
             entry.verified_calls += 1
             raise
         except torch.OutOfMemoryError:
-            entry.note("a call could not be verified, for lack of memory")
+            entry.note(_NO_MEMORY)
+            parts.clear()
         except Exception as error:  # such as weights that are offloaded or sharded until their own call
-            entry.note(reporting.with_cause("a call could not be verified", error))
-    entry.verified_calls += 1
+            entry.note(reporting.with_cause(reporting.NOT_VERIFIED, error))
+            parts.clear()
+        else:
+            entry.verified_calls += 1
     health.verified += 1
     health.verified_with_gradients += differentiable
     for part in parts if entry.max_error is not None else ():

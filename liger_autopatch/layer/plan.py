@@ -52,7 +52,7 @@ _Entry = tuple[Check, LayerPlan | NoPlan]
 _NO_HIDDEN_STATES = NoPlan("its first argument is not a tensor of hidden states")
 _CAPTURING = NoPlan("its first call came while a CUDA graph was being captured")
 _CHANGING = NoPlan("its settings or arguments keep changing")
-_INTERCEPTED = NoPlan("a torch mode, transform or tracer is watching its operations")
+_INTERCEPTED = NoPlan("selective checkpointing, a torch mode or a tracer is watching its operations")
 
 
 class LayerPlans:

@@ -206,6 +206,9 @@ class Chunked:
         operands = [x.operand.tensor for x in inputs if isinstance(x, Given) and x.operand.tensor is not None]
         trained = [source for root, source in self.sources.items() if root in inputs and source.trains]
         require_plain_graph(self.logits, trained, operands)
+        for source in self.heads:
+            if source not in trained:  # stock's backward never reads this weight, so the script may change it by then
+                source.copy_weight()
         return trained
 
     def note_read(self, result: Tensor, reader: str, trained: Sequence[Source]) -> None:

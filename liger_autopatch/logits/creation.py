@@ -51,9 +51,9 @@ class _Head(torch.autograd.Function):
         like = by_row(source.operands)
         layout = torch.empty(source.shape, dtype=like.dtype, device="meta")
         recipe = Recipe(layout.ndim - 1, layout.shape[-1], source.root)
-        logits = DeferredLogits(
-            State({source: HeadNode()}, source.root, recipe, Storage(layout.nbytes)), layout, like.device
-        )
+        head = HeadNode()
+        head.held = ctx.held
+        logits = DeferredLogits(State({source: head}, source.root, recipe, Storage(layout.nbytes)), layout, like.device)
         return logits, *[gradient_sink(x) if x is not None and x.requires_grad else None for x in targets]
 
     @staticmethod
@@ -79,12 +79,12 @@ def _defer(source: Source, targets: Operands[Tensor]) -> Tensor:
 
 
 def defer_head(
-    health: Health, head: Head[Tensor], weight_sink: Tensor | None = None, earlier: Source | None = None
+    health: Health, head: Head[Tensor], weight_sink: Tensor | None = None, is_one_of_many: bool = False
 ) -> tuple[Tensor, Source]:
     """The head's logits, deferred. Hidden states are (..., width). The first weight's gradient may go to a sink.
 
     Every operand but that weight is small, and is copied: stock would not mind if the script changed it later.
-    `earlier` is the last call of a head in the same forward pass.
+    `is_one_of_many` says that a head has been called before in the same forward pass.
     """
     x, weight = head.terms[0]
     dtype = matmul_dtype(x)
@@ -101,7 +101,8 @@ def defer_head(
     borrowed = Borrowed(first_value.weight, is_frozen) if weight.dtype == dtype else None
     operands = Head(None if head.bias is None else own(head.bias.detach()), values)
     source = Source(health, operands, torch.Size((*x.shape[:-1], weight.shape[0])), borrowed)
-    source.share_weight(earlier)
+    source.is_one_of_many = is_one_of_many
+    source.share_weight()
     first = first if weight_sink is None else first._replace(weight=weight_sink)
     return _defer(source, Head(head.bias, (first, *others))), source
 

@@ -150,8 +150,10 @@ def _put_off_elementwise(op: OpOverload, args: Args, kwargs: Kwargs) -> Deferred
         s.has_head and s.can_defer() and s.origin.is_captured == x.state.source.origin.is_captured for s in heads
     ):
         return None
-    has_teacher = len(heads) > 1 or any(recipe.has_teacher for recipe in recipes)
-    has_teacher |= any(elementwise.is_dense_teacher(other, recipes[0].axis - x.ndim) for other in others)
+    dense = [other for other in others if elementwise.is_dense_teacher(other, recipes[0].axis - x.ndim)]
+    if any(map(_flows, dense)):  # a dense student: its copy and gradient would take more than these logits
+        return None
+    has_teacher = len(heads) > 1 or bool(dense) or any(recipe.has_teacher for recipe in recipes)
     if has_teacher and all(source.distillation is None for source in heads):
         return None
 

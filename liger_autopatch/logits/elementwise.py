@@ -15,7 +15,7 @@ from torch import Tensor
 from .. import _torch
 from .._torch import OpOverload
 from ..dispatch.scope import Kwargs
-from .expression import DEEPEST, Chosen, Given, Node, Operand
+from .expression import DEEPEST, MOST_DENSE, Chosen, Given, Node, Operand
 from .recipe import Outcome, Recipe, Stage, all_rows, aten, layout_of
 
 NAMES = (
@@ -93,7 +93,8 @@ def _argument(arg: object, axis: int, positions: torch.Size, device: torch.devic
         return arg
     arg = arg._replace(value=unexpanded(arg.value))
     own = _with_one_at(arg.value.shape, axis)
-    return Given(arg, axis) if own.numel() == 1 else Chosen(Given(arg, axis), _spread(None, own, positions, device))
+    given = Given(arg, axis, is_dense_teacher(arg.value, axis))
+    return given if own.numel() == 1 else Chosen(given, _spread(None, own, positions, device))
 
 
 def is_dense_teacher(operand: Tensor, axis: int) -> bool:
@@ -169,5 +170,7 @@ def describe(
 
     positions = _with_one_at((first.layout if function is stack else layout).shape, axis)
     node = Node(function, [_argument(arg, axis, positions, device) for arg in args], kwargs)
+    if len(node.dense) > MOST_DENSE:
+        return None
     recipe, layout = _outcome(node, layout, axis, has_teacher, device)
     return recipe._replace(stage=Stage.STACKED) if function is stack else recipe, layout

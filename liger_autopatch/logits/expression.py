@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from .recipe import Recipe
 
 DEEPEST = 100  # operations in a chain
+MOST_DENSE = 4  # copies of operands as large as the logits; `F.kl_div` takes two of a stored teacher's
 
 
 class Operand(NamedTuple):
@@ -48,8 +49,9 @@ class Given:
 
     depth = 0
 
-    def __init__(self, operand: Operand, axis: int = -1) -> None:
+    def __init__(self, operand: Operand, axis: int = -1, is_dense: bool = False) -> None:
         self.operand, self.axis = operand, axis
+        self.dense = frozenset([id(operand)] if is_dense else [])
 
     def as_matrix(self, x: Tensor) -> Tensor:
         if x.ndim == 0:  # it has its own rules for dtypes and devices
@@ -64,6 +66,7 @@ class Node:
     def __init__(self, op: Callable[..., Tensor], args: Sequence[object], kwargs: Kwargs | None = None) -> None:
         self.op, self.args, self.kwargs = op, args, kwargs or {}
         self.depth: int = 1 + max(getattr(arg, "depth", 0) for arg in args)
+        self.dense: frozenset[int] = frozenset().union(*[getattr(arg, "dense", ()) for arg in args])
 
 
 class Chosen:
@@ -74,6 +77,7 @@ class Chosen:
         self.flows = flows  # whether gradients pass
         self.meaning = meaning  # of the deferred tensor that it stands for
         self.depth: int = getattr(value, "depth", 0)
+        self.dense: frozenset[int] = getattr(value, "dense", frozenset())
 
 
 Value: TypeAlias = Step | Given | Node | Chosen

@@ -34,6 +34,10 @@ class Held:
             raise RuntimeError(f"{name}, needed for gradient computation, has been modified by an inplace operation")
         return self._operands
 
+    @property
+    def is_released(self) -> bool:
+        return self._operands is None
+
     def use_copies(self, copies: Operands[Tensor]) -> None:
         if self._operands is not None:
             self._operands, self.is_checked = copies, False

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from .. import _torch, reporting
+from .. import _torch, recompute, reporting
 from ..dispatch import verify
 from ..kernels.losses import Dense, Head, Logits, Operands, Term
 from ..kernels.runtime import Declined
@@ -17,6 +18,7 @@ from ..ops import cross_entropy, statistics
 from ..ops.cross_entropy import LossOptions
 from ..ops.records import emptied, leaves_of, map_tensors, with_leaves
 from ..ops.statistics import Sinks
+from .held import Held
 from .recipe import NO_FUSED_FORM, NO_RECIPE, SOFTMAX_STAGES, Recipe, Stage
 from .routes import INDIRECT, leads_to, require_unwatched
 from .source import HeadNode, KnownStatistics, Source
@@ -26,6 +28,8 @@ if TYPE_CHECKING:
     from .tensor import DeferredLogits
 
 VERIFIED_ROWS = 256
+MOST_WAITING = 2  # gradients of a head for small losses, as of a chosen and a rejected answer
+_with_gradients: weakref.WeakSet[Held] = weakref.WeakSet()  # the calls that have formed those
 
 
 def first_columns(operands: Operands, width: int) -> Operands:
@@ -53,13 +57,20 @@ def result_dtype(rows: Rows | Chunked, operation: Callable[[Tensor], Tensor], al
 
 
 def may_save_gradients(source: Source, head: HeadNode | None, logits: int) -> bool:
-    """Whether a loss of this many logits may form its gradients in forward. The head's is as large as the head, so
-    after a source's first loss only one with more bytes of logits does: a script may take a loss for each sample."""
+    """Whether a loss of this many logits may form its gradients in forward. The head's is as large as the head, and a
+    script may take a loss for each sample, or of each of many calls. So most small ones may not."""
     operands, sinks = source.operands, head and head.sinks
-    if not isinstance(operands, Head) or not isinstance(sinks, Head) or sinks.terms[0].weight is None:
+    if head is None or not isinstance(operands, Head) or not isinstance(sinks, Head) or sinks.terms[0].weight is None:
         return True
     source.losses += 1
-    return source.losses == 1 or 4 * logits >= operands.terms[0].weight.nbytes
+    if 4 * logits >= operands.terms[0].weight.nbytes:
+        return True
+    has_room = sum([not held.is_released for held in _with_gradients]) < MOST_WAITING
+    if not recompute.decide(may_save_gradients, source.losses == 1 and has_room):
+        return False
+    if head.held is not None:
+        _with_gradients.add(head.held)
+    return True
 
 
 class Rows:

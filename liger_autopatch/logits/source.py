@@ -20,7 +20,7 @@ from ..kernels.softmax_rows import Statistics
 from ..ops.records import leaves_of
 from ..ops.statistics import Sinks
 from ..reporting import Entry
-from . import building
+from . import building, weight_copies
 from .held import Held, largest
 from .steps import Step, run_steps
 from .streams import Origin, watch_captures
@@ -54,6 +54,7 @@ class HeadNode:
         self.node: Node | None = None
         self.sinks: Sinks | None = None  # where the fused losses send their gradients
         self.statistics: list[KnownStatistics] = []
+        self.held: Held | None = None  # by the node, until backward has passed it
 
 
 Heads: TypeAlias = "dict[Source, HeadNode | None]"  # with None where no gradient goes
@@ -157,6 +158,7 @@ class Source:
         self.on_read: Callable[[str], None] | None = None  # told why, when the full logits are computed
         self.region = recompute.current_region()
         self.origin = Origin(by_row(operands).device if self.has_head and operands else torch.device("cpu"))
+        self.is_one_of_many = False  # as when a head is called on every layer's output
         self.column_reads = 0
         self.losses = 0  # fused losses with gradients
         self._held_under_hooks: weakref.WeakSet[Held] = weakref.WeakSet()
@@ -213,16 +215,18 @@ class Source:
             first = head.terms[0]._replace(weight=copies[0] if copies else borrowed.weight.clone())
             self._operands, self._borrowed = head._replace(terms=(first, *head.terms[1:])), None
             self._copied_from = borrowed if alike else None  # it would keep a sharded weight from being freed
+            if not copies:
+                self.share_weight()
 
-    def share_weight(self, earlier: Source | None) -> None:
-        """Give up a copy or cast of the weight for an equal one, as when a head is called on every layer's output."""
-        if earlier is None or self._borrowed or earlier._borrowed or self.origin.is_captured:
-            return
-        head, other = self._operands, earlier._operands
-        if isinstance(head, Head) and isinstance(other, Head) and earlier.origin.is_current():
-            own, theirs = largest(head), largest(other)
-            if (own.dtype, own.device) == (theirs.dtype, theirs.device) and torch.equal(own, theirs):
-                self._operands = head._replace(terms=(head.terms[0]._replace(weight=theirs), *head.terms[1:]))
+    def share_weight(self) -> None:
+        """Give up a copy or cast of the weight for an equal one, where it outweighs the logits or is one of many."""
+        with lock:
+            head = self._operands
+            if isinstance(head, Head) and not self._borrowed:
+                own = largest(head)
+                if self.is_one_of_many or self.shape.numel() < own.numel():
+                    first = head.terms[0]._replace(weight=weight_copies.shared(own, self.origin))
+                    self._operands = head._replace(terms=(first, *head.terms[1:]))
 
     def expect_to_be_kept(self, nbytes: int) -> None:
         """A small copy of some rows is often kept for long, during which even a frozen head may be loaded anew."""

@@ -51,7 +51,7 @@ def _note_separation(mask: object) -> None:
 def _why_unstructured(mask: object) -> str:
     if type(mask) is DeferredMask:
         return "some code has had its mask to edit"
-    return "its mask has no known structure: it has holes, or transformers' mask builders did not make it"
+    return "its mask has no known structure: it has holes, or compiled code or the model's own made it"
 
 
 def _lasting(x: Tensor) -> Tensor:

@@ -6,7 +6,6 @@ an output for each token of that body's vocabulary, returns deferred logits. Tha
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable
 
 from torch import Tensor, nn
@@ -28,7 +27,7 @@ class BareHead:
     ) -> None:
         self.vocabulary, self.revision = vocabulary_of(body), selection.revision
         self.health, self.distillation, self.on_first = health, distillation, on_first
-        self.last: weakref.ref[logits.Source] | None = None  # a script may call the head on one slice after another
+        self.was_called = False  # a script may call the head on one slice after another
 
     def make_offer(self) -> None:
         if self.vocabulary and (symbol := SYMBOLS.get(nn.Linear.forward)):
@@ -51,16 +50,15 @@ class BareHead:
         return attempt(self.health, self._defer, None, args, counts=False)
 
     def _defer(self, layer: nn.Module, x: Tensor) -> Tensor:
-        head, earlier = operands_of((layer, x)), None if self.last is None else self.last()
+        head = operands_of((layer, x))
         logits.require_support()
-        deferred, source = logits.defer_head(self.health, head, None, earlier)
+        deferred, source = logits.defer_head(self.health, head, None, self.was_called)
         source.on_outcome, source.distillation = patience_with(layer).note_outcome, self.distillation
         # Nothing shows whether an adapter elsewhere is merged into this weight, so even a frozen one is copied.
         source.copy_weight()
-        source.share_weight(earlier)
-        if self.last is None:
-            self.on_first(source)
-        else:
+        if self.was_called:
             source.losses = 1
-        self.last = weakref.ref(source)
+        else:
+            self.on_first(source)
+        self.was_called = True
         return deferred

@@ -76,13 +76,12 @@ class _ModelCall:
 
     def _defer(self, layer: nn.Module, head: Head[Tensor]) -> Tensor:
         logits.require_support()
-        weight, earlier = head.terms[0].weight, self.sources[-1] if self.sources else None
-        deferred, source = logits.defer_head(self.health, head, self.tied.sink_for(weight), earlier)
+        weight = head.terms[0].weight
+        deferred, source = logits.defer_head(self.health, head, self.tied.sink_for(weight), bool(self.sources))
         is_hooked = not is_unhooked(layer)
         is_adapted = not weight.requires_grad and may_merge_into(embeddings(self.model, "input"), weight)
         if sharding.may_release_weights() or is_hooked or is_adapted:
             source.copy_weight()
-            source.share_weight(earlier)
         source.on_outcome = self.patience.note_outcome if self.patience else None
         source.distillation = self.plan.distillation if "distillation" in running.scope.kernels else None
         if not self.sources:
@@ -121,7 +120,9 @@ class HeadPlan(Wrapper):
         self.seen.add(model)
         replaced.note_instances(model)
         replaced.note_own_attention(model)
-        if not head_layers(model):
+        if head_layers(model):
+            replaced.note_own_scans(model)
+        else:
             replaced.note_callers()
         selection.extend_to_parts(model, self.site)
 

@@ -156,7 +156,7 @@ def test_attention_is_listed_with_its_formula(findings, tmp_path):
 def slow_parts(capsys):
     def run(model, kernels=KERNELS):
         assert check(str(model), kernels) == 0
-        return capsys.readouterr().out.partition("Will stay slow:\n")[2]
+        return capsys.readouterr().out.partition("Will stay slow:\n")[2].partition("\nMasks and padding were not")[0]
 
     return run
 
@@ -165,6 +165,13 @@ def test_what_will_stay_slow(slow_parts):
     assert slow_parts("llama").strip() == "nothing that shows here"
     assert "what is not selected: attention" in slow_parts("llama", set(KERNELS) - {"attention"})
     assert re.search("attention, in BloomAttention: it is written in.*\n  padded batches", slow_parts("bloom"))
+    assert "the scan, in RecurrentGemmaRglru: it loops" in slow_parts("recurrent_gemma")
+
+
+def test_every_kernel_is_in_some_list(capsys):
+    check("llama", KERNELS)
+    text = capsys.readouterr().out
+    assert set(KERNELS) <= set(re.findall(r"\w+", text)) and re.search("at run time: .*replay", text)
 
 
 @pytest.fixture

@@ -77,7 +77,7 @@ def test_a_run_that_fails_or_never_steps_is_named_with_the_cause(tmp_path, scrip
     write_files(tmp_path, {"train.py": script})
     result = run(*LIGER_RUN, "--compare", "train.py", cwd=tmp_path)
     assert result.returncode == 1
-    assert message in result.stderr.splitlines()[-1]
+    assert message in next(line for line in result.stderr.splitlines() if line.startswith("liger-run: "))
 
 
 def test_a_failure_of_the_patched_run_alone_is_named(tmp_path):
@@ -136,6 +136,8 @@ UNLIKE_RUNS = """
                 layer(torch.ones(4))
         if is_stock and step and sys.argv[1] == "large":
             raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB")
+        if is_stock and step and sys.argv[1] == "handled":
+            sys.exit(1)
         with torch.autocast("cpu"):
             loss = layer(torch.ones(4)).float().square().sum()
         (loss * (1.5 if is_stock and sys.argv[1] == "wrong" else 1)).backward()
@@ -158,6 +160,29 @@ def test_the_patched_job_runs_when_stock_is_out_of_memory(tmp_path):
     assert "ran out of memory after 1 step(s). With the kernels the job fits: it took 6" in result.stdout
     assert "Where a patched step's time goes" in result.stdout and "ended by itself" not in result.stdout
     assert "The losses agree" in result.stdout and re.search(r"step time, ms +- +\d", result.stdout)
+
+
+def test_the_patched_job_runs_when_the_script_has_handled_stocks_failure(tmp_path):
+    write_files(tmp_path, {"train.py": UNLIKE_RUNS})
+    result = run(*LIGER_RUN, "--compare", "train.py", "handled", cwd=tmp_path)
+    assert result.returncode == 1, result.stderr
+    assert "The stock run failed after 1 step(s). With the kernels the job runs: it took 6" in result.stdout
+
+
+def test_the_stock_run_is_stock_though_the_script_activates_kernels(tmp_path):
+    script = """
+        import liger_autopatch as la
+        from tests.integration.loops import batch, llama, train
+        model = llama(num_hidden_layers=1)
+        assert la.apply(model, "rms_norm")
+        model(**batch(0))
+        print("any kernel:", any(entry.kernel_calls for entry in la.report().symbols))
+        train(model)
+    """
+    write_files(tmp_path, {"train.py": script})
+    variables = {"PYTHONPATH": search_path(REPOSITORY), "CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
+    result = run(*LIGER_RUN, "-k", "rope", "--compare", "--steps", "1", "train.py", cwd=tmp_path, **variables)
+    assert re.findall(r"any kernel: (\w+)", result.stderr) == ["False", "True"], result.stderr
 
 
 def test_the_scripts_own_profiler_goes_first(tmp_path):

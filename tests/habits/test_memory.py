@@ -145,3 +145,42 @@ def test_adapters_over_opaque_layers_share_the_input_that_they_save(patched):
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x.detach(), lambda x: x):
         model(**tiny_batch(model))
     assert [x.data_ptr() for x in saved].count(inputs[-1].data_ptr()) == ran()["lora"] == 3
+
+
+def divergence(student, teacher):
+    return F.kl_div(student.log_softmax(-1), teacher.softmax(-1), reduction="sum")
+
+
+def of_slices(student, teacher, tokens, loss_of):
+    with torch.no_grad():
+        others = teacher.model(tokens).last_hidden_state
+    for own, other in zip(student.model(tokens).last_hidden_state.split(2, 1), others.split(2, 1), strict=True):
+        yield loss_of(student.lm_head(own), torch.no_grad()(teacher.lm_head)(other))
+
+
+def of_calls(student, teacher, tokens, loss_of):
+    for part in tokens.split(2, 1):
+        yield loss_of(student(part).logits, torch.no_grad()(teacher)(part).logits)
+
+
+@pytest.mark.parametrize("losses", [of_slices, of_calls])
+@pytest.mark.parametrize(
+    ("loss_of", "kernel"),
+    [
+        (divergence, "distillation"),
+        (lambda logits, _: F.cross_entropy(logits[0], torch.arange(2, device=DEVICE)), "fused_logprobs"),
+    ],
+)
+def test_many_short_losses_before_one_backward_hold_few_heads(losses, loss_of, kernel):
+    student, teacher = (model_of(vocab_size=VOCABULARY, seed=seed) for seed in (0, 1))
+    tokens = torch.arange(24, device=DEVICE)[None]
+
+    def step():
+        before, total = live_bytes(), sum(losses(student, teacher, tokens, loss_of))
+        return live_bytes() - before, total, torch.autograd.grad(total, list(student.parameters()))
+
+    _, *expected = step()
+    activate_afresh("fused_logprobs,distillation")
+    held, *found = step()
+    assert ran()[kernel] == 12 and held < 5 * HEAD_BYTES  # two weights, and two gradients
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)

@@ -1,6 +1,7 @@
 """torch.compile sees stock code: the same graphs, as few of them, and the same values."""
 
 import os
+import re
 from unittest import mock
 
 import pytest
@@ -159,7 +160,19 @@ def test_trainer_with_lora_and_checkpointing(tmp_path):
 def test_a_model_that_is_compiled_whole_is_told_what_to_change(capsys):
     compare(lambda: compiled_training("eager", num_hidden_layers=1))
     (warning,) = [line for line in capsys.readouterr().err.splitlines() if line.startswith("liger-autopatch")]
-    assert "LlamaForCausalLM is compiled whole" in warning and "model.base_model.compile()" in warning
+    assert "LlamaForCausalLM is compiled whole" in warning and "model.get_decoder().compile()" in warning
+
+
+@pytest.mark.parametrize("has_adapter", [pytest.param(False, marks=slow), True])
+def test_that_advice_keeps_the_fused_loss(has_adapter, capsys):
+    peft, model = pytest.importorskip("peft"), llama(num_hidden_layers=1)
+    model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM")) if has_adapter else model
+    model.get_decoder().compile(backend="eager")
+    activate_afresh()
+    model(**batch(0)).loss.backward()
+    said = capsys.readouterr().err
+    assert kernel_calls(la.report()) == {LOSS: 1} and "compiled whole" not in said
+    assert re.search("fell back to stock code: rms_norm, .*attention", said)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,8 @@
 """TRL's trainers get the body's kernels, and keep their own fused head."""
 
+import os
+from unittest import mock
+
 import pytest
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -71,6 +74,15 @@ def test_its_head_is_reported_under_autocast(trl, tmp_path):
     assert [entry.reason for entry in la.report().symbols if entry.kernel == LOSS] == [
         "left alone: TRL has replaced it"
     ]
+
+
+def test_torch_compile_gets_a_warning(trl, tmp_path, capsys):
+    options = settings(tmp_path, bf16=False, tf32=False, max_steps=1, torch_compile_backend="eager")
+    activate_afresh()
+    with mock.patch.dict(os.environ):
+        arguments = trl.SFTConfig(**options)
+        trl.SFTTrainer(llama(), arguments, train_dataset=dataset("text"), processing_class=tokenizer()).train()
+    assert "turn torch_compile off" in capsys.readouterr().err and "TRL has replaced it" in str(la.report())
 
 
 def test_use_liger_kernel(trl, tmp_path):

@@ -1,5 +1,6 @@
 """Losses over a student's logits, `s`, and a teacher's, `t`, as scripts write them."""
 
+import copy
 import math
 import weakref
 from unittest import mock
@@ -11,6 +12,7 @@ from torch import nn
 
 import liger_autopatch as la
 from liger_autopatch.kernels import divergence, losses
+from liger_autopatch.logits.expression import MOST_DENSE
 from tests.kernels.launches import recorded_launches
 from tests.logits.harness import LOSSES, UNLABELLED, compare, reasons, shifted_loss, small
 from tests.support.activation import activate_afresh
@@ -82,6 +84,7 @@ ON_THE_KERNEL = {
     "module": lambda s, t, y: nn.KLDivLoss(reduction="batchmean")(logp(s[y > 50]), t[y > 50].softmax(-1)),
     "reverse": lambda s, t, y: F.kl_div(logp(t), logp(s), reduction="none", log_target=True).sum(-1),
     "written out": lambda s, t, y: (t.softmax(-1) * (logp(t) - logp(s)) * (y > 50)[..., None]).mean(),
+    "reverse written out": lambda s, t, y: (s.softmax(-1) * (logp(s) - logp(t))).sum(-1),
     "shifted apart": lambda s, t, y: -(t[:, 1:].softmax(-1) * logp(s[:, :-1])).sum(-1),
     "shorter vocabulary": lambda s, t, y: kl(s[..., :150], t[..., :150], y),
     "soft targets": lambda s, t, y: F.cross_entropy(s.flatten(0, 1), t.flatten(0, 1).softmax(-1)),
@@ -152,6 +155,43 @@ def test_dense_teacher_that_is_overwritten_before_backward(name):
         return ON_THE_KERNEL[name](s, stored, y), stored.zero_()
 
     assert path_of(of_both(loss)) == (({"distillation": 1}, 0), False)
+
+
+def test_top_k_from_stored_values_and_indices():
+    def loss(s, t, y):
+        indices = (y[..., None] + torch.arange(8, device=DEVICE) * 11) % VOCABULARY
+        return -(indices.to(s.dtype).sin().softmax(-1) * logp(s).gather(-1, indices)).sum(-1)
+
+    assert path_of(of_both(loss))[0] == ({UNLABELLED: 1}, 0)
+
+
+@pytest.mark.parametrize(("count", "built"), [(MOST_DENSE, 0), (MOST_DENSE + 1, 1)])
+def test_few_dense_operands_are_kept(count, built):
+    def loss(s, t, y):
+        return sum((torch.randn(s.shape).to(DEVICE, s.dtype) for _ in range(count - 1)), s * stored(s)).square().mean()
+
+    def stored(like):
+        return torch.rand(like.shape).to(DEVICE, like.dtype)
+
+    assert path_of(of_both(loss))[0].built == built
+
+
+def test_a_dense_student_gets_the_teachers_real_logits():
+    assert path_of(of_both(lambda s, t, y: kl(s.sin(), t, y)))[0].built == 2
+
+
+@pytest.mark.parametrize("name", ["reverse", "total variation"])
+@pytest.mark.parametrize("is_seen", [False, True])
+def test_a_frozen_teacher_that_is_updated_before_backward(name, is_seen):
+    def code(pair, batch):
+        teacher = copy.deepcopy(pair.teacher).requires_grad_(False)
+        teacher.enable_input_require_grads()
+        s, t = (model(batch["input_ids"]).logits for model in (pair.student, teacher))
+        loss, weight = (ON_THE_KERNEL | IN_CHUNKS)[name](s, t.detach(), None), teacher.lm_head.weight
+        (weight if is_seen else weight.data).mul_(0.5)
+        return loss
+
+    assert path_of(code)[0] == ({"distillation": 1}, 0)
 
 
 def test_unless_it_is_selected_both_are_built():

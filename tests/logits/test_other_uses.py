@@ -89,12 +89,14 @@ def test_use_never_builds_the_logits(name):
 
 @pytest.mark.parametrize("name", ["checked", "categorical", "a temperature for each sample", "reranker"])
 def test_under_autocast(name):
-    assert compare(torch.autocast(DEVICE.type, torch.bfloat16)(of_logits(USES[name]))).built == 0
+    path = compare(torch.autocast(DEVICE.type, torch.bfloat16)(of_logits(USES[name])))
+    assert path.calls and path.built == 0
 
 
 @pytest.mark.parametrize("name", ["checked", "entropy in place", "reranker"])
 def test_in_inference_mode(name):
-    assert compare(torch.inference_mode()(of_logits(USES[name]))).built == 0
+    path = compare(torch.inference_mode()(of_logits(USES[name])))
+    assert path.calls and path.built == 0
 
 
 def test_a_nan_is_found():

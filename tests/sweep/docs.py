@@ -72,7 +72,7 @@ def _dense_results(outcomes, setting):
         _table(["Type", "Against stock", "Kernels that ran"], [_model_row(outcome) for outcome in ran]),
         "## Not compared",
         "These do not run as tiny models from token ids alone, even unpatched. They are patched like any other.",
-        _table(["Type", "Stock's error"], [[o.model_type, o.detail] for o in outcomes if o.status == NO_STOCK]),
+        ", ".join(outcome.model_type for outcome in outcomes if outcome.status == NO_STOCK) + ".",
     ]
     return "\n\n".join(sections)
 
