@@ -51,7 +51,10 @@ def _note_separation(mask: object) -> None:
 def _why_unstructured(mask: object) -> str:
     if type(mask) is DeferredMask:
         return "some code has had its mask to edit"
-    return "its mask has no known structure: it has holes, or compiled code or the model's own made it"
+    return (
+        "its mask has no known structure: it has holes or was built in compiled code, or transformers' mask builders "
+        "did not make it"
+    )
 
 
 def _lasting(x: Tensor) -> Tensor:

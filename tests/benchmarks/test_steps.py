@@ -24,7 +24,8 @@ def test_every_workload_trains_or_decodes_repeatably(name):
     if not providers.has_model(workload):
         pytest.skip("this transformers lacks the model")
     step = Step(workload)
-    assert step.model.config._attn_implementation == ("eager" if name == "sinks" else "sdpa")
+    assert step.model.config._attn_implementation == ("eager" if name in ("sinks", "gemma2-2b") else "sdpa")
+    assert name != "gemma2-2b" or step.model.config.attn_logit_softcapping
     first = step().item()
     assert Step(workload)().item() == first
     if workload.task == "decode":
