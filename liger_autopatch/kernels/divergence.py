@@ -5,7 +5,8 @@ With the mixture `m = exp(u) p + exp(v) q`, it sums over the vocabulary
     p (a log p + b log q + c log m)  +  q (d log p + e log q + f log m)
 
 KL in either direction, cross entropy and the generalised Jensen-Shannon divergence are choices of these eight weights.
-A first pass finds both logsumexps and a second the sum. A third writes the student's gradient over its logits.
+A first pass finds both logsumexps and a second the sum. A third writes the student's gradient over its logits. Where
+only d and e count, as in forward KL, that gradient is `d (q - p)`, and the second pass writes it.
 """
 
 from __future__ import annotations
@@ -38,6 +39,11 @@ class Weights(NamedTuple, Generic[T]):
     log_share_of_p: T
     log_share_of_q: T
 
+    @property
+    def is_forward(self) -> bool:
+        others = (self.p_log_p, self.p_log_q, self.p_log_m, self.q_log_m)
+        return not any(isinstance(weight, Tensor) or weight for weight in others)
+
 
 class Divergence(NamedTuple):
     student: Logits  # of a head, as the teacher's are
@@ -45,6 +51,7 @@ class Divergence(NamedTuple):
     weights: Tensor  # (rows or 1, 8), fp32
     is_mixed: bool  # whether log m has any weight
     length: int  # the number of rows
+    is_forward: bool = False  # whether only d and e have any
 
 
 @jit
@@ -93,6 +100,7 @@ def _divergence(
     X: Pointer, Y: Pointer, WEIGHTS: Pointer, SUMS: Pointer, FACTORS: Pointer, x_stride: Stride, y_stride: Stride,
     weight_stride: Stride, rows: Count, x_scale: Real, x_cap: Real, y_scale: Real, y_cap: Real, WIDTH: tl.constexpr,
     ROWS: tl.constexpr, BLOCK: tl.constexpr, X_CAPPED: tl.constexpr, Y_CAPPED: tl.constexpr, MIXED: tl.constexpr,
+    FORWARD: tl.constexpr,
 ) -> None:  # fmt: skip
     PRECISE: tl.constexpr = X.dtype.element_ty == tl.float32
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
@@ -103,6 +111,8 @@ def _divergence(
         load(at, live), load(at + 1, live), load(at + 2, live), load(at + 3, live), load(at + 4, live),
         load(at + 5, live), load(at + 6, live), load(at + 7, live),
     )  # fmt: skip
+    if FORWARD:  # so that the compiler drops the other terms
+        weights = (0.0, 0.0, 0.0, weights[3], weights[4], 0.0, 0.0, 0.0)
 
     zero = tl.zeros((ROWS, 1), tl.float32)
     of_x = (zero - 3.4028234663852886e38, zero)  # a peak of -inf would make a masked tile NaN
@@ -114,18 +124,24 @@ def _divergence(
     sums = (of_x[0], tl.log(of_x[1]), of_y[0], tl.log(of_y[1]))
 
     total, total_slope = zero, zero
+    if FACTORS is not None:
+        factor = load(FACTORS + row, live)
+        if FORWARD:
+            tl.debug_barrier()  # every logit has been read before any is overwritten
     for start in range(0, WIDTH, BLOCK):
         mask = live & (start + lane < WIDTH)
-        z, _ = _read(x, start + lane, mask, X_CAPPED, PRECISE)
-        term, _, slope = _terms(z, _read(y, start + lane, mask, Y_CAPPED, PRECISE)[0], sums, weights, MIXED, PRECISE)
+        z, z_slope = _read(x, start + lane, mask, X_CAPPED, PRECISE)
+        term, p, slope = _terms(z, _read(y, start + lane, mask, Y_CAPPED, PRECISE)[0], sums, weights, MIXED, PRECISE)
         total += tl.sum(term, axis=1, keep_dims=True)
-        total_slope += tl.sum(slope, axis=1, keep_dims=True)
+        if not FORWARD:
+            total_slope += tl.sum(slope, axis=1, keep_dims=True)
+        elif FACTORS is not None:
+            store(x[0] + start + lane, (slope - p * weights[3]) * (factor * z_slope), mask)
     if SUMS is not None:
         tl.store(SUMS + row, total, mask=live)
 
-    if FACTORS is not None:
-        tl.debug_barrier()  # every logit has been read before any is overwritten
-        factor = load(FACTORS + row, live)
+    if FACTORS is not None and not FORWARD:
+        tl.debug_barrier()
         for start in range(0, WIDTH, BLOCK):
             mask = live & (start + lane < WIDTH)
             z, z_slope = _read(x, start + lane, mask, X_CAPPED, PRECISE)
@@ -147,7 +163,7 @@ def _launch(job: Divergence, span: slice, x: Tensor, y: Tensor, sums: Tensor | N
         ),
         (x.stride(0), y.stride(0), job.weights.stride(0) * has_own_weights),
         (rows, float(x_scale), float(x_cap or 0.0), float(y_scale), float(y_cap or 0.0)),
-        (width, 4096 // block, block, x_cap is not None, y_cap is not None, job.is_mixed),
+        (width, 4096 // block, block, x_cap is not None, y_cap is not None, job.is_mixed, job.is_forward),
         8,
     )
 

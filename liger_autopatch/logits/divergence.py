@@ -220,8 +220,8 @@ def _recognise(rows: Chunked) -> tuple[Divergence, _Side]:
     student, teacher = (
         Logits(first_columns(side.source.operands, width), side.transform, reader.rows[side]) for side in sides
     )
-    job = Divergence(student, teacher, stacked(weights, rows.device), mixture is not None, rows.positions.numel())
-    return job, sides[0]
+    matrix, length = stacked(weights, rows.device), rows.positions.numel()
+    return Divergence(student, teacher, matrix, mixture is not None, length, weights.is_forward), sides[0]
 
 
 def _verify(health: Health, job: Divergence, sinks: Sinks) -> None:
@@ -237,7 +237,7 @@ def _verify(health: Health, job: Divergence, sinks: Sinks) -> None:
     def sampled(*leaves: Tensor | None) -> Divergence:
         p = Logits(with_leaves(student, leaves[: len(own)]), job.student.transform)
         q = Logits(with_leaves(teacher, leaves[len(own) :]), job.teacher.transform)
-        return Divergence(p, q, weights, job.is_mixed, len(sample))
+        return job._replace(student=p, teacher=q, weights=weights, length=len(sample))
 
     def kernel(*leaves: Tensor | None) -> Tensor:
         part = sampled(*leaves)

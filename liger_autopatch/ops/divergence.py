@@ -126,7 +126,8 @@ def _kernel_or_reference(
     count, transform = positions.numel() if rows is None else len(rows), Transform(1 / temperature)
     sides = Logits(values, transform, rows), Logits(map_tensors(Tensor.detach, others), transform, rows)
     precision = torch.promote_types(by_row(values).dtype, torch.float32)
-    job = Divergence(*sides, launchers.stacked(weights, device, precision), bool(weights.q_log_m), count)
+    stacked = launchers.stacked(weights, device, precision)
+    job = Divergence(*sides, stacked, bool(weights.q_log_m), count, weights.is_forward)
     if count and can_launch(by_row(values), *leaves_of(values), *leaves_of(others)):
         found = run(job, head, is_total=reduction != "none")
     else:

@@ -146,6 +146,7 @@ def launch_everything(dtype, thorough):
     backward(experts.run(experts.ExpertsVariant(clamped), routed))
     sides = leaf(3, 16), leaf(5000, 16), leaf(3, 32), leaf(5000, 32)
     backward(kernels.fused_linear_kl_div(*sides), kernels.fused_linear_jsd(*sides, reduction="none"))
+    backward(kernels.fused_linear_kl_div(*sides, reduction="none"), kernels.fused_linear_kl_div(*sides, reverse=True))
     attend(dtype, 72, attention.Options(0.1, 30.0, 0.1, attention.EmptyRows.MEAN))
     backward(kernels.layer_norm(leaf(3, 20000), leaf(20000), leaf(20000)))
     backward(kernels.layer_norm(leaf(3, 100), leaf(100)))

@@ -45,7 +45,7 @@ def sweep_batches(model_type, dtype):
         }
         misses = {Symbol(kind, model_class.__module__, model_class.__name__): why for kind, why in reasons.items()}
     lines = [f"{name}: {problem}" for name, problem in differences.items()]
-    lines += [f"(stock fails when {name}: {error})" for name, error in failing.items()]
+    lines += [f"(stock cannot be compared when {', '.join(failing)})"] * bool(failing)
     return Outcome(model_type, DIFFERS if differences else SAME, "\n".join(lines), kernels, misses)
 
 
