@@ -17,8 +17,8 @@ KERNEL_UNITS = {"time_ms": ("ms", ".3g"), "peak_gib": ("extra GiB", ".2f"), "hos
 
 
 def draw_steps(rows: Sequence[Row], folder: Path) -> list[Path]:
-    """The jobs as people run them come first, and one under a trainer before those."""
-    measured = by_workload(rows)
+    """Training steps. The jobs as people run them come first, and one under a trainer before those."""
+    measured = by_workload(row for row in rows if row.mode != "decode")
     first = sorted(JOBS, key=lambda name: JOBS[name].task != "sft")
     workloads = {name: measured[name] for name in (*first, *measured) if name in measured}
     present = {provider for cells in workloads.values() for provider in cells} - {"floor"}
