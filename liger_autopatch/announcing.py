@@ -37,7 +37,9 @@ def _summarise() -> None:
     """Once kernels run, and again when there is news: another kernel runs, padding is skipped, or more falls back."""
     if not (ran := _names(entry for entry in reporting.entries() if entry.kernel_calls)):
         return
-    entries = reporting.current().symbols
+    for complete in reporting.before_summary:
+        complete()
+    entries = reporting.entries()
     reporting.has_news = False
     fallen, skipped = _names(entry for entry in entries if entry.has_fallen_back), reporting.share_skipped(entries)
     built = next(iter(reporting.logits_built()), None)

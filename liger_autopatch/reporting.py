@@ -161,6 +161,7 @@ class Report:
 settings = Settings()
 selected: set[str] = set()  # everything that has been switched on, as `selection` tells it
 before_reading: list[Callable[[], None]] = []  # add what is known only by looking
+before_summary: list[Callable[[], None]] = []  # those of them that never wait for the GPU
 on_reset: list[Callable[[], None]] = []
 has_news = True  # for the summary
 

@@ -88,13 +88,37 @@ def test_attention_that_no_dispatcher_reaches_is_named(family, is_named):
 
 @pytest.mark.parametrize(
     ("family", "named"),
-    [("recurrent_gemma", ["RecurrentGemmaRglru"]), ("minimax", ["MiniMaxLightningAttention"]), ("qwen3_next", [])],
+    [
+        ("recurrent_gemma", ["RecurrentGemmaRglru"]),
+        ("minimax", ["MiniMaxLightningAttention"]),
+        ("rwkv", ["rwkv_linear_attention_cpu"]),
+        ("qwen3_next", []),
+    ],
 )
 def test_a_scan_that_no_dispatcher_reaches_is_named(family, named):
     model = tiny_model(family)
     activate_afresh("ssm_scan")
     model(**tiny_batch(model))
     assert [entry.name for entry in la.report().symbols if "loops over the tokens" in (entry.reason or "")] == named
+
+
+class ValueHead(torch.nn.Linear):
+    pass
+
+
+def discounted(rewards):
+    total = 0
+    for step in range(rewards.shape[1]):
+        total = 0.9 * total + rewards[:, step]
+    return total
+
+
+def test_a_loop_of_the_scripts_own_is_no_scan():
+    model = tiny_model("llama")
+    model.value_head = ValueHead(4, 1)
+    activate_afresh("rms_norm,ssm_scan")
+    discounted(model(**tiny_batch(model)).logits)
+    assert {entry.kernel for entry in la.report().symbols} == {"rms_norm"}
 
 
 @pytest.mark.parametrize("has_labels", [False, True])

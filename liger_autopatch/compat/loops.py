@@ -6,6 +6,7 @@ import ast
 import functools
 import inspect
 from types import ModuleType
+from typing import NamedTuple
 
 
 def _names(node: ast.AST, context: type[ast.expr_context] = ast.Load) -> set[str]:
@@ -29,12 +30,27 @@ def _is_scan(loop: ast.AST) -> bool:
     return is_carried and any(_names(axis) & places for axis in inner_axes)
 
 
+class _Definition(NamedTuple):
+    has_scan: bool
+    functions: set[str]  # of the same file, that it names
+
+
 @functools.cache
-def scans_in(file: ModuleType) -> list[str]:
-    """The names of its functions and classes that have one."""
+def _definitions(file: ModuleType) -> dict[str, _Definition]:
     try:
         tree = ast.parse(inspect.getsource(file))
     except (OSError, TypeError, SyntaxError):  # a notebook, or a file that has changed
-        return []
+        return {}
     named = [node for node in ast.walk(tree) if isinstance(node, (ast.FunctionDef, ast.ClassDef))]
-    return [node.name for node in named if node.name in vars(file) and any(map(_is_scan, ast.walk(node)))]
+    named = [node for node in named if node.name in vars(file)]
+    functions = {node.name for node in named if isinstance(node, ast.FunctionDef)}
+    return {node.name: _Definition(any(map(_is_scan, ast.walk(node))), _names(node) & functions) for node in named}
+
+
+def scans_reached(file: ModuleType, classes: set[str]) -> list[str]:
+    """Which of these classes have a scan, and which of the functions that they lead to."""
+    definitions = _definitions(file)
+    reached = classes & definitions.keys()
+    while more := {name for each in reached for name in definitions[each].functions} - reached:
+        reached |= more
+    return sorted(name for name in reached if definitions[name].has_scan)

@@ -15,7 +15,7 @@ from ..dispatch.symbol import SYMBOLS, Symbol
 from ..reporting import Entry
 from ..selection import selection
 from ..tracing.probe import output_width
-from .loops import scans_in
+from .loops import scans_reached
 from .patchers import PATCHERS, package_of, patcher_of
 
 _COMPILED = "stock code is used under torch.compile and torch.export"
@@ -92,10 +92,9 @@ def note_own_scans(model: nn.Module) -> None:
     scans = [symbol for symbol in list(SYMBOLS.values()) if not symbol.is_method]
     covered = {symbol.module for symbol in scans if _kernel_for(symbol.name) in ("delta_rule", "ssm_scan")}
     for home in {kind.__module__ for kind in kinds if not kind.__module__.startswith(("torch.", "peft."))} - covered:
-        file = sys.modules.get(home)
-        for name in scans_in(file) if file else ():
-            if not isinstance(found := getattr(file, name, None), type) or found in kinds:
-                reporting.entry(home, name, "ssm_scan").note("it loops over the tokens in Python, and has no kernel")
+        used = {kind.__name__ for kind in kinds if kind.__module__ == home}
+        for name in scans_reached(sys.modules[home], used) if home in sys.modules else ():
+            reporting.entry(home, name, "ssm_scan").note("it loops over the tokens in Python, and has no kernel")
 
 
 def note_callers() -> None:
@@ -132,4 +131,5 @@ def _warn_of_compiled_loss(symbol: Symbol) -> None:
 
 
 reporting.before_reading.append(note_all)
+reporting.before_summary.append(note_all)
 install.on_compiled.append(_warn_of_compiled_loss)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import Any
 
 import torch
@@ -52,7 +53,7 @@ class _Head(torch.autograd.Function):
         layout = torch.empty(source.shape, dtype=like.dtype, device="meta")
         recipe = Recipe(layout.ndim - 1, layout.shape[-1], source.root)
         head = HeadNode()
-        head.held = ctx.held
+        head.held = None if ctx.held is None else weakref.ref(ctx.held)
         logits = DeferredLogits(State({source: head}, source.root, recipe, Storage(layout.nbytes)), layout, like.device)
         return logits, *[gradient_sink(x) if x is not None and x.requires_grad else None for x in targets]
 

@@ -29,7 +29,8 @@ def _loss(stage: Stage, function: Callable[..., Tensor], target: Tensor, options
         targets = target.reshape(-1)
         losses.require_fit(targets, len(targets), rows.recipe.width, options)
         rows.verify(targets, options)
-        loss = losses.run(*rows.operands(), targets, options, is_deferred=True, is_early=rows.may_save_gradients())
+        is_early = rows.may_save_gradients()
+        loss = losses.run(*rows.operands(), targets, options, is_deferred=True, is_early=is_early)
         dtype = result_dtype(rows, lambda z: function(z, z.new_zeros(1, dtype=torch.int64)))
         return (loss.reshape(target.shape) if options.reduction == "none" else loss).to(dtype)
 

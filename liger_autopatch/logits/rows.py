@@ -58,7 +58,9 @@ def result_dtype(rows: Rows | Chunked, operation: Callable[[Tensor], Tensor], al
 
 def may_save_gradients(source: Source, head: HeadNode | None, logits: int) -> bool:
     """Whether a loss of this many logits may form its gradients in forward. The head's is as large as the head, and a
-    script may take a loss for each sample, or of each of many calls. So most small ones may not."""
+    script may take a loss for each sample, or of each of many calls. So most small ones may not.
+
+    Read the source's operands after this: backward will need the weight as it is now, which a refusal copies."""
     operands, sinks = source.operands, head and head.sinks
     if head is None or not isinstance(operands, Head) or not isinstance(sinks, Head) or sinks.terms[0].weight is None:
         return True
@@ -67,9 +69,10 @@ def may_save_gradients(source: Source, head: HeadNode | None, logits: int) -> bo
         return True
     has_room = sum([not held.is_released for held in _with_gradients]) < MOST_WAITING
     if not recompute.decide(may_save_gradients, source.losses == 1 and has_room):
+        source.copy_weight()
         return False
-    if head.held is not None:
-        _with_gradients.add(head.held)
+    if head.held is not None and (held := head.held()) is not None:
+        _with_gradients.add(held)
     return True
 
 

@@ -54,7 +54,7 @@ class HeadNode:
         self.node: Node | None = None
         self.sinks: Sinks | None = None  # where the fused losses send their gradients
         self.statistics: list[KnownStatistics] = []
-        self.held: Held | None = None  # by the node, until backward has passed it
+        self.held: weakref.ref[Held] | None = None  # by the node, until backward has passed it
 
 
 Heads: TypeAlias = "dict[Source, HeadNode | None]"  # with None where no gradient goes

@@ -1,6 +1,8 @@
 """What saved-tensor hooks are given, and what kept logits hold on to."""
 
 import copy
+import gc
+import weakref
 
 import pytest
 import torch
@@ -184,3 +186,30 @@ def test_many_short_losses_before_one_backward_hold_few_heads(losses, loss_of, k
     held, *found = step()
     assert ran()[kernel] == 12 and held < 5 * HEAD_BYTES  # two weights, and two gradients
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("is_seen", [False, True])
+def test_a_lone_head_may_be_stepped_between_the_backward_passes_of_many_losses(is_seen):
+    def train():
+        model = model_of(vocab_size=VOCABULARY).requires_grad_(False)
+        weight, parts = model.lm_head.weight.requires_grad_(), torch.arange(16, device=DEVICE).view(4, 1, 4)
+        for loss in [model(part, labels=part).loss for part in parts]:
+            (grad,) = torch.autograd.grad(loss, weight)
+            (weight.detach() if is_seen else weight.data).sub_(grad)
+        return weight
+
+    expected = train()
+    activate_afresh(LOSS)
+    torch.testing.assert_close(train(), expected)
+    assert ran()[LOSS] == 4
+
+
+def test_logits_without_gradients_let_the_original_weight_go():
+    model = model_of(vocab_size=VOCABULARY)
+    activate_afresh("fused_logprobs")
+    with torch.no_grad():
+        logits = model(tiny_batch(model)["input_ids"]).logits
+    weight = model.lm_head.weight
+    memory, weight.data = weakref.ref(weight.untyped_storage()), weight.data.clone()
+    gc.collect()
+    assert memory() is None and not logits.state.source.is_dense
