@@ -108,8 +108,8 @@ class ValueHead(torch.nn.Linear):
 
 def discounted(rewards):
     total = 0
-    for step in range(rewards.shape[1]):
-        total = 0.9 * total + rewards[:, step]
+    for at in range(rewards.shape[1]):
+        total = 0.9 * total + rewards[:, at]
     return total
 
 
