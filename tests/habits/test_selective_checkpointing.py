@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+from transformers import CONFIG_MAPPING
 
 import liger_autopatch as la
 from liger_autopatch.dispatch.scope import running
@@ -13,6 +14,7 @@ from tests.habits.harness import BODY, assert_like_stock, model_of, with_lora
 from tests.integration.loops import PADDED_STEPS, batch, padded, train
 from tests.integration.runs import compare
 from tests.patterns.blocks import GatedMLP, applied, hidden, ran, row
+from tests.patterns.test_experts import IS_STACKED
 from tests.support.activation import activate_afresh
 from tests.support.models import tiny_batch
 
@@ -41,6 +43,9 @@ def test_the_kernels_run(policy):
     [("llama", {"lora", "attention", "unpad"}), ("mixtral", {"moe"}), ("qwen3_5_text", {"delta_rule", "causal_conv"})],
 )
 def test_training_on_padded_batches(family, kernels):
+    if family not in CONFIG_MAPPING or ("moe" in kernels and not IS_STACKED):
+        pytest.skip("this transformers lacks the model, or its stacked experts")
+
     def job():
         model = selectively(model_of(family, 2 if "delta_rule" in kernels else 1))
         model = with_lora(model) if "lora" in kernels else model

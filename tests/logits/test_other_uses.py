@@ -83,6 +83,8 @@ USES = {
 
 @pytest.mark.parametrize("name", USES)
 def test_use_never_builds_the_logits(name):
+    if name == "a column of chosen rows" and torch.__version__ < "2.9":
+        pytest.skip("this torch refuses a number after a mask of two dimensions")
     path = compare(of_logits(USES[name]))
     assert path.built == 0 and set(path.calls) == {UNLABELLED}
 
