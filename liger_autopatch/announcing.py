@@ -13,7 +13,7 @@ from collections.abc import Iterable
 
 from . import reporting
 from .config import KERNELS, rank
-from .reporting import Entry, Report
+from .reporting import Entry, Json, Report
 
 FIRST_PAUSE, LONGEST_PAUSE = 1.0, 60.0  # seconds between two writes of the file, doubling
 
@@ -68,7 +68,7 @@ def model_ran() -> None:
     if reporting.settings.report_path and (now := time.monotonic()) >= _state.next_write:
         _state.next_write, _state.pause = now + _state.pause, min(2 * _state.pause, LONGEST_PAUSE)
         with contextlib.suppress(OSError):  # the last write reports it
-            _replace(_own_path(reporting.settings.report_path), _text(reporting.current()))
+            _replace(_own_path(reporting.settings.report_path), _text(reporting.current().as_dict()))
 
 
 def _own_path(path: str) -> str:
@@ -76,8 +76,8 @@ def _own_path(path: str) -> str:
     return f"{stem}.rank{_state.rank}{extension}" if _state.rank else path
 
 
-def _text(report: Report) -> str:
-    return json.dumps(report.as_dict(), indent=2) + "\n"
+def _text(report: Json) -> str:
+    return json.dumps(report, indent=2) + "\n"
 
 
 def _replace(path: str, text: str) -> None:
@@ -99,7 +99,8 @@ def _replace(path: str, text: str) -> None:
             os.remove(draft)
 
 
-def write_last(path: str, text: str) -> None:
+def write_last(path: str, report: Json) -> None:
+    text = _text(report)
     with contextlib.suppress(OSError):
         return _replace(path, text)
     try:  # a pipe, or a file in a folder that takes no new ones
@@ -140,7 +141,7 @@ def finish() -> None:
         return
     report, settings = reporting.current(), reporting.settings
     if settings.report_path:
-        write_last(_own_path(settings.report_path), _text(report))
+        write_last(_own_path(settings.report_path), report.as_dict())
     _summarise()
     if _state.rank == 0 and not reporting.has_warned() and not any(entry.kernel_calls for entry in report.symbols):
         reasons = [entry.reason for entry in report.symbols if entry.reason]

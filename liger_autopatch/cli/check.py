@@ -70,19 +70,21 @@ def _recognise(skeleton: nn.Module, kernels: frozenset[str]) -> tuple[list[Entry
 
 def _findings(entries: list[Entry], selected: frozenset[str]) -> Iterator[str]:
     width = max(map(len, KERNELS))
-    replaced, left = [], []
+    replaced, left, rest = [], [], set(selected)
     for entry in sorted(entries, key=lambda entry: (list(KERNELS).index(entry.kernel), entry.name)):
         # A class can be in both lists, since its instances may be configured differently.
         reasons = entry.reason.split(" | ") if entry.reason else []
         start = f"  {entry.kernel:<{width}}  {entry.name}: "
         if entry.formula and (not reasons or NOT_ON_GPU in reasons):
             replaced.append(start + entry.formula)
-        left += [start + reason for reason in reasons if reason != NOT_ON_GPU]
+            rest.discard(entry.kernel)
+        if lines := [start + reason for reason in reasons if reason != NOT_ON_GPU]:
+            left += lines
+            rest.discard(entry.kernel)
     for title, lines in (("Would be replaced", replaced), ("Left as it is", left)):
         if lines:
             yield f"\n{title}:"
             yield from dict.fromkeys(lines)
-    rest = selected - {line.split()[0] for line in (*replaced, *left)}
     for title, names in (
         ("Nothing found for", rest - _NEED_A_REAL_RUN),
         ("Decided at run time", rest & _NEED_A_REAL_RUN),

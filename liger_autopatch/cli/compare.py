@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import re
 import shlex
 import signal
@@ -65,7 +64,7 @@ def compare(command: list[str], steps: int, report_path: str | None, is_strict: 
     parts = patched.report_table, _table(stock, patched, stock_fits), _where_time_goes(patched)
     print("\n" + "\n\n".join(filter(None, (*parts, "\n".join(filter(None, ending))))))
     if report_path and patched.report:
-        announcing.write_last(report_path, json.dumps(patched.report, indent=2) + "\n")
+        announcing.write_last(report_path, patched.report)
     return int(not stock_fits or (is_strict and verdict.differs))
 
 

@@ -189,13 +189,11 @@ def check(health: Health, kernel: Function, stock: Function, args: Args, is_scan
             raise
         except torch.OutOfMemoryError:
             entry.note(_NO_MEMORY)
-            parts.clear()
         except Exception as error:  # such as weights that are offloaded or sharded until their own call
             entry.note(reporting.with_cause(reporting.NOT_VERIFIED, error))
-            parts.clear()
         else:
             entry.verified_calls += 1
+            for part in parts if entry.max_error is not None else ():
+                part.entry.max_error = max(part.entry.max_error or 0.0, entry.max_error or 0.0)
     health.verified += 1
     health.verified_with_gradients += differentiable
-    for part in parts if entry.max_error is not None else ():
-        part.entry.max_error = max(part.entry.max_error or 0.0, entry.max_error or 0.0)

@@ -199,7 +199,7 @@ class Chunked:
         return values.contiguous() if keepdim else values.squeeze(self.recipe.axis)
 
     def trained_sources(self) -> list[Source]:
-        """Those that get a gradient. Raises unless autograd would send it the same way."""
+        """Those that get a gradient; the others copy their weights. Raises unless autograd would send it that way."""
         if not self.trains:
             return []
         inputs = [self.program.inputs[at].value for at in self.program.differentiated]

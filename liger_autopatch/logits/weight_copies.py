@@ -27,7 +27,7 @@ def shared(copy: Tensor, origin: Origin) -> Tensor:
         other = reference()
         if other is None:
             del _recent[at]
-        elif other is copy or (_form(other) == _form(copy) and made.is_current() and torch.equal(other, copy)):
+        elif _form(other) == _form(copy) and made.is_current() and torch.equal(other, copy):
             return other
     _recent.append((weakref.ref(copy), origin))
     return copy

@@ -21,8 +21,8 @@ def kernel(monkeypatch):
         yield spy
 
 
-def packed(shape=(72, 256), dtype=BF16, **options):
-    weight = (torch.randn(shape) * torch.rand(shape[0], 1)).to(DEVICE, dtype)
+def packed(shape=(72, 256), stored=BF16, **options):
+    weight = (torch.randn(shape) * torch.rand(shape[0], 1)).to(DEVICE, stored)
     return bnb.functional.quantize_4bit(weight, **{"quant_type": "nf4", "blocksize": 64} | options)
 
 
@@ -38,9 +38,7 @@ def assert_the_librarys_bits(dtype=BF16, **options):
 @pytest.mark.parametrize("quant_type", ["nf4", "fp4"])
 @pytest.mark.parametrize(("stored", "dtype"), [(BF16, BF16), (FP16, FP16), (FP32, FP32), (FP32, BF16), (FP16, BF16)])
 def test_formats(kernel, is_nested, quant_type, stored, dtype):
-    for _ in range(2):
-        data, state = packed(dtype=stored, compress_statistics=is_nested, quant_type=quant_type)
-        assert torch.equal(four_bit.unpack(data, state, dtype), four_bit.by_library(data, state, dtype))
+    assert_the_librarys_bits(dtype, stored=stored, compress_statistics=is_nested, quant_type=quant_type)
     assert kernel.call_count == 2
 
 
