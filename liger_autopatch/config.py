@@ -54,7 +54,8 @@ _QUOTES = "\"'`\u2018\u2019\u201c\u201d"
 _MEANINGS: dict[str, tuple[str, ...]] = {
     **{name: (name,) for name in KERNELS},
     **ALIASES,
-    **dict.fromkeys(("all", *_ON), tuple(KERNELS)),
+    # Skipped positions hold zeros, which a script may read, so `unpad` has to be named.
+    **dict.fromkeys(("all", *_ON), tuple(name for name in KERNELS if name != "unpad")),
     **dict.fromkeys(_OFF, ()),
 }
 # torchrun's first: under Slurm or MPI the others number its launchers, not its workers.
