@@ -34,7 +34,6 @@ class Feature(enum.Enum):
     LAYERS = "layers get no plan and no residual_norm"
     GROUPED_GEMM = "experts use this package's own grouped products"
     FLASH_ATTENTION = "attention uses only this package's own kernel"
-    UNPAD = "padding is not skipped"
     REPLAY = "no layer is replayed"
     COMPARING = "--compare does not profile, and allows for the rounding of half precision"
     SELECTIVE = "no kernel runs under selective checkpointing"
@@ -157,8 +156,8 @@ for _name in ("_modules", "_parameters", "_buffers", "_is_full_backward_hook", *
     _require(_name in vars(nn.Module()), f"nn.Module's {_name}", Feature.KERNELS)
 _find("torch.nn.Module._compiled_call_impl", Feature.KERNELS)
 COMPILED_CALL = "_compiled_call_impl"  # if a module has one, calling the module runs it in place of hooks and forward
-_find("torch.nn.Module._call_impl", Feature.KERNELS)
 uncompiled_call: Callable[[nn.Module], Callable[..., object]] = operator.attrgetter("_call_impl")
+MODULE_CALL_CODE = getattr(_find("torch.nn.Module._call_impl", Feature.KERNELS), "__code__", None)  # of its frames
 _GLOBAL_HOOKS = tuple(_find(f"torch.nn.modules.module._global{name}", Feature.KERNELS) for name in HOOK_TABLES)
 _GLOBAL_BACKWARD_HOOKS = _find("torch.nn.modules.module._global_backward_hooks", Feature.KERNELS)
 _find("torch.nn.modules.module._global_is_full_backward_hook", Feature.KERNELS)
@@ -194,9 +193,8 @@ def shared_by_replicas(module: nn.Module) -> object:
     return module.__dict__.get("_forward_hooks")
 
 
-# Several ranks. Importing FSDP is slow, so its names are not looked up here: without them, `unpad`'s proof fails.
+# Several ranks. Importing FSDP is slow, so its names are not looked up here: without them, `unpad`'s trial fails.
 
-DispatchMode = _find("torch.utils._python_dispatch.TorchDispatchMode", Feature.UNPAD)
 REPLICATE_MODULE = "torch.distributed._composable.replicate"
 
 

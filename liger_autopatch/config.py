@@ -27,7 +27,7 @@ KERNELS: dict[str, str] = {
     "shared_input": "projections of one input share its cast, saved copy and gradient",
     "tied_embedding": "the head's gradient is added straight into the tied embedding's",
     "attention": "masked or eager attention, computed from the mask's structure",
-    "unpad": "a padded training batch runs as one row of its real tokens",
+    "unpad": "layers skip a batch's padding wherever no result depends on it",
     "replay": "layers run as CUDA graphs where the GPU waits for Python",
     "delta_rule": "the gated delta rule of linear-attention layers",
     "ssm_scan": "the scans of state-space layers",
@@ -54,8 +54,7 @@ _QUOTES = "\"'`\u2018\u2019\u201c\u201d"
 _MEANINGS: dict[str, tuple[str, ...]] = {
     **{name: (name,) for name in KERNELS},
     **ALIASES,
-    # Skipped positions hold zeros, which a script may read, so `unpad` has to be named.
-    **dict.fromkeys(("all", *_ON), tuple(name for name in KERNELS if name != "unpad")),
+    **dict.fromkeys(("all", *_ON), tuple(KERNELS)),
     **dict.fromkeys(_OFF, ()),
 }
 # torchrun's first: under Slurm or MPI the others number its launchers, not its workers.

@@ -17,8 +17,10 @@ from .patterns.norm import NormPattern
 from .patterns.rope import RopePattern
 from .patterns.scan import ScanPattern, WholeMixerPattern
 from .patterns.scan_formulas import FORMULAS
-from .patterns.unpad import UnpadPattern
 from .replay.pattern import ReplayPattern
+from .unpadding.backward import BackwardPattern
+from .unpadding.pattern import UnpadPattern
+from .unpadding.skipping import SkippingPattern
 
 _LAYERS = LayerPattern()
 
@@ -34,12 +36,14 @@ PATTERNS = (
     ActivationPattern(),
     NormPattern(),
     MlpPattern(),
+    SkippingPattern(),
+    BackwardPattern(_LAYERS),
     ReplayPattern(_LAYERS),
     _LAYERS,
     # Wrappers: all that match run, the first outermost.
     WeightsRequestPattern(),
     HeadPattern(),
-    UnpadPattern(),
+    UnpadPattern(_LAYERS),
     LossPattern(),
     MaskPattern(),
     SpeculationPattern(),

@@ -52,8 +52,9 @@ class Entry:
     formula: str | None = None
     max_error: float | None = None
     verified_calls: int = 0
-    tokens: int = 0  # for `unpad`: the positions, padding included, of the batches that ran on one row
-    skipped_tokens: int = 0
+    tokens: int = 0  # for `unpad`: the positions of all the model's batches, padding included
+    skipped_tokens: int = 0  # the padding that was left out, at least in backward
+    uncomputed_tokens: int = 0  # the part of it that was left out in forward too
     graphs: int = 0  # for `replay`: those that are held now
     graph_bytes: int = 0  # the memory that they share with all other graphs on their devices
     error: str | None = None  # the latest exception behind a reason
@@ -76,11 +77,12 @@ class Entry:
 
 
 def share_skipped(entries: Iterable[Entry]) -> str | None:
-    counts = [(entry.skipped_tokens, entry.tokens) for entry in entries if entry.tokens]
-    if not counts:
+    counts = [(entry.skipped_tokens, entry.uncomputed_tokens, entry.tokens) for entry in entries]
+    skipped, uncomputed, tokens = map(sum, zip((0, 0, 0), *counts, strict=True))
+    if not skipped:
         return None
-    skipped, tokens = map(sum, zip(*counts, strict=True))
-    return f"{skipped / tokens:.0%} of tokens skipped as padding, and skipped positions hold zeros"
+    where = "" if uncomputed == skipped else ", some only in backward" if uncomputed else " in backward"
+    return f"{skipped / tokens:.0%} of tokens skipped as padding{where}"
 
 
 @dataclass(eq=False)
@@ -192,12 +194,6 @@ def logits_built() -> list[LogitsEntry]:
     return list(_built.values())
 
 
-def calls_of(kernel: str) -> tuple[int, int]:
-    """How many calls have run the kernel, and how many have run stock code in its place."""
-    found = [entry for entry in entries() if entry.kernel == kernel]
-    return sum(entry.kernel_calls for entry in found), sum(entry.stock_calls for entry in found)
-
-
 def current() -> Report:
     for complete in before_reading:
         complete()
@@ -210,7 +206,7 @@ def reset() -> None:
     global has_news
     for record in _entries.values():
         record.kernel_calls = record.stock_calls = record.verified_calls = 0
-        record.tokens = record.skipped_tokens = 0
+        record.tokens = record.skipped_tokens = record.uncomputed_tokens = 0
         record.reason = record.max_error = record.error = None
     for layer in _layers.values():
         layer.planned_calls, layer.unplanned_calls, layer.reason = 0, 0, None
@@ -238,13 +234,6 @@ def warn_once(topic: str, message: str) -> None:
 
 def has_warned() -> bool:
     return bool(_warnings)
-
-
-def count_skipped(record: Entry, skipped: int, tokens: int) -> None:
-    global has_news
-    has_news = has_news or not record.tokens
-    record.skipped_tokens += skipped
-    record.tokens += tokens
 
 
 def count_built(name: str, operation: str, line: str | None, library_line: str | None, advice: str) -> None:

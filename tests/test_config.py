@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from liger_autopatch import config
 from liger_autopatch.config import ALIASES, KERNELS, Settings, parse_selection
 
-ALL = frozenset(KERNELS) - {"unpad"}
+ALL = frozenset(KERNELS)
 seeded = settings(derandomize=True, database=None, deadline=None)
 
 

@@ -33,7 +33,7 @@ def test_the_headline_leads_with_trl_and_gives_the_weakest_result(measured):
     assert re.search(r"weakest .*? ([\d.]+) x", README)[1] == f"{min(filter(None, gains)):.2f}"
 
 
-@pytest.mark.parametrize("kernel", ["replay"])
+@pytest.mark.parametrize("kernel", ["unpad", "replay"])
 def test_the_readme_says_how_to_turn_off(kernel):
     selection = re.search(rf"(?m)^\| \[`{kernel}`\].*`LIGER_KERNELS=(\S+)`", README)[1]
-    assert parse_selection(selection) == set(KERNELS) - {kernel, "unpad"}
+    assert parse_selection(selection) == set(KERNELS) - {kernel}

@@ -7,6 +7,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+# The keyword by which scans and convolutions get each token's row where padding is skipped. Layers hand it on.
+DOCUMENTS = "liger_documents"
+
 
 class Documents(NamedTuple):
     """Runs of tokens that do not see each other. They cover the batch's rows, laid end to end."""

@@ -1,68 +1,154 @@
-"""Where a padded batch's real tokens are, and how to move tensors between the batch and one flat row of them."""
+"""A padded batch's positions in two parts, and the moves between the batch and one row of either part."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from .layout import Documents
+from .. import _torch
+from .layout import Band, Documents, KeyRanges
+from .terms import Reach
+
+_ZERO_ON = "_liger_autopatch_zero_on"
 
 
-class RealTokens(NamedTuple):
-    """The real tokens of a (rows, length) batch, in which each row's are adjacent."""
+class Padding:
+    """The `needed` positions are the real tokens and any padding that has a loss. The others are `spare`.
 
-    shape: tuple[int, int]
-    places: Tensor  # (tokens,), int64: where they are in the rows laid end to end
-    documents: Documents
-    is_right_padded: bool  # every row begins with a real token
+    Both are listed by their places in the batch's rows, laid end to end.
+    """
 
-    @classmethod
-    def of(cls, real: Tensor, device: torch.device) -> RealTokens:
-        """`real` is a boolean mask on the CPU. This does not wait for the device."""
-        lengths = real.sum(1)
-        starts = torch.nn.functional.pad(lengths[lengths > 0].cumsum(0), (1, 0))
-        index = real.flatten().nonzero()[:, 0].to(device, non_blocking=True)
-        documents = Documents(starts.int().to(device, non_blocking=True), int(lengths.max()))
-        return cls((real.shape[0], real.shape[1]), index, documents, bool(real[:, 0].all()))
+    def __init__(self, real: Tensor, needed: Tensor, device: torch.device) -> None:
+        """The masks are (rows, length), boolean and on the CPU. Nothing here waits for the GPU."""
+        self.rows, self.length = real.shape
+        places = torch.arange(real.numel()).view_as(real)
+        in_flat_row = needed.flatten().cumsum(0).view_as(real) - 1
+        # A row's real tokens are adjacent, so one shift takes all its keys from their columns to the flat row.
+        first_real = real.byte().argmax(1, keepdim=True)
+        shifts = (in_flat_row.gather(1, first_real) - first_real).expand_as(real)
+        parts = places[needed], places[~needed], shifts[needed]
+        self.needed, self.spare, self._shifts = torch.cat(parts).to(device, non_blocking=True).split([*map(len, parts)])
+        self.real = real.to(device, non_blocking=True)
 
-    @property
-    def total(self) -> int:
-        return self.places.shape[0]
+        lengths = needed.sum(1)
+        starts = F.pad(lengths[lengths > 0].cumsum(0), (1, 0)).int()
+        self._documents = Documents(starts.to(device, non_blocking=True), int(lengths.max()))
+        self._needs_no_pad = torch.equal(real, needed)
+        self._flat_ranges: dict[KeyRanges, KeyRanges] = {}
+        self.is_on_the_right = not (needed[:, 1:] & ~needed[:, :-1]).any()  # nothing spare comes before a needed token
+        self.has_empty_rows = False  # under one of the batch's masks, a needed token sees no key
 
-    def columns(self) -> Tensor:
-        """(1, tokens): each token's place in its own row."""
-        return (self.places % self.shape[1])[None]
+    def note_ranges(self, ranges: KeyRanges, has_empty_rows: bool) -> None:
+        if has_empty_rows:
+            self.has_empty_rows |= bool((ranges.first == ranges.end).flatten()[self.needed].any())
 
-    def gather(self, x: Tensor, dim: int = 0) -> Tensor:
-        """(rows, length), at `dim` and the next, become (1, tokens)."""
-        return x.flatten(dim, dim + 1).index_select(dim, self.places.to(x.device)).unsqueeze(dim)
+    def flat_ranges(self, ranges: KeyRanges, reach: Reach | None) -> KeyRanges:
+        if ranges not in self._flat_ranges:
+            places, shifts = (x.to(ranges.first.device) for x in (self.needed, self._shifts))
+            bounds = torch.stack((ranges.first, ranges.end)).flatten(1)[:, None, places]
+            first, end = (bounds + shifts).clamp_(0, len(places)).int()
+            band = Band(self._documents, *reach) if reach and self._needs_no_pad else None
+            self._flat_ranges[ranges] = KeyRanges(first, end, len(places), band)
+        return self._flat_ranges[ranges]
 
-    def scatter(self, x: Tensor, on_gradient: Callable[[Tensor], None] | None = None, as_rows: bool = False) -> Tensor:
-        """(tokens, ...) becomes (rows, length, ...), or (rows * length, ...), with zeros at the skipped positions."""
-        lead = (self.shape[0] * self.shape[1],) if as_rows else self.shape
-        return _Scatter.apply(x, self.places.to(x.device), lead, on_gradient)
+    def take(self, x: Tensor, dim: int = 1) -> Tensor:
+        """One row of the needed tokens. `dim` counts the tokens, and the first dimension the rows."""
+        return self._split(x, dim, False)[0]
+
+    def split(self, x: Tensor, dim: int = 1) -> list[Tensor]:
+        """One row of the needed tokens, and one of the spare ones."""
+        return self._split(x, dim, True)
+
+    def fill(self, needed: Tensor, dim: int = 1) -> Tensor:
+        """Undoes `take`, for code that drops the spare positions. They repeat a token, since zeros could make NaNs."""
+        return self.merge(needed, None, dim)
+
+    def merge(self, needed: Tensor, spare: Tensor | None, dim: int = 1, drops_zeros: bool = False) -> Tensor:
+        """Undoes `split`. With `drops_zeros`, `spare` gets no gradient in place of one that is all zeros."""
+        if dim == 1:
+            return _Merge.apply(self, drops_zeros, needed, spare)
+        spare = None if spare is None else spare.transpose(1, dim)
+        return _Merge.apply(self, drops_zeros, needed.transpose(1, dim), spare).transpose(1, dim)
+
+    def _split(self, x: Tensor, dim: int, with_spare: bool) -> list[Tensor]:
+        x = x if dim == 1 else x.transpose(1, dim)
+        parts = _Split.apply(self, with_spare, x if len(x) == self.rows else x.expand(self.rows, *x.shape[1:]))
+        return [part if dim == 1 else part.transpose(1, dim) for part in parts]
 
 
-class _Scatter(torch.autograd.Function):
-    """The result is no view, so `on_gradient` is called even if the script changes the result in place."""
+def _gather(x: Tensor, places: Tensor) -> Tensor:
+    return x.reshape(1, -1, *x.shape[2:]).index_select(1, places.to(x.device))
+
+
+def _scatter(batch: Tensor, places: Tensor, row: Tensor) -> None:
+    batch.view(1, -1, *batch.shape[2:]).index_copy_(1, places.to(batch.device), row)
+
+
+def _is_known_to_be_zero(grad: Tensor, padding: Padding) -> bool:
+    """Whether the next layer made this gradient with zeros at the spare positions, and nothing has changed it since."""
+    made = grad if grad._base is None else grad._base
+    return getattr(made, _ZERO_ON, None) == (padding, _torch.version_of(grad)) and grad.is_set_to(made)
+
+
+class _Split(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, padding: Padding, with_spare: bool, x: Tensor) -> tuple[Tensor, ...]:
+        ctx.padding, ctx.shape = padding, x.shape
+        ctx.set_materialize_grads(False)
+        return tuple(_gather(x, places) for places in (padding.needed, padding.spare)[: 1 + with_spare])
 
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, index: Tensor, lead: tuple[int, ...], on_gradient: Callable[[Tensor], None] | None
-    ) -> Tensor:
-        ctx.index, ctx.last, ctx.on_gradient = index, len(lead) - 1, on_gradient
-        padded = x.new_zeros((*lead, *x.shape[1:]))
-        padded.flatten(0, ctx.last)[index] = x
-        return padded
+    def backward(ctx: Any, needed: Tensor | None, spare: Tensor | None = None) -> tuple[Tensor | None, ...]:
+        padding, like = _released(ctx), spare if needed is None else needed
+        if like is None:
+            return None, None, None
+        grad = like.new_zeros(ctx.shape)
+        for places, row in ((padding.needed, needed), (padding.spare, spare)):
+            if row is not None:
+                _scatter(grad, places, row)
+        if spare is None:
+            setattr(grad, _ZERO_ON, (padding, _torch.version_of(grad)))
+        return None, None, grad
+
+
+class _Merge(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, padding: Padding, drops_zeros: bool, needed: Tensor, spare: Tensor | None) -> Tensor:
+        ctx.padding, ctx.drops_zeros = padding, drops_zeros
+        ctx.set_materialize_grads(False)
+        batch = needed.new_empty((padding.rows, padding.length, *needed.shape[2:]))
+        if spare is None:
+            batch.copy_(needed[:, :1])
+        else:
+            _scatter(batch, padding.spare, spare)
+        _scatter(batch, padding.needed, needed)
+        return batch
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        if ctx.on_gradient is not None:
-            ctx.on_gradient(grad)
-        return grad.reshape(-1, *grad.shape[ctx.last + 1 :]).index_select(0, ctx.index), None, None, None
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        padding, spare = _released(ctx), None
+        if grad is None:
+            return None, None, None, None
+        # Under `create_graph` a gradient of zero may still have a derivative. Batched gradients cannot be tested.
+        may_drop = ctx.drops_zeros and not torch.is_grad_enabled() and _torch.has_storage(grad)
+        if ctx.needs_input_grad[3] and not (may_drop and _is_known_to_be_zero(grad, padding)):
+            spare = _gather(grad, padding.spare)
+            if may_drop and not spare.any():  # This waits for the GPU, usually only in the last layer.
+                spare = None
+        return None, None, _gather(grad, padding.needed), spare
+
+
+def _released(ctx: Any) -> Padding:
+    """A node lives for as long as the script keeps its loss, and must not keep the batch's indices for that long."""
+    padding = ctx.padding
+    if padding is None:
+        raise RuntimeError("Trying to backward through the graph a second time. Pass retain_graph=True the first time.")
+    if not _torch.is_graph_kept():
+        ctx.padding = None
+    return padding
 
 
 def has_holes(real: Tensor) -> bool:

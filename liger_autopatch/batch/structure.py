@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .layout import Band, Documents, KeyRanges
+from .padding import Padding
 from .terms import Chunks, Packing, Reach, Repositioned, Span, Spans, Tangled, Term, factors
 
 _SCANNED_AT_ONCE = 2**24  # entries of a mask whose terms are unknown
@@ -30,12 +31,21 @@ class Request(NamedTuple):
     keys: int
     first_key: int
 
+    def hides(self, padding: Padding) -> bool:
+        """Whether the mask is for that batch's own queries and keys, and hides its padding."""
+        if self.padding is None or self.first_key or not len(self.queries) == self.keys == padding.length:
+            return False
+        return torch.equal(self.padding, padding.real.to(self.padding.device))
+
 
 class Structure(NamedTuple):
     ranges: KeyRanges
     has_empty_rows: bool  # false only if every query is known to see a key
     is_same_for_all_rows: bool
-    is_unpadded: bool  # made for one row of real tokens, whose documents it keeps apart
+    reach: Reach | None = None  # set if nothing but these distances and the padding limits a query
+    padding: Padding | None = None  # set if layers may skip the padding, all of which this mask hides
+    is_unpadded: bool = False  # it belongs to a layer that does skip the padding
+    in_rows: Structure | None = None  # for one row of the needed tokens: the batch's own mask, with its `padding`
 
     def allowed(self) -> Tensor:
         """The square mask: (batch or 1, 1, queries, keys), bool."""
@@ -50,6 +60,12 @@ class Structure(NamedTuple):
             band = band._replace(documents=Documents(band.documents.starts.to(device), band.documents.longest))
         return self._replace(ranges=KeyRanges(ranges.first.to(device), ranges.end.to(device), ranges.keys, band))
 
+    def for_needed_tokens(self) -> Structure:
+        """The same mask for one row of the needed tokens. Each query still sees only the keys of its own row."""
+        assert self.padding is not None
+        ranges = self.padding.flat_ranges(self.ranges, self.reach)
+        return Structure(ranges, self.padding.has_empty_rows, True, is_unpadded=True, in_rows=self)
+
 
 def whole_rows(batch: int, length: int, device: torch.device) -> Documents:
     return Documents(torch.arange(0, (batch + 1) * length, length, dtype=torch.int32, device=device), length)
@@ -58,11 +74,7 @@ def whole_rows(batch: int, length: int, device: torch.device) -> Documents:
 def without_mask(batch: int, queries: int, keys: int, device: torch.device) -> Structure:
     first = torch.zeros((batch, queries), dtype=torch.int32, device=device)
     band = Band(whole_rows(batch, keys, device), None, None) if queries == keys else None
-    return Structure(KeyRanges(first, first + keys, keys, band), False, True, False)
-
-
-def document_of(documents: Documents, tokens: Tensor) -> Tensor:
-    return torch.searchsorted(documents.starts[1:], tokens, right=True)
+    return Structure(KeyRanges(first, first + keys, keys, band), False, True)
 
 
 def _true_run(allowed: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -79,34 +91,25 @@ def _tighter(a: int | None, b: int | None) -> int | None:
 class _Learning:
     """The mask as `reach`, inside `enclosure`, inside `rest`. Without the last it is a band."""
 
-    def __init__(self, request: Request, documents: Documents | None) -> None:
-        self.request, self.documents = request, documents
+    def __init__(self, request: Request) -> None:
+        self.request = request
         self.spans = Spans(request.queries[None], request.first_key + request.keys)
         self.reach, self.enclosure = Reach(None, None), Span()
         self.rest: Span | None = None
-        if documents is not None:
-            own = document_of(documents, request.queries)
-            self.enclosure = Span(documents.starts[own][None], documents.starts[1:][own][None])
 
     def add_terms(self, term: Term) -> None:
         parts = factors(term)
         packing = next((part for part in parts if isinstance(part, Packing)), None)
-        start = self.enclosure.first
         for part in parts:
             plain = part.term if isinstance(part, Repositioned) else part
             if isinstance(plain, Reach):
                 if isinstance(part, Repositioned):
                     self.spans.require_consecutive(part, packing)
                 self.reach = Reach(*map(_tighter, self.reach, plain))
-            elif isinstance(part, Chunks) and start is not None:  # each row's chunks began at its first real token
-                self._enclose(self.spans.chunk(part, self.spans.queries - start))
             elif isinstance(plain, (Packing, Chunks)):
-                self._enclose(self.spans.of(part, packing))
+                self.enclosure = self.enclosure.within(self.spans.of(part, packing))
             else:
                 self.rest = self.spans.of(part, packing).within(self.rest or Span())
-
-    def _enclose(self, span: Span) -> None:
-        self.enclosure, self.documents = self.enclosure.within(span), None
 
     def scan(self) -> None:
         """Evaluates the mask for a few queries at a time: its time is stock's, and its memory is not."""
@@ -120,7 +123,7 @@ class _Learning:
         first = torch.cat(firsts, 1) + request.first_key
         self.rest = Span(first, first + torch.cat(counts, 1))
 
-    def finish(self, is_unpadded: bool) -> Structure:
+    def finish(self) -> Structure:
         request, queries, conditions = self.request, self.spans.queries, self.spans.conditions
         span = self.spans.of(self.reach).within(self.enclosure).within(self.rest or Span())
         asked: dict[str, Tensor] = {}
@@ -138,10 +141,11 @@ class _Learning:
         is_square = len(request.queries) == request.keys and request.first_query in (None, request.first_key)
         sees_itself = all(limit is None or limit >= 0 for limit in self.reach)
         could_be_band = is_square and sees_itself and self.rest is None
-        if could_be_band and request.first_query is None and not is_unpadded:
+        if could_be_band and request.first_query is None:
             asked["is_shifted"] = (queries.diff(prepend=queries.new_full((1, 1), request.first_key - 1)) != 1).any()
-        counted = None
-        if could_be_band and self.documents is None and self.enclosure.first is not None:
+        counted, documents = None, None
+        is_only_reach = could_be_band and request.first_query is not None and self.enclosure.first is None
+        if could_be_band and self.enclosure.first is not None:
             low, high = self._among_keys(self.enclosure)
             counted = (low == queries - request.first_key).expand(request.batch, -1).flatten().cumsum(0)
             asked.update(documents=counted[-1], longest=(high - low).max())
@@ -162,13 +166,14 @@ class _Learning:
                 could_be_band &= not (facts.get("is_padded") or facts.get("is_shifted"))
                 if could_be_band and counted is not None:
                     numbers = torch.arange(1, facts["documents"] + 2, device=counted.device)
-                    self.documents = Documents(torch.searchsorted(counted, numbers, out_int32=True), facts["longest"])
+                    documents = Documents(torch.searchsorted(counted, numbers, out_int32=True), facts["longest"])
 
         band = None
         if could_be_band:
-            band = Band(self.documents or whole_rows(request.batch, request.keys, first.device), *self.reach)
+            band = Band(documents or whole_rows(request.batch, request.keys, first.device), *self.reach)
         first, end = (x.expand(request.batch, len(request.queries)).contiguous() for x in (first, end))
-        return Structure(KeyRanges(first, end, request.keys, band), has_empty_rows, is_same_for_all_rows, is_unpadded)
+        ranges = KeyRanges(first, end, request.keys, band)
+        return Structure(ranges, has_empty_rows, is_same_for_all_rows, self.reach if is_only_reach else None)
 
     def _is_among_its_keys(self) -> bool:
         """Whether only the reach limits a query, and each is one of the keys too, as after a KV cache."""
@@ -184,16 +189,16 @@ class _Learning:
         return first.clamp(0, self.request.keys).int(), end.clamp(0, self.request.keys).int()
 
 
-def learn(request: Request, documents: Documents | None = None) -> Structure:
-    """The mask's structure, with `documents` kept apart as well. Raises Unstructured if it has none."""
+def learn(request: Request) -> Structure:
+    """The mask's structure. Raises Unstructured if it has none."""
     if request.padding is not None and request.padding.shape[1] <= request.first_key:
         raise Unstructured("its padding mask ends before its keys begin")
-    learning = _Learning(request, documents)
+    learning = _Learning(request)
     try:
         if request.term is None:
             raise Tangled
         learning.add_terms(request.term)
     except Tangled:
-        learning = _Learning(request._replace(padding=None), documents)  # `evaluate` applies the padding itself
+        learning = _Learning(request._replace(padding=None))  # `evaluate` applies the padding itself
         learning.scan()
-    return learning.finish(documents is not None)
+    return learning.finish()

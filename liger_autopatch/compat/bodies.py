@@ -1,100 +1,106 @@
-"""A transformers model's body: what it is asked to return, and what other libraries have attached to it."""
+"""A transformers model: what it is asked to return, and what scripts and other libraries have attached to it."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import sys
-import types
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any
 
 from torch import Tensor, nn
 
 from .. import _torch
-from ..kernels.runtime import Declined
-from .patchers import package_of
+from ..tracing.trusted import is_pythons
 
 ROUTER_LOGITS = "router_logits"
 CACHE_NAMES = ("cache", "past_key_values", "cache_params")
-# These hooks gather weights, move tensors or collect outputs, and do the same to a tensor of any shape.
-_SHAPE_BLIND_MODULES = (
-    "torch.distributed.fsdp",
-    _torch.REPLICATE_MODULE,
-    "deepspeed.runtime.zero",
-    "transformers.utils.output_capturing",
+_CAPTURING = "transformers.utils.output_capturing"
+_LIBRARIES = frozenset(
+    {"torch", "transformers", "peft", "trl", "accelerate", "deepspeed", "bitsandbytes", "huggingface_hub", "numpy"}
+    | {"packaging", "typing_extensions", __name__.partition(".")[0]}
 )
-_SHAPE_BLIND_NAMES = ("make_inputs_require_grad", "make_inputs_require_grads")
-_NEVER_CALLED = frozenset({nn.ModuleDict, nn.ModuleList, nn.ParameterDict})
+# These hooks gather weights or collect outputs, and show the script nothing.
+_BLIND_HOOKS = ("torch.distributed.fsdp", _torch.REPLICATE_MODULE, "deepspeed.runtime.zero", _CAPTURING)
+_NEVER_CALLED = frozenset({nn.ModuleDict, nn.ParameterDict})
 _SETTINGS = (bool, int, float, str, list, tuple, dict, type(None))
+_BLANK = nn.Module()  # only a global hook applies to it
+
+
+@functools.cache
+def is_library(module_name: str) -> bool:
+    """Whether this is code of the training stack itself, rather than the script's or a model's remote code."""
+    return module_name.partition(".")[0] in _LIBRARIES or (is_pythons(module_name) and module_name != "__main__")
+
+
+def _collector() -> Any:
+    return getattr(sys.modules.get(_CAPTURING), "_active_collector", None)
 
 
 def collected_outputs() -> dict[str, list[Tensor]]:
     """The lists to which transformers' hooks are adding the layers' outputs, by the output's name."""
-    collector = getattr(sys.modules.get("transformers.utils.output_capturing"), "_active_collector", None)
-    return (collector and collector.get()) or {}
+    return ((collector := _collector()) and collector.get()) or {}
 
 
-def pad_id(body: nn.Module) -> int | None:
-    found = getattr(body.config, "pad_token_id", None)
-    return found if type(found) is int and found >= 0 else None
+@contextlib.contextmanager
+def collecting(lists: Mapping[str, list[Tensor] | None]) -> Iterator[None]:
+    """Have those hooks add to other lists, or to none."""
+    now = collected_outputs()
+    wanted = {name: found for name, found in {**now, **lists}.items() if found is not None}
+    if not now and not wanted:
+        yield
+        return
+    token = _collector().set(wanted)
+    try:
+        yield
+    finally:
+        _collector().reset(token)
 
 
-def is_token_loss(function: types.FunctionType) -> bool:
-    """Whether this is one of transformers' losses that read only the labelled positions."""
-    is_named = function.__name__ in ("ForCausalLMLoss", "ForMaskedLMLoss")
-    return is_named and function.__module__ == "transformers.loss.loss_utils"
+def text_setting(model: nn.Module, name: str) -> int | None:
+    config: Any = getattr(model, "config", None)
+    found = getattr(getattr(config, "get_text_config", lambda: config)(), name, None)
+    return found if type(found) is int else None
 
 
-def is_routed(body: nn.Module, arguments: Mapping[str, object]) -> bool:
-    """Whether the call returns router logits."""
-    asked = arguments.get("output_router_logits")
-    asked = getattr(body.config, "output_router_logits", False) if asked is None else asked
-    return bool(asked) or ROUTER_LOGITS in collected_outputs()
-
-
-def asked_of_layers(body: nn.Module, arguments: Mapping[str, object]) -> str | None:
-    """What the caller wants from inside the body, other than router logits."""
-    for name in ("hidden_states", "attentions"):
-        asked = arguments.get(f"output_{name}")
-        if getattr(body.config, f"output_{name}", False) if asked is None else asked is not False:
-            return name
-    return next((name for name in collected_outputs() if name != ROUTER_LOGITS), None)
-
-
-def _is_shape_blind(hook: object) -> bool:
+def _home_of(hook: object) -> str:
     while isinstance(hook, functools.partial):
         hook = hook.func
-    if getattr(hook, "__name__", None) in _SHAPE_BLIND_NAMES:
-        return package_of(hook) in ("transformers", "peft", "trl")
-    return (getattr(hook, "__module__", None) or "").startswith(_SHAPE_BLIND_MODULES)
+    return getattr(hook, "__module__", None) or ""
 
 
-def _require_no_onlooker(module: nn.Module) -> None:
-    state, name = vars(module), type(module).__name__
+def is_watched(module: nn.Module) -> bool:
+    """Whether a hook or a compiler sees the module's tensors."""
+    state = vars(module)
     if state.get(_torch.COMPILED_CALL) or type(module).__module__.startswith(_torch.COMPILER_PACKAGE):
-        raise Declined("a part of it is compiled, and would be compiled again for other numbers of tokens")
-    if not all(_is_shape_blind(hook) for table in _torch.HOOK_TABLES for hook in state[table].values()):
-        raise Declined(f"a hook on its {name} would see another shape")
-    if "forward" in state and getattr(state["forward"], "__func__", None) is not type(module).forward:
-        wrapped = getattr(state.get("_old_forward"), "__func__", None)
-        if package_of(state["forward"]) != "accelerate" or wrapped is not type(module).forward:
-            raise Declined(f"its {name} has a `forward` of its own, which would see another shape")
+        return True
+    hooks = [hook for table in _torch.HOOK_TABLES for hook in state[table].values()]
+    return not _torch.is_unhooked(_BLANK) or not all(_home_of(hook).startswith(_BLIND_HOOKS) for hook in hooks)
 
 
-def structure_of(body: nn.Module) -> Hashable:
-    """Changes when the body's modules, modes or configuration do. Declines if foreign code runs inside the body."""
-    if not _torch.is_unhooked(_BLANK):
-        raise Declined("a global module hook would see another shape")
-    modules = [body]
+def settings_of(config: object) -> Hashable:
+    return hash(repr([item for item in vars(config).items() if isinstance(item[1], _SETTINGS)]))
+
+
+def fingerprint(model: nn.Module) -> Hashable:
+    """Changes with the model's modules and hooks, and with any setting outside its stacks of layers."""
+    outside, inside, configs = [model], list[Any](), {}
     state: list[object] = []
-    for module in modules:
+    for module in outside:
+        (inside if type(module) is nn.ModuleList else outside).extend(module.children())
+        state += [x if type(x) in _SETTINGS[:4] else id(x) for x in vars(module).values() if _is_setting(x)]
+        if (config := vars(module).get("config")) is not None:
+            configs[id(config)] = config
+    for module in inside:
         if children := module._modules:
-            modules += [child for child in children.values() if child is not None]
+            inside += [child for child in children.values() if child is not None]
+    for module in (*outside, *inside):
         if type(module) not in _NEVER_CALLED:  # most of a LoRA model's modules are
-            state += type(module), module.training
-            if not _torch.is_unhooked(module) and module is not body:
-                _require_no_onlooker(module)
-    settings = repr([item for item in vars(body.config).items() if isinstance(item[1], _SETTINGS)])
-    return hash((*state, settings))
+            state += id(module), type(module).forward, module.training
+            if not _torch.is_unhooked(module):
+                state += is_watched(module), id(vars(module).get("forward"))
+    return hash((*state, *map(settings_of, configs.values())))
 
 
-_BLANK = nn.Module()  # only a global hook applies to it
+def _is_setting(value: object) -> bool:
+    return type(value) in _SETTINGS[:4] or callable(value)

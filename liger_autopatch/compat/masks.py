@@ -129,13 +129,6 @@ def request_for(build: Build, named: Named) -> Request:
     return Request(term, evaluate, padding, batch, queries, first_query, named["kv_length"], named["kv_offset"])
 
 
-def with_packing(builder: types.FunctionType, named: Named, ids: Tensor) -> Named:
-    """The arguments for a mask that also keeps apart the tokens whose ids, (1, tokens), differ."""
-    own = builder.__globals__
-    function = own["and_masks"](named["mask_function"], own["packed_sequence_mask_function"](ids))
-    return {**named, **NO_SKIP, "mask_function": function}
-
-
 def examples(builder: types.FunctionType) -> Iterator[Named]:
     """Small masks with each known term that this transformers has, by which to check that they mean what we take."""
     own, code = builder.__globals__, builder.__code__

@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from .. import _torch
-from ..kernels.runtime import Declined
 
 
 def _is_fsdp(module: nn.Module) -> bool:
@@ -21,11 +17,6 @@ def _is_fsdp(module: nn.Module) -> bool:
 
 def unwrapped(module: nn.Module) -> nn.Module:
     return module.module if _is_fsdp(module) else module  # type: ignore[return-value]
-
-
-def is_sharded(model: nn.Module) -> bool:
-    is_split = any(hasattr(weight, "placements") or hasattr(weight, "ds_shape") for weight in model.parameters())
-    return is_split or any(map(_is_fsdp, model.modules()))
 
 
 def whole_shape(weight: Tensor) -> Sequence[int]:
@@ -41,17 +32,3 @@ def flattened_shapes(model: nn.Module) -> dict[int, dict[str, Sequence[int]]]:
             for module, name, shape in _torch.flattened_weights(flat):
                 shapes[id(module)][name] = shape
     return shapes
-
-
-def without_collectives() -> contextlib.AbstractContextManager[object]:
-    """For work that only this rank does. Declines before anything is sent."""
-    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
-        return contextlib.nullcontext()
-
-    class NoCollectives(_torch.DispatchMode):  # type: ignore[misc, valid-type]
-        def __torch_dispatch__(self, op: Any, types: object, args: tuple = (), kwargs: dict | None = None) -> object:
-            if "c10d" in op.namespace:
-                raise Declined("its forward pass communicates with other ranks, which may have other tokens")
-            return op(*args, **(kwargs or {}))
-
-    return NoCollectives()

@@ -17,7 +17,7 @@ from ..tracing.probe import Probe
 from . import modes
 from .attempt import attempt
 from .health import Health
-from .scope import Args, Kwargs, Scope
+from .scope import Args, Kwargs
 
 if TYPE_CHECKING:
     from .symbol import Symbol
@@ -84,6 +84,7 @@ class Pattern:
     lookalike = "(?!)"  # names that suggest the pattern
     needs_gradients = False  # what it gains is in backward, and in what is saved for it
     helps_decoding = True  # on one token a row, it still saves the host more than the dispatcher costs
+    separates_documents = False  # its plans obey DOCUMENTS, and so must run even if they are not selected
     probes = True  # whether `recognise` runs model code, and so needs a thread of its own
 
     def nominates(self, function: types.FunctionType) -> bool:
@@ -92,10 +93,6 @@ class Pattern:
 
     def claims(self, symbol: Symbol, module: nn.Module) -> bool:
         """Whether a module of this class could be this pattern, and so is worth a probe."""
-        return False
-
-    def separates_documents(self, scope: Scope, kwargs: Kwargs) -> bool:
-        """Whether this call is of one row of documents, which its plan must keep apart even if it is not selected."""
         return False
 
     def recognise(self, symbol: Symbol, probe: Probe) -> Plan | None:

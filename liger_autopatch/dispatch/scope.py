@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import threading
-from collections import Counter
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from torch import Tensor, nn
 
 from .. import recompute
-from ..batch.layout import Documents
 from ..batch.mask import DeferredMask
-from ..batch.separation import Separation
+from ..batch.padding import Padding
 from ..kernels import runtime
 from ..ops.projections import NormSource
 from ..selection import NOTHING, Kernels
@@ -30,9 +28,9 @@ Callee: TypeAlias = "tuple[Symbol | None, int]"  # with the id of its module, or
 class Offer(NamedTuple):
     """A wrapper's proposal to answer a call in the callee's place."""
 
-    answer: Callable[[Args], object]  # returns None to let the call go ahead
+    answer: Callable[..., object]  # is given the call's arguments, and returns None to let the call go ahead
     region: recompute.Region | None  # It holds only here: another region is recomputed without the wrapper around it.
-    is_binding: bool  # the call would be wrong without it, so it is answered even while a kernel is being verified
+    takes_keywords: bool = False  # `answer` is given them too; otherwise it is not asked about a call that has any
 
 
 class Normed(NamedTuple):
@@ -66,8 +64,8 @@ class Scope:
     """A dispatcher makes one for its call, and afterwards puts back the one that it found, whatever has happened."""
 
     __slots__ = (
-        "documents", "exposed", "has_labels", "is_decoding", "is_in_graph", "is_outermost", "kernels", "may_edit",
-        "normed", "offers", "separation", "settled", "wants_weights",
+        "exposed", "has_labels", "is_decoding", "is_in_graph", "is_outermost", "kernels", "may_edit", "normed",
+        "offers", "padding", "settled", "wants_weights",
     )  # fmt: skip
 
     def __init__(self, kernels: Kernels, outer: Scope | None = None) -> None:
@@ -77,9 +75,7 @@ class Scope:
         self.has_labels: bool = outer.has_labels if outer else False  # an enclosing model was given labels
         self.wants_weights: bool = outer.wants_weights if outer else False  # one was given `output_attentions`
         self.is_decoding: bool = outer.is_decoding if outer else False  # the nearest one was given one token a row
-        # Inside a body that runs on one row of real tokens: the rows that they came from.
-        self.documents: Documents | None = outer.documents if outer else None
-        self.separation: Separation | None = outer.separation if outer else None
+        self.padding: Padding | None = outer.padding if outer else None  # of its batch, if layers may skip it
         self.normed: Normed | None = outer.normed if outer else None
         # The tensors that the script can reach: in a layer with no hook inside, its arguments. None is all of them.
         self.exposed: Args | None = outer.exposed if outer else None
@@ -91,11 +87,11 @@ class Scope:
         self,
         symbol: Symbol | None,
         module: nn.Module | None,
-        answer: Callable[[Args], object],
-        is_binding: bool = False,
+        answer: Callable[..., object],
+        takes_keywords: bool = False,
     ) -> None:
         """`module` is None for a function."""
-        self.offers[symbol, id(module)] = Offer(answer, recompute.current_region(), is_binding)
+        self.offers[symbol, id(module)] = Offer(answer, recompute.current_region(), takes_keywords)
 
     def may_change(self, x: Tensor | None) -> bool:
         """Whether this tensor could be changed in place before backward. None is one that is about to be made."""
@@ -120,10 +116,10 @@ class _Running(threading.local):
     scope = OUTSIDE
     # While a kernel is being verified: the kernels that ran as part of it. Patched code then runs stock, uncounted.
     verifying: list[Health] | None = None
+    separated = 0  # counts the scans and convolutions that have obeyed DOCUMENTS
     hidden_mode: object = None  # selective checkpointing's, while a kernel works out of its view
 
     def __init__(self) -> None:
-        self.separated: Counter[str] = Counter()  # by kernel, the scans and convolutions that obeyed DOCUMENTS
         self.after_body: dict[Symbol, Offer] = {}  # for calls that the script makes once a model's body has returned
 
 

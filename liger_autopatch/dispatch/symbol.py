@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _torch, announcing, recompute, reporting
-from ..batch.separation import DOCUMENTS
+from ..batch.layout import DOCUMENTS
 from ..selection import NOTHING, Kernels, Site, selection
 from ..tracing.probe import probing
 from .cache import MOST_PLANS, PlanCache
@@ -72,12 +72,11 @@ class Symbol:
             return self.stock(*args, **kwargs)
 
         is_verifying = running.verifying is not None
-        if offer is not None and not kwargs and (offer.is_binding or not is_verifying):
-            result = offer.answer(args) if offer.region is recompute.current_region() else None
+        if offer is not None and not is_verifying and offer.region is recompute.current_region():
+            result = offer.answer(args, kwargs) if offer.takes_keywords else None if kwargs else offer.answer(args)
             if result is not None:
                 return result
-        is_flat = not self.is_method and (outer.documents is not None or DOCUMENTS in kwargs)
-        if is_flat and (route := self._separating_route(outer, args, kwargs)):
+        if not self.is_method and DOCUMENTS in kwargs and (route := self._separating_route(args, kwargs)):
             return self._follow_in_scope(route, outer, args, kwargs)
         if is_verifying:
             return self.stock(*args, **kwargs)
@@ -109,10 +108,10 @@ class Symbol:
             plans = tuple(plan for plan in plans if isinstance(plan, Wrapper))
         return self._routes.get((kernels, plans)) or self._make_route(kernels, plans)
 
-    def _separating_route(self, scope: Scope, args: Args, kwargs: Kwargs) -> Route | None:
+    def _separating_route(self, args: Args, kwargs: Kwargs) -> Route | None:
         """Documents have to be kept apart whatever is selected, since the result is wrong otherwise."""
         for finder in self.claims(None):
-            if finder.pattern.separates_documents(scope, kwargs) and (plan := finder.find(args, kwargs)):
+            if finder.pattern.separates_documents and (plan := finder.find(args, kwargs)):
                 return self._routes.get((NOTHING, (plan,))) or self._make_route(NOTHING, (plan,))
         return None
 

@@ -6,8 +6,6 @@ apply, and this serves the rest.
 
 from __future__ import annotations
 
-import functools
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
@@ -152,18 +150,6 @@ class _Chunked(torch.autograd.Function):
         return None, *found
 
 
-def _unless_differentiated(result: Tensor, report: Callable[[], None]) -> None:
-    """Call `report` if the result's graph is dropped before a gradient has reached it, as a logged statistic's is."""
-
-    def note_gradient(grad: Gradient) -> None:
-        if grad is not None:
-            on_release.detach()
-
-    on_release = weakref.finalize(note_gradient, report)
-    on_release.atexit = False
-    result.register_hook(note_gradient)
-
-
 class Chunked:
     """A deferred tensor as rows that can be computed apart."""
 
@@ -211,17 +197,7 @@ class Chunked:
                 source.copy_weight()
         return trained
 
-    def note_read(self, result: Tensor, reader: str, trained: Sequence[Source]) -> None:
-        """Unless a gradient shows which positions were used, all of them count as read."""
-        for source in self.heads:
-            if source.on_read is not None and source in trained:
-                _unless_differentiated(result, functools.partial(source.on_read, reader))
-            elif source.on_read is not None:
-                source.on_read(reader)
-
-    def run(
-        self, reduce: Reduce, *extras: Tensor, reader: str | None = None, is_constant: bool = False
-    ) -> Sequence[Tensor]:
+    def run(self, reduce: Reduce, *extras: Tensor, is_constant: bool = False) -> Sequence[Tensor]:
         """The results for all rows. `extras` have a row for each, and are the caller's own copies."""
         trains = self.trains and not is_constant
         trained = self.trained_sources() if trains else []
@@ -246,7 +222,4 @@ class Chunked:
         width = max(source.shape[-1] for source in self.heads)
         job = _Job(self.program, heads, given, self.positions.numel(), width, reduce, extras)
         with _torch.disable_autocast():
-            results = _Chunked.apply(job, *sinks, *operands)
-        if reader is not None:
-            self.note_read(results[0], reader, trained)
-        return results
+            return _Chunked.apply(job, *sinks, *operands)

@@ -49,7 +49,7 @@ def _summing(name: str) -> Callable[..., ByChunks]:
                 else divergence.sums(rows, len(axes) == len(rows.shape))
             )
             if sums is None:
-                (sums,) = rows.run(lambda z: [add(z.to(dtype or z.dtype), -1, dtype=wide)], reader=name)
+                (sums,) = rows.run(lambda z: [add(z.to(dtype or z.dtype), -1, dtype=wide)])
             total = (rows.shaped(sums) if sums.ndim else sums.view([1] * len(axes))).sum(axes, keepdim)
             return (total / (rows.shape.numel() // total.numel()) if name == "mean" else total).to(final)
 
@@ -68,7 +68,7 @@ def _twice(name: str) -> Callable[..., ByChunks]:
             if len(axes) > 1 and rows.trains and name in ("amax", "amin"):
                 raise Declined("ties between rows share a gradient")
             dtype = result_dtype(rows, lambda z: reduce(z, -1)) if name == "logsumexp" else rows.dtype
-            (found,) = rows.run(lambda z: [reduce(z.to(dtype), -1)], reader=name)
+            (found,) = rows.run(lambda z: [reduce(z.to(dtype), -1)])
             return reduce(rows.shaped(found), axes, keepdim) if len(axes) > 1 else rows.shaped(found, keepdim)
 
         return by_chunks
@@ -80,7 +80,7 @@ def _extreme(name: str) -> Callable[..., ByChunks | None]:
     def bind(input: object, dim: object = None, keepdim: bool = False) -> ByChunks | None:
         def by_chunks(rows: Chunked) -> Result:
             rows.require(dim)
-            found = rows.run(lambda z: getattr(z, name)(-1), reader=None if name == "max" else name)
+            found = rows.run(lambda z: getattr(z, name)(-1))
             return getattr(torch.return_types, name)([rows.shaped(x, keepdim) for x in found])
 
         if dim is None:
@@ -103,7 +103,7 @@ def topk(input: object, k: int, dim: int = -1, largest: bool = True, sorted: boo
         rows.require(dim)
         if k < 1:
             raise Declined("no token is asked for")
-        values, indices = rows.run(lambda z: z.topk(k, -1, largest, sorted), reader="topk")
+        values, indices = rows.run(lambda z: z.topk(k, -1, largest, sorted))
         return torch.return_types.topk((rows.shaped(values), rows.shaped(indices)))
 
     return by_chunks
@@ -122,7 +122,7 @@ def gather(input: object, dim: int, index: Tensor) -> ByChunks:
             raise Declined("the index does not have the positions of the logits")
         if not 0 < index.shape[axis] <= max(rows.recipe.width // FEWER_BY, 1):
             raise Declined("the index is nearly as large as the logits")
-        return rows.shaped(rows.run(lambda z, at: [z.gather(-1, at)], rows.by_position(index), reader="gather")[0])
+        return rows.shaped(rows.run(lambda z, at: [z.gather(-1, at)], rows.by_position(index))[0])
 
     return by_chunks
 
@@ -155,7 +155,7 @@ def _class_loss(function: Callable[..., Tensor], target: Tensor, options: LossOp
                 )
             ]
 
-        (found,) = rows.run(of_rows, targets, reader=function.__name__)
+        (found,) = rows.run(of_rows, targets)
         dtype = result_dtype(rows, lambda z: function(z, z.new_zeros(1, dtype=torch.int64)))
         if options.reduction != "mean":
             return (found.sum() if options.reduction == "sum" else found.view(target.shape)).to(dtype)
@@ -180,7 +180,7 @@ def _with_options(function: Callable[..., Tensor]) -> Callable[..., ByChunks | N
 def columns(rows: Chunked) -> Tensor:
     """The few that `columns.py` has put off."""
     assert rows.logits.state.recipe is not None and rows.logits.state.recipe.columns is not None
-    found = rows.shaped(rows.run(lambda z: [z], reader="a few columns")[0])
+    found = rows.shaped(rows.run(lambda z: [z])[0])
     return functools.reduce(
         lambda x, call: call[0](x, *call[1]), rows.logits.state.recipe.columns.then, found
     ).contiguous()

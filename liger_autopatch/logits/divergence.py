@@ -251,7 +251,7 @@ def sums(rows: Chunked, is_total: bool) -> Tensor | None:
     health = rows.logits.state.distillation
     if health is None or rows.recipe.stage is not Stage.OTHER or rows.dtype not in DTYPES:
         return None
-    trained = rows.trained_sources()
+    rows.trained_sources()
     try:
         job, side = _recognise(rows)
     except _NoDivergence:
@@ -266,5 +266,4 @@ def sums(rows: Chunked, is_total: bool) -> Tensor | None:
     # A refusal has just copied the student's weight.
     job = job._replace(student=job.student._replace(operands=first_columns(side.source.operands, rows.recipe.width)))
     found = divergence.run(job, sinks, is_total, is_deferred=True, is_early=is_early)
-    rows.note_read(found, "a divergence", trained)
     return found

@@ -94,7 +94,7 @@ def values_of(logits: DeferredLogits, reader: str) -> Tensor | None:
 
     def compute() -> Tensor:
         rows = Chunked(logits)
-        return rows.shaped(rows.run(lambda z: [z], reader=reader, is_constant=True)[0])
+        return rows.shaped(rows.run(lambda z: [z], is_constant=True)[0])
 
     result = _attempt(logits, compute, Tensor.clone)
     return result if isinstance(result, Tensor) else None

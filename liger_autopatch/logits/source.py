@@ -155,7 +155,6 @@ class Source:
         self.statistics: list[KnownStatistics] = []  # without gradients
         self.is_example = False  # torch.compile's example of the tensor subclass
         self.on_outcome: Callable[[bool], None] | None = None
-        self.on_read: Callable[[str], None] | None = None  # told why, when the full logits are computed
         self.region = recompute.current_region()
         self.origin = Origin(by_row(operands).device if self.has_head and operands else torch.device("cpu"))
         self.is_one_of_many = False  # as when a head is called on every layer's output
@@ -281,8 +280,6 @@ class Source:
             elif source.has_head:  # a call is counted by what first happens to its logits
                 source.health.entry.note(reason)
             source.conclude(False)
-            if source.on_read is not None:
-                source.on_read(reader)
 
 
 def copy_changing_weights(sources: Sequence[Source]) -> None:

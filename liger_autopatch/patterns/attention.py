@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from .. import _torch, recompute
 from ..batch import square
-from ..batch.mask import DeferredMask, MaskRecipe, plain, recipe_of
+from ..batch.mask import DeferredMask, MaskRecipe, defer, plain, recipe_of
 from ..batch.structure import Structure, without_mask
 from ..compat.attention import has_interface, is_sdpa, keywords_read, why_sdpa_is_chosen
 from ..dispatch import modes, selective
@@ -36,16 +36,15 @@ _BOOLEAN = torch.empty(0, dtype=torch.bool, device="cpu")  # stands for the mask
 _ABSORBING = -1e30  # a score that is added to a fill below this leaves no trace
 
 
-def _note_separation(mask: object) -> None:
-    separation = running.scope.separation
-    if separation is not None:
-        recipe = recipe_of(mask)
-        if recipe is not None and recipe.structure.is_unpadded:
-            separation.attentions += 1
-        else:
-            separation.doubt(
-                "its attention runs without the mask that keeps the documents apart, or with an edited one"
-            )
+def _run_stock(symbol: Symbol, args: Args, kwargs: Kwargs) -> object:
+    """Stock attention would cost the square of all the tokens in one long row, so it gets the batch's rows back."""
+    module, q, k, v, mask, *others = args
+    recipe = recipe_of(mask)
+    if recipe is None or (rows := recipe.structure.in_rows) is None or rows.padding is None:
+        return symbol.stock(module, q, k, v, plain(mask), *others, **kwargs)
+    q, k, v = (rows.padding.fill(x, 2) for x in (q, k, v))
+    mask = plain(defer(recipe._replace(structure=rows), mask.dtype))
+    return rows.padding.take(symbol.stock(module, q, k, v, mask, *others, **kwargs)[0]), None
 
 
 def _why_unstructured(mask: object) -> str:
@@ -75,17 +74,14 @@ class AttentionPlan(Replacement):
         self.found, self.is_sdpa, self.formula = found, is_sdpa, found.describe()
 
     def call(self, symbol: Symbol, args: Args, kwargs: Kwargs) -> object:
-        module, q, k, v, mask, *others = args
-        _note_separation(mask)
-
         def kernel(module: nn.Module, *data: Tensor) -> tuple[Tensor, Tensor | None]:
             return self._compute(recompute.decide_by(self, self._decide, args, kwargs), module, *data)
 
         def stock(*given: object) -> object:
-            return symbol.stock(*given, plain(mask), *others, **kwargs)
+            return _run_stock(symbol, (*given, *args[4:]), kwargs)
 
         result = attempt(self.health, kernel, lambda *given: stock(*given)[:1], args[:4])  # type: ignore[index]
-        return stock(module, q, k, v) if result is None else result
+        return stock(*args[:4]) if result is None else result
 
     def _decide(self, args: Args, kwargs: Kwargs) -> _Decision:
         """A recomputation takes this from the journal, since an offloaded mask comes back as an ordinary tensor."""
@@ -146,7 +142,7 @@ class AttentionPlan(Replacement):
 
 
 class _Stock(Replacement):
-    """For calls that stay stock. Unlike a Refusal it opens no scope, and notes whether documents are kept apart."""
+    """For calls that stay stock. Unlike a Refusal it opens no scope."""
 
     kernel = "attention"
 
@@ -154,9 +150,9 @@ class _Stock(Replacement):
         self.health, self.reason = symbol.health("attention"), reason
 
     def call(self, symbol: Symbol, args: Args, kwargs: Kwargs) -> object:
-        _note_separation(args[4])
         self.health.count_stock(self.reason)
-        return symbol.stock(*args, **kwargs)
+        is_flat = (recipe := recipe_of(args[4])) is not None and recipe.structure.in_rows is not None
+        return _run_stock(symbol, args, kwargs) if is_flat else symbol.stock(*args, **kwargs)
 
 
 class _Finder:

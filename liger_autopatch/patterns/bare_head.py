@@ -31,7 +31,7 @@ class BareHead:
 
     def make_offer(self) -> None:
         if self.vocabulary and (symbol := SYMBOLS.get(nn.Linear.forward)):
-            running.after_body[symbol] = Offer(self._project, None, False)
+            running.after_body[symbol] = Offer(self._project, None)
 
     def _project(self, args: Args) -> Tensor | None:
         layer, x = args

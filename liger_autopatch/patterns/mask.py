@@ -9,15 +9,13 @@ from torch import Tensor
 
 from .. import reporting
 from ..batch import square
-from ..batch.layout import Documents
-from ..batch.mask import MaskRecipe, defer, plain
-from ..batch.separation import Separation
-from ..batch.structure import Structure, Unstructured, document_of, learn
+from ..batch.mask import MaskRecipe, defer
+from ..batch.structure import Structure, Unstructured, learn
 from ..compat import masks
 from ..dispatch import verify
 from ..dispatch.attempt import attempt
 from ..dispatch.plans import Pattern, Proceed, Refusal, Wrapper
-from ..dispatch.scope import Args, Kwargs, Scope, running
+from ..dispatch.scope import Args, Kwargs, running
 from ..dispatch.symbol import Symbol
 from ..kernels import runtime
 from ..selection import NOTHING
@@ -45,10 +43,7 @@ class MaskPlan(Wrapper):
 
     def call(self, proceed: Proceed, args: Args, kwargs: Kwargs) -> object:
         named, scope = dict(zip(self.names, args, strict=True), **kwargs), running.scope
-        documents, separation = scope.documents, scope.separation
-        scope.kernels, scope.documents = NOTHING, None  # one builder calls another
-        if documents is not None:
-            return self._separate(named, documents, separation or Separation(masks.query_count(named)))
+        scope.kernels = NOTHING  # one builder calls another
         if not self._could_gain(named):
             return self.build(**named)
         if masks.is_skipped(self.build, named):
@@ -81,26 +76,10 @@ class MaskPlan(Wrapper):
             self.health.verified_with_gradients += torch.is_grad_enabled()
             if (structure.allowed() != request.evaluate(0, len(request.queries))).any():
                 raise verify.WrongResult("verification failed: the mask's structure differs from stock's mask")
+        if (padding := running.scope.padding) is not None and request.hides(padding):
+            padding.note_ranges(structure.ranges, structure.has_empty_rows)
+            structure = structure._replace(padding=padding)
         return _deferred(structure, named["dtype"] if self.is_additive else None)
-
-    def _separate(self, named: masks.Named, documents: Documents, separation: Separation) -> object:
-        """The mask for one row of real tokens: each document gets the mask that its own row would have had."""
-        sizes = (named["batch_size"], masks.query_count(named), named["kv_length"], named["kv_offset"])
-        if sizes != (1, separation.tokens, separation.tokens, 0):
-            separation.doubt("it builds a mask for other tokens than its own, as cross attention and image towers do")
-            return self.build(**named)
-        separation.masks += 1
-        request = masks.request_for(self.build, named)
-        if request.term is None:
-            separation.doubt("its mask has an overlay of its own, which may depend on where a token is in its row")
-        try:
-            if reason := self.health.failure or square.why_unavailable():
-                raise Unstructured(reason)
-            mask = _deferred(learn(request, documents), named["dtype"] if self.is_additive else None)
-        except Unstructured as reason:
-            separation.doubt(str(reason))
-            return self.build(**masks.with_packing(self.build, named, document_of(documents, request.queries)[None]))
-        return mask if running.verifying is None else plain(mask)
 
 
 class PackingPlan(Wrapper):
@@ -110,8 +89,6 @@ class PackingPlan(Wrapper):
     formula = "documents by their positions"
 
     def call(self, proceed: Proceed, args: Args, kwargs: Kwargs) -> object:
-        if running.scope.documents is not None:
-            return None  # the batch had a padding mask, and with one stock does not search
         ids = proceed(args, kwargs)
         if type(ids) is Tensor:
             masks.found_by_positions[id(ids)] = ids
@@ -126,9 +103,6 @@ class MaskPattern(Pattern):
     kernels = ("attention",)
     replaces = False
     lookalike = ""
-
-    def separates_documents(self, scope: Scope, kwargs: Kwargs) -> bool:
-        return scope.documents is not None
 
     def nominates(self, function: types.FunctionType) -> bool:
         return masks.is_builder(function) or masks.finds_packing(function) or bool(masks.backend_of(function))

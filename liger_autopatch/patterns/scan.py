@@ -11,12 +11,12 @@ from typing import Any
 from torch import Tensor
 
 from .. import _torch, reporting
-from ..batch.separation import DOCUMENTS
+from ..batch.layout import DOCUMENTS
 from ..dispatch import modes
 from ..dispatch.attempt import attempt
 from ..dispatch.cache import PlanCache
 from ..dispatch.plans import Pattern, Plan, Refusal, Replacement
-from ..dispatch.scope import Args, Kwargs, Scope, running
+from ..dispatch.scope import Args, Kwargs, running
 from ..dispatch.symbol import Symbol
 from ..kernels import runtime
 from ..tracing.fallbacks import CHOOSER_MODULE, chosen_package, fallback_of, package_to_install
@@ -73,13 +73,25 @@ class ScanPlan(Replacement):
             reporting.warn_once("packed cache", _LEAKY_CACHE)
         documents, result = self.binding.documents(named, kwargs), None
         if DOCUMENTS in kwargs and documents is not None:
-            running.separated[self.kernel] += 1
+            running.separated += 1
         if running.verifying is None:
             on_kernel, on_stock = (functools.partial(run, documents) for run in (self._on_kernel, self._on_stock))
             result = attempt(self.health, on_kernel, on_stock, tuple(named.values()), is_scan=True)
         if result is not None:
             return result
         return symbol.stock(*args, **kwargs) if documents is None else self.binding.run_stock(named, documents)
+
+
+class _ByDocument(Replacement):
+    """Stock code on one document at a time, for a call that has no kernel and must still keep them apart."""
+
+    def __init__(self, binding: Binding, refusal: Refusal) -> None:
+        self.binding, self.refusal, self.kernel = binding, refusal, refusal.kernel
+
+    def call(self, symbol: Symbol, args: Args, kwargs: Kwargs) -> object:
+        self.refusal.health.count_stock(self.refusal.reason)
+        named = self.binding.bind(args, kwargs)
+        return self.binding.run_stock(named, self.binding.documents(named, kwargs))
 
 
 class _Finder(PlanCache):
@@ -94,7 +106,8 @@ class _Finder(PlanCache):
             return self.left_alone
         if len(args) > len(self.binding.parameters):
             return None
-        return super().find((self.binding,), self.binding.bind(args, kwargs))
+        plan = super().find((self.binding,), self.binding.bind(args, kwargs))
+        return _ByDocument(self.binding, plan) if isinstance(plan, Refusal) and DOCUMENTS in kwargs else plan
 
     def _refuse(self, probe: Probe, reason: str) -> Refusal | None:
         advice = f"; {package_to_install(self.symbol.stock)} has a kernel for it" if self.binding.has_chooser else ""
@@ -103,6 +116,7 @@ class _Finder(PlanCache):
 
 class ScanPattern(Pattern):
     helps_decoding = False
+    separates_documents = True
     lookalike = "delta|scan|causal"
 
     def __init__(self, formula: Formula) -> None:
@@ -110,9 +124,6 @@ class ScanPattern(Pattern):
 
     def nominates(self, function: types.FunctionType) -> bool:
         return is_nominated(self.formula, fallback_of(function) or function)
-
-    def separates_documents(self, scope: Scope, kwargs: Kwargs) -> bool:
-        return DOCUMENTS in kwargs
 
     def finder(self, symbol: Symbol) -> _Finder:
         return _Finder(symbol, self)

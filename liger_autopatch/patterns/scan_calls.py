@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..batch.separation import DOCUMENTS
+from ..batch.layout import DOCUMENTS
 from ..compat.attention import keywords_read
 from ..dispatch.scope import Args, Kwargs
 from ..ops.documents import from_starts, require_documents
@@ -96,7 +96,7 @@ class Binding:
         return next((name for name in self.boundaries if kwargs.get(name) is not None), None)
 
     def documents(self, named: Kwargs, kwargs: Kwargs) -> Tensor | None:
-        """The script's documents, and in a flat body the batch's rows."""
+        """The script's documents, and where padding is skipped, the batch's rows."""
         x, name = named[self.like], self.scripts_boundaries(kwargs)
         rows = kwargs.get(DOCUMENTS) if self.has_chooser else None
         rows = None if rows is None else self._numbered(x, DOCUMENTS, rows)

@@ -158,7 +158,7 @@ class Call:
             if not is_static:
                 return x
             ranges = KeyRanges(first, end, self._shape(x, dims)[3])
-            mask = MaskRecipe(Structure(ranges, old.has_empty_rows, False, old.is_unpadded), recipe.fill)
+            mask = MaskRecipe(Structure(ranges, old.has_empty_rows, False, is_unpadded=old.is_unpadded), recipe.fill)
             return defer(mask, x.dtype)
 
         return self.form.with_blank_cache(*map_tensors((self.args, self.kwargs), replace))

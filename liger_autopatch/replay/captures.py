@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 
 from .. import reporting
-from ..dispatch.scope import running
 from ..dispatch.symbol import Symbol
 from ..dispatch.verify import WrongResult
 from ..kernels.runtime import Declined, KernelError
@@ -23,7 +22,7 @@ from .call import Call
 from .capture import Capture, NeedsExactSize
 from .check import NotNow, check
 from .form import Form
-from .ordinary import Setting
+from .ordinary import Modes, Setting
 from .policy import Kind
 from .pool import Pool, pools
 
@@ -104,15 +103,13 @@ class Captures:
         history.keep(key, capture)
         self.entry.formula = "CUDA graphs of the whole layer"
         if call.kind is Kind.CHECKPOINTED:
-            checkpoint.install_shortcut()
+            checkpoint.install_dispatcher()
         return capture
 
     def capture(self, pool: Pool, plan: LayerPlan, call: Call, demand: policy.Demand) -> Capture:
         """Nothing of the script's is changed: no gradient, hook or random stream."""
         device = pool.device
-        kind, generator = device.device.type, device.generator
-        autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
-        setting = Setting(self.symbol, self.plans, plan, running.scope.kernels, autocast)
+        generator, setting = device.generator, Setting(self.symbol, self.plans, plan, Modes.current(device.device.type))
         addresses, strides, packed = call.placement
         chosen = [selection.own_choice(module) for module in call.layer.modules()] if selection.by_module else []
         work = call.work, strides, *chosen, *[address % _ALIGNMENT for address in (*addresses, *packed)]

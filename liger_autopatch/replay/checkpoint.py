@@ -88,7 +88,11 @@ class _Shortcut(Pattern, Replacement):
         return symbol.stock(*args, **kwargs) if result is None else result
 
 
-def install_shortcut() -> None:
+around_checkpoint: list[Pattern] = []  # other features' patterns for torch's `checkpoint`
+
+
+def install_dispatcher() -> None:
+    """Only once a feature needs it, since it costs every checkpointed call a little."""
     function = inspect.unwrap(torch.utils.checkpoint.checkpoint, stop=SYMBOLS.__contains__)
-    if install.can_patch(function) and home(function) == _MODULE:
-        install.install(function, _MODULE, "checkpoint", False, [_Shortcut(function)])
+    if function not in SYMBOLS and install.can_patch(function) and home(function) == _MODULE:
+        install.install(function, _MODULE, "checkpoint", False, [_Shortcut(function), *around_checkpoint])

@@ -30,7 +30,7 @@ _SHOWN_BY_SHAPE = frozenset(
     "chunk split unbind cat stack transpose permute t unsqueeze squeeze expand expand_as repeat_interleave "
     "view_as_complex view_as_real zeros ones new_zeros new_ones".split()
 )
-_ALONG_A_DIMENSION = frozenset("softmax log_softmax cumsum sort gather scatter".split())
+ALONG_A_DIMENSION = frozenset("softmax log_softmax cumsum sort gather scatter".split())
 
 
 class Mixes(Exception):
@@ -99,7 +99,7 @@ class Tokens:
             raise Mixes(f"its {op} works across tokens")
         elif op in _PRODUCTS:
             is_apart = len(sources) == 1
-        elif op in _ALONG_A_DIMENSION:
+        elif op in ALONG_A_DIMENSION:
             dim = node.argument(1, "dim", -1 if op == "sort" else None)
             is_apart = is_first and type(dim) is int and dim % given[0].ndim != places[0] and len(set(places)) == 1
         elif op == "scan":

@@ -7,7 +7,6 @@ from typing import Any
 
 from torch import nn
 
-from ..batch.separation import DOCUMENTS
 from ..compat.attention import is_sdpa
 from ..dispatch.scope import Args, Kwargs
 from ..kernels.runtime import Declined
@@ -17,7 +16,6 @@ from ..tracing.probe import Recording
 from ..tracing.sandbox import cache, quantised
 from ..tracing.sandbox.library import stock_of
 from ..tracing.stand_in import follow
-from ..unpadding.mixers import mixers_in
 from . import filler
 
 # Numbers that transformers hands to every layer for the loss and for flash attention. They change with each batch.
@@ -40,10 +38,8 @@ class Form:
         self.weights = _reader([node.target for node in nodes if node.op == "parameter"], layer)
         self.quantised = _reader([node.target for node in nodes if node.op == quantised.OP], layer)
         self.cache_key, self.store = recording.cache_key, recording.store
-        self.has_mixers = any(True for _ in mixers_in(layer))
-        self.separated = sum(node.op == "scan" and DOCUMENTS in node.kwargs for node in nodes)
         rates = [node.kwargs.get("dropout", len(node.args) > 5) for node in attentions]
-        self.may_drop = any(rates) or any(node.op == "dropout" for node in nodes)
+        self.may_drop = any(rates) or any(map(_drops, nodes))
         # Eager attention is recorded as one node, whose formula is known only if the kernel takes it.
         self.has_eager_attention = not all(is_sdpa(stock_of(node.target)) for node in attentions)
 
@@ -91,6 +87,10 @@ class Form:
     def cache_index(self, layer: nn.Module) -> int:
         assert self.store is not None
         return self.store.place if isinstance(self.store.place, int) else follow(layer, self.store.place)
+
+
+def _drops(node: Node) -> bool:
+    return node.op.startswith("dropout") and bool(node.argument(1, "p", 0.5) and node.argument(2, "training", True))
 
 
 def _reader(paths: list[Path], layer: nn.Module) -> Callable[[nn.Module], list[Any]]:

@@ -43,36 +43,32 @@ def leaf_like(x: Tensor) -> Tensor:
     return x.detach().requires_grad_(x.requires_grad)
 
 
-def _twin(module: nn.Module, replaced: dict[int, object]) -> nn.Module:
+def twin_of(module: nn.Module, replaced: dict[int, object]) -> nn.Module:
     """A copy around other weights. The module itself may be running in another thread."""
     if id(module) not in replaced:
         twin = replaced[id(module)] = object.__new__(type(module))
         state = vars(twin)
-        state.update(vars(module))
+        state.update({name: x.copy() if type(x) is dict and x else x for name, x in vars(module).items()})
         for name in [name for name, x in state.items() if type(x) in PLAIN_TYPES]:
             state[name] = replaced.get(id(state[name]), state[name])
         for table in _TABLES:
             state[table] = state[table] and {name: replaced.get(id(x), x) for name, x in state[table].items()}
-        state["_modules"] = {name: None if x is None else _twin(x, replaced) for name, x in module._modules.items()}
+        state["_modules"] = {name: None if x is None else twin_of(x, replaced) for name, x in module._modules.items()}
     return replaced[id(module)]  # type: ignore[return-value]
 
 
-class Ran(NamedTuple):
-    result: object
-    stored: list[Tensor]  # for the KV cache
+class Modes(NamedTuple):
+    """The kernels and the autocast under which a call was made."""
 
-
-class Setting(NamedTuple):
-    """What it takes to run a call's Python again, at any time."""
-
-    symbol: Symbol
-    plans: LayerPlans
-    plan: LayerPlan
     kernels: Kernels
     autocast: tuple[str, torch.dtype, bool]  # as `torch.autocast` takes them
 
+    @classmethod
+    def current(cls, kind: str) -> Modes:
+        return cls(running.scope.kernels, (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)))
+
     @contextlib.contextmanager
-    def _modes(self, with_gradients: bool) -> Iterator[None]:
+    def entered(self, with_gradients: bool) -> Iterator[None]:
         """Not by `torch.autocast`, which would clear the script's cache of casts as it ends."""
         kind, dtype, is_enabled = self.autocast
         outer, caches = running.scope, torch.is_autocast_cache_enabled()
@@ -90,13 +86,27 @@ class Setting(NamedTuple):
             torch.set_autocast_dtype(kind, before[0])
             torch.set_autocast_enabled(kind, before[1])
 
+
+class Ran(NamedTuple):
+    result: object
+    stored: list[Tensor]  # for the KV cache
+
+
+class Setting(NamedTuple):
+    """What it takes to run a call's Python again, at any time."""
+
+    symbol: Symbol
+    plans: LayerPlans
+    plan: LayerPlan
+    modes: Modes
+
     def run(self, call: Call, tensors: Sequence[Tensor], with_gradients: bool, is_static: bool = False) -> Ran | None:
         """`tensors` stand for `call.differentiable()`. Returns None if a static call would not do the same."""
         count = len(call.inputs)
         replaced: dict[int, object] = dict(zip(map(id, call.form.weights(call.layer)), tensors[count:], strict=True))
         args, kwargs = call.with_inputs(tensors[:count], is_static)
-        args = (_twin(call.layer, replaced), *args[1:])
-        with self._modes(with_gradients):
+        args = (twin_of(call.layer, replaced), *args[1:])
+        with self.modes.entered(with_gradients):
             running.scope.is_in_graph = is_static
             if is_static and not self.plans.holds(self.plan, args, kwargs):
                 return None
@@ -107,5 +117,5 @@ class Setting(NamedTuple):
         return tensors_in([*(self.run(call, tensors, with_gradients) or ())])
 
     def still_holds(self, call: Call) -> bool:
-        with self._modes(True):
+        with self.modes.entered(True):
             return self.plans.holds(self.plan, call.args, call.kwargs)

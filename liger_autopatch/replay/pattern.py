@@ -138,8 +138,6 @@ class Replayer(Checkpointing):
         if form.store is not None:
             form.cache_in(args, kwargs).update(*outputs[form.results :], form.cache_index(args[0]))
             self._watch_cache(call, args, kwargs, was_replayed=True)
-        if form.separated:
-            running.separated[self.kernel] += form.separated
         self.health.count_kernel()
         self.layers.entry.planned_calls += 1
         return capture.as_result(outputs)
@@ -166,8 +164,6 @@ def _require_ordinary_surroundings(layer: nn.Module, form: Form, kind: Kind) -> 
         raise Declined("its weights are sharded")
     if scope.wants_weights:
         raise Declined(ASKED_FOR)
-    if form.has_mixers and scope.documents is not None and not form.separated:
-        raise Declined("its convolutions or scans need the batch's rows, which change with every batch")
     if torch.is_anomaly_enabled():
         raise Declined("anomaly detection is on")
     if reason := _torch.lacks(_torch.Feature.REPLAY):

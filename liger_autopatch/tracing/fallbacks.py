@@ -10,7 +10,7 @@ import types
 
 from torch import nn
 
-from ..batch.separation import DOCUMENTS
+from ..batch.layout import DOCUMENTS
 from .trusted import closure_of, home
 
 CHOOSER_MODULE = "transformers.integrations.hub_kernels"

@@ -1,207 +1,215 @@
-"""One call of a body, made on a flat row of real tokens, with its results put back in the batch's shape."""
+"""Proves from a layer's plan that it computes the same for a token in one long row as in its padded batch."""
 
 from __future__ import annotations
 
-import enum
-import functools
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, Protocol
+import inspect
+import weakref
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ..batch.padding import RealTokens
-from ..batch.separation import DOCUMENTS
-from ..compat import caches
-from ..compat.bodies import CACHE_NAMES, ROUTER_LOGITS, collected_outputs, pad_id
-from ..compat.models import embeddings
-from ..dispatch.children import symbol_of
-from ..dispatch.plans import Proceed
-from ..dispatch.scope import Args, Kwargs, Scope, running
-from ..dispatch.symbol import SYMBOLS
+from .. import reporting
+from ..batch.layout import DOCUMENTS
+from ..batch.mask import defer, plain, recipe_of
+from ..compat.attention import is_sdpa
+from ..compat.bodies import ROUTER_LOGITS, collecting
+from ..dispatch import verify
+from ..dispatch.attempt import attempt
+from ..dispatch.scope import Args, Kwargs
+from ..dispatch.symbol import SYMBOLS, Symbol
 from ..kernels.runtime import Declined
-from ..ops.documents import from_starts
-from ..tracing.graph import flatten, substitute
-from .mixers import FlatRow
+from ..layer.plan import LayerPlan, LayerPlans, NoPlan
+from ..ops.attention import EmptyRows
+from ..patterns.attention_empty_rows import empty_rows_of_sdpa
+from ..replay import filler
+from ..replay.call import map_tensors, tensors_in
+from ..replay.form import Form
+from ..tracing.graph import Node, flatten
+from ..tracing.sandbox.library import stock_of
+from .batch import PaddedBatch
 
-POOLED = "pooler_output"
-REENTRANT = "its convolutions or scans need the batch's rows, which reentrant checkpointing would not give them again"
-ONLY_MIXERS = "it builds no attention mask, and its convolutions or scans cannot be told the documents"
-NO_MASK = "transformers' mask builders do not make its mask, so nothing would keep the documents apart"
-
-
-class BodyCall(NamedTuple):
-    body: nn.Module
-    names: tuple[str, ...]  # of the positional parameters, after `self`
-    arguments: Kwargs  # all of them, by name
-
-    def run(self, proceed: Proceed) -> Any:
-        others = dict(self.arguments)
-        return proceed((self.body, *[others.pop(name) for name in self.names]), others)
-
-    def changed(self, **arguments: object) -> BodyCall:
-        return self._replace(arguments=self.arguments | arguments)
-
-    def row_dims(self) -> dict[str, int]:
-        """The arguments with a value for each position, and the dimension that counts their rows."""
-        rows, length = self.arguments["attention_mask"].shape
-        dims = {}
-        for name, value in self.arguments.items():
-            if isinstance(value, Tensor) and name == "position_ids" and 2 <= value.ndim <= 3:
-                dims[name] = value.ndim - 2  # multimodal rope has several axes in front
-                if value.shape[-2:] not in ((rows, length), (1, length)):
-                    raise Declined(f"its position_ids have the shape {tuple(value.shape)}")
-            elif isinstance(value, Tensor) and value.shape[:2] == (rows, length) and not name.startswith("encoder"):
-                dims[name] = 0
-            elif any(isinstance(leaf, Tensor) and leaf.ndim for leaf in _leaves(value)):
-                raise Declined(f"it is given {name}, which is not one value for each token")
-        return dims
+SCANS_READ_PADDING = "its convolutions or scans read the padding on the left"
+_forms: weakref.WeakKeyDictionary[LayerPlan, FlatForm | str] = weakref.WeakKeyDictionary()
 
 
-class Positions(enum.Enum):
-    """How a body numbers a row's tokens when it is given no positions."""
+class Input(NamedTuple):
+    token_dims: list[int]
+    has_rows: bool  # its first dimension counts them
+    is_read: bool
+    is_mask: bool
 
-    COLUMN = enum.auto()  # by their place in the row, padding included
-    COUNT = enum.auto()  # by the number of real tokens before them
-    AFTER_PAD_ID = enum.auto()  # counting up from the padding token's id, over every token but that one
-    TABLES = enum.auto()  # by their place in the row, which it looks up in an embedding whatever it is given
+    def placeholder(self, x: Tensor, tokens: int) -> Tensor:
+        """For a tensor that only the plan's guards look at."""
+        shape = [tokens if dim in self.token_dims else size for dim, size in enumerate(x.shape)]
+        shape[: self.has_rows] = [1] * self.has_rows
+        return torch.empty((), dtype=x.dtype, device=x.device, requires_grad=x.requires_grad).expand(shape)
 
-
-class Method(NamedTuple):
-    """How a body has been proven to run flat."""
-
-    positions: Positions
-    has_cache: bool
-    has_pooler: bool
-    mixer_calls: int = 0  # that get the batch's rows
-    separated: int = 0  # calls of scans and convolutions, if they are told the documents instead
-    most_tokens: float = float("inf")  # its code takes another path, or runs off a table, on a longer row
-    reads_last_position: bool = False  # as a rope does that is scaled by the batch's highest position
-
-
-class Observer(Protocol):
-    def note_gradient(self, grad: Tensor) -> None: ...
-    def note_cache_use(self) -> None: ...
-
-
-def _leaves(value: object) -> list[object]:
-    return list(flatten(list(value.values()) if isinstance(value, Mapping) else value))
-
-
-def _positions(call: BodyCall, tokens: RealTokens, rule: Positions) -> Tensor:
-    if rule is Positions.COUNT:
-        return tokens.gather(call.arguments["attention_mask"].long().cumsum(1) - 1)
-    if rule is Positions.AFTER_PAD_ID:
-        ids, pad = call.arguments.get("input_ids"), pad_id(call.body) or 0
-        if ids is None:
-            return tokens.columns() + (pad + 1)
-        return tokens.gather((ids != pad).cumsum(1) * (ids != pad) + pad)
-    return tokens.columns()
+    def parts(self, x: Tensor, batch: PaddedBatch, with_spare: bool) -> list[Tensor]:
+        """Its values for the needed tokens, and perhaps for the spare ones."""
+        if not self.is_read:
+            return [self.placeholder(x, len(places)) for places in (batch.needed, batch.spare)[: 1 + with_spare]]
+        if self.is_mask:
+            recipe = recipe_of(x)
+            assert recipe is not None
+            mask = defer(recipe._replace(structure=recipe.structure.for_needed_tokens()), x.dtype)
+            return [mask, self.placeholder(x, len(batch.spare))] if with_spare else [mask]
+        if not self.token_dims:
+            return [x, x]
+        [dim], x = self.token_dims, x if self.has_rows else x[None]
+        dim += not self.has_rows
+        parts = batch.split(x, dim) if with_spare else [batch.take(x, dim)]
+        return parts if self.has_rows else [part[0] for part in parts]
 
 
-def _flat_arguments(call: BodyCall, tokens: RealTokens, method: Method) -> Kwargs:
-    flat: Kwargs = {"attention_mask": None}
-    for name, dim in call.row_dims().items():
-        if name not in flat:
-            value = call.arguments[name]
-            flat[name] = tokens.gather(value.expand(*value.shape[:dim], *tokens.shape, *value.shape[dim + 2 :]), dim)
-    if "position_ids" in call.names and "position_ids" not in flat:
-        flat["position_ids"] = _positions(call, tokens, method.positions)
-    if method.separated:
-        flat[DOCUMENTS] = from_starts(tokens.documents.starts, 1, tokens.total)
-    return flat
+class FlatForm(Form):
+    """Raises Declined unless tokens meet only in attention, under the layer's mask, and in scans that know the rows."""
+
+    def __init__(self, plan: LayerPlan, layer: nn.Module) -> None:
+        super().__init__(plan.recording, layer)
+        if self.why_exact is not None:
+            raise Declined(self.why_exact)
+        nodes, tokens = plan.recording.nodes, filler.Tokens(plan.recording)
+        self.attentions = [node for node in nodes if node.op == "attention"]
+        self.scans = sum(node.op == "scan" for node in nodes)
+        for node in nodes:
+            _require_rows_apart(node, tokens)
+        if self.output_dims != [1] * self.results + [2] * (len(self.output_dims) - self.results):
+            raise Declined("it returns something that is not one value for each token")
+        values = [node.value for node in nodes if node.op == "input"]
+        described = zip(values, self.input_dims, self.is_read, self.is_mask, strict=True)
+        self.inputs = [Input(dims, x.shape[:1] == (tokens.batch,), *use) for x, dims, *use in described]
+        if any(x.is_read and not x.token_dims and value.ndim for x, value in zip(self.inputs, values, strict=True)):
+            raise Declined("it reads an argument that is not one value for each token, such as an encoder's states")
+
+    def require_fit(self, tensors: Sequence[Tensor], batch: PaddedBatch) -> None:
+        if tensors[0].shape[:2] != (batch.rows, batch.length):
+            raise Declined("its layers get other tokens than its mask describes")
+        masks = [recipe_of(x) for x, is_mask in zip(tensors, self.is_mask, strict=True) if is_mask]
+        if any(mask is None or mask.structure.padding is not batch for mask in masks):
+            raise Declined("its mask is not one that transformers built from the batch's padding, or has been edited")
+        if self.scans and not batch.is_on_the_right:
+            raise Declined(SCANS_READ_PADDING)
+        if batch.has_empty_rows and not (self.attentions and all(_gives_zeros(x, tensors[0]) for x in self.attentions)):
+            raise Declined("a padded position that has a loss sees no key, and so attends to all the padding")
+
+    def parts(self, tensors: Sequence[Tensor], batch: PaddedBatch, with_spare: bool) -> list[Sequence[Tensor]]:
+        """A call's tensors for the needed tokens, and perhaps for the spare ones."""
+        parts = [use.parts(x, batch, with_spare) for x, use in zip(tensors, self.inputs, strict=True)]
+        return list(zip(*parts, strict=False))
+
+    def attention_symbol(self) -> Symbol:
+        symbol = SYMBOLS.get(self.attentions[0].target) if len(self.attentions) == 1 and not self.scans else None
+        if symbol is None:
+            raise Declined("its tokens meet in other ways than in one call of attention")
+        return symbol
 
 
-def look_up_places(tokens: RealTokens, args: Args) -> object:
-    """The body looks up the flat row's places, plus an offset of its own. They become the places in each row."""
-    table, places = args
-    places = places - torch.arange(tokens.total, device=places.device) + tokens.columns()[0].to(places.device)
-    return SYMBOLS[nn.Embedding.forward].stock(table, places)
+def _require_rows_apart(node: Node, tokens: filler.Tokens) -> None:
+    """`filler.prove` has shown that positions do not mix. A flat row has lost the rows, so those must not either."""
+    if node.op == "attention":
+        if not isinstance(filler.read_by_attention(node)[4], Node):
+            raise Declined("its attention is not given the padding mask")
+    elif node.op == "scan" and DOCUMENTS not in node.kwargs:
+        raise Declined("its convolutions or scans cannot be told where a row ends")
+    given = [x.value for x in node.inputs if isinstance(x.value, Tensor)]
+    if any(x.numel() % tokens.batch == 0 for x in given) and node.op not in filler.TAKE_SHAPES | {"item"}:
+        results = [x for x in flatten(node.value) if isinstance(x, Tensor)]
+        dim = node.argument(1, "dim") if node.op.removesuffix("_") in filler.ALONG_A_DIMENSION else None
+        is_along_rows = type(dim) is int and given[0].shape[dim] % tokens.batch == 0
+        if is_along_rows or any(x.numel() % tokens.count for x in results):
+            raise Declined(f"its {node.op} works across rows")
 
 
-def _offer_tables(scope: Scope, body: nn.Module, tokens: RealTokens) -> None:
-    symbol, words = SYMBOLS[nn.Embedding.forward], embeddings(body, "input")
-    for module in body.modules():
-        if isinstance(module, nn.Embedding) and module is not words:
-            scope.offer(symbol, module, functools.partial(look_up_places, tokens), is_binding=True)
+def _gives_zeros(attention: Node, hidden: Tensor) -> bool:
+    """Whether a query that sees no key gets zeros, with gradients or without."""
+    q, k, v = (x.value for x in filler.read_by_attention(attention)[1:4])
+    with torch.enable_grad():
+        like = [torch.empty(0, 0, 0, x.shape[3], dtype=x.dtype, device=hidden.device) for x in (q, k, v)]
+        kinds = {empty_rows_of_sdpa(like[0].requires_grad_(trains), *like[1:]) for trains in (False, True)}
+    return is_sdpa(stock_of(attention.target)) and kinds == {EmptyRows.ZERO}
 
 
-def _offer_pooler(scope: Scope, pooler: nn.Module, pad: Callable[[Tensor], Tensor]) -> None:
-    """A pooler gives one result for each row, so it runs on the batch's own shape."""
-    symbol = symbol_of(pooler)
-    if symbol is None:
-        raise Declined("its pooler needs the batch's rows")
-    scope.offer(symbol, pooler, lambda args: symbol.stock(args[0], pad(args[1]), *args[2:]), is_binding=True)
+def with_tensors(args: Args, kwargs: Kwargs, tensors: Sequence[Tensor]) -> tuple[Args, Kwargs]:
+    """The call with other tensors, which are in the order of `tensors_of`."""
+    supply = iter(tensors)
+    return map_tensors((args, kwargs), lambda _: next(supply))
 
 
-def _pad_on_use(cache: caches.Cache, windows: list[int | None], tokens: RealTokens, observer: Observer) -> None:
-    """If the cache is used, it becomes stock's, with zeros for the skipped positions."""
-    with_gradients = torch.is_grad_enabled()
-
-    def pad(cache: caches.Cache) -> None:
-        with torch.set_grad_enabled(with_gradients):
-            caches.refill(cache, windows, lambda states: tokens.scatter(states[0].transpose(0, 1)).transpose(1, 2))
-        observer.note_cache_use()
-
-    caches.on_first_use(cache, pad)
+def tensors_of(args: Args, kwargs: Kwargs) -> list[Tensor]:
+    return tensors_in((*args, *kwargs.values()))
 
 
-def _pad(value: object, tokens: RealTokens, observer: Observer) -> object:
-    """A result with one value for each token, as (1, tokens, ...) or (tokens, ...), in the batch's shape."""
-    if not isinstance(value, Tensor):
-        return value
-    if value.shape[:2] == (1, tokens.total):
-        return tokens.scatter(value.squeeze(0), observer.note_gradient)
-    if value.shape[:1] == (tokens.total,):
-        return tokens.scatter(value, observer.note_gradient, as_rows=True)
-    raise Declined("it returns something that is not one value for each token")
+def takes_documents(symbol: Symbol, layer: nn.Module) -> bool:
+    """Whether it has scans, and may hand them a keyword. Each scan in transformers follows a short convolution."""
+    has_keywords = symbol.stock.__code__.co_flags & inspect.CO_VARKEYWORDS
+    return bool(has_keywords) and any(isinstance(module, nn.Conv1d) for module in layer.modules())
 
 
-def run_flat(call: BodyCall, proceed: Proceed, tokens: RealTokens, method: Method, observer: Observer) -> Any:
-    """Declines if no mask kept the documents apart. While it is being proven or verified, any doubt is enough."""
-    pad = functools.partial(_pad, tokens=tokens, observer=observer)
-    routed = collected_outputs().get(ROUTER_LOGITS, [])
-    earlier, outer = len(routed), running.scope
-    flat, scope = call.changed(**_flat_arguments(call, tokens, method)), Scope(outer.kernels, outer)
-    if method.has_cache:
-        flat.arguments[next(name for name in CACHE_NAMES if name in call.names)] = cache = caches.new(call.body.config)
-        windows = caches.lift_windows(cache)
-    scope.documents = tokens.documents
-    mask, with_gradients = call.arguments["attention_mask"], torch.is_grad_enabled()
-    row = FlatRow(tokens.total, real=tokens, mask=mask, with_gradients=with_gradients, gives_rows=not method.separated)
-    scope.separation, separated = row, running.separated.total()
-    if method.mixer_calls and running.verifying is not None:
-        row.attach_to_copy(call.body)
-    if method.positions is Positions.TABLES:
-        _offer_tables(scope, call.body, tokens)
-    if method.has_pooler:
-        _offer_pooler(scope, call.body.pooler, pad)  # type: ignore[arg-type]
-    try:
-        running.scope = scope
-        result = flat.run(proceed)
-        if row.problem is not None and running.verifying is not None:
-            raise Declined(row.problem)
-        if running.separated.total() - separated < method.separated:
-            raise Declined("one of its scans or convolutions did not keep the documents apart")
-        if not (row.masks or method.separated):
-            raise Declined(ONLY_MIXERS if row.mixers else NO_MASK)
-        if row.mixers < method.mixer_calls:
-            raise Declined(REENTRANT)
-    except BaseException:
-        del routed[earlier:]
-        raise
-    finally:
-        running.scope = outer
-        scope.offers.clear()
+def row_numbers(mask: Tensor) -> Tensor:
+    return torch.arange(len(mask), dtype=torch.int32, device=mask.device)[:, None].expand_as(mask)
 
-    def restored(name: object, value: object) -> object:
-        return value if name == POOLED else substitute(value, pad)
 
-    if method.has_cache:
-        _pad_on_use(cache, windows, tokens, observer)
-    routed[earlier:] = substitute(routed[earlier:], pad)
-    if not isinstance(result, dict):
-        return tuple(restored(None, value) for value in result)
-    for name, value in list(result.items()):
-        result[name] = restored(name, value)
-    return result
+def find_form(plans: LayerPlans, args: Args, kwargs: Kwargs) -> tuple[LayerPlan, FlatForm]:
+    """For a call in the batch's own shape. Router logits need not be in the plan: callers move them like any result."""
+    with collecting({ROUTER_LOGITS: None}):
+        plan = plans.find(args, kwargs)
+    if isinstance(plan, NoPlan):
+        raise Declined(f"its {type(args[0]).__name__} has no plan: {plan.reason}")
+    if plan not in _forms:
+        try:
+            _forms[plan] = FlatForm(plan, args[0])
+        except Declined as reason:
+            _forms[plan] = f"in its {type(args[0]).__name__}, {reason}"
+    if isinstance(form := _forms[plan], str):
+        raise Declined(form)
+    return plan, form
+
+
+def has_plan(plans: LayerPlans, plan: LayerPlan, args: Args, kwargs: Kwargs) -> bool:
+    with collecting({ROUTER_LOGITS: None}):
+        return plans.holds(plan, args, kwargs)
+
+
+def prove_call(
+    symbol: Symbol, plans: LayerPlans, plan: LayerPlan, batch: PaddedBatch, args: Args, kwargs: Kwargs, *lengths: int
+) -> None:
+    """That a call whose plan has a FlatForm can run on flat rows of these lengths."""
+    form, tensors = _forms[plan], tensors_of(args, kwargs)
+    assert isinstance(form, FlatForm)
+    form.require_fit(tensors, batch)
+    for length in lengths:
+        flat = [use.placeholder(x, length) for x, use in zip(tensors, form.inputs, strict=True)]
+        if not has_plan(plans, plan, *with_tensors(args, kwargs, flat)):
+            raise Declined(f"its {type(args[0]).__name__} takes another path for another number of rows or tokens")
+    if batch.health.verified < reporting.settings.verify:
+        _verify(symbol, form, batch, args, kwargs)
+
+
+def _verify(symbol: Symbol, form: FlatForm, batch: PaddedBatch, args: Args, kwargs: Kwargs) -> None:
+    """For `LIGER_VERIFY`: stock's layer on the flat row, against stock's layer on the batch."""
+
+    def run(layer: nn.Module, tensors: Sequence[Tensor]) -> Tensor:
+        given, named = form.with_blank_cache(*with_tensors(args, kwargs, tensors))
+        return tensors_in([symbol.stock(layer, *given[1:], **named)])[0]
+
+    def check() -> bool:
+        with torch.no_grad():
+            padded = tensors_of(args, kwargs)
+            both = [[_dense(x) for x in tensors] for tensors in (form.parts(padded, batch, False)[0], padded)]
+            verify.check(
+                batch.health,
+                lambda layer, flat, _: run(layer, flat),
+                lambda layer, _, padded: batch.take(run(layer, padded)),
+                (args[0], *both),
+            )
+        return True
+
+    if not attempt(batch.health, check, None, (), counts=False):
+        raise Declined(batch.health.failure or reporting.NOT_VERIFIED)
+
+
+def _dense(x: Tensor) -> Tensor:
+    """A copy, so that the script's own mask does not hold its square from now on."""
+    return x if (recipe := recipe_of(x)) is None else plain(defer(recipe, x.dtype))  # type: ignore[return-value]

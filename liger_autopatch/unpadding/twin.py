@@ -1,44 +1,45 @@
-"""A body's twin: the same modules and settings on the CPU, with no hooks, and with stand-ins for its weights.
+"""A model's twin: the same modules and settings on the CPU, with stand-ins for its weights and no hook of the script's.
 
-Whether documents mix is a property of the code. Random weights show it where trained or zero ones could hide it, and
-need no GPU and no other rank. A stand-in takes next to no memory, and a product with one is of low rank.
+Whether padding reaches a result is a property of the code. Random weights show it where trained or zero ones could hide
+it, and need no GPU and no other rank. A stand-in takes next to no memory, and a product with one is of low rank.
 """
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import math
 import types
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import _torch
 from ..compat import experts, unsharded
+from ..compat.attention import only_collects_outputs
+from ..compat.patchers import package_of
 from ..dispatch.children import symbol_of
-from ..tracing.graph import flatten
-from .mixers import is_mixer
+from ..dispatch.scope import Args, Kwargs
+from ..layer.plan import KeepsPlans
 
 RANK = 32
+_MATMULS = frozenset({"mm", "addmm", "matmul", "__matmul__"})
 _OFFSETS = 4096  # stand-ins start at different places in shared random numbers, so that few are alike
 _LARGEST_COPY = 2**20  # elements; a larger table of floats gets a stand-in too
 
 
-def _mix_experts(hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-    """transformers' experts treat each token by itself, and would take a loop of small products."""
-    return hidden.roll(1, -1) * weights.sum(-1, keepdim=True)
-
-
 class Twin:
-    def __init__(self, body: nn.Module) -> None:
+    def __init__(self, model: nn.Module) -> None:
         self.generator = torch.Generator().manual_seed(0)
         self._numbers: dict[float, Tensor] = {}  # by their scale
         self._storages: dict[int, Tensor] = {}  # of the matrices' stand-ins, by address
         self._made = 0
         self._copies: dict[int, object] = {}
-        self._shapes = unsharded.flattened_shapes(body)
-        self.body = self._module(body)
+        self._shapes = unsharded.flattened_shapes(model)
+        self.of(model)
 
     def normal(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self.generator, dtype=torch.float32)
@@ -75,11 +76,13 @@ class Twin:
 
     def _value(self, name: str, value: object) -> object:
         if isinstance(value, nn.Module):
-            return self._module(value)
+            return self.of(value)
         if isinstance(value, Tensor):
             return self._tensor(name, value)
         if isinstance(value, types.MethodType) and isinstance(value.__self__, nn.Module):
-            return types.MethodType(value.__func__, self._module(value.__self__))
+            return types.MethodType(self._function(value.__func__), self.of(value.__self__))
+        if name.endswith("forward"):
+            return self._function(value)
         if type(value) is dict:
             return {key: self._value(str(key), item) for key, item in value.items()}
         if type(value) in (list, tuple, set):
@@ -88,38 +91,74 @@ class Twin:
             return self._copies.setdefault(id(value), copy.copy(value))
         return value
 
-    def _module(self, module: nn.Module) -> nn.Module:
+    def _function(self, function: Any) -> Any:
+        """A `forward` that accelerate or TRL has put on a module holds the module's own, which must be the twin's."""
+        while package_of(function) in ("accelerate", "torch") and hasattr(function, "__wrapped__"):
+            function = function.__wrapped__  # These only cast and move tensors.
+        if isinstance(function, types.MethodType):
+            return self._value("", function)
+        if not isinstance(function, types.FunctionType) or package_of(function) != "trl" or not function.__closure__:
+            return function
+        held = zip(function.__code__.co_freevars, function.__closure__, strict=True)
+        cells = tuple(types.CellType(self._value(name, cell.cell_contents)) for name, cell in held)
+        rebound = types.FunctionType(function.__code__, function.__globals__, None, function.__defaults__, cells)
+        rebound.__kwdefaults__ = function.__kwdefaults__
+        return rebound
+
+    def of(self, module: nn.Module) -> nn.Module:
         module = unsharded.unwrapped(module)
         known = self._copies.get(id(module))
         if isinstance(known, nn.Module):
             return known
         if isinstance(module, nn.Linear) and type(module).__module__.startswith("bitsandbytes"):
-            return self._module(self._copies.setdefault(-id(module), _unquantised(module)))  # type: ignore[arg-type]
+            return self.of(self._copies.setdefault(-id(module), _unquantised(module)))  # type: ignore[arg-type]
         twin = self._copies[id(module)] = object.__new__(type(module))
         state, shapes = vars(twin), self._shapes.get(id(module), {})
         state.update(vars(_BLANK), **{name: type(vars(_BLANK)[name])() for name in _TABLES})
         for name, value in vars(module).items():
             if name in ("_parameters", "_buffers", "_modules"):
                 state[name] = {key: self._value(key, item) for key, item in dict.items(value) if key not in shapes}
-            elif name not in _TABLES and name not in shapes and name not in _LEFT_OUT:
+            elif name not in _TABLES and name not in shapes and name != _torch.COMPILED_CALL:
                 state[name] = self._value(name, value)
         state["_parameters"].update({name: self._stand_in(name, shape) for name, shape in shapes.items()})
+        state["_forward_hooks"].update({at: x for at, x in module._forward_hooks.items() if only_collects_outputs(x)})
         if state.get("gradient_checkpointing"):
             state["gradient_checkpointing"] = False
-        if type(state.get("chunk_size")) is int and is_mixer(twin):  # a scan's memory grows with its square
-            state["chunk_size"] = min(state["chunk_size"], 8)
-        if (symbol := symbol_of(module)) is not None and experts.has_implementations(symbol.stock):
-            state["forward"] = _mix_experts
+        if type(state.get("chunk_size")) is int and any(isinstance(x, nn.Conv1d) for x in twin.children()):
+            state["chunk_size"] = min(state["chunk_size"], 8)  # a scan's memory grows with its square
         return twin
 
-    def attributes(self) -> dict[int, Tensor]:
-        """The tensors that its modules hold as plain attributes, by their ids."""
-        values = [x for module in self.body.modules() for name, x in vars(module).items() if name not in _TABLES]
-        leaves = flatten([list(x.values()) if type(x) is dict else x for x in values])
-        return {id(x): x for x in leaves if isinstance(x, Tensor)}
+    @staticmethod
+    @contextlib.contextmanager
+    def with_cheap_experts(layer: nn.Module) -> Iterator[None]:
+        """Only for a while, since a layer that holds such a module has no plan."""
+        found = [x for x in layer.modules() if (symbol := symbol_of(x)) and experts.has_implementations(symbol.stock)]
+        for module in found:
+            vars(module)["forward"] = lambda hidden, *_: hidden.clone()
+        yield
+        for module in found:
+            del vars(module)["forward"]
 
-    def buffers(self) -> list[Tensor]:
-        return [buffer.clone() for buffer in self.body.buffers() if not self.is_stand_in(buffer)]
+
+class Repeatable(KeepsPlans):
+    """Draws no random numbers, and multiplies by stand-ins cheaply."""
+
+    def __init__(self, twin: Twin) -> None:
+        super().__init__()
+        self.twin = twin
+
+    def __torch_function__(self, func: Any, types: object, args: Args = (), kwargs: Kwargs | None = None) -> Any:
+        name, kwargs, twin = getattr(func, "__name__", ""), kwargs or {}, self.twin
+        if func is F.dropout:
+            return args[0]
+        if func is torch.rand:  # A model that may drop a layer now drops them all, which the trial notices.
+            return func(*args, **kwargs).zero_()
+        if func is F.linear and len(args) > 1 and twin.is_stand_in(args[1]):
+            return twin.product(args[0], args[1], args[1].shape[0])
+        if name in _MATMULS and args[1:] and twin.is_stand_in(args[-1]) and args[-1].ndim == 2:
+            product = twin.product(args[-2], args[-1], args[-1].shape[1])
+            return product if kwargs.get("out") is None else kwargs["out"].copy_(product)
+        return func(*args, **kwargs)
 
 
 def _unquantised(layer: nn.Linear) -> nn.Linear:
@@ -129,4 +168,3 @@ def _unquantised(layer: nn.Linear) -> nn.Linear:
 _NO_NUMBERS = torch.empty(0, dtype=torch.float32, device="cpu")
 _BLANK = nn.Module()
 _TABLES = frozenset(name for name, value in vars(_BLANK).items() if isinstance(value, dict))  # of hooks, mostly
-_LEFT_OUT = ("forward", "_old_forward", _torch.COMPILED_CALL)

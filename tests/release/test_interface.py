@@ -58,9 +58,9 @@ def selected_by(selection):
     [
         *((name, {name}) for name in KERNELS),
         *ALIASES.items(),
-        *((word, set(KERNELS) - {"unpad"}) for word in ("all", "1", "true", "yes", "on")),
+        *((word, set(KERNELS)) for word in ("all", "1", "true", "yes", "on")),
         *((word, set()) for word in ("", "0", "false", "no", "off", "none")),
-        *((text, set(KERNELS) - {"rope", "unpad"}) for text in ("all,-rope", "-rope", "-rope,all")),
+        *((text, set(KERNELS) - {"rope"}) for text in ("all,-rope", "-rope", "-rope,all")),
         *((text, {"rms_norm", "rope"}) for text in ("rms_norm;rope", "rms_norm rope", "'RMS-Norm',,rope")),
         (["rms_norm", "rope"], {"rms_norm", "rope"}),
     ],

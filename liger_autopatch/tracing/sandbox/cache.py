@@ -56,7 +56,7 @@ def is_dynamic(cache: object) -> bool:
 def _is_vacant(cache: Any, index: int) -> bool:
     state = vars(cache)
     if "update" in state:
-        return type(state["update"]) is Collector
+        return isinstance(state["update"], Collector)
     layer = state["layers"][index] if index < len(state["layers"]) else state["layer_class_to_replicate"]()
     is_stock = type(layer).__name__ in _GROWING_LAYERS and is_transformers(layer.update.__func__)
     return is_stock and is_transformers(type(cache).update) and layer.keys is None and not state["offloading"]

@@ -1,0 +1,220 @@
+"""Padding that is never computed, in a model call whose trial has shown that no result depends on it.
+
+The first layer takes the needed tokens out of the batch, the layers hand that one row on, and the last puts it back.
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .. import _torch, recompute
+from ..batch.layout import DOCUMENTS
+from ..compat.bodies import ROUTER_LOGITS, collected_outputs
+from ..dispatch import install
+from ..dispatch.plans import Pattern, Proceed, Replacement, Wrapper
+from ..dispatch.scope import Args, Kwargs
+from ..dispatch.symbol import Symbol
+from ..kernels.runtime import Declined, Unsupported, require_eager
+from ..layer.pattern import LayerFinder, LayerPattern
+from ..layer.plan import LayerPlans, is_layer
+from ..replay import checkpoint
+from ..replay.call import map_tensors, tensors_in
+from .batch import PaddedBatch
+from .flat import find_form, prove_call, row_numbers, tensors_of, with_tensors
+
+
+class Step(NamedTuple):
+    """One call of a layer, as the trial saw it."""
+
+    layer: int  # its id
+    symbol: Symbol
+    group: int  # the same for the layers that had one plan
+    takes_documents: bool
+    stays_flat: bool  # only the next layer uses its hidden states
+
+
+class _Turn(NamedTuple):
+    batch: PaddedBatch
+    others: Sequence[Tensor] | None  # the call's tensors after the hidden states, flat; None to run in full
+    documents: Tensor | None
+    stays_flat: bool
+
+
+class Skipping:
+    """One model call."""
+
+    def __init__(self, batch: PaddedBatch, steps: Sequence[Step], layers: LayerPattern) -> None:
+        self.batch, self.steps, self.layers, self.at = batch, steps, layers, 0
+        self.with_gradients = torch.is_grad_enabled()
+        self.is_inside = False  # a layer is running on what it was given here
+        # By a group and a tensor's id: that tensor, which keeps the id taken, and its flat form.
+        self._flat: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}
+        self._refused: set[int] = set()
+
+    def expects(self, layer: object) -> bool:
+        return not self.is_inside and self.at < len(self.steps) and self.steps[self.at].layer == id(layer)
+
+    @functools.cached_property
+    def _documents(self) -> Tensor:
+        return row_numbers(self.batch.real)
+
+    def next_turn(self, layer: nn.Module, args: Args, kwargs: Kwargs) -> _Turn:
+        """`args` begin with the hidden states."""
+        step, others = self.steps[self.at], tensors_of(args[1:], kwargs)
+        self.at += 1
+        others += [self._documents] * step.takes_documents
+        if step.group not in self._refused and not (others and all((step.group, id(x)) in self._flat for x in others)):
+            try:
+                self._prove(step, layer, args, kwargs)
+            except Unsupported as reason:
+                # The trial has shown that this layer keeps the padding from the real tokens, so it can run in full.
+                self.batch.reason = str(reason)
+                self._refused.add(step.group)
+                self.steps = self.steps if self.batch.is_skipped else ()
+        if step.group in self._refused:
+            return _Turn(self.batch, None, None, False)
+        self.batch.count_skipped(in_forward=True)
+        flat = [self._flat[step.group, id(x)][1] for x in others]
+        documents = flat.pop() if step.takes_documents else None
+        return _Turn(self.batch, flat, documents, step.stays_flat)
+
+    def _prove(self, step: Step, layer: nn.Module, args: Args, kwargs: Kwargs) -> None:
+        """The trial could not know the batch's sizes, which may lead a layer's code another way."""
+        require_eager()
+        if torch.is_grad_enabled() != self.with_gradients:
+            raise Declined("its layers are checkpointed by code that would not repeat the choice of tokens")
+        batch, hidden, plans = self.batch, args[0], _plans_of(step.symbol, self.layers)
+        if _is_flat(hidden, batch):
+            hidden = hidden[:, :1].expand(batch.rows, batch.length, -1)
+        kwargs = kwargs | {DOCUMENTS: self._documents} if step.takes_documents else kwargs
+        args, kwargs = install.bind(step.symbol, (layer, hidden, *args[1:]), kwargs)
+        plan, form = find_form(plans, args, kwargs)
+        prove_call(step.symbol, plans, plan, batch, args, kwargs, len(batch.needed))
+        for x, use in zip(tensors_of(args, kwargs)[1:], form.inputs[1:], strict=True):
+            if (step.group, id(x)) not in self._flat:
+                self._flat[step.group, id(x)] = x, use.parts(x, batch, with_spare=False)[0]
+
+
+class _Current(threading.local):
+    skipping: Skipping | None = None
+
+
+current = _Current()
+
+
+def _plans_of(symbol: Symbol, layers: LayerPattern) -> LayerPlans:
+    finder = symbol.finder(layers)
+    assert isinstance(finder, LayerFinder)
+    return finder.plans
+
+
+def _is_flat(hidden: Tensor, batch: PaddedBatch) -> bool:
+    return hidden.shape[:2] == (1, len(batch.needed))
+
+
+def _run(turn: _Turn, proceed: Proceed, args: Args, kwargs: Kwargs) -> object:
+    """`args` begin with the hidden states."""
+    (batch, others, documents, stays_flat), hidden, skipping = turn, args[0], current.skipping
+    if others is None:
+        args = (batch.fill(hidden) if _is_flat(hidden, batch) else hidden, *args[1:])
+    else:
+        args, kwargs = with_tensors(args, kwargs, [hidden if _is_flat(hidden, batch) else batch.take(hidden), *others])
+        kwargs = kwargs if documents is None else kwargs | {DOCUMENTS: documents}
+    routed = collected_outputs().get(ROUTER_LOGITS, [])
+    earlier = len(routed)
+    try:
+        if skipping is not None:  # a checkpoint's recomputation comes after the model's call
+            skipping.is_inside = True
+        result = proceed(args, kwargs)
+    finally:
+        if skipping is not None:
+            skipping.is_inside = False
+    if others is None:
+        return result
+    routed[earlier:] = [batch.fill(x) if x.ndim > 2 else batch.fill(x[None]).flatten(0, 1) for x in routed[earlier:]]
+    kept = tensors_in([result])[0] if stays_flat else None
+    return map_tensors(result, lambda x: x if x is kept else batch.fill(x))
+
+
+class _AtLayer(Replacement):
+    """For all the layers that have one `forward`."""
+
+    kernel = "unpad"
+    includes = ("residual_norm", "shared_input")  # the call that it makes gets them
+
+    def __init__(self, pattern: Pattern) -> None:
+        self.pattern = pattern
+
+    def __len__(self) -> int:
+        return 1
+
+    def find(self, args: Args, kwargs: Kwargs) -> _AtLayer | None:
+        return self if current.skipping is not None and current.skipping.expects(args[0]) else None
+
+    def call(self, symbol: Symbol, args: Args, kwargs: Kwargs) -> object:
+        layer, skipping = args[0], current.skipping
+        turn = recompute.decide_by(self, lambda: skipping.next_turn(layer, args[1:], kwargs) if skipping else None)
+        assert turn is not None
+        return _run(turn, lambda given, named: symbol((layer, *given), named), args[1:], kwargs)
+
+
+class _AtCheckpoint(Pattern, Wrapper):
+    """Outside torch's checkpoint, so that it keeps and recomputes only the flat row, and replay can do without it."""
+
+    kernel, kernels, replaces = "unpad", ("unpad",), False
+
+    def __init__(self) -> None:
+        self.pattern: Pattern = self
+
+    def nominates(self, function: Callable[..., object]) -> bool:
+        return True
+
+    def finder(self, symbol: Symbol) -> _AtCheckpoint:
+        return self
+
+    def __len__(self) -> int:
+        return 1
+
+    def find(self, args: Args, kwargs: Kwargs) -> _AtCheckpoint | None:
+        skipping = current.skipping
+        if skipping is None or len(args) < 2 or not skipping.expects(layer := _layer_of(args[0])):
+            return None
+        # Some releases of transformers gather a sharded layer's weights only inside the checkpoint.
+        return None if _torch.is_managed_by_fsdp(layer) and kwargs.get("use_reentrant") is False else self
+
+    def call(self, proceed: Proceed, args: Args, kwargs: Kwargs) -> object:
+        function, skipping = args[0], current.skipping
+        assert skipping is not None
+
+        def run(given: Args, named: Kwargs) -> object:
+            return proceed((functools.partial(function.func, *function.args, **named), *given), kwargs)
+
+        turn = skipping.next_turn(_layer_of(function), args[1:], function.keywords)
+        return _run(turn, run, args[1:], function.keywords)
+
+
+def _layer_of(function: object) -> Any:
+    """transformers checkpoints a layer's `forward` or its `__call__`, with the keywords bound."""
+    if type(function) is not functools.partial or len(function.args) > 1:
+        return None
+    return function.args[0] if function.args else getattr(function.func, "__self__", None)
+
+
+checkpoint.around_checkpoint.append(_AtCheckpoint())
+
+
+class SkippingPattern(Pattern):
+    kernels = ("unpad",)
+    helps_decoding = False
+
+    def claims(self, symbol: Symbol, module: nn.Module) -> bool:
+        return is_layer(module)
+
+    def finder(self, symbol: Symbol) -> _AtLayer:
+        return _AtLayer(self)
