@@ -36,7 +36,7 @@ class Padding:
         lengths = needed.sum(1)
         starts = F.pad(lengths[lengths > 0].cumsum(0), (1, 0)).int()
         self._documents = Documents(starts.to(device, non_blocking=True), int(lengths.max()))
-        self._needs_no_pad = torch.equal(real, needed)
+        self.needs_no_pad = torch.equal(real, needed)
         self._flat_ranges: dict[KeyRanges, KeyRanges] = {}
         self.is_on_the_right = not (needed[:, 1:] & ~needed[:, :-1]).any()  # nothing spare comes before a needed token
         self.has_empty_rows = False  # under one of the batch's masks, a needed token sees no key
@@ -50,7 +50,7 @@ class Padding:
             places, shifts = (x.to(ranges.first.device) for x in (self.needed, self._shifts))
             bounds = torch.stack((ranges.first, ranges.end)).flatten(1)[:, None, places]
             first, end = (bounds + shifts).clamp_(0, len(places)).int()
-            band = Band(self._documents, *reach) if reach and self._needs_no_pad else None
+            band = Band(self._documents, *reach) if reach and self.needs_no_pad else None
             self._flat_ranges[ranges] = KeyRanges(first, end, len(places), band)
         return self._flat_ranges[ranges]
 

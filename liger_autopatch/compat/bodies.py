@@ -18,7 +18,7 @@ CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 _CAPTURING = "transformers.utils.output_capturing"
 _LIBRARIES = frozenset(
     {"torch", "transformers", "peft", "trl", "accelerate", "deepspeed", "bitsandbytes", "huggingface_hub", "numpy"}
-    | {"packaging", "typing_extensions", __name__.partition(".")[0]}
+    | {"kernels", "packaging", "typing_extensions", __name__.partition(".")[0]}
 )
 # These hooks gather weights or collect outputs, and show the script nothing.
 _BLIND_HOOKS = ("torch.distributed.fsdp", _torch.REPLICATE_MODULE, "deepspeed.runtime.zero", _CAPTURING)

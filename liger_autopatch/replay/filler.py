@@ -18,8 +18,8 @@ from ..tracing.sandbox.blocks import block_for
 from ..tracing.sandbox.library import stock_of
 from ..tracing.stand_in import follow
 
-_RESHAPING = frozenset("view reshape flatten unflatten".split())
-TAKE_SHAPES = _RESHAPING | frozenset("expand zeros ones new_zeros new_ones".split())
+RESHAPING = frozenset("view reshape flatten unflatten".split())
+TAKE_SHAPES = RESHAPING | frozenset("expand zeros ones new_zeros new_ones new_empty".split())
 _PRODUCTS = frozenset("linear quantised_linear matmul mm addmm".split())
 # Along the tokens, any of these would give a result with another number of them.
 _SHOWN_BY_SHAPE = frozenset(
@@ -28,7 +28,8 @@ _SHOWN_BY_SHAPE = frozenset(
     "and or invert dropout cast clone contiguous detach zeros_like ones_like full_like item experts "
     "mean sum var norm amax amin max min argmax logsumexp topk rms_norm layer_norm "
     "chunk split unbind cat stack transpose permute t unsqueeze squeeze expand expand_as repeat_interleave "
-    "view_as_complex view_as_real zeros ones new_zeros new_ones".split()
+    "view_as_complex view_as_real zeros ones new_zeros new_ones new_empty copy repeat expm1 floor floordiv "
+    "cos sin".split()
 )
 ALONG_A_DIMENSION = frozenset("softmax log_softmax cumsum sort gather scatter".split())
 
@@ -84,8 +85,6 @@ class Tokens:
             return  # at the row's end, which leaves it whole
         if node.sized and op not in TAKE_SHAPES:
             raise Mixes(f"its {op} depends on the batch's size")
-        if op == "dropout" and results[0].shape[:2] != (self.batch, self.length):
-            raise Mixes("its dropout is not on rows of tokens, so a mask drawn for the real ones would not fit")
         if op == "item" or not (sources or any(map(self.dims, results))):
             return
         places, found = ([self._only_dim(node, x) for x in values] for values in (sources, results))
@@ -93,7 +92,7 @@ class Tokens:
         sizes = {x.shape[dim] for x, dim in zip((*sources, *results), (*places, *found), strict=True)}
         if not results:
             is_apart = False
-        elif op in _RESHAPING:  # as many values lie between two tokens as before
+        elif op in RESHAPING:  # as many values lie between two tokens as before
             is_apart = is_first and self._stride(sources[0], places[0]) == self._stride(results[0], found[0])
         elif len(sizes) > 1 and max(sizes) > self.count:
             raise Mixes(f"its {op} works across tokens")

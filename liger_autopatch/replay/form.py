@@ -61,6 +61,7 @@ class Form:
         self.is_mask = [node in masks for node in inputs]
         self.input_dims: list[list[int]] = [[] for _ in inputs]  # those that count tokens
         self.output_dims: list[int | None] = [None] * len(outputs)
+        self.why_mixing: str | None = None  # how its tokens may meet, other than in attention and scans
         self.why_exact: str | None = None  # why its batches cannot be filled up to a common size
         try:
             tokens = filler.prove(recording, layer)
@@ -70,7 +71,10 @@ class Form:
             self.output_dims = [tokens.own_dim(node.value) for node in outputs]
             self.input_dims = [tokens.dims(node.value) for node in inputs]
         except filler.Mixes as reason:
-            self.why_exact = str(reason)
+            self.why_mixing = self.why_exact = str(reason)
+        else:
+            if any(node.value.shape[:2] != (tokens.batch, tokens.length) for node in nodes if _drops(node)):
+                self.why_exact = "its dropout is not on rows of tokens, so a mask drawn for the real ones would not fit"
 
     def cache_in(self, args: Args, kwargs: Kwargs) -> Any:
         assert self.cache_key is not None

@@ -102,17 +102,17 @@ class _SpareRun:
             stack.enter_context(collecting({ROUTER_LOGITS: routed if self.is_routed else None}))
             if seed is not None:
                 stack.enter_context(_seeded(args[1].device, seed))
-            running.scope.offer(form.attention_symbol(), None, functools.partial(self._attend, attended), True)
+            running.scope.offer(form.attention_symbol(), None, functools.partial(self._attend, iter(attended)), True)
             try:
                 return [*tensors_in([ordinary.run(self.splitter.symbol, args, kwargs)]), *routed]
             except _KeysFound as found:
                 return list(found.args)
 
-    def _attend(self, attended: Sequence[Tensor], args: Args, kwargs: Kwargs) -> tuple[Tensor, None]:
+    def _attend(self, attended: Iterator[Tensor], args: Args, kwargs: Kwargs) -> tuple[Tensor, None]:
         """In the batch's own shape, since stock lets a query that sees no key attend to its whole row."""
         (module, q, k, v, _, *others), (_, form, batch, mask, *_) = args, self.decision
         q = batch.merge(q.new_zeros(()).expand(*q.shape[:2], len(batch.needed), q.shape[3]), q, 2)
-        k, v = (batch.merge(needed, spare, 2) for needed, spare in zip(attended, (k, v), strict=True))
+        k, v = (batch.merge(next(attended), spare, 2) for spare in (k, v))
         outer, running.scope = running.scope, Scope(running.scope.kernels)
         try:
             output = form.attention_symbol()((module, q, k, v, mask, *others), kwargs)[0]  # type: ignore[index]

@@ -30,7 +30,6 @@ from ..tracing.graph import Node, flatten
 from ..tracing.sandbox.library import stock_of
 from .batch import PaddedBatch
 
-SCANS_READ_PADDING = "its convolutions or scans read the padding on the left"
 _forms: weakref.WeakKeyDictionary[LayerPlan, FlatForm | str] = weakref.WeakKeyDictionary()
 
 
@@ -68,8 +67,8 @@ class FlatForm(Form):
 
     def __init__(self, plan: LayerPlan, layer: nn.Module) -> None:
         super().__init__(plan.recording, layer)
-        if self.why_exact is not None:
-            raise Declined(self.why_exact)
+        if self.why_mixing is not None:
+            raise Declined(self.why_mixing)
         nodes, tokens = plan.recording.nodes, filler.Tokens(plan.recording)
         self.attentions = [node for node in nodes if node.op == "attention"]
         self.scans = sum(node.op == "scan" for node in nodes)
@@ -89,8 +88,6 @@ class FlatForm(Form):
         masks = [recipe_of(x) for x, is_mask in zip(tensors, self.is_mask, strict=True) if is_mask]
         if any(mask is None or mask.structure.padding is not batch for mask in masks):
             raise Declined("its mask is not one that transformers built from the batch's padding, or has been edited")
-        if self.scans and not batch.is_on_the_right:
-            raise Declined(SCANS_READ_PADDING)
         if batch.has_empty_rows and not (self.attentions and all(_gives_zeros(x, tensors[0]) for x in self.attentions)):
             raise Declined("a padded position that has a loss sees no key, and so attends to all the padding")
 
@@ -100,9 +97,10 @@ class FlatForm(Form):
         return list(zip(*parts, strict=False))
 
     def attention_symbol(self) -> Symbol:
-        symbol = SYMBOLS.get(self.attentions[0].target) if len(self.attentions) == 1 and not self.scans else None
+        functions = {node.target for node in self.attentions}
+        symbol = SYMBOLS.get(functions.pop()) if len(functions) == sum(self.is_mask) == 1 and not self.scans else None
         if symbol is None:
-            raise Declined("its tokens meet in other ways than in one call of attention")
+            raise Declined("it has scans, or more than one kind of attention, so backward keeps its padding")
         return symbol
 
 
@@ -113,12 +111,22 @@ def _require_rows_apart(node: Node, tokens: filler.Tokens) -> None:
             raise Declined("its attention is not given the padding mask")
     elif node.op == "scan" and DOCUMENTS not in node.kwargs:
         raise Declined("its convolutions or scans cannot be told where a row ends")
-    given = [x.value for x in node.inputs if isinstance(x.value, Tensor)]
-    if any(x.numel() % tokens.batch == 0 for x in given) and node.op not in filler.TAKE_SHAPES | {"item"}:
-        results = [x for x in flatten(node.value) if isinstance(x, Tensor)]
+
+    def rows_in(x: Tensor) -> int | None:
+        return next((dim for dim, size in enumerate(x.shape) if size and size % tokens.batch == 0), None)
+
+    def layout(x: Tensor) -> int | None:
+        """What the operation must keep: for a reshape the values between two rows, and otherwise the rows' number."""
+        if (dim := rows_in(x)) is None:
+            return None
+        return x.shape[dim:].numel() if node.op in filler.RESHAPING else x.shape[dim]
+
+    sources = [x.value for x in node.inputs if tokens.dims(x.value) and rows_in(x.value) is not None]
+    results = [x for x in flatten(node.value) if isinstance(x, Tensor) and x.numel()]
+    if sources and not node.op.startswith("new_"):
         dim = node.argument(1, "dim") if node.op.removesuffix("_") in filler.ALONG_A_DIMENSION else None
-        is_along_rows = type(dim) is int and given[0].shape[dim] % tokens.batch == 0
-        if is_along_rows or any(x.numel() % tokens.count for x in results):
+        is_along_rows = type(dim) is int and dim % sources[0].ndim == rows_in(sources[0])
+        if is_along_rows or any(layout(x) != layout(sources[0]) for x in results):
             raise Declined(f"its {node.op} works across rows")
 
 

@@ -26,7 +26,6 @@ from ..tracing.probe import Probe
 from . import trial
 from .batch import PaddedBatch, before_labelled, labelled, needed_by
 from .callers import Root, find_root
-from .flat import SCANS_READ_PADDING
 from .skipping import Skipping, current
 
 LEAST_SHARE = 0.05
@@ -133,8 +132,8 @@ class ModelPlan(Wrapper):
             self.health.count_stock(_TOO_SMALL)
             return None, None
         batch = PaddedBatch(real, needed, mask.device, self.health, is_worth_splitting)
-        if proof is not None and proof.has_scans and not batch.is_on_the_right:
-            batch.reason, proof = SCANS_READ_PADDING, None
+        if proof is not None and not proof.covers(batch):
+            batch.reason, proof = "its convolutions or scans read the padding before a token that is needed", None
         return batch, proof and Skipping(batch, proof.steps, self.layers)
 
     def _proof(self, root: Root | None, model: nn.Module, mask: Tensor) -> trial.Proof | None:

@@ -40,7 +40,7 @@ from ..tracing.graph import flatten
 from ..tracing.probe import in_fresh_thread
 from .batch import IGNORED, Reads, before_labelled, first_column, labelled, last_token, needed_by
 from .callers import Root
-from .flat import find_form, row_numbers, takes_documents, tensors_of
+from .flat import FlatForm, find_form, row_numbers, takes_documents, tensors_of
 from .skipping import Step
 from .twin import Repeatable, Twin
 
@@ -49,6 +49,7 @@ RETURNS_PADDING = harmless("the script gets its padded positions, so forward com
 _REAL = torch.tensor([[1, 1, 1, 0, 0, 0, 0], [0, 0, 1, 1, 0, 0, 0], [1, 1, 0, 0, 0, 0, 0]], device="cpu").bool()
 _LABELLED = torch.tensor([[0, 1, 1, 0, 0, 0, 0], [0, 0, 1, 1, 0, 0, 0], [0, 1, 0, 0, 1, 0, 0]], device="cpu").bool()
 _NOT_PAD_ID = torch.tensor([[1, 1, 1, 0, 0, 0, 0], [0, 0, 1, 1, 0, 1, 0], [1, 1, 0, 0, 0, 0, 0]], device="cpu").bool()
+_ROUNDING = 1e-5  # of one token after one layer in fp32
 _HEADS: tuple[tuple[Reads, ...], ...] = (
     (before_labelled,), (last_token,), (first_column,), (labelled,), (labelled, first_column),
 )  # fmt: skip
@@ -58,10 +59,14 @@ class Proof(NamedTuple):
     steps: tuple[Step, ...]
     heads: tuple[Reads, ...]  # they find the padded positions that the model does read
     has_scans: bool
+    scans_ignore_padding: bool  # they give a row's first real token the state of a new row
     functions: tuple[tuple[dict, str, object], ...]  # the globals by which it called the code that ran
 
     def holds(self) -> bool:
         return all(scope.get(name) is function for scope, name, function in self.functions)
+
+    def covers(self, padding: Padding) -> bool:
+        return not self.has_scans or padding.is_on_the_right or (self.scans_ignore_padding and padding.needs_no_pad)
 
 
 class _Call(NamedTuple):
@@ -130,8 +135,9 @@ class _Trial:
         self.calls: list[_Call] = []
         self.at = 0  # counts the layers' calls in a run
         self.padding: Padding | None = None  # None in the first run
-        self.has_scans = False
+        self.has_scans, self.scans_ignore_padding = False, True
         self.functions: dict[object, tuple[dict, str, object]] = {}
+        self._foreign: Declined | None = None
         self._plans: dict[Symbol, LayerPlans] = {}
         self._examples: dict[LayerPlan, tuple[object, list[Tensor]]] = {}
         self._latest: tuple[Tensor, int] | None = None  # the last layer's hidden states, and their version
@@ -157,7 +163,8 @@ class _Trial:
         while outer is not None and not outer.f_globals.get("__name__", "").startswith(("importlib", "logging")):
             outer = outer.f_back
         if outer is None:
-            raise Declined(f"it runs {name} of {scope.get('__name__')}, which may use the padded positions")
+            self._foreign = Declined(f"it runs {name} of {scope.get('__name__')}, which may use the padded positions")
+            raise self._foreign
 
     def _layer(self, layer: nn.Module, /, *args: Any, **kwargs: Any) -> object:
         sys.setprofile(None)  # a layer's code may be anyone's, since its plan shows all that it does
@@ -196,18 +203,32 @@ class _Trial:
             if is_mask and ((mask if mask.dtype == torch.bool else mask == 0) & ~_REAL[:, None, None]).any():
                 raise Declined("its mask does not hide the padding")
         if plan not in self._examples:
-            routed, before = list[Tensor](), running.separated
-            is_routed = ROUTER_LOGITS in bodies.collected_outputs()
-            with bodies.collecting({ROUTER_LOGITS: routed if is_routed else None}), self.twin.with_cheap_experts(twin):
-                given_args, given_kwargs = form.with_blank_cache(args, kwargs)
-                self._examples[plan] = symbol.stock(*given_args, **given_kwargs), routed
-            if running.separated - before < form.scans:
-                raise Declined("its convolutions or scans cannot be told where a row ends")
-        self.has_scans |= form.scans > 0
+            with self.twin.with_cheap_experts(twin):
+                self._examples[plan] = self._example(symbol, form, args, kwargs)
         if self._latest is not None and args[1] is self._latest[0] and _torch.version_of(args[1]) == self._latest[1]:
             self.calls[-1] = self.calls[-1]._replace(step=self.calls[-1].step._replace(stays_flat=True))
         step = Step(id(layer), symbol, list(self._examples).index(plan), has_scans, False)
         return _Call(step, given, *map_tensors(self._examples[plan], self._random_like))
+
+    def _example(self, symbol: Symbol, form: FlatForm, args: Args, kwargs: Kwargs) -> tuple[object, list[Tensor]]:
+        """A layer's result and its router logits, from a real run that also tries its scans."""
+
+        def run(**others: Tensor) -> object:
+            given, named = form.with_blank_cache(args, kwargs | others)
+            return symbol.stock(*given, **named)
+
+        routed, before = list[Tensor](), running.separated
+        with bodies.collecting({ROUTER_LOGITS: routed if ROUTER_LOGITS in bodies.collected_outputs() else None}):
+            result = run()
+        if running.separated - before < form.scans:
+            raise Declined("its convolutions or scans cannot be told where a row ends")
+        if form.scans:
+            with bodies.collecting({ROUTER_LOGITS: None}):
+                apart = run(**{DOCUMENTS: 2 * row_numbers(_REAL) + _REAL})  # Padding is a document of its own here.
+            ours, stock = (tensors_in([x])[0][_REAL] for x in (apart, result))
+            self.has_scans = True
+            self.scans_ignore_padding &= bool(((ours - stock).norm(dim=1) <= _ROUNDING * stock.norm(dim=1)).all())
+        return result, routed
 
     def _random_like(self, x: Tensor) -> Tensor:
         return self.twin.normal(*x.shape) if x.is_floating_point() else torch.arange(x.numel()).view_as(x) % 2
@@ -221,6 +242,8 @@ class _Trial:
                 result = self.twin.of(self.root.model)(**map_tensors(self.probe, Tensor.clone))
         finally:
             sys.setprofile(None)
+        if self._foreign is not None:  # the model's code has caught it
+            raise self._foreign
         if random.getstate() != state:
             random.setstate(state)
             raise Declined("it draws random numbers in Python, and so may take another path at every call")
@@ -241,8 +264,9 @@ class _Trial:
                 tried.append(needed)
                 self.padding = Padding(_REAL, needed, _REAL.device)
                 if _are_same(self._run(), kept):
+                    steps = tuple(call.step for call in self.calls)
                     functions = tuple(found for found in self.functions.values() if found[2] is not None)
-                    return Proof(tuple(call.step for call in self.calls), heads, self.has_scans, functions)
+                    return Proof(steps, heads, self.has_scans, self.scans_ignore_padding, functions)
         raise Declined(RETURNS_PADDING)
 
 
