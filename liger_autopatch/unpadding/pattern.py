@@ -19,11 +19,10 @@ from ..dispatch.symbol import Symbol
 from ..kernels import runtime
 from ..kernels.runtime import Declined, Unsupported
 from ..layer.pattern import LayerPattern
-from ..replay import checkpoint
 from ..reporting import harmless
 from ..selection import selection
 from ..tracing.probe import Probe
-from . import trial
+from . import checkpoints, trial
 from .batch import PaddedBatch, before_labelled, labelled, needed_by
 from .callers import Root, find_root
 from .skipping import Skipping, current
@@ -74,8 +73,6 @@ class _Trials:
             self.proofs[key] = proof = trial.prove(root, model)
             if proof == trial.RETURNS_PADDING:
                 self.returning_padding.add(kind)
-            elif not isinstance(proof, str):
-                checkpoint.install_dispatcher()
         return proof
 
 
@@ -131,6 +128,7 @@ class ModelPlan(Wrapper):
         if not (is_worth_splitting or (proof is not None and _has_enough_padding(needed))):
             self.health.count_stock(_TOO_SMALL)
             return None, None
+        checkpoints.install()
         batch = PaddedBatch(real, needed, mask.device, self.health, is_worth_splitting)
         if proof is not None and not proof.covers(batch):
             batch.reason, proof = "its convolutions or scans read the padding before a token that is needed", None

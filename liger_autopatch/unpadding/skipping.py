@@ -7,23 +7,22 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from .. import _torch, recompute
+from .. import recompute
 from ..batch.layout import DOCUMENTS
 from ..compat.bodies import ROUTER_LOGITS, collected_outputs
 from ..dispatch import install
-from ..dispatch.plans import Pattern, Proceed, Replacement, Wrapper
+from ..dispatch.plans import Pattern, Proceed, Replacement
 from ..dispatch.scope import Args, Kwargs
 from ..dispatch.symbol import Symbol
 from ..kernels.runtime import Declined, Unsupported, require_eager
 from ..layer.pattern import LayerFinder, LayerPattern
 from ..layer.plan import LayerPlans, is_layer
-from ..replay import checkpoint
 from ..replay.call import map_tensors, tensors_in
 from .batch import PaddedBatch
 from .flat import find_form, prove_call, row_numbers, tensors_of, with_tensors
@@ -118,7 +117,7 @@ def _is_flat(hidden: Tensor, batch: PaddedBatch) -> bool:
     return hidden.shape[:2] == (1, len(batch.needed))
 
 
-def _run(turn: _Turn, proceed: Proceed, args: Args, kwargs: Kwargs) -> object:
+def run_turn(turn: _Turn, proceed: Proceed, args: Args, kwargs: Kwargs) -> object:
     """`args` begin with the hidden states."""
     (batch, others, documents, stays_flat), hidden, skipping = turn, args[0], current.skipping
     if others is None:
@@ -161,52 +160,7 @@ class _AtLayer(Replacement):
         layer, skipping = args[0], current.skipping
         turn = recompute.decide_by(self, lambda: skipping.next_turn(layer, args[1:], kwargs) if skipping else None)
         assert turn is not None
-        return _run(turn, lambda given, named: symbol((layer, *given), named), args[1:], kwargs)
-
-
-class _AtCheckpoint(Pattern, Wrapper):
-    """Outside torch's checkpoint, so that it keeps and recomputes only the flat row, and replay can do without it."""
-
-    kernel, kernels, replaces = "unpad", ("unpad",), False
-
-    def __init__(self) -> None:
-        self.pattern: Pattern = self
-
-    def nominates(self, function: Callable[..., object]) -> bool:
-        return True
-
-    def finder(self, symbol: Symbol) -> _AtCheckpoint:
-        return self
-
-    def __len__(self) -> int:
-        return 1
-
-    def find(self, args: Args, kwargs: Kwargs) -> _AtCheckpoint | None:
-        skipping = current.skipping
-        if skipping is None or len(args) < 2 or not skipping.expects(layer := _layer_of(args[0])):
-            return None
-        # Some releases of transformers gather a sharded layer's weights only inside the checkpoint.
-        return None if _torch.is_managed_by_fsdp(layer) and kwargs.get("use_reentrant") is False else self
-
-    def call(self, proceed: Proceed, args: Args, kwargs: Kwargs) -> object:
-        function, skipping = args[0], current.skipping
-        assert skipping is not None
-
-        def run(given: Args, named: Kwargs) -> object:
-            return proceed((functools.partial(function.func, *function.args, **named), *given), kwargs)
-
-        turn = skipping.next_turn(_layer_of(function), args[1:], function.keywords)
-        return _run(turn, run, args[1:], function.keywords)
-
-
-def _layer_of(function: object) -> Any:
-    """transformers checkpoints a layer's `forward` or its `__call__`, with the keywords bound."""
-    if type(function) is not functools.partial or len(function.args) > 1:
-        return None
-    return function.args[0] if function.args else getattr(function.func, "__self__", None)
-
-
-checkpoint.around_checkpoint.append(_AtCheckpoint())
+        return run_turn(turn, lambda given, named: symbol((layer, *given), named), args[1:], kwargs)
 
 
 class SkippingPattern(Pattern):

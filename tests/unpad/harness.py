@@ -1,11 +1,14 @@
-"""Padded batches, and a comparison with stock of the steps that follow the watched ones."""
+"""Padded batches, and a comparison with stock that also says how their padding was treated."""
 
+import contextlib
 import copy
+import functools
+import tempfile
 
 import torch
+from transformers import Trainer, TrainingArguments
 
 import liger_autopatch as la
-from liger_autopatch.unpadding.watch import WATCHED_STEPS
 from tests.support.activation import activate_afresh
 from tests.support.compare import DEVICE, pooled_differences
 from tests.support.configs import FIRST_SPECIAL_TOKEN
@@ -14,6 +17,7 @@ from tests.support.reference import fp64_tolerated, precise_copy
 
 KERNELS = "attention,unpad"
 WITH_LOSSES = f"{KERNELS},fused_linear_cross_entropy,fused_logprobs"
+NEVER, BACKWARD, KEPT = "never computed", "skipped in backward", "kept"
 RIGHT, LEFT, BOTH = ("11111111", "11100000", "11111000"), ("11111111", "00000111", "00011111"), ("01111100", "00011111")
 
 
@@ -44,11 +48,31 @@ def own_loss(model, batch):
     return {"loss": model(**batch).loss}
 
 
+@functools.cache
+def _trainer():
+    with tempfile.TemporaryDirectory() as folder, torch.random.fork_rng():
+        arguments = TrainingArguments(folder, use_cpu=DEVICE.type == "cpu", report_to=[])
+        return Trainer(torch.nn.Linear(1, 1), arguments)
+
+
+def trainers_loss(model, batch):
+    """Trainer drops every other result."""
+    return {"loss": _trainer().compute_loss(model, batch)}
+
+
 def masked_hidden(model, batch):
     """For a body that is called directly."""
     hidden = model(**inputs(batch)).last_hidden_state
-    real = hidden * batch["attention_mask"][..., None]
-    return {"loss": (real * noise_like(hidden)).sum(), "real positions": real}
+    return {"loss": (hidden * batch["attention_mask"][..., None] * noise_like(hidden)).sum(), "hidden states": hidden}
+
+
+def with_logits(model, batch):
+    outputs = model(**batch)
+    return {"loss": outputs.loss, "logits": outputs.logits + 0}
+
+
+# A script for each way to skip.
+MODES = {NEVER: trainers_loss, BACKWARD: with_logits}
 
 
 def step(model, batch, script=own_loss):
@@ -73,21 +97,29 @@ def reasons():
     return " | ".join(entry.reason or "" for entry in unpad_entries())
 
 
-def watch(model, batch, script=own_loss, kernels=KERNELS, steps=WATCHED_STEPS):
-    activate_afresh(kernels)
-    for _ in range(steps):
-        step(model, batch, script)
-    assert not skips(), "padding was skipped in a watched step"
+@contextlib.contextmanager
+def expecting(mode):
+    __tracebackhide__ = True
+
+    def counts():
+        return [
+            sum(getattr(entry, name) for entry in unpad_entries()) for name in ("uncomputed_tokens", "skipped_tokens")
+        ]
+
+    before = counts()
+    yield
+    uncomputed, skipped = (now > then for now, then in zip(counts(), before, strict=True))
+    assert (NEVER if uncomputed else BACKWARD if skipped else KEPT) == mode, reasons()
 
 
-def assert_stocks(model, make_batch=padded, script=own_loss, kept=None):
-    """Further steps follow the accuracy rule. They skip their padding, or all keep it for the reason `kept`."""
+def assert_stocks(model, make_batch=padded, script=with_logits, mode=BACKWARD, reason=""):
+    """Every result follows the accuracy rule, at padded positions too."""
     __tracebackhide__ = True
     with la.disabled():
         reference = precise_copy(model)
 
     def trial(seed):
-        batch, before = make_batch(seed=seed + 1), skips()
+        batch = make_batch(seed=seed + 1)
         wide = {
             k: v.to(reference.dtype) if torch.is_tensor(v) and v.is_floating_point() else v for k, v in batch.items()
         }
@@ -95,20 +127,25 @@ def assert_stocks(model, make_batch=padded, script=own_loss, kept=None):
             stock = step(model, batch, script)
             with fp64_tolerated():
                 precise = step(reference, wide, script)
-        ours = step(model, batch, script)
-        assert (skips() > before) == (kept is None), reasons()
-        return ours, stock, precise
+        with expecting(mode):
+            return step(model, batch, script), stock, precise
 
     differences = pooled_differences(map(trial, range(16)))
     assert not differences, differences
-    assert kept is None or kept in reasons(), reasons()
+    assert reason in reasons(), reasons()
 
 
-def check(model, rows=RIGHT, script=own_loss, kept=None, kernels=KERNELS, change=lambda batch: batch, **options):
+def check(model, rows=RIGHT, script=with_logits, mode=BACKWARD, reason="", kernels=KERNELS, change=lambda batch: batch):
     __tracebackhide__ = True
 
     def make_batch(seed):
         return change(padded(rows, seed, getattr(model.config, "pad_token_id", None) or 0))
 
-    watch(model, make_batch(0), script, kernels, **options)
-    assert_stocks(model, make_batch, script, kept)
+    activate_afresh(kernels)
+    assert_stocks(model, make_batch, script, mode, reason)
+
+
+def check_both(model, rows=RIGHT, **options):
+    __tracebackhide__ = True
+    for mode, script in MODES.items():
+        check(model, rows, script, mode, **options)

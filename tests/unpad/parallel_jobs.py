@@ -1,6 +1,7 @@
 """Jobs for two processes whose batches are padded differently: `python -m tests.unpad.parallel_jobs FOLDER`."""
 
 import sys
+import tempfile
 from functools import partial
 from pathlib import Path
 
@@ -12,13 +13,16 @@ from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
+from liger_autopatch.ops import attention
 from tests.integration import ranks
-from tests.integration.loops import llama, train, weights_of
-from tests.unpad.harness import LEFT, RIGHT, padded
+from tests.integration.loops import llama, own_loss, train, weights_of
+from tests.integration.trainers import results_of
+from tests.unpad.harness import BACKWARD, KEPT, LEFT, NEVER, RIGHT, padded, trainers_loss
+from tests.unpad.test_trainers import dpo_trainer, plain_trainer, reward_trainer, sft_trainer
 
 FULL = ("11111111",) * 3
-# The ranks watch, prove and skip at different steps: the first skips at steps 2, 3 and 5, and the second at 4 and 5.
-ROWS = ((RIGHT, RIGHT, RIGHT, ("111", "100"), FULL, RIGHT), (FULL, LEFT, FULL, RIGHT, LEFT, ("11110", "11000")))
+# At the first step only the first rank has padding, and at the second only the other.
+ROWS = ((RIGHT, FULL, RIGHT, ("111", "100")), (FULL, LEFT, RIGHT, ("11110", "11000")))
 
 
 def batches(rank=None):
@@ -26,18 +30,32 @@ def batches(rank=None):
     return [padded(rows, 10 * rank + step) for step, rows in enumerate(ROWS[rank])]
 
 
-def ddp(**options):
-    return train(DistributedDataParallel(llama(use_cache=True), **options), batches=batches())
+def under_trainer(model, inputs):
+    return trainers_loss(model, inputs)["loss"], None
 
 
-def ddp_with_one_reader():
-    def loss_of(model, inputs):
-        outputs = model(**inputs)
-        if dist.get_rank() == 1:
-            outputs.logits.tolist()
-        return outputs.loss, outputs
+def one_reader(model, inputs):
+    """The second rank's loss depends on the values of its padded positions, and the first rank never computes any."""
+    if dist.get_rank() == 0:
+        return under_trainer(model, inputs)
+    outputs = model(**inputs)
+    return outputs.loss * outputs.logits.detach().std(), outputs
 
-    return train(DistributedDataParallel(llama()), loss_of, batches())
+
+def one_gradient(model, inputs):
+    outputs = model(**inputs)
+    return outputs.loss + dist.get_rank() * outputs.logits.square().mean(), outputs
+
+
+def _llama(is_checkpointed):
+    model = llama(use_cache=not is_checkpointed)
+    if is_checkpointed:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    return model
+
+
+def ddp(loss_of, is_checkpointed=False, **options):
+    return train(DistributedDataParallel(_llama(is_checkpointed), **options), loss_of, batches())
 
 
 def _gathered_weights(model):
@@ -45,19 +63,39 @@ def _gathered_weights(model):
         return weights_of(model)
 
 
-def fsdp1(**options):
-    model = llama()
+def _fsdp1(model, **options):
     policy = ModuleWrapPolicy({type(model.model.layers[0])})
-    model = FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=torch.device("cpu"), **options)
-    return train(model, batches=batches(), weights=_gathered_weights)
+    return FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=torch.device("cpu"), **options)
 
 
-def fsdp2():
-    model, mesh = llama(), init_device_mesh("cpu", (2,))
-    model.gradient_checkpointing_enable({"use_reentrant": False})
+def fsdp1(loss_of, is_checkpointed=False, **options):
+    return train(_fsdp1(_llama(is_checkpointed), **options), loss_of, batches(), weights=_gathered_weights)
+
+
+def _fsdp2(model):
+    mesh = init_device_mesh("cpu", (2,))
     for unit in (*model.model.layers, model.model.embed_tokens, model):
         fully_shard(unit, mesh=mesh, reshard_after_forward=True)
-    return train(model, batches=batches())
+    return model
+
+
+def fsdp2(loss_of, is_checkpointed=True):
+    return train(_fsdp2(_llama(is_checkpointed)), loss_of, batches())
+
+
+def trainer_under_ddp(make):
+    with tempfile.TemporaryDirectory() as folder:
+        return results_of(make(folder, ddp_backend="gloo"))
+
+
+def trainer_under_fsdp(make):
+    """accelerate shards only on GPUs, so this shards the trainer's models and makes its steps itself."""
+    with tempfile.TemporaryDirectory() as folder:
+        trainer = make(folder, ddp_backend="gloo")
+    for model in filter(None, (trainer.model, getattr(trainer, "ref_model", None))):
+        _fsdp2(model)
+    (batch,) = trainer.get_train_dataloader()
+    return train(trainer.model, lambda model, inputs: (trainer.compute_loss(model, dict(inputs)), None), [batch] * 2)
 
 
 class _Averaged(torch.nn.Module):
@@ -74,7 +112,7 @@ class _Averaged(torch.nn.Module):
 def communicating():
     model = llama()
     model.model.norm = _Averaged(model.model.norm)
-    return train(DistributedDataParallel(model), batches=batches())
+    return train(DistributedDataParallel(model), under_trainer, batches())
 
 
 def tensor_parallel():
@@ -83,18 +121,39 @@ def tensor_parallel():
     return train(parallelize_module(llama(), init_device_mesh("cpu", (2,)), plan), batches=batches(0))
 
 
-# Each job, with how many steps each rank skips the padding of, and a reason that the second rank gives.
+WRAPPERS = {
+    "ddp": ddp,
+    "ddp-checkpointed": partial(ddp, is_checkpointed=True, find_unused_parameters=True),
+    "ddp-static-graph": partial(ddp, static_graph=True),
+    "fsdp1": fsdp1,
+    "fsdp1-original-parameters": partial(fsdp1, is_checkpointed=True, use_orig_params=True),
+    "fsdp2": fsdp2,
+    "fsdp2-with-cache": partial(fsdp2, is_checkpointed=False),
+}
+LOSSES = {
+    own_loss: (BACKWARD, BACKWARD),
+    under_trainer: (NEVER, NEVER),
+    one_reader: (NEVER, BACKWARD),
+    one_gradient: (BACKWARD, KEPT),
+}
+TRAINERS = {"trainer": plain_trainer, "sft": sft_trainer, "dpo": dpo_trainer, "reward": reward_trainer}
+# Each job, and how each rank treats its padding.
 JOBS = {
-    "ddp": (ddp, (3, 2), "under 5%"),
-    "ddp-static-graph": (partial(ddp, static_graph=True), (3, 2), "under 5%"),
-    "ddp-one-reader": (ddp_with_one_reader, (3, 0), "reads the full logits"),
-    "fsdp1": (fsdp1, (3, 2), "under 5%"),
-    "fsdp1-original-parameters": (partial(fsdp1, use_orig_params=True), (3, 2), "under 5%"),
-    "fsdp2": (fsdp2, (3, 2), "under 5%"),
-    "communicating": (communicating, (0, 0), "communicates with other ranks"),
-    "tensor-parallel": (tensor_parallel, (0, 0), "a hook on its Linear"),
+    **{
+        f"{name}-{loss_of.__name__}": (partial(job, loss_of), modes)
+        for name, job in WRAPPERS.items()
+        for loss_of, modes in LOSSES.items()
+    },
+    "communicating": (communicating, (BACKWARD, BACKWARD)),
+    "tensor-parallel": (tensor_parallel, (KEPT, KEPT)),
+    **{
+        f"{name}-{job.__name__}": (partial(job, make), (NEVER, NEVER))
+        for name, make in TRAINERS.items()
+        for job in (trainer_under_ddp, trainer_under_fsdp)
+    },
 }
 
 if __name__ == "__main__":
-    ranks.JOBS.update({name: job for name, (job, _, _) in JOBS.items()})
+    attention.run = attention.reference  # Triton's interpreter would take most of the time
+    ranks.JOBS.update({name: job for name, (job, _) in JOBS.items()})
     ranks.main(Path(sys.argv[1]), list(JOBS))

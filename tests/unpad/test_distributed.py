@@ -4,9 +4,8 @@ import pytest
 import torch
 
 from tests.integration.test_distributed import ON_LOOPBACK, TORCHRUN, VARIABLES
-from tests.support.compare import kernel_calls
 from tests.support.processes import REPOSITORY, run
-from tests.unpad.harness import WITH_LOSSES
+from tests.unpad.harness import BACKWARD, KEPT, NEVER, WITH_LOSSES
 from tests.unpad.parallel_jobs import JOBS
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(torch.cuda.is_available(), reason="they run in the interpreter")]
@@ -21,12 +20,14 @@ def launch(tmp_path_factory):
 
 @pytest.mark.parametrize("name", JOBS)
 def test_different_padding_on_each_rank(launch, name):
-    (folder, process), (_, skips, reason) = launch, JOBS[name]
+    (folder, process), (_, modes) = launch, JOBS[name]
     for rank in range(2):
         path = folder / f"{name}.{rank}.pt"
         assert path.exists(), process.stderr[-4000:]
         outcome = torch.load(path, weights_only=False)
         assert not isinstance(outcome, str), outcome
         outcome.assert_same()
-        assert kernel_calls(outcome.report)["unpad"] == skips[rank], outcome.reasons("unpad")
-    assert reason in outcome.reasons("unpad")
+        uncomputed, skipped = (
+            sum(row[f"{x}_tokens"] for row in outcome.rows("unpad")) for x in ("uncomputed", "skipped")
+        )
+        assert (KEPT if not skipped else NEVER if uncomputed == skipped else BACKWARD) == modes[rank]

@@ -1,10 +1,10 @@
-"""Each kind of model either is proven to run on one row, or keeps its padding and says why."""
+"""Each kind of model gives stock's results, and skips its padding in the ways that its code allows."""
 
 import functools
-import sys
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 from transformers import (
     AutoModel,
     AutoModelForImageTextToText,
@@ -15,22 +15,29 @@ from transformers import (
 )
 
 from tests.support import media
+from tests.support.activation import activate_afresh
 from tests.support.models import tiny_model
 from tests.unpad.harness import (
+    BACKWARD,
+    KEPT,
     KERNELS,
     LEFT,
+    MODES,
+    NEVER,
     RIGHT,
     assert_stocks,
     check,
+    check_both,
     inputs,
     masked_hidden,
     noise_like,
-    own_loss,
     padded,
     small,
-    watch,
+    trainers_loss,
+    with_logits,
 )
 
+pytestmark = pytest.mark.usefixtures("quick_attention")
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
@@ -38,127 +45,120 @@ def classified(batch):
     return batch | {"labels": batch["input_ids"][:, -1] % 2}
 
 
-def test_with_every_kernel():
-    check(small(use_cache=False), kernels="all")
+@pytest.mark.parametrize("use_cache", [False, True])
+def test_with_every_kernel(use_cache):
+    check_both(small(use_cache=use_cache), kernels="all")
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpointing(reentrant):
-    model = small()
+@pytest.mark.parametrize("kernels", [KERNELS, slow("all")])
+def test_checkpointing(reentrant, kernels):
+    model = small(num_hidden_layers=2)
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
-    check(model, LEFT)
+    check_both(model, LEFT, kernels=kernels)
+
+
+@pytest.mark.parametrize(("reentrant", "mode"), [(False, NEVER), (True, BACKWARD)])
+def test_checkpointing_by_other_code(reentrant, mode):
+    model = small(num_hidden_layers=2)
+    model.gradient_checkpointing_enable()
+    for layer in model.model.layers:
+        layer._gradient_checkpointing_func = lambda run, x: checkpoint(lambda y: run(y), x, use_reentrant=reentrant)
+    check(model, script=trainers_loss, mode=mode)
 
 
 def test_bf16():
-    check(small(dtype=torch.bfloat16))
+    check_both(small(dtype=torch.bfloat16))
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_autocast(mode):
+    def script(model, batch):
+        with torch.autocast(model.device.type, torch.bfloat16, enabled=model.dtype == torch.float32):
+            return MODES[mode](model, batch)
+
+    check(small(use_cache=True), script=script, mode=mode)
 
 
 def test_tuples():
     check(small(), script=lambda model, batch: {"loss": model(**batch, return_dict=False)[0]})
+    check(small(), script=trainers_loss, mode=NEVER, change=lambda batch: batch | {"return_dict": False})
 
 
 @pytest.mark.parametrize("model_type", ["gpt2", "opt", slow("roberta"), slow("bart"), slow("marian")])
 def test_absolute_positions(model_type):
-    check(tiny_model(model_type, **{"is_decoder": True} if model_type == "roberta" else {}), LEFT)
+    check_both(tiny_model(model_type, **{"is_decoder": True} if model_type == "roberta" else {}), LEFT)
 
 
-@pytest.mark.parametrize("model_type", ["bert", "roberta", slow("distilbert"), slow("modernbert")])
-def test_an_encoder_classifies(model_type):
-    check(tiny_model(model_type, AutoModelForSequenceClassification), change=classified)
+@pytest.mark.parametrize("model_type", ["deepseek_v3", "diffllama", "gpt_oss"])
+def test_other_kinds_of_attention(model_type):
+    check_both(tiny_model(model_type), LEFT)
+
+
+@pytest.mark.parametrize("rows", [RIGHT, LEFT])
+@pytest.mark.parametrize("model_type", ["bert", "modernbert", slow("roberta"), slow("distilbert")])
+def test_an_encoder_classifies(model_type, rows):
+    """By its first position, which may be padding. It returns nothing for each token, so no trainer is needed."""
+    check(tiny_model(model_type, AutoModelForSequenceClassification), rows, mode=NEVER, change=classified)
+
+
+def test_an_encoder_classifies_by_a_masked_mean():
+    model = tiny_model("modernbert", AutoModelForSequenceClassification, classifier_pooling="mean")
+    check(model, mode=NEVER, change=classified)
 
 
 def test_an_encoder_with_token_types_fills_masks():
-    def with_types(batch):
-        return batch | {"token_type_ids": batch["input_ids"] % 2}
-
-    check(small("bert", AutoModelForMaskedLM), change=with_types)
+    check_both(small("bert", AutoModelForMaskedLM), change=lambda x: x | {"token_type_ids": x["input_ids"] % 2})
 
 
 def test_a_pooler_that_reads_padding():
-    check(small("bert", AutoModel), LEFT, masked_hidden, kept="pooler reads each row's first position")
+    def script(body, batch):
+        return masked_hidden(body, batch) | {"pooled": body(**inputs(batch)).pooler_output}
+
+    check(small("bert", AutoModel), LEFT, script)
 
 
-def test_a_decoder_classifies():
-    check(small("llama", AutoModelForSequenceClassification, pad_token_id=0), change=classified)
+def test_tagging_with_labels_on_the_padding():
+    def tagged(batch):
+        has_label = batch["attention_mask"].bool() | (torch.arange(8, device=batch["labels"].device) == 6)
+        return batch | {"labels": (batch["input_ids"] % 2).where(has_label, -100)}
+
+    check_both(small("llama", AutoModelForTokenClassification, classifier_dropout=0.0), change=tagged)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model_type", ["bart", "t5"])
-def test_an_encoder_decoder_skips_in_its_encoder(model_type):
-    check(tiny_model(model_type, AutoModelForSeq2SeqLM, decoder_start_token_id=0))
+@pytest.mark.parametrize("script", MODES.values())
+def test_an_encoder_decoder_skips_in_its_encoders_backward(script):
+    check(tiny_model("bart", AutoModelForSeq2SeqLM, decoder_start_token_id=0), script=script)
 
 
+@pytest.mark.parametrize("checkpointed", [False, True])
 @pytest.mark.parametrize("balanced", [False, True])
-def test_experts(balanced):
-    def script(model, batch):
-        outputs = model(**batch, output_router_logits=balanced)
-        return {"loss": outputs.loss} | ({"balancing loss": outputs.aux_loss} if balanced else {})
-
-    check(small("mixtral", router_aux_loss_coef=1.0), script=script)
-
-
-def test_a_balancing_loss_that_counts_padding_is_watched_when_it_first_comes():
-    def script(model, batch):
-        outputs = model(**batch, output_router_logits=True)
-        return {"loss": outputs.loss + outputs.router_logits[0].square().mean()}
-
-    model = small("mixtral")
-    watch(model, padded())
-    assert_stocks(model, script=script, kept="a gradient reaches its padded positions")
+def test_experts(balanced, checkpointed):
+    model = small("mixtral", num_hidden_layers=2, router_aux_loss_coef=1.0, output_router_logits=balanced)
+    if checkpointed:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    check_both(model)
 
 
-def hybrid(model_type="lfm2"):
-    return tiny_model(model_type, **{"layer_types": ["conv", "full_attention"]} if model_type == "lfm2" else {})
-
-
-@pytest.mark.parametrize("model_type", ["lfm2", slow("qwen3_next"), slow("bamba"), slow("falcon_h1")])
-def test_convolutions_and_scans_run_in_rows(model_type):
-    check(hybrid(model_type), ("111111", "110000", "111100"))
-
-
-@pytest.mark.parametrize(("reentrant", "kept"), [(False, None), (True, "reentrant")])
-@pytest.mark.parametrize("kernels", [KERNELS, slow("all")])
-def test_a_checkpointed_convolution(reentrant, kept, kernels):
-    model = hybrid()
-    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
-    check(model, kept=kept, kernels=kernels)
-
-
-@pytest.mark.parametrize(("rows", "kept"), [(LEFT, None), (("00011111",), "a lone row")])
-def test_a_convolution_that_begins_in_padding(rows, kept):
-    check(hybrid(), rows, kept=kept)
-
-
-def test_a_convolution_that_does_not_mask_its_padding(monkeypatch):
-    model = hybrid()
-    monkeypatch.setattr(sys.modules[type(model).__module__], "apply_mask_to_padding_states", lambda x, mask: x)
-    check(model, LEFT, kept="documents mix")
-
-
-@pytest.mark.parametrize(("rows", "kept"), [(RIGHT, None), (("11100000", "11111000"), "highest position")])
-def test_rope_that_depends_on_the_longest_position(rows, kept):
-    factors = {"short_factor": [1.0] * 8, "long_factor": [4.0] * 8, "original_max_position_embeddings": 6}
-    check(small(rope_scaling={"rope_type": "longrope", "factor": 2.0, "rope_theta": 1e4, **factors}), rows, kept=kept)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("rows", [RIGHT, LEFT])
-def test_chunked_attention(rows):
-    check(tiny_model("llama4_text", attention_chunk_size=3), rows)
+def test_rope_that_depends_on_the_longest_position():
+    factors = {"short_factor": [1.0] * 16, "long_factor": [4.0] * 16, "original_max_position_embeddings": 6}
+    model = small(head_dim=32, rope_scaling={"rope_type": "longrope", "factor": 2.0, "rope_theta": 1e4, **factors})
+    check_both(model, ("11100000", "11111000"))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("model_type", "make_batch", "kept"),
+    ("model_type", "make_batch", "mode"),
     [
-        ("llava", media.placeholder_batch, None),
-        ("qwen2_vl", media.patch_grid_batch, None),
-        ("gemma3", functools.partial(media.placeholder_batch, tokens=4), "pixel_values"),
-        ("gemma3", lambda model, seed: padded(("1" * 8,) * 2, seed), None),
+        ("llava", media.placeholder_batch, BACKWARD),
+        ("qwen2_vl", media.patch_grid_batch, BACKWARD),
+        ("gemma3", functools.partial(media.placeholder_batch, tokens=4), BACKWARD),
+        ("gemma3", lambda model, seed: padded(("1" * 8,) * 2, seed), NEVER),
     ],
     ids=["llava", "qwen2_vl", "image blocks", "text only"],
 )
-def test_multimodal(model_type, make_batch, kept):
+def test_multimodal(model_type, make_batch, mode):
     model = tiny_model(model_type, AutoModelForImageTextToText)
 
     def with_padding(seed):
@@ -167,12 +167,13 @@ def test_multimodal(model_type, make_batch, kept):
         batch["attention_mask"][0, -4:], batch["labels"][0, -4:] = 0, -100
         return batch
 
-    watch(model, with_padding(0), steps=3 if model_type == "gemma3" else 2)
-    assert_stocks(model, with_padding, kept=kept)
+    activate_afresh(KERNELS)
+    assert_stocks(model, with_padding, trainers_loss, mode)
+    assert_stocks(model, with_padding, with_logits, BACKWARD)
 
 
-@pytest.mark.parametrize(("method", "kept"), [("lora", None), slow("prompt", None), slow("prefix", "KV cache")])
-def test_peft(method, kept):
+@pytest.mark.parametrize(("method", "mode"), [("lora", NEVER), slow("prompt", BACKWARD), slow("prefix", KEPT)])
+def test_peft(method, mode):
     import peft
 
     model, task = small(), {"task_type": "CAUSAL_LM"}
@@ -180,10 +181,9 @@ def test_peft(method, kept):
         model.gradient_checkpointing_enable({"use_reentrant": True})
         config = peft.LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False, **task)
     else:
-        config = (peft.PromptTuningConfig if method == "prompt" else peft.PrefixTuningConfig)(
-            num_virtual_tokens=3, **task
-        )
-    check(peft.get_peft_model(model, config), script=own_loss, kept=kept)
+        kind = peft.PromptTuningConfig if method == "prompt" else peft.PrefixTuningConfig
+        config = kind(num_virtual_tokens=3, **task)
+    check(peft.get_peft_model(model, config), script=trainers_loss, mode=mode)
 
 
 @pytest.mark.slow
@@ -197,12 +197,3 @@ def test_sentence_transformers_pooling(pooling):
         return {"loss": (embedding * noise_like(embedding)).sum(), "embedding": embedding}
 
     check(small("bert", AutoModel), script=script)
-
-
-def test_a_head_from_a_mixin_lends_its_labels():
-    def tagged(batch, on_padding=False):
-        return batch | {"labels": (batch["input_ids"] % 2).where(batch["attention_mask"].bool() | on_padding, -100)}
-
-    model = small("llama", AutoModelForTokenClassification, classifier_dropout=0.0)
-    check(model, change=tagged)
-    assert_stocks(model, lambda seed: tagged(padded(seed=seed), True), kept="a padded position has a loss")
