@@ -18,7 +18,7 @@ VERSIONS_DIR := .venv-versions
 ENDS := lowest newest
 NEWEST_PYTHON := 3.14
 VERSION_TESTS := tests/test_api.py tests/test_hook.py tests/test_layers.py tests/test_torch_contracts.py tests/habits \
-    tests/dispatch tests/logits tests/attention/test_models.py tests/unpad/test_batches.py tests/unpad/test_proof.py \
+    tests/dispatch tests/logits tests/attention/test_models.py tests/unpad/test_batches.py tests/unpad/test_trial.py \
     tests/patterns/test_interference.py tests/patterns/test_lora.py tests/layer tests/replay/test_filler.py \
     tests/replay/test_changes.py \
     tests/kernels/test_autograd.py tests/kernels/test_runtime.py \

@@ -17,7 +17,7 @@ from tests.patterns.blocks import GatedMLP, RMSNorm, applied, hidden, row
 from tests.support.activation import activate_afresh
 from tests.support.models import tiny_batch, tiny_model
 from tests.support.processes import run
-from tests.unpad.harness import padded, small, step
+from tests.unpad.harness import BACKWARD, MODES, NEVER, padded, small, step
 
 
 @pytest.fixture
@@ -177,14 +177,19 @@ def test_the_summary_is_given_again_for_a_kernel_that_starts_later(capsys):
     assert lines == ["liger-autopatch: running rms_norm", "liger-autopatch: running rms_norm, fused_logprobs"]
 
 
-def test_the_summary_is_given_again_with_the_share_of_tokens_skipped(capsys):
+@pytest.mark.parametrize(
+    ("modes", "where"), [([NEVER], ""), ([BACKWARD], " in backward"), ([NEVER, BACKWARD], ", some only in backward")]
+)
+def test_the_summary_is_given_again_with_the_share_of_all_tokens_that_were_skipped(capsys, modes, where):
     model = small()
     activate_afresh("attention,unpad")
-    for _ in range(4):
-        step(model, padded())
-    share = "33% of tokens skipped as padding, and skipped positions hold zeros"
+    for mode in modes:
+        step(model, padded(("1" * 24, "1" * 23 + "0")))
+        step(model, padded(), MODES[mode])
+    share = f"11% of tokens skipped as padding{where}"
     lines = [line for line in capsys.readouterr().err.splitlines() if line.startswith("liger-autopatch")]
-    assert lines == ["liger-autopatch: running attention", f"liger-autopatch: running attention, unpad; {share}"]
+    assert lines[0] == "liger-autopatch: running attention" and len(lines) == 2
+    assert lines[1].startswith("liger-autopatch: running attention, unpad; 11% of tokens skipped as padding")
     assert share in str(la.report())
 
 

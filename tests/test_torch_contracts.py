@@ -49,17 +49,17 @@ def test_no_name_is_missing():
     assert not _torch.missing and len(_torch.NAMES) > 40
 
 
-def test_a_dispatch_mode_sees_each_operator():
-    seen = []
+def test_a_modules_call_has_a_frame_with_its_arguments():
+    def look(module, args):
+        frame = sys._getframe()
+        while frame.f_code is not _torch.MODULE_CALL_CODE:
+            frame = frame.f_back
+        seen.extend(frame.f_locals[name] for name in ("self", "args", "kwargs"))
 
-    class Listening(_torch.DispatchMode):
-        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            seen.append(op.namespace)
-            return op(*args, **(kwargs or {}))
-
-    with Listening():
-        torch.ones(1)
-    assert seen == ["aten"]
+    module, seen = torch.nn.Identity(), []
+    module.register_forward_pre_hook(look)
+    module(input=1)
+    assert seen == [module, (), {"input": 1}]
 
 
 def test_flat_parameters_name_their_weights():

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from .. import _torch, announcing, recompute, reporting
 from ..batch.layout import DOCUMENTS
-from ..selection import NOTHING, Kernels, Site, selection
+from ..selection import Kernels, Site, selection
 from ..tracing.probe import probing
 from .cache import MOST_PLANS, PlanCache
 from .health import Health, health_of
@@ -76,7 +76,11 @@ class Symbol:
             result = offer.answer(args, kwargs) if offer.takes_keywords else None if kwargs else offer.answer(args)
             if result is not None:
                 return result
-        if not self.is_method and DOCUMENTS in kwargs and (route := self._separating_route(args, kwargs)):
+        if (
+            not self.is_method
+            and DOCUMENTS in kwargs
+            and (route := self._separating_route(args, kwargs, outer.kernels))
+        ):
             return self._follow_in_scope(route, outer, args, kwargs)
         if is_verifying:
             return self.stock(*args, **kwargs)
@@ -108,11 +112,12 @@ class Symbol:
             plans = tuple(plan for plan in plans if isinstance(plan, Wrapper))
         return self._routes.get((kernels, plans)) or self._make_route(kernels, plans)
 
-    def _separating_route(self, args: Args, kwargs: Kwargs) -> Route | None:
+    def _separating_route(self, args: Args, kwargs: Kwargs, enclosing: Kernels) -> Route | None:
         """Documents have to be kept apart whatever is selected, since the result is wrong otherwise."""
+        kernels = selection.for_call(self.site, None, enclosing)
         for finder in self.claims(None):
             if finder.pattern.separates_documents and (plan := finder.find(args, kwargs)):
-                return self._routes.get((NOTHING, (plan,))) or self._make_route(NOTHING, (plan,))
+                return self._routes.get((kernels, (plan,))) or self._make_route(kernels, (plan,))
         return None
 
     def _make_route(self, kernels: Kernels, plans: tuple[Plan, ...]) -> Route:

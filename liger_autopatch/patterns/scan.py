@@ -74,7 +74,7 @@ class ScanPlan(Replacement):
         documents, result = self.binding.documents(named, kwargs), None
         if DOCUMENTS in kwargs and documents is not None:
             running.separated += 1
-        if running.verifying is None:
+        if running.verifying is None and self.kernel in running.scope.kernels:
             on_kernel, on_stock = (functools.partial(run, documents) for run in (self._on_kernel, self._on_stock))
             result = attempt(self.health, on_kernel, on_stock, tuple(named.values()), is_scan=True)
         if result is not None:

@@ -5,11 +5,11 @@ import inspect
 
 import pytest
 import torch
+from liger_autopatch.batch.separation import Separation
 from transformers import masking_utils
 
 import liger_autopatch as la
 from liger_autopatch.batch.layout import Documents
-from liger_autopatch.batch.separation import Separation
 from liger_autopatch.dispatch.scope import Scope, running
 from tests.support.compare import DEVICE
 from tests.support.models import tiny_batch, tiny_model

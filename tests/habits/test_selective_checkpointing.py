@@ -17,6 +17,7 @@ from tests.patterns.blocks import GatedMLP, applied, hidden, ran, row
 from tests.patterns.test_experts import IS_STACKED
 from tests.support.activation import activate_afresh
 from tests.support.models import tiny_batch
+from tests.unpad.harness import trainers_loss
 
 aten = torch.ops.aten
 PRODUCTS = [aten.mm.default, aten.addmm.default, aten.bmm.default]
@@ -50,8 +51,8 @@ def test_training_on_padded_batches(family, kernels):
         model = selectively(model_of(family, 2 if "delta_rule" in kernels else 1))
         model = with_lora(model) if "lora" in kernels else model
         # One update's gradients: four updates would take the hybrid's own fp32 rounding to 3e-4.
-        for step in range(PADDED_STEPS - 2):
-            model(**padded(batch(step), (8, 3 + step % 2))).loss.backward()
+        for step in range(PADDED_STEPS):
+            trainers_loss(model, padded(batch(step), (8, 3 + step % 2)))["loss"].backward()
         return {f"change of {name}": weight.grad for name, weight in model.named_parameters() if weight.requires_grad}
 
     run = compare(job)
@@ -78,8 +79,8 @@ def test_a_policy_that_saves_dropout(source, monkeypatch):
         torch.manual_seed(0)
         model = selectively(model_of("phi3", attn_implementation="eager", **dropouts), policy)
         activate_afresh()
-        batches = [padded(batch(step), (8, 3)) for step in range(PADDED_STEPS - 2)]
-        return train(with_lora(model, lora_dropout=0.25), batches=batches)
+        batches = [padded(batch(step), (8, 3)) for step in range(PADDED_STEPS)]
+        return train(with_lora(model, lora_dropout=0.25), lambda *given: (trainers_loss(*given)["loss"], None), batches)
 
     torch.testing.assert_close(trained([*PRODUCTS, aten.native_dropout.default]), trained(PRODUCTS))
     assert ran()["lora"] and ran()["unpad"]

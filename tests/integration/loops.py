@@ -9,7 +9,7 @@ from tests.support.configs import FIRST_SPECIAL_TOKEN
 from tests.support.models import tiny_model
 
 STEPS = 3
-PADDED_STEPS = 6  # the first few run in full
+PADDED_STEPS = 4
 # Plain SGD: Adam would hide a gradient of the wrong scale, and blow up one that is only rounding noise.
 LEARNING_RATE = 0.1
 

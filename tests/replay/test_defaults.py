@@ -9,7 +9,6 @@ import transformers
 from transformers.models.llama.modeling_llama import LlamaAttention, LlamaMLP
 
 import liger_autopatch as la
-from liger_autopatch.unpadding.watch import WATCHED_STEPS
 from tests.replay.harness import (
     EVERYTHING,
     LIGHT,
@@ -23,7 +22,7 @@ from tests.replay.harness import (
     warm_up,
 )
 from tests.support.activation import activate_afresh
-from tests.unpad.harness import padded, skips
+from tests.unpad import harness as unpad
 
 LENGTHS = (7, 9, 11, 16, 5)
 
@@ -151,10 +150,12 @@ def test_what_later_layers_fill_is_freed_without_a_backward_pass():
 
 def test_padding_is_skipped_beside_a_cache():
     def script(model):
-        return [step(model, padded(("11111111", "11100000"), seed)) for seed in range(6)]
+        return [
+            unpad.step(model, unpad.padded(("11111111", "11100000"), seed), unpad.trainers_loss) for seed in range(6)
+        ]
 
-    assert_like_ordinary(script, model_of(use_cache=True), 5 - WATCHED_STEPS, f"{LIGHT},attention,unpad")
-    assert skips() == 6 - WATCHED_STEPS
+    assert_like_ordinary(script, model_of(use_cache=True), 5, f"{LIGHT},attention,unpad")
+    assert unpad.skips() == 6
 
 
 @pytest.mark.skipif(transformers.__version__ < "5.2", reason="its hooks last only for one call")

@@ -10,7 +10,7 @@ from tests.habits.harness import with_lora
 from tests.replay.harness import graphs, model_of, replays
 from tests.support.activation import activate_afresh
 from tests.support.compare import assert_accurate
-from tests.unpad.harness import padded
+from tests.unpad.harness import padded, trainers_loss
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
@@ -23,7 +23,7 @@ def train(model, steps, autocast):
     for seed in range(steps):
         rows = [lengths.randint(4, 40) for _ in range(3)]
         with torch.autocast("cuda", torch.bfloat16, enabled=autocast):
-            loss = model(**padded([("1" * row).ljust(max(rows) + 4, "0") for row in rows], seed)).loss
+            loss = trainers_loss(model, padded([("1" * row).ljust(max(rows) + 4, "0") for row in rows], seed))["loss"]
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()

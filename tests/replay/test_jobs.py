@@ -4,7 +4,6 @@ import pytest
 import torch
 
 import liger_autopatch as la
-from liger_autopatch.unpadding.watch import WATCHED_STEPS
 from tests.habits.harness import with_lora
 from tests.replay.harness import (
     EVERYTHING,
@@ -18,7 +17,7 @@ from tests.replay.harness import (
     step,
 )
 from tests.support.compare import DEVICE, kernel_calls
-from tests.unpad.harness import padded, skips
+from tests.unpad import harness as unpad
 
 LENGTHS = (7, 9, 11, 16, 5)  # all of one size, and the first two are not replayed
 CHECKPOINTING = pytest.mark.parametrize("checkpointing", [None, False], ids=["kept", "checkpointed"])
@@ -62,15 +61,15 @@ def test_bf16():
 @CHECKPOINTING
 @pytest.mark.parametrize("family", ["llama", "bert"])
 def test_padded_batches_are_replayed_as_one_row(family, checkpointing):
-    batches = [("11111111", "111" + "1" * more + "0" * (5 - more)) for more in (0, 0, 0, 1, 3, 2)]
+    batches = [("11111111", "111" + "1" * more + "0" * (5 - more)) for more in (0, 1, 3, 2)]
 
     def script(model):
-        return [step(model, padded(rows, seed)) for seed, rows in enumerate(batches)]
+        return [unpad.step(model, unpad.padded(rows, seed), unpad.trainers_loss) for seed, rows in enumerate(batches)]
 
     dropouts = {"attention_probs_dropout_prob": 0.2, "hidden_dropout_prob": 0.2} if family == "bert" else {}
     model = model_of(family, checkpointing=checkpointing, **dropouts)
-    assert_like_ordinary(script, model, len(batches) - WATCHED_STEPS - 1, f"{LIGHT},attention,unpad")
-    assert skips() == len(batches) - WATCHED_STEPS
+    assert_like_ordinary(script, model, len(batches) - 1, f"{LIGHT},attention,unpad")
+    assert unpad.skips() == len(batches)
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,10 @@ import transformers
 from packaging.version import Version
 
 import liger_autopatch as la
-from liger_autopatch.batch.separation import DOCUMENTS
+from liger_autopatch.batch.layout import DOCUMENTS
 from liger_autopatch.kernels import runtime
-from liger_autopatch.unpadding.mixers import FlatRow
+from liger_autopatch.patterns import scan
+from liger_autopatch.tracing.graph import Mismatch
 from tests.kernels.tensors import normal
 from tests.replay import harness as replay
 from tests.scans.harness import SCANS, USED, assert_all_on_kernels, each_family, entries, hybrid, reasons
@@ -22,6 +23,7 @@ from tests.support.models import tiny_batch
 from tests.support.reference import fp64_tolerated, precise_copy
 from tests.support.steps import assert_step_matches_stock
 from tests.unpad import harness as unpad
+from tests.unpad.harness import trainers_loss
 
 LENGTHS = (5, 1, 7)
 # Before, Granite's mask ignores packing, and LFM2's layers hand on no keyword but `seq_idx`.
@@ -124,9 +126,8 @@ def test_a_convolution_does_not_keep_to_boundaries_that_its_scan_never_gets():
     assert outcome() == stock and "does not hand a packed batch's boundaries on" in reasons()
 
 
-@pytest.fixture
-def no_rows(monkeypatch):
-    monkeypatch.setattr(FlatRow, "run_in_rows", None)
+def check_never_computed(model, rows, kernels=SCANS):
+    unpad.check(model, rows, trainers_loss, unpad.NEVER, kernels=f"{unpad.KERNELS},{kernels}")
 
 
 @pytest.mark.parametrize(
@@ -137,11 +138,11 @@ def no_rows(monkeypatch):
         pytest.param("lfm2", unpad.BOTH, True, marks=from_5_27),
     ],
 )
-def test_padding_is_skipped_inside_the_mixers_too(family, rows, reentrant, no_rows):
+def test_padding_is_skipped_inside_the_mixers_too(family, rows, reentrant):
     model = hybrid(family)
     if reentrant is not None:
         model.gradient_checkpointing_enable({"use_reentrant": reentrant})
-    unpad.check(model, rows, kernels=f"{unpad.KERNELS},{SCANS}")
+    check_never_computed(model, rows)
     assert_all_on_kernels(family)
 
 
@@ -155,24 +156,46 @@ def test_a_flat_rows_boundaries_and_the_scripts_both_count():
     assert_all_on_kernels("lfm2")
 
 
-def test_a_mixer_whose_layer_hands_on_no_keywords_gets_its_rows():
-    unpad.check(hybrid("jamba"), SHORT, kernels=f"{unpad.KERNELS},{SCANS}")
+def test_a_mixer_whose_layer_hands_on_no_keywords_keeps_its_padding():
+    unpad.check(hybrid("jamba"), SHORT, trainers_loss, reason="where a row ends", kernels=f"{unpad.KERNELS},{SCANS}")
     assert_all_on_kernels("jamba")
 
 
-def test_a_scan_that_is_not_selected_gets_its_rows():
-    unpad.check(hybrid("qwen3_5_text"), SHORT, kernels=f"{unpad.KERNELS},causal_conv")
+def test_a_scan_that_is_not_selected_still_keeps_the_rows_apart():
+    check_never_computed(hybrid("qwen3_5_text"), SHORT, "causal_conv")
     assert {entry.kernel for entry in entries() if entry.kernel_calls} == {"causal_conv"}
+
+
+@from_5_27
+def test_a_convolution_whose_formula_is_not_recognised_on_the_gpu_runs_on_each_row(monkeypatch):
+    model, prove = hybrid("lfm2", dtype=torch.bfloat16), scan.prove
+
+    def only_in_fp32(binding, probe):
+        if probe.kwargs[binding.like].dtype != torch.float32:
+            raise Mismatch("no")
+        return prove(binding, probe)
+
+    monkeypatch.setattr(scan, "prove", only_in_fp32)
+    check_never_computed(model, SHORT)
+    assert not any(entry.kernel_calls for entry in entries())
 
 
 @from_5_27
 def test_a_convolution_that_stops_being_told_the_documents_ends_the_skipping(monkeypatch):
     model = hybrid("lfm2")
-    unpad.check(model, SHORT, kernels=f"{unpad.KERNELS},{SCANS}")
+    check_never_computed(model, SHORT)
     module = sys.modules[type(model).__module__]
     convolve = module.causal_conv1d_fn
     monkeypatch.setattr(module, "causal_conv1d_fn", lambda *args, **named: convolve(*args, **named | {DOCUMENTS: None}))
-    unpad.assert_stocks(model, lambda seed: unpad.padded(SHORT, seed), kept="did not keep the documents apart")
+    unpad.assert_stocks(model, lambda seed: unpad.padded(SHORT, seed), trainers_loss, reason="where a row ends")
+
+
+@from_5_27
+def test_a_convolution_that_does_not_mask_its_padding_keeps_that_on_the_left(monkeypatch):
+    model = hybrid("lfm2")
+    monkeypatch.setattr(sys.modules[type(model).__module__], "apply_mask_to_padding_states", lambda x, mask: x)
+    check_never_computed(model, SHORT)
+    unpad.assert_stocks(model, lambda seed: unpad.padded(unpad.LEFT, seed), trainers_loss, reason="read the padding")
 
 
 @each_family
@@ -189,11 +212,11 @@ def test_one_graph_serves_several_lengths(family):
 @pytest.mark.parametrize(
     ("family", "checkpointed"), [pytest.param("lfm2", False, marks=from_5_27), ("granitemoehybrid", True)]
 )
-def test_a_flat_row_is_replayed_with_each_batchs_own_documents(family, checkpointed, no_rows):
-    batches = [SHORT] * unpad.WATCHED_STEPS + [("1111", "1100"), ("1000", "1111"), ("1110", "1000"), ("11111", "11100")]
+def test_a_flat_row_is_replayed_with_each_batchs_own_documents(family, checkpointed):
+    batches = [("1111", "1100"), ("1000", "1111"), ("1110", "1000"), ("11111", "11100")]
 
     def script(model):
-        results = [unpad.step(model, unpad.padded(rows, seed)) for seed, rows in enumerate(batches)]
+        results = [unpad.step(model, unpad.padded(rows, seed), trainers_loss) for seed, rows in enumerate(batches)]
         assert unpad.skips() == 4, unpad.reasons()
         return results
 
@@ -201,9 +224,7 @@ def test_a_flat_row_is_replayed_with_each_batchs_own_documents(family, checkpoin
     if checkpointed:
         model.gradient_checkpointing_enable({"use_reentrant": False})
     with forced_replay():
-        replay.assert_like_ordinary(
-            script, model, 2 * (3 + max(unpad.WATCHED_STEPS - 2, 0)), f"replay,{unpad.KERNELS},{SCANS}"
-        )
+        replay.assert_like_ordinary(script, model, 2 * 2, f"replay,{unpad.KERNELS},{SCANS}")
 
 
 @each_family

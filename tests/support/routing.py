@@ -5,6 +5,7 @@ output by far more than a rounding, which says nothing about a kernel. So the ru
 reference run's indices. The scores are still each run's own, so an error in them still shows.
 """
 
+import collections
 import contextlib
 import threading
 from unittest import mock
@@ -24,25 +25,29 @@ class Routing:
         return _after_topk(record)
 
     def replayed(self, padding_mask=None):
-        """With the batch's `padding_mask`, a run that skips its padding gets the choices for its real tokens."""
-        choices = iter(self._choices)
+        """With the batch's `padding_mask`, a layer that runs on its real tokens gets the choices for those.
+
+        If it then runs on the padding, it gets the rest of the same choices.
+        """
+        choices, for_padding = iter(self._choices), collections.deque()
+        real = None if padding_mask is None else padding_mask.flatten().bool()
 
         def replay(scores, dim, chosen):
-            indices = next(choices).clone()
-            if padding_mask is not None and indices.shape != chosen.indices.shape:
-                indices = _of_real_tokens(indices, padding_mask, chosen.indices)
+            shape = chosen.indices.shape
+            if for_padding and for_padding[0].numel() == shape.numel() and len(for_padding[0]) in shape:
+                indices = for_padding.popleft().view(shape)
+            else:
+                indices = next(choices).clone()
+            if real is not None and indices.shape != shape:
+                if indices.numel() * real.sum() == shape.numel() * len(real):
+                    for_padding.append(indices.reshape(len(real), -1)[~real])
+                    indices = indices.reshape(len(real), -1)[real].view(shape)
+                else:  # A choice that is not one for each token, such as of keys to attend to, stays the run's own.
+                    indices = chosen.indices
             assert indices.shape == chosen.indices.shape, "the runs call topk in different orders"
             return torch.return_types.topk((scores.gather(dim, indices), indices))
 
         return _after_topk(replay)
-
-
-def _of_real_tokens(indices, padding_mask, own):
-    """A choice that is not one for each token, such as of keys to attend to, stays the run's own."""
-    real, k = padding_mask.flatten().bool(), own.shape[-1]
-    if (indices.numel(), own.numel()) != (len(real) * k, real.sum() * k):
-        return own
-    return indices.reshape(-1, k)[real].view(own.shape)
 
 
 @contextlib.contextmanager

@@ -18,11 +18,11 @@ class UselessReference(AssertionError):
     """The precise run is not the same computation as stock's, so nothing can be judged against it."""
 
 
-def forward_afresh(model, batch, seed=0):
+def forward_afresh(model, batch, seed=0, call=lambda model, batch: model(**batch)):
     torch.manual_seed(seed)
     # A recurrent model may keep its last state in a module, which would join this step to the next.
     unset = [(module, name) for module in model.modules() for name, value in vars(module).items() if value is None]
-    outputs = model(**copy.deepcopy(batch))
+    outputs = call(model, copy.deepcopy(batch))
     for module, name in unset:
         if torch.is_tensor(vars(module).get(name)):
             setattr(module, name, None)

@@ -6,6 +6,7 @@ import traceback
 from transformers import PretrainedConfig
 
 import liger_autopatch as la
+from liger_autopatch import reporting
 from tests.support.activation import activate_afresh
 from tests.support.compare import kernel_calls
 from tests.support.configs import tiny_config
@@ -13,13 +14,20 @@ from tests.support.layouts import left_padded_batch, packed_batch, right_padded_
 from tests.support.models import tiny_model
 from tests.sweep.census import Symbol, called_classes
 from tests.sweep.one_model import require_tiny
-from tests.sweep.outcome import CRASHED, DIFFERS, MASKED_ATTENTION, NO_STOCK, SAME, SKIPPED_PADDING, Outcome
+from tests.sweep.outcome import (
+    CRASHED,
+    DIFFERS,
+    MASKED_ATTENTION,
+    NO_STOCK,
+    SAME,
+    SKIPPED_PADDING,
+    UNCOMPUTED_PADDING,
+    Outcome,
+)
 from tests.sweep.training import Copies, StockFails
 
-# Up to three padded steps run in full, and so does the first that is padded on the left.
-LAYOUTS = {"right-padded": (right_padded_batch, 4), "left-padded": (left_padded_batch, 2), "packed": (packed_batch, 2)}
+LAYOUTS = {"right-padded": right_padded_batch, "left-padded": left_padded_batch, "packed": packed_batch}
 WINDOW = 5  # shorter than some documents, and longer than others
-STILL_WATCHING = "the first padded steps"
 
 
 def sweep_batches(model_type, dtype):
@@ -31,9 +39,9 @@ def sweep_batches(model_type, dtype):
         return Outcome(model_type, NO_STOCK, " ".join(f"{type(error).__name__}: {error}".split())[:160])
     layouts = {name: layout for name, layout in LAYOUTS.items() if name not in failing}
     try:
-        has_interface = _uses_attention_interface(copies.stock, next(iter(layouts.values()))[0](copies.stock))
+        has_interface = _uses_attention_interface(copies.stock, next(iter(layouts.values()))(copies.stock))
         activate_afresh()
-        differences, skipped = _compare(copies, layouts)
+        differences, skipped, uncomputed = _compare(copies, layouts)
     except Exception:
         return Outcome(model_type, CRASHED, traceback.format_exc(limit=-8))
     kernels, misses = set(kernel_calls(la.report())), {}
@@ -42,6 +50,7 @@ def sweep_batches(model_type, dtype):
         reasons = {
             MASKED_ATTENTION: None if "attention" in kernels else reason_of("attention"),
             SKIPPED_PADDING: _why_padding_stays(skipped, failing),
+            UNCOMPUTED_PADDING: _why_padding_stays(uncomputed, failing),
         }
         misses = {Symbol(kind, model_class.__module__, model_class.__name__): why for kind, why in reasons.items()}
     lines = [f"{name}: {problem}" for name, problem in differences.items()]
@@ -55,7 +64,7 @@ def _copies(model_type, dtype):
     # A few models draw noise in training, which the wider run cannot repeat.
     for training in (True, False):
         copies, failing = Copies(model.train(training)), {}
-        for name, (make_batch, _) in LAYOUTS.items():
+        for name, make_batch in LAYOUTS.items():
             try:
                 copies.require_stock(make_batch(model))
             except StockFails as error:
@@ -84,19 +93,25 @@ def _uses_attention_interface(model, batch):
 
 
 def _compare(copies, layouts):
-    """What differs from stock, and for each padded layout whether its padding was skipped in the end."""
-    differences, skipped, unread = {}, {}, {}
-    for layout, (make_batch, steps) in layouts.items():
-        differences |= {f"{layout}, {name}": problem for name, problem in copies.train(make_batch, steps).items()}
-    for layout, (make_batch, _) in layouts.items():
-        batch, before = make_batch(copies.ours), kernel_calls(la.report())["unpad"]
-        unread[layout] = copies.predict(batch)
-        if "attention_mask" in batch:
-            skipped[layout] = None if kernel_calls(la.report())["unpad"] > before else reason_of("unpad")
-    # Last of all, since a model keeps its padding once its logits have been read.
-    for layout, judge in unread.items():
-        differences |= {f"{layout}, {name}": problem for name, problem in judge().items()}
-    return differences, skipped
+    """What differs from stock, and for each padded layout why its padding was not skipped, or not in forward too."""
+    differences, skipped, uncomputed = {}, {}, {}
+    for layout, make_batch in layouts.items():
+        before = _skipped_tokens()
+        found = copies.train(make_batch, 1) | copies.predict(make_batch(copies.ours, seed=1))
+        if layout != "packed":
+            for entry in la.report().symbols:  # The reasons that count are those that hold under Trainer too.
+                entry.reason = None if entry.kernel == "unpad" else entry.reason
+            found |= {f"under Trainer, {name}": x for name, x in copies.train(make_batch, 1, True).items()}
+            grown = [now > then for now, then in zip(_skipped_tokens(), before, strict=True)]
+            skipped[layout], uncomputed[layout] = (None if has_grown else reason_of("unpad") for has_grown in grown)
+        differences |= {f"{layout}, {name}": problem for name, problem in found.items()}
+    return differences, skipped, uncomputed
+
+
+def _skipped_tokens():
+    return [
+        sum(getattr(entry, name) for entry in reporting.entries()) for name in ("skipped_tokens", "uncomputed_tokens")
+    ]
 
 
 def _why_padding_stays(skipped, failing):
@@ -112,5 +127,4 @@ def _why_padding_stays(skipped, failing):
 def reason_of(kernel):
     rows = [row for row in la.report().as_dict()["symbols"] if row["kernel"] == kernel and row["reason"]]
     reasons = list(dict.fromkeys(reason for row in rows for reason in row["reason"].split(" | ")))
-    lasting = [reason for reason in reasons if not reason.startswith(STILL_WATCHING)]
-    return "; ".join(lasting or reasons) or "not in the report"
+    return "; ".join(reasons) or "not in the report"

@@ -14,6 +14,7 @@ from tests.sweep.outcome import (
     REPLAY,
     REPLAYED,
     SKIPPED_PADDING,
+    UNCOMPUTED_PADDING,
 )
 
 REQUIRED_PERCENT = {
@@ -26,9 +27,10 @@ REQUIRED_PERCENT = {
     "scans and convolutions": 80,
     MASKED_ATTENTION: 0,
     SKIPPED_PADDING: 80,
+    UNCOMPUTED_PADDING: 0,
     REPLAYED: 0,
 }
-KINDS = {BATCHES: (MASKED_ATTENTION, SKIPPED_PADDING), REPLAY: (REPLAYED,)}
+KINDS = {BATCHES: (MASKED_ATTENTION, SKIPPED_PADDING, UNCOMPUTED_PADDING), REPLAY: (REPLAYED,)}
 KINDS[DENSE] = tuple(kind for kind in REQUIRED_PERCENT if kind not in (*KINDS[BATCHES], REPLAYED))
 COUNTED_BY_TYPE = (FUSED_LOSS, LAYER_PLANS, *KINDS[BATCHES], REPLAYED)
 # Coverage is counted over the types that run stock, so it must not rise by losing types.

@@ -26,15 +26,19 @@ def write_docs(outcomes, setting, page=PAGE, check=DENSE):
 def _batch_results(outcomes, setting):
     ran = [outcome for outcome in outcomes if outcome.status != NO_STOCK]
     same = sum(outcome.status == SAME for outcome in ran)
-    totals = attention, padding = list(coverages(outcomes, BATCHES))
+    totals = attention, padding, uncomputed = list(coverages(outcomes, BATCHES))
     others = [outcome.model_type for outcome in ran if not outcome.misses]
     sections = [
         BATCHES_HEADING,
         f"Measured with {setting}. Of {len(outcomes)} causal-LM types, {len(ran)} train unpatched on such batches, and "
         f"{same} of those match stock. The counts are over those that use transformers' attention interface.",
         _table(["What", "Types", "Required"], [[c.kind, c, _required(c.kind)] for c in totals]),
-        "### Skip their padding",
-        _list(o.model_type for o in ran if o.misses and o.model_type not in padding.misses),
+        "### Never compute their padding under Trainer",
+        _list(o.model_type for o in ran if o.misses and o.model_type not in padding.misses | uncomputed.misses),
+        "### Skip their padding in backward alone",
+        _table(
+            ["Why", "Types"], _by_reason({x: why for x, why in uncomputed.misses.items() if x not in padding.misses})
+        ),
         "### Keep their padding",
         _table(["Why", "Types"], _by_reason(padding.misses)),
         "### Keep stock attention",

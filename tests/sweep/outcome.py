@@ -7,6 +7,7 @@ from tests.sweep.census import Symbol
 SAME, DIFFERS, CRASHED, NO_STOCK = "same", "differs", "crashed", "does not run stock"
 FUSED_LOSS, LAYER_PLANS = "fused loss", "layer plans"
 MASKED_ATTENTION, SKIPPED_PADDING = "masked attention", "skipped padding"
+UNCOMPUTED_PADDING = "padding never computed under Trainer"
 REPLAYED = "replayed layers"
 # One step with no mask; training on padded and packed batches; training with `replay` forced on.
 CHECKS = DENSE, BATCHES, REPLAY = "dense", "batches", "replay"

@@ -70,12 +70,15 @@ def test_training_notices_a_model_that_loses_the_layout_at_a_later_step(make_bat
     assert not torch.equal(before, copies.ours.lm_head.weight)
 
 
-def test_logits_are_judged_at_real_positions_only():
+def test_logits_are_judged_at_padded_positions_too():
     copies = Copies(tiny_model("llama"))
     batch = left_padded_batch(copies.ours)
-    for spoilt, expected in ((1 - batch["attention_mask"], []), (batch["attention_mask"], ["logits"])):
+    for spoilt, expected in (
+        (1 - batch["attention_mask"], ["padded positions' logits"]),
+        (batch["attention_mask"], ["logits"]),
+    ):
         with copies.ours.lm_head.register_forward_hook(lambda _, __, logits, s=spoilt: logits + 1e-3 * s[..., None]):
-            assert list(copies.predict(batch)()) == expected
+            assert list(copies.predict(batch)) == expected
 
 
 def _padding_outcomes(kept):

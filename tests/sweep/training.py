@@ -10,6 +10,7 @@ from tests.support.compare import pooled_differences
 from tests.support.reference import fp64_tolerated, precise_copy
 from tests.support.routing import Routing
 from tests.support.steps import MAX_BATCHES, _require_agreement, dense, forward_afresh
+from tests.unpad.harness import trainers_loss
 
 STEP_SIZE = 2**-9
 
@@ -34,15 +35,16 @@ class Copies:
         if not all(value.isfinite().all() for result in results for value in result.values() if value is not None):
             raise StockFails("its loss or gradients are not finite")
 
-    def train(self, make_batch, steps):
-        """The losses and gradients that break the rule. No logits are read, as that would keep the padding."""
+    def train(self, make_batch, steps, under_trainer=False):
+        """The losses and gradients that break the rule."""
 
         @functools.cache
         def trial(seed):
             batch, routing = make_batch(self.ours, seed=seed), Routing()
-            stock, reference = self._run_stock(functools.partial(loss_and_gradients, batch=batch), routing)
+            run = functools.partial(loss_and_gradients, batch=batch, under_trainer=under_trainer)
+            stock, reference = self._run_stock(run, routing)
             with routing.replayed(batch.get("attention_mask")):
-                ours = loss_and_gradients(self.ours, batch)
+                ours = run(self.ours)
             self._update(stock)
             return ours, stock, reference
 
@@ -52,12 +54,11 @@ class Copies:
         return {}
 
     def predict(self, batch):
-        """Runs a forward pass now. The function returned reads its logits, and judges those at real positions."""
-        routing = Routing()
-        stock, reference = self._run_stock(functools.partial(_logits, batch=batch), routing)
+        """The logits, if they break the rule at the real positions or at the padded ones."""
+        routing, run = Routing(), functools.partial(_logits, batch=batch)
+        stock, reference = self._run_stock(run, routing)
         with routing.replayed(batch.get("attention_mask")):
-            outputs = forward_afresh(self.ours, batch)
-        return lambda: pooled_differences([(_real_logits(outputs, batch), stock, reference)])
+            return pooled_differences([(run(self.ours), stock, reference)])
 
     def _run_stock(self, run, routing):
         with la.disabled(), routing.recorded(), fp64_tolerated():
@@ -74,8 +75,12 @@ class Copies:
                 self.reference.get_parameter(name).copy_(weight)
 
 
-def loss_and_gradients(model, batch):
-    loss = forward_afresh(model, batch)["loss"]
+def _as_trainer_would(model, batch):
+    return trainers_loss(model, batch | {"use_cache": False})
+
+
+def loss_and_gradients(model, batch, under_trainer=False):
+    loss = forward_afresh(model, batch, **{"call": _as_trainer_would} if under_trainer else {})["loss"]
     loss.backward()
     results = {"loss": loss.detach()} | {f"gradient of {name}": p.grad for name, p in model.named_parameters()}
     model.zero_grad(set_to_none=True)
@@ -83,9 +88,8 @@ def loss_and_gradients(model, batch):
 
 
 def _logits(model, batch):
-    return _real_logits(forward_afresh(model, batch), batch)
-
-
-def _real_logits(outputs, batch):
-    logits = dense(outputs["logits"])
-    return {"logits": (logits[batch["attention_mask"].bool()] if "attention_mask" in batch else logits).cpu()}
+    logits = dense(forward_afresh(model, batch)["logits"]).cpu()
+    if "attention_mask" not in batch:
+        return {"logits": logits}
+    real = batch["attention_mask"].bool().cpu()
+    return {"logits": logits[real], "padded positions' logits": logits[~real]}
