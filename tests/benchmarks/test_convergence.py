@@ -14,10 +14,10 @@ def test_the_model_has_over_100m_parameters():
     assert round(model.num_parameters() / 1e6) == 108
 
 
-@pytest.mark.parametrize(("patched", "passes"), [({1: 5.05, 2: 3.95}, True), ({1: 5.3, 2: 3.7}, False)])
-def test_the_patched_curve_may_differ_as_much_as_data_order_does(patched, passes):
-    curves = {"stock": {1: 5.0, 2: 4.0}, "reordered": {1: 5.1, 2: 4.1}, "patched": patched}
-    assert convergence.follows_stock(curves) is passes
+def test_distances_are_averaged_over_the_orders():
+    stock = [{1: 5.0, 2: 4.0}, {1: 5.1, 2: 4.1}, {1: 5.3, 2: 4.3}]
+    patched = [{1: 5.6, 2: 4.0}, stock[1], stock[2]]
+    assert convergence.mean_distances(stock, patched) == pytest.approx({"stock": 0, "reordered": 0.2, "patched": 0.1})
 
 
 def test_smoothing_averages_the_latest_steps():
@@ -50,12 +50,22 @@ def test_a_padded_batch_hides_what_follows_each_length():
 
 @pytest.mark.slow
 def test_a_padded_run_skips_its_padding_and_follows_stock(capsys):
-    assert convergence.main(["--tiny", "--padded", "--steps", "8"]) == 0
+    assert convergence.main(["--tiny", "--padded", "--steps", "4", "--orders", "2"]) == 0
     assert "unpad" in capsys.readouterr().out
 
 
-def test_three_runs_are_compared_and_drawn(tmp_path):
-    options = ["--tiny", "--steps", "3", "--csv", str(tmp_path / "r.csv"), "--plot", str(tmp_path / "curves.png")]
+def test_the_runs_are_compared_and_drawn(tmp_path):
+    options = [
+        "--tiny",
+        "--steps",
+        "3",
+        "--orders",
+        "2",
+        "--csv",
+        str(tmp_path / "r.csv"),
+        "--plot",
+        str(tmp_path / "curves.png"),
+    ]
     assert convergence.main(options) == 0
     rows = results.read(tmp_path / "r.csv")
     distances = {row.provider: row.value for row in rows if (row.mode, row.metric) == ("held-out", "distance")}

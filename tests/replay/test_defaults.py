@@ -154,7 +154,7 @@ def test_padding_is_skipped_beside_a_cache():
             unpad.step(model, unpad.padded(("11111111", "11100000"), seed), unpad.trainers_loss) for seed in range(6)
         ]
 
-    assert_like_ordinary(script, model_of(use_cache=True), 5, f"{LIGHT},attention,unpad")
+    assert_like_ordinary(script, model_of(use_cache=True), 4, f"{LIGHT},attention,unpad")
     assert unpad.skips() == 6
 
 

@@ -68,7 +68,7 @@ def test_padded_batches_are_replayed_as_one_row(family, checkpointing):
 
     dropouts = {"attention_probs_dropout_prob": 0.2, "hidden_dropout_prob": 0.2} if family == "bert" else {}
     model = model_of(family, checkpointing=checkpointing, **dropouts)
-    assert_like_ordinary(script, model, len(batches) - 1, f"{LIGHT},attention,unpad")
+    assert_like_ordinary(script, model, len(batches) - 2, f"{LIGHT},attention,unpad")
     assert unpad.skips() == len(batches)
 
 

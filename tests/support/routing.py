@@ -12,6 +12,8 @@ from unittest import mock
 
 import torch
 
+from liger_autopatch.layer.plan import KeepsPlans
+
 
 class Routing:
     def __init__(self):
@@ -47,7 +49,24 @@ class Routing:
             assert indices.shape == chosen.indices.shape, "the runs call topk in different orders"
             return torch.return_types.topk((scores.gather(dim, indices), indices))
 
-        return _after_topk(replay)
+        return _after_topk(replay) if real is None else _AfterTopk(replay)
+
+
+class _AfterTopk(KeepsPlans):
+    """Padding is skipped only in layers that have a plan, which a replaced `torch.topk` would cost them."""
+
+    __module__ = KeepsPlans.__module__  # Kernels run only under the package's own modes.
+
+    def __init__(self, adjust):
+        super().__init__()
+        self.adjust = adjust
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        if func not in (torch.topk, torch.Tensor.topk):
+            return result
+        named = dict(zip(("input", "k", "dim"), args, strict=False), **kwargs or {})
+        return self.adjust(named["input"], named.get("dim", -1), result)
 
 
 @contextlib.contextmanager
