@@ -183,11 +183,11 @@ JOBS = {
     for workload in (
         _job("checkpointed", LLAMA_1B, 4, 2048, Target("eager", 1.4, peak_gib=11.0), checkpointing=True),
         _job(
-            "padded", QWEN3_1_7B, 16, 2048, Target("eager", 4.3, peak_gib=17.8),
+            "padded", QWEN3_1_7B, 16, 2048, Target("eager", 3.3, peak_gib=17.8),
             documents=Lengths(400, 2048), checkpointing=True,
         ),
         _job(
-            "padded-lora", LLAMA_8B, 8, 2048, Target("liger", 3.2, peak_gib=23.5),
+            "padded-lora", LLAMA_8B, 8, 2048, Target("liger", 2.4, peak_gib=23.5),
             documents=Lengths(400, 2048), checkpointing=True, lora_rank=16, autocast=True,
         ),
         _job(
