@@ -16,12 +16,14 @@ from .config import KERNELS, rank
 from .reporting import Entry, Json, Report
 
 FIRST_PAUSE, LONGEST_PAUSE = 1.0, 60.0  # seconds between two writes of the file, doubling
+SHARE_DRIFT = 0.03  # If the whole job has skipped another share of its tokens than was said, the summary comes again.
 
 
 class _State:
     def __init__(self) -> None:
         self.rank: int | None = None  # known once a model has run; by exit the process group may be gone
         self.told: set[str] | None = None  # the news in the summaries so far
+        self.share_told = 0.0  # of tokens skipped
         self.next_write, self.pause = 0.0, FIRST_PAUSE
 
 
@@ -41,12 +43,12 @@ def _summarise() -> None:
         complete()
     entries = reporting.entries()
     reporting.has_news = False
-    fallen, skipped = _names(entry for entry in entries if entry.has_fallen_back), reporting.share_skipped(entries)
+    fallen, skipped = _names(entry for entry in entries if entry.has_fallen_back), reporting.describe_skipped(entries)
     built = next(iter(reporting.logits_built()), None)
     news = {*ran, *[f"-{kernel}" for kernel in fallen], *["skipped"] * bool(skipped), *["built"] * bool(built)}
     if _state.told is not None and news <= _state.told:
         return
-    _state.told = news
+    _state.told, _state.share_told = news, reporting.share_skipped(entries)
     parts = [f"running {', '.join(ran)}", skipped]
     if fallen:
         names = [f"{kernel} (in part)" if kernel in ran else kernel for kernel in fallen]
@@ -142,6 +144,8 @@ def finish() -> None:
     report, settings = reporting.current(), reporting.settings
     if settings.report_path:
         write_last(_own_path(settings.report_path), report.as_dict())
+    if abs(reporting.share_skipped(reporting.entries()) - _state.share_told) > SHARE_DRIFT:
+        _state.told = None
     _summarise()
     if _state.rank == 0 and not reporting.has_warned() and not any(entry.kernel_calls for entry in report.symbols):
         reasons = [entry.reason for entry in report.symbols if entry.reason]

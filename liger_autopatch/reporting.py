@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, TypeAlias
 
@@ -76,13 +76,15 @@ class Entry:
                 debug(f"{self.name} runs stock code for {self.kernel}: {reason}")
 
 
-def share_skipped(entries: Iterable[Entry]) -> str | None:
-    counts = [(entry.skipped_tokens, entry.uncomputed_tokens, entry.tokens) for entry in entries]
-    skipped, uncomputed, tokens = map(sum, zip((0, 0, 0), *counts, strict=True))
-    if not skipped:
-        return None
+def share_skipped(entries: Sequence[Entry]) -> float:
+    return sum(entry.skipped_tokens for entry in entries) / max(sum(entry.tokens for entry in entries), 1)
+
+
+def describe_skipped(entries: Sequence[Entry]) -> str | None:
+    skipped = sum(entry.skipped_tokens for entry in entries)
+    uncomputed = sum(entry.uncomputed_tokens for entry in entries)
     where = "" if uncomputed == skipped else ", some only in backward" if uncomputed else " in backward"
-    return f"{skipped / tokens:.0%} of tokens skipped as padding{where}"
+    return f"{share_skipped(entries):.0%} of tokens skipped as padding{where}" if skipped else None
 
 
 @dataclass(eq=False)
@@ -145,7 +147,7 @@ class Report:
         for entry in self.symbols:
             error = None if entry.max_error is None else f"largest error {entry.max_error:.1e}"
             graphs = f"{entry.graphs} graphs in {entry.graph_bytes / 2**20:.0f} MiB" if entry.graphs else None
-            note = "; ".join(filter(None, (share_skipped([entry]), graphs, entry.reason, error)))
+            note = "; ".join(filter(None, (describe_skipped([entry]), graphs, entry.reason, error)))
             rows.append((entry.name, entry.kernel, str(entry.kernel_calls), str(entry.stock_calls), note))
         name, kernel, ours, stock = (max(len(row[column]) for row in rows) for column in range(4))
         lines = [f"{a:<{name}}  {b:<{kernel}}  {c:>{ours}}  {d:>{stock}}  {e}".rstrip() for a, b, c, d, e in rows]

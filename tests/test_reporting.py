@@ -177,6 +177,15 @@ def test_the_summary_is_given_again_for_a_kernel_that_starts_later(capsys):
     assert lines == ["liger-autopatch: running rms_norm", "liger-autopatch: running rms_norm, fused_logprobs"]
 
 
+def test_the_summary_at_exit_corrects_the_first_batchs_share(capsys):
+    model = small()
+    activate_afresh("attention,unpad")
+    for rows in (("1111", "1000"), ("1" * 12,) * 2):
+        step(model, padded(rows))
+    announcing.finish()
+    assert re.findall(r"(\d+)% of tokens", capsys.readouterr().err) == ["38", "9"]
+
+
 @pytest.mark.parametrize(
     ("modes", "where"), [([NEVER], ""), ([BACKWARD], " in backward"), ([NEVER, BACKWARD], ", some only in backward")]
 )

@@ -24,7 +24,7 @@ class Padding:
     def __init__(self, real: Tensor, needed: Tensor, device: torch.device) -> None:
         """The masks are (rows, length), boolean and on the CPU. Nothing here waits for the GPU."""
         self.rows, self.length = real.shape
-        places = torch.arange(real.numel()).view_as(real)
+        places = torch.arange(real.numel(), device="cpu").view_as(real)
         in_flat_row = needed.flatten().cumsum(0).view_as(real) - 1
         # A row's real tokens are adjacent, so one shift takes all its keys from their columns to the flat row.
         first_real = real.byte().argmax(1, keepdim=True)

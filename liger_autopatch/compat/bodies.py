@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 import sys
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
@@ -22,7 +23,8 @@ _LIBRARIES = frozenset(
 )
 # These hooks gather weights or collect outputs, and show the script nothing.
 _BLIND_HOOKS = ("torch.distributed.fsdp", _torch.REPLICATE_MODULE, "deepspeed.runtime.zero", _CAPTURING)
-_NEVER_CALLED = frozenset({nn.ModuleDict, nn.ParameterDict})
+_NEVER_CALLED = frozenset({nn.ModuleDict, nn.ParameterDict, type(None)})
+_hooks_in = operator.itemgetter(*_torch.HOOK_TABLES)
 _SETTINGS = (bool, int, float, str, list, tuple, dict, type(None))
 _BLANK = nn.Module()  # only a global hook applies to it
 
@@ -63,10 +65,15 @@ def text_setting(model: nn.Module, name: str) -> int | None:
     return found if type(found) is int else None
 
 
+def _function_of(value: object) -> object:
+    """TRL and PEFT bind the same functions anew at every step."""
+    while isinstance(value, functools.partial):
+        value = value.func
+    return getattr(value, "__func__", value)
+
+
 def _home_of(hook: object) -> str:
-    while isinstance(hook, functools.partial):
-        hook = hook.func
-    return getattr(hook, "__module__", None) or ""
+    return getattr(_function_of(hook), "__module__", None) or ""
 
 
 def is_watched(module: nn.Module) -> bool:
@@ -85,20 +92,25 @@ def settings_of(config: object) -> Hashable:
 def fingerprint(model: nn.Module) -> Hashable:
     """Changes with the model's modules and hooks, and with any setting outside its stacks of layers."""
     outside, inside, configs = [model], list[Any](), {}
-    state: list[object] = []
+    state: list[object] = [_torch.is_unhooked(_BLANK)]
     for module in outside:
         (inside if type(module) is nn.ModuleList else outside).extend(module.children())
-        state += [x if type(x) in _SETTINGS[:4] else id(x) for x in vars(module).values() if _is_setting(x)]
+        settings = filter(_is_setting, vars(module).values())
+        state += [id(_function_of(value)) if callable(value) else value for value in settings]
         if (config := vars(module).get("config")) is not None:
             configs[id(config)] = config
+    # A model with adapters has thousands of modules, and this runs at every call.
     for module in inside:
-        if children := module._modules:
-            inside += [child for child in children.values() if child is not None]
-    for module in (*outside, *inside):
-        if type(module) not in _NEVER_CALLED:  # most of a LoRA model's modules are
-            state += id(module), type(module).forward, module.training
-            if not _torch.is_unhooked(module):
-                state += is_watched(module), id(vars(module).get("forward"))
+        if module is not None and module._modules:
+            inside += module._modules.values()
+    called = [module for module in (*outside, *inside) if type(module) not in _NEVER_CALLED]
+    kinds = tuple(map(type, called))
+    state += kinds, *[kind.forward for kind in dict.fromkeys(kinds)]
+    for module in called:
+        own = module.__dict__
+        state += id(module), own["training"]
+        if any(_hooks_in(own)) or "forward" in own or _torch.COMPILED_CALL in own:
+            state += is_watched(module), "forward" in own
     return hash((*state, *map(settings_of, configs.values())))
 
 

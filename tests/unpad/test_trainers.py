@@ -4,10 +4,12 @@ import pytest
 import torch
 from transformers import AutoModel, AutoModelForSequenceClassification, Trainer, TrainingArguments
 
+from liger_autopatch.unpadding import trial
 from tests.integration.loops import llama
 from tests.integration.runs import compare
 from tests.integration.test_trl import tokenizer
 from tests.integration.trainers import results_of, settings
+from tests.support.activation import activate_afresh
 from tests.support.compare import kernel_calls
 from tests.support.models import tiny_model
 from tests.unpad.harness import WITH_LOSSES, padded
@@ -123,6 +125,21 @@ def test_trls_dpo_and_its_reference_pass(tmp_path, has_adapter):
     pytest.importorskip("trl", minversion="1.20")
     run = compare(lambda: trained(dpo_trainer(tmp_path, lora() if has_adapter else None)), WITH_LOSSES)
     assert_never_computed(run, 2 * STEPS)
+
+
+def test_switching_checkpointing_for_each_reference_pass_needs_no_new_trial(tmp_path, monkeypatch):
+    pytest.importorskip("trl", minversion="1.20")
+    trials, prove, kept = [], trial.prove, []
+    monkeypatch.setattr(trial, "prove", lambda *args: trials.append(None) or prove(*args))
+    activate_afresh(WITH_LOSSES)
+    trainer = dpo_trainer(tmp_path, lora(), gradient_checkpointing=True)
+    trainer.model.gradient_checkpointing_enable()
+    (batch,), counts = trainer.get_train_dataloader(), []
+    for _ in range(4):
+        trainer.compute_loss(trainer.model.train(), batch)
+        kept += [dict(vars(module)) for module in trainer.model.modules()]  # so that no id is used twice
+        counts.append(len(trials))
+    assert counts[1] == counts[-1] <= 3
 
 
 def test_trls_reward_trainer(tmp_path):
