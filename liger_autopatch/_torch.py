@@ -177,6 +177,10 @@ def is_unhooked(module: nn.Module) -> bool:
     )
 
 
+def backward_hook_tables(module: nn.Module) -> tuple[dict, ...]:
+    return module._backward_hooks, module._backward_pre_hooks
+
+
 def has_pre_hooks(module: nn.Module) -> bool:
     return bool(module._forward_pre_hooks)
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import collections
+import functools
 from typing import Any
 
 import torch
@@ -12,7 +14,7 @@ from .. import _torch
 from .layout import Band, Documents, KeyRanges
 from .terms import Reach
 
-_ZERO_ON = "_liger_autopatch_zero_on"
+_FSDP = "torch.distributed.fsdp"  # its hooks gather weights, and leave the gradient alone
 
 
 class Padding:
@@ -40,6 +42,21 @@ class Padding:
         self._flat_ranges: dict[KeyRanges, KeyRanges] = {}
         self.is_on_the_right = not (needed[:, 1:] & ~needed[:, :-1]).any()  # nothing spare comes before a needed token
         self.has_empty_rows = False  # under one of the batch's masks, a needed token sees no key
+        # The latest gradients that were made with zeros at the spare positions, and their versions.
+        self.zero_gradients: collections.deque[tuple[Tensor, int]] = collections.deque(maxlen=3)
+        self.hook_tables: list[dict] = []  # of the hooks that gradients pass between two layers
+
+    def watch_hooks(self, x: Tensor) -> None:
+        if x.requires_grad:
+            x.register_hook(lambda _: None).remove()  # This makes the table that later hooks go into.
+            self.hook_tables.append(_torch.gradient_hooks_of(x))  # type: ignore[arg-type]
+
+    def is_known_to_be_zero(self, grad: Tensor) -> bool:
+        """At the spare positions. A hook could have edited it through `.data`, which leaves no trace."""
+        hooks = [hook for table in self.hook_tables for hook in table.values()]
+        if not all(map(_is_fsdps, hooks)):
+            return False
+        return any(grad.is_set_to(made) and _torch.version_of(grad) == version for made, version in self.zero_gradients)
 
     def note_ranges(self, ranges: KeyRanges, has_empty_rows: bool) -> None:
         if has_empty_rows:
@@ -87,10 +104,9 @@ def _scatter(batch: Tensor, places: Tensor, row: Tensor) -> None:
     batch.view(1, -1, *batch.shape[2:]).index_copy_(1, places.to(batch.device), row)
 
 
-def _is_known_to_be_zero(grad: Tensor, padding: Padding) -> bool:
-    """Whether the next layer made this gradient with zeros at the spare positions, and nothing has changed it since."""
-    made = grad if grad._base is None else grad._base
-    return getattr(made, _ZERO_ON, None) == (padding, _torch.version_of(grad)) and grad.is_set_to(made)
+def _is_fsdps(hook: object) -> bool:
+    function = hook.func if isinstance(hook, functools.partial) else hook
+    return str(getattr(function, "__module__", "")).startswith(_FSDP)
 
 
 class _Split(torch.autograd.Function):
@@ -109,8 +125,8 @@ class _Split(torch.autograd.Function):
         for places, row in ((padding.needed, needed), (padding.spare, spare)):
             if row is not None:
                 _scatter(grad, places, row)
-        if spare is None:
-            setattr(grad, _ZERO_ON, (padding, _torch.version_of(grad)))
+        if spare is None and padding.hook_tables and _torch.has_storage(grad):
+            padding.zero_gradients.append((grad, _torch.version_of(grad)))
         return None, None, grad
 
 
@@ -134,7 +150,7 @@ class _Merge(torch.autograd.Function):
             return None, None, None, None
         # Under `create_graph` a gradient of zero may still have a derivative. Batched gradients cannot be tested.
         may_drop = ctx.drops_zeros and not torch.is_grad_enabled() and _torch.has_storage(grad)
-        if ctx.needs_input_grad[3] and not (may_drop and _is_known_to_be_zero(grad, padding)):
+        if ctx.needs_input_grad[3] and not (may_drop and padding.is_known_to_be_zero(grad)):
             spare = _gather(grad, padding.spare)
             if may_drop and not spare.any():  # This waits for the GPU, usually only in the last layer.
                 spare = None

@@ -6,12 +6,14 @@ import contextlib
 import functools
 import operator
 import sys
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Set
+from numbers import Number
 from typing import Any
 
 from torch import Tensor, nn
 
 from .. import _torch
+from .._torch import version_of
 from ..tracing.trusted import is_pythons
 
 ROUTER_LOGITS = "router_logits"
@@ -25,7 +27,7 @@ _LIBRARIES = frozenset(
 _BLIND_HOOKS = ("torch.distributed.fsdp", _torch.REPLICATE_MODULE, "deepspeed.runtime.zero", _CAPTURING)
 _NEVER_CALLED = frozenset({nn.ModuleDict, nn.ParameterDict, type(None)})
 _hooks_in = operator.itemgetter(*_torch.HOOK_TABLES)
-_SETTINGS = (bool, int, float, str, list, tuple, dict, type(None))
+_SETTINGS = (Number, str, list, tuple, dict, type(None))
 _BLANK = nn.Module()  # only a global hook applies to it
 
 
@@ -89,22 +91,31 @@ def settings_of(config: object) -> Hashable:
     return hash(repr([item for item in vars(config).items() if isinstance(item[1], _SETTINGS)]))
 
 
-def fingerprint(model: nn.Module) -> Hashable:
-    """Changes with the model's modules and hooks, and with any setting outside its stacks of layers."""
+def _setting(value: object) -> Hashable:
+    if isinstance(value, Tensor):  # A larger one is a weight, which sharding may replace at every step.
+        return value.numel() == 1 and not value.requires_grad and (id(value), value.is_inference() or version_of(value))
+    return repr(value) if isinstance(value, Number | str) else id(_function_of(value)) if callable(value) else None
+
+
+def fingerprint(model: nn.Module, names: Set[str]) -> Hashable:
+    """Changes with the model's modules and hooks, and outside its layers with its classes and the named attributes."""
     outside, inside, configs = [model], list[Any](), {}
-    state: list[object] = [_torch.is_unhooked(_BLANK)]
+    losses = getattr(sys.modules.get("transformers.loss.loss_utils"), "LOSS_MAPPING", {})
+    state: list[object] = [_torch.is_unhooked(_BLANK), *losses.values()]
     for module in outside:
         (inside if type(module) is nn.ModuleList else outside).extend(module.children())
-        settings = filter(_is_setting, vars(module).values())
-        state += [id(_function_of(value)) if callable(value) else value for value in settings]
+        for table in (vars(module), module._buffers):
+            state += [(name, _setting(value)) for name, value in table.items() if name in names]
         if (config := vars(module).get("config")) is not None:
             configs[id(config)] = config
+    for kind in dict.fromkeys(base for module in outside for base in type(module).__mro__[:-2]):
+        state += [id(value) for name, value in vars(kind).items() if name in names]
     # A model with adapters has thousands of modules, and this runs at every call.
     for module in inside:
         if module is not None and module._modules:
             inside += module._modules.values()
     called = [module for module in (*outside, *inside) if type(module) not in _NEVER_CALLED]
-    kinds = tuple(map(type, called))
+    kinds: tuple[Any, ...] = tuple(map(type, called))
     state += kinds, *[kind.forward for kind in dict.fromkeys(kinds)]
     for module in called:
         own = module.__dict__
@@ -112,7 +123,3 @@ def fingerprint(model: nn.Module) -> Hashable:
         if any(_hooks_in(own)) or "forward" in own or _torch.COMPILED_CALL in own:
             state += is_watched(module), "forward" in own
     return hash((*state, *map(settings_of, configs.values())))
-
-
-def _is_setting(value: object) -> bool:
-    return type(value) in _SETTINGS[:4] or callable(value)

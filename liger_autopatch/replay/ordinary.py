@@ -48,7 +48,7 @@ def twin_of(module: nn.Module, replaced: dict[int, object]) -> nn.Module:
     if id(module) not in replaced:
         twin = replaced[id(module)] = object.__new__(type(module))
         state = vars(twin)
-        state.update({name: x.copy() if type(x) is dict and x else x for name, x in vars(module).items()})
+        state.update(vars(module))
         for name in [name for name, x in state.items() if type(x) in PLAIN_TYPES]:
             state[name] = replaced.get(id(state[name]), state[name])
         for table in _TABLES:

@@ -1,4 +1,4 @@
-"""Backward on real tokens. This is right whatever the script does with the padded positions.
+"""Backward on real tokens, for calls whose padded positions the script may get.
 
 A layer runs twice: on the needed tokens as usual, and on the spare ones without gradients. No token attends to a spare
 one, so the second run only has to borrow the first run's keys and values. It is differentiated, by running it again,
@@ -8,6 +8,7 @@ only if a gradient other than zero reaches it.
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import weakref
 import zlib
@@ -19,30 +20,31 @@ from torch import Tensor, nn
 
 from .. import _torch, recompute
 from ..batch.mask import defer, recipe_of
-from ..compat.bodies import ROUTER_LOGITS, collected_outputs, collecting
+from ..compat.bodies import ROUTER_LOGITS, collected_outputs
 from ..dispatch.plans import Pattern, Replacement
 from ..dispatch.scope import Args, Kwargs, Scope, running
-from ..dispatch.symbol import Symbol
+from ..dispatch.symbol import SYMBOLS, Symbol
 from ..kernels.runtime import Declined, Unsupported, require_eager
 from ..layer.pattern import LayerFinder, LayerPattern
-from ..layer.plan import LayerPlan, LayerPlans, is_layer
-from ..ops.operation import differentiate
+from ..layer.plan import LayerPlans, is_layer
+from ..ops.operation import differentiate, joined
 from ..ops.records import Gradient
 from ..ops.unused import hide_from_hooks
 from ..replay import ordinary
 from ..replay.call import map_tensors, tensors_in
 from ..reporting import harmless
+from ..selection import selection
 from ..tracing.sandbox.cache import Collector
 from .batch import PaddedBatch
-from .flat import FlatForm, find_form, has_plan, prove_call, tensors_of, with_tensors
+from .flat import FlatForm, find_form, prove_call, tensors_of, with_tensors
 
 REST = 100  # After a gradient has reached its padding, a layer expects that for this many calls.
 NO_BACKWARD = harmless("the script gets the padded positions, and there is no backward pass in which to skip them")
+_NO_HOOKS: dict[str, dict] = {name: {} for name in _torch.HOOK_TABLES}
 _ANY_TENSOR = torch.empty(0, device="meta")
 
 
 class _Decision(NamedTuple):
-    plan: LayerPlan
     form: FlatForm
     batch: PaddedBatch
     mask: Tensor  # attention's, for the batch's own shape
@@ -71,7 +73,10 @@ def _generator(device: torch.device) -> torch.Generator:
 
 
 @contextlib.contextmanager
-def _seeded(device: torch.device, seed: int) -> Iterator[None]:
+def _seeded(device: torch.device, seed: int | None) -> Iterator[None]:
+    if seed is None:
+        yield
+        return
     generator = _generator(device)
     state = generator.get_state()
     try:
@@ -81,41 +86,49 @@ def _seeded(device: torch.device, seed: int) -> Iterator[None]:
         generator.set_state(state)
 
 
+def _snapshot(module: nn.Module, configs: dict[int, object]) -> nn.Module:
+    """A copy around the same weights, which later hooks and later changes of settings or adapters do not reach."""
+    other = object.__new__(type(module))
+    state = vars(other)
+    state.update({name: x.copy() if type(x) in (dict, list, set) else x for name, x in vars(module).items()})
+    state.update(
+        _NO_HOOKS, _modules={name: x if x is None else _snapshot(x, configs) for name, x in module._modules.items()}
+    )
+    if (config := state.get("config")) is not None:
+        state["config"] = configs.get(id(config)) or configs.setdefault(id(config), copy.copy(config))
+    return other
+
+
 class _SpareRun:
-    """The layer on the spare tokens. It holds the layer's settings of this moment, and none of its activations."""
+    """The layer on the spare tokens. It holds none of the activations."""
 
     def __init__(self, splitter: Splitter, decision: _Decision, args: Args, kwargs: Kwargs) -> None:
         self.splitter, self.decision, self.layer = splitter, decision, args[0]
-        self.modes, self.is_routed = ordinary.Modes.current(args[1].device.type), ROUTER_LOGITS in collected_outputs()
-        self.count = len(decision.form.inputs)
+        self.modes, self.count = ordinary.Modes.current(args[1].device.type), len(decision.form.inputs)
+        self.attention, self.revision = decision.form.attention_symbol(), selection.revision
         self.call = decision.form.with_blank_cache(*map_tensors((args, kwargs), lambda _: _ANY_TENSOR))
 
     def __call__(self, layer: nn.Module, tensors: Sequence[Tensor], with_gradients: bool) -> list[Tensor]:
         """`tensors` are the call's, and then the needed tokens' keys and values. Without those, it returns its own."""
         form, seed, attended = self.decision.form, self.decision.random_state, tensors[self.count :]
         args, kwargs = form.with_blank_cache(*with_tensors(*self.call, tensors))
-        args, routed = (layer, *args[1:]), list[Tensor]()
         if not attended:
             form.cache_in(args, kwargs).update = _CacheUpdate(_stop_at_cache)
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(self.modes.entered(with_gradients))
-            stack.enter_context(collecting({ROUTER_LOGITS: routed if self.is_routed else None}))
-            if seed is not None:
-                stack.enter_context(_seeded(args[1].device, seed))
-            running.scope.offer(form.attention_symbol(), None, functools.partial(self._attend, iter(attended)), True)
+        with self.modes.entered(with_gradients), _seeded(args[1].device, seed):
+            running.scope.offer(self.attention, None, functools.partial(self._attend, iter(attended)), True)
             try:
-                return [*tensors_in([ordinary.run(self.splitter.symbol, args, kwargs)]), *routed]
+                return tensors_in([ordinary.run(self.splitter.symbol, (layer, *args[1:]), kwargs)])
             except _KeysFound as found:
                 return list(found.args)
 
     def _attend(self, attended: Iterator[Tensor], args: Args, kwargs: Kwargs) -> tuple[Tensor, None]:
         """In the batch's own shape, since stock lets a query that sees no key attend to its whole row."""
-        (module, q, k, v, _, *others), (_, form, batch, mask, *_) = args, self.decision
+        (module, q, k, v, _, *others), batch = args, self.decision.batch
         q = batch.merge(q.new_zeros(()).expand(*q.shape[:2], len(batch.needed), q.shape[3]), q, 2)
         k, v = (batch.merge(next(attended), spare, 2) for spare in (k, v))
         outer, running.scope = running.scope, Scope(running.scope.kernels)
         try:
-            output = form.attention_symbol()((module, q, k, v, mask, *others), kwargs)[0]  # type: ignore[index]
+            output = self.attention((module, q, k, v, self.decision.mask, *others), kwargs)[0]  # type: ignore[index]
         finally:
             running.scope = outer
         return batch.split(output)[1], None
@@ -128,21 +141,28 @@ class _SpareRun:
     def gradients(
         self, layer: nn.Module, tensors: Sequence[Tensor], needs: Sequence[bool], grads: Sequence[Gradient]
     ) -> list[Gradient]:
-        weights, (args, kwargs) = self.decision.form.weights(layer), with_tensors(*self.call, tensors)
-        with self.modes.entered(with_gradients=True):
-            if not has_plan(self.splitter.plans, self.decision.plan, (layer, *args[1:]), kwargs):
-                raise RuntimeError(
-                    f"A gradient has reached padded positions, so {self.splitter.symbol.name} has to run again, but "
-                    "its hooks or its configuration have changed since its forward pass. Add -unpad to LIGER_KERNELS."
-                )
+        """`layer` is a snapshot, and `tensors` end with the values of its weights."""
+        form, weights = self.decision.form, self.decision.form.weights(layer)
+        has_other_kernels = selection.disabled or selection.revision != self.revision
+        if self.attention.function not in SYMBOLS or (form.may_drop and has_other_kernels):
+            raise RuntimeError(
+                f"A gradient has reached padded positions, so {self.splitter.symbol.name} has to run again, but the "
+                "kernels have been switched since its forward pass. Switch them after backward."
+            )
         self.decision.batch.count_differentiated()
         self.splitter.resting[self.layer] = REST
+        given, values = tensors[: len(tensors) - len(weights)], tensors[len(tensors) - len(weights) :]
+        if torch.is_grad_enabled():  # `create_graph`
+            values = [
+                joined(x, weight) if weight.requires_grad else x for x, weight in zip(values, weights, strict=True)
+            ]
 
         def run(*aliases: Tensor) -> list[Tensor]:
-            replaced: dict[int, object] = dict(zip(map(id, weights), aliases[len(tensors) :], strict=True))
-            return self(ordinary.twin_of(layer, replaced), aliases[: len(tensors)], True)
+            replaced: dict[int, object] = dict(zip(map(id, weights), aliases[len(given) :], strict=True))
+            with _torch.disable_dispatch_modes():  # Under one, stock code would run, and draw other masks.
+                return self(ordinary.twin_of(layer, replaced), aliases[: len(given)], True)
 
-        return differentiate(run, [*tensors, *weights], needs, grads)
+        return differentiate(run, [*given, *values], needs, grads)
 
 
 class _OnDemand(torch.autograd.Function):
@@ -154,7 +174,7 @@ class _OnDemand(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         if is_unread:  # A checkpoint's recomputation ends as soon as the tensors are saved.
             return (tensors[0].new_empty(()),)
-        ctx.run, ctx.layer = run, ordinary.twin_of(run.layer, {})
+        ctx.run, ctx.layer, ctx.weights = run, _snapshot(run.layer, {}), [x.detach() for x in tensors[count:]]
         ctx.is_leaf = [x.is_leaf for x in tensors if x.requires_grad]
         return tuple(run(run.layer, tensors[:count], False))
 
@@ -163,10 +183,10 @@ class _OnDemand(torch.autograd.Function):
         tensors, needs = ctx.saved_tensors, ctx.needs_input_grad[3:]
         found: list[Gradient] = [None] * len(needs)
         if any(grad is not None for grad in grads):
-            found = ctx.run.gradients(ctx.layer, tensors, needs, grads)
+            found = ctx.run.gradients(ctx.layer, (*tensors, *ctx.weights), needs, grads)
         hide_from_hooks(ctx, ctx.is_leaf)
         if not _torch.is_graph_kept():  # the node lives for as long as the script keeps its loss
-            ctx.run = ctx.layer = None
+            ctx.run = ctx.layer = ctx.weights = None
         return None, None, None, *found
 
 
@@ -204,6 +224,8 @@ class Splitter(Replacement):
         assert batch is not None
         try:
             require_eager()
+            if ROUTER_LOGITS in collected_outputs():  # A merged copy of them would not get the layer's own gradient.
+                raise Declined("the script gets its router logits, so backward keeps its padding")
             plan, form = find_form(self.plans, args, kwargs)
             form.attention_symbol()
             trains = torch.is_grad_enabled() and any(x.requires_grad for x in (*tensors, *form.weights(layer)))
@@ -223,7 +245,7 @@ class Splitter(Replacement):
         assert recipe is not None
         mask = defer(recipe._replace(structure=recipe.structure._replace(is_unpadded=True)), mask.dtype)
         seed = zlib.crc32(_generator(args[1].device).get_state().numpy().data) if form.may_drop else None
-        return _Decision(plan, form, batch, mask, is_resting, seed)
+        return _Decision(form, batch, mask, is_resting, seed)
 
     def _is_resting(self, layer: nn.Module) -> bool:
         """The two ways round differently, so a run that must repeat its bits never changes between them."""
@@ -245,14 +267,15 @@ class Splitter(Replacement):
             """Attention reads the cache's own tensors, so that they get the gradient that they get in stock."""
             whole = [merge(*pair, 2) for pair in zip(states, run.outputs(spare), strict=True)]
             stored = form.cache_in(args, kwargs).update(*whole, form.cache_index(args[0]))
+            for x in stored:
+                batch.watch_hooks(x)
             return tuple(batch.take(x, 2) for x in stored)
 
         flat_args, flat_kwargs = form.with_blank_cache(*with_tensors(args, kwargs, needed))
         if form.store is not None:
             form.cache_in(flat_args, flat_kwargs).update = _CacheUpdate(update_cache)
         attended: list[Tensor] = []
-        routed = collected_outputs().get(ROUTER_LOGITS, [])
-        earlier, outer = len(routed), running.scope
+        outer = running.scope
         try:
             running.scope = Scope(outer.kernels, outer)
             running.scope.offer(form.attention_symbol(), None, lambda given, _: attended.extend(given[2:4]), True)
@@ -261,8 +284,9 @@ class Splitter(Replacement):
             running.scope = outer
         others = iter(recompute.run_sparingly(_OnDemand, functools.partial(run.outputs, [*spare, *attended])))
         result = map_tensors(result, lambda x: merge(x, next(others)))
-        for at, (first, second) in enumerate(zip(routed[earlier:], others, strict=True), earlier):
-            routed[at] = merge(first, second) if first.ndim > 2 else merge(first[None], second[None]).flatten(0, 1)
+        batch.hook_tables += _torch.backward_hook_tables(args[0])
+        for x in (args[1], *tensors_in([result])):
+            batch.watch_hooks(x)
         return result
 
 

@@ -30,6 +30,9 @@ class _AroundCheckpoint(Pattern, Wrapper):
     def __len__(self) -> int:
         return 1
 
+    def find(self, args: Args, kwargs: Kwargs) -> Wrapper | None:
+        raise NotImplementedError
+
 
 class _FlatInputs(_AroundCheckpoint):
     """The checkpoint then keeps and recomputes only the flat row, and replay can do without the checkpoint."""
@@ -53,8 +56,10 @@ class _FlatInputs(_AroundCheckpoint):
 
 
 class _MasksKeptBack(_AroundCheckpoint):
-    """An offloaded mask may come back as an ordinary tensor, and a reentrant checkpoint has no journal to make up for
-    that. Its second run would then draw other dropout masks than its first, so the mask is never handed over."""
+    """Keeps the mask out of a reentrant checkpoint's saved tensors while those are offloaded.
+
+    It could come back as an ordinary tensor. The second run would then keep the padding, and draw other dropout masks.
+    """
 
     def find(self, args: Args, kwargs: Kwargs) -> _MasksKeptBack | None:
         is_at_risk = kwargs.get("use_reentrant") is not False and _torch.saved_tensors_hooks(True)

@@ -160,7 +160,7 @@ def row_numbers(mask: Tensor) -> Tensor:
 
 
 def find_form(plans: LayerPlans, args: Args, kwargs: Kwargs) -> tuple[LayerPlan, FlatForm]:
-    """For a call in the batch's own shape. Router logits need not be in the plan: callers move them like any result."""
+    """For a call in the batch's own shape. Router logits are left out of the plan, and to the caller."""
     with collecting({ROUTER_LOGITS: None}):
         plan = plans.find(args, kwargs)
     if isinstance(plan, NoPlan):
@@ -175,11 +175,6 @@ def find_form(plans: LayerPlans, args: Args, kwargs: Kwargs) -> tuple[LayerPlan,
     return plan, form
 
 
-def has_plan(plans: LayerPlans, plan: LayerPlan, args: Args, kwargs: Kwargs) -> bool:
-    with collecting({ROUTER_LOGITS: None}):
-        return plans.holds(plan, args, kwargs)
-
-
 def prove_call(
     symbol: Symbol, plans: LayerPlans, plan: LayerPlan, batch: PaddedBatch, args: Args, kwargs: Kwargs, *lengths: int
 ) -> None:
@@ -189,7 +184,9 @@ def prove_call(
     form.require_fit(tensors, batch)
     for length in lengths:
         flat = [use.placeholder(x, length) for x, use in zip(tensors, form.inputs, strict=True)]
-        if not has_plan(plans, plan, *with_tensors(args, kwargs, flat)):
+        with collecting({ROUTER_LOGITS: None}):
+            is_same = plans.holds(plan, *with_tensors(args, kwargs, flat))
+        if not is_same:
             raise Declined(f"its {type(args[0]).__name__} takes another path for another number of rows or tokens")
     if batch.health.verified < reporting.settings.verify:
         _verify(symbol, form, batch, args, kwargs)

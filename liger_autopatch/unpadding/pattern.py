@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Hashable
+from numbers import Number
 
 import torch
 from torch import Tensor, nn
@@ -44,11 +45,12 @@ class _Enclosing(threading.local):
 _enclosing = _Enclosing()
 
 
-def _kind(value: object, shape: torch.Size) -> Hashable:
-    """As much of an argument as a trial depends on. A number may be a count of the batch's labels."""
+def _kind(name: str, value: object, shape: torch.Size) -> Hashable:
+    """Calls whose arguments have the same kinds share a trial."""
     if isinstance(value, Tensor):
         return value.ndim, value.is_floating_point(), value.shape[:2] == shape
-    return value if isinstance(value, bool | str) else (type(value).__name__, type(value) is int and value == 0)
+    is_setting = isinstance(value, Number | str | slice) and name != "num_items_in_batch"
+    return repr(value) if is_setting else type(value).__name__
 
 
 class _Trials:
@@ -56,21 +58,26 @@ class _Trials:
 
     def __init__(self) -> None:
         self.proofs: dict[Hashable, trial.Proof | str] = {}
+        self.names: set[str] = set()  # in the code that the trials have run, which can read no other attribute
         self.returning_padding: set[Hashable] = set()  # kinds of call that are not worth a fingerprint
 
     def find(self, root: Root, model: nn.Module, mask: Tensor) -> trial.Proof | str:
         if root.arguments.get("attention_mask") is not mask:
             return "the mask that it is given is not the one that its layers get"
-        kinds = [(name, _kind(value, mask.shape)) for name, value in root.arguments.items()]
+        kinds = [(name, _kind(name, value, mask.shape)) for name, value in root.arguments.items()]
         kind = id(model), root.keeps_only_loss, bodies.settings_of(model.config), *kinds
         if kind in self.returning_padding:
             return trial.RETURNS_PADDING
-        key = kind, bodies.fingerprint(root.model), selection.revision
-        proof = self.proofs.get(key)
+
+        def key() -> Hashable:
+            return kind, bodies.fingerprint(root.model, self.names), selection.revision
+
+        proof = self.proofs.get(key())
         if proof is None or (isinstance(proof, trial.Proof) and not proof.holds()):
             if len(self.proofs) >= MOST_TRIALS:
                 return "its settings keep changing"
-            self.proofs[key] = proof = trial.prove(root, model)
+            proof = trial.prove(root, model, self.names)
+            self.proofs[key()] = proof
             if proof == trial.RETURNS_PADDING:
                 self.returning_padding.add(kind)
         return proof
@@ -135,9 +142,10 @@ class ModelPlan(Wrapper):
         return batch, proof and Skipping(batch, proof.steps, self.layers)
 
     def _proof(self, root: Root | None, model: nn.Module, mask: Tensor) -> trial.Proof | None:
-        # DataParallel makes new replicas at every step, and each would need a trial.
-        if root is None or getattr(root.model, "_is_replica", False):
-            found: trial.Proof | str = trial.RETURNS_PADDING
+        if root is None:
+            found: trial.Proof | str = "its `forward` is called directly, so forward computes the padding"
+        elif getattr(root.model, "_is_replica", False):  # Each step's new replicas would need new trials.
+            found = trial.RETURNS_PADDING
         else:
             found = self.trials.setdefault(root.model, _Trials()).find(root, model, mask)
         if isinstance(found, str):

@@ -33,7 +33,7 @@ class Step(NamedTuple):
 
     layer: int  # its id
     symbol: Symbol
-    group: int  # the same for the layers that had one plan
+    group: int  # the same for layers that share a plan
     takes_documents: bool
     stays_flat: bool  # only the next layer uses its hidden states
 

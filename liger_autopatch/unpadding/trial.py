@@ -127,16 +127,18 @@ def _leaves(value: object) -> list[object]:
 
 
 class _Trial:
-    def __init__(self, root: Root, model: nn.Module, kernels: Kernels) -> None:
+    def __init__(self, root: Root, model: nn.Module, kernels: Kernels, names: set[str]) -> None:
         """`model` is the root or a part of it, and holds the layers."""
         self.root, self.kernels, self.twin = root, kernels, Twin(root.model)
         self.pad_id = bodies.text_setting(model, "pad_token_id")
         self.probe = _probe(root.arguments, self.twin, self.pad_id)
+        self.names, self.mode = names, Repeatable(self.twin)
         self.calls: list[_Call] = []
         self.at = 0  # counts the layers' calls in a run
         self.padding: Padding | None = None  # None in the first run
         self.has_scans, self.scans_ignore_padding = False, True
         self.functions: dict[object, tuple[dict, str, object]] = {}
+        self._buffers: list[tuple[Tensor, int]] = []  # as the first layer is called
         self._foreign: Declined | None = None
         self._plans: dict[Symbol, LayerPlans] = {}
         self._examples: dict[LayerPlan, tuple[object, list[Tensor]]] = {}
@@ -158,6 +160,7 @@ class _Trial:
         scope, name = frame.f_globals, frame.f_code.co_name
         if bodies.is_library(scope.get("__name__", "")):
             self.functions[frame.f_code] = scope, name, scope.get(name)
+            self.names.update(frame.f_code.co_names, [x for x in frame.f_code.co_consts if isinstance(x, str)])
             return
         outer: FrameType | None = frame
         while outer is not None and not outer.f_globals.get("__name__", "").startswith(("importlib", "logging")):
@@ -168,8 +171,12 @@ class _Trial:
 
     def _layer(self, layer: nn.Module, /, *args: Any, **kwargs: Any) -> object:
         sys.setprofile(None)  # a layer's code may be anyone's, since its plan shows all that it does
+        if not self.at:
+            self._buffers = self._buffer_versions()
         if self.padding is None:
+            earlier = len(self.mode.terms)
             self.calls.append(self._learn(layer, args, kwargs))
+            del self.mode.terms[earlier:]  # Only the first run looks inside the layers.
         call, self.at = self.calls[self.at], self.at + 1
         given = tensors_of(args, kwargs)
         result, routed = map_tensors((call.result, call.routed), Tensor.clone)
@@ -230,14 +237,17 @@ class _Trial:
             self.scans_ignore_padding &= bool(((ours - stock).norm(dim=1) <= _ROUNDING * stock.norm(dim=1)).all())
         return result, routed
 
+    def _buffer_versions(self) -> list[tuple[Tensor, int]]:
+        return [(x, _torch.version_of(x)) for x in self.twin.of(self.root.model).buffers()]
+
     def _random_like(self, x: Tensor) -> Tensor:
         return self.twin.normal(*x.shape) if x.is_floating_point() else torch.arange(x.numel()).view_as(x) % 2
 
     def _run(self) -> list[object]:
         """What the caller keeps."""
-        self.at, state = 0, random.getstate()
+        self.at, self.mode.terms, state = 0, [], random.getstate()
         try:
-            with Repeatable(self.twin):
+            with self.mode:
                 sys.setprofile(self._require_library)
                 result = self.twin.of(self.root.model)(**map_tensors(self.probe, Tensor.clone))
         finally:
@@ -249,9 +259,11 @@ class _Trial:
             raise Declined("it draws random numbers in Python, and so may take another path at every call")
         if not self.at or self.at != len(self.calls):
             raise Declined("it has no stack of layers that it always runs")
+        if [(id(x), at) for x, at in self._buffers] != [(id(x), at) for x, at in self._buffer_versions()]:
+            raise Declined("it keeps statistics in a buffer, and those may count the padding")
         if self.root.keeps_only_loss:
-            return [result["loss"] if isinstance(result, dict) else result[0]]
-        return _leaves(result)
+            result = result["loss"] if isinstance(result, dict) else result[0]
+        return [*_leaves(result), *self.mode.terms]
 
     def prove(self) -> Proof:
         kept = self._run()
@@ -276,7 +288,7 @@ def _are_same(ours: Sequence[Any], stock: Sequence[Any]) -> bool:
     return len(ours) == len(stock) and all(torch.equal(a, b) if isinstance(b, Tensor) else a == b for a, b in pairs)
 
 
-def _prove_apart(root: Root, model: nn.Module, kernels: Kernels) -> Proof:
+def _prove_apart(root: Root, model: nn.Module, kernels: Kernels, names: set[str]) -> Proof:
     running.verifying = []  # patched code runs stock, and is not counted
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.no_grad())
@@ -284,13 +296,16 @@ def _prove_apart(root: Root, model: nn.Module, kernels: Kernels) -> Proof:
         if gc.isenabled():  # a finaliser would look like the model's own code
             gc.disable()
             stack.callback(gc.enable)
-        return _Trial(root, model, kernels).prove()
+        return _Trial(root, model, kernels, names).prove()
 
 
-def prove(root: Root, model: nn.Module) -> Proof | str:
-    """How calls like this one can do without their padding, or why they cannot. No other rank takes part."""
+def prove(root: Root, model: nn.Module, names: set[str]) -> Proof | str:
+    """How calls like this one can do without their padding, or why they cannot. No other rank takes part.
+
+    The names in the code that runs are added to `names`.
+    """
     try:
-        return in_fresh_thread(functools.partial(_prove_apart, root, model, running.scope.kernels))
+        return in_fresh_thread(functools.partial(_prove_apart, root, model, running.scope.kernels, names))
     except Declined as reason:
         return str(reason)
     except Exception as error:  # code unlike any that was foreseen must still train

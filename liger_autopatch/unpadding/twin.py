@@ -26,6 +26,7 @@ from ..dispatch.scope import Args, Kwargs
 from ..layer.plan import KeepsPlans
 
 RANK = 32
+_SUMS = frozenset({"add", "radd", "iadd", "sub", "rsub", "isub"})
 _MATMULS = frozenset({"mm", "addmm", "matmul", "__matmul__"})
 _OFFSETS = 4096  # stand-ins start at different places in shared random numbers, so that few are alike
 _LARGEST_COPY = 2**20  # elements; a larger table of floats gets a stand-in too
@@ -146,9 +147,12 @@ class Repeatable(KeepsPlans):
     def __init__(self, twin: Twin) -> None:
         super().__init__()
         self.twin = twin
+        self.terms: list[Tensor] = []  # the scalars that are added up, since a small one may leave no trace in a loss
 
     def __torch_function__(self, func: Any, types: object, args: Args = (), kwargs: Kwargs | None = None) -> Any:
         name, kwargs, twin = getattr(func, "__name__", ""), kwargs or {}, self.twin
+        if name.strip("_") in _SUMS:
+            self.terms += [x.clone() for x in args if isinstance(x, Tensor) and not x.ndim]
         if func is F.dropout:
             return args[0]
         if func is torch.rand:  # A model that may drop a layer now drops them all, which the trial notices.

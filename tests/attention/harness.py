@@ -5,11 +5,9 @@ import inspect
 
 import pytest
 import torch
-from liger_autopatch.batch.separation import Separation
 from transformers import masking_utils
 
 import liger_autopatch as la
-from liger_autopatch.batch.layout import Documents
 from liger_autopatch.dispatch.scope import Scope, running
 from tests.support.compare import DEVICE
 from tests.support.models import tiny_batch, tiny_model
@@ -52,12 +50,8 @@ def batches(layout, **more):
 
 
 @contextlib.contextmanager
-def inside_a_model(lengths=None):
-    """With `lengths`, inside a body that runs on one row of such documents."""
+def inside_a_model():
     outer, scope = running.scope, Scope(frozenset({"attention"}))
-    if lengths is not None:
-        starts = torch.tensor([0, *lengths], device=DEVICE).cumsum(0).int()
-        scope.documents, scope.separation = Documents(starts, max(lengths)), Separation(sum(lengths))
     running.scope = scope
     try:
         yield scope

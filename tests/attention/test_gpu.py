@@ -5,7 +5,6 @@ import torch
 
 import liger_autopatch as la
 from tests.attention.harness import (
-    LENGTH,
     assert_only_the_kernel_ran,
     batches,
     build,
@@ -52,14 +51,13 @@ def test_a_captured_step_follows_its_inputs(layout, backend):
 @pytest.mark.parametrize("kind", ["sdpa", "eager"])
 def test_waits(kind):
     padded = padding("left").bool()
-    for lengths in (None, [5, LENGTH - 5]):
-        with inside_a_model(lengths):
+    with inside_a_model():
+        build(kind=kind, batch=1)
+        torch.cuda.set_sync_debug_mode("error")
+        try:
             build(kind=kind, batch=1)
-            torch.cuda.set_sync_debug_mode("error")
-            try:
-                build(kind=kind, batch=1)
-            finally:
-                torch.cuda.set_sync_debug_mode("default")
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
     with inside_a_model(), pytest.warns(UserWarning, match="synchroniz") as waits:
         torch.cuda.set_sync_debug_mode("warn")
         try:

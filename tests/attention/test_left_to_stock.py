@@ -17,9 +17,11 @@ from tests.attention.harness import (
     calls,
     inside_a_model,
     masks_given_to,
+    padding,
     reasons,
     small,
 )  # fmt: skip
+from tests.support.activation import activate_afresh
 from tests.support.compare import DEVICE
 from tests.support.models import tiny_batch
 from tests.support.steps import run_step
@@ -57,12 +59,11 @@ def test_dropout_draws_stocks_numbers(backend):
     assert calls()[0] == 1
 
 
-def test_in_a_row_of_documents_dropout_uses_the_kernel_and_the_calls_are_counted():
+def test_where_padding_is_skipped_dropout_uses_the_kernel():
     model = small(attention_dropout=0.3)
-    with inside_a_model([5, 7]) as scope:
-        model.model(tiny_batch(model, batch_size=1)["input_ids"])
+    activate_afresh("attention,unpad")
+    model.model(tiny_batch(model)["input_ids"], attention_mask=padding("right"))
     assert_only_the_kernel_ran()
-    assert (scope.separation.masks, scope.separation.attentions, scope.separation.problem) == (1, 1, None)
 
 
 def test_rows_with_no_key_in_fp16_eager_stay_stock():

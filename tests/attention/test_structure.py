@@ -10,6 +10,7 @@ from transformers import masking_utils as mu
 
 from liger_autopatch.batch import structure
 from liger_autopatch.batch.mask import DeferredMask, recipe_of
+from liger_autopatch.batch.padding import Padding
 from tests.attention.harness import (
     LENGTH,
     PACKED,
@@ -56,7 +57,7 @@ FUNCTIONS = {
 
 def band_as_mask(band, batch):
     token = torch.arange(batch * LENGTH, device=DEVICE)
-    document = structure.document_of(band.documents, token).view(batch, LENGTH)
+    document = torch.searchsorted(band.documents.starts[1:], token, right=True).view(batch, LENGTH)
     ahead = token[:LENGTH] - token[:LENGTH, None]
     before, after = (LENGTH if limit is None else limit for limit in (band.before, band.after))
     assert band.documents.starts.diff().max() <= band.documents.longest
@@ -179,20 +180,20 @@ def test_65536_packed_tokens_need_memory_in_proportion(backend, monkeypatch):
 
 @pytest.mark.parametrize("kind", ["sdpa", "eager"])
 @pytest.mark.parametrize("name", ["causal", "bidirectional", "window", "two-sided window", "chunks"])
-def test_in_a_row_of_documents_each_gets_the_mask_of_its_own_row(name, kind):
-    function = mu.chunked_causal_mask_function(3, on_device([0])) if name == "chunks" else FUNCTIONS[name]()
-    lengths = [4, 1, 7]
-    with inside_a_model(lengths) as scope:
-        ours = build(function, kind=kind, batch=1, allow_is_causal_skip=True)
-    parts = [build(function, batch=1, queries=length, keys=length)[0, 0] for length in lengths]
-    expected = torch.block_diag(*parts)[None, None]
-    assert torch.equal(band_as_mask(recipe_of(ours).structure.ranges.band, 1), expected)
-    assert torch.equal(ours if kind == "sdpa" else ours == 0, expected)
-    assert (scope.separation.masks, scope.separation.problem) == (1, None)
+def test_in_a_flat_row_each_token_sees_the_keys_that_it_saw_in_its_own_row(name, kind):
+    function = mu.chunked_causal_mask_function(3, on_device([0, 5, 2])) if name == "chunks" else FUNCTIONS[name]()
+    real = torch.tensor([[1, 1, 1, 1, 0, 0, 0, 0, 0], [0, 0, 0, 0, 0, 1, 0, 0, 0], [0, 0, 1, 1, 1, 1, 1, 1, 1]]).bool()
+    sizes = {"padded": real.to(DEVICE), "batch": 3, "queries": 9, "keys": 9}
+    with inside_a_model() as scope:
+        scope.padding = Padding(real, real, DEVICE)
+        flat = recipe_of(build(function, kind=kind, **sizes)).structure.for_needed_tokens()
+    rows = zip(build(function, **sizes)[:, 0], sizes["padded"], strict=True)
+    expected = torch.block_diag(*[mask[own][:, own] for mask, own in rows])[None, None]
+    assert torch.equal(flat.allowed(), expected)
+    assert name == "chunks" or torch.equal(band_as_mask(flat.ranges.band, 1), expected)
 
 
-def test_in_a_row_of_documents_a_mask_with_no_structure_keeps_them_apart_and_is_doubted():
-    with inside_a_model([5, 7]) as scope:
-        ours = build(lambda b, h, q, k: (q - k) % 2 == 0, batch=1)
-    assert ours[0, 0, 5:, 5:].any() and not ours[0, 0, 5:, :5].any() and not ours[0, 0, :5, 5:].any()
-    assert "overlay" in scope.separation.problem
+def test_a_mask_for_other_padding_is_not_made_flat():
+    with inside_a_model() as scope:
+        scope.padding = Padding(*[padding("left").bool().cpu()] * 2, DEVICE)
+        assert recipe_of(build(padded=padding("right"))).structure.padding is None

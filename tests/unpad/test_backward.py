@@ -1,5 +1,6 @@
 """Where the script gets the padded positions, they have stock's values and take stock's gradients."""
 
+import contextlib
 import copy
 import gc
 import weakref
@@ -8,8 +9,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModel, AutoModelForMaskedLM
 
+import liger_autopatch as la
 from liger_autopatch.batch.padding import Padding
 from liger_autopatch.unpadding import backward
 from tests.support.activation import activate_afresh
@@ -110,10 +113,11 @@ def test_a_loss_on_an_earlier_layers_hidden_states(always_surprised, reentrant, 
     check(model, script=script, mode=BACKWARD if is_masked else KEPT)
 
 
-def test_a_hook_that_adds_to_a_layers_gradient(always_surprised):
+@pytest.mark.parametrize("edit", [lambda grad: grad.add_(1e-3), lambda grad: grad.data.add_(1e-3)])
+def test_a_hook_that_adds_to_a_layers_gradient(always_surprised, edit):
     def script(model, batch):
         outputs = model(**batch, output_hidden_states=True)
-        outputs.hidden_states[1].register_hook(lambda grad: grad.add_(1e-3))
+        outputs.hidden_states[1].register_hook(edit)
         return {"loss": outputs.loss}
 
     check(two_layers(), script=script, mode=KEPT)
@@ -144,14 +148,64 @@ def test_the_cache_gets_attentions_gradient(always_surprised, script):
     check(small(use_cache=True), script=watching, mode=BACKWARD if script is own_loss else KEPT)
 
 
-@checkpointed
-def test_a_loss_on_all_router_logits(always_surprised, reentrant):
+def test_router_logits_get_the_layers_own_gradient():
     def script(model, batch):
         outputs = model(**batch, output_router_logits=True)
-        return {"loss": outputs.loss + weighted(outputs.router_logits[0]), "logits": torch.cat(outputs.router_logits)}
+        (found,) = torch.autograd.grad(outputs.loss, outputs.router_logits[0], retain_graph=True)
+        return {"loss": outputs.loss + weighted(outputs.router_logits[0]), "their gradient": found}
 
-    # A reentrant checkpoint's first run has no gradients, so nothing flows through the logits that it collects.
-    check(two_layers(reentrant, "mixtral"), script=script, mode=BACKWARD if reentrant else KEPT)
+    check(two_layers(None, "mixtral"), script=script, mode=KEPT, reason="router logits")
+
+
+def test_a_gradient_can_be_saved_and_loaded(tmp_path):
+    model, batch = small(), padded()
+    embedded = model.get_input_embeddings()(batch.pop("input_ids"))
+    activate_afresh(KERNELS)
+    with expecting(BACKWARD):
+        (grad,) = torch.autograd.grad(model(inputs_embeds=embedded, **batch).loss, embedded)
+    torch.save(grad, tmp_path / "gradient.pt")
+    assert torch.equal(torch.load(tmp_path / "gradient.pt"), grad)
+
+
+@contextlib.contextmanager
+def _hooked(model):
+    with model.model.layers[0].mlp.register_forward_hook(lambda _, args, result: 2 * result):
+        yield
+
+
+@contextlib.contextmanager
+def _eager(model):
+    model.set_attn_implementation("eager")
+    yield
+    model.set_attn_implementation("sdpa")
+
+
+@contextlib.contextmanager
+def _with_other_weights(model):
+    """Of a matmul, whose backward pass reads the old ones in stock."""
+    weight = model.model.layers[0].mlp.up_proj.weight
+    weight.data, old = 2 * weight.data, weight.data
+    yield
+    weight.data = old
+
+
+@pytest.mark.parametrize("change", [_hooked, _eager, _with_other_weights, lambda _: FlopCounterMode(display=False)])
+def test_a_change_between_forward_and_a_backward_that_reaches_the_padding(always_surprised, change):
+    def script(model, batch):
+        loss = unmasked(model, batch)["loss"]
+        with change(model):
+            loss.backward()
+        return {"loss": loss.detach()}
+
+    check(small(attn_implementation="sdpa"), script=script, mode=KEPT, reason=REACHES)
+
+
+def test_deactivating_before_a_backward_that_reaches_the_padding_is_an_error():
+    activate_afresh(KERNELS)
+    loss = unmasked(small(), padded())["loss"]
+    la.deactivate()
+    with pytest.raises(RuntimeError, match="Switch them after backward"):
+        loss.backward()
 
 
 def test_a_second_derivative_through_a_gradient_of_zero(always_surprised):

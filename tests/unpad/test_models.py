@@ -138,7 +138,8 @@ def test_experts(balanced, checkpointed):
     model = small("mixtral", num_hidden_layers=2, router_aux_loss_coef=1.0, output_router_logits=balanced)
     if checkpointed:
         model.gradient_checkpointing_enable({"use_reentrant": False})
-    check_both(model)
+    check(model, script=trainers_loss, mode=NEVER)
+    check(model, mode=KEPT if balanced else BACKWARD)
 
 
 def test_rope_that_depends_on_the_longest_position():

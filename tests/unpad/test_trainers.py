@@ -158,7 +158,10 @@ def test_trls_kto(tmp_path):
             trl.KTOTrainer(llama(), llama(seed=1), args=arguments, train_dataset=data, processing_class=tokenizer())
         )
 
-    assert_never_computed(compare(job, WITH_LOSSES), 4 * STEPS)
+    run = compare(job, WITH_LOSSES)
+    run.assert_same()
+    # The rows for the KL term swap their completions, which here leaves them with no padding.
+    assert [(row["kernel_calls"], row["uncomputed_tokens"] > 0) for row in run.rows("unpad")] == [(2 * STEPS, True)]
 
 
 @pytest.mark.slow

@@ -3,10 +3,12 @@
 import random
 import sys
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.ao.quantization import MinMaxObserver
 from transformers import (
     AutoModelForQuestionAnswering,
     AutoModelForSequenceClassification,
@@ -19,6 +21,7 @@ import liger_autopatch as la
 from liger_autopatch.unpadding import trial
 from tests.integration.trainers import settings
 from tests.support.activation import activate_afresh
+from tests.support.models import tiny_model
 from tests.unpad.harness import (
     BACKWARD,
     KEPT,
@@ -119,6 +122,52 @@ def test_a_loss_function_that_is_set_later():
     check(model, script=trainers_loss, mode=NEVER)
     model.loss_function = _mean_logit
     assert_stocks(model, script=trainers_loss, reason="it runs _mean_logit")
+
+
+@pytest.mark.parametrize("place", ["table", "class"])
+def test_a_loss_function_that_is_replaced_later(monkeypatch, place):
+    model = small()
+    check(model, script=trainers_loss, mode=NEVER)
+    if place == "table":
+        monkeypatch.setitem(sys.modules["transformers.loss.loss_utils"].LOSS_MAPPING, "ForCausalLM", _mean_logit)
+    else:
+        monkeypatch.setattr(type(model), "loss_function", staticmethod(_mean_logit), raising=False)
+    assert_stocks(model, script=trainers_loss)
+
+
+@pytest.mark.parametrize("value", [1e-9, np.float64(0.01), torch.tensor(0.01)], ids=repr)
+def test_a_term_for_every_position_that_is_switched_on_later(value):
+    model = tiny_model("bamba", attn_layer_indices=[0, 1], use_cache=False, z_loss_coefficient=0.0)
+    check(model, script=trainers_loss, mode=NEVER)
+    model.z_loss_coefficient = value
+    assert_stocks(model, script=trainers_loss, mode=KEPT)
+
+
+def test_an_attribute_that_the_model_never_reads_needs_no_new_trial(monkeypatch):
+    model = small()
+    check(model, script=trainers_loss, mode=NEVER)
+    monkeypatch.setattr(trial, "prove", None)
+    model.the_scripts_own_counter = 1
+    assert_stocks(model, script=trainers_loss, mode=NEVER)
+
+
+def test_statistics_that_the_head_keeps():
+    model = small()
+    model.lm_head = nn.Sequential(MinMaxObserver().to(model.device), model.lm_head)
+    check(model, script=trainers_loss, reason="statistics")
+
+
+def test_more_logits_than_at_the_last_call():
+    def keeping(count):
+        def script(model, batch):
+            logits = model(**inputs(batch), logits_to_keep=count).logits + 0
+            return {"loss": logits[:, 0].sum(), "logits": logits}
+
+        return script
+
+    model = small(use_cache=False, pad_token_id=None)
+    check(model, script=keeping(1), mode=NEVER)
+    assert_stocks(model, script=keeping(6))
 
 
 def test_a_library_function_that_is_replaced_later(monkeypatch):
