@@ -6,8 +6,8 @@ import collections
 import functools
 from typing import Any
 
+import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from .. import _torch
@@ -26,21 +26,21 @@ class Padding:
     def __init__(self, real: Tensor, needed: Tensor, device: torch.device) -> None:
         """The masks are (rows, length), boolean and on the CPU. Nothing here waits for the GPU."""
         self.rows, self.length = real.shape
-        places = torch.arange(real.numel(), device="cpu").view_as(real)
-        in_flat_row = needed.flatten().cumsum(0).view_as(real) - 1
+        # NumPy takes a fraction of torch's time for such small arrays, and the GPU is idle meanwhile.
+        is_real, is_needed = real.numpy(), needed.numpy()
+        lengths, first_real = is_needed.sum(1), is_real.argmax(1)
+        places = np.flatnonzero(is_needed)
         # A row's real tokens are adjacent, so one shift takes all its keys from their columns to the flat row.
-        first_real = real.byte().argmax(1, keepdim=True)
-        shifts = (in_flat_row.gather(1, first_real) - first_real).expand_as(real)
-        parts = places[needed], places[~needed], shifts[needed]
-        self.needed, self.spare, self._shifts = torch.cat(parts).to(device, non_blocking=True).split([*map(len, parts)])
+        shifts = places.searchsorted(np.arange(self.rows) * self.length + first_real) - first_real
+        parts = places, np.flatnonzero(~is_needed), shifts.repeat(lengths), np.append(0, lengths[lengths > 0].cumsum())
+        uploaded = torch.from_numpy(np.concatenate(parts)).to(device, non_blocking=True)
+        self.needed, self.spare, self._shifts, self._starts = uploaded.split([*map(len, parts)])
         self.real = real.to(device, non_blocking=True)
 
-        lengths = needed.sum(1)
-        starts = F.pad(lengths[lengths > 0].cumsum(0), (1, 0)).int()
-        self._documents = Documents(starts.to(device, non_blocking=True), int(lengths.max()))
-        self.needs_no_pad = torch.equal(real, needed)
+        self._longest = int(lengths.max())
         self._flat_ranges: dict[KeyRanges, KeyRanges] = {}
-        self.is_on_the_right = not (needed[:, 1:] & ~needed[:, :-1]).any()  # nothing spare comes before a needed token
+        self.needs_no_pad = np.array_equal(is_real, is_needed)
+        self.is_on_the_right = not (is_needed[:, 1:] > is_needed[:, :-1]).any()  # no spare token precedes a needed one
         self.has_empty_rows = False  # under one of the batch's masks, a needed token sees no key
         # The latest gradients that were made with zeros at the spare positions, and their versions.
         self.zero_gradients: collections.deque[tuple[Tensor, int]] = collections.deque(maxlen=3)
@@ -67,7 +67,7 @@ class Padding:
             places, shifts = (x.to(ranges.first.device) for x in (self.needed, self._shifts))
             bounds = torch.stack((ranges.first, ranges.end)).flatten(1)[:, None, places]
             first, end = (bounds + shifts).clamp_(0, len(places)).int()
-            band = Band(self._documents, *reach) if reach and self.needs_no_pad else None
+            band = Band(Documents(self._starts.int(), self._longest), *reach) if reach and self.needs_no_pad else None
             self._flat_ranges[ranges] = KeyRanges(first, end, len(places), band)
         return self._flat_ranges[ranges]
 
@@ -90,9 +90,13 @@ class Padding:
         spare = None if spare is None else spare.transpose(1, dim)
         return _Merge.apply(self, drops_zeros, needed.transpose(1, dim), spare).transpose(1, dim)
 
+    def gather(self, x: Tensor, with_spare: bool) -> tuple[Tensor, ...]:
+        return tuple(_gather(x, places) for places in (self.needed, self.spare)[: 1 + with_spare])
+
     def _split(self, x: Tensor, dim: int, with_spare: bool) -> list[Tensor]:
         x = x if dim == 1 else x.transpose(1, dim)
-        parts = _Split.apply(self, with_spare, x if len(x) == self.rows else x.expand(self.rows, *x.shape[1:]))
+        x = x if len(x) == self.rows else x.expand(self.rows, *x.shape[1:])
+        parts = _Split.apply(self, with_spare, x) if x.requires_grad else self.gather(x, with_spare)
         return [part if dim == 1 else part.transpose(1, dim) for part in parts]
 
 
@@ -101,7 +105,11 @@ def _gather(x: Tensor, places: Tensor) -> Tensor:
 
 
 def _scatter(batch: Tensor, places: Tensor, row: Tensor) -> None:
-    batch.view(1, -1, *batch.shape[2:]).index_copy_(1, places.to(batch.device), row)
+    flat = batch.view(1, -1, *batch.shape[2:])
+    is_plain = not torch.is_grad_enabled() and type(row) is Tensor and _torch.has_storage(row) and row.is_contiguous()
+    if is_plain and row.ndim > 2 and not row.storage_offset() and row.shape[-1] * row.itemsize % 16 == 0:
+        flat, row = flat.view(torch.complex128), row.view(torch.complex128)  # Each GPU thread then moves 16 bytes.
+    flat.index_copy_(1, places.to(batch.device), row)
 
 
 def _is_fsdps(hook: object) -> bool:
@@ -114,7 +122,7 @@ class _Split(torch.autograd.Function):
     def forward(ctx: Any, padding: Padding, with_spare: bool, x: Tensor) -> tuple[Tensor, ...]:
         ctx.padding, ctx.shape = padding, x.shape
         ctx.set_materialize_grads(False)
-        return tuple(_gather(x, places) for places in (padding.needed, padding.spare)[: 1 + with_spare])
+        return padding.gather(x, with_spare)
 
     @staticmethod
     def backward(ctx: Any, needed: Tensor | None, spare: Tensor | None = None) -> tuple[Tensor | None, ...]:
@@ -169,5 +177,5 @@ def _released(ctx: Any) -> Padding:
 
 def has_holes(real: Tensor) -> bool:
     """Whether some row has padding between two real tokens."""
-    runs = (real[:, 1:] & ~real[:, :-1]).sum(1) + real[:, 0]
-    return bool((runs > 1).any())
+    rows = real.numpy()
+    return bool(((rows[:, 1:] > rows[:, :-1]).sum(1) + rows[:, 0] > 1).any())

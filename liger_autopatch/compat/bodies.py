@@ -7,9 +7,9 @@ import functools
 import operator
 import sys
 from collections.abc import Hashable, Iterator, Mapping, Set
-from numbers import Number
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
 from .. import _torch
@@ -27,8 +27,9 @@ _LIBRARIES = frozenset(
 _BLIND_HOOKS = ("torch.distributed.fsdp", _torch.REPLICATE_MODULE, "deepspeed.runtime.zero", _CAPTURING)
 _NEVER_CALLED = frozenset({nn.ModuleDict, nn.ParameterDict, type(None)})
 _hooks_in = operator.itemgetter(*_torch.HOOK_TABLES)
-_SETTINGS = (Number, str, list, tuple, dict, type(None))
+_SETTINGS = (int, float, str, np.generic)
 _BLANK = nn.Module()  # only a global hook applies to it
+_OF_EVERY_MODULE = frozenset(vars(_BLANK))
 
 
 @functools.cache
@@ -88,13 +89,13 @@ def is_watched(module: nn.Module) -> bool:
 
 
 def settings_of(config: object) -> Hashable:
-    return hash(repr([item for item in vars(config).items() if isinstance(item[1], _SETTINGS)]))
+    return hash(repr([item for item in vars(config).items() if isinstance(item[1], (*_SETTINGS, list, tuple, dict))]))
 
 
 def _setting(value: object) -> Hashable:
     if isinstance(value, Tensor):  # A larger one is a weight, which sharding may replace at every step.
         return value.numel() == 1 and not value.requires_grad and (id(value), value.is_inference() or version_of(value))
-    return repr(value) if isinstance(value, Number | str) else id(_function_of(value)) if callable(value) else None
+    return repr(value) if isinstance(value, _SETTINGS) else id(_function_of(value)) if callable(value) else None
 
 
 def fingerprint(model: nn.Module, names: Set[str]) -> Hashable:
@@ -105,7 +106,7 @@ def fingerprint(model: nn.Module, names: Set[str]) -> Hashable:
     for module in outside:
         (inside if type(module) is nn.ModuleList else outside).extend(module.children())
         for table in (vars(module), module._buffers):
-            state += [(name, _setting(value)) for name, value in table.items() if name in names]
+            state += [(name, _setting(table[name])) for name in (table.keys() & names) - _OF_EVERY_MODULE]
         if (config := vars(module).get("config")) is not None:
             configs[id(config)] = config
     for kind in dict.fromkeys(base for module in outside for base in type(module).__mro__[:-2]):

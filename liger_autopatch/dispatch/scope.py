@@ -116,6 +116,7 @@ class _Running(threading.local):
     scope = OUTSIDE
     # While a kernel is being verified: the kernels that ran as part of it. Patched code then runs stock, uncounted.
     verifying: list[Health] | None = None
+    attended: list[Tensor] | None = None  # if set, attention adds the keys and values of each call
     separated = 0  # counts the scans and convolutions that have obeyed DOCUMENTS
     hidden_mode: object = None  # selective checkpointing's, while a kernel works out of its view
 

@@ -36,6 +36,11 @@ _BOOLEAN = torch.empty(0, dtype=torch.bool, device="cpu")  # stands for the mask
 _ABSORBING = -1e30  # a score that is added to a fill below this leaves no trace
 
 
+def _lend_keys(args: Args) -> None:
+    if running.attended is not None:
+        running.attended += args[2:4]
+
+
 def _run_stock(symbol: Symbol, args: Args, kwargs: Kwargs) -> object:
     """Stock attention would cost the square of all the tokens in one long row, so it gets the batch's rows back."""
     module, q, k, v, mask, *others = args
@@ -74,6 +79,8 @@ class AttentionPlan(Replacement):
         self.found, self.is_sdpa, self.formula = found, is_sdpa, found.describe()
 
     def call(self, symbol: Symbol, args: Args, kwargs: Kwargs) -> object:
+        _lend_keys(args)
+
         def kernel(module: nn.Module, *data: Tensor) -> tuple[Tensor, Tensor | None]:
             return self._compute(recompute.decide_by(self, self._decide, args, kwargs), module, *data)
 
@@ -150,6 +157,7 @@ class _Stock(Replacement):
         self.health, self.reason = symbol.health("attention"), reason
 
     def call(self, symbol: Symbol, args: Args, kwargs: Kwargs) -> object:
+        _lend_keys(args)
         self.health.count_stock(self.reason)
         is_flat = (recipe := recipe_of(args[4])) is not None and recipe.structure.in_rows is not None
         return _run_stock(symbol, args, kwargs) if is_flat else symbol.stock(*args, **kwargs)

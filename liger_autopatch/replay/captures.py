@@ -62,7 +62,8 @@ class Captures:
         yield
         seconds = time.perf_counter() - start
         if device.allocations() == allocations:
-            demand.observe(is_waiting, seconds)
+            # Where forward also computes the padding it keeps the GPU busy, and it is backward that waits.
+            demand.observe(is_waiting or call.form.lends_keys, seconds)
 
     def add_if_due(self, device: cuda.Device, stream: int, plan: LayerPlan, call: Call) -> Capture:
         hidden, key = call.args[1], (call.work, call.placement)

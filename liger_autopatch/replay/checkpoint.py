@@ -36,7 +36,7 @@ def outside_region() -> Iterator[None]:
 
 
 class Checkpointing(Replacement):
-    """A replacement that may be able to do without the region around it."""
+    """A replacement that may be able to do without the region around it, or with a smaller one."""
 
     def in_place_of_region(self, args: Args, kwargs: Kwargs) -> object:
         """The result, or None if the call has to go through torch's checkpoint after all."""

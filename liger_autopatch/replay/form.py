@@ -26,7 +26,7 @@ _TABLES = ("__dict__", "_modules", "_parameters", "_buffers")
 class Form:
     """Raises Declined if no layer with this plan can be replayed. It holds no reference to `layer`."""
 
-    def __init__(self, recording: Recording, layer: nn.Module) -> None:
+    def __init__(self, recording: Recording, layer: nn.Module, lends_keys: bool = False) -> None:
         if returns_what_it_reads(recording):
             raise Declined("it returns a tensor that it has gone on to compute with")
         nodes = recording.nodes
@@ -49,6 +49,8 @@ class Form:
             raise Declined("it returns one of its arguments or weights")
         self.results = len(outputs)  # after which come the keys and values for a KV cache
         outputs += self.store.values if self.store else ()
+        self.lends_keys = lends_keys  # attention's keys and values come there instead, for `running.attended`
+        outputs += [x for node in attentions for x in filler.read_by_attention(node)[2:4] if lends_keys]
         read = {x for node in nodes if node.op != "attention" for x in node.inputs}
         read.update(x for node in attentions for x in flatten(filler.read_by_attention(node)) if isinstance(x, Node))
         self.is_read = [node in read for node in inputs]

@@ -57,6 +57,17 @@ def twin_of(module: nn.Module, replaced: dict[int, object]) -> nn.Module:
     return replaced[id(module)]  # type: ignore[return-value]
 
 
+@contextlib.contextmanager
+def borrowing_keys(is_wanted: bool = True) -> Iterator[list[Tensor]]:
+    """Collects the keys and values that attention gets, whether or not its layer is replayed."""
+    outer, attended = running.attended, list[Tensor]()
+    try:
+        running.attended = attended if is_wanted else None
+        yield attended
+    finally:
+        running.attended = outer
+
+
 class Modes(NamedTuple):
     """The kernels and the autocast under which a call was made."""
 
@@ -89,7 +100,7 @@ class Modes(NamedTuple):
 
 class Ran(NamedTuple):
     result: object
-    stored: list[Tensor]  # for the KV cache
+    stored: list[Tensor]  # for the KV cache, or to be lent
 
 
 class Setting(NamedTuple):
@@ -106,12 +117,13 @@ class Setting(NamedTuple):
         replaced: dict[int, object] = dict(zip(map(id, call.form.weights(call.layer)), tensors[count:], strict=True))
         args, kwargs = call.with_inputs(tensors[:count], is_static)
         args = (twin_of(call.layer, replaced), *args[1:])
-        with self.modes.entered(with_gradients):
+        with self.modes.entered(with_gradients), borrowing_keys(call.form.lends_keys) as attended:
             running.scope.is_in_graph = is_static
             if is_static and not self.plans.holds(self.plan, args, kwargs):
                 return None
             result = run(self.symbol, args, kwargs)
-        return Ran(result, call.form.cache_in(args, kwargs).update.stored if call.form.store else [])
+            attended = [x.contiguous() for x in attended]
+        return Ran(result, call.form.cache_in(args, kwargs).update.stored if call.form.store else attended)
 
     def outputs(self, call: Call, tensors: Sequence[Tensor], with_gradients: bool) -> list[Tensor]:
         return tensors_in([*(self.run(call, tensors, with_gradients) or ())])

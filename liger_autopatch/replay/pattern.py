@@ -42,7 +42,7 @@ class Replayer(Checkpointing):
 
     def forget(self) -> None:
         self.revision, self.captures = selection.revision, Captures(self.symbol, self.layers.plans)
-        self.forms: dict[LayerPlan, Form | str] = {}
+        self.forms: dict[tuple[LayerPlan, bool], Form | str] = {}
 
     def __len__(self) -> int:
         return len(self.forms)
@@ -138,17 +138,20 @@ class Replayer(Checkpointing):
         if form.store is not None:
             form.cache_in(args, kwargs).update(*outputs[form.results :], form.cache_index(args[0]))
             self._watch_cache(call, args, kwargs, was_replayed=True)
+        if running.attended is not None:
+            running.attended += outputs[form.results :]
         self.health.count_kernel()
         self.layers.entry.planned_calls += 1
         return capture.as_result(outputs)
 
     def _form(self, plan: LayerPlan, layer: nn.Module) -> Form:
-        if plan not in self.forms:
+        key = plan, running.attended is not None
+        if key not in self.forms:
             try:
-                self.forms[plan] = Form(plan.recording, layer)
+                self.forms[key] = Form(plan.recording, layer, lends_keys=key[1])
             except Declined as reason:
-                self.forms[plan] = str(reason)
-        form = self.forms[plan]
+                self.forms[key] = str(reason)
+        form = self.forms[key]
         if isinstance(form, str):
             raise Declined(form)
         return form

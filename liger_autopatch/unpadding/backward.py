@@ -17,11 +17,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from .. import _torch, recompute
 from ..batch.mask import defer, recipe_of
+from ..compat import caches
 from ..compat.bodies import ROUTER_LOGITS, collected_outputs
-from ..dispatch.plans import Pattern, Replacement
+from ..dispatch.plans import Pattern, Proceed
 from ..dispatch.scope import Args, Kwargs, Scope, running
 from ..dispatch.symbol import SYMBOLS, Symbol
 from ..kernels.runtime import Declined, Unsupported, require_eager
@@ -32,6 +34,7 @@ from ..ops.records import Gradient
 from ..ops.unused import hide_from_hooks
 from ..replay import ordinary
 from ..replay.call import map_tensors, tensors_in
+from ..replay.checkpoint import Checkpointing
 from ..reporting import harmless
 from ..selection import selection
 from ..tracing.sandbox.cache import Collector
@@ -197,7 +200,7 @@ def _batch_of(args: Args, kwargs: Kwargs) -> PaddedBatch | None:
     return None
 
 
-class Splitter(Replacement):
+class Splitter(Checkpointing):
     """For all the layers that have one `forward`."""
 
     kernel = "unpad"
@@ -216,7 +219,19 @@ class Splitter(Replacement):
 
     def call(self, symbol: Symbol, args: Args, kwargs: Kwargs) -> object:
         decision = recompute.decide_by(self, self._decide, args, kwargs)
-        return ordinary.run(symbol, args, kwargs) if decision is None else self._run(decision, args, kwargs)
+        run = functools.partial(ordinary.run, symbol)
+        return run(args, kwargs) if decision is None else self._run(decision, args, kwargs, run)
+
+    def in_place_of_region(self, args: Args, kwargs: Kwargs) -> object:
+        """Only the needed tokens' run is checkpointed, so that backward repeats nothing else and can be replayed."""
+        is_usual = args[0] not in self.resting and recompute.current_region() is None
+        if not is_usual or any(map(caches.is_cache, (*args, *kwargs.values()))):
+            return None
+        decision = self._decide(args, kwargs)
+        return decision and self._run(decision, args, kwargs, self._checkpointed)
+
+    def _checkpointed(self, args: Args, kwargs: Kwargs) -> object:
+        return checkpoint(functools.partial(self.symbol.function, args[0], **kwargs), *args[1:], use_reentrant=False)
 
     def _decide(self, args: Args, kwargs: Kwargs) -> _Decision | None:
         """With dropout, the choice depends on neither gradients nor earlier steps, since the masks depend on it."""
@@ -254,7 +269,7 @@ class Splitter(Replacement):
             self.resting[layer] = left - 1
         return left > 0 and not torch.are_deterministic_algorithms_enabled()
 
-    def _run(self, decision: _Decision, args: Args, kwargs: Kwargs) -> object:
+    def _run(self, decision: _Decision, args: Args, kwargs: Kwargs, run_needed: Proceed) -> object:
         form, batch, run = decision.form, decision.batch, _SpareRun(self, decision, args, kwargs)
         tensors = tensors_of(args, kwargs)
         tensors[form.is_mask.index(True)] = decision.mask  # an offloaded mask comes back as an ordinary tensor
@@ -274,14 +289,8 @@ class Splitter(Replacement):
         flat_args, flat_kwargs = form.with_blank_cache(*with_tensors(args, kwargs, needed))
         if form.store is not None:
             form.cache_in(flat_args, flat_kwargs).update = _CacheUpdate(update_cache)
-        attended: list[Tensor] = []
-        outer = running.scope
-        try:
-            running.scope = Scope(outer.kernels, outer)
-            running.scope.offer(form.attention_symbol(), None, lambda given, _: attended.extend(given[2:4]), True)
-            result = ordinary.run(self.symbol, flat_args, flat_kwargs)
-        finally:
-            running.scope = outer
+        with ordinary.borrowing_keys() as attended:
+            result = run_needed(flat_args, flat_kwargs)
         others = iter(recompute.run_sparingly(_OnDemand, functools.partial(run.outputs, [*spare, *attended])))
         result = map_tensors(result, lambda x: merge(x, next(others)))
         batch.hook_tables += _torch.backward_hook_tables(args[0])

@@ -174,7 +174,7 @@ class ModelPlan(Wrapper):
         real = values != 0
         if not real.any() or not _has_enough_padding(real):
             raise Declined(_TOO_SMALL)
-        if (values != real).any() or has_holes(real):
+        if not (values.dtype == torch.bool or torch.equal(values, real.to(values.dtype))) or has_holes(real):
             raise Declined("its mask has holes, or other values than 0 and 1")
         return real
 

@@ -58,6 +58,21 @@ def test_bf16():
     assert_like_ordinary(changing_lengths, model_of().bfloat16(), 3, EVERYTHING, HALF)
 
 
+@pytest.mark.parametrize("family", ["llama", "bert"])
+def test_backward_on_real_tokens_is_replayed_until_a_gradient_reaches_the_padding(family):
+    def with_padding(model, batch):
+        logits = model(**batch).logits
+        return {"loss": logits.square().mean(), "logits": logits + 0}
+
+    def script(model):
+        scripts = [unpad.with_logits] * 4 + [with_padding]
+        return [unpad.step(model, unpad.padded(seed=seed), each) for seed, each in enumerate(scripts)]
+
+    dropouts = {"attention_probs_dropout_prob": 0.2, "hidden_dropout_prob": 0.2} if family == "bert" else {}
+    assert_like_ordinary(script, model_of(family, checkpointing=False, **dropouts), 3, f"{LIGHT},attention,unpad")
+    assert unpad.skips() == 5 and "a gradient reaches" in unpad.reasons()
+
+
 @CHECKPOINTING
 @pytest.mark.parametrize("family", ["llama", "bert"])
 def test_padded_batches_are_replayed_as_one_row(family, checkpointing):

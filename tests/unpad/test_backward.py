@@ -72,6 +72,14 @@ def test_a_loss_on_the_padding(always_surprised, reentrant, rows, attention):
     check(two_layers(reentrant, attn_implementation=attention), rows, unmasked, KEPT, REACHES)
 
 
+@pytest.mark.parametrize(("script", "mode"), [(masked_hidden, BACKWARD), (unmasked, KEPT)])
+def test_with_replay_selected_only_the_needed_tokens_are_checkpointed(always_surprised, monkeypatch, script, mode):
+    lengths, run = [], backward.Splitter._checkpointed
+    monkeypatch.setattr(backward.Splitter, "_checkpointed", lambda *a: lengths.append(a[1][1].shape[1]) or run(*a))
+    check(two_layers(False).model, LEFT, script, mode, kernels=f"{KERNELS},replay")
+    assert lengths[:2] == [16, 16]
+
+
 def test_layers_expect_such_a_gradient_for_a_while(monkeypatch):
     monkeypatch.setattr(backward, "REST", 2)
     model = small()
