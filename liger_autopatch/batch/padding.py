@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .. import _torch
 from .layout import Band, Documents, KeyRanges
-from .terms import Reach
+from .terms import Reach, Span
 
 _FSDP = "torch.distributed.fsdp"  # its hooks gather weights, and leave the gradient alone
 
@@ -32,9 +32,16 @@ class Padding:
         places = np.flatnonzero(is_needed)
         # A row's real tokens are adjacent, so one shift takes all its keys from their columns to the flat row.
         shifts = places.searchsorted(np.arange(self.rows) * self.length + first_real) - first_real
-        parts = places, np.flatnonzero(~is_needed), shifts.repeat(lengths), np.append(0, lengths[lengths > 0].cumsum())
+        parts: tuple[np.ndarray, ...] = (
+            places,
+            np.flatnonzero(~is_needed),
+            shifts.repeat(lengths),
+            np.append(0, lengths[lengths > 0].cumsum()),
+        )
+        parts += first_real, first_real + is_real.sum(1)
         uploaded = torch.from_numpy(np.concatenate(parts)).to(device, non_blocking=True)
-        self.needed, self.spare, self._shifts, self._starts = uploaded.split([*map(len, parts)])
+        self.needed, self.spare, self._shifts, self._starts, first, end = uploaded.split([*map(len, parts)])
+        self.real_span = Span(first[:, None], end[:, None])
         self.real = real.to(device, non_blocking=True)
 
         self._longest = int(lengths.max())
@@ -58,8 +65,8 @@ class Padding:
             return False
         return any(grad.is_set_to(made) and _torch.version_of(grad) == version for made, version in self.zero_gradients)
 
-    def note_ranges(self, ranges: KeyRanges, has_empty_rows: bool) -> None:
-        if has_empty_rows:
+    def note_ranges(self, ranges: KeyRanges, has_empty_rows: bool, sees_itself: bool) -> None:
+        if has_empty_rows and not (self.needs_no_pad and sees_itself):
             self.has_empty_rows |= bool((ranges.first == ranges.end).flatten()[self.needed].any())
 
     def flat_ranges(self, ranges: KeyRanges, reach: Reach | None) -> KeyRanges:
@@ -85,6 +92,8 @@ class Padding:
 
     def merge(self, needed: Tensor, spare: Tensor | None, dim: int = 1, drops_zeros: bool = False) -> Tensor:
         """Undoes `split`. With `drops_zeros`, `spare` gets no gradient in place of one that is all zeros."""
+        if spare is not None and spare.dtype != needed.dtype:  # Under autocast, a KV cache widens the values.
+            spare = spare.to(needed.dtype)
         if dim == 1:
             return _Merge.apply(self, drops_zeros, needed, spare)
         spare = None if spare is None else spare.transpose(1, dim)

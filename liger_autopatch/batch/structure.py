@@ -35,7 +35,7 @@ class Request(NamedTuple):
         """Whether the mask is for that batch's own queries and keys, and hides its padding."""
         if self.padding is None or self.first_key or not len(self.queries) == self.keys == padding.length:
             return False
-        return torch.equal(self.padding, padding.real.to(self.padding.device))
+        return self.padding.device == padding.real.device and torch.equal(self.padding, padding.real)
 
 
 class Structure(NamedTuple):
@@ -123,11 +123,13 @@ class _Learning:
         first = torch.cat(firsts, 1) + request.first_key
         self.rest = Span(first, first + torch.cat(counts, 1))
 
-    def finish(self) -> Structure:
+    def finish(self, known: Padding | None) -> Structure:
         request, queries, conditions = self.request, self.spans.queries, self.spans.conditions
         span = self.spans.of(self.reach).within(self.enclosure).within(self.rest or Span())
         asked: dict[str, Tensor] = {}
-        if request.padding is not None:
+        if known is not None:  # The CPU has already found where each row's real tokens are.
+            span = span.within(known.real_span)
+        elif request.padding is not None:
             real = request.padding[:, request.first_key : request.first_key + request.keys]
             start, count, is_one_run = _true_run(real)
             start = start[:, None] + request.first_key
@@ -141,17 +143,20 @@ class _Learning:
         is_square = len(request.queries) == request.keys and request.first_query in (None, request.first_key)
         sees_itself = all(limit is None or limit >= 0 for limit in self.reach)
         could_be_band = is_square and sees_itself and self.rest is None
+        is_only_reach = could_be_band and request.first_query is not None and self.enclosure.first is None
+        could_be_band &= known is None
         if could_be_band and request.first_query is None:
             asked["is_shifted"] = (queries.diff(prepend=queries.new_full((1, 1), request.first_key - 1)) != 1).any()
         counted, documents = None, None
-        is_only_reach = could_be_band and request.first_query is not None and self.enclosure.first is None
         if could_be_band and self.enclosure.first is not None:
             low, high = self._among_keys(self.enclosure)
             counted = (low == queries - request.first_key).expand(request.batch, -1).flatten().cumsum(0)
             asked.update(documents=counted[-1], longest=(high - low).max())
 
         has_empty_rows = not (could_be_band or (sees_itself and self._is_among_its_keys()))
-        if conditions or asked:
+        if known is not None and not conditions:
+            has_empty_rows = bool((first == end).any())  # the one wait
+        elif conditions or asked:
             asked["has_empty_rows"] = (first == end).any()
             if first.is_cuda and torch.cuda.is_current_stream_capturing():
                 if conditions:
@@ -173,7 +178,9 @@ class _Learning:
             band = Band(documents or whole_rows(request.batch, request.keys, first.device), *self.reach)
         first, end = (x.expand(request.batch, len(request.queries)).contiguous() for x in (first, end))
         ranges = KeyRanges(first, end, request.keys, band)
-        return Structure(ranges, has_empty_rows, is_same_for_all_rows, self.reach if is_only_reach else None)
+        if known is not None:
+            known.note_ranges(ranges, has_empty_rows, sees_itself=is_only_reach)
+        return Structure(ranges, has_empty_rows, is_same_for_all_rows, self.reach if is_only_reach else None, known)
 
     def _is_among_its_keys(self) -> bool:
         """Whether only the reach limits a query, and each is one of the keys too, as after a KV cache."""
@@ -189,8 +196,8 @@ class _Learning:
         return first.clamp(0, self.request.keys).int(), end.clamp(0, self.request.keys).int()
 
 
-def learn(request: Request) -> Structure:
-    """The mask's structure. Raises Unstructured if it has none."""
+def learn(request: Request, padding: Padding | None = None) -> Structure:
+    """The mask's structure, which keeps `padding` if it hides that. Raises Unstructured if it has none."""
     if request.padding is not None and request.padding.shape[1] <= request.first_key:
         raise Unstructured("its padding mask ends before its keys begin")
     learning = _Learning(request)
@@ -201,4 +208,4 @@ def learn(request: Request) -> Structure:
     except Tangled:
         learning = _Learning(request._replace(padding=None))  # `evaluate` applies the padding itself
         learning.scan()
-    return learning.finish()
+    return learning.finish(padding if padding is not None and request.hides(padding) else None)

@@ -67,7 +67,7 @@ class MaskPlan(Wrapper):
             raise runtime.Declined(reason)
         request = masks.request_for(self.build, named)
         try:
-            structure = learn(request)
+            structure = learn(request, running.scope.padding)
         except Unstructured as reason:
             raise runtime.Declined(str(reason)) from None
         is_capturing = request.queries.is_cuda and torch.cuda.is_current_stream_capturing()
@@ -76,9 +76,6 @@ class MaskPlan(Wrapper):
             self.health.verified_with_gradients += torch.is_grad_enabled()
             if (structure.allowed() != request.evaluate(0, len(request.queries))).any():
                 raise verify.WrongResult("verification failed: the mask's structure differs from stock's mask")
-        if (padding := running.scope.padding) is not None and request.hides(padding):
-            padding.note_ranges(structure.ranges, structure.has_empty_rows)
-            structure = structure._replace(padding=padding)
         return _deferred(structure, named["dtype"] if self.is_additive else None)
 
 

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Hashable
 from numbers import Number
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -170,22 +171,26 @@ class ModelPlan(Wrapper):
         if recompute.current_region() is not None:
             raise Declined("the whole model is checkpointed, and both of its runs must be alike")
         runtime.require_eager()
-        values = mask.cpu()  # This waits for the GPU, as stock does when it builds its mask.
-        real = values != 0
-        if not real.any() or not _has_enough_padding(real):
+        copy = mask.detach().cpu()  # This waits for the GPU, as stock does when it builds its mask.
+        values = (copy.float() if copy.is_floating_point() else copy).numpy()
+        real = torch.from_numpy(values != 0)
+        if not values.any() or not _has_enough_padding(real):
             raise Declined(_TOO_SMALL)
-        if not (values.dtype == torch.bool or torch.equal(values, real.to(values.dtype))) or has_holes(real):
+        if (values != real.numpy()).any() or has_holes(real):
             raise Declined("its mask has holes, or other values than 0 and 1")
         return real
 
 
 def _has_enough_padding(needed: Tensor) -> bool:
-    spare = needed.numel() - int(needed.count_nonzero())
+    spare = needed.numel() - int(np.count_nonzero(needed.numpy()))
     return spare >= max(LEAST_SHARE * needed.numel(), LEAST_TOKENS if runtime.THRESHOLDS else 1)
 
 
 def _is_worth_splitting(model: nn.Module, needed: Tensor) -> bool:
-    spare, width = needed.numel() - int(needed.count_nonzero()), bodies.text_setting(model, "hidden_size") or 0
+    spare, width = (
+        needed.numel() - int(np.count_nonzero(needed.numpy())),
+        bodies.text_setting(model, "hidden_size") or 0,
+    )
     is_large = spare >= LEAST_SHARE_IN_BACKWARD * needed.numel() and spare * width**2 >= LEAST_WORK_IN_BACKWARD
     return is_large if runtime.THRESHOLDS else _has_enough_padding(needed)
 

@@ -173,7 +173,7 @@ def test_verification_catches_a_fault(faulty, monkeypatch):
     run, learn = attention.run, mask_pattern.learn
     faults = {
         "ops.attention.run": lambda *args: 1.01 * run(*args),
-        "patterns.mask.learn": lambda request: learn(request._replace(padding=None)),
+        "patterns.mask.learn": lambda request, _=None: learn(request._replace(padding=None)),
     }
     monkeypatch.setattr(f"liger_autopatch.{faulty}", faults[faulty])
     assert_same_bits(model, batches("left")(model))

@@ -14,6 +14,7 @@ from transformers import (
     AutoModelForTokenClassification,
 )
 
+from liger_autopatch.batch.padding import Padding
 from tests.support import media
 from tests.support.activation import activate_afresh
 from tests.support.models import tiny_model
@@ -78,6 +79,14 @@ def test_autocast(mode):
             return MODES[mode](model, batch)
 
     check(small(use_cache=True), script=script, mode=mode)
+
+
+def test_padding_is_merged_in_the_dtype_of_the_real_tokens():
+    """On a GPU under autocast, a KV cache widens the values that it returns."""
+    real = torch.tensor([[True, False]])
+    needed, spare = torch.ones(1, 1, 8), torch.full((1, 1, 8), 2, dtype=torch.bfloat16)
+    with torch.no_grad():
+        assert Padding(real, real, real.device).merge(needed, spare).tolist() == [[[1.0] * 8, [2.0] * 8]]
 
 
 def test_tuples():
