@@ -136,3 +136,16 @@ class Pattern:
             else:
                 key.append(summarise(value))
         return tuple(key)
+
+
+class OwnPlan(Pattern):
+    """A pattern that has nothing to remember about a symbol, and so is its own finder and its own plan."""
+
+    def __init__(self) -> None:
+        self.pattern: Pattern = self
+
+    def finder(self, symbol: Symbol) -> Finder:
+        return self
+
+    def find(self, args: Args, kwargs: Kwargs) -> Plan | None:
+        raise NotImplementedError

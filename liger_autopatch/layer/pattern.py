@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import weakref
+from typing import cast
 
 from torch import nn
 
@@ -67,3 +68,17 @@ class LayerPattern(Pattern):
 
     def finder(self, symbol: Symbol) -> LayerFinder:
         return LayerFinder(symbol, self)
+
+    def finder_at(self, symbol: Symbol) -> LayerFinder:
+        """For the features that share the layers' plans."""
+        return cast(LayerFinder, symbol.finder(self))
+
+
+class SharingPlans(Pattern):
+    helps_decoding = False
+
+    def __init__(self, layers: LayerPattern) -> None:
+        self.layers = layers
+
+    def claims(self, symbol: Symbol, module: nn.Module) -> bool:
+        return is_layer(module)

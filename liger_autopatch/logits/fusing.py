@@ -89,7 +89,7 @@ def columns_of(logits: DeferredLogits) -> Tensor | None:
     return result if isinstance(result, Tensor) else None
 
 
-def values_of(logits: DeferredLogits, reader: str) -> Tensor | None:
+def values_of(logits: DeferredLogits) -> Tensor | None:
     """A small tensor's values, without a gradient."""
 
     def compute() -> Tensor:

@@ -127,7 +127,7 @@ def _for_printing(logits: DeferredLogits) -> Tensor:
     values = fusing.columns_of(logits)
     if recipe is not None and logits.state.source.has_head and recipe.stage not in (Stage.STACKED, Stage.COLUMNS):
         part = printing.shown_part(logits, recipe.axis)
-        values = fusing.values_of(part, "printing") if is_deferred(part) else None
+        values = fusing.values_of(part) if is_deferred(part) else None
     if values is None:
         return _stand_in(logits, "printing")
     return with_value(logits, values) if logits.requires_grad else values

@@ -15,7 +15,7 @@ from torch import nn
 from .. import _torch
 from ..compat.deprecation import beneath_renaming
 from ..dispatch import install
-from ..dispatch.plans import Pattern, Replacement
+from ..dispatch.plans import OwnPlan, Pattern, Replacement
 from ..dispatch.scope import Args, Kwargs, running
 from ..dispatch.symbol import SYMBOLS, Symbol
 from ..tracing.sandbox.library import stock_of
@@ -62,23 +62,17 @@ def _replay(function: object, args: Args) -> object:
     return route.replacement.in_place_of_region(args, kwargs) if isinstance(route.replacement, Checkpointing) else None
 
 
-class _Shortcut(Pattern, Replacement):
+class _Shortcut(OwnPlan, Replacement):
     """To open a region costs the host more than to replay the layer inside it."""
 
     kernel, kernels = "replay", ("replay",)
 
     def __init__(self, function: types.FunctionType) -> None:
-        self.pattern: Pattern = self
+        super().__init__()
         self.usual = {**(function.__kwdefaults__ or {}), "use_reentrant": False}
 
     def nominates(self, function: types.FunctionType) -> bool:
         return True
-
-    def finder(self, symbol: Symbol) -> _Shortcut:
-        return self
-
-    def __len__(self) -> int:
-        return 1
 
     def find(self, args: Args, kwargs: Kwargs) -> _Shortcut | None:
         return self if kwargs == self.usual else None

@@ -17,8 +17,8 @@ from ..dispatch.scope import Args, Kwargs, running
 from ..dispatch.symbol import Symbol
 from ..dispatch.verify import WrongResult
 from ..kernels.runtime import Declined, KernelError, Unsupported, require_eager
-from ..layer.pattern import LayerFinder, LayerPattern
-from ..layer.plan import LayerPlan, NoPlan, is_layer
+from ..layer.pattern import LayerFinder, SharingPlans
+from ..layer.plan import LayerPlan, NoPlan
 from ..patterns.attention_weights import ASKED_FOR
 from ..selection import selection
 from . import cuda, node, ordinary
@@ -173,17 +173,8 @@ def _require_ordinary_surroundings(layer: nn.Module, form: Form, kind: Kind) -> 
         raise Declined(reason)
 
 
-class ReplayPattern(Pattern):
+class ReplayPattern(SharingPlans):
     kernels = ("replay",)
-    helps_decoding = False
-
-    def __init__(self, layers: LayerPattern) -> None:
-        self.layers = layers  # whose plans it shares
-
-    def claims(self, symbol: Symbol, module: nn.Module) -> bool:
-        return is_layer(module)
 
     def finder(self, symbol: Symbol) -> Replayer:
-        layers = symbol.finder(self.layers)
-        assert isinstance(layers, LayerFinder)
-        return Replayer(symbol, self, layers)
+        return Replayer(symbol, self, self.layers.finder_at(symbol))

@@ -27,8 +27,8 @@ from ..dispatch.plans import Pattern, Proceed
 from ..dispatch.scope import Args, Kwargs, Scope, running
 from ..dispatch.symbol import SYMBOLS, Symbol
 from ..kernels.runtime import Declined, Unsupported, require_eager
-from ..layer.pattern import LayerFinder, LayerPattern
-from ..layer.plan import LayerPlans, is_layer
+from ..layer.pattern import SharingPlans
+from ..layer.plan import LayerPlans
 from ..ops.operation import differentiate, joined
 from ..ops.records import Gradient
 from ..ops.unused import hide_from_hooks
@@ -210,9 +210,6 @@ class Splitter(Checkpointing):
         self.symbol, self.pattern, self.plans = symbol, pattern, plans
         self.resting: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
 
-    def __len__(self) -> int:
-        return 1
-
     def find(self, args: Args, kwargs: Kwargs) -> Splitter | None:
         batch = None if ordinary.inside.layer else _batch_of(args, kwargs)
         return self if batch is not None and batch.is_worth_splitting else None
@@ -299,17 +296,8 @@ class Splitter(Checkpointing):
         return result
 
 
-class BackwardPattern(Pattern):
+class BackwardPattern(SharingPlans):
     kernels = ("unpad",)
-    helps_decoding = False
-
-    def __init__(self, layers: LayerPattern) -> None:
-        self.layers = layers  # whose plans it shares
-
-    def claims(self, symbol: Symbol, module: nn.Module) -> bool:
-        return is_layer(module)
 
     def finder(self, symbol: Symbol) -> Splitter:
-        layers = symbol.finder(self.layers)
-        assert isinstance(layers, LayerFinder)
-        return Splitter(symbol, self, layers.plans)
+        return Splitter(symbol, self, self.layers.finder_at(symbol).plans)

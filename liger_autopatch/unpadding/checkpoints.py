@@ -8,30 +8,17 @@ from typing import Any
 
 from .. import _torch
 from ..batch.mask import recipe_of
-from ..dispatch.plans import Pattern, Proceed, Wrapper
+from ..dispatch.plans import OwnPlan, Proceed, Wrapper
 from ..dispatch.scope import Args, Kwargs, running
-from ..dispatch.symbol import Symbol
 from ..replay import checkpoint
 from .skipping import current, run_turn
 
 
-class _AroundCheckpoint(Pattern, Wrapper):
+class _AroundCheckpoint(OwnPlan, Wrapper):
     kernel, kernels, replaces = "unpad", ("unpad",), False
-
-    def __init__(self) -> None:
-        self.pattern: Pattern = self
 
     def nominates(self, function: Callable[..., object]) -> bool:
         return True
-
-    def finder(self, symbol: Symbol) -> _AroundCheckpoint:
-        return self
-
-    def __len__(self) -> int:
-        return 1
-
-    def find(self, args: Args, kwargs: Kwargs) -> Wrapper | None:
-        raise NotImplementedError
 
 
 class _FlatInputs(_AroundCheckpoint):

@@ -129,9 +129,8 @@ class ModelPlan(Wrapper):
         proof = self._proof(root, model, mask)
         # Without a proof this is a guess at where gradients will come, and a wrong one only costs time.
         heads = (labelled, before_labelled) if proof is None else proof.heads
-        needed = needed_by(
-            heads, real, root.arguments if root else arguments, bodies.text_setting(model, "pad_token_id")
-        )
+        pad_id = bodies.text_setting(model, "pad_token_id")
+        needed = needed_by(heads, real, root.arguments if root else arguments, pad_id)
         is_worth_splitting = _is_worth_splitting(model, needed)
         if not (is_worth_splitting or (proof is not None and _has_enough_padding(needed))):
             self.health.count_stock(_TOO_SMALL)
@@ -181,16 +180,16 @@ class ModelPlan(Wrapper):
         return real
 
 
+def _count_spare(needed: Tensor) -> int:
+    return needed.numel() - int(np.count_nonzero(needed.numpy()))
+
+
 def _has_enough_padding(needed: Tensor) -> bool:
-    spare = needed.numel() - int(np.count_nonzero(needed.numpy()))
-    return spare >= max(LEAST_SHARE * needed.numel(), LEAST_TOKENS if runtime.THRESHOLDS else 1)
+    return _count_spare(needed) >= max(LEAST_SHARE * needed.numel(), LEAST_TOKENS if runtime.THRESHOLDS else 1)
 
 
 def _is_worth_splitting(model: nn.Module, needed: Tensor) -> bool:
-    spare, width = (
-        needed.numel() - int(np.count_nonzero(needed.numpy())),
-        bodies.text_setting(model, "hidden_size") or 0,
-    )
+    spare, width = _count_spare(needed), bodies.text_setting(model, "hidden_size") or 0
     is_large = spare >= LEAST_SHARE_IN_BACKWARD * needed.numel() and spare * width**2 >= LEAST_WORK_IN_BACKWARD
     return is_large if runtime.THRESHOLDS else _has_enough_padding(needed)
 

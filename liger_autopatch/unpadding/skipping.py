@@ -17,12 +17,12 @@ from .. import recompute
 from ..batch.layout import DOCUMENTS
 from ..compat.bodies import ROUTER_LOGITS, collected_outputs
 from ..dispatch import install
-from ..dispatch.plans import Pattern, Proceed, Replacement
+from ..dispatch.plans import OwnPlan, Proceed, Replacement
 from ..dispatch.scope import Args, Kwargs
 from ..dispatch.symbol import Symbol
 from ..kernels.runtime import Declined, Unsupported, require_eager
-from ..layer.pattern import LayerFinder, LayerPattern
-from ..layer.plan import LayerPlans, is_layer
+from ..layer.pattern import LayerPattern
+from ..layer.plan import is_layer
 from ..replay.call import map_tensors, tensors_in
 from .batch import PaddedBatch
 from .flat import find_form, prove_call, row_numbers, tensors_of, with_tensors
@@ -88,7 +88,7 @@ class Skipping:
         require_eager()
         if torch.is_grad_enabled() != self.with_gradients:
             raise Declined("its layers are checkpointed by code that would not repeat the choice of tokens")
-        batch, hidden, plans = self.batch, args[0], _plans_of(step.symbol, self.layers)
+        batch, hidden, plans = self.batch, args[0], self.layers.finder_at(step.symbol).plans
         if _is_flat(hidden, batch):
             hidden = hidden[:, :1].expand(batch.rows, batch.length, -1)
         kwargs = kwargs | {DOCUMENTS: self._documents} if step.takes_documents else kwargs
@@ -105,12 +105,6 @@ class _Current(threading.local):
 
 
 current = _Current()
-
-
-def _plans_of(symbol: Symbol, layers: LayerPattern) -> LayerPlans:
-    finder = symbol.finder(layers)
-    assert isinstance(finder, LayerFinder)
-    return finder.plans
 
 
 def _is_flat(hidden: Tensor, batch: PaddedBatch) -> bool:
@@ -141,19 +135,14 @@ def run_turn(turn: _Turn, proceed: Proceed, args: Args, kwargs: Kwargs) -> objec
     return map_tensors(result, lambda x: x if x is kept else batch.fill(x))
 
 
-class _AtLayer(Replacement):
-    """For all the layers that have one `forward`."""
-
-    kernel = "unpad"
+class SkippingPattern(OwnPlan, Replacement):
+    kernel, kernels, helps_decoding = "unpad", ("unpad",), False
     includes = ("residual_norm", "shared_input")  # the call that it makes gets them
 
-    def __init__(self, pattern: Pattern) -> None:
-        self.pattern = pattern
+    def claims(self, symbol: Symbol, module: nn.Module) -> bool:
+        return is_layer(module)
 
-    def __len__(self) -> int:
-        return 1
-
-    def find(self, args: Args, kwargs: Kwargs) -> _AtLayer | None:
+    def find(self, args: Args, kwargs: Kwargs) -> Replacement | None:
         return self if current.skipping is not None and current.skipping.expects(args[0]) else None
 
     def call(self, symbol: Symbol, args: Args, kwargs: Kwargs) -> object:
@@ -161,14 +150,3 @@ class _AtLayer(Replacement):
         turn = recompute.decide_by(self, lambda: skipping.next_turn(layer, args[1:], kwargs) if skipping else None)
         assert turn is not None
         return run_turn(turn, lambda given, named: symbol((layer, *given), named), args[1:], kwargs)
-
-
-class SkippingPattern(Pattern):
-    kernels = ("unpad",)
-    helps_decoding = False
-
-    def claims(self, symbol: Symbol, module: nn.Module) -> bool:
-        return is_layer(module)
-
-    def finder(self, symbol: Symbol) -> _AtLayer:
-        return _AtLayer(self)

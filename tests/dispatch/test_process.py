@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import operator
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -78,7 +79,7 @@ def test_models_from_before_and_after_a_reload_both_get_kernels(patched):
 def _held():
     while gc.collect():  # what earlier tests left may take several passes
         pass
-    plans = sum(len(cache) for symbol in SYMBOLS.values() for cache in symbol.caches.values())
+    plans = sum(operator.length_hint(cache) for symbol in SYMBOLS.values() for cache in symbol.caches.values())
     tensors = sum(issubclass(type(value), torch.Tensor) for value in gc.get_objects())
     records = sum(len(entry.reason or "") for entry in la.report().symbols)
     return plans, tensors, records, len(running.scope.offers), len(selection.by_module)
