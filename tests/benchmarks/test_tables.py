@@ -52,7 +52,7 @@ def test_a_job_is_judged_against_its_peer_and_its_limit_on_memory():
     text = step_table(rows)
     assert table_cells(text, "padded-lora")[1] == [
         *("ours", "500.0", "2.00", "24.0", "30.0", "9.0", "25%", "0.5000", "1.500"),
-        *("3.20 x liger, 23.5 GiB", "no: speed, memory"),
+        *("2.40 x liger, 23.5 GiB", "no: speed, memory"),
     ]
     assert "WRONG LOSS: padded-lora, ours: last_loss is 1.050 of liger's" in text
 
