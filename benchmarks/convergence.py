@@ -54,7 +54,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--orders", type=int, choices=range(2, 9), default=3, metavar="2..8", help="default: 3")
     parser.add_argument("--padded", action="store_true", help="train on padded batches")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="where to draw the curves")
-    command.add_run_options(parser)
+    command.add_run_options(parser, timeout=600)  # all the runs share the GPU
     return parser.parse_args(arguments)
 
 
