@@ -152,6 +152,7 @@ push_dispatch_mode = _find("torch._C._push_on_torch_dispatch_stack", Feature.SEL
 # Modules. The rest of the package reads `_modules`, `_parameters` and `_buffers` directly: they are on every hot path.
 
 HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+hooks_in: Callable[[dict], tuple[dict, ...]] = operator.itemgetter(*HOOK_TABLES)  # of a module's `__dict__`
 for _name in ("_modules", "_parameters", "_buffers", "_is_full_backward_hook", *HOOK_TABLES):
     _require(_name in vars(nn.Module()), f"nn.Module's {_name}", Feature.KERNELS)
 _find("torch.nn.Module._compiled_call_impl", Feature.KERNELS)

@@ -32,13 +32,15 @@ class Padding:
         places = np.flatnonzero(is_needed)
         # A row's real tokens are adjacent, so one shift takes all its keys from their columns to the flat row.
         shifts = places.searchsorted(np.arange(self.rows) * self.length + first_real) - first_real
-        parts: tuple[np.ndarray, ...] = (
+        starts = np.append(0, lengths[lengths > 0].cumsum())
+        parts = (
             places,
             np.flatnonzero(~is_needed),
             shifts.repeat(lengths),
-            np.append(0, lengths[lengths > 0].cumsum()),
+            starts,
+            first_real,
+            first_real + is_real.sum(1),
         )
-        parts += first_real, first_real + is_real.sum(1)
         uploaded = torch.from_numpy(np.concatenate(parts)).to(device, non_blocking=True)
         self.needed, self.spare, self._shifts, self._starts, first, end = uploaded.split([*map(len, parts)])
         self.real_span = Span(first[:, None], end[:, None])

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import operator
 import sys
 from collections.abc import Hashable, Iterator, Mapping, Set
 from typing import Any
@@ -15,6 +14,8 @@ from torch import Tensor, nn
 from .. import _torch
 from .._torch import version_of
 from ..tracing.trusted import is_pythons
+from .models import text_config
+from .patchers import function_of
 
 ROUTER_LOGITS = "router_logits"
 CACHE_NAMES = ("cache", "past_key_values", "cache_params")
@@ -26,7 +27,6 @@ _LIBRARIES = frozenset(
 # These hooks gather weights or collect outputs, and show the script nothing.
 _BLIND_HOOKS = ("torch.distributed.fsdp", _torch.REPLICATE_MODULE, "deepspeed.runtime.zero", _CAPTURING)
 _NEVER_CALLED = frozenset({nn.ModuleDict, nn.ParameterDict, type(None)})
-_hooks_in = operator.itemgetter(*_torch.HOOK_TABLES)
 _SETTINGS = (int, float, str, np.generic)
 _BLANK = nn.Module()  # only a global hook applies to it
 _OF_EVERY_MODULE = frozenset(vars(_BLANK))
@@ -63,20 +63,12 @@ def collecting(lists: Mapping[str, list[Tensor] | None]) -> Iterator[None]:
 
 
 def text_setting(model: nn.Module, name: str) -> int | None:
-    config: Any = getattr(model, "config", None)
-    found = getattr(getattr(config, "get_text_config", lambda: config)(), name, None)
+    found = getattr(text_config(model), name, None)
     return found if type(found) is int else None
 
 
-def _function_of(value: object) -> object:
-    """TRL and PEFT bind the same functions anew at every step."""
-    while isinstance(value, functools.partial):
-        value = value.func
-    return getattr(value, "__func__", value)
-
-
 def _home_of(hook: object) -> str:
-    return getattr(_function_of(hook), "__module__", None) or ""
+    return getattr(function_of(hook), "__module__", None) or ""
 
 
 def is_watched(module: nn.Module) -> bool:
@@ -84,7 +76,7 @@ def is_watched(module: nn.Module) -> bool:
     state = vars(module)
     if state.get(_torch.COMPILED_CALL) or type(module).__module__.startswith(_torch.COMPILER_PACKAGE):
         return True
-    hooks = [hook for table in _torch.HOOK_TABLES for hook in state[table].values()]
+    hooks = [hook for table in _torch.hooks_in(state) for hook in table.values()]
     return not _torch.is_unhooked(_BLANK) or not all(_home_of(hook).startswith(_BLIND_HOOKS) for hook in hooks)
 
 
@@ -95,7 +87,8 @@ def settings_of(config: object) -> Hashable:
 def _setting(value: object) -> Hashable:
     if isinstance(value, Tensor):  # A larger one is a weight, which sharding may replace at every step.
         return value.numel() == 1 and not value.requires_grad and (id(value), value.is_inference() or version_of(value))
-    return repr(value) if isinstance(value, _SETTINGS) else id(_function_of(value)) if callable(value) else None
+    # TRL and PEFT bind the same functions anew at every step.
+    return repr(value) if isinstance(value, _SETTINGS) else id(function_of(value)) if callable(value) else None
 
 
 def fingerprint(model: nn.Module, names: Set[str]) -> Hashable:
@@ -121,6 +114,6 @@ def fingerprint(model: nn.Module, names: Set[str]) -> Hashable:
     for module in called:
         own = module.__dict__
         state += id(module), own["training"]
-        if any(_hooks_in(own)) or "forward" in own or _torch.COMPILED_CALL in own:
+        if any(_torch.hooks_in(own)) or "forward" in own or _torch.COMPILED_CALL in own:
             state += is_watched(module), "forward" in own
     return hash((*state, *map(settings_of, configs.values())))

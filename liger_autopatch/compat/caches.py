@@ -10,10 +10,6 @@ Cache: TypeAlias = Any  # transformers' own, which this package does not import
 _WITHHELD = "_liger_autopatch_withheld"
 
 
-def is_cache(value: object) -> bool:
-    return any(base.__name__ == "Cache" for base in type(value).__mro__)
-
-
 @functools.cache
 def _watched_class(cls: type) -> type:
     def attribute(layer: object, name: str) -> object:

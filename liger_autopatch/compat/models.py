@@ -20,9 +20,13 @@ def embeddings(model: nn.Module, end: str) -> nn.Module | None:
     return found if isinstance(found, nn.Module) else None
 
 
-def vocabulary_of(model: nn.Module) -> int | None:
+def text_config(model: nn.Module) -> object:
     config = getattr(model, "config", None)
-    return getattr(getattr(config, "get_text_config", lambda: config)(), "vocab_size", None)
+    return getattr(config, "get_text_config", lambda: config)()
+
+
+def vocabulary_of(model: nn.Module) -> int | None:
+    return getattr(text_config(model), "vocab_size", None)
 
 
 def _outputs_of(layer: nn.Linear) -> int:

@@ -20,11 +20,16 @@ PATCHERS = {  # by import name
 }
 
 
-def package_of(value: object) -> str:
-    """Where the code was written, which `functools.wraps` does not disguise."""
+def function_of(value: object) -> object:
+    """What a partial or a bound method calls."""
     while isinstance(value, functools.partial):
         value = value.func
-    value = getattr(value, "__func__", value)
+    return getattr(value, "__func__", value)
+
+
+def package_of(value: object) -> str:
+    """Where the code was written, which `functools.wraps` does not disguise."""
+    value = function_of(value)
     name = getattr(value, "__globals__", {}).get("__name__") or getattr(value, "__module__", None) or ""
     return name.partition(".")[0]
 

@@ -265,5 +265,4 @@ def sums(rows: Chunked, is_total: bool) -> Tensor | None:
     is_early = is_total and may_save_gradients(side.source, head, rows.shape.numel())
     # A refusal has just copied the student's weight.
     job = job._replace(student=job.student._replace(operands=first_columns(side.source.operands, rows.recipe.width)))
-    found = divergence.run(job, sinks, is_total, is_deferred=True, is_early=is_early)
-    return found
+    return divergence.run(job, sinks, is_total, is_deferred=True, is_early=is_early)

@@ -21,7 +21,6 @@ from torch.utils.checkpoint import checkpoint
 
 from .. import _torch, recompute
 from ..batch.mask import defer, recipe_of
-from ..compat import caches
 from ..compat.bodies import ROUTER_LOGITS, collected_outputs
 from ..dispatch.plans import Pattern, Proceed
 from ..dispatch.scope import Args, Kwargs, Scope, running
@@ -37,7 +36,7 @@ from ..replay.call import map_tensors, tensors_in
 from ..replay.checkpoint import Checkpointing
 from ..reporting import harmless
 from ..selection import selection
-from ..tracing.sandbox.cache import Collector
+from ..tracing.sandbox.cache import Collector, is_cache
 from .batch import PaddedBatch
 from .flat import FlatForm, find_form, prove_call, tensors_of, with_tensors
 
@@ -222,7 +221,7 @@ class Splitter(Checkpointing):
     def in_place_of_region(self, args: Args, kwargs: Kwargs) -> object:
         """Only the needed tokens' run is checkpointed, so that backward repeats nothing else and can be replayed."""
         is_usual = args[0] not in self.resting and recompute.current_region() is None
-        if not is_usual or any(map(caches.is_cache, (*args, *kwargs.values()))):
+        if not is_usual or any(map(is_cache, (*args, *kwargs.values()))):
             return None
         decision = self._decide(args, kwargs)
         return decision and self._run(decision, args, kwargs, self._checkpointed)

@@ -25,7 +25,7 @@ from torch import Tensor, nn
 from .. import _torch
 from ..batch.layout import DOCUMENTS
 from ..batch.padding import Padding
-from ..compat import bodies, caches
+from ..compat import bodies
 from ..compat.bodies import ROUTER_LOGITS
 from ..compat.patchers import package_of
 from ..dispatch import install
@@ -267,7 +267,7 @@ class _Trial:
 
     def prove(self) -> Proof:
         kept = self._run()
-        if any(caches.is_cache(x) or not isinstance(x, Tensor | int | float | None) for x in kept):
+        if any(not isinstance(x, Tensor | int | float | None) for x in kept):
             raise Declined(RETURNS_PADDING)
         tried: list[Tensor] = []
         for heads in _HEADS:

@@ -6,7 +6,6 @@ import contextvars
 import functools
 import inspect
 import logging
-import operator
 import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -168,12 +167,9 @@ def _call_fallback(sandbox: Sandbox, source: Source, chooser: types.FunctionType
     return result
 
 
-_hooks_in = operator.itemgetter(*_torch.HOOK_TABLES)
-
-
 def _has_idle_hooks(state: dict) -> bool:
     """transformers leaves hooks on a model once it has been asked for inner outputs. Each collects only if asked."""
-    after_forward, *others = _hooks_in(state)
+    after_forward, *others = _torch.hooks_in(state)
     for hook in after_forward.values():
         if type(hook) is not types.FunctionType or home(hook) != "transformers.utils.output_capturing":
             return False
@@ -187,7 +183,7 @@ def require_unhooked(sandbox: Sandbox, source: Source) -> None:
     """Global hooks are guarded once for the whole layer."""
     checks, own = sandbox.checks, vars(source.value)
     state = checks.bind(f"{source.variable}.__dict__")
-    is_hooked = checks.require(f"any({checks.constant(_hooks_in)}({state}))", any(_hooks_in(own)))
+    is_hooked = checks.require(f"any({checks.constant(_torch.hooks_in)}({state}))", any(_torch.hooks_in(own)))
     if is_hooked and not checks.require(f"{checks.constant(_has_idle_hooks)}({state})", _has_idle_hooks(own)):
         raise Abort(f"{source.label} has a hook")
     if checks.require(f"'forward' in {state}", "forward" in own):
