@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from .. import _torch
 from ..kernels.runtime import Declined
@@ -15,7 +16,7 @@ from ..tracing.graph import flatten
 from .call import Call, map_tensors, tensors_in
 from .cuda import Graph
 from .draws import Draw, Draws
-from .ordinary import Setting, leaf_like
+from .ordinary import Ran, Setting, leaf_like, twin_for
 from .policy import Kind
 from .pool import Buffer, Pool
 from .stash import Stash
@@ -112,17 +113,28 @@ class Capture:
         yield
         if ends:
             with torch.no_grad():
-                self._backward(leaves, ends)
+                self._backward(call, leaves, ends)
             yield
 
     def _forward(self, call: Call, leaves: list[Tensor]) -> list[Tensor]:
-        form, borrow, stash = call.form, self.pool.scratch.borrow, None
-        draws = Draws(self.pool, 1 if call.is_filled else None)
+        form, borrow, stash, twin = call.form, self.pool.scratch.borrow, None, twin_for(call, leaves)
         if self.kind is Kind.KEPT or (self.kind is Kind.CHECKPOINTED and self.pool.may_allocate):
             ranges = [leaf for leaf, x in zip(leaves, call.inputs, strict=False) if x.is_range]
             stash = Stash(self.pool.device.device, leaves[len(self.inputs) :], [leaves[0], *ranges])
-        with uncounted() as self.tally, stash or contextlib.nullcontext(), draws.if_needed(form):
-            ran = self.setting.run(call, leaves, self.kind is not Kind.NO_GRADIENTS, is_static=True)
+
+        def run() -> Ran | None:
+            draws = Draws(self.pool, 1 if call.is_filled else None)
+            self.draws = self.draws or draws.made
+            with draws.if_needed(form):
+                return self.setting.run(call, twin, leaves, self.kind is not Kind.NO_GRADIENTS, is_static=True)
+
+        with uncounted() as self.tally, stash or contextlib.nullcontext():
+            if stash is None and self.kind is Kind.CHECKPOINTED:
+                # The backward graph then holds the recomputation, which leaves out the layer's last matmul.
+                with torch.enable_grad():
+                    ran = checkpoint(run, use_reentrant=False, preserve_rng_state=False)
+            else:
+                ran = run()
         if ran is None:
             refusal = NeedsExactSize if call.size != call.length else Declined
             raise refusal("its code takes another course on a graph's buffers")
@@ -132,7 +144,7 @@ class Capture:
             raise Declined("it returns something besides tensors, which might change with the batch")
         results = tensors_in([ran.result])
         _require_own_memory(results, leaves, form.results)
-        self.result, self.draws = map_tensors(ran.result, lambda _: _PLACE), draws.made
+        self.result = map_tensors(ran.result, lambda _: _PLACE)
         outputs = [*results, *ran.stored]
         dims = form.output_dims if call.is_filled else [None] * len(outputs)
         self.outputs = [_Result(borrow(y), dim) for y, dim in zip(outputs, dims, strict=True)]
@@ -147,10 +159,12 @@ class Capture:
                 self.read_weights, self.live_weights = sorted(stash.read_weights), sorted(stash.live_weights)
         return list(ends.values())
 
-    def _backward(self, leaves: list[Tensor], ends: list[Tensor]) -> None:
-        if self.kind is Kind.KEPT:
-            self.boundary.fill(leaves[0].data, self.inputs[0])
-        found = gradients_of(ends, leaves, [self.boundary.zeroed(seed) for seed in self.seeds.values()])
+    def _backward(self, call: Call, leaves: list[Tensor], ends: list[Tensor]) -> None:
+        refilled = [0] if self.kind is Kind.KEPT else [at for at, x in enumerate(call.inputs) if not x.is_range]
+        for at in refilled:  # Other graphs have used their memory since forward.
+            self.boundary.fill(leaves[at].data, self.inputs[at])
+        with uncounted():
+            found = gradients_of(ends, leaves, [self.boundary.zeroed(seed) for seed in self.seeds.values()])
         if any(grad is not None and grad.layout is not torch.strided for grad in found):
             raise Declined("one of its gradients is sparse")
         # All are held until the last is made, or it could take the memory of another.
@@ -186,9 +200,7 @@ class Capture:
         recomputes, count = self.kind is Kind.CHECKPOINTED, len(self.inputs)
         with self.pool.lock:
             self._load(call, recomputes, grads)
-            if recomputes:
-                self.graphs[0].replay()
-            elif saved:
+            if saved:
                 _torch.copy_each(self.saved, saved)
             self.graphs[1].replay()
             found = [grad.copy_out(call.length) for at, grad in self.gradients.items() if at < count]

@@ -57,6 +57,12 @@ def twin_of(module: nn.Module, replaced: dict[int, object]) -> nn.Module:
     return replaced[id(module)]  # type: ignore[return-value]
 
 
+def twin_for(call: Call, tensors: Sequence[Tensor]) -> nn.Module:
+    """The call's layer around the weights among `tensors`, which stand for `call.differentiable()`."""
+    weights = zip(map(id, call.form.weights(call.layer)), tensors[len(call.inputs) :], strict=True)
+    return twin_of(call.layer, dict(weights))
+
+
 @contextlib.contextmanager
 def borrowing_keys(is_wanted: bool = True) -> Iterator[list[Tensor]]:
     """Collects the keys and values that attention gets, whether or not its layer is replayed."""
@@ -111,12 +117,12 @@ class Setting(NamedTuple):
     plan: LayerPlan
     modes: Modes
 
-    def run(self, call: Call, tensors: Sequence[Tensor], with_gradients: bool, is_static: bool = False) -> Ran | None:
+    def run(
+        self, call: Call, twin: nn.Module, tensors: Sequence[Tensor], with_gradients: bool, is_static: bool = False
+    ) -> Ran | None:
         """`tensors` stand for `call.differentiable()`. Returns None if a static call would not do the same."""
-        count = len(call.inputs)
-        replaced: dict[int, object] = dict(zip(map(id, call.form.weights(call.layer)), tensors[count:], strict=True))
-        args, kwargs = call.with_inputs(tensors[:count], is_static)
-        args = (twin_of(call.layer, replaced), *args[1:])
+        args, kwargs = call.with_inputs(tensors[: len(call.inputs)], is_static)
+        args = (twin, *args[1:])
         with self.modes.entered(with_gradients), borrowing_keys(call.form.lends_keys) as attended:
             running.scope.is_in_graph = is_static
             if is_static and not self.plans.holds(self.plan, args, kwargs):
@@ -126,7 +132,7 @@ class Setting(NamedTuple):
         return Ran(result, call.form.cache_in(args, kwargs).update.stored if call.form.store else attended)
 
     def outputs(self, call: Call, tensors: Sequence[Tensor], with_gradients: bool) -> list[Tensor]:
-        return tensors_in([*(self.run(call, tensors, with_gradients) or ())])
+        return tensors_in([*(self.run(call, twin_for(call, tensors), tensors, with_gradients) or ())])
 
     def still_holds(self, call: Call) -> bool:
         with self.modes.entered(True):

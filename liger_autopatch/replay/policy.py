@@ -39,7 +39,7 @@ class Kind(enum.Enum):
 
     NO_GRADIENTS = 0, 0
     KEPT = 1, 2  # forward hands out a copy of what it saves
-    CHECKPOINTED = 2, 3  # backward runs the forward graph again
+    CHECKPOINTED = 2, 3  # the backward graph computes forward again
 
     __hash__ = object.__hash__  # Enum's own runs Python
 

@@ -1,5 +1,7 @@
 """The jobs that are replayed give the ordinary path's losses, gradients and random numbers."""
 
+from unittest import mock
+
 import pytest
 import torch
 
@@ -17,6 +19,7 @@ from tests.replay.harness import (
     step,
 )
 from tests.support.compare import DEVICE, kernel_calls
+from tests.support.graphs import Graph
 from tests.unpad import harness as unpad
 
 LENGTHS = (7, 9, 11, 16, 5)  # all of one size, and the first two are not replayed
@@ -33,6 +36,18 @@ def test_changing_lengths_share_one_size(checkpointing):
     model = assert_like_ordinary(changing_lengths, model_of(layers=2, checkpointing=checkpointing), 6, EVERYTHING)
     assert graphs() == 2 * len(model.model.layers)
     assert {"rms_norm", "rope", "swiglu", "residual_norm"} <= set(kernel_calls(la.report()))
+
+
+@pytest.mark.skipif(DEVICE.type != "cpu", reason="only an emulated graph lists its work")
+def test_a_recomputation_leaves_out_the_last_matmul():
+    def matmuls(checkpointing):
+        with mock.patch.object(Graph, "replay", autospec=True, side_effect=Graph.replay) as replay:
+            assert_like_ordinary(changing_lengths, model_of(checkpointing=checkpointing), 3, EVERYTHING)
+        work = [call.args[0].work for call in replay.call_args_list[-2:]]
+        return [sum(str(each.args[0]).startswith(("aten.mm", "aten.addmm")) for each in graph) for graph in work]
+
+    (forward, backward), (_, with_recomputation) = matmuls(None), matmuls(False)
+    assert with_recomputation == backward + forward - 1
 
 
 def test_reentrant_checkpointing_replays_both_of_its_runs():
