@@ -2,12 +2,10 @@
 
 import itertools
 import math
-import tempfile
 from typing import Any
 
 import numpy as np
 import torch
-from transformers import Trainer, TrainingArguments
 
 from benchmarks.harness import device
 from benchmarks.training import batches, providers
@@ -38,16 +36,6 @@ def collate(rows: torch.Tensor, lengths: torch.Tensor | None) -> batches.Batch:
     return {name: value.to(device.name()) for name, value in batch.items()}
 
 
-def _lend_trainer(provider: str) -> Trainer:
-    """Every other padded step gets its loss from Trainer, so that a run skips padding in both ways."""
-    if providers.selection_of(provider):
-        from liger_autopatch.unpadding import pattern
-
-        pattern.LEAST_WORK_IN_BACKWARD = 0  # This model is too small to gain from skipping in backward alone.
-    with tempfile.TemporaryDirectory() as folder:
-        return Trainer(torch.nn.Linear(1, 1), TrainingArguments(folder, use_cpu=device.name() == "cpu", report_to=[]))
-
-
 def _unpad_counts(provider: str) -> dict[str, int]:
     if not providers.selection_of(provider):
         return {}
@@ -75,15 +63,21 @@ def train(
     optimizer = torch.optim.AdamW(model.parameters(), lr=LEARNING_RATE, betas=(0.9, 0.95), fused=True)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: learning_rate_share((step + 1) / steps))
 
-    trainer = None if lengths is None else _lend_trainer(provider)
+    if lengths is not None and providers.selection_of(provider):
+        from liger_autopatch.unpadding import pattern
 
-    def loss_of(batch: torch.Tensor, under_trainer: bool = False) -> torch.Tensor:
+        pattern.LEAST_WORK_IN_BACKWARD = 0  # This model is too small to gain from skipping in backward alone.
+
+    def loss_of(batch: torch.Tensor, keeps_outputs: bool = True) -> torch.Tensor:
         inputs = collate(rows[batch], None if lengths is None else lengths[batch])
-        return trainer.compute_loss(model, inputs) if trainer and under_trainer else model(**inputs).loss
+        if not keeps_outputs:
+            return model(**inputs).loss
+        outputs = model(**inputs)
+        return outputs.loss
 
     training, evaluations = [], {}
     for step, batch in enumerate(indices.split(workload.batch)[:steps], start=1):
-        loss = loss_of(batch, under_trainer=step % 2 == 0)
+        loss = loss_of(batch, keeps_outputs=step % 2 == 1)  # A padded run so skips its padding in both ways.
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()

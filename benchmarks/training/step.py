@@ -60,6 +60,9 @@ class Step:
                 return self.dpo_loss(batch)
             if self.workload.task == "distill":
                 return self.distillation_loss(batch["input_ids"])
+            if self.workload.keeps_outputs:
+                outputs = self.model(**batch, use_cache=False)
+                return outputs.loss
             return self.model(**batch, use_cache=False).loss
 
     def dpo_loss(self, batch: Batch) -> torch.Tensor:

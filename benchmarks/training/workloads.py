@@ -76,6 +76,7 @@ class Workload:
     adapts_experts: bool = False  # and not the linear layers
     quantised: bool = False
     checkpointing: bool = False
+    keeps_outputs: bool = False  # the script holds more than the loss, so forward has to compute the padding
     documents: Lengths | None = None  # without these, every row is one document of the full length
     packed: bool = False  # documents follow each other in a row, instead of each being padded to one
     teacher: Shape | None = None
@@ -177,19 +178,23 @@ def _job(name: str, shape: Shape, batch: int, length: int, target: Target, **fie
     return Workload(name, shape, batch, length, **{"prompt_share": 0.4, "peers": UNCOMPILED} | fields, target=target)
 
 
+PADDED = _job(
+    "padded", QWEN3_1_7B, 16, 2048, Target("eager", 3.3, peak_gib=17.8),
+    documents=Lengths(400, 2048), checkpointing=True,
+)  # fmt: skip
+PADDED_LORA = _job(
+    "padded-lora", LLAMA_8B, 8, 2048, Target("liger", 2.4, peak_gib=23.5),
+    documents=Lengths(400, 2048), checkpointing=True, lora_rank=16, autocast=True,
+)  # fmt: skip
 # Jobs as people run them. A peak's limit is 1 GiB above what the job took with stock attention and its padding.
 JOBS = {
     workload.name: workload
     for workload in (
         _job("checkpointed", LLAMA_1B, 4, 2048, Target("eager", 1.4, peak_gib=11.0), checkpointing=True),
-        _job(
-            "padded", QWEN3_1_7B, 16, 2048, Target("eager", 3.3, peak_gib=17.8),
-            documents=Lengths(400, 2048), checkpointing=True,
-        ),
-        _job(
-            "padded-lora", LLAMA_8B, 8, 2048, Target("liger", 2.4, peak_gib=23.5),
-            documents=Lengths(400, 2048), checkpointing=True, lora_rank=16, autocast=True,
-        ),
+        PADDED,
+        replace(PADDED, name="padded-kept", keeps_outputs=True),
+        PADDED_LORA,
+        replace(PADDED_LORA, name="padded-lora-kept", keeps_outputs=True),
         _job(
             "small-lora", QWEN3_1_7B, 2, 1024, Target("eager", 10.0, peak_gib=4.8),
             documents=Lengths(250, 1024), checkpointing=True, lora_rank=16, autocast=True,

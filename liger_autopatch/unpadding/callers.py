@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import dis
+import functools
 import inspect
+import itertools
 import sys
-from types import FrameType
+from types import CodeType, FrameType
 from typing import NamedTuple
 
 from torch import nn
@@ -14,7 +17,7 @@ from ..compat import bodies, trainer
 from ..compat.models import is_model_class
 from ..dispatch.scope import Kwargs
 
-# The code that may stand between a model and Trainer. It hands results on, and at most casts them or hooks backward.
+# The code that may stand between a model and its caller. It hands results on, and at most casts them or hooks backward.
 _RELAYS = (
     "torch.nn.modules.module", "torch.nn.parallel.distributed", "torch.distributed.fsdp", "torch.amp",
     "accelerate.utils.operations", "deepspeed.runtime.engine", "deepspeed.utils.nvtx",
@@ -37,13 +40,24 @@ def _is_trainers(frame: FrameType | None, name: str) -> bool:
     return frame is not None and frame.f_code.co_name == name and _module_of(frame) == trainer.MODULE
 
 
+@functools.lru_cache(maxsize=256)
+def _calls_for_loss(code: CodeType) -> list[range]:
+    """The offsets of each call like `model(...).loss`, whose result is gone before any variable has held it."""
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    return [
+        range(call.offset, after.offset)
+        for call, after in itertools.pairwise(steps)
+        if call.opname.startswith("CALL") and (after.opname, after.argval) == ("LOAD_ATTR", "loss")
+    ]
+
+
 def _keeps_only_loss(frame: FrameType | None) -> bool:
     while frame is not None and _module_of(frame).startswith(_RELAYS):
         if frame.f_code is _torch.MODULE_CALL_CODE and bodies.is_watched(frame.f_locals["self"]):
             return False
         frame = frame.f_back
     if frame is None or not _is_trainers(frame, "compute_loss"):
-        return False
+        return frame is not None and any(frame.f_lasti in call for call in _calls_for_loss(frame.f_code))
     local, caller = frame.f_locals, frame.f_back
     if local.get("labels", True) is not None or getattr(local["self"], "compute_loss_func", None) is not None:
         return False  # Trainer computes the loss from the logits, or has the script do it.

@@ -45,7 +45,8 @@ def noise_like(x):
 
 
 def own_loss(model, batch):
-    return {"loss": model(**batch).loss}
+    outputs = model(**batch)
+    return {"loss": outputs.loss}
 
 
 @functools.cache

@@ -30,6 +30,10 @@ def batches(rank=None):
     return [padded(rows, 10 * rank + step) for step, rows in enumerate(ROWS[rank])]
 
 
+def only_loss(model, inputs):
+    return model(**inputs).loss, None
+
+
 def under_trainer(model, inputs):
     return trainers_loss(model, inputs)["loss"], None
 
@@ -132,6 +136,7 @@ WRAPPERS = {
 }
 LOSSES = {
     own_loss: (BACKWARD, BACKWARD),
+    only_loss: (NEVER, NEVER),
     under_trainer: (NEVER, NEVER),
     one_reader: (NEVER, BACKWARD),
     one_gradient: (BACKWARD, KEPT),

@@ -98,7 +98,7 @@ def test_layers_expect_such_a_gradient_for_a_while(monkeypatch):
 def test_only_the_last_layer_waits_for_the_gpu(monkeypatch):
     model, tests, is_any = small(num_hidden_layers=3, use_cache=True), [], torch.Tensor.any
     activate_afresh(KERNELS)
-    loss = model(**padded()).loss
+    loss = own_loss(model, padded())["loss"]
     monkeypatch.setattr(torch.Tensor, "any", lambda x: tests.append(x.shape) or is_any(x))
     loss.backward()
     assert tests == [(1, 8, 64)]
@@ -170,7 +170,7 @@ def test_a_gradient_can_be_saved_and_loaded(tmp_path):
     embedded = model.get_input_embeddings()(batch.pop("input_ids"))
     activate_afresh(KERNELS)
     with expecting(BACKWARD):
-        (grad,) = torch.autograd.grad(model(inputs_embeds=embedded, **batch).loss, embedded)
+        (grad,) = torch.autograd.grad(own_loss(model, batch | {"inputs_embeds": embedded})["loss"], embedded)
     torch.save(grad, tmp_path / "gradient.pt")
     assert torch.equal(torch.load(tmp_path / "gradient.pt"), grad)
 

@@ -86,7 +86,7 @@ def train_step(model, program, step, rows):
     batch, seen = padded(rows, step), {}
     due = {at: read for at, read in enumerate(program) if step >= read.first_step}
     outputs = model(**batch, output_hidden_states=True) if due else None
-    loss = outputs.loss if due else trainers_loss(model, batch)["loss"]
+    loss = outputs.loss if due else model(**batch).loss if step % 2 else trainers_loss(model, batch)["loss"]
 
     sources = {read.source: SOURCES[read.source](outputs) for read in due.values()}
 

@@ -55,6 +55,41 @@ def reward_model(**options):
     return small("llama", AutoModelForSequenceClassification, **{"pad_token_id": 0, "use_cache": False} | options)
 
 
+def _only_the_loss(model, batch):
+    return {"loss": model(**batch).loss}
+
+
+def _named_on_the_way(model, batch):
+    return {"loss": (outputs := model(**batch)).loss, "logits": outputs.logits + 0}
+
+
+def _through_a_function(model, batch):
+    kept = {}
+    return {"loss": kept.setdefault("outputs", model(**batch)).loss, "logits": kept["outputs"].logits + 0}
+
+
+def _through_a_wrapper(model, batch):
+    def wrapper():
+        kept.append(model(**batch))
+        return kept[0]
+
+    kept = []
+    return {"loss": wrapper().loss, "logits": kept[0].logits + 0}
+
+
+def _hooked_on_the_way(model, batch):
+    kept = []
+    with model.register_forward_hook(lambda _, args, outputs: kept.append(outputs)):
+        return {"loss": model(**batch).loss, "logits": kept[0].logits + 0}
+
+
+@pytest.mark.parametrize(
+    "script", [_only_the_loss, _named_on_the_way, _through_a_function, _through_a_wrapper, _hooked_on_the_way]
+)
+def test_a_call_of_which_the_script_takes_only_the_loss(script):
+    check(small(use_cache=True), script=script, mode=NEVER if script is _only_the_loss else BACKWARD)
+
+
 @pytest.mark.parametrize("name", ["model.layers.0", "model.layers.1", "model.norm", "model", "lm_head", ""])
 @pytest.mark.parametrize("before", [False, True], ids=["after", "before"])
 def test_a_hook_that_comes_later_sees_the_padded_positions(name, before):
