@@ -11,7 +11,7 @@ import inspect
 import operator
 import pkgutil
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
@@ -109,6 +109,11 @@ storage_at = _find("torch._C._construct_storage_from_data_pointer", Feature.REPL
 copy_each = _find("torch._foreach_copy_", Feature.REPLAY)
 flash_forward = _find("torch:ops.aten._flash_attention_forward.default", Feature.FLASH_ATTENTION)
 flash_backward = _find("torch:ops.aten._flash_attention_backward.default", Feature.FLASH_ATTENTION)
+
+
+def versions_of(tensors: Iterable[torch.Tensor | None]) -> list[int]:
+    """Of those that count their in-place edits."""
+    return [x._version for x in tensors if x is not None and not x.is_inference()]
 
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:

@@ -29,7 +29,7 @@ from ..tracing.probe import Probe
 from ..tracing.stand_in import follow
 from .attention_empty_rows import UNKNOWN, empty_rows_of_sdpa
 from .attention_formula import Formula, find_formula
-from .attention_weights import ASKED_FOR, defer_weights, why_wanted
+from .attention_weights import ASKED_FOR, why_wanted, with_weights
 from .sizes import DECODING, why_attention_is_small
 
 _BOOLEAN = torch.empty(0, dtype=torch.bool, device="cpu")  # stands for the mask that transformers builds for SDPA
@@ -139,13 +139,14 @@ class AttentionPlan(Replacement):
             sinks = sinks.flatten().clone()  # stock saves only a copy, so the script may change them before backward
         if running.verifying is not None:
             return attention.run(options._replace(dropout=0.0), q, k, v, ranges, sinks), None
-        output = attention.run(options, q, _lasting(k), _lasting(v), ranges, sinks)
+        k, v = _lasting(k), _lasting(v)
+        output = attention.run(options, q, k, v, ranges, sinks)
         if not self.is_sdpa and output.requires_grad and running.scope.may_change(None):
             output = output.clone()  # the kernel saves its result, and eager attention does not
         if found.weights_dtype is None:
             return output, None
-        sinks = sinks if found.are_weights_after_sinks else None
-        return output, defer_weights(module, options, q, k, ranges, sinks, found.weights_dtype)
+        inputs = attention.Inputs(q, k, v, sinks)
+        return with_weights(output, module, options, ranges, inputs, found.are_weights_after_sinks, found.weights_dtype)
 
 
 class _Stock(Replacement):

@@ -1,7 +1,8 @@
 """Eager attention's second result, its weights, which the kernels never compute.
 
 Where they are seen to be wanted, attention stays stock. Otherwise the caller gets a deferred tensor, in case some code
-reads them after all.
+reads them after all. As in stock, attention's result depends on that tensor in the autograd graph: if the script has
+kept or used it, backward goes through the weights, and not through the kernel.
 """
 
 from __future__ import annotations
@@ -24,6 +25,7 @@ from ..dispatch.symbol import Symbol
 from ..kernels.runtime import matmul_dtype
 from ..ops import attention
 from ..ops.operation import differentiate
+from ..ops.records import Gradient
 from ..tracing.sandbox.library import has_base
 
 ASKED_FOR = "the attention weights are asked for"
@@ -49,72 +51,112 @@ def _is_watched(module: nn.Module) -> bool:
 
 
 class _Recipe:
-    def __init__(self, module: nn.Module, options: attention.Options, ranges: KeyRanges, dtype: torch.dtype) -> None:
-        self.module, self.options, self.ranges, self.dtype = module, options, ranges, dtype
+    """It holds its tensors itself: a checkpoint would recompute saved ones, and they last only as long as it does."""
+
+    def __init__(
+        self, module: nn.Module, options: attention.Options, ranges: KeyRanges, inputs: attention.Inputs,
+        are_after_sinks: bool, dtype: torch.dtype,
+    ) -> None:  # fmt: skip
+        self.module, self.options, self.ranges, self.inputs, self.dtype = module, options, ranges, inputs, dtype
+        self.are_after_sinks = are_after_sinks or inputs.sinks is None
+        self.working_dtype, self.versions = matmul_dtype(inputs.q), _torch.versions_of(inputs)
         self.seed: Tensor | None = None
+        self.link: weakref.ref[_Link]
 
-    def hold(self, *inputs: Tensor | None) -> None:
-        """Not as saved tensors: a checkpoint would recompute them, and they last only as long as the weights do."""
-        self.inputs, self.working_dtype = inputs, matmul_dtype(inputs[0])  # type: ignore[arg-type]
-        self.versions = self._versions()
-
-    def _versions(self) -> list[int]:
-        return [_torch.version_of(x) for x in self.inputs if x is not None and not x.is_inference()]
-
-    def weights(self, q: Tensor, k: Tensor, sinks: Tensor | None) -> Tensor:
+    def keep_for_backward(self) -> None:
         _readers.add(self.module)
-        if self._versions() != self.versions:
+        if link := self.link():
+            link.kept = self
+
+    def weights(self, q: Tensor, k: Tensor, sinks: Tensor | None, after_sinks: bool = False) -> Tensor:
+        self.keep_for_backward()
+        if _torch.versions_of(self.inputs) != self.versions:
             raise RuntimeError(
-                "Attention weights were read after their queries or keys had been changed in place. "
+                "Attention weights were used after their queries, keys or values had been changed in place. "
                 "Pass output_attentions=True, or add -attention to LIGER_KERNELS."
             )
         if self.options.dropout and self.seed is None:
             self.seed = attention.draw_seed(q.device)
         with _torch.disable_autocast():
             q, k = q.to(self.working_dtype), k.to(self.working_dtype)
+            sinks = sinks if self.are_after_sinks or after_sinks else None
             return attention.weights(self.options, q, k, self.ranges, sinks, self.seed).to(self.dtype)
 
     def compute(self, like: Tensor) -> Tensor:
-        return self.weights(*self.inputs).contiguous()  # type: ignore[arg-type]
+        return self.weights(self.inputs.q, self.inputs.k, self.inputs.sinks).contiguous()
+
+    def output(self, weights: Tensor, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
+        if not self.are_after_sinks:
+            weights = weights * self.weights(q, k, sinks, after_sinks=True).sum(-1, keepdim=True)
+        v = v.repeat_interleave(q.shape[1] // v.shape[1], 1)
+        return (weights.to(self.working_dtype) @ v.to(self.working_dtype)).transpose(1, 2)
+
+
+class _Link:
+    """From the autograd graph to a recipe. It is weak until the script uses the weights, as most scripts never do."""
+
+    def __init__(self, recipe: _Recipe) -> None:
+        self.recipe, recipe.link = weakref.ref(recipe), weakref.ref(self)
+        self.kept: _Recipe | None = None
 
 
 class DeferredWeights(DeferredSquare):
-    def _refuse_gradient(self, *args: object) -> Any:
-        raise RuntimeError(
-            "Attention ran without its weights, so they have no gradient to watch. "
-            "Pass output_attentions=True, or add -attention to LIGER_KERNELS."
-        )
-
-    retain_grad = _refuse_gradient
-
     def register_hook(self, hook: Any) -> Any:
-        return super().register_hook(hook) if is_sharding_code(hook) else self._refuse_gradient()
+        if self.contents.recipe is not None and not is_sharding_code(hook):
+            self.contents.recipe.keep_for_backward()
+        return super().register_hook(hook)
 
 
 class _Weights(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, recipe: _Recipe, q: Tensor, k: Tensor, sinks: Tensor | None) -> Tensor:
-        ctx.recipe = recipe
+    def forward(ctx: Any, link: _Link, recipe: _Recipe, q: Tensor, k: Tensor, sinks: Tensor | None) -> Tensor:
+        ctx.link = link
         ctx.set_materialize_grads(False)
         return DeferredWeights(Contents(recipe), (*q.shape[:3], k.shape[2]), None, recipe.dtype, q.device)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Gradient, ...]:
         if grad is None:
-            return None, None, None, None
-        return None, *differentiate(ctx.recipe.weights, ctx.recipe.inputs, ctx.needs_input_grad[1:], (grad,))
+            return (None,) * 5
+        recipe = ctx.link.recipe()
+        q, k, _, sinks, _ = recipe.inputs
+        found = differentiate(recipe.weights, (q, k, sinks), ctx.needs_input_grad[2:], (grad,))
+        if not _torch.is_graph_kept():  # the node lives for as long as the script keeps its loss
+            ctx.link.kept = None
+        return None, None, *found
 
 
-_apply = _torch.bare_apply(_Weights)
+class _Output(torch.autograd.Function):
+    """The kernel's result, as a function of the weights too."""
+
+    @staticmethod
+    def forward(ctx: Any, link: _Link, output: Tensor, *_: Tensor | None) -> Tensor:
+        ctx.link = link
+        ctx.set_materialize_grads(False)
+        return output.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Gradient, ...]:
+        recipe = ctx.link.recipe()
+        if recipe is None or grad is None:
+            return None, grad, *[None] * 5
+        q, k, v, sinks, _ = recipe.inputs
+        tensors = recipe.weights(q, k, sinks), q, k, v, sinks
+        return None, None, *differentiate(recipe.output, tensors, ctx.needs_input_grad[2:], (grad,))
 
 
-def defer_weights(
-    module: nn.Module, options: attention.Options, q: Tensor, k: Tensor, ranges: KeyRanges, sinks: Tensor | None,
-    dtype: torch.dtype,
-) -> Tensor:  # fmt: skip
-    recipe = _Recipe(module, options, ranges, dtype)
-    recipe.hold(q, k, sinks)
-    return _apply(recipe, *recipe.inputs)
+_weights_of, _output_of = _torch.bare_apply(_Weights), _torch.bare_apply(_Output)
+
+
+def with_weights(
+    output: Tensor, module: nn.Module, options: attention.Options, ranges: KeyRanges, inputs: attention.Inputs,
+    are_after_sinks: bool, dtype: torch.dtype,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    recipe, (q, k, v, sinks, _) = _Recipe(module, options, ranges, inputs, are_after_sinks, dtype), inputs
+    weights = _weights_of(link := _Link(recipe), recipe, q, k, sinks)
+    if weights.requires_grad and not options.dropout:  # Only a layer whose plan drops the weights gets dropout.
+        output = _output_of(link, output, weights, q, k, v, sinks)
+    return output, weights
 
 
 class _RequestPlan(Wrapper):

@@ -1,11 +1,15 @@
 """Code that reads eager attention's weights gets them."""
 
+import copy
+import weakref
+
 import pytest
 import torch
 from transformers import AutoModelForMaskedLM
 
 import liger_autopatch as la
 from liger_autopatch import reporting
+from liger_autopatch.ops import attention
 from tests.attention.harness import (
     EAGER,
     assert_only_the_kernel_ran,
@@ -85,11 +89,68 @@ def test_weights_that_are_read_unannounced_are_computed_with_their_gradient(mode
     assert calls()[1] == 1 and "have been read" in reasons()
 
 
-def test_watching_the_gradient_of_weights_that_were_skipped_is_refused():
-    model = keeping_weights(small(**EAGER))
-    model(**batches("left")(model))
-    with pytest.raises(RuntimeError, match="output_attentions"):
-        model.model.layers[0].self_attn.kept.retain_grad()
+class Wrapping(torch.nn.Module):
+    """It hands the weights to `use`, and does not keep them itself."""
+
+    def __init__(self, inner, use):
+        super().__init__()
+        self.inner, self.use = inner, use
+
+    def forward(self, *args, **kwargs):
+        output, weights = self.inner(*args, **kwargs)
+        self.use(weights)
+        return output, None
+
+
+def _retaining(seen):
+    return lambda weights: weights.retain_grad() or seen.append(weights), lambda loss: loss.backward() or seen[0].grad
+
+
+def _hooking(seen):
+    def hook(grad):
+        seen.append(grad)
+        return grad.clamp(min=0)
+
+    return lambda weights: weights.register_hook(hook), lambda loss: loss.backward() or seen[0]
+
+
+def _asking(seen):
+    return seen.append, lambda loss: torch.autograd.grad(loss, seen[0])[0]
+
+
+def _summing(seen):
+    return lambda weights: seen.append(weights[..., 0].sum()), lambda loss: (loss + seen[0]).backward() or seen[0]
+
+
+@pytest.mark.parametrize("habit", [_retaining, _hooking, _asking, _summing])
+@pytest.mark.parametrize("model_type", ["llama", "gpt_oss"])
+def test_weights_that_were_skipped_get_their_gradient(model_type, habit):
+    def step(model, seed):
+        use, backward = habit([])
+        layer = (model := copy.deepcopy(model)).model.layers[0]
+        layer.self_attn = Wrapping(layer.self_attn, use)
+        seen = backward(model(**batches("left")(model, seed)).loss)
+        return {"seen": seen.detach()} | {name: p.grad for name, p in model.named_parameters()}
+
+    def trial(seed):
+        with la.disabled():
+            exact, stock = step(precise_copy(model), seed), step(model, seed)
+        return step(model, seed), stock, exact
+
+    model = small(model_type, **EAGER)
+    assert not pooled_differences(map(trial, range(8)))
+    assert_only_the_kernel_ran()
+
+
+def test_weights_that_no_one_keeps_cost_no_memory_and_no_time(monkeypatch):
+    model, recipes = small(**EAGER), []
+    layer = model.model.layers[0]
+    layer.self_attn = Wrapping(layer.self_attn, lambda weights: recipes.append(weakref.ref(weights.contents.recipe)))
+    loss = model(**batches("left")(model)).loss
+    monkeypatch.setattr(attention, "weights", lambda *_: pytest.fail("the weights were computed"))
+    assert recipes[0]() is None
+    loss.backward()
+    assert_only_the_kernel_ran()
 
 
 def test_the_result_may_be_edited_in_place():
