@@ -14,6 +14,7 @@ from .patterns.loss import LossPattern
 from .patterns.mask import MaskPattern
 from .patterns.mlp import MlpPattern
 from .patterns.norm import NormPattern
+from .patterns.packed_hybrid import BoundariesPattern, PackedMaskPattern
 from .patterns.rope import RopePattern
 from .patterns.scan import ScanPattern, WholeMixerPattern
 from .patterns.scan_formulas import FORMULAS
@@ -45,6 +46,8 @@ PATTERNS = (
     HeadPattern(),
     UnpadPattern(_LAYERS),
     LossPattern(),
+    BoundariesPattern(),
+    PackedMaskPattern(),
     MaskPattern(),
     SpeculationPattern(),
     SharedInputPattern(),

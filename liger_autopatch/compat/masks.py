@@ -53,6 +53,14 @@ def device_of(named: Named) -> torch.device:
     return torch.device(named["device"]) if "q_length" in named else named["cache_position"].device
 
 
+def within_documents(builder: types.FunctionType, named: Named, documents: Tensor) -> Named:
+    """The same mask, in which a query sees only its own document. A cache's earlier tokens belong to the first."""
+    own, first_query = builder.__globals__, named["q_offset"] if "q_length" in named else named["cache_position"][0]
+    positions = torch.arange(named["kv_offset"] + named["kv_length"], device=documents.device) - first_query
+    packing = own["packed_sequence_mask_function"](documents[:, positions.clamp(0, documents.shape[1] - 1)])
+    return {**named, **NO_SKIP, "mask_function": own["and_masks"](named["mask_function"], packing)}
+
+
 def is_skipped(build: Build, named: Named) -> bool:
     """Whether stock would build no mask, and leave it to the attention function to be causal or not."""
 

@@ -64,8 +64,8 @@ class Scope:
     """A dispatcher makes one for its call, and afterwards puts back the one that it found, whatever has happened."""
 
     __slots__ = (
-        "exposed", "has_labels", "is_decoding", "is_in_graph", "is_outermost", "kernels", "may_edit", "normed",
-        "offers", "padding", "settled", "wants_weights",
+        "boundaries", "exposed", "has_labels", "is_decoding", "is_in_graph", "is_outermost", "kernels", "may_edit",
+        "normed", "offers", "padding", "settled", "wants_weights",
     )  # fmt: skip
 
     def __init__(self, kernels: Kernels, outer: Scope | None = None) -> None:
@@ -76,6 +76,8 @@ class Scope:
         self.wants_weights: bool = outer.wants_weights if outer else False  # one was given `output_attentions`
         self.is_decoding: bool = outer.is_decoding if outer else False  # the nearest one was given one token a row
         self.padding: Padding | None = outer.padding if outer else None  # of its batch, if layers may skip it
+        # The keyword by which an enclosing model tells its scans where documents end, and its value.
+        self.boundaries: tuple[str, Tensor] | None = outer.boundaries if outer else None
         self.normed: Normed | None = outer.normed if outer else None
         # The tensors that the script can reach: in a layer with no hook inside, its arguments. None is all of them.
         self.exposed: Args | None = outer.exposed if outer else None

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .. import _torch, reporting
+from .. import _torch
 from ..batch.layout import DOCUMENTS
 from ..dispatch import modes
 from ..dispatch.attempt import attempt
@@ -25,11 +25,6 @@ from ..tracing.probe import Probe, probing
 from .scan_calls import Binding, is_nominated
 from .scan_formulas import Formula, Request
 from .scan_proof import Proven, prove
-
-_LEAKY_CACHE = (
-    "A packed batch is run with a cache. Its scans keep the documents apart, but transformers' SDPA and eager "
-    "attention then do not. Pass use_cache=False."
-)
 
 
 def _is_not_from_a_check(record: logging.LogRecord) -> bool:
@@ -69,8 +64,6 @@ class ScanPlan(Replacement):
             self.health.count_stock("this model does not hand a packed batch's boundaries on to its scan")
             return symbol.stock(*args, **kwargs)
         named = self.binding.bind(args, kwargs)
-        if any(self.proven.dtypes[1:]) and self.binding.scripts_boundaries(kwargs):  # it returns its final state
-            reporting.warn_once("packed cache", _LEAKY_CACHE)
         documents, result = self.binding.documents(named, kwargs), None
         if DOCUMENTS in kwargs and documents is not None:
             running.separated += 1
@@ -107,7 +100,8 @@ class _Finder(PlanCache):
         if len(args) > len(self.binding.parameters):
             return None
         plan = super().find((self.binding,), self.binding.bind(args, kwargs))
-        return _ByDocument(self.binding, plan) if isinstance(plan, Refusal) and DOCUMENTS in kwargs else plan
+        is_packed = DOCUMENTS in kwargs or self.binding.scripts_boundaries(kwargs)
+        return _ByDocument(self.binding, plan) if isinstance(plan, Refusal) and is_packed else plan
 
     def _refuse(self, probe: Probe, reason: str) -> Refusal | None:
         advice = f"; {package_to_install(self.symbol.stock)} has a kernel for it" if self.binding.has_chooser else ""

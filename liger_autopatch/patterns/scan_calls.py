@@ -31,7 +31,7 @@ def is_nominated(formula: Formula, function: types.FunctionType) -> bool:
     return formula.nominates(parameters_of(function), function.__code__.co_names)
 
 
-def _boundaries_obeyed(fallback: types.FunctionType) -> tuple[str, ...]:
+def boundaries_obeyed(fallback: types.FunctionType) -> tuple[str, ...]:
     beside = fallbacks_beside(fallback)
     formulas = (formula for formula in FORMULAS if any(is_nominated(formula, other) for other in beside))
     return next(formulas, Formula).boundaries
@@ -44,7 +44,7 @@ class Binding:
         self.formula, self.function = formula, fallback_of(stock) or stock
         self.has_chooser = self.function is not stock
         # Only a chooser's function is given boundaries, for the package that it stands in for.
-        self.boundaries = _boundaries_obeyed(self.function) if self.has_chooser else ()
+        self.boundaries = boundaries_obeyed(self.function) if self.has_chooser else ()
         self.parameters = parameters_of(self.function)
         self.roles = formula.roles(self.parameters)
         self.axes = {name: formula.axes[role] for name, role in self.roles.items() if role in formula.axes}

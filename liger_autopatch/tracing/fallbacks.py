@@ -36,11 +36,16 @@ def function_in(value: object, name: str) -> object:
     return next((cell.cell_contents for cell in cells if getattr(cell.cell_contents, "__name__", None) == name), None)
 
 
+def choosers_in(file: dict[str, object]) -> list[types.FunctionType]:
+    """`file` is a module's globals."""
+    functions = [function_in(value, name) for name, value in list(file.items())]
+    found = [inspect.unwrap(f, stop=fallback_of) for f in functions if isinstance(f, types.FunctionType)]  # type: ignore[arg-type]
+    return list(filter(fallback_of, found))
+
+
 def fallbacks_beside(fallback: types.FunctionType) -> list[types.FunctionType]:
     """All those of its file."""
-    functions = [function_in(value, name) for name, value in list(fallback.__globals__.items())]
-    choosers = [inspect.unwrap(f, stop=fallback_of) for f in functions if isinstance(f, types.FunctionType)]  # type: ignore[arg-type]
-    return [found for chooser in choosers if (found := fallback_of(chooser))]
+    return list(filter(None, map(fallback_of, choosers_in(fallback.__globals__))))
 
 
 def chosen_package(chooser: types.FunctionType) -> str | None:

@@ -17,9 +17,9 @@ from tests.kernels.tensors import normal
 from tests.replay import harness as replay
 from tests.scans.harness import SCANS, USED, assert_all_on_kernels, each_family, entries, hybrid, reasons
 from tests.support.activation import activate_afresh
-from tests.support.compare import DEVICE, pooled_differences
+from tests.support.compare import DEVICE, kernel_calls, pooled_differences
 from tests.support.graphs import forced_replay
-from tests.support.models import tiny_batch
+from tests.support.models import tiny_batch, tiny_model
 from tests.support.reference import fp64_tolerated, precise_copy
 from tests.support.steps import assert_step_matches_stock
 from tests.unpad import harness as unpad
@@ -102,12 +102,36 @@ def test_packed_documents_train_as_they_would_apart(family, on_kernels, without,
         assert "has no kernel" in reasons() and not any(entry.kernel_calls for entry in entries())
 
 
-def test_a_packed_batch_with_a_cache_is_warned_of(capsys):
-    activate_afresh(SCANS)
-    for use_cache in (False, True):
-        model = hybrid("qwen3_5_text", use_cache=use_cache)
-        packed_step(model, tiny_batch(model, 1, sum(LENGTHS))["input_ids"], None)
-        assert ("Pass use_cache=False" in capsys.readouterr().err) == use_cache
+@pytest.mark.parametrize(
+    ("family", "kernels", "options", "without"),
+    [
+        ("lfm2", "all", {"use_cache": True}, None),
+        ("lfm2", SCANS, {"use_cache": True, "attn_implementation": "eager"}, None),
+        ("lfm2", "all", {}, "position_ids"),
+        ("qwen3_5_text", "all", {"use_cache": True}, "seq_idx"),
+        pytest.param("granitemoehybrid", "all", {"use_cache": True}, None, marks=from_5_27),
+        pytest.param("kimi_linear", SCANS, {"use_cache": True}, "seq_idx", marks=from_5_27),
+    ],
+)
+def test_attention_keeps_to_the_boundaries_that_the_scans_get(family, kernels, options, without, capsys):
+    model = hybrid(family, **options) if family in USED else tiny_model(family, **options)
+    tokens = tiny_batch(model, 1, sum(LENGTHS))["input_ids"]
+    activate_afresh(kernels)
+    torch.testing.assert_close(packed_step(model, tokens, without), separate_step(model, tokens), rtol=1e-3, atol=1e-3)
+    assert "causal_conv" in kernel_calls(la.report()) and "warning" not in capsys.readouterr().err
+    assert ("attention" in kernel_calls(la.report())) == (kernels == "all")
+
+
+def test_a_packed_batch_continues_its_first_document_from_a_cache():
+    model, ids = hybrid("lfm2", use_cache=True).eval(), torch.arange(5, 14, device=DEVICE)[None]
+    with la.disabled():
+        apart = torch.cat([model(part).logits for part in ids.split(6, 1)], 1)
+    activate_afresh()
+    first = model(ids[:, :3])
+    later = {"past_key_values": first.get("cache") or first["past_key_values"], "attention_mask": torch.ones_like(ids)}
+    documents = torch.tensor([[7, 7, 7, 0, 0, 0]], device=DEVICE).int()
+    torch.testing.assert_close(model(ids[:, 3:], seq_idx=documents, **later).logits + 0, apart[:, 3:])
+    assert "causal_conv" in kernel_calls(la.report())
 
 
 def test_a_convolution_does_not_keep_to_boundaries_that_its_scan_never_gets():
