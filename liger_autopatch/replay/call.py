@@ -68,7 +68,7 @@ def _settings() -> Hashable:
     """What makes torch choose other kernels."""
     backends = _sdpa.flash_sdp_enabled(), _sdpa.mem_efficient_sdp_enabled(), _sdpa.cudnn_sdp_enabled()
     sums = _sdpa.matmul.allow_bf16_reduced_precision_reduction, _sdpa.matmul.allow_fp16_reduced_precision_reduction
-    return *backends, _sdpa.math_sdp_enabled(), *sums, allows_tf32(), torch.are_deterministic_algorithms_enabled()
+    return *backends, _sdpa.math_sdp_enabled(), *sums, allows_tf32()
 
 
 class Call:
@@ -161,4 +161,4 @@ class Call:
             mask = MaskRecipe(Structure(ranges, old.has_empty_rows, False, is_unpadded=old.is_unpadded), recipe.fill)
             return defer(mask, x.dtype)
 
-        return self.form.with_blank_cache(*map_tensors((self.args, self.kwargs), replace))
+        return map_tensors((self.args, self.kwargs), replace)

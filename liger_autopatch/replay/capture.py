@@ -117,7 +117,7 @@ class Capture:
             yield
 
     def _forward(self, call: Call, leaves: list[Tensor]) -> list[Tensor]:
-        form, borrow, stash, twin = call.form, self.pool.scratch.borrow, None, twin_for(call, leaves)
+        form, borrow, stash, twin = call.form, self.pool.scratch.borrow, None, twin_for(call, call.layer, leaves)
         if self.kind is Kind.KEPT or (self.kind is Kind.CHECKPOINTED and self.pool.may_allocate):
             ranges = [leaf for leaf, x in zip(leaves, call.inputs, strict=False) if x.is_range]
             stash = Stash(self.pool.device.device, leaves[len(self.inputs) :], [leaves[0], *ranges])

@@ -22,7 +22,7 @@ from .call import Call
 from .capture import Capture, NeedsExactSize
 from .check import NotNow, check
 from .form import Form
-from .ordinary import Modes, Setting
+from .ordinary import Modes, Setting, without_weights
 from .policy import Kind
 from .pool import Pool, pools
 
@@ -110,7 +110,8 @@ class Captures:
     def capture(self, pool: Pool, plan: LayerPlan, call: Call, demand: policy.Demand) -> Capture:
         """Nothing of the script's is changed: no gradient, hook or random stream."""
         device = pool.device
-        generator, setting = device.generator, Setting(self.symbol, self.plans, plan, Modes.current(device.device.type))
+        generator, modes = device.generator, Modes.current(device.device.type)
+        setting = Setting(self.symbol, self.plans, plan, modes, self._snapshot(plan, call))
         addresses, strides, packed = call.placement
         chosen = [selection.own_choice(module) for module in call.layer.modules()] if selection.by_module else []
         work = call.work, strides, *chosen, *[address % _ALIGNMENT for address in (*addresses, *packed)]
@@ -128,6 +129,13 @@ class Captures:
         if not demand.is_met:
             raise NotNow(policy.BUSY)
         return capture
+
+    def _snapshot(self, plan: LayerPlan, call: Call) -> nn.Module | None:
+        """Captures of all sizes share one."""
+        if call.kind is not Kind.KEPT:
+            return None
+        others = [x.setting for x in self.histories[call.layer].captures.values() if x.kind is Kind.KEPT]
+        return next((other.snapshot for other in others if other.plan is plan), None) or without_weights(call.layer)
 
     def _give_memory_back(self, elements: int) -> None:
         """All graphs share their memory, so all must go. Sizes of under half as many tokens may be captured again."""

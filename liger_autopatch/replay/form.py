@@ -82,10 +82,10 @@ class Form:
         assert self.cache_key is not None
         return kwargs[self.cache_key] if isinstance(self.cache_key, str) else args[self.cache_key]
 
-    def with_blank_cache(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+    def with_blank_cache(self, args: Args, kwargs: Kwargs, answer: cache.Answer | None = None) -> tuple[Args, Kwargs]:
         if (key := self.cache_key) is None:
             return args, kwargs
-        blank = cache.blank(self.cache_in(args, kwargs))
+        blank = cache.blank(self.cache_in(args, kwargs), answer)
         if isinstance(key, str):
             return args, {**kwargs, key: blank}
         return (*args[:key], blank, *args[key + 1 :]), kwargs

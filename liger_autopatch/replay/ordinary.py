@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import threading
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -10,14 +11,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from .. import _torch
 from ..dispatch.scope import Args, Kwargs, Scope, running
 from ..dispatch.symbol import Symbol
 from ..kernels.runtime import PLAIN_TYPES
 from ..layer.plan import LayerPlan, LayerPlans
 from ..selection import Kernels
+from ..tracing.sandbox.cache import Answer
 from .call import Call, tensors_in
 
 _TABLES = ("_parameters", "_buffers")
+_NO_HOOKS: dict[str, dict] = {name: {} for name in _torch.HOOK_TABLES}
 
 
 class _Inside(threading.local):
@@ -57,10 +61,33 @@ def twin_of(module: nn.Module, replaced: dict[int, object]) -> nn.Module:
     return replaced[id(module)]  # type: ignore[return-value]
 
 
-def twin_for(call: Call, tensors: Sequence[Tensor]) -> nn.Module:
-    """The call's layer around the weights among `tensors`, which stand for `call.differentiable()`."""
-    weights = zip(map(id, call.form.weights(call.layer)), tensors[len(call.inputs) :], strict=True)
-    return twin_of(call.layer, dict(weights))
+def twin_for(call: Call, layer: nn.Module, tensors: Sequence[Tensor]) -> nn.Module:
+    """`layer` around the weights among `tensors`, which stand for `call.differentiable()`."""
+    weights = zip(map(id, call.form.weights(layer)), tensors[len(call.inputs) :], strict=True)
+    return twin_of(layer, dict(weights))
+
+
+def snapshot_of(module: nn.Module, copies: dict[int, object]) -> nn.Module:
+    """A copy around the same weights, which later hooks and later changes of settings or adapters do not reach.
+
+    What the modules share, their copies share too, since a plan's guards may depend on that.
+    """
+    if id(module) not in copies:
+        state = vars(copies.setdefault(id(module), object.__new__(type(module))))
+        for name, x in vars(module).items():
+            if name == "config" or type(x) in (dict, list, set):
+                x = copies[id(x)] if id(x) in copies else copies.setdefault(id(x), copy.copy(x))
+            state[name] = x
+        children = {name: x if x is None else snapshot_of(x, copies) for name, x in module._modules.items()}
+        state.update(_NO_HOOKS, _modules=children)
+    return copies[id(module)]  # type: ignore[return-value]
+
+
+def without_weights(layer: nn.Module) -> nn.Module:
+    """A snapshot that may outlive the layer's weights, since its own have a shape and take no memory."""
+    plain = [x for x in (*layer.parameters(), *layer.buffers()) if type(x) in PLAIN_TYPES]
+    empty: dict[int, object] = {id(x): nn.Parameter(x.new_empty(()).expand_as(x), x.requires_grad) for x in plain}
+    return twin_of(snapshot_of(layer, {}), empty)
 
 
 @contextlib.contextmanager
@@ -116,12 +143,16 @@ class Setting(NamedTuple):
     plans: LayerPlans
     plan: LayerPlan
     modes: Modes
+    # The layer's settings in every call that has this plan. A checkpointed layer has none, since in stock its
+    # recomputation sees the settings of that moment.
+    snapshot: nn.Module | None
 
     def run(
-        self, call: Call, twin: nn.Module, tensors: Sequence[Tensor], with_gradients: bool, is_static: bool = False
-    ) -> Ran | None:
+        self, call: Call, twin: nn.Module, tensors: Sequence[Tensor], with_gradients: bool, is_static: bool = False,
+        answer: Answer | None = None,
+    ) -> Ran | None:  # fmt: skip
         """`tensors` stand for `call.differentiable()`. Returns None if a static call would not do the same."""
-        args, kwargs = call.with_inputs(tensors[: len(call.inputs)], is_static)
+        args, kwargs = call.form.with_blank_cache(*call.with_inputs(tensors[: len(call.inputs)], is_static), answer)
         args = (twin, *args[1:])
         with self.modes.entered(with_gradients), borrowing_keys(call.form.lends_keys) as attended:
             running.scope.is_in_graph = is_static
@@ -131,9 +162,8 @@ class Setting(NamedTuple):
             attended = [x.contiguous() for x in attended]
         return Ran(result, call.form.cache_in(args, kwargs).update.stored if call.form.store else attended)
 
-    def outputs(self, call: Call, tensors: Sequence[Tensor], with_gradients: bool) -> list[Tensor]:
-        return tensors_in([*(self.run(call, twin_for(call, tensors), tensors, with_gradients) or ())])
-
-    def still_holds(self, call: Call) -> bool:
-        with self.modes.entered(True):
-            return self.plans.holds(self.plan, call.args, call.kwargs)
+    def outputs(
+        self, call: Call, tensors: Sequence[Tensor], with_gradients: bool, answer: Answer | None = None
+    ) -> list[Tensor]:
+        twin = twin_for(call, self.snapshot or call.layer, tensors)
+        return tensors_in([*(self.run(call, twin, tensors, with_gradients, answer=answer) or ())])

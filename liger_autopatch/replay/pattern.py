@@ -8,7 +8,7 @@ import weakref
 import torch
 from torch import Tensor, nn
 
-from .. import _torch, recompute, reporting
+from .. import _torch, recompute
 from ..compat import caches
 from ..dispatch import selective
 from ..dispatch.attempt import attempt
@@ -62,21 +62,23 @@ class Replayer(Checkpointing):
             return ordinary.run(symbol, args, kwargs)
         with self.captures.observing(declined[0]):
             result = ordinary.run(symbol, args, kwargs)
-        self._watch_cache(declined[0], args, kwargs, was_replayed=False)
+        self._watch_cache(declined[0], args, kwargs)
         return result
 
-    def _watch_cache(self, call: Call, args: Args, kwargs: Kwargs, was_replayed: bool) -> None:
-        """Stock's attention reads the cache's own tensors, so they get its gradient. A replay's does not."""
+    def _watch_cache(self, call: Call, args: Args, kwargs: Kwargs) -> None:
+        """A layer whose cache is read has to run its Python in backward, so it gains nothing by a replay."""
         if call.form.store is not None and call.kind is Kind.KEPT:
-            note = functools.partial(self._note_cache_read, weakref.ref(call.layer), was_replayed)
+            note = functools.partial(self._note_cache_read, weakref.ref(call.layer))
             caches.on_first_read(call.form.cache_in(args, kwargs), call.form.cache_index(call.layer), note)
 
-    def _note_cache_read(self, reference: weakref.ref[nn.Module], was_replayed: bool) -> None:
+    def _note_cache_read(self, reference: weakref.ref[nn.Module]) -> None:
         if (layer := reference()) is not None:
             self.with_read_caches.add(layer)
-        if was_replayed:
-            message = f"{self.symbol.name} is no longer replayed with gradients, as the script has read its KV cache."
-            reporting.warn_once("replay cache", f"{message} This step's keys and values get no gradient from its loss.")
+
+    def _cache(self, form: Form, args: Args, kwargs: Kwargs) -> node.Cache:
+        cache, index = form.cache_in(args, kwargs), form.cache_index(args[0])
+        is_read = functools.partial(self.with_read_caches.__contains__, args[0])
+        return node.Cache(lambda keys, values: cache.update(keys, values, index), is_read)
 
     def in_place_of_region(self, args: Args, kwargs: Kwargs) -> object:
         history = self.captures.histories.get(args[0])
@@ -134,10 +136,8 @@ class Replayer(Checkpointing):
             capture = captures.add_if_due(device, stream, plan, call)
         if capture.pool.stream != stream:
             raise Declined(OTHER_STREAM)
-        outputs = node.replay(capture, call)
-        if form.store is not None:
-            form.cache_in(args, kwargs).update(*outputs[form.results :], form.cache_index(args[0]))
-            self._watch_cache(call, args, kwargs, was_replayed=True)
+        outputs = node.replay(capture, call, self._cache(form, args, kwargs) if form.store else None)
+        self._watch_cache(call, args, kwargs)
         if running.attended is not None:
             running.attended += outputs[form.results :]
         self.health.count_kernel()
@@ -167,6 +167,8 @@ def _require_ordinary_surroundings(layer: nn.Module, form: Form, kind: Kind) -> 
         raise Declined("its weights are sharded")
     if scope.wants_weights:
         raise Declined(ASKED_FOR)
+    if torch.are_deterministic_algorithms_enabled():
+        raise Declined("deterministic algorithms are on, and timing would decide which steps are replayed")
     if torch.is_anomaly_enabled():
         raise Declined("anomaly detection is on")
     if reason := _torch.lacks(_torch.Feature.REPLAY):

@@ -8,11 +8,10 @@ only if a gradient other than zero reaches it.
 from __future__ import annotations
 
 import contextlib
-import copy
 import functools
 import weakref
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -36,13 +35,12 @@ from ..replay.call import map_tensors, tensors_in
 from ..replay.checkpoint import Checkpointing
 from ..reporting import harmless
 from ..selection import selection
-from ..tracing.sandbox.cache import Collector, is_cache
+from ..tracing.sandbox.cache import is_cache
 from .batch import PaddedBatch
 from .flat import FlatForm, find_form, prove_call, tensors_of, with_tensors
 
 REST = 100  # After a gradient has reached its padding, a layer expects that for this many calls.
 NO_BACKWARD = harmless("the script gets the padded positions, and there is no backward pass in which to skip them")
-_NO_HOOKS: dict[str, dict] = {name: {} for name in _torch.HOOK_TABLES}
 _ANY_TENSOR = torch.empty(0, device="meta")
 
 
@@ -56,14 +54,6 @@ class _Decision(NamedTuple):
 
 class _KeysFound(Exception):
     """Ends a run that was needed only for its keys and values."""
-
-
-class _CacheUpdate(Collector):
-    def __init__(self, update: Callable[[Tensor, Tensor], tuple[Tensor, ...]]) -> None:
-        self.update = update
-
-    def __call__(self, keys: Tensor, values: Tensor, *_: object, **__: object) -> tuple[Tensor, ...]:
-        return self.update(keys, values)
 
 
 def _stop_at_cache(keys: Tensor, values: Tensor) -> tuple[Tensor, ...]:
@@ -88,19 +78,6 @@ def _seeded(device: torch.device, seed: int | None) -> Iterator[None]:
         generator.set_state(state)
 
 
-def _snapshot(module: nn.Module, configs: dict[int, object]) -> nn.Module:
-    """A copy around the same weights, which later hooks and later changes of settings or adapters do not reach."""
-    other = object.__new__(type(module))
-    state = vars(other)
-    state.update({name: x.copy() if type(x) in (dict, list, set) else x for name, x in vars(module).items()})
-    state.update(
-        _NO_HOOKS, _modules={name: x if x is None else _snapshot(x, configs) for name, x in module._modules.items()}
-    )
-    if (config := state.get("config")) is not None:
-        state["config"] = configs.get(id(config)) or configs.setdefault(id(config), copy.copy(config))
-    return other
-
-
 class _SpareRun:
     """The layer on the spare tokens. It holds none of the activations."""
 
@@ -113,9 +90,7 @@ class _SpareRun:
     def __call__(self, layer: nn.Module, tensors: Sequence[Tensor], with_gradients: bool) -> list[Tensor]:
         """`tensors` are the call's, and then the needed tokens' keys and values. Without those, it returns its own."""
         form, seed, attended = self.decision.form, self.decision.random_state, tensors[self.count :]
-        args, kwargs = form.with_blank_cache(*with_tensors(*self.call, tensors))
-        if not attended:
-            form.cache_in(args, kwargs).update = _CacheUpdate(_stop_at_cache)
+        args, kwargs = form.with_blank_cache(*with_tensors(*self.call, tensors), None if attended else _stop_at_cache)
         with self.modes.entered(with_gradients), _seeded(args[1].device, seed):
             running.scope.offer(self.attention, None, functools.partial(self._attend, iter(attended)), True)
             try:
@@ -176,7 +151,8 @@ class _OnDemand(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         if is_unread:  # A checkpoint's recomputation ends as soon as the tensors are saved.
             return (tensors[0].new_empty(()),)
-        ctx.run, ctx.layer, ctx.weights = run, _snapshot(run.layer, {}), [x.detach() for x in tensors[count:]]
+        ctx.run, ctx.layer = run, ordinary.snapshot_of(run.layer, {})
+        ctx.weights, ctx.versions = [x.detach() for x in tensors[count:]], _torch.versions_of(tensors[count:])
         ctx.is_leaf = [x.is_leaf for x in tensors if x.requires_grad]
         return tuple(run(run.layer, tensors[:count], False))
 
@@ -185,6 +161,11 @@ class _OnDemand(torch.autograd.Function):
         tensors, needs = ctx.saved_tensors, ctx.needs_input_grad[3:]
         found: list[Gradient] = [None] * len(needs)
         if any(grad is not None for grad in grads):
+            if _torch.versions_of(ctx.weights) != ctx.versions:
+                raise RuntimeError(
+                    "A gradient has reached padded positions, so their layer has to run again, but its weights have "
+                    "been changed in place. Change them after backward, or add -unpad to LIGER_KERNELS."
+                )
             found = ctx.run.gradients(ctx.layer, (*tensors, *ctx.weights), needs, grads)
         hide_from_hooks(ctx, ctx.is_leaf)
         if not _torch.is_graph_kept():  # the node lives for as long as the script keeps its loss
@@ -282,9 +263,7 @@ class Splitter(Checkpointing):
                 batch.watch_hooks(x)
             return tuple(batch.take(x, 2) for x in stored)
 
-        flat_args, flat_kwargs = form.with_blank_cache(*with_tensors(args, kwargs, needed))
-        if form.store is not None:
-            form.cache_in(flat_args, flat_kwargs).update = _CacheUpdate(update_cache)
+        flat_args, flat_kwargs = form.with_blank_cache(*with_tensors(args, kwargs, needed), update_cache)
         with ordinary.borrowing_keys() as attended:
             result = run_needed(flat_args, flat_kwargs)
         others = iter(recompute.run_sparingly(_OnDemand, functools.partial(run.outputs, [*spare, *attended])))

@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import copy
+import gc
 import weakref
 
 import pytest
@@ -23,7 +24,7 @@ from tests.replay.harness import (
     step,
     warm_up,
 )
-from tests.support.activation import activate_afresh
+from tests.support.activation import activate_afresh, deterministic
 from tests.support.compare import DEVICE
 
 CHECKPOINTING = pytest.mark.parametrize("checkpointing", [None, False], ids=["kept", "checkpointed"])
@@ -219,6 +220,44 @@ def test_a_second_derivative(checkpointing):
     assert_like_ordinary(script, model_of(checkpointing=checkpointing, attn_implementation="eager"), 2)
 
 
+SETTINGS = {
+    "eval": lambda model: model.eval(),
+    "adapters off": lambda model: [x.enable_adapters(False) for x in model.modules() if hasattr(x, "lora_A")],
+    "an adapter's scale": lambda model: layer_of(model).mlp.up_proj.set_scale("default", 0.0),
+    "an attribute": lambda model: setattr(layer_of(model).self_attn, "scaling", 3.0),
+    "a hook": lambda model: layer_of(model).mlp.register_forward_hook(lambda m, x, y: y * 2),
+}
+
+
+@pytest.mark.parametrize("through", ["a second derivative", "the cache"])
+@pytest.mark.parametrize("name", SETTINGS)
+def test_a_backward_pass_that_runs_the_layer_again_has_the_settings_of_its_forward(name, through):
+    def script(model):
+        warm_up(model)
+        embedded = model.get_input_embeddings()(dense(9)["input_ids"]).requires_grad_()
+        for _ in range(3):
+            outputs = model(inputs_embeds=embedded, labels=dense(9)["labels"])
+        SETTINGS[name](model)
+        if through == "the cache":
+            extra = (outputs.get("cache") or outputs["past_key_values"]).layers[0].values
+        else:
+            (extra,) = torch.autograd.grad(outputs.loss, embedded, create_graph=True)
+        (outputs.loss + extra.square().sum()).backward()
+        return embedded.grad, gradients(model)
+
+    model = with_lora(model_of(attn_implementation="eager", use_cache=True), lora_dropout=0.2)
+    assert_like_ordinary(script, model, 3)
+
+
+def test_a_capture_does_not_keep_weights_that_have_been_replaced():
+    activate_afresh(LIGHT)
+    warm_up(model := model_of())
+    old = [weakref.ref(weight) for weight in layer_of(model).parameters()]
+    load_state(model, assign=True)
+    gc.collect()
+    assert replays() == 1 and not any(weight() is not None for weight in old)
+
+
 @CHECKPOINTING
 def test_deactivating_between_forward_and_backward(checkpointing):
     def script(model):
@@ -324,6 +363,7 @@ def test_embeddings_that_change_without_a_trace_between_two_kinds_of_pass():
 SURROUNDINGS = {
     "saved tensors go to hooks": offloading,
     "anomaly detection": lambda: torch.autograd.set_detect_anomaly(True),
+    "deterministic algorithms": deterministic,
     "traced": lambda: FlopCounterMode(display=False),
     "recurred": lambda: torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH),
 }

@@ -9,6 +9,7 @@ import transformers
 from transformers.models.llama.modeling_llama import LlamaAttention, LlamaMLP
 
 import liger_autopatch as la
+from tests.habits.harness import with_lora
 from tests.replay.harness import (
     EVERYTHING,
     LIGHT,
@@ -22,6 +23,7 @@ from tests.replay.harness import (
     warm_up,
 )
 from tests.support.activation import activate_afresh
+from tests.support.compare import DEVICE
 from tests.unpad import harness as unpad
 
 LENGTHS = (7, 9, 11, 16, 5)
@@ -73,20 +75,54 @@ def test_a_gradient_comes_back_through_the_cache():
     assert "holds earlier tokens" in reasons()
 
 
-@pytest.mark.parametrize("first_read", [0, 4])
-def test_a_script_that_reads_the_cache_gets_its_gradients(first_read, capsys):
+def _retained(keys, loss):
+    keys.retain_grad()
+    loss.backward()
+    return keys.grad
+
+
+def _scaled_by_a_hook(keys, loss):
+    seen = []
+    keys.register_hook(lambda grad: seen.append(grad) or grad.sign() / 100)
+    (loss + keys.square().mean()).backward()
+    return seen
+
+
+def _second_derivative(keys, loss):
+    (grad,) = torch.autograd.grad(loss, keys, create_graph=True)
+    keys.retain_grad()
+    grad.square().sum().backward()
+    return grad.detach(), keys.grad
+
+
+@pytest.mark.parametrize("read", [_retained, _scaled_by_a_hook, _second_derivative])
+@pytest.mark.parametrize(("first_read", "family"), [(0, "llama"), (4, "llama"), (4, "qwen3")])
+def test_a_script_that_reads_the_cache_gets_its_gradients(first_read, family, read, capsys):
     def script(model):
         found = []
         for seed in range(6):
+            model.zero_grad()
             outputs = model(**dense(seed=seed))
             if seed >= first_read:
-                (keys := cache_of(outputs).layers[0].keys).retain_grad()
-            outputs.loss.backward()
-            found += [keys.grad] if seed > first_read else []
+                found += read(cache_of(outputs).layers[0].keys, outputs.loss), gradients(model)
+            else:
+                outputs.loss.backward()
         return found
 
-    assert_like_ordinary(script, model_of(use_cache=True), 3 if first_read else 0)
-    assert "reads the KV cache" in reasons() and capsys.readouterr().err.count("warning") == bool(first_read)
+    model = model_of(family, use_cache=True, attn_implementation="eager")
+    assert_like_ordinary(script, model, 3 if first_read else 0)
+    assert "reads the KV cache" in reasons() and "warning" not in capsys.readouterr().err
+
+
+def test_a_gradient_of_the_cache_under_autocast_and_dropout():
+    def script(model):
+        with torch.autocast(DEVICE.type, torch.bfloat16):
+            warm_up(model)
+            outputs = model(**dense(9))
+        return _retained(cache_of(outputs).layers[1].values, outputs.loss), gradients(model)
+
+    model = with_lora(model_of(layers=2, use_cache=True), lora_dropout=0.2)
+    assert_like_ordinary(script, model, 4, tolerance=2**-5)
 
 
 class ScaledByIndex(LlamaMLP):

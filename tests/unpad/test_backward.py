@@ -16,6 +16,7 @@ import liger_autopatch as la
 from liger_autopatch.batch.padding import Padding
 from liger_autopatch.unpadding import backward
 from tests.support.activation import activate_afresh
+from tests.support.compare import DEVICE
 from tests.unpad.harness import (
     BACKWARD,
     KEPT,
@@ -206,6 +207,18 @@ def test_a_change_between_forward_and_a_backward_that_reaches_the_padding(always
         return {"loss": loss.detach()}
 
     check(small(attn_implementation="sdpa"), script=script, mode=KEPT, reason=REACHES)
+
+
+def test_an_update_before_a_backward_that_reaches_the_padding_is_an_error():
+    """Stock would have saved a cast of the old weight, and the padding cannot be computed again from the new one."""
+    model = small()
+    activate_afresh(KERNELS)
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        loss = unmasked(model, padded())["loss"]
+    with torch.no_grad():
+        model.model.layers[0].mlp.up_proj.weight.mul_(2)
+    with pytest.raises(RuntimeError, match="Change them after backward"):
+        loss.backward()
 
 
 def test_deactivating_before_a_backward_that_reaches_the_padding_is_an_error():

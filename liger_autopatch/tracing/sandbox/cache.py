@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import sys
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -20,24 +21,27 @@ from .symbolic import Dim, Size
 if TYPE_CHECKING:
     from .watcher import Sandbox
 
+Answer: TypeAlias = Callable[[Tensor, Tensor], tuple[Tensor, ...]]  # from new keys and values, those for attention
 _GROWING_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer")
 
 
 class Collector:
-    """Takes the place of a cache's `update`, and keeps what it is given."""
+    """Takes the place of a cache's `update`. It keeps the keys and values, or else leaves them to `answer`."""
 
-    def __init__(self) -> None:
-        self.stored: list[Tensor] = []
+    def __init__(self, answer: Answer | None = None) -> None:
+        self.answer, self.stored = answer, list[Tensor]()
 
     def __call__(self, keys: Tensor, values: Tensor, *_: object, **__: object) -> tuple[Tensor, ...]:
+        if self.answer is not None:
+            return self.answer(keys, values)
         self.stored = [keys.contiguous(), values.contiguous()]
         return tuple(self.stored)
 
 
-def blank(cache: object) -> Any:
+def blank(cache: object, answer: Answer | None = None) -> Any:
     """A cache of the same class that passes the same guards, and whose `update` is a Collector."""
     empty = object.__new__(type(cache))
-    vars(empty)["update"] = Collector()
+    vars(empty)["update"] = Collector(answer)
     return empty
 
 
