@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib.metadata
 import sys
 from collections.abc import Hashable, Iterator, Mapping, Set
 from typing import Any
@@ -20,10 +21,9 @@ from .patchers import function_of
 ROUTER_LOGITS = "router_logits"
 CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 _CAPTURING = "transformers.utils.output_capturing"
-_LIBRARIES = frozenset(
-    {"torch", "transformers", "peft", "trl", "accelerate", "deepspeed", "bitsandbytes", "huggingface_hub", "numpy"}
-    | {"kernels", "packaging", "typing_extensions", __name__.partition(".")[0]}
-)
+_OWN = __name__.partition(".")[0]
+_REQUIRED = frozenset({"torch", "transformers", "huggingface_hub", "numpy", "packaging", "typing_extensions", _OWN})
+_OPTIONAL = frozenset({"peft", "trl", "accelerate", "deepspeed", "bitsandbytes", "kernels"})
 # These hooks gather weights or collect outputs, and show the script nothing.
 _BLIND_HOOKS = ("torch.distributed.fsdp", _torch.REPLICATE_MODULE, "deepspeed.runtime.zero", _CAPTURING)
 _NEVER_CALLED = frozenset({nn.ModuleDict, nn.ParameterDict, type(None)})
@@ -35,7 +35,10 @@ _OF_EVERY_MODULE = frozenset(vars(_BLANK))
 @functools.cache
 def is_library(module_name: str) -> bool:
     """Whether this is code of the training stack itself, rather than the script's or a model's remote code."""
-    return module_name.partition(".")[0] in _LIBRARIES or (is_pythons(module_name) and module_name != "__main__")
+    package = module_name.partition(".")[0]
+    if package in _OPTIONAL:  # Where one is not installed, a script may have a file of that name.
+        return any(importlib.metadata.distributions(name=package))
+    return package in _REQUIRED or is_pythons(module_name)
 
 
 def _collector() -> Any:

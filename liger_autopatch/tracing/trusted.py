@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 import sys
 import types
 from collections.abc import Mapping
@@ -20,6 +21,7 @@ _LIBRARIES = (
     "mambapy",
 )  # fmt: skip
 _PREFIXES = tuple(f"{name}." for name in _LIBRARIES)
+_PYTHONS_FOLDER = os.path.dirname(types.__file__) + os.sep
 _IMPURE = frozenset(
     {
         "print",
@@ -45,7 +47,10 @@ def in_library(module_name: object) -> bool:
 
 
 def is_pythons(module_name: object) -> bool:
-    return str(module_name).partition(".")[0] in sys.stdlib_module_names
+    """A script may have a file of the same name, such as `trace.py`."""
+    package = str(module_name).partition(".")[0]
+    file = getattr(sys.modules.get(package), "__file__", None)
+    return package in sys.stdlib_module_names and (file is None or file.startswith(_PYTHONS_FOLDER))
 
 
 def home(value: object) -> object:

@@ -21,7 +21,7 @@ from torch.utils.checkpoint import checkpoint
 from .. import _torch, recompute
 from ..batch.mask import defer, recipe_of
 from ..compat.bodies import ROUTER_LOGITS, collected_outputs
-from ..dispatch.plans import Pattern, Proceed
+from ..dispatch.plans import Pattern
 from ..dispatch.scope import Args, Kwargs, Scope, running
 from ..dispatch.symbol import SYMBOLS, Symbol
 from ..kernels.runtime import Declined, Unsupported, require_eager
@@ -39,7 +39,7 @@ from ..tracing.sandbox.cache import is_cache
 from .batch import PaddedBatch
 from .flat import FlatForm, find_form, prove_call, tensors_of, with_tensors
 
-REST = 100  # After a gradient has reached its padding, a layer expects that for this many calls.
+EXPECTING_CALLS = 100  # After a gradient has reached its padding, a layer expects one for this many calls.
 NO_BACKWARD = harmless("the script gets the padded positions, and there is no backward pass in which to skip them")
 _ANY_TENSOR = torch.empty(0, device="meta")
 
@@ -48,8 +48,16 @@ class _Decision(NamedTuple):
     form: FlatForm
     batch: PaddedBatch
     mask: Tensor  # attention's, for the batch's own shape
-    is_eager: bool  # the spare tokens' run has gradients from the start
-    random_state: int | None  # seeds that run's dropout
+    expects_gradient: bool  # on the padding, so the spare tokens' run has gradients from the start
+    seed: int | None  # of that run's dropout
+
+
+class _Loan(NamedTuple):
+    """Under a checkpoint the needed tokens' keys and values are not saved. A rerun computes them again."""
+
+    attended: list[Tensor]  # The first run takes them out.
+    mask: Tensor  # the needed tokens'
+    random_state: Tensor | None  # as their run began
 
 
 class _KeysFound(Exception):
@@ -65,21 +73,24 @@ def _generator(device: torch.device) -> torch.Generator:
 
 
 @contextlib.contextmanager
-def _seeded(device: torch.device, seed: int | None) -> Iterator[None]:
-    if seed is None:
+def _drawing_from(device: torch.device, start: int | Tensor | None) -> Iterator[None]:
+    """`start` is a seed or a generator's state."""
+    if start is None:
         yield
         return
     generator = _generator(device)
     state = generator.get_state()
     try:
-        generator.manual_seed(seed)
+        generator.manual_seed(start) if isinstance(start, int) else generator.set_state(start)
         yield
     finally:
         generator.set_state(state)
 
 
 class _SpareRun:
-    """The layer on the spare tokens. It holds none of the activations."""
+    """The layer on the spare tokens. Backward keeps its inputs, and none of its activations."""
+
+    loan: _Loan | None = None
 
     def __init__(self, splitter: Splitter, decision: _Decision, args: Args, kwargs: Kwargs) -> None:
         self.splitter, self.decision, self.layer = splitter, decision, args[0]
@@ -89,14 +100,28 @@ class _SpareRun:
 
     def __call__(self, layer: nn.Module, tensors: Sequence[Tensor], with_gradients: bool) -> list[Tensor]:
         """`tensors` are the call's, and then the needed tokens' keys and values. Without those, it returns its own."""
-        form, seed, attended = self.decision.form, self.decision.random_state, tensors[self.count :]
+        form, seed, attended = self.decision.form, self.decision.seed, tensors[self.count :]
+        if self.loan is not None:
+            attended = self._borrow(self.loan, layer, attended)
         args, kwargs = form.with_blank_cache(*with_tensors(*self.call, tensors), None if attended else _stop_at_cache)
-        with self.modes.entered(with_gradients), _seeded(args[1].device, seed):
+        with self.modes.entered(with_gradients), _drawing_from(args[1].device, seed):
             running.scope.offer(self.attention, None, functools.partial(self._attend, iter(attended)), True)
             try:
                 return tensors_in([ordinary.run(self.splitter.symbol, (layer, *args[1:]), kwargs)])
             except _KeysFound as found:
                 return list(found.args)
+
+    def _borrow(self, loan: _Loan, layer: nn.Module, needed: Sequence[Tensor]) -> list[Tensor]:
+        """With a loan, the needed tokens' inputs come in the place of their keys and values."""
+        if loan.attended:
+            self.loan = loan._replace(attended=[])
+            return loan.attended
+        tensors = [loan.mask if is_mask else x for x, is_mask in zip(needed, self.decision.form.is_mask, strict=True)]
+        args, kwargs = with_tensors(*self.call, tensors)
+        drawing_again = _drawing_from(args[1].device, loan.random_state)
+        with self.modes.entered(True), drawing_again, ordinary.borrowing_keys() as found:
+            ordinary.run(self.splitter.symbol, (layer, *args[1:]), kwargs)
+        return found
 
     def _attend(self, attended: Iterator[Tensor], args: Args, kwargs: Kwargs) -> tuple[Tensor, None]:
         """In the batch's own shape, since stock lets a query that sees no key attend to its whole row."""
@@ -111,7 +136,7 @@ class _SpareRun:
         return batch.split(output)[1], None
 
     def outputs(self, tensors: Sequence[Tensor], is_unread: bool = False) -> Sequence[Tensor]:
-        if self.decision.is_eager or not torch.is_grad_enabled():
+        if self.decision.expects_gradient or not torch.is_grad_enabled():
             return self(self.layer, tensors, torch.is_grad_enabled())
         return _OnDemand.apply(self, is_unread, len(tensors), *tensors, *self.decision.form.weights(self.layer))
 
@@ -127,7 +152,7 @@ class _SpareRun:
                 "kernels have been switched since its forward pass. Switch them after backward."
             )
         self.decision.batch.count_differentiated()
-        self.splitter.resting[self.layer] = REST
+        self.splitter.expecting[self.layer] = EXPECTING_CALLS
         given, values = tensors[: len(tensors) - len(weights)], tensors[len(tensors) - len(weights) :]
         if torch.is_grad_enabled():  # `create_graph`
             values = [
@@ -143,7 +168,7 @@ class _SpareRun:
 
 
 class _OnDemand(torch.autograd.Function):
-    """Returns the weights' gradients through autograd, as DDP and FSDP expect, so ranks need not agree on a rerun."""
+    """It returns the weights' gradients through autograd, so DDP and FSDP stay in step if only one rank reruns."""
 
     @staticmethod
     def forward(ctx: Any, run: _SpareRun, is_unread: bool, count: int, *tensors: Tensor) -> tuple[Tensor, ...]:
@@ -188,7 +213,7 @@ class Splitter(Checkpointing):
 
     def __init__(self, symbol: Symbol, pattern: Pattern, plans: LayerPlans) -> None:
         self.symbol, self.pattern, self.plans = symbol, pattern, plans
-        self.resting: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
+        self.expecting: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
 
     def find(self, args: Args, kwargs: Kwargs) -> Splitter | None:
         batch = None if ordinary.inside.layer else _batch_of(args, kwargs)
@@ -196,22 +221,18 @@ class Splitter(Checkpointing):
 
     def call(self, symbol: Symbol, args: Args, kwargs: Kwargs) -> object:
         decision = recompute.decide_by(self, self._decide, args, kwargs)
-        run = functools.partial(ordinary.run, symbol)
-        return run(args, kwargs) if decision is None else self._run(decision, args, kwargs, run)
+        return ordinary.run(symbol, args, kwargs) if decision is None else self._run(decision, args, kwargs, False)
 
     def in_place_of_region(self, args: Args, kwargs: Kwargs) -> object:
         """Only the needed tokens' run is checkpointed, so that backward repeats nothing else and can be replayed."""
-        is_usual = args[0] not in self.resting and recompute.current_region() is None
+        is_usual = args[0] not in self.expecting and recompute.current_region() is None
         if not is_usual or any(map(is_cache, (*args, *kwargs.values()))):
             return None
         decision = self._decide(args, kwargs)
-        return decision and self._run(decision, args, kwargs, self._checkpointed)
-
-    def _checkpointed(self, args: Args, kwargs: Kwargs) -> object:
-        return checkpoint(functools.partial(self.symbol.function, args[0], **kwargs), *args[1:], use_reentrant=False)
+        return decision and self._run(decision, args, kwargs, True)
 
     def _decide(self, args: Args, kwargs: Kwargs) -> _Decision | None:
-        """With dropout, the choice depends on neither gradients nor earlier steps, since the masks depend on it."""
+        """A layer with dropout is split in every call, since it would draw other masks if it were not."""
         layer, batch, tensors = args[0], _batch_of(args, kwargs), tensors_of(args, kwargs)
         assert batch is not None
         try:
@@ -221,8 +242,8 @@ class Splitter(Checkpointing):
             plan, form = find_form(self.plans, args, kwargs)
             form.attention_symbol()
             trains = torch.is_grad_enabled() and any(x.requires_grad for x in (*tensors, *form.weights(layer)))
-            is_resting = trains and self._is_resting(layer)
-            if not form.may_drop and (is_resting or not trains):
+            expects_gradient = trains and self._expects_gradient(layer)
+            if not form.may_drop and (expects_gradient or not trains):
                 raise Declined("a gradient reaches its padded positions" if trains else NO_BACKWARD)
             if form.store is not None and recompute.current_region() is not None:
                 raise Declined("it is checkpointed with a KV cache, which a recomputation writes to again")
@@ -230,30 +251,31 @@ class Splitter(Checkpointing):
         except Unsupported as reason:
             batch.reason = str(reason)
             return None
-        if trains and not is_resting:
+        if trains and not expects_gradient:
             batch.count_skipped(in_forward=False)
         mask = tensors[form.is_mask.index(True)]
         recipe = recipe_of(mask)
         assert recipe is not None
         mask = defer(recipe._replace(structure=recipe.structure._replace(is_unpadded=True)), mask.dtype)
         seed = zlib.crc32(_generator(args[1].device).get_state().numpy().data) if form.may_drop else None
-        return _Decision(form, batch, mask, is_resting, seed)
+        return _Decision(form, batch, mask, expects_gradient, seed)
 
-    def _is_resting(self, layer: nn.Module) -> bool:
-        """The two ways round differently, so a run that must repeat its bits never changes between them."""
-        left = self.resting.pop(layer, 0)
+    def _expects_gradient(self, layer: nn.Module) -> bool:
+        """This changes the rounding, so it is never expected under deterministic algorithms."""
+        left = self.expecting.pop(layer, 0)
         if left > 1:
-            self.resting[layer] = left - 1
+            self.expecting[layer] = left - 1
         return left > 0 and not torch.are_deterministic_algorithms_enabled()
 
-    def _run(self, decision: _Decision, args: Args, kwargs: Kwargs, run_needed: Proceed) -> object:
+    def _run(self, decision: _Decision, args: Args, kwargs: Kwargs, is_checkpointed: bool) -> object:
         form, batch, run = decision.form, decision.batch, _SpareRun(self, decision, args, kwargs)
         tensors = tensors_of(args, kwargs)
         tensors[form.is_mask.index(True)] = decision.mask  # an offloaded mask comes back as an ordinary tensor
         needed, spare = form.parts(tensors, batch, with_spare=True)
 
         def merge(first: Tensor, second: Tensor, dim: int = 1) -> Tensor:
-            return batch.merge(first, second if first.requires_grad else second.detach(), dim, not decision.is_eager)
+            second = second if first.requires_grad else second.detach()
+            return batch.merge(first, second, dim, drops_zeros=not decision.expects_gradient)
 
         def update_cache(*states: Tensor) -> tuple[Tensor, ...]:
             """Attention reads the cache's own tensors, so that they get the gradient that they get in stock."""
@@ -264,8 +286,16 @@ class Splitter(Checkpointing):
             return tuple(batch.take(x, 2) for x in stored)
 
         flat_args, flat_kwargs = form.with_blank_cache(*with_tensors(args, kwargs, needed), update_cache)
+        state = _generator(args[1].device).get_state() if is_checkpointed and form.may_drop else None
         with ordinary.borrowing_keys() as attended:
-            result = run_needed(flat_args, flat_kwargs)
+            if is_checkpointed:
+                function = functools.partial(self.symbol.function, args[0], **flat_kwargs)
+                result = checkpoint(function, *flat_args[1:], use_reentrant=False)
+            else:
+                result = ordinary.run(self.symbol, flat_args, flat_kwargs)
+        if is_checkpointed:
+            run.loan = _Loan(attended, needed[form.is_mask.index(True)], state)
+            attended = [args[1].new_empty(0) if is_mask else x for x, is_mask in zip(needed, form.is_mask, strict=True)]
         others = iter(recompute.run_sparingly(_OnDemand, functools.partial(run.outputs, [*spare, *attended])))
         result = map_tensors(result, lambda x: merge(x, next(others)))
         batch.hook_tables += _torch.backward_hook_tables(args[0])

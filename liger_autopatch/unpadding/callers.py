@@ -42,7 +42,7 @@ def _is_trainers(frame: FrameType | None, name: str) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _calls_for_loss(code: CodeType) -> list[range]:
-    """The offsets of each call like `model(...).loss`, whose result is gone before any variable has held it."""
+    """The offsets of each call like `model(...).loss`, which gives its result no name."""
     steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
     return [
         range(call.offset, after.offset)

@@ -59,7 +59,7 @@ class _Trials:
 
     def __init__(self) -> None:
         self.proofs: dict[Hashable, trial.Proof | str] = {}
-        self.names: set[str] = set()  # in the code that the trials have run, which can read no other attribute
+        self.names: set[str] = set()  # Those that the tried code mentions. No other attribute can change a proof.
         self.returning_padding: set[Hashable] = set()  # kinds of call that are not worth a fingerprint
 
     def find(self, root: Root, model: nn.Module, mask: Tensor) -> trial.Proof | str:

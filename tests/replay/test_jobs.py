@@ -10,6 +10,7 @@ from tests.habits.harness import with_lora
 from tests.replay.harness import (
     EVERYTHING,
     LIGHT,
+    assert_close,
     assert_like_ordinary,
     dense,
     gradients,
@@ -18,6 +19,7 @@ from tests.replay.harness import (
     reasons,
     step,
 )
+from tests.support.activation import activate_afresh
 from tests.support.compare import DEVICE, kernel_calls
 from tests.support.graphs import Graph
 from tests.unpad import harness as unpad
@@ -71,6 +73,20 @@ def test_autocast_over_fp32(checkpointing):
 
 def test_bf16():
     assert_like_ordinary(changing_lengths, model_of().bfloat16(), 3, EVERYTHING, HALF)
+
+
+def test_a_gradient_on_checkpointed_padding_computes_the_real_keys_again_with_their_dropout():
+    def script(model, batch):
+        torch.manual_seed(0)
+        return {"loss": model(**batch).logits.square().mean()}
+
+    found = []
+    for kernels in (unpad.KERNELS, f"{unpad.KERNELS},replay"):
+        activate_afresh(kernels)
+        model = with_lora(model_of(layers=2, checkpointing=False), lora_dropout=0.3)
+        found.append(unpad.step(model, unpad.padded(), script))
+        assert "a gradient reaches" in unpad.reasons()
+    assert_close(*found, 2e-5)
 
 
 @pytest.mark.parametrize("family", ["llama", "bert"])

@@ -62,7 +62,7 @@ def ddp(loss_of, is_checkpointed=False, **options):
     return train(DistributedDataParallel(_llama(is_checkpointed), **options), loss_of, batches())
 
 
-def _gathered_weights(model):
+def gathered_weights(model):
     with FullyShardedDataParallel.summon_full_params(model):
         return weights_of(model)
 
@@ -73,7 +73,7 @@ def _fsdp1(model, **options):
 
 
 def fsdp1(loss_of, is_checkpointed=False, **options):
-    return train(_fsdp1(_llama(is_checkpointed), **options), loss_of, batches(), weights=_gathered_weights)
+    return train(_fsdp1(_llama(is_checkpointed), **options), loss_of, batches(), weights=gathered_weights)
 
 
 def _fsdp2(model):

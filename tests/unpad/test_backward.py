@@ -45,7 +45,7 @@ checkpointed = pytest.mark.parametrize("reentrant", [None, False, True])
 @pytest.fixture
 def always_surprised(monkeypatch):
     """Each gradient that reaches the padding comes as if it were the first."""
-    monkeypatch.setattr(backward, "REST", 0)
+    monkeypatch.setattr(backward, "EXPECTING_CALLS", 0)
 
 
 def two_layers(reentrant=None, *args, **options):
@@ -75,14 +75,14 @@ def test_a_loss_on_the_padding(always_surprised, reentrant, rows, attention):
 
 @pytest.mark.parametrize(("script", "mode"), [(masked_hidden, BACKWARD), (unmasked, KEPT)])
 def test_with_replay_selected_only_the_needed_tokens_are_checkpointed(always_surprised, monkeypatch, script, mode):
-    lengths, run = [], backward.Splitter._checkpointed
-    monkeypatch.setattr(backward.Splitter, "_checkpointed", lambda *a: lengths.append(a[1][1].shape[1]) or run(*a))
+    lengths, run = [], backward.checkpoint
+    monkeypatch.setattr(backward, "checkpoint", lambda *a, **k: lengths.append(a[1].shape[1]) or run(*a, **k))
     check(two_layers(False).model, LEFT, script, mode, kernels=f"{KERNELS},replay")
     assert lengths[:2] == [16, 16]
 
 
 def test_layers_expect_such_a_gradient_for_a_while(monkeypatch):
-    monkeypatch.setattr(backward, "REST", 2)
+    monkeypatch.setattr(backward, "EXPECTING_CALLS", 2)
     model = small()
     activate_afresh(KERNELS)
     for script, mode in [
@@ -94,6 +94,25 @@ def test_layers_expect_such_a_gradient_for_a_while(monkeypatch):
     ]:
         with expecting(mode):
             step(model, padded(), script)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_a_checkpointed_layer_saves_no_more_than_in_stock(family):
+    def saved_bytes(layers):
+        model, storages = small(family, num_hidden_layers=layers, use_cache=False).train(), {}
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+
+        def pack(x):
+            if type(x) is torch.Tensor and x.is_floating_point():
+                storages[x.untyped_storage().data_ptr()] = x.untyped_storage()
+            return x
+
+        with expecting(BACKWARD), torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x):
+            own_loss(model, padded())
+        return sum(storage.nbytes() for storage in storages.values())
+
+    activate_afresh(f"{KERNELS},replay")
+    assert saved_bytes(3) - saved_bytes(2) <= 1.01 * padded()["input_ids"].numel() * 64 * 4
 
 
 def test_only_the_last_layer_waits_for_the_gpu(monkeypatch):

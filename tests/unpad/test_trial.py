@@ -1,7 +1,9 @@
 """Padding is left uncomputed only where nothing can see it."""
 
+import importlib.metadata
 import random
 import sys
+import types
 
 import numpy as np
 import pytest
@@ -18,6 +20,7 @@ from transformers import (
 )
 
 import liger_autopatch as la
+from liger_autopatch.compat import bodies
 from liger_autopatch.unpadding import trial
 from tests.integration.trainers import settings
 from tests.support.activation import activate_afresh
@@ -53,6 +56,14 @@ def reward(model, batch):
 
 def reward_model(**options):
     return small("llama", AutoModelForSequenceClassification, **{"pad_token_id": 0, "use_cache": False} | options)
+
+
+@pytest.mark.parametrize("name", ["deepspeed", "trace"])
+def test_a_scripts_file_that_is_named_like_a_library_is_not_one(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(importlib.metadata, "distributions", lambda name: [])
+    monkeypatch.setitem(sys.modules, name, own := types.ModuleType(name))
+    own.__file__ = str(tmp_path / f"{name}.py")
+    assert not bodies.is_library.__wrapped__(name) and bodies.is_library("logging")
 
 
 def _only_the_loss(model, batch):
