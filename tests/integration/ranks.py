@@ -18,8 +18,8 @@ from tests.integration.parallel_jobs import JOBS
 from tests.integration.runs import compare_active
 
 
-def main(folder, names):
-    dist.init_process_group("gloo", timeout=datetime.timedelta(minutes=3))
+def main(folder, names, backend="gloo"):
+    dist.init_process_group(backend, timeout=datetime.timedelta(minutes=3))
     os.chdir(folder)
     for name in names:
         reporting.reset()
