@@ -18,7 +18,7 @@ from ..kernels.losses import Chunk, Head
 from ..kernels.runtime import Declined
 from ..ops.records import Gradient, Need, leaves_of, map_tensors, need_of
 from .expression import Given, Program
-from .held import Held
+from .held import SECOND_BACKWARD, Held
 from .recipe import NO_FUSED_FORM, NO_RECIPE, Recipe, Stage
 from .routes import require_plain_graph
 from .source import Source
@@ -142,7 +142,7 @@ class _Chunked(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Gradient, *_: Gradient) -> tuple[Gradient, ...]:
         if grad is not None and ctx.job is None:
-            raise RuntimeError("Trying to backward through the graph a second time. Specify retain_graph=True.")
+            raise RuntimeError(SECOND_BACKWARD)
         with _torch.disable_autocast():
             found = [None] * ctx.count if grad is None else _gradients(ctx.job, grad)
         if not _torch.is_graph_kept():

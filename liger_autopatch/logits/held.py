@@ -11,6 +11,8 @@ from torch import Tensor
 from .. import _torch
 from ..kernels.losses import Dense, Operands
 
+SECOND_BACKWARD = "Trying to backward through the graph a second time. Specify retain_graph=True."
+
 
 def largest(operands: Operands[Tensor]) -> Tensor:
     """The dense logits or the head's weight: the one operand that may be the script's own memory, and not a copy."""
@@ -28,7 +30,7 @@ class Held:
 
     def operands(self) -> Operands[Tensor]:
         if self._operands is None:
-            raise RuntimeError("Trying to backward through the graph a second time. Specify retain_graph=True.")
+            raise RuntimeError(SECOND_BACKWARD)
         if self.is_checked and self._version != _torch.version_of(largest(self._operands)):
             name = "the logits" if isinstance(self._operands, Dense) else "the output head's weight"
             raise RuntimeError(f"{name}, needed for gradient computation, has been modified by an inplace operation")

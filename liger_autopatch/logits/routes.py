@@ -18,7 +18,7 @@ from ..kernels.runtime import Declined
 from ..ops.embedding import gradient_sink
 from ..ops.operation import differentiate
 from . import building
-from .held import Held
+from .held import SECOND_BACKWARD, Held
 from .source import Source, Watchers, head_logits
 from .steps import Step, run_steps
 
@@ -131,11 +131,15 @@ class _Switch(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
-        route: _DenseRoute = ctx.route
+        route: _DenseRoute | None = ctx.route
+        if route is None:
+            if grad is not None:
+                raise RuntimeError(SECOND_BACKWARD)
+            return None, None, None
         is_dense = grad is not None and (any(route.watchers) or torch.is_grad_enabled())
         found = (None, None, route.gradient(grad)) if is_dense and grad is not None else (None, grad, None)
-        for held, _ in route.heads.values():
-            held.release()
+        if not _torch.is_graph_kept():
+            ctx.route = None  # It holds the labels and the head, and the node lives for as long as the loss is kept.
         return found
 
 

@@ -12,13 +12,16 @@ import torch
 from torch import Tensor
 from typing_extensions import NamedTuple
 
+from .. import _torch
 from ..kernels.embedding import add_lookups
 from .operation import Operation
 from .records import Gradient, Need, T
 
 
 class Spec(NamedTuple):
-    ids: Tensor  # not saved, since a backward pass in stages comes here once for the head and again for the lookup
+    # The ids are not a saved tensor, since a backward pass in stages comes here once for the head and again for the
+    # lookup. The lookup's pass empties the list: the node lives for as long as the script keeps its loss.
+    ids: list[Tensor]
     shape: torch.Size  # of the weight
     padding: int  # the row that gets no gradient, or -1
 
@@ -42,7 +45,7 @@ def gradient_sink(like: Tensor, shape: torch.Size | None = None) -> Tensor:
 
 
 def reference(spec: Spec, inputs: Inputs[Tensor]) -> Outputs[Tensor]:
-    return Outputs(torch.embedding(inputs.weight, spec.ids, spec.padding), inputs.weight)
+    return Outputs(torch.embedding(inputs.weight, spec.ids[0], spec.padding), inputs.weight)
 
 
 def forward(spec: Spec, inputs: Inputs[Tensor], needs: Inputs[Need]) -> tuple[Outputs[Tensor], Saved]:
@@ -53,21 +56,27 @@ def backward(spec: Spec, saved: Saved, grads: Outputs[Gradient], needs: Inputs[N
     (vocabulary, width), total = spec.shape, grads.sink
     if grads.embedded is None:
         return Inputs(total)
-    if total is None or not 0 < spec.ids.numel() < vocabulary or not total.is_contiguous():
-        dense = torch.ops.aten.embedding_dense_backward(grads.embedded, spec.ids, vocabulary, spec.padding, False)
-        return Inputs(dense if total is None else dense + total)
-    # Only the deferred head holds the sink, so this gradient is nobody else's, and can be changed in place.
-    add_lookups(total, grads.embedded.reshape(-1, width), spec.ids.flatten(), spec.padding)
+    if not spec.ids:
+        raise RuntimeError("Trying to backward through the graph a second time. Specify retain_graph=True.")
+    ids = spec.ids[0]
+    if total is None or not 0 < ids.numel() < vocabulary or not total.is_contiguous():
+        dense = torch.ops.aten.embedding_dense_backward(grads.embedded, ids, vocabulary, spec.padding, False)
+        total = dense if total is None else dense + total
+    else:  # Only the deferred head holds the sink, so this gradient is nobody else's, and can be changed in place.
+        add_lookups(total, grads.embedded.reshape(-1, width), ids.flatten(), spec.padding)
+    if not _torch.is_graph_kept():
+        spec.ids.clear()
     return Inputs(total)
 
 
 def _restore(spec: Spec, saved: Saved, grads: Outputs[Gradient], needs: Inputs[Need]) -> Inputs[Tensor]:
     """The lookup is linear, so any weight will do."""
-    return Inputs(gradient_sink(spec.ids.new_empty(0, dtype=needs.weight), spec.shape))
+    return Inputs(gradient_sink(spec.ids[0].new_empty(0, dtype=needs.weight), spec.shape))
 
 
 _operation = Operation("TiedEmbedding", forward, backward, reference, _restore, is_reusable=True)
 
 
 def run(ids: Tensor, weight: Tensor, padding_index: int | None) -> Outputs[Tensor]:
-    return _operation(Spec(ids.clone(), weight.shape, -1 if padding_index is None else padding_index), Inputs(weight))
+    padding = -1 if padding_index is None else padding_index
+    return _operation(Spec([ids.clone()], weight.shape, padding), Inputs(weight))
