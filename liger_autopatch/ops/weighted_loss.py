@@ -6,6 +6,8 @@ gradients, which backward only scales. The operands are saved too if a second de
 
 from __future__ import annotations
 
+import warnings
+
 import torch.nn.functional as F
 from torch import Tensor
 from typing_extensions import NamedTuple
@@ -14,6 +16,7 @@ from .. import _torch
 from ..kernels import losses as launchers
 from ..kernels.gemm import rescale
 from ..kernels.losses import Logits, Operands
+from ..kernels.runtime import KernelError
 from ..kernels.softmax_rows import Factors, Statistics
 from . import statistics
 from .operation import Operation
@@ -56,9 +59,18 @@ def forward(spec: Spec, sinks: Sinks, needs: Operands[Need]) -> tuple[Tensor, Sa
     return loss, Saved(logits.operands if saves_operands else emptied(logits.operands), gradients)
 
 
+def _scaled(formed: Tensor, grad: Tensor) -> Tensor:
+    """`reference` cannot stand in for this kernel, since the operands may not have been saved."""
+    try:
+        return rescale(formed, grad)
+    except KernelError as error:
+        warnings.warn(f"liger-autopatch: using PyTorch for a backward pass: {error}", stacklevel=1)
+        return formed.copy_(formed.float() * grad)
+
+
 def backward(spec: Spec, saved: Saved, grad: Tensor, needs: Operands[Need]) -> Operands[Gradient]:
     is_kept = _torch.is_graph_kept()
-    return map_tensors(lambda formed: rescale(formed.clone() if is_kept else formed, grad), saved.gradients)
+    return map_tensors(lambda formed: _scaled(formed.clone() if is_kept else formed, grad), saved.gradients)
 
 
 _operation: Operation = Operation("WeightedLoss", forward, backward, reference, form_of=statistics.form_of)  # type: ignore[arg-type]
