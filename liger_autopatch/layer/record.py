@@ -89,20 +89,25 @@ def _attempt(
     checks = Checks()
     recorder = LayerRecorder(checks, _widths(layer, hidden, layout), hidden.device)
     sandbox = Sandbox(checks, recorder)
+    # No exception may outlive this call. It would be in a cycle with these frames, which hold the real activations.
+    swallowed: list[Abort] = []
+    aborts.set(swallowed)
     try:
         recording, steps = _record(sandbox, function, args, kwargs, modes, layout)
     except torch.OutOfMemoryError:
         raise
     except Abort as refusal:
-        reason, error = str(refusal), refusal if isinstance(refusal, UnknownSize) else refusal.__cause__
+        reason = str(refusal)
+        error = repr(refusal) if isinstance(refusal, UnknownSize) else refusal.__cause__ and repr(refusal.__cause__)
     except Exception as problem:
-        reason, error = "it does not run on stand-ins for its tensors and settings", problem
+        reason, error = "it does not run on stand-ins for its tensors and settings", repr(problem)
     else:
         return Outcome(checks.compile(), recording, steps), False
     finally:
+        swallowed.clear()
         sandbox.release()
     if error is not None:
-        reporting.debug(f"{type(layer).__name__} has no plan: {reason} ({error!r})")
+        reporting.debug(f"{type(layer).__name__} has no plan: {reason} ({error})")
     may_depend_on_sizes = error is not None or bool(recorder.symbols.compared)
     return Outcome(checks.compile(with_sizes=may_depend_on_sizes), reason=reason), error is not None
 
@@ -123,12 +128,10 @@ def _record(
     given = [sandbox.admit(args[0], "args[0]", "self", ())]
     given += [arguments.admit(args[i], i, f"its argument {names.get(i, i)}") for i in range(1, len(args))]
     named = {name: arguments.admit(value, name, f"its argument {name}") for name, value in kwargs.items()}
-    swallowed: list[Abort] = []
-    aborts.set(swallowed)
     modes.adopt()
     with recorder:
         result = sandbox.admit_constant(function)(*given, **named)  # type: ignore[operator]
-    if swallowed:
+    if swallowed := aborts.get():
         raise swallowed[0]
     if _Modes.current() != modes:
         raise Abort("it leaves gradients or autocast switched on or off")

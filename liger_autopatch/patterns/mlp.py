@@ -172,10 +172,13 @@ class MlpPlan(Replacement):
                     if node.sized and node.inputs[0] is self.gating.gate:
                         rerun.known[node] = gate.unflatten(-1, node.value.shape[gate.ndim - 1 :])
 
-        result = rerun.finish(self.gating.product, fuse)
-        if failures:
-            raise Finished(result, failures[0])
-        return result
+        try:
+            result = rerun.finish(self.gating.product, fuse)
+            if failures:
+                raise Finished(result, failures[0])
+            return result
+        finally:
+            failures.clear()  # A failure's traceback leads back to this list, and that cycle would hold activations.
 
 
 def is_named_mlp(symbol: Symbol) -> bool:

@@ -82,6 +82,23 @@ def live_bytes():
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
+@contextlib.contextmanager
+def new_tensors():
+    """Turns the collector off. Gives a function that lists the tensors which were made since, and are still alive."""
+
+    def alive():
+        plain = [x for x in gc.get_objects() if type(x) is torch.Tensor and x.device.type == DEVICE.type]
+        return [x for x in plain if torch._C._has_storage(x)]
+
+    gc.disable()
+    gc.freeze()  # This hides every older object.
+    try:
+        yield alive
+    finally:
+        gc.unfreeze()
+        gc.enable()
+
+
 def results_of(code, model, seed, is_reference=False):
     model = copy.deepcopy(model)
     torch.manual_seed(seed)
