@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from torch import Tensor, nn
+from torch import nn
 
 
 def has_lora(module: nn.Module) -> bool:
@@ -16,8 +16,3 @@ def adapts_a_parameter(module: nn.Module) -> bool:
 
 def has_trainable_tokens(module: nn.Module) -> bool:
     return "trainable_tokens_delta" in module._modules
-
-
-def may_merge_into(module: nn.Module | None, weight: Tensor) -> bool:
-    """Whether the module is an adapter around this weight. PEFT merges through `.data`, which leaves no trace."""
-    return module is not None and bool(module._modules) and any(own is weight for own in module.parameters())

@@ -17,7 +17,7 @@ from ..ops.operation import joined
 from ..ops.records import Gradient, Need, leaves_of, map_tensors, need_of, with_leaves
 from .held import Held
 from .recipe import Recipe
-from .source import Borrowed, HeadNode, Source, State, Storage
+from .source import HeadNode, Source, State, Storage
 from .tensor import DeferredLogits
 
 
@@ -97,11 +97,8 @@ def defer_head(
     first, *others = terms
     first_value = Term(first.hidden.detach(), weight.detach().to(dtype))
     values = (first_value, *[Term(term.hidden.detach(), own(term.weight.detach())) for term in others])
-    # Without gradients, a frozen head may be a teacher's, updated unseen. So may one whose adapter is merged.
-    is_frozen = torch.is_grad_enabled() and x.requires_grad and not weight.requires_grad and not others
-    borrowed = Borrowed(first_value.weight, is_frozen) if weight.dtype == dtype else None
     operands = Head(None if head.bias is None else own(head.bias.detach()), values)
-    source = Source(health, operands, torch.Size((*x.shape[:-1], weight.shape[0])), borrowed)
+    source = Source(health, operands, torch.Size((*x.shape[:-1], weight.shape[0])), weight.dtype == dtype)
     source.is_one_of_many = is_one_of_many
     source.share_weight()
     first = first if weight_sink is None else first._replace(weight=weight_sink)

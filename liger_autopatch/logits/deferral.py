@@ -57,8 +57,6 @@ def _outcome(op: OpOverload, args: Args, kwargs: Kwargs) -> Outcome | list[Outco
 
 
 def _deferred(like: DeferredLogits, heads: Heads, step: Step, recipe: Recipe | None, layout: Tensor) -> DeferredLogits:
-    for source in heads:
-        source.expect_to_be_kept(layout.nbytes)
     return type(like)(State(heads, step, recipe, Storage(layout.nbytes)), layout, like.device)
 
 
@@ -77,8 +75,6 @@ def _put_off_by_rule(op: OpOverload, args: Args, kwargs: Kwargs) -> DeferredLogi
         return _deferred(x, heads, Step(op, held, kwargs, outcome[1]), *outcome)
 
     def view(step: Step, recipe: Recipe | None, layout: Tensor) -> DeferredLogits:
-        for source in heads if recipe and recipe.columns else ():
-            source.expect_to_be_kept(layout.nbytes)
         return type(x)(State(heads, step, recipe, x.state.storage), layout, x.device, x.storage_offset())
 
     step = Step(op, held, kwargs)

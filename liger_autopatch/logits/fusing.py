@@ -17,6 +17,7 @@ from . import chunked_reductions, columns, reductions, routes
 from .chunked import Chunked
 from .chunked_reductions import Result
 from .deferral import is_deferred
+from .held import largest
 from .recipe import Stage
 from .rows import Rows
 from .source import lock
@@ -24,6 +25,7 @@ from .source import lock
 if TYPE_CHECKING:
     from .tensor import DeferredLogits
 
+FEW_ROWS = 16  # A clone is computed at once if it is this many times smaller than the logits and than the head.
 SIGNATURES = {name: inspect.signature(bind) for name, bind in chunked_reductions.BY_NAME.items()}
 
 
@@ -98,3 +100,16 @@ def values_of(logits: DeferredLogits) -> Tensor | None:
 
     result = _attempt(logits, compute, Tensor.clone)
     return result if isinstance(result, Tensor) else None
+
+
+def computed_if_few_rows(clone: object) -> object:
+    """A script clones a few rows in order to keep them without the rest, so they must not hold a copy of the head."""
+    if not is_deferred(clone) or clone.requires_grad or clone.state.recipe is None or not clone.is_contiguous():
+        return clone
+    source = clone.state.source
+    with lock:
+        if not (source.has_head and source.can_defer()) or clone.state.recipe.stage in (Stage.STACKED, Stage.COLUMNS):
+            return clone
+        is_few = 0 < FEW_ROWS * clone.numel() <= min(source.shape.numel(), largest(source.operands).numel())
+        values = values_of(clone) if is_few else None
+    return clone if values is None else values

@@ -121,14 +121,6 @@ class Watchers:
             return self.has_asked or any([(x := tensor()) is not None and x.retains_grad for tensor in self.tensors])
 
 
-class Borrowed(NamedTuple):
-    """A head's weight that is still the script's own memory."""
-
-    weight: Tensor
-    is_frozen: bool  # no optimizer will step it, so it is worth the risk of not copying it
-    version: int | None = None  # once the model's forward has returned
-
-
 @contextlib.contextmanager
 def _outside_every_mode() -> Iterator[None]:
     with _torch.disable_dispatch_modes(), torch.inference_mode(False), torch.no_grad(), _torch.disable_autocast():
@@ -141,10 +133,11 @@ def head_logits(operands: Operands[Tensor], shape: torch.Size) -> Tensor:
 
 class Source:
     def __init__(
-        self, health: Health, operands: Operands[Tensor] | None, shape: torch.Size, borrowed: Borrowed | None = None
+        self, health: Health, operands: Operands[Tensor] | None, shape: torch.Size, borrows_weight: bool = False
     ) -> None:
-        self.health, self._operands, self.shape, self._borrowed = health, operands, shape, borrowed
-        self._copied_from: Borrowed | None = None
+        """`borrows_weight` says that the head's weight is still the model's own memory. The caller must then have it
+        copied before any of the script's code runs, since an edit through `.data` leaves no trace."""
+        self.health, self._operands, self.shape, self._borrows_weight = health, operands, shape, borrows_weight
         self.has_head = isinstance(operands, Head)  # rather than logits that exist
         self.root = Step()
         self.trains = False  # the logits require a gradient
@@ -175,17 +168,8 @@ class Source:
         """Whether an operation on the logits can be put off or fused now. The caller holds the lock."""
         return self._operands is not None and self.origin.is_current()
 
-    def _is_stale(self) -> bool:
-        borrowed = self._borrowed
-        return borrowed is not None and borrowed.version not in (None, _torch.version_of(borrowed.weight))
-
     @property
     def operands(self) -> Operands[Tensor]:
-        if self._is_stale():
-            raise RuntimeError(
-                "The frozen output head was changed in place after the forward pass whose logits are now being read. "
-                "Read them first, or add -fused_linear_cross_entropy,-fused_logprobs to LIGER_KERNELS."
-            )
         assert self._operands is not None
         return self._operands
 
@@ -197,51 +181,36 @@ class Source:
             self._held_under_hooks.add(held)
         return held
 
-    def _copy_made_by(self, other: Source) -> Tensor | None:
-        """The other source's copy of the same weight, as it is now."""
-        own, theirs, operands = self._borrowed, other._copied_from, other._operands
-        if own is None or theirs is None or operands is None or own.version != theirs.version:
-            return None
-        return largest(operands) if own.weight.is_set_to(theirs.weight) else None
+    def _use_weight(self, weight: Tensor) -> None:
+        head = self._operands
+        assert isinstance(head, Head)
+        self._operands = head._replace(terms=(head.terms[0]._replace(weight=weight), *head.terms[1:]))
+        self._borrows_weight = False
 
-    def copy_weight(self, alike: Sequence[Source] = ()) -> None:
-        """Stop borrowing the head's weight. A copy that one of `alike` has made of it is shared."""
+    def _needs_copy(self) -> bool:
+        return self._borrows_weight and self._operands is not None and bool(self.states)
+
+    def copy_weight(self) -> None:
+        """Stop borrowing the head's weight."""
         with lock:
-            head, borrowed = self._operands, self._borrowed
-            if not isinstance(head, Head) or borrowed is None or not self.states or self._is_stale():
-                return
-            copies = [copy for other in alike if (copy := self._copy_made_by(other)) is not None]
-            first = head.terms[0]._replace(weight=copies[0] if copies else borrowed.weight.clone())
-            self._operands, self._borrowed = head._replace(terms=(first, *head.terms[1:])), None
-            self._copied_from = borrowed if alike else None  # it would keep a sharded weight from being freed
-            if not copies:
+            if self._needs_copy():
+                self._use_weight(largest(self.operands).clone())
                 self.share_weight()
 
     def share_weight(self) -> None:
         """Give up a copy or cast of the weight for an equal one, where it outweighs the logits or is one of many."""
         with lock:
-            head = self._operands
-            if isinstance(head, Head) and not self._borrowed:
-                own = largest(head)
+            if isinstance(self._operands, Head) and not self._borrows_weight:
+                own = largest(self._operands)
                 if self.is_one_of_many or self.shape.numel() < own.numel():
-                    first = head.terms[0]._replace(weight=weight_copies.shared(own, self.origin))
-                    self._operands = head._replace(terms=(first, *head.terms[1:]))
-
-    def expect_to_be_kept(self, nbytes: int) -> None:
-        """A small copy of some rows is often kept for long, during which even a frozen head may be loaded anew."""
-        borrowed = self._borrowed
-        if borrowed is not None and borrowed.version is not None:
-            whole = self.shape.numel() * borrowed.weight.element_size()
-            if 4 * nbytes <= min(whole, borrowed.weight.nbytes):
-                self.copy_weight(list(_deferred.values()))
+                    self._use_weight(weight_copies.shared(own, self.origin))
 
     def shrink(self) -> None:
         """Materialize the logits if what the script has kept of them is smaller than their operands."""
         with lock:
-            if self._operands is None or not self.states or self._is_stale():
+            if self._operands is None or not self.states:
                 return
             held = sum(x.nbytes for x in leaves_of(self._operands) if x is not None)
-            held -= self._borrowed.weight.nbytes if self._borrowed else 0
             if sum(storage.nbytes for storage in {state.storage for state in self.states}) < held:
                 self.materialize(building.KEPT)
 
@@ -268,7 +237,7 @@ class Source:
                 for held in list(self._held_under_hooks):  # a gradient may now come to the real logits
                     self.copy_weight()
                     held.use_copies(self.operands)
-            self._operands = self._borrowed = self._copied_from = None
+            self._operands = None
             self.writes, self.statistics = (), []
             _deferred.pop(id(self), None)
         for source in sources.values():
@@ -282,22 +251,26 @@ class Source:
             source.conclude(False)
 
 
-def copy_changing_weights(sources: Sequence[Source]) -> None:
-    """Call this as a model's forward returns. Logits read after an optimizer's step must be the old ones, and a step
-    may leave no trace on the weight. A frozen weight is only watched."""
-    for source in sources:
-        borrowed = source._borrowed
-        if borrowed is not None and borrowed.is_frozen:
-            source._borrowed = borrowed._replace(version=_torch.version_of(borrowed.weight))
-        elif borrowed is not None:
-            source.copy_weight(sources)
-    for source in sources:
-        source._copied_from = None  # no later call may share a copy of a weight that can change unseen
+def copy_weights(sources: Sequence[Source], is_training_step: bool) -> None:
+    """Call this as a model's forward returns. The loss has freed its chunk of logits by then, and a script that drops
+    the logits frees the copy before backward, so it seldom adds to the step's peak.
+
+    A training step does not look for an equal copy, which would make it wait for the GPU.
+    """
+    with lock:
+        while sources := [source for source in sources if source._needs_copy()]:
+            weight = largest(sources[0].operands)
+            alike = [source for source in sources if largest(source.operands).is_set_to(weight)]
+            alike[0]._use_weight(weight.clone())
+            if not is_training_step:
+                alike[0].share_weight()
+            for source in alike[1:]:
+                source._use_weight(largest(alike[0].operands))
 
 
 def _materialize_all(is_captured: bool) -> bool:
     sources = [source for source in list(_deferred.values()) if source.origin.is_captured == is_captured]
-    sources = [source for source in sources if source.states and not source._is_stale()]
+    sources = [source for source in sources if source.states]
     for source in sources:
         source.materialize(building.CAPTURED)
         for state in list(source.states) if is_captured else ():

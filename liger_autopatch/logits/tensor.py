@@ -170,7 +170,8 @@ def _call(func: Callable, args: Args, kwargs: Kwargs) -> object:
             _torch.tree_map_only(
                 DeferredLogits, lambda x: setattr(x.state.source.watchers, "has_asked", True), (args, kwargs)
             )
-        return column_reads.computed_if_copied(func(*args, **kwargs), args)
+        made = column_reads.computed_if_copied(func(*args, **kwargs), args)
+        return fusing.computed_if_few_rows(made) if name == "clone" else made
 
 
 @torch.compiler.disable

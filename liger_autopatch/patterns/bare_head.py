@@ -54,7 +54,6 @@ class BareHead:
         logits.require_support()
         deferred, source = logits.defer_head(self.health, head, None, self.was_called)
         source.on_outcome, source.distillation = patience_with(layer).note_outcome, self.distillation
-        # Nothing shows whether an adapter elsewhere is merged into this weight, so even a frozen one is copied.
         source.copy_weight()
         if self.was_called:
             source.losses = 1

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from .. import _torch, logits, recompute
 from ..compat import replaced, sharding
-from ..compat.models import embeddings, head_layers
-from ..compat.peft import has_lora, has_trainable_tokens, may_merge_into
+from ..compat.models import head_layers
+from ..compat.peft import has_lora, has_trainable_tokens
 from ..config import KERNELS
 from ..dispatch.attempt import attempt
 from ..dispatch.children import is_unhooked, symbol_of
@@ -78,9 +78,8 @@ class _ModelCall:
         logits.require_support()
         weight = head.terms[0].weight
         deferred, source = logits.defer_head(self.health, head, self.tied.sink_for(weight), bool(self.sources))
-        is_hooked = not is_unhooked(layer)
-        is_adapted = not weight.requires_grad and may_merge_into(embeddings(self.model, "input"), weight)
-        if sharding.may_release_weights() or is_hooked or is_adapted:
+        # Only transformers' own code is known to leave the weight alone until the model's forward returns.
+        if sharding.may_release_weights() or not is_unhooked(layer) or not self.plan.is_transformers:
             source.copy_weight()
         source.on_outcome = self.patience.note_outcome if self.patience else None
         source.distillation = self.plan.distillation if "distillation" in running.scope.kernels else None
@@ -100,17 +99,21 @@ class HeadPlan(Wrapper):
         self.tokens_at = [at for at, name in enumerate(names) if name in ("input_ids", "inputs_embeds")]
         self.unlabelled, self.tied_embedding = symbol.health("fused_logprobs"), symbol.health("tied_embedding")
         self.distillation = symbol.health("distillation")
+        self.is_transformers = symbol.module.startswith("transformers.")
         self.seen: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self.recent: collections.deque[list[weakref.ref[logits.Source]]] = collections.deque()  # by call
+        self.old: list[weakref.ref[logits.Source]] = []  # These are still deferred, and may yet be cut to a few rows.
 
     def is_selected(self, kernels: Kernels) -> bool:
         return True
 
     def shrink_old_logits(self) -> None:
         while len(self.recent) >= RECENT:
-            for reference in self.recent.popleft():
-                if (source := reference()) is not None:
-                    source.shrink()
+            self.old += self.recent.popleft()
+        sources = [source for reference in self.old if (source := reference()) is not None]
+        for source in sources:
+            source.shrink()
+        self.old = [weakref.ref(source) for source in sources if not source.is_dense]
 
     def keep_track(self, source: logits.Source) -> None:
         self.shrink_old_logits()
@@ -155,7 +158,7 @@ class HeadPlan(Wrapper):
         try:
             result = proceed(args, kwargs)
         finally:  # a hook may have kept logits, even from a call that fails
-            logits.copy_changing_weights(call.sources)
+            logits.copy_weights(call.sources, has_labels and torch.is_grad_enabled())
             if call.sources:
                 self.recent.append([weakref.ref(source) for source in call.sources])
         if not call.was_asked and (own_labels or (not has_labels and torch.is_grad_enabled())):

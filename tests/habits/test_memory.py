@@ -112,7 +112,7 @@ def test_rows_kept_by_a_logit_lens_share_one_head_and_then_let_it_go(patched, ho
     assert ran()[LOSS] == RECENT + 2
 
 
-def test_rows_kept_from_a_frozen_head_outlive_a_load_and_share_one_copy(patched):
+def test_rows_kept_from_a_frozen_head_outlive_a_load_and_keep_no_copy(patched):
     model = with_lora(model_of(vocab_size=VOCABULARY))
     other = {name: value + 1 for name, value in copy.deepcopy(model.state_dict()).items()}
     batch, kept, before = tiny_batch(model), [], live_bytes()
@@ -123,11 +123,32 @@ def test_rows_kept_from_a_frozen_head_outlive_a_load_and_share_one_copy(patched)
         outputs.loss.backward()
         kept.append(outputs.logits[0, -1].detach().clone())
     del outputs
-    assert live_bytes() - before < 1.5 * HEAD_BYTES
+    assert live_bytes() - before < 0.5 * HEAD_BYTES
     model.load_state_dict(other)
     model(**batch).loss.backward()
-    assert ran()[LOSS] == RECENT + 1
+    assert ran()[LOSS] == 2 * RECENT + 1  # Each row is computed by itself.
     torch.testing.assert_close(kept, [expected] * RECENT)
+
+
+KEEPERS = {
+    "clone": lambda z: z[0, -1].clone(),
+    "softmax": lambda z: z[:, -1].softmax(-1),
+    "index": lambda z: z[[0, 1], [3, 5]],
+}
+
+
+@pytest.mark.parametrize("name", KEEPERS)
+@torch.no_grad()
+def test_rows_kept_from_several_old_outputs_let_the_head_go(patched, name):
+    model = model_of(vocab_size=VOCABULARY).eval()
+    la.activate(f"{LOSS},fused_logprobs")
+    batches, before = [tiny_batch(model, length=ROWS, seed=seed) for seed in range(RECENT + 2)], live_bytes()
+    kept = [KEEPERS[name](outputs.logits) for outputs in [model(**batch) for batch in batches]]
+    for _ in range(0 if name == "clone" else RECENT):
+        model(**batches[0])
+    assert live_bytes() - before < 0.5 * HEAD_BYTES and ran()[LOSS] >= len(batches)
+    with la.disabled():
+        torch.testing.assert_close(kept, [KEEPERS[name](model(**batch).logits) for batch in batches])
 
 
 def test_adapters_over_opaque_layers_share_the_input_that_they_save(patched):

@@ -14,7 +14,7 @@ import liger_autopatch as la
 from liger_autopatch.kernels.runtime import tl, triton
 from liger_autopatch.logits import DeferredLogits
 from liger_autopatch.patterns.head import RECENT
-from tests.logits.harness import FUSED, LOSSES, compare, counting_builds, of_logits, shifted_loss, small
+from tests.logits.harness import FUSED, LOSSES, UNLABELLED, compare, counting_builds, of_logits, shifted_loss, small
 from tests.logits.test_user_losses import FUSED as USER_LOSSES
 from tests.support.activation import activate_afresh
 from tests.support.compare import DEVICE
@@ -97,14 +97,60 @@ def test_read_after_the_optimizers_step_are_the_old_ones(autocast):
     assert compare(code, small("phi")) == ({FUSED: 1}, 1)
 
 
-def test_frozen_head_is_not_copied_and_a_change_to_it_is_an_error(patched):
+EDITS = {
+    "in place": lambda head: [x.detach().mul_(2) for x in head.parameters()],
+    "through data": lambda head: [x.data.div_(1.5) for x in head.parameters()],
+    "new data": lambda head: [setattr(x, "data", x.data + 1) for x in head.parameters()],
+    "loaded": lambda head: head.load_state_dict({name: x + 1 for name, x in head.state_dict().items()}),
+}
+
+
+@pytest.mark.parametrize("name", EDITS)
+@pytest.mark.parametrize("use", ["labels", "no labels", "no backward", "teacher"])
+def test_logits_of_a_frozen_head_outlive_an_edit(use, name):
+    def code(model, batch):
+        model.lm_head.requires_grad_(False)
+        with torch.set_grad_enabled(use != "teacher"):
+            outputs = model(**batch) if use == "labels" else model(batch["input_ids"])
+        if use.endswith("labels"):
+            (outputs.loss if use == "labels" else shifted_loss(outputs.logits, batch["labels"])).backward()
+        EDITS[name](model.lm_head)
+        logits = outputs.logits.detach()
+        return logits.logsumexp(-1), logits + 0
+
+    path = compare(code, small("phi"))
+    assert path.built == 1 and sum(path.calls.values()) == 1 + use.endswith("labels")
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_logits_outlive_an_edit_in_a_forward_of_the_scripts_own(is_frozen):
     model = small()
-    model.lm_head.requires_grad_(False)
-    logits = model(**tiny_batch(model)).logits
-    assert logits.state.source.operands.terms[0].weight.data_ptr() == model.lm_head.weight.data_ptr()
-    model.lm_head.weight.add_(1)
-    with pytest.raises(RuntimeError, match="frozen output head was changed"):
-        logits.sin()
+
+    class Perturbing(type(model)):
+        def forward(self, input_ids, labels=None):
+            first = super().forward(input_ids).logits
+            self.lm_head.weight.data.mul_(2)
+            return first.detach(), super().forward(input_ids).logits.detach()
+
+    model.__class__ = Perturbing
+    model.lm_head.requires_grad_(not is_frozen)
+    path = compare(lambda model, batch: [z.logsumexp(-1) for z in model(batch["input_ids"])], model)
+    assert path == ({UNLABELLED: 2}, 0)
+
+
+def test_a_step_that_drops_its_logits_copies_a_frozen_head_after_the_loss_and_frees_it(patched, no_collector):
+    model, borrowed = small(), []
+    weight, stock = model.lm_head.weight.requires_grad_(False), model.loss_function
+
+    def loss_function(logits, **kwargs):
+        borrowed.append(logits.state.source.operands.terms[0].weight.is_set_to(weight))
+        return stock(logits, **kwargs)
+
+    model.loss_function = loss_function
+    outputs = model(**tiny_batch(model))
+    loss, copied = outputs.loss, weakref.ref(outputs.logits.state.source.operands.terms[0].weight.untyped_storage())
+    del outputs
+    assert borrowed == [True] and copied() is None and loss.requires_grad
 
 
 def test_materialised_in_the_grad_mode_of_creation():
