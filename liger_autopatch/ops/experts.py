@@ -11,6 +11,7 @@ Backward gathers and activates again. A LoRA adapter adds `(rows @ first) @ seco
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable
 from typing import Generic
 
 import torch
@@ -34,6 +35,8 @@ class Spec(NamedTuple):
     # The memory of a transposed `down`. Stock takes the routing's gradient from the experts' outputs, so other `.data`
     # in the parameter does not reach that gradient, as it does the rest.
     down_as_read: Tensor | None
+    # With adapters, this undoes any merge since forward. It is given a weight's number, 0 or 1, and its saved tensor.
+    unmerged: Callable[[int, Tensor], Tensor] | None
 
 
 class Adapter(NamedTuple, Generic[T]):
@@ -122,8 +125,9 @@ def _adapter_gradients(
 
 
 def forward(spec: Spec, inputs: Inputs[Tensor], needs: Inputs[Need]) -> tuple[Tensor, Saved]:
-    (variant, dtype, _), (index, x, routing, gate_up, down, gate_up_bias, down_bias, *adapters) = spec, inputs
-    if not variant.transposed:  # stock then saves transposed views, which keep this memory if `.data` is replaced
+    (variant, dtype, _, unmerged), (index, x, routing, gate_up, down, gate_up_bias, down_bias, *adapters) = spec, inputs
+    # Stock then saves transposed views or merged copies, which a replacement of `.data` does not reach.
+    if not variant.transposed or unmerged is not None:
         gate_up, down = gate_up.detach(), down.detach()
     order = sort(index, routing, len(down))
     hidden, gate_up_low_rank = _product(
@@ -142,8 +146,16 @@ def forward(spec: Spec, inputs: Inputs[Tensor], needs: Inputs[Need]) -> tuple[Te
     return y, Saved(inputs, hidden, order, gate_up_low_rank, down_low_rank)
 
 
+def _restore(spec: Spec, saved: Saved, grad: Tensor, needs: Inputs[Need]) -> Inputs[Tensor]:
+    inputs = saved.inputs
+    if spec.unmerged is None:
+        return inputs
+    return inputs._replace(gate_up=spec.unmerged(0, inputs.gate_up), down=spec.unmerged(1, inputs.down))
+
+
 def backward(spec: Spec, saved: Saved, grad: Tensor, needs: Inputs[Need]) -> Inputs[Gradient]:
-    (variant, dtype, down_as_read), (inputs, hidden, order, gate_up_low_rank, down_low_rank) = spec, saved
+    (variant, dtype, down_as_read, _), (_, hidden, order, gate_up_low_rank, down_low_rank) = spec, saved
+    inputs = _restore(spec, saved, grad, needs)
     count = len(inputs.down)
     grad_x = grad_routing = grad_gate_up = grad_down = grad_gate_up_bias = grad_down_bias = None
 
@@ -196,7 +208,7 @@ def backward(spec: Spec, saved: Saved, grad: Tensor, needs: Inputs[Need]) -> Inp
     return Inputs(None, grad_x, grad_routing, *of_weights, of_gate_up, of_down)
 
 
-_operation = Operation("Experts", forward, backward, lambda spec, inputs: reference(spec.variant, *inputs))
+_operation = Operation("Experts", forward, backward, lambda spec, inputs: reference(spec.variant, *inputs), _restore)
 
 
 def require_fit(variant: ExpertsVariant, x: Tensor, gate_up: Tensor, down: Tensor) -> None:
@@ -208,10 +220,14 @@ def require_fit(variant: ExpertsVariant, x: Tensor, gate_up: Tensor, down: Tenso
     raise Unsupported(f"weights {tuple(gate_up.shape)} and {tuple(down.shape)} do not fit tokens {tuple(x.shape)}")
 
 
-def run(variant: ExpertsVariant, inputs: Inputs[Tensor], may_hold_weights: bool = False) -> Tensor:
+def run(
+    variant: ExpertsVariant, inputs: Inputs[Tensor], may_hold_weights: bool = False,
+    unmerged: Callable[[int, Tensor], Tensor] | None = None,
+) -> Tensor:  # fmt: skip
     """The kernels, with products in the weights' dtype, for launchable tensors and at least one token."""
     holds_down = may_hold_weights and variant.transposed and _torch.saved_tensors_hooks(True) is None
-    return _operation(Spec(variant, inputs.gate_up.dtype, inputs.down.detach() if holds_down else None), inputs)
+    spec = Spec(variant, inputs.gate_up.dtype, inputs.down.detach() if holds_down else None, unmerged)
+    return _operation(spec, inputs)
 
 
 def moe(

@@ -6,6 +6,7 @@ PEFT wraps the experts once for each adapted parameter, so the outermost wrapper
 from __future__ import annotations
 
 import copy
+import functools
 from typing import Any
 
 import torch
@@ -43,13 +44,16 @@ def _factors(wrapper: Any) -> Factors:
     return Factors(b, a) if _is_out_by_in(wrapper) else Factors(a.mT, b.mT)
 
 
-def _require_unmerged(wrappers: list[nn.Module]) -> None:
-    """Backward reads the base weights, into which PEFT merges through `.data`, leaving no trace on them."""
-    if any(wrapper.merged for wrapper in wrappers):
-        raise RuntimeError(
-            "The experts' adapters were merged between forward and backward. Merge them after backward, or add -lora "
-            "to LIGER_KERNELS."
-        )
+def _unmerged(wrappers: list[Any], number: int, weight: Tensor) -> Tensor:
+    """A saved base weight as forward read it. PEFT may since have merged adapters into its memory, through `.data`."""
+    wrapper = wrappers[number]
+    if wrapper is None or not wrapper.merged or not weight.is_set_to(wrapper.get_param()):
+        return weight
+    for name in reversed(wrapper.merged_adapters):
+        with torch.no_grad():
+            delta = wrapper.get_delta_weight(name)
+        weight = weight - delta
+    return weight
 
 
 class ExpertLoraPlan(Replacement):
@@ -69,11 +73,11 @@ class ExpertLoraPlan(Replacement):
         if not isinstance(plan, ExpertsPlan) or len(set(names) & set(plan.names[:2])) < len(names):
             raise Declined("it does not adapt the weights of experts that moe computes")
         adapters = dict(zip(names, map(_factors, wrappers), strict=True))
-        result = attempt(plan.health, plan.run_adapted, None, (adapters, layer, *given))
+        by_name = dict(zip(names, wrappers, strict=True))
+        unmerged = functools.partial(_unmerged, [by_name.get(name) for name in plan.names[:2]])
+        result = attempt(plan.health, plan.run_adapted, None, (adapters, unmerged, layer, *given))
         if result is None:
             raise Declined("its experts do not run on their kernel")
-        if result.requires_grad:
-            result.register_hook(lambda grad: _require_unmerged(wrappers))
         return result
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -50,7 +50,7 @@ class ExpertsPlan(Replacement):
         self.formula = f"experts with {describe(variant.activation)}{', biases' * (len(names) > 2)}"
 
     def run(self, *args: Any) -> Tensor:
-        return self.run_adapted({}, *args)
+        return self.run_adapted({}, None, *args)
 
     def _adapter(self, factors: Factors | None, weight: Tensor) -> experts.Adapter[Tensor]:
         if factors is None:
@@ -64,9 +64,10 @@ class ExpertsPlan(Replacement):
         )
 
     def run_adapted(
-        self, adapters: dict[str, Factors], module: nn.Module, x: Tensor, index: Tensor, routing: Tensor
-    ) -> Tensor:
-        """`adapters` are by the name of their weight."""
+        self, adapters: dict[str, Factors], unmerged: Callable[[int, Tensor], Tensor] | None, module: nn.Module,
+        x: Tensor, index: Tensor, routing: Tensor,
+    ) -> Tensor:  # fmt: skip
+        """`adapters` are by the name of their weight. `experts.Spec` describes `unmerged`."""
         inputs = experts.Inputs(index, x, routing, *[getattr(module, name) for name in self.names])
         gate_up, down = inputs.gate_up, inputs.down
         runtime.require_launchable(x, routing, gate_up, down, inputs.gate_up_bias, inputs.down_bias)
@@ -84,7 +85,7 @@ class ExpertsPlan(Replacement):
             inputs = inputs._replace(
                 gate_up_adapter=self._adapter(of_gate_up, gate_up), down_adapter=self._adapter(of_down, down)
             )
-        return experts.run(self.variant, inputs, may_hold_weights=not (adapters or may_release_weights()))
+        return experts.run(self.variant, inputs, not (adapters or may_release_weights()), unmerged)
 
 
 def _find_variant(probe: Probe) -> ActivationVariant:

@@ -1,5 +1,6 @@
 """LoRA on stacked experts, by PEFT's `target_parameters`."""
 
+import contextlib
 from unittest import mock
 
 import pytest
@@ -10,7 +11,7 @@ import liger_autopatch as la
 from liger_autopatch.dispatch.cache import MOST_PLANS
 from liger_autopatch.dispatch.children import symbol_of
 from liger_autopatch.kernels import runtime
-from tests.habits.harness import assert_like_stock, model_of, with_lora
+from tests.habits.harness import assert_like_stock, model_of, offloading, with_lora
 from tests.logits.harness import reasons
 from tests.patterns.test_experts import stacked_only
 from tests.support.activation import activate_afresh
@@ -97,13 +98,21 @@ def wrappers(model):
     return [module for module in model.modules() if hasattr(module, "parameter_name")]
 
 
-def test_a_merge_before_backward_is_an_error():
-    model = adapted()
-    activate_afresh(SELECTION)
-    loss = model(**tiny_batch(model)).loss
-    wrappers(model)[0].merge()
-    with pytest.raises(RuntimeError, match="merged between forward and backward"):
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+@pytest.mark.parametrize("how", ["in place", "safely", "offloaded", "second derivative"])
+def test_a_merge_before_backward(family, how):
+    def code(run):
+        with offloading() if how == "offloaded" else contextlib.nullcontext():
+            loss = run.model(**run.batch).loss
+        for wrapper in wrappers(run.model):
+            wrapper.merge(safe_merge=how == "safely")
+        if how == "second derivative":
+            leaves = [parameter for parameter in run.model.parameters() if parameter.requires_grad]
+            loss = sum(slope.square().sum() for slope in torch.autograd.grad(loss, leaves, create_graph=True))
         loss.backward()
+        return run.gradients()
+
+    assert_like_stock(code, adapted(family, attn_implementation="eager"), KERNELS, SELECTION)
 
 
 CHANGES = {
