@@ -7,6 +7,7 @@ from `statistics`.
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -73,7 +74,7 @@ def _loss(
             mass = labelled.sum().clamp(min=1)
         shares = targets.new_full((count,), 1 / count, dtype=torch.float32) if shares is None else shares / mass
         shares = shares.float() if labelled is None else torch.where(labelled, shares.float(), 0)
-        loss = weighted_loss.run(logits, sinks, targets, shares, smoothing, saves_operands=not is_deferred)
+        loss = weighted_loss.run(logits, sinks, targets, shares, labelled, smoothing, saves_operands=not is_deferred)
         if labelled is not None and is_mean:
             loss = loss + (mass / mass - 1)  # with no label, stock's mean is NaN and its gradients are zero
         return loss if is_mean else loss * mass
@@ -91,6 +92,13 @@ def _loss(
     return losses.sum() / (count if shares is None else shares.sum()) if is_mean else losses.sum()
 
 
+def _of_every_row(
+    logits: Logits, sinks: Sinks, targets: Tensor, options: LossOptions, is_deferred: bool, is_early: bool
+) -> Tensor:
+    with labels.checked_meanwhile(targets, options.ignore_index, logits.width) as safe:
+        return _loss(logits, sinks, safe, targets != options.ignore_index, options, is_deferred, is_early)
+
+
 def run(
     logits: Logits,
     sinks: Sinks,
@@ -104,12 +112,16 @@ def run(
     Deferred logits have a route of their own for second derivatives, so for them less is saved. Without `is_early`,
     no gradient is formed before backward.
     """
-    targets = targets.to(by_row(logits.operands).device).long().contiguous()
+    operands = logits.operands
+    targets = targets.to(by_row(operands).device).long().contiguous()
     # Skipping an ignored row would save little with dense logits, and takes a wait that a capture does not allow.
-    if isinstance(logits.operands, Dense) or labels.is_capturing(targets):
-        with labels.checked_meanwhile(targets, options.ignore_index, logits.width) as safe:
-            return _loss(logits, sinks, safe, targets != options.ignore_index, options, is_deferred, is_early)
+    if isinstance(operands, Dense) or labels.is_capturing(targets):
+        return _of_every_row(logits, sinks, targets, options, is_deferred, is_early)
+    # This is queued before the wait for the labels, so that reading it adds no wait of its own.
+    sums = [term.hidden.detach().sum(dtype=torch.float32) for term in operands.terms if torch.is_grad_enabled()]
     kept = labels.kept_rows(targets, options.ignore_index, logits.width)
+    if kept is not None and not all(map(math.isfinite, sums)):  # In stock, an ignored row's NaN reaches the gradients.
+        return _of_every_row(logits, sinks, targets, options, is_deferred, is_early)
     if kept is None:
         # Backward must not see the targets change.
         return _loss(logits, sinks, targets.clone(), None, options, is_deferred, is_early)

@@ -27,6 +27,7 @@ from .statistics import Sinks
 class Spec(NamedTuple):
     rows: statistics.Spec
     shares: Tensor  # (rows,), fp32
+    labelled: Tensor | None  # (rows,); the other rows add nothing to the loss, not even a NaN
     smoothing: float
     saves_operands: bool
 
@@ -44,18 +45,22 @@ def row_losses(found: Statistics, smoothing: float, width: int) -> Tensor:
     return losses
 
 
+def _total(spec: Spec, losses: Tensor) -> Tensor:
+    return ((losses if spec.labelled is None else losses.where(spec.labelled, 0)) * spec.shares).sum()
+
+
 def reference(spec: Spec, operands: Operands[Tensor]) -> Tensor:
     z, targets = statistics.reference_logits(spec.rows.logits(operands)), spec.rows.targets.long()
-    return (F.cross_entropy(z, targets, reduction="none", label_smoothing=spec.smoothing) * spec.shares).sum()
+    return _total(spec, F.cross_entropy(z, targets, reduction="none", label_smoothing=spec.smoothing))
 
 
 def forward(spec: Spec, sinks: Sinks, needs: Operands[Need]) -> tuple[Tensor, Saved]:
-    rows, shares, smoothing, saves_operands = spec
+    rows, shares, _, smoothing, saves_operands = spec
     logits = rows.logits(rows.handover.pop())
     found = shares.new_empty((len(shares), len(Statistics._fields)))
     factors = Factors(shares, shares * (smoothing - 1), shares * (-smoothing / logits.width) if smoothing else None)
     gradients = launchers.gradients(logits, rows.targets, factors, needs, found, rows.moments)
-    loss = (row_losses(Statistics(*found.unbind(1)), smoothing, logits.width) * shares).sum()
+    loss = _total(spec, row_losses(Statistics(*found.unbind(1)), smoothing, logits.width))
     return loss, Saved(logits.operands if saves_operands else emptied(logits.operands), gradients)
 
 
@@ -77,9 +82,9 @@ _operation: Operation = Operation("WeightedLoss", forward, backward, reference, 
 
 
 def run(
-    logits: Logits, sinks: Sinks, targets: Tensor, shares: Tensor, smoothing: float, saves_operands: bool
-) -> Tensor:
+    logits: Logits, sinks: Sinks, targets: Tensor, shares: Tensor, labelled: Tensor | None, smoothing: float,
+    saves_operands: bool,
+) -> Tensor:  # fmt: skip
     """For launchable operands, and targets within the vocabulary."""
-    return _operation(
-        Spec(statistics.Spec.of(logits, targets, smoothing > 0), shares, smoothing, saves_operands), sinks
-    )
+    rows = statistics.Spec.of(logits, targets, smoothing > 0)
+    return _operation(Spec(rows, shares, labelled, smoothing, saves_operands), sinks)

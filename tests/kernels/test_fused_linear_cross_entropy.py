@@ -72,15 +72,23 @@ def test_ignored_rows_are_not_computed(chunk_rows, launches):
     assert launches == ["_softmax_rows"]
 
 
-def test_an_overflow_in_an_ignored_row_still_reaches_the_loss_scaler(launches):
-    case = fused_loss(FP16, ignored=1)
+@pytest.mark.parametrize("ignored", [0.3, 1])
+@pytest.mark.parametrize("dtype", [FP16, BF16], ids=["fp16", "bf16"])
+def test_an_overflow_in_an_ignored_row_reaches_the_gradients_and_not_the_loss(launches, dtype, ignored):
+    case = fused_loss(dtype, ignored=ignored, has_bias=True)
     inputs = case.inputs()
-    inputs["hidden"][2, 3, 4] = torch.inf
-    leaves = case.leaves(inputs)
-    loss = case.ours(**leaves)
-    loss.backward()
-    assert loss.isfinite() and leaves["hidden"].grad[2, 3].isnan().any()
-    assert launches == ["_softmax_rows"] * 2
+    inputs["hidden"][2, 3, 4], inputs["target"][2, 3] = torch.inf, -100
+
+    def nans(function):
+        leaves = case.leaves(inputs)
+        loss = function(**leaves)
+        loss.backward()
+        return [x.isnan() for x in (loss, *[leaves[name].grad for name in ("hidden", "weight", "bias")])]
+
+    expected = nans(case.stock)
+    assert not expected[0] and expected[2].all()
+    torch.testing.assert_close(nans(case.ours), expected)
+    assert "_softmax_rows" in launches
 
 
 @fp32_and_bf16
