@@ -91,6 +91,7 @@ class Chunk(NamedTuple):
     span: slice  # of the chosen rows
     logits: Tensor  # untransformed, in a buffer that the next chunk reuses
     terms: list[Term[Tensor]]  # with these rows' hidden states
+    head: Head[Tensor]  # with all of them
 
 
 def _spans_of(head: Head[Tensor], count: int) -> list[slice]:
@@ -114,7 +115,7 @@ def chunks(head: Head[Tensor], rows: Tensor | None, spans: list[slice]) -> Itera
                 torch.addmm(head.bias[band], first.hidden, first.weight[band].t(), out=x[:, band])
             for term in others:
                 gemm(x[:, band], term.hidden, term.weight[band].t(), accumulate=True)
-        yield Chunk(span, x, terms)
+        yield Chunk(span, x, terms, head)
 
 
 def _dense_gradient(x: Tensor, rows: Tensor | None) -> Tensor:
@@ -133,8 +134,8 @@ def head_gradients(
     terms: list[Term[Tensor | None]] = []
     for (hidden, weight), need in zip(head.terms, needs.terms, strict=True):
         grad_hidden = grad_weight = None
-        if need.hidden:  # Zero in skipped rows, but NaN where stock's would be, so that a loss scaler sees an overflow.
-            grad_hidden = hidden.new_empty(hidden.shape) if rows is None else torch.mul(hidden, 0).contiguous()
+        if need.hidden:
+            grad_hidden = hidden.new_empty(hidden.shape) if rows is None else hidden.new_zeros(hidden.shape)
         if need.weight:
             is_long_sum = len(spans) > NARROW_CHUNKS
             make = weight.new_empty if spans else weight.new_zeros
@@ -149,8 +150,10 @@ def add_gradients(chunk: Chunk, rows: Tensor | None, grads: Head[Tensor | None])
     span, x, bands = chunk.span, chunk.logits, _bands(chunk.logits.shape[1])
     if grads.bias is not None:
         grads.bias.add_(x.sum(0, dtype=torch.float32))
-    for term, grad in zip(chunk.terms, grads.terms, strict=True):
+    for term, whole, grad in zip(chunk.terms, chunk.head.terms, grads.terms, strict=True):
         if grad.weight is not None:
+            if rows is not None and span.start == 0:  # Stock multiplies the other rows by zero, which keeps their NaNs.
+                term.hidden[0].add_(whole.hidden.sum(0, dtype=torch.float32).mul_(0))
             for band in bands:
                 gemm(grad.weight[band], x[:, band].t(), term.hidden, accumulate=span.start > 0)
         if grad.hidden is not None:
@@ -168,7 +171,7 @@ def fill_statistics(logits: Logits, targets: Tensor, statistics: Tensor, moments
     if isinstance(operands, Dense):
         softmax_rows.launch(as_rows(operands.logits)[0], transform, targets, statistics, moments, None, None, rows)
         return
-    for span, x, _ in chunks(operands, rows, _spans_of(operands, len(targets))):
+    for span, x, *_ in chunks(operands, rows, _spans_of(operands, len(targets))):
         softmax_rows.launch(x, transform, targets[span], statistics[span], moments)
 
 

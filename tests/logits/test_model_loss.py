@@ -7,7 +7,18 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AutoModelForMaskedLM, AutoModelForSeq2SeqLM
 
 import liger_autopatch as la
-from tests.logits.harness import FUSED, LOSSES, PLAIN, compare, counting_builds, reasons, results, shifted_loss, small
+from tests.logits.harness import (
+    FUSED,
+    LOSSES,
+    PLAIN,
+    UNLABELLED,
+    compare,
+    counting_builds,
+    reasons,
+    results,
+    shifted_loss,
+    small,
+)
 from tests.support.activation import activate_afresh
 from tests.support.compare import DEVICE, kernel_calls
 from tests.support.models import tiny_batch
@@ -222,3 +233,15 @@ def test_torch_nn_is_unchanged_for_other_code():
         return nn.CrossEntropyLoss()(logits[0], batch["labels"][0]) + shifted_loss(logits, batch["labels"])
 
     assert compare(code, kernels=PLAIN) == ({}, 0)
+
+
+@pytest.mark.parametrize(("how", "kernel"), [("own loss", FUSED), ("own loss", PLAIN), ("sliced off", UNLABELLED)])
+def test_a_nan_in_a_row_without_a_loss_reaches_what_it_does_in_stock(how, kernel):
+    def code(model, batch):
+        poison = torch.zeros(*batch["labels"].shape, model.config.hidden_size).to(model.lm_head.weight)
+        poison[1, -1, 3] = torch.nan
+        model.model.norm.register_forward_hook(lambda _, __, y: y + poison)
+        outputs = model(**batch) if how == "own loss" else model(batch["input_ids"])
+        return outputs.loss if how == "own loss" else outputs.logits[:, :-1].logsumexp(-1).mean()
+
+    assert compare(code, kernels=kernel) == ({kernel: 1}, 0)
