@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import weakref
 from dataclasses import dataclass
 
 import pytest
@@ -9,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 import liger_autopatch as la
-from tests.habits.harness import assert_like_stock, model_of, noise_like, offloading, results_of, with_lora
+from tests.habits.harness import assert_like_stock, model_of, new_tensors, noise_like, offloading, results_of, with_lora
 
 hypothesis = pytest.importorskip("hypothesis")
 st = hypothesis.strategies
@@ -77,6 +78,25 @@ def _evaluate(run, kept):
 CHANGES = [_edit_kept, _edit_trainable_matrices, _swap_matrices, _evaluate]
 
 
+def _read_after_a_reload(run, logits):
+    run.model.load_state_dict({name: 2 * value for name, value in run.model.state_dict().items()})
+    return logits + 0
+
+
+def _read_after_an_edit_of_the_head(run, logits):
+    run.model.lm_head.weight.data.div_(1.5)
+    return logits + 0
+
+
+def _keep_rows(run, logits):
+    rows = [logits[0, -1].clone(), logits[1, 2].softmax(-1)]
+    run.model.lm_head.weight.data.zero_()
+    return torch.stack(rows)
+
+
+READS = [_read_after_a_reload, _read_after_an_edit_of_the_head, _keep_rows]
+
+
 @dataclass(frozen=True)
 class Habits:
     family: str
@@ -88,6 +108,9 @@ class Habits:
     hooks: list
     changes: list  # between forward and backward
     loss: str
+    fails_at: str | None  # A first try runs out of memory in this module.
+    sums_losses: bool
+    read: object  # It gets the logits after backward.
 
     def train(self, run):
         model, kept = run.model, []
@@ -96,12 +119,44 @@ class Habits:
             model.enable_input_require_grads()
         for add, place in self.hooks:
             add(model.get_submodule(place), kept)
+        if self.fails_at:
+            self.fail(run, kept)
+        with new_tensors() as alive:
+            loss, logits = self.forward(run, kept)
+            logits = logits.detach() if self.read else None
+            for change in self.changes:
+                change(run, list(kept))
+            loss.backward()
+            found = run.gradients()
+            if self.read:
+                found["logits"] = self.read(run, logits)
+            if self.sums_losses:
+                found["total"] = sum([loss, loss])
+                del logits, kept[:]
+                labels = [x for x in alive() if x.dtype == torch.int64 and x.numel() == run.batch["labels"].numel()]
+                assert self.checkpointing or not labels  # Stock's checkpoints keep the layers' keyword arguments.
+        return found
+
+    def forward(self, run, kept):
         with run.autocast(self.precision == "autocast"), offloading() if self.offloads else contextlib.nullcontext():
-            loss = self.loss_of(run, kept)
-        for change in self.changes:
-            change(run, list(kept))
-        loss.backward()
-        return run.gradients()
+            return self.loss_of(run, kept)
+
+    def fail(self, run, kept):
+        seen = []
+
+        def run_out_of_memory(*_):
+            raise torch.OutOfMemoryError
+
+        first, failing = run.model.model.layers[0], run.model.get_submodule(self.fails_at)
+        with (
+            first.register_forward_hook(lambda _, __, y: seen.append(weakref.ref(_first(y)))),
+            failing.register_forward_hook(run_out_of_memory),
+            new_tensors(),
+        ):
+            with contextlib.suppress(torch.OutOfMemoryError):
+                self.forward(run, kept)
+            kept.clear()
+            assert [activation() is None for activation in seen] == [True]
 
     def loss_of(self, run, kept):
         ids, use_cache = run.batch["input_ids"], self.use_cache and not self.checkpointing
@@ -112,7 +167,7 @@ class Habits:
             loss = outputs.logits.float().log_softmax(-1).gather(-1, ids[..., None]).mean()
         else:
             loss = outputs.loss
-        return loss + sum(0.1 * tensor.float().mean() for tensor in kept)
+        return loss + sum(0.1 * tensor.float().mean() for tensor in kept), outputs.logits
 
     def is_meaningful(self):
         """A recomputation would use the changed weights and inputs, so that no wider run could be compared."""
@@ -130,6 +185,9 @@ HABITS = st.builds(
     hooks=st.lists(st.tuples(st.sampled_from(HOOKS), st.sampled_from(PLACES)), max_size=3),
     changes=st.lists(st.sampled_from(CHANGES), max_size=2, unique=True),
     loss=st.sampled_from(["own", "written", "log-probabilities"]),
+    fails_at=st.none() | st.sampled_from(PLACES),
+    sums_losses=st.booleans(),
+    read=st.sampled_from([None, *READS]),
 ).filter(Habits.is_meaningful)
 
 

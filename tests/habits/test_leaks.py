@@ -1,7 +1,6 @@
 """What a step leaves behind, when the script keeps its loss or when it fails."""
 
 import contextlib
-import itertools
 import sys
 from unittest import mock
 
