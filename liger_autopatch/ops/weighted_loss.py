@@ -6,6 +6,8 @@ gradients, which backward only scales. The operands are saved too if a second de
 
 from __future__ import annotations
 
+import warnings
+
 import torch.nn.functional as F
 from torch import Tensor
 from typing_extensions import NamedTuple
@@ -14,6 +16,7 @@ from .. import _torch
 from ..kernels import losses as launchers
 from ..kernels.gemm import rescale
 from ..kernels.losses import Logits, Operands
+from ..kernels.runtime import KernelError
 from ..kernels.softmax_rows import Factors, Statistics
 from . import statistics
 from .operation import Operation
@@ -24,6 +27,7 @@ from .statistics import Sinks
 class Spec(NamedTuple):
     rows: statistics.Spec
     shares: Tensor  # (rows,), fp32
+    labelled: Tensor | None  # (rows,); the other rows add nothing to the loss, not even a NaN
     smoothing: float
     saves_operands: bool
 
@@ -41,33 +45,46 @@ def row_losses(found: Statistics, smoothing: float, width: int) -> Tensor:
     return losses
 
 
+def _total(spec: Spec, losses: Tensor) -> Tensor:
+    return ((losses if spec.labelled is None else losses.where(spec.labelled, 0)) * spec.shares).sum()
+
+
 def reference(spec: Spec, operands: Operands[Tensor]) -> Tensor:
     z, targets = statistics.reference_logits(spec.rows.logits(operands)), spec.rows.targets.long()
-    return (F.cross_entropy(z, targets, reduction="none", label_smoothing=spec.smoothing) * spec.shares).sum()
+    return _total(spec, F.cross_entropy(z, targets, reduction="none", label_smoothing=spec.smoothing))
 
 
 def forward(spec: Spec, sinks: Sinks, needs: Operands[Need]) -> tuple[Tensor, Saved]:
-    rows, shares, smoothing, saves_operands = spec
+    rows, shares, _, smoothing, saves_operands = spec
     logits = rows.logits(rows.handover.pop())
     found = shares.new_empty((len(shares), len(Statistics._fields)))
     factors = Factors(shares, shares * (smoothing - 1), shares * (-smoothing / logits.width) if smoothing else None)
     gradients = launchers.gradients(logits, rows.targets, factors, needs, found, rows.moments)
-    loss = (row_losses(Statistics(*found.unbind(1)), smoothing, logits.width) * shares).sum()
+    loss = _total(spec, row_losses(Statistics(*found.unbind(1)), smoothing, logits.width))
     return loss, Saved(logits.operands if saves_operands else emptied(logits.operands), gradients)
+
+
+def _scaled(formed: Tensor, grad: Tensor) -> Tensor:
+    """`reference` cannot stand in for this kernel, since the operands may not have been saved."""
+    try:
+        return rescale(formed, grad)
+    except KernelError as error:
+        warnings.warn(f"liger-autopatch: using PyTorch for a backward pass: {error}", stacklevel=1)
+        return formed.copy_(formed.float() * grad)
 
 
 def backward(spec: Spec, saved: Saved, grad: Tensor, needs: Operands[Need]) -> Operands[Gradient]:
     is_kept = _torch.is_graph_kept()
-    return map_tensors(lambda formed: rescale(formed.clone() if is_kept else formed, grad), saved.gradients)
+    return map_tensors(lambda formed: _scaled(formed.clone() if is_kept else formed, grad), saved.gradients)
 
 
 _operation: Operation = Operation("WeightedLoss", forward, backward, reference, form_of=statistics.form_of)  # type: ignore[arg-type]
 
 
 def run(
-    logits: Logits, sinks: Sinks, targets: Tensor, shares: Tensor, smoothing: float, saves_operands: bool
-) -> Tensor:
+    logits: Logits, sinks: Sinks, targets: Tensor, shares: Tensor, labelled: Tensor | None, smoothing: float,
+    saves_operands: bool,
+) -> Tensor:  # fmt: skip
     """For launchable operands, and targets within the vocabulary."""
-    return _operation(
-        Spec(statistics.Spec.of(logits, targets, smoothing > 0), shares, smoothing, saves_operands), sinks
-    )
+    rows = statistics.Spec.of(logits, targets, smoothing > 0)
+    return _operation(Spec(rows, shares, labelled, smoothing, saves_operands), sinks)
