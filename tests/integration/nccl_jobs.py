@@ -56,10 +56,8 @@ def ddp(loss_of, is_checkpointed=False, adapt=lambda model: model):
 def fsdp1(loss_of, is_checkpointed=False):
     model = _llama(is_checkpointed)
     options = {"auto_wrap_policy": ModuleWrapPolicy({type(model.model.layers[0])}), "use_orig_params": True}
-    device = next(model.parameters()).device
-    return train(
-        FullyShardedDataParallel(model, device_id=device, **options), loss_of, batches(), weights=gathered_weights
-    )
+    model = FullyShardedDataParallel(model, device_id=next(model.parameters()).device, **options)
+    return train(model, loss_of, batches(), weights=gathered_weights)
 
 
 def fsdp2(loss_of, is_checkpointed=False):

@@ -96,8 +96,10 @@ def test_layers_expect_such_a_gradient_for_a_while(monkeypatch):
             step(model, padded(), script)
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
-def test_a_checkpointed_layer_saves_no_more_than_in_stock(family):
+@pytest.mark.parametrize(("family", "floats_a_token"), [("gpt2", 64), ("llama", 64 + 32)])
+def test_a_checkpointed_layer_saves_only_its_inputs(family, floats_a_token):
+    """Those are the hidden states, and any rotary tables."""
+
     def saved_bytes(layers):
         model, storages = small(family, num_hidden_layers=layers, use_cache=False).train(), {}
         model.gradient_checkpointing_enable({"use_reentrant": False})
@@ -112,7 +114,7 @@ def test_a_checkpointed_layer_saves_no_more_than_in_stock(family):
         return sum(storage.nbytes() for storage in storages.values())
 
     activate_afresh(f"{KERNELS},replay")
-    assert saved_bytes(3) - saved_bytes(2) <= 1.01 * padded()["input_ids"].numel() * 64 * 4
+    assert saved_bytes(3) - saved_bytes(2) <= padded()["input_ids"].numel() * floats_a_token * 4
 
 
 def test_only_the_last_layer_waits_for_the_gpu(monkeypatch):
