@@ -25,6 +25,7 @@ from .guards import Guards, attribute, is_unhooked
 from .sizes import Abort
 from .trusted import SETTINGS, home, in_library, is_constant, is_known_wrapper, is_pure, is_pythons, is_service
 
+_STATEFUL = ("torch.distributed.distributed_c10d", "torch.cuda")  # They know the ranks and the current device.
 _RELAYS = ("torch.", "contextlib", "kernels.")  # through which one function of a model calls another
 _MISSING = object()
 Holder = type | types.ModuleType | types.FunctionType  # whose attributes the code can read with no proxy in between
@@ -104,11 +105,15 @@ class Reads(Guards):
             raise Mismatch(f"it has an effect besides its result: it changes {changed[0][2]}")
 
     def _on_event(self, frame: types.FrameType, event: str, argument: object) -> None:
-        if event != "call" or in_library(frame.f_globals.get("__name__")):
+        if event != "call":
             return
-        code, caller = frame.f_code, frame.f_back
+        code, caller, module = frame.f_code, frame.f_back, frame.f_globals.get("__name__")
+        if module in _STATEFUL and code.co_name != "is_available" and caller and caller.f_code in self._examined:
+            raise Abort(f"it calls torch's {code.co_name}, whose state cannot be watched")
+        if in_library(module):
+            return
         # Imports, and objects that lose their last reference, run code at any time.
-        is_incidental = is_pythons(frame.f_globals.get("__name__")) or code.co_name == "__del__"
+        is_incidental = is_pythons(module) or code.co_name == "__del__"
         while caller is not None and str(caller.f_globals.get("__name__")).startswith(_RELAYS):
             caller = caller.f_back
         try:
@@ -179,8 +184,7 @@ class Reads(Guards):
             if not is_fixed and is_computed:
                 raise Mismatch(f"it uses {label}, whose state cannot be watched")
             value = getattr(holder, name)
-        is_flag = isinstance(value, (bool, int, str))  # as in `torch.backends`
-        (self._admit if is_fixed and not is_flag else self._guard)(source, value, label)
+        self._guard(source, value, label)
 
     def _guard(self, source: str, value: object, label: str) -> None:
         self._admit(source, value, label)

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 
 import liger_autopatch as la
 from tests.habits.harness import assert_like_stock, model_of, new_tensors, noise_like, offloading, results_of, with_lora
+from tests.support.graphs import forced_replay
 
 hypothesis = pytest.importorskip("hypothesis")
 st = hypothesis.strategies
@@ -75,7 +76,35 @@ def _evaluate(run, kept):
         run.model(**run.batch)
 
 
-CHANGES = [_edit_kept, _edit_trainable_matrices, _swap_matrices, _evaluate]
+def _switch_to_eval(run, kept):
+    run.model.eval()
+
+
+CHANGES = [_edit_kept, _edit_trainable_matrices, _swap_matrices, _evaluate, _switch_to_eval]
+
+
+def _watch_cache(run, outputs):
+    cache = outputs.get("cache") or outputs.get("past_key_values")
+    return [] if cache is None else [cache.layers[0].keys, cache.layers[1].values]
+
+
+def _watch_attention(run, outputs):
+    return [vars(run.model.get_submodule(f"{LAYER}.self_attn")).pop("weights")]
+
+
+def _keep_attention_weights(model):
+    module = model.get_submodule(f"{LAYER}.self_attn")
+
+    class Keeping(type(module)):
+        def forward(self, *args, **kwargs):
+            output, self.weights = super().forward(*args, **kwargs)
+            return output, None
+
+    model.set_attn_implementation("eager")
+    module.__class__ = Keeping
+
+
+WATCHES = [_watch_cache, _watch_attention]
 
 
 def _read_after_a_reload(run, logits):
@@ -111,28 +140,38 @@ class Habits:
     fails_at: str | None  # A first try runs out of memory in this module.
     sums_losses: bool
     read: object  # It gets the logits after backward.
+    watch: object  # It finds tensors in whose gradients the script is interested.
+    is_replayed: bool  # Two steps come first, so that the layers have graphs.
 
     def train(self, run):
         model, kept = run.model, []
         if self.checkpointing:
             model.gradient_checkpointing_enable({"use_reentrant": self.checkpointing == "reentrant"})
             model.enable_input_require_grads()
+        if self.watch is _watch_attention:
+            _keep_attention_weights(model)
+        for _ in range(2 * self.is_replayed):
+            self.forward(run, [])[0].backward()
+            model.zero_grad()
         for add, place in self.hooks:
             add(model.get_submodule(place), kept)
         if self.fails_at:
             self.fail(run, kept)
         with new_tensors() as alive:
-            loss, logits = self.forward(run, kept)
-            logits = logits.detach() if self.read else None
+            loss, outputs = self.forward(run, kept)
+            logits = outputs.logits.detach() if self.read else None
+            watched = [x for x in self.watch(run, outputs) if x.requires_grad] if self.watch else []
+            list(map(torch.Tensor.retain_grad, watched))
+            del outputs
             for change in self.changes:
                 change(run, list(kept))
             loss.backward()
-            found = run.gradients()
+            found = run.gradients() | {f"watched {at}": x.grad for at, x in enumerate(watched)}
             if self.read:
                 found["logits"] = self.read(run, logits)
             if self.sums_losses:
                 found["total"] = sum([loss, loss])
-                del logits, kept[:]
+                del logits, kept[:], watched
                 labels = [x for x in alive() if x.dtype == torch.int64 and x.numel() == run.batch["labels"].numel()]
                 assert self.checkpointing or not labels  # Stock's checkpoints keep the layers' keyword arguments.
         return found
@@ -167,11 +206,11 @@ class Habits:
             loss = outputs.logits.float().log_softmax(-1).gather(-1, ids[..., None]).mean()
         else:
             loss = outputs.loss
-        return loss + sum(0.1 * tensor.float().mean() for tensor in kept), outputs.logits
+        return loss + sum(0.1 * tensor.float().mean() for tensor in kept), outputs
 
     def is_meaningful(self):
         """A recomputation would use the changed weights and inputs, so that no wider run could be compared."""
-        return not (self.checkpointing and set(self.changes) - {_evaluate})
+        return not (self.checkpointing and set(self.changes) - {_evaluate, _switch_to_eval})
 
 
 HABITS = st.builds(
@@ -188,6 +227,8 @@ HABITS = st.builds(
     fails_at=st.none() | st.sampled_from(PLACES),
     sums_losses=st.booleans(),
     read=st.sampled_from([None, *READS]),
+    watch=st.sampled_from([None, *WATCHES]),
+    is_replayed=st.booleans(),
 ).filter(Habits.is_meaningful)
 
 
@@ -211,6 +252,7 @@ def test_random_habits(examples):
                 results_of(habits.train, model, seed=0)
         except RuntimeError:
             hypothesis.reject()
-        assert_like_stock(habits.train, model, {"rms_norm", "rope"}, is_half=habits.precision != "fp32")
+        with forced_replay() if habits.is_replayed else contextlib.nullcontext():
+            assert_like_stock(habits.train, model, {"rms_norm", "rope"}, is_half=habits.precision != "fp32")
 
     check()

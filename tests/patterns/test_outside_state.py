@@ -78,6 +78,8 @@ REFUSED = [
     ("scale = uniform(1, 1)", "uniform"),
     ("scale = random.choice([1])", "random"),
     ("scale = 1 + torch.is_inference_mode_enabled()", "inference mode"),
+    ("scale = 1 + torch.distributed.is_initialized()", "is_initialized"),
+    ("scale = 1 + 0 * torch.cuda.device_count()", "device_count"),
 ]
 EFFECTS = [
     ("SCHEDULE.log(x)", "len(SCHEDULE.seen)"),
@@ -110,6 +112,14 @@ def test_a_setting_is_followed_by_the_kernel(body, change):
     assert_result_is_stocks(norm)
     assert not torch.allclose(norm(hidden()), before)
     assert ran()["rms_norm"] == 3
+
+
+def test_a_function_of_torch_that_is_replaced_later_is_followed(monkeypatch):
+    norm, _ = build("pass")
+    before, rsqrt = norm(hidden()), torch.rsqrt
+    assert ran()["rms_norm"] == 1
+    monkeypatch.setattr(torch, "rsqrt", lambda x: 2 * rsqrt(x))
+    torch.testing.assert_close(norm(hidden()), 2 * before)
 
 
 @pytest.mark.parametrize(("body", "cause"), REFUSED)
