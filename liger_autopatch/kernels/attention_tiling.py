@@ -33,9 +33,10 @@ _HOPPER = {
 }
 
 
-def _modest(width: int, itemsize: int) -> Tilings:
+def _modest(device: Device, width: int, itemsize: int) -> Tilings:
     """Accumulators of at most 64 registers a thread. fp32's products take many more registers than 16-bit ones."""
-    held = max(min(64 if itemsize == 2 else 32, 32768 // (width * itemsize)), SMALLEST)
+    most = 64 if itemsize == 2 and not device.has_racy_matmuls else 32
+    held = max(min(most, 32768 // (width * itemsize)), SMALLEST)
     tiling = Tiling(held, min(held, 64 if width * itemsize <= 128 else 32), 4 if width * itemsize <= 256 else 8, 2)
     return Tilings(tiling, tiling, tiling, is_apart=width > 128)
 
@@ -68,7 +69,7 @@ def choose(device: Device, width: int, itemsize: int) -> Tilings | None:
     """For tiles of `width` columns, a power of two. None if the smallest do not fit in shared memory."""
     if device.is_nvidia and device.major == 9 and itemsize == 2:
         return _HOPPER[max(width, 64)]
-    wanted = _modest(width, itemsize)
+    wanted = _modest(device, width, itemsize)
     forward = _fitted(device, wanted.forward, 1, width * itemsize)
     backward = _fitted(device, wanted.queries, 2, width * itemsize)
     return Tilings(forward, backward, backward, wanted.is_apart) if forward and backward else None

@@ -70,16 +70,18 @@ def thin_gemm(out: Tensor, big: Tensor, thin: Tensor, scale: float = 1.0) -> Ten
         return gemm(out, big, thin, scale=scale)
     (rows, inner), columns = big.shape, thin.shape[1]
     column_block = min(max(power_of_two(columns), 16), 64)
-    tiles = ceil_div(rows, 64) * ceil_div(columns, column_block)
+    card = describe_device(out.device)
+    row_block = 32 if card.has_racy_matmuls else 64
+    tiles = ceil_div(rows, row_block) * ceil_div(columns, column_block)
     # A thin result has too few tiles to fill the device, so the sum is split among programs too.
-    parts = max(min(8 * describe_device(out.device).processors // max(tiles, 1), inner // 256), 1)
+    parts = max(min(8 * card.processors // max(tiles, 1), inner // 256), 1)
     partial = out.new_empty((parts, rows, columns))
     _thin_gemm(
         (tiles, parts),
         (big, thin, partial),
         (*big.stride(), *thin.stride()),
         (rows, inner, float(scale)),
-        (columns, 64, 32, column_block),
+        (columns, row_block, 32, column_block),
         4,
         3,
     )
@@ -87,21 +89,19 @@ def thin_gemm(out: Tensor, big: Tensor, thin: Tensor, scale: float = 1.0) -> Ten
 
 
 @Kernel
-def _rescale(
-    X: Pointer, FACTOR: Pointer, rows: Count, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr
-) -> None:
+def _rescale(X: Pointer, FACTOR: Pointer, width: Stride, rows: Count, ROWS: tl.constexpr, BLOCK: tl.constexpr) -> None:
     factor = tl.load(FACTOR)
     if factor != 1.0:
         row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-        for start in range(0, WIDTH, BLOCK):
+        for start in range(0, bound(width), BLOCK):
             column = start + tl.arange(0, BLOCK)[None, :]
-            mask = (row < rows) & (column < WIDTH)
-            store(X + row * WIDTH + column, load(X + row * WIDTH + column, mask) * factor, mask)
+            mask = (row < rows) & (column < width)
+            store(X + row * width + column, load(X + row * width + column, mask) * factor, mask)
 
 
 def rescale(x: Tensor, factor: Tensor) -> Tensor:
     """`x *= factor` for a contiguous `x`. The usual factor, 1, costs no pass over memory and no synchronisation."""
     width = x.shape[-1]
     rows, block = x.numel() // width, min(power_of_two(width), 512)
-    _rescale((ceil_div(rows, 8192 // block), 1), (x, factor), (), (rows,), (width, 8192 // block, block), 8)
+    _rescale((ceil_div(rows, 8192 // block), 1), (x, factor), (width,), (rows,), (8192 // block, block), 8)
     return x

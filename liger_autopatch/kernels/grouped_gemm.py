@@ -90,9 +90,15 @@ def _torch_is_native(a: Tensor, b: Tensor) -> bool:
 
 
 def require_tensor_cores(device: torch.device) -> None:
-    card = describe_device(device)
-    if card.is_nvidia and card.major < 8:
+    if describe_device(device).lacks_tensor_cores:
         raise Declined("below compute capability 8, Triton's matrix products do not use the tensor cores")
+
+
+def require_suitable(device: torch.device) -> None:
+    """Raise unless the grouped matmuls are both fast and right on this GPU."""
+    require_tensor_cores(device)
+    if describe_device(device).has_racy_matmuls:
+        raise Declined("on compute capability 10 and 11, grouped matmuls need Triton 3.8 or later")
 
 
 def _tiling(x: Tensor) -> tuple[int, int, int, int]:

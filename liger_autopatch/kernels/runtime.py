@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import itertools
@@ -10,11 +11,12 @@ import operator
 import os
 import threading
 import types
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
+from torch.torch_version import TorchVersion
 
 from .. import _torch, recompute
 
@@ -49,6 +51,7 @@ Constants: TypeAlias = tuple[Hashable, ...]
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET", "0").lower() in ("1", "true", "on", "yes", "y")
 THRESHOLDS = not INTERPRETED  # whether work that is too small to gain goes to stock
+TRITON_VERSION = TorchVersion(getattr(triton, "__version__", "0"))
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 PLAIN_TYPES: set[type] = {Tensor, torch.nn.Parameter}
 KERNEL_NAMES: set[str] = set()  # as a profile shows them
@@ -83,6 +86,19 @@ class Device(NamedTuple):
     major: int
     shared_bytes: int  # that one program may use
 
+    @property
+    def lacks_tensor_cores(self) -> bool:
+        """Below compute capability 8, Triton compiles a matmul to scalar arithmetic."""
+        return self.is_nvidia and self.major < 8
+
+    @property
+    def has_racy_matmuls(self) -> bool:
+        """Here a matmul of 64 rows or more compiles to `tcgen05` instructions, which race before Triton 3.8.
+
+        See triton#9871, triton#10590 and pytorch#181248.
+        """
+        return self.is_nvidia and self.major in (10, 11) and TRITON_VERSION < "3.8"
+
 
 @functools.cache
 def describe_device(device: torch.device) -> Device:
@@ -91,6 +107,17 @@ def describe_device(device: torch.device) -> Device:
     properties = torch.cuda.get_device_properties(device)
     shared_bytes = getattr(properties, "shared_memory_per_block_optin", 0)
     return Device(properties.multi_processor_count, not _IS_ROCM, properties.major, shared_bytes)
+
+
+def empty_cache() -> None:
+    """`torch.cuda.empty_cache()`, once every GPU on which torch holds memory is idle.
+
+    With `expandable_segments`, torch waits for the wrong GPU before it unmaps another's memory (pytorch#196258).
+    """
+    for index in range(torch.cuda.device_count()):
+        if torch.cuda.memory_reserved(index):  # Waiting for an unused GPU would create a context on it.
+            torch.cuda.synchronize(index)
+    torch.cuda.empty_cache()
 
 
 def _is_harmless(mode: object) -> bool:
@@ -148,6 +175,23 @@ def require_launchable(first: Tensor, *others: Tensor | None) -> None:
         raise KernelError(MISSING_TRITON)
 
 
+class _Refusal(threading.local):
+    is_on = False
+
+
+_refusal = _Refusal()
+
+
+@contextlib.contextmanager
+def without_kernels() -> Iterator[None]:
+    """Makes `can_launch` false in this thread."""
+    before, _refusal.is_on = _refusal.is_on, True
+    try:
+        yield
+    finally:
+        _refusal.is_on = before
+
+
 def can_launch(first: Tensor, *others: Tensor | None) -> bool:
     """For the public functions, which compute their reference where no kernel can run."""
     if torch.compiler.is_compiling() or _torch.lacks(_torch.Feature.KERNELS):
@@ -157,7 +201,7 @@ def can_launch(first: Tensor, *others: Tensor | None) -> bool:
         require_launchable(first, *others)
     except (Unsupported, KernelError):
         return recompute.decide(can_launch, False)
-    return recompute.decide(can_launch, True)
+    return recompute.decide(can_launch, not _refusal.is_on)
 
 
 def matmul_dtype(tensor: Tensor) -> torch.dtype:

@@ -30,6 +30,7 @@ class Tiling(NamedTuple):
     keys: int  # of a tile in the kernels that take one chunk each
     values: int
     stages: int
+    is_precise: bool  # Matmuls are in fp32, and the state in fp64.
 
 
 class Prepared(NamedTuple):
@@ -51,13 +52,15 @@ class Gradients(NamedTuple):
 def tiling_for(device: torch.device, dtype: torch.dtype, key: int, value: int) -> Tiling:
     """No product has 64 rows. From there Hopper uses wgmma, which Triton's ptxas 12.8 miscompiles in these kernels.
 
-    Products in fp32 use no tensor cores, and are unrolled in registers, so their tiles are the smallest.
+    Products in fp32 use no tensor cores, and are unrolled in registers, so their tiles are the smallest. A GPU
+    whose tensor cores Triton does not use gets them for every dtype, as larger tiles overflow its shared memory.
     """
     keys, values = (max(power_of_two(size), 16) for size in (key, value))
-    if dtype == torch.float32:
-        return Tiling(16, keys, 16, min(keys, 32), min(values, 32), 1)
-    stages = 2 if describe_device(device).shared_bytes >= 512 * keys else 1
-    return Tiling(32, keys, 16, min(keys, 64), min(values, 64), stages)
+    card = describe_device(device)
+    if dtype == torch.float32 or card.lacks_tensor_cores:
+        return Tiling(16, keys, 16, min(keys, 32), min(values, 32), 1, True)
+    stages = 2 if card.shared_bytes >= 512 * keys else 1
+    return Tiling(32, keys, 16, min(keys, 64), min(values, 64), stages, False)
 
 
 def require_fit(k: Tensor, v: Tensor) -> None:
@@ -82,7 +85,7 @@ class Scan:
         self.tiling = tiling = tiling_for(v.device, v.dtype, self.key, self.value)
         self.chunks = ceil_div(self.length, tiling.chunk)
         self.strides = (*self.q.stride()[:3], *self.k.stride()[:3], *self.v.stride()[:3])
-        sizes, self.ending = (self.heads, self.group, self.key, self.value), (tiling.chunk, v.dtype == torch.float32)
+        sizes, self.ending = (self.heads, self.group, self.key, self.value), (tiling.chunk, tiling.is_precise)
         self.by_row = (self.batch * self.heads, ceil_div(self.value, tiling.carried))
         self.row_constants = (*sizes, tiling.whole_key, tiling.carried, *self.ending)
         self.by_chunk = (self.batch * self.heads * self.chunks, 1)

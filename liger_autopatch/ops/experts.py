@@ -20,7 +20,7 @@ from typing_extensions import NamedTuple
 from .. import _torch
 from ..kernels import activations as activation_launchers
 from ..kernels.experts import ExpertsVariant, Order, gather, sort
-from ..kernels.grouped_gemm import require_tensor_cores, rows_by_rows, rows_by_weight
+from ..kernels.grouped_gemm import require_suitable, rows_by_rows, rows_by_weight
 from ..kernels.runtime import Declined, Unsupported, can_launch
 from . import activations
 from .norms import copied_if
@@ -230,6 +230,6 @@ def moe(
     tensors = (hidden, top_k_weights, gate_up, down, gate_up_bias, down_bias)
     if can_launch(*tensors) and top_k_index.numel() and top_k_index.device == hidden.device:
         with contextlib.suppress(Declined):
-            require_tensor_cores(hidden.device)
+            require_suitable(hidden.device)
             return run(variant, Inputs(top_k_index, *tensors))
     return reference(variant, top_k_index, *tensors)

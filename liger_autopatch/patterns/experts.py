@@ -19,7 +19,7 @@ from ..dispatch.symbol import Symbol
 from ..kernels import runtime
 from ..kernels.activations import ActivationVariant
 from ..kernels.experts import ExpertsVariant
-from ..kernels.grouped_gemm import require_tensor_cores
+from ..kernels.grouped_gemm import require_suitable
 from ..ops import experts
 from ..reporting import harmless
 from ..tracing import graph
@@ -77,7 +77,7 @@ class ExpertsPlan(Replacement):
         is_small = runtime.THRESHOLDS and index.numel() < 4 * len(down) and not (adapters or torch.is_grad_enabled())
         if index.numel() == 0 or is_small:
             raise runtime.Declined(harmless("there are too few tokens to gain from sorting them"))
-        require_tensor_cores(x.device)
+        require_suitable(x.device)
         experts.require_fit(self.variant, x, gate_up, down)
         if adapters:
             of_gate_up, of_down = (adapters.get(name) for name in self.names[:2])

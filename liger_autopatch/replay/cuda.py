@@ -96,7 +96,7 @@ class Scratch:
         """`work` is recorded, and none of it is run."""
         free, total = torch.cuda.mem_get_info(self.device)
         if free < memory_budget(total, 0):  # a capture can neither use torch's cached memory nor release it
-            torch.cuda.empty_cache()
+            runtime.empty_cache()
         graph, before = reads_no_logits(torch.cuda.CUDAGraph()), torch.cuda.memory_reserved(self.device)
         self._first = self._first or graph
         with self._on_own_stream(), collector_paused():  # to destroy an old graph would void the capture

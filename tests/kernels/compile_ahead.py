@@ -2,7 +2,8 @@
 
 The interpreter accepts code that the compiler rejects. Here each operation runs on CPU tensors, and each launch is
 compiled instead of executed. Prints `compiled TARGET KERNEL` for each variant. With `--tilings`, compiles only
-attention and the chunked scan, at every head size.
+attention and the chunked scan, at every head size. Launches are chosen as under Triton 3.7, so that a newer Triton
+shows too that they avoid the instructions which race there.
 """
 
 import contextlib
@@ -15,12 +16,13 @@ os.environ.pop("TRITON_INTERPRET", None)
 
 import torch
 import triton
+from torch.torch_version import TorchVersion
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from liger_autopatch import kernels
 from liger_autopatch.batch.layout import KeyRanges
-from liger_autopatch.kernels import gemm, runtime, scan, unpacking
+from liger_autopatch.kernels import gemm, grouped_gemm, runtime, scan, unpacking
 from liger_autopatch.kernels.activations import ActivationVariant, Packing
 from liger_autopatch.kernels.losses import Dense, Logits
 from liger_autopatch.ops import (
@@ -36,12 +38,16 @@ from liger_autopatch.ops import (
 from tests.kernels.accuracy import listed
 
 TARGETS = {
+    "sm_75": GPUTarget("cuda", 75, 32),
     "sm_80": GPUTarget("cuda", 80, 32),
     "sm_86": GPUTarget("cuda", 86, 32),
     "sm_90": GPUTarget("cuda", 90, 32),
+    "sm_100": GPUTarget("cuda", 100, 32),
+    "sm_120": GPUTarget("cuda", 120, 32),
     "gfx942": GPUTarget("hip", "gfx942", 64),
 }
-SHARED_MEMORY = {"sm_80": 163 * 1024, "sm_86": 99 * 1024, "sm_90": 227 * 1024, "gfx942": 64 * 1024}
+SHARED_KIB = {"sm_75": 64, "sm_80": 163, "sm_86": 99, "sm_90": 227, "sm_100": 227, "sm_120": 99, "gfx942": 64}
+SHARED_MEMORY = {name: size * 1024 for name, size in SHARED_KIB.items()}
 TYPES = {
     torch.float32: "fp32",
     torch.bfloat16: "bf16",
@@ -70,13 +76,15 @@ def compile_launch(name, seen, kernel, grid, pointers, strides, scalars, constan
     )
     assert binary.metadata.shared <= SHARED_MEMORY[name], f"{kernel.name} needs {binary.metadata.shared} shared bytes"
     assert not (kernel.name.startswith("scan_") and "wgmma" in binary.asm.get("ptx", "")), "see scan.tiling_for"
+    assert "tcgen05" not in binary.asm.get("ptx", ""), f"{kernel.name} uses tcgen05: see Device.has_racy_matmuls"
     print("compiled", name, kernel.name, flush=True)
 
 
 def attend(dtype, size, options, sinks=None):
     q, k = (torch.zeros(2, heads, 5, size, dtype=dtype, requires_grad=True) for heads in (4, 2))
     ranges = KeyRanges(*torch.zeros(2, 2, 5, dtype=torch.int32), 5)
-    attention.run(options, q, k, k, ranges, sinks).float().sum().backward()
+    with contextlib.suppress(runtime.Declined):
+        attention.run(options, q, k, k, ranges, sinks).float().sum().backward()
 
 
 def attend_at_every_tiling():
@@ -84,8 +92,7 @@ def attend_at_every_tiling():
     kinds = [(torch.bfloat16, "highest"), (torch.float32, "highest"), (torch.float32, "high")]
     for (dtype, precision), size in itertools.product(kinds, (64, 128, 256, 512)):
         torch.set_float32_matmul_precision(precision)
-        with contextlib.suppress(runtime.Declined):
-            attend(dtype, size, attention.Options(0.1, 30.0, 0.1, attention.EmptyRows.MEAN))
+        attend(dtype, size, attention.Options(0.1, 30.0, 0.1, attention.EmptyRows.MEAN))
 
 
 def scan_by_chunks(dtype, key, value, has_delta, has_extras=False):
@@ -143,7 +150,9 @@ def launch_everything(dtype, thorough):
     backward(*kernels.selective_scan(x, x, leaf(32, 16), into, into, return_state=True, documents=documents))
     adapters = experts.Adapter(leaf(4, 32, 16), leaf(4, 16, 64)), experts.Adapter(leaf(4, 32, 16), leaf(4, 16, 32))
     routed = experts.Inputs(index, leaf(3, 32), leaf(3, 2), *weights, None, None, *adapters)
-    backward(experts.run(experts.ExpertsVariant(clamped), routed))
+    with contextlib.suppress(runtime.Declined):
+        grouped_gemm.require_suitable(index.device)
+        backward(experts.run(experts.ExpertsVariant(clamped), routed))
     sides = leaf(3, 16), leaf(5000, 16), leaf(3, 32), leaf(5000, 32)
     backward(kernels.fused_linear_kl_div(*sides), kernels.fused_linear_jsd(*sides, reduction="none"))
     backward(kernels.fused_linear_kl_div(*sides, reduction="none"), kernels.fused_linear_kl_div(*sides, reverse=True))
@@ -165,17 +174,20 @@ def launch_everything(dtype, thorough):
     backward(*statistics.run(Logits(logits, rows=torch.tensor([0, 2])), logits, labels[:2])[1:])
     embedded, sink = embedding.run(index, leaf(32, 64), None)
     torch.autograd.backward((embedded, sink), (torch.zeros_like(embedded), torch.zeros(32, 64, dtype=dtype)))
-    gemm.thin_gemm(torch.zeros(3, 16), torch.zeros(3, 64, dtype=dtype), torch.zeros(64, 16))
+    for rank in (16, 64):
+        gemm.thin_gemm(torch.zeros(3, rank), torch.zeros(3, 64, dtype=dtype), torch.zeros(64, rank))
 
 
 def main(names):
     warnings.filterwarnings("error", module="triton")  # users would see it in every job
     runtime.INTERPRETED = True  # lets CPU tensors through; the kernels were defined for the compiler
+    runtime.TRITON_VERSION = TorchVersion("3.7")
     for name in [name for name in names if name != "--tilings"]:
         seen = set()
         is_nvidia = name.startswith("sm_")
-        card = runtime.Device(1, is_nvidia, int(name[3]), SHARED_MEMORY[name])
-        attention.launchers.describe_device = scan.describe_device = lambda device, card=card: card
+        card = runtime.Device(1, is_nvidia, int(name[3:-1]) if is_nvidia else 9, SHARED_MEMORY[name])
+        for module in (attention.launchers, gemm, grouped_gemm, scan):
+            module.describe_device = lambda device, card=card: card
         scan.tiling_for.cache_clear()
         attention.launchers._setup.cache_clear()
         runtime.Kernel.__call__ = lambda *args, name=name, seen=seen: compile_launch(name, seen, *args)
