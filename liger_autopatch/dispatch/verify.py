@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import copy as copying
-import math
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -15,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from .. import _torch, reporting
 from ..kernels.runtime import DTYPES, KernelError, Unsupported, matmul_dtype
+from ..ops.accuracy import TWO_TERMS, relative_errors
 from ..reporting import VERIFICATION_FAILED
 from ..tracing import quantised
 from ..tracing.graph import flatten, substitute
@@ -22,8 +22,6 @@ from .health import Health
 from .scope import Args, Kwargs, running
 
 Function: TypeAlias = Callable[..., object]
-# The error of a product whose operands are two bf16 terms each. It shows in the fp32 results of a half-precision scan.
-TWO_TERMS = 2**-14
 _NO_MEMORY = reporting.harmless(f"{reporting.NOT_VERIFIED}, for lack of memory")
 
 
@@ -111,19 +109,6 @@ def _results(
     return [*[y.detach() for y in outputs], *torch.autograd.grad(ends, copies.leaves, seeds, allow_unused=True)]
 
 
-def _errors(ours: Tensor | None, stock: Tensor | None, exact: Tensor | None) -> tuple[float, float]:
-    """Relative errors of ours and stock. A value that is not finite must be so in both."""
-    if ours is None or stock is None or exact is None:
-        return (0.0, 0.0) if all(x is None or not x.any() for x in (ours, stock)) else (math.inf, 0.0)
-    if ours.shape != stock.shape or ours.dtype != stock.dtype:
-        return math.inf, 0.0
-    if not stock.isfinite().all():  # an overflow, which a loss scaler expects now and then
-        return (math.inf if ours.isfinite().all() and not exact.isfinite().all() else 0.0), 0.0
-    size = float(torch.linalg.vector_norm(exact)) or 1.0
-    ours_error, stock_error = (float(torch.linalg.vector_norm(exact - x)) / size for x in (ours, stock))
-    return (math.inf if math.isnan(ours_error) else ours_error), stock_error
-
-
 def _first_floats(args: Args) -> Tensor:
     """The data whose dtype the kernel works in. For a lookup of token ids, that is the module's weight."""
     given = [leaf for leaf in flatten(args) if isinstance(leaf, Tensor) and leaf.is_floating_point()]
@@ -144,7 +129,7 @@ def _compare(
     if len(ours) != len(theirs):
         raise WrongResult(f"{VERIFICATION_FAILED}: {len(ours)} results and gradients against stock's {len(theirs)}")
     for index, compared in enumerate(zip(ours, theirs, exact, strict=True)):
-        error, stock_error = _errors(*compared)
+        error, stock_error = relative_errors(*compared)
         entry.max_error = max(entry.max_error or 0.0, min(error, torch.finfo(torch.float32).max))
         # Stock may be exact by luck, or because its own casts make the reference no wider. Then allow rounding.
         dtype = torch.float32 if compared[1] is None else compared[1].dtype

@@ -15,8 +15,11 @@ from typing_extensions import NamedTuple
 from ..kernels import activations as launchers
 from ..kernels.activations import FUNCTIONS, ActivationVariant, Packing
 from ..kernels.runtime import can_launch
+from . import samples
 from .operation import Operation
 from .records import Gradient, Need, T
+from .samples import Sampler
+from .validation import may_launch_directly, or_reference
 
 
 class Spec(NamedTuple):
@@ -69,16 +72,23 @@ def backward(spec: Spec, saved: Saved, grad: Tensor, needs: Inputs[Need]) -> Inp
     return Inputs(found.gate, found.up)
 
 
-_operation = Operation("Activation", forward, backward, lambda spec, inputs: reference(spec.variant, *inputs))
+def _describe(spec: Spec, inputs: Inputs[Tensor]) -> tuple[Spec, Inputs]:
+    return spec, Inputs(*[samples.rows(x, -4, 4) for x in inputs])
+
+
+_operation = Operation(
+    "Activation", forward, backward, lambda spec, inputs: reference(spec.variant, *inputs), sampler=Sampler(_describe)
+)
 
 
 def run(variant: ActivationVariant, gate: Tensor, up: Tensor | None, dtype: torch.dtype) -> Tensor:
     """The kernel, for launchable tensors of one shape."""
-    if not torch.is_grad_enabled():
+    if may_launch_directly():
         return launchers.forward(variant, gate, up, dtype)
     return _operation(Spec(variant, dtype), Inputs(gate, up))
 
 
+@or_reference
 def _kernel_or_reference(variant: ActivationVariant, gate: Tensor, up: Tensor | None) -> Tensor:
     if not can_launch(gate, up) or gate.ndim == 0 or (up is not None and up.shape != gate.shape):
         return reference(variant, gate, up)

@@ -21,8 +21,10 @@ from ..kernels import attention as launchers
 from ..kernels import attention_flash as flash
 from ..kernels.attention import EmptyRows, Options, Setup
 from ..kernels.runtime import Unsupported, cast, matmul_dtype, require_launchable
+from . import samples
 from .operation import Operation
 from .records import Gradient, Need, T
+from .samples import Sampler
 
 __all__ = ["EmptyRows", "Options", "reference", "run", "weights"]
 _LOW_BITS = 2**32 - 1
@@ -136,7 +138,29 @@ def _reference(spec: Spec, inputs: Inputs[Tensor]) -> Tensor:
     return reference(spec.options, inputs.q, inputs.k, inputs.v, spec.ranges, inputs.sinks, inputs.seed)
 
 
-_operation = Operation("Attention", forward, backward, _reference)
+def _describe(spec: Spec, inputs: Inputs[Tensor]) -> tuple[Options, Inputs] | None:
+    (options, ranges, _), (q, k, v, sinks, seed) = spec, inputs
+    if ranges.band is not None and flash.serves(options, q, v):
+        return None
+    options = Options(q.shape[3] ** -0.5, options.softcap and 4.0, 0.25 if options.dropout else 0.0, options.empty_rows)
+    queries, *others = (samples.blank_for(x, ((0, 2), (2, samples.LENGTH))) for x in (q, k, v))
+    # With one key, the gradients of queries and keys would be nothing but rounding errors.
+    keys, values = (x._replace(shape=(*x.shape[:2], samples.LENGTH, x.shape[3])) for x in others)
+    return options, Inputs(queries, keys, values, samples.like(sinks), samples.like(seed, (), 0, 2**31))
+
+
+def _complete(options: Options, inputs: Inputs[Tensor]) -> tuple[Spec, Inputs[Tensor]]:
+    """The mask is causal. The second row starts with padding, and each row ends with a second document."""
+    q, _, v, sinks, _ = inputs
+    (batch, _, queries, _), keys = q.shape, v.shape[2]
+    end = (torch.arange(queries, device=q.device) + 1 + keys - queries).clamp(min=1).expand(batch, -1)
+    first = torch.where(end > 200, 200, 9 * torch.arange(batch, device=q.device)[:, None]).clamp(max=keys)
+    return Spec(
+        options, KeyRanges(first, end, keys), launchers.setup(options, q, v, q.dtype, sinks is not None)
+    ), inputs
+
+
+_operation = Operation("Attention", forward, backward, _reference, sampler=Sampler(_describe, _complete))
 
 
 def _require_fit(q: Tensor, k: Tensor, v: Tensor, ranges: KeyRanges, sinks: Tensor | None) -> None:

@@ -21,9 +21,12 @@ from typing_extensions import NamedTuple
 from ..kernels import scan as launchers
 from ..kernels.runtime import can_launch
 from ..kernels.scan import Prepared, Scan, ScanVariant
-from .documents import continues, require_documents, require_shape, require_tensors
+from . import samples
+from .documents import continues, require_documents, require_shape, require_tensors, with_sorted_documents
 from .operation import Operation
 from .records import Gradient, Need, T
+from .samples import Sampler
+from .validation import may_launch_directly, or_reference
 
 
 class Spec(NamedTuple):
@@ -91,7 +94,21 @@ def backward(spec: Spec, saved: Saved, grads: Outputs[Gradient], needs: Inputs[N
     return Inputs(*[None if need is None else grad for grad, need in zip((*found, None), needs, strict=True)])
 
 
-_operation = Operation("ChunkedScan", forward, backward, reference)
+def token_sizes(*sequences: Tensor) -> samples.Sizes:
+    """A sample has one short row, since the references keep a state for each token."""
+    return (0, 1), (1, samples.length_for(sequences, 1, samples.SHORT_LENGTH))
+
+
+def _describe(spec: Spec, inputs: Inputs[Tensor]) -> tuple[Spec, Inputs]:
+    """Keys have a norm of at most about 1, and strengths are below 1, or the delta rule would diverge."""
+    q, k, v, log_decay, strength, skip, initial, documents = inputs
+    bound, like, tokens = samples.bound_for(k.shape[3]) / 2, samples.like, token_sizes(q, k, v)
+    sequences = like(q, tokens), like(k, tokens, -bound, bound), like(v, tokens)
+    steps = like(log_decay, tokens, -0.125, 0), like(strength, tokens, 0, 1)
+    return spec, Inputs(*sequences, *steps, like(skip), like(initial, tokens[:1]), like(documents, tokens, 0, 2))
+
+
+_operation = Operation("ChunkedScan", forward, backward, reference, sampler=Sampler(_describe, with_sorted_documents))
 
 
 def run(spec: Spec, inputs: Inputs[Tensor]) -> Outputs[Tensor]:
@@ -99,7 +116,7 @@ def run(spec: Spec, inputs: Inputs[Tensor]) -> Outputs[Tensor]:
     if not inputs.q.dtype == inputs.k.dtype == inputs.v.dtype:
         common = functools.reduce(torch.promote_types, [x.dtype for x in inputs[:3]])
         inputs = inputs._replace(q=inputs.q.to(common), k=inputs.k.to(common), v=inputs.v.to(common))
-    if not torch.is_grad_enabled():
+    if may_launch_directly():
         return forward(spec, inputs, None)[0]
     if inputs.initial is not None:  # a cache overwrites its state with the final one
         inputs = inputs._replace(initial=inputs.initial.clone())
@@ -121,6 +138,7 @@ def require_shapes(inputs: Inputs[Tensor], names: tuple[str, ...] = Inputs._fiel
     require_documents(inputs.documents, batch, length, v.device)
 
 
+@or_reference
 def _kernel_or_reference(spec: Spec, inputs: Inputs[Tensor]) -> Outputs[Tensor]:
     try:
         launchers.require_fit(inputs.k, inputs.v)

@@ -16,9 +16,12 @@ from typing_extensions import NamedTuple
 from ..kernels import convolution as launchers
 from ..kernels.convolution import ConvVariant
 from ..kernels.runtime import Unsupported, can_launch
-from .documents import continues, require_documents, require_shape, require_tensors
+from . import samples
+from .documents import continues, require_documents, require_shape, require_tensors, with_sorted_documents
 from .operation import Operation
 from .records import Gradient, Need, T
+from .samples import Sampler
+from .validation import may_launch_directly, or_reference
 
 SILU = ("silu", "swish")
 
@@ -55,12 +58,19 @@ def backward(variant: ConvVariant, saved: Saved, grad: Tensor, needs: Inputs[Nee
     return Inputs(d_x if needs.x else None, d_weight if needs.weight else None, d_bias if needs.bias else None, None)
 
 
-_operation = Operation("CausalConv", forward, backward, reference)
+def _describe(variant: ConvVariant, inputs: Inputs[Tensor]) -> tuple[ConvVariant, Inputs]:
+    x, weight, bias, documents = inputs
+    tokens = (0, 2), (-1, samples.length_for([x], -1, samples.LENGTH))
+    parameters = samples.weight(weight), samples.like(bias)
+    return variant, Inputs(samples.like(x, tokens), *parameters, samples.like(documents, tokens, 0, 4))
+
+
+_operation = Operation("CausalConv", forward, backward, reference, sampler=Sampler(_describe, with_sorted_documents))
 
 
 def run(variant: ConvVariant, inputs: Inputs[Tensor]) -> Tensor:
     """The kernel, for launchable tensors that have passed `launchers.require_fit`."""
-    return _operation(variant, inputs) if torch.is_grad_enabled() else launchers.forward(variant, *inputs)
+    return launchers.forward(variant, *inputs) if may_launch_directly() else _operation(variant, inputs)
 
 
 def require_shapes(inputs: Inputs[Tensor]) -> None:
@@ -75,6 +85,7 @@ def require_shapes(inputs: Inputs[Tensor]) -> None:
     require_documents(documents, len(x), x.shape[2], x.device)
 
 
+@or_reference
 def _kernel_or_reference(variant: ConvVariant, inputs: Inputs[Tensor]) -> Tensor:
     try:
         launchers.require_fit(variant, inputs.x, inputs.weight)

@@ -21,6 +21,7 @@ from ..kernels.softmax_rows import Transform
 from . import statistics, weighted_loss
 from .records import leaves_of, map_tensors
 from .statistics import Sinks
+from .validation import or_reference
 
 INDEX_DTYPES = (torch.int64, torch.int32)
 
@@ -118,6 +119,7 @@ def run(
     return loss.new_zeros(len(targets)).index_copy(0, kept, loss) if options.reduction == "none" else loss
 
 
+@or_reference
 def _kernel_or_reference(
     logits: Logits, sinks: Operands[Tensor], leading: torch.Size, target: Tensor, options: LossOptions
 ) -> Tensor:

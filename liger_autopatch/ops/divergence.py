@@ -20,10 +20,13 @@ from ..kernels.gemm import rescale
 from ..kernels.losses import Logits, Operands, by_row
 from ..kernels.runtime import can_launch
 from ..kernels.softmax_rows import Transform
+from . import loss_samples
 from .cross_entropy import described_head
 from .operation import Operation
 from .records import Gradient, Need, T, emptied, leaves_of, map_tensors
+from .samples import Sampler
 from .statistics import Sinks, form_of, reference_logits
+from .validation import or_reference
 
 
 class Spec(NamedTuple):
@@ -88,8 +91,31 @@ def _as_forward(spec: Spec, values: Inputs[Tensor]) -> Tensor:
     return sums.mean() if spec.is_early else sums
 
 
+def _describe(spec: Spec, inputs: Inputs[Tensor]) -> tuple[tuple, Inputs]:
+    job = _with_operands(spec.job, Inputs(spec.handover[-1], inputs.teacher))
+    (student, own), (teacher, others) = (
+        loss_samples.described(side, sinks, job.length) for side, sinks in zip(job[:2], inputs, strict=True)
+    )
+    return (student, teacher, job.is_mixed, job.is_forward, len(job.weights) > 1, spec.is_early), Inputs(own, others)
+
+
+def _complete(parts: tuple, inputs: Inputs[Tensor]) -> tuple[Spec, Inputs[Tensor]]:
+    """The weights are those of JSD, of forward KL, or of the sum of both KLs."""
+    student, teacher, is_mixed, is_forward, is_by_row, is_early = parts
+    student, teacher, count = student.logits(inputs.student), teacher.logits(inputs.teacher), loss_samples.ROWS
+    weights: Weights = Weights(0, 0, 0, -1, 1, 0, 0, 0) if is_forward else Weights(1, -1, 0, -1, 1, 0, 0, 0)
+    if is_mixed:
+        weights = Weights(0.5, 0, -0.5, 0, 0.5, -0.5, math.log(0.5), math.log(0.5))
+    stacked = torch.tensor([weights] * (count if is_by_row else 1), dtype=torch.float32)
+    job = Divergence(student, teacher, stacked.to(by_row(inputs.teacher).device), is_mixed, count, is_forward)
+    return Spec(job, [student.operands], is_early, saves_operands=True), inputs
+
+
+_SAMPLER = Sampler(_describe, _complete, device=lambda spec, inputs: by_row(inputs.teacher).device)
+
+
 _operation: Operation = Operation(
-    "Divergence", forward, backward, _as_forward, form_of=lambda inputs: tuple(map(form_of, inputs))
+    "Divergence", forward, backward, _as_forward, form_of=lambda inputs: tuple(map(form_of, inputs)), sampler=_SAMPLER
 )
 
 
@@ -105,6 +131,7 @@ def run(job: Divergence, sinks: Sinks, is_total: bool, is_deferred: bool = False
     return found * job.length if is_early else found.sum() if is_total else found
 
 
+@or_reference
 def _kernel_or_reference(
     student: tuple[Tensor, Tensor, Tensor | None], teacher: tuple[Tensor, Tensor, Tensor | None],
     weights: Weights[float], temperature: float, mask: Tensor | None, reduction: str,

@@ -20,6 +20,12 @@ def continues(documents: Tensor | None, like: Tensor) -> Tensor:
     return kept
 
 
+def with_sorted_documents(spec: object, inputs: tuple) -> tuple[object, tuple]:
+    """Completes a sample: sorting its last input, the random document numbers, makes a few long documents of them."""
+    *others, documents = inputs
+    return spec, inputs if documents is None else tuple.__new__(type(inputs), (*others, documents.sort().values))
+
+
 def require_tensors(**arguments: object) -> None:
     for name, x in arguments.items():
         if not isinstance(x, Tensor):

@@ -13,8 +13,10 @@ from torch import Tensor
 from typing_extensions import NamedTuple
 
 from ..kernels.embedding import add_lookups
+from . import samples
 from .operation import Operation
 from .records import Gradient, Need, T
+from .samples import Blank, Sampler
 
 
 class Spec(NamedTuple):
@@ -66,7 +68,21 @@ def _restore(spec: Spec, saved: Saved, grads: Outputs[Gradient], needs: Inputs[N
     return Inputs(gradient_sink(spec.ids.new_empty(0, dtype=needs.weight), spec.shape))
 
 
-_operation = Operation("TiedEmbedding", forward, backward, reference, _restore, is_reusable=True)
+def _describe(spec: Spec, inputs: Inputs[Tensor]) -> tuple[tuple, Inputs]:
+    """Backward takes the kernel only with fewer ids than rows. Few distinct ids make long runs for it to add."""
+    weight = samples.blank_for(inputs.weight, ((0, 2 * samples.LENGTH),))
+    ids = Blank((samples.LENGTH,), spec.ids.dtype, 0, min(weight.shape[0], 64))
+    return (ids, torch.Size(weight.shape), min(spec.padding, 0)), Inputs(weight)
+
+
+def _with_zero_sink(spec: Spec, inputs: Inputs[Tensor]) -> Outputs[Tensor]:
+    return Outputs(reference(spec, inputs).embedded, inputs.weight - inputs.weight.detach())
+
+
+_SAMPLER = Sampler(_describe, lambda fields, inputs: (Spec(*fields), inputs), _with_zero_sink)
+
+
+_operation = Operation("TiedEmbedding", forward, backward, reference, _restore, is_reusable=True, sampler=_SAMPLER)
 
 
 def run(ids: Tensor, weight: Tensor, padding_index: int | None) -> Outputs[Tensor]:

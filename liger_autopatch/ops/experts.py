@@ -22,10 +22,12 @@ from ..kernels import activations as activation_launchers
 from ..kernels.experts import ExpertsVariant, Order, gather, sort
 from ..kernels.grouped_gemm import require_suitable, rows_by_rows, rows_by_weight
 from ..kernels.runtime import Declined, Unsupported, can_launch
-from . import activations
+from . import activations, samples
 from .norms import copied_if
 from .operation import Operation
 from .records import Gradient, Need, T, leaves_of
+from .samples import Sampler
+from .validation import or_reference
 
 
 class Spec(NamedTuple):
@@ -196,7 +198,20 @@ def backward(spec: Spec, saved: Saved, grad: Tensor, needs: Inputs[Need]) -> Inp
     return Inputs(None, grad_x, grad_routing, *of_weights, of_gate_up, of_down)
 
 
-_operation = Operation("Experts", forward, backward, lambda spec, inputs: reference(spec.variant, *inputs))
+def _describe(spec: Spec, inputs: Inputs[Tensor]) -> tuple[Spec, Inputs]:
+    """The tokens go to three experts, so that each gets several tiles of rows."""
+    index, x, routing, gate_up, down, gate_up_bias, down_bias, *adapters = inputs
+    tokens = samples.rows(index, 0, min(len(down), 3)), samples.rows(x), samples.rows(routing, 0, 1)
+    summed_dim = -2 if spec.variant.transposed else -1
+    weights = samples.weight(gate_up, summed_dim), samples.weight(down, summed_dim)
+    biases = samples.like(gate_up_bias), samples.like(down_bias)
+    of_gate_up, of_down = (Adapter(*[samples.weight(each, -2) for each in adapter]) for adapter in adapters)
+    return spec._replace(down_as_read=None), Inputs(*tokens, *weights, *biases, of_gate_up, of_down)
+
+
+_operation = Operation(
+    "Experts", forward, backward, lambda spec, inputs: reference(spec.variant, *inputs), sampler=Sampler(_describe)
+)
 
 
 def require_fit(variant: ExpertsVariant, x: Tensor, gate_up: Tensor, down: Tensor) -> None:
@@ -214,6 +229,7 @@ def run(variant: ExpertsVariant, inputs: Inputs[Tensor], may_hold_weights: bool 
     return _operation(Spec(variant, inputs.gate_up.dtype, inputs.down.detach() if holds_down else None), inputs)
 
 
+@or_reference
 def moe(
     hidden: Tensor, top_k_index: Tensor, top_k_weights: Tensor, gate_up: Tensor, down: Tensor,
     gate_up_bias: Tensor | None = None, down_bias: Tensor | None = None, variant: ExpertsVariant | None = None,

@@ -6,6 +6,7 @@ layer's input, which is not saved.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Generic
 
 import torch
@@ -17,11 +18,13 @@ from ..kernels import activations as launchers
 from ..kernels import projections as gemms
 from ..kernels.activations import ActivationVariant
 from ..kernels.projections import Layer, matrix
-from . import activations, projections
+from . import activations, projections, samples
 from .operation import Operation
 from .packed import Weights, unpacked
 from .projections import Projection, packed_weights, plain_layers
 from .records import Gradient, Need, T
+from .samples import Sampler
+from .validation import may_launch_directly
 
 
 class Spec(NamedTuple):
@@ -80,7 +83,35 @@ def _restore(spec: Spec, saved: Saved, grad: Tensor, needs: Inputs[Need]) -> Inp
     return Inputs(gate, up, projections.restore_layer(layer, gate, gate.shape[-1], grad.shape[-1], needs.layer))
 
 
-_operation = Operation("GatedProjection", forward, backward, reference, _restore)
+def _sampled(spec: Spec, layer: Layer[Tensor], dtype: torch.dtype) -> tuple[Spec, Layer]:
+    return Spec(spec.variant, 0.5), projections.sampled_layer(layer, spec.packed[0] if spec.packed else None, dtype)
+
+
+def _describe(spec: Spec, inputs: Inputs[Tensor]) -> tuple[Spec, Inputs]:
+    spec, layer = _sampled(spec, inputs.layer, inputs.gate.dtype)
+    return spec, Inputs(samples.rows(inputs.gate), samples.rows(inputs.up), layer)
+
+
+def sampler_after_projections(make_spec: Callable[[projections.Spec, Spec], tuple]) -> Sampler:
+    """For a whole MLP, whose spec and inputs are those of `projections.py` and then this operation's spec and layer."""
+
+    def describe(specs: tuple[projections.Spec, Spec], inputs: tuple) -> tuple[tuple, tuple]:
+        (first_spec, spec), (first, down) = specs, inputs
+        parts, first = projections.sampled(first_spec, first)
+        if spec.variant.function == "relu":  # A norm's result is inexact, so rounding could flip a derivative.
+            parts = None, projections.NO_SOURCE, first_spec.copies_input
+        spec, down = _sampled(spec, down, first_spec.dtype)
+        return (parts, spec), tuple.__new__(type(inputs), (first, down))
+
+    def complete(specs: tuple, inputs: tuple) -> tuple[tuple, tuple]:
+        (parts, spec), (first, down) = specs, inputs
+        first_spec, first = projections.completed(parts, first)
+        return make_spec(first_spec, spec), tuple.__new__(type(inputs), (first, down))
+
+    return Sampler(describe, complete, device=lambda spec, inputs: inputs.first.x.device)
+
+
+_operation = Operation("GatedProjection", forward, backward, reference, _restore, sampler=Sampler(_describe))
 
 
 def spec_of(variant: ActivationVariant, projection: Projection, is_unread: bool) -> Spec:
@@ -89,7 +120,7 @@ def spec_of(variant: ActivationVariant, projection: Projection, is_unread: bool)
 
 def run(variant: ActivationVariant, gate: Tensor, up: Tensor | None, projection: Projection) -> Tensor:
     """For launchable tensors, and a layer that has passed `projections.require_fit`."""
-    if not torch.is_grad_enabled():
+    if may_launch_directly():
         return output_of(variant, gate, up, projection)
     inputs = Inputs(gate, up, projection.layer)
     return recompute.run_sparingly(run, lambda is_last: _operation(spec_of(variant, projection, is_last), inputs))

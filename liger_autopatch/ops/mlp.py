@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Generic
 
-import torch
 from torch import Tensor
 from typing_extensions import NamedTuple
 
@@ -23,6 +22,7 @@ from .operation import Operation
 from .packed import unpacked
 from .projections import NormSource, Projection, plain_layers
 from .records import Gradient, Need, T
+from .validation import may_launch_directly
 
 
 class Spec(NamedTuple):
@@ -93,7 +93,15 @@ def _restore(spec: Spec, saved: Saved, grad: Tensor, needs: Inputs[Need]) -> Inp
     return Inputs(first._replace(x=projections.restore_input(spec.first, saved.first)), down)
 
 
-_operation = Operation("Mlp", forward, backward, reference, _restore, form_of=lambda inputs: len(inputs.first.layers))
+_operation = Operation(
+    "Mlp",
+    forward,
+    backward,
+    reference,
+    _restore,
+    form_of=lambda inputs: len(inputs.first.layers),
+    sampler=gated_projection.sampler_after_projections(Spec),
+)
 
 
 def require_fit(variant: ActivationVariant, x: Tensor, layers: Sequence[Projection], down: Projection) -> None:
@@ -111,7 +119,7 @@ def run(
     """For launchable tensors. `layers` are gate and up, or the one that packs both."""
     require_fit(variant, x, layers, down)
     dtype = matmul_dtype(x)
-    if not torch.is_grad_enabled():
+    if may_launch_directly():
         scale = next((layer.scale for layer in layers if layer.lora_a is not None), 1.0)
         gate, *up = gemms.outputs_of(cast(x, dtype), plain_layers(layers), scale)
         return gated_projection.output_of(variant, gate, up[0] if up else None, down)

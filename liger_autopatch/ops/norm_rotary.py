@@ -15,10 +15,11 @@ from typing_extensions import NamedTuple
 from ..kernels.norm_rotary import Side, launch
 from ..kernels.norms import Norm
 from ..kernels.rotary import Layout, RopeVariant, find_layout, shared_tables
-from . import norms, rotary
+from . import norms, rotary, samples
 from .operation import Operation
 from .records import Gradient, Need, T
 from .rotary import Pair
+from .samples import Sampler
 
 
 class Spec(NamedTuple):
@@ -73,7 +74,17 @@ def _reference(spec: Spec, inputs: Inputs[Tensor]) -> Pair[Tensor]:
     return Pair(q, k[0] if k else None)
 
 
-_operation = Operation("NormRope", forward, backward, _reference)
+def _describe(spec: Spec, inputs: Inputs[Tensor]) -> tuple[Spec, Inputs]:
+    sizes = rotary.token_sizes(spec.layout, inputs)
+    layout = spec.layout._replace(batch=0, length=0)
+    return spec._replace(layout=layout), Inputs(*[samples.like(x, sizes) for x in inputs])
+
+
+def _complete(spec: Spec, inputs: Inputs[Tensor]) -> tuple[Spec, Inputs[Tensor]]:
+    return spec._replace(layout=find_layout(inputs.q, inputs.k, inputs.cos, inputs.sin)), inputs
+
+
+_operation = Operation("NormRope", forward, backward, _reference, sampler=Sampler(_describe, _complete))
 
 
 def run(

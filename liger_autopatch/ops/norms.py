@@ -17,9 +17,11 @@ from ..kernels import norms as launchers
 from ..kernels.activations import ActivationVariant, Packing
 from ..kernels.norms import WIDEST_BLOCK, Norm, NormVariant
 from ..kernels.runtime import Unsupported, can_launch
-from . import activations
+from . import activations, samples
 from .operation import Operation
 from .records import Gradient, Need, T
+from .samples import Sampler
+from .validation import may_launch_directly, or_reference
 
 
 class Inputs(NamedTuple, Generic[T]):
@@ -106,7 +108,11 @@ def _reference(spec: Spec, inputs: Inputs[Tensor]) -> Tensor:
     return reference(spec.norm, *inputs)
 
 
-_operation = Operation("Norm", forward, backward, _reference, _restore)
+def _describe(spec: Spec, inputs: Inputs[Tensor]) -> tuple[Spec, Inputs]:
+    return spec, Inputs(*map(samples.rows, inputs))
+
+
+_operation = Operation("Norm", forward, backward, _reference, _restore, sampler=Sampler(_describe))
 
 
 def require_fit(norm: Norm, x: Tensor, other: Tensor | None) -> None:
@@ -136,7 +142,7 @@ def run(
     order = None if gate is not None or x.is_contiguous() else _order_in_memory(x)
     if torch.is_grad_enabled():
         order = recompute.decide(_order_in_memory, order)
-    elif order is None:
+    elif order is None and may_launch_directly():
         return launchers.forward(norm, x, weight, bias, gate).y
     if order is None:
         return _operation(Spec(norm, copies), Inputs(x, weight, bias, gate))
@@ -144,6 +150,7 @@ def run(
     return y.permute(*map(order.index, range(len(order))), -1)
 
 
+@or_reference
 def _kernel_or_reference(norm: Norm, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
     if norm.variant.gate_function is not None:
         raise ValueError("a gated variant needs a gate, which this function does not take")

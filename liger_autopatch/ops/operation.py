@@ -8,6 +8,7 @@ An operation's file defines:
     forward(spec, inputs, needs) -> outputs, saved
     backward(spec, saved, gradients of the outputs, needs) -> gradients of the inputs
     reference   the same formula in PyTorch, which serves `create_graph` and a backward kernel that fails
+    a Sampler   describes a small stand-in for a call, on which the kernels are checked on an unvalidated GPU
 
 A field of `saved.inputs` is the input itself, None, or a snapshot: a new tensor, such as a cast, a copy or an alias.
 Which one decides what backward sees if the script changes the input meanwhile, and should be what stock code saves.
@@ -16,6 +17,7 @@ The adapter joins each snapshot to its input, so that a second derivative can fl
 
 from __future__ import annotations
 
+import functools
 import itertools
 import operator
 import warnings
@@ -27,9 +29,12 @@ from torch import Tensor
 
 from .. import _torch
 from ..kernels.runtime import PLAIN_TYPES, KernelError
+from .comparison import Sample, Subject
 from .records import Gradient, Layout, Need
+from .samples import Sampler
 from .shelf import Kept, Shelf, shelf_for
 from .unused import hide_from_hooks
+from .validation import is_validated, passes_backward, require_checked
 
 Spec = TypeVar("Spec")
 Inputs = TypeVar("Inputs", bound=tuple)
@@ -89,16 +94,21 @@ class Operation(Generic[Spec, Inputs, Needs, Outputs, Saved]):
         constants: Callable[[Outputs, Needs], Iterable[Tensor]] | None = None,
         form_of: Callable[[Inputs], Hashable] = type,
         is_reusable: bool = False,
+        *,
+        sampler: Sampler,
     ) -> None:
         self.forward, self.backward, self.reference, self.restore = forward, backward, reference, restore
         self.constants, self.is_reusable = constants, is_reusable
+        self.subject = Subject(name, functools.partial(self, is_sample=True), reference, sampler)
         self._form_of = form_of
         self._forms: dict[Hashable, _Form] = {}
         self._apply = _torch.bare_apply(type(name, (_Adapter,), {}))
 
-    def __call__(self, spec: Spec, inputs: Inputs) -> Outputs:
+    def __call__(self, spec: Spec, inputs: Inputs, is_sample: bool = False) -> Outputs:
         """For tensors that a kernel can read, with no torch.func transform active."""
-        form = self._forms.get(key := self._form_of(inputs)) or self._forms.setdefault(key, _Form(self, inputs))
+        sample = None if is_validated() or is_sample else require_checked(self.subject, spec, inputs)
+        key = sample or self._form_of(inputs)
+        form = self._forms.get(key) or self._forms.setdefault(key, _Form(self, inputs, sample))
         shelf = _torch.saved_tensors_hooks(True) and shelf_for(self)
         values = self._apply((form, spec, inputs, shelf), *form.inputs.flatten(inputs))
         return values[0] if form.kind is None else tuple.__new__(form.kind, values[: form.count])  # type: ignore[return-value]
@@ -118,8 +128,8 @@ class _Form:
     kind: type[tuple] | None = None  # of the outputs' record; None for a lone tensor
     count = 1  # of the outputs
 
-    def __init__(self, operation: Operation, inputs: tuple) -> None:
-        self.operation, self.inputs = operation, Layout(inputs)
+    def __init__(self, operation: Operation, inputs: tuple, sample: Sample | None) -> None:
+        self.operation, self.inputs, self.sample = operation, Layout(inputs), sample
         self.wanted: dict[tuple, _Wanted] = {}
 
     def learn(self, key: tuple, tensors: Sequence[Tensor], mask: Sequence[bool]) -> _Wanted:
@@ -159,7 +169,7 @@ def _gradients(ctx: Any, kept: Kept, grads: Sequence[Gradient]) -> Sequence[Grad
         return (None,) * len(wanted.flat)
     saved, as_record = form.saved.unflatten(kept), grads[0] if form.kind is None else tuple.__new__(form.kind, grads)
     found = None
-    if can_launch:
+    if can_launch and (form.sample is None or passes_backward(form.operation.subject, form.sample, grads)):
         try:
             found = form.inputs.flatten(form.operation.backward(spec, saved, as_record, wanted.record))
         except KernelError as error:

@@ -21,10 +21,12 @@ from ..kernels import projections as gemms
 from ..kernels.norms import Norm
 from ..kernels.projections import Layer, Products, matrix
 from ..kernels.runtime import Declined, Unsupported, can_launch, cast, matmul_dtype
-from . import norms
+from . import norms, samples
 from .operation import Operation
 from .packed import Packed, Weights, unpacked, without_unpacked
-from .records import Gradient, Need, T
+from .records import Gradient, Need, T, map_tensors
+from .samples import Blank, Sampler
+from .validation import may_launch_directly, or_reference
 
 
 class Projection(NamedTuple):
@@ -198,8 +200,52 @@ def _constants(outputs: tuple[Tensor, ...], needs: Inputs[Need]) -> Sequence[Ten
     return [y for y, need in zip(outputs, needs.layers, strict=True) if not any(need)]
 
 
+def sampled_layer(layer: Layer[Tensor], packed: Packed | None, dtype: torch.dtype) -> Layer:
+    """A quantised weight becomes a plain one, since `four_bit.py` checks the kernel that unpacks it."""
+    weight, bias, lora_a, lora_b, mask = layer
+    blank = samples.weight(weight)
+    if packed is not None:
+        bound = samples.bound_for(packed.shape[1])
+        blank = Blank(tuple(packed.shape), dtype, -bound, bound)
+    return Layer(blank, samples.like(bias), samples.weight(lora_a), samples.weight(lora_b), samples.rows(mask, 0, 2))
+
+
+def sampled(spec: Spec, inputs: Inputs[Tensor]) -> tuple[tuple, Inputs]:
+    """The first part is what `completed` needs: the norm that produced `x`, its operands, and whether `x` is copied."""
+    pairs = zip(inputs.layers, spec.packed or [None] * len(inputs.layers), strict=True)
+    layers = tuple([sampled_layer(layer, packed, spec.dtype) for layer, packed in pairs])
+    source = map_tensors(samples.rows, spec.handover[-1]) if spec.handover else NO_SOURCE
+    return (spec.norm, source, spec.copies_input), Inputs(samples.rows(inputs.x), samples.rows(inputs.base), layers)
+
+
+def completed(parts: tuple, inputs: Inputs[Tensor]) -> tuple[Spec, Inputs[Tensor]]:
+    (norm, source, copies_input), x = parts, inputs.x
+    if source.x is not None:
+        with torch.no_grad():
+            x = norms.reference(norm._replace(dtype=x.dtype), *source)
+        x.requires_grad_(inputs.x.requires_grad)
+    return Spec(0.5, x.shape, x.dtype, norm, copies_input, [source]), inputs._replace(x=x)
+
+
+def _describe(spec: Spec, inputs: Inputs[Tensor]) -> tuple[tuple, Inputs] | None:
+    """Without an adapter, or a norm to compute again, it is all cuBLAS."""
+    is_plain = spec.norm is None and all([layer.lora_a is None for layer in inputs.layers])
+    return None if is_plain else sampled(spec, inputs)
+
+
+def _on_given_base(spec: Spec, inputs: Inputs[Tensor]) -> list[Tensor]:
+    return [reference(inputs.x, layer, spec.scale, inputs.base) for layer in inputs.layers]
+
+
 _operation = Operation(
-    "Projections", forward, backward, _reference, _restore, _constants, lambda inputs: len(inputs.layers)
+    "Projections",
+    forward,
+    backward,
+    _reference,
+    _restore,
+    _constants,
+    lambda inputs: len(inputs.layers),
+    sampler=Sampler(_describe, completed, _on_given_base),
 )
 
 
@@ -242,7 +288,7 @@ def prepare(
 
 
 def _run(spec: Spec, inputs: Inputs[Tensor]) -> tuple[Tensor, ...]:
-    if not torch.is_grad_enabled():
+    if may_launch_directly():
         return tuple(gemms.outputs_of(inputs.x, unpacked(inputs.layers, spec.packed), spec.scale, inputs.base))
     return recompute.run_sparingly(
         _run, lambda is_last: _operation(spec._replace(is_unread=True) if is_last else spec, inputs)
@@ -265,6 +311,7 @@ def add_adapter(base: Tensor, x: Tensor, adapter: Projection, copies_input: bool
     )[0]
 
 
+@or_reference
 def lora(x: Tensor, weight: Tensor, lora_a: Tensor, lora_b: Tensor, scale: float, bias: Tensor | None = None) -> Tensor:
     """`x @ weight.T + bias + scale * (x @ lora_a.T) @ lora_b.T`. The adapter may be fp32 over a narrower base."""
     if lora_a.shape[1:] != weight.shape[1:] or lora_b.shape != (weight.shape[0], lora_a.shape[0]):

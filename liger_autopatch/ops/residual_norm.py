@@ -14,10 +14,11 @@ from typing_extensions import NamedTuple
 
 from ..kernels import norms as launchers
 from ..kernels.norms import Norm
-from . import norms
+from . import norms, samples
 from .norms import NO_COPIES, Copies
 from .operation import Operation
 from .records import Gradient, Need, T
+from .samples import Sampler
 
 
 class Spec(NamedTuple):
@@ -101,7 +102,11 @@ def restore(spec: Spec, saved: Saved, grads: object, needs: Inputs[Need]) -> Inp
     return Inputs(saved.total, branch, saved.weight, norms.zero_bias(saved.total, needs.bias))
 
 
-_operation = Operation("ResidualNorm", forward, backward, reference, restore)
+def _describe(spec: Spec, inputs: Inputs[Tensor]) -> tuple[Spec, Inputs]:
+    return spec, Inputs(*map(samples.rows, inputs))
+
+
+_operation = Operation("ResidualNorm", forward, backward, reference, restore, sampler=Sampler(_describe))
 
 
 def run(

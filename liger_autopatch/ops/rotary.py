@@ -16,8 +16,11 @@ from typing_extensions import NamedTuple
 from ..kernels import rotary as launchers
 from ..kernels.rotary import Layout, RopeVariant
 from ..kernels.runtime import Unsupported, can_launch
+from . import samples
 from .operation import Operation
 from .records import Gradient, Need, T
+from .samples import Sampler
+from .validation import may_launch_directly, or_reference
 
 
 class Rotation(NamedTuple):
@@ -114,17 +117,35 @@ def _constants(rotated: Pair[Tensor], needs: Inputs[Need]) -> list[Tensor]:
     return [y for y, need in ((rotated.q, needs.q), (rotated.k, needs.k)) if y is not None and not need]
 
 
-_operation = Operation("Rope", forward, backward, _reference, _restore, _constants)
+def token_sizes(layout: Layout, tensors: Sequence[Tensor | None]) -> samples.Sizes:
+    """The sample's batch and length, counted from the last dimension since the tables may have fewer."""
+    batch, _, position = layout.axes
+    return (batch - 4, 2), (position - 4, samples.length_for(tensors, position - 4, samples.SHORT_LENGTH))
+
+
+def _describe(spec: Spec, inputs: Inputs[Tensor]) -> tuple[Rotation, Inputs]:
+    sizes = token_sizes(spec.layout, inputs)
+    return spec.rotation, Inputs(*[samples.like(x, sizes) for x in inputs])
+
+
+def _complete(rotation: Rotation, inputs: Inputs[Tensor]) -> tuple[Spec, Inputs[Tensor]]:
+    return Spec(rotation, launchers.find_layout(*inputs), []), inputs
+
+
+_operation = Operation(
+    "Rope", forward, backward, _reference, _restore, _constants, sampler=Sampler(_describe, _complete)
+)
 
 
 def run(rotation: Rotation, q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor) -> Pair[Tensor]:
     """The kernel, for launchable tensors and tables that broadcast against them."""
     layout, inputs = launchers.find_layout(q, k, cos, sin), Inputs(q, k, *launchers.shared_tables(cos, sin))
-    if not torch.is_grad_enabled():
+    if may_launch_directly():
         return _rotate(rotation, layout, inputs)
     return _operation(Spec(rotation, layout, []), inputs)
 
 
+@or_reference
 def rope(
     q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1, variant: RopeVariant | None = None
 ) -> tuple[Tensor, Tensor]:

@@ -15,11 +15,13 @@ from ..kernels import selective as launchers
 from ..kernels.activations import ActivationVariant
 from ..kernels.runtime import Unsupported, can_launch
 from ..kernels.selective import Scan
-from . import activations
-from .chunked_scan import Outputs, Steps
-from .documents import continues, require_documents, require_shape, require_tensors
+from . import activations, samples
+from .chunked_scan import Outputs, Steps, token_sizes
+from .documents import continues, require_documents, require_shape, require_tensors, with_sorted_documents
 from .operation import Operation
 from .records import Gradient, Need, T
+from .samples import Sampler
+from .validation import may_launch_directly, or_reference
 
 _GATE = ActivationVariant("silu")
 
@@ -61,7 +63,14 @@ def backward(with_final: bool, saved: Saved, grads: Outputs[Gradient], needs: In
     return Inputs(*[None if need is None else grad for grad, need in zip((*found, None), needs, strict=True)])
 
 
-_operation = Operation("SelectiveScan", forward, backward, reference)
+def _describe(with_final: bool, inputs: Inputs[Tensor]) -> tuple[bool, Inputs]:
+    x, dt, a, b, c, initial, documents = inputs
+    like, tokens = samples.like, token_sizes(x, dt, b, c)
+    sequences = like(x, tokens), like(dt, tokens, 0, 0.5), like(a, (), -1, 0), like(b, tokens), like(c, tokens)
+    return with_final, Inputs(*sequences, like(initial, tokens[:1]), like(documents, tokens, 0, 2))
+
+
+_operation = Operation("SelectiveScan", forward, backward, reference, sampler=Sampler(_describe, with_sorted_documents))
 
 
 class Call(NamedTuple):
@@ -100,9 +109,7 @@ class Call(NamedTuple):
         if not on_kernel:
             y, final = reference(with_final, inputs)
         else:
-            y, final = (
-                _operation(with_final, inputs) if torch.is_grad_enabled() else forward(with_final, inputs, None)[0]
-            )
+            y, final = forward(with_final, inputs, None)[0] if may_launch_directly() else _operation(with_final, inputs)
         if self.skip is not None:
             y = torch.addcmul(y, x, self.skip)
         if self.gate is not None:
@@ -111,6 +118,7 @@ class Call(NamedTuple):
         return Outputs(y.to(dtype).transpose(1, 2), final)
 
 
+@or_reference
 def selective_scan(
     x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor | None = None, *, z: Tensor | None = None,
     dt_bias: Tensor | None = None, dt_softplus: bool = False, initial_state: Tensor | None = None,

@@ -6,6 +6,8 @@ logits again, once the gradients of the statistics are known.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -15,8 +17,10 @@ from ..kernels import labels
 from ..kernels import losses as launchers
 from ..kernels.losses import Dense, Logits, Operands
 from ..kernels.softmax_rows import Factors, Statistics, Transform
+from . import loss_samples
 from .operation import Operation
 from .records import Gradient, Need, map_tensors
+from .samples import Blank, Sampler, arrangement_of
 
 # The inputs are gradient sinks with the operands' shapes: the operands themselves, tensors that stand for them in the
 # autograd graph, or None.
@@ -84,6 +88,27 @@ def form_of(operands: Operands) -> int:
     return 0 if isinstance(operands, Dense) else len(operands.terms)
 
 
+def sampled(spec: Spec, sinks: Sinks) -> tuple[tuple, Operands]:
+    logits = spec.logits(spec.handover[-1])
+    outline, blanks = loss_samples.described(logits, sinks, len(spec.targets))
+    count = loss_samples.ROWS // (1 + outline.has_rows)
+    targets = Blank((count,), spec.targets.dtype, 0, logits.width, arrangement=arrangement_of(spec.targets))
+    return (outline, targets, spec.moments), blanks
+
+
+def completed(parts: tuple, sinks: Operands[Tensor]) -> tuple[Spec, Operands[Tensor]]:
+    outline, targets, moments = parts
+    return Spec.of(outline.logits(sinks), targets, moments), sinks
+
+
+def _as_computed(spec: Spec, operands: Operands[Tensor]) -> Sequence[Tensor | None]:
+    found = reference(spec.logits(operands), spec.targets)
+    return found if spec.moments else (found.peak, found.log_sum, found.picked, None, None)
+
+
+_SAMPLER = Sampler(sampled, completed, _as_computed, lambda spec, sinks: spec.targets.device)
+
+
 _operation: Operation = Operation(
     "Statistics",
     forward,
@@ -91,6 +116,7 @@ _operation: Operation = Operation(
     lambda spec, operands: reference(spec.logits(operands), spec.targets),  # type: ignore[arg-type]
     constants=lambda found, needs: [found.peak],
     form_of=form_of,
+    sampler=_SAMPLER,
 )
 
 

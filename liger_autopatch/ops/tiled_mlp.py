@@ -22,6 +22,7 @@ from .mlp import Inputs, Spec
 from .operation import Operation
 from .projections import NormSource, Projection
 from .records import Gradient, Need, leaves_of, map_tensors, with_leaves
+from .validation import may_launch_directly
 
 TILED_ABOVE = 2**31  # bytes of gate and up
 SLICE_BYTES = 2**29
@@ -115,7 +116,13 @@ def _restore(spec: Spec, saved: Saved, grad: Tensor, needs: Inputs[Need]) -> Inp
 
 
 _operation = Operation(
-    "TiledMlp", forward, backward, mlp.reference, _restore, form_of=lambda inputs: len(inputs.first.layers)
+    "TiledMlp",
+    forward,
+    backward,
+    mlp.reference,
+    _restore,
+    form_of=lambda inputs: len(inputs.first.layers),
+    sampler=gated_projection.sampler_after_projections(Spec),
 )
 
 
@@ -130,6 +137,6 @@ def run(
     def spec(is_last: bool) -> Spec:
         return Spec(first_spec, gated_projection.spec_of(variant, down, is_last))
 
-    if not torch.is_grad_enabled():
+    if may_launch_directly():
         return _output(spec(False), Inputs(first, down.layer))
     return recompute.run_sparingly(run, lambda is_last: _operation(spec(is_last), Inputs(first, down.layer)))

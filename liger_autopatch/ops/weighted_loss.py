@@ -18,6 +18,7 @@ from ..kernels.softmax_rows import Factors, Statistics
 from . import statistics
 from .operation import Operation
 from .records import Gradient, Need, emptied, map_tensors
+from .samples import Blank, Sampler
 from .statistics import Sinks
 
 
@@ -61,7 +62,22 @@ def backward(spec: Spec, saved: Saved, grad: Tensor, needs: Operands[Need]) -> O
     return map_tensors(lambda formed: rescale(formed.clone() if is_kept else formed, grad), saved.gradients)
 
 
-_operation: Operation = Operation("WeightedLoss", forward, backward, reference, form_of=statistics.form_of)  # type: ignore[arg-type]
+def _describe(spec: Spec, sinks: Sinks) -> tuple[tuple, Operands]:
+    parts, blanks = statistics.sampled(spec.rows, sinks)
+    return (parts, Blank(parts[1].shape, spec.shares.dtype, 0, 1), 0.25 if spec.smoothing else 0.0), blanks
+
+
+def _complete(parts: tuple, sinks: Operands[Tensor]) -> tuple[Spec, Operands[Tensor]]:
+    rows, shares, smoothing = parts
+    return Spec(statistics.completed(rows, sinks)[0], shares, smoothing, saves_operands=True), sinks
+
+
+_SAMPLER = Sampler(_describe, _complete, device=lambda spec, sinks: spec.shares.device)
+
+
+_operation: Operation = Operation(
+    "WeightedLoss", forward, backward, reference, form_of=statistics.form_of, sampler=_SAMPLER
+)  # type: ignore[arg-type]
 
 
 def run(

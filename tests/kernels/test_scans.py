@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from liger_autopatch import kernels
-from liger_autopatch.dispatch.verify import TWO_TERMS
+from liger_autopatch.ops.accuracy import TWO_TERMS
 from tests.kernels.accuracy import check, check_without_kernels, listed, step, widened
 from tests.kernels.cases.scans import causal_conv, delta_rule, selective_scan, ssm_scan
 from tests.kernels.tensors import BF16, DTYPES, FP16, FP32, fp32_and_bf16, normal, transposed
