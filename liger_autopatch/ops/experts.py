@@ -21,12 +21,14 @@ from typing_extensions import NamedTuple
 from .. import _torch
 from ..kernels import activations as activation_launchers
 from ..kernels.experts import ExpertsVariant, Order, gather, sort
-from ..kernels.grouped_gemm import require_tensor_cores, rows_by_rows, rows_by_weight
+from ..kernels.grouped_gemm import require_suitable, rows_by_rows, rows_by_weight
 from ..kernels.runtime import Declined, Unsupported, can_launch
-from . import activations
+from . import activations, samples
 from .norms import copied_if
 from .operation import Operation
 from .records import Gradient, Need, T, leaves_of
+from .samples import Sampler
+from .validation import or_reference
 
 
 class Spec(NamedTuple):
@@ -208,7 +210,21 @@ def backward(spec: Spec, saved: Saved, grad: Tensor, needs: Inputs[Need]) -> Inp
     return Inputs(None, grad_x, grad_routing, *of_weights, of_gate_up, of_down)
 
 
-_operation = Operation("Experts", forward, backward, lambda spec, inputs: reference(spec.variant, *inputs), _restore)
+def _describe(spec: Spec, inputs: Inputs[Tensor]) -> tuple[Spec, Inputs]:
+    """The tokens go to three experts, so that each gets several tiles of rows."""
+    index, x, routing, gate_up, down, gate_up_bias, down_bias, *adapters = inputs
+    tokens = samples.rows(index, 0, min(len(down), 3)), samples.rows(x), samples.rows(routing, 0, 1)
+    summed_dim = -2 if spec.variant.transposed else -1
+    weights = samples.weight(gate_up, summed_dim), samples.weight(down, summed_dim)
+    biases = samples.like(gate_up_bias), samples.like(down_bias)
+    of_gate_up, of_down = (Adapter(*[samples.weight(each, -2) for each in adapter]) for adapter in adapters)
+    return spec._replace(down_as_read=None, unmerged=None), Inputs(*tokens, *weights, *biases, of_gate_up, of_down)
+
+
+_operation = Operation(
+    "Experts", forward, backward, lambda spec, inputs: reference(spec.variant, *inputs), _restore,
+    sampler=Sampler(_describe),
+)  # fmt: skip
 
 
 def require_fit(variant: ExpertsVariant, x: Tensor, gate_up: Tensor, down: Tensor) -> None:
@@ -230,6 +246,7 @@ def run(
     return _operation(spec, inputs)
 
 
+@or_reference
 def moe(
     hidden: Tensor, top_k_index: Tensor, top_k_weights: Tensor, gate_up: Tensor, down: Tensor,
     gate_up_bias: Tensor | None = None, down_bias: Tensor | None = None, variant: ExpertsVariant | None = None,
@@ -246,6 +263,6 @@ def moe(
     tensors = (hidden, top_k_weights, gate_up, down, gate_up_bias, down_bias)
     if can_launch(*tensors) and top_k_index.numel() and top_k_index.device == hidden.device:
         with contextlib.suppress(Declined):
-            require_tensor_cores(hidden.device)
+            require_suitable(hidden.device)
             return run(variant, Inputs(top_k_index, *tensors))
     return reference(variant, top_k_index, *tensors)
