@@ -79,7 +79,7 @@ def _restore(spec: Spec, saved: Saved, grads: Outputs[Gradient], needs: Inputs[N
 def _describe(spec: Spec, inputs: Inputs[Tensor]) -> tuple[tuple, Inputs]:
     """Backward takes the kernel only with fewer ids than rows. Few distinct ids make long runs for it to add."""
     weight = samples.blank_for(inputs.weight, ((0, 2 * samples.LENGTH),))
-    ids = Blank((samples.LENGTH,), spec.ids.dtype, 0, min(weight.shape[0], 64))
+    ids = Blank((samples.LENGTH,), spec.ids[0].dtype, 0, min(weight.shape[0], 64))
     return (ids, torch.Size(weight.shape), min(spec.padding, 0)), Inputs(weight)
 
 
@@ -87,7 +87,7 @@ def _with_zero_sink(spec: Spec, inputs: Inputs[Tensor]) -> Outputs[Tensor]:
     return Outputs(reference(spec, inputs).embedded, inputs.weight - inputs.weight.detach())
 
 
-_SAMPLER = Sampler(_describe, lambda fields, inputs: (Spec(*fields), inputs), _with_zero_sink)
+_SAMPLER = Sampler(_describe, lambda fields, inputs: (Spec([fields[0]], *fields[1:]), inputs), _with_zero_sink)
 
 
 _operation = Operation("TiedEmbedding", forward, backward, reference, _restore, is_reusable=True, sampler=_SAMPLER)

@@ -86,7 +86,7 @@ def _describe(spec: Spec, sinks: Sinks) -> tuple[tuple, Operands]:
 
 def _complete(parts: tuple, sinks: Operands[Tensor]) -> tuple[Spec, Operands[Tensor]]:
     rows, shares, smoothing = parts
-    return Spec(statistics.completed(rows, sinks)[0], shares, smoothing, saves_operands=True), sinks
+    return Spec(statistics.completed(rows, sinks)[0], shares, None, smoothing, saves_operands=True), sinks
 
 
 _SAMPLER = Sampler(_describe, _complete, device=lambda spec, sinks: spec.shares.device)

@@ -184,6 +184,9 @@ class Reads(Guards):
             if not is_fixed and is_computed:
                 raise Mismatch(f"it uses {label}, whose state cannot be watched")
             value = getattr(holder, name)
+        is_foreign = is_fixed and isinstance(value, types.FunctionType) and not in_library(home(value))
+        if is_foreign and str(home(holder)).startswith("torch"):
+            raise Mismatch(f"{label} has been replaced")  # A kernel's reference would call it too, and so agree.
         self._guard(source, value, label)
 
     def _guard(self, source: str, value: object, label: str) -> None:
