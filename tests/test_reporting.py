@@ -147,7 +147,7 @@ def test_an_mlp_whose_modules_all_have_hooks_is_named():
 def test_verification_ends_with_a_verdict(program, monkeypatch):
     *_, verdict = program("rms_norm,rope", LIGER_VERIFY=3)
     assert re.search(r"passed: 2 symbol\(s\), 6 call\(s\); the largest error is \d.\de-0\d, in \w+ \(", verdict)
-    monkeypatch.setattr(verify, "_errors", lambda *compared: (0.5, 0.0))
+    monkeypatch.setattr(verify, "relative_errors", lambda *compared: (0.5, 0.0))
     *_, verdict = program("rms_norm", LIGER_VERIFY=3)
     assert "FAILED for LlamaRMSNorm (rms_norm): 1 symbol(s), 1 call(s); the largest error is 5.0e-01" in verdict
     assert "checked nothing" in program("swiglu", LIGER_VERIFY=3)[-1]
