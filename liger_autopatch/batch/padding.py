@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import collections
 import functools
+import weakref
 from typing import Any
 
 import numpy as np
@@ -51,8 +51,8 @@ class Padding:
         self.needs_no_pad = np.array_equal(is_real, is_needed)
         self.is_on_the_right = not (is_needed[:, 1:] > is_needed[:, :-1]).any()  # no spare token precedes a needed one
         self.has_empty_rows = False  # under one of the batch's masks, a needed token sees no key
-        # The latest gradients that were made with zeros at the spare positions, and their versions.
-        self.zero_gradients: collections.deque[tuple[Tensor, int]] = collections.deque(maxlen=3)
+        # By its storage: each gradient that was made with zeros at the spare positions, as it was then.
+        self.zero_gradients: weakref.WeakKeyDictionary[torch.UntypedStorage, object] = weakref.WeakKeyDictionary()
         self.hook_tables: list[dict] = []  # of the hooks that gradients pass between two layers
 
     def watch_hooks(self, x: Tensor) -> None:
@@ -65,7 +65,7 @@ class Padding:
         hooks = [hook for table in self.hook_tables for hook in table.values()]
         if not all(map(_is_fsdps, hooks)):
             return False
-        return any(grad.is_set_to(made) and _torch.version_of(grad) == version for made, version in self.zero_gradients)
+        return type(grad) is Tensor and self.zero_gradients.get(grad.untyped_storage()) == _state_of(grad)
 
     def note_ranges(self, ranges: KeyRanges, has_empty_rows: bool, sees_itself: bool) -> None:
         if has_empty_rows and not (self.needs_no_pad and sees_itself):
@@ -123,6 +123,10 @@ def _scatter(batch: Tensor, places: Tensor, row: Tensor) -> None:
     flat.index_copy_(1, places.to(batch.device), row)
 
 
+def _state_of(x: Tensor) -> object:
+    return x.shape, x.stride(), x.storage_offset(), x.dtype, _torch.version_of(x)
+
+
 def _is_fsdps(hook: object) -> bool:
     function = hook.func if isinstance(hook, functools.partial) else hook
     return str(getattr(function, "__module__", "")).startswith(_FSDP)
@@ -145,7 +149,7 @@ class _Split(torch.autograd.Function):
             if row is not None:
                 _scatter(grad, places, row)
         if spare is None and padding.hook_tables and _torch.has_storage(grad):
-            padding.zero_gradients.append((grad, _torch.version_of(grad)))
+            padding.zero_gradients[grad.untyped_storage()] = _state_of(grad)
         return None, None, grad
 
 

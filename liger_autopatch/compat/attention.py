@@ -17,6 +17,10 @@ from ..tracing.trusted import home
 SDPA_MODULE = "transformers.integrations.sdpa_attention"
 _COLLECTORS = ("transformers.utils.output_capturing", "transformers.utils.generic")
 _backends = torch.backends.cuda
+_SWITCHES = [
+    (getattr(_backends, f"{name}_sdp_enabled"), getattr(_backends, f"enable_{name}_sdp"))
+    for name in ("flash", "mem_efficient", "cudnn", "math")
+]
 
 
 def has_interface(function: types.FunctionType) -> bool:
@@ -55,6 +59,15 @@ def asks_for_weights(model: nn.Module, arguments: Mapping[str, object]) -> bool:
 def only_collects_outputs(hook: object) -> bool:
     """Once any output has been asked for, transformers leaves hooks for all of them, idle until they are asked for."""
     return home(hook) in _COLLECTORS
+
+
+def sdpa_backends() -> tuple[bool, ...]:
+    return tuple([is_enabled() for is_enabled, _ in _SWITCHES])
+
+
+def enable_sdpa_backends(choices: tuple[bool, ...]) -> None:
+    for (_, enable), choice in zip(_SWITCHES, choices, strict=True):
+        enable(choice)
 
 
 def why_sdpa_is_chosen() -> str | None:

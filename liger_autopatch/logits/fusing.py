@@ -25,7 +25,7 @@ from .source import lock
 if TYPE_CHECKING:
     from .tensor import DeferredLogits
 
-FEW_ROWS = 16  # A clone is computed at once if it is this many times smaller than the logits and than the head.
+FEW_ROWS = 16  # A copy is computed at once if it is this many times smaller than the logits and than the head.
 SIGNATURES = {name: inspect.signature(bind) for name, bind in chunked_reductions.BY_NAME.items()}
 
 
@@ -102,14 +102,14 @@ def values_of(logits: DeferredLogits) -> Tensor | None:
     return result if isinstance(result, Tensor) else None
 
 
-def computed_if_few_rows(clone: object) -> object:
-    """A script clones a few rows in order to keep them without the rest, so they must not hold a copy of the head."""
-    if not is_deferred(clone) or clone.requires_grad or clone.state.recipe is None or not clone.is_contiguous():
-        return clone
-    source = clone.state.source
+def computed_if_few_rows(copy: object) -> object:
+    """A script copies a few rows in order to keep them without the rest, so they must not hold a copy of the head."""
+    if not is_deferred(copy) or copy.requires_grad or copy.state.recipe is None or not copy.is_contiguous():
+        return copy
+    source = copy.state.source
     with lock:
-        if not (source.has_head and source.can_defer()) or clone.state.recipe.stage in (Stage.STACKED, Stage.COLUMNS):
-            return clone
-        is_few = 0 < FEW_ROWS * clone.numel() <= min(source.shape.numel(), largest(source.operands).numel())
-        values = values_of(clone) if is_few else None
-    return clone if values is None else values
+        if not (source.has_head and source.can_defer()) or copy.state.recipe.stage in (Stage.STACKED, Stage.COLUMNS):
+            return copy
+        is_few = 0 < FEW_ROWS * copy.numel() <= min(source.shape.numel(), largest(source.operands).numel())
+        values = values_of(copy) if is_few else None
+    return copy if values is None else values

@@ -171,7 +171,8 @@ def _call(func: Callable, args: Args, kwargs: Kwargs) -> object:
                 DeferredLogits, lambda x: setattr(x.state.source.watchers, "has_asked", True), (args, kwargs)
             )
         made = column_reads.computed_if_copied(func(*args, **kwargs), args)
-        return fusing.computed_if_few_rows(made) if name == "clone" else made
+        is_copy = is_deferred(made) and all(made.state.storage is not x.state.storage for x in args if is_deferred(x))
+        return fusing.computed_if_few_rows(made) if is_copy else made
 
 
 @torch.compiler.disable

@@ -108,10 +108,11 @@ def _errors(subject: Subject, sample: Sample, device: torch.device, number: int)
     wide_dtype, autocast = (torch.float64, None) if narrowest == torch.float32 else (torch.float32, narrowest)
     widened = map_tensors(lambda x: _widened(x, wide_dtype), inputs)
     exact = trial.forward(reference, widened, None)
+    stock = trial.forward(reference, inputs, autocast)  # A backward pass may release tensors of the spec.
     seeds = _seeds(sample, ours, exact)
     ours, exact = trial.backward(ours, inputs, seeds), trial.backward(exact, widened, seeds)
     del widened
-    stock = trial.backward(trial.forward(reference, inputs, autocast), inputs, seeds)
+    stock = trial.backward(stock, inputs, seeds)
     rounding = max(2 * torch.finfo(narrowest).eps, _TF32_ERROR if sample.allows_tf32 else TWO_TERMS)
     errors, count = {}, len(seeds)
     for at, (own, theirs, wide) in enumerate(zip(ours, stock, exact, strict=True)):

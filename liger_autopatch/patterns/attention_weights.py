@@ -36,7 +36,7 @@ _readers: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # the modules whose de
 def why_wanted(module: nn.Module) -> str | None:
     if running.scope.wants_weights:
         return ASKED_FOR
-    if _readers and module in _readers:
+    if _readers and module in _readers and not torch.are_deterministic_algorithms_enabled():
         return "its attention weights have been read"
     return "a hook on its module can read the attention weights" if _is_watched(module) else None
 
@@ -51,7 +51,7 @@ def _is_watched(module: nn.Module) -> bool:
 
 
 class _Recipe:
-    """It holds its tensors itself: a checkpoint would recompute saved ones, and they last only as long as it does."""
+    """How to compute the weights. Its inputs are not saved tensors, so they are freed as soon as the weights are."""
 
     def __init__(
         self, module: nn.Module, options: attention.Options, ranges: KeyRanges, inputs: attention.Inputs,
@@ -154,7 +154,7 @@ def with_weights(
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     recipe, (q, k, v, sinks, _) = _Recipe(module, options, ranges, inputs, are_after_sinks, dtype), inputs
     weights = _weights_of(link := _Link(recipe), recipe, q, k, sinks)
-    if weights.requires_grad and not options.dropout:  # Only a layer whose plan drops the weights gets dropout.
+    if weights.requires_grad and not options.dropout:  # With dropout, a layer's plan shows them to be unused.
         output = _output_of(link, output, weights, q, k, v, sinks)
     return output, weights
 

@@ -19,7 +19,8 @@ class Patience:
         self.reads, self.rested, self.rest = 0, 0, FIRST_REST
 
     def defers_next_call(self) -> bool:
-        if self.reads < PATIENCE:
+        """A rest changes the rounding, so there is none under deterministic algorithms."""
+        if self.reads < PATIENCE or torch.are_deterministic_algorithms_enabled():
             return True
         self.rested += 1
         if self.rested <= self.rest:

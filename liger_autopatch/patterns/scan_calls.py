@@ -33,6 +33,8 @@ def is_nominated(formula: Formula, function: types.FunctionType) -> bool:
 
 def boundaries_obeyed(fallback: types.FunctionType) -> tuple[str, ...]:
     beside = fallbacks_beside(fallback)
+    if {name for name in fallback.__globals__ if name.endswith("conv1d_fn")} - {other.__name__ for other in beside}:
+        return ()  # This file has a convolution with no chooser, which would ignore them.
     formulas = (formula for formula in FORMULAS if any(is_nominated(formula, other) for other in beside))
     return next(formulas, Formula).boundaries
 

@@ -14,6 +14,7 @@ from .._torch import allows_tf32
 from ..batch.layout import KeyRanges
 from ..batch.mask import DeferredMask, MaskRecipe, defer, recipe_of
 from ..batch.structure import Structure
+from ..compat.attention import sdpa_backends
 from ..dispatch.scope import Args, Kwargs, running
 from ..kernels.runtime import Declined
 from ..tracing import quantised
@@ -21,7 +22,7 @@ from . import policy
 from .form import Form
 from .policy import Kind
 
-_sdpa = torch.backends.cuda
+_matmul = torch.backends.cuda.matmul
 _FILLED_LATER = frozenset({list, dict, collections.OrderedDict, collections.UserDict})
 
 
@@ -66,9 +67,8 @@ def _as_it_is_now(value: Any) -> object:
 
 def _settings() -> Hashable:
     """What makes torch choose other kernels."""
-    backends = _sdpa.flash_sdp_enabled(), _sdpa.mem_efficient_sdp_enabled(), _sdpa.cudnn_sdp_enabled()
-    sums = _sdpa.matmul.allow_bf16_reduced_precision_reduction, _sdpa.matmul.allow_fp16_reduced_precision_reduction
-    return *backends, _sdpa.math_sdp_enabled(), *sums, allows_tf32()
+    sums = _matmul.allow_bf16_reduced_precision_reduction, _matmul.allow_fp16_reduced_precision_reduction
+    return sdpa_backends(), sums, allows_tf32()
 
 
 class Call:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _torch
+from ..compat.attention import enable_sdpa_backends, sdpa_backends
 from ..dispatch.scope import Args, Kwargs, Scope, running
 from ..dispatch.symbol import Symbol
 from ..kernels.runtime import PLAIN_TYPES
@@ -102,14 +103,16 @@ def borrowing_keys(is_wanted: bool = True) -> Iterator[list[Tensor]]:
 
 
 class Modes(NamedTuple):
-    """The kernels and the autocast under which a call was made."""
+    """The kernels, the autocast and the backends of SDPA under which a call was made."""
 
     kernels: Kernels
     autocast: tuple[str, torch.dtype, bool]  # as `torch.autocast` takes them
+    backends: tuple[bool, ...]
 
     @classmethod
     def current(cls, kind: str) -> Modes:
-        return cls(running.scope.kernels, (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)))
+        autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+        return cls(running.scope.kernels, autocast, sdpa_backends())
 
     @contextlib.contextmanager
     def entered(self, with_gradients: bool) -> Iterator[None]:
@@ -117,7 +120,9 @@ class Modes(NamedTuple):
         kind, dtype, is_enabled = self.autocast
         outer, caches = running.scope, torch.is_autocast_cache_enabled()
         before = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+        backends = sdpa_backends()
         try:
+            enable_sdpa_backends(self.backends)
             running.scope = Scope(self.kernels)
             torch.set_autocast_cache_enabled(False)  # a cached cast would be made once, outside the graph
             torch.set_autocast_dtype(kind, dtype)
@@ -126,6 +131,7 @@ class Modes(NamedTuple):
                 yield
         finally:
             running.scope = outer
+            enable_sdpa_backends(backends)
             torch.set_autocast_cache_enabled(caches)
             torch.set_autocast_dtype(kind, before[0])
             torch.set_autocast_enabled(kind, before[1])

@@ -64,7 +64,8 @@ def assert_job_passes_unchanged(cache, build, make_batch, kernels, **options):
 
 
 @pytest.mark.parametrize(
-    "job", [pytest.param(job, marks=pytest.mark.slow if DEVICE.type == "cpu" else ()) for job in JOBS]
+    "job",
+    [job if DEVICE.type == "cuda" or job == "dense" else pytest.param(job, marks=pytest.mark.slow) for job in JOBS],
 )
 def test_a_job_passes_every_check_and_keeps_its_bits(tmp_path, job):
     torch.testing.assert_close(*assert_job_passes_unchanged(tmp_path, *JOBS[job]), rtol=0, atol=0)

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import liger_autopatch as la
+from liger_autopatch.patterns.patience import PATIENCE
 from tests.habits.harness import with_lora
 from tests.support.activation import activate_afresh, deterministic
 from tests.support.compare import DEVICE, kernel_calls
@@ -42,3 +43,18 @@ def test_two_runs_in_one_process_end_with_the_same_bits(family, script, is_adapt
     torch.testing.assert_close(second, first, rtol=0, atol=0)
     calls = kernel_calls(la.report())
     assert calls["rms_norm"] and calls["attention"] and calls["unpad"] and not calls["replay"]
+
+
+def test_reading_the_logits_in_one_run_does_not_change_the_next():
+    def fused_loss():
+        logits = model(input_ids=ids).logits
+        return torch.nn.functional.cross_entropy(logits.flatten(0, 1), ids.flatten())
+
+    model, ids = small().bfloat16(), padded()["input_ids"]
+    activate_afresh("fused_logprobs")
+    with deterministic():
+        first = fused_loss()
+        for _ in range(PATIENCE):
+            model(input_ids=ids).logits.sort()
+        calls = kernel_calls(la.report())["fused_logprobs"]
+        assert torch.equal(fused_loss(), first) and kernel_calls(la.report())["fused_logprobs"] == calls + 1

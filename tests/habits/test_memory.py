@@ -134,6 +134,8 @@ KEEPERS = {
     "clone": lambda z: z[0, -1].clone(),
     "softmax": lambda z: z[:, -1].softmax(-1),
     "index": lambda z: z[[0, 1], [3, 5]],
+    "cast": lambda z: z[0, -1].half(),
+    "more rows": lambda z: z[0, :5].clone(),  # too many to compute at once
 }
 
 
@@ -144,7 +146,7 @@ def test_rows_kept_from_several_old_outputs_let_the_head_go(patched, name):
     la.activate(f"{LOSS},fused_logprobs")
     batches, before = [tiny_batch(model, length=ROWS, seed=seed) for seed in range(RECENT + 2)], live_bytes()
     kept = [KEEPERS[name](outputs.logits) for outputs in [model(**batch) for batch in batches]]
-    for _ in range(0 if name == "clone" else RECENT):
+    for _ in range(RECENT if name == "more rows" else 0):
         model(**batches[0])
     assert live_bytes() - before < 0.5 * HEAD_BYTES and ran()[LOSS] >= len(batches)
     with la.disabled():

@@ -249,6 +249,18 @@ def test_a_backward_pass_that_runs_the_layer_again_has_the_settings_of_its_forwa
     assert_like_ordinary(script, model, 3)
 
 
+def test_a_second_derivative_has_the_sdpa_backend_of_its_forward():
+    def script(model):
+        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+            warm_up(model)
+            loss = model(**dense()).loss
+        (grad,) = torch.autograd.grad(loss, layer_of(model).self_attn.q_proj.weight, create_graph=True)
+        grad.square().sum().backward()
+        return gradients(model), torch.backends.cuda.flash_sdp_enabled()
+
+    assert_like_ordinary(script, model_of(), 2)
+
+
 def test_a_capture_does_not_keep_weights_that_have_been_replaced():
     activate_afresh(LIGHT)
     warm_up(model := model_of())

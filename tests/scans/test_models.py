@@ -122,6 +122,14 @@ def test_attention_keeps_to_the_boundaries_that_the_scans_get(family, kernels, o
     assert ("attention" in kernel_calls(la.report())) == (kernels == "all")
 
 
+@from_5_27
+def test_a_model_with_a_convolution_that_would_ignore_boundaries_still_refuses_them():
+    model = tiny_model("inkling2_text")
+    activate_afresh(SCANS)
+    with pytest.raises(ValueError, match="packed sequences"):
+        packed_step(model, tiny_batch(model, 1, sum(LENGTHS))["input_ids"], None)
+
+
 def test_a_packed_batch_continues_its_first_document_from_a_cache():
     model, ids = hybrid("lfm2", use_cache=True).eval(), torch.arange(5, 14, device=DEVICE)[None]
     with la.disabled():

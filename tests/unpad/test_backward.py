@@ -15,6 +15,7 @@ from transformers import AutoModel, AutoModelForMaskedLM
 import liger_autopatch as la
 from liger_autopatch.batch.padding import Padding
 from liger_autopatch.unpadding import backward
+from tests.habits.harness import new_tensors
 from tests.support.activation import activate_afresh
 from tests.support.compare import DEVICE
 from tests.unpad.harness import (
@@ -115,6 +116,16 @@ def test_a_checkpointed_layer_saves_only_its_inputs(family, floats_a_token):
 
     activate_afresh(f"{KERNELS},replay")
     assert saved_bytes(3) - saved_bytes(2) <= padded()["input_ids"].numel() * floats_a_token * 4
+
+
+def test_a_kept_loss_holds_no_gradients_under_reentrant_checkpointing():
+    model = two_layers(True)
+    activate_afresh(KERNELS)
+    with expecting(BACKWARD), new_tensors() as alive:
+        loss = own_loss(model, padded())["loss"]
+        loss.backward()
+        gc.collect()  # Triton's interpreter leaves cycles.
+        assert not [x for x in alive() if x.shape == (3, 8, 64)]
 
 
 def test_only_the_last_layer_waits_for_the_gpu(monkeypatch):
