@@ -66,7 +66,7 @@ def train(
     if lengths is not None and providers.selection_of(provider):
         from liger_autopatch.unpadding import pattern
 
-        pattern.LEAST_WORK_IN_BACKWARD = 0  # This model is too small to gain from skipping in backward alone.
+        pattern.LEAST_WORK_IN_BACKWARD = 0, 0  # This model is too small to gain from skipping in backward alone.
 
     def loss_of(batch: torch.Tensor, keeps_outputs: bool = True) -> torch.Tensor:
         inputs = collate(rows[batch], None if lengths is None else lengths[batch])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import threading
 import weakref
 from collections.abc import Hashable
@@ -15,6 +16,7 @@ from .. import recompute
 from ..batch.padding import has_holes
 from ..compat import bodies
 from ..compat.models import is_model_class
+from ..compat.peft import has_lora
 from ..dispatch.plans import Pattern, Proceed, Wrapper
 from ..dispatch.scope import Args, Kwargs, running
 from ..dispatch.symbol import Symbol
@@ -30,10 +32,12 @@ from .callers import Root, find_root
 from .skipping import Skipping, current
 
 LEAST_SHARE = 0.05
-LEAST_TOKENS = 128  # that are skipped; the CPU's own work for that is about a millisecond
-# To skip in backward alone, each layer's Python runs twice. That pays only where the GPU has much more to do.
+# Adapters multiply a model's modules, and so the CPU's work. Each pair is for a model without them, and with them.
+LEAST_TOKENS = 128, 512  # That many must be skipped, to repay the 1.5 or 5 ms that it costs the CPU.
+# To skip in backward alone, each layer's Python runs twice, in 8 or 13 ms on a slow CPU. An H200 takes that long over
+# a layer once the batch's tokens, times the square of the model's width, reach this.
+LEAST_WORK_IN_BACKWARD = 6e10, 10e10
 LEAST_SHARE_IN_BACKWARD = 0.25
-LEAST_WORK_IN_BACKWARD = 2**34  # the skipped tokens times the square of the model's width
 MOST_TRIALS = 32  # a model that changes at every call is left alone
 _TOO_SMALL = harmless("the batch has too little padding to gain from it")
 
@@ -132,7 +136,7 @@ class ModelPlan(Wrapper):
         pad_id = bodies.text_setting(model, "pad_token_id")
         needed = needed_by(heads, real, root.arguments if root else arguments, pad_id)
         is_worth_splitting = _is_worth_splitting(model, needed)
-        if not (is_worth_splitting or (proof is not None and _has_enough_padding(needed))):
+        if not (is_worth_splitting or (proof is not None and _has_enough_padding(model, needed))):
             self.health.count_stock(_TOO_SMALL)
             return None, None
         checkpoints.install()
@@ -163,7 +167,7 @@ class ModelPlan(Wrapper):
             raise Declined(f"its attention is {backend}, which was chosen for it")
         if not mask.is_cuda and not (runtime.INTERPRETED and mask.is_cpu):
             raise Declined(runtime.NOT_ON_GPU)
-        if runtime.THRESHOLDS and mask.numel() <= LEAST_TOKENS:
+        if runtime.THRESHOLDS and mask.numel() <= LEAST_TOKENS[_has_adapters(model)]:
             raise Declined(_TOO_SMALL)
         if mask.is_cuda and torch.cuda.is_current_stream_capturing():
             raise Declined("a CUDA graph is being captured, and its shapes are fixed")
@@ -173,7 +177,7 @@ class ModelPlan(Wrapper):
         copy = mask.detach().cpu()  # This waits for the GPU, as stock does when it builds its mask.
         values = (copy.float() if copy.is_floating_point() else copy).numpy()
         real = torch.from_numpy(values != 0)
-        if not values.any() or not _has_enough_padding(real):
+        if not values.any() or not _has_enough_padding(model, real):
             raise Declined(_TOO_SMALL)
         if (values != real.numpy()).any() or has_holes(real):
             raise Declined("its mask has holes, or other values than 0 and 1")
@@ -184,14 +188,22 @@ def _count_spare(needed: Tensor) -> int:
     return needed.numel() - int(np.count_nonzero(needed.numpy()))
 
 
-def _has_enough_padding(needed: Tensor) -> bool:
-    return _count_spare(needed) >= max(LEAST_SHARE * needed.numel(), LEAST_TOKENS if runtime.THRESHOLDS else 1)
+def _has_adapters(model: nn.Module) -> bool:
+    """PEFT marks the whole model. Where its body is called alone, the first layer shows them."""
+    return "peft_config" in vars(model) or any(map(has_lora, itertools.islice(model.modules(), 8)))
+
+
+def _has_enough_padding(model: nn.Module, needed: Tensor) -> bool:
+    least = LEAST_TOKENS[_has_adapters(model)] if runtime.THRESHOLDS else 1
+    return _count_spare(needed) >= max(LEAST_SHARE * needed.numel(), least)
 
 
 def _is_worth_splitting(model: nn.Module, needed: Tensor) -> bool:
-    spare, width = _count_spare(needed), bodies.text_setting(model, "hidden_size") or 0
-    is_large = spare >= LEAST_SHARE_IN_BACKWARD * needed.numel() and spare * width**2 >= LEAST_WORK_IN_BACKWARD
-    return is_large if runtime.THRESHOLDS else _has_enough_padding(needed)
+    if not runtime.THRESHOLDS:
+        return _has_enough_padding(model, needed)
+    work = needed.numel() * (bodies.text_setting(model, "hidden_size") or 0) ** 2
+    is_large = work >= LEAST_WORK_IN_BACKWARD[_has_adapters(model)]
+    return is_large and _count_spare(needed) >= LEAST_SHARE_IN_BACKWARD * needed.numel()
 
 
 class UnpadPattern(Pattern):

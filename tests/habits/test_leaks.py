@@ -158,8 +158,8 @@ def test_a_failed_step_is_freed_without_the_collector(patched, no_launches, name
 
         with contextlib.suppress(torch.OutOfMemoryError), failing(fail):
             loss_of(model, batch).backward()
-        # On a CPU, torch leaves a failed backward pass's tasks in its queue until the next pass.
-        torch.ones((), requires_grad=True).exp().backward()
+        # torch may leave a failed backward pass's tasks in its device's queue until the next pass.
+        torch.ones((), requires_grad=True, device=model.device).exp().backward()
         model.zero_grad()
         return len(places)
 

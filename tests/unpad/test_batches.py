@@ -7,6 +7,7 @@ from liger_autopatch import patterns
 from liger_autopatch.kernels import runtime
 from liger_autopatch.ops import attention
 from liger_autopatch.unpadding import pattern
+from tests.habits.harness import with_lora
 from tests.support.activation import activate_afresh
 from tests.support.compare import DEVICE
 from tests.unpad.harness import (
@@ -153,7 +154,7 @@ def test_a_small_batch_is_not_even_read(monkeypatch):
 
 
 @quick
-@pytest.mark.parametrize(("least_work", "mode"), [(0, BACKWARD), (pattern.LEAST_WORK_IN_BACKWARD, KEPT)])
+@pytest.mark.parametrize(("least_work", "mode"), [((0, 0), BACKWARD), (pattern.LEAST_WORK_IN_BACKWARD, KEPT)])
 def test_backward_alone_skips_only_where_the_gpu_has_much_to_do(monkeypatch, least_work, mode):
     model, batch = small(), padded(("1" * 160, "1" * 16 + "0" * 144))
     activate_afresh(KERNELS)
@@ -163,6 +164,17 @@ def test_backward_alone_skips_only_where_the_gpu_has_much_to_do(monkeypatch, lea
         step(model, batch)
     with expecting(NEVER):
         step(model, batch, trainers_loss)
+
+
+@quick
+def test_a_model_with_adapters_needs_more_padding_to_gain(monkeypatch):
+    model = with_lora(small())
+    activate_afresh(KERNELS)
+    monkeypatch.setattr(runtime, "THRESHOLDS", True)
+    for short_rows, mode in ((1, KEPT), (4, NEVER)):
+        with expecting(mode):
+            step(model, padded(("1" * 160, *["1" * 16 + "0" * 144] * short_rows)), trainers_loss)
+    assert pattern._has_adapters(model.model) and not pattern._has_adapters(small().model)
 
 
 def test_it_needs_attention():
