@@ -62,8 +62,8 @@ class Captures:
         yield
         seconds = time.perf_counter() - start
         if device.allocations() == allocations:
-            # Where forward also computes the padding it keeps the GPU busy, and it is backward that waits.
-            demand.observe(is_waiting or call.form.lends_keys, seconds)
+            demand.is_forward_busy = call.form.lends_keys
+            demand.observe(is_waiting or demand.is_forward_busy, seconds)
 
     def add_if_due(self, device: cuda.Device, stream: int, plan: LayerPlan, call: Call) -> Capture:
         hidden, key = call.args[1], (call.work, call.placement)

@@ -79,6 +79,7 @@ class Demand:
         self.replay_seconds: float | None = None  # the GPU's, for one forward pass
         self.real_share = 1.0  # of the tokens in that pass
         self.graph_bytes = 0  # that were held with it
+        self.is_forward_busy = False  # Forward also computes the padding, so the GPU waits only in backward.
         self.is_met = False  # graphs keep the GPU busy, so its pace says nothing once some have been captured
 
     def observe(self, is_waiting: bool, host_seconds: float) -> None:
@@ -110,7 +111,8 @@ class Demand:
         if self.replay_seconds is None:
             return True
         (on_host, on_gpu), host, replay = self.kind.value, statistics.median(self.host_seconds), self.replay_seconds
-        ordinary = host + max(on_host * host, on_gpu * replay * self.real_share)
+        real = replay * self.real_share
+        ordinary = (real if self.is_forward_busy else host) + max(on_host * host, on_gpu * real)
         saving = SAVING_FOR_MANY if self.graph_bytes > MANY_BYTES else LEAST_SAVING
         return (1 + on_gpu) * replay <= (1 - saving) * ordinary
 

@@ -56,6 +56,14 @@ def test_a_replay_has_to_repay_its_filler_and_its_copies(kind, host, real_share,
     assert demand.objection() == (None if pays else policy.BUSY)
 
 
+@pytest.mark.parametrize(("host", "pays"), [(1.6, False), (2.0, True)])
+def test_a_forward_that_keeps_the_gpu_busy_has_no_time_to_save(host, pays):
+    demand = Demand(Kind.CHECKPOINTED)
+    demand.observe(True, host)
+    demand.replay_seconds, demand.real_share, demand.is_forward_busy = 1.0, 0.8, True
+    assert demand.pays() == pays
+
+
 @pytest.mark.parametrize(("host", "gib", "pays"), [(1.4, 2, True), (2.5, 3, False), (3.1, 3, True)])
 def test_graphs_that_hold_more_memory_have_to_save_more_time(host, gib, pays):
     demand = Demand(Kind.KEPT)
