@@ -15,8 +15,7 @@ README, BENCHMARKS = ((REPOSITORY / name).read_text("utf-8") for name in ("READM
 
 @pytest.fixture(scope="module")
 def measured():
-    (rows,) = results.read_by_gpu(results.DEFAULT_PATH).values()
-    return by_workload(rows)
+    return by_workload(results.read_by_gpu(results.DEFAULT_PATH)["NVIDIA H200"])
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
