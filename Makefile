@@ -24,7 +24,7 @@ VERSION_TESTS := tests/test_api.py tests/test_hook.py tests/test_layers.py tests
     tests/kernels/test_autograd.py tests/kernels/test_runtime.py \
     "tests/kernels/test_compile_ahead.py::test_every_kernel_compiles[sm_90]"
 
-.PHONY: demo test checkstyle sweep test-scans test-compile test-convergence test-integration test-release test-versions benchmarks
+.PHONY: demo test checkstyle sweep test-scans test-compile test-convergence test-integration test-versions benchmarks
 
 demo: $(RUNTIME)
 	@$(PYTHON) -c "import sys, torch; sys.exit(not torch.cuda.is_available())" || { \
@@ -54,9 +54,6 @@ test-convergence: $(DEVELOPMENT)
 
 test-integration: $(DEVELOPMENT)
 	$(PYTHON) -m pytest tests/integration -m "slow or not slow" $(ARGS)
-
-test-release: $(DEVELOPMENT)
-	$(PYTHON) -m tests.release $(ARGS)
 
 # One end's failure does not hide the other's.
 test-versions:

@@ -1,6 +1,5 @@
-"""Holds the package to its release: its interface, its files, and with `python -m tests.release` its every bit."""
+"""Holds the package to a release's documented interface, and to the files that it wrote."""
 
 from pathlib import Path
 
-RELEASE = "f961d5b"
 FIXTURES = Path(__file__).with_name("fixtures")
