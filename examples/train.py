@@ -9,7 +9,6 @@ Each batch holds passages of mixed length, padded to the longest, and the layers
 """
 
 import argparse
-import codecs
 import sys
 import time
 from pathlib import Path
@@ -26,7 +25,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", help="Hub id or folder of a causal language model")
     parser.add_argument("--text", type=Path, help="text file to train on")
-    parser.add_argument("--encoding", help="the file's encoding (default: UTF-8, or what its byte-order mark says)")
+    parser.add_argument("--encoding", default="utf-8-sig", help="the file's encoding (default: UTF-8)")
     parser.add_argument("--steps", type=positive, help="default: 60 on a GPU, 10 on the CPU")
     parser.add_argument("--batch-size", type=positive, help="default: what suits the device")
     parser.add_argument("--sequence-length", type=positive, help="the longest row; default: what suits the device")
@@ -37,22 +36,15 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
-def read_text(path: Path, encoding: str | None) -> str:
+def read_text(path: Path, encoding: str) -> str:
     try:
-        data = path.read_bytes()
-        if encoding is None and data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-            encoding = "utf-32"
-        elif encoding is None and data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            encoding = "utf-16"
-        text = data.decode(encoding or "utf-8")
+        text = path.read_text(encoding).strip()
     except (OSError, LookupError) as error:
         sys.exit(f"cannot read {path}: {error}")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        sys.exit(f"{path}, line {line}, is not {error.encoding} text; name its encoding, as in --encoding cp1252")
+    except UnicodeError as error:
+        sys.exit(f"cannot read {path}: {error}. Name its encoding, as in --encoding cp1252 or --encoding utf-16")
     if "\0" in text:
         sys.exit(f"{path} holds NUL bytes; if it is text, name its encoding, as in --encoding utf-16-le")
-    text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n").strip()
     if not text:
         sys.exit(f"{path} holds no text")
     return text

@@ -25,11 +25,10 @@ def python_text(limit: int) -> str:
 
 
 def read_text(path: Path) -> str:
-    data = path.read_bytes()
     try:
-        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        return path.read_text("utf-8-sig")
     except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text (byte {error.start})") from None
+        raise ValueError(f"{path} is not UTF-8 text (byte {error.start}); save it as UTF-8") from None
 
 
 def tokenise(text: str, vocabulary: int, length: int) -> np.ndarray:

@@ -25,8 +25,8 @@ def test_smoothing_averages_the_latest_steps():
     assert (curve[1], curve[3], curve[100]) == (1, 2, 88)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_text_is_read_in_the_usual_encodings(tmp_path, encoding):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_text_is_read_as_utf_8(tmp_path, encoding):
     (tmp_path / "text").write_text("naïve", encoding=encoding)
     assert corpus.read_text(tmp_path / "text") == "naïve"
 
