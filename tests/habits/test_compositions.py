@@ -212,6 +212,11 @@ class Habits:
         """A recomputation would use the changed weights and inputs, so that no wider run could be compared."""
         return not (self.checkpointing and set(self.changes) - {_evaluate, _switch_to_eval})
 
+    def is_supported(self):
+        """docs/limits.md lists this error: the layer would have to run again, and its old weights are gone."""
+        changes_weights = not {_edit_trainable_matrices, _swap_matrices}.isdisjoint(self.changes)
+        return not (self.is_replayed and self.use_cache and self.watch is _watch_cache and changes_weights)
+
 
 HABITS = st.builds(
     Habits,
@@ -229,7 +234,7 @@ HABITS = st.builds(
     read=st.sampled_from([None, *READS]),
     watch=st.sampled_from([None, *WATCHES]),
     is_replayed=st.booleans(),
-).filter(Habits.is_meaningful)
+).filter(lambda habits: habits.is_meaningful() and habits.is_supported())
 
 
 @functools.cache

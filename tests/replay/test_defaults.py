@@ -114,6 +114,18 @@ def test_a_script_that_reads_the_cache_gets_its_gradients(first_read, family, re
     assert "reads the KV cache" in reasons() and "warning" not in capsys.readouterr().err
 
 
+def test_an_update_before_the_backward_of_a_step_whose_cache_was_read_is_an_error():
+    activate_afresh(LIGHT)
+    model = model_of(use_cache=True)
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        warm_up(model)
+        outputs = model(**dense(9))
+    with torch.no_grad():
+        model.model.layers[0].mlp.up_proj.weight.mul_(2)
+    with pytest.raises(RuntimeError, match="Change them after backward"):
+        _retained(cache_of(outputs).layers[0].keys, outputs.loss)
+
+
 def test_a_gradient_of_the_cache_under_autocast_and_dropout():
     def script(model):
         with torch.autocast(DEVICE.type, torch.bfloat16):
