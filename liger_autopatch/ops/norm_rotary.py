@@ -74,6 +74,12 @@ def _reference(spec: Spec, inputs: Inputs[Tensor]) -> Pair[Tensor]:
     return Pair(q, k[0] if k else None)
 
 
+def _constants(rotated: Pair[Tensor], needs: Inputs[Need]) -> list[Tensor]:
+    """Keys that depend on nothing trained need no gradient, even if the queries do."""
+    sides = (rotated.q, needs.q or needs.q_weight), (rotated.k, needs.k or needs.k_weight)
+    return [y for y, need in sides if y is not None and not need]
+
+
 def _describe(spec: Spec, inputs: Inputs[Tensor]) -> tuple[Spec, Inputs]:
     sizes = rotary.token_sizes(spec.layout, inputs)
     layout = spec.layout._replace(batch=0, length=0)
@@ -84,7 +90,9 @@ def _complete(spec: Spec, inputs: Inputs[Tensor]) -> tuple[Spec, Inputs[Tensor]]
     return spec._replace(layout=find_layout(inputs.q, inputs.k, inputs.cos, inputs.sin)), inputs
 
 
-_operation = Operation("NormRope", forward, backward, _reference, sampler=Sampler(_describe, _complete))
+_operation = Operation(
+    "NormRope", forward, backward, _reference, constants=_constants, sampler=Sampler(_describe, _complete)
+)
 
 
 def run(

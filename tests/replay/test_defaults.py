@@ -23,7 +23,7 @@ from tests.replay.harness import (
     warm_up,
 )
 from tests.support.activation import activate_afresh
-from tests.support.compare import DEVICE
+from tests.support.compare import DEVICE, kernel_calls
 from tests.unpad import harness as unpad
 
 LENGTHS = (7, 9, 11, 16, 5)
@@ -124,6 +124,12 @@ def test_an_update_before_the_backward_of_a_step_whose_cache_was_read_is_an_erro
         model.model.layers[0].mlp.up_proj.weight.mul_(2)
     with pytest.raises(RuntimeError, match="Change them after backward"):
         _retained(cache_of(outputs).layers[0].keys, outputs.loss)
+
+
+def test_keys_that_depend_on_nothing_trained_need_no_gradient():
+    activate_afresh("rms_norm,rope,qk_norm_rope")
+    layer = cache_of(with_lora(model_of("qwen3", use_cache=True), ["q_proj", "v_proj"])(**dense())).layers[0]
+    assert not layer.keys.requires_grad and layer.values.requires_grad and kernel_calls(la.report())["qk_norm_rope"]
 
 
 def test_a_gradient_of_the_cache_under_autocast_and_dropout():
