@@ -16,9 +16,10 @@ from .. import _torch
 from ..kernels import losses
 from ..kernels.losses import Chunk, Head
 from ..kernels.runtime import Declined
+from ..ops.operation import SECOND_BACKWARD
 from ..ops.records import Gradient, Need, leaves_of, map_tensors, need_of
 from .expression import Given, Program
-from .held import SECOND_BACKWARD, Held
+from .held import Held
 from .recipe import NO_FUSED_FORM, NO_RECIPE, Recipe, Stage
 from .routes import require_plain_graph
 from .source import Source

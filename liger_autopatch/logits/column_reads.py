@@ -43,7 +43,7 @@ def answer(name: str, func: Callable, args: Args, kwargs: Kwargs) -> list[object
         return []
 
     def versions() -> list[int]:
-        return [_torch.version_of(x) for x in copies.values() if not x.is_inference()]
+        return _torch.versions_of(copies.values())
 
     def copy_of(x: object) -> object:
         return copies.get(id(x), x)

@@ -10,8 +10,7 @@ from torch import Tensor
 
 from .. import _torch
 from ..kernels.losses import Dense, Operands
-
-SECOND_BACKWARD = "Trying to backward through the graph a second time. Specify retain_graph=True."
+from ..ops.operation import SECOND_BACKWARD
 
 
 def largest(operands: Operands[Tensor]) -> Tensor:

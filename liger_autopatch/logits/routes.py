@@ -16,9 +16,9 @@ from ..compat.sharding import only_passes_gradients
 from ..dispatch.health import Health
 from ..kernels.runtime import Declined
 from ..ops.embedding import gradient_sink
-from ..ops.operation import differentiate
+from ..ops.operation import SECOND_BACKWARD, differentiate
 from . import building
-from .held import SECOND_BACKWARD, Held
+from .held import Held
 from .source import Source, Watchers, head_logits
 from .steps import Step, run_steps
 

@@ -192,10 +192,7 @@ class Source:
 
     def copy_weight(self) -> None:
         """Stop borrowing the head's weight."""
-        with lock:
-            if self._needs_copy():
-                self._use_weight(largest(self.operands).clone())
-                self.share_weight()
+        copy_weights([self], is_training_step=False)
 
     def share_weight(self) -> None:
         """Give up a copy or cast of the weight for an equal one, where it outweighs the logits or is one of many."""

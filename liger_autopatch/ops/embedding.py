@@ -15,7 +15,7 @@ from typing_extensions import NamedTuple
 from .. import _torch
 from ..kernels.embedding import add_lookups
 from . import samples
-from .operation import Operation
+from .operation import SECOND_BACKWARD, Operation
 from .records import Gradient, Need, T
 from .samples import Blank, Sampler
 
@@ -59,7 +59,7 @@ def backward(spec: Spec, saved: Saved, grads: Outputs[Gradient], needs: Inputs[N
     if grads.embedded is None:
         return Inputs(total)
     if not spec.ids:
-        raise RuntimeError("Trying to backward through the graph a second time. Specify retain_graph=True.")
+        raise RuntimeError(SECOND_BACKWARD)
     ids = spec.ids[0]
     if total is None or not 0 < ids.numel() < vocabulary or not total.is_contiguous():
         dense = torch.ops.aten.embedding_dense_backward(grads.embedded, ids, vocabulary, spec.padding, False)

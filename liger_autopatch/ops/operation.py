@@ -41,6 +41,7 @@ Inputs = TypeVar("Inputs", bound=tuple)
 Needs = TypeVar("Needs", bound=tuple)
 Outputs = TypeVar("Outputs")
 Saved = TypeVar("Saved", bound=tuple)
+SECOND_BACKWARD = "Trying to backward through the graph a second time. Specify retain_graph=True."
 _KIND = operator.attrgetter("dtype", "is_leaf")
 
 

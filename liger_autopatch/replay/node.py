@@ -21,6 +21,7 @@ from ..ops.records import Gradient
 from ..ops.unused import hide_from_hooks
 from .call import Call
 from .capture import Capture
+from .ordinary import drawing_from
 from .policy import Kind
 
 _GONE = torch.empty(0, device="meta")
@@ -40,16 +41,6 @@ class _Pending:
         self.random_state = self.generator.get_state() if capture.draws else None
         self.versions = _torch.versions_of(self.call.differentiable()) if call.kind is Kind.KEPT else None
 
-    @contextlib.contextmanager
-    def _drawing_again(self) -> Iterator[None]:
-        assert self.random_state is not None
-        now = self.generator.get_state()
-        try:
-            self.generator.set_state(self.random_state)
-            yield
-        finally:
-            self.generator.set_state(now)
-
     def gradients(
         self, hidden: Tensor, kept: Sequence[Tensor], cached: Sequence[Tensor], grads: Sequence[Gradient]
     ) -> Sequence[Gradient]:
@@ -60,7 +51,7 @@ class _Pending:
         has_moved = placement != call.placement
         is_usual = len(seeds) == len(capture.seeds) == sum([grad is not None for grad in grads])
         can_follow = call.kind is Kind.KEPT and placement.quantised == call.placement.quantised
-        with self._drawing_again() if capture.draws else contextlib.nullcontext():
+        with drawing_from(self.generator, self.random_state) if capture.draws else contextlib.nullcontext():
             if not is_usual or torch.is_grad_enabled() or (has_moved and not can_follow) or self.is_cache_read():
                 return self._through_python(call, cached, grads, has_moved)
             if call.kind is Kind.CHECKPOINTED:

@@ -77,7 +77,9 @@ def snapshot_of(module: nn.Module, copies: dict[int, object]) -> nn.Module:
         state = vars(copies.setdefault(id(module), object.__new__(type(module))))
         for name, x in vars(module).items():
             if name == "config" or type(x) in (dict, list, set):
-                x = copies[id(x)] if id(x) in copies else copies.setdefault(id(x), copy.copy(x))
+                if id(x) not in copies:
+                    copies[id(x)] = copy.copy(x) if name == "config" else x.copy()
+                x = copies[id(x)]
             state[name] = x
         children = {name: x if x is None else snapshot_of(x, copies) for name, x in module._modules.items()}
         state.update(_NO_HOOKS, _modules=children)
@@ -102,6 +104,20 @@ def borrowing_keys(is_wanted: bool = True) -> Iterator[list[Tensor]]:
         running.attended = outer
 
 
+@contextlib.contextmanager
+def drawing_from(generator: torch.Generator, start: int | Tensor | None) -> Iterator[None]:
+    """`start` is a seed or a state. Unless it is None, the generator is put back afterwards."""
+    if start is None:
+        yield
+        return
+    state = generator.get_state()
+    try:
+        generator.manual_seed(start) if isinstance(start, int) else generator.set_state(start)
+        yield
+    finally:
+        generator.set_state(state)
+
+
 class Modes(NamedTuple):
     """The kernels, the autocast and the backends of SDPA under which a call was made."""
 
@@ -122,7 +138,8 @@ class Modes(NamedTuple):
         before = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
         backends = sdpa_backends()
         try:
-            enable_sdpa_backends(self.backends)
+            if backends != self.backends:
+                enable_sdpa_backends(self.backends)
             running.scope = Scope(self.kernels)
             torch.set_autocast_cache_enabled(False)  # a cached cast would be made once, outside the graph
             torch.set_autocast_dtype(kind, dtype)
@@ -131,7 +148,8 @@ class Modes(NamedTuple):
                 yield
         finally:
             running.scope = outer
-            enable_sdpa_backends(backends)
+            if backends != self.backends:
+                enable_sdpa_backends(backends)
             torch.set_autocast_cache_enabled(caches)
             torch.set_autocast_dtype(kind, before[0])
             torch.set_autocast_enabled(kind, before[1])

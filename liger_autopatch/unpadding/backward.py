@@ -7,7 +7,6 @@ only if a gradient other than zero reaches it.
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import weakref
 import zlib
@@ -72,21 +71,6 @@ def _generator(device: torch.device) -> torch.Generator:
     return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
 
 
-@contextlib.contextmanager
-def _drawing_from(device: torch.device, start: int | Tensor | None) -> Iterator[None]:
-    """`start` is a seed or a generator's state."""
-    if start is None:
-        yield
-        return
-    generator = _generator(device)
-    state = generator.get_state()
-    try:
-        generator.manual_seed(start) if isinstance(start, int) else generator.set_state(start)
-        yield
-    finally:
-        generator.set_state(state)
-
-
 class _SpareRun:
     """The layer on the spare tokens. Backward keeps its inputs, and none of its activations."""
 
@@ -104,7 +88,7 @@ class _SpareRun:
         if self.loan is not None:
             attended = self._borrow(self.loan, layer, attended)
         args, kwargs = form.with_blank_cache(*with_tensors(*self.call, tensors), None if attended else _stop_at_cache)
-        with self.modes.entered(with_gradients), _drawing_from(args[1].device, seed):
+        with self.modes.entered(with_gradients), ordinary.drawing_from(_generator(args[1].device), seed):
             running.scope.offer(self.attention, None, functools.partial(self._attend, iter(attended)), True)
             try:
                 return tensors_in([ordinary.run(self.splitter.symbol, (layer, *args[1:]), kwargs)])
@@ -118,7 +102,7 @@ class _SpareRun:
             return loan.attended
         tensors = [loan.mask if is_mask else x for x, is_mask in zip(needed, self.decision.form.is_mask, strict=True)]
         args, kwargs = with_tensors(*self.call, tensors)
-        drawing_again = _drawing_from(args[1].device, loan.random_state)
+        drawing_again = ordinary.drawing_from(_generator(args[1].device), loan.random_state)
         with self.modes.entered(True), drawing_again, ordinary.borrowing_keys() as found:
             ordinary.run(self.splitter.symbol, (layer, *args[1:]), kwargs)
         return found

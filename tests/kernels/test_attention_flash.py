@@ -8,6 +8,7 @@ from liger_autopatch.kernels.runtime import Device, describe_device
 from tests.kernels.accuracy import check, check_without_kernels, gradients
 from tests.kernels.cases.attention import Banded, attention, eager, sdpa
 from tests.kernels.tensors import BF16, FP16, FP32, LAYOUTS
+from tests.support.activation import deterministic
 from tests.support.compare import DEVICE
 
 LENGTHS = [1, 250, 49, 0, 7, 293]
@@ -61,11 +62,8 @@ def test_what_it_lacks_goes_to_our_kernel(flash, options):
 @pytest.mark.gpu
 def test_a_backward_that_must_be_deterministic_is_ours(flash):
     def deterministically(*arguments):
-        torch.use_deterministic_algorithms(True, warn_only=True)
-        try:
+        with deterministic():
             return gradients(*arguments)
-        finally:
-            torch.use_deterministic_algorithms(False)
 
     check(banded(has_sinks=True).but(forward=()), backward=deterministically)
 

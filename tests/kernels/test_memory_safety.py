@@ -8,6 +8,7 @@ from tests.kernels.accuracy import check
 from tests.kernels.cases.catalogue import each_operation
 from tests.kernels.cases.experts import EXPERTS, moe
 from tests.kernels.tensors import BF16, normal
+from tests.support.activation import deterministic
 
 BAND = 2**16  # bytes
 POISON = 0xFF  # NaN in every floating-point type
@@ -44,9 +45,8 @@ def guard_bands(monkeypatch):
 @pytest.fixture
 def poisoned_allocations():
     """In deterministic mode, torch fills new tensors with NaN."""
-    torch.use_deterministic_algorithms(True, warn_only=True)
-    yield
-    torch.use_deterministic_algorithms(False)
+    with deterministic():
+        yield
 
 
 @each_operation
