@@ -17,12 +17,12 @@ TORCH_WITHOUT_GPU := torch==2.13.0
 VERSIONS_DIR := .venv-versions
 ENDS := lowest newest
 NEWEST_PYTHON := 3.14
-VERSION_TESTS := tests/test_api.py tests/test_hook.py tests/test_layers.py tests/test_torch_contracts.py tests/habits \
-    tests/dispatch tests/logits tests/attention/test_models.py tests/unpad/test_batches.py tests/unpad/test_trial.py \
-    tests/patterns/test_interference.py tests/patterns/test_lora.py tests/layer tests/replay/test_filler.py \
-    tests/replay/test_changes.py \
-    tests/kernels/test_autograd.py tests/kernels/test_runtime.py \
-    "tests/kernels/test_compile_ahead.py::test_every_kernel_compiles[sm_90]"
+VERSION_TESTS := tests/test_api.py tests/test_hook.py tests/test_layers.py tests/habits tests/layer \
+    tests/core/test_torch_contracts.py tests/core/test_runtime.py tests/core/dispatch tests/ops/test_autograd.py \
+    tests/ops/loss/logits tests/ops/attention/pattern/test_models.py tests/ops/linear/test_lora_pattern.py \
+    tests/batch/test_batches.py tests/batch/test_trial.py \
+    tests/graphs/test_bucket_padding.py tests/graphs/test_changes.py \
+    "tests/ops/test_compile_ahead.py::test_every_kernel_compiles[sm_90]"
 
 .PHONY: demo test checkstyle sweep test-scans test-compile test-convergence test-integration test-versions benchmarks
 
@@ -44,16 +44,16 @@ sweep: $(DEVELOPMENT)
 	$(PYTHON) -m tests.sweep $(ARGS)
 
 test-scans: $(DEVELOPMENT)
-	$(PYTHON) -m pytest -n 2 tests/kernels/test_scans.py -m slow $(ARGS)
+	$(PYTHON) -m pytest -n 2 tests/ops/scan/test_operations.py -m slow $(ARGS)
 
 test-compile: $(DEVELOPMENT)
-	$(PYTHON) -m pytest -n 2 tests/kernels/test_compile_ahead.py -m "slow or not slow" $(ARGS)
+	$(PYTHON) -m pytest -n 2 tests/ops/test_compile_ahead.py -m "slow or not slow" $(ARGS)
 
 test-convergence: $(DEVELOPMENT)
-	$(PYTHON) -m pytest tests/convergence tests/replay/test_gpu.py -m "slow or not slow" $(ARGS)
+	$(PYTHON) -m pytest tests/convergence tests/graphs/test_gpu.py -m "slow or not slow" $(ARGS)
 
 test-integration: $(DEVELOPMENT)
-	$(PYTHON) -m pytest tests/integration -m "slow or not slow" $(ARGS)
+	$(PYTHON) -m pytest tests/integrations -m "slow or not slow" $(ARGS)
 
 # One end's failure does not hide the other's.
 test-versions:

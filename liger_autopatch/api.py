@@ -52,7 +52,7 @@ def deactivate() -> None:
 @contextlib.contextmanager
 def disabled() -> Iterator[None]:
     """Run stock code inside the block, in every thread."""
-    from .selection import selection
+    from .core.selection import selection
 
     with selection.suspended():
         yield

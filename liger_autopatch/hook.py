@@ -69,7 +69,7 @@ def uninstall() -> None:
 
 
 def _activate_from_environment(_transformers: ModuleType) -> None:
-    from liger_autopatch.config import Settings, parse_selection
+    from .config import Settings, parse_selection
 
     try:
         if not parse_selection(os.environ.get("LIGER_KERNELS", "")):
@@ -78,7 +78,7 @@ def _activate_from_environment(_transformers: ModuleType) -> None:
         pass  # Raised again below, with the variable's name.
     Settings.from_environment()  # Refuse a bad value before the patcher spends seconds importing torch.
 
-    from liger_autopatch import patcher
+    from . import patcher
 
     install()
     patcher.start_from_environment()
@@ -86,7 +86,7 @@ def _activate_from_environment(_transformers: ModuleType) -> None:
 
 def _patch(module: ModuleType) -> None:
     if _finder.patches:
-        from liger_autopatch import patcher
+        from . import patcher
 
         patcher.patch_module(module)
 

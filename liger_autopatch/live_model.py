@@ -7,12 +7,12 @@ import sys
 from torch import nn
 
 from . import patcher
-from .compat import replaced
-from .dispatch.plans import Finder, Refusal
-from .dispatch.symbol import Symbol
-from .patterns.head import HeadPlan
+from .core.dispatch.dispatcher import Symbol
+from .core.dispatch.plans import Finder, Refusal
+from .core.selection import Kernels, selection
+from .integrations import replaced
+from .ops.loss.head.pattern import HeadPlan
 from .reporting import Entry, Report
-from .selection import Kernels, selection
 
 _LOSSES = "transformers.loss.loss_utils"
 

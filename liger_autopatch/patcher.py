@@ -10,18 +10,19 @@ from typing import Any
 
 from torch import nn
 
-from . import _torch, reporting
-from .compat import attention, experts, masks, replaced, trainer
-from .compat.models import is_model_class
-from .compat.patchers import patcher_of
+from . import reporting
 from .config import Settings
-from .dispatch import install
-from .dispatch.symbol import SYMBOLS, Symbol
+from .core import _torch
+from .core.dispatch import install
+from .core.dispatch.dispatcher import SYMBOLS, Symbol
+from .core.quantised import layers as quantised
+from .core.selection import Kernels, selection
+from .core.tracing.fallbacks import fallback_of, function_in
+from .graphs.captures import free_graphs
+from .integrations import attention, experts, masks, replaced, trainer
+from .integrations.models import is_model_class
+from .integrations.patchers import patcher_of
 from .registry import PATTERNS
-from .replay.captures import free_graphs
-from .selection import Kernels, selection
-from .tracing import quantised
-from .tracing.fallbacks import fallback_of, function_in
 
 # torch's own layers get their kernels only from an enclosing model.
 SHARED_LAYERS = (nn.Linear, nn.Embedding, nn.LayerNorm, nn.RMSNorm, nn.CrossEntropyLoss)

@@ -1,27 +1,27 @@
 """Every pattern. All that claim a class or function are asked about its calls, in this order."""
 
+from .batch.unpadding.backward import BackwardPattern
+from .batch.unpadding.pattern import UnpadPattern
+from .batch.unpadding.skipping import SkippingPattern
+from .graphs.pattern import ReplayPattern
 from .layer.pattern import LayerPattern
 from .layer.shared_input import SharedInputPattern
 from .layer.speculation import SpeculationPattern
-from .patterns.activation import ActivationPattern
-from .patterns.attention import AttentionPattern
-from .patterns.attention_weights import WeightsRequestPattern
-from .patterns.expert_lora import ExpertLoraPattern
-from .patterns.experts import ExpertsPattern
-from .patterns.head import HeadPattern
-from .patterns.lora import LoraPattern
-from .patterns.loss import LossPattern
-from .patterns.mask import MaskPattern
-from .patterns.mlp import MlpPattern
-from .patterns.norm import NormPattern
-from .patterns.packed_hybrid import BoundariesPattern, PackedMaskPattern
-from .patterns.rope import RopePattern
-from .patterns.scan import ScanPattern, WholeMixerPattern
-from .patterns.scan_formulas import FORMULAS
-from .replay.pattern import ReplayPattern
-from .unpadding.backward import BackwardPattern
-from .unpadding.pattern import UnpadPattern
-from .unpadding.skipping import SkippingPattern
+from .ops.activation.pattern import ActivationPattern
+from .ops.attention.mask_pattern import MaskPattern
+from .ops.attention.pattern import AttentionPattern
+from .ops.attention.weights import WeightsRequestPattern
+from .ops.linear.lora_pattern import LoraPattern
+from .ops.loss.head.pattern import HeadPattern
+from .ops.loss.pattern import LossPattern
+from .ops.mlp.pattern import MlpPattern
+from .ops.moe.lora_pattern import ExpertLoraPattern
+from .ops.moe.pattern import ExpertsPattern
+from .ops.norm.pattern import NormPattern
+from .ops.rope.pattern import RopePattern
+from .ops.scan.formulas import FORMULAS
+from .ops.scan.packed_hybrid import BoundariesPattern, PackedMaskPattern
+from .ops.scan.pattern import ScanPattern, WholeMixerPattern
 
 _LAYERS = LayerPattern()
 

@@ -8,7 +8,7 @@ from torch import nn
 
 import liger_autopatch as la
 from liger_autopatch import reporting
-from tests.patterns.blocks import GatedMLP, Layer, hidden, ran, row
+from tests.support.blocks import GatedMLP, Layer, hidden, ran, row
 from tests.support.compare import DEVICE
 from tests.support.models import tiny_batch, tiny_model
 from tests.support.processes import write_files

@@ -1,6 +1,8 @@
 """The package's structure: imports point one way, and no code knows a model by its name."""
 
 import ast
+import collections
+import graphlib
 import re
 import sys
 from importlib.util import resolve_name
@@ -12,30 +14,25 @@ from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 import liger_autopatch
 
 PACKAGE = Path(liger_autopatch.__file__).parent
-# The public functions keep their released names in `kernels`, which is below the operations that define them.
-EXPORTS = PACKAGE / "kernels" / "__init__.py"
-FILES = sorted(set(PACKAGE.rglob("*.py")) - {EXPORTS})
+FILES = sorted(PACKAGE.rglob("*.py"))
 # A part may import only parts on later lines.
 LAYERS = [
     ["cli"],
-    ["__init__"],
-    ["api"],
+    ["api", "kernels"],
     ["live_model", "hook"],
     ["patcher"],
     ["registry"],
-    ["unpadding"],
-    ["replay"],
+    ["batch.unpadding"],
+    ["graphs"],
     ["layer"],
-    ["patterns"],
-    ["logits"],
-    ["compat"],
-    ["dispatch"],
-    ["tracing"],
+    ["ops.mlp", "ops.moe", "ops.attention", "ops.scan", "ops.loss"],
+    ["ops.linear", "ops.rope", "ops.embedding"],
+    ["ops.norm"],
+    ["ops.activation"],
     ["ops"],
-    ["kernels"],
+    ["integrations"],
     ["batch"],
-    ["selection", "recompute"],
-    ["_torch", "announcing"],
+    ["core"],
     ["reporting"],
     ["config"],
 ]
@@ -44,8 +41,17 @@ DEPTH = {part: depth for depth, parts in enumerate(LAYERS) for part in parts}
 WORDS = {"align", "bit", "clip", "encoder-decoder", "led"}
 
 
-def part_of(file):
-    return file.relative_to(PACKAGE).parts[0].removesuffix(".py")
+def name_of(file):
+    return ".".join(file.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__")
+
+
+MODULES = {name_of(file): file for file in FILES}
+
+
+def part_of(module):
+    """None for the package's own `__init__`."""
+    path = module.split(".")[1:]
+    return next((part for part in (".".join(path[:2]), ".".join(path[:1])) if part in DEPTH), None)
 
 
 def imports(file):
@@ -59,10 +65,9 @@ def imports(file):
             yield from (f"{module}.{alias.name}" for alias in node.names)
 
 
-def imported_parts(file):
-    names = [name.split(".") for name in imports(file)]
-    inside = [[*name, "__init__"][1] for name in names if name[0] == PACKAGE.name]
-    return {part if part in DEPTH else "__init__" for part in inside} - {part_of(file)}
+def imported_modules(file):
+    found = {name if name in MODULES else name.rpartition(".")[0] for name in imports(file)}
+    return (found & MODULES.keys()) - {name_of(file)}
 
 
 def words_in_code(source):
@@ -79,25 +84,36 @@ def model_names_in(source):
 
 
 def test_every_part_has_a_layer():
-    assert {part_of(file) for file in FILES} == set(DEPTH)
+    assert {part_of(module) for module in MODULES if module != PACKAGE.name} == set(DEPTH)
 
 
 def test_imports_point_one_way():
-    edges = {(file.relative_to(PACKAGE), part_of(file), part) for file in FILES for part in imported_parts(file)}
+    edges = {(name, part_of(name), part_of(other)) for name in MODULES for other in imported_modules(MODULES[name])}
     assert ("patcher", "registry") in {edge[1:] for edge in edges}
-    assert not [f"{file} imports {part}" for file, owner, part in edges if DEPTH[part] <= DEPTH[owner]]
+    between_parts = [(name, own, other) for name, own, other in edges if own and other and own != other]
+    assert not [f"{name} imports {other}" for name, own, other in between_parts if DEPTH[other] <= DEPTH[own]]
+
+
+def test_no_modules_import_each_other():
+    graphlib.TopologicalSorter({name: imported_modules(file) for name, file in MODULES.items()}).prepare()
+
+
+def test_no_two_classes_share_a_name():
+    """Every operation has records with the names that the autograd adapter gives them."""
+    trees = [ast.parse(file.read_text("utf-8")) for file in FILES]
+    names = collections.Counter(node.name for tree in trees for node in tree.body if isinstance(node, ast.ClassDef))
+    assert {name for name, count in names.items() if count > 1} <= {"Spec", "Inputs", "Saved", "Outputs"}
 
 
 def test_kernels_know_only_torch_and_triton():
-    files = [file for file in FILES if part_of(file) in ("kernels", "ops")]
+    needed = {f"{PACKAGE.name}.kernels"}
+    while more := {other for name in needed for other in imported_modules(MODULES[name])} - needed:
+        needed |= more
+    files = [MODULES[name] for name in needed if part_of(name) and part_of(name).startswith("ops")]
     libraries = {name.split(".")[0] for file in files for name in imports(file)} - sys.stdlib_module_names
-    assert libraries == {PACKAGE.name, "torch", "triton", "numpy", "typing_extensions"}
-    assert not [
-        file.name
-        for file in files
-        if imported_parts(file) - {"kernels", "batch", "recompute", "_torch"}
-        or "transformers" in file.read_text("utf-8")
-    ]
+    assert {"torch", "triton"} <= libraries <= {PACKAGE.name, "torch", "triton", "numpy", "typing_extensions"}
+    assert not [name for name in needed if ".dispatch" in name or part_of(name) == "integrations"]
+    assert not [file.name for file in files if "transformers" in file.read_text("utf-8")]
 
 
 def test_private_torch_names_live_in_one_module():

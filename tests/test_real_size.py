@@ -11,7 +11,7 @@ import torch
 from transformers import AutoModel
 
 import liger_autopatch as la
-from liger_autopatch.kernels import runtime
+from liger_autopatch.core import runtime
 from tests.support.activation import activate_afresh
 from tests.support.compare import DEVICE, assert_accurate, kernel_calls
 from tests.support.models import tiny_batch, tiny_model

@@ -13,8 +13,8 @@ from benchmarks.harness import device
 from benchmarks.operations.case import Case, Providers, random
 from benchmarks.operations.timing import bytes_per_ms, gpu_ms
 from liger_autopatch.batch.layout import Band, Documents, KeyRanges
-from liger_autopatch.kernels import attention_flash
-from liger_autopatch.ops import attention as operation
+from liger_autopatch.ops.attention import flash as attention_flash
+from liger_autopatch.ops.attention import operation
 
 
 def causal_ranges(batch: int, length: int, median: int, window: int) -> KeyRanges:

@@ -11,7 +11,7 @@ from benchmarks.training import providers
 from benchmarks.training.cell import rehearse, release
 from benchmarks.training.step import Step
 from benchmarks.training.workloads import Workload
-from liger_autopatch.replay.captures import Captures
+from liger_autopatch.graphs.captures import Captures
 
 
 def measure(workload: Workload, provider: str, marks: list[int]) -> Generator[None, None, dict[int, dict[str, float]]]:

@@ -64,7 +64,7 @@ def train(
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: learning_rate_share((step + 1) / steps))
 
     if lengths is not None and providers.selection_of(provider):
-        from liger_autopatch.unpadding import pattern
+        from liger_autopatch.batch.unpadding import pattern
 
         pattern.LEAST_WORK_IN_BACKWARD = 0, 0  # This model is too small to gain from skipping in backward alone.
 

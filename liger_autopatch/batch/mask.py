@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .. import _torch
-from .._torch import OpOverload
-from .square import Contents, DeferredSquare, aten
+from liger_autopatch.core import _torch
+from liger_autopatch.core._torch import OpOverload
+from .dense import Contents, DeferredSquare, aten
 from .structure import Structure
 
 

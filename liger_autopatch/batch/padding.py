@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import _torch
+from liger_autopatch.core import _torch
 from .layout import Band, Documents, KeyRanges
 from .terms import Reach, Span
 

@@ -1,5 +1,5 @@
 """The `liger-run` command."""
 
-from liger_autopatch.cli.options import main
+from .options import main
 
 __all__ = ["main"]

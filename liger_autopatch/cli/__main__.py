@@ -1,5 +1,5 @@
 import sys
 
-from liger_autopatch.cli import main
+from . import main
 
 sys.exit(main())

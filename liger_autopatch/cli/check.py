@@ -10,12 +10,12 @@ import transformers
 from torch import nn
 
 from liger_autopatch import api, reporting
-from liger_autopatch.cli.meta_run import run_on_meta
-from liger_autopatch.cli.skeleton import Skeleton, load
-from liger_autopatch.compat.peft import has_lora
 from liger_autopatch.config import KERNELS, Settings
-from liger_autopatch.kernels.runtime import NOT_ON_GPU
+from liger_autopatch.core.runtime import NOT_ON_GPU
+from liger_autopatch.integrations.peft import has_lora
 from liger_autopatch.reporting import Entry
+from .meta_run import run_on_meta
+from .skeleton import Skeleton, load
 
 # Whether these apply depends on the training script, or is decided only for tensors that a kernel can read.
 _NEED_A_REAL_RUN = {

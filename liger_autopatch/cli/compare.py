@@ -13,9 +13,9 @@ from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
 
-from liger_autopatch import announcing
-from liger_autopatch.cli import gpu_time, launch, loss_verdict, step_profiler, step_recorder
-from liger_autopatch.cli.step_recorder import Record
+from liger_autopatch.reporting import announcing
+from . import gpu_time, launch, loss_verdict, step_profiler, step_recorder
+from .step_recorder import Record
 
 _OUT_OF_MEMORY = re.compile(
     r"^\w*MemoryError|out of memory|can't allocate memory|ALLOC_FAILED|No executable batch size", re.IGNORECASE

@@ -15,9 +15,9 @@ from importlib.util import find_spec
 from typing import Literal
 
 from liger_autopatch import __version__
-from liger_autopatch.cli.launch import BOOTSTRAP
-from liger_autopatch.compat.patchers import PATCHERS
 from liger_autopatch.config import Settings
+from liger_autopatch.integrations.patchers import PATCHERS
+from .launch import BOOTSTRAP
 
 
 @dataclass(frozen=True)
@@ -155,7 +155,8 @@ def _try_kernel(device: str) -> Finding:
     try:
         import torch
 
-        from liger_autopatch.kernels import rms_norm, runtime
+        from liger_autopatch.core import runtime
+        from liger_autopatch.kernels import rms_norm
 
         x = torch.linspace(-2, 3, 4 * 96, device=device).view(4, 96).requires_grad_()
         weight = torch.linspace(0.5, 1.5, 96, device=device).requires_grad_()

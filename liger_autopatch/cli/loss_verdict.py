@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from liger_autopatch.cli.step_recorder import Record
+from .step_recorder import Record
 
 # As shares of stock's largest loss so far: a loss that has fallen to nearly nothing keeps the noise of earlier steps.
 HALF_PRECISION, FULL_PRECISION = 1e-2, 1e-3

@@ -8,8 +8,8 @@ import sys
 from collections.abc import Sequence
 
 from liger_autopatch import __version__, hook
-from liger_autopatch.cli import launch
 from liger_autopatch.config import ALIASES, KERNELS, Settings, parse_selection, writable_report_path
+from . import launch
 
 USAGE = """\
 liger-run [-k LIST] [--report FILE] [--strict] [--verify N] (script.py | -m module | command) [args...]
@@ -31,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(_kernel_list())
         return 0
     if options.doctor:
-        from liger_autopatch.cli.doctor import doctor
+        from .doctor import doctor
 
         return doctor()
 
@@ -46,14 +46,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error(f"the selection {os.environ['LIGER_KERNELS']!r} names no kernel; choose some, as in -k all")
 
     if options.check is not None:
-        from liger_autopatch.cli.check import check
+        from .check import check
 
         hook.uninstall()  # The .pth may have read a LIGER_KERNELS that -k has since replaced.
         return check(options.check, settings.kernels, trust_remote_code=options.trust_remote_code)
     try:
         command = launch.resolve(target)
         if options.compare:
-            from liger_autopatch.cli.compare import compare
+            from .compare import compare
 
             default = STEPS_WITH_REPLAY if "replay" in settings.kernels else DEFAULT_STEPS
             return compare(command, options.steps or default, settings.report_path, options.strict)

@@ -9,7 +9,7 @@ from types import ModuleType
 
 import wrapt
 
-from liger_autopatch.cli import gpu_time
+from . import gpu_time
 
 VARIABLE = "_LIGER_PROFILED_STEPS"  # separated by commas
 
@@ -27,12 +27,12 @@ class StepProfiler:
     def after_step(self, step: int) -> None:
         events, self._events = self._events, None
         if events is not None:
-            from liger_autopatch.kernels.runtime import KERNEL_NAMES
+            from liger_autopatch.core.runtime import KERNEL_NAMES
 
             self._running.close()
             self.milliseconds = gpu_time.milliseconds_by_group(events, KERNEL_NAMES)
         if step + 1 in self._wanted:
-            from liger_autopatch import _torch
+            from liger_autopatch.core import _torch
 
             wanted, self._wanted = self._wanted, []  # or our own profiler would be taken for the script's
             if not _torch.lacks(_torch.Feature.COMPARING) and not _torch.is_profiling():

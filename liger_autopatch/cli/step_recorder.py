@@ -16,9 +16,10 @@ from typing import Any
 
 import wrapt
 
-from liger_autopatch import announcing, reporting
-from liger_autopatch.cli.step_profiler import StepProfiler
+from liger_autopatch import reporting
 from liger_autopatch.config import rank
+from liger_autopatch.reporting import announcing
+from .step_profiler import StepProfiler
 
 VARIABLE = "_LIGER_COMPARE"  # "STEPS:FOLDER"
 _RECORD = "record.json"
@@ -68,7 +69,7 @@ def start() -> None:
     wrapt.register_post_import_hook(lambda torch: _Recorder(torch, int(steps), Path(folder)).attach(), "torch")
     if not os.environ.get("LIGER_KERNELS"):
         wrapt.register_post_import_hook(_do_without_liger_kernel, "transformers.trainer")
-        wrapt.register_post_import_hook(_keep_kernels_off, "liger_autopatch.selection")
+        wrapt.register_post_import_hook(_keep_kernels_off, "liger_autopatch.core.selection")
 
 
 def _keep_kernels_off(module: ModuleType) -> None:
@@ -180,7 +181,7 @@ class _Recorder:
         draft.replace(self._folder / _RECORD)
 
     def _graph_scratch(self, gpu: int) -> int:
-        from liger_autopatch.replay.pool import scratch_bytes
+        from liger_autopatch.graphs.pool import scratch_bytes
 
         return scratch_bytes(self._torch.device("cuda", gpu))
 
@@ -196,7 +197,7 @@ class _Recorder:
 
 def _has_half_precision(loss: Any) -> bool:
     """Whether anything behind the loss was computed below fp32."""
-    from liger_autopatch import _torch
+    from liger_autopatch.core import _torch
 
     if _torch.lacks(_torch.Feature.COMPARING) or (loss.is_cuda and _torch.allows_tf32()):
         return True

@@ -1,21 +1,17 @@
-"""Each kernel as a plain differentiable function. Where no kernel can run, the same formula runs in PyTorch.
+"""Each kernel as a plain differentiable function. Where no kernel can run, the same formula runs in PyTorch."""
 
-The functions are defined in `ops`. This package's own modules hold the Triton code and its launchers.
-"""
-
-from ..ops.activations import activation, geglu, swiglu
-from ..ops.chunked_scan import delta_rule, ssm_scan
-from ..ops.convolution import causal_conv
-from ..ops.cross_entropy import cross_entropy, fused_linear_cross_entropy
-from ..ops.divergence import fused_linear_jsd, fused_linear_kl_div
-from ..ops.experts import moe
-from ..ops.norms import layer_norm, rms_norm
-from ..ops.projections import lora
-from ..ops.rotary import rope
-from ..ops.selective_scan import selective_scan
-from . import activations, experts, losses, norms, projections, rotary
-from .norms import NormVariant
-from .rotary import RopeVariant
+from liger_autopatch.ops.activation.operation import activation, geglu, swiglu
+from liger_autopatch.ops.linear.operation import lora
+from liger_autopatch.ops.loss.cross_entropy import cross_entropy, fused_linear_cross_entropy
+from liger_autopatch.ops.loss.divergence import fused_linear_jsd, fused_linear_kl_div
+from liger_autopatch.ops.moe.operation import moe
+from liger_autopatch.ops.norm.launchers import NormVariant
+from liger_autopatch.ops.norm.operation import layer_norm, rms_norm
+from liger_autopatch.ops.rope.kernels import RopeVariant
+from liger_autopatch.ops.rope.operation import rope
+from liger_autopatch.ops.scan.chunked.operation import delta_rule, ssm_scan
+from liger_autopatch.ops.scan.convolution import causal_conv
+from liger_autopatch.ops.scan.selective import selective_scan
 
 __all__ = [
     "NormVariant",
@@ -37,11 +33,3 @@ __all__ = [
     "ssm_scan",
     "swiglu",
 ]
-
-# A model that was pickled whole with release 0.1 names these functions by the modules that defined them there.
-vars(activations).update(activation=activation, geglu=geglu, swiglu=swiglu)
-vars(experts).update(moe=moe)
-vars(losses).update(cross_entropy=cross_entropy, fused_linear_cross_entropy=fused_linear_cross_entropy)
-vars(norms).update(layer_norm=layer_norm, rms_norm=rms_norm)
-vars(projections).update(lora=lora)
-vars(rotary).update(rope=rope)

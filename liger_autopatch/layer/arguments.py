@@ -8,15 +8,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..batch.mask import DeferredMask
-from ..kernels.runtime import PLAIN_TYPES
-from ..tracing.graph import Node
-from ..tracing.sandbox import cache
-from ..tracing.sandbox.library import is_atom
-from ..tracing.sandbox.proxies import Source
-from ..tracing.sandbox.recorder import Trace
-from ..tracing.sandbox.symbolic import Dim, Size
-from ..tracing.sandbox.watcher import Sandbox
+from liger_autopatch.batch.mask import DeferredMask
+from liger_autopatch.core.runtime import PLAIN_TYPES
+from liger_autopatch.core.tracing.graph import Node
+from liger_autopatch.core.tracing.sandbox import cache
+from liger_autopatch.core.tracing.sandbox.library import is_atom
+from liger_autopatch.core.tracing.sandbox.proxies import Source
+from liger_autopatch.core.tracing.sandbox.recorder import Trace
+from liger_autopatch.core.tracing.sandbox.symbolic import Dim, Size
+from liger_autopatch.core.tracing.sandbox.watcher import Sandbox
 
 
 class Layout(NamedTuple):

@@ -14,20 +14,20 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from ..dispatch import modes
-from ..dispatch.attempt import attempt
-from ..dispatch.children import plan_of_child, replacement_for, symbol_of
-from ..dispatch.health import Health
-from ..dispatch.scope import Args, Scope, require_launchable
-from ..dispatch.symbol import SYMBOLS, Symbol
-from ..kernels.rotary import RopeVariant
-from ..ops import norm_rotary
-from ..ops.embedding import gradient_sink
-from ..patterns.norm import NormPlan, is_norm
-from ..patterns.rope import RopePlan
-from ..tracing.graph import Node, Path
-from ..tracing.probe import Call, Recording
-from ..tracing.stand_in import follow
+from liger_autopatch.core.dispatch import modes
+from liger_autopatch.core.dispatch.attempt import attempt
+from liger_autopatch.core.dispatch.children import plan_of_child, replacement_for, symbol_of
+from liger_autopatch.core.dispatch.dispatcher import SYMBOLS, Symbol
+from liger_autopatch.core.dispatch.health import Health
+from liger_autopatch.core.dispatch.scope import Args, Scope, require_launchable
+from liger_autopatch.core.tracing.graph import Node, Path
+from liger_autopatch.core.tracing.probe import Call, Recording
+from liger_autopatch.core.tracing.stand_in import follow
+from liger_autopatch.ops.embedding.operation import gradient_sink
+from liger_autopatch.ops.norm.pattern import NormPlan, is_norm
+from liger_autopatch.ops.rope import norm_rope as norm_rotary
+from liger_autopatch.ops.rope.kernels import RopeVariant
+from liger_autopatch.ops.rope.pattern import RopePlan
 
 WIDEST_HEAD = 1024
 

@@ -8,12 +8,12 @@ from typing import cast
 
 from torch import nn
 
-from .. import reporting
-from ..dispatch import selective
-from ..dispatch.plans import Pattern
-from ..dispatch.scope import Args, Kwargs
-from ..dispatch.symbol import Symbol
-from ..kernels.runtime import Unsupported, require_eager
+from liger_autopatch import reporting
+from liger_autopatch.core.dispatch import selective
+from liger_autopatch.core.dispatch.dispatcher import Symbol
+from liger_autopatch.core.dispatch.plans import Pattern
+from liger_autopatch.core.dispatch.scope import Args, Kwargs
+from liger_autopatch.core.runtime import Unsupported, require_eager
 from .plan import LayerPlan, LayerPlans, NoPlan, is_layer
 from .program import PlannedLayer, Program, returns_what_it_reads
 from .speculation import could_be_pre_norm

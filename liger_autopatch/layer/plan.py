@@ -11,11 +11,12 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from .. import _torch, reporting
-from ..tracing.graph import Node
-from ..tracing.probe import Recording
-from ..tracing.sandbox.checks import Check
-from ..tracing.sandbox.library import has_base
+from liger_autopatch import reporting
+from liger_autopatch.core import _torch
+from liger_autopatch.core.tracing.graph import Node
+from liger_autopatch.core.tracing.probe import Recording
+from liger_autopatch.core.tracing.sandbox.checks import Check
+from liger_autopatch.core.tracing.sandbox.library import has_base
 from .record import record_layer
 from .steps import Run, Steps
 

@@ -17,18 +17,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .. import recompute
-from ..batch.mask import DeferredMask
-from ..dispatch import modes
-from ..dispatch.plans import Replacement
-from ..dispatch.scope import Args, Callee, Kwargs, Settled, Turn, running
-from ..dispatch.symbol import SYMBOLS, Symbol
-from ..kernels import runtime
-from ..selection import Kernels, selection
-from ..tracing import graph
-from ..tracing.graph import Node, Path
-from ..tracing.probe import Recording
-from ..tracing.stand_in import follow
+from liger_autopatch.batch.mask import DeferredMask
+from liger_autopatch.core import recompute, runtime
+from liger_autopatch.core.dispatch import modes
+from liger_autopatch.core.dispatch.dispatcher import SYMBOLS, Symbol
+from liger_autopatch.core.dispatch.plans import Replacement
+from liger_autopatch.core.dispatch.scope import Args, Callee, Kwargs, Settled, Turn, running
+from liger_autopatch.core.selection import Kernels, selection
+from liger_autopatch.core.tracing import graph
+from liger_autopatch.core.tracing.graph import Node, Path
+from liger_autopatch.core.tracing.probe import Recording
+from liger_autopatch.core.tracing.stand_in import follow
 from .head_norms import HeadNormsCall, find_head_norms
 from .plan import LayerPlan
 from .residual import Fused, StreamNorm, add_and_norm, is_plain_stream, norms_on_the_stream

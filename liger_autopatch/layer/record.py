@@ -10,14 +10,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .. import _torch, reporting
-from ..tracing.graph import Node, flatten
-from ..tracing.probe import Recording, in_fresh_thread
-from ..tracing.sandbox.checks import Check, Checks
-from ..tracing.sandbox.recorder import LayerRecorder, map_leaves, trace_of
-from ..tracing.sandbox.symbolic import UnknownSize
-from ..tracing.sandbox.watcher import Sandbox
-from ..tracing.sizes import Abort, aborts
+from liger_autopatch import reporting
+from liger_autopatch.core import _torch
+from liger_autopatch.core.tracing.graph import Node, flatten
+from liger_autopatch.core.tracing.probe import Recording, in_fresh_thread
+from liger_autopatch.core.tracing.sandbox.checks import Check, Checks
+from liger_autopatch.core.tracing.sandbox.recorder import LayerRecorder, map_leaves, trace_of
+from liger_autopatch.core.tracing.sandbox.symbolic import UnknownSize
+from liger_autopatch.core.tracing.sandbox.watcher import Sandbox
+from liger_autopatch.core.tracing.sizes import Abort, aborts
 from .arguments import Arguments, Layout
 from .steps import Steps
 

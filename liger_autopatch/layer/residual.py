@@ -8,17 +8,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .. import recompute
-from ..dispatch import modes
-from ..dispatch.attempt import attempt
-from ..dispatch.children import plan_of_child, symbol_of
-from ..dispatch.health import Health
-from ..dispatch.scope import Normed, require_launchable, running
-from ..kernels import runtime
-from ..ops import residual_norm
-from ..ops.projections import NormSource
-from ..patterns.norm import NormPlan, is_norm
-from ..tracing.graph import Node
+from liger_autopatch.core import recompute, runtime
+from liger_autopatch.core.dispatch import modes
+from liger_autopatch.core.dispatch.attempt import attempt
+from liger_autopatch.core.dispatch.children import plan_of_child, symbol_of
+from liger_autopatch.core.dispatch.health import Health
+from liger_autopatch.core.dispatch.scope import Normed, require_launchable, running
+from liger_autopatch.core.tracing.graph import Node
+from liger_autopatch.ops.linear.operation import NormSource
+from liger_autopatch.ops.norm import residual as residual_norm
+from liger_autopatch.ops.norm.pattern import NormPlan, is_norm
 
 REBUILT_FROM = 2**20  # values; a smaller output is saved, as the launch that rebuilds it would cost the host more
 

@@ -13,18 +13,18 @@ from collections.abc import Callable, Hashable, Sequence
 
 from torch import Tensor, nn
 
-from ..compat.peft import has_lora
-from ..dispatch import modes
-from ..dispatch.attempt import attempt
-from ..dispatch.children import symbol_of
-from ..dispatch.plans import Pattern, Proceed, Wrapper
-from ..dispatch.scope import Args, Kwargs, Scope, require_launchable, running
-from ..dispatch.symbol import Symbol
-from ..kernels.runtime import Declined
-from ..patterns.linear import count_adapters, have_dropout, linear_children, project, require_linears
-from ..patterns.mlp import could_be_mlp, is_named_mlp
-from ..tracing.graph import Node
-from ..tracing.probe import Probe, Recording, output_width
+from liger_autopatch.core.dispatch import modes
+from liger_autopatch.core.dispatch.attempt import attempt
+from liger_autopatch.core.dispatch.children import symbol_of
+from liger_autopatch.core.dispatch.dispatcher import Symbol
+from liger_autopatch.core.dispatch.plans import Pattern, Proceed, Wrapper
+from liger_autopatch.core.dispatch.scope import Args, Kwargs, Scope, require_launchable, running
+from liger_autopatch.core.runtime import Declined
+from liger_autopatch.core.tracing.graph import Node
+from liger_autopatch.core.tracing.probe import Probe, Recording, output_width
+from liger_autopatch.integrations.peft import has_lora
+from liger_autopatch.ops.linear.children import count_adapters, have_dropout, linear_children, project, require_linears
+from liger_autopatch.ops.mlp.pattern import could_be_mlp, is_named_mlp
 
 
 def _are_called_in_turn(children: list[nn.Module]) -> bool:

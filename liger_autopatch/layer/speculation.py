@@ -13,16 +13,15 @@ from collections.abc import Callable, Hashable
 
 from torch import Tensor, nn
 
-from .. import _torch, recompute
-from ..dispatch import modes
-from ..dispatch.children import symbol_of
-from ..dispatch.plans import Pattern, Proceed, Wrapper
-from ..dispatch.scope import Args, Kwargs, running
-from ..dispatch.symbol import Symbol
-from ..kernels import runtime
-from ..patterns.linear import linear_children
-from ..patterns.norm import is_norm
-from ..tracing.probe import Probe, linear_result, output_width
+from liger_autopatch.core import _torch, recompute, runtime
+from liger_autopatch.core.dispatch import modes
+from liger_autopatch.core.dispatch.children import symbol_of
+from liger_autopatch.core.dispatch.dispatcher import Symbol
+from liger_autopatch.core.dispatch.plans import Pattern, Proceed, Wrapper
+from liger_autopatch.core.dispatch.scope import Args, Kwargs, running
+from liger_autopatch.core.tracing.probe import Probe, linear_result, output_width
+from liger_autopatch.ops.linear.children import linear_children
+from liger_autopatch.ops.norm.pattern import is_norm
 from .residual import add_and_norm, is_plain_stream, norms_on_the_stream
 
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 
-from ..tracing.graph import Node
-from ..tracing.sandbox.recorder import map_leaves
-from ..tracing.stand_in import follow
+from liger_autopatch.core.tracing.graph import Node
+from liger_autopatch.core.tracing.sandbox.recorder import map_leaves
+from liger_autopatch.core.tracing.stand_in import follow
 
 Known = dict[Node, object]
 _WITHOUT_EFFECT = ("input", "parameter", "item", "size")

@@ -1,3 +1,5 @@
-"""Differentiable operations, one a file, built from the launchers in `kernels`. See `operation.py` for their form."""
+"""One folder for each feature, with its kernels, its operation, its reference and its pattern."""
 
-from .. import kernels  # noqa: F401  (it exports this package's public functions, so it must start loading first)
+from . import pickled_names
+
+pickled_names.register()

@@ -7,7 +7,7 @@ import pytest
 from liger_autopatch.cli import compare, gpu_time, loss_verdict
 from liger_autopatch.cli.launch import BOOTSTRAP
 from liger_autopatch.cli.step_recorder import VARIABLE, Record, read_record
-from liger_autopatch.kernels.runtime import KERNEL_NAMES
+from liger_autopatch.core.runtime import KERNEL_NAMES
 from tests.support.processes import LIGER_RUN, REPOSITORY, run, search_path, write_files
 
 # Unseeded, with accumulation, checkpointing, a loss scaler that skips its first step, and two optimizers.

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import liger_autopatch as la
-from tests.scans.harness import SETTINGS, hybrid
+from tests.ops.scan.harness import SETTINGS, hybrid
 from tests.support.activation import activate_afresh
 from tests.support.compare import DEVICE, kernel_calls, pooled_differences
 from tests.support.models import tiny_model

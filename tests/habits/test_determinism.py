@@ -6,12 +6,12 @@ import pytest
 import torch
 
 import liger_autopatch as la
-from liger_autopatch.patterns.patience import PATIENCE
+from liger_autopatch.ops.loss.head.patience import PATIENCE
+from tests.batch.harness import own_loss, padded, small, trainers_loss
 from tests.habits.harness import with_lora
 from tests.support.activation import activate_afresh, deterministic
 from tests.support.compare import DEVICE, kernel_calls
 from tests.support.graphs import forced_replay
-from tests.unpad.harness import own_loss, padded, small, trainers_loss
 
 STEPS = 40 if DEVICE.type == "cuda" else 4
 

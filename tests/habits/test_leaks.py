@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 
 import liger_autopatch as la
-from liger_autopatch.kernels import runtime
+from liger_autopatch.core import runtime
 from tests.habits.harness import LOSS, model_of, new_tensors, with_lora
-from tests.patterns.blocks import ran
 from tests.support.activation import activate_afresh
+from tests.support.blocks import ran
 from tests.support.compare import DEVICE
 from tests.support.models import tiny_batch
 

@@ -9,11 +9,11 @@ import torch
 import torch.nn.functional as F
 
 import liger_autopatch as la
-from liger_autopatch.patterns.head import RECENT
+from liger_autopatch.ops.loss.head.pattern import RECENT
 from tests.habits.harness import LOSS, live_bytes, model_of, offloading, with_lora
-from tests.logits.harness import counting_builds
-from tests.patterns.blocks import ran
+from tests.ops.loss.logits.harness import counting_builds
 from tests.support.activation import activate_afresh
+from tests.support.blocks import ran
 from tests.support.compare import DEVICE
 from tests.support.configs import HIDDEN
 from tests.support.models import tiny_batch

@@ -6,7 +6,7 @@ from transformers.models.qwen3 import modeling_qwen3
 
 import liger_autopatch as la
 from tests.habits.harness import BODY, LOSS, Run, assert_like_stock, model_of, with_lora
-from tests.patterns import blocks
+from tests.support import blocks
 
 PLACES = ["self_attn.q_proj", "self_attn.v_proj", "mlp.up_proj", "mlp.down_proj", "mlp", "post_attention_layernorm"]
 

@@ -12,10 +12,10 @@ from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 from transformers import AutoModelForSpeechSeq2Seq
 
 import liger_autopatch as la
-from liger_autopatch import recompute
-from liger_autopatch.kernels import projections
+from liger_autopatch.core import recompute
+from liger_autopatch.ops.linear import matmuls as projections
 from tests.habits.harness import BODY, LOSS, Run, assert_like_stock, model_of, offloading, with_lora
-from tests.patterns import blocks
+from tests.support import blocks
 from tests.support.activation import activate_afresh
 from tests.support.configs import AUDIO_FRAMES, MEL_BINS
 from tests.support.models import tiny_batch, tiny_model

@@ -9,15 +9,15 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 from transformers import CONFIG_MAPPING
 
 import liger_autopatch as la
-from liger_autopatch.dispatch.scope import running
+from liger_autopatch.core.dispatch.scope import running
+from tests.batch.harness import trainers_loss
 from tests.habits.harness import BODY, assert_like_stock, model_of, with_lora
-from tests.integration.loops import PADDED_STEPS, batch, padded, train
-from tests.integration.runs import compare
-from tests.patterns.blocks import GatedMLP, applied, hidden, ran, row
-from tests.patterns.test_experts import IS_STACKED
+from tests.integrations.loops import PADDED_STEPS, batch, padded, train
+from tests.integrations.runs import compare
+from tests.ops.moe.test_pattern import IS_STACKED
 from tests.support.activation import activate_afresh
+from tests.support.blocks import GatedMLP, applied, hidden, ran, row
 from tests.support.models import tiny_batch
-from tests.unpad.harness import trainers_loss
 
 aten = torch.ops.aten
 PRODUCTS = [aten.mm.default, aten.addmm.default, aten.bmm.default]

@@ -5,7 +5,7 @@ import torch
 from torch.utils.checkpoint import set_checkpoint_early_stop
 
 import liger_autopatch as la
-from liger_autopatch.ops.shelf import Shelf
+from liger_autopatch.core.autograd.shelf import Shelf
 from tests.habits.harness import assert_like_stock, model_of, with_lora
 from tests.habits.test_recomputation import checkpointed, recomputed
 from tests.support.models import tiny_batch

@@ -5,7 +5,7 @@ import torch
 
 import liger_autopatch as la
 from tests.habits.harness import LOSS, model_of
-from tests.patterns.blocks import ran
+from tests.support.blocks import ran
 from tests.support.compare import DEVICE
 from tests.support.models import tiny_batch
 

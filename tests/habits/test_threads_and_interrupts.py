@@ -9,11 +9,11 @@ import pytest
 import torch
 
 import liger_autopatch as la
-from liger_autopatch.dispatch.scope import running
-from liger_autopatch.kernels import runtime
-from liger_autopatch.logits import source
+from liger_autopatch.core import runtime
+from liger_autopatch.core.dispatch.scope import running
+from liger_autopatch.ops.loss.logits import source
 from tests.habits.harness import LOSS, model_of
-from tests.patterns.blocks import ran
+from tests.support.blocks import ran
 from tests.support.models import tiny_batch
 from tests.support.steps import assert_step_matches_stock
 

@@ -11,7 +11,7 @@ from peft import LoraConfig, get_peft_model
 
 from liger_autopatch.layer import plan as plans_module
 from liger_autopatch.layer.plan import LayerPlan, LayerPlans, NoPlan, is_layer
-from tests.patterns.blocks import Layer, hidden
+from tests.support.blocks import Layer, hidden
 from tests.support.compare import DEVICE
 from tests.support.models import tiny_batch, tiny_model
 

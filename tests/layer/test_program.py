@@ -7,7 +7,7 @@ from torch import nn
 import liger_autopatch as la
 from liger_autopatch.layer import speculation
 from liger_autopatch.layer.plan import LayerPlans, NoPlan
-from tests.patterns.blocks import GatedMLP, Layer, RMSNorm, applied, assert_like_stock, hidden, ran, row
+from tests.support.blocks import GatedMLP, Layer, RMSNorm, applied, assert_like_stock, hidden, ran, row
 from tests.support.configs import HIDDEN
 from tests.support.models import tiny_batch, tiny_model
 from tests.support.steps import assert_step_matches_stock, run_step

@@ -10,15 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import liger_autopatch as la
 from liger_autopatch.layer.plan import LayerPlans, NoPlan
-from tests.patterns.blocks import (
-    Attention,
-    Layer,
-    applied,
-    apply_rotary_pos_emb,
-    assert_like_stock,
-    hidden,
-    ran,
-)
+from tests.support.blocks import Attention, Layer, applied, apply_rotary_pos_emb, assert_like_stock, hidden, ran
 from tests.support.compare import DEVICE
 from tests.support.configs import HIDDEN
 

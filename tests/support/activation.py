@@ -6,7 +6,7 @@ import torch
 
 import liger_autopatch as la
 from liger_autopatch import reporting
-from liger_autopatch.kernels import runtime
+from liger_autopatch.core import runtime
 
 
 def ignore_speed_thresholds():

@@ -14,9 +14,8 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack as _modes
 
-from liger_autopatch import _torch
-from liger_autopatch.kernels import runtime
-from liger_autopatch.replay import cuda, policy
+from liger_autopatch.core import _torch, runtime
+from liger_autopatch.graphs import cuda, policy
 from tests.support.compare import DEVICE
 
 aten = torch.ops.aten

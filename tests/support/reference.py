@@ -10,7 +10,7 @@ from unittest import mock
 import torch
 from torch.utils._pytree import tree_map_only
 
-from liger_autopatch.dispatch.verify import KeepingFp64
+from liger_autopatch.core.dispatch.verify import KeepingFp64
 from tests.support.compare import reference_dtype
 
 _SCANS = ("torch_chunk_gated_delta_rule", "mamba2_chunk_scan")

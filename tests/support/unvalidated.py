@@ -6,8 +6,9 @@ import inspect
 import os
 from unittest import mock
 
-from liger_autopatch.kernels import runtime
-from liger_autopatch.ops import validation, verdicts
+from liger_autopatch.core import runtime
+from liger_autopatch.core.validation import first_use as validation
+from liger_autopatch.core.validation import verdicts
 
 
 @dataclasses.dataclass

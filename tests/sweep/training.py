@@ -6,11 +6,11 @@ import functools
 import torch
 
 import liger_autopatch as la
+from tests.batch.harness import trainers_loss
 from tests.support.compare import pooled_differences
 from tests.support.reference import fp64_tolerated, precise_copy
 from tests.support.routing import Routing
 from tests.support.steps import MAX_BATCHES, _require_agreement, dense, forward_afresh
-from tests.unpad.harness import trainers_loss
 
 STEP_SIZE = 2**-9
 

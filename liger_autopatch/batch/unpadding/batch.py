@@ -1,0 +1,77 @@
+"""One model call's padding: which of it is needed, and the account of what was skipped."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import TypeAlias
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from liger_autopatch import reporting
+from liger_autopatch.batch.padding import Padding
+from liger_autopatch.core.dispatch.health import Health
+
+IGNORED = -100
+# From the mask's shape, the model's arguments and its padding token's id: the positions that a head reads.
+Reads: TypeAlias = Callable[[torch.Size, Mapping[str, object], int | None], Tensor]
+
+
+def _for_each_token(arguments: Mapping[str, object], name: str, shape: torch.Size) -> Tensor | None:
+    value = arguments.get(name)
+    return value.cpu() if isinstance(value, Tensor) and value.shape == shape else None
+
+
+def labelled(shape: torch.Size, arguments: Mapping[str, object], pad_id: int | None) -> Tensor:
+    labels = _for_each_token(arguments, "labels" if arguments.get("shift_labels") is None else "shift_labels", shape)
+    return torch.zeros(shape, dtype=torch.bool, device="cpu") if labels is None else labels != IGNORED
+
+
+def before_labelled(shape: torch.Size, arguments: Mapping[str, object], pad_id: int | None) -> Tensor:
+    """A causal model predicts the next position's label, unless the labels come shifted."""
+    has_label = labelled(shape, arguments, pad_id)
+    return F.pad(has_label[:, 1:], (0, 1)) if arguments.get("shift_labels") is None else has_label
+
+
+def first_column(shape: torch.Size, arguments: Mapping[str, object], pad_id: int | None) -> Tensor:
+    return (torch.arange(shape[1], device="cpu") == 0).expand(shape)
+
+
+def last_token(shape: torch.Size, arguments: Mapping[str, object], pad_id: int | None) -> Tensor:
+    """Classifiers on a decoder find it by the ids, which need not agree with the mask."""
+    ids, columns = _for_each_token(arguments, "input_ids", shape), torch.arange(shape[1], device="cpu")
+    if ids is None or pad_id is None:
+        return (columns == shape[1] - 1).expand(shape)
+    return columns == (columns * (ids != pad_id)).argmax(1, keepdim=True)
+
+
+def needed_by(heads: Iterable[Reads], real: Tensor, arguments: Mapping[str, object], pad_id: int | None) -> Tensor:
+    for reads in heads:
+        real = real | reads(real.shape, arguments, pad_id)
+    return real
+
+
+class PaddedBatch(Padding):
+    def __init__(
+        self, real: Tensor, needed: Tensor, device: torch.device, health: Health, is_worth_splitting: bool
+    ) -> None:
+        super().__init__(real, needed, device)
+        self.health = health
+        self.is_worth_splitting = is_worth_splitting  # to skip in backward alone would save more than it costs
+        self.reason: str | None = None  # why a layer kept its padding
+        self.is_skipped = False
+
+    def count_skipped(self, in_forward: bool) -> None:
+        if not self.is_skipped:
+            entry, self.is_skipped = self.health.entry, True
+            reporting.has_news |= not entry.skipped_tokens
+            entry.skipped_tokens += len(self.spare)
+            entry.uncomputed_tokens += len(self.spare) * in_forward
+
+    def count_differentiated(self) -> None:
+        """A gradient has reached the padding after all."""
+        entry = self.health.entry
+        entry.note("a gradient reaches its padded positions")
+        if self.is_skipped:
+            entry.skipped_tokens, self.is_skipped = max(entry.skipped_tokens - len(self.spare), 0), False

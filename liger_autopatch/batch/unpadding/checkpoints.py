@@ -1,0 +1,73 @@
+"""torch's `checkpoint`, inside a model that skips its padding."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from liger_autopatch.batch.mask import recipe_of
+from liger_autopatch.core import _torch
+from liger_autopatch.core.dispatch.plans import OwnPlan, Proceed, Wrapper
+from liger_autopatch.core.dispatch.scope import Args, Kwargs, running
+from liger_autopatch.graphs import checkpoint
+from .skipping import current, run_turn
+
+
+class _AroundCheckpoint(OwnPlan, Wrapper):
+    kernel, kernels, replaces = "unpad", ("unpad",), False
+
+    def nominates(self, function: Callable[..., object]) -> bool:
+        return True
+
+
+class _FlatInputs(_AroundCheckpoint):
+    """The checkpoint then keeps and recomputes only the flat row, and replay can do without the checkpoint."""
+
+    def find(self, args: Args, kwargs: Kwargs) -> _FlatInputs | None:
+        skipping = current.skipping
+        if skipping is None or len(args) < 2 or not skipping.expects(layer := _layer_of(args[0])):
+            return None
+        # Some releases of transformers gather a sharded layer's weights only inside the checkpoint.
+        return None if _torch.is_managed_by_fsdp(layer) and kwargs.get("use_reentrant") is False else self
+
+    def call(self, proceed: Proceed, args: Args, kwargs: Kwargs) -> object:
+        function, skipping = args[0], current.skipping
+        assert skipping is not None
+
+        def run(given: Args, named: Kwargs) -> object:
+            return proceed((functools.partial(function.func, *function.args, **named), *given), kwargs)
+
+        turn = skipping.next_turn(_layer_of(function), args[1:], function.keywords)
+        return run_turn(turn, run, args[1:], function.keywords)
+
+
+class _MasksKeptBack(_AroundCheckpoint):
+    """Keeps the mask out of a reentrant checkpoint's saved tensors while those are offloaded.
+
+    It could come back as an ordinary tensor. The second run would then keep the padding, and draw other dropout masks.
+    """
+
+    def find(self, args: Args, kwargs: Kwargs) -> _MasksKeptBack | None:
+        is_at_risk = kwargs.get("use_reentrant") is not False and _torch.saved_tensors_hooks(True)
+        return self if is_at_risk and running.scope.padding is not None else None
+
+    def call(self, proceed: Proceed, args: Args, kwargs: Kwargs) -> object:
+        function, *given = args
+        masks = {at: x for at, x in enumerate(given) if recipe_of(x) is not None}
+
+        def with_masks(*others: object) -> object:
+            return function(*[masks.get(at, x) for at, x in enumerate(others)])
+
+        return proceed((with_masks, *[None if at in masks else x for at, x in enumerate(given)]), kwargs)
+
+
+def _layer_of(function: object) -> Any:
+    """transformers checkpoints a layer's `forward` or its `__call__`, with the keywords bound."""
+    if type(function) is not functools.partial or len(function.args) > 1:
+        return None
+    return function.args[0] if function.args else getattr(function.func, "__self__", None)
+
+
+checkpoint.around_checkpoint += [_FlatInputs(), _MasksKeptBack()]
+install = checkpoint.install_dispatcher

@@ -1,0 +1,222 @@
+"""A model that is given a padding mask. Each call chooses how its layers will skip the padding."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+import weakref
+from collections.abc import Hashable
+from numbers import Number
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from liger_autopatch.batch.padding import has_holes
+from liger_autopatch.core import recompute, runtime
+from liger_autopatch.core.dispatch.dispatcher import Symbol
+from liger_autopatch.core.dispatch.plans import Pattern, Proceed, Wrapper
+from liger_autopatch.core.dispatch.scope import Args, Kwargs, running
+from liger_autopatch.core.runtime import Declined, Unsupported
+from liger_autopatch.core.selection import selection
+from liger_autopatch.core.tracing.probe import Probe
+from liger_autopatch.integrations import bodies
+from liger_autopatch.integrations.models import is_model_class
+from liger_autopatch.integrations.peft import has_lora
+from liger_autopatch.layer.pattern import LayerPattern
+from liger_autopatch.reporting import harmless
+from . import checkpoints, trial
+from .batch import PaddedBatch, before_labelled, labelled, needed_by
+from .callers import Root, find_root
+from .skipping import Skipping, current
+
+LEAST_SHARE = 0.05
+# Adapters multiply a model's modules, and so the CPU's work. Each pair is for a model without them, and with them.
+LEAST_TOKENS = 128, 512  # That many must be skipped, to repay the 1.5 or 5 ms that it costs the CPU.
+# To skip in backward alone, each layer's Python runs twice, in 8 or 13 ms on a slow CPU. An H200 takes that long over
+# a layer once the batch's tokens, times the square of the model's width, reach this.
+LEAST_WORK_IN_BACKWARD = 6e10, 10e10
+LEAST_SHARE_IN_BACKWARD = 0.25
+MOST_TRIALS = 32  # a model that changes at every call is left alone
+_TOO_SMALL = harmless("the batch has too little padding to gain from it")
+
+
+class _Enclosing(threading.local):
+    is_in_model = False
+    mask: object = None  # that of the nearest model which has one
+
+
+_enclosing = _Enclosing()
+
+
+def _kind(name: str, value: object, shape: torch.Size) -> Hashable:
+    """Calls whose arguments have the same kinds share a trial."""
+    if isinstance(value, Tensor):
+        return value.ndim, value.is_floating_point(), value.shape[:2] == shape
+    is_setting = isinstance(value, Number | str | slice) and name != "num_items_in_batch"
+    return repr(value) if is_setting else type(value).__name__
+
+
+class _Trials:
+    """What is known about the calls of one root. It holds no reference to it."""
+
+    def __init__(self) -> None:
+        self.proofs: dict[Hashable, trial.Proof | str] = {}
+        self.names: set[str] = set()  # Those that the tried code mentions. No other attribute can change a proof.
+        self.returning_padding: set[Hashable] = set()  # kinds of call that are not worth a fingerprint
+
+    def find(self, root: Root, model: nn.Module, mask: Tensor) -> trial.Proof | str:
+        if root.arguments.get("attention_mask") is not mask:
+            return "the mask that it is given is not the one that its layers get"
+        kinds = [(name, _kind(name, value, mask.shape)) for name, value in root.arguments.items()]
+        kind = id(model), root.keeps_only_loss, bodies.settings_of(model.config), *kinds
+        if kind in self.returning_padding:
+            return trial.RETURNS_PADDING
+
+        def key() -> Hashable:
+            return kind, bodies.fingerprint(root.model, self.names), selection.revision
+
+        proof = self.proofs.get(key())
+        if proof is None or (isinstance(proof, trial.Proof) and not proof.holds()):
+            if len(self.proofs) >= MOST_TRIALS:
+                return "its settings keep changing"
+            proof = trial.prove(root, model, self.names)
+            self.proofs[key()] = proof
+            if proof == trial.RETURNS_PADDING:
+                self.returning_padding.add(kind)
+        return proof
+
+
+class ModelPlan(Wrapper):
+    kernel = "unpad"
+    formula = "layers on one row of real tokens"
+
+    def __init__(self, symbol: Symbol, layers: LayerPattern) -> None:
+        self.names, self.layers = symbol.stock.__code__.co_varnames[1 : symbol.arity], layers
+        self.trials: weakref.WeakKeyDictionary[nn.Module, _Trials] = weakref.WeakKeyDictionary()
+
+    def call(self, proceed: Proceed, args: Args, kwargs: Kwargs) -> object:
+        arguments = dict(zip(self.names, args[1:], strict=False), **kwargs)
+        mask, outer = arguments["attention_mask"], (_enclosing.is_in_model, _enclosing.mask, current.skipping)
+        has_mask = type(mask) is Tensor and mask.ndim == 2
+        is_generating = any(arguments.get(name) is not None for name in bodies.CACHE_NAMES)
+        if is_generating or (outer[0] and (mask is outer[1] or not has_mask)):
+            return proceed(args, kwargs)
+        tokens = [x for name in ("input_ids", "inputs_embeds") if isinstance(x := arguments.get(name), Tensor)]
+        self.health.entry.tokens += mask.numel() if has_mask else sum(x.shape[:2].numel() for x in tokens)
+        batch, skipping = self._prepare(args[0], arguments) if has_mask else (None, None)
+        try:
+            _enclosing.is_in_model, _enclosing.mask = True, mask
+            running.scope.padding, current.skipping = batch, skipping or current.skipping
+            result = proceed(args, kwargs)
+        finally:
+            _enclosing.is_in_model, _enclosing.mask, current.skipping = outer
+        if skipping is not None and 0 < skipping.at < len(skipping.steps):
+            raise RuntimeError(f"{self.health.entry.name} has left out some layers. Add -unpad to LIGER_KERNELS.")
+        if batch is not None and batch.is_skipped:
+            self.health.count_kernel()
+            if batch.reason is not None:
+                self.health.entry.note(batch.reason)
+        elif batch is not None:
+            self.health.count_stock(batch.reason or "its layers do not get a mask that transformers built")
+        return result
+
+    def _prepare(self, model: nn.Module, arguments: Kwargs) -> tuple[PaddedBatch | None, Skipping | None]:
+        mask = arguments["attention_mask"]
+        try:
+            real = self._real_tokens(model, mask)
+        except Unsupported as reason:
+            self.health.count_stock(str(reason))
+            return None, None
+        root = find_root()
+        proof = self._proof(root, model, mask)
+        # Without a proof this is a guess at where gradients will come, and a wrong one only costs time.
+        heads = (labelled, before_labelled) if proof is None else proof.heads
+        pad_id = bodies.text_setting(model, "pad_token_id")
+        needed = needed_by(heads, real, root.arguments if root else arguments, pad_id)
+        is_worth_splitting = _is_worth_splitting(model, needed)
+        if not (is_worth_splitting or (proof is not None and _has_enough_padding(model, needed))):
+            self.health.count_stock(_TOO_SMALL)
+            return None, None
+        checkpoints.install()
+        batch = PaddedBatch(real, needed, mask.device, self.health, is_worth_splitting)
+        if proof is not None and not proof.covers(batch):
+            batch.reason, proof = "its convolutions or scans read the padding before a token that is needed", None
+        return batch, proof and Skipping(batch, proof.steps, self.layers)
+
+    def _proof(self, root: Root | None, model: nn.Module, mask: Tensor) -> trial.Proof | None:
+        if root is None:
+            found: trial.Proof | str = "its `forward` is called directly, so forward computes the padding"
+        elif getattr(root.model, "_is_replica", False):  # Each step's new replicas would need new trials.
+            found = trial.RETURNS_PADDING
+        else:
+            found = self.trials.setdefault(root.model, _Trials()).find(root, model, mask)
+        if isinstance(found, str):
+            self.health.entry.note(found)
+            return None
+        return found
+
+    def _real_tokens(self, model: nn.Module, mask: Tensor) -> Tensor:
+        backend = getattr(getattr(model, "config", None), "_attn_implementation", None)
+        if self.health.failure is not None:
+            raise Declined(self.health.failure)
+        if "attention" not in running.scope.kernels:
+            raise Declined("it needs attention to be selected too")
+        if backend not in ("sdpa", "eager"):
+            raise Declined(f"its attention is {backend}, which was chosen for it")
+        if not mask.is_cuda and not (runtime.INTERPRETED and mask.is_cpu):
+            raise Declined(runtime.NOT_ON_GPU)
+        if runtime.THRESHOLDS and mask.numel() <= LEAST_TOKENS[_has_adapters(model)]:
+            raise Declined(_TOO_SMALL)
+        if mask.is_cuda and torch.cuda.is_current_stream_capturing():
+            raise Declined("a CUDA graph is being captured, and its shapes are fixed")
+        if recompute.current_region() is not None:
+            raise Declined("the whole model is checkpointed, and both of its runs must be alike")
+        runtime.require_eager()
+        copy = mask.detach().cpu()  # This waits for the GPU, as stock does when it builds its mask.
+        values = (copy.float() if copy.is_floating_point() else copy).numpy()
+        real = torch.from_numpy(values != 0)
+        if not values.any() or not _has_enough_padding(model, real):
+            raise Declined(_TOO_SMALL)
+        if (values != real.numpy()).any() or has_holes(real):
+            raise Declined("its mask has holes, or other values than 0 and 1")
+        return real
+
+
+def _count_spare(needed: Tensor) -> int:
+    return needed.numel() - int(np.count_nonzero(needed.numpy()))
+
+
+def _has_adapters(model: nn.Module) -> bool:
+    """PEFT marks the whole model. Where its body is called alone, the first layer shows them."""
+    return "peft_config" in vars(model) or any(map(has_lora, itertools.islice(model.modules(), 8)))
+
+
+def _has_enough_padding(model: nn.Module, needed: Tensor) -> bool:
+    least = LEAST_TOKENS[_has_adapters(model)] if runtime.THRESHOLDS else 1
+    return _count_spare(needed) >= max(LEAST_SHARE * needed.numel(), least)
+
+
+def _is_worth_splitting(model: nn.Module, needed: Tensor) -> bool:
+    if not runtime.THRESHOLDS:
+        return _has_enough_padding(model, needed)
+    work = needed.numel() * (bodies.text_setting(model, "hidden_size") or 0) ** 2
+    is_large = work >= LEAST_WORK_IN_BACKWARD[_has_adapters(model)]
+    return is_large and _count_spare(needed) >= LEAST_SHARE_IN_BACKWARD * needed.numel()
+
+
+class UnpadPattern(Pattern):
+    kernels = ("unpad",)
+    replaces = probes = helps_decoding = False
+
+    def __init__(self, layers: LayerPattern) -> None:
+        self.layers = layers  # whose plans it shares
+
+    def claims(self, symbol: Symbol, module: nn.Module) -> bool:
+        return is_model_class(type(module)) and "attention_mask" in symbol.stock.__code__.co_varnames[: symbol.arity]
+
+    def signature(self, args: Args, kwargs: Kwargs) -> None:
+        return None
+
+    def recognise(self, symbol: Symbol, probe: Probe) -> Wrapper:
+        return ModelPlan(symbol, self.layers)

@@ -1,0 +1,152 @@
+"""Padding that is never computed, in a model call whose trial has shown that no result depends on it.
+
+The first layer takes the needed tokens out of the batch, the layers hand that one row on, and the last puts it back.
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from liger_autopatch.batch.layout import DOCUMENTS
+from liger_autopatch.core import recompute
+from liger_autopatch.core.dispatch import install
+from liger_autopatch.core.dispatch.dispatcher import Symbol
+from liger_autopatch.core.dispatch.plans import OwnPlan, Proceed, Replacement
+from liger_autopatch.core.dispatch.scope import Args, Kwargs
+from liger_autopatch.core.runtime import Declined, Unsupported, require_eager
+from liger_autopatch.graphs.call import map_tensors, tensors_in
+from liger_autopatch.integrations.bodies import ROUTER_LOGITS, collected_outputs
+from liger_autopatch.layer.pattern import LayerPattern
+from liger_autopatch.layer.plan import is_layer
+from .batch import PaddedBatch
+from .flat import find_form, prove_call, row_numbers, tensors_of, with_tensors
+
+
+class Step(NamedTuple):
+    """One call of a layer, as the trial saw it."""
+
+    layer: int  # its id
+    symbol: Symbol
+    group: int  # the same for layers that share a plan
+    takes_documents: bool
+    stays_flat: bool  # only the next layer uses its hidden states
+
+
+class _Turn(NamedTuple):
+    batch: PaddedBatch
+    others: Sequence[Tensor] | None  # the call's tensors after the hidden states, flat; None to run in full
+    documents: Tensor | None
+    stays_flat: bool
+
+
+class Skipping:
+    """One model call."""
+
+    def __init__(self, batch: PaddedBatch, steps: Sequence[Step], layers: LayerPattern) -> None:
+        self.batch, self.steps, self.layers, self.at = batch, steps, layers, 0
+        self.with_gradients = torch.is_grad_enabled()
+        self.is_inside = False  # a layer is running on what it was given here
+        # By a group and a tensor's id: that tensor, which keeps the id taken, and its flat form.
+        self._flat: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}
+        self._refused: set[int] = set()
+
+    def expects(self, layer: object) -> bool:
+        return not self.is_inside and self.at < len(self.steps) and self.steps[self.at].layer == id(layer)
+
+    @functools.cached_property
+    def _documents(self) -> Tensor:
+        return row_numbers(self.batch.real)
+
+    def next_turn(self, layer: nn.Module, args: Args, kwargs: Kwargs) -> _Turn:
+        """`args` begin with the hidden states."""
+        step, others = self.steps[self.at], tensors_of(args[1:], kwargs)
+        self.at += 1
+        others += [self._documents] * step.takes_documents
+        if step.group not in self._refused and not (others and all((step.group, id(x)) in self._flat for x in others)):
+            try:
+                self._prove(step, layer, args, kwargs)
+            except Unsupported as reason:
+                # The trial has shown that this layer keeps the padding from the real tokens, so it can run in full.
+                self.batch.reason = str(reason)
+                self._refused.add(step.group)
+                self.steps = self.steps if self.batch.is_skipped else ()
+        if step.group in self._refused:
+            return _Turn(self.batch, None, None, False)
+        self.batch.count_skipped(in_forward=True)
+        flat = [self._flat[step.group, id(x)][1] for x in others]
+        documents = flat.pop() if step.takes_documents else None
+        return _Turn(self.batch, flat, documents, step.stays_flat)
+
+    def _prove(self, step: Step, layer: nn.Module, args: Args, kwargs: Kwargs) -> None:
+        """The trial could not know the batch's sizes, which may lead a layer's code another way."""
+        require_eager()
+        if torch.is_grad_enabled() != self.with_gradients:
+            raise Declined("its layers are checkpointed by code that would not repeat the choice of tokens")
+        batch, hidden, plans = self.batch, args[0], self.layers.finder_at(step.symbol).plans
+        if _is_flat(hidden, batch):
+            hidden = hidden[:, :1].expand(batch.rows, batch.length, -1)
+        kwargs = kwargs | {DOCUMENTS: self._documents} if step.takes_documents else kwargs
+        args, kwargs = install.bind(step.symbol, (layer, hidden, *args[1:]), kwargs)
+        plan, form = find_form(plans, args, kwargs)
+        prove_call(step.symbol, plans, plan, batch, args, kwargs, len(batch.needed))
+        for x, use in zip(tensors_of(args, kwargs)[1:], form.inputs[1:], strict=True):
+            if (step.group, id(x)) not in self._flat:
+                self._flat[step.group, id(x)] = x, use.parts(x, batch, with_spare=False)[0]
+
+
+class _Current(threading.local):
+    skipping: Skipping | None = None
+
+
+current = _Current()
+
+
+def _is_flat(hidden: Tensor, batch: PaddedBatch) -> bool:
+    return hidden.shape[:2] == (1, len(batch.needed))
+
+
+def run_turn(turn: _Turn, proceed: Proceed, args: Args, kwargs: Kwargs) -> object:
+    """`args` begin with the hidden states."""
+    (batch, others, documents, stays_flat), hidden, skipping = turn, args[0], current.skipping
+    if others is None:
+        args = (batch.fill(hidden) if _is_flat(hidden, batch) else hidden, *args[1:])
+    else:
+        args, kwargs = with_tensors(args, kwargs, [hidden if _is_flat(hidden, batch) else batch.take(hidden), *others])
+        kwargs = kwargs if documents is None else kwargs | {DOCUMENTS: documents}
+    routed = collected_outputs().get(ROUTER_LOGITS, [])
+    earlier = len(routed)
+    try:
+        if skipping is not None:  # a checkpoint's recomputation comes after the model's call
+            skipping.is_inside = True
+        result = proceed(args, kwargs)
+    finally:
+        if skipping is not None:
+            skipping.is_inside = False
+    if others is None:
+        return result
+    routed[earlier:] = [batch.fill(x) if x.ndim > 2 else batch.fill(x[None]).flatten(0, 1) for x in routed[earlier:]]
+    kept = tensors_in([result])[0] if stays_flat else None
+    return map_tensors(result, lambda x: x if x is kept else batch.fill(x))
+
+
+class SkippingPattern(OwnPlan, Replacement):
+    kernel, kernels, helps_decoding = "unpad", ("unpad",), False
+    includes = ("residual_norm", "shared_input")  # the call that it makes gets them
+
+    def claims(self, symbol: Symbol, module: nn.Module) -> bool:
+        return is_layer(module)
+
+    def find(self, args: Args, kwargs: Kwargs) -> Replacement | None:
+        return self if current.skipping is not None and current.skipping.expects(args[0]) else None
+
+    def call(self, symbol: Symbol, args: Args, kwargs: Kwargs) -> object:
+        layer, skipping = args[0], current.skipping
+        turn = recompute.decide_by(self, lambda: skipping.next_turn(layer, args[1:], kwargs) if skipping else None)
+        assert turn is not None
+        return run_turn(turn, lambda given, named: symbol((layer, *given), named), args[1:], kwargs)

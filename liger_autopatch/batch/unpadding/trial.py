@@ -1,0 +1,312 @@
+"""Shows that none of a model call's kept results depends on its padding, before that call runs.
+
+The model's twin runs a short padded batch, with each layer replaced by fixed random results. Then it runs again with
+those results as `skipping` would hand them on. If what the caller keeps has the same bits, the code around the layers
+drops the padding. That the layers keep it from the real tokens follows from their plans.
+
+A short batch stands for all others only in the libraries' own code, so any other code ends the trial.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import gc
+import inspect
+import random
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from liger_autopatch.batch.layout import DOCUMENTS
+from liger_autopatch.batch.padding import Padding
+from liger_autopatch.core import _torch
+from liger_autopatch.core.dispatch import install
+from liger_autopatch.core.dispatch.dispatcher import SYMBOLS, Symbol
+from liger_autopatch.core.dispatch.scope import Args, Kwargs, running
+from liger_autopatch.core.runtime import Declined
+from liger_autopatch.core.selection import Kernels, selection
+from liger_autopatch.core.tracing.graph import flatten
+from liger_autopatch.core.tracing.probe import in_fresh_thread
+from liger_autopatch.graphs.call import map_tensors, tensors_in
+from liger_autopatch.integrations import bodies
+from liger_autopatch.integrations.bodies import ROUTER_LOGITS
+from liger_autopatch.integrations.patchers import package_of
+from liger_autopatch.layer.plan import LayerPlan, LayerPlans, is_layer
+from liger_autopatch.reporting import harmless, with_cause
+from .batch import IGNORED, Reads, before_labelled, first_column, labelled, last_token, needed_by
+from .callers import Root
+from .flat import FlatForm, find_form, row_numbers, takes_documents, tensors_of
+from .skipping import Step
+from .twin import Repeatable, Twin
+
+RETURNS_PADDING = harmless("the script gets its padded positions, so forward computes them")
+# In this batch every way to choose positions reads some padding that no other way reads.
+_REAL = torch.tensor([[1, 1, 1, 0, 0, 0, 0], [0, 0, 1, 1, 0, 0, 0], [1, 1, 0, 0, 0, 0, 0]], device="cpu").bool()
+_LABELLED = torch.tensor([[0, 1, 1, 0, 0, 0, 0], [0, 0, 1, 1, 0, 0, 0], [0, 1, 0, 0, 1, 0, 0]], device="cpu").bool()
+_NOT_PAD_ID = torch.tensor([[1, 1, 1, 0, 0, 0, 0], [0, 0, 1, 1, 0, 1, 0], [1, 1, 0, 0, 0, 0, 0]], device="cpu").bool()
+_ROUNDING = 1e-5  # of one token after one layer in fp32
+_HEADS: tuple[tuple[Reads, ...], ...] = (
+    (before_labelled,), (last_token,), (first_column,), (labelled,), (labelled, first_column),
+)  # fmt: skip
+
+
+class Proof(NamedTuple):
+    steps: tuple[Step, ...]
+    heads: tuple[Reads, ...]  # they find the padded positions that the model does read
+    has_scans: bool
+    scans_ignore_padding: bool  # they give a row's first real token the state of a new row
+    functions: tuple[tuple[dict, str, object], ...]  # the globals by which it called the code that ran
+
+    def holds(self) -> bool:
+        return all(scope.get(name) is function for scope, name, function in self.functions)
+
+    def covers(self, padding: Padding) -> bool:
+        return not self.has_scans or padding.is_on_the_right or (self.scans_ignore_padding and padding.needs_no_pad)
+
+
+class _Call(NamedTuple):
+    """A layer's call in the first run."""
+
+    step: Step
+    given: list[Tensor]
+    result: object
+    routed: list[Tensor]
+
+
+def _probe(arguments: Kwargs, twin: Twin, pad_id: int | None) -> Kwargs:
+    """A short call like this one. A tensor whose meaning is not known has no values, so that using it fails."""
+    shape, probe = arguments["attention_mask"].shape, dict(arguments)
+    for name, x in arguments.items():
+        if not isinstance(x, Tensor):
+            if tensors_in([x]):
+                raise Declined(f"it is given {name}, which is not one value for each token")
+            continue
+        is_per_token, dtype = x.shape[:2] == shape, torch.float32 if x.is_floating_point() else x.dtype
+        if not x.ndim:
+            value = torch.ones(())
+        elif name == "attention_mask":
+            value = _REAL
+        elif name == "input_ids" and is_per_token:
+            value = torch.where(_NOT_PAD_ID, 3 + (pad_id == 3), max(pad_id or 0, 0))
+        elif name == "inputs_embeds" and is_per_token:
+            value = twin.normal(*_REAL.shape, x.shape[2])
+        elif name == "position_ids":
+            value = torch.arange(_REAL.shape[1]).expand(*x.shape[:-2], *_REAL.shape)
+        elif name in ("labels", "shift_labels") and x.shape == shape:
+            value = torch.where(_LABELLED, 0, IGNORED)
+        elif name in ("labels", "token_type_ids") or (name.endswith(("_label", "_positions")) and x.ndim == 1):
+            value = torch.zeros(*_REAL.shape[: 1 + is_per_token], *x.shape[1 + is_per_token :])
+        else:
+            value = torch.empty(x.shape, device="meta")
+        probe[name] = value.to(dtype, copy=True)
+    return probe
+
+
+def _layers_of(module: nn.Module) -> Iterator[nn.Module]:
+    for child in module.children():
+        yield from [child] if is_layer(child) else _layers_of(child)
+
+
+def _symbol_of(layer: nn.Module, kernels: Kernels) -> Symbol:
+    """The dispatcher that gets the layer's arguments as its caller gave them."""
+    forward = inspect.unwrap(type(layer).forward, stop=lambda f: f in SYMBOLS or package_of(f) != "transformers")
+    symbol = SYMBOLS.get(forward)
+    if symbol is None or "forward" in vars(layer) or "unpad" not in selection.for_call(symbol.site, layer, kernels):
+        raise Declined(f"its {type(layer).__name__} has a `forward` that is not patched")
+    return symbol
+
+
+def _leaves(value: object) -> list[object]:
+    items = flatten(list(value.values()) if isinstance(value, Mapping) else value)
+    return [leaf for item in items for leaf in (_leaves(item) if isinstance(item, Mapping) else [item])]
+
+
+class _Trial:
+    def __init__(self, root: Root, model: nn.Module, kernels: Kernels, names: set[str]) -> None:
+        """`model` is the root or a part of it, and holds the layers."""
+        self.root, self.kernels, self.twin = root, kernels, Twin(root.model)
+        self.pad_id = bodies.text_setting(model, "pad_token_id")
+        self.probe = _probe(root.arguments, self.twin, self.pad_id)
+        self.names, self.mode = names, Repeatable(self.twin)
+        self.calls: list[_Call] = []
+        self.at = 0  # counts the layers' calls in a run
+        self.padding: Padding | None = None  # None in the first run
+        self.has_scans, self.scans_ignore_padding = False, True
+        self.functions: dict[object, tuple[dict, str, object]] = {}
+        self._buffers: list[tuple[Tensor, int]] = []  # as the first layer is called
+        self._foreign: Declined | None = None
+        self._plans: dict[Symbol, LayerPlans] = {}
+        self._examples: dict[LayerPlan, tuple[object, list[Tensor]]] = {}
+        self._latest: tuple[Tensor, int] | None = None  # the last layer's hidden states, and their version
+        for layer in _layers_of(model):
+            vars(self.twin.of(layer))["forward"] = functools.partial(self._layer, layer)
+        for module in filter(bodies.is_watched, root.model.modules()):
+            self.twin.of(module).register_forward_hook(self._require_upstream)
+        self.twin.of(model).register_forward_pre_hook(self._require_upstream)
+
+    def _require_upstream(self, module: nn.Module, *_: object) -> None:
+        if self.at:
+            raise Declined(f"a hook or a compiler on its {type(module).__name__} would see the padded positions")
+
+    def _require_library(self, frame: FrameType, event: str, _: object) -> None:
+        """Python calls this before it runs any function."""
+        if event != "call" or frame.f_code in self.functions:
+            return
+        scope, name = frame.f_globals, frame.f_code.co_name
+        if bodies.is_library(scope.get("__name__", "")):
+            self.functions[frame.f_code] = scope, name, scope.get(name)
+            self.names.update(frame.f_code.co_names, [x for x in frame.f_code.co_consts if isinstance(x, str)])
+            return
+        outer: FrameType | None = frame
+        while outer is not None and not outer.f_globals.get("__name__", "").startswith(("importlib", "logging")):
+            outer = outer.f_back
+        if outer is None:
+            self._foreign = Declined(f"it runs {name} of {scope.get('__name__')}, which may use the padded positions")
+            raise self._foreign
+
+    def _layer(self, layer: nn.Module, /, *args: Any, **kwargs: Any) -> object:
+        sys.setprofile(None)  # a layer's code may be anyone's, since its plan shows all that it does
+        if not self.at:
+            self._buffers = self._buffer_versions()
+        if self.padding is None:
+            earlier = len(self.mode.terms)
+            self.calls.append(self._learn(layer, args, kwargs))
+            del self.mode.terms[earlier:]  # Only the first run looks inside the layers.
+        call, self.at = self.calls[self.at], self.at + 1
+        given = tensors_of(args, kwargs)
+        result, routed = map_tensors((call.result, call.routed), Tensor.clone)
+        if (padding := self.padding) is not None:
+            if call.step.layer != id(layer) or not all(map(self._is_same_where_needed, given, call.given)):
+                raise Declined("the code between its layers mixes padding and real tokens")
+            kept = tensors_in([result])[0] if call.step.stays_flat else None
+            result = map_tensors(result, lambda x: padding.take(x) if x is kept else padding.fill(padding.take(x)))
+            routed = [padding.fill(padding.take(x.view(*_REAL.shape, -1))).view_as(x) for x in routed]
+        bodies.collected_outputs().get(ROUTER_LOGITS, []).extend(routed)
+        hidden = tensors_in([result])[0]
+        self._latest = hidden, _torch.version_of(hidden)
+        sys.setprofile(self._require_library)
+        return result
+
+    def _is_same_where_needed(self, x: Tensor, before: Tensor) -> bool:
+        assert self.padding is not None
+        if before.shape[:2] == _REAL.shape and not x.is_meta:
+            x, before = (self.padding.take(y) if y.shape == before.shape else y for y in (x, before))
+        return x.is_meta or torch.equal(x, before)
+
+    def _learn(self, layer: nn.Module, args: Args, kwargs: Kwargs) -> _Call:
+        symbol, twin = _symbol_of(layer, self.kernels), self.twin.of(layer)
+        given, has_scans = [x.clone() for x in tensors_of(args, kwargs)], takes_documents(symbol, layer)
+        kwargs = kwargs | {DOCUMENTS: row_numbers(_REAL)} if has_scans else kwargs
+        args, kwargs = install.bind(symbol, (twin, *args), kwargs)
+        plan, form = find_form(self._plans.setdefault(symbol, LayerPlans(symbol.stock)), args, kwargs)
+        if args[1].shape[:2] != _REAL.shape:
+            raise Declined("its layers get other tokens than its mask describes")
+        for mask, is_mask in zip(tensors_of(args, kwargs), form.is_mask, strict=True):
+            if is_mask and ((mask if mask.dtype == torch.bool else mask == 0) & ~_REAL[:, None, None]).any():
+                raise Declined("its mask does not hide the padding")
+        if plan not in self._examples:
+            with self.twin.with_cheap_experts(twin):
+                self._examples[plan] = self._example(symbol, form, args, kwargs)
+        if self._latest is not None and args[1] is self._latest[0] and _torch.version_of(args[1]) == self._latest[1]:
+            self.calls[-1] = self.calls[-1]._replace(step=self.calls[-1].step._replace(stays_flat=True))
+        step = Step(id(layer), symbol, list(self._examples).index(plan), has_scans, False)
+        return _Call(step, given, *map_tensors(self._examples[plan], self._random_like))
+
+    def _example(self, symbol: Symbol, form: FlatForm, args: Args, kwargs: Kwargs) -> tuple[object, list[Tensor]]:
+        """A layer's result and its router logits, from a real run that also tries its scans."""
+
+        def run(**others: Tensor) -> object:
+            given, named = form.with_blank_cache(args, kwargs | others)
+            return symbol.stock(*given, **named)
+
+        routed, before = list[Tensor](), running.separated
+        with bodies.collecting({ROUTER_LOGITS: routed if ROUTER_LOGITS in bodies.collected_outputs() else None}):
+            result = run()
+        if running.separated - before < form.scans:
+            raise Declined("its convolutions or scans cannot be told where a row ends")
+        if form.scans:
+            with bodies.collecting({ROUTER_LOGITS: None}):
+                apart = run(**{DOCUMENTS: 2 * row_numbers(_REAL) + _REAL})  # Padding is a document of its own here.
+            ours, stock = (tensors_in([x])[0][_REAL] for x in (apart, result))
+            self.has_scans = True
+            self.scans_ignore_padding &= bool(((ours - stock).norm(dim=1) <= _ROUNDING * stock.norm(dim=1)).all())
+        return result, routed
+
+    def _buffer_versions(self) -> list[tuple[Tensor, int]]:
+        return [(x, _torch.version_of(x)) for x in self.twin.of(self.root.model).buffers()]
+
+    def _random_like(self, x: Tensor) -> Tensor:
+        return self.twin.normal(*x.shape) if x.is_floating_point() else torch.arange(x.numel()).view_as(x) % 2
+
+    def _run(self) -> list[object]:
+        """What the caller keeps."""
+        self.at, self.mode.terms, state = 0, [], random.getstate()
+        try:
+            with self.mode:
+                sys.setprofile(self._require_library)
+                result = self.twin.of(self.root.model)(**map_tensors(self.probe, Tensor.clone))
+        finally:
+            sys.setprofile(None)
+        if self._foreign is not None:  # the model's code has caught it
+            raise self._foreign
+        if random.getstate() != state:
+            random.setstate(state)
+            raise Declined("it draws random numbers in Python, and so may take another path at every call")
+        if not self.at or self.at != len(self.calls):
+            raise Declined("it has no stack of layers that it always runs")
+        if [(id(x), at) for x, at in self._buffers] != [(id(x), at) for x, at in self._buffer_versions()]:
+            raise Declined("it keeps statistics in a buffer, and those may count the padding")
+        if self.root.keeps_only_loss:
+            result = result["loss"] if isinstance(result, dict) else result[0]
+        return [*_leaves(result), *self.mode.terms]
+
+    def prove(self) -> Proof:
+        kept = self._run()
+        if any(not isinstance(x, Tensor | int | float | None) for x in kept):
+            raise Declined(RETURNS_PADDING)
+        tried: list[Tensor] = []
+        for heads in _HEADS:
+            needed = needed_by(heads, _REAL, self.probe, self.pad_id)
+            if not any(torch.equal(needed, other) for other in tried):
+                tried.append(needed)
+                self.padding = Padding(_REAL, needed, _REAL.device)
+                if _are_same(self._run(), kept):
+                    steps = tuple(call.step for call in self.calls)
+                    functions = tuple(found for found in self.functions.values() if found[2] is not None)
+                    return Proof(steps, heads, self.has_scans, self.scans_ignore_padding, functions)
+        raise Declined(RETURNS_PADDING)
+
+
+def _are_same(ours: Sequence[Any], stock: Sequence[Any]) -> bool:
+    """A NaN is not the same as anything, so it cannot hide a difference."""
+    pairs = zip(ours, stock, strict=False)
+    return len(ours) == len(stock) and all(torch.equal(a, b) if isinstance(b, Tensor) else a == b for a, b in pairs)
+
+
+def _prove_apart(root: Root, model: nn.Module, kernels: Kernels, names: set[str]) -> Proof:
+    running.verifying = []  # patched code runs stock, and is not counted
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.no_grad())
+        stack.enter_context(torch.random.fork_rng([]))
+        if gc.isenabled():  # a finaliser would look like the model's own code
+            gc.disable()
+            stack.callback(gc.enable)
+        return _Trial(root, model, kernels, names).prove()
+
+
+def prove(root: Root, model: nn.Module, names: set[str]) -> Proof | str:
+    """How calls like this one can do without their padding, or why they cannot. No other rank takes part.
+
+    The names in the code that runs are added to `names`.
+    """
+    try:
+        return in_fresh_thread(functools.partial(_prove_apart, root, model, running.scope.kernels, names))
+    except Declined as reason:
+        return str(reason)
+    except Exception as error:  # code unlike any that was foreseen must still train
+        return with_cause("its trial on a short batch failed", error)

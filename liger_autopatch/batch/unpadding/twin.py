@@ -1,0 +1,174 @@
+"""A model's twin: the same modules and settings on the CPU, with stand-ins for its weights and no hook of the script's.
+
+Whether padding reaches a result is a property of the code. Random weights show it where trained or zero ones could hide
+it, and need no GPU and no other rank. A stand-in takes next to no memory, and a product with one is of low rank.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import math
+import types
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from liger_autopatch.core import _torch
+from liger_autopatch.core.dispatch.children import symbol_of
+from liger_autopatch.core.dispatch.scope import Args, Kwargs
+from liger_autopatch.integrations import experts, unsharded
+from liger_autopatch.integrations.attention import only_collects_outputs
+from liger_autopatch.integrations.patchers import package_of
+from liger_autopatch.layer.plan import KeepsPlans
+
+RANK = 32
+_SUMS = frozenset({"add", "radd", "iadd", "sub", "rsub", "isub"})
+_MATMULS = frozenset({"mm", "addmm", "matmul", "__matmul__"})
+_OFFSETS = 4096  # stand-ins start at different places in shared random numbers, so that few are alike
+_LARGEST_COPY = 2**20  # elements; a larger table of floats gets a stand-in too
+
+
+class Twin:
+    def __init__(self, model: nn.Module) -> None:
+        self.generator = torch.Generator().manual_seed(0)
+        self._numbers: dict[float, Tensor] = {}  # by their scale
+        self._storages: dict[int, Tensor] = {}  # of the matrices' stand-ins, by address
+        self._made = 0
+        self._copies: dict[int, object] = {}
+        self._shapes = unsharded.flattened_shapes(model)
+        self.of(model)
+
+    def normal(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self.generator, dtype=torch.float32)
+
+    def _random(self, count: int, scale: float, offset: int) -> Tensor:
+        known = self._numbers.get(scale, _NO_NUMBERS)
+        if (missing := count + _OFFSETS - len(known)) > 0:
+            self._numbers[scale] = torch.cat([known, scale * self.normal(missing)])
+        return self._numbers[scale][offset % _OFFSETS :][:count]
+
+    def _stand_in(self, name: str, shape: Sequence[int]) -> Tensor:
+        self._made += 37
+        if sum(size > 1 for size in shape) < 2:  # a scale, a bias or a gate
+            return self._random(math.prod(shape), 0.1, self._made).view(tuple(shape)) + ("bias" not in name)
+        numbers = self._random(sum(shape), shape[-1] ** -0.5, self._made)
+        self._storages[numbers.untyped_storage().data_ptr()] = numbers
+        return numbers.as_strided(shape, [1] * len(shape))
+
+    def is_stand_in(self, x: object) -> bool:
+        return type(x) is Tensor and x.untyped_storage().data_ptr() in self._storages
+
+    def product(self, x: Tensor, weight: Tensor, width: int) -> Tensor:
+        """In the place of the product of `x` and a stand-in, with `width` columns."""
+        depth, offset = x.shape[-1], int(weight.storage_offset())
+        down = self._random(depth * RANK, 1.0, offset).view(depth, RANK)
+        up = self._random(RANK * width, 1.0, 7 * offset + 1).view(RANK, width)
+        return (x.float() @ down).mul_((depth * RANK) ** -0.5) @ up
+
+    def _tensor(self, name: str, x: Tensor) -> Tensor:
+        is_weight = isinstance(x, nn.Parameter) or x.requires_grad or x.is_meta or x.numel() > _LARGEST_COPY
+        if x.is_floating_point() and is_weight:
+            return self._stand_in(name, unsharded.whole_shape(x))
+        return x.detach().to("cpu", torch.float32 if x.is_floating_point() else x.dtype, copy=True)
+
+    def _value(self, name: str, value: object) -> object:
+        if isinstance(value, nn.Module):
+            return self.of(value)
+        if isinstance(value, Tensor):
+            return self._tensor(name, value)
+        if isinstance(value, types.MethodType) and isinstance(value.__self__, nn.Module):
+            return types.MethodType(self._function(value.__func__), self.of(value.__self__))
+        if name.endswith("forward"):
+            return self._function(value)
+        if type(value) is dict:
+            return {key: self._value(str(key), item) for key, item in value.items()}
+        if type(value) in (list, tuple, set):
+            return type(value)(self._value(name, item) for item in value)  # type: ignore[attr-defined, call-arg]
+        if name == "config":
+            return self._copies.setdefault(id(value), copy.copy(value))
+        return value
+
+    def _function(self, function: Any) -> Any:
+        """A `forward` that accelerate or TRL has put on a module holds the module's own, which must be the twin's."""
+        while package_of(function) in ("accelerate", "torch") and hasattr(function, "__wrapped__"):
+            function = function.__wrapped__  # These only cast and move tensors.
+        if isinstance(function, types.MethodType):
+            return self._value("", function)
+        if not isinstance(function, types.FunctionType) or package_of(function) != "trl" or not function.__closure__:
+            return function
+        held = zip(function.__code__.co_freevars, function.__closure__, strict=True)
+        cells = tuple(types.CellType(self._value(name, cell.cell_contents)) for name, cell in held)
+        rebound = types.FunctionType(function.__code__, function.__globals__, None, function.__defaults__, cells)
+        rebound.__kwdefaults__ = function.__kwdefaults__
+        return rebound
+
+    def of(self, module: nn.Module) -> nn.Module:
+        module = unsharded.unwrapped(module)
+        known = self._copies.get(id(module))
+        if isinstance(known, nn.Module):
+            return known
+        if isinstance(module, nn.Linear) and type(module).__module__.startswith("bitsandbytes"):
+            return self.of(self._copies.setdefault(-id(module), _unquantised(module)))  # type: ignore[arg-type]
+        twin = self._copies[id(module)] = object.__new__(type(module))
+        state, shapes = vars(twin), self._shapes.get(id(module), {})
+        state.update(vars(_BLANK), **{name: type(vars(_BLANK)[name])() for name in _TABLES})
+        for name, value in vars(module).items():
+            if name in ("_parameters", "_buffers", "_modules"):
+                state[name] = {key: self._value(key, item) for key, item in dict.items(value) if key not in shapes}
+            elif name not in _TABLES and name not in shapes and name != _torch.COMPILED_CALL:
+                state[name] = self._value(name, value)
+        state["_parameters"].update({name: self._stand_in(name, shape) for name, shape in shapes.items()})
+        state["_forward_hooks"].update({at: x for at, x in module._forward_hooks.items() if only_collects_outputs(x)})
+        if state.get("gradient_checkpointing"):
+            state["gradient_checkpointing"] = False
+        if type(state.get("chunk_size")) is int and any(isinstance(x, nn.Conv1d) for x in twin.children()):
+            state["chunk_size"] = min(state["chunk_size"], 8)  # a scan's memory grows with its square
+        return twin
+
+    @staticmethod
+    @contextlib.contextmanager
+    def with_cheap_experts(layer: nn.Module) -> Iterator[None]:
+        """Only for a while, since a layer that holds such a module has no plan."""
+        found = [x for x in layer.modules() if (symbol := symbol_of(x)) and experts.has_implementations(symbol.stock)]
+        for module in found:
+            vars(module)["forward"] = lambda hidden, *_: hidden.clone()
+        yield
+        for module in found:
+            del vars(module)["forward"]
+
+
+class Repeatable(KeepsPlans):
+    """Draws no random numbers, and multiplies by stand-ins cheaply."""
+
+    def __init__(self, twin: Twin) -> None:
+        super().__init__()
+        self.twin = twin
+        self.terms: list[Tensor] = []  # the scalars that are added up, since a small one may leave no trace in a loss
+
+    def __torch_function__(self, func: Any, types: object, args: Args = (), kwargs: Kwargs | None = None) -> Any:
+        name, kwargs, twin = getattr(func, "__name__", ""), kwargs or {}, self.twin
+        if name.strip("_") in _SUMS:
+            self.terms += [x.clone() for x in args if isinstance(x, Tensor) and not x.ndim]
+        if func is F.dropout:
+            return args[0]
+        if func is torch.rand:  # A model that may drop a layer now drops them all, which the trial notices.
+            return func(*args, **kwargs).zero_()
+        if func is F.linear and len(args) > 1 and twin.is_stand_in(args[1]):
+            return twin.product(args[0], args[1], args[1].shape[0])
+        if name in _MATMULS and args[1:] and twin.is_stand_in(args[-1]) and args[-1].ndim == 2:
+            product = twin.product(args[-2], args[-1], args[-1].shape[1])
+            return product if kwargs.get("out") is None else kwargs["out"].copy_(product)
+        return func(*args, **kwargs)
+
+
+def _unquantised(layer: nn.Linear) -> nn.Linear:
+    return nn.Linear(layer.in_features, layer.out_features, layer.bias is not None, device="meta")
+
+
+_NO_NUMBERS = torch.empty(0, dtype=torch.float32, device="cpu")
+_BLANK = nn.Module()
+_TABLES = frozenset(name for name, value in vars(_BLANK).items() if isinstance(value, dict))  # of hooks, mostly

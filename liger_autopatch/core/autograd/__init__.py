@@ -1,0 +1,1 @@
+"""The adapter that makes an operation's plain functions an autograd node."""

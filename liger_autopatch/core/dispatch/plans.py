@@ -1,0 +1,151 @@
+"""A pattern recognises code. Its plan says how to run a recognised call: as a Replacement, or as a Wrapper."""
+
+from __future__ import annotations
+
+import re
+import types
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
+
+import torch
+from torch import Tensor, nn
+
+from liger_autopatch.core import _torch
+from liger_autopatch.core.selection import Kernels
+from liger_autopatch.core.tracing.guards import summarise
+from liger_autopatch.core.tracing.probe import Probe
+from . import modes
+from .attempt import attempt
+from .health import Health
+from .scope import Args, Kwargs
+
+if TYPE_CHECKING:
+    from .dispatcher import Symbol
+
+Proceed: TypeAlias = Callable[[Args, Kwargs], object]
+
+
+class Plan:
+    kernel: str
+    formula: str  # for the report
+    health: Health  # of `kernel` at the plan's symbol; set when the plan is cached
+
+    def is_selected(self, kernels: Kernels) -> bool:
+        return self.kernel in kernels
+
+
+class Replacement(Plan):
+    """Computes the call in the place of the stock code. A call has at most one."""
+
+    includes: tuple[str, ...] = ()  # kernels whose work it does too, so that their wrappers are left out
+    opens_scope = False  # whether it changes `running.scope`, as wrappers do
+
+    def run(self, *args: Any) -> object:
+        """The result, by the kernel. Raises Unsupported before it has any effect."""
+        raise NotImplementedError
+
+    def call(self, symbol: Symbol, args: Args, kwargs: Kwargs) -> object:
+        result = attempt(self.health, self.run, None if kwargs else symbol.stock, args)
+        return symbol.stock(*args, **kwargs) if result is None else result
+
+
+class Wrapper(Plan):
+    """Works around a call, mostly by making offers to the calls inside it. Wrappers stack."""
+
+    def call(self, proceed: Proceed, args: Args, kwargs: Kwargs) -> object:
+        """`proceed` runs the next wrapper, and at last the replacement or the stock code."""
+        raise NotImplementedError
+
+
+class Refusal(Wrapper):
+    """Code that resembles a pattern and is not it. It only keeps the count."""
+
+    def __init__(self, health: Health, reason: str) -> None:
+        self.health, self.kernel, self.reason = health, health.entry.kernel, reason
+
+    def call(self, proceed: Proceed, args: Args, kwargs: Kwargs) -> object:
+        self.health.count_stock(self.reason)
+        return proceed(args, kwargs)
+
+
+class Finder(Protocol):
+    """One pattern's decisions about one symbol."""
+
+    pattern: Pattern
+
+    def find(self, args: Args, kwargs: Kwargs) -> Plan | None: ...
+
+
+class Pattern:
+    """Names may decide what is tried, and whether a failed match is reported. A match rests on the computation."""
+
+    kernels: tuple[str, ...]  # the first is the one a lookalike is reported under
+    replaces = True  # whether its plans are replacements, rather than wrappers
+    lookalike = "(?!)"  # names that suggest the pattern
+    needs_gradients = False  # what it gains is in backward, and in what is saved for it
+    helps_decoding = True  # on one token a row, it still saves the host more than the dispatcher costs
+    separates_documents = False  # its plans obey DOCUMENTS, and so must run even if they are not selected
+    probes = True  # whether `recognise` runs model code, and so needs a thread of its own
+
+    def nominates(self, function: types.FunctionType) -> bool:
+        """Whether a module-level function could be this pattern, and so gets a dispatcher."""
+        return False
+
+    def claims(self, symbol: Symbol, module: nn.Module) -> bool:
+        """Whether a module of this class could be this pattern, and so is worth a probe."""
+        return False
+
+    def recognise(self, symbol: Symbol, probe: Probe) -> Plan | None:
+        """The plan; None if there is nothing to gain or report; or raise Mismatch."""
+        raise NotImplementedError
+
+    def finder(self, symbol: Symbol) -> Finder | None:
+        """For a pattern that keeps its decisions itself, rather than in a PlanCache."""
+        return None
+
+    def examples(self, symbol: Symbol, module: nn.Module | None) -> list[list[Tensor]]:
+        """Plausible tensors to call it with, for a survey of a model that has not run."""
+        return []
+
+    def resembles(self, symbol: Symbol, module: nn.Module | None) -> str | None:
+        """The kernel under which a failed match is reported, if it is."""
+        return self.kernels[0] if re.search(self.lookalike, symbol.name, re.IGNORECASE) else None
+
+    def signature(self, args: Args, kwargs: Kwargs) -> object:
+        """What the decision depends on, besides what the probe reads from the module."""
+        autocast = _torch.is_any_autocast_enabled() and modes.autocast_state()
+        if len(args) == 2 and not kwargs and type(x := args[1]) is Tensor and x.is_floating_point():
+            shape = x.shape  # the usual call, of a module on one tensor, spelled out to spare the host
+            return (
+                torch.is_grad_enabled(),
+                autocast,
+                type(args[0]),
+                x.dtype,
+                len(shape),
+                shape and shape[-1],
+                x.get_device(),
+            )
+        key: list[object] = [autocast, torch.is_grad_enabled(), summarise(kwargs) if kwargs else None]
+        for value in args:
+            if isinstance(value, nn.Module):
+                key.append(type(value))
+            elif isinstance(value, Tensor):
+                shape, dtype = value.shape, value.dtype
+                width = shape and (dtype.is_floating_point or dtype.is_complex) and shape[-1]
+                key += (dtype, len(shape), width, value.get_device())
+            else:
+                key.append(summarise(value))
+        return tuple(key)
+
+
+class OwnPlan(Pattern):
+    """A pattern that has nothing to remember about a symbol, and so is its own finder and its own plan."""
+
+    def __init__(self) -> None:
+        self.pattern: Pattern = self
+
+    def finder(self, symbol: Symbol) -> Finder:
+        return self
+
+    def find(self, args: Args, kwargs: Kwargs) -> Plan | None:
+        raise NotImplementedError

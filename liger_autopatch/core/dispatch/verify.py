@@ -1,0 +1,185 @@
+"""`LIGER_VERIFY`: a kernel against stock, on copies of a call's own inputs, by the accuracy rule."""
+
+from __future__ import annotations
+
+import contextlib
+import copy as copying
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from liger_autopatch import reporting
+from liger_autopatch.core import _torch
+from liger_autopatch.core.quantised import layers as quantised
+from liger_autopatch.core.runtime import DTYPES, KernelError, Unsupported, matmul_dtype
+from liger_autopatch.core.tracing.graph import flatten, substitute
+from liger_autopatch.core.validation.accuracy import TWO_TERMS, relative_errors
+from liger_autopatch.reporting import VERIFICATION_FAILED
+from .health import Health
+from .scope import Args, Kwargs, running
+
+Function: TypeAlias = Callable[..., object]
+_NO_MEMORY = reporting.harmless(f"{reporting.NOT_VERIFIED}, for lack of memory")
+
+
+class WrongResult(Exception):
+    """The kernel's error is more than twice stock's."""
+
+
+class _WithoutDropout(TorchFunctionMode):
+    """A mask depends on the dtype, so the wider reference would draw another."""
+
+    def __torch_function__(
+        self, func: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
+        if func is F.scaled_dot_product_attention and kwargs and "dropout_p" in kwargs:
+            kwargs = {**kwargs, "dropout_p": 0.0}
+        return args[0] if func in (F.dropout, torch.dropout) else func(*args, **(kwargs or {}))
+
+
+class KeepingFp64(TorchFunctionMode):
+    """Stock's own `.float()` would give the reference stock's errors, and make a more exact kernel look wrong."""
+
+    def __torch_function__(
+        self, func: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
+        if func in (F.softmax, torch.softmax, Tensor.softmax) and kwargs and args[0].dtype == torch.float64:
+            kwargs = {name: value for name, value in kwargs.items() if name != "dtype"}
+        result = func(*args, **(kwargs or {}))
+        is_cast = func in (Tensor.float, Tensor.to, Tensor.type) and getattr(result, "dtype", None) == torch.float32
+        # Integers are widened too: positions, say, go on to a product with frequencies that have stayed in fp64.
+        return args[0].double() if is_cast and args[0].dtype not in DTYPES else result
+
+
+class _Copies:
+    """The arguments again, cut off from the user's autograd graph and hooks, and widened if `dtype` is given."""
+
+    def __init__(self, dtype: torch.dtype | None, differentiable: bool) -> None:
+        self.dtype, self.differentiable = dtype, differentiable
+        self.leaves: list[Tensor] = []
+
+    def __call__(self, value: Any) -> Any:
+        if isinstance(value, nn.Module):
+            return self._module(value)
+        if type(value) not in (Tensor, nn.Parameter) and not getattr(value, "is_plain", False):
+            return value
+        copy = value.clone() if value.is_inference() else value.detach()
+        if self.dtype is not None and value.dtype in DTYPES:
+            copy = copy.to(self.dtype)
+        if value.requires_grad and self.differentiable:
+            self.leaves.append(copy.requires_grad_())
+        return copy
+
+    def _own(self, state: object) -> object:
+        """A layer may update its state as it runs, as an observer or a spectral norm does."""
+        return self(state.detach().clone() if type(state) is Tensor and not state.requires_grad else state)
+
+    def _module(self, module: nn.Module) -> nn.Module:
+        if self.dtype is not None and (plain := quantised.as_plain(module)) is not None:  # which has no wider product
+            return self._module(plain)
+        copy = object.__new__(type(module))
+        state = {name: self._own(value) if isinstance(value, Tensor) else value for name, value in vars(module).items()}
+        copy.__dict__.update(state, **{name: {} for name in _torch.HOOK_TABLES}, **{_torch.COMPILED_CALL: None})
+        copy.__dict__.pop("forward", None)
+        if self.dtype == torch.float64 and hasattr(module, "has_gate"):  # the grouped product has no fp64
+            copy.config = copying.copy(module.config)
+            vars(copy.config)["_experts_implementation_internal"] = "eager"
+        for name, make in (("_parameters", self), ("_buffers", self._own), ("_modules", self)):
+            copy.__dict__[name] = {key: make(value) for key, value in vars(module)[name].items()}
+        return copy
+
+
+def _results(
+    function: Function, args: Args, differentiable: bool, dtype: torch.dtype | None = None
+) -> list[Tensor | None]:
+    """Outputs, then the gradients of a fixed random combination of them."""
+    copies = _Copies(dtype, differentiable)
+    outputs: list[Tensor] = [y for y in flatten(function(*substitute(args, copies))) if isinstance(y, Tensor)]
+    ends = [y for y in outputs if y.requires_grad]
+    if not ends or not copies.leaves:
+        return [*outputs]
+    generator = torch.Generator(ends[0].device).manual_seed(0)
+    # Values that every dtype holds exactly.
+    seeds = [
+        torch.randint(1, 17, y.shape, generator=generator, device=y.device).sub(8.5).div(8).to(y.dtype) for y in ends
+    ]
+    return [*[y.detach() for y in outputs], *torch.autograd.grad(ends, copies.leaves, seeds, allow_unused=True)]
+
+
+def _first_floats(args: Args) -> Tensor:
+    """The data whose dtype the kernel works in. For a lookup of token ids, that is the module's weight."""
+    given = [leaf for leaf in flatten(args) if isinstance(leaf, Tensor) and leaf.is_floating_point()]
+    return given[0] if given else next(args[0].parameters())
+
+
+def _compare(
+    health: Health, kernel: Function, stock: Function, args: Args, differentiable: bool, is_scan: bool
+) -> None:
+    """Stock's scans compute in fp32 whatever they are given, and there lose the gradient of a strong decay."""
+    entry, first = health.entry, _first_floats(args)
+    ours, theirs = _results(kernel, args, differentiable), _results(stock, args, differentiable)
+    with _torch.disable_autocast():
+        is_narrow = first.dtype != torch.float32 or any(x is not None and x.dtype != torch.float32 for x in theirs)
+        wide = torch.float32 if is_narrow and not is_scan else torch.float64
+        with contextlib.nullcontext() if wide == torch.float32 else KeepingFp64():
+            exact = _results(stock, args, differentiable, wide)
+    if len(ours) != len(theirs):
+        raise WrongResult(f"{VERIFICATION_FAILED}: {len(ours)} results and gradients against stock's {len(theirs)}")
+    for index, compared in enumerate(zip(ours, theirs, exact, strict=True)):
+        error, stock_error = relative_errors(*compared)
+        entry.max_error = max(entry.max_error or 0.0, min(error, torch.finfo(torch.float32).max))
+        # Stock may be exact by luck, or because its own casts make the reference no wider. Then allow rounding.
+        dtype = torch.float32 if compared[1] is None else compared[1].dtype
+        if compared[1] is not None and compared[1].numel() < 64:
+            dtype = matmul_dtype(first)
+        rounding = torch.finfo(dtype).eps * (8 if dtype == torch.float32 else 0.5)
+        if error > max(2 * stock_error, rounding, TWO_TERMS * (is_scan and is_narrow)):
+            raise WrongResult(
+                f"{VERIFICATION_FAILED}: result {index} has error {error:.1e}, stock's is {stock_error:.1e}"
+            )
+
+
+def is_due(health: Health) -> bool:
+    """Calls without gradients, as in evaluation or a reentrant checkpoint's first pass, do not use up the checks."""
+    done = health.verified_with_gradients if torch.is_grad_enabled() else health.verified
+    return done < reporting.settings.verify
+
+
+def check(health: Health, kernel: Function, stock: Function, args: Args, is_scan: bool = False) -> None:
+    """Raise WrongResult if they differ. Nothing of the user's is changed: no gradient, random stream or hook."""
+    cuda = [leaf.device for leaf in flatten(args) if isinstance(leaf, Tensor) and leaf.is_cuda][:1]
+    if running.verifying is not None or (cuda and torch.cuda.is_current_stream_capturing()):
+        return
+    entry, differentiable = health.entry, torch.is_grad_enabled()
+    parts: list[Health] = []
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.set_grad_enabled(differentiable))
+        stack.enter_context(torch.random.fork_rng(cuda))
+        stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x))  # not a checkpoint's
+        stack.enter_context(_WithoutDropout())
+        stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+        stack.callback(setattr, running, "verifying", None)
+        torch.set_autocast_cache_enabled(False)
+        running.verifying = parts
+        try:
+            _compare(health, kernel, stock, args, differentiable, is_scan)
+        except (Unsupported, KernelError):
+            return  # the real call meets this too, and reports it
+        except WrongResult:
+            entry.verified_calls += 1
+            raise
+        except torch.OutOfMemoryError:
+            entry.note(_NO_MEMORY)
+        except Exception as error:  # such as weights that are offloaded or sharded until their own call
+            entry.note(reporting.with_cause(reporting.NOT_VERIFIED, error))
+        else:
+            entry.verified_calls += 1
+            for part in parts if entry.max_error is not None else ():
+                part.entry.max_error = max(part.entry.max_error or 0.0, entry.max_error or 0.0)
+    health.verified += 1
+    health.verified_with_gradients += differentiable

@@ -1,0 +1,75 @@
+"""Unpacks a 4-bit weight of bitsandbytes in one launch, where its own function takes up to three, and much Python.
+
+The first weight of each format is unpacked both ways, and the kernel is used only if it gives the same bits.
+"""
+
+from __future__ import annotations
+
+import sys
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from liger_autopatch.core.runtime import KernelError, cast
+from . import kernels
+
+_FUNCTIONAL = "bitsandbytes.functional"
+_tables: dict[tuple, Tensor | None] = {}  # by format; None where the kernel is not to be used
+
+
+class State(Protocol):
+    """What is read of bitsandbytes' `QuantState`."""
+
+    shape: torch.Size
+    dtype: torch.dtype  # that the weight was quantised from
+    quant_type: str
+    blocksize: int
+    absmax: Tensor
+    code: Tensor
+    nested: bool  # whether `absmax` is itself quantised, less `offset`, as `state2` says
+    offset: Tensor
+    state2: State
+
+
+def by_library(data: Tensor, state: State, dtype: torch.dtype) -> Tensor:
+    return sys.modules[_FUNCTIONAL].dequantize_4bit(data, state).to(dtype)
+
+
+def _is_readable(data: Tensor, state: State) -> bool:
+    count, block = state.shape.numel(), state.blocksize
+    if count % block or count != 2 * data.nbytes or data.data_ptr() % 4 or state.absmax.numel() != count // block:
+        return False
+    floats = (state.state2.code, state.state2.absmax, state.offset) if state.nested else (state.absmax,)
+    for tensor in floats:
+        if type(tensor) is not Tensor or tensor.dtype != torch.float32:
+            return False
+    return all([tensor.device == data.device and tensor.is_contiguous() for tensor in (data, state.absmax, *floats)])
+
+
+def _by_kernel(data: Tensor, state: State, dtype: torch.dtype, table: Tensor) -> Tensor:
+    inner = state.state2
+    nested = (inner.code, inner.absmax, state.offset, inner.blocksize) if state.nested else ()
+    nibbles = kernels.Nibbles(data, table, state.blocksize, state.absmax, *nested)
+    return cast(kernels.unpack(nibbles, state.shape, dtype if state.dtype == torch.float32 else state.dtype), dtype)
+
+
+def _proven_table(data: Tensor, state: State, dtype: torch.dtype, expected: Tensor) -> Tensor | None:
+    """The library's own kernels have the sixteen values built in, whatever the weight's state says."""
+    table = sys.modules[_FUNCTIONAL].get_4bit_type(state.quant_type, data.device).float()
+    try:
+        return table if torch.equal(_by_kernel(data, state, dtype, table), expected) else None
+    except KernelError:
+        return None
+
+
+def unpack(data: Tensor, state: State, dtype: torch.dtype) -> Tensor:
+    if not _is_readable(data, state):
+        return by_library(data, state, dtype)
+    key = data.device, dtype, state.dtype, state.quant_type, state.blocksize, state.nested and state.state2.blocksize
+    if (table := _tables.get(key)) is not None:
+        return _by_kernel(data, state, dtype, table)
+    weight = by_library(data, state, dtype)
+    if key not in _tables and not (data.is_cuda and torch.cuda.is_current_stream_capturing()):
+        _tables[key] = _proven_table(data, state, dtype, weight)
+    return weight

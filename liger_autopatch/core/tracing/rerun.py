@@ -1,0 +1,51 @@
+"""Runs a recording on real tensors, calling the module's real children."""
+
+from __future__ import annotations
+
+import dis
+from collections.abc import Callable
+
+from torch import Tensor
+
+from liger_autopatch.core.dispatch import selective
+from liger_autopatch.core.dispatch.dispatcher import Symbol
+from liger_autopatch.core.dispatch.scope import Args, Kwargs
+from . import graph
+from .graph import Mismatch, Node
+from .probe import Recording
+from .stand_in import follow
+
+
+def require_rerunnable(symbol: Symbol, recording: Recording) -> None:
+    """A recording holds operations and calls, but no context manager or exception handler around them."""
+    handlers = ("WITH_EXCEPT_START", "POP_EXCEPT")
+    is_guarded = any(step.opname in handlers for step in dis.get_instructions(symbol.stock))
+    if is_guarded or recording.changes_autocast:
+        raise Mismatch("part of it runs inside a `with` or `try` block")
+
+
+class Rerun:
+    def __init__(self, recording: Recording, args: Args) -> None:
+        self.recording, self.module = recording, args[0]
+        self.known: dict[Node, Tensor] = {node: args[position] for position, node in recording.inputs.items()}
+
+    def _compute(self, node: Node, args: Args, kwargs: Kwargs) -> object:
+        if node.op == "parameter":
+            return follow(self.module, node.target)
+        if node.op == "call":
+            return selective.in_view(follow(self.module, node.target), *args, **kwargs)
+        if node.op == "dropout":
+            return selective.in_view(node.target, *args, **kwargs)
+        return node.target(*args, **kwargs)
+
+    def value(self, node: Node) -> Tensor:
+        return graph.evaluate(node, self.known, self._compute)
+
+    def finish(self, at: Node | None = None, then: Callable[[], None] | None = None) -> object:
+        """The result. Children and dropouts run in stock's order; `then` runs where node `at` stands in it."""
+        for node in self.recording.nodes:
+            if node is at and then is not None:
+                then()
+            elif node.op in ("call", "dropout"):
+                self.value(node)
+        return graph.substitute(self.recording.output, lambda leaf: self.value(leaf) if type(leaf) is Node else leaf)

@@ -1,0 +1,159 @@
+"""Python's attribute lookup on an object from outside, with a guard on each place where it looked."""
+
+from __future__ import annotations
+
+import functools
+import types
+from typing import TYPE_CHECKING
+
+from torch import Tensor, nn
+
+from liger_autopatch.core.tracing.guards import attribute
+from liger_autopatch.core.tracing.sizes import Abort
+from .library import has_base, is_transformers
+from .proxies import Source
+
+if TYPE_CHECKING:
+    from .watcher import Sandbox
+
+MISSING = object()
+_REGISTRIES = ("_parameters", "_buffers", "_modules")
+_SPECIAL_LOOKUPS = ("attribute_map", "_heterogeneity_spec")
+_DESCRIPTIONS = ("__name__", "__qualname__", "__module__", "__doc__")
+
+
+def class_member(kind: type, name: str, after: type | None = None) -> object:
+    bases = kind.__mro__[kind.__mro__.index(after) + 1 :] if after else kind.__mro__
+    return next((vars(base)[name] for base in bases if name in vars(base)), MISSING)
+
+
+def look_up(sandbox: Sandbox, source: Source, name: str) -> object:
+    """The sandbox's view of the attribute, or MISSING."""
+    value, checks = source.value, sandbox.checks
+    expression, label = attribute(source.variable, name), f"{source.label}.{name}"
+    if name == "__class__":
+        return sandbox.admit_constant(type(value))
+    if name in ("__dict__", "__globals__", "__closure__"):
+        raise Abort(f"it reads {label}, which cannot be watched")
+    if isinstance(value, type) and (member := class_member(value, name)) is not MISSING:
+        return bind(sandbox, source, value, name, member, on_class=True)
+    is_config = has_base(value, "PretrainedConfig", "PreTrainedConfig")
+    is_ordinary = is_config and _is_ordinary_setting(sandbox, source, name)
+    if (is_config and not is_ordinary) or _is_read_directly(value, name):
+        found = getattr(value, name, MISSING)
+        if found is MISSING:
+            checks.require(f"hasattr({source.variable}, {name!r})", False)
+            return MISSING
+        return sandbox.admit(found, expression, label)
+    kind = type(value)
+    has_own_lookup = not isinstance(kind.__getattribute__, types.WrapperDescriptorType) or kind.__module__ == "_thread"
+    if has_own_lookup and not is_ordinary:
+        raise Abort(f"it uses {label}, whose state cannot be watched")
+    member = class_member(kind, name)
+    if hasattr(type(member), "__set__"):
+        return bind(sandbox, source, kind, name, member)
+    if hasattr(value, "__dict__"):
+        state = checks.bind(f"{source.variable}.__dict__")
+        path = None if source.path is None else source.path if name in _REGISTRIES else (*source.path, name)
+        if name in vars(value):
+            return sandbox.admit(vars(value)[name], f"{state}[{name!r}]", label, path)
+        checks.require(f"{name!r} in {state}", False)
+    if member is not MISSING:
+        return bind(sandbox, source, kind, name, member)
+    fallback = class_member(kind, "__getattr__")
+    if fallback is nn.Module.__getattr__:
+        return _registered(sandbox, source, name)
+    _require_not_in_class(sandbox, kind, name)
+    if fallback is MISSING:
+        return MISSING
+    return bind(sandbox, source, kind, "__getattr__", fallback)(name)  # type: ignore[operator]
+
+
+def _is_read_directly(value: object, name: str) -> bool:
+    """Whether a lookup has no effect, so that a guard can repeat it."""
+    is_description = name in _DESCRIPTIONS and not isinstance(value, nn.Module)
+    return is_description or isinstance(value, (types.ModuleType, type, Tensor))
+
+
+def _is_ordinary_setting(sandbox: Sandbox, source: Source, name: str) -> bool:
+    """A configuration's own lookup takes microseconds, and only matters for aliases and per-layer settings."""
+    config, checks = source.value, sandbox.checks
+    kind, own = type(config), vars(config)
+    if not is_transformers(kind.__getattribute__) or not own.keys().isdisjoint(_SPECIAL_LOOKUPS):
+        return False
+    is_stored = name in own or isinstance(class_member(kind, name), property)
+    if not is_stored or name in getattr(kind, "attribute_map", (name,)):
+        return False
+    state = checks.bind(f"{source.variable}.__dict__")
+    checks.require(" or ".join(f"{special!r} in {state}" for special in _SPECIAL_LOOKUPS), False)
+    checks.require(f"{name!r} in {checks.constant(kind)}.attribute_map", False)
+    return True
+
+
+def _registered(sandbox: Sandbox, source: Source, name: str) -> object:
+    """A parameter, buffer or child. `nn.Module` keeps a name in only one of the three."""
+    checks, state = sandbox.checks, sandbox.checks.bind(f"{source.variable}.__dict__")
+    path = None if source.path is None else (*source.path, name)
+    for registry in _REGISTRIES:
+        if name in (members := vars(source.value)[registry]):
+            return sandbox.admit(members[name], f"{state}[{registry!r}][{name!r}]", f"{source.label}.{name}", path)
+    checks.require(" or ".join(f"{name!r} in {state}[{registry!r}]" for registry in _REGISTRIES), False)
+    _require_not_in_class(sandbox, type(source.value), name)
+    return MISSING
+
+
+def _require_not_in_class(sandbox: Sandbox, kind: type, name: str) -> None:
+    """Faster than `hasattr`, which builds an exception. A class's `__dict__` is a live view."""
+    views = (sandbox.checks.constant(_members_of(base)) for base in kind.__mro__[:-1])
+    sandbox.checks.require(" or ".join(f"{name!r} in {view}" for view in views) or "False", False)
+
+
+@functools.lru_cache(maxsize=256)
+def _members_of(kind: type) -> object:
+    return vars(kind)
+
+
+def bind(
+    sandbox: Sandbox, source: Source, kind: type, name: str, member: object, on_class: bool = False,
+    after: type | None = None,
+) -> object:  # fmt: skip
+    """A member of `kind` as seen from an instance, or from the class itself. `after` is the class of a `super()`."""
+    checks, label = sandbox.checks, f"{kind.__name__}.{name}"
+    owner = checks.constant(kind)
+    if after is None and (isinstance(member, (types.FunctionType, property)) or not hasattr(member, "__get__")):
+        expression = attribute(owner, name)
+    elif after is not None and isinstance(member, types.FunctionType):
+        expression = attribute(f"super({checks.constant(after)}, {owner})", name)
+    else:
+        expression = f"{checks.constant(class_member)}({owner}, {name!r}, {checks.constant(after)})"
+    if not hasattr(type(member), "__get__"):
+        return sandbox.admit(member, expression, label)
+    checks.require_same(expression, member)
+    if isinstance(member, staticmethod):
+        return sandbox.admit_constant(member.__func__)
+    if isinstance(member, classmethod):
+        return sandbox.method(member.__func__, sandbox.admit_constant(kind))
+    if isinstance(member, types.FunctionType):
+        return sandbox.admit_constant(member) if on_class else sandbox.method(member, source.stand_in)
+    if isinstance(member, property) and not on_class:
+        return sandbox.method(member.fget, source.stand_in)()
+    if isinstance(member, types.MemberDescriptorType) and not on_class:
+        return sandbox.admit(getattr(source.value, name), attribute(source.variable, name), label)
+    if isinstance(member, functools.cached_property):
+        raise Abort(f"it writes to {source.label}.{name}")
+    raise Abort(f"it uses {source.label}.{name}, whose state cannot be watched")
+
+
+class Super:
+    """`super()` for a proxy, which is not really an instance of its class."""
+
+    def __init__(self, sandbox: Sandbox, source: Source, after: type) -> None:
+        self._state = sandbox, source, after
+
+    def __getattribute__(self, name: str) -> object:
+        sandbox, source, after = object.__getattribute__(self, "_state")
+        kind = type(source.value)
+        member = class_member(kind, name, after)
+        if member is MISSING:
+            raise Abort(f"it asks for {name}, which the bases of {after.__name__} lack")
+        return bind(sandbox, source, kind, name, member, after=after)

@@ -1,0 +1,214 @@
+"""transformers' own attention, experts, scans and causal convolutions, each recorded as one node without being run.
+
+They are trusted to have no side effect. All that their code names is guarded, whichever branch would run.
+"""
+
+from __future__ import annotations
+
+import inspect
+import operator
+import types
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from liger_autopatch.core import _torch
+from liger_autopatch.core.runtime import matmul_dtype
+from liger_autopatch.core.tracing.bytecode import uses_of
+from liger_autopatch.core.tracing.graph import Node, flatten
+from liger_autopatch.core.tracing.sizes import Abort
+from liger_autopatch.core.tracing.trusted import home, is_pythons
+from . import calls
+from .attributes import MISSING, class_member
+from .library import has_base, is_atom, is_transformers, stock_of
+from .proxies import Source, source_of
+from .recorder import LayerRecorder, trace_of
+
+if TYPE_CHECKING:
+    from .watcher import Sandbox
+
+_BACKENDS = ("torch", "kernels", "flash_attn", "flash_attn_interface", "packaging", "typing_extensions")
+
+
+class Block(NamedTuple):
+    op: str
+    result: Callable[[list, dict], object]  # from the arguments in order, and by name
+    token_dim: int | None = None  # of a scan's first argument, along which nothing reads a later token
+
+
+def _attention(values: list, named: dict) -> object:
+    query, value = values[1], values[3]  # [batch, heads, length, width]
+    shape = (query.shape[0], query.shape[2], query.shape[1], value.shape[3])
+    return query.new_zeros(shape, dtype=matmul_dtype(value)), None
+
+
+def _experts(values: list, named: dict) -> object:
+    return torch.zeros_like(values[1])
+
+
+def _delta_rule(values: list, named: dict) -> object:
+    if named.get("output_final_state"):
+        raise Abort("it asks a scan for its final state")
+    return torch.zeros_like(values[2], dtype=values[0].dtype), None
+
+
+def _chunk_scan(values: list, named: dict) -> object:
+    if named.get("return_final_states"):
+        raise Abort("it asks a scan for its final state")
+    return torch.zeros_like(values[0], dtype=torch.promote_types(values[0].dtype, torch.float32))
+
+
+def _selective_scan(values: list, named: dict) -> object:
+    if named.get("return_last_state"):
+        raise Abort("it asks a scan for its final state")
+    dtype = matmul_dtype(values[0])
+    for operand in (values[0], named["D"]) if named.get("D") is not None else ():
+        dtype = torch.promote_types(dtype, operand.dtype)
+    return torch.zeros_like(values[0], dtype=dtype)
+
+
+def _convolution(values: list, named: dict) -> object:
+    return values[0].new_zeros(values[0].shape)
+
+
+_SCANS = {  # by how the function's name ends
+    "_gated_delta_rule": Block("scan", _delta_rule, 1),
+    "_delta_attention": Block("scan", _delta_rule, 1),
+    "_chunk_scan": Block("scan", _chunk_scan, 1),
+    "_selective_scan": Block("scan", _selective_scan, 2),
+}
+
+
+def block_for(function: types.FunctionType) -> Block | None:
+    module, name = str(home(function)), stock_of(function).__code__.co_name
+    if module.startswith("transformers.integrations.") and not name.startswith("flex") and "paged" not in name:
+        if name.endswith("_attention_forward"):
+            return Block("attention", _attention)
+        if name.endswith("_experts_forward"):
+            return Block("experts", _experts)
+    scans = [block for ending, block in _SCANS.items() if name.endswith(ending)]
+    scans += [Block("scan", _convolution, 2)] * (name == "causal_conv1d_fn")
+    return scans[0] if scans and module.startswith("transformers.models.") else None
+
+
+def record(sandbox: Sandbox, source: Source, block: Block, args: tuple, kwargs: dict) -> object:
+    function = source.value
+    assert isinstance(function, types.FunctionType)
+    modules = [found for value in (*args, *kwargs.values()) if (found := source_of(value)) and not _is_tensor(value)]
+    names = _guard_code(sandbox, function, set())
+    for module in modules:
+        _guard_attributes(sandbox, module, names)
+    sandbox.recorder.has_steps &= bool(sandbox.recorder.owner)
+    named = inspect.signature(stock_of(function), follow_wrapped=False).bind(*args, **kwargs).arguments
+    with _torch.disable_torch_function():
+        return sandbox.recorder.add(block.op, function, block.result(list(named.values()), named), args, kwargs)
+
+
+def _is_tensor(value: object) -> bool:
+    return issubclass(type(value), Tensor)
+
+
+def _guard_code(sandbox: Sandbox, function: types.FunctionType, seen: set[object]) -> set[str]:
+    """Guard the globals that the function and its helpers name. Returns every name in their code."""
+    function, checks = stock_of(function), sandbox.checks
+    module = str(home(function))
+    if function in seen or module.startswith("transformers.utils") or is_pythons(module):
+        return set()
+    if not is_transformers(function):
+        if module.partition(".")[0] in _BACKENDS:
+            return set()
+        raise Abort(f"transformers' code is patched to call {function.__name__} of {module}, which cannot be watched")
+    seen.add(function)
+    checks.require_same(f"{checks.constant(function)}.__code__", function.__code__)
+    uses = uses_of(function.__code__, ())
+    names = set(uses.names)
+    for root, *path in uses.chains:
+        if root not in function.__globals__:
+            continue
+        value, expression = function.__globals__[root], f"{checks.constant(function.__globals__)}[{root!r}]"
+        checks.require_same(expression, value)
+        for name in path:
+            if not isinstance(value, types.ModuleType) or name not in vars(value):
+                break
+            checks.require_same(f"{checks.constant(vars(value))}[{name!r}]", value := vars(value)[name])
+        if isinstance(value, types.FunctionType):
+            names |= _guard_code(sandbox, value, seen)
+        elif callable(value) and not (isinstance(value, (type, types.BuiltinFunctionType)) or _is_trusted(value)):
+            raise Abort(f"transformers' code is patched to call a {type(value).__name__}, which cannot be watched")
+    return names
+
+
+def _is_trusted(value: object) -> bool:
+    owner = value.__wrapped__ if hasattr(value, "cache_info") and hasattr(value, "__wrapped__") else value
+    return is_transformers(owner) or str(home(owner)).partition(".")[0] in (*_BACKENDS, "typing")
+
+
+def _guard_attributes(sandbox: Sandbox, source: Source, names: set[str]) -> None:
+    """Guard each attribute of a module or configuration that code with these names could read."""
+    value = source.value
+    if not isinstance(value, nn.Module):
+        if not has_base(value, "PretrainedConfig", "PreTrainedConfig"):
+            raise Abort(f"it hands {source.label} to code that is not recorded")
+        for name in sorted(names):
+            if name in vars(value) or isinstance(class_member(type(value), name), property):
+                sandbox.read(source, name)
+        return
+    state = sandbox.checks.bind(f"{source.variable}.__dict__")
+    waiting, absent = sorted(names), set()
+    for name in waiting:
+        member = class_member(type(value), name)
+        if name.startswith("__") or (member is not MISSING and member is class_member(nn.Module, name)):
+            continue
+        if not hasattr(value, name):
+            absent.add(name)
+            continue
+        found = sandbox.read(source, name)
+        if type(found) is types.MethodType:
+            found = found.__func__
+        inner = source_of(found)
+        if is_atom(found) or inner is None or isinstance(inner.value, (Tensor, types.BuiltinFunctionType)):
+            continue
+        if isinstance(inner.value, types.FunctionType):
+            waiting += sorted(_guard_code(sandbox, inner.value, set()) - set(waiting))
+        elif isinstance(inner.value, nn.Module):
+            calls.require_unhooked(sandbox, inner)
+            own = uses_of(stock_of(type(inner.value).forward).__code__, ()).names  # type: ignore[arg-type]
+            _guard_attributes(sandbox, inner, {"forward", *own})
+        else:
+            _guard_attributes(sandbox, inner, set(waiting))
+    sandbox.checks.require(f"{sandbox.checks.constant(frozenset(absent))}.isdisjoint({state})")
+
+
+def collapse(
+    recorder: LayerRecorder, start: int, op: str, function: object, result: object, args: tuple, kwargs: dict
+) -> None:
+    """Replace the operations recorded since `start` with one node."""
+    inner, results = recorder.nodes[start:], [leaf for leaf in flatten(result) if _is_tensor(leaf)]
+    if type(result) is not tuple or any(trace_of(tensor).node not in inner for tensor in results):
+        return
+    recorder.nodes[start:] = [node for node in inner if node.op == "parameter"]
+    with _torch.disable_torch_function():
+        whole = recorder.add_node(op, function, result, args, kwargs)
+    for index, item in enumerate(result):
+        if _is_tensor(item):
+            trace = trace_of(item)
+            trace.node = Node("item", operator.getitem, trace.node.value, (whole, index), owner=recorder.owner)
+            recorder.nodes.append(trace.node)
+
+
+class _Context:
+    """Stands for the `ctx` of an autograd function."""
+
+    def save_for_backward(self, *tensors: Tensor) -> None:
+        pass
+
+
+def apply_function(sandbox: Sandbox, source: Source, *args: object) -> object:
+    """An autograd function's forward is recorded. Its backward is not, so it has to be transformers' own."""
+    backward = source_of(sandbox.read(source, "backward"))
+    if backward is None or not is_transformers(backward.value):
+        raise Abort(f"{source.label} has a backward pass in Python, which cannot be watched")
+    sandbox.recorder.has_steps &= bool(sandbox.recorder.owner)
+    return sandbox.read(source, "forward")(_Context(), *args)  # type: ignore[operator]

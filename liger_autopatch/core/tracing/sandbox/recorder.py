@@ -1,0 +1,279 @@
+"""Records each torch operation twice: among all of the layer's nodes, and among the steps of its own forward."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from liger_autopatch.core import _torch
+from liger_autopatch.core.tracing.graph import Args, Kwargs, Node, Path, flatten, substitute
+from liger_autopatch.core.tracing.guards import PLAIN
+from liger_autopatch.core.tracing.probe import Call, Store
+from liger_autopatch.core.tracing.recorder import operation_name
+from liger_autopatch.core.tracing.sizes import Abort
+from .checks import Checks
+from .operations import compute, require_pure
+from .proxies import source_of
+from .shapes import Shape, result_shape
+from .symbolic import Size, Symbols, unless_index
+
+_FACTS = frozenset(
+    "dtype device ndim dim ndimension layout is_cuda is_cpu is_meta is_nested is_sparse is_floating_point is_complex "
+    "element_size itemsize promote_types result_type get_device _set_grad_enabled".split()
+)
+_IN_PLACE = frozenset(f"i{name}" for name in "add sub mul div truediv floordiv mod pow and or xor".split())
+_MAY_ALIAS = frozenset("contiguous reshape flatten".split())  # whether they copy depends on the real strides
+_CONSTANTS = (*PLAIN, torch.memory_format, torch.layout)
+_TRACE = "_liger_autopatch_trace"
+
+
+@dataclass
+class Trace:
+    """What is known of a stand-in. It is kept on the tensor, so that the tensor is freed as the real one would be."""
+
+    node: Node
+    step: Node | None
+    shape: Shape
+    alias_of: str | None = None  # the argument or state whose memory it may share
+
+
+def trace_of(tensor: Tensor) -> Trace:
+    if _TRACE not in tensor.__dict__:
+        raise Abort("it uses a tensor that is neither an argument nor its own")
+    if extra := tensor.__dict__.keys() - {_TRACE, "_source"}:
+        raise Abort(f"it writes to a tensor's attribute {min(extra)}")
+    return tensor.__dict__[_TRACE]
+
+
+def map_leaves(value: object, replace: Callable[[Any], object]) -> Any:
+    """`substitute`, which also reaches into dicts, slices and shapes."""
+
+    def visit(leaf: object) -> object:
+        if type(leaf) is slice:
+            return slice(replace(leaf.start), replace(leaf.stop), replace(leaf.step))
+        if type(leaf) is dict:
+            return {key: map_leaves(item, replace) for key, item in leaf.items()}
+        return tuple(map(replace, leaf)) if type(leaf) is torch.Size else replace(leaf)
+
+    return substitute(value, visit)
+
+
+def _modes() -> object:
+    kinds = ("cpu", "cuda")
+    return torch.is_grad_enabled(), [
+        torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in kinds
+    ]
+
+
+class LayerRecorder(TorchFunctionMode):
+    def __init__(self, checks: Checks, widths: set[int], device: torch.device) -> None:
+        super().__init__()
+        self.device, self.symbols = device, Symbols(checks, widths, self.add_size_step)
+        self.nodes: list[Node] = []
+        self.steps: list[Node] = []
+        self.calls: list[Call] = []
+        self.has_index = False  # see `cache.admit_index`
+        self.store: Store | None = None
+        self.has_steps = True  # until the layer's own forward does something that steps cannot express
+        self.modes: object = None  # in which the layer is called
+        self.owner: Path = ()  # the descendant that is running
+        self.passed: dict[int, tuple[object, Node]] = {}  # arguments other than tensors, with their steps
+
+    def __enter__(self) -> LayerRecorder:
+        self.modes = _modes()
+        return super().__enter__()
+
+    def mark(self, tensor: Tensor, trace: Trace) -> None:
+        tensor.__dict__[_TRACE] = trace
+
+    def add_node(self, op: str, target: object, value: object, args: Args, kwargs: Kwargs) -> Node:
+        sizes: list[Size] = []
+
+        def convert(leaf: object) -> object:
+            leaf = unless_index(leaf)
+            if type(leaf) is Size:
+                sizes.append(leaf)
+                return leaf.dim.size
+            if issubclass(type(leaf), Tensor):
+                return trace_of(leaf).node  # type: ignore[arg-type]
+            return leaf if issubclass(type(leaf), _CONSTANTS) else ...  # a plan must not keep the layer alive
+
+        args, kwargs = map_leaves((args, kwargs), convert)
+        self.nodes.append(Node(op, target, _described(value), args, kwargs, bool(sizes), self.owner))
+        return self.nodes[-1]
+
+    def add_step(self, op: str, target: object, value: object, args: Args, kwargs: Kwargs) -> Node | None:
+        if self.owner and op != "parameter":
+            return None
+        if self.modes is not None:  # steps all run in one mode
+            self.has_steps &= _modes() == self.modes
+        named = {name: self.as_steps(item) for name, item in kwargs.items()}
+        self.steps.append(Node(op, target, _described(value), tuple(map(self.as_steps, args)), named))
+        return self.steps[-1]
+
+    def add_size_step(self, function: Callable[..., object], operands: Args) -> Node | None:
+        return self.add_step("size", function, None, operands, {})
+
+    def as_steps(self, value: object) -> object:
+        def convert(leaf: object) -> object:
+            if issubclass(type(leaf), _CONSTANTS):
+                return leaf
+            step = leaf.step if type(leaf) is Size else None
+            if issubclass(type(leaf), Tensor):
+                step = trace_of(leaf).step  # type: ignore[arg-type]
+            self.has_steps &= step is not None
+            return step
+
+        return self.passed[id(value)][1] if id(value) in self.passed else map_leaves(value, convert)
+
+    def add(self, op: str, target: object, result: object, args: Args, kwargs: Kwargs) -> object:
+        """Record a result, and return it with a tensor object of its own for each node."""
+        args, kwargs = map_leaves((args, kwargs), unless_index) if self.has_index else (args, kwargs)
+        values = (*args, *kwargs.values())
+        tensors = [leaf for leaf in flatten(values) if issubclass(type(leaf), Tensor)]
+        traces = [trace_of(tensor) for tensor in tensors]
+
+        def attach(value: object, node: Node, step: Node | None) -> object:
+            if isinstance(value, (tuple, list)):
+                return self._take_apart(value, node, step, attach)
+            if not isinstance(value, Tensor):
+                return value
+            shape = result_shape(op, value.shape, [trace.shape for trace in traces], args, kwargs, self.symbols)
+            shared = (t.alias_of for x, t in zip(tensors, traces, strict=True) if t.alias_of and _shares(op, x, value))
+            fresh = value.detach()
+            self.mark(fresh, Trace(node, step, shape, next(shared, None)))
+            return fresh
+
+        node = self.add_node(op, target, result, args, kwargs)
+        return attach(result, node, self.add_step(op, target, result, args, kwargs))
+
+    def _take_apart(
+        self, values: tuple | list, node: Node, step: Node | None, attach: Callable[[object, Node, Node | None], object]
+    ) -> object:
+        items = []
+        for index, item in enumerate(values):
+            if item is not None:
+                self.nodes.append(Node("item", operator.getitem, _described(item), (node, index), owner=self.owner))
+                item = attach(item, self.nodes[-1], self.item_step(step, index, item))
+            items.append(item)
+        return type(values)(items)
+
+    def item_step(self, step: Node | None, key: object, value: object) -> Node | None:
+        if step is None:
+            return None
+        self.steps.append(Node("item", operator.getitem, _described(value), (step, key)))
+        return self.steps[-1]
+
+    def add_call(self, path: Path, result: object, args: Args, kwargs: Kwargs) -> object:
+        """A child's whole call as one step. Its operations are among the nodes already."""
+
+        def attach(value: object, step: Node | None) -> object:
+            if issubclass(type(value), Tensor):
+                trace, fresh = trace_of(value), value.detach()  # type: ignore[arg-type, attr-defined]
+                self.mark(fresh, Trace(trace.node, step, trace.shape, trace.alias_of))
+                return fresh
+            if type(value) in (tuple, list):
+                items = enumerate(value)  # type: ignore[var-annotated, arg-type]
+                parts = [x if x is None else attach(x, self.item_step(step, index, x)) for index, x in items]
+                return tuple(parts) if type(value) is tuple else parts
+            self.has_steps &= issubclass(type(value), _CONSTANTS)
+            return value
+
+        with _torch.disable_torch_function():
+            return attach(result, self.add_step("call", path, result, args, kwargs))
+
+    def __torch_function__(
+        self, func: Callable[..., object], types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
+        kwargs, name = kwargs or {}, _name(func)
+        if name in _FACTS:
+            return func(*args, **kwargs)
+        if name in ("shape", "size", "numel", "nelement", "len"):
+            return self._read_size(name, *args, **kwargs)
+        if name == "requires_grad":
+            if (source := source_of(args[0])) is None:
+                raise Abort("it asks whether an intermediate result needs a gradient")
+            return source.watcher.read(source, name)
+        plain_args, plain_kwargs = map_leaves((args, kwargs), _concrete)
+        require_pure(name, plain_args, plain_kwargs)
+        is_in_place = name.endswith("_") or name == "setitem" or kwargs.get("inplace")
+        for written in flatten((args[:1] if is_in_place else (), kwargs.get("out"))):
+            if isinstance(written, Tensor) and (label := trace_of(written).alias_of):
+                raise Abort(f"it edits {label} in place")
+        try:
+            result = compute(name, func, plain_args, plain_kwargs)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # the layer's own `except` must not take this for a real failure
+            raise Abort(f"its {name} does not run on a batch of another shape") from error
+        if name != "setitem" and not all(isinstance(leaf, Tensor) for leaf in flatten(result)):
+            raise Abort(f"it reads a tensor's {name}, which cannot be guarded")
+        if name in ("cast", "cpu") and args[0].device != result.device == torch.device("cpu"):  # type: ignore[attr-defined]
+            raise Abort("it reads a tensor's value on the host (a copy to the CPU)")
+        self._require_fixed_structure(name, args, kwargs)
+        return self.add(name, func, result, args, kwargs)
+
+    def _require_fixed_structure(self, name: str, args: Args, kwargs: Kwargs) -> None:
+        """The rank of a result, and the number of results, must be the same for every batch."""
+        if name not in ("squeeze", "squeeze_", "unbind", "split", "chunk", "tensor_split"):
+            return
+        shape = trace_of(args[0]).shape
+        position, rank = 1 + (name in ("split", "chunk", "tensor_split")), len(shape)
+        default = [*range(rank)] if "squeeze" in name else 0
+        dims = kwargs.get("dim", args[position] if len(args) > position else default)
+        for dim in (dim % rank for dim in flatten(dims) if rank and not shape[dim].is_constant):
+            cuts = list(flatten(args[1:2]))
+            if name == "tensor_split" and all(type(x) is Size and x == self._size(args[0], dim) for x in cuts):
+                continue
+            if "squeeze" not in name or self._size(args[0], dim) == 1:
+                raise Abort(f"the result of its {name} depends on the batch's shape")
+
+    def _size(self, tensor: Tensor, dim: int) -> int | Size:
+        found = trace_of(tensor).shape[dim]
+        if found.is_constant:
+            return found.size
+        return Size(self.symbols, found, self.add_size_step(Tensor.size, (tensor, dim)))
+
+    def _read_size(self, name: str, tensor: Tensor, dim: int | None = None) -> object:
+        if dim is not None or name == "len":
+            return self._size(tensor, range(tensor.ndim)[dim or 0])
+        sizes: list = [self._size(tensor, dim) for dim in range(tensor.ndim)]
+        if name in ("shape", "size"):
+            return torch.Size(sizes)
+        count = 1
+        for size in sizes:
+            count = size * count
+        return count
+
+
+def _name(function: Callable[..., object]) -> str:
+    """In-place operators get a trailing underscore, as in-place methods have."""
+    if (spelling := getattr(function, "__name__", "")) in ("__bool__", "__int__", "__float__", "__complex__"):
+        return f"conversion to {spelling[2:-2]}"
+    name = "cast" if spelling in ("bool", "int", "long") else operation_name(function)
+    return f"{name[1:]}_" if name in _IN_PLACE else name
+
+
+def _concrete(leaf: object) -> object:
+    return leaf.dim.size if type(leaf) is Size else leaf
+
+
+def _shares(op: str, source: Tensor, result: Tensor) -> bool:
+    return op in _MAY_ALIAS or source.untyped_storage().data_ptr() == result.untyped_storage().data_ptr()
+
+
+def _described(value: object) -> object:
+    """The dtypes and shapes of a result, without its memory."""
+
+    def describe(leaf: object) -> object:
+        if not issubclass(type(leaf), Tensor):
+            return None
+        return torch.empty(leaf.shape, dtype=leaf.dtype, device="meta")  # type: ignore[attr-defined]
+
+    return substitute(tuple(value) if issubclass(type(value), tuple) else value, describe)  # type: ignore[arg-type]

@@ -1,0 +1,142 @@
+"""Proves from a layer's recording that tokens added at the end of each row change nothing for the others.
+
+The recording has a prime for its length, which shows the tokens' dimension in every shape. Each operation must treat
+each token by itself, but for attention, whose mask hides the filler, and scans, which read no later token.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from torch import Tensor, nn
+
+from liger_autopatch.core.tracing.graph import Node, flatten
+from liger_autopatch.core.tracing.probe import Recording
+from liger_autopatch.core.tracing.sandbox.blocks import block_for
+from liger_autopatch.core.tracing.sandbox.library import stock_of
+from liger_autopatch.core.tracing.stand_in import follow
+from liger_autopatch.integrations.attention import is_sdpa, keywords_read
+
+RESHAPING = frozenset("view reshape flatten unflatten".split())
+TAKE_SHAPES = RESHAPING | frozenset("expand zeros ones new_zeros new_ones new_empty".split())
+_PRODUCTS = frozenset("linear quantised_linear matmul mm addmm".split())
+# Along the tokens, any of these would give a result with another number of them.
+_SHOWN_BY_SHAPE = frozenset(
+    "add sub mul div neg pow square sqrt rsqrt reciprocal exp log log1p tanh sigmoid erf abs sign silu gelu relu "
+    "leaky_relu softplus logsigmoid mish clamp clamp_max clamp_min maximum minimum where masked_fill eq ne lt le gt ge "
+    "and or invert dropout cast clone contiguous detach zeros_like ones_like full_like item experts "
+    "mean sum var norm amax amin max min argmax logsumexp topk rms_norm layer_norm "
+    "chunk split unbind cat stack transpose permute t unsqueeze squeeze expand expand_as repeat_interleave "
+    "view_as_complex view_as_real zeros ones new_zeros new_ones new_empty copy repeat expm1 floor floordiv "
+    "cos sin".split()
+)
+ALONG_A_DIMENSION = frozenset("softmax log_softmax cumsum sort gather scatter".split())
+
+
+class Mixes(Exception):
+    """The filler may matter. The message names the operation."""
+
+
+def read_by_attention(node: Node) -> list[Any]:
+    """Its module, queries, keys, values and mask, then the rest. It ignores most keywords that are handed on."""
+    function = stock_of(node.target)
+    named, others = function.__code__.co_varnames[: function.__code__.co_argcount], keywords_read(function)
+    found = [*node.args, *(node.kwargs.get(name) for name in named[len(node.args) :])]
+    return found + [x for name, x in node.kwargs.items() if name not in named and (others is None or name in others)]
+
+
+class Tokens:
+    """Finds the tokens in the shapes of one recording."""
+
+    def __init__(self, recording: Recording) -> None:
+        shape = recording.inputs[1].value.shape
+        if len(shape) != 3:
+            raise Mixes("its hidden states are not rows of tokens")
+        self.batch, self.length = shape[:2]
+        self.count = self.batch * self.length
+
+    def dims(self, value: object) -> list[int]:
+        shape = value.shape if isinstance(value, Tensor) else ()
+        return [dim for dim, size in enumerate(shape) if size and size % self.length == 0]
+
+    def own_dim(self, value: Tensor) -> int | None:
+        """For a tensor that is copied in or out, whose rows cannot be folded together."""
+        dims = self.dims(value)
+        if len(dims) > 1 or any(value.shape[dim] != self.length for dim in dims):
+            raise Mixes("it takes or returns a tensor that is not one value for each token")
+        return dims[0] if dims else None
+
+    def _only_dim(self, node: Node, value: Tensor) -> int:
+        dims = self.dims(value)
+        if len(dims) != 1 or (value.shape[dims[0]] != self.length and value.shape[dims[0]] % self.count):
+            raise Mixes(f"its {node.op} works across tokens")
+        return dims[0]
+
+    def _stride(self, value: Tensor, dim: int) -> int:
+        """The values between two tokens. One dimension may hold the rows, their tokens and then each token's heads."""
+        return math.prod(value.shape[dim + 1 :]) * max(value.shape[dim] // self.count, 1)
+
+    def require_apart(self, node: Node) -> None:
+        op, given = node.op.removesuffix("_"), [x.value for x in node.inputs if isinstance(x.value, Tensor)]
+        sources = [x for x in given if self.dims(x)]
+        results = [x for x in flatten(node.value) if isinstance(x, Tensor)]
+        if op == "tensor_split" and node.sized and [x.shape for x in results if x.numel()] == [given[0].shape]:
+            return  # at the row's end, which leaves it whole
+        if node.sized and op not in TAKE_SHAPES:
+            raise Mixes(f"its {op} depends on the batch's size")
+        if op == "item" or not (sources or any(map(self.dims, results))):
+            return
+        places, found = ([self._only_dim(node, x) for x in values] for values in (sources, results))
+        is_first = bool(sources) and sources[0] is given[0]
+        sizes = {x.shape[dim] for x, dim in zip((*sources, *results), (*places, *found), strict=True)}
+        if not results:
+            is_apart = False
+        elif op in RESHAPING:  # as many values lie between two tokens as before
+            is_apart = is_first and self._stride(sources[0], places[0]) == self._stride(results[0], found[0])
+        elif len(sizes) > 1 and max(sizes) > self.count:
+            raise Mixes(f"its {op} works across tokens")
+        elif op in _PRODUCTS:
+            is_apart = len(sources) == 1
+        elif op in ALONG_A_DIMENSION:
+            dim = node.argument(1, "dim", -1 if op == "sort" else None)
+            is_apart = is_first and type(dim) is int and dim % given[0].ndim != places[0] and len(set(places)) == 1
+        elif op == "scan":
+            block = block_for(node.target)
+            is_apart = is_first and block is not None and places[0] == block.token_dim
+            is_apart &= sizes == {self.length} and all(len(x) == self.batch for x in sources)
+        elif op == "getitem":
+            is_apart = len(given) == 1 or not is_first
+        else:
+            is_apart = op in _SHOWN_BY_SHAPE
+        if not is_apart:
+            raise Mixes(f"its {op} is not known to treat each token by itself")
+
+    def require_hidden(self, node: Node, layer: nn.Module) -> None:
+        """That attention cannot see the filler, if its mask, where it has one, is known by its structure."""
+        _, q, k, v, mask, *rest = read_by_attention(node)
+        others = [x for x in flatten(rest) if isinstance(x, Node)]
+        if not all(isinstance(x, Node) for x in (q, k, v)) or any(self.dims(x.value) for x in others):
+            raise Mixes("its attention takes more for each token than queries, keys and values")
+        keys = self.dims(k.value)
+        if self.dims(q.value) != [2] or keys not in ([], [2]) or self.dims(v.value) != keys:
+            raise Mixes("its attention does not run along the rows")
+        if mask is not None:
+            if not isinstance(mask, Node) or mask.op != "input" or self.dims(mask.value) != [2, 3][: 1 + len(keys)]:
+                raise Mixes("its attention's mask is made inside the layer")
+            return
+        is_causal = node.kwargs.get("is_causal")
+        is_causal = getattr(follow(layer, node.owner), "is_causal", True) if is_causal is None else is_causal
+        if keys and not (is_sdpa(stock_of(node.target)) and len(node.args) <= 5 and is_causal is True):
+            raise Mixes("its attention has no mask that could hide a filler")
+
+
+def prove(recording: Recording, layer: nn.Module) -> Tokens:
+    """Raises Mixes if the layer can be replayed only at the very length of its batch."""
+    tokens = Tokens(recording)
+    for node in recording.nodes:
+        if node.op == "attention":
+            tokens.require_hidden(node, layer)
+        elif node.op not in ("input", "parameter"):
+            tokens.require_apart(node)
+    return tokens

@@ -1,0 +1,164 @@
+"""One call of a layer, taken apart into the tensors that a graph reads and a key for all that it has built in."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from liger_autopatch.batch.layout import KeyRanges
+from liger_autopatch.batch.mask import DeferredMask, MaskRecipe, defer, recipe_of
+from liger_autopatch.batch.structure import Structure
+from liger_autopatch.core import _torch
+from liger_autopatch.core._torch import allows_tf32
+from liger_autopatch.core.dispatch.scope import Args, Kwargs, running
+from liger_autopatch.core.quantised import layers as quantised
+from liger_autopatch.core.runtime import Declined
+from liger_autopatch.integrations.attention import sdpa_backends
+from . import policy
+from .policy import Kind
+from .spec import Form
+
+_matmul = torch.backends.cuda.matmul
+_FILLED_LATER = frozenset({list, dict, collections.OrderedDict, collections.UserDict})
+
+
+class Input(NamedTuple):
+    """A tensor to copy in. A deferred mask is two: the first and the end of each query's keys."""
+
+    value: Tensor
+    token_dim: int | None
+    is_range: bool = False
+
+
+def map_tensors(value: Any, replace: Callable[[Tensor], object]) -> Any:
+    """In the order in which the recording met them."""
+    if isinstance(value, Tensor):
+        return replace(value)
+    if type(value) in (tuple, list):
+        return type(value)([map_tensors(item, replace) for item in value])
+    return {key: map_tensors(item, replace) for key, item in value.items()} if type(value) is dict else value
+
+
+def tensors_in(values: Iterable[object]) -> list[Tensor]:
+    found: list[Tensor] = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif type(value) in (tuple, list, dict):
+            found += tensors_in(value.values() if isinstance(value, dict) else value)  # type: ignore[arg-type]
+    return found
+
+
+class Placement(NamedTuple):
+    """Where a graph finds the weights."""
+
+    addresses: tuple[int, ...]
+    strides: tuple[tuple[int, ...], ...]
+    quantised: tuple[int, ...]  # the addresses of packed weights and their scales
+
+
+def _as_it_is_now(value: Any) -> object:
+    return value.copy() if type(value) in _FILLED_LATER else value
+
+
+def _settings() -> Hashable:
+    """What makes torch choose other kernels."""
+    sums = _matmul.allow_bf16_reduced_precision_reduction, _matmul.allow_fp16_reduced_precision_reduction
+    return sdpa_backends(), sums, allows_tf32()
+
+
+class Call:
+    """Calls with equal `work` launch the same kernels. If their `placement` is equal too, they can share graphs."""
+
+    def __init__(self, form: Form, kind: Kind, args: Args, kwargs: Kwargs, may_fill: bool = True) -> None:
+        # Later layers fill a cache or a dict with tensors that refer to this call's node, which holds the call.
+        args, kwargs = form.with_blank_cache(args, kwargs)
+        if not _FILLED_LATER.isdisjoint(map(type, (*args, *kwargs.values()))):
+            args, kwargs = tuple(map(_as_it_is_now, args)), {name: _as_it_is_now(x) for name, x in kwargs.items()}
+        self.form, self.kind, self.args, self.kwargs = form, kind, args, kwargs
+        self.layer: nn.Module = args[0]
+        hidden, given = args[1], tensors_in((*args[1:], *kwargs.values()))
+        if not hidden.is_contiguous():
+            raise Declined("its hidden states are not contiguous, and its result might not be")
+        self.recipes = [recipe_of(x) for x in given]
+        self.is_filled = may_fill and form.why_exact is None and self._masks_hide_filler()
+        self.length = hidden.shape[1]
+        self.size = policy.bucket(self.length) if self.is_filled else self.length
+        self.weights = form.weights(self.layer)
+        self.placement = self.find_placement()
+
+        self.inputs: list[Input] = []
+        facts: list[Hashable] = [x for n, x in kwargs.items() if type(x) is int and n not in form.unread_numbers]
+        for x, recipe, is_read, dims in zip(given, self.recipes, form.is_read, form.input_dims, strict=True):
+            if not is_read:
+                continue
+            facts += (self._shape(x, dims), x.requires_grad)
+            if recipe is not None:
+                ranges, dim = recipe.structure.ranges, 1 if self.is_filled else None
+                self.inputs += (Input(ranges.first, dim, True), Input(ranges.end, dim, True))
+                facts.append((recipe.fill, recipe.structure.has_empty_rows, recipe.structure.is_unpadded))
+            elif type(x) is DeferredMask or x.device != hidden.device:
+                raise Declined("its mask has been open to edits, or one of its arguments is on another device")
+            else:
+                self.inputs.append(Input(x, dims[0] if dims and self.is_filled else None))
+        trained = [weight.requires_grad for weight in self.weights]
+        self.work = (form, kind, self.is_filled, running.scope.kernels, _settings(), *trained, *facts)
+
+    @property
+    def elements(self) -> int:
+        """Of the hidden states, with their filler."""
+        return self.args[1].numel() // self.length * self.size
+
+    def find_placement(self) -> Placement:
+        packed: tuple[int, ...] = ()
+        if modules := self.form.quantised(self.layer):
+            with _torch.disable_torch_function():
+                packed = tuple([x.data_ptr() for module in modules for x in quantised.tensors_of(module)])
+        return Placement(tuple(map(Tensor.data_ptr, self.weights)), tuple(map(Tensor.stride, self.weights)), packed)
+
+    def _masks_hide_filler(self) -> bool:
+        """A query that sees no key may attend to all of them."""
+        masks = [recipe for recipe, is_mask in zip(self.recipes, self.form.is_mask, strict=True) if is_mask]
+        return all(recipe is not None and not recipe.structure.has_empty_rows for recipe in masks)
+
+    def _shape(self, x: Tensor, dims: list[int]) -> tuple[int, ...]:
+        if self.size == self.length:
+            return x.shape
+        shape = [*x.shape]
+        for dim in dims:
+            shape[dim] = shape[dim] // self.length * self.size
+        return tuple(shape)
+
+    def with_hidden(self, hidden: Tensor) -> Call:
+        other = object.__new__(Call)
+        vars(other).update(vars(self), args=(self.layer, hidden, *self.args[2:]))
+        other.inputs = [Input(hidden, self.inputs[0].token_dim), *self.inputs[1:]]
+        return other
+
+    def differentiable(self) -> list[Tensor]:
+        """Gradients are known by their place in this list."""
+        return [*(x.value for x in self.inputs), *self.weights]
+
+    def with_inputs(self, inputs: Sequence[Tensor], is_static: bool) -> tuple[Args, Kwargs]:
+        """The arguments around other tensors. Static ones have the size of the graph."""
+        supply = iter(inputs)
+        described = zip(self.recipes, self.form.is_read, self.form.input_dims, strict=True)
+
+        def replace(x: Tensor) -> Tensor:
+            recipe, is_read, dims = next(described)
+            if not is_read:  # only the guards look at it
+                return torch.empty(self._shape(x, dims), dtype=x.dtype, device=x.device) if is_static else x
+            if recipe is None:
+                return next(supply)
+            first, end, old = next(supply), next(supply), recipe.structure
+            if not is_static:
+                return x
+            ranges = KeyRanges(first, end, self._shape(x, dims)[3])
+            mask = MaskRecipe(Structure(ranges, old.has_empty_rows, False, is_unpadded=old.is_unpadded), recipe.fill)
+            return defer(mask, x.dtype)
+
+        return map_tensors((self.args, self.kwargs), replace)

@@ -1,0 +1,167 @@
+"""The captures of all the layers that have one `forward`, and the decision to make another."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import time
+import weakref
+from collections.abc import Hashable, Iterator
+
+import torch
+from torch import Tensor, nn
+
+from liger_autopatch import reporting
+from liger_autopatch.core.dispatch.dispatcher import Symbol
+from liger_autopatch.core.dispatch.verify import WrongResult
+from liger_autopatch.core.runtime import Declined, KernelError
+from liger_autopatch.core.selection import selection
+from liger_autopatch.layer.plan import LayerPlan, LayerPlans
+from . import checkpoint, cuda, policy
+from .call import Call
+from .capture import Capture, NeedsExactSize
+from .check import NotNow, check
+from .eager import Modes, Setting, without_weights
+from .policy import Kind
+from .pool import Pool, pools
+from .spec import Form
+
+OTHER_STREAM = "it is called on another stream than the graphs' buffers belong to"
+_ALIGNMENT = 16  # bytes; Triton compiles another kernel for a pointer that lacks it
+_all: weakref.WeakSet[Captures] = weakref.WeakSet()
+
+
+class Captures:
+    def __init__(self, symbol: Symbol, plans: LayerPlans) -> None:
+        self.symbol, self.plans, self.entry = symbol, plans, symbol.health("replay").entry
+        self.histories: weakref.WeakKeyDictionary[nn.Module, policy.History[Capture]] = weakref.WeakKeyDictionary()
+        self.demands: dict[Hashable, policy.Demand] = {}
+        self.lengths = policy.Lengths()
+        self.inexact: set[tuple[Form, int]] = set()  # the sizes at which a filler has been refused
+        self.too_large = float("inf")  # the hidden states' elements in a capture that ran out of memory
+        _all.add(self)
+
+    def find(self, call: Call) -> Capture | None:
+        history = self.histories.get(call.layer)
+        return None if history is None else history.find((call.work, call.placement))
+
+    def demand_for(self, hidden: Tensor, kind: Kind) -> policy.Demand:
+        length = max(hidden.shape[1], 1)
+        key = hidden.device, kind, policy.bucket(hidden.numel() // length * policy.bucket(length))
+        return self.demands.get(key) or self.demands.setdefault(key, policy.Demand(kind))
+
+    @contextlib.contextmanager
+    def observing(self, call: Call) -> Iterator[None]:
+        """Around the ordinary path. A first call records, and one that takes new memory stalls, in any job."""
+        demand, history = self.demand_for(call.args[1], call.kind), self.histories.get(call.layer)
+        if demand.is_met or history is None or history.is_fresh:
+            yield
+            return
+        device = cuda.open_device(call.args[1].device)
+        is_waiting, allocations, start = device.is_waiting(), device.allocations(), time.perf_counter()
+        yield
+        seconds = time.perf_counter() - start
+        if device.allocations() == allocations:
+            demand.is_forward_busy = call.form.lends_keys
+            demand.observe(is_waiting or demand.is_forward_busy, seconds)
+
+    def add_if_due(self, device: cuda.Device, stream: int, plan: LayerPlan, call: Call) -> Capture:
+        hidden, key = call.args[1], (call.work, call.placement)
+        history = self.histories.get(call.layer)
+        if history is None:
+            self.histories[call.layer] = policy.History()
+            raise Declined(policy.NEW)
+        demand = self.demand_for(hidden, call.kind)
+        if objection := history.objection(key) or demand.objection():
+            if call.form.why_exact and objection == policy.NEW:
+                objection += f", and each length is a size of its own: {call.form.why_exact}"
+            raise Declined(objection)
+        pool = pools.get(hidden.device) or pools.setdefault(hidden.device, Pool(device, stream))
+        if pool.stream != stream:
+            raise Declined(OTHER_STREAM)
+        if call.elements >= self.too_large or (
+            not demand.is_met and pool.bytes >= policy.memory_budget(*device.memory())
+        ):
+            history.give_up(key, policy.NO_ROOM)
+            raise Declined(policy.NO_ROOM)
+        history.note_attempt()
+        try:
+            capture = self.capture(pool, plan, call, demand)
+        except torch.OutOfMemoryError:
+            self._give_memory_back(call.elements)
+            raise Declined(policy.NO_ROOM) from None
+        except Declined as reason:
+            if isinstance(reason, NeedsExactSize):
+                self.inexact.add((call.form, call.size))
+            elif not isinstance(reason, NotNow):
+                history.give_up(key, str(reason))
+            raise
+        except Exception as error:  # code unlike any that was foreseen must still train
+            free_graphs()
+            if isinstance(error, WrongResult):
+                raise
+            raise KernelError(reporting.with_cause("its capture failed", error)) from error
+        history.keep(key, capture)
+        self.entry.formula = "CUDA graphs of the whole layer"
+        if call.kind is Kind.CHECKPOINTED:
+            checkpoint.install_dispatcher()
+        return capture
+
+    def capture(self, pool: Pool, plan: LayerPlan, call: Call, demand: policy.Demand) -> Capture:
+        """Nothing of the script's is changed: no gradient, hook or random stream."""
+        device = pool.device
+        generator, modes = device.generator, Modes.current(device.device.type)
+        setting = Setting(self.symbol, self.plans, plan, modes, self._snapshot(plan, call))
+        addresses, strides, packed = call.placement
+        chosen = [selection.own_choice(module) for module in call.layer.modules()] if selection.by_module else []
+        work = call.work, strides, *chosen, *[address % _ALIGNMENT for address in (*addresses, *packed)]
+        with pool.lock, torch.inference_mode(False), contextlib.ExitStack() as stack:
+            stack.callback(generator.set_state, generator.get_state())
+            capture = Capture(pool, setting, call, needs_trial=work not in pool.checked)
+            if work not in pool.checked:
+                check(capture, call)
+                pool.checked.add(work)
+            if not demand.is_met:
+                with torch.no_grad():
+                    demand.replay_seconds = device.seconds(lambda: capture.forward(call))
+                demand.real_share, demand.graph_bytes = call.length / call.size, pool.bytes
+                demand.is_met = demand.pays()
+        if not demand.is_met:
+            raise NotNow(policy.BUSY)
+        return capture
+
+    def _snapshot(self, plan: LayerPlan, call: Call) -> nn.Module | None:
+        """Captures of all sizes share one."""
+        if call.kind is not Kind.KEPT:
+            return None
+        others = [x.setting for x in self.histories[call.layer].captures.values() if x.kind is Kind.KEPT]
+        return next((other.snapshot for other in others if other.plan is plan), None) or without_weights(call.layer)
+
+    def _give_memory_back(self, elements: int) -> None:
+        """All graphs share their memory, so all must go. Sizes of under half as many tokens may be captured again."""
+        self.too_large = min(self.too_large, elements / 2)
+        free_graphs()
+        self.histories.clear()
+        self.demands.clear()
+        message = f"{self.symbol.name} ran out of memory in a capture, so only smaller batches will be replayed"
+        reporting.warn_once("replay", message)
+
+
+def free_graphs() -> None:
+    """A backward pass that is still to come keeps the graphs that it needs."""
+    for captures in list(_all):
+        for history in list(captures.histories.values()):
+            history.captures.clear()
+    pools.clear()
+
+
+def _count_graphs() -> None:
+    held: dict[reporting.Entry, list[Capture]] = collections.defaultdict(list)
+    for captures in list(_all):
+        held[captures.entry] += [x for history in list(captures.histories.values()) for x in history.captures.values()]
+    for entry in reporting.entries():
+        entry.graphs = sum(len(capture.graphs) for capture in held.get(entry, ()))
+        entry.graph_bytes = sum(pool.bytes for pool in {capture.pool for capture in held.get(entry, ())})
+
+
+reporting.before_reading.append(_count_graphs)

@@ -1,0 +1,92 @@
+"""Graphs are their own checkpointing, so a layer that is replayed needs none of torch's."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import types
+from collections.abc import Iterator
+
+import torch
+import torch.utils.checkpoint
+from torch import nn
+
+from liger_autopatch.core import _torch
+from liger_autopatch.core.dispatch import install
+from liger_autopatch.core.dispatch.dispatcher import SYMBOLS, Symbol
+from liger_autopatch.core.dispatch.plans import OwnPlan, Pattern, Replacement
+from liger_autopatch.core.dispatch.scope import Args, Kwargs, running
+from liger_autopatch.core.tracing.sandbox.library import stock_of
+from liger_autopatch.core.tracing.trusted import home
+from liger_autopatch.integrations.deprecation import beneath_renaming
+
+_MODULE, _MODULE_CALL = "torch.utils.checkpoint", nn.Module.__call__
+
+
+@contextlib.contextmanager
+def outside_region() -> Iterator[None]:
+    """A region that saves nothing is never recomputed."""
+    hooks = torch.autograd.graph.saved_tensors_hooks(*_torch.saved_tensors_hooks(True))
+    hooks.__exit__()
+    try:
+        yield
+    finally:
+        hooks.__enter__()
+
+
+class Checkpointing(Replacement):
+    """A replacement that may be able to do without the region around it, or with a smaller one."""
+
+    def in_place_of_region(self, args: Args, kwargs: Kwargs) -> object:
+        """The result, or None if the call has to go through torch's checkpoint after all."""
+        raise NotImplementedError
+
+
+def _replay(function: object, args: Args) -> object:
+    """If `function` is nothing but a call of a layer that has graphs for these arguments."""
+    if type(function) is not functools.partial:
+        return None
+    callee: object = function.func
+    args = (*function.args, *args)
+    if type(callee) is types.MethodType and callee.__func__ is _MODULE_CALL and _torch.is_unhooked(callee.__self__):  # type: ignore[arg-type]
+        callee, args = type(callee.__self__).forward, (callee.__self__, *args)  # type: ignore[attr-defined]
+    callee = beneath_renaming(callee, function.keywords)
+    if type(callee) is not types.FunctionType or callee not in SYMBOLS or stock_of(callee) is callee:
+        return None
+    symbol, kernels = SYMBOLS[callee], running.scope.kernels
+    args, kwargs = install.bind(symbol, args, function.keywords)
+    route = symbol.choose(args, kwargs, kernels) if symbol.is_method else None
+    if route is None or route.needs_scope or route.kernels != kernels:
+        return None
+    return route.replacement.in_place_of_region(args, kwargs) if isinstance(route.replacement, Checkpointing) else None
+
+
+class _Shortcut(OwnPlan, Replacement):
+    """To open a region costs the host more than to replay the layer inside it."""
+
+    kernel, kernels = "replay", ("replay",)
+
+    def __init__(self, function: types.FunctionType) -> None:
+        super().__init__()
+        self.usual = {**(function.__kwdefaults__ or {}), "use_reentrant": False}
+
+    def nominates(self, function: types.FunctionType) -> bool:
+        return True
+
+    def find(self, args: Args, kwargs: Kwargs) -> _Shortcut | None:
+        return self if kwargs == self.usual else None
+
+    def call(self, symbol: Symbol, args: Args, kwargs: Kwargs) -> object:
+        result = _replay(args[0], args[1:])
+        return symbol.stock(*args, **kwargs) if result is None else result
+
+
+around_checkpoint: list[Pattern] = []  # other features' patterns for torch's `checkpoint`
+
+
+def install_dispatcher() -> None:
+    """Only once a feature needs it, since it costs every checkpointed call a little."""
+    function = inspect.unwrap(torch.utils.checkpoint.checkpoint, stop=SYMBOLS.__contains__)
+    if function not in SYMBOLS and install.can_patch(function) and home(function) == _MODULE:
+        install.install(function, _MODULE, "checkpoint", False, [_Shortcut(function), *around_checkpoint])

@@ -1,0 +1,153 @@
+"""All that replay asks of the device. The tests put an emulation in its place where there is no GPU."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Protocol
+
+import torch
+
+from liger_autopatch.core import _torch, runtime
+from liger_autopatch.core.runtime import Declined
+from liger_autopatch.core.tracing.outside import collector_paused
+from liger_autopatch.ops.loss.logits.streams import reads_no_logits
+from .policy import memory_budget
+
+
+class Graph(Protocol):
+    def replay(self) -> None: ...
+
+
+class Device:
+    def __init__(self, device: torch.device) -> None:
+        torch.cuda.init()
+        self.device, self.generator = device, torch.cuda.default_generators[device.index]
+        self._last_call = torch.cuda.Event()
+
+    def stream(self) -> int:
+        """The current stream. Declines under a capture of the script's own."""
+        if torch.cuda.is_current_stream_capturing():
+            raise Declined("the script is capturing a CUDA graph of its own")
+        return _torch.current_raw_stream(self.device.index)
+
+    def is_waiting(self) -> bool:
+        """Asked as a layer is called: whether the GPU has got as far as the call before. A busy one lags further."""
+        has_caught_up = self._last_call.query()
+        self._last_call.record(torch.cuda.current_stream(self.device))
+        return has_caught_up
+
+    def allocations(self) -> int:
+        """How often torch has asked the driver for memory."""
+        return torch.cuda.memory_stats_as_nested_dict(self.device)["num_device_alloc"]
+
+    def seconds(self, work: Callable[[], object]) -> float:
+        """How long the GPU takes over `work`."""
+        stream = torch.cuda.current_stream(self.device)
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        work()  # so that the GPU has something to do while the host sends the timed run
+        start.record(stream)
+        work()
+        end.record(stream)
+        end.synchronize()
+        return start.elapsed_time(end) / 1000
+
+    def memory(self) -> tuple[int, int]:
+        """The device's bytes, and the most that have been in use here and in other processes."""
+        free, total = torch.cuda.mem_get_info(self.device)
+        elsewhere = total - free - torch.cuda.memory_reserved(self.device)
+        return total, elsewhere + torch.cuda.max_memory_allocated(self.device)
+
+    @contextlib.contextmanager
+    def refusing_waits(self) -> Iterator[None]:
+        """Declines, once the block has run, if it waited for the GPU. In a capture that would void it.
+
+        The mode is the whole process's, so it must only warn: another thread may wait meanwhile.
+        """
+        mode = torch.cuda.get_sync_debug_mode()
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            try:
+                torch.cuda.set_sync_debug_mode(mode or "warn")
+                yield
+            finally:
+                torch.cuda.set_sync_debug_mode(mode)
+        if any("called a synchronizing" in str(warning.message) for warning in caught):
+            raise Declined("it waits for the GPU, or copies a value to it from the host")
+
+    def new_scratch(self) -> Scratch:
+        return Scratch(self.device)
+
+
+class Scratch:
+    """The memory in which graphs keep their intermediate results. They run one at a time, and so all share it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.bytes = device, 0
+        self._handle = torch.cuda.graph_pool_handle()
+        # A stream of its own puts cuBLAS's workspace in this memory. Elsewhere, freeing one graph could unmap it.
+        self._stream = torch.cuda.Stream(device)
+        self._first: Graph | None = None  # torch cannot use a pool again once its last graph is gone
+
+    def capture(self, work: Callable[[], None]) -> Graph:
+        """`work` is recorded, and none of it is run."""
+        free, total = torch.cuda.mem_get_info(self.device)
+        if free < memory_budget(total, 0):  # a capture can neither use torch's cached memory nor release it
+            runtime.empty_cache()
+        graph, before = reads_no_logits(torch.cuda.CUDAGraph()), torch.cuda.memory_reserved(self.device)
+        self._first = self._first or graph
+        with self._on_own_stream(), collector_paused():  # to destroy an old graph would void the capture
+            graph.capture_begin(self._handle, capture_error_mode="thread_local")
+            try:
+                work()
+            finally:
+                self.bytes += max(torch.cuda.memory_reserved(self.device) - before, 0)
+                self._end(graph)
+        return graph
+
+    def reserve(self, count: int) -> None:
+        """Inside a capture. One block wastes less than the many that a layer's tensors would each be given."""
+        if count > self.bytes:
+            x = torch.zeros(16, 16, dtype=torch.bfloat16, device=self.device)
+            torch.addmm(x[0], x @ x, x)  # cuBLAS's workspaces may outlive the graphs, so must not pin that block
+            torch.empty(count - self.bytes, dtype=torch.uint8, device=self.device)
+
+    def borrow(self, x: torch.Tensor) -> torch.Tensor:
+        """The same memory, which the next graph may use too. It holds a graph's result until another is replayed."""
+        own = x.untyped_storage()
+        storage = _torch.storage_at(own.data_ptr(), x.device, own.nbytes())
+        return x.new_empty(0).set_(storage, x.storage_offset(), x.shape, x.stride())
+
+    def _end(self, graph: torch.cuda.CUDAGraph) -> None:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # that a graph is empty
+            try:
+                graph.capture_end()
+            except RuntimeError:
+                # CUDA has voided the capture, and torch's allocator and generator may think that it is still going on.
+                with contextlib.suppress(RuntimeError):
+                    _torch.end_allocating_to_pool(self.device.index, self._handle)
+                    _torch.release_pool(self.device.index, self._handle)
+                empty = reads_no_logits(torch.cuda.CUDAGraph())
+                empty.capture_begin(capture_error_mode="thread_local")
+                empty.capture_end()
+                raise
+
+    @contextlib.contextmanager
+    def _on_own_stream(self) -> Iterator[None]:
+        current = torch.cuda.current_stream(self.device)
+        self._stream.wait_stream(current)
+        with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
+            yield
+        current.wait_stream(self._stream)
+
+
+@functools.cache
+def open_device(device: torch.device) -> Device:
+    if device.type != "cuda" or runtime.INTERPRETED:
+        raise Declined(runtime.NOT_ON_GPU)
+    if torch.cuda.get_allocator_backend() != "native":  # any other takes freed memory back from a graph
+        raise Declined("torch's own caching allocator is not in use")
+    return Device(device)

@@ -1,0 +1,67 @@
+"""Dropout. Its masks are drawn outside the graph and at the batch's own shape, so they are the ordinary path's."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from liger_autopatch.core.runtime import Declined
+from liger_autopatch.layer.plan import KeepsPlans
+from liger_autopatch.ops.attention.operation import draw_seed
+from .pool import Buffer, Pool
+from .spec import Form
+
+
+class Draw(NamedTuple):
+    buffer: Buffer
+    rate: float | None  # None for the seed of attention's dropout
+    dtype: torch.dtype  # of what is dropped: the mask that a generator gives depends on it
+
+    def make(self, shape: torch.Size) -> Tensor:
+        device = self.buffer.tensor.device
+        if self.rate is None:
+            return draw_seed(device)
+        return torch.native_dropout(torch.empty(shape, dtype=self.dtype, device=device), self.rate, True)[1]
+
+
+class Draws(KeepsPlans):
+    """While it is active, dropout reads its mask from a buffer. `made` lists what must be drawn, in order."""
+
+    def __init__(self, pool: Pool, token_dim: int | None) -> None:
+        super().__init__()
+        self.pool, self.token_dim = pool, token_dim
+        self.made: list[Draw] = []
+
+    def if_needed(self, form: Form) -> contextlib.AbstractContextManager[object]:
+        """A mode doubles the time that a capture takes."""
+        return self if form.may_drop else contextlib.nullcontext()
+
+    def __torch_function__(
+        self, func: Callable[..., object], types: object, args: tuple = (), kwargs: dict[str, Any] | None = None
+    ) -> object:
+        kwargs = kwargs or {}
+        if func is F.dropout and kwargs["training"] and 0 < kwargs["p"] < 1 and not kwargs["inplace"]:
+            return self._drop(args[0], kwargs["p"])
+        # Only the kernels call these two: a layer that does has no plan.
+        if func is torch.native_dropout:
+            return None, self._mask(args[0], args[1])
+        if func is torch.randint:
+            seed = self.pool.buffer(("seed", len(self.made)), args[1], torch.int64)
+            self.made.append(Draw(seed, None, torch.int64))
+            return seed.tensor
+        return func(*args, **kwargs)
+
+    def _mask(self, x: Tensor, rate: float) -> Tensor:
+        mask = self.pool.buffer(("dropout", len(self.made)), x.shape, torch.bool, self.token_dim)
+        self.made.append(Draw(mask, rate, x.dtype))
+        return mask.tensor
+
+    def _drop(self, x: Tensor, rate: float) -> Tensor:
+        if not x.is_contiguous():
+            raise Declined("its dropout's mask would follow the strides of a tensor that is not contiguous")
+        return torch.ops.aten.native_dropout_backward(x, self._mask(x, rate), 1 / (1 - rate))  # x * mask * scale

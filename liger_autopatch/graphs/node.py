@@ -1,0 +1,170 @@
+"""A replayed layer as a node of the autograd graph. Gradients return through autograd, as any others do.
+
+In stock, attention reads the KV cache's own tensors, so their hooks see its gradient. A layer that fills a cache is
+therefore two nodes: one makes the keys and values, and the other takes the cache's tensors as inputs. Unless the script
+has read the cache, the second one replays the whole backward pass, and the first has nothing to do.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from liger_autopatch.core import _torch
+from liger_autopatch.core.autograd.adapter import differentiate, joined
+from liger_autopatch.core.autograd.unused import hide_from_hooks
+from liger_autopatch.core.runtime import PLAIN_TYPES
+from liger_autopatch.core.trees import Gradient
+from .call import Call
+from .capture import Capture
+from .eager import drawing_from
+from .policy import Kind
+
+_GONE = torch.empty(0, device="meta")
+
+
+class Cache(NamedTuple):
+    update: Callable[[Tensor, Tensor], Sequence[Tensor]]
+    is_read: Callable[[], bool]  # by the script, which may then be watching its gradient
+
+
+class _Pending:
+    """A replay whose backward pass is still to come. Autograd holds its hidden states."""
+
+    def __init__(self, capture: Capture, call: Call, cache: Cache | None) -> None:
+        self.capture, self.call, self.generator = capture, call.with_hidden(_GONE), capture.pool.device.generator
+        self.is_cache_read = cache.is_read if cache else bool
+        self.random_state = self.generator.get_state() if capture.draws else None
+        self.versions = _torch.versions_of(self.call.differentiable()) if call.kind is Kind.KEPT else None
+
+    def gradients(
+        self, hidden: Tensor, kept: Sequence[Tensor], cached: Sequence[Tensor], grads: Sequence[Gradient]
+    ) -> Sequence[Gradient]:
+        """In the order of the capture's `gradients`, and then those of the `cached` keys and values."""
+        capture, call, count = self.capture, self.call.with_hidden(hidden), len(self.capture.saved)
+        seeds = [x for at in capture.seeds if type(x := grads[at]) in PLAIN_TYPES and _torch.has_storage(x)]
+        placement = call.find_placement()
+        has_moved = placement != call.placement
+        is_usual = len(seeds) == len(capture.seeds) == sum([grad is not None for grad in grads])
+        can_follow = call.kind is Kind.KEPT and placement.quantised == call.placement.quantised
+        with drawing_from(self.generator, self.random_state) if capture.draws else contextlib.nullcontext():
+            if not is_usual or torch.is_grad_enabled() or (has_moved and not can_follow) or self.is_cache_read():
+                return self._through_python(call, cached, grads, has_moved)
+            if call.kind is Kind.CHECKPOINTED:
+                capture.tally.count()  # as a recomputation would
+            with self._following_weights(kept[count:]) if has_moved else contextlib.nullcontext():
+                return [*capture.backward(call, kept[:count], seeds), *[None] * len(cached)]  # type: ignore[arg-type]
+
+    @contextlib.contextmanager
+    def _following_weights(self, old: Sequence[Tensor]) -> Iterator[None]:
+        """After `weight.data = ...` the graph reads the old memory. The ordinary path reads some weights anew."""
+        capture = self.capture
+        live = [(x.data, at) for x, at in zip(old, capture.read_weights, strict=True) if at in capture.live_weights]
+        values = [(x, x.clone(), self.call.weights[at].clone()) for x, at in live]
+        try:
+            for x, _, new in values:
+                x.copy_(new)
+            yield
+        finally:
+            for x, before, _ in values:
+                x.copy_(before)
+
+    def _through_python(
+        self, call: Call, cached: Sequence[Tensor], grads: Sequence[Gradient], has_moved: bool
+    ) -> list[Gradient]:
+        """For a second derivative, batched gradients, an unused result, a used cache, or weights that have moved."""
+        setting, tensors = self.capture.setting, call.differentiable()
+        if call.kind is Kind.KEPT and (has_moved or self.versions != _torch.versions_of(self.call.differentiable())):
+            raise RuntimeError(
+                f"This backward pass has to run {setting.symbol.name} again, but its inputs or weights have been "
+                "changed in place since its forward pass. Change them after backward, or add -replay to LIGER_KERNELS."
+            )
+
+        def run(*xs: Tensor) -> list[Tensor]:
+            def from_cache(*states: Tensor) -> tuple[Tensor, ...]:
+                pairs = zip(states, xs[len(tensors) :], strict=True)
+                return tuple(joined(x.detach().to(stored.dtype), stored) for x, stored in pairs)
+
+            return setting.outputs(call, xs[: len(tensors)], True, from_cache if cached else None)
+
+        needs = [at in self.capture.gradients for at in range(len(tensors))] + [x.requires_grad for x in cached]
+        given = grads[: call.form.results] if cached else grads
+        found = differentiate(run, [*tensors, *cached], needs, given)
+        return [*[found[at] for at in self.capture.gradients], *found[len(tensors) :]]
+
+
+class _Part(NamedTuple):
+    """What one node hands out of a replay that has run."""
+
+    pending: _Pending
+    outputs: Sequence[Tensor]
+    places: range  # among the outputs
+    hidden: Tensor
+    saved: Sequence[Tensor] = ()
+    cached: Sequence[Tensor] = ()
+
+
+class Replay(torch.autograd.Function):
+    """Checkpointing keeps a layer's input itself, and stock code mostly a cast of it, which later edits do not reach.
+
+    So without checkpointing a snapshot is kept. It is a last, hidden output, for a second derivative to flow through.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, part: _Part, *_: Tensor) -> tuple[Tensor, ...]:
+        ctx.pending, made, ctx.places, hidden, saved, ctx.cached = part
+        capture, outputs = part.pending.capture, [made[at] for at in part.places]
+        constants = [made[at] for at in capture.constant_outputs if at in part.places]
+        if capture.kind is Kind.KEPT:
+            outputs.append(hidden := hidden.detach())
+            constants += [hidden] * (0 not in capture.gradients)
+        ctx.save_for_backward(hidden, *saved)
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(*constants)
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *given: Gradient) -> tuple[Gradient, ...]:
+        count, found = len(ctx.places), list[Gradient]([None] * (len(ctx.needs_input_grad) - 1))
+        if any(grad is not None for grad in given):
+            (hidden, *kept), pending = ctx.saved_tensors, ctx.pending
+            grads: list[Gradient] = [None] * len(pending.capture.outputs)
+            grads[ctx.places.start : ctx.places.stop] = given[:count]
+            if any(grad is not None for grad in grads):
+                found = list(pending.gradients(hidden, kept, ctx.cached, grads))
+            if len(given) > count and (of_snapshot := given[count]) is not None:
+                found[0] = of_snapshot if found[0] is None else found[0] + of_snapshot
+            is_unused = [grad is None for grad in found[: len(pending.capture.gradients)]]
+            if True in is_unused:
+                hide_from_hooks(ctx, is_unused + [False for x in ctx.cached if x.requires_grad])
+        if not _torch.is_graph_kept():  # the node lives for as long as the script keeps its loss
+            ctx.pending = ctx.cached = None
+        return None, *found
+
+
+_apply = _torch.bare_apply(Replay)
+
+
+def replay(capture: Capture, call: Call, cache: Cache | None) -> Sequence[Tensor]:
+    """The layer's results, and the keys and values that it lends."""
+    pending = _Pending(capture, call, cache) if capture.seeds else None
+    with torch.no_grad():
+        outputs, saved = capture.forward(call)
+        hidden = call.args[1].clone() if pending and call.kind is Kind.KEPT else call.args[1]
+    capture.tally.count()
+    count = call.form.results if cache else len(outputs)
+    if pending is None:
+        if cache is not None:
+            cache.update(*outputs[count:])
+        return outputs[:count]
+    tensors = call.differentiable()
+    tensors = [tensors[at] for at in capture.gradients]
+    cached: Sequence[Tensor] = ()
+    if cache is not None:
+        cached = cache.update(*_apply(_Part(pending, outputs, range(count, len(outputs)), hidden), *tensors)[:2])
+    saved += [call.weights[at].detach() for at in capture.read_weights]  # These keep the memory that the graph reads.
+    return _apply(_Part(pending, outputs, range(count), hidden, saved, cached), *tensors, *cached)[:count]

@@ -1,0 +1,158 @@
+"""When a graph is worth capturing, and how many are kept. Nothing here touches a tensor."""
+
+from __future__ import annotations
+
+import collections
+import enum
+import statistics
+from collections.abc import Hashable
+from typing import Generic, TypeVar
+
+from liger_autopatch.reporting import harmless
+
+G = TypeVar("G")
+
+SIZES_AN_OCTAVE = 4
+SMALLEST_STEP = 16  # tokens
+LEAST_CALLS = 8  # from which the GPU's pace is judged
+LEAST_WAITING = 0.75  # of those calls
+MOST_CALLS = 256  # older ones fade
+TIMED_CALLS = 64
+LEAST_SAVING = 0.08  # of the ordinary path's time, as `Demand.pays` estimates it
+MANY_BYTES, SAVING_FOR_MANY = 2**31, 0.5  # graphs that hold more have to save more
+WATCHED_CALLS, RESTING_CALLS = 16, 113  # in turn, of a busy GPU. The sum is odd, so that all layers get their turn.
+FIRST_RETRIAL = 1024  # refused calls, after which a replay that was too slow is timed again. Each wait is 4 x the last.
+FREE_FILLER = 2**20  # hidden values, below which making a filler costs the GPU next to nothing
+FREE_CAPTURES = 16  # for one layer. Each further one has to be earned.
+REPLAYS_A_CAPTURE = 8
+MOST_CAPTURES = 48  # that one layer keeps
+MOST_REMEMBERED = 256  # kinds of call that one layer remembers having seen
+
+NEW = harmless("a size is replayed only once it has recurred")
+BUSY = harmless("the GPU is busy without it")
+NOT_RECURRING = "its sizes or its weights' addresses do not recur often enough to repay a capture"
+NO_ROOM = "the graphs have used up their share of the GPU's memory"
+
+
+class Kind(enum.Enum):
+    """What a call's backward pass is. The values are its cost to the host and to the GPU, in forward passes."""
+
+    NO_GRADIENTS = 0, 0
+    KEPT = 1, 2  # forward hands out a copy of what it saves
+    CHECKPOINTED = 2, 3  # the backward graph computes forward again
+
+    __hash__ = object.__hash__  # Enum's own runs Python
+
+
+def bucket(length: int) -> int:
+    """The size whose graphs serve this length."""
+    step = max(SMALLEST_STEP, (1 << max(length - 1, 1).bit_length() - 1) // SIZES_AN_OCTAVE)
+    return -(-length // step) * step
+
+
+def memory_budget(total: int, peak: int) -> int:
+    """The bytes that graphs may hold on a device, given the most that the job itself has needed."""
+    return min(total // 16, (total - peak) // 4)
+
+
+class Lengths:
+    """A job that keeps to one length needs no filler, and gets graphs of that very size."""
+
+    def __init__(self) -> None:
+        self._only: dict[Kind, int | None] = {}
+
+    def want_filler(self, kind: Kind, length: int, elements: int) -> bool:
+        if self._only.setdefault(kind, length) != length:
+            self._only[kind] = None
+        return self._only[kind] is None or elements < FREE_FILLER
+
+
+class Demand:
+    """Whether the GPU waits for the host at one size."""
+
+    def __init__(self, kind: Kind) -> None:
+        self.kind = kind
+        self.calls = self.waits = 0
+        self._refusals = 0  # in a row, because the GPU was busy
+        self._retrial = FIRST_RETRIAL
+        self.host_seconds: collections.deque[float] = collections.deque(maxlen=TIMED_CALLS)  # of ordinary forwards
+        self.replay_seconds: float | None = None  # the GPU's, for one forward pass
+        self.real_share = 1.0  # of the tokens in that pass
+        self.graph_bytes = 0  # that were held with it
+        self.is_forward_busy = False  # Forward also computes the padding, so the GPU waits only in backward.
+        self.is_met = False  # graphs keep the GPU busy, so its pace says nothing once some have been captured
+
+    def observe(self, is_waiting: bool, host_seconds: float) -> None:
+        if self.calls >= MOST_CALLS:
+            self.calls, self.waits = self.calls // 2, self.waits // 2
+        self.calls += 1
+        self.waits += is_waiting
+        self.host_seconds.append(host_seconds)
+
+    def objection(self) -> str | None:
+        if self.is_met:
+            return None
+        if self.calls < LEAST_CALLS:
+            return NEW
+        if self._refusals >= self._retrial:  # other work may have been on the GPU as it was timed
+            self.replay_seconds, self._retrial = None, 4 * self._retrial
+        is_wanted = self.waits >= LEAST_WAITING * self.calls and self.pays()
+        self._refusals = 0 if is_wanted else self._refusals + 1
+        return None if is_wanted else BUSY
+
+    def rests(self) -> bool:
+        """Whether to refuse this call unseen. To look costs the host time, which a GPU that only just waits loses."""
+        is_resting = not self.is_met and self._refusals % (WATCHED_CALLS + RESTING_CALLS) >= WATCHED_CALLS
+        self._refusals += is_resting
+        return is_resting
+
+    def pays(self) -> bool:
+        """A GPU that only just waits would lose more to filler and copies than it gains."""
+        if self.replay_seconds is None:
+            return True
+        (on_host, on_gpu), host, replay = self.kind.value, statistics.median(self.host_seconds), self.replay_seconds
+        real = replay * self.real_share
+        ordinary = (real if self.is_forward_busy else host) + max(on_host * host, on_gpu * real)
+        saving = SAVING_FOR_MANY if self.graph_bytes > MANY_BYTES else LEAST_SAVING
+        return (1 + on_gpu) * replay <= (1 - saving) * ordinary
+
+
+class History(Generic[G]):
+    """One layer's captures, and the calls that it has seen. A key holds all that a capture depends on."""
+
+    def __init__(self) -> None:
+        self.captures: collections.OrderedDict[Hashable, G] = collections.OrderedDict()
+        self._seen: dict[Hashable, str | None] = {}  # with the reason why its capture was given up, if it was
+        self._attempts = self._replays = 0
+
+    @property
+    def is_fresh(self) -> bool:
+        return not self._seen
+
+    def find(self, key: Hashable) -> G | None:
+        capture = self.captures.get(key)
+        if capture is not None:
+            self.captures.move_to_end(key)
+            self._replays += 1
+        return capture
+
+    def objection(self, key: Hashable) -> str | None:
+        """Notes a call that has no capture, and says why it should not get one."""
+        if key not in self._seen:
+            if len(self._seen) >= MOST_REMEMBERED:
+                del self._seen[next(iter(self._seen))]
+            self._seen[key] = None
+            return NEW
+        is_earned = self._attempts < FREE_CAPTURES + self._replays // REPLAYS_A_CAPTURE
+        return self._seen[key] or (None if is_earned else NOT_RECURRING)
+
+    def note_attempt(self) -> None:
+        self._attempts += 1
+
+    def give_up(self, key: Hashable, reason: str) -> None:
+        self._seen[key] = reason
+
+    def keep(self, key: Hashable, capture: G) -> None:
+        self.captures[key] = capture
+        if len(self.captures) > MOST_CAPTURES:
+            self.captures.popitem(last=False)

@@ -1,0 +1,122 @@
+"""A transformers model: what it is asked to return, and what scripts and other libraries have attached to it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib.metadata
+import sys
+from collections.abc import Hashable, Iterator, Mapping, Set
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from liger_autopatch.core import _torch
+from liger_autopatch.core._torch import version_of
+from liger_autopatch.core.tracing.trusted import is_pythons
+from .models import text_config
+from .patchers import function_of
+
+ROUTER_LOGITS = "router_logits"
+CACHE_NAMES = ("cache", "past_key_values", "cache_params")
+_CAPTURING = "transformers.utils.output_capturing"
+_OWN = __name__.partition(".")[0]
+_REQUIRED = frozenset({"torch", "transformers", "huggingface_hub", "numpy", "packaging", "typing_extensions", _OWN})
+_OPTIONAL = frozenset({"peft", "trl", "accelerate", "deepspeed", "bitsandbytes", "kernels"})
+# These hooks gather weights or collect outputs, and show the script nothing.
+_BLIND_HOOKS = ("torch.distributed.fsdp", _torch.REPLICATE_MODULE, "deepspeed.runtime.zero", _CAPTURING)
+_NEVER_CALLED = frozenset({nn.ModuleDict, nn.ParameterDict, type(None)})
+_SETTINGS = (int, float, str, np.generic)
+_BLANK = nn.Module()  # only a global hook applies to it
+_OF_EVERY_MODULE = frozenset(vars(_BLANK))
+
+
+@functools.cache
+def is_library(module_name: str) -> bool:
+    """Whether this is code of the training stack itself, rather than the script's or a model's remote code."""
+    package = module_name.partition(".")[0]
+    if package in _OPTIONAL:  # Where one is not installed, a script may have a file of that name.
+        return any(importlib.metadata.distributions(name=package))
+    return package in _REQUIRED or is_pythons(module_name)
+
+
+def _collector() -> Any:
+    return getattr(sys.modules.get(_CAPTURING), "_active_collector", None)
+
+
+def collected_outputs() -> dict[str, list[Tensor]]:
+    """The lists to which transformers' hooks are adding the layers' outputs, by the output's name."""
+    return ((collector := _collector()) and collector.get()) or {}
+
+
+@contextlib.contextmanager
+def collecting(lists: Mapping[str, list[Tensor] | None]) -> Iterator[None]:
+    """Have those hooks add to other lists, or to none."""
+    now = collected_outputs()
+    wanted = {name: found for name, found in {**now, **lists}.items() if found is not None}
+    if not now and not wanted:
+        yield
+        return
+    token = _collector().set(wanted)
+    try:
+        yield
+    finally:
+        _collector().reset(token)
+
+
+def text_setting(model: nn.Module, name: str) -> int | None:
+    found = getattr(text_config(model), name, None)
+    return found if type(found) is int else None
+
+
+def _home_of(hook: object) -> str:
+    return getattr(function_of(hook), "__module__", None) or ""
+
+
+def is_watched(module: nn.Module) -> bool:
+    """Whether a hook or a compiler sees the module's tensors."""
+    state = vars(module)
+    if state.get(_torch.COMPILED_CALL) or type(module).__module__.startswith(_torch.COMPILER_PACKAGE):
+        return True
+    hooks = [hook for table in _torch.hooks_in(state) for hook in table.values()]
+    return not _torch.is_unhooked(_BLANK) or not all(_home_of(hook).startswith(_BLIND_HOOKS) for hook in hooks)
+
+
+def settings_of(config: object) -> Hashable:
+    return hash(repr([item for item in vars(config).items() if isinstance(item[1], (*_SETTINGS, list, tuple, dict))]))
+
+
+def _setting(value: object) -> Hashable:
+    if isinstance(value, Tensor):  # A larger one is a weight, which sharding may replace at every step.
+        return value.numel() == 1 and not value.requires_grad and (id(value), value.is_inference() or version_of(value))
+    # TRL and PEFT bind the same functions anew at every step.
+    return repr(value) if isinstance(value, _SETTINGS) else id(function_of(value)) if callable(value) else None
+
+
+def fingerprint(model: nn.Module, names: Set[str]) -> Hashable:
+    """Changes with the model's modules and hooks, and outside its layers with its classes and the named attributes."""
+    outside, inside, configs = [model], list[Any](), {}
+    losses = getattr(sys.modules.get("transformers.loss.loss_utils"), "LOSS_MAPPING", {})
+    state: list[object] = [_torch.is_unhooked(_BLANK), *losses.values()]
+    for module in outside:
+        (inside if type(module) is nn.ModuleList else outside).extend(module.children())
+        for table in (vars(module), module._buffers):
+            state += [(name, _setting(table[name])) for name in (table.keys() & names) - _OF_EVERY_MODULE]
+        if (config := vars(module).get("config")) is not None:
+            configs[id(config)] = config
+    for kind in dict.fromkeys(base for module in outside for base in type(module).__mro__[:-2]):
+        state += [id(value) for name, value in vars(kind).items() if name in names]
+    # A model with adapters has thousands of modules, and this runs at every call.
+    for module in inside:
+        if module is not None and module._modules:
+            inside += module._modules.values()
+    called = [module for module in (*outside, *inside) if type(module) not in _NEVER_CALLED]
+    kinds: tuple[Any, ...] = tuple(map(type, called))
+    state += kinds, *[kind.forward for kind in dict.fromkeys(kinds)]
+    for module in called:
+        own = module.__dict__
+        state += id(module), own["training"]
+        if any(_torch.hooks_in(own)) or "forward" in own or _torch.COMPILED_CALL in own:
+            state += is_watched(module), "forward" in own
+    return hash((*state, *map(settings_of, configs.values())))

@@ -1,0 +1,1 @@
+"""Attention that reads a mask's structure instead of a dense mask."""

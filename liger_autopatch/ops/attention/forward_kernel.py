@@ -1,0 +1,70 @@
+"""Attention's forward kernel: a program holds a tile of queries, and streams the keys that they see past it."""
+
+from __future__ import annotations
+
+from liger_autopatch.core.arithmetic import bound, divide
+from liger_autopatch.core.runtime import Count, Kernel, Pointer, Real, Stride, tl
+from .tiles import (
+    LOG2_E,
+    in_base,
+    is_kept,
+    key_span,
+    load_ranges,
+    load_tile,
+    locate,
+    masked,
+    power,
+    product,
+    scores_of,
+    store_tile,
+)
+
+LOWEST = tl.constexpr(-1e38)  # finite, so that a query that has seen no key yet subtracts no infinity from another
+
+
+@Kernel
+def attention_forward(
+    Q: Pointer, K: Pointer, V: Pointer, FIRST: Pointer, END: Pointer, SEED: Pointer, SINKS: Pointer, OUT: Pointer,
+    LSE: Pointer, q_batch: Stride, q_head: Stride, q_token: Stride, k_batch: Stride, k_head: Stride, k_token: Stride,
+    v_batch: Stride, v_head: Stride, v_token: Stride, batches: Count, queries: Count, keys: Count, threshold: Count,
+    inner_scale: Real, outer_scale: Real, kept_scale: Real,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, SIZE_BLOCK: tl.constexpr, VALUE: tl.constexpr,
+    VALUE_BLOCK: tl.constexpr, IS_CAPPED: tl.constexpr, EMPTY: tl.constexpr, PRECISION: tl.constexpr,
+    ALIGN: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
+) -> None:  # fmt: skip
+    batch, head, start = locate(queries, HEADS, QUERIES, True)
+    query = start + tl.arange(0, QUERIES)
+    q = load_tile(Q, batch * q_batch + head * q_head, q_token, start, queries, QUERIES, SIZE, SIZE_BLOCK, ALIGN)
+    first, end, is_empty = load_ranges(FIRST + batch * queries, END + batch * queries, query, queries, keys, EMPTY)
+    low, high, inner_low, inner_high = key_span(first, end, is_empty, query < queries)
+    k_offset, v_offset = batch * k_batch + head // GROUP * k_head, batch * v_batch + head // GROUP * v_head
+    factor = in_base(outer_scale, PRECISION)
+
+    peak = tl.full((QUERIES,), LOWEST, tl.float32)
+    total = tl.zeros((QUERIES,), tl.float32)
+    if SINKS is not None:
+        sink = in_base(tl.load(SINKS + head).to(tl.float32), PRECISION)
+        peak = tl.maximum(peak, sink)
+        total = power(sink - peak, PRECISION)
+    out = tl.zeros((QUERIES, VALUE_BLOCK), tl.float32)
+    # One loop with a branch: a loop for each edge would triple the code, and refill the pipeline in every document.
+    for at in range(bound(low), bound(high), KEYS):
+        key = at + tl.arange(0, KEYS)[None, :]
+        k = load_tile(K, k_offset, k_token, at, high, KEYS, SIZE, SIZE_BLOCK, ALIGN)
+        scores = scores_of(q, k, inner_scale, IS_CAPPED, PRECISION)
+        if (at < inner_low) | (at + KEYS > inner_high):
+            scores = masked(scores, key, first[:, None], end[:, None], is_empty[:, None], EMPTY)
+        new_peak = tl.maximum(peak, tl.max(scores, 1) * factor)
+        weights = power(scores * factor - new_peak[:, None], PRECISION)
+        decay = power(peak - new_peak, PRECISION)
+        peak, total = new_peak, total * decay + tl.sum(weights, 1)
+        if SEED is not None:
+            weights = tl.where(is_kept(SEED, batch * HEADS + head, query[:, None], key, threshold), weights, 0.0)
+        v = load_tile(V, v_offset, v_token, at, high, KEYS, VALUE, VALUE_BLOCK, ALIGN)
+        out = product(weights, v, out * decay[:, None], PRECISION)
+
+    total = tl.where(total == 0, 1.0, total)
+    out *= divide(tl.full((QUERIES,), 1.0, tl.float32) * kept_scale, total, PRECISION == "ieee")[:, None]
+    store_tile(OUT, out, batch, head, start, queries, HEADS, VALUE)
+    lse = peak + tl.log(total) if PRECISION == "ieee" else (peak + tl.log2(total)) * (1 / LOG2_E)
+    tl.store(LSE + (head * batches + batch) * queries + query, lse, mask=query < queries)

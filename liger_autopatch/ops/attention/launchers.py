@@ -1,0 +1,219 @@
+"""Launchers of attention's kernels. `ops/attention.py` has the formula and the shapes."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from liger_autopatch.batch.layout import KeyRanges
+from liger_autopatch.core import _torch
+from liger_autopatch.core.runtime import (
+    Constants,
+    Declined,
+    Unsupported,
+    ceil_div,
+    describe_device,
+    power_of_two,
+    require_tensor_cores,
+)
+from . import tiling as attention_tiling
+from .backward_kernels import attention_backward_keys, attention_backward_queries, attention_query_spans
+from .forward_kernel import attention_forward
+from .tiling import SMALLEST, Tilings
+
+LARGEST_HEAD = 512
+DROPOUT_LEVELS = 2**24
+_LARGEST_TOKEN_STRIDE = 2**23  # offsets inside a tile are int32
+
+
+class EmptyRows(enum.Enum):
+    """What a query that sees no key gives. With sinks it is always zero, since the sink takes all the weight."""
+
+    ZERO = 0  # as most of SDPA's backends under a boolean mask. No gradient flows.
+    MEAN = 1  # as eager code, whose finite mask swallows the scores: all the values, and gradients through them
+    ALL = 2  # as cuDNN, whose finite mask leaves the scores: it attends to every key
+
+
+class Options(NamedTuple):
+    scale: float
+    softcap: float | None = None
+    dropout: float = 0.0
+    empty_rows: EmptyRows = EmptyRows.ZERO
+
+
+class Setup(NamedTuple):
+    """The part of a launch that is the same for every batch."""
+
+    scalars: tuple[int, float, float, float]
+    constants: Constants
+    empty: int
+    tilings: Tilings
+    share: int
+    balances: bool  # see attention_backward_queries
+
+
+def dropout_threshold(rate: float) -> int:
+    return round(rate * DROPOUT_LEVELS)
+
+
+def kept_scale(rate: float) -> float:
+    return 1 / (1 - rate) if rate < 1 else 0.0
+
+
+@functools.lru_cache(maxsize=256)
+def _setup(
+    options: Options, device: torch.device, dtype: torch.dtype, heads: int, key_heads: int, size: int, value_size: int,
+    has_sinks: bool, is_tf32: bool,
+) -> Setup:  # fmt: skip
+    scale, softcap, dropout, empty_rows = options
+    if not (0 < size <= LARGEST_HEAD and 0 < value_size <= LARGEST_HEAD):
+        raise Unsupported(f"heads of {size} and {value_size} values are outside the kernel's 1 to {LARGEST_HEAD}")
+    if not (0 < scale < math.inf and (softcap is None or 0 < softcap < math.inf) and 0 <= dropout <= 1):
+        raise Unsupported(f"scale {scale}, cap {softcap} or dropout {dropout} is out of range")
+    require_tensor_cores(device)
+    card = describe_device(device)
+    size_block, value_block = max(power_of_two(size), SMALLEST), max(power_of_two(value_size), SMALLEST)
+    tilings = attention_tiling.choose(card, max(size_block, value_block), dtype.itemsize)
+    if tilings is None:
+        raise Declined(f"heads of {max(size, value_size)} in {dtype} do not fit this GPU's shared memory")
+    precision = "half" if dtype.itemsize == 2 else "tf32" if is_tf32 and card.is_nvidia else "ieee"
+    empty, group = (EmptyRows.ZERO if has_sinks else empty_rows).value, heads // key_heads
+    inner_scale, outer_scale = (1.0, float(scale)) if softcap is None else (scale / softcap, float(softcap))
+    return Setup(
+        (dropout_threshold(dropout), inner_scale, outer_scale, kept_scale(dropout)),
+        (heads, group, size, size_block, value_size, value_block, softcap is not None, empty, precision),
+        empty,
+        tilings,
+        attention_tiling.share_of_heads(key_heads, group),
+        precision == "ieee" and not has_sinks,
+    )
+
+
+def setup(options: Options, q: Tensor, v: Tensor, dtype: torch.dtype, has_sinks: bool) -> Setup:
+    """Raises `Unsupported` if there is no kernel for such a call."""
+    (_, heads, _, size), (_, key_heads, _, value_size) = q.shape, v.shape
+    is_tf32 = dtype is torch.float32 and _torch.allows_tf32()
+    return _setup(options, q.device, dtype, heads, key_heads, size, value_size, has_sinks, is_tf32)
+
+
+def _readable(x: Tensor, token_dim: int = 2) -> tuple[Tensor, tuple[int, ...]]:
+    """`x` or a copy with adjacent columns, and its other strides."""
+    strides = x.stride()
+    if strides[3] != 1 or strides[token_dim] >= _LARGEST_TOKEN_STRIDE:
+        x = x.clone(memory_format=torch.contiguous_format)
+        strides = x.stride()
+    return x, strides[:3]
+
+
+def _aligned(strides: tuple[int, ...], size: int, value_size: int) -> tuple[tuple[int, ...], int]:
+    """The strides in sixteenths of their alignment, and that alignment.
+
+    Triton knows only whether a stride is a multiple of 16. With heads of 72, say, it would load one value at a time,
+    and compile again for some lengths.
+    """
+    align = math.gcd(16, size, value_size, *strides)
+    return strides if align == 16 else tuple(stride * 16 // align for stride in strides), align
+
+
+def forward(
+    setup: Setup, ranges: KeyRanges, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, seed: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """The result, and each query's logsumexp as (heads, batch, queries), which is flash attention's layout too."""
+    (q, q_strides), (k, k_strides), (v, v_strides) = _readable(q), _readable(k), _readable(v)
+    (batch, heads, queries, size), value_size = q.shape, v.shape[3]
+    out = q.new_empty((batch, queries, heads, value_size))
+    lse = q.new_empty((heads, batch, queries), dtype=torch.float32)
+    (strides, align), tiling = _aligned(q_strides + k_strides + v_strides, size, value_size), setup.tilings.forward
+    attention_forward(
+        (batch * heads * ceil_div(queries, tiling.held), 1),
+        (q, k, v, ranges.first, ranges.end, seed, None if sinks is None else sinks.contiguous(), out, lse),
+        strides,
+        (batch, queries, ranges.keys, *setup.scalars),
+        (*setup.constants, align, tiling.held, tiling.streamed),
+        tiling.warps,
+        tiling.stages,
+    )
+    return out, lse
+
+
+def _served_queries(ranges: KeyRanges, tile: int, padded: int, empty: int) -> tuple[Tensor, ...]:
+    """The ranges in rows of `padded`, and the queries that each `tile` keys serve. One layer's answer serves all."""
+    first, is_shared, stream = ranges.first, True, None
+    if first.is_cuda:
+        # A graph may be replayed on other ranges, and another stream would not wait for the result.
+        is_shared, stream = not torch.cuda.is_current_stream_capturing(), _torch.current_raw_stream(first.get_device())
+    name = (tile, padded, empty, stream)
+    if is_shared and name in ranges.derived:
+        return ranges.derived[name]
+    batch, queries = first.shape
+    spans = first.new_empty((batch * ceil_div(ranges.keys, tile), 4))
+    attention_query_spans(
+        (len(spans), 1), (first, ranges.end, spans), (), (queries, ranges.keys), (empty, 1024, tile), 4
+    )
+    found = (*torch.nn.functional.pad(torch.stack([first, ranges.end]), (0, padded - queries)), spans)
+    if is_shared:
+        ranges.derived[name] = found
+    return found
+
+
+class Gradients(NamedTuple):
+    q: Tensor
+    k: Tensor | None
+    v: Tensor | None
+    delta: Tensor | None  # each query's `sum(grad * out)`, laid out as the logsumexp but in rows that may be longer
+
+
+def backward(
+    setup: Setup, ranges: KeyRanges, q: Tensor, k: Tensor, v: Tensor, seed: Tensor | None, out: Tensor, lse: Tensor,
+    grad: Tensor, for_keys: bool,
+) -> Gradients:  # fmt: skip
+    """Gradients lie token by token in memory, as the projections that receive them want."""
+    (q, q_strides), (k, k_strides), (v, v_strides) = _readable(q), _readable(k), _readable(v)
+    grad, grad_strides = _readable(grad, 1)
+    (batch, heads, queries, size), (_, key_heads, keys, value_size) = q.shape, v.shape
+    out, lse = out.contiguous(), lse.contiguous()  # an offloader may hand them back with other strides
+    pad = setup.tilings.queries.held
+    padded = ceil_div(queries, pad) * pad
+    grad_q, delta = q.new_empty((batch, queries, heads, size)), lse.new_empty((heads, batch, padded))
+    shift = torch.empty_like(delta)
+    strides, align = _aligned(q_strides + k_strides + v_strides + grad_strides, size, value_size)
+    scalars, constants, tiling = (
+        (batch, queries, keys, *setup.scalars),
+        (*setup.constants, align),
+        setup.tilings.queries,
+    )
+    attention_backward_queries(
+        (batch * heads * ceil_div(queries, tiling.held), 1),
+        (q, k, v, ranges.first, ranges.end, seed, grad, shift, delta, lse, out, grad_q),
+        strides,
+        scalars,
+        (*constants, tiling.held, tiling.streamed, setup.balances),
+        tiling.warps,
+        tiling.stages,
+    )
+    if not for_keys:
+        return Gradients(grad_q.transpose(1, 2), None, None, delta)
+
+    parts, tiling = heads // setup.share, setup.tilings.keys
+    dtype = q.dtype if parts == key_heads else torch.float32
+    grad_k = q.new_empty((batch, keys, parts, size), dtype=dtype)
+    grad_v = q.new_empty((batch, keys, parts, value_size), dtype=dtype)
+    first, end, spans = _served_queries(ranges, tiling.held, padded, setup.empty)
+    for written in ((grad_k, None), (None, grad_v)) if setup.tilings.is_apart else ((grad_k, grad_v),):
+        attention_backward_keys(
+            (batch * parts * ceil_div(keys, tiling.held), 1),
+            (q, k, v, first, end, seed, grad, shift, delta, spans, *written),
+            strides,
+            scalars,
+            (*constants, tiling.streamed, tiling.held, pad, setup.share),
+            tiling.warps,
+            tiling.stages,
+        )
+    if parts > key_heads:
+        grad_k, grad_v = (x.unflatten(2, (key_heads, -1)).sum(3).to(q.dtype) for x in (grad_k, grad_v))
+    return Gradients(grad_q.transpose(1, 2), grad_k.transpose(1, 2), grad_v.transpose(1, 2), delta)

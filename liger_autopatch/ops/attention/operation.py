@@ -1,0 +1,194 @@
+"""Attention in which each query sees one range of keys: `out = dropout(softmax(cap(scale * q @ k.T))) @ v`.
+
+`q` is (batch, heads, queries, size). `k` and `v` are (batch, key heads, keys, size), and a key head serves consecutive
+query heads. The values' size may differ. `out` is contiguous, (batch, queries, heads, value size). `sinks` holds one
+more score for each head, which takes its share of the softmax and has no value.
+
+Saves what SDPA saves: the inputs, the result and each query's logsumexp. Backward computes the weights again.
+Our kernel and torch's flash kernel save the same, so each pass chooses between them for itself.
+"""
+
+from __future__ import annotations
+
+from typing import Generic
+
+import torch
+from torch import Tensor
+from typing_extensions import NamedTuple
+
+from liger_autopatch.batch.layout import KeyRanges
+from liger_autopatch.core.autograd.adapter import Operation
+from liger_autopatch.core.runtime import Unsupported, cast, matmul_dtype, require_launchable
+from liger_autopatch.core.trees import Gradient, Need, T
+from liger_autopatch.core.validation import samples
+from liger_autopatch.core.validation.samples import Sampler
+from . import flash, launchers
+from .launchers import EmptyRows, Options, Setup
+
+__all__ = ["EmptyRows", "Options", "reference", "run", "weights"]
+_LOW_BITS = 2**32 - 1
+
+
+class Spec(NamedTuple):
+    options: Options
+    ranges: KeyRanges
+    setup: Setup
+
+
+class Inputs(NamedTuple, Generic[T]):
+    q: T
+    k: T
+    v: T
+    sinks: T | None = None  # (heads,)
+    seed: T | None = None  # two integers that decide dropout
+
+
+class Saved(NamedTuple):
+    inputs: Inputs[Tensor]
+    out: Tensor
+    lse: Tensor  # (heads, batch, queries), sinks included
+
+
+def draw_seed(device: torch.device) -> Tensor:
+    """From the device's generator, which checkpointing rewinds and a CUDA graph advances."""
+    return torch.randint(2**31, (2,), device=device)
+
+
+def _scrambled(x: Tensor) -> Tensor:
+    x = x & _LOW_BITS
+    x = (x ^ (x >> 16)) * 0x85EBCA6B & _LOW_BITS
+    x = (x ^ (x >> 13)) * 0xC2B2AE35 & _LOW_BITS
+    return x ^ (x >> 16)
+
+
+def kept(seed: Tensor, shape: torch.Size, rate: float) -> Tensor:
+    """Which weights of a (batch, heads, queries, keys) dropout keeps: the kernels' choice, spelled in PyTorch."""
+    batch, heads, queries, keys = shape
+    batch_head, query, key = (torch.arange(count, device=seed.device) for count in (batch * heads, queries, keys))
+    of_query = _scrambled(_scrambled(seed[0] + batch_head).view(batch, heads, 1, 1) + query[:, None])
+    return _scrambled(of_query ^ _scrambled(seed[1] + key)) >> 8 >= launchers.dropout_threshold(rate)
+
+
+def _for_each_head(x: Tensor, q: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32)).repeat_interleave(q.shape[1] // x.shape[1], 1)
+
+
+def weights(
+    options: Options, q: Tensor, k: Tensor, ranges: KeyRanges, sinks: Tensor | None = None, seed: Tensor | None = None
+) -> Tensor:
+    """What multiplies the values, after dropout: (batch, heads, queries, keys), in at least fp32."""
+    k = _for_each_head(k, q)
+    scores = q.to(k.dtype) @ k.mT * options.scale
+    if options.softcap is not None:
+        scores = torch.tanh(scores / options.softcap) * options.softcap
+    key = torch.arange(ranges.keys, device=q.device)
+    first, end = ranges.first[:, None, :, None], ranges.end[:, None, :, None]
+    is_empty, masked = first >= end, scores.masked_fill((key < first) | (key >= end), -torch.inf)
+    scores = torch.where(is_empty, scores if options.empty_rows is EmptyRows.ALL else scores - scores.detach(), masked)
+    if sinks is None:
+        shares = scores.softmax(-1)
+    else:
+        column = sinks.to(scores.dtype)[:, None, None].expand(*scores.shape[:3], 1)
+        shares = torch.cat([scores, column], -1).softmax(-1)[..., :-1]
+    if sinks is not None or options.empty_rows is EmptyRows.ZERO:
+        shares = shares.masked_fill(is_empty, 0)
+    if options.dropout:
+        is_kept = kept(draw_seed(q.device) if seed is None else seed, shares.shape, options.dropout)
+        shares = shares * is_kept * launchers.kept_scale(options.dropout)
+    return shares
+
+
+def reference(
+    options: Options, q: Tensor, k: Tensor, v: Tensor, ranges: KeyRanges, sinks: Tensor | None = None,
+    seed: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    """In memory that grows with queries times keys."""
+    out = weights(options, q, k, ranges, sinks, seed) @ _for_each_head(v, q)
+    return out.to(v.dtype).transpose(1, 2).contiguous()
+
+
+def forward(spec: Spec, inputs: Inputs[Tensor], needs: Inputs[Need]) -> tuple[Tensor, Saved]:
+    (options, ranges, setup), (q, k, v, sinks, seed) = spec, inputs
+    if ranges.band is not None and flash.serves(options, q, v):
+        out, lse = flash.forward(options.scale, ranges.band, q, k, v, sinks)
+    else:
+        out, lse = launchers.forward(setup, ranges, q, k, v, sinks, seed)
+    return out, Saved(inputs, out, lse)
+
+
+def gradient_of_sinks(sinks: Tensor | None, lse: Tensor, delta: Tensor | None) -> Gradient:
+    """A score's gradient, for a score whose value is zero."""
+    if sinks is None or delta is None:
+        return None
+    return -((sinks[:, None, None] - lse).exp_() * delta[..., : lse.shape[2]]).sum((1, 2))
+
+
+def backward(spec: Spec, saved: Saved, grad: Tensor, needs: Inputs[Need]) -> Inputs[Gradient]:
+    (options, ranges, setup), ((q, k, v, sinks, seed), out, lse) = spec, saved
+    if ranges.band is not None and flash.serves(options, q, v):
+        found = flash.backward(options.scale, ranges.band, q, k, v, out, lse, grad, bool(needs.sinks))
+    else:
+        found = launchers.backward(setup, ranges, q, k, v, seed, out, lse, grad, bool(needs.k or needs.v))
+    grad_sinks = gradient_of_sinks(sinks if needs.sinks else None, lse, found.delta)
+    return Inputs(found.q if needs.q else None, found.k if needs.k else None, found.v if needs.v else None, grad_sinks)
+
+
+def _reference(spec: Spec, inputs: Inputs[Tensor]) -> Tensor:
+    return reference(spec.options, inputs.q, inputs.k, inputs.v, spec.ranges, inputs.sinks, inputs.seed)
+
+
+def _describe(spec: Spec, inputs: Inputs[Tensor]) -> tuple[Options, Inputs] | None:
+    (options, ranges, _), (q, k, v, sinks, seed) = spec, inputs
+    if ranges.band is not None and flash.serves(options, q, v):
+        return None
+    options = Options(q.shape[3] ** -0.5, options.softcap and 4.0, 0.25 if options.dropout else 0.0, options.empty_rows)
+    queries, *others = (samples.blank_for(x, ((0, 2), (2, samples.LENGTH))) for x in (q, k, v))
+    # With one key, the gradients of queries and keys would be nothing but rounding errors.
+    keys, values = (x._replace(shape=(*x.shape[:2], samples.LENGTH, x.shape[3])) for x in others)
+    return options, Inputs(queries, keys, values, samples.like(sinks), samples.like(seed, (), 0, 2**31))
+
+
+def _complete(options: Options, inputs: Inputs[Tensor]) -> tuple[Spec, Inputs[Tensor]]:
+    """The mask is causal. The second row starts with padding, and each row ends with a second document."""
+    q, _, v, sinks, _ = inputs
+    (batch, _, queries, _), keys = q.shape, v.shape[2]
+    end = (torch.arange(queries, device=q.device) + 1 + keys - queries).clamp(min=1).expand(batch, -1)
+    first = torch.where(end > 200, 200, 9 * torch.arange(batch, device=q.device)[:, None]).clamp(max=keys)
+    return Spec(
+        options, KeyRanges(first, end, keys), launchers.setup(options, q, v, q.dtype, sinks is not None)
+    ), inputs
+
+
+_operation = Operation("Attention", forward, backward, _reference, sampler=Sampler(_describe, _complete))
+
+
+def _require_fit(q: Tensor, k: Tensor, v: Tensor, ranges: KeyRanges, sinks: Tensor | None) -> None:
+    if ranges.first.device != q.device:
+        raise Unsupported(f"the mask is on {ranges.first.device} and the queries are on {q.device}")
+    if q.ndim == v.ndim == 4:
+        (batch, heads, queries, size), (value_batch, key_heads, keys, _) = q.shape, v.shape
+        if (
+            k.shape == (batch, key_heads, keys, size)
+            and (value_batch, keys) == (batch, ranges.keys)
+            and ranges.first.shape == (batch, queries)
+            and 0 < key_heads <= heads
+            and heads % key_heads == 0
+            and (sinks is None or sinks.shape == (heads,))
+        ):
+            return
+    shapes = ", ".join(str(tuple(x.shape)) for x in (q, k, v, sinks) if x is not None)
+    raise Unsupported(
+        f"attention's inputs {shapes} do not fit each other or a mask {(*ranges.first.shape, ranges.keys)}"
+    )
+
+
+def run(options: Options, q: Tensor, k: Tensor, v: Tensor, ranges: KeyRanges, sinks: Tensor | None = None) -> Tensor:
+    """Follows autocast as SDPA does, and never waits for the GPU. Raises `Unsupported` before it has any effect."""
+    require_launchable(q, k, v, sinks)
+    _require_fit(q, k, v, ranges, sinks)
+    dtype = matmul_dtype(q)
+    if not q.dtype == k.dtype == v.dtype and not dtype == matmul_dtype(k) == matmul_dtype(v):
+        raise Unsupported(f"queries, keys and values are {q.dtype}, {k.dtype} and {v.dtype}")
+    spec = Spec(options, ranges, launchers.setup(options, q, v, dtype, sinks is not None))
+    seed = draw_seed(q.device) if options.dropout else None
+    return _operation(spec, Inputs(cast(q, dtype), cast(k, dtype), cast(v, dtype), sinks, seed))

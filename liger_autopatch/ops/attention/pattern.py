@@ -1,0 +1,219 @@
+"""Masked SDPA and eager attention, computed from the structure that a deferred mask holds."""
+
+from __future__ import annotations
+
+import math
+import types
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from liger_autopatch.batch import dense as square
+from liger_autopatch.batch.mask import DeferredMask, MaskRecipe, defer, plain, recipe_of
+from liger_autopatch.batch.structure import Structure, without_mask
+from liger_autopatch.core import _torch, recompute
+from liger_autopatch.core.dispatch import modes, selective
+from liger_autopatch.core.dispatch.attempt import attempt
+from liger_autopatch.core.dispatch.cache import PlanCache
+from liger_autopatch.core.dispatch.dispatcher import Symbol
+from liger_autopatch.core.dispatch.plans import Pattern, Plan, Refusal, Replacement
+from liger_autopatch.core.dispatch.scope import Args, Kwargs, require_launchable, running
+from liger_autopatch.core.runtime import Declined
+from liger_autopatch.core.tracing.guards import summarise
+from liger_autopatch.core.tracing.probe import Probe
+from liger_autopatch.core.tracing.stand_in import follow
+from liger_autopatch.integrations.attention import has_interface, is_sdpa, keywords_read, why_sdpa_is_chosen
+from liger_autopatch.ops.common.thresholds import DECODING, why_attention_is_small
+from liger_autopatch.reporting import harmless
+from . import operation
+from .empty_rows import UNKNOWN, empty_rows_of_sdpa
+from .formula import Formula, find_formula
+from .operation import Options
+from .weights import ASKED_FOR, why_wanted, with_weights
+
+_BOOLEAN = torch.empty(0, dtype=torch.bool, device="cpu")  # stands for the mask that transformers builds for SDPA
+_ABSORBING = -1e30  # a score that is added to a fill below this leaves no trace
+
+
+def _lend_keys(args: Args) -> None:
+    if running.attended is not None:
+        running.attended += args[2:4]
+
+
+def _run_stock(symbol: Symbol, args: Args, kwargs: Kwargs) -> object:
+    """Stock attention would cost the square of all the tokens in one long row, so it gets the batch's rows back."""
+    module, q, k, v, mask, *others = args
+    recipe = recipe_of(mask)
+    if recipe is None or (rows := recipe.structure.in_rows) is None or rows.padding is None:
+        return symbol.stock(module, q, k, v, plain(mask), *others, **kwargs)
+    q, k, v = (rows.padding.fill(x, 2) for x in (q, k, v))
+    mask = plain(defer(recipe._replace(structure=rows), mask.dtype))
+    return rows.padding.take(symbol.stock(module, q, k, v, mask, *others, **kwargs)[0]), None
+
+
+def _why_unstructured(mask: object) -> str:
+    if type(mask) is DeferredMask:
+        return "some code has had its mask to edit"
+    return (
+        "its mask has no known structure: it has holes or was built in compiled code, or transformers' mask builders "
+        "did not make it"
+    )
+
+
+def _lasting(x: Tensor) -> Tensor:
+    """A static cache's buffer has been written in place, and will be again. Stock saves its repeated copies."""
+    is_buffer = x.is_contiguous() and not x.is_inference() and _torch.version_of(x)
+    return x.clone() if is_buffer and torch.is_grad_enabled() else x
+
+
+class _Decision(NamedTuple):
+    structure: Structure
+    options: Options
+
+
+class AttentionPlan(Replacement):
+    kernel = "attention"
+
+    def __init__(self, found: Formula, is_sdpa: bool) -> None:
+        self.found, self.is_sdpa, self.formula = found, is_sdpa, found.describe()
+
+    def call(self, symbol: Symbol, args: Args, kwargs: Kwargs) -> object:
+        _lend_keys(args)
+
+        def kernel(module: nn.Module, *data: Tensor) -> tuple[Tensor, Tensor | None]:
+            return self._compute(recompute.decide_by(self, self._decide, args, kwargs), module, *data)
+
+        def stock(*given: object) -> object:
+            return _run_stock(symbol, (*given, *args[4:]), kwargs)
+
+        result = attempt(self.health, kernel, lambda *given: stock(*given)[:1], args[:4])  # type: ignore[index]
+        return stock(*args[:4]) if result is None else result
+
+    def _decide(self, args: Args, kwargs: Kwargs) -> _Decision:
+        """A recomputation takes this from the journal, since an offloaded mask comes back as an ordinary tensor."""
+        (module, q, k, v, mask), options = args[:5], self.found.options
+        require_launchable(q)
+        (batch, _, queries, _), keys, recipe = q.shape, k.shape[2], recipe_of(mask)
+        is_unpadded = recipe is not None and recipe.structure.is_unpadded
+        if not is_unpadded and (reason := why_attention_is_small(batch, queries, keys)):
+            raise Declined(reason)
+        if kwargs.get("output_attentions"):
+            raise Declined(ASKED_FOR)
+        if reason := why_sdpa_is_chosen() if self.is_sdpa else self._why_weights_are_needed(module):
+            raise Declined(reason)
+        if options.dropout and not is_unpadded:
+            raise Declined("it has dropout, which must draw stock's random numbers")
+        if options.dropout and selective.is_active():
+            raise Declined("it has dropout, whose random numbers selective checkpointing must see")
+        if mask is None:
+            return _Decision(without_mask(batch, queries, keys, q.device), options)
+        if recipe is None:
+            raise Declined(_why_unstructured(mask))
+        if mask.shape != (batch, 1, queries, keys) or mask.device != q.device:
+            raise Declined("its mask was built for other queries or keys")
+        if recipe.structure.has_empty_rows:
+            if not self._matches_empty_rows(recipe):
+                raise Declined(UNKNOWN)
+            if self.found.calls_sdpa:
+                options = options._replace(empty_rows=empty_rows_of_sdpa(q, k, v))
+        return _Decision(recipe.structure, options)
+
+    def _why_weights_are_needed(self, module: nn.Module) -> str | None:
+        return None if self.found.weights_dtype is None else why_wanted(module) or square.why_unavailable()
+
+    def _matches_empty_rows(self, recipe: MaskRecipe) -> bool:
+        fill = recipe.fill
+        if fill is None or not self.found.knows_empty_rows:
+            return self.found.knows_empty_rows
+        return not self.found.calls_sdpa and fill > -math.inf and (fill < _ABSORBING or self.found.sinks is not None)
+
+    def _compute(
+        self, decision: _Decision | None, module: nn.Module, q: Tensor, k: Tensor, v: Tensor
+    ) -> tuple[Tensor, Tensor | None]:
+        if decision is None:
+            raise Declined("its first run under checkpointing was stock's")
+        found, options, ranges = self.found, decision.options, decision.structure.ranges
+        sinks = None if found.sinks is None else follow(module, found.sinks)
+        if sinks is not None:
+            sinks = sinks.flatten().clone()  # stock saves only a copy, so the script may change them before backward
+        if running.verifying is not None:
+            return operation.run(options._replace(dropout=0.0), q, k, v, ranges, sinks), None
+        k, v = _lasting(k), _lasting(v)
+        output = operation.run(options, q, k, v, ranges, sinks)
+        if not self.is_sdpa and output.requires_grad and running.scope.may_change(None):
+            output = output.clone()  # the kernel saves its result, and eager attention does not
+        if found.weights_dtype is None:
+            return output, None
+        inputs = operation.Inputs(q, k, v, sinks)
+        return with_weights(output, module, options, ranges, inputs, found.are_weights_after_sinks, found.weights_dtype)
+
+
+class _Stock(Replacement):
+    """For calls that stay stock. Unlike a Refusal it opens no scope."""
+
+    kernel = "attention"
+
+    def __init__(self, symbol: Symbol, reason: str) -> None:
+        self.health, self.reason = symbol.health("attention"), reason
+
+    def call(self, symbol: Symbol, args: Args, kwargs: Kwargs) -> object:
+        _lend_keys(args)
+        self.health.count_stock(self.reason)
+        is_flat = (recipe := recipe_of(args[4])) is not None and recipe.structure.in_rows is not None
+        return _run_stock(symbol, args, kwargs) if is_flat else symbol.stock(*args, **kwargs)
+
+
+class _Finder:
+    def __init__(self, symbol: Symbol, pattern: Pattern) -> None:
+        self.pattern, self._plans = pattern, PlanCache(symbol, pattern)
+        self._is_sdpa, self._keywords = is_sdpa(symbol.stock), keywords_read(symbol.stock)
+        self._symbol = symbol
+        self._lookalikes: dict[str, _Stock] = {}
+        self._decoding = _Stock(symbol, DECODING)
+        self._unmasked = _Stock(symbol, harmless("SDPA is faster where there is no mask"))
+
+    def __len__(self) -> int:
+        return len(self._plans)
+
+    def find(self, args: Args, kwargs: Kwargs) -> Plan | None:
+        module, q, k, v, mask = args[:5]
+        if not (isinstance(q, Tensor) and q.ndim == 4 and isinstance(module, nn.Module)):
+            return None
+        if q.shape[2] == 1 and not torch.is_grad_enabled():  # with gradients a planned layer would keep this answer
+            return self._decoding
+        if self._keywords is not None:  # the others may change with every batch
+            kwargs = {name: kwargs[name] for name in self._keywords if name in kwargs}
+        if mask is not None or not self._is_sdpa:
+            plan = self._plans.find(args, kwargs)
+            if isinstance(plan, Refusal):
+                return self._lookalikes.setdefault(plan.reason, _Stock(self._symbol, plan.reason))
+            return plan
+        # transformers builds a mask for the same batch while a CUDA graph is captured, which is too late to probe.
+        if q.is_cuda and not self._unmasked.health.entry.stock_calls:
+            self._plans.find((module, q, k, v, _BOOLEAN, *args[5:]), kwargs)
+        return self._unmasked
+
+
+class AttentionPattern(Pattern):
+    kernels = ("attention",)
+    lookalike = "attention"
+    helps_decoding = False
+
+    def nominates(self, function: types.FunctionType) -> bool:
+        return has_interface(function)
+
+    def finder(self, symbol: Symbol) -> _Finder:
+        return _Finder(symbol, self)
+
+    def signature(self, args: Args, kwargs: Kwargs) -> object:
+        module, q, k, v, mask = args[:5]
+        (_, heads, _, size), (_, key_heads, _, key_size), (_, value_heads, _, value_size) = q.shape, k.shape, v.shape
+        others = [x.dtype if isinstance(x, Tensor) else summarise(x) for x in (mask, *args[5:], *kwargs.values())]
+        autocast = _torch.is_any_autocast_enabled() and modes.autocast_state()
+        sizes = heads, key_heads, value_heads, size, key_size, value_size
+        data = q.dtype, k.dtype, v.dtype, q.get_device()
+        return type(module), torch.is_grad_enabled(), autocast, sizes, data, *others, *kwargs
+
+    def recognise(self, symbol: Symbol, probe: Probe) -> Replacement:
+        return AttentionPlan(find_formula(probe), is_sdpa(symbol.stock))

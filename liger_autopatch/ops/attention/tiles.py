@@ -1,0 +1,133 @@
+"""Triton helpers that attention's kernels share. A tile is some consecutive tokens of one head."""
+
+from __future__ import annotations
+
+from liger_autopatch.core.arithmetic import IN_INTERPRETER, exp, rounded, store, tanh
+from liger_autopatch.core.runtime import Pointer, Tile, jit, tl
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+FAR = tl.constexpr(2**31 - 1)
+SEE_NOTHING, AVERAGE = tl.constexpr(0), tl.constexpr(1)  # values of EMPTY, which is that of an `EmptyRows`
+
+
+@jit
+def locate(tokens: Tile, heads: Tile, BLOCK: tl.constexpr, IS_REVERSED: tl.constexpr) -> Tile:
+    """This program's batch row, head and first token. Under a causal mask, the longest programs then start first."""
+    blocks = tl.cdiv(tokens, BLOCK)
+    rest = tl.program_id(0) // heads
+    block = blocks - 1 - rest % blocks if IS_REVERSED else rest % blocks
+    return (rest // blocks).to(tl.int64), (tl.program_id(0) % heads).to(tl.int64), block * BLOCK
+
+
+@jit
+def load_tile(
+    X: Pointer, offset: Tile, stride: Tile, start: Tile, stop: Tile, ROWS: tl.constexpr, SIZE: tl.constexpr,
+    BLOCK: tl.constexpr, ALIGN: tl.constexpr,
+) -> Tile:  # fmt: skip
+    """Tokens from `start`, with zeros from `stop`. `offset` and `stride` count sixteenths of ALIGN elements."""
+    if ALIGN < 16:
+        offset, stride = offset // 16 * ALIGN, stride // 16 * ALIGN
+    row, column = tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK)[None, :]
+    mask = row < stop - start
+    if SIZE < BLOCK:
+        mask = mask & (column < SIZE)
+    return tl.load(X + (offset + tl.cast(start, tl.int64) * stride) + (row * stride + column), mask=mask, other=0.0)
+
+
+@jit
+def store_tile(
+    X: Pointer, x: Tile, batch: Tile, head: Tile, start: Tile, tokens: Tile, HEADS: tl.constexpr, SIZE: tl.constexpr
+) -> None:
+    """Into a contiguous (batch, tokens, HEADS, SIZE)."""
+    row, column = tl.arange(0, x.shape[0])[:, None], tl.arange(0, x.shape[1])[None, :]
+    corner = X + ((batch * tokens + start) * HEADS + head) * SIZE
+    store(corner + (row * (HEADS * SIZE) + column), x, (row < tokens - start) & (column < SIZE))
+
+
+@jit
+def load_ranges(FIRST: Pointer, END: Pointer, query: Tile, stop: Tile, keys: Tile, EMPTY: tl.constexpr) -> Tile:
+    """Each query's keys, and whether it has none of its own. Such a query may get all the keys instead."""
+    first, end = tl.load(FIRST + query, mask=query < stop, other=0), tl.load(END + query, mask=query < stop, other=0)
+    is_empty = first >= end
+    if EMPTY != SEE_NOTHING:
+        first, end = tl.where(is_empty, 0, first), tl.where(is_empty & (query < stop), keys, end)
+    return first, end, is_empty
+
+
+@jit
+def key_span(first: Tile, end: Tile, is_empty: Tile, is_live: Tile) -> Tile:
+    """The keys that some query of a tile sees, and those that all of them see, which need no mask."""
+    sees = first < end
+    high = tl.max(tl.where(sees, end, 0))
+    low = tl.minimum(tl.min(tl.where(sees, first, FAR)), high)
+    return low, high, tl.max(first), tl.min(tl.where(is_live, tl.where(is_empty, 0, end), FAR))
+
+
+@jit
+def masked(scores: Tile, key: Tile, first: Tile, end: Tile, is_empty: Tile, EMPTY: tl.constexpr) -> Tile:
+    if EMPTY == AVERAGE:
+        scores = tl.where(is_empty, 0.0, scores)
+    return tl.where((key >= first) & (key < end), scores, float("-inf"))
+
+
+@jit
+def _nearest_tf32(x: Tile) -> Tile:
+    """The tensor cores would truncate, which has twice the error of cuBLAS and shrinks every product."""
+    return tl.inline_asm_elementwise("cvt.rna.tf32.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
+
+
+@jit
+def product(a: Tile, b: Tile, total: Tile, PRECISION: tl.constexpr) -> Tile:
+    """`total + a @ b`, with `a` rounded to the dtype of `b`. `total` may be None."""
+    if IN_INTERPRETER:
+        a, b = rounded(a.to(tl.float32), b.dtype), b.to(tl.float32)
+    if PRECISION == "tf32":
+        result = tl.dot(_nearest_tf32(a), _nearest_tf32(b), total, input_precision="tf32")
+    elif PRECISION == "ieee":
+        result = tl.dot(a, b, total, input_precision="ieee")
+    else:
+        result = tl.dot(a.to(b.dtype), b, total)
+    return result
+
+
+# Exponents are in base 2, which the hardware has, unless PRECISION is "ieee": converting them costs fp32's last bits.
+
+
+@jit
+def in_base(x: Tile, PRECISION: tl.constexpr) -> Tile:
+    return x if PRECISION == "ieee" else x * LOG2_E
+
+
+@jit
+def power(x: Tile, PRECISION: tl.constexpr) -> Tile:
+    return exp(x, True) if PRECISION == "ieee" else tl.exp2(x)
+
+
+@jit
+def scores_of(a: Tile, b: Tile, inner_scale: Tile, IS_CAPPED: tl.constexpr, PRECISION: tl.constexpr) -> Tile:
+    """The scores over `outer_scale`. That factor is applied later, in one instruction with the softmax's shift."""
+    if IN_INTERPRETER and PRECISION == "ieee":
+        # Backward swaps `a` and `b`, and needs forward's bits. A GPU then sums in the same order, but BLAS may not.
+        scores = tl.sum(a[:, None, :] * b[None, :, :], 2)
+    else:
+        scores = product(a, tl.trans(b), None, PRECISION)
+    if IS_CAPPED:
+        scores = tanh(scores * inner_scale, PRECISION == "ieee")
+    return scores
+
+
+@jit
+def _scrambled(x: Tile) -> Tile:
+    """MurmurHash3's finalizer, on uint32."""
+    x = (x ^ (x >> 16)) * 0x85EBCA6B
+    x = (x ^ (x >> 13)) * 0xC2B2AE35
+    return x ^ (x >> 16)
+
+
+@jit
+def is_kept(SEED: Pointer, batch_head: Tile, query: Tile, key: Tile, threshold: Tile) -> Tile:
+    """Dropout's choice. A hash of the position gives the same in any tiling, and in `ops.attention.kept`."""
+    of_head = _scrambled(tl.load(SEED).to(tl.uint32) + batch_head.to(tl.uint32))
+    of_query = _scrambled(of_head + query.to(tl.uint32))
+    of_key = _scrambled(tl.load(SEED + 1).to(tl.uint32) + key.to(tl.uint32))
+    return (_scrambled(of_query ^ of_key) >> 8).to(tl.int32) >= threshold

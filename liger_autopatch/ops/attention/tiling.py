@@ -1,0 +1,83 @@
+"""Tile sizes for attention's kernels, by head size, dtype and device. None depends on the batch."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from liger_autopatch.core.runtime import Device
+
+SMALLEST = 16  # side of a matrix product in Triton
+_LEAST_SHARED_BYTES = 2**16
+
+
+class Tiling(NamedTuple):
+    held: int  # tokens that a program keeps: queries, or in the keys' kernel, keys
+    streamed: int  # tokens of the other kind that it reads in each step
+    warps: int
+    stages: int
+
+
+class Tilings(NamedTuple):
+    forward: Tiling
+    queries: Tiling
+    keys: Tiling  # its `streamed` divides the `held` of `queries`
+    is_apart: bool = False  # whether the gradients of keys and values take a launch each, for want of registers
+
+
+# For 16-bit heads up to each width. Up to 256, each is the best of three to six on an H200, over short and long ranges.
+_HOPPER = {
+    64: Tilings(Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 3)),
+    128: Tilings(Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 2), Tiling(128, 64, 8, 3)),
+    256: Tilings(Tiling(128, 64, 8, 2), Tiling(128, 32, 8, 3), Tiling(128, 32, 8, 3), is_apart=True),
+    512: Tilings(Tiling(64, 32, 8, 2), Tiling(32, 32, 8, 2), Tiling(32, 32, 8, 2), is_apart=True),
+}
+
+
+def _modest(device: Device, width: int, itemsize: int) -> Tilings:
+    """Accumulators of at most 64 registers a thread. fp32's products take many more registers than 16-bit ones."""
+    most = 64 if itemsize == 2 and not device.has_racy_matmuls else 32
+    held = max(min(most, 32768 // (width * itemsize)), SMALLEST)
+    tiling = Tiling(held, min(held, 64 if width * itemsize <= 128 else 32), 4 if width * itemsize <= 256 else 8, 2)
+    return Tilings(tiling, tiling, tiling, is_apart=width > 128)
+
+
+def _shared_bytes(device: Device, tiling: Tiling, held_tensors: int, row_bytes: int) -> int:
+    """What the compiler allots without Hopper's products, or a little more. On AMD, held tiles only pass through."""
+    held, streamed, _, stages = tiling
+    if device.is_nvidia:
+        rows = held_tensors * held + 2 * streamed * max(stages - 1, 1)
+    else:
+        rows = max(held, streamed * stages)
+    return rows * row_bytes + 4 * held * streamed
+
+
+def _fitted(device: Device, tiling: Tiling, held_tensors: int, row_bytes: int) -> Tiling | None:
+    """The same with fewer stages and smaller tiles, as far as shared memory demands."""
+    while _shared_bytes(device, tiling, held_tensors, row_bytes) > max(device.shared_bytes, _LEAST_SHARED_BYTES):
+        if tiling.streamed > SMALLEST:
+            tiling = tiling._replace(streamed=tiling.streamed // 2)
+        elif tiling.held > SMALLEST:
+            tiling = tiling._replace(held=tiling.held // 2)
+        elif tiling.stages > 1:
+            tiling = tiling._replace(stages=tiling.stages - 1)
+        else:
+            return None
+    return tiling
+
+
+def choose(device: Device, width: int, itemsize: int) -> Tilings | None:
+    """For tiles of `width` columns, a power of two. None if the smallest do not fit in shared memory."""
+    if device.is_nvidia and device.major == 9 and itemsize == 2:
+        return _HOPPER[max(width, 64)]
+    wanted = _modest(device, width, itemsize)
+    forward = _fitted(device, wanted.forward, 1, width * itemsize)
+    backward = _fitted(device, wanted.queries, 2, width * itemsize)
+    return Tilings(forward, backward, backward, wanted.is_apart) if forward and backward else None
+
+
+def share_of_heads(key_heads: int, group: int) -> int:
+    """How many of a key head's query heads one program of the keys' kernel sums over.
+
+    With very few key heads there would be too few programs. Sharing the heads out costs a sum of fp32 partial results.
+    """
+    return next((share for share in range(group, 1, -1) if group % share == 0 and key_heads * group >= 4 * share), 1)

@@ -1,0 +1,199 @@
+"""Eager attention's second result, its weights, which the kernels never compute.
+
+Where they are seen to be wanted, attention stays stock. Otherwise the caller gets a deferred tensor, in case some code
+reads them after all. As in stock, attention's result depends on that tensor in the autograd graph: if the script has
+kept or used it, backward goes through the weights, and not through the kernel.
+"""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from liger_autopatch.batch.dense import Contents, DeferredSquare
+from liger_autopatch.batch.layout import KeyRanges
+from liger_autopatch.core import _torch
+from liger_autopatch.core.autograd.adapter import differentiate
+from liger_autopatch.core.dispatch.dispatcher import Symbol
+from liger_autopatch.core.dispatch.plans import Pattern, Proceed, Wrapper
+from liger_autopatch.core.dispatch.scope import Args, Kwargs, running
+from liger_autopatch.core.runtime import matmul_dtype
+from liger_autopatch.core.tracing.sandbox.library import has_base
+from liger_autopatch.core.trees import Gradient
+from liger_autopatch.integrations.attention import asks_for_weights, only_collects_outputs
+from liger_autopatch.integrations.patchers import package_of
+from liger_autopatch.integrations.sharding import is_sharding_code
+from . import operation
+
+ASKED_FOR = "the attention weights are asked for"
+_HOOKS_ON_RESULTS = [table for table in _torch.HOOK_TABLES if table != "_forward_pre_hooks"]
+_readers: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # the modules whose deferred weights have been read
+
+
+def why_wanted(module: nn.Module) -> str | None:
+    if running.scope.wants_weights:
+        return ASKED_FOR
+    if _readers and module in _readers and not torch.are_deterministic_algorithms_enabled():
+        return "its attention weights have been read"
+    return "a hook on its module can read the attention weights" if _is_watched(module) else None
+
+
+def _is_watched(module: nn.Module) -> bool:
+    """Whether the script's own code gets the module's results."""
+    state = module.__dict__
+    if "forward" in state and package_of(state["forward"]) not in ("accelerate", "transformers"):
+        return True
+    hooks = [hook for table in _HOOKS_ON_RESULTS for hook in state[table].values()]
+    return not all(only_collects_outputs(hook) or is_sharding_code(hook) for hook in hooks)
+
+
+class _Recipe:
+    """How to compute the weights. Its inputs are not saved tensors, so they are freed as soon as the weights are."""
+
+    def __init__(
+        self, module: nn.Module, options: operation.Options, ranges: KeyRanges, inputs: operation.Inputs,
+        are_after_sinks: bool, dtype: torch.dtype,
+    ) -> None:  # fmt: skip
+        self.module, self.options, self.ranges, self.inputs, self.dtype = module, options, ranges, inputs, dtype
+        self.are_after_sinks = are_after_sinks or inputs.sinks is None
+        self.working_dtype, self.versions = matmul_dtype(inputs.q), _torch.versions_of(inputs)
+        self.seed: Tensor | None = None
+        self.link: weakref.ref[_Link]
+
+    def keep_for_backward(self) -> None:
+        _readers.add(self.module)
+        if link := self.link():
+            link.kept = self
+
+    def weights(self, q: Tensor, k: Tensor, sinks: Tensor | None, after_sinks: bool = False) -> Tensor:
+        self.keep_for_backward()
+        if _torch.versions_of(self.inputs) != self.versions:
+            raise RuntimeError(
+                "Attention weights were used after their queries, keys or values had been changed in place. "
+                "Pass output_attentions=True, or add -attention to LIGER_KERNELS."
+            )
+        if self.options.dropout and self.seed is None:
+            self.seed = operation.draw_seed(q.device)
+        with _torch.disable_autocast():
+            q, k = q.to(self.working_dtype), k.to(self.working_dtype)
+            sinks = sinks if self.are_after_sinks or after_sinks else None
+            return operation.weights(self.options, q, k, self.ranges, sinks, self.seed).to(self.dtype)
+
+    def compute(self, like: Tensor) -> Tensor:
+        return self.weights(self.inputs.q, self.inputs.k, self.inputs.sinks).contiguous()
+
+    def output(self, weights: Tensor, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
+        if not self.are_after_sinks:
+            weights = weights * self.weights(q, k, sinks, after_sinks=True).sum(-1, keepdim=True)
+        v = v.repeat_interleave(q.shape[1] // v.shape[1], 1)
+        return (weights.to(self.working_dtype) @ v.to(self.working_dtype)).transpose(1, 2)
+
+
+class _Link:
+    """From the autograd graph to a recipe. It is weak until the script uses the weights, as most scripts never do."""
+
+    def __init__(self, recipe: _Recipe) -> None:
+        self.recipe, recipe.link = weakref.ref(recipe), weakref.ref(self)
+        self.kept: _Recipe | None = None
+
+
+class DeferredWeights(DeferredSquare):
+    def register_hook(self, hook: Any) -> Any:
+        if self.contents.recipe is not None and not is_sharding_code(hook):
+            self.contents.recipe.keep_for_backward()
+        return super().register_hook(hook)
+
+
+class _Weights(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, link: _Link, recipe: _Recipe, q: Tensor, k: Tensor, sinks: Tensor | None) -> Tensor:
+        ctx.link = link
+        ctx.set_materialize_grads(False)
+        return DeferredWeights(Contents(recipe), (*q.shape[:3], k.shape[2]), None, recipe.dtype, q.device)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Gradient, ...]:
+        if grad is None:
+            return (None,) * 5
+        recipe = ctx.link.recipe()
+        q, k, _, sinks, _ = recipe.inputs
+        found = differentiate(recipe.weights, (q, k, sinks), ctx.needs_input_grad[2:], (grad,))
+        if not _torch.is_graph_kept():  # the node lives for as long as the script keeps its loss
+            ctx.link.kept = None
+        return None, None, *found
+
+
+class _Output(torch.autograd.Function):
+    """The kernel's result, as a function of the weights too."""
+
+    @staticmethod
+    def forward(ctx: Any, link: _Link, output: Tensor, *_: Tensor | None) -> Tensor:
+        ctx.link = link
+        ctx.set_materialize_grads(False)
+        return output.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Gradient, ...]:
+        recipe = ctx.link.recipe()
+        if recipe is None or grad is None:
+            return None, grad, *[None] * 5
+        q, k, v, sinks, _ = recipe.inputs
+        tensors = recipe.weights(q, k, sinks), q, k, v, sinks
+        return None, None, *differentiate(recipe.output, tensors, ctx.needs_input_grad[2:], (grad,))
+
+
+_weights_of, _output_of = _torch.bare_apply(_Weights), _torch.bare_apply(_Output)
+
+
+def with_weights(
+    output: Tensor, module: nn.Module, options: operation.Options, ranges: KeyRanges, inputs: operation.Inputs,
+    are_after_sinks: bool, dtype: torch.dtype,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    recipe, (q, k, v, sinks, _) = _Recipe(module, options, ranges, inputs, are_after_sinks, dtype), inputs
+    weights = _weights_of(link := _Link(recipe), recipe, q, k, sinks)
+    if weights.requires_grad and not options.dropout:  # With dropout, a layer's plan shows them to be unused.
+        output = _output_of(link, output, weights, q, k, v, sinks)
+    return output, weights
+
+
+class _RequestPlan(Wrapper):
+    kernel = "attention"
+
+    def call(self, proceed: Proceed, args: Args, kwargs: Kwargs) -> object:
+        running.scope.wants_weights = True
+        return proceed(args, kwargs)
+
+
+class _RequestFinder:
+    def __init__(self, symbol: Symbol, pattern: Pattern) -> None:
+        self.pattern, self.plan = pattern, _RequestPlan()
+        self.names, self.is_model = symbol.stock.__code__.co_varnames[: symbol.arity], symbol.site.is_model
+
+    def __len__(self) -> int:
+        return 1
+
+    def find(self, args: Args, kwargs: Kwargs) -> Wrapper | None:
+        if not self.is_model:
+            return self.plan if _is_watched(args[0]) else None
+        named = dict(zip(self.names, args, strict=False), **kwargs)
+        return self.plan if asks_for_weights(args[0], named) else None
+
+
+class WeightsRequestPattern(Pattern):
+    """A model that is called with `output_attentions`, which not every model hands on to its attention function.
+
+    Also a hooked block that passes on the results of the attention inside it. A layer returns no weights unasked.
+    """
+
+    kernels = ("attention",)
+    replaces = False
+
+    def claims(self, symbol: Symbol, module: nn.Module) -> bool:
+        holds_attention = any(hasattr(child, "is_causal") for child in module.children())
+        return symbol.site.is_model or (holds_attention and not has_base(module, "GradientCheckpointingLayer"))
+
+    def finder(self, symbol: Symbol) -> _RequestFinder:
+        return _RequestFinder(symbol, self)

@@ -1,0 +1,119 @@
+"""Matrix products that write into a given buffer, which may be wider than the operands or hold a running sum."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from liger_autopatch.core.arithmetic import IN_INTERPRETER, bound, load, store
+from liger_autopatch.core.runtime import (
+    Count,
+    Kernel,
+    Pointer,
+    Real,
+    Stride,
+    Tile,
+    ceil_div,
+    describe_device,
+    jit,
+    power_of_two,
+    tl,
+)
+
+
+def gemm(out: Tensor, a: Tensor, b: Tensor, accumulate: bool = False, scale: float = 1.0) -> Tensor:
+    """`out = scale * a @ b`, added to `out` if `accumulate`, with one rounding. Operands have one dtype."""
+    if a.shape[1] == 0:
+        return out if accumulate else out.zero_()
+    if out.dtype == a.dtype:
+        if not accumulate and scale == 1:
+            return torch.mm(a, b, out=out)
+        return torch.addmm(out, a, b, beta=int(accumulate), alpha=scale, out=out)
+    device = describe_device(out.device)
+    if out.dtype == torch.float32 and device.is_nvidia and device.major >= 8:
+        return torch.addmm(out, a, b, out_dtype=out.dtype, beta=int(accumulate), alpha=scale, out=out)
+    # Only cuBLAS widens as it writes. Elsewhere each term is rounded, as stock's is, and the sum is still wide.
+    term = gemm(a.new_empty(out.shape), a, b, scale=scale)
+    return out.add_(term) if accumulate else out.copy_(term)
+
+
+def new_gemm(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.mm(a, b) if a.dtype == dtype else gemm(a.new_empty((a.shape[0], b.shape[1]), dtype=dtype), a, b)
+
+
+@jit
+def dot(a: Tile, b: Tile, total: Tile) -> Tile:
+    """`total + a @ b`; fp32 operands keep their precision."""
+    if IN_INTERPRETER:
+        a, b = a.to(tl.float32), b.to(tl.float32)
+    return tl.dot(a, b, total, input_precision="ieee")
+
+
+@Kernel
+def _thin_gemm(
+    BIG: Pointer, THIN: Pointer, PARTIAL: Pointer, big_row: Stride, big_inner: Stride, thin_inner: Stride,
+    thin_column: Stride, rows: Count, inner: Count, scale: Real,
+    COLUMNS: tl.constexpr, ROW_BLOCK: tl.constexpr, INNER_BLOCK: tl.constexpr, COLUMN_BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    ACROSS: tl.constexpr = (COLUMNS + COLUMN_BLOCK - 1) // COLUMN_BLOCK
+    row = (tl.program_id(0) // ACROSS).to(tl.int64) * ROW_BLOCK + tl.arange(0, ROW_BLOCK)[:, None]
+    column = tl.program_id(0) % ACROSS * COLUMN_BLOCK + tl.arange(0, COLUMN_BLOCK)[None, :]
+    part = tl.program_id(1)
+    total = tl.zeros((ROW_BLOCK, COLUMN_BLOCK), tl.float32)
+    lost = tl.zeros((ROW_BLOCK, COLUMN_BLOCK), tl.float32)
+    step = tl.num_programs(1) * INNER_BLOCK
+    for start in range(bound(part * INNER_BLOCK), bound(inner), bound(step)):
+        k = start + tl.arange(0, INNER_BLOCK).to(tl.int64)
+        big = load(BIG + row * big_row + k[None, :] * big_inner, (row < rows) & (k[None, :] < inner))
+        thin = load(THIN + k[:, None] * thin_inner + column * thin_column, (k[:, None] < inner) & (column < COLUMNS))
+        # Short products and a compensated sum: one long chain, or tf32x3, has 2 to 10 x the error of cuBLAS.
+        term = tl.dot(big, thin, input_precision="ieee") - lost
+        grown = total + term
+        lost = tl.where(tl.abs(grown) < float("inf"), (grown - total) - term, 0.0)
+        total = grown
+    store(
+        PARTIAL + (part.to(tl.int64) * rows + row) * COLUMNS + column, total * scale, (row < rows) & (column < COLUMNS)
+    )
+
+
+def thin_gemm(out: Tensor, big: Tensor, thin: Tensor, scale: float = 1.0) -> Tensor:
+    """`out = scale * big @ thin` in the precision of `thin`, without a widened copy of `big`."""
+    if big.dtype == thin.dtype:
+        return gemm(out, big, thin, scale=scale)
+    (rows, inner), columns = big.shape, thin.shape[1]
+    column_block = min(max(power_of_two(columns), 16), 64)
+    card = describe_device(out.device)
+    row_block = 32 if card.has_racy_matmuls else 64
+    tiles = ceil_div(rows, row_block) * ceil_div(columns, column_block)
+    # A thin result has too few tiles to fill the device, so the sum is split among programs too.
+    parts = max(min(8 * card.processors // max(tiles, 1), inner // 256), 1)
+    partial = out.new_empty((parts, rows, columns))
+    _thin_gemm(
+        (tiles, parts),
+        (big, thin, partial),
+        (*big.stride(), *thin.stride()),
+        (rows, inner, float(scale)),
+        (columns, row_block, 32, column_block),
+        4,
+        3,
+    )
+    return torch.sum(partial, 0, out=out)
+
+
+@Kernel
+def _rescale(X: Pointer, FACTOR: Pointer, width: Stride, rows: Count, ROWS: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    factor = tl.load(FACTOR)
+    if factor != 1.0:
+        row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+        for start in range(0, bound(width), BLOCK):
+            column = start + tl.arange(0, BLOCK)[None, :]
+            mask = (row < rows) & (column < width)
+            store(X + row * width + column, load(X + row * width + column, mask) * factor, mask)
+
+
+def rescale(x: Tensor, factor: Tensor) -> Tensor:
+    """`x *= factor` for a contiguous `x`. The usual factor, 1, costs no pass over memory and no synchronisation."""
+    width = x.shape[-1]
+    rows, block = x.numel() // width, min(power_of_two(width), 512)
+    _rescale((ceil_div(rows, 8192 // block), 1), (x, factor), (width,), (rows,), (8192 // block, block), 8)
+    return x

@@ -1,0 +1,1 @@
+"""Linear layers that share an input, with or without LoRA adapters."""

@@ -1,0 +1,139 @@
+"""A LoRA layer with one active, unmerged adapter: `base(x) + scale * B(A(dropout(x)))`, whatever the base is."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from liger_autopatch.core import recompute, runtime
+from liger_autopatch.core.dispatch import selective
+from liger_autopatch.core.dispatch.attempt import Finished
+from liger_autopatch.core.dispatch.dispatcher import Symbol
+from liger_autopatch.core.dispatch.plans import Pattern, Replacement
+from liger_autopatch.core.dispatch.scope import require_launchable, running
+from liger_autopatch.core.runtime import Declined, KernelError, Unsupported
+from liger_autopatch.core.tracing import graph
+from liger_autopatch.core.tracing.graph import Mismatch, Node, without_casts
+from liger_autopatch.core.tracing.probe import Probe, Recording
+from liger_autopatch.core.tracing.rerun import Rerun, require_rerunnable
+from liger_autopatch.core.tracing.stand_in import follow
+from liger_autopatch.integrations.peft import adapts_a_parameter, has_lora
+from . import operation
+from .children import Dropout, Linear, LinearReplacement, base_linear, needs_copy, plain_linear, project
+from .operation import Projection
+
+
+def _as_mask(node: Node) -> Dropout | None:
+    """The dropout, if it is no more than a mask and a scale."""
+    options = {**dict(zip(("input", "p", "training", "inplace"), node.args, strict=False)), **node.kwargs}
+    rate = options.get("p", 0.5)
+    return Dropout(rate, node.value.dtype) if 0 < rate < 1 and not options.get("inplace") else None
+
+
+class LoraPlan(LinearReplacement):
+    kernel = "lora"
+
+    def __init__(self, recording: Recording, calls: list[Node], scale: float) -> None:
+        self.recording, self.scale = recording, scale
+        self.base, self.first, self.second = calls
+        self.dropout = next((node for node in recording.nodes if node.op == "dropout"), None)
+        self.mask = _as_mask(self.dropout) if self.dropout else None
+        self.formula = f"base(x) + scale * B(A({'dropout(x)' if self.dropout else 'x'}))"
+
+    def adapter(self, module: nn.Module, x: Tensor) -> Projection | None:
+        first = plain_linear(follow(module, self.first.target), x)
+        second = plain_linear(follow(module, self.second.target), x)
+        if first is None or second is None or first.bias is not None:
+            return None
+        return Projection(None, second.bias, first.weight, second.weight, self.scale)
+
+    def whole(self, module: nn.Module, x: Tensor) -> Projection | None:
+        """Base and adapter as one projection, if the adapter is plain, and the base plain or 4-bit."""
+        adapter, base = self.adapter(module, x), base_linear(follow(module, self.base.target), x)
+        if adapter is None or base is None:
+            return None
+        bias = base.bias
+        if adapter.bias is not None:
+            bias = adapter.bias * self.scale if bias is None else bias + adapter.bias * self.scale
+            bias = bias.to(runtime.matmul_dtype(x) if base.weight is None else base.weight.dtype)
+        return Projection(base.weight, bias, adapter.lora_a, adapter.lora_b, self.scale, None, base.packed)
+
+    def as_linear(self, module: nn.Module, x: Tensor) -> Linear | None:
+        projection = self.whole(module, x)
+        if projection is None or self.dropout is None or running.verifying is not None:  # which turns dropout off
+            return projection and Linear(projection, self.health)
+        # Stock's mask follows the strides and the alignment of what it drops.
+        if self.mask is None or not recompute.decide(self, x.is_contiguous() and not x.storage_offset()):
+            return None
+        return Linear(projection._replace(scale=self.scale / (1 - self.mask.rate)), self.health, self.mask)
+
+    def adapter_input(self, rerun: Rerun) -> Tensor:
+        """With dropout it is stock's own tensor, cast included: the mask that a seed gives depends on the dtype."""
+        return rerun.value(self.dropout or self.recording.inputs[1])
+
+    def run(self, *args: Any) -> Tensor:
+        module, x = args[:2]
+        require_launchable(x)
+        if not selective.is_active() and (layer := self.as_linear(module, x)) is not None:
+            try:
+                return project(x, [layer])[0]
+            except Finished as finished:
+                raise Finished(finished.result[0], finished.cause) from None
+        adapter = self.adapter(module, x)
+        if adapter is None:
+            raise Declined("the adapter's own layers are hooked, sharded or not plain nn.Linear")
+        dtype = runtime.matmul_dtype(x if self.dropout is None else self.dropout.value)
+        operation.require_fit([adapter._replace(bias=None)], x.shape[-1], dtype)
+        rerun = Rerun(self.recording, args)
+        base = rerun.value(self.base)
+        try:
+            require_launchable(x, base)
+            if base.shape != (*x.shape[:-1], self.base.value.shape[-1]) or base.dtype not in (x.dtype, dtype):
+                raise Declined("the base layer returned another shape or dtype than its kind suggests")
+            y = operation.add_adapter(
+                base, self.adapter_input(rerun), adapter, not self.dropout and needs_copy(x, [adapter])
+            )
+        except (Unsupported, KernelError) as failure:
+            raise Finished(rerun.finish(), failure) from None
+        return y if adapter.bias is None else y.add_(adapter.bias, alpha=self.scale)
+
+
+class LoraPattern(Pattern):
+    kernels = ("lora",)
+    lookalike = ""
+
+    def claims(self, symbol: Symbol, module: nn.Module) -> bool:
+        return has_lora(module) and hasattr(module, "in_features") and not adapts_a_parameter(module)
+
+    def examples(self, symbol: Symbol, module: nn.Module | None) -> list[list[Tensor]]:
+        return [[torch.empty((2, 3, getattr(module, "in_features", 0)), device="cpu")]]
+
+    def recognise(self, symbol: Symbol, probe: Probe) -> Replacement:
+        recording = probe.record()
+        output, x = recording.only_output(), recording.inputs.get(1)
+        calls = [node for node in recording.nodes if node.op == "call"]
+        if len(calls) != 3:
+            many = "several adapters are active, or the adapter has more than its two layers"
+            raise Mismatch("its adapter is merged, disabled or absent" if len(calls) < 3 else many)
+        require_rerunnable(symbol, recording)
+        base, first, second = calls
+        feed = graph.ancestors(first)[1:]
+        is_chain = (
+            all(len(list(call.leaves())) == 1 for call in calls) and base.inputs == [x] and second.inputs == [first]
+        )
+        is_chain &= all(node is x or node.op == "dropout" or without_casts(node) is not node for node in feed)
+        if not is_chain or sum(node.op == "dropout" for node in recording.nodes) > min(
+            sum(n.op == "dropout" for n in feed), 1
+        ):
+            raise Mismatch("its adapter is not two layers in a row")
+        tail = graph.ancestors(output, stop=(base, second))
+        graph.require_only(tail, frozenset({"add", "mul", "cast", "clone"}), {base.value.dtype})
+        if any(node.op in ("input", "parameter") for node in tail) or output.value.dtype != base.value.dtype:
+            raise Mismatch("its result is not the base layer's plus the adapter's")
+        a, b = (torch.randn(16, generator=probe.generator, dtype=torch.float64) for _ in range(2))
+        scale = float(graph.evaluate(output, {base: a * 0, second: b * 0 + 1}, graph.exactly)[0])
+        if not graph.agree(graph.evaluate(output, {base: a, second: b}, graph.exactly), a + scale * b):
+            raise Mismatch("its result is not the base layer's plus the adapter's")
+        return LoraPlan(recording, calls, scale)

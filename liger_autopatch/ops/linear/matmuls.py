@@ -1,0 +1,222 @@
+"""The matrix products of linear layers that read one input, each with an optional LoRA adapter, and of their gradients.
+
+Sums accumulate inside the products, so neither an adapter's output nor a layer's share of the input gradient is ever a
+tensor of its own. The adapters' A matrices are stacked and applied together. Small models wait for this code, so it
+makes as few tensors and views as it can. Under dropout each adapter reads its own masked input, which is made again in
+backward.
+
+These are cuBLAS products. A Triton product with the gated activation as its epilogue was 0.77 to 0.85 x as fast, or
+1.02 to 1.10 x with gate and up in one weight, which few models have.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Generic, TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from typing_extensions import NamedTuple
+
+from liger_autopatch.core.runtime import cast, matmul_dtype
+from liger_autopatch.ops.common.matmul import gemm, new_gemm, thin_gemm
+
+T = TypeVar("T", covariant=True)
+
+
+class Layer(NamedTuple, Generic[T]):
+    weight: T | None  # (out, in); None where the caller has applied the base layer
+    bias: T | None = None  # (out,)
+    lora_a: T | None = None  # (rank, in)
+    lora_b: T | None = None  # (out, rank)
+    mask: T | None = None  # (..., in), true where the adapter's dropout keeps its input; the caller scales
+
+
+class Products(NamedTuple):
+    outputs: tuple[Tensor, ...]
+    layers: tuple[Layer[Tensor], ...]  # the matrices as they were read: each a cast or an alias, never the given tensor
+    low_rank: Tensor | None  # scale * x A', (rows, sum of the ranks)
+
+
+def matrix(tensor: Tensor) -> Tensor:
+    return tensor.flatten(0, -2) if tensor.ndim > 1 else tensor[None]
+
+
+def _as_read(weight: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    """What `F.linear` saves: a tensor that keeps this memory even if the parameter is given other `.data`."""
+    return None if weight is None else weight.detach() if weight.dtype is dtype else weight.to(dtype)
+
+
+def _linear(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    assert weight is not None
+    # With a bias the result is a view, which the caller of an autograd function could not change in place.
+    return F.linear(x, weight) if bias is None else F.linear(x, weight, cast(bias, x.dtype)).detach()
+
+
+def _stacked(layers: Sequence[Layer[Tensor]]) -> Tensor | None:
+    firsts = [layer.lora_a for layer in layers if layer.lora_a is not None]
+    return torch.cat(firsts) if len(firsts) > 1 else firsts[0] if firsts else None
+
+
+def _split(stacked: Tensor, layers: Sequence[Layer[Tensor]], axis: int) -> Sequence[Tensor]:
+    """Each layer's part of a tensor that has every adapter's ranks along `axis`."""
+    if len(layers) == 1:
+        return (stacked,)
+    return stacked.split_with_sizes([0 if layer.lora_b is None else layer.lora_b.shape[1] for layer in layers], axis)
+
+
+def masked(rows: Tensor, mask: Tensor | None) -> Tensor:
+    # One kernel that reads booleans. A product would convert each of them.
+    return rows if mask is None else torch.ops.aten.native_dropout_backward(rows, mask.reshape(rows.shape), 1.0)
+
+
+def _has_masks(layers: Sequence[Layer[Tensor]]) -> bool:
+    return bool([layer for layer in layers if layer.mask is not None])
+
+
+def _low_rank(rows: Tensor, layers: Sequence[Layer[Tensor]], stacked: Tensor, scale: float) -> Tensor:
+    found = stacked.new_empty((rows.shape[0], stacked.shape[0]))
+    if not _has_masks(layers):
+        return thin_gemm(found, rows, stacked.t(), scale)
+    for layer, part, lora_a in zip(layers, _split(found, layers, 1), _split(stacked, layers, 0), strict=True):
+        if layer.lora_a is not None:
+            thin_gemm(part, masked(rows, layer.mask), lora_a.t(), scale)
+    return found
+
+
+def forward(x: Tensor, layers: Sequence[Layer[Tensor]], scale: float, base: Tensor | None = None) -> Products:
+    """`x` is (..., in), in the dtype of the products. `base` is `x W' + bias` of a lone layer with no weight."""
+    dtype, outputs, kept = x.dtype, [], []
+    if (given := _stacked(layers)) is None:
+        for weight, bias, _, _, _ in layers:
+            weight = _as_read(weight, dtype)
+            outputs.append(_linear(x, weight, bias))
+            kept.append(Layer(weight))
+        return Products(tuple(outputs), tuple(kept), None)
+
+    rows, adapter_dtype = matrix(x), matmul_dtype(given)
+    stacked = cast(given, adapter_dtype)
+    low_rank = _low_rank(rows, layers, stacked, scale)
+    casts = _split(stacked, layers, 0) if stacked is not given else None
+    leading = x.shape[:-1]
+    for index, (layer, part) in enumerate(zip(layers, _split(cast(low_rank, dtype), layers, 1), strict=True)):
+        weight, lora_b = _as_read(layer.weight, dtype), _as_read(layer.lora_b, adapter_dtype)
+        if lora_b is None:
+            outputs.append(_linear(x, weight, layer.bias))
+            kept.append(Layer(weight))
+            continue
+        if weight is not None:
+            # The large product goes last, where reading the sum so far hides behind its arithmetic.
+            y = F.linear(part, cast(lora_b, dtype), cast(layer.bias, dtype)).addmm_(rows, weight.t())
+        else:
+            assert base is not None
+            y = gemm(matrix(base).clone(memory_format=torch.contiguous_format), part, cast(lora_b, dtype).t(), True)
+        outputs.append(y.view(*leading, y.shape[1]).detach())
+        lora_a = casts[index] if casts else _as_read(layer.lora_a, adapter_dtype)
+        kept.append(Layer(weight, None, lora_a, lora_b, layer.mask))
+    return Products(tuple(outputs), tuple(kept), low_rank)
+
+
+def saved_without_outputs(x: Tensor, layers: Sequence[Layer[Tensor]], scale: float) -> Products:
+    """`forward` where nothing will read the outputs, which are left empty. Only an adapter reads `x`."""
+    given, low_rank = _stacked(layers), None
+    adapter_dtype = x.dtype if given is None else matmul_dtype(given)
+    if given is not None:
+        low_rank = _low_rank(matrix(x), layers, cast(given, adapter_dtype), scale)
+    kept = [
+        Layer(_as_read(weight, x.dtype), None, _as_read(lora_a, adapter_dtype), _as_read(lora_b, adapter_dtype), mask)
+        for weight, _, lora_a, lora_b, mask in layers
+    ]
+    return Products(tuple([x.new_empty(0) for _ in layers]), tuple(kept), low_rank)
+
+
+def outputs_of(
+    x: Tensor, layers: Sequence[Layer[Tensor]], scale: float, base: Tensor | None = None
+) -> Sequence[Tensor]:
+    """`forward` where no backward will follow, as in decoding."""
+    if [layer for layer in layers if layer.lora_a is not None]:
+        return forward(x, layers, scale, base).outputs
+    return [_linear(x, cast(layer.weight, x.dtype), layer.bias) for layer in layers]
+
+
+def low_rank_gradient(
+    layers: Sequence[Layer[Tensor]], low_rank: Tensor | None, grads: Sequence[Tensor | None], scale: float
+) -> Tensor | None:
+    """The gradient of `x A'`. Here and below, `grads` are those of the outputs, as (rows, out)."""
+    if low_rank is None:
+        return None
+    found = torch.empty_like(low_rank)
+    for grad, layer, part in zip(grads, layers, _split(found, layers, 1), strict=True):
+        if grad is None:
+            part.zero_()
+        elif layer.lora_b is not None:
+            thin_gemm(part, grad, layer.lora_b, scale)
+    return found
+
+
+def _gradient_through_masks(layers: Sequence[Layer[Tensor]], grad_low_rank: Tensor, dtype: torch.dtype) -> Tensor:
+    total = None
+    for layer, part in zip(layers, _split(cast(grad_low_rank, dtype), layers, 1), strict=True):
+        if layer.lora_a is not None:
+            term = masked(torch.mm(part, cast(layer.lora_a, dtype)), layer.mask)
+            total = term if total is None else total.add_(term)
+    assert total is not None
+    return total
+
+
+def input_gradient(
+    layers: Sequence[Layer[Tensor]], grads: Sequence[Tensor | None], grad_low_rank: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    total = None
+    if grad_low_rank is not None and _has_masks(layers):
+        total = _gradient_through_masks(layers, grad_low_rank, dtype)
+    elif grad_low_rank is not None and (stacked := _stacked(layers)) is not None:
+        total = torch.mm(cast(grad_low_rank, dtype), cast(stacked, dtype))
+    for grad, layer in zip(grads, layers, strict=True):
+        if grad is not None and layer.weight is not None:
+            total = torch.mm(grad, layer.weight) if total is None else total.addmm_(grad, layer.weight)
+    assert total is not None
+    return total
+
+
+def reads_input(needs: Sequence[Layer[torch.dtype | None]]) -> bool:
+    """Whether `parameter_gradients` needs the input's rows."""
+    return any([need.weight or need.lora_a for need in needs])
+
+
+def _stacked_gradient(rows: Tensor, grad_low_rank: Tensor, dtype: torch.dtype) -> Tensor:
+    if rows.dtype == grad_low_rank.dtype:
+        return new_gemm(grad_low_rank.t(), rows, dtype)
+    found = grad_low_rank.new_empty((grad_low_rank.shape[1], rows.shape[1]))
+    return thin_gemm(found.t(), rows.t(), grad_low_rank).t()
+
+
+def parameter_gradients(
+    rows: Tensor | None, layers: Sequence[Layer[Tensor]], low_rank: Tensor | None, grads: Sequence[Tensor | None],
+    grad_low_rank: Tensor | None, needs: Sequence[Layer[torch.dtype | None]],
+) -> tuple[Layer[Tensor], ...]:  # fmt: skip
+    """Each gradient is written straight in the dtype that `needs` gives for it."""
+    grad_firsts: Sequence[Tensor | None] = (None,) * len(layers)
+    parts: Sequence[Tensor | None] = grad_firsts
+    if low_rank is not None and grad_low_rank is not None:
+        parts, dtypes = _split(low_rank, layers, 1), [need.lora_a for need in needs if need.lora_a]
+        if dtypes and rows is not None and _has_masks(layers):
+            grad_firsts = [
+                _stacked_gradient(masked(rows, layer.mask), part, need.lora_a) if need.lora_a else None
+                for layer, need, part in zip(layers, needs, _split(grad_low_rank, layers, 1), strict=True)
+            ]
+        elif dtypes and rows is not None:
+            grad_firsts = _split(_stacked_gradient(rows, grad_low_rank, dtypes[0]), layers, 0)
+    found: list[Layer[Tensor]] = []
+    for grad, need, grad_a, part in zip(grads, needs, grad_firsts, parts, strict=True):
+        if grad is None:
+            found.append(Layer(None))
+            continue
+        weight = new_gemm(grad.t(), rows, need.weight) if need.weight and rows is not None else None
+        bias = grad.sum(0, dtype=torch.float32) if need.bias else None
+        grad_b = None
+        if need.lora_b and part is not None:
+            grad_b = thin_gemm(part.new_empty((grad.shape[1], part.shape[1]), dtype=need.lora_b), grad.t(), part)
+        found.append(Layer(weight, bias, grad_a if need.lora_a else None, grad_b))
+    return tuple(found)

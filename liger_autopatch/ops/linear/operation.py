@@ -1,0 +1,327 @@
+"""Linear layers that read one input, each with an optional LoRA adapter: `y = x W' + bias + scale * (x A') B'`.
+Under dropout the adapter reads `x * mask`.
+
+`x` is (..., in) and each `y` (..., out). Saves the matrices as they were read, `x A'`, and `x` once, if any gradient
+needs it. Where a norm has just produced `x`, it saves the norm's operands instead, and backward rebuilds `x`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Generic
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from typing_extensions import NamedTuple
+
+from liger_autopatch.core import recompute
+from liger_autopatch.core.autograd.adapter import Operation
+from liger_autopatch.core.quantised.packed import Packed, Weights, unpacked, without_unpacked
+from liger_autopatch.core.runtime import Declined, Unsupported, can_launch, cast, matmul_dtype
+from liger_autopatch.core.trees import Gradient, Need, T, map_tensors
+from liger_autopatch.core.validation import samples
+from liger_autopatch.core.validation.first_use import may_launch_directly, or_reference
+from liger_autopatch.core.validation.samples import Blank, Sampler
+from liger_autopatch.ops.norm import launchers as norm_launchers
+from liger_autopatch.ops.norm import operation as norms
+from liger_autopatch.ops.norm.launchers import Norm
+from . import matmuls as gemms
+from .matmuls import Layer, Products, matrix
+
+
+class Projection(NamedTuple):
+    """A layer as callers give it: the fields of a `Layer`, and what goes into the Spec."""
+
+    weight: Tensor | None  # None if it is packed, and in `add_adapter`, whose caller has applied the base layer
+    bias: Tensor | None = None
+    lora_a: Tensor | None = None
+    lora_b: Tensor | None = None
+    scale: float = 1.0  # of the adapter, with its dropout's
+    mask: Tensor | None = None
+    packed: Packed | None = None
+
+    @property
+    def layer(self) -> Layer[Tensor]:
+        weight, bias, lora_a, lora_b, _, mask, _ = self
+        return tuple.__new__(Layer, (weight, bias, lora_a, lora_b, mask))
+
+    @property
+    def shape(self) -> torch.Size:
+        weight = self.packed or self.weight
+        assert weight is not None
+        return weight.shape
+
+
+def packed_weights(projections: Sequence[Projection]) -> Weights:
+    found = tuple([projection.packed for projection in projections])
+    return found if any(found) else ()
+
+
+def plain_layers(projections: Sequence[Projection]) -> tuple[Layer[Tensor], ...]:
+    return unpacked([projection.layer for projection in projections], packed_weights(projections))
+
+
+class NormSource(NamedTuple):
+    """How to compute an input again."""
+
+    norm: Norm
+    x: Tensor
+    weight: Tensor | None
+    bias: Tensor | None
+
+
+class Source(NamedTuple):
+    """The operands of the norm that produced x, if one did."""
+
+    x: Tensor | None = None
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+
+
+NO_SOURCE = Source()
+
+
+class Spec(NamedTuple):
+    scale: float  # of every adapter
+    shape: torch.Size  # of x
+    dtype: torch.dtype  # of x and the products
+    norm: Norm | None  # that produced x
+    copies_input: bool  # where stock saves only a cast of x, so that the script is free to change it
+    handover: list[Source]  # the norm's operands, which `forward` moves from here to Saved
+    packed: Weights = ()
+    is_unread: bool = False  # the results, as at the end of a checkpoint's recomputation
+
+
+class Inputs(NamedTuple, Generic[T]):
+    x: T
+    base: T | None  # `x W' + bias` of a lone layer that has no weight
+    layers: tuple[Layer[T], ...]
+
+
+class Saved(NamedTuple):
+    inputs: Inputs[Tensor | None]
+    low_rank: Tensor | None
+    source: Source
+
+
+def reference(x: Tensor, layer: Layer[Tensor], scale: float, base: Tensor | None = None) -> Tensor:
+    if layer.weight is not None:
+        base = F.linear(x, cast(layer.weight, x.dtype), cast(layer.bias, x.dtype))
+    assert base is not None
+    if layer.lora_a is None or layer.lora_b is None:
+        return base
+    low_rank = F.linear((x if layer.mask is None else x * layer.mask).to(layer.lora_a.dtype), layer.lora_a)
+    return (base + F.linear(low_rank, layer.lora_b) * scale).to(base.dtype)
+
+
+def take_source(spec: Spec) -> Source:
+    """The norm's operands get no gradient from this operation, so they are not among its inputs."""
+    return spec.handover.pop() if spec.handover else NO_SOURCE
+
+
+def kept_input(spec: Spec, x: Tensor, source: Source) -> Tensor | None:
+    return norms.copied_if(spec.copies_input, x) if source.x is None else None
+
+
+def multiply(x: Tensor, layers: Sequence[Layer], scale: float, packed: Weights, base: Tensor | None = None) -> Products:
+    if not packed:
+        return gemms.forward(x, layers, scale, base)
+    outputs, kept, low_rank = gemms.forward(x, unpacked(layers, packed), scale, base)
+    return Products(outputs, without_unpacked(kept, packed), low_rank)
+
+
+def forward(spec: Spec, inputs: Inputs[Tensor], needs: Inputs[Need]) -> tuple[tuple[Tensor, ...], Saved]:
+    source = take_source(spec)
+    if spec.is_unread:
+        outputs, layers, low_rank = gemms.saved_without_outputs(inputs.x, inputs.layers, spec.scale)
+    else:
+        outputs, layers, low_rank = multiply(inputs.x, inputs.layers, spec.scale, spec.packed, inputs.base)
+    if not needs.x:  # only that gradient reads the weights
+        layers = tuple([layer._replace(weight=None) for layer in layers])
+    if not any([need.weight or need.lora_a or need.lora_b for need in needs.layers]):
+        return outputs, Saved(Inputs(None, None, layers), low_rank, NO_SOURCE)
+    return outputs, Saved(Inputs(kept_input(spec, inputs.x, source), None, layers), low_rank, source)
+
+
+def input_rows(spec: Spec, saved: Saved) -> Tensor | None:
+    if spec.norm is None or saved.source.x is None:
+        return None if saved.inputs.x is None else matrix(saved.inputs.x)
+    x, weight, bias = saved.source.x, saved.source.weight, saved.source.bias
+    return norm_launchers.forward(Norm(spec.norm.variant, spec.norm.eps, spec.dtype), matrix(x), weight, bias).y
+
+
+def backward(spec: Spec, saved: Saved, grads: Sequence[Gradient], needs: Inputs[Need]) -> Inputs[Gradient]:
+    layers: Sequence[Layer] = saved.inputs.layers
+    matrices = [None if grad is None else cast(matrix(grad), spec.dtype) for grad in grads]
+    grad_low_rank = gemms.low_rank_gradient(layers, saved.low_rank, matrices, spec.scale)
+    grad_x = None
+    if needs.x:
+        grad_x = gemms.input_gradient(unpacked(layers, spec.packed), matrices, grad_low_rank, spec.dtype)
+        grad_x = grad_x.view(spec.shape)
+    rows = input_rows(spec, saved) if gemms.reads_input(needs.layers) else None
+    found = gemms.parameter_gradients(rows, layers, saved.low_rank, matrices, grad_low_rank, needs.layers)
+    return Inputs(grad_x, grads[0] if needs.base else None, found)
+
+
+def restore_input(spec: Spec, saved: Saved) -> Tensor | None:
+    """`x`, with its place in the autograd graph, unless it was not saved."""
+    if spec.norm is None or saved.source.x is None:
+        return saved.inputs.x
+    return norms.reference(spec.norm, saved.source.x, saved.source.weight, saved.source.bias).to(spec.dtype)
+
+
+def restore_layer(layer: Layer, like: Tensor, width: int, out: int, need: Layer[Need]) -> Layer[Tensor]:
+    """Zeros stand in for a weight or bias that was not saved, since no wanted gradient depends on its value."""
+    weight = like.new_zeros((out, width)) if layer.weight is None else layer.weight
+    return layer._replace(weight=weight, bias=like.new_zeros(out) if layer.bias is None and need.bias else layer.bias)
+
+
+def _restore(spec: Spec, saved: Saved, grads: Sequence[Gradient], needs: Inputs[Need]) -> Inputs[Tensor]:
+    used = next(grad for grad in grads if grad is not None)
+    zeros = torch.zeros(spec.shape, dtype=spec.dtype, device=used.device)
+    x, layers = restore_input(spec, saved), []
+    for layer, grad, need in zip(unpacked(saved.inputs.layers, spec.packed), grads, needs.layers, strict=True):
+        known = layer.weight if layer.lora_b is None else layer.lora_b
+        out = (used if grad is None else grad).shape[-1] if known is None else known.shape[0]
+        layers.append(restore_layer(layer, zeros, spec.shape[-1], out, need))
+    base = zeros.new_zeros(used.shape, dtype=needs.base) if needs.base else None
+    return Inputs(zeros if x is None else x, base, tuple(layers))
+
+
+def _reference(spec: Spec, inputs: Inputs[Tensor]) -> list[Tensor]:
+    outputs = [reference(inputs.x, layer, spec.scale) for layer in inputs.layers]
+    return outputs if inputs.base is None else [inputs.base + outputs[0]]
+
+
+def _constants(outputs: tuple[Tensor, ...], needs: Inputs[Need]) -> Sequence[Tensor]:
+    """The outputs of frozen layers, if the input is frozen too."""
+    if needs.x or needs.base:
+        return ()
+    return [y for y, need in zip(outputs, needs.layers, strict=True) if not any(need)]
+
+
+def sampled_layer(layer: Layer[Tensor], packed: Packed | None, dtype: torch.dtype) -> Layer:
+    """A quantised weight becomes a plain one, since `four_bit.py` checks the kernel that unpacks it."""
+    weight, bias, lora_a, lora_b, mask = layer
+    blank = samples.weight(weight)
+    if packed is not None:
+        bound = samples.bound_for(packed.shape[1])
+        blank = Blank(tuple(packed.shape), dtype, -bound, bound)
+    return Layer(blank, samples.like(bias), samples.weight(lora_a), samples.weight(lora_b), samples.rows(mask, 0, 2))
+
+
+def sampled(spec: Spec, inputs: Inputs[Tensor]) -> tuple[tuple, Inputs]:
+    """The first part is what `completed` needs: the norm that produced `x`, its operands, and whether `x` is copied."""
+    pairs = zip(inputs.layers, spec.packed or [None] * len(inputs.layers), strict=True)
+    layers = tuple([sampled_layer(layer, packed, spec.dtype) for layer, packed in pairs])
+    source = map_tensors(samples.rows, spec.handover[-1]) if spec.handover else NO_SOURCE
+    return (spec.norm, source, spec.copies_input), Inputs(samples.rows(inputs.x), samples.rows(inputs.base), layers)
+
+
+def completed(parts: tuple, inputs: Inputs[Tensor]) -> tuple[Spec, Inputs[Tensor]]:
+    (norm, source, copies_input), x = parts, inputs.x
+    if source.x is not None:
+        with torch.no_grad():
+            x = norms.reference(norm._replace(dtype=x.dtype), *source)
+        x.requires_grad_(inputs.x.requires_grad)
+    return Spec(0.5, x.shape, x.dtype, norm, copies_input, [source]), inputs._replace(x=x)
+
+
+def _describe(spec: Spec, inputs: Inputs[Tensor]) -> tuple[tuple, Inputs] | None:
+    """Without an adapter, or a norm to compute again, it is all cuBLAS."""
+    is_plain = spec.norm is None and all([layer.lora_a is None for layer in inputs.layers])
+    return None if is_plain else sampled(spec, inputs)
+
+
+def _on_given_base(spec: Spec, inputs: Inputs[Tensor]) -> list[Tensor]:
+    return [reference(inputs.x, layer, spec.scale, inputs.base) for layer in inputs.layers]
+
+
+_operation = Operation(
+    "Projections",
+    forward,
+    backward,
+    _reference,
+    _restore,
+    _constants,
+    lambda inputs: len(inputs.layers),
+    sampler=Sampler(_describe, completed, _on_given_base),
+)
+
+
+def require_fit(layers: Sequence[Projection], width: int, dtype: torch.dtype) -> None:
+    """Raise unless these layers read rows of `width` values in `dtype`, so that stock gets to explain what is wrong."""
+    adapter = None
+    for weight, bias, lora_a, lora_b, scale, _, packed in layers:
+        if packed is not None and packed.shape[-1] != width:
+            raise Unsupported(f"a quantised weight {tuple(packed.shape)} does not fit {width} values")
+        if weight is not None and (weight.shape[-1] != width or weight.ndim != 2 or not _reads_as(weight, dtype)):
+            raise Unsupported(f"a {weight.dtype} weight {tuple(weight.shape)} does not fit {width} values of {dtype}")
+        if bias is not None and not _reads_as(bias, dtype):
+            raise Unsupported(f"a {bias.dtype} bias does not fit {dtype}")
+        if lora_a is not None and lora_b is not None:
+            adapter = adapter or (lora_a.dtype, lora_a.dtype, scale)
+            if lora_a.shape[-1] != width or not (lora_a.dtype == torch.float32 or _reads_as(lora_a, dtype)):
+                raise Unsupported(f"a {lora_a.dtype} adapter {tuple(lora_a.shape)} does not fit {width} x {dtype}")
+            if dtype == torch.float16 and not _reads_as(lora_a, dtype):
+                raise Declined("without autocast, an fp32 adapter's values may not fit in its base layer's fp16")
+            if adapter != (lora_a.dtype, lora_b.dtype, scale):
+                raise Declined("the adapters' dtypes or scales differ")
+
+
+def _reads_as(tensor: Tensor, dtype: torch.dtype) -> bool:
+    return tensor.dtype == dtype or matmul_dtype(tensor) == dtype
+
+
+def prepare(
+    x: Tensor, projections: Sequence[Projection], source: NormSource | None, copies_input: bool,
+    base: Tensor | None = None,
+) -> tuple[Spec, Inputs[Tensor]]:  # fmt: skip
+    """For layers that have passed `require_fit`, and `x` in the dtype of the products."""
+    scale, layers = 1.0, []
+    for projection in projections:
+        layers.append(projection.layer)
+        scale = scale if projection.lora_a is None else projection.scale
+    norm, handover = (None, []) if source is None else (source.norm, [Source(source.x, source.weight, source.bias)])
+    spec = Spec(scale, x.shape, x.dtype, norm, copies_input, handover, packed_weights(projections))
+    return spec, Inputs(x, base, tuple(layers))
+
+
+def _run(spec: Spec, inputs: Inputs[Tensor]) -> tuple[Tensor, ...]:
+    if may_launch_directly():
+        return tuple(gemms.outputs_of(inputs.x, unpacked(inputs.layers, spec.packed), spec.scale, inputs.base))
+    return recompute.run_sparingly(
+        _run, lambda is_last: _operation(spec._replace(is_unread=True) if is_last else spec, inputs)
+    )
+
+
+def run(
+    x: Tensor, layers: Sequence[Projection], source: NormSource | None = None, copies_input: bool = False
+) -> tuple[Tensor, ...]:
+    """The layers' outputs, for launchable tensors."""
+    dtype = matmul_dtype(x)
+    require_fit(layers, x.shape[-1], dtype)
+    return _run(*prepare(cast(x, dtype), layers, source, copies_input))
+
+
+def add_adapter(base: Tensor, x: Tensor, adapter: Projection, copies_input: bool = False) -> Tensor:
+    """`base` plus the adapter's output, for a base layer of any kind. The caller has checked `require_fit`."""
+    return _run(
+        *prepare(cast(x, matmul_dtype(x)), [adapter._replace(weight=None, bias=None)], None, copies_input, base)
+    )[0]
+
+
+@or_reference
+def lora(x: Tensor, weight: Tensor, lora_a: Tensor, lora_b: Tensor, scale: float, bias: Tensor | None = None) -> Tensor:
+    """`x @ weight.T + bias + scale * (x @ lora_a.T) @ lora_b.T`. The adapter may be fp32 over a narrower base."""
+    if lora_a.shape[1:] != weight.shape[1:] or lora_b.shape != (weight.shape[0], lora_a.shape[0]):
+        shapes = ", ".join(str(tuple(tensor.shape)) for tensor in (weight, lora_a, lora_b))
+        raise ValueError(f"weight, lora_a and lora_b are {shapes}; they must be (out, in), (rank, in) and (out, rank)")
+    layer = Projection(weight, bias, lora_a, lora_b, float(scale))
+    if can_launch(x, weight, bias, lora_a, lora_b):
+        try:
+            return run(x, [layer])[0]
+        except Unsupported:
+            pass
+    return reference(x, layer.layer, layer.scale)

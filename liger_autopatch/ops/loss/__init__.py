@@ -1,0 +1,1 @@
+"""Losses that never hold all of the logits."""

@@ -1,0 +1,1 @@
+"""Recognises a model's output head, and makes it return deferred logits."""

@@ -1,0 +1,188 @@
+"""A whole model. While its forward runs, its output head returns deferred logits."""
+
+from __future__ import annotations
+
+import collections
+import weakref
+
+import torch
+from torch import Tensor, nn
+
+from liger_autopatch.config import KERNELS
+from liger_autopatch.core import _torch, recompute, runtime
+from liger_autopatch.core.dispatch.attempt import attempt
+from liger_autopatch.core.dispatch.children import is_unhooked, symbol_of
+from liger_autopatch.core.dispatch.dispatcher import SYMBOLS, Symbol
+from liger_autopatch.core.dispatch.health import Health
+from liger_autopatch.core.dispatch.plans import Pattern, Proceed, Wrapper
+from liger_autopatch.core.dispatch.scope import Args, Kwargs, running
+from liger_autopatch.core.selection import Kernels, selection
+from liger_autopatch.core.tracing.probe import Probe
+from liger_autopatch.integrations import replaced, sharding
+from liger_autopatch.integrations.models import head_layers
+from liger_autopatch.integrations.peft import has_lora, has_trainable_tokens
+from liger_autopatch.ops.embedding.tied import TiedLookup, find_tied_table
+from liger_autopatch.ops.loss import logits
+from liger_autopatch.ops.loss.launchers import Head
+from liger_autopatch.ops.loss.logits import building
+from .bare import BareHead
+from .operands import AnsweringProducts, is_decoding, operands_of, product_of
+from .patience import RESTING, Patience, patience_with
+
+RECENT = 3  # calls whose logits may yet reach a loss, as a policy's and a reference's do together
+
+
+class _ModelCall:
+    def __init__(self, plan: HeadPlan, health: Health, model: nn.Module, patience: Patience | None) -> None:
+        self.plan, self.health, self.model = plan, health, model
+        self.patience = patience  # None if the model has labels
+        self.tied = TiedLookup(plan.tied_embedding)
+        self.sources: list[logits.Source] = []
+        self.was_asked = False
+
+    def make_offers(self, heads: list[nn.Module]) -> None:
+        scope = running.scope
+        offered = [
+            head for head in heads if isinstance(head, nn.Linear) or has_lora(head) or has_trainable_tokens(head)
+        ]
+        for head in offered:
+            symbol = SYMBOLS.get(nn.Linear.forward) if isinstance(head, nn.Linear) else symbol_of(head)
+            if scope.has_offer(symbol, head):  # an enclosing model has the same head, and keeps the account
+                self.was_asked = True
+                return
+            scope.offer(symbol, head, self._project)
+        if offered and "tied_embedding" in scope.kernels:
+            table = recompute.decide_by(find_tied_table, find_tied_table, self.model, heads)
+            if table is not None:
+                self.tied.health.entry.formula = "one gradient for the embedding and the head"
+                scope.offer(SYMBOLS.get(nn.Embedding.forward), table, self.tied.look_up)
+
+    def _project(self, args: Args) -> Tensor | None:
+        self.was_asked = True
+        layer, x = args[:2]
+        if self.patience and (not isinstance(x, Tensor) or is_decoding(layer._modules.get("base_layer") or layer, x)):
+            return None
+        if not has_trainable_tokens(layer):
+            return attempt(self.health, lambda: self._defer(layer, operands_of(args)), None, (), counts=False)
+
+        def answer(*given: Tensor, **named: Tensor) -> Tensor | None:
+            return attempt(self.health, lambda: self._defer(layer, product_of(*given, **named)), None, (), counts=False)
+
+        symbol = symbol_of(layer)
+        if symbol is None or _torch.has_node_hooks(layer):
+            return None
+        with AnsweringProducts(answer):
+            return symbol.stock(*args)
+
+    def _defer(self, layer: nn.Module, head: Head[Tensor]) -> Tensor:
+        logits.require_support()
+        weight = head.terms[0].weight
+        deferred, source = logits.defer_head(self.health, head, self.tied.sink_for(weight), bool(self.sources))
+        # Only transformers' own code is known to leave the weight alone until the model's forward returns.
+        if sharding.may_release_weights() or not is_unhooked(layer) or not self.plan.is_transformers:
+            source.copy_weight()
+        source.on_outcome = self.patience.note_outcome if self.patience else None
+        source.distillation = self.plan.distillation if "distillation" in running.scope.kernels else None
+        if not self.sources:
+            self.plan.shrink_old_logits()
+        self.sources.append(source)
+        return deferred
+
+
+class HeadPlan(Wrapper):
+    kernel = "fused_linear_cross_entropy"
+    formula = "deferred logits"
+
+    def __init__(self, symbol: Symbol) -> None:
+        names = symbol.function.__code__.co_varnames[: symbol.arity]
+        self.site, self.labels_at = symbol.site, names.index("labels") if "labels" in names else None
+        self.tokens_at = [at for at, name in enumerate(names) if name in ("input_ids", "inputs_embeds")]
+        self.unlabelled, self.tied_embedding = symbol.health("fused_logprobs"), symbol.health("tied_embedding")
+        self.distillation = symbol.health("distillation")
+        self.is_transformers = symbol.module.startswith("transformers.")
+        self.seen: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self.recent: collections.deque[list[weakref.ref[logits.Source]]] = collections.deque()  # by call
+        self.old: list[weakref.ref[logits.Source]] = []  # These are still deferred, and may yet be cut to a few rows.
+
+    def is_selected(self, kernels: Kernels) -> bool:
+        return True
+
+    def shrink_old_logits(self) -> None:
+        while len(self.recent) >= RECENT:
+            self.old += self.recent.popleft()
+        sources = [source for reference in self.old if (source := reference()) is not None]
+        for source in sources:
+            source.shrink()
+        self.old = [weakref.ref(source) for source in sources if not source.is_dense]
+
+    def keep_track(self, source: logits.Source) -> None:
+        self.shrink_old_logits()
+        self.recent.append([weakref.ref(source)])
+
+    def _meet(self, model: nn.Module) -> None:
+        self.seen.add(model)
+        replaced.note_instances(model)
+        replaced.note_own_attention(model)
+        if head_layers(model):
+            replaced.note_own_scans(model)
+        else:
+            replaced.note_callers()
+        selection.extend_to_parts(model, self.site)
+
+    def call(self, proceed: Proceed, args: Args, kwargs: Kwargs) -> object:
+        model, scope = args[0], running.scope
+        if model not in self.seen:
+            self._meet(model)
+        if runtime.THRESHOLDS and not torch.is_grad_enabled():
+            lengths = [args[at].shape[1:2] for at in self.tokens_at if isinstance(args[at], Tensor)]
+            scope.is_decoding = lengths == [(1,)]
+        own_labels = (kwargs.get("labels") if self.labels_at is None else args[self.labels_at]) is not None
+        scope.has_labels = has_labels = own_labels or scope.has_labels
+        kernel, health = (self.kernel, self.health) if has_labels else ("fused_logprobs", self.unlabelled)
+        if scope.is_outermost:
+            running.after_body.clear()
+        heads = head_layers(model) if kernel in scope.kernels else []
+        patience = patience_with(model) if heads and not has_labels else None
+        if scope.is_outermost and not heads and "fused_logprobs" in scope.kernels:
+            distillation = self.distillation if "distillation" in scope.kernels else None
+            BareHead(model, self.unlabelled, distillation, self.keep_track).make_offer()
+        if not heads:
+            return proceed(args, kwargs)
+        if patience and not recompute.decide(self, patience.defers_next_call()):
+            health.count_stock(RESTING)
+            building.note_built(health, building.ALWAYS_READ)
+            return proceed(args, kwargs)
+        call = _ModelCall(self, health, model, patience)
+        call.make_offers(heads)
+        stock_calls = health.entry.stock_calls
+        try:
+            result = proceed(args, kwargs)
+        finally:  # a hook may have kept logits, even from a call that fails
+            logits.copy_weights(call.sources, has_labels and torch.is_grad_enabled())
+            if call.sources:
+                self.recent.append([weakref.ref(source) for source in call.sources])
+        if not call.was_asked and (own_labels or (not has_labels and torch.is_grad_enabled())):
+            kind = type(heads[0]).__name__
+            health.count_stock(f"its head, a {kind}, did not run nn.Linear's forward, or is checkpointed")
+        if not call.sources and health.entry.stock_calls > stock_calls and health.entry.has_fallen_back:
+            building.note_built(health, building.OWN_HEAD)
+        return result
+
+
+class HeadPattern(Pattern):
+    kernels = tuple(KERNELS)  # any kernel's user is told what other patchers have done to the model
+    replaces = False
+    probes = False
+
+    def claims(self, symbol: Symbol, module: nn.Module) -> bool:
+        is_model = symbol.site.is_model or hasattr(module, "get_output_embeddings")
+        return is_model and not symbol.module.startswith("peft.")
+
+    def signature(self, args: Args, kwargs: Kwargs) -> None:
+        return None
+
+    def examples(self, symbol: Symbol, module: nn.Module | None) -> list[list[Tensor]]:
+        return [[]] if module is not None and head_layers(module) else []
+
+    def recognise(self, symbol: Symbol, probe: Probe) -> HeadPlan:
+        return HeadPlan(symbol)

@@ -1,0 +1,185 @@
+"""One Triton kernel over rows of logits `z = scale * x`, or `z = cap * tanh(scale * x)`.
+
+A first pass finds each row's statistics by an online softmax. If their gradients are given, a second pass writes the
+gradient of `x`, over `x` itself if asked. Every fused loss is built from these.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+from torch import Tensor
+
+from liger_autopatch.core.arithmetic import divide, exp, load, store, tanh
+from liger_autopatch.core.runtime import Count, Kernel, Pointer, Real, Stride, Tile, ceil_div, jit, power_of_two, tl
+
+
+class Transform(NamedTuple):
+    scale: float = 1.0
+    cap: float | None = None
+
+
+class Statistics(NamedTuple):
+    """One fp32 number a row in each field. `peak` counts as a constant; `peak + log_sum` is the logsumexp."""
+
+    peak: Tensor
+    log_sum: Tensor  # of exp(z - peak)
+    picked: Tensor  # z at the row's target
+    total: Tensor  # of z
+    expected: Tensor  # of z - peak, under the softmax
+
+
+class Factors(NamedTuple):
+    """The gradients of the statistics."""
+
+    log_sum: Tensor | None = None
+    picked: Tensor | None = None
+    total: Tensor | None = None
+    expected: Tensor | None = None
+
+
+@jit
+def transformed(x: Tile, scale: Real, cap: Real, CAPPED: tl.constexpr, PRECISE: tl.constexpr) -> Tile:
+    """z and its derivative."""
+    if CAPPED:
+        squashed = tanh(x * scale, PRECISE)
+        z, slope = cap * squashed, (cap * scale) * (1.0 - squashed * squashed)
+    else:
+        z, slope = x * scale, scale
+    return z, slope
+
+
+@jit
+def _read_tile(
+    X: Pointer, column: Tile, mask: Tile, state: Tile, scale: Real, cap: Real, CAPPED: tl.constexpr,
+    MOMENTS: tl.constexpr, PRECISE: tl.constexpr,
+) -> Tile:  # fmt: skip
+    peak, mass, total, moment = state
+    x = tl.load(X + column, mask=mask, other=0.0, eviction_policy="evict_last").to(tl.float32)
+    z, _ = transformed(x, scale, cap, CAPPED, PRECISE)
+    masked = tl.where(mask, z, -float("inf"))
+
+    higher = tl.maximum(peak, tl.max(masked, axis=1, keep_dims=True))
+    weight, decay = exp(masked - higher, PRECISE), exp(peak - higher, PRECISE)
+    if MOMENTS:
+        total += tl.sum(z, axis=1, keep_dims=True)
+        moment = decay * (moment + mass * (peak - higher))
+        moment += tl.sum(tl.where(mask, weight * (z - higher), 0.0), axis=1, keep_dims=True)
+    return higher, mass * decay + tl.sum(weight, axis=1, keep_dims=True), total, moment
+
+
+@jit
+def _gradient(
+    x: Tile, row: Tile, grad_picked: Tile, scale: Real, cap: Real, CAPPED: tl.constexpr, EXPECTED: tl.constexpr,
+    PRECISE: tl.constexpr,
+) -> Tile:  # fmt: skip
+    peak, expected, factor, grad_total, grad_expected = row
+    z, slope = transformed(x, scale, cap, CAPPED, PRECISE)
+    if EXPECTED:
+        factor = factor + grad_expected * (1.0 + (z - peak) - expected)
+    return (exp(z - peak, PRECISE) * factor + (grad_total + grad_picked)) * slope
+
+
+@jit
+def _write_tile(
+    X: Pointer, GRAD: Pointer, column: Tile, mask: Tile, row: Tile, scale: Real, cap: Real, CAPPED: tl.constexpr,
+    EXPECTED: tl.constexpr, PRECISE: tl.constexpr,
+) -> None:  # fmt: skip
+    x = tl.load(X + column, mask=mask, other=0.0, eviction_policy="evict_first").to(tl.float32)
+    store(GRAD + column, _gradient(x, row, 0.0, scale, cap, CAPPED, EXPECTED, PRECISE), mask)
+
+
+@jit
+def _per_row(VALUES: Pointer, row: Tile, live: Tile) -> Tile:
+    if VALUES is None:
+        values = tl.zeros(row.shape, tl.float32)
+    else:
+        values = load(VALUES + row, live)
+    return values
+
+
+@Kernel
+def _softmax_rows(
+    X: Pointer, GRAD: Pointer, SOURCE_ROW: Pointer, TARGET: Pointer, STATISTICS: Pointer, GRAD_LOG_SUM: Pointer,
+    GRAD_PICKED: Pointer, GRAD_TOTAL: Pointer, GRAD_EXPECTED: Pointer, x_stride: Stride, grad_stride: Stride,
+    rows: Count, scale: Real, cap: Real, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    CAPPED: tl.constexpr, MOMENTS: tl.constexpr,
+) -> None:  # fmt: skip
+    PRECISE: tl.constexpr = X.dtype.element_ty == tl.float32
+    WHOLE: tl.constexpr = WIDTH // BLOCK * BLOCK  # columns in full tiles, which need no mask and so load in vectors
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    if ROWS == 1:
+        live = tl.full((1, 1), True, tl.int1)
+    else:
+        live = row < rows
+    lane = tl.arange(0, BLOCK)[None, :]
+    tail = live & (WHOLE + lane < WIDTH)
+    source = row
+    if SOURCE_ROW is not None:
+        source = tl.load(SOURCE_ROW + row, mask=live, other=0)
+    x = X + source * x_stride
+    target = tl.load(TARGET + row, mask=live, other=0).to(tl.int32)
+    at_target = load(x + target, live)
+    picked, _ = transformed(at_target, scale, cap, CAPPED, PRECISE)
+
+    zero = tl.zeros((ROWS, 1), tl.float32)
+    state = (zero - 3.4028234663852886e38, zero, zero, zero)  # a peak of -inf would make a masked tile NaN
+    for start in range(0, WHOLE, BLOCK):
+        state = _read_tile(x, start + lane, live, state, scale, cap, CAPPED, MOMENTS, PRECISE)
+    if WHOLE < WIDTH:
+        state = _read_tile(x, WHOLE + lane, tail, state, scale, cap, CAPPED, MOMENTS, PRECISE)
+    peak, mass, total, moment = state
+    inverse_mass = divide(zero + 1.0, mass, PRECISE)
+    expected = moment * inverse_mass
+    if STATISTICS is not None:
+        tl.store(STATISTICS + row * 5, tl.where(mass == 0, -float("inf"), peak), mask=live)
+        tl.store(STATISTICS + row * 5 + 1, tl.log(mass), mask=live)
+        tl.store(STATISTICS + row * 5 + 2, picked, mask=live)
+        tl.store(STATISTICS + row * 5 + 3, total, mask=live)
+        tl.store(STATISTICS + row * 5 + 4, expected, mask=live)
+
+    if GRAD is not None:
+        tl.debug_barrier()  # the picked logit has been read before any thread overwrites it
+        known = (
+            peak, expected, _per_row(GRAD_LOG_SUM, row, live) * inverse_mass, _per_row(GRAD_TOTAL, row, live),
+            _per_row(GRAD_EXPECTED, row, live) * inverse_mass,
+        )  # fmt: skip
+        grad = GRAD + source * grad_stride
+        EXPECTED: tl.constexpr = GRAD_EXPECTED is not None
+        # Backwards: what was read last is the likeliest to be cached still.
+        if WHOLE < WIDTH:
+            _write_tile(x, grad, WHOLE + lane, tail, known, scale, cap, CAPPED, EXPECTED, PRECISE)
+        for done in range(0, WHOLE, BLOCK):
+            _write_tile(x, grad, WHOLE - BLOCK - done + lane, live, known, scale, cap, CAPPED, EXPECTED, PRECISE)
+        tl.debug_barrier()  # the target's own entry is written again, which spares a comparison for each column
+        own = _gradient(at_target, known, _per_row(GRAD_PICKED, row, live), scale, cap, CAPPED, EXPECTED, PRECISE)
+        store(grad + target, own, live)
+
+
+@functools.cache
+def tiling(width: int, is_capped: bool) -> tuple[int, int, int]:
+    """Rows and columns a program, and its warps: 1.5 x the memory floor on Hopper. With tanh, small tiles do best."""
+    block = min(power_of_two(width), 4096 if is_capped else 16384)
+    rows = max(4096 // block, 1)
+    return rows, block, max(rows * block // 1024, 8 if is_capped else 4)
+
+
+def launch(
+    x: Tensor, transform: Transform, targets: Tensor, statistics: Tensor | None, moments: bool,
+    grad: Tensor | None = None, factors: Factors | None = None, source_rows: Tensor | None = None,
+) -> None:  # fmt: skip
+    """Fill `statistics` (rows x 5; `total` and `expected` only with `moments`) and `grad`, whichever are given.
+
+    `x` and `grad` are (rows, vocabulary). Targets are known to be within the row.
+    """
+    rows, width, factors = targets.shape[0], x.shape[1], factors or Factors()
+    tile_rows, block, warps = tiling(width, transform.cap is not None)
+    _softmax_rows(
+        (ceil_div(rows, tile_rows), 1),
+        (x, grad, source_rows, targets, statistics, *factors),
+        (x.stride(0), 0 if grad is None else grad.stride(0)),
+        (rows, float(transform.scale), float(transform.cap or 0.0)),
+        (width, tile_rows, block, transform.cap is not None, moments or factors.expected is not None),
+        warps,
+    )

@@ -1,0 +1,133 @@
+"""A whole gated MLP, `down(act(gate(x)) * up(x))`, as one node of the autograd graph: each node costs the host time.
+
+It is `projections.py` followed by `gated_projection.py`, and saves what they save. For a second derivative it also
+saves `x` and the first layers even where they are frozen.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Generic
+
+from torch import Tensor
+from typing_extensions import NamedTuple
+
+from liger_autopatch.core import recompute
+from liger_autopatch.core.autograd.adapter import Operation
+from liger_autopatch.core.quantised.packed import unpacked
+from liger_autopatch.core.runtime import Unsupported, cast, matmul_dtype
+from liger_autopatch.core.trees import Gradient, Need, T
+from liger_autopatch.core.validation.first_use import may_launch_directly
+from liger_autopatch.ops.activation.kernels import ActivationVariant
+from liger_autopatch.ops.linear import matmuls as gemms
+from liger_autopatch.ops.linear import operation as projections
+from liger_autopatch.ops.linear.matmuls import Layer
+from liger_autopatch.ops.linear.operation import NormSource, Projection, plain_layers
+from liger_autopatch.ops.norm import operation as norms
+from . import gated_projection
+
+
+class Spec(NamedTuple):
+    first: projections.Spec
+    second: gated_projection.Spec
+
+
+class Inputs(NamedTuple, Generic[T]):
+    first: projections.Inputs[T]  # x, with gate and up, or with the one layer that packs both
+    down: Layer[T]
+
+
+class Saved(NamedTuple):
+    inputs: Inputs[Tensor | None]
+    first_low_rank: Tensor | None
+    source: projections.Source
+    gate: Tensor
+    up: Tensor | None
+    down_low_rank: Tensor | None
+
+    @property
+    def first(self) -> projections.Saved:
+        return projections.Saved(self.inputs.first, self.first_low_rank, self.source)
+
+    @property
+    def second(self) -> gated_projection.Saved:
+        down: Layer = self.inputs.down
+        return gated_projection.Saved(gated_projection.Inputs(self.gate, self.up, down), self.down_low_rank)
+
+
+def _second_inputs(projected: Sequence[Tensor], down: Layer[Tensor]) -> gated_projection.Inputs[Tensor]:
+    gate, *up = projected
+    return gated_projection.Inputs(gate, up[0] if up else None, down)
+
+
+def reference(spec: Spec, inputs: Inputs[Tensor]) -> Tensor:
+    projected = [projections.reference(inputs.first.x, layer, spec.first.scale) for layer in inputs.first.layers]
+    return gated_projection.reference(spec.second, _second_inputs(projected, inputs.down))
+
+
+def forward(spec: Spec, inputs: Inputs[Tensor], needs: Inputs[Need]) -> tuple[Tensor, Saved]:
+    x, _, given = inputs.first
+    projected, layers, low_rank = projections.multiply(x, given, spec.first.scale, spec.first.packed)
+    y, second = gated_projection.forward(spec.second, _second_inputs(projected, inputs.down))
+    if [layer for layer in given if layer.bias is not None]:  # as copies, since stock code does not save a bias
+        biases = [norms.copied_if(True, layer.bias) for layer in given]
+        layers = tuple([layer._replace(bias=bias) for layer, bias in zip(layers, biases, strict=True)])
+    source, (gate, up, down) = projections.take_source(spec.first), second.inputs
+    kept: Inputs = Inputs(projections.Inputs(projections.kept_input(spec.first, x, source), None, layers), down)
+    return y, Saved(kept, low_rank, source, gate, up, second.low_rank)
+
+
+def backward(spec: Spec, saved: Saved, grad: Tensor, needs: Inputs[Need]) -> Inputs[Gradient]:
+    second_needs = gated_projection.Inputs(grad.dtype, grad.dtype, needs.down)
+    second = gated_projection.backward(spec.second, saved.second, grad, second_needs)
+    grads = (second.gate,) if saved.up is None else (second.gate, second.up)
+    return Inputs(projections.backward(spec.first, saved.first, grads, needs.first), second.layer)
+
+
+def with_unpacked(spec: Spec, inputs: Inputs) -> Inputs:
+    (down,) = unpacked([inputs.down], spec.second.packed)
+    return Inputs(inputs.first._replace(layers=unpacked(inputs.first.layers, spec.first.packed)), down)
+
+
+def _restore(spec: Spec, saved: Saved, grad: Tensor, needs: Inputs[Need]) -> Inputs[Tensor]:
+    first, down = with_unpacked(spec, saved.inputs)
+    down = projections.restore_layer(down, saved.gate, saved.gate.shape[-1], grad.shape[-1], needs.down)
+    return Inputs(first._replace(x=projections.restore_input(spec.first, saved.first)), down)
+
+
+_operation = Operation(
+    "Mlp",
+    forward,
+    backward,
+    reference,
+    _restore,
+    form_of=lambda inputs: len(inputs.first.layers),
+    sampler=gated_projection.sampler_after_projections(Spec),
+)
+
+
+def require_fit(variant: ActivationVariant, x: Tensor, layers: Sequence[Projection], down: Projection) -> None:
+    dtype, shapes = matmul_dtype(x), {layer.shape for layer in layers}
+    if len(shapes) != 1:
+        raise Unsupported("gate and up differ in shape")
+    projections.require_fit((down,), shapes.pop()[0] // (1 + variant.is_packed), dtype)
+    projections.require_fit(layers, x.shape[-1], dtype)
+
+
+def run(
+    variant: ActivationVariant, x: Tensor, layers: Sequence[Projection], down: Projection, source: NormSource | None,
+    copies_input: bool = False,
+) -> Tensor:  # fmt: skip
+    """For launchable tensors. `layers` are gate and up, or the one that packs both."""
+    require_fit(variant, x, layers, down)
+    dtype = matmul_dtype(x)
+    if may_launch_directly():
+        scale = next((layer.scale for layer in layers if layer.lora_a is not None), 1.0)
+        gate, *up = gemms.outputs_of(cast(x, dtype), plain_layers(layers), scale)
+        return gated_projection.output_of(variant, gate, up[0] if up else None, down)
+    first_spec, first = projections.prepare(cast(x, dtype), layers, source, copies_input)
+
+    def operate(is_last: bool) -> Tensor:
+        return _operation(Spec(first_spec, gated_projection.spec_of(variant, down, is_last)), Inputs(first, down.layer))
+
+    return recompute.run_sparingly(run, operate)

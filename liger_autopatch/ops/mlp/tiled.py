@@ -1,0 +1,144 @@
+"""The gated MLP of `mlp.py` in slices of tokens, so that its wide activations never exist for the whole batch.
+
+Saves only its input and its layers. Backward computes each slice's gate and up again; a checkpoint's recomputation
+that ends with the MLP then need not. The layers' gradients are summed over the slices in fp32.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from typing_extensions import NamedTuple
+
+from liger_autopatch.core import recompute
+from liger_autopatch.core.autograd.adapter import Operation
+from liger_autopatch.core.runtime import cast, ceil_div, matmul_dtype
+from liger_autopatch.core.trees import Gradient, Need, leaves_of, map_tensors, with_leaves
+from liger_autopatch.core.validation.first_use import may_launch_directly
+from liger_autopatch.ops.activation.kernels import ActivationVariant
+from liger_autopatch.ops.linear import matmuls as gemms
+from liger_autopatch.ops.linear import operation as projections
+from liger_autopatch.ops.linear.matmuls import Layer, matrix
+from liger_autopatch.ops.linear.operation import NormSource, Projection
+from liger_autopatch.ops.norm import operation as norms
+from . import gated_projection, operation
+from .operation import Inputs, Spec
+
+TILED_ABOVE = 2**31  # bytes of gate and up
+SLICE_BYTES = 2**29
+GRADIENT_BYTES = 8  # that tiling costs for each trained weight: a slice's gradient and the sum, in fp32
+
+
+class Saved(NamedTuple):
+    inputs: Inputs[Tensor | None]
+    source: projections.Source
+
+
+def is_due(x: Tensor, layers: Sequence[Projection], down: Projection) -> bool:
+    weights = [layer.weight for layer in (*layers, down) if layer.weight is not None]
+    trained = sum(weight.numel() for weight in weights if weight.requires_grad and torch.is_grad_enabled())
+    row_bytes = sum(layer.shape[0] for layer in layers) * matmul_dtype(x).itemsize
+    return x.shape[:-1].numel() * row_bytes > TILED_ABOVE + GRADIENT_BYTES * trained
+
+
+def _slices(spec: Spec, layers: Sequence[Layer]) -> list[slice]:
+    """Of equal size, so that none is too short to fill the GPU."""
+    rows = spec.first.shape[:-1].numel()
+    row_bytes = sum(len(layer.weight) for layer in layers if layer.weight is not None) * spec.first.dtype.itemsize
+    size = ceil_div(rows, min(ceil_div(rows * row_bytes, SLICE_BYTES), rows))
+    return [slice(start, start + size) for start in range(0, rows, size)]
+
+
+def _rows(x: Tensor | None, span: slice) -> Tensor | None:
+    return None if x is None else matrix(x)[span]
+
+
+def _layers_of_slice(inputs: Inputs, span: slice) -> list[Layer]:
+    return [layer._replace(mask=_rows(layer.mask, span)) for layer in (*inputs.first.layers, inputs.down)]
+
+
+def _as_read(layer: Layer[Tensor], like: Tensor) -> Layer[Tensor]:
+    """With a copy of its bias, which stock code does not save."""
+    x = like.new_zeros((1, 0 if layer.lora_a is None else layer.lora_a.shape[1]))
+    (kept,) = gemms.saved_without_outputs(x, (layer._replace(mask=None),), 1.0).layers
+    return kept._replace(bias=norms.copied_if(True, layer.bias), mask=layer.mask)
+
+
+def _output(spec: Spec, inputs: Inputs) -> Tensor:
+    x, inputs = inputs.first.x, operation.with_unpacked(spec, inputs)
+    assert inputs.down.weight is not None
+    y, rows = x.new_empty((*x.shape[:-1], len(inputs.down.weight))), matrix(x)
+    for span in _slices(spec, inputs.first.layers):
+        *layers, down = _layers_of_slice(inputs, span)
+        gate, *up = gemms.outputs_of(rows[span], layers, spec.first.scale)
+        last = Projection(**down._asdict(), scale=spec.second.scale)
+        matrix(y)[span] = gated_projection.output_of(spec.second.variant, gate, up[0] if up else None, last)
+    return y
+
+
+def forward(spec: Spec, inputs: Inputs[Tensor], needs: Inputs[Need]) -> tuple[Tensor, Saved]:
+    x, source = inputs.first.x, projections.take_source(spec.first)
+    layers, down = tuple(_as_read(layer, x) for layer in inputs.first.layers), _as_read(inputs.down, x)
+    y = x.new_empty(0) if spec.second.is_unread else _output(spec, Inputs(projections.Inputs(x, None, layers), down))
+    first = projections.Inputs(projections.kept_input(spec.first, x, source), None, layers)
+    return y, Saved(Inputs(first, down), source)
+
+
+def _backward_of_slice(spec: Spec, saved: Saved, span: slice, grad: Tensor, needs: Inputs[Need]) -> Inputs[Gradient]:
+    first, source = saved.inputs.first, saved.source._replace(x=_rows(saved.source.x, span))
+    x = projections.input_rows(spec.first, projections.Saved(first._replace(x=_rows(first.x, span)), None, source))
+    assert x is not None
+    plain = projections.Spec(spec.first.scale, x.shape, x.dtype, None, False, [])
+    own = Spec(plain, spec.second._replace(packed=(), is_unread=True))
+    *layers, down = _layers_of_slice(saved.inputs, span)
+    inputs = Inputs(projections.Inputs(x, None, tuple(layers)), down)
+    return operation.backward(own, operation.forward(own, inputs, needs)[1], grad[span], needs)
+
+
+def backward(spec: Spec, saved: Saved, grad: Tensor, needs: Inputs[Need]) -> Inputs[Gradient]:
+    wide = map_tensors(lambda _: torch.float32, needs)
+    grad, saved = matrix(grad), saved._replace(inputs=operation.with_unpacked(spec, saved.inputs))
+    totals: list[Gradient] = []
+    grad_x = grad.new_empty(spec.first.shape, dtype=spec.first.dtype) if needs.first.x else None
+    for span in _slices(spec, saved.inputs.first.layers):
+        own_x, *found = leaves_of(_backward_of_slice(spec, saved, span, grad, wide))
+        if grad_x is not None:
+            matrix(grad_x)[span] = own_x
+        totals = [a if a is None else a.add_(b) for a, b in zip(totals, found, strict=True)] if totals else found
+        del own_x, found  # before the next slice makes its own
+    return with_leaves(saved.inputs, [grad_x, *totals])
+
+
+def _restore(spec: Spec, saved: Saved, grad: Tensor, needs: Inputs[Need]) -> Inputs:
+    first, down = operation.with_unpacked(spec, saved.inputs)
+    x = projections.restore_input(spec.first, projections.Saved(first, None, saved.source))
+    return Inputs(first._replace(x=x), down)
+
+
+_operation = Operation(
+    "TiledMlp",
+    forward,
+    backward,
+    operation.reference,
+    _restore,
+    form_of=lambda inputs: len(inputs.first.layers),
+    sampler=gated_projection.sampler_after_projections(Spec),
+)
+
+
+def run(
+    variant: ActivationVariant, x: Tensor, layers: Sequence[Projection], down: Projection, source: NormSource | None,
+    copies_input: bool = False,
+) -> Tensor:  # fmt: skip
+    """The arguments are those of `mlp.run`."""
+    operation.require_fit(variant, x, layers, down)
+    first_spec, first = projections.prepare(cast(x, matmul_dtype(x)), layers, source, copies_input)
+
+    def spec(is_last: bool) -> Spec:
+        return Spec(first_spec, gated_projection.spec_of(variant, down, is_last))
+
+    if may_launch_directly():
+        return _output(spec(False), Inputs(first, down.layer))
+    return recompute.run_sparingly(run, lambda is_last: _operation(spec(is_last), Inputs(first, down.layer)))

@@ -1,0 +1,1 @@
+"""RMSNorm and LayerNorm, alone or fused with a residual add."""

@@ -1,0 +1,1 @@
+"""Rotary embeddings, alone or fused with per-head norms."""

@@ -1,0 +1,1 @@
+"""The recurrences and causal convolutions of hybrid models."""

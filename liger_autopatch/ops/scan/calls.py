@@ -1,0 +1,140 @@
+"""The calls of a function that may be a scan: its arguments by name and by role, and a run of it on each document."""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+import types
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from liger_autopatch.batch.layout import DOCUMENTS
+from liger_autopatch.core.dispatch.scope import Args, Kwargs
+from liger_autopatch.core.tracing.fallbacks import RUNNING_LENGTHS, fallback_of, fallbacks_beside
+from liger_autopatch.core.tracing.graph import Mismatch
+from liger_autopatch.core.tracing.guards import summarise
+from liger_autopatch.integrations.attention import keywords_read
+from .documents import from_starts, require_documents
+from .formulas import FORMULAS, Formula, Given
+
+
+def parameters_of(function: types.FunctionType) -> tuple[str, ...]:
+    code = function.__code__
+    return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+
+
+def is_nominated(formula: Formula, function: types.FunctionType) -> bool:
+    return formula.nominates(parameters_of(function), function.__code__.co_names)
+
+
+def boundaries_obeyed(fallback: types.FunctionType) -> tuple[str, ...]:
+    beside = fallbacks_beside(fallback)
+    if {name for name in fallback.__globals__ if name.endswith("conv1d_fn")} - {other.__name__ for other in beside}:
+        return ()  # This file has a convolution with no chooser, which would ignore them.
+    formulas = (formula for formula in FORMULAS if any(is_nominated(formula, other) for other in beside))
+    return next(formulas, Formula).boundaries
+
+
+class Binding:
+    """`named` is always a call's value for each of the function's parameters, in their order."""
+
+    def __init__(self, formula: Formula, stock: types.FunctionType) -> None:
+        self.formula, self.function = formula, fallback_of(stock) or stock
+        self.has_chooser = self.function is not stock
+        # Only a chooser's function is given boundaries, for the package that it stands in for.
+        self.boundaries = boundaries_obeyed(self.function) if self.has_chooser else ()
+        self.parameters = parameters_of(self.function)
+        self.roles = formula.roles(self.parameters)
+        self.axes = {name: formula.axes[role] for name, role in self.roles.items() if role in formula.axes}
+        self.like = next(name for name, role in self.roles.items() if role == formula.like)
+        self.token_dim = self.axes[self.like].index("t")
+        self.reads_other_keywords = not self.has_chooser and keywords_read(self.function) != ()
+        declared = inspect.signature(self.function, follow_wrapped=False).parameters
+        self._defaults = {name: declared[name].default for name in self.parameters}
+        self._lacking = dict.fromkeys((*formula.axes, *formula.named.values()))
+
+    def bind(self, args: Args, kwargs: Kwargs) -> Kwargs:
+        named = self._defaults | dict(zip(self.parameters, args, strict=False))
+        return named | {name: value for name, value in kwargs.items() if name in named}
+
+    def by_role(self, named: Kwargs) -> Given:
+        return self._lacking | {role: named[name] for name, role in self.roles.items()}
+
+    def signature(self, named: Kwargs) -> Hashable:
+        """All but the batch's size and length."""
+        key: list[object] = []
+        for name, value in named.items():
+            if isinstance(value, Tensor):
+                sizes = itertools.zip_longest(self.axes.get(name, ""), value.shape)
+                key += (value.dtype, value.get_device(), *[size for axis, size in sizes if axis not in ("b", "t")])
+            key.append(value.ndim if isinstance(value, Tensor) else summarise(value))
+        return tuple(key)
+
+    def sizes(self, named: Kwargs) -> dict[str, int]:
+        """Of each axis. Raises Mismatch if the tensors are not the formula's."""
+        sizes: dict[str, int] = {}
+        for index, (name, value) in enumerate(named.items()):
+            axes = self.axes.get(name)
+            if axes is None and isinstance(value, Tensor):
+                raise Mismatch(f"it is also given {name}")
+            if axes is None or (value is None and index >= self.formula.leading):
+                continue
+            is_tensor = isinstance(value, Tensor) and value.is_floating_point() and value.ndim == len(axes)
+            if not is_tensor or any(sizes.setdefault(*pair) != pair[1] for pair in zip(axes, value.shape, strict=True)):
+                raise Mismatch(f"its {name} has another shape than in {self.formula.text}")
+        if "k" in sizes and (not sizes["k"] or sizes["h"] % sizes["k"]):
+            raise Mismatch("its heads do not share their keys evenly")
+        return sizes
+
+    def cannot_obey(self, kwargs: Kwargs) -> bool:
+        """Whether the script passes boundaries that only a part of the mixer would keep to."""
+        return self.has_chooser and not self.boundaries and any(kwargs.get(x) is not None for x in Formula.boundaries)
+
+    def scripts_boundaries(self, kwargs: Kwargs) -> str | None:
+        return next((name for name in self.boundaries if kwargs.get(name) is not None), None)
+
+    def documents(self, named: Kwargs, kwargs: Kwargs) -> Tensor | None:
+        """The script's documents, and where padding is skipped, the batch's rows."""
+        x, name = named[self.like], self.scripts_boundaries(kwargs)
+        rows = kwargs.get(DOCUMENTS) if self.has_chooser else None
+        rows = None if rows is None else self._numbered(x, DOCUMENTS, rows)
+        if name is None:
+            return rows
+        packed = self._numbered(x, name, kwargs[name])
+        return packed if rows is None else (rows.long() << 32) + packed
+
+    def _numbered(self, x: Tensor, name: str, given: Tensor) -> Tensor:
+        given, rows, length = given.to(x.device), len(x), x.shape[self.token_dim]
+        if name in RUNNING_LENGTHS:
+            if rows != 1 or given.ndim != 1:
+                raise ValueError(f"{name} of shape {tuple(given.shape)} cannot divide {rows} rows; pack one row")
+            return from_starts(given, rows, length)
+        if given.ndim == 2 and 0 < given.shape[1] < length:  # a cache has put earlier inputs in front
+            given = F.pad(given - given[:, :1], (length - given.shape[1], 0))
+        require_documents(given, rows, length, x.device)
+        return given
+
+    def run_stock(self, named: Kwargs, documents: Tensor | None = None) -> Any:
+        if documents is None:
+            return self.function(**named)
+        rows = []
+        for row, numbers in enumerate(documents.tolist()):
+            edges = [0, *itertools.accumulate(len(list(run)) for _, run in itertools.groupby(numbers))]
+            parts = [self.function(**self._part(named, row, *span)) for span in itertools.pairwise(edges)]
+            rows.append([[part] if isinstance(part, Tensor) else part for part in parts])
+        out = torch.cat([torch.cat([part[0] for part in parts], self.token_dim) for parts in rows])
+        if len(last := rows[0][-1]) == 1:
+            return out
+        return out, None if last[1] is None else torch.cat([parts[-1][1] for parts in rows])
+
+    def _part(self, named: Kwargs, row: int, start: int, end: int) -> Kwargs:
+        part = dict(named)
+        for name, axes in self.axes.items():
+            if (x := named[name]) is not None and "b" in axes:
+                x = x[row : row + 1]
+                part[name] = x.narrow(axes.index("t"), start, end - start) if "t" in axes else None if start else x
+        return part

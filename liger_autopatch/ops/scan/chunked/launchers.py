@@ -1,0 +1,157 @@
+"""Launches the chunked scan. Queries, keys and values are (batch, length, heads, size)."""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from liger_autopatch.core.runtime import Unsupported, ceil_div, describe_device, power_of_two
+from liger_autopatch.ops.common.partial_sums import add_up
+from .backward_kernels import scan_backward, scan_finish, scan_through_pairs, scan_through_states
+from .forward_kernels import scan_forward, scan_prepare
+from .tiles import FACTOR_ROWS
+
+LARGEST_KEY = 256
+
+
+class ScanVariant(NamedTuple):
+    has_delta: bool
+    scale: float = 1.0  # of the queries
+    eps: float | None = None  # of the L2 norm of queries and keys, or None for no norm
+
+
+class Tiling(NamedTuple):
+    chunk: int  # tokens
+    whole_key: int  # the keys of a state's tile
+    carried: int  # the values of a state that one program carries along a row
+    keys: int  # of a tile in the kernels that take one chunk each
+    values: int
+    stages: int
+    is_precise: bool  # Matmuls are in fp32, and the state in fp64.
+
+
+class Prepared(NamedTuple):
+    factors: Tensor  # (batch, heads, chunks, rows, chunk): see scan_tiles
+    inverse: Tensor | None  # (batch, heads, chunks, chunk, chunk)
+
+
+class Gradients(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    log_decay: Tensor
+    strength: Tensor
+    skip: Tensor | None
+    initial: Tensor | None
+
+
+@functools.cache
+def tiling_for(device: torch.device, dtype: torch.dtype, key: int, value: int) -> Tiling:
+    """No product has 64 rows. From there Hopper uses wgmma, which Triton's ptxas 12.8 miscompiles in these kernels.
+
+    Products in fp32 use no tensor cores, and are unrolled in registers, so their tiles are the smallest. A GPU
+    whose tensor cores Triton does not use gets them for every dtype, as larger tiles overflow its shared memory.
+    """
+    keys, values = (max(power_of_two(size), 16) for size in (key, value))
+    card = describe_device(device)
+    if dtype == torch.float32 or card.lacks_tensor_cores:
+        return Tiling(16, keys, 16, min(keys, 32), min(values, 32), 1, True)
+    stages = 2 if card.shared_bytes >= 512 * keys else 1
+    return Tiling(32, keys, 16, min(keys, 64), min(values, 64), stages, False)
+
+
+def require_fit(k: Tensor, v: Tensor) -> None:
+    if k.shape[3] > LARGEST_KEY:
+        raise Unsupported(f"its keys have over {LARGEST_KEY} values")
+    if not (k.numel() and v.numel()):
+        raise Unsupported("the batch is empty")
+
+
+def _readable(x: Tensor) -> Tensor:
+    """A tile's offsets are int32."""
+    return x if x.stride(3) == 1 and x.stride(1) < 2**24 else x.contiguous()
+
+
+class Scan:
+    """The launches of one call."""
+
+    def __init__(self, variant: ScanVariant, q: Tensor, k: Tensor, v: Tensor) -> None:
+        self.variant, self.q, self.k, self.v = variant, _readable(q), _readable(k), _readable(v)
+        self.batch, self.length, self.heads, self.value = v.shape
+        self.key, self.group = k.shape[3], self.heads // k.shape[2]
+        self.tiling = tiling = tiling_for(v.device, v.dtype, self.key, self.value)
+        self.chunks = ceil_div(self.length, tiling.chunk)
+        self.strides = (*self.q.stride()[:3], *self.k.stride()[:3], *self.v.stride()[:3])
+        sizes, self.ending = (self.heads, self.group, self.key, self.value), (tiling.chunk, tiling.is_precise)
+        self.by_row = (self.batch * self.heads, ceil_div(self.value, tiling.carried))
+        self.row_constants = (*sizes, tiling.whole_key, tiling.carried, *self.ending)
+        self.by_chunk = (self.batch * self.heads * self.chunks, 1)
+        self.chunk_constants = (variant.has_delta, *sizes, tiling.keys, tiling.values, *self.ending)
+
+    def _wide(self, *shape: int) -> Tensor:
+        return self.v.new_empty((self.batch, *shape), dtype=torch.float32)
+
+    def prepare(self, log_decay: Tensor, strength: Tensor, documents: Tensor | None) -> Prepared:
+        (has_delta, scale, eps), chunk = self.variant, self.tiling.chunk
+        inverse = self._wide(self.heads, self.chunks, chunk, chunk) if has_delta else None
+        prepared = Prepared(self._wide(self.heads, self.chunks, FACTOR_ROWS, chunk), inverse)
+        documents = None if documents is None else documents.contiguous()
+        pointers = (self.q, self.k, log_decay.contiguous(), strength.contiguous(), documents, *prepared)
+        constants = (eps is not None, self.heads, self.group, self.key, self.tiling.whole_key, *self.ending)
+        scalars = (self.length, float(scale), float(eps or 0))
+        scan_prepare(self.by_chunk, pointers, self.strides[:6], scalars, constants, 4)
+        return prepared
+
+    def _carry(self, prepared: Prepared, skip: Tensor | None, initial: Tensor | None, *results: Tensor | None) -> None:
+        given = [None if x is None else x.contiguous() for x in (skip, initial)]
+        pointers = (self.q, self.k, self.v, *prepared, *given, *results)
+        scan_forward(self.by_row, pointers, self.strides, (self.length,), self.row_constants, 4, self.tiling.stages)
+
+    def forward(
+        self, prepared: Prepared, skip: Tensor | None, initial: Tensor | None, dtype: torch.dtype, with_final: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        out = self.v.new_empty(self.v.shape, dtype=dtype)
+        final = self._wide(self.heads, self.key, self.value) if with_final else None
+        self._carry(prepared, skip, initial, out, final, None, None)
+        return out, final
+
+    def backward(
+        self, prepared: Prepared, skip: Tensor | None, initial: Tensor | None, d_out: Tensor, d_final: Tensor | None
+    ) -> Gradients:
+        q, k, v, heads, counts = self.q, self.k, self.v, self.heads, (self.length,)
+        d_out, d_final, skip = d_out.contiguous(), *[None if x is None else x.contiguous() for x in (d_final, skip)]
+        states, d_states = (self._wide(heads, self.chunks, self.value, self.key) for _ in range(2))
+        writes, d_residuals = (self._wide(*v.shape[1:]) for _ in range(2))
+        self._carry(prepared, None, initial, None, None, states, writes)
+        d_v, d_initial = v.new_empty(v.shape), None if initial is None else initial.new_empty(initial.shape)
+        pointers = (q, k, d_out, *prepared, skip, d_final, d_v, d_initial, d_states, d_residuals)
+        scan_backward(self.by_row, pointers, self.strides[:6], counts, self.row_constants, 4, self.tiling.stages)
+
+        parts = [self._wide(self.length, heads, self.key) for _ in range(2)]
+        d_log_decay, d_strength = (self._wide(self.length, heads) for _ in range(2))
+        given, found = (d_out, prepared.factors, writes, d_residuals), (*parts, d_log_decay, d_strength)
+        del pointers
+        scan_through_states(
+            self.by_chunk, (q, k, *given, states, d_states, *found), self.strides[:6], counts, self.chunk_constants, 4
+        )
+        del states, d_states
+        d_skip = None if skip is None else self._wide(self.chunks, heads).flatten(0, 1)
+        scan_through_pairs(
+            self.by_chunk, (q, k, v, *given, *found, d_skip), self.strides, counts, self.chunk_constants, 4
+        )
+        d_q, d_k = self._finish(q, parts[0], self.variant.scale), self._finish(k, parts[1], 1.0)
+        return Gradients(d_q, d_k, d_v, d_log_decay, d_strength, add_up(d_skip, torch.float32), d_initial)
+
+    def _finish(self, x: Tensor, parts: Tensor, scale: float) -> Tensor:
+        d_x, eps = x.new_empty(x.shape), self.variant.eps
+        rows = max(
+            (512 if self.group > 4 else 2048) // self.tiling.whole_key, 1
+        )  # with few heads, programs must come from tokens
+        grid = (ceil_div(self.batch * self.length, rows), x.shape[2])
+        scalars = (self.batch, self.length, float(scale), float(eps or 0))
+        constants = (eps is not None, x.shape[2], self.group, self.key, self.tiling.whole_key, rows)
+        scan_finish(grid, (x, parts, d_x), x.stride()[:3], scalars, constants, 4)
+        return d_x

@@ -1,0 +1,113 @@
+"""Triton helpers that the chunked scan's kernels share. A tile is one chunk of one head, or a part of a state."""
+
+from __future__ import annotations
+
+from liger_autopatch.core.arithmetic import IN_INTERPRETER, exp, rounded, store
+from liger_autopatch.core.runtime import Pointer, Tile, jit, tl
+
+# The rows of a chunk's factors. The log of the decay since the chunk's start is the sum of the first two.
+HIGH, LOW, FROM_START, TO_END = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2), tl.constexpr(3)
+BETA, QUERY_SCALE, KEY_SCALE = tl.constexpr(4), tl.constexpr(5), tl.constexpr(6)
+FACTOR_ROWS = tl.constexpr(7)
+
+
+@jit
+def _in_bf16(a: Tile, b: Tile, total: Tile) -> Tile:
+    if IN_INTERPRETER:
+        result = tl.dot(rounded(a.to(tl.float32), tl.bfloat16), rounded(b.to(tl.float32), tl.bfloat16), total)
+    else:
+        result = tl.dot(a.to(tl.bfloat16), b.to(tl.bfloat16), total)
+    return result
+
+
+@jit
+def _remainder(x: Tile) -> Tile:
+    return x.to(tl.float32) - rounded(x.to(tl.float32), tl.bfloat16)
+
+
+@jit
+def product(a: Tile, b: Tile, total: Tile, PRECISE: tl.constexpr) -> Tile:
+    """`total + a @ b`. A wider operand goes in as two bf16 terms: with one, the scan breaks the accuracy rule."""
+    if PRECISE:
+        result = tl.dot(a.to(tl.float32), b.to(tl.float32), total, input_precision="ieee")
+    else:
+        result = _in_bf16(a, b, total)
+        if a.dtype != tl.bfloat16:
+            result = _in_bf16(_remainder(a), b, result)
+        if b.dtype != tl.bfloat16:
+            result = _in_bf16(a, _remainder(b), result)
+    return result
+
+
+@jit
+def close_product(a: Tile, b: Tile, total: Tile, PRECISE: tl.constexpr, IS_NEEDED: tl.constexpr = True) -> Tile:
+    """With three terms. When the delta rule's keys repeat, the decay's gradient is what little is left of such sums."""
+    if IS_NEEDED and not PRECISE:
+        if a.dtype != tl.bfloat16:
+            total = _in_bf16(_remainder(_remainder(a)), b, total)
+        if b.dtype != tl.bfloat16:
+            total = _in_bf16(a, _remainder(_remainder(b)), total)
+        if a.dtype != tl.bfloat16 and b.dtype != tl.bfloat16:
+            total = _in_bf16(_remainder(a), _remainder(b), total)
+    return product(a, b, total, PRECISE)
+
+
+@jit
+def load_tile(
+    X: Pointer, stride: Tile, rows: Tile, columns: Tile, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+) -> Tile:  # fmt: skip
+    """In its own dtype, with zeros after `rows` and `columns`."""
+    row, column = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
+    return tl.load(X + (row * stride + column), mask=(row < rows) & (column < columns), other=0.0)
+
+
+@jit
+def store_tile(X: Pointer, x: Tile, stride: Tile, rows: Tile, columns: Tile) -> None:
+    row, column = tl.arange(0, x.shape[0])[:, None], tl.arange(0, x.shape[1])[None, :]
+    store(X + (row * stride + column), x, (row < rows) & (column < columns))
+
+
+@jit
+def factor(FACTORS: Pointer, ROW: tl.constexpr, CHUNK: tl.constexpr) -> Tile:
+    return tl.load(FACTORS + ROW * CHUNK + tl.arange(0, CHUNK))
+
+
+@jit
+def decays(FACTORS: Pointer, CHUNK: tl.constexpr, IS_TRANSPOSED: tl.constexpr, PRECISE: tl.constexpr) -> Tile:
+    """How much of what the column's token wrote is left at the row's token."""
+    high, low, token = factor(FACTORS, HIGH, CHUNK), factor(FACTORS, LOW, CHUNK), tl.arange(0, CHUNK)
+    gap = (high[:, None] - high[None, :]) + (low[:, None] - low[None, :])
+    if IS_TRANSPOSED:
+        gap = tl.where(token[:, None] <= token[None, :], -gap, float("-inf"))
+    else:
+        gap = tl.where(token[:, None] >= token[None, :], gap, float("-inf"))
+    return exp(gap, PRECISE)
+
+
+@jit
+def carried(state: Tile, update: Tile, FACTORS: Pointer, CHUNK: tl.constexpr) -> Tile:
+    """A state after a chunk's decay, plus `update`. An fp32 scan has short chunks, and so carries it in fp64."""
+    if state.dtype == tl.float64:
+        high, low = tl.load(FACTORS + HIGH * CHUNK + CHUNK - 1), tl.load(FACTORS + LOW * CHUNK + CHUNK - 1)
+        result = state * tl.exp(high.to(tl.float64) + low.to(tl.float64)) + update.to(tl.float64)
+    else:
+        result = state * tl.load(FACTORS + FROM_START * CHUNK + CHUNK - 1) + update
+    return result
+
+
+@jit
+def first_state(
+    STATE: Pointer, offset: Tile, values: Tile, KEY: tl.constexpr, VALUE: tl.constexpr, KEYS: tl.constexpr,
+    VALUES: tl.constexpr, PRECISE: tl.constexpr,
+) -> Tile:  # fmt: skip
+    state = tl.zeros((VALUES, KEYS), tl.float32)
+    if STATE is not None:
+        state = tl.trans(load_tile(STATE + offset, VALUE, KEY, values, KEYS, VALUES)).to(tl.float32)
+    if PRECISE:
+        state = state.to(tl.float64)
+    return state
+
+
+@jit
+def inverse_root(x: Tile) -> Tile:
+    return tl.div_rn(tl.full(x.shape, 1.0, tl.float32), tl.sqrt_rn(x))

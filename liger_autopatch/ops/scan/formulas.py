@@ -1,0 +1,177 @@
+"""The recurrences that hybrid models spell out: which parameter is which, and how each goes to its kernel."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
+from liger_autopatch.ops.scan.chunked.launchers import ScanVariant
+from liger_autopatch.ops.scan.chunked.operation import Outputs, Steps
+from . import convolution, selective_kernels
+from . import convolution_kernels as conv_launchers
+from . import selective as selective_scan
+from .chunked import launchers as scan
+from .chunked import operation as chunked_scan
+from .convolution_kernels import ConvVariant
+
+Given: TypeAlias = Mapping[str, Any]  # a call's arguments by role, with None for those that it lacks
+
+
+class Request(NamedTuple):
+    variant: Any
+    documents: Tensor | None
+    dtype: torch.dtype  # of the first result
+    with_final: bool
+    on_kernel: bool  # or else by the reference
+
+
+class Formula:
+    """Axes are letters: b the batch, t the tokens, h heads, k the heads that h share, c channels, and others widths."""
+
+    kernel: str
+    text: str
+    axes: ClassVar[dict[str, str]]  # of each role that is a tensor. The result has those of `like`.
+    like: str
+    leading: int  # the first roles are the function's first parameters
+    named: dict[str, str]  # the other roles, by the names that their parameters may have
+    # The script's boundaries that reach such a scan. The convolution before it obeys the same ones.
+    boundaries: tuple[str, ...] = ("seq_idx", "cu_seqlens")
+
+    def nominates(self, parameters: tuple[str, ...], code_names: tuple[str, ...]) -> bool:
+        raise NotImplementedError
+
+    def roles(self, parameters: tuple[str, ...]) -> dict[str, str]:
+        """By parameter."""
+        leading = dict(zip(parameters[: self.leading], self.axes, strict=False))
+        return leading | {name: self.named[name] for name in parameters[self.leading :] if name in self.named}
+
+    def variants(self, given: Given) -> Iterable[Any]:
+        """What the function may compute with these options. Its numbers decide."""
+        raise NotImplementedError
+
+    def compute(self, given: Given, request: Request) -> Outputs[Tensor]:
+        """On the kernel, raises Unsupported before it has any effect."""
+        raise NotImplementedError
+
+
+def _chunked(variant: ScanVariant, inputs: chunked_scan.Inputs[Tensor], request: Request) -> Outputs[Tensor]:
+    spec = chunked_scan.Spec(variant, request.dtype, request.with_final)
+    if not request.on_kernel:
+        return chunked_scan.reference(spec, inputs)
+    scan.require_fit(inputs.k, inputs.v)
+    return chunked_scan.run(spec, inputs)
+
+
+class DeltaRule(Formula):
+    kernel, text = "delta_rule", "the gated delta rule"
+    axes: ClassVar = {"q": "btkd", "k": "btkd", "v": "bthe", "log_decay": "bth", "beta": "bth", "initial": "bhde"}
+    like, leading, named = "v", 5, {"initial_state": "initial", "scale": "scale"}
+    boundaries = (*Formula.boundaries, "cu_seq_lens_q")  # its mixer renames the last for the scan alone
+
+    def nominates(self, parameters: tuple[str, ...], code_names: tuple[str, ...]) -> bool:
+        return len(parameters) >= 5 and "beta" in parameters[3:5] and parameters[0].lower().startswith("q")
+
+    def roles(self, parameters: tuple[str, ...]) -> dict[str, str]:
+        swapped = {"beta": "beta", parameters[4]: "log_decay"} if parameters[3] == "beta" else {}
+        return super().roles(parameters) | swapped
+
+    def variants(self, given: Given) -> Iterable[ScanVariant]:
+        scales = (given["q"].shape[3] ** -0.5, 1.0) if given["scale"] is None else (given["scale"],)
+        return [ScanVariant(True, *each) for each in itertools.product(scales, (1e-6, None))]
+
+    def compute(self, given: Given, request: Request) -> Outputs[Tensor]:
+        q, k, v, log_decay, beta, initial = (given[role] for role in self.axes)
+        inputs = chunked_scan.Inputs(q, k, v, log_decay, beta, None, initial, request.documents)
+        return _chunked(request.variant, inputs, request)
+
+
+def _is_state_space(parameters: tuple[str, ...]) -> bool:
+    return [name.upper() for name in parameters[2:5]] == ["A", "B", "C"]
+
+
+_STATE_SPACE = {"D": "skip", "dt_bias": "bias", "delta_bias": "bias"}
+
+
+class ChunkedStateSpace(Formula):
+    kernel, text = "ssm_scan", "a state-space scan with one decay a head"
+    axes: ClassVar = {
+        "x": "bthe",
+        "dt": "bth",
+        "a": "h",
+        "b": "btkd",
+        "c": "btkd",
+        "skip": "h",
+        "bias": "h",
+        "initial": "bhed",
+    }
+    like, leading = "x", 5
+    named = _STATE_SPACE | {"initial_states": "initial", "initial_state": "initial", "dt_limit": "limits"}
+
+    def nominates(self, parameters: tuple[str, ...], code_names: tuple[str, ...]) -> bool:
+        return _is_state_space(parameters) and "chunk_size" in parameters
+
+    def variants(self, given: Given) -> Iterable[bool]:
+        return True, False  # whether steps go through a softplus
+
+    def compute(self, given: Given, request: Request) -> Outputs[Tensor]:
+        x, dt, a, b, c, skip, bias, initial = (given[role] for role in self.axes)
+        steps = Steps(bias, request.variant, given["limits"])
+        inputs = chunked_scan.ssm_inputs(x, dt, a, b, c, skip, steps, initial, request.documents)
+        out, final = _chunked(ScanVariant(False), inputs, request)
+        return Outputs(out, None if final is None else final.transpose(2, 3).contiguous())
+
+
+class SelectiveStateSpace(Formula):
+    kernel, text = "ssm_scan", "a state-space scan with a decay for each value"
+    axes: ClassVar = {
+        "x": "bct",
+        "dt": "bct",
+        "a": "cd",
+        "b": "bdt",
+        "c": "bdt",
+        "skip": "c",
+        "gate": "bct",
+        "bias": "c",
+    }
+    like, leading, named = "x", 5, _STATE_SPACE | {"z": "gate"}
+    boundaries = ()
+
+    def nominates(self, parameters: tuple[str, ...], code_names: tuple[str, ...]) -> bool:
+        return _is_state_space(parameters) and "chunk_size" not in parameters
+
+    def variants(self, given: Given) -> Iterable[bool]:
+        return True, False
+
+    def compute(self, given: Given, request: Request) -> Outputs[Tensor]:
+        x, dt, a, b, c, skip, gate, bias = (given[role] for role in self.axes)
+        if request.on_kernel:
+            selective_kernels.require_fit(x, a)
+        steps = Steps(bias, request.variant, None)
+        call = selective_scan.Call(x, dt, a, b, c, skip, gate, steps, None, request.documents)
+        return call.run(request.with_final, request.dtype, request.on_kernel)
+
+
+class CausalConvolution(Formula):
+    kernel, text = "causal_conv", "a depthwise causal convolution"
+    axes: ClassVar = {"x": "bct", "weight": "cw", "bias": "c"}
+    like, leading, named = "x", 2, {"bias": "bias", "dilation": "dilation"}
+
+    def nominates(self, parameters: tuple[str, ...], code_names: tuple[str, ...]) -> bool:
+        return parameters[1:3] == ("weight", "bias") and "conv1d" in code_names
+
+    def variants(self, given: Given) -> Iterable[ConvVariant]:
+        return [ConvVariant(has_silu, given["dilation"] or 1) for has_silu in (True, False)]
+
+    def compute(self, given: Given, request: Request) -> Outputs[Tensor]:
+        inputs = convolution.Inputs(given["x"], given["weight"], given["bias"], request.documents)
+        if not request.on_kernel:
+            return Outputs(convolution.reference(request.variant, inputs), None)
+        conv_launchers.require_fit(request.variant, inputs.x, inputs.weight)
+        return Outputs(convolution.run(request.variant, inputs).to(request.dtype), None)
+
+
+FORMULAS = (DeltaRule(), ChunkedStateSpace(), SelectiveStateSpace(), CausalConvolution())

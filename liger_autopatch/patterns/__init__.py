@@ -1,1 +1,0 @@
-"""One file a pattern, each answering "is this that formula, and with which parameters?"."""

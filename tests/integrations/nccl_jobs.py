@@ -1,0 +1,93 @@
+"""What each of two ranks on one GPU runs: `python -m tests.integration.nccl_jobs FOLDER JOB...`.
+
+Every rank has its own lengths and padding, and trains for long enough to be replayed where it can be.
+"""
+
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader
+from transformers import Trainer, TrainingArguments
+
+from tests.batch.parallel_jobs import gathered_weights, only_loss
+from tests.habits.harness import with_lora
+from tests.integrations import ranks
+from tests.integrations.loops import batch, llama, own_loss, padded, train
+from tests.integrations.trainers import results_of, settings
+from tests.support.activation import ignore_speed_thresholds
+from tests.support.compare import DEVICE
+from tests.support.graphs import forced_replay
+
+STEPS, ROWS, LENGTH = 6, 3, 12
+
+
+def examples(seed):
+    """Each batch has one full row, and two of other lengths."""
+    lengths = torch.randint(3, LENGTH - 3, (STEPS * ROWS,), generator=torch.Generator().manual_seed(seed))
+    lengths[::ROWS] = LENGTH
+    rows = padded(batch(seed, STEPS * ROWS, LENGTH, "cpu"), lengths.tolist())
+    return [{name: values[at] for name, values in rows.items()} for at in range(STEPS * ROWS)]
+
+
+def batches():
+    """The loader's thread pins memory while the main one captures graphs."""
+    for inputs in DataLoader(examples(dist.get_rank()), ROWS, pin_memory=DEVICE.type == "cuda", num_workers=1):
+        yield {name: value.to(DEVICE, non_blocking=True) for name, value in inputs.items()}
+
+
+def _llama(is_checkpointed):
+    model = llama().train()
+    if is_checkpointed:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    return model
+
+
+def ddp(loss_of, is_checkpointed=False, adapt=lambda model: model):
+    return train(DistributedDataParallel(adapt(_llama(is_checkpointed))), loss_of, batches())
+
+
+def fsdp1(loss_of, is_checkpointed=False):
+    model = _llama(is_checkpointed)
+    options = {"auto_wrap_policy": ModuleWrapPolicy({type(model.model.layers[0])}), "use_orig_params": True}
+    model = FullyShardedDataParallel(model, device_id=next(model.parameters()).device, **options)
+    return train(model, loss_of, batches(), weights=gathered_weights)
+
+
+def fsdp2(loss_of, is_checkpointed=False):
+    model = _llama(is_checkpointed)
+    for unit in (*model.model.layers, model):
+        fully_shard(unit)
+    return train(model, loss_of, batches())
+
+
+def under_trainer(**options):
+    with tempfile.TemporaryDirectory() as folder:
+        sizes = {"max_steps": STEPS, "per_device_train_batch_size": ROWS, "dataloader_num_workers": 1}
+        arguments = settings(folder, **sizes, dataloader_pin_memory=True, ddp_backend=dist.get_backend(), **options)
+        trainer = Trainer(llama(), TrainingArguments(**arguments), train_dataset=examples(0) + examples(1))
+        return results_of(trainer)
+
+
+JOBS = {
+    "ddp": partial(ddp, only_loss),
+    "ddp-lora-checkpointed": partial(ddp, own_loss, True, with_lora),
+    "fsdp1": partial(fsdp1, own_loss),
+    "fsdp1-checkpointed": partial(fsdp1, only_loss, True),
+    "fsdp2": partial(fsdp2, only_loss),
+    "fsdp2-checkpointed": partial(fsdp2, own_loss, True),
+    "ddp-trainer": partial(under_trainer, gradient_checkpointing=True),
+    "fsdp2-trainer": partial(under_trainer, fsdp=True),
+}
+
+if __name__ == "__main__":
+    ignore_speed_thresholds()
+    ranks.JOBS.update(JOBS)
+    with forced_replay():
+        ranks.main(Path(sys.argv[1]), sys.argv[2:], "nccl" if DEVICE.type == "cuda" else "gloo")

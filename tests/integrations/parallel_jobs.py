@@ -1,0 +1,203 @@
+"""Training jobs for two processes on the CPU. Nothing here knows of the kernels."""
+
+from functools import partial
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, fully_shard
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+from torch.distributed.tensor import Replicate
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.nn.parallel import DistributedDataParallel
+from transformers import AutoModelForCausalLM
+from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
+
+from tests.integrations.loops import (
+    LEARNING_RATE,
+    PADDED_STEPS,
+    STEPS,
+    batch,
+    changes,
+    llama,
+    own_loss,
+    padded,
+    preference_loss,
+    train,
+    weights_of,
+    written_loss,
+)
+from tests.integrations.trainers import make_trainer, results_of
+
+
+def padded_batches(sides):
+    """Each rank pads on its own side, or not at all, and by other amounts at every step."""
+    rank = dist.get_rank()
+    batches = [batch(10 * rank + step) for step in range(PADDED_STEPS)]
+    lengths = [(8, 8 if sides[rank] is None else 2 + (step + 2 * rank) % 5) for step in range(PADDED_STEPS)]
+    return [padded(*rows, on_left=sides[rank] == "left") for rows in zip(batches, lengths, strict=True)]
+
+
+def own_batches(unlabelled=False, sides=None):
+    """With `unlabelled`, the second rank keeps no label in the second step."""
+    if sides:
+        return padded_batches(sides)
+    batches = [batch(10 * dist.get_rank() + step) for step in range(STEPS)]
+    if unlabelled and dist.get_rank() == 1:
+        batches[1]["labels"].fill_(-100)
+    return batches
+
+
+def _model(tied=False, checkpointing=False, lora=False):
+    model = llama(tie_word_embeddings=tied)
+    if checkpointing:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    if lora:
+        import peft
+
+        peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False))
+    return model
+
+
+def ddp(loss_of=own_loss, unlabelled=False, model=None, sides=None, **options):
+    model = _model(**model or {})
+    if options.get("find_unused_parameters"):
+        model.unused = torch.nn.Parameter(torch.ones(3))
+    return train(DistributedDataParallel(model, **options), loss_of, own_batches(unlabelled, sides))
+
+
+def trainer():
+    return results_of(make_trainer(llama(), "trainer", gradient_accumulation_steps=2, ddp_backend="gloo"))
+
+
+def _gathered_weights(model):
+    with FullyShardedDataParallel.summon_full_params(model):
+        return weights_of(model)
+
+
+def fsdp1(loss_of=own_loss, unlabelled=False, read_logits=False, model=None, sides=None, **options):
+    model = _model(**model or {})
+    policy = ModuleWrapPolicy({type(model.model.layers[0])})
+    model = FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=torch.device("cpu"), **options)
+    return train(model, loss_of, own_batches(unlabelled, sides), read_logits, _gathered_weights)
+
+
+def fsdp2(loss_of=own_loss, unlabelled=False, read_logits=False, model=None, sides=None, head_apart=False):
+    model, mesh = _model(**model or {}), init_device_mesh("cpu", (2,))
+    for unit in (*model.model.layers, *[model.model.embed_tokens, model.lm_head] * head_apart, model):
+        fully_shard(unit, mesh=mesh, reshard_after_forward=True)
+    return train(model, loss_of, own_batches(unlabelled, sides), read_logits)
+
+
+def tensor_parallel(split_head=False):
+    model = llama()
+    plan = {f"model.layers.*.*.{name}_proj": ColwiseParallel() for name in ("q", "k", "v", "gate", "up")}
+    plan |= {f"model.layers.*.*.{name}_proj": RowwiseParallel() for name in ("o", "down")}
+    if split_head:
+        plan["lm_head"] = ColwiseParallel(output_layouts=Replicate())
+    return train(parallelize_module(model, init_device_mesh("cpu", (2,)), plan), read_logits=True)
+
+
+def _checkpoint():
+    model = llama()
+    if dist.get_rank() == 0:
+        model.save_pretrained("whole")
+    dist.barrier()
+    return "whole"
+
+
+def transformers_tensor_parallel():
+    return train(AutoModelForCausalLM.from_pretrained(_checkpoint(), tp_plan="auto").train(), read_logits=True)
+
+
+def _zero_config(stage):
+    sharding = {"stage": stage, "reduce_bucket_size": 10**5, "allgather_bucket_size": 10**5}
+    if stage == 3:  # by default it leaves weights as small as these whole, and keeps them between their uses
+        limits = ("param_persistence_threshold", "max_reuse_distance", "max_live_parameters", "prefetch_bucket_size")
+        sharding |= {f"stage3_{limit}": 0 for limit in limits}
+    return {
+        "train_micro_batch_size_per_gpu": 2,
+        "zero_optimization": sharding,
+        "zero_allow_untested_optimizer": True,
+        "gradient_clipping": 0.0,  # clipping would hide a gradient of the wrong scale
+    }
+
+
+def _loaded_in_parts(config):
+    """Under `zero.Init`, as for Trainer, which transformers uses for as long as an HfDeepSpeedConfig lives."""
+    checkpoint, _partitioning = _checkpoint(), HfDeepSpeedConfig(config)
+    model = AutoModelForCausalLM.from_pretrained(checkpoint)
+    unset_hf_deepspeed_config()
+    assert not model.lm_head.weight.numel()
+    return model.train()
+
+
+def zero(stage, loss_of=own_loss, unlabelled=False, read_logits=False, model=None, loaded_in_parts=False):
+    import deepspeed
+
+    def whole_weights():
+        with deepspeed.zero.GatheredParameters(list(model.parameters())):
+            return weights_of(model)
+
+    config = _zero_config(stage)
+    model = _loaded_in_parts(config) if loaded_in_parts else _model(**model or {})
+    before, losses = whole_weights(), []
+    optimizer = torch.optim.SGD([weight for weight in model.parameters() if weight.requires_grad], LEARNING_RATE)
+    engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+    for inputs in own_batches(unlabelled):
+        loss, outputs = loss_of(engine, inputs)
+        engine.backward(loss)
+        engine.step()
+        losses.append(loss.detach())
+    results = {"losses": torch.stack(losses)} | ({"logits": outputs.logits.detach() + 0} if read_logits else {})
+    results |= changes(before, whole_weights())
+    engine.destroy()
+    return results
+
+
+TIED = {"tied": True, "checkpointing": True}
+_VARIANTS = {
+    "": {},
+    "-tied-checkpointed": {"model": TIED},
+    "-unlabelled-rank": {"unlabelled": True},
+    "-written-loss": {"loss_of": written_loss},
+    "-preference-loss": {"loss_of": preference_loss},
+}
+_SHARDED = {"fsdp1": fsdp1, "fsdp2": fsdp2, "zero2": partial(zero, 2), "zero3": partial(zero, 3)}
+_PADDINGS = {
+    "-padded": {"sides": ("right", "left"), "model": TIED},
+    "-padded-one-rank": {"sides": ("right", None)},
+    "-padded-written-loss": {"sides": ("right", "right"), "loss_of": written_loss},
+}
+JOBS = {
+    **{
+        job.__name__ + variant: partial(job, **options)
+        for job in (ddp, fsdp1, fsdp2)
+        for variant, options in _PADDINGS.items()
+    },
+    "ddp-padded-static-graph": partial(ddp, sides=("right", "left"), static_graph=True),
+    **{
+        stack + variant: partial(job, **options)
+        for stack, job in {"ddp": ddp, **_SHARDED}.items()
+        for variant, options in _VARIANTS.items()
+    },
+    **{f"{stack}-late-logits": partial(job, read_logits=True) for stack, job in _SHARDED.items()},
+    "ddp-find-unused": partial(ddp, find_unused_parameters=True),
+    "ddp-find-unused-written-loss": partial(ddp, written_loss, find_unused_parameters=True),
+    "ddp-static-graph": partial(ddp, static_graph=True, model=TIED),
+    "ddp-static-graph-written-loss": partial(ddp, written_loss, static_graph=True),
+    "ddp-static-graph-unlabelled-rank": partial(ddp, unlabelled=True, static_graph=True),
+    "ddp-lora": partial(ddp, model={"lora": True}),
+    "ddp-trainer": trainer,
+    "fsdp1-original-parameters": partial(fsdp1, use_orig_params=True, model=TIED),
+    "fsdp1-gradients-only": partial(fsdp1, sharding_strategy=ShardingStrategy.SHARD_GRAD_OP),
+    "fsdp1-lora": partial(fsdp1, use_orig_params=True, model={"lora": True}),
+    "fsdp2-lora": partial(fsdp2, model={"lora": True}),
+    "fsdp2-head-apart": partial(fsdp2, head_apart=True),
+    "fsdp2-head-apart-written-loss": partial(fsdp2, written_loss, head_apart=True),
+    "zero3-lora": partial(zero, 3, model={"lora": True}),
+    "zero3-init": partial(zero, 3, loaded_in_parts=True),  # the last of its launch: it replaces F.linear for good
+    "tp": tensor_parallel,
+    "tp-split-head": partial(tensor_parallel, split_head=True),
+    "tp-transformers": transformers_tensor_parallel,
+}

@@ -1,0 +1,102 @@
+"""Two processes under torchrun, over gloo, with only `LIGER_KERNELS` set. One launch serves many tests."""
+
+import importlib.util
+import sys
+
+import pytest
+import torch
+
+from tests.integrations.parallel_jobs import JOBS
+from tests.integrations.runs import BODY, LOGPROBS, LOSS
+from tests.support.compare import kernel_calls
+from tests.support.processes import REPOSITORY, run, search_path
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="these run in Triton's interpreter")
+
+IN_CI = ("ddp-static-graph-unlabelled-rank", "fsdp2-written-loss", "fsdp2-padded")
+TORCHRUN = (sys.executable, "-m", "torch.distributed.run", "--nnodes=1", "--nproc-per-node=2")
+ON_LOOPBACK = ("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1")
+VARIABLES = {
+    "LIGER_KERNELS": "all",
+    # The start-up file is there only if the package is installed; this folder's sitecustomize does the same.
+    "PYTHONPATH": search_path(REPOSITORY / "liger_autopatch" / "cli" / "bootstrap"),
+    "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
+    "DS_ACCELERATOR": "cpu",
+    "OMP_NUM_THREADS": 1,
+}
+
+
+def _launch_of(name):
+    return "ci" if name in IN_CI else "deepspeed" if name.startswith("zero") else "torch"
+
+
+def _cases(names):
+    return [pytest.param(name, marks=() if name in IN_CI else pytest.mark.slow) for name in names]
+
+
+@pytest.fixture(scope="module")
+def ranks(request, tmp_path_factory):
+    """A job's comparison on each rank. Its first use launches it, along with the other selected jobs of its kind."""
+    folder, launches = tmp_path_factory.mktemp("ranks"), {}
+    selected = [item.callspec.params["name"] for item in request.session.items if item.module is request.module]
+
+    def comparisons(name):
+        kind = _launch_of(name)
+        if kind == "deepspeed" and not importlib.util.find_spec("deepspeed"):
+            pytest.skip("needs deepspeed")
+        if kind not in launches:
+            jobs = [job for job in selected if _launch_of(job) == kind]
+            command = (*TORCHRUN, *ON_LOOPBACK, "-m", "tests.integrations.ranks", folder, *jobs)
+            launches[kind] = run(*command, cwd=REPOSITORY, **VARIABLES)
+        for rank in range(2):
+            path = folder / f"{name}.{rank}.pt"
+            assert path.exists(), launches[kind].stderr[-4000:]
+            outcome = torch.load(path, weights_only=False)
+            assert not isinstance(outcome, str), outcome
+            yield outcome
+
+    return comparisons
+
+
+@pytest.mark.parametrize("name", _cases(name for name in JOBS if not name.startswith("tp") and "-padded" not in name))
+def test_data_parallel_training_keeps_the_loss_fused(ranks, name):
+    kernels = {*BODY, LOGPROBS if name.endswith("-loss") else LOSS, *["lora"] * name.endswith("-lora")}
+    # ZeRO-3 hooks every module, and an activation or an adapter with hooks has to be called.
+    hooked = kernels & {"swiglu", "lora"} if name.startswith("zero3") else set()
+    for rank in ranks(name):
+        rank.assert_same()
+        assert all(rank.reasons(kernel) for kernel in hooked)
+        assert ("ZeRO 3" in rank.reasons("swiglu")) == bool(hooked)
+        rank.assert_ran(*kernels - hooked)
+        assert len(rank.full_logits) == name.endswith("-late-logits")
+
+
+@pytest.mark.parametrize("name", _cases(name for name in JOBS if "-padded" in name))
+def test_each_rank_skips_its_own_padding(ranks, name):
+    first, second = ranks(name)
+    for rank in (first, second):
+        rank.assert_same()
+        rank.assert_ran(*BODY)
+        rank.assert_fused(LOGPROBS if name.endswith("-loss") else LOSS)
+    first.assert_skipped_padding()
+    if name.endswith("-one-rank"):
+        assert not kernel_calls(second.report)["unpad"]
+    else:
+        second.assert_skipped_padding()
+
+
+@pytest.mark.parametrize("name", _cases(["tp"]))
+def test_tensor_parallel_with_a_whole_head(ranks, name):
+    for rank in ranks(name):
+        rank.assert_same()
+        rank.assert_ran(*BODY, LOSS)
+
+
+@pytest.mark.parametrize("name", _cases(["tp-split-head", "tp-transformers"]))
+def test_tensor_parallel_with_a_split_head(ranks, name):
+    """Each rank holds a part of the vocabulary, so the logits are gathered and the plain kernel takes the loss."""
+    for rank in ranks(name):
+        rank.assert_same()
+        rank.assert_ran(*BODY, "cross_entropy")
+        assert not kernel_calls(rank.report)[LOSS]
+        assert rank.reasons(LOSS)

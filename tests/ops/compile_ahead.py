@@ -1,0 +1,205 @@
+"""Compiles every kernel for real GPUs, with none present: `python -m tests.kernels.compile_ahead sm_80 sm_90 gfx942`.
+
+The interpreter accepts code that the compiler rejects. Here each operation runs on CPU tensors, and each launch is
+compiled instead of executed. Prints `compiled TARGET KERNEL` for each variant. With `--tilings`, compiles only
+attention and the chunked scan, at every head size. Launches are chosen as under Triton 3.7, so that a newer Triton
+shows too that they avoid the instructions which race there.
+"""
+
+import contextlib
+import itertools
+import os
+import sys
+import warnings
+
+os.environ.pop("TRITON_INTERPRET", None)
+
+import torch
+import triton
+from torch.torch_version import TorchVersion
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from liger_autopatch import kernels
+from liger_autopatch.batch.layout import KeyRanges
+from liger_autopatch.core import runtime
+from liger_autopatch.core.quantised import kernels as unpacking
+from liger_autopatch.ops.activation import operation as activations
+from liger_autopatch.ops.activation.kernels import ActivationVariant, Packing
+from liger_autopatch.ops.attention import operation as attention
+from liger_autopatch.ops.common import matmul as gemm
+from liger_autopatch.ops.embedding import operation as embedding
+from liger_autopatch.ops.loss import statistics
+from liger_autopatch.ops.loss.launchers import Dense, Logits
+from liger_autopatch.ops.moe import grouped_matmul as grouped_gemm
+from liger_autopatch.ops.moe import operation as experts
+from liger_autopatch.ops.norm import operation as norms
+from liger_autopatch.ops.norm import residual as residual_norm
+from liger_autopatch.ops.rope import norm_rope as norm_rotary
+from liger_autopatch.ops.scan.chunked import launchers as scan
+from tests.ops.accuracy import listed
+
+TARGETS = {
+    "sm_75": GPUTarget("cuda", 75, 32),
+    "sm_80": GPUTarget("cuda", 80, 32),
+    "sm_86": GPUTarget("cuda", 86, 32),
+    "sm_90": GPUTarget("cuda", 90, 32),
+    "sm_100": GPUTarget("cuda", 100, 32),
+    "sm_120": GPUTarget("cuda", 120, 32),
+    "gfx942": GPUTarget("hip", "gfx942", 64),
+}
+SHARED_KIB = {"sm_75": 64, "sm_80": 163, "sm_86": 99, "sm_90": 227, "sm_100": 227, "sm_120": 99, "gfx942": 64}
+SHARED_MEMORY = {name: size * 1024 for name, size in SHARED_KIB.items()}
+TYPES = {
+    torch.float32: "fp32",
+    torch.bfloat16: "bf16",
+    torch.float16: "fp16",
+    torch.int64: "i64",
+    torch.int32: "i32",
+    torch.uint8: "u8",
+}
+
+
+def compile_launch(name, seen, kernel, grid, pointers, strides, scalars, constants, warps, stages=1):
+    types = [None if pointer is None else f"*{TYPES[pointer.dtype]}" for pointer in pointers]
+    types += [None if stride == 1 else "i32" for stride in strides]
+    types += ["fp32" if isinstance(scalar, float) else "i32" for scalar in scalars] + [None] * len(constants)
+    values, names = (*pointers, *strides, *scalars, *constants), kernel.function.arg_names
+    fixed = {name: value for name, value, kind in zip(names, values, types, strict=True) if kind is None}
+    if (key := repr((kernel.name, types, fixed))) in seen:
+        return
+    seen.add(key)
+    aligned = [pointer is not None for pointer in pointers] + [stride % 16 == 0 for stride in strides]
+    hints = {(index,): [["tt.divisibility", 16]] for index, is_aligned in enumerate(aligned) if is_aligned}
+    signature = {name: kind or "constexpr" for name, kind in zip(names, types, strict=True)}
+    source = ASTSource(kernel.function, signature, fixed, hints)
+    binary = triton.compile(
+        source, target=TARGETS[name], options={"num_warps": warps, "num_stages": stages, **runtime.OPTIONS}
+    )
+    assert binary.metadata.shared <= SHARED_MEMORY[name], f"{kernel.name} needs {binary.metadata.shared} shared bytes"
+    assert not (kernel.name.startswith("scan_") and "wgmma" in binary.asm.get("ptx", "")), "see scan.tiling_for"
+    assert "tcgen05" not in binary.asm.get("ptx", ""), f"{kernel.name} uses tcgen05: see Device.has_racy_matmuls"
+    print("compiled", name, kernel.name, flush=True)
+
+
+def attend(dtype, size, options, sinks=None):
+    q, k = (torch.zeros(2, heads, 5, size, dtype=dtype, requires_grad=True) for heads in (4, 2))
+    ranges = KeyRanges(*torch.zeros(2, 2, 5, dtype=torch.int32), 5)
+    with contextlib.suppress(runtime.Declined):
+        attention.run(options, q, k, k, ranges, sinks).float().sum().backward()
+
+
+def attend_at_every_tiling():
+    """What is at stake is shared memory, which `compile_launch` checks."""
+    kinds = [(torch.bfloat16, "highest"), (torch.float32, "highest"), (torch.float32, "high")]
+    for (dtype, precision), size in itertools.product(kinds, (64, 128, 256, 512)):
+        torch.set_float32_matmul_precision(precision)
+        attend(dtype, size, attention.Options(0.1, 30.0, 0.1, attention.EmptyRows.MEAN))
+
+
+def scan_by_chunks(dtype, key, value, has_delta, has_extras=False):
+    def leaf(*shape, dtype=dtype):
+        return torch.zeros(shape, dtype=dtype, requires_grad=True)
+
+    k, v, step, own = leaf(1, 5, 1, key), leaf(1, 5, 2, value), leaf(1, 5, 2), leaf(2)
+    state = leaf(1, 2, *((key, value) if has_delta else (value, key)), dtype=torch.float32)
+    extras = {"initial_state": state, "return_state": True, "documents": torch.zeros(1, 5, dtype=torch.int32)}
+    function, inputs = (
+        (kernels.delta_rule, (k, k, v, step, step)) if has_delta else (kernels.ssm_scan, (v, step, own, k, k, own))
+    )
+    sum(y.float().sum() for y in listed(function(*inputs, **extras if has_extras else {}))).backward()
+
+
+def scan_at_every_tiling():
+    for dtype, size, has_delta in itertools.product(runtime.DTYPES, (16, 32, 64, 128, 256), (True, False)):
+        scan_by_chunks(dtype, size, size, has_delta, has_extras=size == 128)
+
+
+def launch_everything(dtype, thorough):
+    """Every kernel, forward and backward; with `thorough`, every branch that a constant selects."""
+
+    def leaf(*shape):
+        return torch.zeros(shape, dtype=dtype, requires_grad=True)
+
+    def backward(*outputs):
+        sum(y.float().sum() for y in outputs if y is not None).backward()
+
+    plain = norms.Norm(norms.NormVariant(), 1e-6, dtype)
+    cos, labels = torch.zeros(1, 5, 64, dtype=dtype), torch.tensor([0, 1, -100])
+    backward(
+        *residual_norm.run(
+            plain, leaf(3, 256), leaf(3, 256), leaf(256), None, torch.bfloat16, norms.Copies(x=True), True
+        )
+    )
+    backward(kernels.geglu(leaf(3, 256), leaf(3, 256)))
+    backward(*kernels.rope(leaf(2, 4, 5, 64), leaf(2, 2, 5, 64), cos, cos))
+    backward(kernels.fused_linear_cross_entropy(leaf(3, 16), leaf(300, 16), labels, softcap=30.0, label_smoothing=0.1))
+    index = torch.zeros(3, 2, dtype=torch.int64)
+    clamped = ActivationVariant("silu", Packing.INTERLEAVED, 1.702, 7.0, 7.0, 1.0)
+    weights = (leaf(4, 64, 32), leaf(4, 32, 32))
+    if dtype == torch.float16:
+        return
+    heads = (leaf(2, 4, 5, 64), leaf(2, 2, 5, 64), leaf(64), leaf(64), cos[None], cos[None])
+    backward(*norm_rotary.run(plain, (dtype, dtype), *heads))
+    backward(kernels.moe(leaf(3, 32), index, leaf(3, 2), *weights, variant=experts.ExpertsVariant(clamped)))
+    attend(dtype, 64, attention.Options(0.1), leaf(4))
+    if not thorough:
+        return
+    backward(*norm_rotary.run(plain, (dtype,), leaf(2, 4, 5, 256), None, leaf(256), None, cos[None], cos[None]))
+    scan_by_chunks(dtype, 32, 16, has_delta=True, has_extras=True)
+    x, into, documents = leaf(1, 32, 5), leaf(1, 16, 5), torch.zeros(1, 5, dtype=torch.int32)
+    backward(kernels.causal_conv(x, leaf(32, 2), leaf(32), activation="silu", documents=documents))
+    backward(*kernels.selective_scan(x, x, leaf(32, 16), into, into, return_state=True, documents=documents))
+    adapters = experts.Adapter(leaf(4, 32, 16), leaf(4, 16, 64)), experts.Adapter(leaf(4, 32, 16), leaf(4, 16, 32))
+    routed = experts.Inputs(index, leaf(3, 32), leaf(3, 2), *weights, None, None, *adapters)
+    with contextlib.suppress(runtime.Declined):
+        grouped_gemm.require_suitable(index.device)
+        backward(experts.run(experts.ExpertsVariant(clamped), routed))
+    sides = leaf(3, 16), leaf(5000, 16), leaf(3, 32), leaf(5000, 32)
+    backward(kernels.fused_linear_kl_div(*sides), kernels.fused_linear_jsd(*sides, reduction="none"))
+    backward(kernels.fused_linear_kl_div(*sides, reduction="none"), kernels.fused_linear_kl_div(*sides, reverse=True))
+    attend(dtype, 72, attention.Options(0.1, 30.0, 0.1, attention.EmptyRows.MEAN))
+    backward(kernels.layer_norm(leaf(3, 20000), leaf(20000), leaf(20000)))
+    backward(kernels.layer_norm(leaf(3, 100), leaf(100)))
+    for first in (False, True):
+        gated = norms.NormVariant(groups=2, gate_function="silu", gate_first=first)
+        backward(norms.run(plain._replace(variant=gated), leaf(3, 256), None, None, leaf(3, 256)))
+    for name in ("gelu", "relu", "relu2", "sigmoid"):
+        kernels.activation(leaf(3, 256), name)
+    backward(activations.run(ActivationVariant("silu", Packing.UP_FIRST), leaf(3, 256), None, dtype))
+    for variant in (kernels.RopeVariant(True, True), kernels.RopeVariant(True, False, True, True, -1)):
+        backward(*kernels.rope(leaf(2, 3, 5, 160), leaf(2, 1, 5, 160), cos, cos, variant=variant))
+    packed, floats = torch.zeros(32, dtype=torch.uint8), torch.zeros(256)
+    for scales in ((floats,), (packed, floats, floats, floats, 256)):
+        unpacking.unpack(unpacking.Nibbles(packed, floats, 64, *scales), torch.Size((1, 64)), dtype)
+    logits = Dense(leaf(3, 40001))
+    backward(*statistics.run(Logits(logits, rows=torch.tensor([0, 2])), logits, labels[:2])[1:])
+    embedded, sink = embedding.run(index, leaf(32, 64), None)
+    torch.autograd.backward((embedded, sink), (torch.zeros_like(embedded), torch.zeros(32, 64, dtype=dtype)))
+    for rank in (16, 64):
+        gemm.thin_gemm(torch.zeros(3, rank), torch.zeros(3, 64, dtype=dtype), torch.zeros(64, rank))
+
+
+def main(names):
+    warnings.filterwarnings("error", module="triton")  # users would see it in every job
+    runtime.INTERPRETED = True  # lets CPU tensors through; the kernels were defined for the compiler
+    runtime.TRITON_VERSION = TorchVersion("3.7")
+    for name in [name for name in names if name != "--tilings"]:
+        seen = set()
+        is_nvidia = name.startswith("sm_")
+        card = runtime.Device(1, is_nvidia, int(name[3:-1]) if is_nvidia else 9, SHARED_MEMORY[name])
+        for module in (attention.launchers, gemm, grouped_gemm, scan):
+            module.describe_device = lambda device, card=card: card
+        scan.tiling_for.cache_clear()
+        attention.launchers._setup.cache_clear()
+        runtime.Kernel.__call__ = lambda *args, name=name, seen=seen: compile_launch(name, seen, *args)
+        if "--tilings" in names:
+            attend_at_every_tiling()
+            scan_at_every_tiling()
+            continue
+        for dtype in (torch.bfloat16, torch.float32, torch.float16):
+            launch_everything(dtype, thorough=dtype == torch.bfloat16)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
