@@ -7,7 +7,8 @@ import sys
 from torch import nn
 
 from . import patcher
-from .core.dispatch.dispatcher import Symbol
+from .core.dispatch.dispatcher import DISPATCHERS
+from .core.dispatch.patched import PatchedFunction
 from .core.dispatch.plans import Finder, Refusal
 from .core.selection import Kernels, selection
 from .integrations import replaced
@@ -17,13 +18,15 @@ from .reporting import Entry, Report
 _LOSSES = "transformers.loss.loss_utils"
 
 
-def _survey(symbol: Symbol, finder: Finder, module: nn.Module | None, kernels: Kernels) -> tuple[Entry, bool] | None:
+def _survey(
+    patched: PatchedFunction, finder: Finder, module: nn.Module | None, kernels: Kernels
+) -> tuple[Entry, bool] | None:
     """The report's entry for one pattern at one symbol, if it has one, and whether the pattern matches."""
-    for inputs in () if kernels.isdisjoint(finder.pattern.kernels) else finder.pattern.examples(symbol, module):
-        plan = finder.find(symbol.with_defaults((*([] if module is None else [module]), *inputs)), {})
+    for inputs in () if kernels.isdisjoint(finder.pattern.kernels) else finder.pattern.examples(patched, module):
+        plan = finder.find(patched.with_defaults((*([] if module is None else [module]), *inputs)), {})
         if isinstance(plan, HeadPlan) and plan.kernel not in kernels:  # its head also stands for the other losses
             losses = [kernel for kernel in ("cross_entropy", "fused_logprobs") if kernel in kernels]
-            return (symbol.health(losses[0]).entry, True) if losses else None
+            return (patched.health(losses[0]).entry, True) if losses else None
         if plan is None or plan.kernel not in kernels:
             continue
         if isinstance(plan, Refusal) and module is None:  # a function may want other arguments
@@ -44,9 +47,9 @@ def apply(model: nn.Module, kernels: Kernels) -> Report:
         if name in sys.modules:
             patcher.patch_module(sys.modules[name])
     found = [
-        _survey(symbol, finder, module, kernels)
-        for symbol, module in dict.fromkeys(patcher.patch_model(model))
-        for finder in symbol.claims(module)
+        _survey(patched, finder, module, kernels)
+        for patched, module in dict.fromkeys(patcher.patch_model(model))
+        for finder in DISPATCHERS[patched].claims(module)
     ]
     entries = [outcome[0] for outcome in found if outcome] + replaced.note_instances(model)
     return Report(dict.fromkeys(entries), kernels, matched=any(outcome[1] for outcome in found if outcome))

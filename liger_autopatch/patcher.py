@@ -14,9 +14,9 @@ from . import reporting
 from .config import Settings
 from .core import _torch
 from .core.dispatch import install
-from .core.dispatch.dispatcher import SYMBOLS, Symbol
-from .core.quantised import layers as quantised
+from .core.dispatch.patched import PATCHED, PatchedFunction
 from .core.selection import Kernels, selection
+from .core.tracing import quantised
 from .core.tracing.fallbacks import fallback_of, function_in
 from .graphs.captures import free_graphs
 from .integrations import attention, experts, masks, replaced, trainer
@@ -53,21 +53,21 @@ def restore() -> None:
     free_graphs()
 
 
-def _patch(function: FunctionType, module: str, name: str, is_method: bool, is_watched: bool) -> Symbol | None:
+def _patch(function: FunctionType, module: str, name: str, is_method: bool, is_watched: bool) -> PatchedFunction | None:
     if not install.can_patch(function) or _torch.lacks(_torch.Feature.KERNELS):
         return None
     if patcher := patcher_of(function):
         replaced.note_replaced(module, name, patcher)
         return None
-    symbol = install.install(function, module, name, is_method, PATTERNS)
+    patched = install.install(function, module, name, is_method, PATTERNS)
     if is_watched and module not in SHARED_MODULES:
-        selection.watch(symbol.site)
-    return symbol
+        selection.watch(patched.site)
+    return patched
 
 
 def _innermost(function: FunctionType) -> FunctionType:
     """Under the decorators, so that checkpointing repeats the dispatcher along with the code."""
-    return inspect.unwrap(function, stop=lambda f: f in SYMBOLS or patcher_of(f) is not None or _is_wanted_chooser(f))
+    return inspect.unwrap(function, stop=lambda f: f in PATCHED or patcher_of(f) is not None or _is_wanted_chooser(f))
 
 
 def _is_wanted_chooser(function: Any) -> bool:
@@ -75,29 +75,29 @@ def _is_wanted_chooser(function: Any) -> bool:
     return fallback_of(function) is not None and any(pattern.nominates(function) for pattern in PATTERNS)
 
 
-def _patch_class(cls: type, is_watched: bool) -> Symbol | None:
+def _patch_class(cls: type, is_watched: bool) -> PatchedFunction | None:
     function = vars(cls).get("forward")
     if not inspect.isfunction(function):
         return None
     # transformers chooses an experts implementation in a decorator, which is what the kernel replaces.
     function = function if experts.has_implementations(function) else _innermost(function)
-    if function in SYMBOLS and not is_watched:
-        return SYMBOLS[function]
+    if function in PATCHED and not is_watched:
+        return PATCHED[function]
     owner = function.__qualname__.rpartition(".")[0].rpartition(".")[2]
     if any(owner == base.__name__ for base in cls.__mro__[1:] if "forward" in vars(base)) and owner != cls.__name__:
         return None  # inherited, and only wrapped again
-    symbol = _patch(function, cls.__module__, cls.__name__, True, is_watched)
-    if symbol is not None:
-        symbol.site.is_model = is_model_class(cls)
-    return symbol
+    patched = _patch(function, cls.__module__, cls.__name__, True, is_watched)
+    if patched is not None:
+        patched.site.is_model = is_model_class(cls)
+    return patched
 
 
-def _patch_function(module: str, name: str, value: object, is_watched: bool) -> Symbol | None:
+def _patch_function(module: str, name: str, value: object, is_watched: bool) -> PatchedFunction | None:
     value = function_in(value, name)
     if not inspect.isfunction(value):
         return None
     function = _innermost(value)
-    if function in SYMBOLS or any(pattern.nominates(function) for pattern in PATTERNS):
+    if function in PATCHED or any(pattern.nominates(function) for pattern in PATTERNS):
         if patcher_of(function) is None and function.__module__ != module:
             if is_watched or (function.__module__ or "").partition(".")[0] in ("torch", *sys.stdlib_module_names):
                 return None
@@ -132,11 +132,11 @@ def patch_module(module: ModuleType) -> None:
         reporting.warn_once("layout", f"{module.__name__} is left as it is ({type(error).__name__}: {error})")
 
 
-def patch_model(model: nn.Module) -> Iterator[tuple[Symbol, nn.Module | None]]:
+def patch_model(model: nn.Module) -> Iterator[tuple[PatchedFunction, nn.Module | None]]:
     """Install dispatchers on a live model's classes and the functions they name, wherever those are defined."""
     _patch_shared_layers()
     trainer.watch()
-    symbols: dict[type, Symbol | None] = {}
+    symbols: dict[type, PatchedFunction | None] = {}
     for module in model.modules():
         for cls in type(module).__mro__:
             if "forward" not in vars(cls) or (cls.__module__.startswith("torch.") and cls not in SHARED_LAYERS):
@@ -145,11 +145,11 @@ def patch_model(model: nn.Module) -> Iterator[tuple[Symbol, nn.Module | None]]:
                 symbols[cls] = _patch_class(cls, False)
                 if symbols[cls] is not None and cls not in SHARED_LAYERS:
                     yield from ((function, None) for function in _patch_functions_named_by(cls))
-            if (symbol := symbols[cls]) is not None:
-                yield symbol, module
+            if (patched := symbols[cls]) is not None:
+                yield patched, module
 
 
-def _patch_functions_named_by(cls: type) -> Iterator[Symbol]:
+def _patch_functions_named_by(cls: type) -> Iterator[PatchedFunction]:
     for method in [inspect.unwrap(value) for value in vars(cls).values() if inspect.isfunction(value)]:
         for name in method.__code__.co_names if inspect.isfunction(method) else ():
             if function := _patch_function(cls.__module__, name, method.__globals__.get(name), False):

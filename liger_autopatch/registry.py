@@ -6,7 +6,6 @@ from .batch.unpadding.skipping import SkippingPattern
 from .graphs.pattern import ReplayPattern
 from .layer.pattern import LayerPattern
 from .layer.shared_input import SharedInputPattern
-from .layer.speculation import SpeculationPattern
 from .ops.activation.pattern import ActivationPattern
 from .ops.attention.mask_pattern import MaskPattern
 from .ops.attention.pattern import AttentionPattern
@@ -49,6 +48,5 @@ PATTERNS = (
     BoundariesPattern(),
     PackedMaskPattern(),
     MaskPattern(),
-    SpeculationPattern(),
     SharedInputPattern(),
 )

@@ -31,6 +31,8 @@ LAYERS = [
     ["ops.activation"],
     ["ops"],
     ["integrations"],
+    ["core.dispatch"],
+    ["core.tracing"],
     ["batch"],
     ["core"],
     ["reporting"],
@@ -109,7 +111,7 @@ def test_kernels_know_only_torch_and_triton():
     needed = {f"{PACKAGE.name}.kernels"}
     while more := {other for name in needed for other in imported_modules(MODULES[name])} - needed:
         needed |= more
-    files = [MODULES[name] for name in needed if part_of(name) and part_of(name).startswith("ops")]
+    files = [MODULES[name] for name in needed if name.split(".")[1:2] in (["ops"], ["core"])]
     libraries = {name.split(".")[0] for file in files for name in imports(file)} - sys.stdlib_module_names
     assert {"torch", "triton"} <= libraries <= {PACKAGE.name, "torch", "triton", "numpy", "typing_extensions"}
     assert not [name for name in needed if ".dispatch" in name or part_of(name) == "integrations"]

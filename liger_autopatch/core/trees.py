@@ -1,72 +1,35 @@
-"""Records of tensors: named tuples, which may nest. Autograd wants them as flat sequences."""
+"""Walks trees of tuples, named tuples, lists and dicts. torch's pytree takes ten times as long on a layer's call."""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias, TypeVar
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-T = TypeVar("T", covariant=True)
-R = TypeVar("R", bound=tuple)
-Need: TypeAlias = torch.dtype | None  # the dtype in which an input's gradient is wanted, or None if it is not
-Gradient: TypeAlias = Tensor | None
+
+def leaves_of(tree: Any) -> list[Any]:
+    kind = type(tree)
+    if kind is not list and kind is not dict and not issubclass(kind, tuple):
+        return [tree]
+    return [leaf for item in (tree.values() if kind is dict else tree) for leaf in leaves_of(item)]
 
 
-def leaves_of(record: tuple) -> list:
-    return [leaf for value in record for leaf in (leaves_of(value) if isinstance(value, tuple) else (value,))]
+def map_leaves(tree: Any, replace: Callable[[Any], object]) -> Any:
+    """A tree of the same form, with `replace(leaf)` for each leaf. A `torch.Size` counts as one leaf here."""
+    kind = type(tree)
+    if kind is dict:
+        return {key: map_leaves(item, replace) for key, item in tree.items()}
+    if kind is not list and (not issubclass(kind, tuple) or kind is torch.Size):
+        return replace(tree)
+    items = [map_leaves(item, replace) for item in tree]
+    return tuple.__new__(kind, items) if hasattr(kind, "_fields") else kind(items)
 
 
-def _rebuild(value: object, leaves: Iterator[object]) -> Any:
-    if not isinstance(value, tuple):
-        return next(leaves)
-    return tuple.__new__(type(value), [_rebuild(field, leaves) for field in value])
+def tensors_in(tree: object) -> list[Tensor]:
+    return [leaf for leaf in leaves_of(tree) if isinstance(leaf, Tensor)]
 
 
-def with_leaves(record: R, leaves: Sequence[object]) -> R:
-    """A record of the same form that holds other values."""
-    return _rebuild(record, iter(leaves))
-
-
-def map_tensors(function: Callable[[Tensor], object], record: R) -> R:
-    return with_leaves(record, [None if leaf is None else function(leaf) for leaf in leaves_of(record)])
-
-
-def emptied(record: R) -> R:
-    """The same form, with None for every tensor."""
-    return map_tensors(lambda _: None, record)
-
-
-def need_of(tensor: Tensor) -> Need:
-    return tensor.dtype if tensor.requires_grad else None
-
-
-class Layout:
-    """`leaves_of` and `with_leaves` for records of one form, written out as Python with no loop.
-
-    A layer flattens and rebuilds some twenty records a step, and walking them would cost a tenth of its host time.
-    """
-
-    flatten: Callable[[tuple], tuple]
-    unflatten: Callable[[Sequence[object]], Any]
-
-    def __init__(self, example: tuple) -> None:
-        numbers = itertools.count()
-        scope: dict[str, object] = {"new": tuple.__new__}
-
-        def spell(value: object) -> tuple[str, str]:
-            """As the target of an assignment, and as an expression."""
-            if not isinstance(value, tuple):
-                return (name := f"x{next(numbers)}"), name
-            scope[kind := f"kind{id(type(value))}"] = type(value)
-            parts = [spell(field) for field in value]
-            target, fields = ("".join(f"{part[side]}, " for part in parts) for side in (0, 1))
-            return f"({target})", f"new({kind}, ({fields}))"
-
-        target, expression = spell(example)
-        leaves = "".join(f"x{number}, " for number in range(next(numbers)))
-        exec(f"def flatten(record):\n {target} = record\n return ({leaves})", scope)
-        exec(f"def unflatten(leaves):\n ({leaves}) = leaves\n return {expression}", scope)
-        vars(self).update(flatten=scope["flatten"], unflatten=scope["unflatten"])
+def map_tensors(tree: object, replace: Callable[[Tensor], object]) -> Any:
+    return map_leaves(tree, lambda leaf: replace(leaf) if isinstance(leaf, Tensor) else leaf)

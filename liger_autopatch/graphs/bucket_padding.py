@@ -11,11 +11,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from liger_autopatch.core.tracing.graph import Node, flatten
+from liger_autopatch.core.tracing.graph import Node
 from liger_autopatch.core.tracing.probe import Recording
 from liger_autopatch.core.tracing.sandbox.blocks import block_for
 from liger_autopatch.core.tracing.sandbox.library import stock_of
 from liger_autopatch.core.tracing.stand_in import follow
+from liger_autopatch.core.trees import leaves_of
 from liger_autopatch.integrations.attention import is_sdpa, keywords_read
 
 RESHAPING = frozenset("view reshape flatten unflatten".split())
@@ -80,7 +81,7 @@ class Tokens:
     def require_apart(self, node: Node) -> None:
         op, given = node.op.removesuffix("_"), [x.value for x in node.inputs if isinstance(x.value, Tensor)]
         sources = [x for x in given if self.dims(x)]
-        results = [x for x in flatten(node.value) if isinstance(x, Tensor)]
+        results = [x for x in leaves_of(node.value) if isinstance(x, Tensor)]
         if op == "tensor_split" and node.sized and [x.shape for x in results if x.numel()] == [given[0].shape]:
             return  # at the row's end, which leaves it whole
         if node.sized and op not in TAKE_SHAPES:
@@ -115,7 +116,7 @@ class Tokens:
     def require_hidden(self, node: Node, layer: nn.Module) -> None:
         """That attention cannot see the filler, if its mask, where it has one, is known by its structure."""
         _, q, k, v, mask, *rest = read_by_attention(node)
-        others = [x for x in flatten(rest) if isinstance(x, Node)]
+        others = [x for x in leaves_of(rest) if isinstance(x, Node)]
         if not all(isinstance(x, Node) for x in (q, k, v)) or any(self.dims(x.value) for x in others):
             raise Mixes("its attention takes more for each token than queries, keys and values")
         keys = self.dims(k.value)

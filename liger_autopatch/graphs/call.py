@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,8 +15,9 @@ from liger_autopatch.batch.structure import Structure
 from liger_autopatch.core import _torch
 from liger_autopatch.core._torch import allows_tf32
 from liger_autopatch.core.dispatch.scope import Args, Kwargs, running
-from liger_autopatch.core.quantised import layers as quantised
 from liger_autopatch.core.runtime import Declined
+from liger_autopatch.core.tracing import quantised
+from liger_autopatch.core.trees import map_tensors, tensors_in
 from liger_autopatch.integrations.attention import sdpa_backends
 from . import policy
 from .policy import Kind
@@ -32,25 +33,6 @@ class Input(NamedTuple):
     value: Tensor
     token_dim: int | None
     is_range: bool = False
-
-
-def map_tensors(value: Any, replace: Callable[[Tensor], object]) -> Any:
-    """In the order in which the recording met them."""
-    if isinstance(value, Tensor):
-        return replace(value)
-    if type(value) in (tuple, list):
-        return type(value)([map_tensors(item, replace) for item in value])
-    return {key: map_tensors(item, replace) for key, item in value.items()} if type(value) is dict else value
-
-
-def tensors_in(values: Iterable[object]) -> list[Tensor]:
-    found: list[Tensor] = []
-    for value in values:
-        if isinstance(value, Tensor):
-            found.append(value)
-        elif type(value) in (tuple, list, dict):
-            found += tensors_in(value.values() if isinstance(value, dict) else value)  # type: ignore[arg-type]
-    return found
 
 
 class Placement(NamedTuple):

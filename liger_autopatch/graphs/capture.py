@@ -12,8 +12,8 @@ from torch.utils.checkpoint import checkpoint
 
 from liger_autopatch.core import _torch
 from liger_autopatch.core.runtime import Declined
-from liger_autopatch.core.tracing.graph import flatten
-from .call import Call, map_tensors, tensors_in
+from liger_autopatch.core.trees import leaves_of, map_tensors, tensors_in
+from .call import Call
 from .cuda import Graph
 from .draws import Draw, Draws
 from .eager import Ran, Setting, leaf_like, twin_for
@@ -140,7 +140,7 @@ class Capture:
             raise refusal("its code takes another course on a graph's buffers")
         if call.is_filled and form.has_eager_attention and not self.tally.ran_only_on("attention"):
             raise NeedsExactSize("its eager attention runs stock code")
-        if not all(leaf is None or isinstance(leaf, Tensor) for leaf in flatten(ran.result)):
+        if not all(leaf is None or isinstance(leaf, Tensor) for leaf in leaves_of(ran.result)):
             raise Declined("it returns something besides tensors, which might change with the batch")
         results = tensors_in([ran.result])
         _require_own_memory(results, leaves, form.results)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from liger_autopatch import reporting
-from liger_autopatch.core.dispatch.dispatcher import Symbol
+from liger_autopatch.core.dispatch.patched import PatchedFunction
 from liger_autopatch.core.dispatch.verify import WrongResult
 from liger_autopatch.core.runtime import Declined, KernelError
 from liger_autopatch.core.selection import selection
@@ -32,8 +32,8 @@ _all: weakref.WeakSet[Captures] = weakref.WeakSet()
 
 
 class Captures:
-    def __init__(self, symbol: Symbol, plans: LayerPlans) -> None:
-        self.symbol, self.plans, self.entry = symbol, plans, symbol.health("replay").entry
+    def __init__(self, patched: PatchedFunction, plans: LayerPlans) -> None:
+        self.patched, self.plans, self.entry = patched, plans, patched.health("replay").entry
         self.histories: weakref.WeakKeyDictionary[nn.Module, policy.History[Capture]] = weakref.WeakKeyDictionary()
         self.demands: dict[Hashable, policy.Demand] = {}
         self.lengths = policy.Lengths()
@@ -111,7 +111,7 @@ class Captures:
         """Nothing of the script's is changed: no gradient, hook or random stream."""
         device = pool.device
         generator, modes = device.generator, Modes.current(device.device.type)
-        setting = Setting(self.symbol, self.plans, plan, modes, self._snapshot(plan, call))
+        setting = Setting(self.patched, self.plans, plan, modes, self._snapshot(plan, call))
         addresses, strides, packed = call.placement
         chosen = [selection.own_choice(module) for module in call.layer.modules()] if selection.by_module else []
         work = call.work, strides, *chosen, *[address % _ALIGNMENT for address in (*addresses, *packed)]
@@ -143,7 +143,7 @@ class Captures:
         free_graphs()
         self.histories.clear()
         self.demands.clear()
-        message = f"{self.symbol.name} ran out of memory in a capture, so only smaller batches will be replayed"
+        message = f"{self.patched.name} ran out of memory in a capture, so only smaller batches will be replayed"
         reporting.warn_once("replay", message)
 
 

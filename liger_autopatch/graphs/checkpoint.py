@@ -14,7 +14,8 @@ from torch import nn
 
 from liger_autopatch.core import _torch
 from liger_autopatch.core.dispatch import install
-from liger_autopatch.core.dispatch.dispatcher import SYMBOLS, Symbol
+from liger_autopatch.core.dispatch.dispatcher import DISPATCHERS
+from liger_autopatch.core.dispatch.patched import PATCHED, PatchedFunction
 from liger_autopatch.core.dispatch.plans import OwnPlan, Pattern, Replacement
 from liger_autopatch.core.dispatch.scope import Args, Kwargs, running
 from liger_autopatch.core.tracing.sandbox.library import stock_of
@@ -52,11 +53,11 @@ def _replay(function: object, args: Args) -> object:
     if type(callee) is types.MethodType and callee.__func__ is _MODULE_CALL and _torch.is_unhooked(callee.__self__):  # type: ignore[arg-type]
         callee, args = type(callee.__self__).forward, (callee.__self__, *args)  # type: ignore[attr-defined]
     callee = beneath_renaming(callee, function.keywords)
-    if type(callee) is not types.FunctionType or callee not in SYMBOLS or stock_of(callee) is callee:
+    if type(callee) is not types.FunctionType or callee not in PATCHED or stock_of(callee) is callee:
         return None
-    symbol, kernels = SYMBOLS[callee], running.scope.kernels
-    args, kwargs = install.bind(symbol, args, function.keywords)
-    route = symbol.choose(args, kwargs, kernels) if symbol.is_method else None
+    patched, kernels = PATCHED[callee], running.scope.kernels
+    args, kwargs = install.bind(patched, args, function.keywords)
+    route = DISPATCHERS[patched].choose(args, kwargs, kernels) if patched.is_method else None
     if route is None or route.needs_scope or route.kernels != kernels:
         return None
     return route.replacement.in_place_of_region(args, kwargs) if isinstance(route.replacement, Checkpointing) else None
@@ -77,9 +78,9 @@ class _Shortcut(OwnPlan, Replacement):
     def find(self, args: Args, kwargs: Kwargs) -> _Shortcut | None:
         return self if kwargs == self.usual else None
 
-    def call(self, symbol: Symbol, args: Args, kwargs: Kwargs) -> object:
+    def call(self, patched: PatchedFunction, args: Args, kwargs: Kwargs) -> object:
         result = _replay(args[0], args[1:])
-        return symbol.stock(*args, **kwargs) if result is None else result
+        return patched.stock(*args, **kwargs) if result is None else result
 
 
 around_checkpoint: list[Pattern] = []  # other features' patterns for torch's `checkpoint`
@@ -87,6 +88,6 @@ around_checkpoint: list[Pattern] = []  # other features' patterns for torch's `c
 
 def install_dispatcher() -> None:
     """Only once a feature needs it, since it costs every checkpointed call a little."""
-    function = inspect.unwrap(torch.utils.checkpoint.checkpoint, stop=SYMBOLS.__contains__)
-    if function not in SYMBOLS and install.can_patch(function) and home(function) == _MODULE:
+    function = inspect.unwrap(torch.utils.checkpoint.checkpoint, stop=PATCHED.__contains__)
+    if function not in PATCHED and install.can_patch(function) and home(function) == _MODULE:
         install.install(function, _MODULE, "checkpoint", False, [_Shortcut(function), *around_checkpoint])

@@ -12,14 +12,18 @@ import torch
 from torch import Tensor, nn
 
 from liger_autopatch.core import _torch
-from liger_autopatch.core.dispatch.dispatcher import Symbol
+from liger_autopatch.core.dispatch import exposure
+from liger_autopatch.core.dispatch.dispatcher import DISPATCHERS
+from liger_autopatch.core.dispatch.patched import PatchedFunction
 from liger_autopatch.core.dispatch.scope import Args, Kwargs, Scope, running
 from liger_autopatch.core.runtime import PLAIN_TYPES
 from liger_autopatch.core.selection import Kernels
 from liger_autopatch.core.tracing.sandbox.cache import Answer
+from liger_autopatch.core.trees import tensors_in
 from liger_autopatch.integrations.attention import enable_sdpa_backends, sdpa_backends
 from liger_autopatch.layer.plan import LayerPlan, LayerPlans
-from .call import Call, tensors_in
+from liger_autopatch.ops.attention import borrowed_keys
+from .call import Call
 
 _TABLES = ("_parameters", "_buffers")
 _NO_HOOKS: dict[str, dict] = {name: {} for name in _torch.HOOK_TABLES}
@@ -32,11 +36,11 @@ class _Inside(threading.local):
 inside = _Inside()
 
 
-def run(symbol: Symbol, args: Args, kwargs: Kwargs) -> object:
+def run(patched: PatchedFunction, args: Args, kwargs: Kwargs) -> object:
     """The call as it would go if `replay` were not selected."""
     try:
         inside.layer = True
-        return symbol(args, kwargs)
+        return DISPATCHERS[patched](args, kwargs)
     finally:
         inside.layer = False
 
@@ -91,17 +95,6 @@ def without_weights(layer: nn.Module) -> nn.Module:
     plain = [x for x in (*layer.parameters(), *layer.buffers()) if type(x) in PLAIN_TYPES]
     empty: dict[int, object] = {id(x): nn.Parameter(x.new_empty(()).expand_as(x), x.requires_grad) for x in plain}
     return twin_of(snapshot_of(layer, {}), empty)
-
-
-@contextlib.contextmanager
-def borrowing_keys(is_wanted: bool = True) -> Iterator[list[Tensor]]:
-    """Collects the keys and values that attention gets, whether or not its layer is replayed."""
-    outer, attended = running.attended, list[Tensor]()
-    try:
-        running.attended = attended if is_wanted else None
-        yield attended
-    finally:
-        running.attended = outer
 
 
 @contextlib.contextmanager
@@ -163,7 +156,7 @@ class Ran(NamedTuple):
 class Setting(NamedTuple):
     """What it takes to run a call's Python again, at any time."""
 
-    symbol: Symbol
+    patched: PatchedFunction
     plans: LayerPlans
     plan: LayerPlan
     modes: Modes
@@ -178,11 +171,11 @@ class Setting(NamedTuple):
         """`tensors` stand for `call.differentiable()`. Returns None if a static call would not do the same."""
         args, kwargs = call.form.with_blank_cache(*call.with_inputs(tensors[: len(call.inputs)], is_static), answer)
         args = (twin, *args[1:])
-        with self.modes.entered(with_gradients), borrowing_keys(call.form.lends_keys) as attended:
-            running.scope.is_in_graph = is_static
+        with self.modes.entered(with_gradients), borrowed_keys.collecting(call.form.lends_keys) as attended:
+            exposure.IS_IN_GRAPH.set(is_static)
             if is_static and not self.plans.holds(self.plan, args, kwargs):
                 return None
-            result = run(self.symbol, args, kwargs)
+            result = run(self.patched, args, kwargs)
             attended = [x.contiguous() for x in attended]
         return Ran(result, call.form.cache_in(args, kwargs).update.stored if call.form.store else attended)
 

@@ -16,9 +16,9 @@ from torch import Tensor
 
 from liger_autopatch.core import _torch
 from liger_autopatch.core.autograd.adapter import differentiate, joined
+from liger_autopatch.core.autograd.records import Gradient
 from liger_autopatch.core.autograd.unused import hide_from_hooks
 from liger_autopatch.core.runtime import PLAIN_TYPES
-from liger_autopatch.core.trees import Gradient
 from .call import Call
 from .capture import Capture
 from .eager import drawing_from
@@ -80,7 +80,7 @@ class _Pending:
         setting, tensors = self.capture.setting, call.differentiable()
         if call.kind is Kind.KEPT and (has_moved or self.versions != _torch.versions_of(self.call.differentiable())):
             raise RuntimeError(
-                f"This backward pass has to run {setting.symbol.name} again, but its inputs or weights have been "
+                f"This backward pass has to run {setting.patched.name} again, but its inputs or weights have been "
                 "changed in place since its forward pass. Change them after backward, or add -replay to LIGER_KERNELS."
             )
 

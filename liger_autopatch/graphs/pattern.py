@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from liger_autopatch.core import _torch, recompute
 from liger_autopatch.core.dispatch import selective
 from liger_autopatch.core.dispatch.attempt import attempt
-from liger_autopatch.core.dispatch.dispatcher import Symbol
+from liger_autopatch.core.dispatch.patched import PatchedFunction
 from liger_autopatch.core.dispatch.plans import Pattern
 from liger_autopatch.core.dispatch.scope import Args, Kwargs, running
 from liger_autopatch.core.dispatch.verify import WrongResult
@@ -20,7 +20,8 @@ from liger_autopatch.core.selection import selection
 from liger_autopatch.integrations import caches
 from liger_autopatch.layer.pattern import LayerFinder, SharingPlans
 from liger_autopatch.layer.plan import LayerPlan, NoPlan
-from liger_autopatch.ops.attention.weights import ASKED_FOR
+from liger_autopatch.ops.attention import borrowed_keys
+from liger_autopatch.ops.attention.weights import ARE_ASKED_FOR, ASKED_FOR
 from . import cuda, eager, node
 from .call import Call
 from .captures import OTHER_STREAM, Captures
@@ -35,33 +36,33 @@ class Replayer(Checkpointing):
     kernel = "replay"
     includes = ("residual_norm", "shared_input")
 
-    def __init__(self, symbol: Symbol, pattern: Pattern, layers: LayerFinder) -> None:
-        self.symbol, self.pattern, self.layers, self.health = symbol, pattern, layers, symbol.health("replay")
+    def __init__(self, patched: PatchedFunction, pattern: Pattern, layers: LayerFinder) -> None:
+        self.patched, self.pattern, self.layers, self.health = patched, pattern, layers, patched.health("replay")
         self.with_read_caches: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self.forget()
 
     def forget(self) -> None:
-        self.revision, self.captures = selection.revision, Captures(self.symbol, self.layers.plans)
+        self.revision, self.captures = selection.revision, Captures(self.patched, self.layers.plans)
         self.forms: dict[tuple[LayerPlan, bool], Form | str] = {}
 
     def __len__(self) -> int:
         return len(self.forms)
 
     def find(self, args: Args, kwargs: Kwargs) -> Replayer | None:
-        if eager.inside.layer or running.scope.settled is not None:
+        if eager.inside.layer or running.scope.layer is not None:
             return None
         is_decoding = len(args) > 1 and isinstance(args[1], Tensor) and args[1].shape[1:2] == (1,)
         return None if is_decoding and not torch.is_grad_enabled() else self
 
-    def call(self, symbol: Symbol, args: Args, kwargs: Kwargs) -> object:
+    def call(self, patched: PatchedFunction, args: Args, kwargs: Kwargs) -> object:
         declined: list[Call] = []
         result = attempt(self.health, self._run, None, (args, kwargs, declined), counts=False)
         if result is not None:
             return result
         if not declined:
-            return eager.run(symbol, args, kwargs)
+            return eager.run(patched, args, kwargs)
         with self.captures.observing(declined[0]):
-            result = eager.run(symbol, args, kwargs)
+            result = eager.run(patched, args, kwargs)
         self._watch_cache(declined[0], args, kwargs)
         return result
 
@@ -105,7 +106,7 @@ class Replayer(Checkpointing):
             except (Declined, KernelError, WrongResult):
                 if not region.is_recomputing:
                     raise
-            return eager.run(self.symbol, args, kwargs)  # the first run gave the region nothing, and nor may this
+            return eager.run(self.patched, args, kwargs)  # the first run gave the region nothing, and nor may this
 
     def _replay(self, args: Args, kwargs: Kwargs, kind: Kind, declined: list[Call] | None) -> object:
         """A call that has no capture is put in `declined` and may get one. Without that list, it returns None."""
@@ -138,14 +139,13 @@ class Replayer(Checkpointing):
             raise Declined(OTHER_STREAM)
         outputs = node.replay(capture, call, self._cache(form, args, kwargs) if form.store else None)
         self._watch_cache(call, args, kwargs)
-        if running.attended is not None:
-            running.attended += outputs[form.results :]
+        borrowed_keys.lend(outputs[form.results :])
         self.health.count_kernel()
         self.layers.entry.planned_calls += 1
         return capture.as_result(outputs)
 
     def _form(self, plan: LayerPlan, layer: nn.Module) -> Form:
-        key = plan, running.attended is not None
+        key = plan, borrowed_keys.are_wanted()
         if key not in self.forms:
             try:
                 self.forms[key] = Form(plan.recording, layer, lends_keys=key[1])
@@ -158,14 +158,13 @@ class Replayer(Checkpointing):
 
 
 def _require_ordinary_surroundings(layer: nn.Module, form: Form, kind: Kind) -> None:
-    scope = running.scope
     if kind is not Kind.NO_GRADIENTS and _torch.saved_tensors_hooks(True):
         raise Declined("its saved tensors go to hooks, as in offloading or nested checkpointing")
     if kind is Kind.CHECKPOINTED and form.store is not None:
         raise Declined("it is checkpointed with a KV cache, which a recomputation writes to again")
     if _torch.is_managed_by_fsdp(layer):
         raise Declined("its weights are sharded")
-    if scope.wants_weights:
+    if ARE_ASKED_FOR.get():
         raise Declined(ASKED_FOR)
     if torch.are_deterministic_algorithms_enabled():
         raise Declined("deterministic algorithms are on, and timing would decide which steps are replayed")
@@ -178,5 +177,5 @@ def _require_ordinary_surroundings(layer: nn.Module, form: Form, kind: Kind) -> 
 class ReplayPattern(SharingPlans):
     kernels = ("replay",)
 
-    def finder(self, symbol: Symbol) -> Replayer:
-        return Replayer(symbol, self, self.layers.finder_at(symbol))
+    def finder(self, patched: PatchedFunction) -> Replayer:
+        return Replayer(patched, self, self.layers.finder_at(patched))

@@ -9,11 +9,12 @@ from torch import nn
 
 from liger_autopatch.core.dispatch.scope import Args, Kwargs
 from liger_autopatch.core.runtime import Declined
-from liger_autopatch.core.tracing.graph import Node, Path, flatten
+from liger_autopatch.core.tracing.graph import Node, Path
 from liger_autopatch.core.tracing.probe import Recording
 from liger_autopatch.core.tracing.sandbox import cache, quantised
 from liger_autopatch.core.tracing.sandbox.library import stock_of
 from liger_autopatch.core.tracing.stand_in import follow
+from liger_autopatch.core.trees import leaves_of
 from liger_autopatch.integrations.attention import is_sdpa
 from liger_autopatch.layer.program import returns_what_it_reads
 from . import bucket_padding
@@ -29,6 +30,8 @@ class Form:
     def __init__(self, recording: Recording, layer: nn.Module, lends_keys: bool = False) -> None:
         if returns_what_it_reads(recording):
             raise Declined("it returns a tensor that it has gone on to compute with")
+        if recording.written is not None:
+            raise Declined(f"it writes to {recording.written}")
         nodes = recording.nodes
         attentions = [node for node in nodes if node.op == "attention"]
         for function in (stock_of(node.target) for node in attentions):
@@ -44,16 +47,16 @@ class Form:
         self.has_eager_attention = not all(is_sdpa(stock_of(node.target)) for node in attentions)
 
         inputs = [node for node in nodes if node.op == "input"]
-        outputs = [leaf for leaf in flatten(recording.output) if isinstance(leaf, Node)]
+        outputs = [leaf for leaf in leaves_of(recording.output) if isinstance(leaf, Node)]
         if any(node.op in ("input", "parameter") for node in outputs):
             raise Declined("it returns one of its arguments or weights")
         self.results = len(outputs)  # after which come the keys and values for a KV cache
         outputs += self.store.values if self.store else ()
-        self.lends_keys = lends_keys  # attention's keys and values come there instead, for `running.attended`
+        self.lends_keys = lends_keys  # attention's keys and values come there instead, for `borrowed_keys`
         outputs += [x for node in attentions for x in bucket_padding.read_by_attention(node)[2:4] if lends_keys]
         read = {x for node in nodes if node.op != "attention" for x in node.inputs}
         read.update(
-            x for node in attentions for x in flatten(bucket_padding.read_by_attention(node)) if isinstance(x, Node)
+            x for node in attentions for x in leaves_of(bucket_padding.read_by_attention(node)) if isinstance(x, Node)
         )
         self.is_read = [node in read for node in inputs]
         if not self.is_read[0]:

@@ -38,7 +38,8 @@ def is_library(module_name: str) -> bool:
     package = module_name.partition(".")[0]
     if package in _OPTIONAL:  # Where one is not installed, a script may have a file of that name.
         return any(importlib.metadata.distributions(name=package))
-    return package in _REQUIRED or is_pythons(module_name)
+    # The methods that Python generates for a named tuple claim a module of this form.
+    return package in _REQUIRED or is_pythons(module_name) or package.startswith("namedtuple_")
 
 
 def _collector() -> Any:

@@ -11,11 +11,10 @@ from torch import nn
 
 from liger_autopatch import reporting
 from liger_autopatch.core.dispatch import install
-from liger_autopatch.core.dispatch.dispatcher import SYMBOLS, Symbol
+from liger_autopatch.core.dispatch.patched import PATCHED, PatchedFunction
 from liger_autopatch.core.selection import selection
 from liger_autopatch.core.tracing.probe import output_width
 from liger_autopatch.reporting import Entry, announcing
-from .loops import scans_reached
 from .patchers import PATCHERS, package_of, patcher_of
 
 _COMPILED = "stock code is used under torch.compile and torch.export"
@@ -84,19 +83,6 @@ def note_own_attention(model: nn.Module) -> None:
             reporting.entry(kind.__module__, kind.__name__, "attention").note(reason)
 
 
-def note_own_scans(model: nn.Module) -> None:
-    """A file whose scan has a dispatcher is left out: its other loops are for decoding."""
-    if "ssm_scan" not in reporting.selected:
-        return
-    kinds = {type(module) for module in model.modules()}
-    scans = [symbol for symbol in list(SYMBOLS.values()) if not symbol.is_method]
-    covered = {symbol.module for symbol in scans if _kernel_for(symbol.name) in ("delta_rule", "ssm_scan")}
-    for home in {kind.__module__ for kind in kinds if not kind.__module__.startswith(("torch.", "peft."))} - covered:
-        used = {kind.__name__ for kind in kinds if kind.__module__ == home}
-        for name in scans_reached(sys.modules[home], used) if home in sys.modules else ():
-            reporting.entry(home, name, "ssm_scan").note("it loops over the tokens in Python, and has no kernel")
-
-
 def note_callers() -> None:
     """A patcher's own `forward` calls the body directly, so the task model around it is only seen on the stack."""
     for frame, _ in traceback.walk_stack(None):
@@ -107,23 +93,23 @@ def note_callers() -> None:
 
 def note_all() -> None:
     """What has been replaced or compiled since its dispatcher was installed."""
-    for symbol in list(SYMBOLS.values()):
-        current = getattr(sys.modules.get(symbol.module), "__dict__", {}).get(symbol.name)
-        if patcher := patcher_of(current) or (symbol.is_method and patcher_of(getattr(current, "forward", None))):
-            note_replaced(symbol.module, symbol.name, patcher)
+    for patched in list(PATCHED.values()):
+        current = getattr(sys.modules.get(patched.module), "__dict__", {}).get(patched.name)
+        if patcher := patcher_of(current) or (patched.is_method and patcher_of(getattr(current, "forward", None))):
+            note_replaced(patched.module, patched.name, patcher)
     for key in list(install.compiled):
-        symbol = install.symbols[key]
-        _note(symbol.module, symbol.name, _COMPILED)
+        patched = install.dispatchers[key].patched
+        _note(patched.module, patched.name, _COMPILED)
 
 
-def _warn_of_compiled_loss(symbol: Symbol) -> None:
-    if not (symbol.site.is_model and torch.is_grad_enabled()) or torch.compiler.is_exporting() or selection.disabled:
+def _warn_of_compiled_loss(patched: PatchedFunction) -> None:
+    if not (patched.site.is_model and torch.is_grad_enabled()) or torch.compiler.is_exporting() or selection.disabled:
         return
-    entry = _note(symbol.module, symbol.name, _COMPILED)
+    entry = _note(patched.module, patched.name, _COMPILED)
     if entry is not None:
         reporting.warn_once(
             "compiled loss",
-            f"{symbol.name} is compiled whole, so it builds its full logits and no kernel runs. To keep the fused "
+            f"{patched.name} is compiled whole, so it builds its full logits and no kernel runs. To keep the fused "
             "loss, compile only its body, as in model.get_decoder().compile(), or each of its layers; under Trainer, "
             "also turn torch_compile off.",
         )

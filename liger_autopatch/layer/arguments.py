@@ -17,6 +17,8 @@ from liger_autopatch.core.tracing.sandbox.proxies import Source
 from liger_autopatch.core.tracing.sandbox.recorder import Trace
 from liger_autopatch.core.tracing.sandbox.symbolic import Dim, Size
 from liger_autopatch.core.tracing.sandbox.watcher import Sandbox
+from liger_autopatch.core.tracing.sizes import Abort
+from liger_autopatch.core.trees import tensors_in
 
 
 class Layout(NamedTuple):
@@ -76,6 +78,8 @@ class Arguments:
                 return self._admit(item, expression, label, None, self.recorder.item_step(step, index, None))
 
             stand_in = self.sandbox.copy_container(source, admit_item)
+        elif isinstance(value, tuple) and tensors_in(value):
+            raise Abort(f"{label} is a {type(value).__name__}, whose tensors cannot be watched")
         else:
             stand_in = self.sandbox.admit(value, expression, label)
         if step is not None:

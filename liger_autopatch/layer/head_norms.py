@@ -16,9 +16,9 @@ from torch import Tensor, nn
 
 from liger_autopatch.core.dispatch import modes
 from liger_autopatch.core.dispatch.attempt import attempt
-from liger_autopatch.core.dispatch.children import plan_of_child, replacement_for, symbol_of
-from liger_autopatch.core.dispatch.dispatcher import SYMBOLS, Symbol
+from liger_autopatch.core.dispatch.children import patched_forward, plan_of_child, replacement_for
 from liger_autopatch.core.dispatch.health import Health
+from liger_autopatch.core.dispatch.patched import PATCHED, PatchedFunction
 from liger_autopatch.core.dispatch.scope import Args, Scope, require_launchable
 from liger_autopatch.core.tracing.graph import Node, Path
 from liger_autopatch.core.tracing.probe import Call, Recording
@@ -44,7 +44,7 @@ class HeadNorm(NamedTuple):
 
 class HeadNorms(NamedTuple):
     health: Health
-    rope: Symbol
+    rope: PatchedFunction
     calls: list[list[HeadNorm]]  # for each call of the rotation, the norm before each tensor that it rotates
 
 
@@ -65,10 +65,10 @@ def _norm_before(recording: Recording, layer: nn.Module, rope: Call, node: Node)
     return HeadNorm(made[0].owner, transposes) if len(calls) == 1 and calls[0].result is node else None
 
 
-def _gets_offers(symbol: Symbol) -> bool:
+def _takes_only_positionals(patched: PatchedFunction) -> bool:
     """A dispatcher passes over an offer if the call has keywords."""
-    code = symbol.function.__code__
-    return not (symbol.is_method or code.co_kwonlyargcount or code.co_flags & inspect.CO_VARKEYWORDS)
+    code = patched.function.__code__
+    return not (patched.is_method or code.co_kwonlyargcount or code.co_flags & inspect.CO_VARKEYWORDS)
 
 
 def _norms_before(recording: Recording, layer: nn.Module, rope: Call) -> list[HeadNorm]:
@@ -80,18 +80,18 @@ def _norms_before(recording: Recording, layer: nn.Module, rope: Call) -> list[He
 
 
 def find_head_norms(recording: Recording, layer: nn.Module) -> HeadNorms | None:
-    patched = [(SYMBOLS[call.function], call) for call in recording.calls if call.function in SYMBOLS]
-    for symbol in filter(_gets_offers, dict.fromkeys(symbol for symbol, _ in patched)):
-        ropes = [call for other, call in patched if other is symbol]
+    called = [(PATCHED[call.function], call) for call in recording.calls if call.function in PATCHED]
+    for patched in filter(_takes_only_positionals, dict.fromkeys(patched for patched, _ in called)):
+        ropes = [call for other, call in called if other is patched]
         calls, owner = [_norms_before(recording, layer, rope) for rope in ropes], ropes[0].owner
         paths = [norm.path for norms in calls for norm in norms]
-        blocks = [block for block, call in patched if call.owner == owner and block.is_method]
+        blocks = [block for block, call in called if call.owner == owner and block.is_method]
         is_edited = any(node.owner == owner and node.is_in_place for node in recording.nodes)
         is_one_block = all(rope.owner == owner for rope in ropes)
         if all(calls) and len(set(paths)) == len(paths) and is_one_block and blocks and not is_edited:
             health = blocks[0].health("qk_norm_rope")
-            health.entry.formula = f"{' and '.join(str(path[-1]) for path in paths)}, then {symbol.name}"
-            return HeadNorms(health, symbol, calls)
+            health.entry.formula = f"{' and '.join(str(path[-1]) for path in paths)}, then {patched.name}"
+            return HeadNorms(health, patched, calls)
     return None
 
 
@@ -112,9 +112,9 @@ class _Waiting(NamedTuple):
 
     def compute(self) -> Tensor:
         """What the rotation would have been given."""
-        symbol = symbol_of(self.module)
-        assert symbol is not None
-        y = self.plan.call(symbol, (self.module, self.x), {})
+        patched = patched_forward(self.module)
+        assert patched is not None
+        y = self.plan.call(patched, (self.module, self.x), {})
         assert isinstance(y, Tensor)
         return self.norm.transposed(y)
 
@@ -128,8 +128,8 @@ class HeadNormsCall:
         self.calls: Iterator[list[HeadNorm]] = iter(found.calls)
         for norm in itertools.chain.from_iterable(found.calls):
             module = follow(layer, norm.path)
-            scope.offer(symbol_of(module), module, functools.partial(self._wait, norm))
-        scope.offer(found.rope, None, self._rotate)
+            scope.override(patched_forward(module), module, functools.partial(self._wait, norm))
+        scope.override(found.rope, None, self._rotate)
 
     def _wait(self, norm: HeadNorm, args: Args) -> Tensor | None:
         module, x, *others = args

@@ -10,21 +10,22 @@ from torch import nn
 
 from liger_autopatch import reporting
 from liger_autopatch.core.dispatch import selective
-from liger_autopatch.core.dispatch.dispatcher import Symbol
+from liger_autopatch.core.dispatch.dispatcher import DISPATCHERS
+from liger_autopatch.core.dispatch.patched import PatchedFunction
 from liger_autopatch.core.dispatch.plans import Pattern
 from liger_autopatch.core.dispatch.scope import Args, Kwargs
 from liger_autopatch.core.runtime import Unsupported, require_eager
 from .plan import LayerPlan, LayerPlans, NoPlan, is_layer
 from .program import PlannedLayer, Program, returns_what_it_reads
-from .speculation import could_be_pre_norm
+from .residual import could_be_pre_norm
 
 _AS_IT_IS = contextlib.nullcontext()
 
 
 class LayerFinder:
-    def __init__(self, symbol: Symbol, pattern: Pattern) -> None:
-        self.symbol, self.pattern = symbol, pattern
-        self.plans, self.entry = LayerPlans(symbol.stock), reporting.layer_entry(symbol.module, symbol.name)
+    def __init__(self, patched: PatchedFunction, pattern: Pattern) -> None:
+        self.patched, self.pattern = patched, pattern
+        self.plans, self.entry = LayerPlans(patched.stock), reporting.layer_entry(patched.module, patched.name)
         self._programs: dict[LayerPlan, Program | None] = {}
         self._layers: dict[tuple[int, LayerPlan], PlannedLayer] = {}  # by the layer's id
 
@@ -48,8 +49,8 @@ class LayerFinder:
     def _bind(self, plan: LayerPlan, args: Args, kwargs: Kwargs) -> PlannedLayer | None:
         layer = args[0]
         if plan not in self._programs:
-            is_usable, is_pre_norm = not returns_what_it_reads(plan.recording), could_be_pre_norm(self.symbol, layer)
-            self._programs[plan] = Program(self.symbol, plan, args, is_pre_norm) if is_usable else None
+            is_usable, is_pre_norm = not returns_what_it_reads(plan.recording), could_be_pre_norm(self.patched, layer)
+            self._programs[plan] = Program(self.patched, plan, args, is_pre_norm) if is_usable else None
         program, key = self._programs[plan], (id(layer), plan)
         if program is None:
             return None
@@ -63,15 +64,15 @@ class LayerPattern(Pattern):
     kernels = ("residual_norm", "qk_norm_rope")
     needs_gradients = True
 
-    def claims(self, symbol: Symbol, module: nn.Module) -> bool:
+    def claims(self, patched: PatchedFunction, module: nn.Module) -> bool:
         return is_layer(module)
 
-    def finder(self, symbol: Symbol) -> LayerFinder:
-        return LayerFinder(symbol, self)
+    def finder(self, patched: PatchedFunction) -> LayerFinder:
+        return LayerFinder(patched, self)
 
-    def finder_at(self, symbol: Symbol) -> LayerFinder:
+    def finder_at(self, patched: PatchedFunction) -> LayerFinder:
         """For the features that share the layers' plans."""
-        return cast(LayerFinder, symbol.finder(self))
+        return cast(LayerFinder, DISPATCHERS[patched].finder(self))
 
 
 class SharingPlans(Pattern):
@@ -80,5 +81,5 @@ class SharingPlans(Pattern):
     def __init__(self, layers: LayerPattern) -> None:
         self.layers = layers
 
-    def claims(self, symbol: Symbol, module: nn.Module) -> bool:
+    def claims(self, patched: PatchedFunction, module: nn.Module) -> bool:
         return is_layer(module)

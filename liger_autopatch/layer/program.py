@@ -1,9 +1,9 @@
-"""Runs a layer that has a plan. Nothing is guessed, and what its children decide is decided once.
+"""Runs a layer that has a plan. What its children decide is decided once.
 
 The recorded steps run in the place of a pre-norm layer's forward, each residual add fused with the norm after it.
 
-The plan shows that the script cannot reach a tensor inside the layer. So, unlike in speculation, such a tensor need not
-get a gradient of its own: an add, the norm after it and the cast of the norm's output are one autograd node.
+The plan shows that the script cannot reach a tensor inside the layer. So such a tensor need not get a gradient of its
+own: an add, the norm after it and the cast of the norm's output are one autograd node.
 """
 
 from __future__ import annotations
@@ -19,15 +19,16 @@ from torch import Tensor, nn
 
 from liger_autopatch.batch.mask import DeferredMask
 from liger_autopatch.core import recompute, runtime
-from liger_autopatch.core.dispatch import modes
-from liger_autopatch.core.dispatch.dispatcher import SYMBOLS, Symbol
+from liger_autopatch.core.dispatch import exposure, modes
+from liger_autopatch.core.dispatch.patched import PATCHED, PatchedFunction
 from liger_autopatch.core.dispatch.plans import Replacement
-from liger_autopatch.core.dispatch.scope import Args, Callee, Kwargs, Settled, Turn, running
+from liger_autopatch.core.dispatch.scope import Args, Callee, CallPosition, Kwargs, LayerFacts, running
 from liger_autopatch.core.selection import Kernels, selection
 from liger_autopatch.core.tracing import graph
 from liger_autopatch.core.tracing.graph import Node, Path
 from liger_autopatch.core.tracing.probe import Recording
 from liger_autopatch.core.tracing.stand_in import follow
+from liger_autopatch.core.trees import leaves_of
 from .head_norms import HeadNormsCall, find_head_norms
 from .plan import LayerPlan
 from .residual import Fused, StreamNorm, add_and_norm, is_plain_stream, norms_on_the_stream
@@ -37,7 +38,7 @@ _VIEWS = graph.SELECTING | graph.ARRANGING | {"cast", "permute"}
 
 def returns_what_it_reads(recording: Recording) -> bool:
     """Whether the caller gets a tensor, or a view of one, that the layer has gone on to compute with."""
-    returned = [leaf for leaf in graph.flatten(recording.output) if isinstance(leaf, Node)]
+    returned = [leaf for leaf in leaves_of(recording.output) if isinstance(leaf, Node)]
     for node in returned:
         returned += [source for source in node.inputs[:1] if node.op in _VIEWS and source not in returned]
     made = [node for node in returned if node.op != "input"]
@@ -47,7 +48,7 @@ def returns_what_it_reads(recording: Recording) -> bool:
 def _is_launchable(args: Args, kwargs: Kwargs) -> bool:
     """Whether all that the layer reads is on one device that has kernels."""
     own = [x for module in args[0].modules() for x in (*module._parameters.values(), *module._buffers.values())]
-    given = (*graph.flatten((args, tuple(kwargs.values()))), *own)
+    given = (*leaves_of((args, tuple(kwargs.values()))), *own)
     data = [x for x in given if isinstance(x, Tensor) and x.is_floating_point() and type(x) is not DeferredMask]
     try:
         runtime.require_launchable(args[1], *data)
@@ -65,12 +66,12 @@ def _stays_launchable(recording: Recording, device: torch.device) -> bool:
     return not is_moved and all(x.dtype in runtime.DTYPES for x in values if x.is_floating_point() or x.is_complex())
 
 
-def _turns(recording: Recording) -> dict[Path, Turn]:
+def _positions(recording: Recording) -> dict[Path, CallPosition]:
     draws = [node.op in ("dropout", "attention") for node in recording.nodes]
     counts = list(itertools.accumulate(draws, initial=0))
     places = {node: place for place, node in enumerate(recording.nodes)}
     return {
-        call.owner: Turn(call.arguments[1], counts[places[call.nodes[0]]], counts[places[call.nodes[-1]] + 1])
+        call.owner: CallPosition(call.arguments[1], counts[places[call.nodes[0]]], counts[places[call.nodes[-1]] + 1])
         for call in recording.calls  # of those in one module, its `forward` returns last
         if len(call.arguments) > 1 and call.nodes and call.nodes[0] in places and call.nodes[-1] in places
     }
@@ -79,24 +80,24 @@ def _turns(recording: Recording) -> dict[Path, Turn]:
 class Program:
     """What one plan allows, in every layer that has it."""
 
-    def __init__(self, symbol: Symbol, plan: LayerPlan, args: Args, is_pre_norm: bool) -> None:
+    def __init__(self, patched: PatchedFunction, plan: LayerPlan, args: Args, is_pre_norm: bool) -> None:
         recording, self.plan, steps, layer = plan.recording, plan, plan.steps or [], args[0]
         self.stays_launchable = _stays_launchable(recording, args[1].device)
         hidden = next((step for step in steps if step.op == "input" and step.target == 1), None)
         self.steps = [step for step in steps if step.op != "input" or step is hidden]  # the caller holds the others
         norms = norms_on_the_stream(steps, hidden, layer) if is_pre_norm else []
         self.norms_by_input = {norm.input: norm for norm in norms}
-        self.health = symbol.health("residual_norm")
+        self.health = patched.health("residual_norm")
         if norms:
             self.health.entry.formula = f"residual add with {', '.join(norm.name for norm in norms)}"
         self.head_norms = find_head_norms(recording, layer)
         self.edits_in_place = any(node.is_in_place for node in recording.nodes)
         # What is called twice may be given other arguments the second time, and so decide otherwise.
-        patched = [(SYMBOLS[call.function], call.owner) for call in recording.calls if call.function in SYMBOLS]
-        counts = collections.Counter((symbol, owner if symbol.is_method else None) for symbol, owner in patched)
+        called = [(PATCHED[call.function], call.owner) for call in recording.calls if call.function in PATCHED]
+        counts = collections.Counter((patched, owner if patched.is_method else None) for patched, owner in called)
         self.called_once = [callee for callee, count in counts.items() if count == 1]
         once = {path for _, path in self.called_once}
-        self.turns = {path: turn for path, turn in _turns(recording).items() if path in once}
+        self.positions = {path: position for path, position in _positions(recording).items() if path in once}
 
 
 class _Ready(NamedTuple):
@@ -118,12 +119,13 @@ class PlannedLayer(Replacement):
     def __init__(self, program: Program, args: Args, kwargs: Kwargs) -> None:
         self.program, self.version, layer = program, selection.version, args[0]
         self.includes = ("residual_norm",) if program.norms_by_input else ()
-        callees = [(symbol, None if path is None else follow(layer, path)) for symbol, path in program.called_once]
+        callees = [(patched, None if path is None else follow(layer, path)) for patched, path in program.called_once]
         self._gone: list[object] = []
         self._modules = [weakref.ref(module, self._gone.append) for _, module in callees if module is not None]
-        keys: set[Callee] = {(symbol, id(module)) for symbol, module in callees if module is not layer}
-        turns = {id(follow(layer, path)): turn for path, turn in program.turns.items()}
-        self.settled = Settled(keys, {}, {}, set(), program.stays_launchable and _is_launchable(args, kwargs), turns)
+        keys: set[Callee] = {(patched, id(module)) for patched, module in callees if module is not layer}
+        positions = {id(follow(layer, path)): position for path, position in program.positions.items()}
+        is_launchable = program.stays_launchable and _is_launchable(args, kwargs)
+        self.facts = LayerFacts(keys, {}, set(), positions, is_launchable, program.edits_in_place)
 
     def is_current(self) -> bool:
         """Descendants are known by their ids, which pass to other objects once they are gone."""
@@ -132,17 +134,17 @@ class PlannedLayer(Replacement):
     def is_selected(self, kernels: Kernels) -> bool:
         return True
 
-    def call(self, symbol: Symbol, args: Args, kwargs: Kwargs) -> object:
+    def call(self, patched: PatchedFunction, args: Args, kwargs: Kwargs) -> object:
         program, scope = self.program, running.scope
-        scope.settled = self.settled
-        scope.exposed, scope.may_edit = (*args, *kwargs.values()), program.edits_in_place
+        scope.layer = self.facts
+        exposure.LAYER_ARGUMENTS.set((*args, *kwargs.values()))
         head_norms = None
         if program.head_norms is not None and "qk_norm_rope" in scope.kernels and "rope" in scope.kernels:
             head_norms = HeadNormsCall(program.head_norms, args[0], scope)
         if self.includes and "residual_norm" in scope.kernels and recompute.decide(self, is_plain_stream(args[1])):
             result = self._run_steps(args, kwargs)
         else:
-            result = symbol.stock(*args, **kwargs)
+            result = patched.stock(*args, **kwargs)
         if head_norms is not None:
             head_norms.require_done()
         return result
@@ -161,8 +163,7 @@ class PlannedLayer(Replacement):
     def _fuse(self, layer: nn.Module, norm: StreamNorm, known: dict, ready: dict[Node, _Ready]) -> None:
         """Compute a norm's input, and the norm with it."""
         x, branch = (known[norm.input], None) if norm.terms is None else (known[norm.terms[0]], known[norm.terms[1]])
-        shares = "shared_input" in running.scope.kernels
-        fused = add_and_norm(self.program.health, layer._modules[norm.name], x, branch, shares, casts=shares)
+        fused = add_and_norm(self.program.health, layer._modules[norm.name], x, branch)
         if fused is not None:
             known[norm.input] = fused.total
             ready[norm.call] = _Ready(fused, modes.same_call(fused.total) if self.program.edits_in_place else None)

@@ -12,13 +12,14 @@ from torch import Tensor, nn
 
 from liger_autopatch import reporting
 from liger_autopatch.core import _torch
-from liger_autopatch.core.tracing.graph import Node, flatten
+from liger_autopatch.core.tracing.graph import Node
 from liger_autopatch.core.tracing.probe import Recording, in_fresh_thread
 from liger_autopatch.core.tracing.sandbox.checks import Check, Checks
-from liger_autopatch.core.tracing.sandbox.recorder import LayerRecorder, map_leaves, trace_of
+from liger_autopatch.core.tracing.sandbox.recorder import LayerRecorder, map_scalars, trace_of
 from liger_autopatch.core.tracing.sandbox.symbolic import UnknownSize
 from liger_autopatch.core.tracing.sandbox.watcher import Sandbox
 from liger_autopatch.core.tracing.sizes import Abort, aborts
+from liger_autopatch.core.trees import leaves_of
 from .arguments import Arguments, Layout
 from .steps import Steps
 
@@ -139,8 +140,8 @@ def _record(
     sandbox.require_unwritten()
     sandbox.guard_distinct()
     arguments.finish()
-    output = map_leaves(result, lambda leaf: trace_of(leaf).node if issubclass(type(leaf), Tensor) else None)
-    if not any(isinstance(leaf, Node) for leaf in flatten(output)):
+    output = map_scalars(result, lambda leaf: trace_of(leaf).node if issubclass(type(leaf), Tensor) else None)
+    if not any(isinstance(leaf, Node) for leaf in leaves_of(output)):
         raise Abort("it returns neither a tensor nor a tuple of them")
     inputs = {node.target: node for node in recorder.nodes if node.op == "input" and isinstance(node.target, int)}
     recording = Recording(

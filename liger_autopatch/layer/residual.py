@@ -9,12 +9,15 @@ import torch
 from torch import Tensor, nn
 
 from liger_autopatch.core import recompute, runtime
-from liger_autopatch.core.dispatch import modes
+from liger_autopatch.core.dispatch import exposure, modes
 from liger_autopatch.core.dispatch.attempt import attempt
-from liger_autopatch.core.dispatch.children import plan_of_child, symbol_of
+from liger_autopatch.core.dispatch.children import patched_forward, plan_of_child
 from liger_autopatch.core.dispatch.health import Health
-from liger_autopatch.core.dispatch.scope import Normed, require_launchable, running
+from liger_autopatch.core.dispatch.patched import PatchedFunction
+from liger_autopatch.core.dispatch.scope import require_launchable, running
 from liger_autopatch.core.tracing.graph import Node
+from liger_autopatch.core.tracing.probe import output_width
+from liger_autopatch.ops.linear.children import LATEST_NORM, Normed, linear_children
 from liger_autopatch.ops.linear.operation import NormSource
 from liger_autopatch.ops.norm import residual as residual_norm
 from liger_autopatch.ops.norm.pattern import NormPlan, is_norm
@@ -35,11 +38,9 @@ def norms_on_the_stream(nodes: Sequence[Node], stream: Node | None, layer: nn.Mo
     terms = None
     while stream is not None:
         users = [node for node in nodes if stream in node.inputs]
-        calls = [
-            node for node in users if node.op == "call" and len(node.target) == 1 and list(node.leaves()) == [stream]
-        ]
+        calls = [node for node in users if node.op == "call" and len(node.target) == 1 and node.leaves() == [stream]]
         calls = [node for node in calls if is_norm(layer._modules[node.target[0]])]
-        adds = [node for node in users if node.op == "add" and len(node.inputs) == len(list(node.leaves())) == 2]
+        adds = [node for node in users if node.op == "add" and len(node.inputs) == len(node.leaves()) == 2]
         # A norm of the layer's input gains only if that input is added back later.
         if not calls or not (found or adds):
             break
@@ -49,6 +50,12 @@ def norms_on_the_stream(nodes: Sequence[Node], stream: Node | None, layer: nn.Mo
         first, second = adds[0].inputs
         stream, terms = adds[0], (stream, second if first is stream else first)
     return found
+
+
+def could_be_pre_norm(patched: PatchedFunction, layer: nn.Module) -> bool:
+    children = list(layer.children())
+    blocks = [child for child in children if output_width(child) is None and len(linear_children(child)) >= 2]
+    return bool(blocks) and any(map(is_norm, children)) and patched.arity >= 2 and not patched.site.is_model
 
 
 def is_plain_stream(x: object) -> bool:
@@ -67,45 +74,44 @@ class Fused(NamedTuple):
         """`y`, as the result of the norm's call."""
         self.norm.count_kernel()
         if self.source is not None or self.cast_y is not None:
-            running.scope.normed = Normed(modes.same_call(self.y), self.source, self.cast_y)
+            LATEST_NORM.set(Normed(modes.same_call(self.y), self.source, self.cast_y))
         return self.y
 
 
-def add_and_norm(
-    health: Health, norm: nn.Module | None, x: Tensor, branch: Tensor | None, shares: bool, casts: bool
-) -> Fused | None:
+def add_and_norm(health: Health, norm: nn.Module | None, x: Tensor, branch: Tensor | None) -> Fused | None:
     """The norm of `x + branch`, or None if the caller must add them and call the norm.
 
-    With `shares`, the projections that read the result will rebuild it in backward instead of saving it. With `casts`,
-    the kernel also writes it in autocast's dtype for them.
+    Under `shared_input`, the projections that read the result will rebuild it in backward instead of saving it, and the
+    kernel also writes it in autocast's dtype for them.
     """
+    shares = "shared_input" in running.scope.kernels
     fits = branch is None or (branch.shape == x.shape and torch.promote_types(x.dtype, branch.dtype) == x.dtype)
     if norm is None or not fits or not recompute.decide(add_and_norm, x.is_contiguous()):
         return None
-    symbol, plan = symbol_of(norm), plan_of_child(norm, x)
-    if symbol is None or not isinstance(plan, NormPlan) or plan.gate is not None:
+    patched, plan = patched_forward(norm), plan_of_child(norm, x)
+    if patched is None or not isinstance(plan, NormPlan) or plan.gate is not None:
         return None
     dtype = runtime.matmul_dtype(x)
-    cast_dtype = dtype if casts and plan.norm.dtype == x.dtype != dtype else None
+    cast_dtype = dtype if shares and plan.norm.dtype == x.dtype != dtype else None
     rebuilds = shares and not (runtime.THRESHOLDS and x.numel() < REBUILT_FROM)
     copies = plan.copies_for(x if branch is None else None)
-    if branch is not None and running.scope.may_edit:  # stock may let the layer edit the sum before the norm saves it
+    if branch is not None and exposure.may_change(None):  # Stock lets the layer edit the sum once the norm has run.
         copies = copies._replace(x=True)
 
-    def kernel(module: nn.Module, x: Tensor, branch: Tensor | None) -> Fused | tuple[Tensor, Tensor]:
+    def kernel(module: nn.Module, x: Tensor, branch: Tensor | None) -> Fused:
         weight, bias = plan.parameters(module)
         require_launchable(x, branch, weight, bias)
         found = residual_norm.run(plan.norm, x, branch, weight, bias, cast_dtype, copies, rebuilds)
-        if running.verifying is not None:
-            plan.health.count_kernel()
-            return found.y, found.total
         kept = found.total if found.total_copy is None else found.total_copy
         source = NormSource(plan.norm, kept, found.weight_copy, found.bias_copy) if rebuilds else None
         return Fused(found.y, found.total, found.cast_y, source, plan.health)
 
     def stock(module: nn.Module, x: Tensor, branch: Tensor | None) -> tuple[Tensor, Tensor]:
         total = x.view_as(x) if branch is None else x + branch
-        return symbol.stock(*symbol.with_defaults((module, total))), total
+        return patched.stock(*patched.with_defaults((module, total))), total
 
-    fused = attempt(health, kernel, stock, (norm, x, branch))
-    return fused if isinstance(fused, Fused) else None
+    def as_stock_returns(module: nn.Module, x: Tensor, branch: Tensor | None) -> tuple[Tensor, Tensor]:
+        plan.health.count_kernel()
+        return kernel(module, x, branch)[:2]
+
+    return attempt(health, kernel, stock, (norm, x, branch), verified_as=as_stock_returns)

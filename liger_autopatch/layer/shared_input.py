@@ -15,8 +15,8 @@ from torch import Tensor, nn
 
 from liger_autopatch.core.dispatch import modes
 from liger_autopatch.core.dispatch.attempt import attempt
-from liger_autopatch.core.dispatch.children import symbol_of
-from liger_autopatch.core.dispatch.dispatcher import Symbol
+from liger_autopatch.core.dispatch.children import patched_forward
+from liger_autopatch.core.dispatch.patched import PatchedFunction
 from liger_autopatch.core.dispatch.plans import Pattern, Proceed, Wrapper
 from liger_autopatch.core.dispatch.scope import Args, Kwargs, Scope, require_launchable, running
 from liger_autopatch.core.runtime import Declined
@@ -29,7 +29,7 @@ from liger_autopatch.ops.mlp.pattern import could_be_mlp, is_named_mlp
 
 def _are_called_in_turn(children: list[nn.Module]) -> bool:
     """Whether each is certain to be called on one tensor, with no other random numbers drawn in between."""
-    known = running.scope.settled.turns if running.scope.settled else {}
+    known = running.scope.layer.positions if running.scope.layer else {}
     turns = [known[id(child)] for child in children if id(child) in known]
     follow_on = all(a.input is b.input and a.draws_after == b.draws_before for a, b in itertools.pairwise(turns))
     return len(turns) == len(children) and follow_on
@@ -68,7 +68,7 @@ class SharedInputPlan(Wrapper):
             return None
         is_same = modes.same_call(x)
         for child, y in zip(children[1:], outputs[1:], strict=True):
-            scope.offer(symbol_of(child), child, functools.partial(_hand_over, [y], is_same))
+            scope.override(patched_forward(child), child, functools.partial(_hand_over, [y], is_same))
         return outputs[0]
 
     def call(self, proceed: Proceed, args: Args, kwargs: Kwargs) -> object:
@@ -76,7 +76,7 @@ class SharedInputPlan(Wrapper):
         for group in self.groups:
             children = [own[name] for name in group]
             answer = functools.partial(self._answer_first, scope, made_in, children)
-            scope.offer(symbol_of(children[0]), children[0], answer)
+            scope.override(patched_forward(children[0]), children[0], answer)
         return proceed(args, kwargs)
 
 
@@ -84,7 +84,7 @@ def _readers(recording: Recording, block: nn.Module) -> dict[Node, list[str]]:
     """The names of the linear children that are called on each tensor."""
     readers: dict[Node, list[str]] = {}
     for node in recording.nodes:
-        is_child = node.op == "call" and len(node.target) == 1 and len(list(node.leaves())) == 1
+        is_child = node.op == "call" and len(node.target) == 1 and len(node.leaves()) == 1
         if is_child and output_width(block._modules[node.target[0]]) is not None:
             readers.setdefault(node.inputs[0], []).append(node.target[0])
     return {node: list(dict.fromkeys(names)) for node, names in readers.items()}
@@ -95,17 +95,17 @@ class SharedInputPattern(Pattern):
     replaces = False
     needs_gradients = True
 
-    def claims(self, symbol: Symbol, module: nn.Module) -> bool:
-        is_other = symbol.site.is_model or has_lora(module) or is_named_mlp(symbol)  # those have patterns of their own
+    def claims(self, patched: PatchedFunction, module: nn.Module) -> bool:
+        is_other = patched.site.is_model or has_lora(module) or is_named_mlp(patched)  # Other patterns serve these.
         return len(linear_children(module)) >= 2 and not is_other
 
     def signature(self, args: Args, kwargs: Kwargs) -> Hashable:
         return tuple(args[0]._modules), args[0].training, *[value is None for value in args]
 
-    def recognise(self, symbol: Symbol, probe: Probe) -> SharedInputPlan | None:
+    def recognise(self, patched: PatchedFunction, probe: Probe) -> SharedInputPlan | None:
         recording = probe.record(same_rows=False, partial=True)
         # Attention's one packed projection of its input still gains, by not saving a norm's output.
-        packed_input = None if could_be_mlp(symbol, probe.module) else recording.inputs.get(1)
+        packed_input = None if could_be_mlp(patched, probe.module) else recording.inputs.get(1)
         groups = [
             names for x, names in _readers(recording, probe.module).items() if len(names) > 1 or x is packed_input
         ]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 
 from liger_autopatch.core.tracing.graph import Node
-from liger_autopatch.core.tracing.sandbox.recorder import map_leaves
+from liger_autopatch.core.tracing.sandbox.recorder import map_scalars
 from liger_autopatch.core.tracing.stand_in import follow
 
 Known = dict[Node, object]
@@ -15,7 +15,7 @@ _WITHOUT_EFFECT = ("input", "parameter", "item", "size")
 def nodes_in(value: object) -> list[Node]:
     """Unlike `Node.inputs`, this finds the nodes in slices and dicts."""
     found: list[Node] = []
-    map_leaves(value, lambda leaf: found.append(leaf) if isinstance(leaf, Node) else None)
+    map_scalars(value, lambda leaf: found.append(leaf) if isinstance(leaf, Node) else None)
     return found
 
 

@@ -1,4 +1,4 @@
-"""Jobs for two processes whose batches are padded differently: `python -m tests.unpad.parallel_jobs FOLDER`."""
+"""Jobs for two processes whose batches are padded differently: `python -m tests.batch.parallel_jobs FOLDER`."""
 
 import sys
 import tempfile

@@ -172,7 +172,7 @@ def test_the_patched_job_runs_when_the_script_has_handled_stocks_failure(tmp_pat
 def test_the_stock_run_is_stock_though_the_script_activates_kernels(tmp_path):
     script = """
         import liger_autopatch as la
-        from tests.integration.loops import batch, llama, train
+        from tests.integrations.loops import batch, llama, train
         model = llama(num_hidden_layers=1)
         assert la.apply(model, "rms_norm")
         model(**batch(0))
@@ -195,8 +195,8 @@ def test_the_scripts_own_profiler_goes_first(tmp_path):
 @pytest.mark.slow
 def test_a_trainer_job_with_use_liger_kernel(tmp_path):
     script = """
-        from tests.integration.loops import llama
-        from tests.integration.trainers import make_trainer
+        from tests.integrations.loops import llama
+        from tests.integrations.trainers import make_trainer
         make_trainer(llama(num_hidden_layers=1), "out", max_steps=3, use_liger_kernel=True).train()
     """
     write_files(tmp_path, {"train.py": script})

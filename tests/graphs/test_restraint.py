@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 import liger_autopatch as la
-from liger_autopatch.core.dispatch.dispatcher import SYMBOLS
+from liger_autopatch.core.dispatch.patched import PATCHED
 from liger_autopatch.graphs import capture, captures, pattern, policy
 from liger_autopatch.graphs.pool import pools
 from tests.graphs.harness import (
@@ -184,7 +184,7 @@ def test_a_replayed_layer_opens_no_checkpointed_region(options, regions, monkeyp
     step(model, dense(9))
     assert (replays(), len(opened)) == (4, regions)
     la.deactivate()
-    assert inspect.unwrap(torch.utils.checkpoint.checkpoint, stop=lambda f: f in SYMBOLS) not in SYMBOLS
+    assert inspect.unwrap(torch.utils.checkpoint.checkpoint, stop=lambda f: f in PATCHED) not in PATCHED
 
 
 @pytest.fixture

@@ -77,6 +77,6 @@ def test_an_interrupt_anywhere_in_the_package_leaves_nothing_behind(patched, mon
         for target in itertools.count(step=7):
             if not is_interrupted_at(target):
                 break
-            assert running.scope is outside and not outside.offers and torch.is_grad_enabled()
+            assert running.scope is outside and not outside.overrides and torch.is_grad_enabled()
     assert target > 100
     assert_step_matches_stock(model)

@@ -1,4 +1,4 @@
-"""What each of two ranks on one GPU runs: `python -m tests.integration.nccl_jobs FOLDER JOB...`.
+"""What each of two ranks on one GPU runs: `python -m tests.integrations.nccl_jobs FOLDER JOB...`.
 
 Every rank has its own lengths and padding, and trains for long enough to be replayed where it can be.
 """

@@ -1,4 +1,4 @@
-"""What each process of a torchrun launch runs: `python -m tests.integration.ranks FOLDER JOB...`.
+"""What each process of a torchrun launch runs: `python -m tests.integrations.ranks FOLDER JOB...`.
 
 Only `LIGER_KERNELS` turns the kernels on. Each job runs twice, first inside `disabled()`, and leaves its comparison, or
 its traceback, in the folder.

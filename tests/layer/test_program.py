@@ -5,7 +5,6 @@ import torch
 from torch import nn
 
 import liger_autopatch as la
-from liger_autopatch.layer import speculation
 from liger_autopatch.layer.plan import LayerPlans, NoPlan
 from tests.support.blocks import GatedMLP, Layer, RMSNorm, applied, assert_like_stock, hidden, ran, row
 from tests.support.configs import HIDDEN
@@ -20,21 +19,21 @@ def counts():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(("family", "fused"), [("llama", 2), ("gemma2", 2), ("gpt_neox", 1), ("olmo2", 0)])
-def test_a_planned_layer_is_never_guessed_at(patched, monkeypatch, family, fused, dtype):
-    monkeypatch.setattr(speculation, "_LayerCall", None)
+def test_a_planned_layer_fuses_each_add_with_its_norm(patched, family, fused, dtype):
     assert_step_matches_stock(tiny_model(family, dtype=dtype, use_cache=False))
     planned, unplanned = counts()
     assert planned and not unplanned and ran()["residual_norm"] == fused * planned
 
 
-def test_steps_and_speculation_give_the_same_bits(patched, monkeypatch):
+def test_a_layers_steps_give_the_same_loss_as_its_own_forward(patched, monkeypatch):
+    """Gradients differ in their last bits, since the fused kernel adds the residual stream's before it rounds."""
     model = tiny_model("llama", dtype=torch.bfloat16)
     batch = tiny_batch(model)
-    planned = run_step(model, batch)
+    planned = model(**batch).loss
     monkeypatch.setattr(LayerPlans, "find", lambda *_: NoPlan("the test says so"))
-    guessed = run_step(model, batch)
-    torch.testing.assert_close(planned, guessed, rtol=0, atol=0)
-    assert counts() == (2, 2) and ran()["residual_norm"] == 8
+    torch.testing.assert_close(planned, model(**batch).loss, rtol=0, atol=0)
+    assert counts() == (2, 2) and ran()["residual_norm"] == 4
+    assert_step_matches_stock(model)
 
 
 def test_the_report_says_which_layers_have_no_plan_and_why(patched):
@@ -112,6 +111,6 @@ class FlatBlock(nn.Module):
         return x + self.mlp(self.second(x))
 
 
-def test_wrappers_stack():
+def test_a_block_that_is_not_a_layer_still_shares_its_input():
     assert_like_stock(applied(FlatBlock()))
-    assert row("FlatBlock", "residual_norm").kernel_calls and row("FlatBlock", "shared_input").kernel_calls
+    assert row("FlatBlock", "shared_input").kernel_calls and ran()["rms_norm"] and not ran()["residual_norm"]

@@ -1,4 +1,4 @@
-"""Compiles every kernel for real GPUs, with none present: `python -m tests.kernels.compile_ahead sm_80 sm_90 gfx942`.
+"""Compiles every kernel for real GPUs, with none present: `python -m tests.ops.compile_ahead sm_80 sm_90 gfx942`.
 
 The interpreter accepts code that the compiler rejects. Here each operation runs on CPU tensors, and each launch is
 compiled instead of executed. Prints `compiled TARGET KERNEL` for each variant. With `--tilings`, compiles only

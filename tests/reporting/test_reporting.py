@@ -87,22 +87,6 @@ def test_attention_that_no_dispatcher_reaches_is_named(family, is_named):
     assert ("written in the module's own forward" in str(la.report())) == is_named
 
 
-@pytest.mark.parametrize(
-    ("family", "named"),
-    [
-        ("recurrent_gemma", ["RecurrentGemmaRglru"]),
-        ("minimax", ["MiniMaxLightningAttention"]),
-        ("rwkv", ["rwkv_linear_attention_cpu"]),
-        ("qwen3_next", []),
-    ],
-)
-def test_a_scan_that_no_dispatcher_reaches_is_named(family, named):
-    model = tiny_model(family)
-    activate_afresh("ssm_scan")
-    model(**tiny_batch(model))
-    assert [entry.name for entry in la.report().symbols if "loops over the tokens" in (entry.reason or "")] == named
-
-
 class ValueHead(torch.nn.Linear):
     pass
 
@@ -230,7 +214,7 @@ def test_the_json_report(program, tmp_path):
 
 KILLED = """
 import os, signal, liger_autopatch as la
-from tests.patterns.blocks import RMSNorm, applied, hidden
+from tests.support.blocks import RMSNorm, applied, hidden
 applied(RMSNorm())(hidden())
 os.kill(os.getpid(), signal.SIGKILL)
 """

@@ -20,20 +20,22 @@ from torch.utils.checkpoint import checkpoint
 from liger_autopatch.batch.mask import defer, recipe_of
 from liger_autopatch.core import _torch, recompute
 from liger_autopatch.core.autograd.adapter import differentiate, joined
+from liger_autopatch.core.autograd.records import Gradient
 from liger_autopatch.core.autograd.unused import hide_from_hooks
-from liger_autopatch.core.dispatch.dispatcher import SYMBOLS, Symbol
+from liger_autopatch.core.dispatch.dispatcher import DISPATCHERS
+from liger_autopatch.core.dispatch.patched import PATCHED, PatchedFunction
 from liger_autopatch.core.dispatch.plans import Pattern
 from liger_autopatch.core.dispatch.scope import Args, Kwargs, Scope, running
 from liger_autopatch.core.runtime import Declined, Unsupported, require_eager
 from liger_autopatch.core.selection import selection
 from liger_autopatch.core.tracing.sandbox.cache import is_cache
-from liger_autopatch.core.trees import Gradient
+from liger_autopatch.core.trees import map_tensors, tensors_in
 from liger_autopatch.graphs import eager as ordinary
-from liger_autopatch.graphs.call import map_tensors, tensors_in
 from liger_autopatch.graphs.checkpoint import Checkpointing
 from liger_autopatch.integrations.bodies import ROUTER_LOGITS, collected_outputs
 from liger_autopatch.layer.pattern import SharingPlans
 from liger_autopatch.layer.plan import LayerPlans
+from liger_autopatch.ops.attention import borrowed_keys
 from liger_autopatch.reporting import harmless
 from .batch import PaddedBatch
 from .flat import FlatForm, find_form, prove_call, tensors_of, with_tensors
@@ -79,7 +81,7 @@ class _SpareRun:
     def __init__(self, splitter: Splitter, decision: _Decision, args: Args, kwargs: Kwargs) -> None:
         self.splitter, self.decision, self.layer = splitter, decision, args[0]
         self.modes, self.count = ordinary.Modes.current(args[1].device.type), len(decision.form.inputs)
-        self.attention, self.revision = decision.form.attention_symbol(), selection.revision
+        self.attention, self.revision = decision.form.patched_attention(), selection.revision
         self.call = decision.form.with_blank_cache(*map_tensors((args, kwargs), lambda _: _ANY_TENSOR))
 
     def __call__(self, layer: nn.Module, tensors: Sequence[Tensor], with_gradients: bool) -> list[Tensor]:
@@ -89,9 +91,9 @@ class _SpareRun:
             attended = self._borrow(self.loan, layer, attended)
         args, kwargs = form.with_blank_cache(*with_tensors(*self.call, tensors), None if attended else _stop_at_cache)
         with self.modes.entered(with_gradients), ordinary.drawing_from(_generator(args[1].device), seed):
-            running.scope.offer(self.attention, None, functools.partial(self._attend, iter(attended)), True)
+            running.scope.override(self.attention, None, functools.partial(self._attend, iter(attended)), True)
             try:
-                return tensors_in([ordinary.run(self.splitter.symbol, (layer, *args[1:]), kwargs)])
+                return tensors_in([ordinary.run(self.splitter.patched, (layer, *args[1:]), kwargs)])
             except _KeysFound as found:
                 return list(found.args)
 
@@ -103,8 +105,8 @@ class _SpareRun:
         tensors = [loan.mask if is_mask else x for x, is_mask in zip(needed, self.decision.form.is_mask, strict=True)]
         args, kwargs = with_tensors(*self.call, tensors)
         drawing_again = ordinary.drawing_from(_generator(args[1].device), loan.random_state)
-        with self.modes.entered(True), drawing_again, ordinary.borrowing_keys() as found:
-            ordinary.run(self.splitter.symbol, (layer, *args[1:]), kwargs)
+        with self.modes.entered(True), drawing_again, borrowed_keys.collecting() as found:
+            ordinary.run(self.splitter.patched, (layer, *args[1:]), kwargs)
         return found
 
     def _attend(self, attended: Iterator[Tensor], args: Args, kwargs: Kwargs) -> tuple[Tensor, None]:
@@ -114,7 +116,7 @@ class _SpareRun:
         k, v = (batch.merge(next(attended), spare, 2) for spare in (k, v))
         outer, running.scope = running.scope, Scope(running.scope.kernels)
         try:
-            output = self.attention((module, q, k, v, self.decision.mask, *others), kwargs)[0]  # type: ignore[index]
+            output = DISPATCHERS[self.attention]((module, q, k, v, self.decision.mask, *others), kwargs)[0]  # type: ignore[index]
         finally:
             running.scope = outer
         return batch.split(output)[1], None
@@ -130,9 +132,9 @@ class _SpareRun:
         """`layer` is a snapshot, and `tensors` end with the values of its weights."""
         form, weights = self.decision.form, self.decision.form.weights(layer)
         has_other_kernels = selection.disabled or selection.revision != self.revision
-        if self.attention.function not in SYMBOLS or (form.may_drop and has_other_kernels):
+        if self.attention.function not in PATCHED or (form.may_drop and has_other_kernels):
             raise RuntimeError(
-                f"A gradient has reached padded positions, so {self.splitter.symbol.name} has to run again, but the "
+                f"A gradient has reached padded positions, so {self.splitter.patched.name} has to run again, but the "
                 "kernels have been switched since its forward pass. Switch them after backward."
             )
         self.decision.batch.count_differentiated()
@@ -195,17 +197,17 @@ class Splitter(Checkpointing):
     kernel = "unpad"
     includes = ("residual_norm", "shared_input")  # the calls that it makes get them
 
-    def __init__(self, symbol: Symbol, pattern: Pattern, plans: LayerPlans) -> None:
-        self.symbol, self.pattern, self.plans = symbol, pattern, plans
+    def __init__(self, patched: PatchedFunction, pattern: Pattern, plans: LayerPlans) -> None:
+        self.patched, self.pattern, self.plans = patched, pattern, plans
         self.expecting: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
 
     def find(self, args: Args, kwargs: Kwargs) -> Splitter | None:
         batch = None if ordinary.inside.layer else _batch_of(args, kwargs)
         return self if batch is not None and batch.is_worth_splitting else None
 
-    def call(self, symbol: Symbol, args: Args, kwargs: Kwargs) -> object:
+    def call(self, patched: PatchedFunction, args: Args, kwargs: Kwargs) -> object:
         decision = recompute.decide_by(self, self._decide, args, kwargs)
-        return ordinary.run(symbol, args, kwargs) if decision is None else self._run(decision, args, kwargs, False)
+        return ordinary.run(patched, args, kwargs) if decision is None else self._run(decision, args, kwargs, False)
 
     def in_place_of_region(self, args: Args, kwargs: Kwargs) -> object:
         """Only the needed tokens' run is checkpointed, so that backward repeats nothing else and can be replayed."""
@@ -224,14 +226,14 @@ class Splitter(Checkpointing):
             if ROUTER_LOGITS in collected_outputs():  # A merged copy of them would not get the layer's own gradient.
                 raise Declined("the script gets its router logits, so backward keeps its padding")
             plan, form = find_form(self.plans, args, kwargs)
-            form.attention_symbol()
+            form.patched_attention()
             trains = torch.is_grad_enabled() and any(x.requires_grad for x in (*tensors, *form.weights(layer)))
             expects_gradient = trains and self._expects_gradient(layer)
             if not form.may_drop and (expects_gradient or not trains):
                 raise Declined("a gradient reaches its padded positions" if trains else NO_BACKWARD)
             if form.store is not None and recompute.current_region() is not None:
                 raise Declined("it is checkpointed with a KV cache, which a recomputation writes to again")
-            prove_call(self.symbol, self.plans, plan, batch, args, kwargs, len(batch.needed), len(batch.spare))
+            prove_call(self.patched, self.plans, plan, batch, args, kwargs, len(batch.needed), len(batch.spare))
         except Unsupported as reason:
             batch.reason = str(reason)
             return None
@@ -271,12 +273,12 @@ class Splitter(Checkpointing):
 
         flat_args, flat_kwargs = form.with_blank_cache(*with_tensors(args, kwargs, needed), update_cache)
         state = _generator(args[1].device).get_state() if is_checkpointed and form.may_drop else None
-        with ordinary.borrowing_keys() as attended:
+        with borrowed_keys.collecting() as attended:
             if is_checkpointed:
-                function = functools.partial(self.symbol.function, args[0], **flat_kwargs)
+                function = functools.partial(self.patched.function, args[0], **flat_kwargs)
                 result = checkpoint(function, *flat_args[1:], use_reentrant=False)
             else:
-                result = ordinary.run(self.symbol, flat_args, flat_kwargs)
+                result = ordinary.run(self.patched, flat_args, flat_kwargs)
         if is_checkpointed:
             run.loan = _Loan(attended, needed[form.is_mask.index(True)], state)
             attended = [args[1].new_empty(0) if is_mask else x for x, is_mask in zip(needed, form.is_mask, strict=True)]
@@ -291,5 +293,5 @@ class Splitter(Checkpointing):
 class BackwardPattern(SharingPlans):
     kernels = ("unpad",)
 
-    def finder(self, symbol: Symbol) -> Splitter:
-        return Splitter(symbol, self, self.layers.finder_at(symbol).plans)
+    def finder(self, patched: PatchedFunction) -> Splitter:
+        return Splitter(patched, self, self.layers.finder_at(patched).plans)

@@ -9,8 +9,9 @@ from typing import Any
 from liger_autopatch.batch.mask import recipe_of
 from liger_autopatch.core import _torch
 from liger_autopatch.core.dispatch.plans import OwnPlan, Proceed, Wrapper
-from liger_autopatch.core.dispatch.scope import Args, Kwargs, running
+from liger_autopatch.core.dispatch.scope import Args, Kwargs
 from liger_autopatch.graphs import checkpoint
+from liger_autopatch.ops.attention.mask_pattern import CURRENT_PADDING
 from .skipping import current, run_turn
 
 
@@ -50,7 +51,7 @@ class _MasksKeptBack(_AroundCheckpoint):
 
     def find(self, args: Args, kwargs: Kwargs) -> _MasksKeptBack | None:
         is_at_risk = kwargs.get("use_reentrant") is not False and _torch.saved_tensors_hooks(True)
-        return self if is_at_risk and running.scope.padding is not None else None
+        return self if is_at_risk and CURRENT_PADDING.get() is not None else None
 
     def call(self, proceed: Proceed, args: Args, kwargs: Kwargs) -> object:
         function, *given = args

@@ -15,13 +15,13 @@ from liger_autopatch.batch.layout import DOCUMENTS
 from liger_autopatch.batch.mask import defer, plain, recipe_of
 from liger_autopatch.core.dispatch import verify
 from liger_autopatch.core.dispatch.attempt import attempt
-from liger_autopatch.core.dispatch.dispatcher import SYMBOLS, Symbol
+from liger_autopatch.core.dispatch.patched import PATCHED, PatchedFunction
 from liger_autopatch.core.dispatch.scope import Args, Kwargs
 from liger_autopatch.core.runtime import Declined
-from liger_autopatch.core.tracing.graph import Node, flatten
+from liger_autopatch.core.tracing.graph import Node
 from liger_autopatch.core.tracing.sandbox.library import stock_of
+from liger_autopatch.core.trees import leaves_of, map_tensors, tensors_in
 from liger_autopatch.graphs import bucket_padding as filler
-from liger_autopatch.graphs.call import map_tensors, tensors_in
 from liger_autopatch.graphs.spec import Form
 from liger_autopatch.integrations.attention import is_sdpa
 from liger_autopatch.integrations.bodies import ROUTER_LOGITS, collecting
@@ -96,12 +96,12 @@ class FlatForm(Form):
         parts = [use.parts(x, batch, with_spare) for x, use in zip(tensors, self.inputs, strict=True)]
         return list(zip(*parts, strict=False))
 
-    def attention_symbol(self) -> Symbol:
+    def patched_attention(self) -> PatchedFunction:
         functions = {node.target for node in self.attentions}
-        symbol = SYMBOLS.get(functions.pop()) if len(functions) == sum(self.is_mask) == 1 and not self.scans else None
-        if symbol is None:
+        patched = PATCHED.get(functions.pop()) if len(functions) == sum(self.is_mask) == 1 and not self.scans else None
+        if patched is None:
             raise Declined("it has scans, or more than one kind of attention, so backward keeps its padding")
-        return symbol
+        return patched
 
 
 def _require_rows_apart(node: Node, tokens: filler.Tokens) -> None:
@@ -122,7 +122,7 @@ def _require_rows_apart(node: Node, tokens: filler.Tokens) -> None:
         return x.shape[dim:].numel() if node.op in filler.RESHAPING else x.shape[dim]
 
     sources = [x.value for x in node.inputs if tokens.dims(x.value) and rows_in(x.value) is not None]
-    results = [x for x in flatten(node.value) if isinstance(x, Tensor) and x.numel()]
+    results = [x for x in leaves_of(node.value) if isinstance(x, Tensor) and x.numel()]
     if sources and not node.op.startswith("new_"):
         dim = node.argument(1, "dim") if node.op.removesuffix("_") in filler.ALONG_A_DIMENSION else None
         is_along_rows = type(dim) is int and dim % sources[0].ndim == rows_in(sources[0])
@@ -149,9 +149,9 @@ def tensors_of(args: Args, kwargs: Kwargs) -> list[Tensor]:
     return tensors_in((*args, *kwargs.values()))
 
 
-def takes_documents(symbol: Symbol, layer: nn.Module) -> bool:
+def takes_documents(patched: PatchedFunction, layer: nn.Module) -> bool:
     """Whether it has scans, and may hand them a keyword. Each scan in transformers follows a short convolution."""
-    has_keywords = symbol.stock.__code__.co_flags & inspect.CO_VARKEYWORDS
+    has_keywords = patched.stock.__code__.co_flags & inspect.CO_VARKEYWORDS
     return bool(has_keywords) and any(isinstance(module, nn.Conv1d) for module in layer.modules())
 
 
@@ -176,7 +176,13 @@ def find_form(plans: LayerPlans, args: Args, kwargs: Kwargs) -> tuple[LayerPlan,
 
 
 def prove_call(
-    symbol: Symbol, plans: LayerPlans, plan: LayerPlan, batch: PaddedBatch, args: Args, kwargs: Kwargs, *lengths: int
+    patched: PatchedFunction,
+    plans: LayerPlans,
+    plan: LayerPlan,
+    batch: PaddedBatch,
+    args: Args,
+    kwargs: Kwargs,
+    *lengths: int,
 ) -> None:
     """That a call whose plan has a FlatForm can run on flat rows of these lengths."""
     form, tensors = _forms[plan], tensors_of(args, kwargs)
@@ -189,15 +195,15 @@ def prove_call(
         if not is_same:
             raise Declined(f"its {type(args[0]).__name__} takes another path for another number of rows or tokens")
     if batch.health.verified < reporting.settings.verify:
-        _verify(symbol, form, batch, args, kwargs)
+        _verify(patched, form, batch, args, kwargs)
 
 
-def _verify(symbol: Symbol, form: FlatForm, batch: PaddedBatch, args: Args, kwargs: Kwargs) -> None:
+def _verify(patched: PatchedFunction, form: FlatForm, batch: PaddedBatch, args: Args, kwargs: Kwargs) -> None:
     """For `LIGER_VERIFY`: stock's layer on the flat row, against stock's layer on the batch."""
 
     def run(layer: nn.Module, tensors: Sequence[Tensor]) -> Tensor:
         given, named = form.with_blank_cache(*with_tensors(args, kwargs, tensors))
-        return tensors_in([symbol.stock(layer, *given[1:], **named)])[0]
+        return tensors_in([patched.stock(layer, *given[1:], **named)])[0]
 
     def check() -> bool:
         with torch.no_grad():

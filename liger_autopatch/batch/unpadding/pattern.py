@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from liger_autopatch.batch.padding import has_holes
 from liger_autopatch.core import recompute, runtime
-from liger_autopatch.core.dispatch.dispatcher import Symbol
+from liger_autopatch.core.dispatch.patched import PatchedFunction
 from liger_autopatch.core.dispatch.plans import Pattern, Proceed, Wrapper
 from liger_autopatch.core.dispatch.scope import Args, Kwargs, running
 from liger_autopatch.core.runtime import Declined, Unsupported
@@ -24,6 +24,7 @@ from liger_autopatch.integrations import bodies
 from liger_autopatch.integrations.models import is_model_class
 from liger_autopatch.integrations.peft import has_lora
 from liger_autopatch.layer.pattern import LayerPattern
+from liger_autopatch.ops.attention.mask_pattern import CURRENT_PADDING
 from liger_autopatch.reporting import harmless
 from . import checkpoints, trial
 from .batch import PaddedBatch, before_labelled, labelled, needed_by
@@ -91,8 +92,8 @@ class ModelPlan(Wrapper):
     kernel = "unpad"
     formula = "layers on one row of real tokens"
 
-    def __init__(self, symbol: Symbol, layers: LayerPattern) -> None:
-        self.names, self.layers = symbol.stock.__code__.co_varnames[1 : symbol.arity], layers
+    def __init__(self, patched: PatchedFunction, layers: LayerPattern) -> None:
+        self.names, self.layers = patched.stock.__code__.co_varnames[1 : patched.arity], layers
         self.trials: weakref.WeakKeyDictionary[nn.Module, _Trials] = weakref.WeakKeyDictionary()
 
     def call(self, proceed: Proceed, args: Args, kwargs: Kwargs) -> object:
@@ -107,7 +108,8 @@ class ModelPlan(Wrapper):
         batch, skipping = self._prepare(args[0], arguments) if has_mask else (None, None)
         try:
             _enclosing.is_in_model, _enclosing.mask = True, mask
-            running.scope.padding, current.skipping = batch, skipping or current.skipping
+            CURRENT_PADDING.set(batch)
+            current.skipping = skipping or current.skipping
             result = proceed(args, kwargs)
         finally:
             _enclosing.is_in_model, _enclosing.mask, current.skipping = outer
@@ -212,11 +214,11 @@ class UnpadPattern(Pattern):
     def __init__(self, layers: LayerPattern) -> None:
         self.layers = layers  # whose plans it shares
 
-    def claims(self, symbol: Symbol, module: nn.Module) -> bool:
-        return is_model_class(type(module)) and "attention_mask" in symbol.stock.__code__.co_varnames[: symbol.arity]
+    def claims(self, patched: PatchedFunction, module: nn.Module) -> bool:
+        return is_model_class(type(module)) and "attention_mask" in patched.stock.__code__.co_varnames[: patched.arity]
 
     def signature(self, args: Args, kwargs: Kwargs) -> None:
         return None
 
-    def recognise(self, symbol: Symbol, probe: Probe) -> Wrapper:
-        return ModelPlan(symbol, self.layers)
+    def recognise(self, patched: PatchedFunction, probe: Probe) -> Wrapper:
+        return ModelPlan(patched, self.layers)

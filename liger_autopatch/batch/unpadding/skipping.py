@@ -16,11 +16,12 @@ from torch import Tensor, nn
 from liger_autopatch.batch.layout import DOCUMENTS
 from liger_autopatch.core import recompute
 from liger_autopatch.core.dispatch import install
-from liger_autopatch.core.dispatch.dispatcher import Symbol
+from liger_autopatch.core.dispatch.dispatcher import DISPATCHERS
+from liger_autopatch.core.dispatch.patched import PatchedFunction
 from liger_autopatch.core.dispatch.plans import OwnPlan, Proceed, Replacement
 from liger_autopatch.core.dispatch.scope import Args, Kwargs
 from liger_autopatch.core.runtime import Declined, Unsupported, require_eager
-from liger_autopatch.graphs.call import map_tensors, tensors_in
+from liger_autopatch.core.trees import map_tensors, tensors_in
 from liger_autopatch.integrations.bodies import ROUTER_LOGITS, collected_outputs
 from liger_autopatch.layer.pattern import LayerPattern
 from liger_autopatch.layer.plan import is_layer
@@ -32,7 +33,7 @@ class Step(NamedTuple):
     """One call of a layer, as the trial saw it."""
 
     layer: int  # its id
-    symbol: Symbol
+    patched: PatchedFunction
     group: int  # the same for layers that share a plan
     takes_documents: bool
     stays_flat: bool  # only the next layer uses its hidden states
@@ -88,13 +89,13 @@ class Skipping:
         require_eager()
         if torch.is_grad_enabled() != self.with_gradients:
             raise Declined("its layers are checkpointed by code that would not repeat the choice of tokens")
-        batch, hidden, plans = self.batch, args[0], self.layers.finder_at(step.symbol).plans
+        batch, hidden, plans = self.batch, args[0], self.layers.finder_at(step.patched).plans
         if _is_flat(hidden, batch):
             hidden = hidden[:, :1].expand(batch.rows, batch.length, -1)
         kwargs = kwargs | {DOCUMENTS: self._documents} if step.takes_documents else kwargs
-        args, kwargs = install.bind(step.symbol, (layer, hidden, *args[1:]), kwargs)
+        args, kwargs = install.bind(step.patched, (layer, hidden, *args[1:]), kwargs)
         plan, form = find_form(plans, args, kwargs)
-        prove_call(step.symbol, plans, plan, batch, args, kwargs, len(batch.needed))
+        prove_call(step.patched, plans, plan, batch, args, kwargs, len(batch.needed))
         for x, use in zip(tensors_of(args, kwargs)[1:], form.inputs[1:], strict=True):
             if (step.group, id(x)) not in self._flat:
                 self._flat[step.group, id(x)] = x, use.parts(x, batch, with_spare=False)[0]
@@ -139,14 +140,14 @@ class SkippingPattern(OwnPlan, Replacement):
     kernel, kernels, helps_decoding = "unpad", ("unpad",), False
     includes = ("residual_norm", "shared_input")  # the call that it makes gets them
 
-    def claims(self, symbol: Symbol, module: nn.Module) -> bool:
+    def claims(self, patched: PatchedFunction, module: nn.Module) -> bool:
         return is_layer(module)
 
     def find(self, args: Args, kwargs: Kwargs) -> Replacement | None:
         return self if current.skipping is not None and current.skipping.expects(args[0]) else None
 
-    def call(self, symbol: Symbol, args: Args, kwargs: Kwargs) -> object:
+    def call(self, patched: PatchedFunction, args: Args, kwargs: Kwargs) -> object:
         layer, skipping = args[0], current.skipping
         turn = recompute.decide_by(self, lambda: skipping.next_turn(layer, args[1:], kwargs) if skipping else None)
         assert turn is not None
-        return run_turn(turn, lambda given, named: symbol((layer, *given), named), args[1:], kwargs)
+        return run_turn(turn, lambda given, named: DISPATCHERS[patched]((layer, *given), named), args[1:], kwargs)

@@ -25,18 +25,18 @@ from torch import Tensor, nn
 from liger_autopatch.batch.layout import DOCUMENTS
 from liger_autopatch.batch.padding import Padding
 from liger_autopatch.core import _torch
-from liger_autopatch.core.dispatch import install
-from liger_autopatch.core.dispatch.dispatcher import SYMBOLS, Symbol
+from liger_autopatch.core.dispatch import checking, install
+from liger_autopatch.core.dispatch.patched import PATCHED, PatchedFunction
 from liger_autopatch.core.dispatch.scope import Args, Kwargs, running
 from liger_autopatch.core.runtime import Declined
 from liger_autopatch.core.selection import Kernels, selection
-from liger_autopatch.core.tracing.graph import flatten
 from liger_autopatch.core.tracing.probe import in_fresh_thread
-from liger_autopatch.graphs.call import map_tensors, tensors_in
+from liger_autopatch.core.trees import leaves_of, map_tensors, tensors_in
 from liger_autopatch.integrations import bodies
 from liger_autopatch.integrations.bodies import ROUTER_LOGITS
 from liger_autopatch.integrations.patchers import package_of
 from liger_autopatch.layer.plan import LayerPlan, LayerPlans, is_layer
+from liger_autopatch.ops.scan.pattern import separated
 from liger_autopatch.reporting import harmless, with_cause
 from .batch import IGNORED, Reads, before_labelled, first_column, labelled, last_token, needed_by
 from .callers import Root
@@ -112,17 +112,17 @@ def _layers_of(module: nn.Module) -> Iterator[nn.Module]:
         yield from [child] if is_layer(child) else _layers_of(child)
 
 
-def _symbol_of(layer: nn.Module, kernels: Kernels) -> Symbol:
+def _patched_forward(layer: nn.Module, kernels: Kernels) -> PatchedFunction:
     """The dispatcher that gets the layer's arguments as its caller gave them."""
-    forward = inspect.unwrap(type(layer).forward, stop=lambda f: f in SYMBOLS or package_of(f) != "transformers")
-    symbol = SYMBOLS.get(forward)
-    if symbol is None or "forward" in vars(layer) or "unpad" not in selection.for_call(symbol.site, layer, kernels):
+    forward = inspect.unwrap(type(layer).forward, stop=lambda f: f in PATCHED or package_of(f) != "transformers")
+    patched = PATCHED.get(forward)
+    if patched is None or "forward" in vars(layer) or "unpad" not in selection.for_call(patched.site, layer, kernels):
         raise Declined(f"its {type(layer).__name__} has a `forward` that is not patched")
-    return symbol
+    return patched
 
 
 def _leaves(value: object) -> list[object]:
-    items = flatten(list(value.values()) if isinstance(value, Mapping) else value)
+    items = leaves_of(list(value.values()) if isinstance(value, Mapping) else value)
     return [leaf for item in items for leaf in (_leaves(item) if isinstance(item, Mapping) else [item])]
 
 
@@ -140,7 +140,7 @@ class _Trial:
         self.functions: dict[object, tuple[dict, str, object]] = {}
         self._buffers: list[tuple[Tensor, int]] = []  # as the first layer is called
         self._foreign: Declined | None = None
-        self._plans: dict[Symbol, LayerPlans] = {}
+        self._plans: dict[PatchedFunction, LayerPlans] = {}
         self._examples: dict[LayerPlan, tuple[object, list[Tensor]]] = {}
         self._latest: tuple[Tensor, int] | None = None  # the last layer's hidden states, and their version
         for layer in _layers_of(model):
@@ -199,11 +199,11 @@ class _Trial:
         return x.is_meta or torch.equal(x, before)
 
     def _learn(self, layer: nn.Module, args: Args, kwargs: Kwargs) -> _Call:
-        symbol, twin = _symbol_of(layer, self.kernels), self.twin.of(layer)
-        given, has_scans = [x.clone() for x in tensors_of(args, kwargs)], takes_documents(symbol, layer)
+        patched, twin = _patched_forward(layer, self.kernels), self.twin.of(layer)
+        given, has_scans = [x.clone() for x in tensors_of(args, kwargs)], takes_documents(patched, layer)
         kwargs = kwargs | {DOCUMENTS: row_numbers(_REAL)} if has_scans else kwargs
-        args, kwargs = install.bind(symbol, (twin, *args), kwargs)
-        plan, form = find_form(self._plans.setdefault(symbol, LayerPlans(symbol.stock)), args, kwargs)
+        args, kwargs = install.bind(patched, (twin, *args), kwargs)
+        plan, form = find_form(self._plans.setdefault(patched, LayerPlans(patched.stock)), args, kwargs)
         if args[1].shape[:2] != _REAL.shape:
             raise Declined("its layers get other tokens than its mask describes")
         for mask, is_mask in zip(tensors_of(args, kwargs), form.is_mask, strict=True):
@@ -211,23 +211,25 @@ class _Trial:
                 raise Declined("its mask does not hide the padding")
         if plan not in self._examples:
             with self.twin.with_cheap_experts(twin):
-                self._examples[plan] = self._example(symbol, form, args, kwargs)
+                self._examples[plan] = self._example(patched, form, args, kwargs)
         if self._latest is not None and args[1] is self._latest[0] and _torch.version_of(args[1]) == self._latest[1]:
             self.calls[-1] = self.calls[-1]._replace(step=self.calls[-1].step._replace(stays_flat=True))
-        step = Step(id(layer), symbol, list(self._examples).index(plan), has_scans, False)
+        step = Step(id(layer), patched, list(self._examples).index(plan), has_scans, False)
         return _Call(step, given, *map_tensors(self._examples[plan], self._random_like))
 
-    def _example(self, symbol: Symbol, form: FlatForm, args: Args, kwargs: Kwargs) -> tuple[object, list[Tensor]]:
+    def _example(
+        self, patched: PatchedFunction, form: FlatForm, args: Args, kwargs: Kwargs
+    ) -> tuple[object, list[Tensor]]:
         """A layer's result and its router logits, from a real run that also tries its scans."""
 
         def run(**others: Tensor) -> object:
             given, named = form.with_blank_cache(args, kwargs | others)
-            return symbol.stock(*given, **named)
+            return patched.stock(*given, **named)
 
-        routed, before = list[Tensor](), running.separated
+        routed, before = list[Tensor](), separated.calls
         with bodies.collecting({ROUTER_LOGITS: routed if ROUTER_LOGITS in bodies.collected_outputs() else None}):
             result = run()
-        if running.separated - before < form.scans:
+        if separated.calls - before < form.scans:
             raise Declined("its convolutions or scans cannot be told where a row ends")
         if form.scans:
             with bodies.collecting({ROUTER_LOGITS: None}):
@@ -289,8 +291,8 @@ def _are_same(ours: Sequence[Any], stock: Sequence[Any]) -> bool:
 
 
 def _prove_apart(root: Root, model: nn.Module, kernels: Kernels, names: set[str]) -> Proof:
-    running.verifying = []  # patched code runs stock, and is not counted
     with contextlib.ExitStack() as stack:
+        stack.enter_context(checking.against_stock())
         stack.enter_context(torch.no_grad())
         stack.enter_context(torch.random.fork_rng([]))
         if gc.isenabled():  # a finaliser would look like the model's own code

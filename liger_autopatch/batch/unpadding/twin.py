@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from liger_autopatch.core import _torch
-from liger_autopatch.core.dispatch.children import symbol_of
+from liger_autopatch.core.dispatch.children import patched_forward
 from liger_autopatch.core.dispatch.scope import Args, Kwargs
 from liger_autopatch.integrations import experts, unsharded
 from liger_autopatch.integrations.attention import only_collects_outputs
@@ -133,7 +133,9 @@ class Twin:
     @contextlib.contextmanager
     def with_cheap_experts(layer: nn.Module) -> Iterator[None]:
         """Only for a while, since a layer that holds such a module has no plan."""
-        found = [x for x in layer.modules() if (symbol := symbol_of(x)) and experts.has_implementations(symbol.stock)]
+        found = [
+            x for x in layer.modules() if (patched := patched_forward(x)) and experts.has_implementations(patched.stock)
+        ]
         for module in found:
             vars(module)["forward"] = lambda hidden, *_: hidden.clone()
         yield

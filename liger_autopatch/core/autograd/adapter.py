@@ -29,10 +29,10 @@ from torch import Tensor
 
 from liger_autopatch.core import _torch
 from liger_autopatch.core.runtime import PLAIN_TYPES, KernelError
-from liger_autopatch.core.trees import Gradient, Layout, Need
 from liger_autopatch.core.validation.comparison import Sample, Subject
 from liger_autopatch.core.validation.first_use import is_validated, passes_backward, require_checked
 from liger_autopatch.core.validation.samples import Sampler
+from .records import Gradient, Layout, Need
 from .shelf import Kept, Shelf, shelf_for
 from .unused import hide_from_hooks
 

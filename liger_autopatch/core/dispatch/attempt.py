@@ -9,7 +9,7 @@ from liger_autopatch import reporting
 from liger_autopatch.core import _torch, recompute
 from liger_autopatch.core.runtime import Declined, KernelError, Unsupported, require_eager
 from liger_autopatch.core.selection import selection
-from . import selective, verify
+from . import checking, selective, verify
 from .health import Health
 from .scope import Args, running
 
@@ -36,7 +36,7 @@ def _give_up(health: Health, cause: Exception) -> str:
         topic = "launch" if isinstance(cause, KernelError) else f"verify {entry.module}.{entry.name} {entry.kernel}"
         if not reporting.settings.strict:
             reporting.warn_once(topic, f"{entry.name} goes on with stock code: {reason}")
-    if reporting.settings.strict and not isinstance(cause, Declined) and running.verifying is None:
+    if reporting.settings.strict and not isinstance(cause, Declined) and not checking.is_on():
         message = f"{entry.name} cannot run its {entry.kernel} kernel: {reason}. Unset LIGER_STRICT to use stock code."
         raise RuntimeError(message) from cause
     return reason
@@ -44,15 +44,16 @@ def _give_up(health: Health, cause: Exception) -> str:
 
 def attempt(
     health: Health, kernel: Callable[..., T], stock: Callable[..., object] | None, args: Args, counts: bool = True,
-    is_scan: bool = False,
+    is_scan: bool = False, verified_as: Callable[..., object] | None = None,
 ) -> T | None:  # fmt: skip
     """`kernel(*args)`, or None if the caller must run stock code.
 
-    `stock` is what verification compares it with. Without `counts`, the caller counts once the result has been used.
+    Verification compares `stock` with the kernel, or with `verified_as` if the kernel's result has another form.
+    Without `counts`, the caller counts the call once its result has been used.
     """
     if _torch.count_dispatch_modes() and health.entry.kernel in selective.KERNELS and selective.is_in_view():
         with selective.hidden():
-            return attempt(health, kernel, stock, args, counts, is_scan)
+            return attempt(health, kernel, stock, args, counts, is_scan, verified_as)
     region = recompute.current_region()
     obstacle = health.failure if region is None else region.decide(health, health.failure)
     if obstacle is not None:
@@ -61,10 +62,10 @@ def attempt(
     mark = 0 if region is None else len(region.journal)
     try:
         if region is None or not region.is_recomputing:  # if the first run took the kernel, so must its recomputation
-            if running.scope.settled is None:
+            if running.scope.layer is None:
                 require_eager()
             if reporting.settings.verify and stock is not None and verify.is_due(health):
-                verify.check(health, kernel, stock, args, is_scan)
+                verify.check(health, verified_as or kernel, stock, args, is_scan)
         result = kernel(*args)
     except Finished as finished:
         _give_up(health, finished.cause)

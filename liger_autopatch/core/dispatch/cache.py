@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -12,11 +12,9 @@ from torch import nn
 from liger_autopatch import reporting
 from liger_autopatch.core.tracing.graph import Mismatch
 from liger_autopatch.core.tracing.probe import Probe, in_fresh_thread
+from .patched import PatchedFunction
 from .plans import Pattern, Plan, Refusal
 from .scope import Args, Kwargs
-
-if TYPE_CHECKING:
-    from .dispatcher import Symbol
 
 MOST_PLANS = 256  # code whose settings change at every call is left alone
 _UNREADABLE = (LookupError, AttributeError, TypeError)  # what a guard raises on a module that lacks what it reads
@@ -31,8 +29,8 @@ class _Guarded(NamedTuple):
 
 
 class PlanCache:
-    def __init__(self, symbol: Symbol, pattern: Pattern) -> None:
-        self.symbol, self.pattern = symbol, pattern
+    def __init__(self, patched: PatchedFunction, pattern: Pattern) -> None:
+        self.patched, self.pattern = patched, pattern
         self._by_reads: dict[tuple[str, ...], _Guarded] = {}
         self._is_unguardable = False
 
@@ -50,7 +48,7 @@ class PlanCache:
                 return plans[signature, guard(module)]
             except _UNREADABLE:
                 continue
-        return None if self._is_unguardable else self._decide(signature, Probe(self.symbol.stock, args, kwargs))
+        return None if self._is_unguardable else self._decide(signature, Probe(self.patched.stock, args, kwargs))
 
     def _decide(self, signature: object, probe: Probe) -> Plan | None:
         if probe.device.type == "cuda" and self.pattern.probes and torch.cuda.is_current_stream_capturing():
@@ -69,23 +67,27 @@ class PlanCache:
         return plan
 
     def _recognise(self, probe: Probe) -> Plan | None:
-        symbol, pattern = self.symbol, self.pattern
+        patched, pattern = self.patched, self.pattern
         try:
             if pattern.probes:
-                plan = in_fresh_thread(lambda: pattern.recognise(symbol, probe))
+                plan = in_fresh_thread(lambda: pattern.recognise(patched, probe))
             else:
-                plan = pattern.recognise(symbol, probe)
+                plan = pattern.recognise(patched, probe)
         except Mismatch as mismatch:
             return self._refuse(probe, f"no match: {mismatch}")
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # code unlike any that was foreseen must still train
             return self._refuse(probe, reporting.with_cause("recognition cannot follow its code", error))
-        return plan and symbol.adopt(plan)
+        if plan is not None:
+            plan.health = patched.health(plan.kernel)
+            plan.health.entry.formula = plan.formula
+            reporting.debug(f"{patched.name} is {plan.formula}")
+        return plan
 
     def _refuse(self, probe: Probe, reason: str) -> Refusal | None:
-        kernel = self.pattern.resembles(self.symbol, probe.module)
+        kernel = self.pattern.resembles(self.patched, probe.module)
         if kernel is None:
-            reporting.debug(f"{self.symbol.name} is passed over: {reason}")
+            reporting.debug(f"{self.patched.name} is passed over: {reason}")
             return None
-        return Refusal(self.symbol.health(kernel), reason)
+        return Refusal(self.patched.health(kernel), reason)

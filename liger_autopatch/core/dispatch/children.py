@@ -5,14 +5,15 @@ from __future__ import annotations
 from torch import Tensor, nn
 
 from liger_autopatch.core import _torch, recompute
-from .dispatcher import SYMBOLS, Symbol
+from .dispatcher import DISPATCHERS
+from .patched import PATCHED, PatchedFunction
 from .plans import Replacement
 from .scope import Args, running
 
 
-def symbol_of(module: nn.Module | None) -> Symbol | None:
+def patched_forward(module: nn.Module | None) -> PatchedFunction | None:
     """The symbol that is the module's whole `forward`, with no decorator or other patch around it."""
-    return SYMBOLS.get(getattr(type(module), "forward", None))
+    return PATCHED.get(getattr(type(module), "forward", None))
 
 
 def is_unhooked(module: nn.Module) -> bool:
@@ -20,24 +21,20 @@ def is_unhooked(module: nn.Module) -> bool:
     return recompute.decide(id(module), _torch.is_unhooked(module))
 
 
-def _working_replacement(symbol: Symbol, args: Args) -> Replacement | None:
-    if symbol.is_method and not _torch.is_unhooked(args[0]):
+def _working_replacement(patched: PatchedFunction, args: Args) -> Replacement | None:
+    if patched.is_method and not _torch.is_unhooked(args[0]):
         return None
-    route = symbol.choose(symbol.with_defaults(args), {}, running.scope.kernels)
+    route = DISPATCHERS[patched].choose(patched.with_defaults(args), {}, running.scope.kernels)
     plan = route and route.replacement
     return plan if plan and plan.health.failure is None else None
 
 
-def replacement_for(symbol: Symbol, args: Args) -> Replacement | None:
+def replacement_for(patched: PatchedFunction, args: Args) -> Replacement | None:
     """The plan by which a caller may compute this call itself."""
-    settled, callee = running.scope.settled, (symbol, id(args[0] if symbol.is_method else None))
-    if settled is None or callee not in settled.callees:
-        return recompute.decide_by((replacement_for, symbol), _working_replacement, symbol, args)
-    if callee not in settled.replacements:
-        settled.replacements[callee] = _working_replacement(symbol, args)
-    return settled.replacements[callee]
+    callee = patched, id(args[0] if patched.is_method else None)
+    return running.scope.decide((replacement_for, patched), callee, _working_replacement, patched, args)
 
 
 def plan_of_child(child: nn.Module, x: Tensor) -> Replacement | None:
-    symbol = symbol_of(child)
-    return None if symbol is None else replacement_for(symbol, (child, x))
+    patched = patched_forward(child)
+    return None if patched is None else replacement_for(patched, (child, x))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from liger_autopatch import reporting
 from liger_autopatch.core.selection import selection
 from liger_autopatch.reporting import Entry
-from .scope import running
+from . import checking
 
 
 class Health:
@@ -19,17 +19,21 @@ class Health:
 
     def count_kernel(self) -> None:
         """A kernel that runs inside one that is being verified shares its verdict, and is not counted."""
-        if running.verifying is None:
-            if not self.entry.kernel_calls:
-                reporting.has_news = True
-            self.entry.kernel_calls += 1
-        else:
-            running.verifying.append(self)
+        if (kernels_run := checking.mode.kernels_run) is not None:
+            kernels_run.append(self.entry)
+            return
+        if not self.entry.kernel_calls:
+            reporting.has_news = True
+        self.entry.kernel_calls += 1
 
     def count_stock(self, reason: str) -> None:
-        if running.verifying is None:
+        if not checking.is_on():
             self.entry.stock_calls += 1
             self.entry.note(reason)
+
+    def count_full_logits(self, reader: str, line: str | None, library_line: str | None, advice: str) -> None:
+        if not checking.is_on():
+            reporting.count_built(self.entry.name, reader, line, library_line, advice)
 
 
 _known: dict[Entry, Health] = {}

@@ -19,21 +19,29 @@ from torch.compiler import is_compiling  # noqa: F401  (the dispatchers use it)
 
 from liger_autopatch.core import _torch
 from liger_autopatch.core.selection import Selection
-from .dispatcher import SYMBOLS, Symbol
+from .dispatcher import DISPATCHERS, Dispatcher
+from .patched import PATCHED, PatchedFunction
 from .plans import Pattern
 from .scope import Args, Kwargs
 
 ANCHOR = "__liger_autopatch__"  # the global by which a dispatcher finds this module
 
-DISPATCHING = (Symbol.__call__.__code__, Selection.for_call.__code__)
+DISPATCHING = (
+    Dispatcher.__call__.__code__,
+    Dispatcher._is_idle.__code__,
+    Dispatcher._is_traced.__code__,
+    Selection.for_call.__code__,
+)
 
 stocks: dict[str, types.FunctionType] = {}
-symbols: dict[str, Symbol] = {}
+dispatchers: dict[str, Dispatcher] = {}
 compiled: set[str] = set()
-on_compiled: list[Callable[[Symbol], None]] = []
+on_compiled: list[Callable[[PatchedFunction], None]] = []
 
 # Globals with which a dispatcher returns its arguments.
-_ECHO = {ANCHOR: types.SimpleNamespace(is_compiling=bool, symbols=collections.defaultdict(lambda: lambda *both: both))}
+_ECHO = {
+    ANCHOR: types.SimpleNamespace(is_compiling=bool, dispatchers=collections.defaultdict(lambda: lambda *both: both))
+}
 
 _DISPATCHER = """
 def enclosing({free}):
@@ -42,7 +50,7 @@ def enclosing({free}):
         if {anchor}.is_compiling():
             {anchor}.note_compiled({key!r})
             return {anchor}.stocks[{key!r}]({positional}{named})
-        return {anchor}.symbols[{key!r}](({positional}), {{{items}}})
+        return {anchor}.dispatchers[{key!r}](({positional}), {{{items}}})
     return dispatcher
 """
 
@@ -52,7 +60,7 @@ def note_compiled(key: str) -> bool:
     """Runs while dynamo traces and leaves nothing in the graph. A counter would make it recompile at every step."""
     compiled.add(key)
     for tell in on_compiled:
-        tell(symbols[key])
+        tell(dispatchers[key].patched)
     return True
 
 
@@ -89,9 +97,9 @@ def _dispatcher_code(code: types.CodeType, key: str) -> types.CodeType:
 
 def install(
     function: types.FunctionType, module: str, name: str, is_method: bool, patterns: Sequence[Pattern]
-) -> Symbol:
-    if function in SYMBOLS:
-        return SYMBOLS[function]
+) -> PatchedFunction:
+    if function in PATCHED:
+        return PATCHED[function]
     stock = types.FunctionType(
         function.__code__, function.__globals__, function.__name__, function.__defaults__, function.__closure__
     )
@@ -102,31 +110,32 @@ def install(
     stock.__dict__.update(function.__dict__)
     key = f"{module}.{name}@{id(function):x}"
     stocks[key] = stock
-    SYMBOLS[function] = symbols[key] = symbol = Symbol(module, name, function, stock, is_method, patterns)
+    PATCHED[function] = patched = PatchedFunction(module, name, function, stock, is_method)
+    DISPATCHERS[patched] = dispatchers[key] = Dispatcher(patched, patterns)
     function.__globals__[ANCHOR] = sys.modules[__name__]
     vars(function)["__wrapped__"] = stock
     function.__code__ = _dispatcher_code(function.__code__, key)
     # After a graph break dynamo compiles each frame that it meets, but none of torch's own.
-    for code in (function.__code__,) * symbol.site.is_torch + DISPATCHING:
+    for code in (function.__code__,) * patched.site.is_torch + DISPATCHING:
         _torch.skip_frames(code)
-    return symbol
+    return patched
 
 
-def bind(symbol: Symbol, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+def bind(patched: PatchedFunction, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
     """What the function's dispatcher would hand to the symbol, were it called with these arguments."""
-    function = symbol.function
+    function = patched.function
     echo = types.FunctionType(function.__code__, _ECHO, None, function.__defaults__, function.__closure__)
     echo.__kwdefaults__ = function.__kwdefaults__
     return echo(*args, **kwargs)
 
 
 def restore_all() -> None:
-    for symbol in SYMBOLS.values():
-        function, stock = symbol.function, symbol.stock
+    for patched in PATCHED.values():
+        function, stock = patched.function, patched.stock
         function.__code__ = stock.__code__
         del vars(function)["__wrapped__"]
         if hasattr(stock, "__wrapped__"):
             vars(function)["__wrapped__"] = stock.__wrapped__
         function.__globals__.pop(ANCHOR, None)
-    for table in (SYMBOLS, symbols, stocks, compiled):
+    for table in (PATCHED, DISPATCHERS, dispatchers, stocks, compiled):
         table.clear()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import types
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -17,10 +17,8 @@ from liger_autopatch.core.tracing.probe import Probe
 from . import modes
 from .attempt import attempt
 from .health import Health
+from .patched import PatchedFunction
 from .scope import Args, Kwargs
-
-if TYPE_CHECKING:
-    from .dispatcher import Symbol
 
 Proceed: TypeAlias = Callable[[Args, Kwargs], object]
 
@@ -44,9 +42,9 @@ class Replacement(Plan):
         """The result, by the kernel. Raises Unsupported before it has any effect."""
         raise NotImplementedError
 
-    def call(self, symbol: Symbol, args: Args, kwargs: Kwargs) -> object:
-        result = attempt(self.health, self.run, None if kwargs else symbol.stock, args)
-        return symbol.stock(*args, **kwargs) if result is None else result
+    def call(self, patched: PatchedFunction, args: Args, kwargs: Kwargs) -> object:
+        result = attempt(self.health, self.run, None if kwargs else patched.stock, args)
+        return patched.stock(*args, **kwargs) if result is None else result
 
 
 class Wrapper(Plan):
@@ -84,32 +82,32 @@ class Pattern:
     lookalike = "(?!)"  # names that suggest the pattern
     needs_gradients = False  # what it gains is in backward, and in what is saved for it
     helps_decoding = True  # on one token a row, it still saves the host more than the dispatcher costs
-    separates_documents = False  # its plans obey DOCUMENTS, and so must run even if they are not selected
+    forced_by: str | None = None  # Stock ignores this keyword, so a call with it gets the plan even if unselected.
     probes = True  # whether `recognise` runs model code, and so needs a thread of its own
 
     def nominates(self, function: types.FunctionType) -> bool:
         """Whether a module-level function could be this pattern, and so gets a dispatcher."""
         return False
 
-    def claims(self, symbol: Symbol, module: nn.Module) -> bool:
+    def claims(self, patched: PatchedFunction, module: nn.Module) -> bool:
         """Whether a module of this class could be this pattern, and so is worth a probe."""
         return False
 
-    def recognise(self, symbol: Symbol, probe: Probe) -> Plan | None:
+    def recognise(self, patched: PatchedFunction, probe: Probe) -> Plan | None:
         """The plan; None if there is nothing to gain or report; or raise Mismatch."""
         raise NotImplementedError
 
-    def finder(self, symbol: Symbol) -> Finder | None:
+    def finder(self, patched: PatchedFunction) -> Finder | None:
         """For a pattern that keeps its decisions itself, rather than in a PlanCache."""
         return None
 
-    def examples(self, symbol: Symbol, module: nn.Module | None) -> list[list[Tensor]]:
+    def examples(self, patched: PatchedFunction, module: nn.Module | None) -> list[list[Tensor]]:
         """Plausible tensors to call it with, for a survey of a model that has not run."""
         return []
 
-    def resembles(self, symbol: Symbol, module: nn.Module | None) -> str | None:
+    def resembles(self, patched: PatchedFunction, module: nn.Module | None) -> str | None:
         """The kernel under which a failed match is reported, if it is."""
-        return self.kernels[0] if re.search(self.lookalike, symbol.name, re.IGNORECASE) else None
+        return self.kernels[0] if re.search(self.lookalike, patched.name, re.IGNORECASE) else None
 
     def signature(self, args: Args, kwargs: Kwargs) -> object:
         """What the decision depends on, besides what the probe reads from the module."""
@@ -144,7 +142,7 @@ class OwnPlan(Pattern):
     def __init__(self) -> None:
         self.pattern: Pattern = self
 
-    def finder(self, symbol: Symbol) -> Finder:
+    def finder(self, patched: PatchedFunction) -> Finder:
         return self
 
     def find(self, args: Args, kwargs: Kwargs) -> Plan | None:

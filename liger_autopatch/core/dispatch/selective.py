@@ -8,11 +8,12 @@ random draw: the recomputation skips those that were saved, and a hidden one wou
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from liger_autopatch.core import _torch
-from .scope import running
+from . import checking
 
 T = TypeVar("T")
 CHOOSES = "selective checkpointing chooses which of its products are saved"
@@ -23,6 +24,13 @@ KERNELS = frozenset(
 )
 
 
+class _Hidden(threading.local):
+    mode: object = None  # This holds the mode while a kernel works out of its view.
+
+
+_hidden = _Hidden()
+
+
 def is_in_view() -> bool:
     """Whether it is the thread's only dispatch mode."""
     if _torch.count_dispatch_modes() != 1 or _torch.lacks(_torch.Feature.SELECTIVE):
@@ -31,27 +39,27 @@ def is_in_view() -> bool:
 
 
 def is_active() -> bool:
-    return running.hidden_mode is not None or is_in_view()
+    return _hidden.mode is not None or is_in_view()
 
 
 @contextlib.contextmanager
 def hidden() -> Iterator[None]:
-    outer, running.hidden_mode = running.hidden_mode, _torch.pop_dispatch_mode(None)
+    outer, _hidden.mode = _hidden.mode, _torch.pop_dispatch_mode(None)
     try:
         yield
     finally:
-        _torch.push_dispatch_mode(running.hidden_mode)
-        running.hidden_mode = outer
+        _torch.push_dispatch_mode(_hidden.mode)
+        _hidden.mode = outer
 
 
 def in_view(child: Callable[..., T], *args: object, **kwargs: object) -> T:
     """A kernel's call of one of the module's own children, or of its dropout."""
-    mode = running.hidden_mode
-    if mode is None or running.verifying is not None:
+    mode = _hidden.mode
+    if mode is None or checking.is_on():
         return child(*args, **kwargs)
     _torch.push_dispatch_mode(mode)
-    running.hidden_mode = None
+    _hidden.mode = None
     try:
         return child(*args, **kwargs)
     finally:
-        running.hidden_mode = _torch.pop_dispatch_mode(None)
+        _hidden.mode = _torch.pop_dispatch_mode(None)

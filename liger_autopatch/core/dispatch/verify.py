@@ -14,13 +14,14 @@ from torch.overrides import TorchFunctionMode
 
 from liger_autopatch import reporting
 from liger_autopatch.core import _torch
-from liger_autopatch.core.quantised import layers as quantised
 from liger_autopatch.core.runtime import DTYPES, KernelError, Unsupported, matmul_dtype
-from liger_autopatch.core.tracing.graph import flatten, substitute
+from liger_autopatch.core.tracing import quantised
+from liger_autopatch.core.trees import leaves_of, map_leaves
 from liger_autopatch.core.validation.accuracy import TWO_TERMS, relative_errors
 from liger_autopatch.reporting import VERIFICATION_FAILED
+from . import checking
 from .health import Health
-from .scope import Args, Kwargs, running
+from .scope import Args, Kwargs
 
 Function: TypeAlias = Callable[..., object]
 _NO_MEMORY = reporting.harmless(f"{reporting.NOT_VERIFIED}, for lack of memory")
@@ -65,7 +66,7 @@ class _Copies:
     def __call__(self, value: Any) -> Any:
         if isinstance(value, nn.Module):
             return self._module(value)
-        if type(value) not in (Tensor, nn.Parameter) and not getattr(value, "is_plain", False):
+        if type(value) not in (Tensor, nn.Parameter):
             return value
         copy = value.clone() if value.is_inference() else value.detach()
         if self.dtype is not None and value.dtype in DTYPES:
@@ -98,7 +99,7 @@ def _results(
 ) -> list[Tensor | None]:
     """Outputs, then the gradients of a fixed random combination of them."""
     copies = _Copies(dtype, differentiable)
-    outputs: list[Tensor] = [y for y in flatten(function(*substitute(args, copies))) if isinstance(y, Tensor)]
+    outputs: list[Tensor] = [y for y in leaves_of(function(*map_leaves(args, copies))) if isinstance(y, Tensor)]
     ends = [y for y in outputs if y.requires_grad]
     if not ends or not copies.leaves:
         return [*outputs]
@@ -112,7 +113,7 @@ def _results(
 
 def _first_floats(args: Args) -> Tensor:
     """The data whose dtype the kernel works in. For a lookup of token ids, that is the module's weight."""
-    given = [leaf for leaf in flatten(args) if isinstance(leaf, Tensor) and leaf.is_floating_point()]
+    given = [leaf for leaf in leaves_of(args) if isinstance(leaf, Tensor) and leaf.is_floating_point()]
     return given[0] if given else next(args[0].parameters())
 
 
@@ -151,11 +152,10 @@ def is_due(health: Health) -> bool:
 
 def check(health: Health, kernel: Function, stock: Function, args: Args, is_scan: bool = False) -> None:
     """Raise WrongResult if they differ. Nothing of the user's is changed: no gradient, random stream or hook."""
-    cuda = [leaf.device for leaf in flatten(args) if isinstance(leaf, Tensor) and leaf.is_cuda][:1]
-    if running.verifying is not None or (cuda and torch.cuda.is_current_stream_capturing()):
+    cuda = [leaf.device for leaf in leaves_of(args) if isinstance(leaf, Tensor) and leaf.is_cuda][:1]
+    if checking.is_on() or (cuda and torch.cuda.is_current_stream_capturing()):
         return
     entry, differentiable = health.entry, torch.is_grad_enabled()
-    parts: list[Health] = []
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.set_grad_enabled(differentiable))
@@ -163,9 +163,8 @@ def check(health: Health, kernel: Function, stock: Function, args: Args, is_scan
         stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x))  # not a checkpoint's
         stack.enter_context(_WithoutDropout())
         stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
-        stack.callback(setattr, running, "verifying", None)
         torch.set_autocast_cache_enabled(False)
-        running.verifying = parts
+        parts = stack.enter_context(checking.against_stock())
         try:
             _compare(health, kernel, stock, args, differentiable, is_scan)
         except (Unsupported, KernelError):
@@ -180,6 +179,6 @@ def check(health: Health, kernel: Function, stock: Function, args: Args, is_scan
         else:
             entry.verified_calls += 1
             for part in parts if entry.max_error is not None else ():
-                part.entry.max_error = max(part.entry.max_error or 0.0, entry.max_error or 0.0)
+                part.max_error = max(part.max_error or 0.0, entry.max_error or 0.0)
     health.verified += 1
     health.verified_with_gradients += differentiable

@@ -6,7 +6,8 @@ The first weight of each format is unpacked both ways, and the kernel is used on
 from __future__ import annotations
 
 import sys
-from typing import Protocol
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -16,6 +17,11 @@ from . import kernels
 
 _FUNCTIONAL = "bitsandbytes.functional"
 _tables: dict[tuple, Tensor | None] = {}  # by format; None where the kernel is not to be used
+
+
+class Packed(NamedTuple):
+    shape: torch.Size
+    unpack: Callable[[], Tensor]  # It gives the weight in the dtype of the matmuls.
 
 
 class State(Protocol):

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from liger_autopatch.core.trees import leaves_of, map_leaves
 
 Args = tuple[Any, ...]  # the positional arguments of a call in the model's code
 Kwargs = dict[str, Any]
@@ -41,8 +43,8 @@ class Node:
     sized: bool = False  # its arguments hold the probe's batch shape, so it cannot be run on other data
     owner: Path = ()  # in the recording of a whole layer, the descendant that ran it
 
-    def leaves(self) -> Iterator[Any]:
-        return flatten((self.args, tuple(self.kwargs.values())))
+    def leaves(self) -> list[Any]:
+        return leaves_of((self.args, self.kwargs))
 
     @property
     def inputs(self) -> list[Node]:
@@ -59,20 +61,6 @@ class Node:
 
     def argument(self, position: int, name: str, default: object = None) -> Any:
         return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
-
-
-def flatten(value: object) -> Iterator[Any]:
-    if isinstance(value, (tuple, list)):
-        for item in value:
-            yield from flatten(item)
-    else:
-        yield value
-
-
-def substitute(value: Any, replace: Callable[[Any], object]) -> Any:
-    if type(value) in (tuple, list):
-        return type(value)([substitute(item, replace) for item in value])
-    return replace(value)
 
 
 def ancestors(node: Node, stop: tuple[Node, ...] = ()) -> list[Node]:
@@ -115,8 +103,8 @@ def evaluate(node: Node, known: dict[Node, Any], compute: Callable[[Node, Args, 
         def resolve(leaf: object) -> object:
             return evaluate(leaf, known, compute) if type(leaf) is Node else leaf
 
-        args = substitute(node.args, resolve)
-        kwargs = {name: substitute(value, resolve) for name, value in node.kwargs.items()}
+        args = map_leaves(node.args, resolve)
+        kwargs = {name: map_leaves(value, resolve) for name, value in node.kwargs.items()}
         known[node] = node.target(*args, **kwargs) if compute is None else compute(node, args, kwargs)
     return known[node]
 

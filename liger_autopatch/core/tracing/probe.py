@@ -13,7 +13,8 @@ from torch import Tensor, nn
 
 from liger_autopatch import reporting
 from liger_autopatch.core.runtime import matmul_dtype
-from .graph import Kwargs, Mismatch, Node, Path, flatten, substitute
+from liger_autopatch.core.trees import leaves_of, map_leaves
+from .graph import Kwargs, Mismatch, Node, Path
 from .guards import PLAIN
 from .outside import Reads
 from .recorder import Recorder
@@ -58,6 +59,7 @@ class Recording:
     calls: Sequence[Call] = ()
     cache_key: int | str | None = None  # the argument that is a KV cache
     store: Store | None = None
+    written: str | None = None  # a container among the arguments that the code stores tensors in
 
     def users(self, node: Node) -> list[Node]:
         return [other for other in self.nodes if node in other.inputs]
@@ -135,7 +137,7 @@ class Probe:
     def __init__(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Kwargs) -> None:
         self.function, self.args, self.kwargs, self.reads = function, args, kwargs, Reads()
         self.module: Any = args[0] if args and isinstance(args[0], nn.Module) else None
-        tensors = [leaf for leaf in flatten((args, tuple(kwargs.values()))) if isinstance(leaf, Tensor)]
+        tensors = [leaf for leaf in leaves_of((args, tuple(kwargs.values()))) if isinstance(leaf, Tensor)]
         # On the caller's device, since autocast's rules and the code's own branches differ by device.
         self.device = (
             tensors[0].device if tensors and tensors[0].is_cuda and type(tensors[0]) is Tensor else torch.device("cpu")
@@ -183,11 +185,11 @@ class Probe:
 
             given = [
                 doubles.of_module(value, "m", ()) if position == 0 and isinstance(value, nn.Module)
-                else double(value, position) if isinstance(value, Tensor) else substitute(value, double)
+                else double(value, position) if isinstance(value, Tensor) else map_leaves(value, double)
                 for position, value in enumerate(args)
             ]  # fmt: skip
             kwargs = self.kwargs if args is self.args else {}
-            named = {name: substitute(value, double) for name, value in kwargs.items()}
+            named = {name: map_leaves(value, double) for name, value in kwargs.items()}
             output = None
             try:
                 probing.recorder = recorder

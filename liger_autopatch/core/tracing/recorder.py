@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from .graph import KNOWN, Args, Kwargs, Node, flatten, substitute
+from liger_autopatch.core.trees import leaves_of, map_leaves
+from .graph import KNOWN, Args, Kwargs, Node
 from .sizes import Abort, BatchSize
 
 _SPELLINGS = {
@@ -58,7 +59,7 @@ class Recorder(TorchFunctionMode):
         kwargs = {name: self.as_nodes(item) for name, item in (kwargs or {}).items()}
         node = Node(op, target, value, self.as_nodes(tuple(args)), kwargs)
         bounds = [(leaf.start, leaf.stop, leaf.step) if type(leaf) is slice else leaf for leaf in node.leaves()]
-        node.sized = any(type(leaf) is BatchSize for leaf in flatten(bounds))
+        node.sized = any(type(leaf) is BatchSize for leaf in leaves_of(bounds))
         if node.sized and op not in _TAKE_SIZES:
             raise Abort("what it does depends on the batch's shape")
         self.nodes.append(node)
@@ -76,7 +77,7 @@ class Recorder(TorchFunctionMode):
                 raise Abort("it uses a tensor that is neither an argument nor its own")
             return self._by_tensor[id(leaf)] if isinstance(leaf, Tensor) else leaf
 
-        return substitute(value, lookup)
+        return map_leaves(value, lookup)
 
     def __torch_function__(
         self, func: Callable[..., object], types: object, args: Args = (), kwargs: Kwargs | None = None

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from liger_autopatch.core import _torch
-from .graph import Args, Kwargs, Path, flatten
+from liger_autopatch.core.trees import leaves_of
+from .graph import Args, Kwargs, Path
 from .guards import FUNCTIONS, PLAIN, attribute, is_unhooked, parameter
 from .outside import Reads
 from .recorder import Recorder
@@ -122,7 +123,7 @@ class Doubles:
             self.reads.add(f"type({expression}).forward")
             self.reads.add_code(type(module).forward, module, expression)
             return type(module).forward(self._modules[id(module)][0], *args, **kwargs)
-        x = next((leaf for leaf in flatten((args, tuple(kwargs.values()))) if isinstance(leaf, Tensor)), None)
+        x = next((leaf for leaf in leaves_of((args, tuple(kwargs.values()))) if isinstance(leaf, Tensor)), None)
         if x is None:
             raise Abort(f"it calls {'.'.join(path)} without a tensor")
         for width in ("out_features", "nf"):

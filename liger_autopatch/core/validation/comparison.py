@@ -9,7 +9,8 @@ from typing import NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from liger_autopatch.core.trees import leaves_of, map_tensors
+from liger_autopatch.core.autograd.records import map_record
+from liger_autopatch.core.trees import leaves_of
 from .accuracy import TWO_TERMS, relative_errors
 from .samples import Arrangement, Blank, Sampler, drawn
 
@@ -106,7 +107,7 @@ def _errors(subject: Subject, sample: Sample, device: torch.device, number: int)
     dtypes = [x.dtype for x in (*leaves_of(inputs), *ours) if x is not None and x.is_floating_point()]
     narrowest = max([*dtypes, sample.autocast or torch.float32], key=lambda dtype: torch.finfo(dtype).eps)
     wide_dtype, autocast = (torch.float64, None) if narrowest == torch.float32 else (torch.float32, narrowest)
-    widened = map_tensors(lambda x: _widened(x, wide_dtype), inputs)
+    widened = map_record(lambda x: _widened(x, wide_dtype), inputs)
     exact = trial.forward(reference, widened, None)
     stock = trial.forward(reference, inputs, autocast)  # A backward pass may release tensors of the spec.
     seeds = _seeds(sample, ours, exact)

@@ -19,8 +19,8 @@ from typing import ParamSpec, TypeVar
 import torch
 
 from liger_autopatch.core import _torch, recompute, runtime
+from liger_autopatch.core.autograd.records import Gradient
 from liger_autopatch.core.runtime import Declined, KernelError
-from liger_autopatch.core.trees import Gradient
 from . import verdicts
 from .comparison import Sample, Subject, find_fault
 from .samples import Arrangement, arrangement_of

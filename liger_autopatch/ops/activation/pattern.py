@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from liger_autopatch.core import runtime
-from liger_autopatch.core.dispatch.dispatcher import Symbol
+from liger_autopatch.core.dispatch.patched import PatchedFunction
 from liger_autopatch.core.dispatch.plans import Pattern, Replacement
 from liger_autopatch.core.tracing import graph
 from liger_autopatch.core.tracing.graph import Mismatch
@@ -39,9 +39,9 @@ class ActivationPlan(Replacement):
         return operation.run(self.variant, x, None, self.dtype)
 
 
-def is_pointwise(symbol: Symbol, module: nn.Module) -> bool:
+def is_pointwise(patched: PatchedFunction, module: nn.Module) -> bool:
     """Whether the module has no state and names no reduction, as an activation does and a norm does not."""
-    if module._parameters or module._buffers or module._modules or "Norm" in symbol.name:
+    if module._parameters or module._buffers or module._modules or "Norm" in patched.name:
         return False
     methods = [
         inspect.unwrap(value)
@@ -57,13 +57,13 @@ class ActivationPattern(Pattern):
     lookalike = r"Activation$|GELU"
     helps_decoding = False
 
-    def claims(self, symbol: Symbol, module: nn.Module) -> bool:
-        return is_pointwise(symbol, module)
+    def claims(self, patched: PatchedFunction, module: nn.Module) -> bool:
+        return is_pointwise(patched, module)
 
-    def examples(self, symbol: Symbol, module: nn.Module | None) -> list[list[Tensor]]:
+    def examples(self, patched: PatchedFunction, module: nn.Module | None) -> list[list[Tensor]]:
         return [[torch.empty((2, 3, 8), device="cpu")]]
 
-    def recognise(self, symbol: Symbol, probe: Probe) -> Replacement | None:
+    def recognise(self, patched: PatchedFunction, probe: Probe) -> Replacement | None:
         recording = probe.record()
         operations = [node for node in recording.nodes if node.op not in ("input", "cast")]
         if len(operations) <= 1:

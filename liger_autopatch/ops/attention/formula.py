@@ -20,6 +20,7 @@ from liger_autopatch.core.tracing.probe import Probe, failure_of, linear_result,
 from liger_autopatch.core.tracing.recorder import Recorder, operation_name
 from liger_autopatch.core.tracing.sizes import Abort
 from liger_autopatch.core.tracing.stand_in import Doubles
+from liger_autopatch.core.trees import map_leaves
 from liger_autopatch.integrations.attention import is_sdpa
 from . import operation
 from .launchers import kept_scale
@@ -109,8 +110,8 @@ class _Trial:
         lengths = zip((1, 2, 3), (q, k, v), (queries, keys, keys), strict=True)
         given = [zeros(at, (batch, x.shape[1], length, x.shape[3]), x.dtype) for at, x, length in lengths]
         given += [] if mask is None else [zeros(4, (batch, 1, queries, keys), mask.dtype)]
-        args = (*given, *[None] * (mask is None), *graph.substitute(others, double))
-        named = {name: graph.substitute(value, double) for name, value in probe.kwargs.items()}
+        args = (*given, *[None] * (mask is None), *map_leaves(others, double))
+        named = {name: map_leaves(value, double) for name, value in probe.kwargs.items()}
         try:
             probing.recorder = recorder
             with recorder, contextlib.nullcontext() if is_own else probe.reads.watching():

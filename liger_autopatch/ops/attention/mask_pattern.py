@@ -10,18 +10,21 @@ from torch import Tensor
 from liger_autopatch import reporting
 from liger_autopatch.batch import dense as square
 from liger_autopatch.batch.mask import MaskRecipe, defer
+from liger_autopatch.batch.padding import Padding
 from liger_autopatch.batch.structure import Structure, Unstructured, learn
 from liger_autopatch.core import runtime
 from liger_autopatch.core.dispatch import verify
 from liger_autopatch.core.dispatch.attempt import attempt
-from liger_autopatch.core.dispatch.dispatcher import Symbol
+from liger_autopatch.core.dispatch.patched import PatchedFunction
 from liger_autopatch.core.dispatch.plans import Pattern, Proceed, Refusal, Wrapper
-from liger_autopatch.core.dispatch.scope import Args, Kwargs, running
+from liger_autopatch.core.dispatch.scope import Args, Kwargs, ScopeVar, running
 from liger_autopatch.core.selection import NOTHING
 from liger_autopatch.core.tracing.graph import Mismatch
 from liger_autopatch.core.tracing.probe import Probe
 from liger_autopatch.integrations import masks
 from liger_autopatch.ops.common.thresholds import why_attention_is_small
+
+CURRENT_PADDING = ScopeVar[Padding | None](None)  # A model sets this if its layers may skip its batch's padding.
 
 
 def _deferred(structure: Structure, dtype: torch.dtype | None) -> Tensor:
@@ -37,9 +40,9 @@ class MaskPlan(Wrapper):
     kernel = "attention"
     formula = "one interval of keys for each query"
 
-    def __init__(self, symbol: Symbol, is_additive: bool) -> None:
-        self.build, self.is_additive = symbol.stock, is_additive
-        self.names = symbol.stock.__code__.co_varnames[: symbol.arity]
+    def __init__(self, patched: PatchedFunction, is_additive: bool) -> None:
+        self.build, self.is_additive = patched.stock, is_additive
+        self.names = patched.stock.__code__.co_varnames[: patched.arity]
 
     def call(self, proceed: Proceed, args: Args, kwargs: Kwargs) -> object:
         named, scope = dict(zip(self.names, args, strict=True), **kwargs), running.scope
@@ -67,7 +70,7 @@ class MaskPlan(Wrapper):
             raise runtime.Declined(reason)
         request = masks.request_for(self.build, named)
         try:
-            structure = learn(request, running.scope.padding)
+            structure = learn(request, CURRENT_PADDING.get())
         except Unstructured as reason:
             raise runtime.Declined(str(reason)) from None
         is_capturing = request.queries.is_cuda and torch.cuda.is_current_stream_capturing()
@@ -107,17 +110,17 @@ class MaskPattern(Pattern):
     def signature(self, args: Args, kwargs: Kwargs) -> None:
         return None
 
-    def recognise(self, symbol: Symbol, probe: Probe) -> Wrapper:
-        if backend := masks.backend_of(symbol.stock):
-            return _ChosenBackend(symbol.health("attention"), f"the {backend} attention backend was chosen")
-        if masks.finds_packing(symbol.stock):
-            if symbol.stock(torch.tensor([[3, 4, 0, 1, 1, 3, 4]])).tolist() != [[0, 0, 1, 1, 2, 3, 3]]:
+    def recognise(self, patched: PatchedFunction, probe: Probe) -> Wrapper:
+        if backend := masks.backend_of(patched.stock):
+            return _ChosenBackend(patched.health("attention"), f"the {backend} attention backend was chosen")
+        if masks.finds_packing(patched.stock):
+            if patched.stock(torch.tensor([[3, 4, 0, 1, 1, 3, 4]])).tolist() != [[0, 0, 1, 1, 2, 3, 3]]:
                 raise Mismatch("it does not start a document wherever positions do not rise by one")
             return PackingPlan()
-        is_additive = "dtype" in symbol.stock.__code__.co_varnames[: symbol.arity]
-        for named in masks.examples(symbol.stock):
-            stock = symbol.stock(**named, **masks.NO_SKIP)
-            ours = _deferred(learn(masks.request_for(symbol.stock, named)), torch.float32 if is_additive else None)
+        is_additive = "dtype" in patched.stock.__code__.co_varnames[: patched.arity]
+        for named in masks.examples(patched.stock):
+            stock = patched.stock(**named, **masks.NO_SKIP)
+            ours = _deferred(learn(masks.request_for(patched.stock, named)), torch.float32 if is_additive else None)
             if ours.dtype != stock.dtype or not torch.equal(ours, stock):
                 raise Mismatch("its masks differ from those that their terms describe")
-        return MaskPlan(symbol, is_additive)
+        return MaskPlan(patched, is_additive)

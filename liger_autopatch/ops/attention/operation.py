@@ -18,8 +18,8 @@ from typing_extensions import NamedTuple
 
 from liger_autopatch.batch.layout import KeyRanges
 from liger_autopatch.core.autograd.adapter import Operation
+from liger_autopatch.core.autograd.records import Gradient, Need, T
 from liger_autopatch.core.runtime import Unsupported, cast, matmul_dtype, require_launchable
-from liger_autopatch.core.trees import Gradient, Need, T
 from liger_autopatch.core.validation import samples
 from liger_autopatch.core.validation.samples import Sampler
 from . import flash, launchers

@@ -13,12 +13,12 @@ from liger_autopatch.batch import dense as square
 from liger_autopatch.batch.mask import DeferredMask, MaskRecipe, defer, plain, recipe_of
 from liger_autopatch.batch.structure import Structure, without_mask
 from liger_autopatch.core import _torch, recompute
-from liger_autopatch.core.dispatch import modes, selective
+from liger_autopatch.core.dispatch import exposure, modes, selective
 from liger_autopatch.core.dispatch.attempt import attempt
 from liger_autopatch.core.dispatch.cache import PlanCache
-from liger_autopatch.core.dispatch.dispatcher import Symbol
+from liger_autopatch.core.dispatch.patched import PatchedFunction
 from liger_autopatch.core.dispatch.plans import Pattern, Plan, Refusal, Replacement
-from liger_autopatch.core.dispatch.scope import Args, Kwargs, require_launchable, running
+from liger_autopatch.core.dispatch.scope import Args, Kwargs, require_launchable
 from liger_autopatch.core.runtime import Declined
 from liger_autopatch.core.tracing.guards import summarise
 from liger_autopatch.core.tracing.probe import Probe
@@ -26,7 +26,7 @@ from liger_autopatch.core.tracing.stand_in import follow
 from liger_autopatch.integrations.attention import has_interface, is_sdpa, keywords_read, why_sdpa_is_chosen
 from liger_autopatch.ops.common.thresholds import DECODING, why_attention_is_small
 from liger_autopatch.reporting import harmless
-from . import operation
+from . import borrowed_keys, operation
 from .empty_rows import UNKNOWN, empty_rows_of_sdpa
 from .formula import Formula, find_formula
 from .operation import Options
@@ -36,20 +36,15 @@ _BOOLEAN = torch.empty(0, dtype=torch.bool, device="cpu")  # stands for the mask
 _ABSORBING = -1e30  # a score that is added to a fill below this leaves no trace
 
 
-def _lend_keys(args: Args) -> None:
-    if running.attended is not None:
-        running.attended += args[2:4]
-
-
-def _run_stock(symbol: Symbol, args: Args, kwargs: Kwargs) -> object:
+def _run_stock(patched: PatchedFunction, args: Args, kwargs: Kwargs) -> object:
     """Stock attention would cost the square of all the tokens in one long row, so it gets the batch's rows back."""
     module, q, k, v, mask, *others = args
     recipe = recipe_of(mask)
     if recipe is None or (rows := recipe.structure.in_rows) is None or rows.padding is None:
-        return symbol.stock(module, q, k, v, plain(mask), *others, **kwargs)
+        return patched.stock(module, q, k, v, plain(mask), *others, **kwargs)
     q, k, v = (rows.padding.fill(x, 2) for x in (q, k, v))
     mask = plain(defer(recipe._replace(structure=rows), mask.dtype))
-    return rows.padding.take(symbol.stock(module, q, k, v, mask, *others, **kwargs)[0]), None
+    return rows.padding.take(patched.stock(module, q, k, v, mask, *others, **kwargs)[0]), None
 
 
 def _why_unstructured(mask: object) -> str:
@@ -78,16 +73,20 @@ class AttentionPlan(Replacement):
     def __init__(self, found: Formula, is_sdpa: bool) -> None:
         self.found, self.is_sdpa, self.formula = found, is_sdpa, found.describe()
 
-    def call(self, symbol: Symbol, args: Args, kwargs: Kwargs) -> object:
-        _lend_keys(args)
+    def call(self, patched: PatchedFunction, args: Args, kwargs: Kwargs) -> object:
+        borrowed_keys.lend(args[2:4])
 
         def kernel(module: nn.Module, *data: Tensor) -> tuple[Tensor, Tensor | None]:
             return self._compute(recompute.decide_by(self, self._decide, args, kwargs), module, *data)
 
         def stock(*given: object) -> object:
-            return _run_stock(symbol, (*given, *args[4:]), kwargs)
+            return _run_stock(patched, (*given, *args[4:]), kwargs)
 
-        result = attempt(self.health, kernel, lambda *given: stock(*given)[:1], args[:4])  # type: ignore[index]
+        def without_dropout(module: nn.Module, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            structure, options = self._decide(args, kwargs)
+            return operation.run(options._replace(dropout=0.0), q, k, v, structure.ranges, self._sinks(module))
+
+        result = attempt(self.health, kernel, lambda *given: stock(*given)[0], args[:4], verified_as=without_dropout)  # type: ignore[index]
         return stock(*args[:4]) if result is None else result
 
     def _decide(self, args: Args, kwargs: Kwargs) -> _Decision:
@@ -128,20 +127,19 @@ class AttentionPlan(Replacement):
             return self.found.knows_empty_rows
         return not self.found.calls_sdpa and fill > -math.inf and (fill < _ABSORBING or self.found.sinks is not None)
 
+    def _sinks(self, module: nn.Module) -> Tensor | None:
+        """Stock saves only a copy of them, so the script may change the parameter before backward."""
+        return None if self.found.sinks is None else follow(module, self.found.sinks).flatten().clone()
+
     def _compute(
         self, decision: _Decision | None, module: nn.Module, q: Tensor, k: Tensor, v: Tensor
     ) -> tuple[Tensor, Tensor | None]:
         if decision is None:
             raise Declined("its first run under checkpointing was stock's")
         found, options, ranges = self.found, decision.options, decision.structure.ranges
-        sinks = None if found.sinks is None else follow(module, found.sinks)
-        if sinks is not None:
-            sinks = sinks.flatten().clone()  # stock saves only a copy, so the script may change them before backward
-        if running.verifying is not None:
-            return operation.run(options._replace(dropout=0.0), q, k, v, ranges, sinks), None
-        k, v = _lasting(k), _lasting(v)
+        k, v, sinks = _lasting(k), _lasting(v), self._sinks(module)
         output = operation.run(options, q, k, v, ranges, sinks)
-        if not self.is_sdpa and output.requires_grad and running.scope.may_change(None):
+        if not self.is_sdpa and output.requires_grad and exposure.may_change(None):
             output = output.clone()  # the kernel saves its result, and eager attention does not
         if found.weights_dtype is None:
             return output, None
@@ -154,24 +152,24 @@ class _Stock(Replacement):
 
     kernel = "attention"
 
-    def __init__(self, symbol: Symbol, reason: str) -> None:
-        self.health, self.reason = symbol.health("attention"), reason
+    def __init__(self, patched: PatchedFunction, reason: str) -> None:
+        self.health, self.reason = patched.health("attention"), reason
 
-    def call(self, symbol: Symbol, args: Args, kwargs: Kwargs) -> object:
-        _lend_keys(args)
+    def call(self, patched: PatchedFunction, args: Args, kwargs: Kwargs) -> object:
+        borrowed_keys.lend(args[2:4])
         self.health.count_stock(self.reason)
         is_flat = (recipe := recipe_of(args[4])) is not None and recipe.structure.in_rows is not None
-        return _run_stock(symbol, args, kwargs) if is_flat else symbol.stock(*args, **kwargs)
+        return _run_stock(patched, args, kwargs) if is_flat else patched.stock(*args, **kwargs)
 
 
 class _Finder:
-    def __init__(self, symbol: Symbol, pattern: Pattern) -> None:
-        self.pattern, self._plans = pattern, PlanCache(symbol, pattern)
-        self._is_sdpa, self._keywords = is_sdpa(symbol.stock), keywords_read(symbol.stock)
-        self._symbol = symbol
+    def __init__(self, patched: PatchedFunction, pattern: Pattern) -> None:
+        self.pattern, self._plans = pattern, PlanCache(patched, pattern)
+        self._is_sdpa, self._keywords = is_sdpa(patched.stock), keywords_read(patched.stock)
+        self._patched = patched
         self._lookalikes: dict[str, _Stock] = {}
-        self._decoding = _Stock(symbol, DECODING)
-        self._unmasked = _Stock(symbol, harmless("SDPA is faster where there is no mask"))
+        self._decoding = _Stock(patched, DECODING)
+        self._unmasked = _Stock(patched, harmless("SDPA is faster where there is no mask"))
 
     def __len__(self) -> int:
         return len(self._plans)
@@ -187,7 +185,7 @@ class _Finder:
         if mask is not None or not self._is_sdpa:
             plan = self._plans.find(args, kwargs)
             if isinstance(plan, Refusal):
-                return self._lookalikes.setdefault(plan.reason, _Stock(self._symbol, plan.reason))
+                return self._lookalikes.setdefault(plan.reason, _Stock(self._patched, plan.reason))
             return plan
         # transformers builds a mask for the same batch while a CUDA graph is captured, which is too late to probe.
         if q.is_cuda and not self._unmasked.health.entry.stock_calls:
@@ -203,8 +201,8 @@ class AttentionPattern(Pattern):
     def nominates(self, function: types.FunctionType) -> bool:
         return has_interface(function)
 
-    def finder(self, symbol: Symbol) -> _Finder:
-        return _Finder(symbol, self)
+    def finder(self, patched: PatchedFunction) -> _Finder:
+        return _Finder(patched, self)
 
     def signature(self, args: Args, kwargs: Kwargs) -> object:
         module, q, k, v, mask = args[:5]
@@ -215,5 +213,5 @@ class AttentionPattern(Pattern):
         data = q.dtype, k.dtype, v.dtype, q.get_device()
         return type(module), torch.is_grad_enabled(), autocast, sizes, data, *others, *kwargs
 
-    def recognise(self, symbol: Symbol, probe: Probe) -> Replacement:
-        return AttentionPlan(find_formula(probe), is_sdpa(symbol.stock))
+    def recognise(self, patched: PatchedFunction, probe: Probe) -> Replacement:
+        return AttentionPlan(find_formula(probe), is_sdpa(patched.stock))

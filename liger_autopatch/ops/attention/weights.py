@@ -17,24 +17,25 @@ from liger_autopatch.batch.dense import Contents, DeferredSquare
 from liger_autopatch.batch.layout import KeyRanges
 from liger_autopatch.core import _torch
 from liger_autopatch.core.autograd.adapter import differentiate
-from liger_autopatch.core.dispatch.dispatcher import Symbol
+from liger_autopatch.core.autograd.records import Gradient
+from liger_autopatch.core.dispatch.patched import PatchedFunction
 from liger_autopatch.core.dispatch.plans import Pattern, Proceed, Wrapper
-from liger_autopatch.core.dispatch.scope import Args, Kwargs, running
+from liger_autopatch.core.dispatch.scope import Args, Kwargs, ScopeVar
 from liger_autopatch.core.runtime import matmul_dtype
 from liger_autopatch.core.tracing.sandbox.library import has_base
-from liger_autopatch.core.trees import Gradient
 from liger_autopatch.integrations.attention import asks_for_weights, only_collects_outputs
 from liger_autopatch.integrations.patchers import package_of
 from liger_autopatch.integrations.sharding import is_sharding_code
 from . import operation
 
 ASKED_FOR = "the attention weights are asked for"
+ARE_ASKED_FOR = ScopeVar(False)  # An enclosing model was given `output_attentions`.
 _HOOKS_ON_RESULTS = [table for table in _torch.HOOK_TABLES if table != "_forward_pre_hooks"]
 _readers: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # the modules whose deferred weights have been read
 
 
 def why_wanted(module: nn.Module) -> str | None:
-    if running.scope.wants_weights:
+    if ARE_ASKED_FOR.get():
         return ASKED_FOR
     if _readers and module in _readers and not torch.are_deterministic_algorithms_enabled():
         return "its attention weights have been read"
@@ -163,14 +164,14 @@ class _RequestPlan(Wrapper):
     kernel = "attention"
 
     def call(self, proceed: Proceed, args: Args, kwargs: Kwargs) -> object:
-        running.scope.wants_weights = True
+        ARE_ASKED_FOR.set(True)
         return proceed(args, kwargs)
 
 
 class _RequestFinder:
-    def __init__(self, symbol: Symbol, pattern: Pattern) -> None:
+    def __init__(self, patched: PatchedFunction, pattern: Pattern) -> None:
         self.pattern, self.plan = pattern, _RequestPlan()
-        self.names, self.is_model = symbol.stock.__code__.co_varnames[: symbol.arity], symbol.site.is_model
+        self.names, self.is_model = patched.stock.__code__.co_varnames[: patched.arity], patched.site.is_model
 
     def __len__(self) -> int:
         return 1
@@ -191,9 +192,9 @@ class WeightsRequestPattern(Pattern):
     kernels = ("attention",)
     replaces = False
 
-    def claims(self, symbol: Symbol, module: nn.Module) -> bool:
+    def claims(self, patched: PatchedFunction, module: nn.Module) -> bool:
         holds_attention = any(hasattr(child, "is_causal") for child in module.children())
-        return symbol.site.is_model or (holds_attention and not has_base(module, "GradientCheckpointingLayer"))
+        return patched.site.is_model or (holds_attention and not has_base(module, "GradientCheckpointingLayer"))
 
-    def finder(self, symbol: Symbol) -> _RequestFinder:
-        return _RequestFinder(symbol, self)
+    def finder(self, patched: PatchedFunction) -> _RequestFinder:
+        return _RequestFinder(patched, self)

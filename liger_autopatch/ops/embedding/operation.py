@@ -14,7 +14,7 @@ from typing_extensions import NamedTuple
 
 from liger_autopatch.core import _torch
 from liger_autopatch.core.autograd.adapter import SECOND_BACKWARD, Operation
-from liger_autopatch.core.trees import Gradient, Need, T
+from liger_autopatch.core.autograd.records import Gradient, Need, T
 from liger_autopatch.core.validation import samples
 from liger_autopatch.core.validation.samples import Blank, Sampler
 from .kernels import add_lookups

@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from liger_autopatch.core import _torch, recompute, runtime
-from liger_autopatch.core.dispatch import selective
+from liger_autopatch.core.dispatch import exposure, selective
 from liger_autopatch.core.dispatch.attempt import Finished
 from liger_autopatch.core.dispatch.children import plan_of_child
-from liger_autopatch.core.dispatch.dispatcher import SYMBOLS
 from liger_autopatch.core.dispatch.health import Health
+from liger_autopatch.core.dispatch.patched import PATCHED
 from liger_autopatch.core.dispatch.plans import Replacement
-from liger_autopatch.core.dispatch.scope import running
-from liger_autopatch.core.quantised import layers as quantised
+from liger_autopatch.core.dispatch.scope import ScopeVar, running
 from liger_autopatch.core.runtime import PLAIN_TYPES, Declined, KernelError, Unsupported, cast, matmul_dtype
+from liger_autopatch.core.tracing import quantised
 from liger_autopatch.core.tracing.probe import output_width
 from . import operation
 from .operation import NormSource, Projection
@@ -28,6 +28,17 @@ CALLED_APART = (
     "the dtype of the products"
 )
 UNPACKED_FROM = 256  # rows. Below that, bitsandbytes may have a faster product that reads the packed weight.
+
+
+class Normed(NamedTuple):
+    """A norm's output, with what projections need in order to rebuild it in backward instead of saving it."""
+
+    is_output: Callable[[Tensor], bool]
+    source: NormSource | None
+    cast: Tensor | None  # the output as autocast would give it to a matmul
+
+
+LATEST_NORM = ScopeVar[Normed | None](None)
 
 
 class Dropout(NamedTuple):
@@ -67,11 +78,11 @@ def linear_children(module: nn.Module) -> list[nn.Module]:
 def plain_linear(child: object, x: Tensor) -> Projection | None:
     if type(child) is not nn.Linear:
         return None
-    settled, own = running.scope.settled, child._parameters
-    if settled is not None and id(child) in settled.plain_linears:
+    facts, own = running.scope.layer, child._parameters
+    if facts is not None and id(child) in facts.plain_linears:
         return Projection(own["weight"], own["bias"])
-    symbol, state = SYMBOLS.get(nn.Linear.forward), child.__dict__
-    if symbol is None or not recompute.decide(id(child), _torch.is_unhooked(child)):
+    patched, state = PATCHED.get(nn.Linear.forward), child.__dict__
+    if patched is None or not recompute.decide(id(child), _torch.is_unhooked(child)):
         return None
     is_registered = "weight" in own and "bias" in own and "weight" not in state and "bias" not in state
     weight, bias = (own["weight"], own["bias"]) if is_registered else (child.weight, child.bias)
@@ -80,8 +91,8 @@ def plain_linear(child: object, x: Tensor) -> Projection | None:
     is_beside = weight.get_device() == x.get_device() if x.is_cuda else weight.device == x.device
     if not is_beside or weight.layout is not torch.strided:
         return None
-    if settled is not None and is_registered and (symbol, id(child)) in settled.callees:
-        settled.plain_linears.add(id(child))
+    if facts is not None and is_registered and (patched, id(child)) in facts.callees:
+        facts.plain_linears.add(id(child))
     return Projection(weight, bias)
 
 
@@ -165,12 +176,12 @@ def needs_copy(x: Tensor, layers: Sequence[Projection]) -> bool:
         is_saved_by_adapter = lora_a is not None and lora_a.dtype == x.dtype and mask is None
         if is_saved_by_adapter or (weight is not None and weight.requires_grad):
             return False
-    return x.dtype == matmul_dtype(x) and running.scope.is_reachable(x) and not _is_attentions_output(x)
+    return x.dtype == matmul_dtype(x) and exposure.is_reachable(x) and not _is_attentions_output(x)
 
 
 def share(x: Tensor, layers: Sequence[Projection]) -> SharedInput:
     """If a norm has just produced `x`, the layers get its copy in autocast's dtype, and learn how to rebuild it."""
-    normed = running.scope.normed
+    normed = LATEST_NORM.get()
     if normed is None or not normed.is_output(x):
         return SharedInput(x, None, needs_copy(x, layers))
     cast = normed.cast

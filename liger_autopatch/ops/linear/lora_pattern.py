@@ -8,16 +8,16 @@ import torch
 from torch import Tensor, nn
 
 from liger_autopatch.core import recompute, runtime
-from liger_autopatch.core.dispatch import selective
+from liger_autopatch.core.dispatch import checking, selective
 from liger_autopatch.core.dispatch.attempt import Finished
-from liger_autopatch.core.dispatch.dispatcher import Symbol
+from liger_autopatch.core.dispatch.patched import PatchedFunction
 from liger_autopatch.core.dispatch.plans import Pattern, Replacement
-from liger_autopatch.core.dispatch.scope import require_launchable, running
+from liger_autopatch.core.dispatch.rerun import Rerun, require_rerunnable
+from liger_autopatch.core.dispatch.scope import require_launchable
 from liger_autopatch.core.runtime import Declined, KernelError, Unsupported
 from liger_autopatch.core.tracing import graph
 from liger_autopatch.core.tracing.graph import Mismatch, Node, without_casts
 from liger_autopatch.core.tracing.probe import Probe, Recording
-from liger_autopatch.core.tracing.rerun import Rerun, require_rerunnable
 from liger_autopatch.core.tracing.stand_in import follow
 from liger_autopatch.integrations.peft import adapts_a_parameter, has_lora
 from . import operation
@@ -62,7 +62,7 @@ class LoraPlan(LinearReplacement):
 
     def as_linear(self, module: nn.Module, x: Tensor) -> Linear | None:
         projection = self.whole(module, x)
-        if projection is None or self.dropout is None or running.verifying is not None:  # which turns dropout off
+        if projection is None or self.dropout is None or checking.is_on():  # A check turns dropout off.
             return projection and Linear(projection, self.health)
         # Stock's mask follows the strides and the alignment of what it drops.
         if self.mask is None or not recompute.decide(self, x.is_contiguous() and not x.storage_offset()):
@@ -104,20 +104,20 @@ class LoraPattern(Pattern):
     kernels = ("lora",)
     lookalike = ""
 
-    def claims(self, symbol: Symbol, module: nn.Module) -> bool:
+    def claims(self, patched: PatchedFunction, module: nn.Module) -> bool:
         return has_lora(module) and hasattr(module, "in_features") and not adapts_a_parameter(module)
 
-    def examples(self, symbol: Symbol, module: nn.Module | None) -> list[list[Tensor]]:
+    def examples(self, patched: PatchedFunction, module: nn.Module | None) -> list[list[Tensor]]:
         return [[torch.empty((2, 3, getattr(module, "in_features", 0)), device="cpu")]]
 
-    def recognise(self, symbol: Symbol, probe: Probe) -> Replacement:
+    def recognise(self, patched: PatchedFunction, probe: Probe) -> Replacement:
         recording = probe.record()
         output, x = recording.only_output(), recording.inputs.get(1)
         calls = [node for node in recording.nodes if node.op == "call"]
         if len(calls) != 3:
             many = "several adapters are active, or the adapter has more than its two layers"
             raise Mismatch("its adapter is merged, disabled or absent" if len(calls) < 3 else many)
-        require_rerunnable(symbol, recording)
+        require_rerunnable(patched, recording)
         base, first, second = calls
         feed = graph.ancestors(first)[1:]
         is_chain = (

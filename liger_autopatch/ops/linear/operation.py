@@ -17,9 +17,8 @@ from typing_extensions import NamedTuple
 
 from liger_autopatch.core import recompute
 from liger_autopatch.core.autograd.adapter import Operation
-from liger_autopatch.core.quantised.packed import Packed, Weights, unpacked, without_unpacked
+from liger_autopatch.core.autograd.records import Gradient, Need, T, map_record
 from liger_autopatch.core.runtime import Declined, Unsupported, can_launch, cast, matmul_dtype
-from liger_autopatch.core.trees import Gradient, Need, T, map_tensors
 from liger_autopatch.core.validation import samples
 from liger_autopatch.core.validation.first_use import may_launch_directly, or_reference
 from liger_autopatch.core.validation.samples import Blank, Sampler
@@ -28,6 +27,7 @@ from liger_autopatch.ops.norm import operation as norms
 from liger_autopatch.ops.norm.launchers import Norm
 from . import matmuls as gemms
 from .matmuls import Layer, Products, matrix
+from .packed import Packed, Weights, unpacked, without_unpacked
 
 
 class Projection(NamedTuple):
@@ -215,7 +215,7 @@ def sampled(spec: Spec, inputs: Inputs[Tensor]) -> tuple[tuple, Inputs]:
     """The first part is what `completed` needs: the norm that produced `x`, its operands, and whether `x` is copied."""
     pairs = zip(inputs.layers, spec.packed or [None] * len(inputs.layers), strict=True)
     layers = tuple([sampled_layer(layer, packed, spec.dtype) for layer, packed in pairs])
-    source = map_tensors(samples.rows, spec.handover[-1]) if spec.handover else NO_SOURCE
+    source = map_record(samples.rows, spec.handover[-1]) if spec.handover else NO_SOURCE
     return (spec.norm, source, spec.copies_input), Inputs(samples.rows(inputs.x), samples.rows(inputs.base), layers)
 
 

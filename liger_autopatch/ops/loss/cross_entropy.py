@@ -15,8 +15,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from liger_autopatch.core import _torch
+from liger_autopatch.core.autograd.records import map_record
 from liger_autopatch.core.runtime import Unsupported, can_launch, matmul_dtype
-from liger_autopatch.core.trees import leaves_of, map_tensors
+from liger_autopatch.core.trees import leaves_of
 from liger_autopatch.core.validation.first_use import or_reference
 from . import labels, statistics, weighted
 from .launchers import Dense, Head, Logits, Operands, Term, by_row
@@ -80,7 +81,7 @@ def _loss(
         return loss if is_mean else loss * mass
 
     if spares_logits:
-        logits = logits._replace(operands=map_tensors(Tensor.clone, logits.operands))
+        logits = logits._replace(operands=map_record(Tensor.clone, logits.operands))
     found = statistics.run_in_range(logits, sinks, targets, smoothing > 0)
     losses = weighted.row_losses(found, smoothing, logits.width)
     if options.weight is not None and shares is not None:
@@ -166,7 +167,7 @@ def described_head(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> tuple
     if len({matmul_dtype(tensor) for tensor in (hidden, weight, bias) if tensor is not None}) > 1:
         raise ValueError(f"hidden is {hidden.dtype} and the head {weight.dtype}; cast one, or use autocast")
     head = Head(bias, (Term(hidden.reshape(hidden.shape[:-1].numel(), hidden.shape[-1]), weight),))
-    return head, map_tensors(lambda tensor: tensor.to(matmul_dtype(tensor)), head)
+    return head, map_record(lambda tensor: tensor.to(matmul_dtype(tensor)), head)
 
 
 def fused_linear_cross_entropy(

@@ -15,8 +15,9 @@ from typing_extensions import NamedTuple
 
 from liger_autopatch.core import _torch
 from liger_autopatch.core.autograd.adapter import Operation
+from liger_autopatch.core.autograd.records import Gradient, Need, T, emptied, map_record
 from liger_autopatch.core.runtime import can_launch
-from liger_autopatch.core.trees import Gradient, Need, T, emptied, leaves_of, map_tensors
+from liger_autopatch.core.trees import leaves_of
 from liger_autopatch.core.validation.first_use import or_reference
 from liger_autopatch.core.validation.samples import Sampler
 from liger_autopatch.ops.common.matmul import rescale
@@ -80,7 +81,7 @@ def forward(spec: Spec, inputs: Inputs[Tensor], needs: Inputs[Need]) -> tuple[Te
 def backward(spec: Spec, saved: Saved, grad: Tensor, needs: Inputs[Need]) -> Inputs[Gradient]:
     if spec.is_early:
         is_kept = _torch.is_graph_kept()
-        found = map_tensors(lambda formed: rescale(formed.clone() if is_kept else formed, grad), saved.gradients)
+        found = map_record(lambda formed: rescale(formed.clone() if is_kept else formed, grad), saved.gradients)
     else:
         found = launchers.gradients(_with_operands(spec.job, saved.inputs), grad.contiguous(), needs.student)
     return Inputs(found, emptied(saved.inputs.teacher))
@@ -121,11 +122,11 @@ _operation: Operation = Operation(
 
 def run(job: Divergence, sinks: Sinks, is_total: bool, is_deferred: bool = False, is_early: bool = True) -> Tensor:
     """Each row's divergence in fp32, or their sum, for launchable heads. The flags are `cross_entropy.run`'s."""
-    student, teacher = (map_tensors(Tensor.detach, side.operands) for side in (job.student, job.teacher))
+    student, teacher = (map_record(Tensor.detach, side.operands) for side in (job.student, job.teacher))
     trains = torch.is_grad_enabled() and any(sink is not None and sink.requires_grad for sink in leaves_of(sinks))
     is_early = is_early and is_total and trains and by_row(student).dtype != torch.float16
     if trains and not (is_early and is_deferred):  # autograd saves no tensor that was made in inference mode
-        teacher = map_tensors(lambda x: x.clone() if x.is_inference() else x, teacher)
+        teacher = map_record(lambda x: x.clone() if x.is_inference() else x, teacher)
     bare = _with_operands(job, emptied(Inputs(student, teacher)))
     found = _operation(Spec(bare, [student], is_early, not is_deferred), Inputs(sinks, teacher))
     return found * job.length if is_early else found.sum() if is_total else found
@@ -151,7 +152,7 @@ def _kernel_or_reference(
         raise ValueError(f"temperature is {temperature}; it must be positive")
     rows = None if mask is None else mask.flatten().nonzero()[:, 0].to(device)
     count, transform = positions.numel() if rows is None else len(rows), Transform(1 / temperature)
-    sides = Logits(values, transform, rows), Logits(map_tensors(Tensor.detach, others), transform, rows)
+    sides = Logits(values, transform, rows), Logits(map_record(Tensor.detach, others), transform, rows)
     precision = torch.promote_types(by_row(values).dtype, torch.float32)
     stacked = launchers.stacked(weights, device, precision)
     job = Divergence(*sides, stacked, bool(weights.q_log_m), count, weights.is_forward)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from liger_autopatch.core import runtime
 from liger_autopatch.core.dispatch.attempt import attempt
-from liger_autopatch.core.dispatch.dispatcher import Symbol
+from liger_autopatch.core.dispatch.patched import PatchedFunction
 from liger_autopatch.core.dispatch.plans import Pattern, Proceed, Wrapper
 from liger_autopatch.core.dispatch.scope import Args, Kwargs
 from liger_autopatch.core.tracing.probe import Probe
@@ -51,11 +51,11 @@ class LossPattern(Pattern):
         takes_logits = function.__code__.co_argcount >= 2 and function.__code__.co_varnames[0] in ("logits", "source")
         return takes_logits and function.__module__ == "transformers.loss.loss_utils"
 
-    def claims(self, symbol: Symbol, module: nn.Module) -> bool:
-        return symbol.function is nn.CrossEntropyLoss.forward
+    def claims(self, patched: PatchedFunction, module: nn.Module) -> bool:
+        return patched.function is nn.CrossEntropyLoss.forward
 
     def signature(self, args: Args, kwargs: Kwargs) -> None:
         return None
 
-    def recognise(self, symbol: Symbol, probe: Probe) -> LossPlan:
-        return LossPlan(int(symbol.is_method))
+    def recognise(self, patched: PatchedFunction, probe: Probe) -> LossPlan:
+        return LossPlan(int(patched.is_method))

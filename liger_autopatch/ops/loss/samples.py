@@ -12,7 +12,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from liger_autopatch.core.trees import leaves_of, with_leaves
+from liger_autopatch.core.autograd.records import with_leaves
+from liger_autopatch.core.trees import leaves_of
 from liger_autopatch.core.validation import samples
 from liger_autopatch.core.validation.samples import Blank
 from . import launchers

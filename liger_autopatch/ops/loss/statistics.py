@@ -14,7 +14,7 @@ from torch import Tensor
 from typing_extensions import NamedTuple
 
 from liger_autopatch.core.autograd.adapter import Operation
-from liger_autopatch.core.trees import Gradient, Need, map_tensors
+from liger_autopatch.core.autograd.records import Gradient, Need, map_record
 from liger_autopatch.core.validation.samples import Blank, Sampler, arrangement_of
 from . import labels, launchers, samples
 from .launchers import Dense, Logits, Operands
@@ -34,7 +34,7 @@ class Spec(NamedTuple):
 
     @classmethod
     def of(cls, logits: Logits, targets: Tensor, moments: bool) -> Spec:
-        return cls(logits.transform, logits.rows, targets, moments, [map_tensors(Tensor.detach, logits.operands)])
+        return cls(logits.transform, logits.rows, targets, moments, [map_record(Tensor.detach, logits.operands)])
 
     def logits(self, operands: Operands[Tensor]) -> Logits:
         return Logits(operands, self.transform, self.rows)
@@ -78,7 +78,7 @@ def forward(spec: Spec, sinks: Sinks, needs: Operands[Need]) -> tuple[Statistics
 
 
 def backward(spec: Spec, saved: Saved, grads: Statistics, needs: Operands[Need]) -> Operands[Gradient]:
-    factors = map_tensors(Tensor.contiguous, Factors(grads.log_sum, grads.picked, grads.total, grads.expected))
+    factors = map_record(Tensor.contiguous, Factors(grads.log_sum, grads.picked, grads.total, grads.expected))
     return launchers.gradients(spec.logits(saved.inputs), spec.targets, factors, needs)
 
 

@@ -14,8 +14,8 @@ from typing_extensions import NamedTuple
 
 from liger_autopatch.core import _torch
 from liger_autopatch.core.autograd.adapter import Operation
+from liger_autopatch.core.autograd.records import Gradient, Need, emptied, map_record
 from liger_autopatch.core.runtime import KernelError
-from liger_autopatch.core.trees import Gradient, Need, emptied, map_tensors
 from liger_autopatch.core.validation.samples import Blank, Sampler
 from liger_autopatch.ops.common.matmul import rescale
 from . import launchers, statistics
@@ -75,7 +75,7 @@ def _scaled(formed: Tensor, grad: Tensor) -> Tensor:
 
 def backward(spec: Spec, saved: Saved, grad: Tensor, needs: Operands[Need]) -> Operands[Gradient]:
     is_kept = _torch.is_graph_kept()
-    return map_tensors(lambda formed: _scaled(formed.clone() if is_kept else formed, grad), saved.gradients)
+    return map_record(lambda formed: _scaled(formed.clone() if is_kept else formed, grad), saved.gradients)
 
 
 def _describe(spec: Spec, sinks: Sinks) -> tuple[tuple, Operands]:

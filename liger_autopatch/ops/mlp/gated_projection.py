@@ -15,8 +15,7 @@ from typing_extensions import NamedTuple
 
 from liger_autopatch.core import recompute
 from liger_autopatch.core.autograd.adapter import Operation
-from liger_autopatch.core.quantised.packed import Weights, unpacked
-from liger_autopatch.core.trees import Gradient, Need, T
+from liger_autopatch.core.autograd.records import Gradient, Need, T
 from liger_autopatch.core.validation import samples
 from liger_autopatch.core.validation.first_use import may_launch_directly
 from liger_autopatch.core.validation.samples import Sampler
@@ -27,6 +26,7 @@ from liger_autopatch.ops.linear import matmuls as gemms
 from liger_autopatch.ops.linear import operation as projections
 from liger_autopatch.ops.linear.matmuls import Layer, matrix
 from liger_autopatch.ops.linear.operation import Projection, packed_weights, plain_layers
+from liger_autopatch.ops.linear.packed import Weights, unpacked
 
 
 class Spec(NamedTuple):

@@ -14,15 +14,15 @@ from typing_extensions import NamedTuple
 
 from liger_autopatch.core import recompute
 from liger_autopatch.core.autograd.adapter import Operation
-from liger_autopatch.core.quantised.packed import unpacked
+from liger_autopatch.core.autograd.records import Gradient, Need, T
 from liger_autopatch.core.runtime import Unsupported, cast, matmul_dtype
-from liger_autopatch.core.trees import Gradient, Need, T
 from liger_autopatch.core.validation.first_use import may_launch_directly
 from liger_autopatch.ops.activation.kernels import ActivationVariant
 from liger_autopatch.ops.linear import matmuls as gemms
 from liger_autopatch.ops.linear import operation as projections
 from liger_autopatch.ops.linear.matmuls import Layer
 from liger_autopatch.ops.linear.operation import NormSource, Projection, plain_layers
+from liger_autopatch.ops.linear.packed import unpacked
 from liger_autopatch.ops.norm import operation as norms
 from . import gated_projection
 

@@ -12,16 +12,17 @@ from torch import Tensor, nn
 from liger_autopatch.core import _torch
 from liger_autopatch.core.dispatch import selective
 from liger_autopatch.core.dispatch.attempt import Finished, attempt
-from liger_autopatch.core.dispatch.dispatcher import Symbol
 from liger_autopatch.core.dispatch.health import Health
+from liger_autopatch.core.dispatch.patched import PatchedFunction
 from liger_autopatch.core.dispatch.plans import Pattern, Replacement
+from liger_autopatch.core.dispatch.rerun import Rerun, require_rerunnable
 from liger_autopatch.core.dispatch.scope import require_launchable, running
 from liger_autopatch.core.runtime import Declined, KernelError, Unsupported, cast, matmul_dtype
 from liger_autopatch.core.tracing import graph
 from liger_autopatch.core.tracing.graph import Mismatch, Node, without_casts
 from liger_autopatch.core.tracing.probe import Probe, Recording, output_width
-from liger_autopatch.core.tracing.rerun import Rerun, require_rerunnable
 from liger_autopatch.core.tracing.stand_in import follow
+from liger_autopatch.core.trees import leaves_of
 from liger_autopatch.ops.activation import operation as activations
 from liger_autopatch.ops.activation.gating import Gating, describe, find_gating
 from liger_autopatch.ops.linear import operation as projections
@@ -41,7 +42,7 @@ from . import tiled as tiled_mlp
 
 
 def _is_call_on(node: Node, source: Node | None) -> bool:
-    return node.op == "call" and len(list(node.leaves())) == 1 and without_casts(node.inputs[0]) is source
+    return node.op == "call" and len(node.leaves()) == 1 and without_casts(node.inputs[0]) is source
 
 
 class MlpPlan(Replacement):
@@ -60,7 +61,7 @@ class MlpPlan(Replacement):
         while len(users := recording.users(last)) == 1 and users[0].op == "cast":
             last = users[0]
         is_sole = len(users) == 1 and _is_call_on(users[0], without_casts(last))
-        is_sole &= last not in graph.flatten(recording.output) and gating.product not in graph.flatten(recording.output)
+        is_sole &= last not in leaves_of(recording.output) and gating.product not in leaves_of(recording.output)
         self.down = users[0] if is_sole and last.value.dtype == gating.gate.value.dtype else None
         self.is_whole = self.reads_input and recording.output is self.down
         self.is_whole &= sum(node.op in ("call", "dropout") for node in recording.nodes) == len(self.operands) + 1
@@ -184,15 +185,15 @@ class MlpPlan(Replacement):
             failures.clear()  # A failure's traceback leads back to this list, and that cycle would hold activations.
 
 
-def is_named_mlp(symbol: Symbol) -> bool:
-    return re.search(MlpPattern.lookalike, symbol.name, re.IGNORECASE) is not None
+def is_named_mlp(patched: PatchedFunction) -> bool:
+    return re.search(MlpPattern.lookalike, patched.name, re.IGNORECASE) is not None
 
 
-def could_be_mlp(symbol: Symbol, module: nn.Module) -> bool:
-    code = symbol.function.__code__
+def could_be_mlp(patched: PatchedFunction, module: nn.Module) -> bool:
+    code = patched.function.__code__
     is_simple = code.co_argcount <= 3 and not code.co_flags & inspect.CO_VARKEYWORDS
-    is_simple &= not symbol.name.endswith(("Attention", "Attn")) and not symbol.site.is_model
-    return len(linear_children(module)) >= 2 and (is_simple or is_named_mlp(symbol))
+    is_simple &= not patched.name.endswith(("Attention", "Attn")) and not patched.site.is_model
+    return len(linear_children(module)) >= 2 and (is_simple or is_named_mlp(patched))
 
 
 class MlpPattern(Pattern):
@@ -200,17 +201,17 @@ class MlpPattern(Pattern):
     lookalike = r"MLP|FeedForward|FFN|GatedAct"
     helps_decoding = False
 
-    def claims(self, symbol: Symbol, module: nn.Module) -> bool:
-        return could_be_mlp(symbol, module)
+    def claims(self, patched: PatchedFunction, module: nn.Module) -> bool:
+        return could_be_mlp(patched, module)
 
-    def resembles(self, symbol: Symbol, module: nn.Module | None) -> str | None:
+    def resembles(self, patched: PatchedFunction, module: nn.Module | None) -> str | None:
         """Only what is shaped like a gated MLP: three layers, or a first one twice as wide as the second reads."""
         layers = [] if module is None else linear_children(module)
         is_packed = len(layers) == 2 and output_width(layers[0]) == 2 * getattr(layers[1], "in_features", 0)
         is_gated = is_packed or len(layers) > 2
-        return super().resembles(symbol, module) if is_gated else None
+        return super().resembles(patched, module) if is_gated else None
 
-    def examples(self, symbol: Symbol, module: nn.Module | None) -> list[list[Tensor]]:
+    def examples(self, patched: PatchedFunction, module: nn.Module | None) -> list[list[Tensor]]:
         assert module is not None
         first = next(iter(linear_children(module)), module)
         dtype = next((p.dtype for p in first.parameters() if p.is_floating_point()), torch.float32)
@@ -219,7 +220,7 @@ class MlpPattern(Pattern):
         )
         return [[x]]
 
-    def recognise(self, symbol: Symbol, probe: Probe) -> Replacement | None:
+    def recognise(self, patched: PatchedFunction, probe: Probe) -> Replacement | None:
         recording = probe.record()
         gating = find_gating(recording.nodes)
         if gating is None or 1 not in recording.inputs:
@@ -231,12 +232,12 @@ class MlpPattern(Pattern):
         outside = graph.ancestors(recording.only_output(), stop=(gating.product,)) + graph.ancestors(gating.gate)
         if any(node.sized and (node not in fused or node in outside) for node in recording.nodes):
             raise Mismatch("it reshapes by the batch's shape")
-        require_rerunnable(symbol, recording)
+        require_rerunnable(patched, recording)
         calls = [follow(probe.module, node.target) for node in recording.nodes if node.op == "call"]
         if recording.reads_dtypes and any(output_width(child) is None for child in calls):
             raise Mismatch("it depends on the dtype that one of its children returns")
-        shared_input = symbol.health("shared_input")
-        plan = MlpPlan(recording, gating, shared_input, symbol.health("tiled_mlp"))
+        shared_input = patched.health("shared_input")
+        plan = MlpPlan(recording, gating, shared_input, patched.health("tiled_mlp"))
         if plan.reads_input:
             shared_input.entry.formula = "gate and up"
         if plan.is_whole:

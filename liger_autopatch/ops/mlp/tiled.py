@@ -14,8 +14,9 @@ from typing_extensions import NamedTuple
 
 from liger_autopatch.core import recompute
 from liger_autopatch.core.autograd.adapter import Operation
+from liger_autopatch.core.autograd.records import Gradient, Need, map_record, with_leaves
 from liger_autopatch.core.runtime import cast, ceil_div, matmul_dtype
-from liger_autopatch.core.trees import Gradient, Need, leaves_of, map_tensors, with_leaves
+from liger_autopatch.core.trees import leaves_of
 from liger_autopatch.core.validation.first_use import may_launch_directly
 from liger_autopatch.ops.activation.kernels import ActivationVariant
 from liger_autopatch.ops.linear import matmuls as gemms
@@ -98,7 +99,7 @@ def _backward_of_slice(spec: Spec, saved: Saved, span: slice, grad: Tensor, need
 
 
 def backward(spec: Spec, saved: Saved, grad: Tensor, needs: Inputs[Need]) -> Inputs[Gradient]:
-    wide = map_tensors(lambda _: torch.float32, needs)
+    wide = map_record(lambda _: torch.float32, needs)
     grad, saved = matrix(grad), saved._replace(inputs=operation.with_unpacked(spec, saved.inputs))
     totals: list[Gradient] = []
     grad_x = grad.new_empty(spec.first.shape, dtype=spec.first.dtype) if needs.first.x else None

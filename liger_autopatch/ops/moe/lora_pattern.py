@@ -13,11 +13,12 @@ import torch
 from torch import Tensor, nn
 
 from liger_autopatch.core import _torch
+from liger_autopatch.core.dispatch import checking
 from liger_autopatch.core.dispatch.attempt import attempt
-from liger_autopatch.core.dispatch.children import replacement_for, symbol_of
-from liger_autopatch.core.dispatch.dispatcher import Symbol
+from liger_autopatch.core.dispatch.children import patched_forward, replacement_for
+from liger_autopatch.core.dispatch.patched import PatchedFunction
 from liger_autopatch.core.dispatch.plans import Pattern, Replacement
-from liger_autopatch.core.dispatch.scope import Args, Kwargs, running
+from liger_autopatch.core.dispatch.scope import Args, Kwargs
 from liger_autopatch.core.runtime import PLAIN_TYPES, Declined
 from liger_autopatch.core.tracing import graph
 from liger_autopatch.core.tracing.graph import Mismatch
@@ -67,8 +68,8 @@ class ExpertLoraPlan(Replacement):
         while isinstance(plan, ExpertLoraPlan):
             wrappers.append(layer)
             layer = layer.base_layer
-            symbol = symbol_of(layer)
-            plan = None if symbol is None else replacement_for(symbol, (layer, *given))
+            patched = patched_forward(layer)
+            plan = None if patched is None else replacement_for(patched, (layer, *given))
         names = [str(wrapper.parameter_name) for wrapper in wrappers]
         if not isinstance(plan, ExpertsPlan) or len(set(names) & set(plan.names[:2])) < len(names):
             raise Declined("it does not adapt the weights of experts that moe computes")
@@ -88,7 +89,7 @@ class _Reader(nn.Module):
         return x * getattr(self, name)
 
 
-def _agrees_with_stock(symbol: Symbol, probe: Probe) -> bool:
+def _agrees_with_stock(patched: PatchedFunction, probe: Probe) -> bool:
     """On a copy of the wrapper, around a small parameter."""
     wrapper, [adapter] = probe.module, _active(probe.module)
     count, rank, sizes = wrapper.num_experts, 2, (3, 5)
@@ -105,30 +106,31 @@ def _agrees_with_stock(symbol: Symbol, probe: Probe) -> bool:
     double = copy.copy(wrapper)
     own = {"base_layer": base, "lora_A": holding(count * rank, read), "lora_B": holding(written, rank * count)}
     vars(double).update({name: {} for name in _torch.HOOK_TABLES}, _modules=wrapper._modules | own)
-    running.verifying = []  # patched code runs stock, and is not counted
     x = parameter(1)
-    return graph.agree(symbol.stock(double, x, wrapper.parameter_name), x * torch.baddbmm(weight, *_factors(double)))
+    with checking.against_stock():
+        found = patched.stock(double, x, wrapper.parameter_name)
+    return graph.agree(found, x * torch.baddbmm(weight, *_factors(double)))
 
 
 class ExpertLoraPattern(Pattern):
     kernels = ("lora",)
     lookalike = ""
 
-    def claims(self, symbol: Symbol, module: nn.Module) -> bool:
+    def claims(self, patched: PatchedFunction, module: nn.Module) -> bool:
         return adapts_a_parameter(module)
 
     def signature(self, args: Args, kwargs: Kwargs) -> object:
         wrapper = args[0]
         return type(wrapper), len(_active(wrapper)), wrapper.num_experts, _is_out_by_in(wrapper), bool(kwargs)
 
-    def examples(self, symbol: Symbol, module: nn.Module | None) -> list[list[Tensor]]:
+    def examples(self, patched: PatchedFunction, module: nn.Module | None) -> list[list[Tensor]]:
         return [[torch.empty((2, 2), device="cpu")] * 3]
 
-    def recognise(self, symbol: Symbol, probe: Probe) -> Replacement:
+    def recognise(self, patched: PatchedFunction, probe: Probe) -> Replacement:
         if (count := len(_active(probe.module))) != 1:
             raise Mismatch("several adapters are active" if count else "its adapter is merged, disabled or absent")
         if probe.kwargs or probe.module.num_experts == 1:
             raise Mismatch("it is called with keywords, or does not adapt stacked experts")
-        if not _agrees_with_stock(symbol, probe):
+        if not _agrees_with_stock(patched, probe):
             raise Mismatch("its numbers differ from the kernel's formula")
         return ExpertLoraPlan()

@@ -20,8 +20,9 @@ from typing_extensions import NamedTuple
 
 from liger_autopatch.core import _torch
 from liger_autopatch.core.autograd.adapter import Operation
+from liger_autopatch.core.autograd.records import Gradient, Need, T
 from liger_autopatch.core.runtime import Declined, Unsupported, can_launch
-from liger_autopatch.core.trees import Gradient, Need, T, leaves_of
+from liger_autopatch.core.trees import leaves_of
 from liger_autopatch.core.validation import samples
 from liger_autopatch.core.validation.first_use import or_reference
 from liger_autopatch.core.validation.samples import Sampler

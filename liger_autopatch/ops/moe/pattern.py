@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
 from liger_autopatch.core import runtime
-from liger_autopatch.core.dispatch.dispatcher import Symbol
+from liger_autopatch.core.dispatch.patched import PatchedFunction
 from liger_autopatch.core.dispatch.plans import Pattern, Replacement
 from liger_autopatch.core.dispatch.scope import Args, Kwargs
 from liger_autopatch.core.tracing import graph
@@ -110,7 +110,7 @@ def _find_variant(probe: Probe) -> ActivationVariant:
     return variant
 
 
-def _agrees_with_stock(symbol: Symbol, probe: Probe, variant: ExpertsVariant) -> bool:
+def _agrees_with_stock(patched: PatchedFunction, probe: Probe, variant: ExpertsVariant) -> bool:
     """The flags say how the weights are laid out; stock's own numbers, on small weights, must bear that out."""
     count, width, inner = probe.module.num_experts, 8, 12
     shapes: list[tuple[int, ...]] = [(width, inner * (1 + variant.activation.is_packed)), (inner, width)]
@@ -127,7 +127,7 @@ def _agrees_with_stock(symbol: Symbol, probe: Probe, variant: ExpertsVariant) ->
     try:
         probing.recorder = Recorder()  # so that an activation's own dispatcher stays out of it
         with torch.no_grad():
-            stock = symbol.stock(double, x, index, routing)
+            stock = patched.stock(double, x, index, routing)
     finally:
         probing.recorder = None
     used, compact = index.unique(return_inverse=True)
@@ -140,9 +140,9 @@ class ExpertsPattern(Pattern):
     kernels = ("moe",)
     lookalike = ""
 
-    def claims(self, symbol: Symbol, module: nn.Module) -> bool:
+    def claims(self, patched: PatchedFunction, module: nn.Module) -> bool:
         is_stacked = any(p is not None and p.ndim == 3 for p in module._parameters.values())
-        return has_implementations(symbol.stock) or (is_stacked and "Expert" in symbol.name)
+        return has_implementations(patched.stock) or (is_stacked and "Expert" in patched.name)
 
     def signature(self, args: Args, kwargs: Kwargs) -> Hashable:
         module = args[0]
@@ -153,12 +153,12 @@ class ExpertsPattern(Pattern):
         ]
         return chosen_implementation(module), len(args), summarise(list(kwargs)), is_parametrized(module), *flags
 
-    def examples(self, symbol: Symbol, module: nn.Module | None) -> list[list[Tensor]]:
+    def examples(self, patched: PatchedFunction, module: nn.Module | None) -> list[list[Tensor]]:
         return [[torch.empty((2, 2), device="cpu")] * 3]
 
-    def recognise(self, symbol: Symbol, probe: Probe) -> Replacement:
+    def recognise(self, patched: PatchedFunction, probe: Probe) -> Replacement:
         module = probe.module
-        if not hasattr(module, "has_gate") or not has_implementations(symbol.stock):
+        if not hasattr(module, "has_gate") or not has_implementations(patched.stock):
             raise Mismatch("it does not use transformers' experts implementations")
         if is_parametrized(module):
             raise Mismatch("its weights are parametrised, as PEFT's are where lora cannot apply their adapters")
@@ -169,6 +169,6 @@ class ExpertsPattern(Pattern):
         if len(probe.args) != 4 or probe.kwargs:
             raise Mismatch("it is called with more than the tokens and their routing, or with keywords")
         variant = ExpertsVariant(_find_variant(probe), module.is_transposed)
-        if not _agrees_with_stock(symbol, probe, variant):
+        if not _agrees_with_stock(patched, probe, variant):
             raise Mismatch("its numbers differ from the kernel's formula")
         return ExpertsPlan(variant, _weight_names(module))

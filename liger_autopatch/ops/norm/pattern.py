@@ -12,10 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from liger_autopatch.core import runtime
-from liger_autopatch.core.dispatch.children import symbol_of
-from liger_autopatch.core.dispatch.dispatcher import Symbol
+from liger_autopatch.core.dispatch import exposure
+from liger_autopatch.core.dispatch.children import patched_forward
+from liger_autopatch.core.dispatch.dispatcher import DISPATCHERS
+from liger_autopatch.core.dispatch.patched import PatchedFunction
 from liger_autopatch.core.dispatch.plans import Pattern, Replacement
-from liger_autopatch.core.dispatch.scope import require_launchable, running
+from liger_autopatch.core.dispatch.scope import require_launchable
 from liger_autopatch.core.tracing import graph
 from liger_autopatch.core.tracing.graph import Mismatch, Node
 from liger_autopatch.core.tracing.probe import Probe, Recording
@@ -85,7 +87,7 @@ class NormPlan(Replacement):
         return follow(module, self.weight) if self.weight else None, follow(module, self.bias) if self.bias else None
 
     def copies_for(self, x: Tensor | None) -> Copies:
-        is_needless = self.copies.x and not running.scope.may_change(x)
+        is_needless = self.copies.x and not exposure.may_change(x)
         return self._copies_without_x if is_needless else self.copies
 
     def run(self, *args: Any) -> Tensor:
@@ -131,27 +133,27 @@ class NormPattern(Pattern):
     kernels = ("rms_norm", "layer_norm")
     lookalike = r"RMSNorm|Norm(Gated|1P)?$"
 
-    def claims(self, symbol: Symbol, module: nn.Module) -> bool:
-        if is_pointwise(symbol, module):
+    def claims(self, patched: PatchedFunction, module: nn.Module) -> bool:
+        if is_pointwise(patched, module):
             return False
         parameters = list(itertools.islice(module.parameters(), 3))
         is_small = len(parameters) <= 2 and all(p.ndim <= 1 for p in parameters) and not hasattr(module, "out_features")
         is_leaf = not any(child._parameters or child._modules for child in module.children())
-        named = re.search(self.lookalike, symbol.name) is not None
+        named = re.search(self.lookalike, patched.name) is not None
         return named or (
             is_small and is_leaf and not hasattr(module, "num_embeddings") and bool(parameters or not module._buffers)
         )
 
-    def resembles(self, symbol: Symbol, module: nn.Module | None) -> str | None:
-        return super().resembles(symbol, module) and ("layer_norm" if "LayerNorm" in symbol.name else "rms_norm")
+    def resembles(self, patched: PatchedFunction, module: nn.Module | None) -> str | None:
+        return super().resembles(patched, module) and ("layer_norm" if "LayerNorm" in patched.name else "rms_norm")
 
-    def examples(self, symbol: Symbol, module: nn.Module | None) -> list[list[Tensor]]:
+    def examples(self, patched: PatchedFunction, module: nn.Module | None) -> list[list[Tensor]]:
         like: Tensor | None = None if module is None else next(module.parameters(), None)
         like = torch.empty(getattr(module, "normalized_shape", 8)) if like is None else like
         x = torch.empty((2, 3, *like.shape[-1:]), dtype=like.dtype, device="cpu")
-        return [[x] * (symbol.function.__code__.co_argcount - len(symbol.function.__defaults__ or ()) - 1)]
+        return [[x] * (patched.function.__code__.co_argcount - len(patched.function.__defaults__ or ()) - 1)]
 
-    def recognise(self, symbol: Symbol, probe: Probe) -> Replacement:
+    def recognise(self, patched: PatchedFunction, probe: Probe) -> Replacement:
         recording = probe.record()
         output = recording.only_output()
         nodes = graph.ancestors(output)
@@ -189,5 +191,7 @@ class NormPattern(Pattern):
 
 def is_norm(module: nn.Module | None) -> bool:
     """Whether the module could be one. Its plan for a call says whether it is."""
-    symbol = symbol_of(module)
-    return symbol is not None and any(isinstance(finder.pattern, NormPattern) for finder in symbol.claims(module))
+    patched = patched_forward(module)
+    return patched is not None and any(
+        isinstance(finder.pattern, NormPattern) for finder in DISPATCHERS[patched].claims(module)
+    )

@@ -13,7 +13,7 @@ from torch import Tensor
 from typing_extensions import NamedTuple
 
 from liger_autopatch.core.autograd.adapter import Operation
-from liger_autopatch.core.trees import Gradient, Need, T
+from liger_autopatch.core.autograd.records import Gradient, Need, T
 from liger_autopatch.core.validation import samples
 from liger_autopatch.core.validation.samples import Sampler
 from liger_autopatch.ops.norm import operation as norms

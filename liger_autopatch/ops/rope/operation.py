@@ -14,8 +14,8 @@ from torch import Tensor
 from typing_extensions import NamedTuple
 
 from liger_autopatch.core.autograd.adapter import Operation
+from liger_autopatch.core.autograd.records import Gradient, Need, T
 from liger_autopatch.core.runtime import Unsupported, can_launch
-from liger_autopatch.core.trees import Gradient, Need, T
 from liger_autopatch.core.validation import samples
 from liger_autopatch.core.validation.first_use import may_launch_directly, or_reference
 from liger_autopatch.core.validation.samples import Sampler

@@ -14,12 +14,13 @@ import torch
 from torch import Tensor, nn
 
 from liger_autopatch.core import _torch, recompute
-from liger_autopatch.core.dispatch.dispatcher import Symbol
+from liger_autopatch.core.dispatch.patched import PatchedFunction
 from liger_autopatch.core.dispatch.plans import Pattern, Replacement
 from liger_autopatch.core.dispatch.scope import Args, Kwargs, require_launchable, running
 from liger_autopatch.core.tracing import graph
 from liger_autopatch.core.tracing.graph import Mismatch, Node, without_casts
 from liger_autopatch.core.tracing.probe import Probe, Recording
+from liger_autopatch.core.trees import leaves_of, map_leaves
 from . import operation
 from .kernels import RopeVariant
 from .operation import Rotation
@@ -72,7 +73,7 @@ def _may_be_watched(q: Tensor, k: Tensor) -> bool:
     autograd call the hooks on the queries' side with None."""
     if not torch.is_grad_enabled():
         return False
-    is_hooked = running.scope.exposed is None or _torch.gradient_hooks_of(q) or _torch.gradient_hooks_of(k)
+    is_hooked = running.scope.layer is None or _torch.gradient_hooks_of(q) or _torch.gradient_hooks_of(k)
     return recompute.decide(_may_be_watched, bool(is_hooked))
 
 
@@ -123,7 +124,7 @@ def _tables(outputs: list[Node], data: list[Node]) -> list[Node]:
 def _spelling(node: object) -> object:
     if not isinstance(node, Node):
         return node
-    return node.target, graph.substitute((node.args, list(node.kwargs.items())), _spelling)
+    return node.target, map_leaves((node.args, list(node.kwargs.items())), _spelling)
 
 
 class RopePattern(Pattern):
@@ -145,17 +146,17 @@ class RopePattern(Pattern):
             raise TypeError("not queries")
         return super().signature(args, kwargs)
 
-    def examples(self, symbol: Symbol, module: nn.Module | None) -> list[list[Tensor]]:
-        code = symbol.function.__code__
-        names = code.co_varnames[: code.co_argcount - len(symbol.function.__defaults__ or ())]
-        if not _ROTATING.search(" ".join((symbol.name, *names))):  # it may never be meant to see a tensor
+    def examples(self, patched: PatchedFunction, module: nn.Module | None) -> list[list[Tensor]]:
+        code = patched.function.__code__
+        names = code.co_varnames[: code.co_argcount - len(patched.function.__defaults__ or ())]
+        if not _ROTATING.search(" ".join((patched.name, *names))):  # it may never be meant to see a tensor
             return []
         forms = (((2, 4, 3, 8), (2, 3, 8)), ((2, 4, 3, 8), (2, 3, 4)), ((2, 3, 4, 8), (2, 3, 4)), ((3, 4, 8), (3, 8)))
         return [[torch.empty(form[bool(re.search("cos|sin", name))], device="cpu") for name in names] for form in forms]
 
-    def recognise(self, symbol: Symbol, probe: Probe) -> Replacement:
+    def recognise(self, patched: PatchedFunction, probe: Probe) -> Replacement:
         recording = probe.record(same_rows=False)
-        outputs = list(graph.flatten(recording.output))
+        outputs = list(leaves_of(recording.output))
         data = [node for node in recording.inputs.values() if node.value.is_floating_point()][: len(outputs)]
         is_pair = len(outputs) == 1 or type(recording.output) is tuple
         if (

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dis
 import functools
 import logging
+import threading
 import types
 from typing import Any
 
@@ -12,10 +13,10 @@ from torch import Tensor
 
 from liger_autopatch.batch.layout import DOCUMENTS
 from liger_autopatch.core import _torch, runtime
-from liger_autopatch.core.dispatch import modes
+from liger_autopatch.core.dispatch import checking, modes
 from liger_autopatch.core.dispatch.attempt import attempt
 from liger_autopatch.core.dispatch.cache import PlanCache
-from liger_autopatch.core.dispatch.dispatcher import Symbol
+from liger_autopatch.core.dispatch.patched import PatchedFunction
 from liger_autopatch.core.dispatch.plans import Pattern, Plan, Refusal, Replacement
 from liger_autopatch.core.dispatch.scope import Args, Kwargs, running
 from liger_autopatch.core.tracing.fallbacks import CHOOSER_MODULE, chosen_package, fallback_of, package_to_install
@@ -28,11 +29,18 @@ from .proof import Proven, prove
 
 def _is_not_from_a_check(record: logging.LogRecord) -> bool:
     """Proofs run stock code, and the chooser would tell the user that training does."""
-    is_checking = running.verifying is not None or probing.recorder is not None
+    is_checking = checking.is_on() or probing.recorder is not None
     return not (is_checking and "is falling back" in str(record.msg))
 
 
 logging.getLogger(CHOOSER_MODULE).addFilter(_is_not_from_a_check)
+
+
+class _Separated(threading.local):
+    calls = 0  # This counts the scans and convolutions that have obeyed DOCUMENTS.
+
+
+separated = _Separated()
 
 
 class ScanPlan(Replacement):
@@ -58,20 +66,20 @@ class ScanPlan(Replacement):
     def _on_stock(self, documents: Tensor | None, *values: Any) -> object:
         return self.binding.run_stock(dict(zip(self.binding.parameters, values, strict=True)), documents)
 
-    def call(self, symbol: Symbol, args: Args, kwargs: Kwargs) -> object:
+    def call(self, patched: PatchedFunction, args: Args, kwargs: Kwargs) -> object:
         if self.binding.cannot_obey(kwargs):
             self.health.count_stock("this model does not hand a packed batch's boundaries on to its scan")
-            return symbol.stock(*args, **kwargs)
+            return patched.stock(*args, **kwargs)
         named = self.binding.bind(args, kwargs)
         documents, result = self.binding.documents(named, kwargs), None
         if DOCUMENTS in kwargs and documents is not None:
-            running.separated += 1
-        if running.verifying is None and self.kernel in running.scope.kernels:
+            separated.calls += 1
+        if self.kernel in running.scope.kernels:
             on_kernel, on_stock = (functools.partial(run, documents) for run in (self._on_kernel, self._on_stock))
             result = attempt(self.health, on_kernel, on_stock, tuple(named.values()), is_scan=True)
         if result is not None:
             return result
-        return symbol.stock(*args, **kwargs) if documents is None else self.binding.run_stock(named, documents)
+        return patched.stock(*args, **kwargs) if documents is None else self.binding.run_stock(named, documents)
 
 
 class _ByDocument(Replacement):
@@ -80,18 +88,18 @@ class _ByDocument(Replacement):
     def __init__(self, binding: Binding, refusal: Refusal) -> None:
         self.binding, self.refusal, self.kernel = binding, refusal, refusal.kernel
 
-    def call(self, symbol: Symbol, args: Args, kwargs: Kwargs) -> object:
+    def call(self, patched: PatchedFunction, args: Args, kwargs: Kwargs) -> object:
         self.refusal.health.count_stock(self.refusal.reason)
         named = self.binding.bind(args, kwargs)
         return self.binding.run_stock(named, self.binding.documents(named, kwargs))
 
 
 class _Finder(PlanCache):
-    def __init__(self, symbol: Symbol, pattern: ScanPattern) -> None:
-        super().__init__(symbol, pattern)
-        self.binding = Binding(pattern.formula, symbol.stock)
-        package = chosen_package(symbol.stock) if self.binding.has_chooser else None
-        self.left_alone = package and Refusal(symbol.health(pattern.kernels[0]), f"left alone: {package} is installed")
+    def __init__(self, patched: PatchedFunction, pattern: ScanPattern) -> None:
+        super().__init__(patched, pattern)
+        self.binding = Binding(pattern.formula, patched.stock)
+        package = chosen_package(patched.stock) if self.binding.has_chooser else None
+        self.left_alone = package and Refusal(patched.health(pattern.kernels[0]), f"left alone: {package} is installed")
 
     def find(self, args: Args, kwargs: Kwargs) -> Plan | None:
         if self.left_alone:
@@ -103,13 +111,13 @@ class _Finder(PlanCache):
         return _ByDocument(self.binding, plan) if isinstance(plan, Refusal) and is_packed else plan
 
     def _refuse(self, probe: Probe, reason: str) -> Refusal | None:
-        advice = f"; {package_to_install(self.symbol.stock)} has a kernel for it" if self.binding.has_chooser else ""
+        advice = f"; {package_to_install(self.patched.stock)} has a kernel for it" if self.binding.has_chooser else ""
         return super()._refuse(probe, reason + advice)
 
 
 class ScanPattern(Pattern):
     helps_decoding = False
-    separates_documents = True
+    forced_by = DOCUMENTS
     lookalike = "delta|scan|causal"
 
     def __init__(self, formula: Formula) -> None:
@@ -118,13 +126,13 @@ class ScanPattern(Pattern):
     def nominates(self, function: types.FunctionType) -> bool:
         return is_nominated(self.formula, fallback_of(function) or function)
 
-    def finder(self, symbol: Symbol) -> _Finder:
-        return _Finder(symbol, self)
+    def finder(self, patched: PatchedFunction) -> _Finder:
+        return _Finder(patched, self)
 
     def signature(self, args: Args, kwargs: Kwargs) -> object:
         return args[0].signature(kwargs), _torch.is_any_autocast_enabled() and modes.autocast_state()
 
-    def recognise(self, symbol: Symbol, probe: Probe) -> ScanPlan:
+    def recognise(self, patched: PatchedFunction, probe: Probe) -> ScanPlan:
         [binding] = probe.args
         if binding.reads_other_keywords or binding.function.__code__.co_posonlyargcount:
             raise Mismatch("it reads arguments that have no name")
@@ -135,7 +143,7 @@ class _AbsentKernel(Replacement):
     kernel = "ssm_scan"
     formula = "nothing, so that the model goes on to its own scan"
 
-    def call(self, symbol: Symbol, args: Args, kwargs: Kwargs) -> None:
+    def call(self, patched: PatchedFunction, args: Args, kwargs: Kwargs) -> None:
         return None
 
 
@@ -154,10 +162,10 @@ class WholeMixerPattern(Pattern):
     def signature(self, args: Args, kwargs: Kwargs) -> None:
         return None
 
-    def recognise(self, symbol: Symbol, probe: Probe) -> Plan:
-        if package := chosen_package(symbol.stock):
+    def recognise(self, patched: PatchedFunction, probe: Probe) -> Plan:
+        if package := chosen_package(patched.stock):
             raise Mismatch(f"it is left to {package}, which is installed")
         return _AbsentKernel()
 
-    def resembles(self, symbol: Symbol, module: object) -> str:
+    def resembles(self, patched: PatchedFunction, module: object) -> str:
         return self.kernels[0]

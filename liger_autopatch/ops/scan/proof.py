@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from liger_autopatch.core.dispatch.scope import Kwargs, running
+from liger_autopatch.core.dispatch import checking
+from liger_autopatch.core.dispatch.scope import Kwargs
 from liger_autopatch.core.dispatch.verify import KeepingFp64
 from liger_autopatch.core.tracing.graph import Mismatch
 from liger_autopatch.core.tracing.probe import Probe
@@ -105,8 +106,7 @@ def prove(binding: Binding, probe: Probe) -> Proven:
     sizes["h"] = keys * min(real.get("h", 1) // real.get("k", 1), 2)
     chunks = [min(option, _LONGEST_CHUNK) for option in named.values() if type(option) is int]
     past_a_chunk = max([*chunks, _USUAL_CHUNK]) + 3
-    running.verifying = []  # patched code runs stock, and is not counted
-    with torch.random.fork_rng([probe.device] if probe.device.type == "cuda" else []):
+    with checking.against_stock(), torch.random.fork_rng([probe.device] if probe.device.type == "cuda" else []):
         results = _form_of_result(binding, probe, sizes)
         variants = list(binding.formula.variants(binding.by_role(named)))
         for scale, shape in ((1, sizes), (_LARGE, sizes), (_SMALL, sizes), (1, sizes | {"b": 1, "t": past_a_chunk})):

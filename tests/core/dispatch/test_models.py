@@ -94,7 +94,8 @@ def test_hidden_states_and_attentions_are_plain_tensors_that_take_gradients(patc
     with la.disabled():
         stock = results()
     torch.testing.assert_close(results(), stock, **CLOSE)
-    assert ran()["residual_norm"] and ran()["rope"] and not ran()["qk_norm_rope"]  # the hooks leave no plan
+    assert ran()["rms_norm"] and ran()["rope"]
+    assert not ran()["residual_norm"] and not ran()["qk_norm_rope"]  # The hooks leave the layers no plan.
 
 
 def test_a_tuple_is_returned_when_asked_for(patched):

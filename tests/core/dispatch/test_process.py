@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 import liger_autopatch as la
 from liger_autopatch.core import runtime
 from liger_autopatch.core.dispatch.cache import MOST_PLANS
-from liger_autopatch.core.dispatch.dispatcher import SYMBOLS
+from liger_autopatch.core.dispatch.dispatcher import DISPATCHERS
 from liger_autopatch.core.dispatch.scope import running
 from liger_autopatch.core.selection import selection
 from tests.support.activation import activate_afresh
@@ -79,10 +79,10 @@ def test_models_from_before_and_after_a_reload_both_get_kernels(patched):
 def _held():
     while gc.collect():  # what earlier tests left may take several passes
         pass
-    plans = sum(operator.length_hint(cache) for symbol in SYMBOLS.values() for cache in symbol.caches.values())
+    plans = sum(operator.length_hint(cache) for each in DISPATCHERS.values() for cache in each.finders.values())
     tensors = sum(issubclass(type(value), torch.Tensor) for value in gc.get_objects())
     records = sum(len(entry.reason or "") for entry in la.report().symbols)
-    return plans, tensors, records, len(running.scope.offers), len(selection.by_module)
+    return plans, tensors, records, len(running.scope.overrides), len(selection.by_module)
 
 
 def test_a_thousand_steps_with_changing_shapes_keep_caches_flat(monkeypatch):

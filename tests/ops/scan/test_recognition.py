@@ -3,7 +3,6 @@
 import logging
 import sys
 import types
-from unittest import mock
 
 import pytest
 import torch
@@ -12,7 +11,7 @@ from torch import nn
 
 import liger_autopatch as la
 from liger_autopatch import reporting
-from liger_autopatch.core.dispatch.scope import running
+from liger_autopatch.core.dispatch import checking
 from liger_autopatch.core.tracing.fallbacks import CHOOSER_MODULE
 from tests.ops.scan.harness import SCANS, entries, hybrid, reasons
 from tests.ops.tensors import normal
@@ -161,7 +160,7 @@ def test_a_proof_does_not_make_transformers_say_that_training_falls_back(caplog)
     logger = logging.getLogger(CHOOSER_MODULE)
     logger.addHandler(caplog.handler)
     try:
-        with mock.patch.object(running, "verifying", []):
+        with checking.against_stock():
             logger.warning("`scan` is falling back to its reference")
         assert not caplog.records
         logger.warning("`scan` is falling back to its reference")

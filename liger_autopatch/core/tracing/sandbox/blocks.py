@@ -17,9 +17,10 @@ from torch import Tensor, nn
 from liger_autopatch.core import _torch
 from liger_autopatch.core.runtime import matmul_dtype
 from liger_autopatch.core.tracing.bytecode import uses_of
-from liger_autopatch.core.tracing.graph import Node, flatten
+from liger_autopatch.core.tracing.graph import Node
 from liger_autopatch.core.tracing.sizes import Abort
 from liger_autopatch.core.tracing.trusted import home, is_pythons
+from liger_autopatch.core.trees import leaves_of
 from . import calls
 from .attributes import MISSING, class_member
 from .library import has_base, is_atom, is_transformers, stock_of
@@ -185,7 +186,7 @@ def collapse(
     recorder: LayerRecorder, start: int, op: str, function: object, result: object, args: tuple, kwargs: dict
 ) -> None:
     """Replace the operations recorded since `start` with one node."""
-    inner, results = recorder.nodes[start:], [leaf for leaf in flatten(result) if _is_tensor(leaf)]
+    inner, results = recorder.nodes[start:], [leaf for leaf in leaves_of(result) if _is_tensor(leaf)]
     if type(result) is not tuple or any(trace_of(tensor).node not in inner for tensor in results):
         return
     recorder.nodes[start:] = [node for node in inner if node.op == "parameter"]

@@ -14,10 +14,10 @@ import torch
 from torch import nn
 
 from liger_autopatch.core import _torch
-from liger_autopatch.core.quantised.layers import is_forward as is_quantised_forward
 from liger_autopatch.core.tracing.fallbacks import BOUNDARIES, IMPLEMENTATION, chosen_package, fallback_of
 from liger_autopatch.core.tracing.graph import Node
 from liger_autopatch.core.tracing.probe import Call
+from liger_autopatch.core.tracing.quantised import is_forward as is_quantised_forward
 from liger_autopatch.core.tracing.sizes import Abort
 from liger_autopatch.core.tracing.trusted import closure_of, home
 from . import blocks, cache, quantised

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from liger_autopatch.core.runtime import matmul_dtype
-from liger_autopatch.core.tracing.graph import Args, Kwargs, flatten, substitute
+from liger_autopatch.core.tracing.graph import Args, Kwargs
 from liger_autopatch.core.tracing.sizes import Abort
+from liger_autopatch.core.trees import leaves_of, map_leaves
 
 _HOST_READS = frozenset(
     "item tolist index numpy array contains equal allclose is_nonzero nonzero argwhere "
@@ -36,12 +37,12 @@ _LARGEST_COPY = 1 << 24  # elements
 
 def require_pure(name: str, args: Args, kwargs: Kwargs) -> None:
     """Refuse an operation whose effect, or whose result's shape, depends on a tensor's values."""
-    leaves = list(flatten((args, tuple(kwargs.values()))))
+    leaves = list(leaves_of((args, tuple(kwargs.values()))))
     tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
     base = name.removesuffix("_")
     bounds = [bound for leaf in leaves if type(leaf) is slice for bound in (leaf.start, leaf.stop, leaf.step)]
     has_mask = base in ("getitem", "setitem", "index_put") and any(
-        isinstance(leaf, Tensor) and leaf.dtype in (torch.bool, torch.uint8) for leaf in flatten(args[1])
+        isinstance(leaf, Tensor) and leaf.dtype in (torch.bool, torch.uint8) for leaf in leaves_of(args[1])
     )
     if (
         name in _HOST_READS
@@ -73,7 +74,7 @@ def compute(name: str, function: Callable[..., object], args: Args, kwargs: Kwar
     if (shape := _product_shape(name, args, kwargs)) is not None:
         x = args[name in ("addmm", "baddbmm")] if args else kwargs["query"]
         return torch.zeros(shape, dtype=matmul_dtype(x), device=x.device)
-    tensors = [leaf for leaf in flatten((args, tuple(kwargs.values()))) if isinstance(leaf, Tensor)]
+    tensors = [leaf for leaf in leaves_of((args, tuple(kwargs.values()))) if isinstance(leaf, Tensor)]
     if name in ("cast", "contiguous") and args[0].ndim and not any(args[0].stride()):
         one = args[0].new_zeros(())
         result: Any = function(one, *args[1:], **kwargs)
@@ -84,7 +85,7 @@ def compute(name: str, function: Callable[..., object], args: Args, kwargs: Kwar
         raise Abort(f"it runs {name} on a whole weight, which would take too much memory to record")
     if name.removesuffix("_") in _INDEXING:  # an index out of range would be fatal on a GPU
         first = name not in ("embedding", "one_hot")
-        args = (*args[:first], *substitute(args[first:], _in_range))
+        args = (*args[:first], *map_leaves(args[first:], _in_range))
         kwargs = {key: _in_range(value) for key, value in kwargs.items()}
     return function(*args, **kwargs)
 

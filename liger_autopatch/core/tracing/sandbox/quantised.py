@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 
 from liger_autopatch.core import _torch
-from liger_autopatch.core.quantised import layers as quantised
+from liger_autopatch.core.tracing import quantised
 from liger_autopatch.core.tracing.sizes import Abort
 from .proxies import source_of
 

@@ -12,11 +12,12 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from liger_autopatch.core import _torch
-from liger_autopatch.core.tracing.graph import Args, Kwargs, Node, Path, flatten, substitute
+from liger_autopatch.core.tracing.graph import Args, Kwargs, Node, Path
 from liger_autopatch.core.tracing.guards import PLAIN
 from liger_autopatch.core.tracing.probe import Call, Store
 from liger_autopatch.core.tracing.recorder import operation_name
 from liger_autopatch.core.tracing.sizes import Abort
+from liger_autopatch.core.trees import leaves_of, map_leaves
 from .checks import Checks
 from .operations import compute, require_pure
 from .proxies import source_of
@@ -51,17 +52,15 @@ def trace_of(tensor: Tensor) -> Trace:
     return tensor.__dict__[_TRACE]
 
 
-def map_leaves(value: object, replace: Callable[[Any], object]) -> Any:
-    """`substitute`, which also reaches into dicts, slices and shapes."""
+def map_scalars(value: object, replace: Callable[[Any], object]) -> Any:
+    """`map_leaves`, which also reaches into slices and shapes."""
 
     def visit(leaf: object) -> object:
         if type(leaf) is slice:
             return slice(replace(leaf.start), replace(leaf.stop), replace(leaf.step))
-        if type(leaf) is dict:
-            return {key: map_leaves(item, replace) for key, item in leaf.items()}
         return tuple(map(replace, leaf)) if type(leaf) is torch.Size else replace(leaf)
 
-    return substitute(value, visit)
+    return map_leaves(value, visit)
 
 
 def _modes() -> object:
@@ -104,7 +103,7 @@ class LayerRecorder(TorchFunctionMode):
                 return trace_of(leaf).node  # type: ignore[arg-type]
             return leaf if issubclass(type(leaf), _CONSTANTS) else ...  # a plan must not keep the layer alive
 
-        args, kwargs = map_leaves((args, kwargs), convert)
+        args, kwargs = map_scalars((args, kwargs), convert)
         self.nodes.append(Node(op, target, _described(value), args, kwargs, bool(sizes), self.owner))
         return self.nodes[-1]
 
@@ -130,13 +129,13 @@ class LayerRecorder(TorchFunctionMode):
             self.has_steps &= step is not None
             return step
 
-        return self.passed[id(value)][1] if id(value) in self.passed else map_leaves(value, convert)
+        return self.passed[id(value)][1] if id(value) in self.passed else map_scalars(value, convert)
 
     def add(self, op: str, target: object, result: object, args: Args, kwargs: Kwargs) -> object:
         """Record a result, and return it with a tensor object of its own for each node."""
-        args, kwargs = map_leaves((args, kwargs), unless_index) if self.has_index else (args, kwargs)
+        args, kwargs = map_scalars((args, kwargs), unless_index) if self.has_index else (args, kwargs)
         values = (*args, *kwargs.values())
-        tensors = [leaf for leaf in flatten(values) if issubclass(type(leaf), Tensor)]
+        tensors = [leaf for leaf in leaves_of(values) if issubclass(type(leaf), Tensor)]
         traces = [trace_of(tensor) for tensor in tensors]
 
         def attach(value: object, node: Node, step: Node | None) -> object:
@@ -200,10 +199,10 @@ class LayerRecorder(TorchFunctionMode):
             if (source := source_of(args[0])) is None:
                 raise Abort("it asks whether an intermediate result needs a gradient")
             return source.watcher.read(source, name)
-        plain_args, plain_kwargs = map_leaves((args, kwargs), _concrete)
+        plain_args, plain_kwargs = map_scalars((args, kwargs), _concrete)
         require_pure(name, plain_args, plain_kwargs)
         is_in_place = name.endswith("_") or name == "setitem" or kwargs.get("inplace")
-        for written in flatten((args[:1] if is_in_place else (), kwargs.get("out"))):
+        for written in leaves_of((args[:1] if is_in_place else (), kwargs.get("out"))):
             if isinstance(written, Tensor) and (label := trace_of(written).alias_of):
                 raise Abort(f"it edits {label} in place")
         try:
@@ -212,7 +211,7 @@ class LayerRecorder(TorchFunctionMode):
             raise
         except Exception as error:  # the layer's own `except` must not take this for a real failure
             raise Abort(f"its {name} does not run on a batch of another shape") from error
-        if name != "setitem" and not all(isinstance(leaf, Tensor) for leaf in flatten(result)):
+        if name != "setitem" and not all(isinstance(leaf, Tensor) for leaf in leaves_of(result)):
             raise Abort(f"it reads a tensor's {name}, which cannot be guarded")
         if name in ("cast", "cpu") and args[0].device != result.device == torch.device("cpu"):  # type: ignore[attr-defined]
             raise Abort("it reads a tensor's value on the host (a copy to the CPU)")
@@ -227,8 +226,8 @@ class LayerRecorder(TorchFunctionMode):
         position, rank = 1 + (name in ("split", "chunk", "tensor_split")), len(shape)
         default = [*range(rank)] if "squeeze" in name else 0
         dims = kwargs.get("dim", args[position] if len(args) > position else default)
-        for dim in (dim % rank for dim in flatten(dims) if rank and not shape[dim].is_constant):
-            cuts = list(flatten(args[1:2]))
+        for dim in (dim % rank for dim in leaves_of(dims) if rank and not shape[dim].is_constant):
+            cuts = list(leaves_of(args[1:2]))
             if name == "tensor_split" and all(type(x) is Size and x == self._size(args[0], dim) for x in cuts):
                 continue
             if "squeeze" not in name or self._size(args[0], dim) == 1:
@@ -276,4 +275,4 @@ def _described(value: object) -> object:
             return None
         return torch.empty(leaf.shape, dtype=leaf.dtype, device="meta")  # type: ignore[attr-defined]
 
-    return substitute(tuple(value) if issubclass(type(value), tuple) else value, describe)  # type: ignore[arg-type]
+    return map_leaves(tuple(value) if issubclass(type(value), tuple) else value, describe)  # type: ignore[arg-type]

@@ -9,7 +9,8 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from liger_autopatch.core.tracing.graph import Args, Kwargs, flatten
+from liger_autopatch.core.tracing.graph import Args, Kwargs
+from liger_autopatch.core.trees import leaves_of
 from .symbolic import Dim, Size, Symbols
 
 Shape = tuple[Dim, ...]
@@ -29,8 +30,8 @@ def result_shape(
     name: str, sizes: Sequence[int], inputs: Sequence[Shape], args: Args, kwargs: Kwargs, symbols: Symbols
 ) -> Shape:
     """`inputs` are the shapes of the tensors among the arguments."""
-    values = flatten((args, tuple(kwargs.values())))
-    numbers = [x for x in flatten([_bounds(x) if type(x) is slice else x for x in values]) if type(x) in (int, Size)]
+    values = leaves_of((args, tuple(kwargs.values())))
+    numbers = [x for x in leaves_of([_bounds(x) if type(x) is slice else x for x in values]) if type(x) in (int, Size)]
     given = [_dim(number) for number in numbers]
     dims = [*(dim for shape in inputs for dim in shape), *given]
     if all(dim.is_constant for dim in dims):
@@ -98,13 +99,13 @@ def _resized(
         start = 2 * (rank - 1 - position)
         amounts = (args[1] if len(args) > 1 else kwargs["pad"])[start : start + 2]
         return _sum(size, [source, *map(_dim, amounts)], symbols) if amounts else source
-    if name == "conv1d" and position == rank - 1 and set(flatten(args[3:4] or kwargs.get("stride", 1))) == {1}:
+    if name == "conv1d" and position == rank - 1 and set(leaves_of(args[3:4] or kwargs.get("stride", 1))) == {1}:
         return _sum(size, [source, Dim.constant(size - source.size)], symbols)
     if name == "diff" and len(inputs) == 1 and size != source.size:
         return _sum(size, [source, Dim.constant(size - source.size)], symbols)
     if size == source.size:
         return source
-    is_sized = any(type(value) is Size for value in flatten((args, tuple(kwargs.values()))))
+    is_sized = any(type(value) is Size for value in leaves_of((args, tuple(kwargs.values()))))
     return Dim.constant(size) if source.is_constant and not is_sized else Dim(size, None)
 
 
@@ -122,7 +123,7 @@ def _sliced(sizes: Sequence[int], source: Shape, index: tuple, symbols: Symbols)
     items = index if any(item is ... for item in index) else (*index, ...)
     shape: list[Dim] = []
     dims = iter(source)
-    for item in flatten([[slice(None)] * skipped if item is ... else item for item in items]):
+    for item in leaves_of([[slice(None)] * skipped if item is ... else item for item in items]):
         dim = Dim.constant(1) if item is None else next(dims)
         if item is None or type(item) is slice:
             shape.append(dim if item is None else _slice_length(sizes[len(shape)], dim, item, symbols))

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from liger_autopatch.core import _torch
 from liger_autopatch.core.dispatch.attempt import attempt
-from liger_autopatch.core.dispatch.dispatcher import SYMBOLS
 from liger_autopatch.core.dispatch.health import Health
-from liger_autopatch.core.dispatch.scope import Args, Offer, running
+from liger_autopatch.core.dispatch.patched import PATCHED
+from liger_autopatch.core.dispatch.scope import Args, Override, running
 from liger_autopatch.core.selection import selection
 from liger_autopatch.integrations.models import stored_weight, vocabulary_of
 from liger_autopatch.ops.loss import logits
@@ -30,9 +30,9 @@ class BareHead:
         self.health, self.distillation, self.on_first = health, distillation, on_first
         self.was_called = False  # a script may call the head on one slice after another
 
-    def make_offer(self) -> None:
-        if self.vocabulary and (symbol := SYMBOLS.get(nn.Linear.forward)):
-            running.after_body[symbol] = Offer(self._project, None)
+    def override_head(self) -> None:
+        if self.vocabulary and (patched := PATCHED.get(nn.Linear.forward)):
+            running.after_body[patched] = Override(self._project, None)
 
     def _project(self, args: Args) -> Tensor | None:
         layer, x = args

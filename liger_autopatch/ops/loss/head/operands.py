@@ -10,9 +10,9 @@ from torch.overrides import TorchFunctionMode
 
 from liger_autopatch.core import _torch, runtime
 from liger_autopatch.core.dispatch.children import plan_of_child
+from liger_autopatch.core.dispatch.rerun import Rerun
 from liger_autopatch.core.dispatch.scope import Args, Kwargs
 from liger_autopatch.core.runtime import Declined
-from liger_autopatch.core.tracing.rerun import Rerun
 from liger_autopatch.integrations.models import stored_weight
 from liger_autopatch.ops.common.thresholds import are_logits_small
 from liger_autopatch.ops.linear.lora_pattern import LoraPlan

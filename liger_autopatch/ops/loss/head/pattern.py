@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from liger_autopatch.config import KERNELS
 from liger_autopatch.core import _torch, recompute, runtime
 from liger_autopatch.core.dispatch.attempt import attempt
-from liger_autopatch.core.dispatch.children import is_unhooked, symbol_of
-from liger_autopatch.core.dispatch.dispatcher import SYMBOLS, Symbol
+from liger_autopatch.core.dispatch.children import is_unhooked, patched_forward
 from liger_autopatch.core.dispatch.health import Health
+from liger_autopatch.core.dispatch.patched import PATCHED, PatchedFunction
 from liger_autopatch.core.dispatch.plans import Pattern, Proceed, Wrapper
-from liger_autopatch.core.dispatch.scope import Args, Kwargs, running
+from liger_autopatch.core.dispatch.scope import Args, Kwargs, ScopeVar, running
 from liger_autopatch.core.selection import Kernels, selection
 from liger_autopatch.core.tracing.probe import Probe
 from liger_autopatch.integrations import replaced, sharding
@@ -29,6 +29,7 @@ from .bare import BareHead
 from .operands import AnsweringProducts, is_decoding, operands_of, product_of
 from .patience import RESTING, Patience, patience_with
 
+_HAS_LABELS = ScopeVar(False)  # An enclosing model was given labels.
 RECENT = 3  # calls whose logits may yet reach a loss, as a policy's and a reference's do together
 
 
@@ -40,22 +41,20 @@ class _ModelCall:
         self.sources: list[logits.Source] = []
         self.was_asked = False
 
-    def make_offers(self, heads: list[nn.Module]) -> None:
+    def override_heads(self, heads: list[nn.Module]) -> None:
         scope = running.scope
-        offered = [
-            head for head in heads if isinstance(head, nn.Linear) or has_lora(head) or has_trainable_tokens(head)
-        ]
-        for head in offered:
-            symbol = SYMBOLS.get(nn.Linear.forward) if isinstance(head, nn.Linear) else symbol_of(head)
-            if scope.has_offer(symbol, head):  # an enclosing model has the same head, and keeps the account
+        served = [head for head in heads if isinstance(head, nn.Linear) or has_lora(head) or has_trainable_tokens(head)]
+        for head in served:
+            patched = PATCHED.get(nn.Linear.forward) if isinstance(head, nn.Linear) else patched_forward(head)
+            if scope.is_overridden(patched, head):  # an enclosing model has the same head, and keeps the account
                 self.was_asked = True
                 return
-            scope.offer(symbol, head, self._project)
-        if offered and "tied_embedding" in scope.kernels:
+            scope.override(patched, head, self._project)
+        if served and "tied_embedding" in scope.kernels:
             table = recompute.decide_by(find_tied_table, find_tied_table, self.model, heads)
             if table is not None:
                 self.tied.health.entry.formula = "one gradient for the embedding and the head"
-                scope.offer(SYMBOLS.get(nn.Embedding.forward), table, self.tied.look_up)
+                scope.override(PATCHED.get(nn.Embedding.forward), table, self.tied.look_up)
 
     def _project(self, args: Args) -> Tensor | None:
         self.was_asked = True
@@ -68,11 +67,11 @@ class _ModelCall:
         def answer(*given: Tensor, **named: Tensor) -> Tensor | None:
             return attempt(self.health, lambda: self._defer(layer, product_of(*given, **named)), None, (), counts=False)
 
-        symbol = symbol_of(layer)
-        if symbol is None or _torch.has_node_hooks(layer):
+        patched = patched_forward(layer)
+        if patched is None or _torch.has_node_hooks(layer):
             return None
         with AnsweringProducts(answer):
-            return symbol.stock(*args)
+            return patched.stock(*args)
 
     def _defer(self, layer: nn.Module, head: Head[Tensor]) -> Tensor:
         logits.require_support()
@@ -93,13 +92,13 @@ class HeadPlan(Wrapper):
     kernel = "fused_linear_cross_entropy"
     formula = "deferred logits"
 
-    def __init__(self, symbol: Symbol) -> None:
-        names = symbol.function.__code__.co_varnames[: symbol.arity]
-        self.site, self.labels_at = symbol.site, names.index("labels") if "labels" in names else None
+    def __init__(self, patched: PatchedFunction) -> None:
+        names = patched.function.__code__.co_varnames[: patched.arity]
+        self.site, self.labels_at = patched.site, names.index("labels") if "labels" in names else None
         self.tokens_at = [at for at, name in enumerate(names) if name in ("input_ids", "inputs_embeds")]
-        self.unlabelled, self.tied_embedding = symbol.health("fused_logprobs"), symbol.health("tied_embedding")
-        self.distillation = symbol.health("distillation")
-        self.is_transformers = symbol.module.startswith("transformers.")
+        self.unlabelled, self.tied_embedding = patched.health("fused_logprobs"), patched.health("tied_embedding")
+        self.distillation = patched.health("distillation")
+        self.is_transformers = patched.module.startswith("transformers.")
         self.seen: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self.recent: collections.deque[list[weakref.ref[logits.Source]]] = collections.deque()  # by call
         self.old: list[weakref.ref[logits.Source]] = []  # These are still deferred, and may yet be cut to a few rows.
@@ -123,9 +122,7 @@ class HeadPlan(Wrapper):
         self.seen.add(model)
         replaced.note_instances(model)
         replaced.note_own_attention(model)
-        if head_layers(model):
-            replaced.note_own_scans(model)
-        else:
+        if not head_layers(model):
             replaced.note_callers()
         selection.extend_to_parts(model, self.site)
 
@@ -137,7 +134,7 @@ class HeadPlan(Wrapper):
             lengths = [args[at].shape[1:2] for at in self.tokens_at if isinstance(args[at], Tensor)]
             scope.is_decoding = lengths == [(1,)]
         own_labels = (kwargs.get("labels") if self.labels_at is None else args[self.labels_at]) is not None
-        scope.has_labels = has_labels = own_labels or scope.has_labels
+        _HAS_LABELS.set(has_labels := own_labels or _HAS_LABELS.get())
         kernel, health = (self.kernel, self.health) if has_labels else ("fused_logprobs", self.unlabelled)
         if scope.is_outermost:
             running.after_body.clear()
@@ -145,7 +142,7 @@ class HeadPlan(Wrapper):
         patience = patience_with(model) if heads and not has_labels else None
         if scope.is_outermost and not heads and "fused_logprobs" in scope.kernels:
             distillation = self.distillation if "distillation" in scope.kernels else None
-            BareHead(model, self.unlabelled, distillation, self.keep_track).make_offer()
+            BareHead(model, self.unlabelled, distillation, self.keep_track).override_head()
         if not heads:
             return proceed(args, kwargs)
         if patience and not recompute.decide(self, patience.defers_next_call()):
@@ -153,7 +150,7 @@ class HeadPlan(Wrapper):
             building.note_built(health, building.ALWAYS_READ)
             return proceed(args, kwargs)
         call = _ModelCall(self, health, model, patience)
-        call.make_offers(heads)
+        call.override_heads(heads)
         stock_calls = health.entry.stock_calls
         try:
             result = proceed(args, kwargs)
@@ -174,15 +171,15 @@ class HeadPattern(Pattern):
     replaces = False
     probes = False
 
-    def claims(self, symbol: Symbol, module: nn.Module) -> bool:
-        is_model = symbol.site.is_model or hasattr(module, "get_output_embeddings")
-        return is_model and not symbol.module.startswith("peft.")
+    def claims(self, patched: PatchedFunction, module: nn.Module) -> bool:
+        is_model = patched.site.is_model or hasattr(module, "get_output_embeddings")
+        return is_model and not patched.module.startswith("peft.")
 
     def signature(self, args: Args, kwargs: Kwargs) -> None:
         return None
 
-    def examples(self, symbol: Symbol, module: nn.Module | None) -> list[list[Tensor]]:
+    def examples(self, patched: PatchedFunction, module: nn.Module | None) -> list[list[Tensor]]:
         return [[]] if module is not None and head_layers(module) else []
 
-    def recognise(self, symbol: Symbol, probe: Probe) -> HeadPlan:
-        return HeadPlan(symbol)
+    def recognise(self, patched: PatchedFunction, probe: Probe) -> HeadPlan:
+        return HeadPlan(patched)

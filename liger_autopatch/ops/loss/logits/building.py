@@ -7,9 +7,7 @@ import sysconfig
 import traceback
 import types
 
-from liger_autopatch import reporting
 from liger_autopatch.core.dispatch.health import Health
-from liger_autopatch.core.dispatch.scope import running
 
 COMPILED, KEPT, CAPTURED, GRADIENT = "compiled code", "keeping them", "a CUDA graph", "their own gradient"
 ALWAYS_READ, OWN_HEAD = "the same reads as in earlier calls", "a head that runs stock code"
@@ -54,5 +52,4 @@ def _places() -> tuple[str | None, str | None]:
 
 
 def note_built(health: Health, reader: str) -> None:
-    if running.verifying is None:
-        reporting.count_built(health.entry.name, reader, *_places(), _ADVICE.get(reader, _REDUCE))
+    health.count_full_logits(reader, *_places(), _ADVICE.get(reader, _REDUCE))

@@ -14,8 +14,9 @@ from torch import Tensor
 
 from liger_autopatch.core import _torch
 from liger_autopatch.core.autograd.adapter import SECOND_BACKWARD
+from liger_autopatch.core.autograd.records import Gradient, Need, map_record, need_of
 from liger_autopatch.core.runtime import Declined
-from liger_autopatch.core.trees import Gradient, Need, leaves_of, map_tensors, need_of
+from liger_autopatch.core.trees import leaves_of
 from liger_autopatch.ops.loss import launchers as losses
 from liger_autopatch.ops.loss.launchers import Chunk, Head
 from .expression import Given, Program
@@ -217,7 +218,7 @@ class Chunked:
             if is_reached and source in trained:
                 node = self.heads[source]
                 assert node is not None and isinstance(node.sinks, Head)
-                needs = map_tensors(need_of, node.sinks)
+                needs = map_record(need_of, node.sinks)
                 sinks += leaves_of(node.sinks)
             heads[at] = _HeadInput(source.hold(()), rows, needs)  # type: ignore[arg-type]
         width = max(source.shape[-1] for source in self.heads)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from liger_autopatch.core import _torch
 from liger_autopatch.core.dispatch.scope import Args, Kwargs
-from liger_autopatch.core.tracing.graph import flatten, substitute
+from liger_autopatch.core.trees import leaves_of, map_leaves
 from liger_autopatch.integrations.sharding import is_sharding_code
 from . import fusing
 from .deferral import is_deferred
@@ -32,7 +32,7 @@ def _are_columns(x: object) -> TypeGuard[DeferredLogits]:
 
 def answer(name: str, func: Callable, args: Args, kwargs: Kwargs) -> list[object]:
     """The call's result, in a list. Empty if it has no such columns, writes to them or returns a view of them."""
-    chosen = {id(x): x for x in flatten([args, list(kwargs.values())]) if _are_columns(x)}
+    chosen = {id(x): x for x in leaves_of([args, list(kwargs.values())]) if _are_columns(x)}
     if not chosen or is_sharding_code(func) or kwargs.get("inplace") or kwargs.get("out") is not None:
         return []
     if args and id(args[0]) in chosen and _NEEDS_THE_TENSOR.fullmatch(name):
@@ -49,8 +49,8 @@ def answer(name: str, func: Callable, args: Args, kwargs: Kwargs) -> list[object
         return copies.get(id(x), x)
 
     before, memory = versions(), {x.untyped_storage().data_ptr() for x in copies.values()}
-    result = func(*substitute(args, copy_of), **{key: substitute(x, copy_of) for key, x in kwargs.items()})
-    made = [x for x in flatten(result) if type(x) is Tensor and x.layout is torch.strided]
+    result = func(*map_leaves(args, copy_of), **{key: map_leaves(x, copy_of) for key, x in kwargs.items()})
+    made = [x for x in leaves_of(result) if type(x) is Tensor and x.layout is torch.strided]
     return [result] if versions() == before and memory.isdisjoint(x.untyped_storage().data_ptr() for x in made) else []
 
 

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from liger_autopatch.core import _torch
 from liger_autopatch.core.autograd.adapter import joined
+from liger_autopatch.core.autograd.records import Gradient, Need, map_record, need_of, with_leaves
 from liger_autopatch.core.dispatch.health import Health
 from liger_autopatch.core.runtime import Declined, matmul_dtype
-from liger_autopatch.core.trees import Gradient, Need, leaves_of, map_tensors, need_of, with_leaves
+from liger_autopatch.core.trees import leaves_of
 from liger_autopatch.ops.embedding.operation import gradient_sink
 from liger_autopatch.ops.loss.launchers import Dense, Head, Operands, Term, by_row
 from .held import Held
@@ -72,7 +73,7 @@ class _Head(torch.autograd.Function):
 
 def _defer(source: Source, targets: Operands[Tensor]) -> Tensor:
     """`targets` are the tensors in the autograd graph that get the operands' gradients."""
-    logits, *sinks = _Head.apply((source, map_tensors(need_of, targets)), *leaves_of(targets))
+    logits, *sinks = _Head.apply((source, map_record(need_of, targets)), *leaves_of(targets))
     if torch.is_grad_enabled():
         logits.state.head.sinks, logits.state.head.node = with_leaves(targets, sinks), logits.grad_fn
         source.trains = logits.requires_grad

@@ -16,10 +16,11 @@ from torch import Tensor
 from liger_autopatch import reporting
 from liger_autopatch.core import _torch
 from liger_autopatch.core._torch import OpOverload
+from liger_autopatch.core.autograd.records import emptied, with_leaves
 from liger_autopatch.core.dispatch import verify
 from liger_autopatch.core.dispatch.health import Health
 from liger_autopatch.core.runtime import DTYPES
-from liger_autopatch.core.trees import emptied, leaves_of, with_leaves
+from liger_autopatch.core.trees import leaves_of
 from liger_autopatch.ops.loss import divergence
 from liger_autopatch.ops.loss.divergence_kernel import Divergence, Weights, stacked
 from liger_autopatch.ops.loss.launchers import Logits, by_row

@@ -11,9 +11,10 @@ from torch import Tensor
 
 from liger_autopatch import reporting
 from liger_autopatch.core import _torch, recompute
+from liger_autopatch.core.autograd.records import emptied, map_record, with_leaves
 from liger_autopatch.core.dispatch import verify
 from liger_autopatch.core.runtime import Declined
-from liger_autopatch.core.trees import emptied, leaves_of, map_tensors, with_leaves
+from liger_autopatch.core.trees import leaves_of
 from liger_autopatch.ops.loss import cross_entropy, statistics
 from liger_autopatch.ops.loss.cross_entropy import LossOptions
 from liger_autopatch.ops.loss.launchers import Dense, Head, Logits, Operands, Term
@@ -144,7 +145,7 @@ class Rows:
         found = statistics.run(*self.operands(), targets.long().contiguous())
         if in_graph is not None:
             in_graph.append(KnownStatistics(self.recipe, found))
-        self.source.statistics.append(KnownStatistics(self.recipe, map_tensors(Tensor.detach, found)))
+        self.source.statistics.append(KnownStatistics(self.recipe, map_record(Tensor.detach, found)))
         return found
 
     def excess(self, found: Statistics) -> Tensor:

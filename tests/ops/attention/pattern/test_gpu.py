@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import liger_autopatch as la
-from tests.ops.attention.pattern.harness import (  # fmt: skip
+from tests.ops.attention.pattern.harness import (
     assert_only_the_kernel_ran,
     batches,
     build,

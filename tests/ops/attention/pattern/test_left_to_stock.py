@@ -7,7 +7,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from liger_autopatch import reporting
 from liger_autopatch.core import runtime
-from tests.ops.attention.pattern.harness import (  # fmt: skip
+from tests.ops.attention.pattern.harness import (
     EAGER,
     LENGTH,
     assert_only_the_kernel_ran,

@@ -8,7 +8,7 @@ import liger_autopatch as la
 from liger_autopatch import reporting
 from liger_autopatch.ops.attention import mask_pattern
 from liger_autopatch.ops.attention import operation as attention
-from tests.ops.attention.pattern.harness import (  # fmt: skip
+from tests.ops.attention.pattern.harness import (
     EAGER,
     LENGTH,
     SMALL,

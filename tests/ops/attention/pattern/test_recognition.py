@@ -12,7 +12,7 @@ from torch import nn
 import liger_autopatch as la
 from liger_autopatch import reporting
 from tests.core.tracing.test_mutations import CHANGES, spelled
-from tests.ops.attention.pattern.harness import (  # fmt: skip
+from tests.ops.attention.pattern.harness import (
     LENGTH,
     assert_only_the_kernel_ran,
     assert_stock_because,

@@ -11,7 +11,8 @@ from transformers import masking_utils as mu
 from liger_autopatch.batch import structure
 from liger_autopatch.batch.mask import DeferredMask, recipe_of
 from liger_autopatch.batch.padding import Padding
-from tests.ops.attention.pattern.harness import (  # fmt: skip
+from liger_autopatch.ops.attention.mask_pattern import CURRENT_PADDING
+from tests.ops.attention.pattern.harness import (
     LENGTH,
     PACKED,
     PADDINGS,
@@ -184,8 +185,8 @@ def test_in_a_flat_row_each_token_sees_the_keys_that_it_saw_in_its_own_row(name,
     function = mu.chunked_causal_mask_function(3, on_device([0, 5, 2])) if name == "chunks" else FUNCTIONS[name]()
     real = torch.tensor([[1, 1, 1, 1, 0, 0, 0, 0, 0], [0, 0, 0, 0, 0, 1, 0, 0, 0], [0, 0, 1, 1, 1, 1, 1, 1, 1]]).bool()
     sizes = {"padded": real.to(DEVICE), "batch": 3, "queries": 9, "keys": 9}
-    with inside_a_model() as scope:
-        scope.padding = Padding(real, real, DEVICE)
+    with inside_a_model():
+        CURRENT_PADDING.set(Padding(real, real, DEVICE))
         flat = recipe_of(build(function, kind=kind, **sizes)).structure.for_needed_tokens()
     rows = zip(build(function, **sizes)[:, 0], sizes["padded"], strict=True)
     expected = torch.block_diag(*[mask[own][:, own] for mask, own in rows])[None, None]
@@ -194,6 +195,6 @@ def test_in_a_flat_row_each_token_sees_the_keys_that_it_saw_in_its_own_row(name,
 
 
 def test_a_mask_for_other_padding_is_not_made_flat():
-    with inside_a_model() as scope:
-        scope.padding = Padding(*[padding("left").bool().cpu()] * 2, DEVICE)
+    with inside_a_model():
+        CURRENT_PADDING.set(Padding(*[padding("left").bool().cpu()] * 2, DEVICE))
         assert recipe_of(build(padded=padding("right"))).structure.padding is None

@@ -10,7 +10,7 @@ from transformers import AutoModelForMaskedLM
 import liger_autopatch as la
 from liger_autopatch import reporting
 from liger_autopatch.ops.attention import operation as attention
-from tests.ops.attention.pattern.harness import (  # fmt: skip
+from tests.ops.attention.pattern.harness import (
     EAGER,
     assert_only_the_kernel_ran,
     assert_same_bits,

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from liger_autopatch.core import _torch
-from liger_autopatch.core.tracing.trusted import home
-from . import four_bit
-from .packed import Packed
+from liger_autopatch.core.quantised import four_bit
+from liger_autopatch.core.quantised.four_bit import Packed
+from .trusted import home
 
 _MODULE = "bitsandbytes.nn.modules"
 

@@ -7,19 +7,20 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from liger_autopatch.core.dispatch import selective
-from liger_autopatch.core.dispatch.dispatcher import Symbol
-from liger_autopatch.core.dispatch.scope import Args, Kwargs
-from . import graph
-from .graph import Mismatch, Node
-from .probe import Recording
-from .stand_in import follow
+from liger_autopatch.core.tracing import graph
+from liger_autopatch.core.tracing.graph import Mismatch, Node
+from liger_autopatch.core.tracing.probe import Recording
+from liger_autopatch.core.tracing.stand_in import follow
+from liger_autopatch.core.trees import map_leaves
+from . import selective
+from .patched import PatchedFunction
+from .scope import Args, Kwargs
 
 
-def require_rerunnable(symbol: Symbol, recording: Recording) -> None:
+def require_rerunnable(patched: PatchedFunction, recording: Recording) -> None:
     """A recording holds operations and calls, but no context manager or exception handler around them."""
     handlers = ("WITH_EXCEPT_START", "POP_EXCEPT")
-    is_guarded = any(step.opname in handlers for step in dis.get_instructions(symbol.stock))
+    is_guarded = any(step.opname in handlers for step in dis.get_instructions(patched.stock))
     if is_guarded or recording.changes_autocast:
         raise Mismatch("part of it runs inside a `with` or `try` block")
 
@@ -48,4 +49,4 @@ class Rerun:
                 then()
             elif node.op in ("call", "dropout"):
                 self.value(node)
-        return graph.substitute(self.recording.output, lambda leaf: self.value(leaf) if type(leaf) is Node else leaf)
+        return map_leaves(self.recording.output, lambda leaf: self.value(leaf) if type(leaf) is Node else leaf)

@@ -1,4 +1,4 @@
-"""Fusions across symbols do work ahead of the call that needs it. A wrong guess must change nothing."""
+"""Fusions across modules work ahead of the call that needs it. Code that changes must still get stock's result."""
 
 import copy
 import functools
@@ -121,13 +121,13 @@ def test_a_users_own_layer_gets_every_fusion(dtype):
 
 
 @pytest.mark.parametrize("case", LAYERS)
-def test_a_layer_that_does_not_do_as_guessed_gives_stocks_result(case, monkeypatch):
+def test_a_layer_with_no_plan_gives_stocks_result_and_keeps_its_norms_kernel(case, monkeypatch):
     layer = _recognised(ChangingLayer(), FUSIONS)
     monkeypatch.setattr(LayerPlans, "find", lambda *_: NoPlan("a test"))
     layer(hidden().requires_grad_())
     layer.instead = LAYERS[case]
     assert_like_stock(layer)
-    assert ran()["residual_norm"] > 4
+    assert ran()["residual_norm"] == 2 and ran()["rms_norm"] >= 8
 
 
 @pytest.mark.parametrize("case", LAYERS)

@@ -5,19 +5,11 @@ Each pass unpacks them for its own products, so an unpacked weight is never kept
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from collections.abc import Sequence
+from typing import TypeAlias
 
-import torch
-from torch import Tensor
-
-from liger_autopatch.ops.linear.matmuls import Layer
-
-
-class Packed(NamedTuple):
-    shape: torch.Size
-    unpack: Callable[[], Tensor]  # in the dtype of the products
-
+from liger_autopatch.core.quantised.four_bit import Packed
+from .matmuls import Layer
 
 Weights: TypeAlias = tuple[Packed | None, ...]  # one for each layer; or empty, if no layer is quantised
 
