@@ -61,7 +61,7 @@ def attempt(
         return None
     mark = 0 if region is None else len(region.journal)
     try:
-        if region is None or not region.is_recomputing:  # if the first run took the kernel, so must its recomputation
+        if region is None or not region.is_recomputing:  # A recomputation must take the kernel if its first run did.
             if running.scope.layer is None:
                 require_eager()
             if reporting.settings.verify and stock is not None and verify.is_due(health):

@@ -12,7 +12,7 @@ from .scope import Args, running
 
 
 def patched_forward(module: nn.Module | None) -> PatchedFunction | None:
-    """The symbol that is the module's whole `forward`, with no decorator or other patch around it."""
+    """The module's `forward`, if it is a patched function with no decorator or other patch around it."""
     return PATCHED.get(getattr(type(module), "forward", None))
 
 

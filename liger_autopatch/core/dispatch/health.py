@@ -1,4 +1,4 @@
-"""Whether a kernel is still tried at a symbol, and how far it has been verified. The report only describes this."""
+"""Whether a kernel is still tried in a patched function, and how often it has been verified there."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ class Health:
         self.reset()
 
     def reset(self) -> None:
-        self.failure: str | None = None  # why the kernel is no longer tried
+        self.failure: str | None = None  # Once this reason is set, the kernel is no longer tried.
         self.verified = self.verified_with_gradients = 0
 
     def count_kernel(self) -> None:

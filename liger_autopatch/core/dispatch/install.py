@@ -1,4 +1,4 @@
-"""Patches a function in place, by giving it the code of a dispatcher with the same parameters.
+"""Patches a function in place, by giving it generated code that has the same parameters and calls a dispatcher.
 
 The function object stays the one that the model, its decorators, accelerate's wrappers and transformers' tables already
 hold, so all of them reach the dispatcher, and its signature and readable source stay stock's.
@@ -24,7 +24,7 @@ from .patched import PATCHED, PatchedFunction
 from .plans import Pattern
 from .scope import Args, Kwargs
 
-ANCHOR = "__liger_autopatch__"  # the global by which a dispatcher finds this module
+ANCHOR = "__liger_autopatch__"  # The generated code finds this module by a global of this name.
 
 DISPATCHING = (
     Dispatcher.__call__.__code__,
@@ -38,7 +38,7 @@ dispatchers: dict[str, Dispatcher] = {}
 compiled: set[str] = set()
 on_compiled: list[Callable[[PatchedFunction], None]] = []
 
-# Globals with which a dispatcher returns its arguments.
+# With these globals, the generated code returns its arguments instead of dispatching them.
 _ECHO = {
     ANCHOR: types.SimpleNamespace(is_compiling=bool, dispatchers=collections.defaultdict(lambda: lambda *both: both))
 }
@@ -81,7 +81,7 @@ def _dispatcher_code(code: types.CodeType, key: str) -> types.CodeType:
     source = _DISPATCHER.format(
         anchor=ANCHOR,
         key=key,
-        free=", ".join(code.co_freevars),  # a function's code must have as many free variables as it has cells
+        free=", ".join(code.co_freevars),  # Code must have as many free variables as its function has cells.
         keep_free=f"nonlocal {', '.join(code.co_freevars)}" if code.co_freevars else "",
         parameters=", ".join(parameters),
         positional="".join(f"{name}, " for name in positional + rest),
@@ -122,7 +122,7 @@ def install(
 
 
 def bind(patched: PatchedFunction, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
-    """What the function's dispatcher would hand to the symbol, were it called with these arguments."""
+    """The arguments that the dispatcher would get if the function were called with these."""
     function = patched.function
     echo = types.FunctionType(function.__code__, _ECHO, None, function.__defaults__, function.__closure__)
     echo.__kwdefaults__ = function.__kwdefaults__

@@ -1,4 +1,4 @@
-"""The thread's autograd, autocast and checkpointing state, which work done ahead of a call must share with it."""
+"""The thread's autograd, autocast and checkpointing state. A precomputed result is valid only in the same state."""
 
 from __future__ import annotations
 

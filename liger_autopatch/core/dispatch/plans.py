@@ -25,8 +25,8 @@ Proceed: TypeAlias = Callable[[Args, Kwargs], object]
 
 class Plan:
     kernel: str
-    formula: str  # for the report
-    health: Health  # of `kernel` at the plan's symbol; set when the plan is cached
+    formula: str  # The report shows this.
+    health: Health  # This is set when the plan is cached.
 
     def is_selected(self, kernels: Kernels) -> bool:
         return self.kernel in kernels
@@ -35,11 +35,11 @@ class Plan:
 class Replacement(Plan):
     """Computes the call in the place of the stock code. A call has at most one."""
 
-    includes: tuple[str, ...] = ()  # kernels whose work it does too, so that their wrappers are left out
-    opens_scope = False  # whether it changes `running.scope`, as wrappers do
+    includes: tuple[str, ...] = ()  # It does these kernels' work too, so their wrappers are left out.
+    opens_scope = False  # Set this if the plan changes `running.scope`, as wrappers do.
 
     def run(self, *args: Any) -> object:
-        """The result, by the kernel. Raises Unsupported before it has any effect."""
+        """Computes the result with the kernel, or raises Unsupported before it has any effect."""
         raise NotImplementedError
 
     def call(self, patched: PatchedFunction, args: Args, kwargs: Kwargs) -> object:
@@ -48,7 +48,7 @@ class Replacement(Plan):
 
 
 class Wrapper(Plan):
-    """Works around a call, mostly by making offers to the calls inside it. Wrappers stack."""
+    """Works around a call, mostly by overriding calls inside it. A call may have several wrappers."""
 
     def call(self, proceed: Proceed, args: Args, kwargs: Kwargs) -> object:
         """`proceed` runs the next wrapper, and at last the replacement or the stock code."""
@@ -56,7 +56,7 @@ class Wrapper(Plan):
 
 
 class Refusal(Wrapper):
-    """Code that resembles a pattern and is not it. It only keeps the count."""
+    """For code that resembles a pattern but does not match. It only tells the report why stock code runs."""
 
     def __init__(self, health: Health, reason: str) -> None:
         self.health, self.kernel, self.reason = health, health.entry.kernel, reason
@@ -67,7 +67,7 @@ class Refusal(Wrapper):
 
 
 class Finder(Protocol):
-    """One pattern's decisions about one symbol."""
+    """Finds one pattern's plan for each call of one patched function."""
 
     pattern: Pattern
 
@@ -77,13 +77,13 @@ class Finder(Protocol):
 class Pattern:
     """Names may decide what is tried, and whether a failed match is reported. A match rests on the computation."""
 
-    kernels: tuple[str, ...]  # the first is the one a lookalike is reported under
-    replaces = True  # whether its plans are replacements, rather than wrappers
-    lookalike = "(?!)"  # names that suggest the pattern
-    needs_gradients = False  # what it gains is in backward, and in what is saved for it
-    helps_decoding = True  # on one token a row, it still saves the host more than the dispatcher costs
+    kernels: tuple[str, ...]  # A failed match is reported under the first.
+    replaces = True  # Set this to False if its plans are wrappers.
+    lookalike = "(?!)"  # A failed match is reported only if the name fits this regular expression.
+    needs_gradients = False  # Set this if it gains nothing in calls without gradients.
+    helps_decoding = True  # Set this to False if, on one token a row, it saves less than dispatching costs.
     forced_by: str | None = None  # Stock ignores this keyword, so a call with it gets the plan even if unselected.
-    probes = True  # whether `recognise` runs model code, and so needs a thread of its own
+    probes = True  # If `recognise` runs model code, it gets a thread of its own.
 
     def nominates(self, function: types.FunctionType) -> bool:
         """Whether a module-level function could be this pattern, and so gets a dispatcher."""
@@ -94,11 +94,11 @@ class Pattern:
         return False
 
     def recognise(self, patched: PatchedFunction, probe: Probe) -> Plan | None:
-        """The plan; None if there is nothing to gain or report; or raise Mismatch."""
+        """Returns the plan, or None if there is nothing to gain or report. Raises Mismatch with the reason."""
         raise NotImplementedError
 
     def finder(self, patched: PatchedFunction) -> Finder | None:
-        """For a pattern that keeps its decisions itself, rather than in a PlanCache."""
+        """A pattern that keeps its decisions itself returns its finder. The others get a PlanCache."""
         return None
 
     def examples(self, patched: PatchedFunction, module: nn.Module | None) -> list[list[Tensor]]:
@@ -113,7 +113,7 @@ class Pattern:
         """What the decision depends on, besides what the probe reads from the module."""
         autocast = _torch.is_any_autocast_enabled() and modes.autocast_state()
         if len(args) == 2 and not kwargs and type(x := args[1]) is Tensor and x.is_floating_point():
-            shape = x.shape  # the usual call, of a module on one tensor, spelled out to spare the host
+            shape = x.shape  # Most calls are of a module on one tensor, so that case has a faster path.
             return (
                 torch.is_grad_enabled(),
                 autocast,
@@ -137,7 +137,7 @@ class Pattern:
 
 
 class OwnPlan(Pattern):
-    """A pattern that has nothing to remember about a symbol, and so is its own finder and its own plan."""
+    """A pattern that has nothing to remember about a function, and so is its own finder and its own plan."""
 
     def __init__(self) -> None:
         self.pattern: Pattern = self

@@ -1,7 +1,7 @@
 """Selective checkpointing: a mode that saves the results of the operations which its policy names.
 
 It expects the same operations in both runs, and no change to a result. So a kernel's own work is hidden from it, and is
-always done again. Linear layers stay in its view, since their products are what a policy saves. So does every
+always done again. Linear layers stay in its view, since their matmuls are what a policy saves. So does every
 random draw: the recomputation skips those that were saved, and a hidden one would then get other numbers.
 """
 
@@ -16,8 +16,8 @@ from liger_autopatch.core import _torch
 from . import checking
 
 T = TypeVar("T")
-CHOOSES = "selective checkpointing chooses which of its products are saved"
-# Those that work inside a layer. The others return tensors that the mode would have to understand.
+CHOOSES = "selective checkpointing chooses which of its matmuls are saved"
+# These kernels work inside a layer. The others return tensor subclasses, which the mode would not understand.
 KERNELS = frozenset(
     "rms_norm layer_norm rope swiglu geglu activation moe lora residual_norm qk_norm_rope shared_input attention "
     "delta_rule ssm_scan causal_conv replay".split()
@@ -32,7 +32,7 @@ _hidden = _Hidden()
 
 
 def is_in_view() -> bool:
-    """Whether it is the thread's only dispatch mode."""
+    """Whether selective checkpointing's is the thread's only dispatch mode."""
     if _torch.count_dispatch_modes() != 1 or _torch.lacks(_torch.Feature.SELECTIVE):
         return False
     return isinstance(_torch.dispatch_mode_at(0), _torch.SELECTIVE_MODES)
@@ -53,7 +53,7 @@ def hidden() -> Iterator[None]:
 
 
 def in_view(child: Callable[..., T], *args: object, **kwargs: object) -> T:
-    """A kernel's call of one of the module's own children, or of its dropout."""
+    """Lets the mode see a kernel's call of one of the module's own children, or of its dropout."""
     mode = _hidden.mode
     if mode is None or checking.is_on():
         return child(*args, **kwargs)
