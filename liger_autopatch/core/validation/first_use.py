@@ -13,7 +13,6 @@ import threading
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import ParamSpec, TypeVar
 
 import torch
@@ -21,6 +20,7 @@ import torch
 from liger_autopatch.core import _torch, recompute, runtime
 from liger_autopatch.core.autograd.records import Gradient
 from liger_autopatch.core.runtime import Declined, KernelError
+from liger_autopatch.core.threads import in_fresh_thread
 from . import verdicts
 from .comparison import Sample, Subject, find_fault
 from .samples import Arrangement, arrangement_of
@@ -70,8 +70,7 @@ def _compare(subject: Subject, sample: Sample, device: torch.device) -> str | No
         with torch.autograd.set_multithreading_enabled(False):  # Autograd's own thread may be waiting for this one.
             return find_fault(subject, sample, device)
 
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(work).result()
+    return in_fresh_thread(work)
 
 
 @contextlib.contextmanager
