@@ -131,10 +131,10 @@ def test_an_mlp_whose_modules_all_have_hooks_is_named():
 
 def test_verification_ends_with_a_verdict(program, monkeypatch):
     *_, verdict = program("rms_norm,rope", LIGER_VERIFY=3)
-    assert re.search(r"passed: 2 symbol\(s\), 6 call\(s\); the largest error is \d.\de-0\d, in \w+ \(", verdict)
+    assert re.search(r"passed: 2 function\(s\), 6 call\(s\); the largest error is \d.\de-0\d, in \w+ \(", verdict)
     monkeypatch.setattr(verify, "relative_errors", lambda *compared: (0.5, 0.0))
     *_, verdict = program("rms_norm", LIGER_VERIFY=3)
-    assert "FAILED for LlamaRMSNorm (rms_norm): 1 symbol(s), 1 call(s); the largest error is 5.0e-01" in verdict
+    assert "FAILED for LlamaRMSNorm (rms_norm): 1 function(s), 1 call(s); the largest error is 5.0e-01" in verdict
     assert "checked nothing" in program("swiglu", LIGER_VERIFY=3)[-1]
 
 
@@ -150,7 +150,7 @@ def test_a_call_that_could_not_be_verified_is_not_counted(program, monkeypatch):
     monkeypatch.setattr(verify, "_compare", tight)
     summary, verdict = program("rms_norm", LIGER_VERIFY=3)
     assert summary == "liger-autopatch: running rms_norm"
-    assert "1 symbol(s), 1 call(s)" in verdict and verdict.endswith("some calls could not be checked: rms_norm")
+    assert "1 function(s), 1 call(s)" in verdict and verdict.endswith("some calls could not be checked: rms_norm")
 
 
 def test_the_summary_is_given_again_for_a_kernel_that_starts_later(capsys):
@@ -290,7 +290,7 @@ def test_a_report_whose_folder_has_gone_is_printed(monkeypatch, tmp_path, capsys
 def test_the_table(program):
     program()
     header, *rows = str(la.report()).splitlines()
-    assert header.split()[:2] == ["symbol", "kernel"]
+    assert header.split()[:2] == ["name", "kernel"]
     assert sorted(row.split()[:4] for row in rows) == [
         ["LlamaMLP", "swiglu", "0", "4"],
         ["LlamaRMSNorm", "rms_norm", "10", "0"],
