@@ -73,12 +73,11 @@ def _findings(entries: list[Entry], selected: frozenset[str]) -> Iterator[str]:
     replaced, left, rest = [], [], set(selected)
     for entry in sorted(entries, key=lambda entry: (list(KERNELS).index(entry.kernel), entry.name)):
         # A class can be in both lists, since its instances may be configured differently.
-        reasons = entry.reason.split(" | ") if entry.reason else []
         start = f"  {entry.kernel:<{width}}  {entry.name}: "
-        if entry.formula and (not reasons or NOT_ON_GPU in reasons):
+        if entry.formula and (not entry.reasons or NOT_ON_GPU in entry.reasons):
             replaced.append(start + entry.formula)
             rest.discard(entry.kernel)
-        if lines := [start + reason for reason in reasons if reason != NOT_ON_GPU]:
+        if lines := [start + reason for reason in entry.reasons if reason != NOT_ON_GPU]:
             left += lines
             rest.discard(entry.kernel)
     for title, lines in (("Would be replaced", replaced), ("Left as it is", left)):
@@ -95,7 +94,7 @@ def _findings(entries: list[Entry], selected: frozenset[str]) -> Iterator[str]:
 
 def _slow_parts(entries: list[Entry]) -> Iterator[str]:
     for entry in entries:
-        reasons = [reason for reason in (entry.reason or "").split(" | ") if reason not in ("", NOT_ON_GPU)]
+        reasons = [reason for reason in entry.reasons if reason != NOT_ON_GPU]
         if entry.kernel in _HEAVY and reasons and dataclasses.replace(entry, reason=reasons[0]).has_fallen_back:
             yield f"{_HEAVY[entry.kernel]}, in {entry.name}: {reasons[0]}"
 

@@ -31,7 +31,7 @@ class _RunFailed(Exception):
 
 
 class _NoSteps(Exception):
-    pass
+    """A run ended without an optimizer step."""
 
 
 def compare(command: list[str], steps: int, report_path: str | None, is_strict: bool = False) -> int:

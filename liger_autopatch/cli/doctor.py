@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib import metadata
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Literal
 
 from liger_autopatch import __version__
@@ -109,9 +110,7 @@ def start_up() -> Iterator[Finding]:
 def triton_cache() -> Iterator[Finding]:
     home = os.environ.get("TRITON_HOME") or os.path.expanduser("~")
     cache = os.path.abspath(os.environ.get("TRITON_CACHE_DIR") or os.path.join(home, ".triton", "cache"))
-    nearest = cache
-    while not os.path.exists(nearest):
-        nearest = os.path.dirname(nearest)
+    nearest = next(filter(os.path.exists, (cache, *Path(cache).parents)))
     try:
         tempfile.TemporaryFile(dir=nearest).close()
     except OSError as error:

@@ -48,7 +48,6 @@ def _inputs(model: Any) -> dict[str, Any]:
     accepted = inspect.signature(model.forward).parameters
     inputs: dict[str, Any] = {"input_ids": tokens, "decoder_input_ids": tokens, "labels": tokens, "use_cache": False}
     if "input_ids" not in accepted and "encoder_outputs" in accepted:
-        inputs["encoder_outputs"] = (
-            torch.empty(1, _TOKENS, model.config.hidden_size, dtype=model.dtype, device="meta"),
-        )
+        hidden = torch.empty(1, _TOKENS, model.config.hidden_size, dtype=model.dtype, device="meta")
+        inputs["encoder_outputs"] = (hidden,)
     return {name: value for name, value in inputs.items() if name in accepted}

@@ -73,14 +73,8 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     add = parser.add_argument
-    add(
-        "-k",
-        "--kernels",
-        metavar="LIST",
-        type=_selection,
-        action="append",
-        help="such as rms_norm,rope or all,-rope (default: LIGER_KERNELS, else all)",
-    )
+    examples = "such as rms_norm,rope or all,-rope (default: LIGER_KERNELS, else all)"
+    add("-k", "--kernels", metavar="LIST", type=_selection, action="append", help=examples)
     add("--report", metavar="FILE", type=_report_path, help="keep a JSON report of what has run")
     add("--strict", action="store_true", help="raise if a kernel cannot run; with --compare, fail if losses differ")
     add("--verify", metavar="N", type=_count, help="check each symbol's first N calls against stock code")

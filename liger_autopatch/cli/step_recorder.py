@@ -176,9 +176,7 @@ class _Recorder:
             progress = sum(x.kernel_calls > 0 for x in report.symbols), sum(x.graphs for x in report.symbols)
             record.unsettled += [len(record.losses)] * (progress != self._progress)
             self._progress = progress
-        draft = self._folder / f"{os.getpid()}.json"
-        draft.write_text(json.dumps(asdict(record)), "utf-8")
-        draft.replace(self._folder / _RECORD)
+        announcing.write_atomically(str(self._folder / _RECORD), json.dumps(asdict(record)))
 
     def _graph_scratch(self, gpu: int) -> int:
         from liger_autopatch.graphs.pool import scratch_bytes

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -75,29 +74,23 @@ def _compiled_with_gradients(body: nn.Module, options: dict[str, Any]) -> Callab
     return lambda *args, **kwargs: (compiled if torch.is_grad_enabled() else eager)(*args, **kwargs)
 
 
-@contextlib.contextmanager
-def _compiling_the_body_alone(trainer: Any) -> Iterator[None]:
-    """Compiled whole, a model must build its logits: they are an output of the graph."""
-    if not (bodies := _bodies_to_compile(trainer)):
-        yield
-        return
-    plugin = trainer.accelerator.state.dynamo_plugin
-    for body in bodies:
-        setattr(body, _torch.COMPILED_CALL, _compiled_with_gradients(body, plugin.to_kwargs()))
-    backend, plugin.backend = plugin.backend, type(plugin.backend).NO
-    try:
-        yield
-    finally:
-        plugin.backend = backend
-        for body in bodies:
-            delattr(body, _torch.COMPILED_CALL)
+def _compiling_the_body_alone(method: Callable[..., object]) -> Callable[..., object]:
+    """Wraps a Trainer method. A model that is compiled whole must build its logits, which are a graph output."""
 
-
-def _with_fused_loss(method: Callable[..., object]) -> Callable[..., object]:
     @functools.wraps(method)
-    def wrapper(self: object, *args: object, **kwargs: object) -> object:
-        with _compiling_the_body_alone(self):
+    def wrapper(self: Any, *args: object, **kwargs: object) -> object:
+        if not (bodies := _bodies_to_compile(self)):
             return method(self, *args, **kwargs)
+        plugin = self.accelerator.state.dynamo_plugin
+        for body in bodies:
+            setattr(body, _torch.COMPILED_CALL, _compiled_with_gradients(body, plugin.to_kwargs()))
+        backend, plugin.backend = plugin.backend, type(plugin.backend).NO
+        try:
+            return method(self, *args, **kwargs)
+        finally:
+            plugin.backend = backend
+            for body in bodies:
+                delattr(body, _torch.COMPILED_CALL)
 
     return wrapper
 
@@ -118,7 +111,7 @@ def watch() -> None:
     _stock.extend((trainer, name, getattr(trainer, name)) for name in ("__init__", *_PREPARING))
     trainer.__init__ = creating
     for name in _PREPARING:
-        setattr(trainer, name, _with_fused_loss(getattr(trainer, name)))
+        setattr(trainer, name, _compiling_the_body_alone(getattr(trainer, name)))
 
 
 def forget() -> None:

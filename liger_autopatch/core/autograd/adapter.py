@@ -145,13 +145,8 @@ def _through_reference(ctx: Any, saved: tuple, grads: Sequence[Gradient], as_rec
     inputs = list(form.inputs.flatten(form.operation.restore(spec, saved, as_record, wanted.record)))
     edges = [edge for edge, _ in ctx.next_functions if edge is not None]
     for at, edge in zip(wanted.positions, edges, strict=True):
-        leaf = getattr(edge, "variable", None)
-        if (
-            torch.is_grad_enabled()
-            and leaf is not None
-            and not inputs[at].requires_grad
-            and inputs[at].shape == leaf.shape
-        ):
+        leaf = getattr(edge, "variable", None) if torch.is_grad_enabled() else None
+        if leaf is not None and not inputs[at].requires_grad and inputs[at].shape == leaf.shape:
             inputs[at] = joined(inputs[at], leaf)
     return differentiate(
         lambda *xs: form.operation.reference(spec, form.inputs.unflatten(xs)), inputs, wanted.flat, grads

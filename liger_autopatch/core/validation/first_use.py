@@ -12,7 +12,7 @@ import functools
 import threading
 import traceback
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import ParamSpec, TypeVar
 
 import torch
@@ -73,17 +73,6 @@ def _compare(subject: Subject, sample: Sample, device: torch.device) -> str | No
     return in_fresh_thread(work)
 
 
-@contextlib.contextmanager
-def _leaving_no_trace() -> Iterator[None]:
-    """Replay's trial run must not take a check's waits for the layer's own, and its blocks must not fragment memory."""
-    with contextlib.ExitStack() as stack:
-        if mode := torch.cuda.get_sync_debug_mode():
-            stack.callback(torch.cuda.set_sync_debug_mode, mode)
-            torch.cuda.set_sync_debug_mode(0)
-        yield
-        runtime.empty_cache()
-
-
 def _check(subject: Subject, sample: Sample, device: torch.device, key: str) -> str:
     where = f"on {verdicts.card_name(device)} with Triton {runtime.TRITON_VERSION}"
     try:
@@ -103,10 +92,18 @@ def _first_verdict(subject: Subject, sample: Sample, device: torch.device) -> st
     key = repr((subject.name, sample))
     if (verdict := verdicts.load(device, key)) is not None:
         return verdict
-    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-        return _IN_CAPTURE
-    with _leaving_no_trace() if device.type == "cuda" else contextlib.nullcontext():
+    if device.type != "cuda":
         return _check(subject, sample, device, key)
+    if torch.cuda.is_current_stream_capturing():
+        return _IN_CAPTURE
+    with contextlib.ExitStack() as stack:
+        # Replay uses this mode to find a layer's own synchronisations, and must not count the check's.
+        if mode := torch.cuda.get_sync_debug_mode():
+            stack.callback(torch.cuda.set_sync_debug_mode, mode)
+            torch.cuda.set_sync_debug_mode(0)
+        verdict = _check(subject, sample, device, key)
+        runtime.empty_cache()  # The check's cached blocks would fragment the job's memory.
+    return verdict
 
 
 def _verdict(subject: Subject, sample: Sample, device: torch.device) -> str:
