@@ -47,7 +47,7 @@ def start() -> None:
     if _finder in sys.meta_path and _finder.follows_environment:
         return
     _finder.follows_environment = True
-    _finder.enlist()
+    _finder.register()
     if "transformers" in sys.modules:
         _activate_from_environment(sys.modules["transformers"])
 
@@ -56,7 +56,7 @@ def install() -> None:
     """Hand every watched module that is imported from now on to the patcher."""
     _finder.patches = True
     _finder.follows_environment = False  # A later import of transformers must not undo the program's own choice.
-    _finder.enlist()
+    _finder.register()
     if _REMOTE_CODE_LOADER in sys.modules:
         _watch_remote_code(sys.modules[_REMOTE_CODE_LOADER])
 
@@ -130,14 +130,14 @@ class _NotifyingLoader:
         self._callback(module)
 
 
-class _Finder:
+class _ImportWatcher:
     def __init__(self) -> None:
         self.follows_environment = False
         self.patches = False
         # Another tool's finder may delegate to all the others, as this one does, and so come back here.
         self._searching: set[tuple[int, str]] = set()
 
-    def enlist(self) -> None:
+    def register(self) -> None:
         if self not in sys.meta_path:
             sys.meta_path.insert(0, self)
 
@@ -164,4 +164,4 @@ class _Finder:
         return _patch if self.patches and is_watched(name) else None
 
 
-_finder = _Finder()
+_finder = _ImportWatcher()

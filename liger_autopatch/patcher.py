@@ -136,16 +136,16 @@ def patch_model(model: nn.Module) -> Iterator[tuple[PatchedFunction, nn.Module |
     """Install dispatchers on a live model's classes and the functions they name, wherever those are defined."""
     _patch_shared_layers()
     trainer.watch()
-    symbols: dict[type, PatchedFunction | None] = {}
+    by_class: dict[type, PatchedFunction | None] = {}
     for module in model.modules():
         for cls in type(module).__mro__:
             if "forward" not in vars(cls) or (cls.__module__.startswith("torch.") and cls not in SHARED_LAYERS):
                 continue
-            if cls not in symbols:
-                symbols[cls] = _patch_class(cls, False)
-                if symbols[cls] is not None and cls not in SHARED_LAYERS:
+            if cls not in by_class:
+                by_class[cls] = _patch_class(cls, False)
+                if by_class[cls] is not None and cls not in SHARED_LAYERS:
                     yield from ((function, None) for function in _patch_functions_named_by(cls))
-            if (patched := symbols[cls]) is not None:
+            if (patched := by_class[cls]) is not None:
                 yield patched, module
 
 

@@ -142,7 +142,7 @@ def _where_time_goes(patched: Record) -> str | None:
 def _warm_up_steps(stock: Record, patched: Record) -> int:
     """Up to the last step that compiled or captured, but at most half. A rare size may be captured at any time."""
     half = min(len(stock.step_ends), len(patched.step_ends)) // 2
-    return min(max(patched.unsettled, default=1), half)
+    return min(max(patched.warming_steps, default=1), half)
 
 
 def _step_seconds(record: Record, warm_up: int) -> float:
@@ -158,7 +158,7 @@ def _notes(stock: Record | None, patched: Record, steps: int) -> list[str]:
         notes.append(f"The script ended by itself, after {done[0]} step(s) stock and {done[1]} patched.")
     if min(done) < 2:
         notes.append("Step time needs at least two steps.")
-    elif 2 * sum(step > min(done) // 2 for step in patched.unsettled) >= min(done) - min(done) // 2:
+    elif 2 * sum(step > min(done) // 2 for step in patched.warming_steps) >= min(done) - min(done) // 2:
         notes.append("The patched run was still warming up in the timed steps: give --steps a larger number.")
     if not any(symbol["kernel_calls"] for symbol in patched.symbols):
         notes.append("No kernel ran, so both runs used stock code. See the report above, and liger-run --doctor.")

@@ -32,7 +32,9 @@ class Record:
 
     losses: list[float | None] = field(default_factory=list)
     step_ends: list[float] = field(default_factory=list)  # seconds since torch was imported
-    unsettled: list[int] = field(default_factory=list)  # the steps, from 1, in which a kernel began or a graph was made
+    warming_steps: list[int] = field(
+        default_factory=list
+    )  # the steps, from 1, in which a kernel began or a graph was made
     peak_bytes: int = 0
     on_gpu: bool = False
     interpreted: bool = False
@@ -66,7 +68,7 @@ def start() -> None:
     random.seed(rank())
     wrapt.register_post_import_hook(lambda module: module.seed(rank()), "numpy.random")
     wrapt.register_post_import_hook(lambda torch: torch.manual_seed(rank()), "torch")
-    wrapt.register_post_import_hook(lambda torch: _Recorder(torch, int(steps), Path(folder)).attach(), "torch")
+    wrapt.register_post_import_hook(lambda torch: _StepRecorder(torch, int(steps), Path(folder)).attach(), "torch")
     if not os.environ.get("LIGER_KERNELS"):
         wrapt.register_post_import_hook(_do_without_liger_kernel, "transformers.trainer")
         wrapt.register_post_import_hook(_keep_kernels_off, "liger_autopatch.core.selection")
@@ -100,7 +102,7 @@ def _record_uncaught_exception(folder: Path) -> None:
     sys.excepthook = record
 
 
-class _Recorder:
+class _StepRecorder:
     def __init__(self, torch: Any, steps: int, folder: Path) -> None:
         self._torch = torch
         self._steps = steps
@@ -174,7 +176,7 @@ class _Recorder:
             record.verification = announcing.verdict(report) if reporting.settings.verify else None
             record.report, record.report_table = report.as_dict(), str(report)
             progress = sum(x.kernel_calls > 0 for x in report.symbols), sum(x.graphs for x in report.symbols)
-            record.unsettled += [len(record.losses)] * (progress != self._progress)
+            record.warming_steps += [len(record.losses)] * (progress != self._progress)
             self._progress = progress
         announcing.write_atomically(str(self._folder / _RECORD), json.dumps(asdict(record)))
 

@@ -80,7 +80,7 @@ class Declined(Unsupported):
     """Stock code is the better choice for this call, which strict mode does not count as a failure."""
 
 
-class Device(NamedTuple):
+class DeviceProperties(NamedTuple):
     processors: int
     is_nvidia: bool
     major: int
@@ -101,12 +101,12 @@ class Device(NamedTuple):
 
 
 @functools.cache
-def describe_device(device: torch.device) -> Device:
+def describe_device(device: torch.device) -> DeviceProperties:
     if device.type != "cuda":
-        return Device(processors=1, is_nvidia=False, major=0, shared_bytes=2**16)
+        return DeviceProperties(processors=1, is_nvidia=False, major=0, shared_bytes=2**16)
     properties = torch.cuda.get_device_properties(device)
     shared_bytes = getattr(properties, "shared_memory_per_block_optin", 0)
-    return Device(properties.multi_processor_count, not _IS_ROCM, properties.major, shared_bytes)
+    return DeviceProperties(properties.multi_processor_count, not _IS_ROCM, properties.major, shared_bytes)
 
 
 def empty_cache() -> None:
@@ -180,21 +180,21 @@ def require_launchable(first: Tensor, *others: Tensor | None) -> None:
         raise KernelError(MISSING_TRITON)
 
 
-class _Refusal(threading.local):
-    is_on = False
+class _KernelsOff(threading.local):
+    is_set = False
 
 
-_refusal = _Refusal()
+_kernels_off = _KernelsOff()
 
 
 @contextlib.contextmanager
 def without_kernels() -> Iterator[None]:
     """Makes `can_launch` false in this thread."""
-    before, _refusal.is_on = _refusal.is_on, True
+    before, _kernels_off.is_set = _kernels_off.is_set, True
     try:
         yield
     finally:
-        _refusal.is_on = before
+        _kernels_off.is_set = before
 
 
 def can_launch(first: Tensor, *others: Tensor | None) -> bool:
@@ -206,7 +206,7 @@ def can_launch(first: Tensor, *others: Tensor | None) -> bool:
         require_launchable(first, *others)
     except (Unsupported, KernelError):
         return recompute.decide(can_launch, False)
-    return recompute.decide(can_launch, not _refusal.is_on)
+    return recompute.decide(can_launch, not _kernels_off.is_set)
 
 
 def matmul_dtype(tensor: Tensor) -> torch.dtype:

@@ -229,12 +229,12 @@ def test_every_step_has_its_row():
 def test_the_warm_up_is_shown_apart_from_the_steady_steps():
     stock = Record([1.0] * 8, [10.0 + step for step in range(8)], peak_bytes=1)
     ends = [12.0, 14.0, 17.0, 20.0, 20.1, 20.2, 20.3, 22.0]
-    patched = Record([1.0] * 8, ends, unsettled=[1, 3, 4, 8], peak_bytes=1)
+    patched = Record([1.0] * 8, ends, warming_steps=[1, 3, 4, 8], peak_bytes=1)
     rows = [" ".join(row.split()) for row in compare._table(stock, patched).splitlines()]
     assert "warm-up, s 13.0 20.0 until the end of step 4, with loading" in rows
     assert "step time, ms 1000.0 100.0 10.00 x the speed" in rows
     assert "still warming up" not in " ".join(compare._notes(stock, patched, 8))
-    patched.unsettled.insert(-1, 6)
+    patched.warming_steps.insert(-1, 6)
     assert "still warming up" in " ".join(compare._notes(stock, patched, 8))
 
 

@@ -12,8 +12,7 @@ from torch.torch_version import TorchVersion
 from liger_autopatch import kernels
 from liger_autopatch.core import runtime
 from liger_autopatch.core.tracing.outside import collector_paused
-from liger_autopatch.core.validation import comparison, samples, verdicts
-from liger_autopatch.core.validation import first_use as validation
+from liger_autopatch.core.validation import comparison, first_use, samples, verdicts
 from liger_autopatch.ops.activation.kernels import ActivationVariant
 from liger_autopatch.ops.loss import launchers
 from tests.ops.accuracy import assert_same_bits, check, random_like, step
@@ -165,7 +164,7 @@ def test_a_later_process_checks_again_only_after_a_change(checks, monkeypatch, t
     run(small_norm())
     (file,) = tmp_path.glob("*/liger-autopatch-*.passed")
     if change == "card":
-        monkeypatch.setattr(verdicts, "card_name", lambda _: "another")
+        monkeypatch.setattr(verdicts, "gpu_name", lambda _: "another")
     elif change == "triton":
         monkeypatch.setattr(runtime, "TRITON_VERSION", TorchVersion("99.0"))
     elif change == "source":
@@ -225,7 +224,7 @@ def test_only_hopper_with_triton_3_6_is_validated(monkeypatch, capabilities, tri
         patch.setattr(runtime, "TRITON_VERSION", TorchVersion(triton))
         patch.setattr(torch.cuda, "device_count", lambda: len(capabilities))
         patch.setattr(torch.cuda, "get_device_capability", capabilities.__getitem__)
-        assert validation.is_validated.__wrapped__() is expected
+        assert first_use.is_validated.__wrapped__() is expected
 
 
 @pytest.mark.gpu

@@ -7,8 +7,7 @@ import os
 from unittest import mock
 
 from liger_autopatch.core import runtime
-from liger_autopatch.core.validation import first_use as validation
-from liger_autopatch.core.validation import verdicts
+from liger_autopatch.core.validation import first_use, verdicts
 
 
 @dataclasses.dataclass
@@ -21,14 +20,14 @@ class Checks:
     def assert_all_passed(self):
         __tracebackhide__ = True
         assert self.faults and not [fault for fault in self.faults if fault[1]]
-        assert not {verdict for verdict in validation._known.values() if verdict}
+        assert not {verdict for verdict in first_use._known.values() if verdict}
         assert self.used, "no kernel ran"
         assert self.used <= self.checked, f"no check launched {self.used - self.checked}"
 
 
 def new_process():
-    validation._known.clear()
-    validation.is_validated.cache_clear()
+    first_use._known.clear()
+    first_use.is_validated.cache_clear()
 
 
 def _variant(kernel, pointers, strides, constants, warps, stages=1):
@@ -40,7 +39,7 @@ def _variant(kernel, pointers, strides, constants, warps, stages=1):
 @contextlib.contextmanager
 def unvalidated(cache):
     """Verdicts go to the folder `cache`. Compiled kernels stay in Triton's usual cache."""
-    checks, launch, find_fault, folder = Checks(), runtime.Kernel.__call__, validation.find_fault, verdicts._folder
+    checks, launch, find_fault, folder = Checks(), runtime.Kernel.__call__, first_use.find_fault, verdicts._folder
 
     def launching(kernel, grid, pointers, strides, scalars, *rest):
         launch(kernel, grid, pointers, strides, scalars, *rest)
@@ -57,8 +56,8 @@ def unvalidated(cache):
             return folder(device)
 
     with (
-        mock.patch.object(validation, "VALIDATED", set()),
-        mock.patch.object(validation, "find_fault", comparing),
+        mock.patch.object(first_use, "VALIDATED", set()),
+        mock.patch.object(first_use, "find_fault", comparing),
         mock.patch.object(verdicts, "_folder", own_folder),
         mock.patch.object(runtime.Kernel, "__call__", launching),
     ):

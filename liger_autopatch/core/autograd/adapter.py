@@ -32,7 +32,7 @@ from liger_autopatch.core.runtime import PLAIN_TYPES, KernelError
 from liger_autopatch.core.validation.comparison import Sample, Subject
 from liger_autopatch.core.validation.first_use import is_validated, passes_backward, require_checked
 from liger_autopatch.core.validation.samples import Sampler
-from .records import Gradient, Layout, Need
+from .records import Gradient, Need, RecordLayout
 from .shelf import Kept, Shelf, shelf_for
 from .unused import hide_from_hooks
 
@@ -102,14 +102,14 @@ class Operation(Generic[Spec, Inputs, Needs, Outputs, Saved]):
         self.constants, self.is_reusable = constants, is_reusable
         self.subject = Subject(name, functools.partial(self, is_sample=True), reference, sampler)
         self._form_of = form_of
-        self._forms: dict[Hashable, _Form] = {}
-        self._apply = _torch.bare_apply(type(name, (_Adapter,), {}))
+        self._forms: dict[Hashable, _InputForm] = {}
+        self._apply = _torch.bare_apply(type(name, (_OperationFunction,), {}))
 
     def __call__(self, spec: Spec, inputs: Inputs, is_sample: bool = False) -> Outputs:
         """For tensors that a kernel can read, with no torch.func transform active."""
         sample = None if is_validated() or is_sample else require_checked(self.subject, spec, inputs)
         key = sample or self._form_of(inputs)
-        form = self._forms.get(key) or self._forms.setdefault(key, _Form(self, inputs, sample))
+        form = self._forms.get(key) or self._forms.setdefault(key, _InputForm(self, inputs, sample))
         shelf = _torch.saved_tensors_hooks(True) and shelf_for(self)
         values = self._apply((form, spec, inputs, shelf), *form.inputs.flatten(inputs))
         return values[0] if form.kind is None else tuple.__new__(form.kind, values[: form.count])  # type: ignore[return-value]
@@ -122,15 +122,15 @@ class _Wanted(NamedTuple):
     computed: list[int]  # of those that are not leaves
 
 
-class _Form:
+class _InputForm:
     """What all of an operation's calls with one form of inputs have in common."""
 
-    saved: Layout | None = None
+    saved: RecordLayout | None = None
     kind: type[tuple] | None = None  # of the outputs' record; None for a lone tensor
     count = 1  # of the outputs
 
     def __init__(self, operation: Operation, inputs: tuple, sample: Sample | None) -> None:
-        self.operation, self.inputs, self.sample = operation, Layout(inputs), sample
+        self.operation, self.inputs, self.sample = operation, RecordLayout(inputs), sample
         self.wanted: dict[tuple, _Wanted] = {}
 
     def learn(self, key: tuple, tensors: Sequence[Tensor], mask: Sequence[bool]) -> _Wanted:
@@ -186,10 +186,10 @@ def _with_hidden(ctx: Any, kept: Kept, grads: Sequence[Gradient]) -> Sequence[Gr
     return found
 
 
-class _Adapter(torch.autograd.Function):
+class _OperationFunction(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, given: tuple[_Form, object, tuple, Shelf | None], *tensors: Tensor
+        ctx: Any, given: tuple[_InputForm, object, tuple, Shelf | None], *tensors: Tensor
     ) -> tuple[Tensor | None, ...]:
         form, spec, inputs, shelf = given
         operation = form.operation
@@ -201,7 +201,7 @@ class _Adapter(torch.autograd.Function):
             ctx.mark_non_differentiable(*operation.constants(outputs, wanted.record))
         if form.saved is None:
             form.kind, form.count = (type(outputs), len(outputs)) if isinstance(outputs, tuple) else (None, 1)
-            form.saved = Layout(saved)
+            form.saved = RecordLayout(saved)
         kept: Kept = form.saved.flatten(saved)
         # Backward can find a leaf from the graph. The snapshot of any other input becomes a hidden output.
         hidden = [at for at in wanted.computed if kept[at] is not None and kept[at] is not tensors[at]]
@@ -218,7 +218,7 @@ class _Adapter(torch.autograd.Function):
     def backward(ctx: Any, *grads: Gradient) -> tuple[Gradient, ...]:
         if _torch.is_any_autocast_enabled():  # forward has chosen every dtype
             with _torch.disable_autocast():
-                return _Adapter.backward(ctx, *grads)
+                return _OperationFunction.backward(ctx, *grads)
         form, _, wanted, hidden = ctx.call
         # Fetched even if no gradient came: an offloader expects to hand back all that it took.
         kept: Kept = (None,) * len(wanted.flat) if form.operation.is_reusable else ctx.saved_tensors

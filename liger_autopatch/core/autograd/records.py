@@ -37,7 +37,7 @@ def need_of(tensor: Tensor) -> Need:
     return tensor.dtype if tensor.requires_grad else None
 
 
-class Layout:
+class RecordLayout:
     """`leaves_of` and `with_leaves` for records of one form, written out as Python with no loop.
 
     A layer flattens and rebuilds some twenty records a step, and walking them would take a tenth of its CPU time.

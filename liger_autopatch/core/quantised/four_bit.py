@@ -24,7 +24,7 @@ class Packed(NamedTuple):
     unpack: Callable[[], Tensor]  # It gives the weight in the dtype of the matmuls.
 
 
-class State(Protocol):
+class QuantState(Protocol):
     """What is read of bitsandbytes' `QuantState`."""
 
     shape: torch.Size
@@ -35,14 +35,14 @@ class State(Protocol):
     code: Tensor
     nested: bool  # whether `absmax` is itself quantised, less `offset`, as `state2` says
     offset: Tensor
-    state2: State
+    state2: QuantState
 
 
-def by_library(data: Tensor, state: State, dtype: torch.dtype) -> Tensor:
+def by_library(data: Tensor, state: QuantState, dtype: torch.dtype) -> Tensor:
     return sys.modules[_FUNCTIONAL].dequantize_4bit(data, state).to(dtype)
 
 
-def _is_readable(data: Tensor, state: State) -> bool:
+def _is_readable(data: Tensor, state: QuantState) -> bool:
     count, block = state.shape.numel(), state.blocksize
     if count % block or count != 2 * data.nbytes or data.data_ptr() % 4 or state.absmax.numel() != count // block:
         return False
@@ -53,14 +53,14 @@ def _is_readable(data: Tensor, state: State) -> bool:
     return all([tensor.device == data.device and tensor.is_contiguous() for tensor in (data, state.absmax, *floats)])
 
 
-def _by_kernel(data: Tensor, state: State, dtype: torch.dtype, table: Tensor) -> Tensor:
+def _by_kernel(data: Tensor, state: QuantState, dtype: torch.dtype, table: Tensor) -> Tensor:
     inner = state.state2
     nested = (inner.code, inner.absmax, state.offset, inner.blocksize) if state.nested else ()
     nibbles = kernels.Nibbles(data, table, state.blocksize, state.absmax, *nested)
     return cast(kernels.unpack(nibbles, state.shape, dtype if state.dtype == torch.float32 else state.dtype), dtype)
 
 
-def _proven_table(data: Tensor, state: State, dtype: torch.dtype, expected: Tensor) -> Tensor | None:
+def _proven_table(data: Tensor, state: QuantState, dtype: torch.dtype, expected: Tensor) -> Tensor | None:
     """The library's own kernels have the sixteen values built in, whatever the weight's state says."""
     table = sys.modules[_FUNCTIONAL].get_4bit_type(state.quant_type, data.device).float()
     try:
@@ -69,7 +69,7 @@ def _proven_table(data: Tensor, state: State, dtype: torch.dtype, expected: Tens
         return None
 
 
-def unpack(data: Tensor, state: State, dtype: torch.dtype) -> Tensor:
+def unpack(data: Tensor, state: QuantState, dtype: torch.dtype) -> Tensor:
     if not _is_readable(data, state):
         return by_library(data, state, dtype)
     key = data.device, dtype, state.dtype, state.quant_type, state.blocksize, state.nested and state.state2.blocksize

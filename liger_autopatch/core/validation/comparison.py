@@ -15,7 +15,9 @@ from .accuracy import TWO_TERMS, relative_errors
 from .samples import Arrangement, Blank, Sampler, drawn
 
 Results: TypeAlias = list[Tensor | None]
-TRIALS = 4  # The error of a short vector can be large by chance, so a result that fails is pooled with further draws.
+MOST_DRAWS = (
+    4  # The error of a short vector can be large by chance, so a result that fails is pooled with further draws.
+)
 _TF32_ERROR = 2**-8  # This is four times TF32's epsilon, since an fp32 reference has that error too.
 
 
@@ -70,7 +72,7 @@ class _Error(NamedTuple):
     size: float  # of the result itself
 
 
-class _Trial:
+class _SampleDraw:
     """One draw of a sample's tensors."""
 
     def __init__(self, sampler: Sampler, sample: Sample, device: torch.device, number: int) -> None:
@@ -101,19 +103,22 @@ def _errors(subject: Subject, sample: Sample, device: torch.device, number: int)
 
     A reference may round fewer intermediate results than a kernel must, so a few roundings are always allowed.
     """
-    trial, reference = _Trial(subject.sampler, sample, device, number), subject.sampler.reference or subject.reference
-    inputs = trial.inputs
-    ours = trial.forward(subject.run, inputs, sample.autocast)
+    draw, reference = (
+        _SampleDraw(subject.sampler, sample, device, number),
+        subject.sampler.reference or subject.reference,
+    )
+    inputs = draw.inputs
+    ours = draw.forward(subject.run, inputs, sample.autocast)
     dtypes = [x.dtype for x in (*leaves_of(inputs), *ours) if x is not None and x.is_floating_point()]
     narrowest = max([*dtypes, sample.autocast or torch.float32], key=lambda dtype: torch.finfo(dtype).eps)
     wide_dtype, autocast = (torch.float64, None) if narrowest == torch.float32 else (torch.float32, narrowest)
     widened = map_record(lambda x: _widened(x, wide_dtype), inputs)
-    exact = trial.forward(reference, widened, None)
-    stock = trial.forward(reference, inputs, autocast)  # A backward pass may release tensors of the spec.
+    exact = draw.forward(reference, widened, None)
+    stock = draw.forward(reference, inputs, autocast)  # A backward pass may release tensors of the spec.
     seeds = _seeds(sample, ours, exact)
-    ours, exact = trial.backward(ours, inputs, seeds), trial.backward(exact, widened, seeds)
+    ours, exact = draw.backward(ours, inputs, seeds), draw.backward(exact, widened, seeds)
     del widened
-    stock = trial.backward(stock, inputs, seeds)
+    stock = draw.backward(stock, inputs, seeds)
     rounding = max(2 * torch.finfo(narrowest).eps, _TF32_ERROR if sample.allows_tf32 else TWO_TERMS)
     errors, count = {}, len(seeds)
     for at, (own, theirs, wide) in enumerate(zip(ours, stock, exact, strict=True)):
@@ -131,7 +136,7 @@ def find_fault(subject: Subject, sample: Sample, device: torch.device) -> str | 
     """What is wrong with the kernels' results, if anything. It sets autocast and the grad mode of its thread."""
     torch.set_grad_enabled(sample.has_backward)
     faults: dict[str, _Error] = {}
-    for number in range(TRIALS):
+    for number in range(MOST_DRAWS):
         errors = _errors(subject, sample, device, number)
         pooled = {name: _Error(*map(math.hypot, earlier, errors[name])) for name, earlier in faults.items()} or errors
         if not (faults := {name: error for name, error in pooled.items() if error.found > error.allowed}):

@@ -74,7 +74,7 @@ def _compare(subject: Subject, sample: Sample, device: torch.device) -> str | No
 
 
 def _check(subject: Subject, sample: Sample, device: torch.device, key: str) -> str:
-    where = f"on {verdicts.card_name(device)} with Triton {runtime.TRITON_VERSION}"
+    where = f"on {verdicts.gpu_name(device)} with Triton {runtime.TRITON_VERSION}"
     try:
         fault = _compare(subject, sample, device)
     except torch.OutOfMemoryError as error:  # Stock code needs more memory than the kernels, so it is no way out.

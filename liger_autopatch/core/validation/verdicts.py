@@ -31,7 +31,7 @@ def _source() -> str:
     return _digest(*[file.read_bytes() for part in ("core", "ops") for file in sorted((package / part).rglob("*.py"))])
 
 
-def card_name(device: torch.device) -> str:
+def gpu_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
 
 
@@ -41,7 +41,7 @@ def _folder(device: torch.device) -> CacheManager:
 
     assemblers = [os.environ.get(f"TRITON_PTXAS{kind}_PATH") for kind in ("", "_BLACKWELL")]
     versions = str(runtime.TRITON_VERSION), str(torch.__version__)
-    return get_cache_manager(_digest(card_name(device), *versions, *assemblers, _source()))
+    return get_cache_manager(_digest(gpu_name(device), *versions, *assemblers, _source()))
 
 
 def _file_name(key: str, has_failed: bool) -> str:
