@@ -78,7 +78,9 @@ def compile_launch(name, seen, kernel, grid, pointers, strides, scalars, constan
     )
     assert binary.metadata.shared <= SHARED_MEMORY[name], f"{kernel.name} needs {binary.metadata.shared} shared bytes"
     assert not (kernel.name.startswith("scan_") and "wgmma" in binary.asm.get("ptx", "")), "see scan.tiling_for"
-    assert "tcgen05" not in binary.asm.get("ptx", ""), f"{kernel.name} uses tcgen05: see Device.has_racy_matmuls"
+    assert "tcgen05" not in binary.asm.get("ptx", ""), (
+        f"{kernel.name} uses tcgen05: see DeviceProperties.has_racy_matmuls"
+    )
     print("compiled", name, kernel.name, flush=True)
 
 
@@ -187,7 +189,7 @@ def main(names):
     for name in [name for name in names if name != "--tilings"]:
         seen = set()
         is_nvidia = name.startswith("sm_")
-        card = runtime.Device(1, is_nvidia, int(name[3:-1]) if is_nvidia else 9, SHARED_MEMORY[name])
+        card = runtime.DeviceProperties(1, is_nvidia, int(name[3:-1]) if is_nvidia else 9, SHARED_MEMORY[name])
         for module in (attention.launchers, gemm, grouped_gemm, scan):
             module.describe_device = lambda device, card=card: card
         scan.tiling_for.cache_clear()

@@ -21,7 +21,7 @@ from tests.ops.scan.cases import delta_rule, ssm_scan
 from tests.ops.tensors import BF16, FP16
 from tests.support.compare import DEVICE
 
-T4, B200 = runtime.Device(40, True, 7, 64 * 1024), runtime.Device(148, True, 10, 227 * 1024)
+T4, B200 = runtime.DeviceProperties(40, True, 7, 64 * 1024), runtime.DeviceProperties(148, True, 10, 227 * 1024)
 
 
 @pytest.fixture

@@ -10,18 +10,18 @@ from torch.torch_version import TorchVersion
 
 from liger_autopatch.batch.layout import Band
 from liger_autopatch.core import _torch
-from liger_autopatch.core.runtime import Device, describe_device
+from liger_autopatch.core.runtime import DeviceProperties, describe_device
 from .launchers import Gradients, Options
 
 _ROOMY = 160 * 1024  # shared bytes; with fewer, flash's backward refuses some head sizes
 
 
-def is_known(device: Device, version: str) -> bool:
+def is_known(device: DeviceProperties, version: str) -> bool:
     """The function is private, and its logsumexp's layout has changed before. This package's tests began at 2.11."""
     return device.is_nvidia and device.major >= 8 and TorchVersion(version) >= "2.11"
 
 
-def is_faster(device: Device, size: int) -> bool:
+def is_faster(device: DeviceProperties, size: int) -> bool:
     """Than our kernel. It uses none of Hopper's matrix instructions, and takes 1.1 to 2.9 x our time on an H100."""
     return device.major != 9
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from liger_autopatch.core.runtime import Device
+from liger_autopatch.core.runtime import DeviceProperties
 
 SMALLEST = 16  # side of a matrix product in Triton
 _LEAST_SHARED_BYTES = 2**16
@@ -33,7 +33,7 @@ _HOPPER = {
 }
 
 
-def _modest(device: Device, width: int, itemsize: int) -> Tilings:
+def _modest(device: DeviceProperties, width: int, itemsize: int) -> Tilings:
     """Accumulators of at most 64 registers a thread. fp32's products take many more registers than 16-bit ones."""
     most = 64 if itemsize == 2 and not device.has_racy_matmuls else 32
     held = max(min(most, 32768 // (width * itemsize)), SMALLEST)
@@ -41,7 +41,7 @@ def _modest(device: Device, width: int, itemsize: int) -> Tilings:
     return Tilings(tiling, tiling, tiling, is_apart=width > 128)
 
 
-def _shared_bytes(device: Device, tiling: Tiling, held_tensors: int, row_bytes: int) -> int:
+def _shared_bytes(device: DeviceProperties, tiling: Tiling, held_tensors: int, row_bytes: int) -> int:
     """What the compiler allots without Hopper's products, or a little more. On AMD, held tiles only pass through."""
     held, streamed, _, stages = tiling
     if device.is_nvidia:
@@ -51,7 +51,7 @@ def _shared_bytes(device: Device, tiling: Tiling, held_tensors: int, row_bytes: 
     return rows * row_bytes + 4 * held * streamed
 
 
-def _fitted(device: Device, tiling: Tiling, held_tensors: int, row_bytes: int) -> Tiling | None:
+def _fitted(device: DeviceProperties, tiling: Tiling, held_tensors: int, row_bytes: int) -> Tiling | None:
     """The same with fewer stages and smaller tiles, as far as shared memory demands."""
     while _shared_bytes(device, tiling, held_tensors, row_bytes) > max(device.shared_bytes, _LEAST_SHARED_BYTES):
         if tiling.streamed > SMALLEST:
@@ -65,7 +65,7 @@ def _fitted(device: Device, tiling: Tiling, held_tensors: int, row_bytes: int) -
     return tiling
 
 
-def choose(device: Device, width: int, itemsize: int) -> Tilings | None:
+def choose(device: DeviceProperties, width: int, itemsize: int) -> Tilings | None:
     """For tiles of `width` columns, a power of two. None if the smallest do not fit in shared memory."""
     if device.is_nvidia and device.major == 9 and itemsize == 2:
         return _HOPPER[max(width, 64)]

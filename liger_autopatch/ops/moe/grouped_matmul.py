@@ -15,7 +15,7 @@ from liger_autopatch.core import _torch
 from liger_autopatch.core.arithmetic import bound, load, store
 from liger_autopatch.core.runtime import (
     Declined,
-    Device,
+    DeviceProperties,
     Kernel,
     Pointer,
     Stride,
@@ -81,7 +81,7 @@ def _rows_by_rows(
     store(OUT + (group.to(tl.int64) * HEIGHT + i) * WIDTH + j, total, (i < HEIGHT) & (j < WIDTH))
 
 
-def is_torchs_right(device: Device, version: str) -> bool:
+def is_torchs_right(device: DeviceProperties, version: str) -> bool:
     """Where torch's grouped product has passed this package's tests, empty groups included.
 
     Those are reported to hang in early releases (pytorch#152668) and to give non-zero gradients on Blackwell

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from liger_autopatch.core.runtime import Device, describe_device
+from liger_autopatch.core.runtime import DeviceProperties, describe_device
 from liger_autopatch.ops.attention import flash as attention_flash
 from tests.ops.accuracy import check, check_without_kernels, gradients
 from tests.ops.attention.cases import Banded, attention, eager, sdpa
@@ -78,4 +78,4 @@ def test_a_backward_that_must_be_deterministic_is_ours(flash):
     ],
 )
 def test_where_it_is_known(is_nvidia, major, version, is_known):
-    assert attention_flash.is_known(Device(1, is_nvidia, major, 2**16), version) == is_known
+    assert attention_flash.is_known(DeviceProperties(1, is_nvidia, major, 2**16), version) == is_known

@@ -5,7 +5,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
-from liger_autopatch.core.runtime import Declined, Device, Unsupported
+from liger_autopatch.core.runtime import Declined, DeviceProperties, Unsupported
 from liger_autopatch.ops.attention import flash as attention_flash
 from liger_autopatch.ops.attention import launchers, operation
 from liger_autopatch.ops.attention import tiling as attention_tiling
@@ -243,9 +243,9 @@ def test_heads_too_large_for_shared_memory_are_declined(tiled_by):
 
 
 def test_every_tiling_reads_whole_tiles_of_the_padded_tables():
-    cards = [Device(1, True, major, kib * 1024) for major, kib in [(8, 99), (8, 163), (9, 227), (10, 227)]]
+    cards = [DeviceProperties(1, True, major, kib * 1024) for major, kib in [(8, 99), (8, 163), (9, 227), (10, 227)]]
     for card, width, itemsize in itertools.product(
-        [*cards, Device(1, False, 9, 2**16)], [16, 64, 128, 256, 512], [2, 4]
+        [*cards, DeviceProperties(1, False, 9, 2**16)], [16, 64, 128, 256, 512], [2, 4]
     ):
         tilings = attention_tiling.choose(card, width, itemsize)
         assert tilings.queries.held % tilings.keys.streamed == 0 if tilings else (width, itemsize) == (512, 4)

@@ -115,9 +115,9 @@ def test_bad_shapes_are_named():
     [(9, "2.11.0+cu130", True), (9, "2.16.0", True), (9, "2.8.0", False), (10, "2.13.0", False), (8, "2.13.0", False)],
 )
 def test_torchs_grouped_product_is_used_only_where_it_is_known_to_be_right(major, version, expected):
-    assert grouped_gemm.is_torchs_right(runtime.Device(132, True, major, 2**17), version) is expected
+    assert grouped_gemm.is_torchs_right(runtime.DeviceProperties(132, True, major, 2**17), version) is expected
 
 
 def test_cards_without_tensor_cores_for_triton_get_the_reference(monkeypatch):
-    monkeypatch.setattr(grouped_gemm, "describe_device", lambda _: runtime.Device(40, True, 7, 2**16))
+    monkeypatch.setattr(grouped_gemm, "describe_device", lambda _: runtime.DeviceProperties(40, True, 7, 2**16))
     check_without_kernels(moe(FP32))
