@@ -14,7 +14,7 @@ from . import hook, reporting
 from .config import KERNELS, parse_selection
 from .reporting import Report
 
-# liger-kernel's flags, with its defaults. Kernels that it has no flag for are off unless they are named.
+# These are liger-kernel's flags and defaults. Kernels that it has no flag for are off unless they are named.
 _FLAG_DEFAULTS = {
     **dict.fromkeys(KERNELS, False),
     **dict.fromkeys(("rope", "rms_norm", "layer_norm", "swiglu", "geglu", "fused_linear_cross_entropy"), True),
@@ -110,7 +110,7 @@ def apply_liger_kernel(model_type: str, *, model: Any = None, **flags: bool) -> 
 
 
 def for_model_type(model_type: str) -> Callable[..., Report]:
-    """`apply_liger_kernel_to_<type>`."""
+    """Builds the function `apply_liger_kernel_to_<type>`."""
     function = functools.wraps(apply_liger_kernel, updated=())(functools.partial(apply_liger_kernel, model_type))
     del function.__wrapped__
     function.__name__ = function.__qualname__ = f"apply_liger_kernel_to_{model_type}"

@@ -57,7 +57,7 @@ _MEANINGS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("all", *_ON), tuple(KERNELS)),
     **dict.fromkeys(_OFF, ()),
 }
-# torchrun's first: under Slurm or MPI the others number its launchers, not its workers.
+# torchrun's RANK comes first, because under Slurm or MPI the others number its launchers, not its workers.
 _RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID", "LOCAL_RANK")
 
 

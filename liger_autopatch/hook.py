@@ -1,4 +1,4 @@
-"""A meta-path finder that calls the patcher after a watched module has run.
+"""An import hook that calls the patcher after each watched module, one that may hold model code, is imported.
 
 With `LIGER_KERNELS` set, every Python program imports this file as it starts. So it imports only what the interpreter
 has already loaded: `typing` alone would spend the whole start-up budget.
@@ -75,7 +75,7 @@ def _activate_from_environment(_transformers: ModuleType) -> None:
         if not parse_selection(os.environ.get("LIGER_KERNELS", "")):
             return
     except ValueError:
-        pass  # Raised again below, with the variable's name.
+        pass  # The next line raises it again, with the variable's name.
     Settings.from_environment()  # Refuse a bad value before the patcher spends seconds importing torch.
 
     from . import patcher
@@ -111,7 +111,7 @@ def _load_remote_class(load: Callable[..., Any], _instance: object, args: tuple,
 class _NotifyingLoader:
     """Stands in for a loader until its module runs, then calls back.
 
-    Not a wrapt proxy: many programs only ask `find_spec` whether transformers exists, and must not pay for wrapt.
+    It is no wrapt proxy, because a program that only asks `find_spec` about transformers must not pay to import wrapt.
     """
 
     def __init__(self, loader: Any, callback: Callable[[ModuleType], None]) -> None:

@@ -1,4 +1,4 @@
-"""`apply`: kernels for one model object, and a survey of what they will replace in it."""
+"""Implements `apply`: selects kernels for one model object, and finds what they will replace in it."""
 
 from __future__ import annotations
 
@@ -21,15 +21,15 @@ _LOSSES = "transformers.loss.loss_utils"
 def _survey(
     patched: PatchedFunction, finder: Finder, module: nn.Module | None, kernels: Kernels
 ) -> tuple[Entry, bool] | None:
-    """The report's entry for one pattern at one symbol, if it has one, and whether the pattern matches."""
+    """The report's entry for one pattern at one patched function, if it has one, and whether the pattern matches."""
     for inputs in () if kernels.isdisjoint(finder.pattern.kernels) else finder.pattern.examples(patched, module):
         plan = finder.find(patched.with_defaults((*([] if module is None else [module]), *inputs)), {})
-        if isinstance(plan, HeadPlan) and plan.kernel not in kernels:  # its head also stands for the other losses
+        if isinstance(plan, HeadPlan) and plan.kernel not in kernels:  # The other losses also use this plan.
             losses = [kernel for kernel in ("cross_entropy", "fused_logprobs") if kernel in kernels]
             return (patched.health(losses[0]).entry, True) if losses else None
         if plan is None or plan.kernel not in kernels:
             continue
-        if isinstance(plan, Refusal) and module is None:  # a function may want other arguments
+        if isinstance(plan, Refusal) and module is None:  # The function may match with the next example's arguments.
             continue
         if isinstance(plan, Refusal):
             plan.health.entry.note(plan.reason)

@@ -26,7 +26,7 @@ from .registry import PATTERNS
 
 # torch's own layers get their kernels only from an enclosing model.
 SHARED_LAYERS = (nn.Linear, nn.Embedding, nn.LayerNorm, nn.RMSNorm, nn.CrossEntropyLoss)
-# So do the functions that all of transformers' models share, which a script may also call for ends of its own.
+# So do the functions that all of transformers' models share, since a script may also call them directly.
 SHARED_MODULES = (masks.MODULE, attention.SDPA_MODULE)
 
 
@@ -40,7 +40,7 @@ def start_from_environment() -> None:
 
 def select(kernels: Kernels, package: str | None = None) -> None:
     """Use `kernels` in every watched module, or in those of one package, in place of the last such choice."""
-    read_settings()  # first, so that a bad variable changes nothing
+    read_settings()  # This comes first, so that a bad variable changes nothing.
     selection.choose(kernels, package)
 
 
@@ -66,12 +66,15 @@ def _patch(function: FunctionType, module: str, name: str, is_method: bool, is_w
 
 
 def _innermost(function: FunctionType) -> FunctionType:
-    """Under the decorators, so that checkpointing repeats the dispatcher along with the code."""
+    """The function under the decorators. Patching that one makes checkpointing rerun the dispatcher too."""
     return inspect.unwrap(function, stop=lambda f: f in PATCHED or patcher_of(f) is not None or _is_wanted_chooser(f))
 
 
 def _is_wanted_chooser(function: Any) -> bool:
-    """A dispatcher under transformers' choice of a package would not be told the documents' boundaries."""
+    """Whether this is transformers' wrapper that picks an optional package's function or its own PyTorch fallback.
+
+    The wrapper itself is patched, because the fallback is not passed the boundaries of packed documents.
+    """
     return fallback_of(function) is not None and any(pattern.nominates(function) for pattern in PATTERNS)
 
 
@@ -85,7 +88,7 @@ def _patch_class(cls: type, is_watched: bool) -> PatchedFunction | None:
         return PATCHED[function]
     owner = function.__qualname__.rpartition(".")[0].rpartition(".")[2]
     if any(owner == base.__name__ for base in cls.__mro__[1:] if "forward" in vars(base)) and owner != cls.__name__:
-        return None  # inherited, and only wrapped again
+        return None  # The class only wraps an inherited `forward`, which is patched at its base.
     patched = _patch(function, cls.__module__, cls.__name__, True, is_watched)
     if patched is not None:
         patched.site.is_model = is_model_class(cls)

@@ -55,17 +55,17 @@ def check(model: str, kernels: Iterable[str], trust_remote_code: bool = False) -
 
 
 def _recognise(skeleton: nn.Module, kernels: frozenset[str]) -> tuple[list[Entry], Exception | None]:
-    """`apply` surveys every part, vision towers too. The forward pass adds the loss, the fusions and real arguments."""
+    """`apply` examines every part, vision towers too. The forward pass adds the loss, the fusions and real arguments."""
     reporting.reset()
     try:
         surveyed = api.apply(skeleton, kernels).symbols
-        reporting.settings = Settings(log="quiet")  # no kernel can run here, which strict mode must not mind
+        reporting.settings = Settings(log="quiet")  # Strict mode would raise on meta tensors.
         stopped_by = run_on_meta(skeleton)
         entries = dict.fromkeys([*surveyed, *api.report().symbols])
         return [dataclasses.replace(entry) for entry in entries if entry.kernel in kernels], stopped_by
     finally:
         api.deactivate()
-        reporting.reset()  # or the process would end by warning that a model ran and no kernel did
+        reporting.reset()  # Otherwise the process would warn at exit that a model ran and no kernel did.
 
 
 def _findings(entries: list[Entry], selected: frozenset[str]) -> Iterator[str]:

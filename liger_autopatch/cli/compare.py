@@ -20,8 +20,8 @@ from .step_recorder import Record
 _OUT_OF_MEMORY = re.compile(
     r"^\w*MemoryError|out of memory|can't allocate memory|ALLOC_FAILED|No executable batch size", re.IGNORECASE
 )
-_FEWEST_TO_PROFILE = 3  # steps: one to warm up, one to time and one to profile
-_EARLY_PROFILE = 5  # where no stock run has shown how many steps the script takes
+_FEWEST_TO_PROFILE = 3  # One step warms up, one is timed and one is profiled.
+_EARLY_PROFILE = 5  # This step is profiled too if the stock run failed, since the script may end early.
 
 
 class _RunFailed(Exception):
@@ -44,7 +44,7 @@ def compare(command: list[str], steps: int, report_path: str | None, is_strict: 
     try:
         try:
             stock = _run("stock", command, steps)
-        except _RunFailed as failure:  # it may have run out of memory and handled that, or been killed for it
+        except _RunFailed as failure:  # Any failure may be a lack of memory, so the patched run still goes ahead.
             print(f"\nliger-run: {failure}", file=sys.stderr)
             stock, stock_failure = failure.record, failure
         stock_fits = stock_failure is None
@@ -109,7 +109,7 @@ def _table(stock: Record, patched: Record, stock_fits: bool = True) -> str:
     for step, (theirs, ours) in enumerate(zip(stock.losses, patched.losses, strict=False), start=1):
         if theirs is not None and ours is not None:
             rows.append((f"loss, step {step}", _loss(theirs), _loss(ours), f"difference {ours - theirs:+.1e}"))
-    memory, after = "peak memory, GiB" + (" (GPU)" if patched.on_gpu else " (host)"), patched.peak_bytes / 2**30
+    memory, after = "peak memory, GiB" + (" (GPU)" if patched.on_gpu else " (CPU)"), patched.peak_bytes / 2**30
     if stock_fits:
         before = stock.peak_bytes / 2**30
         rows += _times(stock, patched)
@@ -140,7 +140,7 @@ def _where_time_goes(patched: Record) -> str | None:
 
 
 def _warm_up_steps(stock: Record, patched: Record) -> int:
-    """Up to the last step that compiled or captured, but at most half. A rare size may be captured at any time."""
+    """Counts up to the last step that compiled or captured, but at most half: a rare size may be captured late."""
     half = min(len(stock.step_ends), len(patched.step_ends)) // 2
     return min(max(patched.warming_steps, default=1), half)
 
@@ -160,7 +160,7 @@ def _notes(stock: Record | None, patched: Record, steps: int) -> list[str]:
         notes.append("Step time needs at least two steps.")
     elif 2 * sum(step > min(done) // 2 for step in patched.warming_steps) >= min(done) - min(done) // 2:
         notes.append("The patched run was still warming up in the timed steps: give --steps a larger number.")
-    if not any(symbol["kernel_calls"] for symbol in patched.symbols):
+    if not any(entry["kernel_calls"] for entry in patched.entries):
         notes.append("No kernel ran, so both runs used stock code. See the report above, and liger-run --doctor.")
     elif patched.interpreted:
         notes.append("The kernels ran in Triton's interpreter, so the timing and the memory mean nothing.")

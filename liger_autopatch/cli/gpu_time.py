@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 Event: TypeAlias = dict[str, Any]
-# The work that no fusion removes. Inductor names a pointwise kernel after its neighbours, hence the exclusion.
+# No fusion removes this work, so it is a floor for the step's time. Names that start with `triton_` are excluded,
+# because Inductor names a pointwise kernel after its neighbours.
 FLOOR_GROUPS = {
     "attention": re.compile(r"^(?!triton_).*(flash|fmha|sdpa|cudnn|scaled_dot_product|attention)", re.IGNORECASE),
     "matmul": re.compile(r"^(?!triton_).*(nvjet|gemm|gemv|cutlass|cublas|splitk)|^aten::\w*(mm|linear)$", re.I),
@@ -22,8 +23,8 @@ OURS = "ours"
 _NOISE = re.compile(
     r"void |at::native::|at::|c10::|std::|\(anonymous namespace\)::|::operator\(\)| const|\{.*?\}|\(.*?\)"
 )
-_TITLES = {"matmul": "matrix products", "attention": "attention", OURS: "our kernels", "optimizer": "optimizer"}
-_LARGEST = 5  # stock operations that are named
+_TITLES = {"matmul": "matmuls", "attention": "attention", OURS: "our kernels", "optimizer": "optimizer"}
+_LARGEST = 5  # Only this many stock operations are listed by name.
 
 
 def group_of(kernel: str) -> str:
@@ -34,7 +35,7 @@ def group_of(kernel: str) -> str:
 
 
 def kernels_in(events: list[Event]) -> list[Event]:
-    """From a Chrome trace. Without a GPU, the outermost ATen operations stand in for kernels."""
+    """The GPU kernels in a Chrome trace. Without a GPU, the outermost ATen operations stand in for kernels."""
     kernels = [event for event in events if event.get("cat") in ("kernel", "gpu_memcpy", "gpu_memset")]
     if not kernels:
         operations = [event for event in events if event.get("cat") == "cpu_op" and event["name"].startswith("aten::")]

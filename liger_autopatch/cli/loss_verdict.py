@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from .step_recorder import Record
 
-# As shares of stock's largest loss so far: a loss that has fallen to nearly nothing keeps the noise of earlier steps.
+# The tolerances are relative to stock's largest loss so far, since a loss near zero keeps the noise of earlier steps.
 HALF_PRECISION, FULL_PRECISION = 1e-2, 1e-3
-NEAR_ZERO = 1e-2  # a loss such as GRPO's is a sum of larger terms that cancel, and has their rounding
+NEAR_ZERO = 1e-2  # A loss such as GRPO's is a sum of larger terms that cancel, and has their rounding error.
 
 
 class Verdict(NamedTuple):
@@ -40,6 +40,6 @@ def judge(stock: Record, patched: Record) -> Verdict:
 
 
 def _what_next(patched: Record) -> str:
-    if any(symbol.get("skipped_tokens") for symbol in patched.symbols):
+    if any(entry.get("skipped_tokens") for entry in patched.entries):
         return "Skipping padding draws other dropout masks: if the job has dropout, compare with -k all,-unpad."
     return "Check each kernel with --verify 3, and that two stock runs agree with each other."

@@ -17,7 +17,7 @@ liger-run [-k LIST] [--report FILE] [--strict] [--verify N] (script.py | -m modu
        liger-run [-k LIST] --check MODEL [--trust-remote-code]
        liger-run --list | --doctor | --version"""
 DEFAULT_STEPS = 10
-STEPS_WITH_REPLAY = 60  # each size has to recur before it is captured
+STEPS_WITH_REPLAY = 60  # Each batch size has to recur before it is captured.
 _TAKE_A_VALUE = ("-k", "--kernels", "--report", "--verify", "--steps", "--check")
 
 
@@ -77,7 +77,7 @@ def _parser() -> argparse.ArgumentParser:
     add("-k", "--kernels", metavar="LIST", type=_selection, action="append", help=examples)
     add("--report", metavar="FILE", type=_report_path, help="keep a JSON report of what has run")
     add("--strict", action="store_true", help="raise if a kernel cannot run; with --compare, fail if losses differ")
-    add("--verify", metavar="N", type=_count, help="check each symbol's first N calls against stock code")
+    add("--verify", metavar="N", type=_count, help="check each patched function's first N calls against stock code")
     defaults = f"{STEPS_WITH_REPLAY}, or {DEFAULT_STEPS} without replay"
     add("--steps", metavar="N", type=_count, help=f"optimizer steps for --compare (default: {defaults})")
     add("--trust-remote-code", action="store_true", help="let --check run the Python files that MODEL ships")
@@ -91,7 +91,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _split(argv: list[str]) -> tuple[list[str], list[str]]:
-    """Our options, and the program with its own. argparse would take some of the program's, and refuse `-k -rope`."""
+    """Splits our options from the program's, since argparse would take some of those, and refuse `-k -rope`."""
     own = []
     while argv and argv[0].startswith("-") and argv[0] != "-m":
         option = argv.pop(0)

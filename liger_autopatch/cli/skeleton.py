@@ -22,7 +22,7 @@ _AUTO_CLASSES = (
     "AutoModelForCausalLM",
     "AutoModel",
 )
-_TASK_CLASSES: dict[object, str] = {  # of PEFT's tasks that have no language-modelling head
+_TASK_CLASSES: dict[object, str] = {  # These tasks of PEFT's have no language-modelling head.
     "SEQ_CLS": "AutoModelForSequenceClassification",
     "TOKEN_CLS": "AutoModelForTokenClassification",
     "QUESTION_ANS": "AutoModelForQuestionAnswering",
@@ -72,7 +72,7 @@ def _with_adapter(model: Any, adapter: PeftConfig) -> nn.Module:
     from peft import get_peft_model
 
     adapter.inference_mode = False
-    if hasattr(adapter, "init_lora_weights"):  # some ways to start read the base's weights
+    if hasattr(adapter, "init_lora_weights"):  # Other initialisations read the base model's weights.
         adapter.init_lora_weights = True
     with torch.device("meta"):
         return get_peft_model(model, adapter).get_base_model()

@@ -11,13 +11,13 @@ import wrapt
 
 from . import gpu_time
 
-VARIABLE = "_LIGER_PROFILED_STEPS"  # separated by commas
+VARIABLE = "_LIGER_PROFILED_STEPS"  # It holds step numbers, separated by commas.
 
 
 class StepProfiler:
     def __init__(self, torch: ModuleType) -> None:
-        self.steps: list[int] = []  # that it has slowed down
-        self.milliseconds: dict[str, float] | None = None  # of the last, by `gpu_time`'s groups
+        self.steps: list[int] = []  # the steps that were profiled, and so slowed down
+        self.milliseconds: dict[str, float] | None = None  # the last profile, by `gpu_time`'s groups
         self._torch, self._running = torch, contextlib.ExitStack()
         self._wanted = [int(step) for step in os.environ.get(VARIABLE, "").split(",") if step]
         self._events: list[gpu_time.Event] | None = None
@@ -34,14 +34,14 @@ class StepProfiler:
         if step + 1 in self._wanted:
             from liger_autopatch.core import _torch
 
-            wanted, self._wanted = self._wanted, []  # or our own profiler would be taken for the script's
+            wanted, self._wanted = self._wanted, []  # Otherwise `_give_way` would take our profiler for the script's.
             if not _torch.lacks(_torch.Feature.COMPARING) and not _torch.is_profiling():
                 self._events = self._running.enter_context(gpu_time.traced(self._torch.cuda.is_initialized()))
                 self.steps.append(step + 1)
             self._wanted = wanted
 
     def _give_way(self, create: Callable[..., None], _instance: object, args: tuple, kwargs: dict) -> None:
-        """torch has one profiler, and the script is about to use it."""
+        """Stops profiling when the script creates a profiler, since torch can run only one at a time."""
         if self._wanted:
             self._wanted, self._events = [], None
             self._running.close()

@@ -32,21 +32,19 @@ class Record:
 
     losses: list[float | None] = field(default_factory=list)
     step_ends: list[float] = field(default_factory=list)  # seconds since torch was imported
-    warming_steps: list[int] = field(
-        default_factory=list
-    )  # the steps, from 1, in which a kernel began or a graph was made
+    warming_steps: list[int] = field(default_factory=list)  # steps, from 1, with a new kernel or CUDA graph
     peak_bytes: int = 0
     on_gpu: bool = False
     interpreted: bool = False
     report: dict[str, Any] | None = None
     report_table: str = ""
     verification: str | None = None
-    has_half_precision: bool = False  # or TF32
+    has_half_precision: bool = False  # TF32 counts too.
     profile: dict[str, float] | None = None  # milliseconds, by `gpu_time`'s groups
     profiled_steps: list[int] = field(default_factory=list)
 
     @property
-    def symbols(self) -> list[dict[str, Any]]:
+    def entries(self) -> list[dict[str, Any]]:
         return self.report["symbols"] if self.report else []
 
 
@@ -75,12 +73,12 @@ def start() -> None:
 
 
 def _keep_kernels_off(module: ModuleType) -> None:
-    """The script may turn them on itself."""
+    """Disables the kernels in the stock run, where the script itself may turn them on."""
     module.selection.disabled += 1
 
 
 def _do_without_liger_kernel(module: ModuleType) -> None:
-    """The patched run takes `use_liger_kernel=True` where that package is missing, so the stock run must too."""
+    """The patched run accepts `use_liger_kernel=True` where that package is missing, so the stock run must too."""
 
     def create(stock: Callable[..., None], _instance: object, args: tuple, kwargs: dict) -> None:
         for value in (*args, *kwargs.values()):
@@ -110,8 +108,8 @@ class _StepRecorder:
         self._record = Record()
         self._losses: list[Any] = []
         self._unscaled_loss = None
-        self._backward_is_new: bool | None = None  # None in a script that never calls backward
-        self._own_seconds = time.perf_counter()  # not the program's: those before now, and then those spent here
+        self._backward_is_new: bool | None = None  # It stays None in a script that never calls backward.
+        self._clock_offset = time.perf_counter()  # It grows by the time spent recording, so that steps exclude that.
         self._progress = 0, 0
         self._profiler = StepProfiler(torch)
 
@@ -147,13 +145,13 @@ class _StepRecorder:
 
     def _step(self, *_hook_arguments: object) -> None:
         if self._backward_is_new is False:
-            return  # A second optimizer, or a wrapper around the first, in the same step.
+            return  # This is a second optimizer, or a wrapper around the first, in the same step.
         if self._backward_is_new:
             self._backward_is_new = False
         if self._torch.cuda.is_initialized():
             self._torch.cuda.synchronize()
         now = time.perf_counter()
-        self._record.step_ends.append(now - self._own_seconds)
+        self._record.step_ends.append(now - self._clock_offset)
         self._record.losses.append(sum(float(loss) for loss in self._losses) if self._losses else None)
         self._losses.clear()
         if rank() == 0:
@@ -161,7 +159,7 @@ class _StepRecorder:
             self._save()
         if len(self._record.losses) == self._steps:
             self._stop()
-        self._own_seconds += time.perf_counter() - now
+        self._clock_offset += time.perf_counter() - now
 
     def _save(self) -> None:
         record, cuda = self._record, self._torch.cuda
@@ -191,7 +189,7 @@ class _StepRecorder:
             distributed.barrier()
         sys.stdout.flush()
         sys.stderr.flush()
-        # Not SystemExit: a `finally` or an exit handler could save this half-trained model over a real checkpoint.
+        # With SystemExit, a `finally` or an exit handler could save this half-trained model over a real checkpoint.
         os._exit(0)
 
 

@@ -32,14 +32,14 @@ class Feature(enum.Enum):
     LOSSES = "the loss kernels are off"
     DEFERRED_LOGITS = "models compute their full logits and their own loss"
     LAYERS = "layers get no plan and no residual_norm"
-    GROUPED_GEMM = "experts use this package's own grouped products"
+    GROUPED_GEMM = "experts use this package's own grouped matmuls"
     FLASH_ATTENTION = "attention uses only this package's own kernel"
     REPLAY = "no layer is replayed"
     COMPARING = "--compare does not profile, and allows for the rounding of half precision"
     SELECTIVE = "no kernel runs under selective checkpointing"
 
 
-NAMES: dict[str, Feature] = {}  # every name that is looked up, by its dotted path
+NAMES: dict[str, Feature] = {}  # the dotted path of every name that is looked up
 missing: dict[Feature, str] = {}  # the first name that each feature lacks
 
 
@@ -66,7 +66,7 @@ def _find(path: str, feature: Feature) -> Any:
 
 
 def _require(is_there: bool, name: str, feature: Feature) -> None:
-    """For the names that are reached through an object, and so cannot be imported."""
+    """Registers a name that is reached through an object, and so cannot be imported."""
     NAMES[name] = feature
     if not is_there:
         missing.setdefault(feature, name)
@@ -112,12 +112,12 @@ flash_backward = _find("torch:ops.aten._flash_attention_backward.default", Featu
 
 
 def versions_of(tensors: Iterable[torch.Tensor | None]) -> list[int]:
-    """Of those that count their in-place edits."""
+    """The version counters of the tensors that have one. Inference tensors do not."""
     return [x._version for x in tensors if x is not None and not x.is_inference()]
 
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """`function.apply` without its Python preamble for torch.func, which costs the host microseconds a call."""
+    """`function.apply` without its Python preamble for torch.func, which costs microseconds of CPU time a call."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
@@ -133,7 +133,7 @@ _frame_names = _find("torch.utils.checkpoint._CheckpointFrame", Feature.KERNELS)
 for _name in ("weak_holders", "early_stop"):
     _code = getattr(_frame_names, "__code__", None)
     _require(_name in getattr(_code, "co_names", ()), f"_CheckpointFrame's {_name}", Feature.KERNELS)
-saved_by_frame: Callable[[object], list] = operator.attrgetter("weak_holders")  # one item for each tensor so far
+saved_by_frame: Callable[[object], list] = operator.attrgetter("weak_holders")  # one item per saved tensor
 stops_early: Callable[[object], bool] = operator.attrgetter("early_stop")
 
 
@@ -157,13 +157,13 @@ push_dispatch_mode = _find("torch._C._push_on_torch_dispatch_stack", Feature.SEL
 # Modules. The rest of the package reads `_modules`, `_parameters` and `_buffers` directly: they are on every hot path.
 
 HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-hooks_in: Callable[[dict], tuple[dict, ...]] = operator.itemgetter(*HOOK_TABLES)  # of a module's `__dict__`
+hooks_in: Callable[[dict], tuple[dict, ...]] = operator.itemgetter(*HOOK_TABLES)  # It takes a module's `__dict__`.
 for _name in ("_modules", "_parameters", "_buffers", "_is_full_backward_hook", *HOOK_TABLES):
     _require(_name in vars(nn.Module()), f"nn.Module's {_name}", Feature.KERNELS)
 _find("torch.nn.Module._compiled_call_impl", Feature.KERNELS)
-COMPILED_CALL = "_compiled_call_impl"  # if a module has one, calling the module runs it in place of hooks and forward
+COMPILED_CALL = "_compiled_call_impl"  # If a module has one, a call runs it in place of hooks and forward.
 uncompiled_call: Callable[[nn.Module], Callable[..., object]] = operator.attrgetter("_call_impl")
-MODULE_CALL_CODE = getattr(_find("torch.nn.Module._call_impl", Feature.KERNELS), "__code__", None)  # of its frames
+MODULE_CALL_CODE = getattr(_find("torch.nn.Module._call_impl", Feature.KERNELS), "__code__", None)
 _GLOBAL_HOOKS = tuple(_find(f"torch.nn.modules.module._global{name}", Feature.KERNELS) for name in HOOK_TABLES)
 _GLOBAL_BACKWARD_HOOKS = _find("torch.nn.modules.module._global_backward_hooks", Feature.KERNELS)
 _find("torch.nn.modules.module._global_is_full_backward_hook", Feature.KERNELS)
@@ -203,13 +203,13 @@ def shared_by_replicas(module: nn.Module) -> object:
     return module.__dict__.get("_forward_hooks")
 
 
-# Several ranks. Importing FSDP is slow, so its names are not looked up here: without them, `unpad`'s trial fails.
+# Distributed training. Importing FSDP is slow, so its names are not looked up here. Without them, `unpad` falls back.
 
 REPLICATE_MODULE = "torch.distributed._composable.replicate"
 
 
 def is_managed_by_fsdp(module: nn.Module) -> bool:
-    """Both versions mark every module inside a unit. While it runs, its weights look like ordinary ones."""
+    """FSDP 1 and 2 both mark every module that they shard. Its weights cannot tell: they look plain while it runs."""
     return "_is_fsdp_managed_module" in module.__dict__
 
 
@@ -222,7 +222,7 @@ def flattened_weights(flat: Any) -> list[tuple[nn.Module, str, torch.Size]]:
 
 
 def allows_tf32() -> bool:
-    matmul = torch.backends.cuda.matmul  # where it has the newer setting, reading the older can raise
+    matmul = torch.backends.cuda.matmul  # Where `fp32_precision` exists, reading `allow_tf32` can raise.
     return matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32
 
 
@@ -233,13 +233,13 @@ _find("torch.autograd.graph.Node._input_metadata", Feature.COMPARING)
 
 
 def gradient_dtypes(node: Any) -> list[torch.dtype]:
-    """Of the results of the operation that made this node."""
+    """The dtypes of the outputs of the operation that made this node."""
     return [metadata.dtype for metadata in node._input_metadata]
 
 
 # torch.compile.
 
-COMPILER_PACKAGE = "torch._dynamo"  # has the class of a compiled module
+COMPILER_PACKAGE = "torch._dynamo"  # It defines the class of a compiled module.
 dynamo_callback = _find("torch._C._dynamo.eval_frame.get_eval_frame_callback", Feature.KERNELS)
 _FrameStrategy = _find("torch._C._dynamo.eval_frame._FrameExecStrategy", Feature.KERNELS)
 _FrameAction = _find("torch._C._dynamo.eval_frame._FrameAction", Feature.KERNELS)

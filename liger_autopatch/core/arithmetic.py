@@ -1,4 +1,4 @@
-"""Triton helpers that kernels share. All arithmetic is in fp32; `PRECISE` asks for fp32's last bits too."""
+"""Triton helpers that kernels share. All arithmetic is in fp32; `PRECISE` avoids the fast approximations."""
 
 from __future__ import annotations
 
@@ -15,14 +15,14 @@ def _itself(x: Tile) -> Tile:
     return x
 
 
-# A loop bound that is known only at run time. With recent numpy, older interpreters take only a Python integer.
+# This wraps a run-time loop bound, because with recent numpy older Triton interpreters take only a Python integer.
 bound = (lambda x: int(x.handle.data.item())) if INTERPRETED else _itself
 
 
 @jit
 def rounded(x: Tile, DTYPE: tl.constexpr) -> Tile:
     """`x` rounded to the nearest value of DTYPE, still as fp32."""
-    if IN_INTERPRETER and tl.bfloat16 == DTYPE:  # the interpreter's own conversion truncates
+    if IN_INTERPRETER and tl.bfloat16 == DTYPE:  # The interpreter's own conversion truncates.
         bits = x.to(tl.uint32, bitcast=True)
         nearest = ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16 << 16).to(tl.float32, bitcast=True)
         result = tl.where(x != x, float("nan"), nearest)
@@ -65,7 +65,7 @@ def divide(numerator: Tile, denominator: Tile, PRECISE: tl.constexpr) -> Tile:
 def sigmoid(x: Tile, PRECISE: tl.constexpr) -> Tile:
     """The value `s` and the derivative `s * (1 - s)`."""
     one = tl.full(x.shape, 1.0, tl.float32)
-    if PRECISE:  # 1 - s cancels for a large x
+    if PRECISE:  # This avoids 1 - s, which cancels for a large x.
         decay = exp(-tl.abs(x), PRECISE)
         upper = divide(one, 1.0 + decay, PRECISE)
         value, slope = tl.where(x < 0, decay * upper, upper), decay * upper * upper
@@ -86,5 +86,5 @@ def tanh(x: Tile, PRECISE: tl.constexpr) -> Tile:
         far = 1.0 - divide(2.0 * decay, 1.0 + decay, PRECISE)
         result = tl.where(near_zero, x - x * gap, tl.where(x < 0, -far, far))
     else:
-        result = 1.0 - 2.0 / (1.0 + tl.exp2(x * 2.8853900817779268))  # the constant is 2 / ln 2
+        result = 1.0 - 2.0 / (1.0 + tl.exp2(x * 2.8853900817779268))  # The constant is 2 / ln 2.
     return result

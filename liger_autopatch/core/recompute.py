@@ -1,4 +1,4 @@
-"""The decisions of a checkpointed region, which its recomputation must repeat.
+"""Makes the recomputation of a checkpointed region repeat the decisions of its forward pass.
 
 Backward runs a region again and expects it to save the same tensors. By then much may differ: hooks and modes have come
 or gone, a kernel has failed, the selection has changed, an offloaded input has come back with other strides. So each
@@ -47,14 +47,16 @@ class Region:
         return self.recall(question, answer) if self.is_recomputing else self.note(question, answer)
 
     def revise(self, mark: int, answer: object) -> None:
-        """Change the decision after which the journal was `mark` long, as when a kernel is tried and declines. What was
-        decided since is forgotten: the recomputation will not come that way."""
+        """Changes the answer at `journal[mark - 1]`, as when a kernel is tried and declines.
+
+        Later answers are dropped, because the recomputation will not ask those questions.
+        """
         if not self.is_recomputing:
             self.journal[mark - 1 :] = [(self.journal[mark - 1][0], answer)]
 
 
 def current_region() -> Region | None:
-    """The region that would get a tensor saved now."""
+    """The region whose hooks would receive a tensor that is saved for backward now."""
     hooks = _torch.saved_tensors_hooks(True)
     if hooks is None or getattr(hooks[0], "__module__", None) != "torch.utils.checkpoint":
         return None
@@ -66,13 +68,13 @@ def current_region() -> Region | None:
 
 
 def decide(question: Hashable, answer: T) -> T:
-    """`answer`; or in a recomputation, the first run's."""
-    region = _torch.saved_tensors_hooks(True) and current_region()  # most calls have no hooks, and so skip a call
+    """Returns `answer`, or in a recomputation the answer that the first run gave."""
+    region = _torch.saved_tensors_hooks(True) and current_region()  # Testing for hooks first usually saves a call.
     return answer if region is None else region.decide(question, answer)
 
 
 def decide_by(question: Hashable, find: Callable[P, T | None], *args: P.args, **kwargs: P.kwargs) -> T | None:
-    """The same for an answer that takes work. If the first run never asked, it ran stock code: so None."""
+    """Like `decide`, but a recomputation skips `find`. It gets None, meaning stock, if the first run never asked."""
     region = _torch.saved_tensors_hooks(True) and current_region()
     if region is None:
         return find(*args, **kwargs)
@@ -80,10 +82,10 @@ def decide_by(question: Hashable, find: Callable[P, T | None], *args: P.args, **
 
 
 def run_sparingly(question: Hashable, run: Callable[[bool], T]) -> T:
-    """`run(is_last)`, for an operation that saves tensors. If `is_last`, nothing will read its result.
+    """Calls `run(is_last)`, an operation that saves tensors. If `is_last`, nothing will read its result.
 
-    A recomputation stops as it saves its last tensor. A torch operation saves before it computes, so the last product
-    is never repeated; one of ours saves afterwards, and has to be told.
+    A recomputation stops as it saves its last tensor. A torch operation saves before it computes, so the last matmul
+    is never repeated. Our operations save after they compute, so they must be told to skip that work.
     """
     region = current_region()
     if region is None:

@@ -50,22 +50,22 @@ OptionalTensor = TypeVar("OptionalTensor", Tensor, None, Tensor | None)
 Constants: TypeAlias = tuple[Hashable, ...]
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET", "0").lower() in ("1", "true", "on", "yes", "y")
-THRESHOLDS = not INTERPRETED  # whether work that is too small to gain goes to stock
+THRESHOLDS = not INTERPRETED  # If this is set, calls that are too small to gain run stock code.
 TRITON_VERSION = TorchVersion(getattr(triton, "__version__", "0"))
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 PLAIN_TYPES: set[type] = {Tensor, torch.nn.Parameter}
-KERNEL_NAMES: set[str] = set()  # as a profile shows them
+KERNEL_NAMES: set[str] = set()  # the names that a profile shows
 NOT_ON_GPU = "the tensors are not on a GPU"
 # Accuracy and speed were measured with fused multiply-adds. Triton 3.9 warns unless told, as its default changes next.
 OPTIONS = {"enable_fp_fusion": True}
 
 _REPLACEABLE = ("linear", "embedding", "silu", "gelu", "relu", "layer_norm", "rms_norm", "cross_entropy", "nll_loss")
 _FUNCTIONAL, _get_functions = vars(torch.nn.functional), operator.itemgetter(*_REPLACEABLE)
-_torchs_own: tuple[object, ...] = ()
+_checked_functions: tuple[object, ...] = ()
 _INT32_LIMIT = 2**31
-_DTYPE_OR_NONE = itertools.repeat("dtype"), itertools.repeat(None)  # a loop in Python would cost every launch
+_DTYPE_OR_NONE = itertools.repeat("dtype"), itertools.repeat(None)  # With these, `map` spares each launch a loop.
 _IS_ROCM = torch.version.hip is not None
-_interpreter_lock = threading.Lock()  # the interpreter keeps its grid position in a global
+_interpreter_lock = threading.Lock()  # The interpreter keeps its grid position in a global.
 
 
 class KernelError(RuntimeError):
@@ -73,7 +73,7 @@ class KernelError(RuntimeError):
 
 
 class Unsupported(Exception):
-    """This call cannot use the kernel. Raised before anything has been changed."""
+    """This call cannot use the kernel. It is raised before anything has been changed."""
 
 
 class Declined(Unsupported):
@@ -81,10 +81,10 @@ class Declined(Unsupported):
 
 
 class DeviceProperties(NamedTuple):
-    processors: int
+    processors: int  # streaming multiprocessors
     is_nvidia: bool
-    major: int
-    shared_bytes: int  # that one program may use
+    major: int  # the major compute capability
+    shared_bytes: int  # the shared memory that one Triton program may use
 
     @property
     def lacks_tensor_cores(self) -> bool:
@@ -121,33 +121,33 @@ def empty_cache() -> None:
 
 
 def _is_harmless(mode: object) -> bool:
-    """A default device, or a mode of this package's own."""
+    """Whether the mode only sets a default device, or is this package's own."""
     return isinstance(mode, _torch.DefaultDeviceMode) or type(mode).__module__.startswith("liger_autopatch")
 
 
 def _interference() -> str | None:
-    """Whatever records or rewrites operations must see stock's. DeepSpeed's `linear` computes what torch's does."""
-    global _torchs_own
+    """Names anything that records or rewrites operations, and so must see stock's."""
+    global _checked_functions
     if _torch.count_dispatch_modes() or _torch.jit_tracing_state():
         return "operations are being traced"
     if _torch.count_function_modes() and not all(map(_is_harmless, _torch.function_modes())):
         return "a TorchFunctionMode is active"
-    if (functions := _get_functions(_FUNCTIONAL)) != _torchs_own:
+    if (functions := _get_functions(_FUNCTIONAL)) != _checked_functions:
         for name, function in zip(_REPLACEABLE, functions, strict=True):
             home = getattr(function, "__globals__", {}).get("__name__") or getattr(function, "__module__", None) or ""
-            if home.partition(".")[0] not in ("torch", "deepspeed"):
+            if home.partition(".")[0] not in ("torch", "deepspeed"):  # DeepSpeed's `linear` equals torch's.
                 return f"torch.nn.functional.{name} has been replaced"
-        _torchs_own = functions
+        _checked_functions = functions
     return None
 
 
 def require_tensor_cores(device: torch.device) -> None:
     if describe_device(device).lacks_tensor_cores:
-        raise Declined("below compute capability 8, Triton's matrix products do not use the tensor cores")
+        raise Declined("below compute capability 8, Triton's matmuls do not use the tensor cores")
 
 
 def require_eager() -> None:
-    """Raise unless torch is simply executing."""
+    """Raise unless torch runs eagerly, with no tracing, foreign mode or transform."""
     if reason := _interference():
         raise Declined(reason)
     if _torch.is_transforming():
@@ -198,7 +198,7 @@ def without_kernels() -> Iterator[None]:
 
 
 def can_launch(first: Tensor, *others: Tensor | None) -> bool:
-    """For the public functions, which compute their reference where no kernel can run."""
+    """Whether a public function can use its kernel. If not, it computes its reference."""
     if torch.compiler.is_compiling() or _torch.lacks(_torch.Feature.KERNELS):
         return False
     try:
@@ -210,7 +210,7 @@ def can_launch(first: Tensor, *others: Tensor | None) -> bool:
 
 
 def matmul_dtype(tensor: Tensor) -> torch.dtype:
-    """The dtype in which a matrix product would read this tensor, given autocast."""
+    """The dtype in which a matmul would read this tensor, given autocast."""
     if (_torch.missing or _torch.is_any_autocast_enabled()) and tensor.dtype in DTYPES:
         kind = "cuda" if tensor.is_cuda else "cpu"
         if torch.is_autocast_enabled(kind):
@@ -219,7 +219,7 @@ def matmul_dtype(tensor: Tensor) -> torch.dtype:
 
 
 def cast(tensor: OptionalTensor, dtype: torch.dtype) -> OptionalTensor:
-    """`tensor.to(dtype)`, which takes the host a microsecond even when it does nothing."""
+    """Like `tensor.to(dtype)`, without the microsecond of CPU time that it takes even when it does nothing."""
     return tensor if tensor is None or tensor.dtype == dtype else tensor.to(dtype)
 
 
@@ -236,7 +236,7 @@ def as_rows(tensor: OptionalTensor) -> tuple[OptionalTensor, int]:
 
 
 def empty_rows(like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """A contiguous tensor with the shape of `like`. This spelling costs the host half of what `new_empty` does."""
+    """A contiguous tensor with the shape of `like`. `empty_like` takes half the CPU time of `new_empty`."""
     if like.is_contiguous() and (dtype is None or dtype == like.dtype):
         return torch.empty_like(like)
     return torch.empty_like(like, dtype=dtype, memory_format=torch.contiguous_format)
@@ -313,7 +313,7 @@ class Kernel:
                 *[(stride & 15 == 0, stride == 1, stride >= _INT32_LIMIT) for stride in strides],
             )
         compiled = self._compiled.get(key)
-        if compiled is None or _IS_ROCM:  # there Triton also specialises on the size of each allocation
+        if compiled is None or _IS_ROCM:  # On ROCm, Triton also specialises on the size of each allocation.
             launch = self.function[grid]
             kernel = launch(*pointers, *strides, *scalars, *constants, num_warps=warps, num_stages=stages, **OPTIONS)
             self._compiled[key] = (kernel.run, kernel.function, kernel.packed_metadata, kernel)

@@ -35,18 +35,18 @@ class Site:
     """Where a patched function is defined."""
 
     package: str
-    is_torch: bool  # one of torch's own layers, which calls no other patched code
-    is_watched: bool = False  # in a module that choices for the process and for model types reach
-    is_model: bool = False  # a whole model, which the kernels of an enclosing one do not reach
-    kernels: Kernels = NOTHING  # those choices together, as of `version`
+    is_torch: bool  # It is one of torch's own layers, which call no other patched function.
+    is_watched: bool = False  # Choices for the process and for model types apply to it.
+    is_model: bool = False  # It is a whole model, so it inherits no kernels from an enclosing one.
+    kernels: Kernels = NOTHING  # the union of those choices, cached at `version`
     version: int = -1
 
 
 class Selection:
     def __init__(self) -> None:
-        self.version = 0  # rises with every change, so that what is derived from the choices can be cached
-        self.revision = 0  # the same, but for the changes that pass, or that touch no code which has run
-        self.disabled = 0  # for all threads: backward and DataParallel run model code in threads of their own
+        self.version = 0  # It rises with every change, so that what is derived from the choices can be cached.
+        self.revision = 0  # It rises likewise, but not for `suspended` or for code that is newly patched.
+        self.disabled = 0  # All threads share it, since backward and DataParallel run model code in their own.
         self.by_module: dict[int, Kernels] = {}
         self._by_package: dict[str, Kernels] = {}
         self._everywhere = NOTHING
@@ -57,7 +57,7 @@ class Selection:
         reporting.selected.update(kernels)
 
     def choose(self, kernels: Kernels, package: str | None = None) -> None:
-        """For every watched module, or for those of one package, in place of the last such choice."""
+        """Selects kernels for every watched module, or for those of one package, in place of the last such choice."""
         kernels = _interned(kernels)
         if package is None:
             self._everywhere = kernels
@@ -67,7 +67,7 @@ class Selection:
         self._changed(kernels)
 
     def choose_for(self, module: nn.Module, kernels: Kernels) -> None:
-        """For one module and its DataParallel replicas, for as long as it lives."""
+        """Selects kernels for one module and its DataParallel replicas, for as long as it lives."""
         shared = _torch.shared_by_replicas(module)
         if not kernels:
             self.by_module.pop(id(shared), None)
@@ -84,7 +84,7 @@ class Selection:
         return bool(self._everywhere or self.by_module or any(self._by_package.values()))
 
     def is_chosen_for(self, module: nn.Module, kernels: Kernels) -> bool:
-        """Whether any of these kernels is, before the module has run."""
+        """Whether any of these kernels is selected for the module. It need not have run yet."""
         by_type = self._by_package.get(type(module).__module__.rpartition(".")[0], NOTHING)
         return not kernels.isdisjoint(self._everywhere | by_type | (self.own_choice(module) or NOTHING))
 
@@ -95,7 +95,7 @@ class Selection:
                 self.choose_for(module, self._by_package[site.package])
 
     def invalidate(self) -> None:
-        """For a change in what a choice leads to, such as a kernel's failure."""
+        """Expires all that was cached from the choices, as is needed after a kernel fails."""
         self.version += 1
         self.revision += 1
 
@@ -123,7 +123,7 @@ class Selection:
                 self.version += 1
 
     def for_call(self, site: Site, module: nn.Module | None, enclosing: Kernels) -> Kernels:
-        """`module` is None for a function. The result is `enclosing` itself in the usual case that nothing differs."""
+        """The kernels of one call, which are usually the object `enclosing` itself. A function has no `module`."""
         if site.version != self.version:
             own = self._by_package.get(site.package)
             chosen = self._everywhere | own if own else self._everywhere

@@ -1,1 +1,1 @@
-"""What is particular to transformers, PEFT, sharding libraries and other patchers."""
+"""Code that is specific to transformers, PEFT, sharding libraries and other patchers."""

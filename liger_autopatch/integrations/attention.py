@@ -34,7 +34,7 @@ def is_sdpa(function: types.FunctionType) -> bool:
 
 
 def keywords_read(function: types.FunctionType) -> tuple[str, ...] | None:
-    """Which of the keywords that a model hands on the function could read. None is all of them."""
+    """The names that the function could read from its `**kwargs`, or None if it could read any."""
     code = function.__code__
     if code.co_kwonlyargcount or code.co_flags & inspect.CO_VARARGS:
         return None
@@ -57,7 +57,7 @@ def asks_for_weights(model: nn.Module, arguments: Mapping[str, object]) -> bool:
 
 
 def only_collects_outputs(hook: object) -> bool:
-    """Once any output has been asked for, transformers leaves hooks for all of them, idle until they are asked for."""
+    """Whether transformers added the hook to collect hidden states or attentions. It is idle unless they are wanted."""
     return home(hook) in _COLLECTORS
 
 
@@ -71,9 +71,10 @@ def enable_sdpa_backends(choices: tuple[bool, ...]) -> None:
 
 
 def why_sdpa_is_chosen() -> str | None:
+    """The sign, if any, that the user wants a particular SDPA implementation."""
     if not str(home(F.scaled_dot_product_attention)).startswith("torch."):
         return "torch.nn.functional.scaled_dot_product_attention has been replaced"
-    # Switching off cuDNN alone only avoids its planning, and chooses nothing.
+    # Scripts switch off cuDNN alone to avoid its planning time, so that does not count as choosing a backend.
     if not (_backends.flash_sdp_enabled() and _backends.mem_efficient_sdp_enabled() and _backends.math_sdp_enabled()):
         return "a backend of SDPA was chosen"
     return None

@@ -9,7 +9,7 @@ from liger_autopatch.core.tracing.trusted import closure_of, home
 
 
 def beneath_renaming(function: object, keywords: Container[str]) -> object:
-    """What a call with these keywords reaches unchanged."""
+    """Unwraps the renaming decorators that would leave a call with these keywords unchanged."""
     while type(function) is FunctionType and home(function) == "transformers.utils.deprecation":
         cells = closure_of(function)
         if "old_name" not in cells or cells["old_name"].cell_contents in keywords:

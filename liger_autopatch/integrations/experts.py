@@ -37,7 +37,7 @@ def watch_choices(module: types.ModuleType) -> None:
             return name
         if requested_experts is None or requested_experts is _DEFAULT:
             return _DEFAULT
-        selection.invalidate()  # a layer's guards take the two strings for the same
+        selection.invalidate()  # A layer plan's guards compare by value, and would miss this change.
         return _CHOSEN
 
     _watched.append((model, resolve))

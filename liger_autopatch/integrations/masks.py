@@ -1,4 +1,4 @@
-"""transformers' mask builders: their arguments, and the terms that their mask functions are made of."""
+"""Reads the arguments of transformers' mask builders, and parses their mask functions into `batch/terms.py`'s terms."""
 
 from __future__ import annotations
 
@@ -18,14 +18,15 @@ Named: TypeAlias = dict[str, Any]  # a builder's arguments
 Build: TypeAlias = Callable[..., Any]
 NO_SKIP = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
 
-found_by_positions: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()  # documents' ids, by `id`
+# This holds the tensors of document ids that transformers derived from `position_ids`, keyed by `id(tensor)`.
+found_by_positions: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
 
-class _Unknown(Exception):
+class _UnknownMask(Exception):
     """A mask function that is none of transformers' own."""
 
 
-class _Needed(Exception):
+class _MaskNeeded(Exception):
     """The builder has gone on to evaluate the mask."""
 
 
@@ -54,7 +55,7 @@ def device_of(named: Named) -> torch.device:
 
 
 def within_documents(builder: types.FunctionType, named: Named, documents: Tensor) -> Named:
-    """The same mask, in which a query sees only its own document. A cache's earlier tokens belong to the first."""
+    """Arguments for the same mask, but with each query kept to its own document. Cached tokens join the first one."""
     own, first_query = builder.__globals__, named["q_offset"] if "q_length" in named else named["cache_position"][0]
     positions = torch.arange(named["kv_offset"] + named["kv_length"], device=documents.device) - first_query
     packing = own["packed_sequence_mask_function"](documents[:, positions.clamp(0, documents.shape[1] - 1)])
@@ -65,26 +66,26 @@ def is_skipped(build: Build, named: Named) -> bool:
     """Whether stock would build no mask, and leave it to the attention function to be causal or not."""
 
     def refuse(*indices: Tensor) -> Tensor:
-        raise _Needed
+        raise _MaskNeeded
 
     if not any(named.get(name) for name in NO_SKIP):
         return False
     try:
         return build(**{**named, "mask_function": refuse, "use_vmap": False}) is None
-    except _Needed:
+    except _MaskNeeded:
         return False
 
 
 def _term(function: object, batch: int, device: torch.device) -> Term:
     """transformers' mask functions are closures, known by the factory that made them."""
     if not isinstance(function, types.FunctionType) or function.__globals__.get("__name__") != MODULE:
-        raise _Unknown
-    held = [cell.cell_contents for cell in function.__closure__ or ()]  # in the order of their names
+        raise _UnknownMask
+    held = [cell.cell_contents for cell in function.__closure__ or ()]  # Python sorts the cells by name.
 
     def table(value: object, ndim: int = 2) -> Tensor:
         is_table = type(value) is Tensor and value.ndim == ndim and len(value) == batch and value.device == device
         if not is_table or value.dtype not in (torch.int32, torch.int64):  # type: ignore[attr-defined]
-            raise _Unknown
+            raise _UnknownMask
         return value  # type: ignore[return-value]
 
     match function.__qualname__.partition(".")[0], *held:
@@ -108,12 +109,12 @@ def _term(function: object, batch: int, device: torch.device) -> Term:
             return Both(tuple(_term(part, batch, device) for part in parts))
         case "or_masks", tuple(parts):
             return Either(tuple(_term(part, batch, device) for part in parts))
-    raise _Unknown
+    raise _UnknownMask
 
 
 def request_for(build: Build, named: Named) -> Request:
     batch, padding, offset = named["batch_size"], named["attention_mask"], named.get("q_offset")
-    if offset is None:  # before transformers 5.4
+    if offset is None:  # Before 5.4, transformers passes `cache_position` instead.
         queries = named["cache_position"].long()
     elif isinstance(offset, Tensor):
         queries = torch.arange(named["q_length"], device=named["device"]) + offset
@@ -127,7 +128,7 @@ def request_for(build: Build, named: Named) -> Request:
 
     try:
         term: Term | None = _term(named["mask_function"], batch, queries.device)
-    except _Unknown:
+    except _UnknownMask:
         term = None
     if padding is not None:
         is_usual = type(padding) is Tensor and padding.dtype == torch.bool and padding.device == queries.device
@@ -138,7 +139,7 @@ def request_for(build: Build, named: Named) -> Request:
 
 
 def examples(builder: types.FunctionType) -> Iterator[Named]:
-    """Small masks with each known term that this transformers has, by which to check that they mean what we take."""
+    """Arguments for small masks, which check that each term in this transformers means what `_term` assumes."""
     own, code = builder.__globals__, builder.__code__
     both, causal = own["and_masks"], own["causal_mask_function"]
     ids = torch.tensor([[0, 0, 0, 0, 0, 1, 1], [0, 1, 1, 1, 1, 1, 2]])

@@ -1,4 +1,4 @@
-"""How a transformers model shows its output head and its embedding."""
+"""Finds a transformers model's output head and its embedding."""
 
 from __future__ import annotations
 
@@ -51,5 +51,5 @@ def head_layers(model: nn.Module) -> list[nn.Module]:
 
 
 def stored_weight(module: nn.Module) -> Tensor | None:
-    """None if reading it would run a parametrisation, which may draw random numbers or update its state."""
+    """The weight, or None if reading it would run a parametrisation, which may draw random numbers or change state."""
     return None if "parametrizations" in module._modules else getattr(module, "weight", None)

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 class Patcher(NamedTuple):
     name: str
-    how_to_switch_off: str | None  # None where its patches are part of what it is used for
+    how_to_switch_off: str | None  # It is None if the library is of no use without its patches.
 
 
-PATCHERS = {  # by import name
+PATCHERS = {  # The keys are import names.
     "liger_kernel": Patcher("liger-kernel", "drop use_liger_kernel=True and its apply_liger_kernel_to_* calls"),
     "unsloth": Patcher("Unsloth", "do not import it"),
     "fms_acceleration_foak": Patcher("fms-acceleration", "leave its fast_kernels and fused_lora options off"),
@@ -28,7 +28,7 @@ def function_of(value: object) -> object:
 
 
 def package_of(value: object) -> str:
-    """Where the code was written, which `functools.wraps` does not disguise."""
+    """The package that defines the code. It is read from the globals, since `functools.wraps` changes `__module__`."""
     value = function_of(value)
     name = getattr(value, "__globals__", {}).get("__name__") or getattr(value, "__module__", None) or ""
     return name.partition(".")[0]

@@ -10,7 +10,7 @@ def has_lora(module: nn.Module) -> bool:
 
 
 def adapts_a_parameter(module: nn.Module) -> bool:
-    """As PEFT's wrapper for `target_parameters` does."""
+    """Whether this is PEFT's wrapper for `target_parameters`, which adapts a parameter and not a layer."""
     return has_lora(module) and "parameter_name" in vars(module)
 
 

@@ -1,4 +1,4 @@
-"""Code that another library has replaced, a compiler has taken over, or no dispatcher reaches. It is only reported."""
+"""Reports the code that no dispatcher reaches, as when another library has replaced it or it is compiled."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ def note_replaced(module: str, name: str, patcher: str) -> Entry | None:
 
 
 def replacer_of(module: nn.Module) -> str | None:
-    """Who gave it a `forward` of its own. accelerate's hooks and autocast only wrap the one that they found."""
+    """The library that replaced the module's `forward`. accelerate's hooks and autocast only wrap it."""
     usual, state = type(module).forward, vars(module)
     found = [state[name] for name in ("_original_forward", "_old_forward", "forward") if state.get(name)]
     own = next(filter(patcher_of, found), state.get("_old_forward") or state.get("forward"))
@@ -73,7 +73,7 @@ def note_instances(model: nn.Module) -> list[Entry]:
 
 
 def note_own_attention(model: nn.Module) -> None:
-    """Attention in a file that has no use for transformers' interface is written out, and gets no dispatcher."""
+    """Reports attention modules that bypass transformers' attention interface, and so get no dispatcher."""
     blocks = [module for module in model.modules() if type(module).__name__.endswith(("Attention", "Attn"))]
     for kind in {type(block) for block in blocks if any(map(output_width, block.children()))}:
         names = getattr(sys.modules.get(kind.__module__), "__dict__", {})
@@ -84,7 +84,7 @@ def note_own_attention(model: nn.Module) -> None:
 
 
 def note_callers() -> None:
-    """A patcher's own `forward` calls the body directly, so the task model around it is only seen on the stack."""
+    """Another patcher's `forward` calls the base model directly, so the model around it shows only on the stack."""
     for frame, _ in traceback.walk_stack(None):
         is_patcher = frame.f_globals.get("__name__", "").partition(".")[0] in PATCHERS
         if is_patcher and isinstance(caller := frame.f_locals.get("self"), nn.Module):
@@ -92,7 +92,7 @@ def note_callers() -> None:
 
 
 def note_all() -> None:
-    """What has been replaced or compiled since its dispatcher was installed."""
+    """Reports each patched function that has been replaced or compiled since its dispatcher was installed."""
     for patched in list(PATCHED.values()):
         current = getattr(sys.modules.get(patched.module), "__dict__", {}).get(patched.name)
         if patcher := patcher_of(current) or (patched.is_method and patcher_of(getattr(current, "forward", None))):

@@ -1,4 +1,8 @@
-"""Two settings of transformers' Trainer that would otherwise stop a job, or cost it the fused loss."""
+"""Handles two settings of transformers' Trainer.
+
+`use_liger_kernel=True` would stop a job where liger-kernel is not installed. `torch_compile=True` would cost it the
+fused loss, so only the body is compiled: the base model, without its output head.
+"""
 
 from __future__ import annotations
 
@@ -20,12 +24,12 @@ from .models import head_layers, is_model_class
 
 MODULE = "transformers.trainer"
 _LOSSES = frozenset({"fused_linear_cross_entropy", "fused_logprobs"})
-_PREPARING = ("train", "evaluate", "predict")  # whichever comes first has accelerate compile the model
+_PREPARING = ("train", "evaluate", "predict")  # The first of these to run makes accelerate compile the model.
 _stock: list[tuple[type, str, Callable]] = []
 
 
 def _stand_in_for_liger_kernel(arguments: Any) -> None:
-    """The flag is cleared, since with it Trainer and TRL also pass arguments that only liger-kernel's models take."""
+    """Clears the flag, since with it Trainer and TRL also pass arguments that only liger-kernel's models take."""
     if not getattr(arguments, "use_liger_kernel", False) or selection.disabled or not selection.is_anything_chosen():
         return
     if not sys.modules["transformers.utils"].is_liger_kernel_available():
@@ -35,7 +39,7 @@ def _stand_in_for_liger_kernel(arguments: Any) -> None:
 
 
 def _warn_of_replaced_model(model: nn.Module, replacer: str) -> None:
-    """Its `forward` is not ours, so nothing else sees it being compiled."""
+    """The model's `forward` has no dispatcher, so nothing else would notice that it is compiled."""
     replaced.note_instances(model)
     reporting.warn_once(
         "compiled loss",
@@ -45,7 +49,7 @@ def _warn_of_replaced_model(model: nn.Module, replacer: str) -> None:
 
 
 def _bodies_to_compile(trainer: Any) -> list[nn.Module]:
-    """Empty unless the whole model is about to be compiled, and may have a graph break before its head."""
+    """Returns none unless the whole model is about to be compiled, and a graph break before its head is allowed."""
     plugin = trainer.accelerator.state.dynamo_plugin
     if plugin.backend.value == "NO" or selection.disabled:
         return []
@@ -56,19 +60,19 @@ def _bodies_to_compile(trainer: Any) -> list[nn.Module]:
         if selection.is_chosen_for(model, frozenset(KERNELS)):
             _warn_of_replaced_model(model, replacer)
         return []
-    is_apart = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or trainer.args.n_gpu > 1 or trainer.model_init
-    if plugin.fullgraph or getattr(plugin, "use_regional_compilation", 0) or is_apart:
+    is_parallel = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or trainer.args.n_gpu > 1
+    if plugin.fullgraph or getattr(plugin, "use_regional_compilation", 0) or is_parallel or trainer.model_init:
         return []
-    # A body that only wraps a decoder may be passed by.
+    # If the body only wraps a decoder, the model may call that decoder directly.
     body: nn.Module = model.base_model
     inner = list(body.children())
     bodies = [body, *inner] if len(inner) == 1 and is_model_class(type(inner[0])) else [body]
-    is_free = body is not model and not any(getattr(each, _torch.COMPILED_CALL) for each in bodies)
-    return bodies if is_free and selection.is_chosen_for(model, _LOSSES) else []
+    can_compile = body is not model and not any(getattr(each, _torch.COMPILED_CALL) for each in bodies)
+    return bodies if can_compile and selection.is_chosen_for(model, _LOSSES) else []
 
 
 def _compiled_with_gradients(body: nn.Module, options: dict[str, Any]) -> Callable[..., object]:
-    """Stock generates uncompiled, since `generate` goes past the compiled wrapper."""
+    """Calls without gradients stay eager, because stock's `generate` bypasses the compiled wrapper too."""
     eager = _torch.uncompiled_call(body)
     compiled = torch.compile(eager, **options)
     return lambda *args, **kwargs: (compiled if torch.is_grad_enabled() else eager)(*args, **kwargs)
@@ -96,7 +100,7 @@ def _compiling_the_body_alone(method: Callable[..., object]) -> Callable[..., ob
 
 
 def watch() -> None:
-    """Does nothing until the program has imported Trainer."""
+    """Wraps Trainer's methods, once the program has imported it."""
     trainer = getattr(sys.modules.get(MODULE), "Trainer", None)
     if trainer is None or _stock:
         return

@@ -57,7 +57,7 @@ def test_the_example_gives_stocks_losses_on_our_kernels(tmp_path):
     assert len(losses) == 4
     for stock, patched in losses:
         assert float(patched) == pytest.approx(float(stock), rel=1e-5)
-    for text in ("step time", "peak memory", "mean nothing", "LlamaRMSNorm", "matrix products", "verification passed"):
+    for text in ("step time", "peak memory", "mean nothing", "LlamaRMSNorm", "matmuls", "verification passed"):
         assert text in result.stdout
     assert re.match("The losses agree within rounding.* in fp32", result.stdout.splitlines()[-1])
     ran = {symbol["kernel"] for symbol in json.loads(report.read_text())["symbols"] if symbol["kernel_calls"]}
@@ -213,7 +213,7 @@ def test_a_gpus_time_is_shared_out():
     found = gpu_time.milliseconds_by_group([*events, {"cat": "cuda_runtime", "name": "launch"}], KERNEL_NAMES)
     rows = [" ".join(row.split()) for row in gpu_time.describe(found, 200.0, True).splitlines()]
     assert rows[1].startswith("102.0 ms 51% GPU idle")
-    assert rows[2:5] == ["40.0 ms 20% matrix products", "15.0 ms 8% attention", "15.0 ms 8% our kernels"]
+    assert rows[2:5] == ["40.0 ms 20% matmuls", "15.0 ms 8% attention", "15.0 ms 8% our kernels"]
     assert (rows[6], rows[-1]) == ("7.0 ms 4% stock: copy_7", "3.0 ms 2% stock: 2 other operations")
 
 

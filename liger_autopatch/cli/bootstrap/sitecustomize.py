@@ -53,6 +53,6 @@ def _run_hidden_sitecustomize() -> None:
 
 if __name__ == "sitecustomize":
     try:
-        _run_hidden_sitecustomize()  # First, since it may be what puts our package on the path.
+        _run_hidden_sitecustomize()  # This comes first, since it may be what puts our package on the path.
     finally:
         _start()

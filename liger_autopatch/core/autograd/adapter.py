@@ -2,13 +2,13 @@
 
 An operation's file defines:
 
-    Spec        what is not a tensor to differentiate: the formula's variant, sizes, dtypes
+    Spec        every argument that is not differentiated: the formula's variant, sizes, dtypes
     Inputs[T]   the tensors. `Inputs[Need]` says which gradients are wanted, and `Inputs[Gradient]` holds them.
     Saved       the tensors that backward gets. Its first field, `inputs`, holds each input as backward will read it.
     forward(spec, inputs, needs) -> outputs, saved
     backward(spec, saved, gradients of the outputs, needs) -> gradients of the inputs
     reference   the same formula in PyTorch, which serves `create_graph` and a backward kernel that fails
-    a Sampler   describes a small stand-in for a call, on which the kernels are checked on an unvalidated GPU
+    a Sampler   describes a small random version of a call, on which the kernels are checked on an unvalidated GPU
 
 A field of `saved.inputs` is the input itself, None, or a snapshot: a new tensor, such as a cast, a copy or an alias.
 Which one decides what backward sees if the script changes the input meanwhile, and should be what stock code saves.
@@ -81,8 +81,8 @@ class Operation(Generic[Spec, Inputs, Needs, Outputs, Saved]):
     """Calling it runs `forward` as one node of the autograd graph, named `name`.
 
     `restore` gives `reference` its inputs where `saved.inputs` lacks some. `constants` lists the outputs that have no
-    gradient. `form_of` tells apart the calls whose records differ in form, as by their number of layers. An operation
-    that saves nothing and `is_reusable` may be passed by several backward passes.
+    gradient. `form_of` tells apart the calls whose inputs differ in form, meaning in how their tuples nest, as with
+    another number of layers. If an operation saves nothing and `is_reusable`, backward may run through it many times.
     """
 
     def __init__(
@@ -106,7 +106,7 @@ class Operation(Generic[Spec, Inputs, Needs, Outputs, Saved]):
         self._apply = _torch.bare_apply(type(name, (_OperationFunction,), {}))
 
     def __call__(self, spec: Spec, inputs: Inputs, is_sample: bool = False) -> Outputs:
-        """For tensors that a kernel can read, with no torch.func transform active."""
+        """The caller must have checked that a kernel can read the tensors, and that no torch.func transform is on."""
         sample = None if is_validated() or is_sample else require_checked(self.subject, spec, inputs)
         key = sample or self._form_of(inputs)
         form = self._forms.get(key) or self._forms.setdefault(key, _InputForm(self, inputs, sample))
@@ -116,18 +116,20 @@ class Operation(Generic[Spec, Inputs, Needs, Outputs, Saved]):
 
 
 class _Wanted(NamedTuple):
+    """The gradients that a call needs, as an `Inputs[Need]` and flattened."""
+
     record: tuple
     flat: tuple[Need, ...]
-    positions: list[int]  # of the inputs that need a gradient
-    computed: list[int]  # of those that are not leaves
+    positions: list[int]  # the flat indices of the inputs that need a gradient
+    computed: list[int]  # the indices among those that are not leaf tensors
 
 
 class _InputForm:
     """What all of an operation's calls with one form of inputs have in common."""
 
     saved: RecordLayout | None = None
-    kind: type[tuple] | None = None  # of the outputs' record; None for a lone tensor
-    count = 1  # of the outputs
+    kind: type[tuple] | None = None  # the outputs' named tuple, or None for a single tensor
+    count = 1  # the number of outputs
 
     def __init__(self, operation: Operation, inputs: tuple, sample: Sample | None) -> None:
         self.operation, self.inputs, self.sample = operation, RecordLayout(inputs), sample
@@ -216,11 +218,11 @@ class _OperationFunction(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Gradient) -> tuple[Gradient, ...]:
-        if _torch.is_any_autocast_enabled():  # forward has chosen every dtype
+        if _torch.is_any_autocast_enabled():  # Forward has chosen every dtype, and autocast must not change them.
             with _torch.disable_autocast():
                 return _OperationFunction.backward(ctx, *grads)
         form, _, wanted, hidden = ctx.call
-        # Fetched even if no gradient came: an offloader expects to hand back all that it took.
+        # They are unpacked even if no gradient came, since an activation offloader expects to return all that it took.
         kept: Kept = (None,) * len(wanted.flat) if form.operation.is_reusable else ctx.saved_tensors
         if ctx.shelf is not None:
             kept = ctx.shelf.take(kept)

@@ -1,4 +1,4 @@
-"""Records of tensors: named tuples, which may nest. Autograd wants them as flat sequences."""
+"""A record is a named tuple of tensors, and its form is the way its tuples nest. Autograd needs it flattened."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ def need_of(tensor: Tensor) -> Need:
 
 
 class RecordLayout:
-    """`leaves_of` and `with_leaves` for records of one form, written out as Python with no loop.
+    """Generates loop-free versions of `leaves_of` and `with_leaves` for records of one form.
 
     A layer flattens and rebuilds some twenty records a step, and walking them would take a tenth of its CPU time.
     """
@@ -51,7 +51,7 @@ class RecordLayout:
         scope: dict[str, object] = {"new": tuple.__new__}
 
         def spell(value: object) -> tuple[str, str]:
-            """As the target of an assignment, and as an expression."""
+            """The value's source text as the target of an assignment, and as an expression."""
             if not isinstance(value, tuple):
                 return (name := f"x{next(numbers)}"), name
             scope[kind := f"kind{id(type(value))}"] = type(value)

@@ -1,4 +1,4 @@
-"""In a checkpointed region, carries an operation's saved tensors from its recomputation to its backward.
+"""A shelf carries an operation's saved tensors from a checkpoint's recomputation to backward, bypassing torch.
 
 Each tensor that torch carries passes three hooks and a check, all in Python, and a LoRA layer saves nearly fifty.
 Torch still gets the tensors that are part of the graph, and at least one, since fetching it starts the recomputation.
@@ -17,12 +17,12 @@ Kept = Sequence[Tensor | None]
 
 
 class Shelf:
-    """For one call. The first run and its recomputation get the same one, through the region's journal."""
+    """The shelf of one call. The first run and its recomputation get the same one, through the region's journal."""
 
     __slots__ = ("places", "tensors")
 
     def __init__(self, places: list[int] | None = None, tensors: Kept = ()) -> None:
-        self.places, self.tensors = places, tensors  # the first run chooses the places, among the saved tensors
+        self.places, self.tensors = places, tensors  # The first run chooses `places`, as indices of saved tensors.
 
     def put(self, kept: Kept, outputs: Kept) -> tuple[Shelf, Kept]:
         """The shelf for this run's node, and what is left for torch. A first run's tensors are dropped."""
@@ -33,7 +33,7 @@ class Shelf:
             self.places = places[1:] if len(places) == len(saved) else places
         else:
             self.tensors = [kept[at] for at in self.places]
-            own = Shelf(self.places, self.tensors)  # the region's own code may differentiate what it recomputes
+            own = Shelf(self.places, self.tensors)  # The region's own code may differentiate what it recomputes.
         for at in self.places:
             left[at] = None
         return own, left
@@ -46,7 +46,7 @@ class Shelf:
 
 
 def shelf_for(operation: Hashable) -> Shelf | None:
-    """None outside a region."""
+    """Returns None outside a checkpointed region."""
     region = recompute.current_region()
     if region is None or not torch.is_grad_enabled():
         return None

@@ -26,7 +26,7 @@ class _OnlyWithGradient:
 
 
 class _OnlyAfterGradient:
-    """A hook that follows the accumulation. It is given the parameter, whose gradient may be an old one."""
+    """Wraps a post-accumulate hook. That gets the parameter, whose `grad` may be stale, so `is_due` must tell."""
 
     def __init__(self, hook: Hook) -> None:
         self.hook, self.is_due = hook, True

@@ -1,4 +1,4 @@
-"""Unpacks a 4-bit weight of bitsandbytes in one launch, where its own function takes up to three, and much Python.
+"""Dequantises a bitsandbytes 4-bit weight in one launch. The library's function takes up to three, and much Python.
 
 The first weight of each format is unpacked both ways, and the kernel is used only if it gives the same bits.
 """
@@ -16,7 +16,7 @@ from liger_autopatch.core.runtime import KernelError, cast
 from . import kernels
 
 _FUNCTIONAL = "bitsandbytes.functional"
-_tables: dict[tuple, Tensor | None] = {}  # by format; None where the kernel is not to be used
+_tables: dict[tuple, Tensor | None] = {}  # each format's 16 values, or None if the kernel must not be used
 
 
 class Packed(NamedTuple):
@@ -25,15 +25,15 @@ class Packed(NamedTuple):
 
 
 class QuantState(Protocol):
-    """What is read of bitsandbytes' `QuantState`."""
+    """The fields that are read from bitsandbytes' class of this name."""
 
     shape: torch.Size
-    dtype: torch.dtype  # that the weight was quantised from
+    dtype: torch.dtype  # the weight's dtype before quantisation
     quant_type: str
     blocksize: int
     absmax: Tensor
     code: Tensor
-    nested: bool  # whether `absmax` is itself quantised, less `offset`, as `state2` says
+    nested: bool  # If it is set, `absmax` holds the scales minus `offset`, quantised as `state2` describes.
     offset: Tensor
     state2: QuantState
 
@@ -61,7 +61,7 @@ def _by_kernel(data: Tensor, state: QuantState, dtype: torch.dtype, table: Tenso
 
 
 def _proven_table(data: Tensor, state: QuantState, dtype: torch.dtype, expected: Tensor) -> Tensor | None:
-    """The library's own kernels have the sixteen values built in, whatever the weight's state says."""
+    """The table, if it reproduces `expected`. `state.code` is ignored, as it is by the library's own kernels."""
     table = sys.modules[_FUNCTIONAL].get_4bit_type(state.quant_type, data.device).float()
     try:
         return table if torch.equal(_by_kernel(data, state, dtype, table), expected) else None

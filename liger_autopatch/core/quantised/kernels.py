@@ -14,7 +14,7 @@ from torch import Tensor
 from liger_autopatch.core.arithmetic import store
 from liger_autopatch.core.runtime import Count, Kernel, Pointer, ceil_div, tl
 
-TILE = 4096  # values
+TILE = 4096  # values per Triton program
 
 
 class Nibbles(NamedTuple):
@@ -22,12 +22,12 @@ class Nibbles(NamedTuple):
 
     data: Tensor  # bytes, in whole blocks
     table: Tensor  # (16,)
-    block: int  # values: a power of two, up to TILE
+    block: int  # values per block: a power of two, up to TILE
     scales: Tensor  # one for each block; bytes if the rest is given
     scale_table: Tensor | None = None  # (256,)
     group_scales: Tensor | None = None
     offset: Tensor | None = None  # ()
-    group: int = 1  # blocks
+    group: int = 1  # blocks per group
 
 
 @Kernel
@@ -42,7 +42,7 @@ def _unpack(
     scale = tl.load(SCALES + block, mask=live, other=0)
     if SCALE_TABLE is not None:
         group_scale = tl.load(GROUP_SCALES + block // GROUP, mask=live, other=0.0)
-        # The product is rounded before the sum, as bitsandbytes rounds it. The compiler would fuse a plain one.
+        # bitsandbytes rounds the multiplication before it adds. The compiler would fuse a plain `*` with the `+`.
         scale = tl.fma(tl.load(SCALE_TABLE + scale.to(tl.int32)), group_scale, 0.0) + tl.load(OFFSET)
     word = tl.load(DATA.to(tl.pointer_type(tl.int32)) + row, mask=live, other=0)
     store(OUT + row * 8 + place, tl.load(TABLE + ((word >> ((place ^ 1) * 4)) & 15)) * scale, live)

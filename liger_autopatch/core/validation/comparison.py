@@ -34,15 +34,15 @@ class Sample(NamedTuple):
     """All that decides which kernel variants a call launches."""
 
     spec: object
-    inputs: tuple  # of Blanks
+    inputs: tuple  # a record with a Blank for each tensor
     autocast: torch.dtype | None
     allows_tf32: bool
     has_backward: bool
-    gradients: tuple[Arrangement | None, ...] = ()  # One for each output, or none if all get contiguous gradients.
+    gradients: tuple[Arrangement | None, ...] = ()  # There is one per output, or none if all are contiguous.
 
 
 def _set_autocast(device: torch.device, dtype: torch.dtype | None) -> None:
-    """For this thread. Leaving `torch.autocast` would also empty the script's cache of cast weights."""
+    """Sets it for this thread directly, since leaving `torch.autocast` would empty the script's cast-weight cache."""
     torch.set_autocast_cache_enabled(False)
     torch.set_autocast_enabled(device.type, dtype is not None)
     if dtype is not None:
@@ -69,7 +69,7 @@ class _Error(NamedTuple):
 
     found: float
     allowed: float
-    size: float  # of the result itself
+    size: float  # the norm of the result itself
 
 
 class _SampleDraw:

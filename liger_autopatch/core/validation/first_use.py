@@ -1,8 +1,8 @@
 """On a GPU or a Triton that this package has not been validated on, checks each kernel variant before its first use.
 
-An operation describes each call as a sample, which launches the same variants. The first call with a new sample waits
-for its verdict, from the cache or from a comparison. That happens before the call has any effect, so that after a
-failure its caller can run stock code.
+An operation describes each call as a sample: small random inputs that launch the same variants. The first call with a
+new sample waits for its verdict, a pass or a failure, from the cache or from a comparison with the reference. That
+happens before the call has any effect, so that after a failure its caller can run stock code.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ from .verdicts import PASSED
 
 P = ParamSpec("P")
 T = TypeVar("T")
-VALIDATED = {"sm_90 with Triton 3.6", "interpreter"}  # Where this package's own tests have passed.
+VALIDATED = {"sm_90 with Triton 3.6", "interpreter"}  # This package's own tests have passed on these.
 _IN_CAPTURE = "its kernels have not been checked on this GPU, and cannot be while a CUDA graph is captured"
 _NO_MEMORY = "liger-autopatch: there is too little memory to check the {} kernels on this GPU, so they run unchecked"
 _known: dict[tuple[str, torch.device, Sample], str] = {}
@@ -60,11 +60,11 @@ def may_launch_directly() -> bool:
 
 
 def _compare(subject: Subject, sample: Sample, device: torch.device) -> str | None:
-    """`find_fault` in a new thread, which has none of the caller's modes, hooks or checkpointed region."""
+    """Runs `find_fault` in a new thread, which has none of the caller's modes, hooks or checkpointed region."""
     stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
 
     def work() -> str | None:
-        if stream is not None:  # To restore the thread's first device afterwards would create a context on GPU 0.
+        if stream is not None:  # The device is not restored afterwards, since that would create a context on GPU 0.
             torch.cuda.set_device(device)
             torch.cuda.set_stream(stream)
         with torch.autograd.set_multithreading_enabled(False):  # Autograd's own thread may be waiting for this one.
@@ -77,11 +77,11 @@ def _check(subject: Subject, sample: Sample, device: torch.device, key: str) -> 
     where = f"on {verdicts.gpu_name(device)} with Triton {runtime.TRITON_VERSION}"
     try:
         fault = _compare(subject, sample, device)
-    except torch.OutOfMemoryError as error:  # Stock code needs more memory than the kernels, so it is no way out.
+    except torch.OutOfMemoryError as error:  # Stock code needs more memory than the kernels, so it is no fallback.
         traceback.clear_frames(error.__traceback__)  # They hold the sample's tensors.
         warnings.warn(_NO_MEMORY.format(subject.name), stacklevel=1)
         return PASSED
-    except Exception as error:  # This is not cached, since the cause may pass.
+    except Exception as error:  # This is not cached, since the cause may be temporary.
         return f"the {subject.name} kernels could not be checked {where}\n{type(error).__name__}: {error}"
     verdict = PASSED if fault is None else f"the {subject.name} kernels failed their check {where}: {fault}"
     verdicts.store(device, key, verdict)
@@ -138,14 +138,14 @@ def passes_backward(subject: Subject, sample: Sample, grads: Sequence[Gradient])
         return True
     device = next(grad for grad in grads if grad is not None).device
     verdict = _verdict(subject, sample._replace(gradients=gradients), device)
-    if verdict in (PASSED, _IN_CAPTURE):  # In a capture, the verdict on contiguous gradients has to do.
+    if verdict in (PASSED, _IN_CAPTURE):  # In a capture, the verdict on contiguous gradients must suffice.
         return True
     _known[subject.name, device, sample] = verdict
     return False
 
 
 def or_reference(function: Callable[P, T]) -> Callable[P, T]:
-    """For a public function that asks `can_launch`: where a check refuses its kernels, it computes its reference."""
+    """Makes a public function that asks `can_launch` compute its reference where a check refuses its kernels."""
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:

@@ -1,4 +1,4 @@
-"""A small, random stand-in for a call of an operation, on which `validation.py` checks its kernels.
+"""A sample is a small, random version of a call of an operation, on which `first_use.py` checks its kernels.
 
 A sample keeps all that Triton compiles a variant for: the widths, the dtypes, the order of the axes in memory, and the
 alignment of addresses and strides. It has its own values and number of tokens. So its reference needs little memory,
@@ -15,24 +15,24 @@ from typing import NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-# A multiple of 16, so that strides stay aligned, and not of 32, so that the last of several tiles is a partial one.
+# This is a multiple of 16, so that strides stay aligned, and not of 32, so that the last of several tiles is partial.
 LENGTH = 272
-SHORT_LENGTH = 80  # For references that keep a state or a row of logits for each token.
+SHORT_LENGTH = 80  # This serves references that keep a state or a row of logits for each token.
 _LEVELS = 16  # With so few values, sums are exact in fp32. Their order then cannot flip the sign that ReLU reads.
 
-Sizes: TypeAlias = tuple[tuple[int, int], ...]  # Pairs of a dimension and its size in the sample.
+Sizes: TypeAlias = tuple[tuple[int, int], ...]  # pairs of a dimension and its size in the sample
 
 
 class Axis(NamedTuple):
     dim: int
-    alignment: int | None  # The largest power of two up to 16 that divides its stride; 0 for 0, and None for any.
+    alignment: int | None  # gcd(stride, 16); it is 0 for a stride of 0, and None if any stride will do
     has_gap: bool  # Its stride is more than the faster axes take up.
 
 
 class Arrangement(NamedTuple):
     """How a tensor lies in memory, whatever its sizes."""
 
-    axes: tuple[Axis, ...] = ()  # From the fastest to the slowest. Empty for contiguous, aligned rows.
+    axes: tuple[Axis, ...] = ()  # They are sorted by stride. Contiguous, aligned rows need none.
     is_aligned: bool = True  # Its address is a multiple of 16.
 
 
@@ -50,11 +50,11 @@ class Blank(NamedTuple):
 class Sampler(NamedTuple):
     """How an operation makes a sample of a call. Each function takes a spec and inputs."""
 
-    # Returns both, hashable and with Blanks for tensors; or None if the call launches none of our kernels.
+    # This returns both, hashable and with Blanks for tensors, or None if the call launches none of our kernels.
     describe: Callable[..., tuple[object, tuple] | None]
-    # Returns both once the Blanks are drawn, with the parts of the spec that follow from the tensors.
+    # This returns both once the Blanks are drawn, with the parts of the spec that follow from the tensors.
     complete: Callable[..., tuple[object, tuple]] = lambda spec, inputs: (spec, inputs)
-    # Replaces the operation's reference, if that has outputs which the kernels do not compute.
+    # This replaces the operation's reference, if that has outputs which the kernels do not compute.
     reference: Callable[..., Tensor | Sequence[Tensor | None]] | None = None
     device: Callable[..., torch.device] = lambda spec, inputs: inputs[0].device
 
@@ -77,7 +77,7 @@ def arrangement_of(x: Tensor) -> Arrangement:
 
 
 def blank_for(x: Tensor, sizes: Sizes = (), low: float = -2, high: float = 2) -> Blank:
-    """A dimension of size 1 stays so, since it may be one that is broadcast."""
+    """A Blank like `x`, resized to `sizes`. A dimension of size 1 keeps it, since it may be broadcast."""
     shape = list(x.shape)
     for dim, size in sizes:
         if -dim <= len(shape) and shape[dim] != 1:
@@ -105,7 +105,7 @@ def length_for(tensors: Sequence[Tensor | None], dim: int, length: int) -> int:
 
 
 def bound_for(terms: int) -> float:
-    """A power of two. With weights up to it, a sum of so many terms is about as large as its inputs."""
+    """A power-of-two bound on weights, with which a sum of so many terms is about as large as its inputs."""
     return 2.0 ** (1 - terms.bit_length() // 2)
 
 

@@ -1,4 +1,4 @@
-"""Keeps the verdicts of `validation.py` in Triton's cache, so that later processes need not check again."""
+"""Keeps the verdicts of `first_use.py` in Triton's cache, so that later processes need not check again."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ def _file_name(key: str, has_failed: bool) -> str:
 
 
 def load(device: torch.device, key: str) -> str | None:
-    """None if there is no verdict that can be read."""
+    """Returns None if no stored verdict can be read."""
     for has_failed in (True, False):
         with contextlib.suppress(OSError, UnicodeError):
             path = _folder(device).get_file(_file_name(key, has_failed))
