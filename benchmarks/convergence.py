@@ -39,7 +39,7 @@ def distance(curve: Curve, stock: Curve) -> float:
 
 
 def mean_distances(stock: Sequence[Curve], patched: Sequence[Curve]) -> dict[str, float]:
-    """From stock's curves, of which there is one for each order."""
+    """Mean distances from stock's loss curves, of which there is one for each order."""
     return {
         "stock": 0.0,
         "reordered": statistics.fmean(itertools.starmap(distance, itertools.combinations(stock, 2))),

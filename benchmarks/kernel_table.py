@@ -11,7 +11,7 @@ MODE_NAMES = {"forward": "Forward", "backward": "Backward", "both": "Forward and
 
 
 def by_case(rows: Iterable[Row]) -> dict[tuple[str, str], Cells]:
-    """By kernel, in the catalogue's order, and size."""
+    """Groups the rows by kernel and size, in the catalogue's order."""
     rows = list(rows)
     cases: dict[tuple[str, str], Cells] = {}
     for kernel in BENCHMARKS:
@@ -24,11 +24,11 @@ def by_case(rows: Iterable[Row]) -> dict[tuple[str, str], Cells]:
 def kernel_table(rows: Sequence[Row], mode: str = "both") -> str:
     cases = by_case(rows)
     providers = [name for name in PROVIDERS if any(key[0] == name for cells in cases.values() for key in cells)]
-    gpu, host = [], []
+    gpu, cpu = [], []
     for (kernel, size), cells in cases.items():
-        if BENCHMARKS[kernel].host_time:
+        if BENCHMARKS[kernel].cpu_time:
             pairs = [[(name, "both", "host_us"), (name, "no_grad", "host_us")] for name in providers]
-            host.append([f"{kernel} {size}", *(_cell(cells, *pair, decimals=(0, 0)) for pair in pairs)])
+            cpu.append([f"{kernel} {size}", *(_cell(cells, *pair, decimals=(0, 0)) for pair in pairs)])
         else:
             pairs = [[(name, mode, "time_ms"), (name, mode, "peak_gib")] for name in providers]
             gpu.append([f"{kernel} {size}", *(_cell(cells, *pair) for pair in pairs), *_ratios(cells, mode)])
@@ -36,9 +36,9 @@ def kernel_table(rows: Sequence[Row], mode: str = "both") -> str:
     if gpu:
         header = ["Kernel and size", *providers, "Ours / floor", "Ours / best peer"]
         parts += [f"{MODE_NAMES[mode]}. Cells are ms / extra GiB.", markdown.table(header, gpu)]
-    if host:
-        caption = "Host time. Cells are microseconds for forward and backward / under no_grad."
-        parts += [caption, markdown.table(["Kernel and size", *providers], host)]
+    if cpu:
+        caption = "CPU time. Cells are microseconds for forward and backward / under no_grad."
+        parts += [caption, markdown.table(["Kernel and size", *providers], cpu)]
     notes = dict.fromkeys(
         f"- {markdown.escape(f'{row.kernel}, {row.provider}: {row.note}')}"
         for row in rows

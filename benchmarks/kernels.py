@@ -1,7 +1,7 @@
 """GPU time and peak memory of each kernel in bf16: forward, backward and both, over a range of sizes.
 
-Times are medians of nine runs from a cold cache, and leave out launch gaps; the rows named _host time the host.
-The floor is the bytes that must move, at the speed of a large copy, or the kernel's matrix products alone. aten is
+Times are medians of nine runs from a cold cache, and leave out launch gaps; rows named _host give CPU time.
+The floor is the bytes that must move, at the speed of a large copy, or the kernel's matmuls alone. aten is
 PyTorch's own fused operation, and flash and flex are its attention kernels for documents and windows. fla is
 flash-linear-attention, if it is installed. Every provider's results are first checked against eager's.
 """
@@ -33,9 +33,9 @@ def make_jobs(options: argparse.Namespace) -> list[tuple[str, Job]]:
     for name in dict.fromkeys(options.kernels):
         benchmark = BENCHMARKS[name]
         sizes = (benchmark.tiny,) if options.tiny else benchmark.sizes
-        offered = [*benchmark.providers, *(() if options.tiny else benchmark.gpu_peers)]
+        available = [*benchmark.providers, *(() if options.tiny else benchmark.gpu_peers)]
         for compiled in (False, True):
-            if providers := [each for each in offered if each in wanted and (each in SLOW_TO_PREPARE) == compiled]:
+            if providers := [each for each in available if each in wanted and (each in SLOW_TO_PREPARE) == compiled]:
                 arguments = (benchmark, sizes, providers)
                 jobs.append((name, Job("benchmarks.operations.job:run", arguments, background=compiled)))
     if not jobs:

@@ -1,6 +1,6 @@
 """Working memory of the packed job against its number of tokens.
 
-Memory is in proportion if the last tokens added cost no more each than the first did. A square mask makes them cost
+Memory is in proportion if the last tokens added cost no more each than the first did. A dense mask makes them cost
 more. Each provider runs one step at each size, and stops at the first that runs out of memory.
 """
 

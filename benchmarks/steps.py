@@ -2,7 +2,7 @@
 
 Each cell is its own process: three warm-up steps, then the median of ten. Where lengths vary it is the mean of five
 batches on their second pass, and under TRL the median of steps 31 to 50. Ours is the same script with LIGER_KERNELS
-set. The floor is the GPU time of eager's matrix products, attention and optimizer. Working memory is the peak, less
+set. The floor is the GPU time of eager's matmuls, attention and optimizer. Working memory is the peak, less
 what stays allocated between steps. first_step_s includes compiling, done beside other cells; benchmarks.first_step
 measures it undisturbed.
 """
@@ -73,7 +73,7 @@ def record(run: command.Run, workload: Workload, provider: str, outcome: Outcome
     run.record(Outcome("ok", note="; ".join(notes)), metrics, provider=provider, **key)
     if provider == "eager" and outcome.value.profile and workload.documents is None:
         run.record(Outcome("ok"), {"time_ms": outcome.value.profile.floor_ms}, provider="floor", **key)
-    line = "{time_ms:6.1f} ms (host {host_ms:.1f}), peak {peak_gib:.1f} GiB, first step {first_step_s:.1f} s, "
+    line = "{time_ms:6.1f} ms (CPU {host_ms:.1f}), peak {peak_gib:.1f} GiB, first step {first_step_s:.1f} s, "
     line += "loss {first_loss:.4f} to {last_loss:.4f}"
     run.say(f"{workload.name:16} {provider:8} {line.format(**metrics)} {'; '.join(notes)}".rstrip())
     if outcome.value.reasons and not workload.small:

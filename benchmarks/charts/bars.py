@@ -13,7 +13,7 @@ from benchmarks.step_results import by_workload
 from benchmarks.training.workloads import JOBS
 
 STEP_PANELS = {"time_ms": ("Step time, ms", ".0f"), "peak_gib": ("Peak memory, GiB", ".1f")}
-KERNEL_UNITS = {"time_ms": ("ms", ".3g"), "peak_gib": ("extra GiB", ".2f"), "host_us": ("host microseconds", ".0f")}
+KERNEL_UNITS = {"time_ms": ("ms", ".3g"), "peak_gib": ("extra GiB", ".2f"), "host_us": ("CPU microseconds", ".0f")}
 
 
 def draw_steps(rows: Sequence[Row], folder: Path) -> list[Path]:

@@ -15,7 +15,7 @@ LINES = {
 
 
 def check_path(path: Path) -> None:
-    """So that a bad path is refused before the training, not after it."""
+    """Refuses a bad path before the training, and not after it."""
     if path.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
         raise ValueError(f"{path} does not end in an image format such as .png or .svg")
     path.parent.mkdir(parents=True, exist_ok=True)

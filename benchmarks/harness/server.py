@@ -70,7 +70,7 @@ def serve(descriptor: int, modules: list[str]) -> None:
         if os.fork() == 0:
             requests.close()
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-            os.setpgid(0, 0)  # so that pausing or ending a job reaches its compiler's subprocesses too
+            os.setpgid(0, 0)  # Pausing or ending a job must reach its compiler's subprocesses too.
             if reuse_imports:
                 run_job(descriptors[0])
             os.set_inheritable(descriptors[0], True)

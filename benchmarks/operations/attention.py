@@ -13,8 +13,7 @@ from benchmarks.harness import device
 from benchmarks.operations.case import Case, Providers, random
 from benchmarks.operations.timing import bytes_per_ms, gpu_ms
 from liger_autopatch.batch.layout import Band, Documents, KeyRanges
-from liger_autopatch.ops.attention import flash as attention_flash
-from liger_autopatch.ops.attention import operation
+from liger_autopatch.ops.attention import flash, operation
 
 
 def causal_ranges(batch: int, length: int, median: int, window: int) -> KeyRanges:
@@ -46,14 +45,14 @@ class Flash(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, band: Band, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
         ctx.call = q.shape[3] ** -0.5, band
-        out, lse = attention_flash.forward(*ctx.call, q, k, v, sinks)
+        out, lse = flash.forward(*ctx.call, q, k, v, sinks)
         ctx.save_for_backward(q, k, v, out, lse, sinks)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, out, lse, sinks = ctx.saved_tensors
-        found = attention_flash.backward(*ctx.call, q, k, v, out, lse, grad, sinks is not None)
+        found = flash.backward(*ctx.call, q, k, v, out, lse, grad, sinks is not None)
         return None, *found[:3], operation.gradient_of_sinks(sinks, lse, found.delta)
 
 
@@ -100,7 +99,7 @@ def attention(
         return out.transpose(1, 2).contiguous()
 
     def floor() -> tuple[float, float]:
-        """Two products forward and four backward over the pairs that are seen, or the bytes if they take longer."""
+        """Two matmuls forward and four backward over the pairs that are seen, or the bytes if they take longer."""
         product_ms = 2 * int((ranges.end - ranges.first).sum()) * heads * size / operations_per_ms()
         forward_ms = max(2 * product_ms, 2 * (q.nbytes + k.nbytes) / bytes_per_ms())
         return forward_ms, 2 * forward_ms

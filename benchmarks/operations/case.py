@@ -18,7 +18,7 @@ class Case:
     inputs: tuple[torch.Tensor, ...]
     providers: Providers  # eager's is what torch.compile compiles, so it must not be a closure
     floor_ms: Callable[[], tuple[float, float]]  # forward and backward
-    gpu_providers: Providers = field(default_factory=dict)  # those with no form for the CPU
+    gpu_providers: Providers = field(default_factory=dict)  # These cannot run on the CPU.
 
 
 def random(*shape: int, scale: float = 1.0, trained: bool = True) -> torch.Tensor:

@@ -14,21 +14,21 @@ class Benchmark:
     sizes: tuple[Size, ...]
     tiny: Size
     peers: tuple[str, ...] = ("liger",)  # besides eager and compile
-    host_time: bool = False
+    cpu_time: bool = False
     gpu_peers: tuple[str, ...] = ()  # a tiny run leaves them out
-    forward_peers: tuple[str, ...] = ()  # of those, the ones whose backward pass is left out
-    compiles: bool = True  # for attention torch.compile has flex, and a scan's loop would take it minutes
+    forward_peers: tuple[str, ...] = ()  # the GPU peers whose backward pass is left out
+    compiles: bool = True  # Attention has flex instead, and a scan's loop would take minutes to compile.
 
     @property
     def providers(self) -> list[str]:
-        always = ("eager", "ours") if self.host_time else ("floor", "eager", "compile", "ours")
+        always = ("eager", "ours") if self.cpu_time else ("floor", "eager", "compile", "ours")
         left_out = None if self.compiles else "compile"
         return [provider for provider in PROVIDERS if provider in always + self.peers and provider != left_out]
 
     @property
     def measurements(self) -> list[tuple[str, str]]:
         """Pairs of mode and metric."""
-        if self.host_time:
+        if self.cpu_time:
             return [("both", "host_us"), ("no_grad", "host_us")]
         return TIME_AND_MEMORY
 
@@ -164,10 +164,10 @@ BENCHMARKS = {
         ((1, 128, 16, 8, 128, 50, 0, 0),),
         (1, 8, 2, 1, 16, 3, 0, 0),
         (),
-        host_time=True,
+        cpu_time=True,
         gpu_peers=("flash",),
     ),
     "rms_norm_host": Benchmark(
-        "norms:rms_norm", "bf16 rows x width", ((1, 4096),), (1, 32), ("liger", "aten"), host_time=True
+        "norms:rms_norm", "bf16 rows x width", ((1, 4096),), (1, 32), ("liger", "aten"), cpu_time=True
     ),
 }

@@ -1,4 +1,4 @@
-"""A mixture of gated experts. Eager sorts the tokens and uses grouped products, as transformers does."""
+"""A mixture of gated experts. Eager sorts the tokens and uses grouped matmuls, as transformers does."""
 
 import torch
 import torch.nn.functional as F

@@ -101,7 +101,7 @@ class Cells:
             return {(mode, "time_ms"): milliseconds for mode, milliseconds in times.items()}
         if provider in self.benchmark.forward_peers:
             return {("forward", "time_ms"): timing.gpu_ms(lambda: self.function(case, provider)(*case.inputs))}
-        measure = timing.host_time if self.benchmark.host_time else timing.time_and_memory
+        measure = timing.cpu_time if self.benchmark.cpu_time else timing.time_and_memory
         return measure(self.function(case, provider), case.inputs)
 
 

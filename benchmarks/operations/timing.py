@@ -1,4 +1,4 @@
-"""GPU time, host time and memory of a function's forward and backward."""
+"""GPU time, CPU time and memory of a function's forward and backward."""
 
 import functools
 import statistics
@@ -18,7 +18,7 @@ Tensors = Sequence[torch.Tensor]
 class Marks:
     """Milliseconds between points in the GPU's work.
 
-    The GPU first evicts its cache and spins, while the host enqueues that work, so launch gaps are not counted.
+    The GPU first evicts its cache and spins, while the CPU enqueues that work, so launch gaps are not counted.
     """
 
     def __init__(self) -> None:
@@ -128,7 +128,7 @@ def time_and_memory(function: Callable[..., Any], inputs: Tensors) -> dict[tuple
     return dict(zip(TIME_AND_MEMORY, (*medians, *memory), strict=True))
 
 
-def host_time(function: Callable[..., Any], inputs: Tensors) -> dict[tuple[str, str], float]:
+def cpu_time(function: Callable[..., Any], inputs: Tensors) -> dict[tuple[str, str], float]:
     calls = 50 if device.on_gpu() else 1
     arguments = fresh(inputs)
     gradients = gradients_for(as_tuple(function(*arguments)))

@@ -13,7 +13,7 @@ from benchmarks.training.step import Step
 from benchmarks.training.workloads import Workload
 
 GRAIN = 1024
-SHARES_TRIED = (0.98, 0.94, 0.88, 0.8, 0.7)  # of the prediction, which knows nothing of fragmentation
+SHARES_TRIED = (0.98, 0.94, 0.88, 0.8, 0.7)  # The predicted size ignores fragmentation, so less is tried.
 TOP_LAYERS = 2
 
 
@@ -56,7 +56,7 @@ def working_memory(
     yield
 
     step = Step(workload)
-    step()  # so that the optimizer's state exists
+    step()  # This creates the optimizer's state.
     memory: dict[int, float | None] = {}
     for length in lengths:
         peak = peak_at(step, length, whole=True)
@@ -84,7 +84,7 @@ def measure(
         device.limit_memory(memory * device.GIB / torch.cuda.mem_get_info()[1])
     step = Step(workload)
     step.model.gradient_checkpointing_enable({"use_reentrant": False})
-    step()  # so that the optimizer's state exists
+    step()  # This creates the optimizer's state.
     peaks = {length: peak_at(step, length, whole=False) for length in probes}
     providers.kernel_use(provider)
     measured = {length: peak for length, peak in peaks.items() if peak is not None}

@@ -110,17 +110,17 @@ def measure(workload: Workload, provider: str, steps: int, profile: bool) -> Gen
     if varied and providers.selection_of(provider):
         let_sizes_recur(step)
     warm_up_peak = device.peak_gib()
-    gc.collect()  # or the full collection that building the model has made due may fall in a timed step
+    gc.collect()  # Otherwise the full collection that building the model has made due may fall in a timed step.
     yield
 
     device.reset_peak()
     retries = device.allocator_retries()
     timed = [device.timed(step) for _ in range(VARIED_BATCHES if varied else steps)]
-    losses, seconds, host_seconds = zip(*timed, strict=True)
+    losses, seconds, cpu_seconds = zip(*timed, strict=True)
     average = statistics.fmean if varied else statistics.median
     metrics |= device.memory_metrics(warm_up_peak) | {
         "time_ms": 1000 * average(seconds),
-        "host_ms": 1000 * average(host_seconds),
+        "host_ms": 1000 * average(cpu_seconds),
         "mean_loss": torch.stack(losses).float().mean().item(),
         "last_loss": losses[-1].item(),
     }

@@ -49,7 +49,7 @@ def lora_config(rank: int, adapts_experts: bool = False) -> Any:
 
 def build_model(workload: Workload) -> Any:
     config = make_config(workload.shape, workload.length)
-    torch.manual_seed(0)  # for the vectors that start random, such as sinks and decay rates
+    torch.manual_seed(0)  # Some vectors start random, such as sinks and decay rates.
     with torch.device(device.name()):
         model = AutoModelForCausalLM.from_config(config, dtype=getattr(torch, workload.dtype))
         if workload.checkpointing:

@@ -46,7 +46,7 @@ class Cell:
 
     metrics: dict[str, float]
     seconds: Sequence[float]
-    calls: dict[str, int]  # of our kernels
+    calls: dict[str, int]  # the number of calls of each of our kernels
     reasons: list[str]  # why a call took the stock path
     profile: Profile | None
     notes: list[str]
@@ -57,7 +57,7 @@ class Cell:
 
     def text(self) -> str:
         lines = [
-            "step {time_ms:.2f} ms; the host has enqueued it after {host_ms:.2f} ms, its waits for the GPU included; "
+            "step {time_ms:.2f} ms; the CPU has enqueued it after {host_ms:.2f} ms, its waits for the GPU included; "
             "working memory {working_gib:.2f} GiB, of which graphs {graph_gib:.2f}".format(**self.metrics),
             "steps in ms: " + " ".join(f"{1000 * seconds:.0f}" for seconds in self.seconds),
         ]

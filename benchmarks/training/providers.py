@@ -101,11 +101,11 @@ def kernel_use(provider: str, may_be_none: bool = False) -> tuple[dict[str, int]
     if selection_of(provider) is None:
         return {}, []
     report = liger_autopatch.report().as_dict()
-    symbols = report["symbols"]
+    entries = report["symbols"]
     calls: Counter[str] = Counter()
-    for symbol in symbols:
-        calls[symbol["kernel"]] += symbol["kernel_calls"]
-    reasons = [f"{symbol['name']}: {symbol['reason']}" for symbol in symbols if symbol["stock_calls"]]
+    for entry in entries:
+        calls[entry["kernel"]] += entry["kernel_calls"]
+    reasons = [f"{entry['name']}: {entry['reason']}" for entry in entries if entry["stock_calls"]]
     if not report["selected"] or not (calls.total() or may_be_none):
         raise ValueError(f"no kernel ran ({'; '.join(reasons) or 'the report is empty'})")
     return dict(+calls), reasons

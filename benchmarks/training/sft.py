@@ -27,10 +27,10 @@ class Stopwatch(TrainerCallback):
     """Times each step from the end of the one before, so that loading its batch and logging count."""
 
     def __init__(self, shared_steps: int, warm_up: int, timed: int, profile: bool) -> None:
-        self.shared_steps = shared_steps  # which run while other jobs prepare
+        self.shared_steps = shared_steps  # These steps run while other jobs prepare.
         self.warm_up, self.last_timed, self.wants_profile = warm_up, warm_up + timed, profile
         self.seconds: list[float] = []
-        self.host_seconds: list[float] = []
+        self.cpu_seconds: list[float] = []
         self.metrics: dict[str, float] = {}
         self.notes: list[str] = []
         self.profile: Profile | None = None
@@ -41,7 +41,7 @@ class Stopwatch(TrainerCallback):
         self.start = time.perf_counter()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self.host_seconds.append(time.perf_counter() - self.start)
+        self.cpu_seconds.append(time.perf_counter() - self.start)
         device.synchronize()
         self.seconds.append(time.perf_counter() - self.start)
         if state.global_step == self.shared_steps:
@@ -70,7 +70,7 @@ class Stopwatch(TrainerCallback):
             self.profile = None
             self.notes.append(f"no profile: {error}")
         if self.profile:
-            # No batch comes twice, so this step's own time must do, though the profiler slows the host.
+            # No batch comes twice, so this step's own time must do, though the profiler slows the CPU.
             self.metrics |= self.profile.idle(self.seconds[-1])
 
 
@@ -121,7 +121,7 @@ def measure(workload: Workload, provider: str, steps: int, profile: bool) -> Cel
     timed = slice(warm_up, watch.last_timed)
     metrics = watch.metrics | {
         "time_ms": 1000 * statistics.median(watch.seconds[timed]),
-        "host_ms": 1000 * statistics.median(watch.host_seconds[timed]),
+        "host_ms": 1000 * statistics.median(watch.cpu_seconds[timed]),
         "first_step_s": watch.seconds[0],
         "first_loss": logs[0]["loss"],
         "mean_loss": statistics.fmean(log["loss"] for log in logs if log["step"] > warm_up),

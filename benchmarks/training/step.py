@@ -50,7 +50,7 @@ class Step:
         return loss.detach()
 
     def loss(self) -> torch.Tensor:
-        """Of the next batch."""
+        """The loss of the next batch."""
         batch = self.batches[self.taken % len(self.batches)]
         self.taken += 1
         with torch.autocast(device.name(), torch.bfloat16, enabled=self.workload.autocast):

@@ -67,20 +67,20 @@ class Workload:
     name: str
     shape: Shape
     batch: int
-    length: int  # of a row; a padded batch is only as long as its longest document
+    length: int  # tokens per row; a padded batch is only as long as its longest document
     task: str = "train"  # train, dpo, distill, decode, or sft for TRL's trainer
     dtype: str = "bfloat16"
     autocast: bool = False
     prompt_share: float = 0.0  # the leading part of each document that has no labels
     lora_rank: int = 0
-    adapts_experts: bool = False  # and not the linear layers
+    adapts_experts: bool = False  # LoRA goes on the experts, and not on the linear layers.
     quantised: bool = False
     checkpointing: bool = False
     keeps_outputs: bool = False  # the script holds more than the loss, so forward has to compute the padding
     documents: Lengths | None = None  # without these, every row is one document of the full length
     packed: bool = False  # documents follow each other in a row, instead of each being padded to one
     teacher: Shape | None = None
-    small: bool = False  # bound by the host, so stock code may rightly run, and timing needs more steps
+    small: bool = False  # It is CPU-bound, so stock code may rightly run, and timing needs more steps.
     peers: tuple[str, ...] = PEERS
     target: Target | None = None
 

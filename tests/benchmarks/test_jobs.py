@@ -102,7 +102,7 @@ def test_peer_stands_for_the_provider_that_the_target_names():
     assert [job.arguments[1] for job in steps.make_jobs(options)] == ["eager", STOCK_ATTENTION]
 
 
-def test_a_square_mask_shows_as_memory_out_of_proportion():
+def test_a_dense_mask_shows_as_memory_out_of_proportion():
     linear = {tokens: 2 + tokens * 14 / 16384 for tokens in packing.TOKENS}
     text, too_much = packing.account(linear)
     assert text.endswith("65536: 58.00 GiB; the last tokens cost 1.000 x the first") and not too_much

@@ -75,7 +75,7 @@ def test_an_unknown_provider_is_refused(provider, message, capsys):
     assert message in capsys.readouterr().err.splitlines()[-1]
 
 
-def test_the_floor_counts_products_attention_and_the_optimizer_only():
+def test_the_floor_counts_matmuls_attention_and_the_optimizer_only():
     durations = {
         "nvjet_tst_256x128_64x4_1x2_h_bz_coopA_TNT": 1000,
         "void cutlass::device_kernel<at::cuda::detail::enable_3x_kernel_for_sm9x<GemmUniversal>>(Params)": 2000,

@@ -60,7 +60,7 @@ def test_the_example_gives_stocks_losses_on_our_kernels(tmp_path):
     for text in ("step time", "peak memory", "mean nothing", "LlamaRMSNorm", "matmuls", "verification passed"):
         assert text in result.stdout
     assert re.match("The losses agree within rounding.* in fp32", result.stdout.splitlines()[-1])
-    ran = {symbol["kernel"] for symbol in json.loads(report.read_text())["symbols"] if symbol["kernel_calls"]}
+    ran = {entry["kernel"] for entry in json.loads(report.read_text())["symbols"] if entry["kernel_calls"]}
     assert ran >= {"rms_norm", "rope", "swiglu", "fused_linear_cross_entropy", "attention", "unpad"}
 
 

@@ -15,8 +15,8 @@ import liger_autopatch as la
 from liger_autopatch import kernels
 from liger_autopatch.core import _torch, runtime
 from liger_autopatch.core._torch import Feature
-from liger_autopatch.ops.attention import flash as attention_flash
-from liger_autopatch.ops.moe import grouped_matmul as grouped_gemm
+from liger_autopatch.ops.attention import flash
+from liger_autopatch.ops.moe import grouped_matmul
 from tests.support.activation import activate_afresh
 from tests.support.blocks import ran
 from tests.support.compare import DEVICE
@@ -283,9 +283,9 @@ def test_the_current_device_and_stream():
 
 
 @pytest.mark.gpu
-def test_a_grouped_product_with_an_empty_group():
-    if not grouped_gemm.is_torchs_right(runtime.describe_device(DEVICE), torch.__version__):
-        pytest.skip("torch's grouped product is not used here")
+def test_a_grouped_matmul_with_an_empty_group():
+    if not grouped_matmul.is_torchs_right(runtime.describe_device(DEVICE), torch.__version__):
+        pytest.skip("torch's grouped matmul is not used here")
     rows, ends = torch.ones(16, 8, dtype=torch.bfloat16, device=DEVICE), torch.tensor([0, 16], device=DEVICE).int()
     assert _torch.grouped_mm(rows.t(), rows, offs=ends).amax((1, 2)).tolist() == [0, 16]
 
@@ -299,7 +299,7 @@ def test_flash_attention_takes_documents_and_a_window(function):
 
 @pytest.mark.gpu
 def test_flash_attention_gives_a_natural_logsumexp_for_each_head_and_token():
-    if not attention_flash.is_known(runtime.describe_device(DEVICE), torch.__version__):
+    if not flash.is_known(runtime.describe_device(DEVICE), torch.__version__):
         pytest.skip("torch's flash kernel is not used here")
     x, starts = torch.zeros(5, 2, 8, dtype=torch.bfloat16, device=DEVICE), torch.tensor([0, 3, 5], device=DEVICE).int()
     lse = _torch.flash_forward(x, x, x, starts, starts, 3, 3, 0.0, True, False, window_size_left=1)[1]

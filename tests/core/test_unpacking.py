@@ -5,8 +5,7 @@ from unittest import mock
 import pytest
 import torch
 
-from liger_autopatch.core.quantised import four_bit
-from liger_autopatch.core.quantised import kernels as unpacking
+from liger_autopatch.core.quantised import four_bit, kernels
 from liger_autopatch.core.runtime import KernelError
 from tests.ops.tensors import BF16, FP16, FP32
 from tests.support.compare import DEVICE
@@ -17,7 +16,7 @@ bnb = pytest.importorskip("bitsandbytes")
 @pytest.fixture(autouse=True)
 def kernel(monkeypatch):
     monkeypatch.setattr(four_bit, "_tables", {})
-    with mock.patch.object(unpacking, "unpack", wraps=unpacking.unpack) as spy:
+    with mock.patch.object(kernels, "unpack", wraps=kernels.unpack) as spy:
         yield spy
 
 

@@ -159,11 +159,11 @@ def test_a_variant_that_only_backward_meets_is_checked_there(checks, monkeypatch
         run(case)
 
 
-@pytest.mark.parametrize("change", [None, "card", "triton", "source", "damage"])
+@pytest.mark.parametrize("change", [None, "gpu", "triton", "source", "damage"])
 def test_a_later_process_checks_again_only_after_a_change(checks, monkeypatch, tmp_path, change):
     run(small_norm())
     (file,) = tmp_path.glob("*/liger-autopatch-*.passed")
-    if change == "card":
+    if change == "gpu":
         monkeypatch.setattr(verdicts, "gpu_name", lambda _: "another")
     elif change == "triton":
         monkeypatch.setattr(runtime, "TRITON_VERSION", TorchVersion("99.0"))

@@ -155,7 +155,7 @@ def test_rows_kept_from_several_old_outputs_let_the_head_go(patched, name):
 
 def test_adapters_over_opaque_layers_share_the_input_that_they_save(patched):
     class Opaque(torch.nn.Linear):
-        """As a quantised layer is: its parent cannot compute it, and its layer has no plan."""
+        """It behaves like a quantised layer: its parent cannot compute it, and its layer has no plan."""
 
         def forward(self, x):
             return F.linear(x, self.weight) * float(self.weight[0, 0] * 0 + 1)

@@ -13,7 +13,7 @@ from transformers import AutoModelForSpeechSeq2Seq
 
 import liger_autopatch as la
 from liger_autopatch.core import recompute
-from liger_autopatch.ops.linear import matmuls as projections
+from liger_autopatch.ops.linear import matmuls
 from tests.habits.harness import BODY, LOSS, Run, assert_like_stock, model_of, offloading, with_lora
 from tests.support import blocks
 from tests.support.activation import activate_afresh
@@ -132,19 +132,19 @@ def test_a_function_that_only_apply_reaches_is_checkpointed_apart_from_its_modul
 @pytest.mark.parametrize("stops_early", [False, True])
 @pytest.mark.parametrize("selection", ["all", "all,-shared_input"])
 @pytest.mark.parametrize(("family", "has_lora"), [("llama", False), ("llama", True), ("gpt_neox", True)])
-def test_the_last_product_is_not_repeated(family, has_lora, selection, stops_early):
+def test_the_last_matmul_is_not_repeated(family, has_lora, selection, stops_early):
     model = checkpointed(with_lora(model_of(family)) if has_lora else model_of(family))
 
     def code(run):
         with set_checkpoint_early_stop(stops_early):
             return run.step()
 
-    with mock.patch.object(projections, "saved_without_outputs", wraps=projections.saved_without_outputs) as spared:
+    with mock.patch.object(matmuls, "saved_without_outputs", wraps=matmuls.saved_without_outputs) as spared:
         calls = assert_like_stock(code, model, {"lora" if has_lora else "swiglu"}, selection)
     assert spared.call_count == calls[LOSS] * stops_early
 
 
-def test_a_last_product_that_is_read_afterwards_is_repeated():
-    with mock.patch.object(projections, "saved_without_outputs") as spared:
+def test_a_last_matmul_that_is_read_afterwards_is_repeated():
+    with mock.patch.object(matmuls, "saved_without_outputs") as spared:
         assert_like_stock(Run.step, checkpointed(model_of("gemma2")), {"geglu"})
     assert not spared.called

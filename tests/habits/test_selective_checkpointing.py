@@ -1,4 +1,4 @@
-"""Under selective checkpointing the kernels run, and the policy still decides which products are saved."""
+"""Under selective checkpointing the kernels run, and the policy still decides which matmuls are saved."""
 
 import functools
 
@@ -20,20 +20,20 @@ from tests.support.blocks import GatedMLP, applied, hidden, ran, row
 from tests.support.models import tiny_batch
 
 aten = torch.ops.aten
-PRODUCTS = [aten.mm.default, aten.addmm.default, aten.bmm.default]
+MATMULS = [aten.mm.default, aten.addmm.default, aten.bmm.default]
 
 
 def saving_everything(context, operation, *args, **kwargs):
     return CheckpointPolicy.PREFER_RECOMPUTE if operation.is_view else CheckpointPolicy.MUST_SAVE
 
 
-def selectively(model, policy=PRODUCTS):
+def selectively(model, policy=MATMULS):
     contexts = functools.partial(create_selective_checkpoint_contexts, policy)
     model.gradient_checkpointing_enable({"use_reentrant": False, "context_fn": contexts})
     return model.train()
 
 
-@pytest.mark.parametrize("policy", [PRODUCTS, saving_everything], ids=["products", "everything"])
+@pytest.mark.parametrize("policy", [MATMULS, saving_everything], ids=["matmuls", "everything"])
 def test_the_kernels_run(policy):
     assert_like_stock(lambda run: run.step(), selectively(model_of("qwen3"), policy), {*BODY, "residual_norm"})
     assert "being traced" not in str(la.report())
@@ -82,7 +82,7 @@ def test_a_policy_that_saves_dropout(source, monkeypatch):
         batches = [padded(batch(step), (8, 3)) for step in range(PADDED_STEPS)]
         return train(with_lora(model, lora_dropout=0.25), lambda *given: (trainers_loss(*given)["loss"], None), batches)
 
-    torch.testing.assert_close(trained([*PRODUCTS, aten.native_dropout.default]), trained(PRODUCTS))
+    torch.testing.assert_close(trained([*MATMULS, aten.native_dropout.default]), trained(MATMULS))
     assert ran()["lora"] and ran()["unpad"]
 
 
@@ -91,7 +91,7 @@ def test_the_policy_sees_every_linear_layer(has_adapters):
     seen = []
 
     def policy(context, operation, *args, **kwargs):
-        if operation is aten.mm.default and min(args[1].shape) > 4:  # not an adapter's
+        if operation is aten.mm.default and min(args[1].shape) > 4:  # An adapter's low-rank matmuls do not count.
             seen.append(args[1].shape)
         return CheckpointPolicy.PREFER_RECOMPUTE
 
@@ -109,7 +109,7 @@ def test_another_mode_around_it_still_sees_stock():
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             return func(*args, **(kwargs or {}))
 
-    mlp, contexts = applied(GatedMLP()), functools.partial(create_selective_checkpoint_contexts, PRODUCTS)
+    mlp, contexts = applied(GatedMLP()), functools.partial(create_selective_checkpoint_contexts, MATMULS)
     with Watching():
         checkpoint(mlp, hidden().requires_grad_(), use_reentrant=False, context_fn=contexts).sum().backward()
     assert not ran() and running.hidden_mode is None

@@ -72,11 +72,11 @@ def test_logits_from_before_a_capture_are_first_read_inside_it(forward):
 @pytest.mark.parametrize("busy", ["side", "own"])
 def test_a_first_read_on_a_side_stream(forward, busy, read):
     side = torch.cuda.Stream()
-    with torch.cuda.stream(side):  # so that no allocation or lazy load synchronises later
+    with torch.cuda.stream(side):  # Warming up keeps an allocation or a lazy load from synchronising later.
         read(forward(forward.batches[0]).logits) + 0
     read(forward(forward.batches[0]).logits) + 0
     la.deactivate()
-    la.activate()  # or the reads above would have ended the deferring
+    la.activate()  # Otherwise the reads above would have stopped logits from being deferred.
     forward(forward.batches[0])
     torch.cuda.synchronize()
     logits = forward(forward.batches[1]).logits

@@ -66,7 +66,7 @@ def weights_of(model):
 
 
 def changes(before, after):
-    """Not the weights themselves, most of whose size is their common starting point."""
+    """The updates are compared, since the weights themselves are mostly their common starting point."""
     return {f"change of {name}": after[name] - before[name] for name in before}
 
 

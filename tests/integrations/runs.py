@@ -76,7 +76,7 @@ def _seeded(job):
 
 
 def compare_active(job, stock=None):
-    """For a process whose kernels are on already."""
+    """Compares with stock in a process whose kernels are on already."""
     if stock is None:
         with la.disabled():
             stock = _seeded(job)

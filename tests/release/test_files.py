@@ -15,7 +15,7 @@ from tests.support.processes import LIGER_RUN, output_of
 RELEASED_CSV = FIXTURES / "results.csv"
 
 
-def rows_by_symbol(report):
+def rows_by_key(report):
     return {(row["module"], row["name"], row["kernel"]): row for row in report["symbols"]}
 
 
@@ -23,14 +23,14 @@ def test_the_same_job_reports_every_field_of_the_released_report(tmp_path):
     output_of(*LIGER_RUN, *OPTIONS, "--report", tmp_path / "report.json", "-m", "tests.release.reported_job")
     old, new = (json.loads((folder / "report.json").read_text("utf-8")) for folder in (FIXTURES, tmp_path))
     assert (new["version"], new["selected"]) == (old["version"], old["selected"])
-    for symbol, old_row in rows_by_symbol(old).items():
-        new_row = rows_by_symbol(new)[symbol]
+    for key, old_row in rows_by_key(old).items():
+        new_row = rows_by_key(new)[key]
         # Prose may be reworded, and an error depends on the machine, but each is null exactly where it was.
         assert {name: type(new_row[name]) for name in old_row} == {name: type(old_row[name]) for name in old_row}
         for count in ("kernel_calls", "stock_calls", "verified_calls"):
-            assert new_row[count] == old_row[count], (symbol, count)
+            assert new_row[count] == old_row[count], (key, count)
         if old_row["max_error"] is not None:
-            assert 0 <= new_row["max_error"] < 100 * old_row["max_error"], f"{symbol}: the error has another unit"
+            assert 0 <= new_row["max_error"] < 100 * old_row["max_error"], f"{key}: the error has another unit"
     reasons = {row["name"]: row["reason"] for row in new["symbols"] if row["reason"]}
     assert "float64" in reasons["MistralRMSNorm"] and "mish" in reasons["MistralMLP"]
 
@@ -72,7 +72,7 @@ def test_the_released_csv_gives_the_released_tables(capsys):
 def test_the_released_csv_survives_being_added_to(tmp_path, replacing):
     path = tmp_path / "results.csv"
     shutil.copy(RELEASED_CSV, path)
-    added = replace(results.read(path)[0], gpu="another card", value=1.0)
+    added = replace(results.read(path)[0], gpu="another GPU", value=1.0)
     assert results.save(path, [added], replacing) == 0
     *kept, last = results.read(path)
     assert (cells_of(kept), last) == (released_cells(), added)

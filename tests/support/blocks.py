@@ -118,7 +118,7 @@ def assert_like_stock(module, scale=1.0, shape=(2, 5, HIDDEN), reference=None):
 
 
 def assert_same_draws(module, dtype=torch.float32, tolerance=1e-5):
-    """For code with dropout, whose mask depends on the dtype and so has no wider reference."""
+    """Compares code with dropout, whose mask depends on the dtype and so has no wider reference."""
     __tracebackhide__ = True
     with la.disabled():
         stock, stock_next = step(module, hidden(dtype=dtype)), torch.rand(3, device=DEVICE)
@@ -135,7 +135,7 @@ def ran():
 
 
 def row(name, kernel):
-    """The report's line for a symbol."""
+    """The report's line for a patched function."""
     rows = [entry for entry in la.report().symbols if (entry.name, entry.kernel) == (name, kernel)]
     assert len(rows) == 1, la.report()
     return rows[0]

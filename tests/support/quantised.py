@@ -17,7 +17,7 @@ def _replace(root, is_due, make):
 
 
 def in_4_bits(model, part=None, dtype=torch.float32, nested=True):
-    """Quantises the linear layers in `part`, or all of them, from `dtype` and for products in it."""
+    """Quantises the linear layers in `part`, or all of them, from `dtype` and for matmuls in it."""
     bnb = pytest.importorskip("bitsandbytes")
 
     def quantise(plain):

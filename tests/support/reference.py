@@ -22,7 +22,7 @@ def precise_copy(model):
     # What a model keeps narrower than its own dtype is part of its formula.
     reference = copy.deepcopy(model)._apply(lambda x: x.to(wide) if x.dtype in (model.dtype, torch.float32) else x)
     for module in reference.modules():
-        # torch's grouped matrix product has no fp64.
+        # torch's grouped matmul has no fp64.
         if hasattr(getattr(module, "config", None), "_experts_implementation"):
             module.config._experts_implementation = "eager"
     return reference
@@ -63,7 +63,7 @@ def fp64_tolerated():
         return stock_full(size, fill_value, **options)
 
     def softmax(input, *args, dtype=None, **options):
-        if (input.dtype, dtype) == (torch.float64, torch.float32):  # or a wholly masked row would become NaN
+        if (input.dtype, dtype) == (torch.float64, torch.float32):  # A wholly masked row would become NaN.
             input = input.clamp(min=torch.finfo(dtype).min)
         return stock_softmax(input, *args, dtype=dtype, **options)
 
