@@ -55,7 +55,7 @@ def check(model: str, kernels: Iterable[str], trust_remote_code: bool = False) -
 
 
 def _recognise(skeleton: nn.Module, kernels: frozenset[str]) -> tuple[list[Entry], Exception | None]:
-    """`apply` examines every part, vision towers too. The forward pass adds the loss, the fusions and real arguments."""
+    """`apply` checks every part, vision towers too. The forward pass adds the loss, the fusions and real arguments."""
     reporting.reset()
     try:
         surveyed = api.apply(skeleton, kernels).symbols

@@ -103,11 +103,8 @@ def _errors(subject: Subject, sample: Sample, device: torch.device, number: int)
 
     A reference may round fewer intermediate results than a kernel must, so a few roundings are always allowed.
     """
-    draw, reference = (
-        _SampleDraw(subject.sampler, sample, device, number),
-        subject.sampler.reference or subject.reference,
-    )
-    inputs = draw.inputs
+    draw = _SampleDraw(subject.sampler, sample, device, number)
+    inputs, reference = draw.inputs, subject.sampler.reference or subject.reference
     ours = draw.forward(subject.run, inputs, sample.autocast)
     dtypes = [x.dtype for x in (*leaves_of(inputs), *ours) if x is not None and x.is_floating_point()]
     narrowest = max([*dtypes, sample.autocast or torch.float32], key=lambda dtype: torch.finfo(dtype).eps)
