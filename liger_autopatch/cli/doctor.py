@@ -110,7 +110,7 @@ def start_up() -> Iterator[Finding]:
 def triton_cache() -> Iterator[Finding]:
     home = os.environ.get("TRITON_HOME") or os.path.expanduser("~")
     cache = os.path.abspath(os.environ.get("TRITON_CACHE_DIR") or os.path.join(home, ".triton", "cache"))
-    nearest = next(filter(os.path.exists, (cache, *Path(cache).parents)))
+    nearest = next(folder for folder in (Path(cache), *Path(cache).parents) if os.path.exists(folder))
     try:
         tempfile.TemporaryFile(dir=nearest).close()
     except OSError as error:

@@ -15,9 +15,7 @@ from .accuracy import TWO_TERMS, relative_errors
 from .samples import Arrangement, Blank, Sampler, drawn
 
 Results: TypeAlias = list[Tensor | None]
-MOST_DRAWS = (
-    4  # The error of a short vector can be large by chance, so a result that fails is pooled with further draws.
-)
+MOST_DRAWS = 4  # A short vector's error can be large by chance, so a result that fails is pooled with further draws.
 _TF32_ERROR = 2**-8  # This is four times TF32's epsilon, since an fp32 reference has that error too.
 
 
