@@ -1,3 +1,4 @@
+import importlib
 import json
 import re
 import sys
@@ -207,6 +208,7 @@ def test_a_trainer_job_with_use_liger_kernel(tmp_path):
 
 
 def test_a_gpus_time_is_shared_out():
+    importlib.import_module("liger_autopatch.kernels")  # A kernel enters KERNEL_NAMES when it is defined.
     kernels = {"nvjet_tst_128x256": 40, "attention_forward": 10, "cudnn_generated_sdpa": 5, "norm_forward": 15}
     kernels |= {f"void at::native::copy_{size}(int)": size for size in range(1, 8)}
     events = [{"cat": "kernel", "name": name, "dur": 1000 * ms} for name, ms in kernels.items()]

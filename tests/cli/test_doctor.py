@@ -2,6 +2,7 @@ import torch
 
 from liger_autopatch import kernels
 from liger_autopatch.cli import doctor
+from liger_autopatch.core import runtime
 from tests.support.compare import DEVICE
 from tests.support.processes import write_files
 
@@ -51,6 +52,6 @@ def test_a_working_kernel_passes_and_a_wrong_one_does_not(monkeypatch):
 
 
 def test_a_missing_triton_fails_the_trial_though_the_function_would_fall_back(monkeypatch):
-    monkeypatch.setattr(kernels.runtime, "MISSING_TRITON", "triton cannot be imported")
+    monkeypatch.setattr(runtime, "MISSING_TRITON", "triton cannot be imported")
     (problem,) = problems([doctor._try_kernel(str(DEVICE))])
     assert "triton cannot be imported" in problem
