@@ -60,7 +60,11 @@ def _recognise(skeleton: nn.Module, kernels: frozenset[str]) -> tuple[list[Entry
     try:
         surveyed = api.apply(skeleton, kernels).symbols
         reporting.settings = Settings(log="quiet")  # Strict mode would raise on meta tensors.
-        stopped_by = run_on_meta(skeleton)
+        stopped_by, loops = run_on_meta(skeleton)
+        has_scan_kernel = {x.module for x in api.report().symbols if _HEAVY.get(x.kernel) == "the scan"}
+        for module, name in loops:
+            if module not in has_scan_kernel and not module.startswith(("torch.", "liger_autopatch.")):
+                reporting.entry(module, name, "ssm_scan").note("it loops over the tokens in Python, and has no kernel")
         entries = dict.fromkeys([*surveyed, *api.report().symbols])
         return [dataclasses.replace(entry) for entry in entries if entry.kernel in kernels], stopped_by
     finally:

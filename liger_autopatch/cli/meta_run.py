@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import collections
 import inspect
+import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -26,28 +28,45 @@ _VALUE_READERS: dict[str, Callable[[Tensor], Any]] = {
 class _PlaceholderValues(TorchFunctionMode):
     """Meta tensors have no values. Code that asks for one gets zero, which takes most models to their end."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self.operations = collections.Counter[tuple[str, str]]()  # by the module and the name of the code that ran them
+
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        frame = sys._getframe(1)
+        owner = frame.f_locals.get("self")
+        name = type(owner).__name__ if isinstance(owner, nn.Module) else frame.f_code.co_name
+        self.operations[frame.f_globals.get("__name__", ""), name] += 1
         read = _VALUE_READERS.get(getattr(func, "__name__", ""))
         if read and len(args) == 1 and not kwargs and args[0].is_meta:
             return read(args[0])
         return func(*args, **(kwargs or {}))
 
 
-def run_on_meta(model: nn.Module) -> Exception | None:
-    """Run a forward pass with labels. Returns the error that cut it short, if one did."""
+class MetaRun(NamedTuple):
+    stopped_by: Exception | None
+    loops: list[tuple[str, str]]  # the module and the name of each piece of code that loops over the tokens
+
+
+def run_on_meta(model: nn.Module) -> MetaRun:
+    """Runs forward passes with labels. A loop over the tokens shows as more operations on a longer batch."""
     try:
-        with _PlaceholderValues():
-            model(**_inputs(model))
+        with _PlaceholderValues():  # The first call does more work, as patterns look at the code.
+            model(**_inputs(model, _TOKENS))
+        with _PlaceholderValues() as short:
+            model(**_inputs(model, _TOKENS))
+        with _PlaceholderValues() as long:
+            model(**_inputs(model, _TOKENS + 1))
     except Exception as error:
-        return error
-    return None
+        return MetaRun(error, [])
+    return MetaRun(None, [place for place in long.operations - short.operations if place in short.operations])
 
 
-def _inputs(model: Any) -> dict[str, Any]:
-    tokens = torch.zeros(1, _TOKENS, dtype=torch.long, device="meta")
+def _inputs(model: Any, length: int) -> dict[str, Any]:
+    tokens = torch.zeros(1, length, dtype=torch.long, device="meta")
     accepted = inspect.signature(model.forward).parameters
     inputs: dict[str, Any] = {"input_ids": tokens, "decoder_input_ids": tokens, "labels": tokens, "use_cache": False}
     if "input_ids" not in accepted and "encoder_outputs" in accepted:
-        hidden = torch.empty(1, _TOKENS, model.config.hidden_size, dtype=model.dtype, device="meta")
+        hidden = torch.empty(1, length, model.config.hidden_size, dtype=model.dtype, device="meta")
         inputs["encoder_outputs"] = (hidden,)
     return {name: value for name, value in inputs.items() if name in accepted}

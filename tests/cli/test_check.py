@@ -166,6 +166,8 @@ def test_what_will_stay_slow(slow_parts):
     assert "what is not selected: attention" in slow_parts("llama", set(KERNELS) - {"attention"})
     assert re.search("attention, in BloomAttention: it is written in.*\n  padded batches", slow_parts("bloom"))
     assert "the scan, in RecurrentGemmaRglru: it loops" in slow_parts("recurrent_gemma")
+    assert "the scan, in rwkv_linear_attention_cpu: it loops" in slow_parts("rwkv")
+    assert "it loops" not in slow_parts("qwen3_next")
 
 
 def test_every_kernel_is_in_some_list(capsys):
