@@ -1,4 +1,4 @@
-"""One kernel for activations, alone or gated, forward and backward. `ops/activations.py` has the formula."""
+"""One kernel for activations, alone or gated, forward and backward. `operation.py` has the formula."""
 
 from __future__ import annotations
 
@@ -27,11 +27,11 @@ from liger_autopatch.core.runtime import (
 )
 
 FUNCTIONS = ("silu", "gelu", "gelu_tanh", "relu", "relu2", "sigmoid")
-TILE, WARPS = 2048, 4  # 1.02 x the memory floor on an H100, as is every tile from 1024 to 4096
+TILE, WARPS = 2048, 4  # On an H100, every tile from 1024 to 4096 takes 1.02 x the memory-bound time.
 
 
 class Packing(enum.Enum):
-    """Where `gate` and `up` are found."""
+    """How `gate` and `up` are stored: as two tensors, or packed into one."""
 
     UNGATED = "ungated"
     SEPARATE = "separate"
@@ -44,7 +44,7 @@ class Packing(enum.Enum):
 class ActivationVariant:
     function: str = "silu"
     packing: Packing = Packing.SEPARATE
-    slope: float = 1.0  # silu is x * sigmoid(slope * x)
+    slope: float = 1.0  # SiLU is computed as x * sigmoid(slope * x).
     gate_limit: float | None = None  # an upper bound
     up_limit: float | None = None  # a bound on the magnitude
     up_offset: float = 0.0
@@ -59,7 +59,7 @@ class ActivationVariant:
 
 
 class Gradients(NamedTuple):
-    gate: Tensor | None = None  # of the packed tensor, if the variant has one
+    gate: Tensor | None = None  # If the variant is packed, this is the gradient of the whole packed tensor.
     up: Tensor | None = None
     row_scale: Tensor | None = None
 
@@ -93,7 +93,7 @@ def _activation(
     WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, PACKING: tl.constexpr, FUNCTION: tl.constexpr,
     SLOPE: tl.constexpr, GATE_LIMIT: tl.constexpr, UP_LIMIT: tl.constexpr, UP_OFFSET: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Forward if Y is given, backward if GRAD_Y is; Y may be GRAD_Y's own memory."""
+    """Runs forward if Y is given, and backward if GRAD_Y is. Y may alias GRAD_Y."""
     TILES: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     tile = tl.program_id(0) % TILES
     row = (tl.program_id(0) // TILES).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
@@ -135,7 +135,7 @@ def _activation(
 
     if GRAD_Y is not None:
         grad_gate, grad_up = grad * up * slope, grad * value
-        if FUNCTION == "relu" or FUNCTION == "relu2":  # zero even for an infinite gradient
+        if FUNCTION == "relu" or FUNCTION == "relu2":  # As in PyTorch, even an infinite gradient becomes zero.
             grad_gate = tl.where(gate <= 0, 0.0, grad_gate)
         if GATE_LIMIT is not None:
             grad_gate = tl.where(gate_passes, grad_gate, 0.0)
@@ -151,7 +151,7 @@ def _activation(
                 store(GRAD_UP + at + UP_AT, grad_up, mask)
     if Y is not None:
         if GRAD_Y is not None:
-            tl.debug_barrier()  # every thread has read its gradient before any overwrites it
+            tl.debug_barrier()  # Every thread must read its gradient before any thread overwrites it.
         store(Y + row * WIDTH + column, y, mask)
 
 
@@ -196,7 +196,7 @@ def backward(
     variant: ActivationVariant, gate: Tensor, up: Tensor | None, grad_y: Tensor,
     rebuild_y: bool = False, row_scale: Tensor | None = None,
 ) -> Gradients:  # fmt: skip
-    """With `rebuild_y`, the result of `forward` is written over `grad_y`, which must be contiguous and the caller's."""
+    """With `rebuild_y`, forward's output overwrites `grad_y`, which must be contiguous and owned by the caller."""
     width = grad_y.shape[-1]
     grad_gate = empty_rows(gate)
     grad_up = None if up is None else empty_rows(up)

@@ -24,7 +24,7 @@ from .kernels import FUNCTIONS, ActivationVariant, Packing
 
 class Spec(NamedTuple):
     variant: ActivationVariant
-    dtype: torch.dtype  # of the result
+    dtype: torch.dtype  # the output's dtype
 
 
 class Inputs(NamedTuple, Generic[T]):
@@ -82,7 +82,7 @@ _operation = Operation(
 
 
 def run(variant: ActivationVariant, gate: Tensor, up: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """The kernel, for launchable tensors of one shape."""
+    """Runs the kernel. The caller has checked that it can read the tensors, and that they have one shape."""
     if may_launch_directly():
         return launchers.forward(variant, gate, up, dtype)
     return _operation(Spec(variant, dtype), Inputs(gate, up))

@@ -1,9 +1,9 @@
-"""Attention's backward kernels. One program writes each gradient tile, so there are no atomics, and bits repeat.
+"""Attention's backward kernels. One program writes each gradient tile, so they are deterministic and use no atomics.
 
 With weights `p`, the scores' gradient is `p * (grad @ v.T - delta)`, where `delta = sum(grad * out)` for each query.
 
-The keys' kernel reads four numbers for every query that it streams. Masked, those loads took a third of its
-instructions. So it reads them in whole aligned tiles, from tables whose rows are padded to a multiple of PAD.
+The keys' kernel reads four numbers for every query. With masks, those loads took a third of its instructions. So it
+reads them in whole aligned tiles, from tables whose rows are padded to a multiple of PAD.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ def attention_query_spans(
     FIRST: Pointer, END: Pointer, SPANS: Pointer, queries: Count, keys: Count, EMPTY: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """For each tile of keys: the span of the queries that see any of it, and a span of queries that see all of it."""
+    """For each tile of keys, writes the span of queries that see any of it, and a span of queries that see it all."""
     batch, _, start = locate(keys, 1, KEYS, False)
     stop = tl.minimum(start + KEYS, keys)
     low, high = tl.full((QUERIES,), FAR, tl.int32), tl.zeros((QUERIES,), tl.int32)
@@ -40,10 +40,8 @@ def attention_query_spans(
     for at in range(0, bound(queries), QUERIES):
         query = at + tl.arange(0, QUERIES)
         first, end, is_empty = load_ranges(FIRST + batch * queries, END + batch * queries, query, queries, keys, EMPTY)
-        sees_any, sees_all = (
-            (first < end) & (first < stop) & (end > start),
-            ~is_empty & (first <= start) & (end >= stop),
-        )
+        sees_any = (first < end) & (first < stop) & (end > start)
+        sees_all = ~is_empty & (first <= start) & (end >= stop)
         low, high = tl.where(sees_any, tl.minimum(low, query), low), tl.where(sees_any, query + 1, high)
         inner_low = tl.where(sees_all, tl.minimum(inner_low, query), inner_low)
         inner_high = tl.where(sees_all, query + 1, inner_high)
@@ -67,10 +65,10 @@ def attention_backward_queries(
     VALUE_BLOCK: tl.constexpr, IS_CAPPED: tl.constexpr, EMPTY: tl.constexpr, PRECISION: tl.constexpr,
     ALIGN: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr, BALANCES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Writes the queries' gradient, and for the keys' kernel DELTA, and as SHIFT the logsumexp in `power`'s base.
+    """Writes the queries' gradient. For the keys' kernel it writes DELTA, and SHIFT, the logsumexp in `power`'s base.
 
-    Without sinks a query's scores have gradients that sum to zero. BALANCES moves what rounding leaves into DELTA: in
-    fp32, a key bias would otherwise get twice stock's error.
+    Without sinks, the gradients of a query's scores sum to zero. BALANCES adds the rounding error of that sum to DELTA,
+    because in fp32 a key bias would otherwise get twice stock's error.
     """
     batch, head, start = locate(queries, HEADS, QUERIES, True)
     query = start + tl.arange(0, QUERIES)
@@ -121,7 +119,7 @@ def attention_backward_keys(
     VALUE_BLOCK: tl.constexpr, IS_CAPPED: tl.constexpr, EMPTY: tl.constexpr, PRECISION: tl.constexpr,
     ALIGN: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr, PAD: tl.constexpr, SHARE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Writes the gradients of the keys, the values or both, each summed over a SHARE of its GROUP of query heads."""
+    """Writes the gradients of keys, values or both. A program sums over SHARE of a key head's GROUP query heads."""
     batch, part, start = locate(keys, HEADS // SHARE, KEYS, False)
     key_head, key = part * SHARE // GROUP, start + tl.arange(0, KEYS)[:, None]
     k = load_tile(K, batch * k_batch + key_head * k_head, k_token, start, keys, KEYS, SIZE, SIZE_BLOCK, ALIGN)

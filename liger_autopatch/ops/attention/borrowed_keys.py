@@ -1,4 +1,4 @@
-"""Lets the code around a layer collect the keys and values that its attention gets."""
+"""Lets the code around a layer collect the keys and values that its attention receives."""
 
 from __future__ import annotations
 

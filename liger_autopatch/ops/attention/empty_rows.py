@@ -1,6 +1,6 @@
-"""What SDPA gives a query that sees no key. That depends on the backend which torch picks, so torch is asked.
+"""Finds what SDPA returns for a query that sees no key, by running it, since that depends on torch's choice of backend.
 
-Most backends give zeros. cuDNN's hides a key with a finite number, so a query with every key hidden sees them all.
+Most backends return zeros. cuDNN masks with a finite number, so a fully masked query attends to every key.
 """
 
 from __future__ import annotations
@@ -19,11 +19,11 @@ from .operation import EmptyRows, Options
 
 UNKNOWN = "some query sees no key, and stock's value for it comes from rounding"
 _TOKENS = 64
-_TOLERANCE = 0.05  # rounding to bf16 gives a tenth of this, and the wrong kind of row more than ten times as much
+_TOLERANCE = 0.05  # Rounding to bf16 gives a tenth of this, and the wrong kind of row over ten times as much.
 
 
 class _Call(NamedTuple):
-    """All that torch's choice of a backend depends on, but for lengths at which no kernel of ours runs."""
+    """Everything that decides torch's choice of backend, apart from lengths at which our kernels never run."""
 
     device: torch.device
     dtype: torch.dtype
@@ -54,7 +54,7 @@ def _try(call: _Call) -> EmptyRows | None:
 
 
 def empty_rows_of_sdpa(q: Tensor, k: Tensor, v: Tensor) -> EmptyRows:
-    """Under a boolean mask. Only the first call of its kind waits for the GPU."""
+    """The answer holds for a boolean mask. Only the first call of each kind synchronises with the GPU."""
     call = _Call(
         q.device,
         matmul_dtype(q),

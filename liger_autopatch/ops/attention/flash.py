@@ -1,4 +1,4 @@
-"""torch's own flash attention, for masks that are a `Band`. Its tensors have the layouts of `kernels/attention.py`."""
+"""Calls torch's own flash attention, for masks that are a `Band`. Tensors are laid out as in `launchers.py`."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from liger_autopatch.core import _torch
 from liger_autopatch.core.runtime import Device, describe_device
 from .launchers import Gradients, Options
 
-_ROOMY = 160 * 1024  # shared bytes; with fewer, flash's backward refuses some head sizes
+_ROOMY = 160 * 1024  # With fewer bytes of shared memory, flash's backward refuses some head sizes.
 
 
 def is_known(device: Device, version: str) -> bool:
@@ -21,8 +21,8 @@ def is_known(device: Device, version: str) -> bool:
     return device.is_nvidia and device.major >= 8 and TorchVersion(version) >= "2.11"
 
 
-def is_faster(device: Device, size: int) -> bool:
-    """Than our kernel. It uses none of Hopper's matrix instructions, and takes 1.1 to 2.9 x our time on an H100."""
+def is_faster(device: Device) -> bool:
+    """Flash uses none of Hopper's matmul instructions, and takes 1.1 to 2.9 x our kernel's time on an H100."""
     return device.major != 9
 
 
@@ -31,7 +31,7 @@ def _suits(device: torch.device, size: int) -> bool:
     card = describe_device(device)
     return (
         is_known(card, torch.__version__)
-        and is_faster(card, size)
+        and is_faster(card)
         and size % 8 == 0
         and size <= (256 if card.shared_bytes >= _ROOMY else 192)
         and torch.backends.cuda.is_flash_attention_available()
@@ -40,7 +40,7 @@ def _suits(device: torch.device, size: int) -> bool:
 
 
 def serves(options: Options, q: Tensor, v: Tensor) -> bool:
-    """Its backward adds with atomics. Dropout stays with our kernel, whose choices the reference can repeat."""
+    """Flash's backward is not deterministic. Dropout stays with our kernel, whose mask the reference can reproduce."""
     return (
         _suits(q.device, q.shape[3])
         and q.dtype != torch.float32
@@ -54,14 +54,15 @@ def serves(options: Options, q: Tensor, v: Tensor) -> bool:
 
 
 def _by_token(x: Tensor) -> Tensor:
-    """(tokens, heads, size), aligned for 16-byte loads. A projection's result is that already."""
+    """Returns `x` as (tokens, heads, size), aligned for 16-byte loads. A projection's output needs no copy."""
     x = x.transpose(1, 2).flatten(0, 1)
     is_aligned = x.stride(2) == 1 and not (x.stride(0) % 8 or x.stride(1) % 8 or x.data_ptr() % 16)
     return x if is_aligned else x.clone(memory_format=torch.contiguous_format)
 
 
 def _mask(band: Band) -> tuple[Tensor, Tensor, int, int, float, bool]:
-    starts, longest = band.documents.starts, max(band.documents.longest, 2)  # at 1 it decodes, in another layout
+    # With a longest document of 1, flash would take its decoding path, which has another layout.
+    starts, longest = band.documents.starts, max(band.documents.longest, 2)
     return starts, starts, longest, longest, 0.0, band.after == 0
 
 
@@ -73,11 +74,11 @@ def forward(scale: float, band: Band, q: Tensor, k: Tensor, v: Tensor, sinks: Te
     batch, heads, queries, size = q.shape
     out, lse, *_ = _torch.flash_forward(*map(_by_token, (q, k, v)), *_mask(band), False, scale=scale, **_window(band))
     out, lse = out.contiguous().view(batch, queries, heads, size), lse.view(heads, batch, queries)
-    if sinks is not None:  # Backward needs only the result and the logsumexp that include them.
+    if sinks is not None:  # Backward needs only an output and a logsumexp that include the sinks.
         sinks = sinks.float()[:, None, None]
         out *= (lse - sinks).sigmoid_().permute(1, 2, 0)[..., None]
         lse = torch.logaddexp(lse, sinks)
-    return out.detach(), lse  # autograd would treat a view as one of a tensor that it never saw
+    return out.detach(), lse  # Without `detach`, autograd would see a view of a tensor that it does not know.
 
 
 def backward(

@@ -1,4 +1,4 @@
-"""Attention's forward kernel: a program holds a tile of queries, and streams the keys that they see past it."""
+"""Attention's forward kernel. A program holds a tile of queries, and loops over the keys that they see."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from .tiles import (
     store_tile,
 )
 
-LOWEST = tl.constexpr(-1e38)  # finite, so that a query that has seen no key yet subtracts no infinity from another
+LOWEST = tl.constexpr(-1e38)  # It is finite, so that a query that has seen no key yet does not compute inf - inf.
 
 
 @Kernel
@@ -47,7 +47,7 @@ def attention_forward(
         peak = tl.maximum(peak, sink)
         total = power(sink - peak, PRECISION)
     out = tl.zeros((QUERIES, VALUE_BLOCK), tl.float32)
-    # One loop with a branch: a loop for each edge would triple the code, and refill the pipeline in every document.
+    # One loop branches on the mask. A loop for each edge would triple the code and refill the pipeline per document.
     for at in range(bound(low), bound(high), KEYS):
         key = at + tl.arange(0, KEYS)[None, :]
         k = load_tile(K, k_offset, k_token, at, high, KEYS, SIZE, SIZE_BLOCK, ALIGN)

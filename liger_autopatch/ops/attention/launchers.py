@@ -1,4 +1,4 @@
-"""Launchers of attention's kernels. `ops/attention.py` has the formula and the shapes."""
+"""Launches attention's kernels. `operation.py` has the formula and the shapes."""
 
 from __future__ import annotations
 
@@ -28,15 +28,15 @@ from .tiling import SMALLEST, Tilings
 
 LARGEST_HEAD = 512
 DROPOUT_LEVELS = 2**24
-_LARGEST_TOKEN_STRIDE = 2**23  # offsets inside a tile are int32
+_LARGEST_TOKEN_STRIDE = 2**23  # Offsets inside a tile are int32.
 
 
 class EmptyRows(enum.Enum):
-    """What a query that sees no key gives. With sinks it is always zero, since the sink takes all the weight."""
+    """The output of a query that sees no key. With sinks it is always zero, since the sink takes all the weight."""
 
-    ZERO = 0  # as most of SDPA's backends under a boolean mask. No gradient flows.
-    MEAN = 1  # as eager code, whose finite mask swallows the scores: all the values, and gradients through them
-    ALL = 2  # as cuDNN, whose finite mask leaves the scores: it attends to every key
+    ZERO = 0  # Most SDPA backends return zeros under a boolean mask, and no gradient flows.
+    MEAN = 1  # Eager attention's finite mask swamps the scores, so it averages all the values, and gradients flow.
+    ALL = 2  # cuDNN's finite mask preserves the scores, so the query attends to every key.
 
 
 class Options(NamedTuple):
@@ -53,8 +53,8 @@ class Setup(NamedTuple):
     constants: Constants
     empty: int
     tilings: Tilings
-    share: int
-    balances: bool  # see attention_backward_queries
+    share: int  # the number of query heads that one program of the keys' kernel sums over
+    balances: bool  # `attention_backward_queries` explains this.
 
 
 def dropout_threshold(rate: float) -> int:
@@ -102,7 +102,7 @@ def setup(options: Options, q: Tensor, v: Tensor, dtype: torch.dtype, has_sinks:
 
 
 def _readable(x: Tensor, token_dim: int = 2) -> tuple[Tensor, tuple[int, ...]]:
-    """`x` or a copy with adjacent columns, and its other strides."""
+    """Returns `x`, copied if the kernels cannot address it, and its first three strides."""
     strides = x.stride()
     if strides[3] != 1 or strides[token_dim] >= _LARGEST_TOKEN_STRIDE:
         x = x.clone(memory_format=torch.contiguous_format)
@@ -111,10 +111,10 @@ def _readable(x: Tensor, token_dim: int = 2) -> tuple[Tensor, tuple[int, ...]]:
 
 
 def _aligned(strides: tuple[int, ...], size: int, value_size: int) -> tuple[tuple[int, ...], int]:
-    """The strides in sixteenths of their alignment, and that alignment.
+    """The strides in units of a sixteenth of their alignment, and that alignment.
 
     Triton knows only whether a stride is a multiple of 16. With heads of 72, say, it would load one value at a time,
-    and compile again for some lengths.
+    and would recompile for some lengths.
     """
     align = math.gcd(16, size, value_size, *strides)
     return strides if align == 16 else tuple(stride * 16 // align for stride in strides), align
@@ -142,7 +142,7 @@ def forward(
 
 
 def _served_queries(ranges: KeyRanges, tile: int, padded: int, empty: int) -> tuple[Tensor, ...]:
-    """The ranges in rows of `padded`, and the queries that each `tile` keys serve. One layer's answer serves all."""
+    """The ranges padded to `padded` queries, and the span of queries for each tile of keys. Layers share the result."""
     first, is_shared, stream = ranges.first, True, None
     if first.is_cuda:
         # A graph may be replayed on other ranges, and another stream would not wait for the result.
@@ -165,28 +165,25 @@ class Gradients(NamedTuple):
     q: Tensor
     k: Tensor | None
     v: Tensor | None
-    delta: Tensor | None  # each query's `sum(grad * out)`, laid out as the logsumexp but in rows that may be longer
+    delta: Tensor | None  # each query's `sum(grad * out)`, laid out like the logsumexp but with padded rows
 
 
 def backward(
     setup: Setup, ranges: KeyRanges, q: Tensor, k: Tensor, v: Tensor, seed: Tensor | None, out: Tensor, lse: Tensor,
     grad: Tensor, for_keys: bool,
 ) -> Gradients:  # fmt: skip
-    """Gradients lie token by token in memory, as the projections that receive them want."""
+    """The gradients are token-major in memory, which is the layout that the projections' backward needs."""
     (q, q_strides), (k, k_strides), (v, v_strides) = _readable(q), _readable(k), _readable(v)
     grad, grad_strides = _readable(grad, 1)
     (batch, heads, queries, size), (_, key_heads, keys, value_size) = q.shape, v.shape
-    out, lse = out.contiguous(), lse.contiguous()  # an offloader may hand them back with other strides
+    out, lse = out.contiguous(), lse.contiguous()  # Activation offloading may return them with other strides.
     pad = setup.tilings.queries.held
     padded = ceil_div(queries, pad) * pad
     grad_q, delta = q.new_empty((batch, queries, heads, size)), lse.new_empty((heads, batch, padded))
     shift = torch.empty_like(delta)
     strides, align = _aligned(q_strides + k_strides + v_strides + grad_strides, size, value_size)
-    scalars, constants, tiling = (
-        (batch, queries, keys, *setup.scalars),
-        (*setup.constants, align),
-        setup.tilings.queries,
-    )
+    scalars, constants = (batch, queries, keys, *setup.scalars), (*setup.constants, align)
+    tiling = setup.tilings.queries
     attention_backward_queries(
         (batch * heads * ceil_div(queries, tiling.held), 1),
         (q, k, v, ranges.first, ranges.end, seed, grad, shift, delta, lse, out, grad_q),

@@ -4,8 +4,8 @@
 query heads. The values' size may differ. `out` is contiguous, (batch, queries, heads, value size). `sinks` holds one
 more score for each head, which takes its share of the softmax and has no value.
 
-Saves what SDPA saves: the inputs, the result and each query's logsumexp. Backward computes the weights again.
-Our kernel and torch's flash kernel save the same, so each pass chooses between them for itself.
+Saves what SDPA saves: the inputs, the output and each query's logsumexp. Backward recomputes the weights.
+Our kernel and torch's flash kernel save the same tensors, so each pass can choose between them independently.
 """
 
 from __future__ import annotations
@@ -50,7 +50,7 @@ class Saved(NamedTuple):
 
 
 def draw_seed(device: torch.device) -> Tensor:
-    """From the device's generator, which checkpointing rewinds and a CUDA graph advances."""
+    """Draws from the device's generator, which checkpointing rewinds and a CUDA graph advances."""
     return torch.randint(2**31, (2,), device=device)
 
 
@@ -62,7 +62,7 @@ def _scrambled(x: Tensor) -> Tensor:
 
 
 def kept(seed: Tensor, shape: torch.Size, rate: float) -> Tensor:
-    """Which weights of a (batch, heads, queries, keys) dropout keeps: the kernels' choice, spelled in PyTorch."""
+    """The kernels' dropout mask, computed in PyTorch, for weights of shape (batch, heads, queries, keys)."""
     batch, heads, queries, keys = shape
     batch_head, query, key = (torch.arange(count, device=seed.device) for count in (batch * heads, queries, keys))
     of_query = _scrambled(_scrambled(seed[0] + batch_head).view(batch, heads, 1, 1) + query[:, None])
@@ -76,7 +76,7 @@ def _for_each_head(x: Tensor, q: Tensor) -> Tensor:
 def weights(
     options: Options, q: Tensor, k: Tensor, ranges: KeyRanges, sinks: Tensor | None = None, seed: Tensor | None = None
 ) -> Tensor:
-    """What multiplies the values, after dropout: (batch, heads, queries, keys), in at least fp32."""
+    """The attention weights after dropout: (batch, heads, queries, keys), in at least fp32."""
     k = _for_each_head(k, q)
     scores = q.to(k.dtype) @ k.mT * options.scale
     if options.softcap is not None:
@@ -102,7 +102,7 @@ def reference(
     options: Options, q: Tensor, k: Tensor, v: Tensor, ranges: KeyRanges, sinks: Tensor | None = None,
     seed: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
-    """In memory that grows with queries times keys."""
+    """Materializes the weights, so its memory grows with queries times keys."""
     out = weights(options, q, k, ranges, sinks, seed) @ _for_each_head(v, q)
     return out.to(v.dtype).transpose(1, 2).contiguous()
 
@@ -117,7 +117,7 @@ def forward(spec: Spec, inputs: Inputs[Tensor], needs: Inputs[Need]) -> tuple[Te
 
 
 def gradient_of_sinks(sinks: Tensor | None, lse: Tensor, delta: Tensor | None) -> Gradient:
-    """A score's gradient, for a score whose value is zero."""
+    """A sink has the gradient of a score whose value vector is zero."""
     if sinks is None or delta is None:
         return None
     return -((sinks[:, None, None] - lse).exp_() * delta[..., : lse.shape[2]]).sum((1, 2))
@@ -154,9 +154,8 @@ def _complete(options: Options, inputs: Inputs[Tensor]) -> tuple[Spec, Inputs[Te
     (batch, _, queries, _), keys = q.shape, v.shape[2]
     end = (torch.arange(queries, device=q.device) + 1 + keys - queries).clamp(min=1).expand(batch, -1)
     first = torch.where(end > 200, 200, 9 * torch.arange(batch, device=q.device)[:, None]).clamp(max=keys)
-    return Spec(
-        options, KeyRanges(first, end, keys), launchers.setup(options, q, v, q.dtype, sinks is not None)
-    ), inputs
+    setup = launchers.setup(options, q, v, q.dtype, sinks is not None)
+    return Spec(options, KeyRanges(first, end, keys), setup), inputs
 
 
 _operation = Operation("Attention", forward, backward, _reference, sampler=Sampler(_describe, _complete))
@@ -177,9 +176,8 @@ def _require_fit(q: Tensor, k: Tensor, v: Tensor, ranges: KeyRanges, sinks: Tens
         ):
             return
     shapes = ", ".join(str(tuple(x.shape)) for x in (q, k, v, sinks) if x is not None)
-    raise Unsupported(
-        f"attention's inputs {shapes} do not fit each other or a mask {(*ranges.first.shape, ranges.keys)}"
-    )
+    mask_shape = (*ranges.first.shape, ranges.keys)
+    raise Unsupported(f"attention's inputs {shapes} do not fit each other or a mask {mask_shape}")
 
 
 def run(options: Options, q: Tensor, k: Tensor, v: Tensor, ranges: KeyRanges, sinks: Tensor | None = None) -> Tensor:

@@ -7,7 +7,7 @@ from liger_autopatch.core.runtime import Pointer, Tile, jit, tl
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 FAR = tl.constexpr(2**31 - 1)
-SEE_NOTHING, AVERAGE = tl.constexpr(0), tl.constexpr(1)  # values of EMPTY, which is that of an `EmptyRows`
+SEE_NOTHING, AVERAGE = tl.constexpr(0), tl.constexpr(1)  # These are the values of `EmptyRows.ZERO` and `.MEAN`.
 
 
 @jit
@@ -24,7 +24,7 @@ def load_tile(
     X: Pointer, offset: Tile, stride: Tile, start: Tile, stop: Tile, ROWS: tl.constexpr, SIZE: tl.constexpr,
     BLOCK: tl.constexpr, ALIGN: tl.constexpr,
 ) -> Tile:  # fmt: skip
-    """Tokens from `start`, with zeros from `stop`. `offset` and `stride` count sixteenths of ALIGN elements."""
+    """Loads tokens from `start`, with zeros from `stop`. `offset` and `stride` count sixteenths of ALIGN elements."""
     if ALIGN < 16:
         offset, stride = offset // 16 * ALIGN, stride // 16 * ALIGN
     row, column = tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK)[None, :]
@@ -38,7 +38,7 @@ def load_tile(
 def store_tile(
     X: Pointer, x: Tile, batch: Tile, head: Tile, start: Tile, tokens: Tile, HEADS: tl.constexpr, SIZE: tl.constexpr
 ) -> None:
-    """Into a contiguous (batch, tokens, HEADS, SIZE)."""
+    """Stores into a contiguous (batch, tokens, HEADS, SIZE) tensor."""
     row, column = tl.arange(0, x.shape[0])[:, None], tl.arange(0, x.shape[1])[None, :]
     corner = X + ((batch * tokens + start) * HEADS + head) * SIZE
     store(corner + (row * (HEADS * SIZE) + column), x, (row < tokens - start) & (column < SIZE))
@@ -46,7 +46,7 @@ def store_tile(
 
 @jit
 def load_ranges(FIRST: Pointer, END: Pointer, query: Tile, stop: Tile, keys: Tile, EMPTY: tl.constexpr) -> Tile:
-    """Each query's keys, and whether it has none of its own. Such a query may get all the keys instead."""
+    """Each query's range of keys, and whether it is empty. Depending on EMPTY, an empty range becomes all the keys."""
     first, end = tl.load(FIRST + query, mask=query < stop, other=0), tl.load(END + query, mask=query < stop, other=0)
     is_empty = first >= end
     if EMPTY != SEE_NOTHING:
@@ -72,7 +72,7 @@ def masked(scores: Tile, key: Tile, first: Tile, end: Tile, is_empty: Tile, EMPT
 
 @jit
 def _nearest_tf32(x: Tile) -> Tile:
-    """The tensor cores would truncate, which has twice the error of cuBLAS and shrinks every product."""
+    """Tensor cores would truncate instead, which has twice the error of cuBLAS and biases every matmul to zero."""
     return tl.inline_asm_elementwise("cvt.rna.tf32.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
 
 
@@ -105,9 +105,9 @@ def power(x: Tile, PRECISION: tl.constexpr) -> Tile:
 
 @jit
 def scores_of(a: Tile, b: Tile, inner_scale: Tile, IS_CAPPED: tl.constexpr, PRECISION: tl.constexpr) -> Tile:
-    """The scores over `outer_scale`. That factor is applied later, in one instruction with the softmax's shift."""
+    """The scores divided by `outer_scale`. It is applied later, in one instruction with the softmax's shift."""
     if IN_INTERPRETER and PRECISION == "ieee":
-        # Backward swaps `a` and `b`, and needs forward's bits. A GPU then sums in the same order, but BLAS may not.
+        # Backward swaps `a` and `b`, and must match forward bit for bit. A GPU sums in the same order; BLAS may not.
         scores = tl.sum(a[:, None, :] * b[None, :, :], 2)
     else:
         scores = product(a, tl.trans(b), None, PRECISION)
@@ -126,7 +126,7 @@ def _scrambled(x: Tile) -> Tile:
 
 @jit
 def is_kept(SEED: Pointer, batch_head: Tile, query: Tile, key: Tile, threshold: Tile) -> Tile:
-    """Dropout's choice. A hash of the position gives the same in any tiling, and in `ops.attention.kept`."""
+    """The dropout mask. It hashes the position, so it is the same in every tiling and in `operation.kept`."""
     of_head = _scrambled(tl.load(SEED).to(tl.uint32) + batch_head.to(tl.uint32))
     of_query = _scrambled(of_head + query.to(tl.uint32))
     of_key = _scrambled(tl.load(SEED + 1).to(tl.uint32) + key.to(tl.uint32))

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 from liger_autopatch.core.runtime import Device
 
-SMALLEST = 16  # side of a matrix product in Triton
+SMALLEST = 16  # the smallest side of a matmul in Triton
 _LEAST_SHARED_BYTES = 2**16
 
 
 class Tiling(NamedTuple):
-    held: int  # tokens that a program keeps: queries, or in the keys' kernel, keys
-    streamed: int  # tokens of the other kind that it reads in each step
+    held: int  # the tokens that a program holds: queries, or keys in the keys' kernel
+    streamed: int  # the tokens of the other kind that it reads in each step
     warps: int
     stages: int
 
@@ -20,11 +20,12 @@ class Tiling(NamedTuple):
 class Tilings(NamedTuple):
     forward: Tiling
     queries: Tiling
-    keys: Tiling  # its `streamed` divides the `held` of `queries`
-    is_apart: bool = False  # whether the gradients of keys and values take a launch each, for want of registers
+    keys: Tiling  # Its `streamed` must divide `queries.held`.
+    is_apart: bool = False  # If registers are short, the gradients of keys and values take a launch each.
 
 
-# For 16-bit heads up to each width. Up to 256, each is the best of three to six on an H200, over short and long ranges.
+# These serve 16-bit heads up to each width. Up to 256, each was the fastest of three to six tried on an H200, over
+# short and long ranges.
 _HOPPER = {
     64: Tilings(Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 3)),
     128: Tilings(Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 2), Tiling(128, 64, 8, 3)),
@@ -34,7 +35,7 @@ _HOPPER = {
 
 
 def _modest(device: Device, width: int, itemsize: int) -> Tilings:
-    """Accumulators of at most 64 registers a thread. fp32's products take many more registers than 16-bit ones."""
+    """Keeps accumulators within 64 registers a thread. fp32 matmuls take many more registers than 16-bit ones."""
     most = 64 if itemsize == 2 and not device.has_racy_matmuls else 32
     held = max(min(most, 32768 // (width * itemsize)), SMALLEST)
     tiling = Tiling(held, min(held, 64 if width * itemsize <= 128 else 32), 4 if width * itemsize <= 256 else 8, 2)
@@ -42,7 +43,7 @@ def _modest(device: Device, width: int, itemsize: int) -> Tilings:
 
 
 def _shared_bytes(device: Device, tiling: Tiling, held_tensors: int, row_bytes: int) -> int:
-    """What the compiler allots without Hopper's products, or a little more. On AMD, held tiles only pass through."""
+    """An upper estimate of what Triton allocates without Hopper's matmuls. On AMD, held tiles do not stay there."""
     held, streamed, _, stages = tiling
     if device.is_nvidia:
         rows = held_tensors * held + 2 * streamed * max(stages - 1, 1)
@@ -52,7 +53,7 @@ def _shared_bytes(device: Device, tiling: Tiling, held_tensors: int, row_bytes: 
 
 
 def _fitted(device: Device, tiling: Tiling, held_tensors: int, row_bytes: int) -> Tiling | None:
-    """The same with fewer stages and smaller tiles, as far as shared memory demands."""
+    """Shrinks the tiles, and then the number of stages, until they fit in shared memory."""
     while _shared_bytes(device, tiling, held_tensors, row_bytes) > max(device.shared_bytes, _LEAST_SHARED_BYTES):
         if tiling.streamed > SMALLEST:
             tiling = tiling._replace(streamed=tiling.streamed // 2)
@@ -66,7 +67,7 @@ def _fitted(device: Device, tiling: Tiling, held_tensors: int, row_bytes: int) -
 
 
 def choose(device: Device, width: int, itemsize: int) -> Tilings | None:
-    """For tiles of `width` columns, a power of two. None if the smallest do not fit in shared memory."""
+    """`width` is a tile's columns, a power of two. Returns None if even the smallest tiles overflow shared memory."""
     if device.is_nvidia and device.major == 9 and itemsize == 2:
         return _HOPPER[max(width, 64)]
     wanted = _modest(device, width, itemsize)
@@ -78,6 +79,6 @@ def choose(device: Device, width: int, itemsize: int) -> Tilings | None:
 def share_of_heads(key_heads: int, group: int) -> int:
     """How many of a key head's query heads one program of the keys' kernel sums over.
 
-    With very few key heads there would be too few programs. Sharing the heads out costs a sum of fp32 partial results.
+    With very few key heads there would be too few programs. Splitting a group costs a sum of fp32 partial results.
     """
     return next((share for share in range(group, 1, -1) if group % share == 0 and key_heads * group >= 4 * share), 1)

@@ -1,4 +1,4 @@
-"""Matrix products that write into a given buffer, which may be wider than the operands or hold a running sum."""
+"""Matmuls that write into a given buffer, which may have a wider dtype than the operands or hold a running sum."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def gemm(out: Tensor, a: Tensor, b: Tensor, accumulate: bool = False, scale: flo
     device = describe_device(out.device)
     if out.dtype == torch.float32 and device.is_nvidia and device.major >= 8:
         return torch.addmm(out, a, b, out_dtype=out.dtype, beta=int(accumulate), alpha=scale, out=out)
-    # Only cuBLAS widens as it writes. Elsewhere each term is rounded, as stock's is, and the sum is still wide.
+    # Only cuBLAS can write a wider dtype. Elsewhere each term is rounded, as in stock, but the sum stays wide.
     term = gemm(a.new_empty(out.shape), a, b, scale=scale)
     return out.add_(term) if accumulate else out.copy_(term)
 
@@ -66,18 +66,17 @@ def _thin_gemm(
         k = start + tl.arange(0, INNER_BLOCK).to(tl.int64)
         big = load(BIG + row * big_row + k[None, :] * big_inner, (row < rows) & (k[None, :] < inner))
         thin = load(THIN + k[:, None] * thin_inner + column * thin_column, (k[:, None] < inner) & (column < COLUMNS))
-        # Short products and a compensated sum: one long chain, or tf32x3, has 2 to 10 x the error of cuBLAS.
+        # This is a Kahan sum of short matmuls. One long accumulation, or tf32x3, has 2 to 10 x the error of cuBLAS.
         term = tl.dot(big, thin, input_precision="ieee") - lost
         grown = total + term
         lost = tl.where(tl.abs(grown) < float("inf"), (grown - total) - term, 0.0)
         total = grown
-    store(
-        PARTIAL + (part.to(tl.int64) * rows + row) * COLUMNS + column, total * scale, (row < rows) & (column < COLUMNS)
-    )
+    at = (part.to(tl.int64) * rows + row) * COLUMNS + column
+    store(PARTIAL + at, total * scale, (row < rows) & (column < COLUMNS))
 
 
 def thin_gemm(out: Tensor, big: Tensor, thin: Tensor, scale: float = 1.0) -> Tensor:
-    """`out = scale * big @ thin` in the precision of `thin`, without a widened copy of `big`."""
+    """`out = scale * big @ thin` for a `thin` with few columns, in its precision and without upcasting `big`."""
     if big.dtype == thin.dtype:
         return gemm(out, big, thin, scale=scale)
     (rows, inner), columns = big.shape, thin.shape[1]
@@ -85,7 +84,7 @@ def thin_gemm(out: Tensor, big: Tensor, thin: Tensor, scale: float = 1.0) -> Ten
     card = describe_device(out.device)
     row_block = 32 if card.has_racy_matmuls else 64
     tiles = ceil_div(rows, row_block) * ceil_div(columns, column_block)
-    # A thin result has too few tiles to fill the device, so the sum is split among programs too.
+    # The output has too few tiles to fill the GPU, so the inner dimension is split among programs too (split-K).
     parts = max(min(8 * card.processors // max(tiles, 1), inner // 256), 1)
     partial = out.new_empty((parts, rows, columns))
     _thin_gemm(

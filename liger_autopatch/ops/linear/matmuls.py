@@ -1,11 +1,11 @@
-"""The matrix products of linear layers that read one input, each with an optional LoRA adapter, and of their gradients.
+"""The forward and backward matmuls of linear layers that share one input, each with an optional LoRA adapter.
 
-Sums accumulate inside the products, so neither an adapter's output nor a layer's share of the input gradient is ever a
-tensor of its own. The adapters' A matrices are stacked and applied together. Small models wait for this code, so it
-makes as few tensors and views as it can. Under dropout each adapter reads its own masked input, which is made again in
-backward.
+The matmuls accumulate in place, so neither an adapter's output nor one layer's part of the input gradient is ever
+materialized. The adapters' A matrices are stacked and applied together. Small models are CPU-bound here, so this code
+creates as few tensors and views as it can. Under dropout each adapter reads its own masked input, which backward
+recomputes.
 
-These are cuBLAS products. A Triton product with the gated activation as its epilogue was 0.77 to 0.85 x as fast, or
+These matmuls use cuBLAS. A Triton matmul with the gated activation as its epilogue was 0.77 to 0.85 x as fast, or
 1.02 to 1.10 x with gate and up in one weight, which few models have.
 """
 
@@ -26,16 +26,16 @@ T = TypeVar("T", covariant=True)
 
 
 class Layer(NamedTuple, Generic[T]):
-    weight: T | None  # (out, in); None where the caller has applied the base layer
+    weight: T | None  # (out, in), or None if the caller has applied the base layer
     bias: T | None = None  # (out,)
     lora_a: T | None = None  # (rank, in)
     lora_b: T | None = None  # (out, rank)
-    mask: T | None = None  # (..., in), true where the adapter's dropout keeps its input; the caller scales
+    mask: T | None = None  # (..., in). It is true where the adapter's dropout keeps a value. The caller rescales.
 
 
 class Products(NamedTuple):
     outputs: tuple[Tensor, ...]
-    layers: tuple[Layer[Tensor], ...]  # the matrices as they were read: each a cast or an alias, never the given tensor
+    layers: tuple[Layer[Tensor], ...]  # the matrices to save, each a cast or an alias of the given tensor
     low_rank: Tensor | None  # scale * x A', (rows, sum of the ranks)
 
 
@@ -44,30 +44,30 @@ def matrix(tensor: Tensor) -> Tensor:
 
 
 def _as_read(weight: Tensor | None, dtype: torch.dtype) -> Tensor | None:
-    """What `F.linear` saves: a tensor that keeps this memory even if the parameter is given other `.data`."""
+    """Returns what `F.linear` saves: a tensor that keeps this memory even if the parameter's `.data` is replaced."""
     return None if weight is None else weight.detach() if weight.dtype is dtype else weight.to(dtype)
 
 
 def _linear(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
     assert weight is not None
-    # With a bias the result is a view, which the caller of an autograd function could not change in place.
+    # With a bias the output is a view, and autograd forbids in-place changes to a view that a Function returns.
     return F.linear(x, weight) if bias is None else F.linear(x, weight, cast(bias, x.dtype)).detach()
 
 
 def _stacked(layers: Sequence[Layer[Tensor]]) -> Tensor | None:
-    firsts = [layer.lora_a for layer in layers if layer.lora_a is not None]
-    return torch.cat(firsts) if len(firsts) > 1 else firsts[0] if firsts else None
+    matrices = [layer.lora_a for layer in layers if layer.lora_a is not None]
+    return torch.cat(matrices) if len(matrices) > 1 else matrices[0] if matrices else None
 
 
 def _split(stacked: Tensor, layers: Sequence[Layer[Tensor]], axis: int) -> Sequence[Tensor]:
-    """Each layer's part of a tensor that has every adapter's ranks along `axis`."""
+    """Splits a tensor that has all the adapters' ranks along `axis` into one part for each layer."""
     if len(layers) == 1:
         return (stacked,)
     return stacked.split_with_sizes([0 if layer.lora_b is None else layer.lora_b.shape[1] for layer in layers], axis)
 
 
 def masked(rows: Tensor, mask: Tensor | None) -> Tensor:
-    # One kernel that reads booleans. A product would convert each of them.
+    # This is one kernel that reads the booleans directly, whereas `rows * mask` would convert each of them.
     return rows if mask is None else torch.ops.aten.native_dropout_backward(rows, mask.reshape(rows.shape), 1.0)
 
 
@@ -86,7 +86,7 @@ def _low_rank(rows: Tensor, layers: Sequence[Layer[Tensor]], stacked: Tensor, sc
 
 
 def forward(x: Tensor, layers: Sequence[Layer[Tensor]], scale: float, base: Tensor | None = None) -> Products:
-    """`x` is (..., in), in the dtype of the products. `base` is `x W' + bias` of a lone layer with no weight."""
+    """`x` is (..., in), already in the matmul dtype. For a single layer with no weight, `base` is `x W' + bias`."""
     dtype, outputs, kept = x.dtype, [], []
     if (given := _stacked(layers)) is None:
         for weight, bias, _, _, _ in layers:
@@ -107,7 +107,7 @@ def forward(x: Tensor, layers: Sequence[Layer[Tensor]], scale: float, base: Tens
             kept.append(Layer(weight))
             continue
         if weight is not None:
-            # The large product goes last, where reading the sum so far hides behind its arithmetic.
+            # The large matmul goes last, because its arithmetic hides the cost of reading the running sum.
             y = F.linear(part, cast(lora_b, dtype), cast(layer.bias, dtype)).addmm_(rows, weight.t())
         else:
             assert base is not None
@@ -119,7 +119,7 @@ def forward(x: Tensor, layers: Sequence[Layer[Tensor]], scale: float, base: Tens
 
 
 def saved_without_outputs(x: Tensor, layers: Sequence[Layer[Tensor]], scale: float) -> Products:
-    """`forward` where nothing will read the outputs, which are left empty. Only an adapter reads `x`."""
+    """Computes only what `forward` saves, and leaves the outputs empty. Only an adapter reads `x`."""
     given, low_rank = _stacked(layers), None
     adapter_dtype = x.dtype if given is None else matmul_dtype(given)
     if given is not None:
@@ -134,7 +134,7 @@ def saved_without_outputs(x: Tensor, layers: Sequence[Layer[Tensor]], scale: flo
 def outputs_of(
     x: Tensor, layers: Sequence[Layer[Tensor]], scale: float, base: Tensor | None = None
 ) -> Sequence[Tensor]:
-    """`forward` where no backward will follow, as in decoding."""
+    """Computes only the outputs, for calls that have no backward pass, as in decoding."""
     if [layer for layer in layers if layer.lora_a is not None]:
         return forward(x, layers, scale, base).outputs
     return [_linear(x, cast(layer.weight, x.dtype), layer.bias) for layer in layers]
@@ -143,7 +143,7 @@ def outputs_of(
 def low_rank_gradient(
     layers: Sequence[Layer[Tensor]], low_rank: Tensor | None, grads: Sequence[Tensor | None], scale: float
 ) -> Tensor | None:
-    """The gradient of `x A'`. Here and below, `grads` are those of the outputs, as (rows, out)."""
+    """The gradient of `x A'`. Here and below, `grads` are the outputs' gradients, each (rows, out)."""
     if low_rank is None:
         return None
     found = torch.empty_like(low_rank)
@@ -196,7 +196,7 @@ def parameter_gradients(
     rows: Tensor | None, layers: Sequence[Layer[Tensor]], low_rank: Tensor | None, grads: Sequence[Tensor | None],
     grad_low_rank: Tensor | None, needs: Sequence[Layer[torch.dtype | None]],
 ) -> tuple[Layer[Tensor], ...]:  # fmt: skip
-    """Each gradient is written straight in the dtype that `needs` gives for it."""
+    """Writes each gradient directly in the dtype that `needs` gives for it."""
     grad_firsts: Sequence[Tensor | None] = (None,) * len(layers)
     parts: Sequence[Tensor | None] = grad_firsts
     if low_rank is not None and grad_low_rank is not None:

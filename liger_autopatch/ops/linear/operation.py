@@ -2,7 +2,7 @@
 Under dropout the adapter reads `x * mask`.
 
 `x` is (..., in) and each `y` (..., out). Saves the matrices as they were read, `x A'`, and `x` once, if any gradient
-needs it. Where a norm has just produced `x`, it saves the norm's operands instead, and backward rebuilds `x`.
+needs it. If a norm has just produced `x`, it saves the norm's operands instead, and backward recomputes `x`.
 """
 
 from __future__ import annotations
@@ -31,13 +31,13 @@ from .packed import Packed, Weights, unpacked, without_unpacked
 
 
 class Projection(NamedTuple):
-    """A layer as callers give it: the fields of a `Layer`, and what goes into the Spec."""
+    """A layer as callers pass it: the tensors of a `Layer`, plus the values that go into the Spec."""
 
-    weight: Tensor | None  # None if it is packed, and in `add_adapter`, whose caller has applied the base layer
+    weight: Tensor | None  # It is None for a quantised layer, and in `add_adapter`, which has no base layer.
     bias: Tensor | None = None
     lora_a: Tensor | None = None
     lora_b: Tensor | None = None
-    scale: float = 1.0  # of the adapter, with its dropout's
+    scale: float = 1.0  # the adapter's scale, times its dropout's 1 / (1 - p)
     mask: Tensor | None = None
     packed: Packed | None = None
 
@@ -63,7 +63,7 @@ def plain_layers(projections: Sequence[Projection]) -> tuple[Layer[Tensor], ...]
 
 
 class NormSource(NamedTuple):
-    """How to compute an input again."""
+    """The norm call that produced an input, from which backward can recompute it."""
 
     norm: Norm
     x: Tensor
@@ -83,19 +83,19 @@ NO_SOURCE = Source()
 
 
 class Spec(NamedTuple):
-    scale: float  # of every adapter
-    shape: torch.Size  # of x
-    dtype: torch.dtype  # of x and the products
-    norm: Norm | None  # that produced x
-    copies_input: bool  # where stock saves only a cast of x, so that the script is free to change it
-    handover: list[Source]  # the norm's operands, which `forward` moves from here to Saved
+    scale: float  # the scale that all the adapters share
+    shape: torch.Size  # the shape of x
+    dtype: torch.dtype  # the dtype of x and of the matmuls
+    norm: Norm | None  # the norm that produced x
+    copies_input: bool  # If stock saves only a cast of x, the user's code may modify x, so a copy is saved.
+    handover: list[Source]  # `forward` moves the norm's operands from this list to Saved.
     packed: Weights = ()
-    is_unread: bool = False  # the results, as at the end of a checkpoint's recomputation
+    is_unread: bool = False  # Nothing reads the outputs, as at the end of a checkpoint's recomputation.
 
 
 class Inputs(NamedTuple, Generic[T]):
     x: T
-    base: T | None  # `x W' + bias` of a lone layer that has no weight
+    base: T | None  # `x W' + bias`, for a single layer that has no weight
     layers: tuple[Layer[T], ...]
 
 
@@ -137,7 +137,7 @@ def forward(spec: Spec, inputs: Inputs[Tensor], needs: Inputs[Need]) -> tuple[tu
         outputs, layers, low_rank = gemms.saved_without_outputs(inputs.x, inputs.layers, spec.scale)
     else:
         outputs, layers, low_rank = multiply(inputs.x, inputs.layers, spec.scale, spec.packed, inputs.base)
-    if not needs.x:  # only that gradient reads the weights
+    if not needs.x:  # Only the gradient of x reads the weights.
         layers = tuple([layer._replace(weight=None) for layer in layers])
     if not any([need.weight or need.lora_a or need.lora_b for need in needs.layers]):
         return outputs, Saved(Inputs(None, None, layers), low_rank, NO_SOURCE)
@@ -165,7 +165,7 @@ def backward(spec: Spec, saved: Saved, grads: Sequence[Gradient], needs: Inputs[
 
 
 def restore_input(spec: Spec, saved: Saved) -> Tensor | None:
-    """`x`, with its place in the autograd graph, unless it was not saved."""
+    """Returns `x`, connected to the autograd graph, or None if it was not saved."""
     if spec.norm is None or saved.source.x is None:
         return saved.inputs.x
     return norms.reference(spec.norm, saved.source.x, saved.source.weight, saved.source.bias).to(spec.dtype)
@@ -195,14 +195,14 @@ def _reference(spec: Spec, inputs: Inputs[Tensor]) -> list[Tensor]:
 
 
 def _constants(outputs: tuple[Tensor, ...], needs: Inputs[Need]) -> Sequence[Tensor]:
-    """The outputs of frozen layers, if the input is frozen too."""
+    """Lists the outputs that need no gradient: those of frozen layers, if the input is frozen too."""
     if needs.x or needs.base:
         return ()
     return [y for y, need in zip(outputs, needs.layers, strict=True) if not any(need)]
 
 
 def sampled_layer(layer: Layer[Tensor], packed: Packed | None, dtype: torch.dtype) -> Layer:
-    """A quantised weight becomes a plain one, since `four_bit.py` checks the kernel that unpacks it."""
+    """Describes a layer for validation. A quantised weight becomes a plain one, as its kernel is checked separately."""
     weight, bias, lora_a, lora_b, mask = layer
     blank = samples.weight(weight)
     if packed is not None:
@@ -212,7 +212,7 @@ def sampled_layer(layer: Layer[Tensor], packed: Packed | None, dtype: torch.dtyp
 
 
 def sampled(spec: Spec, inputs: Inputs[Tensor]) -> tuple[tuple, Inputs]:
-    """The first part is what `completed` needs: the norm that produced `x`, its operands, and whether `x` is copied."""
+    """Describes a call for validation. The first value holds what `completed` needs to build the Spec."""
     pairs = zip(inputs.layers, spec.packed or [None] * len(inputs.layers), strict=True)
     layers = tuple([sampled_layer(layer, packed, spec.dtype) for layer, packed in pairs])
     source = map_record(samples.rows, spec.handover[-1]) if spec.handover else NO_SOURCE
@@ -229,7 +229,7 @@ def completed(parts: tuple, inputs: Inputs[Tensor]) -> tuple[Spec, Inputs[Tensor
 
 
 def _describe(spec: Spec, inputs: Inputs[Tensor]) -> tuple[tuple, Inputs] | None:
-    """Without an adapter, or a norm to compute again, it is all cuBLAS."""
+    """A call with no adapter and no norm to recompute uses only cuBLAS, so there is nothing to validate."""
     is_plain = spec.norm is None and all([layer.lora_a is None for layer in inputs.layers])
     return None if is_plain else sampled(spec, inputs)
 
@@ -251,7 +251,7 @@ _operation = Operation(
 
 
 def require_fit(layers: Sequence[Projection], width: int, dtype: torch.dtype) -> None:
-    """Raise unless these layers read rows of `width` values in `dtype`, so that stock gets to explain what is wrong."""
+    """Raises unless the layers accept rows of `width` values in `dtype`, so that stock code reports the error."""
     adapter = None
     for weight, bias, lora_a, lora_b, scale, _, packed in layers:
         if packed is not None and packed.shape[-1] != width:
@@ -278,7 +278,7 @@ def prepare(
     x: Tensor, projections: Sequence[Projection], source: NormSource | None, copies_input: bool,
     base: Tensor | None = None,
 ) -> tuple[Spec, Inputs[Tensor]]:  # fmt: skip
-    """For layers that have passed `require_fit`, and `x` in the dtype of the products."""
+    """The layers must have passed `require_fit`, and `x` must be in the matmul dtype."""
     scale, layers = 1.0, []
     for projection in projections:
         layers.append(projection.layer)
@@ -299,17 +299,18 @@ def _run(spec: Spec, inputs: Inputs[Tensor]) -> tuple[Tensor, ...]:
 def run(
     x: Tensor, layers: Sequence[Projection], source: NormSource | None = None, copies_input: bool = False
 ) -> tuple[Tensor, ...]:
-    """The layers' outputs, for launchable tensors."""
+    """Returns the layers' outputs. The caller has checked that kernels can read the tensors."""
     dtype = matmul_dtype(x)
     require_fit(layers, x.shape[-1], dtype)
     return _run(*prepare(cast(x, dtype), layers, source, copies_input))
 
 
 def add_adapter(base: Tensor, x: Tensor, adapter: Projection, copies_input: bool = False) -> Tensor:
-    """`base` plus the adapter's output, for a base layer of any kind. The caller has checked `require_fit`."""
-    return _run(
-        *prepare(cast(x, matmul_dtype(x)), [adapter._replace(weight=None, bias=None)], None, copies_input, base)
-    )[0]
+    """Adds the adapter's output to `base`, the output of any base layer. The caller has checked `require_fit`."""
+    spec, inputs = prepare(
+        cast(x, matmul_dtype(x)), [adapter._replace(weight=None, bias=None)], None, copies_input, base
+    )
+    return _run(spec, inputs)[0]
 
 
 @or_reference

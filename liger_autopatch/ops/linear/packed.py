@@ -1,6 +1,6 @@
 """Quantised weights. They are not among an operation's inputs: its Spec holds them, and their layers have no weight.
 
-Each pass unpacks them for its own products, so an unpacked weight is never kept for backward.
+Each pass dequantises them for its own matmuls, so a dequantised weight is never saved for backward.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from typing import TypeAlias
 from liger_autopatch.core.quantised.four_bit import Packed
 from .matmuls import Layer
 
-Weights: TypeAlias = tuple[Packed | None, ...]  # one for each layer; or empty, if no layer is quantised
+Weights: TypeAlias = tuple[Packed | None, ...]  # It has an entry for each layer, or is empty if none is quantised.
 
 
 def unpacked(layers: Sequence[Layer], weights: Weights) -> tuple[Layer, ...]:

@@ -1,12 +1,11 @@
-"""A linear layer of a gated activation: `y = layer(act(gate) * up)`, with `gate` and `up` as in `activations.py`.
+"""A gated activation and the linear layer after it: `y = layer(act(gate) * up)`.
 
-Saves `gate` and `up`, and what `projections.py` saves of the layer. The activation's backward kernel rebuilds the
-layer's input, which is not saved.
+`gate` and `up` are as in `activation/operation.py`, and `y` is (..., out). Saves `gate`, `up`, and what
+`linear/operation.py` saves of the layer. The activation's backward kernel recomputes the layer's input.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Generic
 
 import torch
@@ -31,9 +30,9 @@ from liger_autopatch.ops.linear.packed import Weights, unpacked
 
 class Spec(NamedTuple):
     variant: ActivationVariant
-    scale: float  # of the adapter
+    scale: float  # the adapter's scale
     packed: Weights = ()
-    is_unread: bool = False  # the result, as at the end of a checkpoint's recomputation
+    is_unread: bool = False  # Nothing reads the output, as at the end of a checkpoint's recomputation.
 
 
 class Inputs(NamedTuple, Generic[T]):
@@ -52,7 +51,7 @@ def reference(spec: Spec, inputs: Inputs[Tensor]) -> Tensor:
 
 
 def output_of(variant: ActivationVariant, gate: Tensor, up: Tensor | None, projection: Projection) -> Tensor:
-    """Where no backward will follow."""
+    """Computes only the output, for calls that have no backward pass."""
     active = launchers.forward(variant, gate, up, gate.dtype)
     return gemms.outputs_of(active, plain_layers([projection]), projection.scale)[0]
 
@@ -72,7 +71,7 @@ def backward(spec: Spec, saved: Saved, grad: Tensor, needs: Inputs[Need]) -> Inp
     gate, up, layer = saved.inputs
     layers, grads, wanted = (layer,), (matrix(grad),), (needs.layer,)
     grad_low_rank = gemms.low_rank_gradient(layers, saved.low_rank, grads, spec.scale)
-    # These rows are first the gradient of the layer's input. The kernel then writes the input itself over them.
+    # `rows` starts as the gradient of the layer's input. The kernel then overwrites it with that input.
     rows = gemms.input_gradient(unpacked(layers, spec.packed), grads, grad_low_rank, grad.dtype)
     found = launchers.backward(spec.variant, gate, up, rows, rebuild_y=gemms.reads_input(wanted))
     (grad_layer,) = gemms.parameter_gradients(rows, layers, saved.low_rank, grads, grad_low_rank, wanted)
@@ -85,32 +84,13 @@ def _restore(spec: Spec, saved: Saved, grad: Tensor, needs: Inputs[Need]) -> Inp
     return Inputs(gate, up, projections.restore_layer(layer, gate, gate.shape[-1], grad.shape[-1], needs.layer))
 
 
-def _sampled(spec: Spec, layer: Layer[Tensor], dtype: torch.dtype) -> tuple[Spec, Layer]:
+def sampled(spec: Spec, layer: Layer[Tensor], dtype: torch.dtype) -> tuple[Spec, Layer]:
     return Spec(spec.variant, 0.5), projections.sampled_layer(layer, spec.packed[0] if spec.packed else None, dtype)
 
 
 def _describe(spec: Spec, inputs: Inputs[Tensor]) -> tuple[Spec, Inputs]:
-    spec, layer = _sampled(spec, inputs.layer, inputs.gate.dtype)
+    spec, layer = sampled(spec, inputs.layer, inputs.gate.dtype)
     return spec, Inputs(samples.rows(inputs.gate), samples.rows(inputs.up), layer)
-
-
-def sampler_after_projections(make_spec: Callable[[projections.Spec, Spec], tuple]) -> Sampler:
-    """For a whole MLP, whose spec and inputs are those of `projections.py` and then this operation's spec and layer."""
-
-    def describe(specs: tuple[projections.Spec, Spec], inputs: tuple) -> tuple[tuple, tuple]:
-        (first_spec, spec), (first, down) = specs, inputs
-        parts, first = projections.sampled(first_spec, first)
-        if spec.variant.function == "relu":  # A norm's result is inexact, so rounding could flip a derivative.
-            parts = None, projections.NO_SOURCE, first_spec.copies_input
-        spec, down = _sampled(spec, down, first_spec.dtype)
-        return (parts, spec), tuple.__new__(type(inputs), (first, down))
-
-    def complete(specs: tuple, inputs: tuple) -> tuple[tuple, tuple]:
-        (parts, spec), (first, down) = specs, inputs
-        first_spec, first = projections.completed(parts, first)
-        return make_spec(first_spec, spec), tuple.__new__(type(inputs), (first, down))
-
-    return Sampler(describe, complete, device=lambda spec, inputs: inputs.first.x.device)
 
 
 _operation = Operation("GatedProjection", forward, backward, reference, _restore, sampler=Sampler(_describe))
@@ -121,7 +101,7 @@ def spec_of(variant: ActivationVariant, projection: Projection, is_unread: bool)
 
 
 def run(variant: ActivationVariant, gate: Tensor, up: Tensor | None, projection: Projection) -> Tensor:
-    """For launchable tensors, and a layer that has passed `projections.require_fit`."""
+    """Kernels must be able to read the tensors, and the layer must have passed `projections.require_fit`."""
     if may_launch_directly():
         return output_of(variant, gate, up, projection)
     inputs = Inputs(gate, up, projection.layer)

@@ -1,7 +1,7 @@
-"""A whole gated MLP, `down(act(gate(x)) * up(x))`, as one node of the autograd graph: each node costs the host time.
+"""A whole gated MLP: `y = down(act(gate(x)) * up(x))`. It is one autograd node, because each node costs CPU time.
 
-It is `projections.py` followed by `gated_projection.py`, and saves what they save. For a second derivative it also
-saves `x` and the first layers even where they are frozen.
+`x` is (..., in) and `y` is (..., out). It runs `linear/operation.py` and then `gated_projection.py`, and saves what
+they save. For a second derivative it also saves `x` and the first layers, even if they are frozen.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ from liger_autopatch.core.autograd.adapter import Operation
 from liger_autopatch.core.autograd.records import Gradient, Need, T
 from liger_autopatch.core.runtime import Unsupported, cast, matmul_dtype
 from liger_autopatch.core.validation.first_use import may_launch_directly
+from liger_autopatch.core.validation.samples import Sampler
 from liger_autopatch.ops.activation.kernels import ActivationVariant
 from liger_autopatch.ops.linear import matmuls as gemms
 from liger_autopatch.ops.linear import operation as projections
@@ -33,7 +34,7 @@ class Spec(NamedTuple):
 
 
 class Inputs(NamedTuple, Generic[T]):
-    first: projections.Inputs[T]  # x, with gate and up, or with the one layer that packs both
+    first: projections.Inputs[T]  # x with the gate and up layers, or with the one layer that packs both
     down: Layer[T]
 
 
@@ -69,7 +70,7 @@ def forward(spec: Spec, inputs: Inputs[Tensor], needs: Inputs[Need]) -> tuple[Te
     x, _, given = inputs.first
     projected, layers, low_rank = projections.multiply(x, given, spec.first.scale, spec.first.packed)
     y, second = gated_projection.forward(spec.second, _second_inputs(projected, inputs.down))
-    if [layer for layer in given if layer.bias is not None]:  # as copies, since stock code does not save a bias
+    if [layer for layer in given if layer.bias is not None]:  # Stock saves no bias, so the user may modify it.
         biases = [norms.copied_if(True, layer.bias) for layer in given]
         layers = tuple([layer._replace(bias=bias) for layer, bias in zip(layers, biases, strict=True)])
     source, (gate, up, down) = projections.take_source(spec.first), second.inputs
@@ -95,15 +96,27 @@ def _restore(spec: Spec, saved: Saved, grad: Tensor, needs: Inputs[Need]) -> Inp
     return Inputs(first._replace(x=projections.restore_input(spec.first, saved.first)), down)
 
 
-_operation = Operation(
-    "Mlp",
-    forward,
-    backward,
-    reference,
-    _restore,
-    form_of=lambda inputs: len(inputs.first.layers),
-    sampler=gated_projection.sampler_after_projections(Spec),
-)
+def _describe(spec: Spec, inputs: Inputs[Tensor]) -> tuple[tuple, Inputs]:
+    parts, first = projections.sampled(spec.first, inputs.first)
+    if spec.second.variant.function == "relu":
+        # The sample leaves out the norm, whose rounding errors could move a value across the derivative's jump.
+        parts = None, projections.NO_SOURCE, spec.first.copies_input
+    second, down = gated_projection.sampled(spec.second, inputs.down, spec.first.dtype)
+    return (parts, second), Inputs(first, down)
+
+
+def _complete(described: tuple, inputs: Inputs[Tensor]) -> tuple[Spec, Inputs[Tensor]]:
+    parts, second = described
+    first_spec, first = projections.completed(parts, inputs.first)
+    return Spec(first_spec, second), Inputs(first, inputs.down)
+
+
+def count_first_layers(inputs: Inputs[Tensor]) -> int:
+    return len(inputs.first.layers)
+
+
+SAMPLER = Sampler(_describe, _complete, device=lambda spec, inputs: inputs.first.x.device)
+_operation = Operation("Mlp", forward, backward, reference, _restore, form_of=count_first_layers, sampler=SAMPLER)
 
 
 def require_fit(variant: ActivationVariant, x: Tensor, layers: Sequence[Projection], down: Projection) -> None:
@@ -118,7 +131,7 @@ def run(
     variant: ActivationVariant, x: Tensor, layers: Sequence[Projection], down: Projection, source: NormSource | None,
     copies_input: bool = False,
 ) -> Tensor:  # fmt: skip
-    """For launchable tensors. `layers` are gate and up, or the one that packs both."""
+    """Kernels must be able to read the tensors. `layers` are gate and up, or the one layer that packs both."""
     require_fit(variant, x, layers, down)
     dtype = matmul_dtype(x)
     if may_launch_directly():

@@ -1,7 +1,7 @@
-"""The gated MLP of `mlp.py` in slices of tokens, so that its wide activations never exist for the whole batch.
+"""The gated MLP of `operation.py` in slices of tokens, so that its wide activations never exist for the whole batch.
 
-Saves only its input and its layers. Backward computes each slice's gate and up again; a checkpoint's recomputation
-that ends with the MLP then need not. The layers' gradients are summed over the slices in fp32.
+Saves only its input and its layers. Backward recomputes each slice's gate and up, so a checkpoint's recomputation that
+ends with the MLP can skip them. The layers' gradients are summed over the slices in fp32.
 """
 
 from __future__ import annotations
@@ -25,11 +25,11 @@ from liger_autopatch.ops.linear.matmuls import Layer, matrix
 from liger_autopatch.ops.linear.operation import NormSource, Projection
 from liger_autopatch.ops.norm import operation as norms
 from . import gated_projection, operation
-from .operation import Inputs, Spec
+from .operation import SAMPLER, Inputs, Spec, count_first_layers, reference
 
 TILED_ABOVE = 2**31  # bytes of gate and up
 SLICE_BYTES = 2**29
-GRADIENT_BYTES = 8  # that tiling costs for each trained weight: a slice's gradient and the sum, in fp32
+GRADIENT_BYTES = 8  # Tiling costs each trained weight a slice's gradient and the running sum, both in fp32.
 
 
 class Saved(NamedTuple):
@@ -45,7 +45,7 @@ def is_due(x: Tensor, layers: Sequence[Projection], down: Projection) -> bool:
 
 
 def _slices(spec: Spec, layers: Sequence[Layer]) -> list[slice]:
-    """Of equal size, so that none is too short to fill the GPU."""
+    """The slices have equal sizes, so that none is too short to fill the GPU."""
     rows = spec.first.shape[:-1].numel()
     row_bytes = sum(len(layer.weight) for layer in layers if layer.weight is not None) * spec.first.dtype.itemsize
     size = ceil_div(rows, min(ceil_div(rows * row_bytes, SLICE_BYTES), rows))
@@ -61,7 +61,7 @@ def _layers_of_slice(inputs: Inputs, span: slice) -> list[Layer]:
 
 
 def _as_read(layer: Layer[Tensor], like: Tensor) -> Layer[Tensor]:
-    """With a copy of its bias, which stock code does not save."""
+    """Returns the layer as it is saved. The bias is copied, because stock saves none and the user may modify it."""
     x = like.new_zeros((1, 0 if layer.lora_a is None else layer.lora_a.shape[1]))
     (kept,) = gemms.saved_without_outputs(x, (layer._replace(mask=None),), 1.0).layers
     return kept._replace(bias=norms.copied_if(True, layer.bias), mask=layer.mask)
@@ -108,7 +108,7 @@ def backward(spec: Spec, saved: Saved, grad: Tensor, needs: Inputs[Need]) -> Inp
         if grad_x is not None:
             matrix(grad_x)[span] = own_x
         totals = [a if a is None else a.add_(b) for a, b in zip(totals, found, strict=True)] if totals else found
-        del own_x, found  # before the next slice makes its own
+        del own_x, found  # This frees them before the next slice allocates its own.
     return with_leaves(saved.inputs, [grad_x, *totals])
 
 
@@ -118,22 +118,14 @@ def _restore(spec: Spec, saved: Saved, grad: Tensor, needs: Inputs[Need]) -> Inp
     return Inputs(first._replace(x=x), down)
 
 
-_operation = Operation(
-    "TiledMlp",
-    forward,
-    backward,
-    operation.reference,
-    _restore,
-    form_of=lambda inputs: len(inputs.first.layers),
-    sampler=gated_projection.sampler_after_projections(Spec),
-)
+_operation = Operation("TiledMlp", forward, backward, reference, _restore, form_of=count_first_layers, sampler=SAMPLER)
 
 
 def run(
     variant: ActivationVariant, x: Tensor, layers: Sequence[Projection], down: Projection, source: NormSource | None,
     copies_input: bool = False,
 ) -> Tensor:  # fmt: skip
-    """The arguments are those of `mlp.run`."""
+    """Takes the same arguments as `operation.run`."""
     operation.require_fit(variant, x, layers, down)
     first_spec, first = projections.prepare(cast(x, matmul_dtype(x)), layers, source, copies_input)
 

@@ -1,6 +1,7 @@
-"""Matrix products over rows sorted into groups, one weight a group. `ends` holds each group's last row plus one.
+"""Grouped matmuls: the rows are sorted into groups, and each group has its own weight.
 
-Neither reads `ends` on the host, and the launch does not depend on it. Rows past the last group are left unwritten.
+`ends` holds each group's last row plus one. The CPU never reads it, and the launch grid does not depend on it. Rows
+past the last group are left unwritten.
 """
 
 from __future__ import annotations
@@ -27,7 +28,8 @@ from liger_autopatch.core.runtime import (
 )
 from liger_autopatch.ops.common.matmul import dot
 
-PREFER_TORCH = True  # Qwen3-MoE's experts on an H100, forward and backward: 5.02 ms with torch's, 5.27 ms with these
+# On an H100, the benchmark's 128 experts take 5.02 ms forward and backward with torch's kernel and 5.27 ms with ours.
+PREFER_TORCH = True
 
 
 @Kernel
@@ -82,10 +84,10 @@ def _rows_by_rows(
 
 
 def is_torchs_right(device: Device, version: str) -> bool:
-    """Where torch's grouped product has passed this package's tests, empty groups included.
+    """Whether torch's grouped matmul has passed this package's tests on such a GPU, empty groups included.
 
-    Those are reported to hang in early releases (pytorch#152668) and to give non-zero gradients on Blackwell
-    (pytorch#172439). On older cards it is missing, or is a loop on the host.
+    Empty groups are reported to hang in early releases (pytorch#152668) and to give non-zero gradients on Blackwell
+    (pytorch#172439). On older GPUs the function is missing, or loops on the CPU.
     """
     return device.is_nvidia and device.major == 9 and TorchVersion(version) >= "2.11"
 
@@ -101,14 +103,14 @@ def _torch_is_native(a: Tensor, b: Tensor) -> bool:
 
 
 def require_suitable(device: torch.device) -> None:
-    """Raise unless the grouped matmuls are both fast and right on this GPU."""
+    """Raises unless the grouped matmuls are both fast and correct on this GPU."""
     require_tensor_cores(device)
     if describe_device(device).has_racy_matmuls:
         raise Declined("on compute capability 10 and 11, grouped matmuls need Triton 3.8 or later")
 
 
 def _tiling(x: Tensor) -> tuple[int, int, int, int]:
-    """A tile's side, the inner block, warps and stages; three stages of 16-bit tiles fit Ampere's shared memory."""
+    """A tile's side, the inner block, warps and stages. Three stages of 16-bit tiles fit Ampere's shared memory."""
     if x.dtype == torch.float32:
         return 64, 32, 4, 2
     device = describe_device(x.device)
@@ -118,7 +120,7 @@ def _tiling(x: Tensor) -> tuple[int, int, int, int]:
 def rows_by_weight(x: Tensor, weight: Tensor, ends: Tensor, onto: Tensor | None = None) -> Tensor:
     """`x[group] @ weight[group]` for contiguous rows and a weight of shape (groups, inner, columns).
 
-    It is added to the contiguous `onto`, in place, if that is given.
+    If the contiguous `onto` is given, the result is added to it in place.
     """
     groups, inner, columns = weight.shape
     is_dense = weight.is_contiguous() or weight.mT.is_contiguous()
@@ -139,7 +141,7 @@ def rows_by_weight(x: Tensor, weight: Tensor, ends: Tensor, onto: Tensor | None 
 
 
 def rows_by_rows(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
-    """`left[group].T @ right[group]` for each group of contiguous rows; zero for an empty group."""
+    """`left[group].T @ right[group]` for each group of contiguous rows. An empty group gives zeros."""
     if _torch_is_native(left, right) and len(ends) < 1024:
         return _torch.grouped_mm(left.t(), right, offs=ends)
     height, width = left.shape[1], right.shape[1]

@@ -1,4 +1,4 @@
-"""Sorting token copies by expert, and gathering rows into and out of that order. See `ops/experts.py`."""
+"""Sorts token copies by expert, and gathers rows into and out of that order. `operation.py` has the formula."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from liger_autopatch.ops.activation.kernels import ActivationVariant, Packing
 
 class ExpertsVariant(NamedTuple):
     activation: ActivationVariant = ActivationVariant("silu", Packing.GATE_FIRST)
-    transposed: bool = False  # weights are (experts, in, out) rather than (experts, out, in)
+    transposed: bool = False  # If true, weights are (experts, in, out) rather than (experts, out, in).
 
 
 @Kernel
@@ -49,17 +49,17 @@ def gather(x: Tensor, source: Tensor, dtype: torch.dtype, ends: Tensor | None = 
 
 
 class Order(NamedTuple):
-    experts: Tensor  # of each sorted row
-    token: Tensor  # of each sorted row, as a column
-    place: Tensor  # the sorted row of each token and slot
-    ends: Tensor
-    routing: Tensor  # of each sorted row
+    experts: Tensor  # each sorted row's expert
+    token: Tensor  # each sorted row's token, (rows, 1)
+    place: Tensor  # the sorted row of each token and slot, (tokens, k)
+    ends: Tensor  # each expert's last sorted row plus one
+    routing: Tensor  # each sorted row's routing weight
 
 
 def sort(index: Tensor, routing: Tensor, count: int) -> Order:
     flat = index.flatten()
     keys = torch.where(flat < 0, count, flat.clamp(max=count)).to(torch.int16 if count < 2**15 else torch.int32)
-    experts, slots = keys.sort(stable=True)  # short keys halve the radix sort's passes
+    experts, slots = keys.sort(stable=True)  # Short keys halve the radix sort's passes.
     ends = torch.searchsorted(
         experts, torch.arange(count, device=index.device, dtype=keys.dtype), right=True, out_int32=True
     )

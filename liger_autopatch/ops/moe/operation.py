@@ -3,9 +3,9 @@
 `x` and `y` are (tokens, width); `index` and `routing` are (tokens, k). An index past the last expert, as expert
 parallelism gives to another rank's experts, adds nothing.
 
-Token copies are sorted by expert on the device, and the routing weight is applied inside the activation, where rows are
-narrowest. Saves the gate and up projections, and, as stock does, the weights as they were read and copies of the rest.
-Backward gathers and activates again. A LoRA adapter adds `(rows @ first) @ second` to a product, for each expert.
+Token copies are sorted by expert on the GPU, and the routing weight is applied inside the activation, where rows are
+narrowest. Saves the gate and up projections and, as stock does, the expert weights and copies of the other inputs.
+Backward repeats the gather and the activation. A LoRA adapter adds `(rows @ first) @ second` to each expert's matmul.
 """
 
 from __future__ import annotations
@@ -35,11 +35,11 @@ from .kernels import ExpertsVariant, Order, gather, sort
 
 class Spec(NamedTuple):
     variant: ExpertsVariant
-    dtype: torch.dtype  # of the products
-    # The memory of a transposed `down`. Stock takes the routing's gradient from the experts' outputs, so other `.data`
-    # in the parameter does not reach that gradient, as it does the rest.
+    dtype: torch.dtype  # the matmul dtype
+    # This aliases a transposed `down` as forward read it. Stock computes the routing's gradient from the experts' saved
+    # outputs, so replacing the parameter's `.data` before backward changes every gradient except that one.
     down_as_read: Tensor | None
-    # With adapters, this undoes any merge since forward. It is given a weight's number, 0 or 1, and its saved tensor.
+    # This undoes any adapter merge since forward. It takes 0 for `gate_up` or 1 for `down`, and the saved tensor.
     unmerged: Callable[[int, Tensor], Tensor] | None
 
 
@@ -103,7 +103,7 @@ def _routing_matrix(index: Tensor, routing: Tensor, count: int) -> Tensor:
 
 
 def _product(rows: Tensor, weight: Tensor, adapter: Adapter[Tensor], ends: Tensor) -> tuple[Tensor, Tensor | None]:
-    """With `rows @ first`, if there is an adapter."""
+    """Returns the grouped matmul with its adapter's output added, and `rows @ first` if there is an adapter."""
     found = rows_by_weight(rows, weight, ends)
     if adapter.first is None or adapter.second is None:
         return found, None
@@ -112,7 +112,7 @@ def _product(rows: Tensor, weight: Tensor, adapter: Adapter[Tensor], ends: Tenso
 
 
 def _reversed(adapter: Adapter[Tensor]) -> Adapter[Tensor]:
-    """The adapter that takes the gradient of its result to that of its input."""
+    """The transposed adapter, which maps the gradient of the output to that of the input."""
     return adapter if adapter.first is None or adapter.second is None else Adapter(adapter.second.mT, adapter.first.mT)
 
 
@@ -120,17 +120,17 @@ def _adapter_gradients(
     needs: Adapter[Need], rows: Tensor | None, low_rank: Tensor | None, grad: Tensor, grad_low_rank: Tensor | None,
     ends: Tensor,
 ) -> Adapter[Gradient]:  # fmt: skip
-    return Adapter(
-        rows_by_rows(rows, grad_low_rank, ends)
-        if needs.first and rows is not None and grad_low_rank is not None
-        else None,
-        rows_by_rows(low_rank, grad, ends) if needs.second and low_rank is not None else None,
-    )
+    grad_first = grad_second = None
+    if needs.first and rows is not None and grad_low_rank is not None:
+        grad_first = rows_by_rows(rows, grad_low_rank, ends)
+    if needs.second and low_rank is not None:
+        grad_second = rows_by_rows(low_rank, grad, ends)
+    return Adapter(grad_first, grad_second)
 
 
 def forward(spec: Spec, inputs: Inputs[Tensor], needs: Inputs[Need]) -> tuple[Tensor, Saved]:
     (variant, dtype, _, unmerged), (index, x, routing, gate_up, down, gate_up_bias, down_bias, *adapters) = spec, inputs
-    # Stock then saves transposed views or merged copies, which a replacement of `.data` does not reach.
+    # In these cases stock saves transposed views or merged copies, which replacing `.data` does not affect.
     if not variant.transposed or unmerged is not None:
         gate_up, down = gate_up.detach(), down.detach()
     order = sort(index, routing, len(down))
@@ -164,12 +164,11 @@ def backward(spec: Spec, saved: Saved, grad: Tensor, needs: Inputs[Need]) -> Inp
     grad_x = grad_routing = grad_gate_up = grad_down = grad_gate_up_bias = grad_down_bias = None
 
     def weight_gradient(read: Tensor, written: Tensor) -> Tensor:
-        return (
-            rows_by_rows(read, written, order.ends) if variant.transposed else rows_by_rows(written, read, order.ends)
-        )
+        left, right = (read, written) if variant.transposed else (written, read)
+        return rows_by_rows(left, right, order.ends)
 
     grad_rows = gather(grad, order.token, dtype)
-    # These rows are first the activation's gradient. The kernel then writes the activation itself over them.
+    # `active` starts as the activation's gradient. The kernel then overwrites it with the activation itself.
     active, grad_low_rank = _product(
         grad_rows, _in_by_out(variant, inputs.down).mT, _reversed(inputs.down_adapter), order.ends
     )
@@ -242,7 +241,7 @@ def run(
     variant: ExpertsVariant, inputs: Inputs[Tensor], may_hold_weights: bool = False,
     unmerged: Callable[[int, Tensor], Tensor] | None = None,
 ) -> Tensor:  # fmt: skip
-    """The kernels, with products in the weights' dtype, for launchable tensors and at least one token."""
+    """Runs the kernels, with matmuls in the weights' dtype. They must be able to read the tensors, and get a token."""
     holds_down = may_hold_weights and variant.transposed and _torch.saved_tensors_hooks(True) is None
     spec = Spec(variant, inputs.gate_up.dtype, inputs.down.detach() if holds_down else None, unmerged)
     return _operation(spec, inputs)
@@ -257,7 +256,9 @@ def moe(
     variant = variant or ExpertsVariant()
     if hidden.ndim != 2 or top_k_index.shape != top_k_weights.shape or top_k_index.shape[:-1] != hidden.shape[:1]:
         shapes = ", ".join(str(tuple(tensor.shape)) for tensor in (hidden, top_k_index, top_k_weights))
-        raise ValueError(f"hidden, index and weights are {shapes}; they must be (tokens, width) and twice (tokens, k)")
+        raise ValueError(
+            f"hidden, index and weights are {shapes}; they must be (tokens, width), (tokens, k) and (tokens, k)"
+        )
     try:
         require_fit(variant, hidden, gate_up, down)
     except Unsupported as error:

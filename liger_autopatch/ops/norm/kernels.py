@@ -1,4 +1,4 @@
-"""The Triton kernels behind `norms.py`.
+"""The Triton kernels of RMSNorm and LayerNorm. `operation.py` has the formula.
 
 A program holds ROWS rows of BLOCK columns. The grid's second axis runs over the groups of a grouped norm and, for a row
 wider than a block, over its tiles; each tile then reads the whole row for its statistics.
@@ -45,7 +45,7 @@ def _copy(SOURCE: Pointer, COPY: Pointer, column: Tile, mask: Tile) -> None:
 def _wide_statistics(
     X: Pointer, first: Tile, live: Tile, eps: Real, WIDTH: tl.constexpr, BLOCK: tl.constexpr, CENTERED: tl.constexpr
 ) -> Tile:
-    """Mean and inverse deviation of rows that span several tiles."""
+    """The mean and the inverse standard deviation of rows that span several tiles."""
     lane = tl.arange(0, BLOCK)[None, :]
     mean = tl.zeros(live.shape, tl.float32)
     if CENTERED:
@@ -108,7 +108,7 @@ def norm_forward(
     store(Y + at, y, mask)
     if Y_COPY is not None:
         store(Y_COPY + at, rounded(y, Y.dtype.element_ty), mask)
-    if WEIGHT_COPY is not None or BIAS_COPY is not None:  # noqa: SIM102  (the outer test is made at compile time)
+    if WEIGHT_COPY is not None or BIAS_COPY is not None:  # noqa: SIM102  (The outer test runs at compile time.)
         if tl.program_id(0) == 0:
             _copy(WEIGHT, WEIGHT_COPY, column, lane < WIDTH)
             _copy(BIAS, BIAS_COPY, column, lane < WIDTH)
@@ -122,7 +122,7 @@ def norm_backward(
     WIDTH: tl.constexpr, GROUPS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, CENTERED: tl.constexpr,
     OFFSET: tl.constexpr, GATE_FUNCTION: tl.constexpr, GATE_FIRST: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Each program walks over rows and keeps its share of the weight's gradient in registers."""
+    """Each program loops over rows, and keeps its partial sum of the weight's gradient in registers."""
     TILES: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     first = tl.program_id(1) // TILES * WIDTH
     lane = tl.program_id(1) % TILES * BLOCK + tl.arange(0, BLOCK)[None, :]
@@ -165,9 +165,10 @@ def norm_backward(
             if CENTERED:
                 x = tl.where(mask, x - _mean(x, WIDTH), 0.0)
                 level = _mean(weighted, WIDTH)
-            mean_square, along = tl.split(_mean(tl.join(x * x, weighted * x), WIDTH))  # one wait for both sums
+            # Joining the two sums makes them one reduction, so the threads synchronise once.
+            mean_square, along = tl.split(_mean(tl.join(x * x, weighted * x), WIDTH))
             scale = inverse_root(mean_square, eps)
-        scale = tl.where(row < rows, scale, 0.0)  # with eps = 0 it is infinite past the last row
+        scale = tl.where(row < rows, scale, 0.0)  # With eps = 0 it is infinite past the last row.
 
         normal = x * scale
         grad_x = weighted - normal * (along * scale)

@@ -1,4 +1,4 @@
-"""Launchers of the norm kernels. `ops/norms.py` has the formula. Inputs are (..., width), and parameters (width,)."""
+"""Launches the norm kernels. `operation.py` has the formula. Inputs are (..., width), and parameters (width,)."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ WIDEST_BLOCK = 16384
 
 @dataclass(frozen=True)
 class NormVariant:
-    """The default is Llama's formula: normalise in fp32, round to the input's dtype, then apply the weight."""
+    """The default normalises in fp32, rounds to the input's dtype, and then applies the weight."""
 
     round_first: bool = True
     weight_offset: float = 0.0
@@ -31,14 +31,14 @@ class NormVariant:
 class Norm(NamedTuple):
     variant: NormVariant
     eps: float
-    dtype: torch.dtype  # of the result
+    dtype: torch.dtype  # the output's dtype
 
 
 class Results(NamedTuple):
     y: Tensor
     total: Tensor | None  # x + branch
-    cast_y: Tensor | None  # y again, in another dtype
-    input_copy: Tensor | None  # of what was normalised: x, or the total
+    cast_y: Tensor | None  # y in a second dtype
+    input_copy: Tensor | None  # a copy of what was normalised: x, or the total
     weight_copy: Tensor | None
     bias_copy: Tensor | None
 
@@ -48,12 +48,12 @@ class Gradients(NamedTuple):
     weight: Tensor | None
     bias: Tensor | None
     gate: Tensor | None
-    cast_x: Tensor | None  # x's again, in another dtype
+    cast_x: Tensor | None  # the gradient of x in a second dtype
 
 
 @functools.cache
 def forward_tiling(width: int) -> tuple[int, int, int]:
-    """Rows and columns a program, and its warps: 1.02 to 1.10 x the memory floor on an H100, at widths 128 to 8192."""
+    """A program's rows, columns and warps. On an H100, widths 128 to 8192 take 1.02 to 1.10 x the memory-bound time."""
     block = min(power_of_two(width), WIDEST_BLOCK)
     rows = max(2048 // block, 1)
     return rows, block, max(rows * block // 1024, 4)
@@ -61,9 +61,10 @@ def forward_tiling(width: int) -> tuple[int, int, int]:
 
 @functools.cache
 def backward_tiling(width: int, bytes_read: int, device: torch.device) -> tuple[int, int, int, int, int]:
-    """The same, the most programs, and the pipeline's depth. `bytes_read` is for each value, over all inputs.
+    """A program's rows, columns and warps, the maximum number of programs, and the pipeline's stages.
 
-    On Hopper, loading two tiles ahead takes this from 1.3-1.6 x the memory floor to 1.1-1.3 x.
+    `bytes_read` is for one element, summed over the inputs. On Hopper, prefetching two tiles cuts the time from
+    1.3-1.6 x the memory-bound time to 1.1-1.3 x.
     """
     block = min(power_of_two(width), WIDEST_BLOCK)
     rows, card = max(4096 // block, 1), describe_device(device)
@@ -90,7 +91,7 @@ def forward(
     branch: Tensor | None = None, cast_dtype: torch.dtype | None = None, copies_input: bool = False,
     copies_parameters: bool = False,
 ) -> Results:  # fmt: skip
-    """The kernel writes any copies too, since a launch of their own would cost the host more than they cost the GPU."""
+    """The kernel also writes any copies, since separate launches would cost more CPU time than they take on the GPU."""
     columns = x.shape[-1]
     rows = x.numel() // columns
     y = empty_rows(x, norm.dtype)
@@ -117,7 +118,7 @@ def backward(
     weight_dtype: torch.dtype | None, bias_dtype: torch.dtype | None,
     grad_sum: Tensor | None = None, cast_dtype: torch.dtype | None = None,
 ) -> Gradients:  # fmt: skip
-    """A parameter gets a gradient if its dtype is given. `grad_sum`, the residual stream's, is added to that of x."""
+    """A parameter gets a gradient if its dtype is given. `grad_sum`, the residual's gradient, is added to x's."""
     variant, shape = norm.variant, x.shape
     width = shape[-1] // variant.groups
     rows = x.numel() // shape[-1]

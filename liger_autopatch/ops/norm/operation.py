@@ -14,7 +14,7 @@ from typing_extensions import NamedTuple
 
 from liger_autopatch.core import recompute
 from liger_autopatch.core.autograd.adapter import Operation
-from liger_autopatch.core.autograd.records import Gradient, Need, T
+from liger_autopatch.core.autograd.records import Gradient, Need, T, map_record
 from liger_autopatch.core.runtime import Unsupported, can_launch
 from liger_autopatch.core.validation import samples
 from liger_autopatch.core.validation.first_use import may_launch_directly, or_reference
@@ -33,7 +33,7 @@ class Inputs(NamedTuple, Generic[T]):
 
 
 class Copies(NamedTuple):
-    """The inputs of which stock code saves only a cast or a function, so that the script is free to change them."""
+    """The inputs to save as copies. Stock saves only a cast or a function of them, so the user may modify them."""
 
     x: bool = False
     weight: bool = False
@@ -49,7 +49,7 @@ class Spec(NamedTuple):
 
 
 class Saved(NamedTuple):
-    inputs: Inputs[Tensor]  # without the bias
+    inputs: Inputs[Tensor]  # The bias is not saved.
 
 
 def reference(
@@ -89,10 +89,9 @@ def forward(spec: Spec, inputs: Inputs[Tensor], needs: Inputs[Need]) -> tuple[Te
     x, weight, bias, gate = inputs
     copies = spec.copies if any(needs) else NO_COPIES
     found = launchers.forward(spec.norm, x, weight, bias, gate, None, None, copies.x, copies.weight)
-    kept = x if found.input_copy is None else found.input_copy
-    return found.y, Saved(
-        Inputs(kept, found.weight_copy if copies.weight else weight, None, copied_if(copies.gate, gate))
-    )
+    kept_x = x if found.input_copy is None else found.input_copy
+    kept_weight = found.weight_copy if copies.weight else weight
+    return found.y, Saved(Inputs(kept_x, kept_weight, None, copied_if(copies.gate, gate)))
 
 
 def backward(spec: Spec, saved: Saved, grad: Tensor, needs: Inputs[Need]) -> Inputs[Gradient]:
@@ -105,15 +104,13 @@ def _restore(spec: Spec, saved: Saved, grad: Tensor, needs: Inputs[Need]) -> Inp
     return saved.inputs._replace(bias=zero_bias(saved.inputs.x, needs.bias))
 
 
-def _reference(spec: Spec, inputs: Inputs[Tensor]) -> Tensor:
-    return reference(spec.norm, *inputs)
+def describe(spec: object, inputs: tuple) -> tuple[object, tuple]:
+    return spec, map_record(samples.rows, inputs)
 
 
-def _describe(spec: Spec, inputs: Inputs[Tensor]) -> tuple[Spec, Inputs]:
-    return spec, Inputs(*map(samples.rows, inputs))
-
-
-_operation = Operation("Norm", forward, backward, _reference, _restore, sampler=Sampler(_describe))
+_operation = Operation(
+    "Norm", forward, backward, lambda spec, inputs: reference(spec.norm, *inputs), _restore, sampler=Sampler(describe)
+)
 
 
 def require_fit(norm: Norm, x: Tensor, other: Tensor | None) -> None:
@@ -127,7 +124,7 @@ def require_fit(norm: Norm, x: Tensor, other: Tensor | None) -> None:
 
 
 def _order_in_memory(x: Tensor) -> list[int] | None:
-    """The leading axes from the slowest to the fastest, or None if they are in that order."""
+    """The leading axes sorted by decreasing stride, or None if they need no permutation."""
     if x.stride(-1) != 1 or 0 in x.stride():
         return None
     order = sorted(range(x.ndim - 1), key=x.stride, reverse=True)
@@ -138,7 +135,7 @@ def run(
     norm: Norm, x: Tensor, weight: Tensor | None, bias: Tensor | None = None, gate: Tensor | None = None,
     copies: Copies = NO_COPIES,
 ) -> Tensor:  # fmt: skip
-    """The kernel, for launchable tensors. Like stock's pointwise operations, it keeps the input's order in memory."""
+    """Runs the kernel on tensors that it can read. Like eager pointwise operations, it keeps the memory layout."""
     require_fit(norm, x, gate)
     order = None if gate is not None or x.is_contiguous() else _order_in_memory(x)
     if torch.is_grad_enabled():

@@ -1,7 +1,7 @@
 """A residual add with the norm after it: `total = x + branch`, `y = norm(total)`. All are (..., width).
 
-Backward adds the gradient of `total`, which comes down the residual stream, in the norm's own pass. With no branch,
-`total` is an alias of `x`, and that is the whole gain. Saves `total` and the weight.
+Backward adds the residual stream's gradient inside the norm's own kernel. With no branch, `total` is an alias of `x`,
+and that fused add is the only gain. Saves `total` and the weight.
 """
 
 from __future__ import annotations
@@ -14,7 +14,6 @@ from typing_extensions import NamedTuple
 
 from liger_autopatch.core.autograd.adapter import Operation
 from liger_autopatch.core.autograd.records import Gradient, Need, T
-from liger_autopatch.core.validation import samples
 from liger_autopatch.core.validation.samples import Sampler
 from . import launchers, operation
 from .launchers import Norm
@@ -24,8 +23,8 @@ from .operation import NO_COPIES, Copies
 class Spec(NamedTuple):
     norm: Norm
     copies: Copies
-    cast_dtype: torch.dtype | None  # autocast's, if the projections that read `y` would cast it
-    copies_parameters: bool  # for those projections, which rebuild `y` as it was, whatever is done to the parameters
+    cast_dtype: torch.dtype | None  # autocast's dtype, if the projections that read `y` would cast it
+    copies_parameters: bool  # Those projections recompute `y` from the copies, in case the parameters are modified.
 
 
 class Inputs(NamedTuple, Generic[T]):
@@ -39,13 +38,13 @@ class Outputs(NamedTuple, Generic[T]):
     y: T
     total: T
     cast_y: T | None
-    total_copy: T | None  # what was saved in the place of `total`
+    total_copy: T | None  # the copy that was saved instead of `total`
     weight_copy: T | None
     bias_copy: T | None
 
 
 class Saved(NamedTuple):
-    inputs: Inputs[Tensor | None]  # none of them: what is saved in their place is among the outputs
+    inputs: Inputs[Tensor | None]  # These are all None, because what is saved instead is among the outputs.
     total: Tensor
     weight: Tensor | None
 
@@ -61,16 +60,9 @@ def reference(spec: Spec, inputs: Inputs[Tensor]) -> Outputs[Tensor]:
 
 def forward(spec: Spec, inputs: Inputs[Tensor], needs: Inputs[Need]) -> tuple[Outputs[Tensor], Saved]:
     x, branch, weight, bias = inputs
+    copies_parameters = spec.copies.weight or spec.copies_parameters
     found = launchers.forward(
-        spec.norm,
-        x,
-        weight,
-        bias,
-        None,
-        branch,
-        spec.cast_dtype,
-        spec.copies.x,
-        spec.copies.weight or spec.copies_parameters,
+        spec.norm, x, weight, bias, None, branch, spec.cast_dtype, spec.copies.x, copies_parameters
     )
     total = x if found.total is None else found.total
     kept = total if found.input_copy is None else found.input_copy
@@ -97,22 +89,18 @@ def backward(spec: Spec, saved: Saved, grads: Outputs[Gradient], needs: Inputs[N
 
 
 def restore(spec: Spec, saved: Saved, grads: object, needs: Inputs[Need]) -> Inputs[Tensor]:
-    """Any two inputs with the right sum will do. The branch is a new leaf, as the sum already leads to the real one."""
+    """Any two inputs with the right sum will do. The branch is a new leaf, as `total` already leads to the real one."""
     branch = torch.zeros_like(saved.total, requires_grad=True) if needs.branch else None
     return Inputs(saved.total, branch, saved.weight, operation.zero_bias(saved.total, needs.bias))
 
 
-def _describe(spec: Spec, inputs: Inputs[Tensor]) -> tuple[Spec, Inputs]:
-    return spec, Inputs(*map(samples.rows, inputs))
-
-
-_operation = Operation("ResidualNorm", forward, backward, reference, restore, sampler=Sampler(_describe))
+_operation = Operation("ResidualNorm", forward, backward, reference, restore, sampler=Sampler(operation.describe))
 
 
 def run(
     norm: Norm, x: Tensor, branch: Tensor | None, weight: Tensor | None, bias: Tensor | None,
     cast_dtype: torch.dtype | None = None, copies: Copies = NO_COPIES, copies_parameters: bool = False,
 ) -> Outputs[Tensor]:  # fmt: skip
-    """The kernel, for launchable tensors."""
+    """Runs the kernel. The caller has checked that it can read the tensors."""
     operation.require_fit(norm, x, branch)
     return _operation(Spec(norm, copies, cast_dtype, copies_parameters), Inputs(x, branch, weight, bias))

@@ -1,4 +1,4 @@
-"""The rotary kernel. Queries and keys go in one launch, read through their strides. See `ops/rotary.py`."""
+"""The rotary kernel, which reads strided queries and keys in one launch. `operation.py` has the formula."""
 
 from __future__ import annotations
 
@@ -27,17 +27,17 @@ from liger_autopatch.core.runtime import (
     tl,
 )
 
-TILE, WARPS = 1024, 4  # pairs a program holds at once; 1.06 x the memory floor on an H100
+TILE, WARPS = 1024, 4  # A program holds TILE pairs at once. This takes 1.06 x the memory-bound time on an H100.
 
 
 @dataclass(frozen=True)
 class RopeVariant:
-    """The default is Llama's: pairs are half a head apart, and the tables have an entry for each rotated value."""
+    """By default a pair's values are half a head apart, and the tables have an entry for each rotated value."""
 
     adjacent_in: bool = False
     adjacent_out: bool = False
     entry_per_pair: bool = False
-    rotates_tail: bool = False  # which end of the head a partial rotation takes
+    rotates_tail: bool = False  # If true, a partial rotation takes the end of the head rather than its start.
     direction: int = 1
 
 
@@ -127,7 +127,7 @@ def _rope(
 
 
 class Layout(NamedTuple):
-    """Which leading axes are batch, heads and position, once shapes are padded in front to three of them."""
+    """Which leading axes are batch, heads and position, after shapes are left-padded to four dimensions."""
 
     axes: tuple[int, int, int]
     batch: int
@@ -136,13 +136,12 @@ class Layout(NamedTuple):
     def operands(
         self, tensors: Sequence[Tensor | None], table: Tensor
     ) -> tuple[Sequence[Tensor | None], tuple[int, ...]]:
-        """The tensors with adjacent columns; their strides along the three axes, and the table's along two."""
+        """Returns the tensors with contiguous last dimensions, and their three strides each, then the table's two."""
         forms = tuple([None if x is None else (x.shape, x.stride()) for x in (*tensors, table)])
         strides = _strides(self.axes, forms)
         if strides is None:
-            return self.operands(
-                [x if x is None or x.stride(-1) == 1 else empty_rows(x).copy_(x) for x in tensors], table
-            )
+            dense = [x if x is None or x.stride(-1) == 1 else empty_rows(x).copy_(x) for x in tensors]
+            return self.operands(dense, table)
         return tensors, strides
 
     def heads(self, tensor: Tensor | None) -> int:
@@ -169,7 +168,7 @@ def _layout(q: torch.Size, k: torch.Size, cos: torch.Size, sin: torch.Size) -> L
         for axes in ((0, 1, 2), (0, 2, 1)) if queries[1] >= queries[2] else ((0, 2, 1), (0, 1, 2)):
             if table[axes[1]] == 1 and all(queries[i] == keys[i] and table[i] in (1, keys[i]) for i in axes[::2]):
                 return Layout(axes, queries[0], queries[axes[2]])
-    raise Unsupported(f"tables {tuple(cos)} do not spread over the heads of {tuple(q)} and {tuple(k)}")
+    raise Unsupported(f"tables {tuple(cos)} do not broadcast over the heads of {tuple(q)} and {tuple(k)}")
 
 
 def find_layout(q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor) -> Layout:
@@ -180,13 +179,13 @@ def find_layout(q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor) -> Layout
 
 
 def shared_tables(cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    """The tables with one set of strides."""
+    """Returns the tables with equal strides, because the kernel takes only one set."""
     return (cos, sin) if cos.stride(-1) == 1 and cos.stride() == sin.stride() else (cos.contiguous(), sin.contiguous())
 
 
 @functools.cache
 def head_blocks(q_heads: int, k_heads: int, block: int) -> tuple[int, ...]:
-    """Heads of each input with how many a program takes at once, and its tokens."""
+    """For queries and then keys, the number of heads and of heads in a tile. Last come the tokens in a tile."""
     at_once = max(TILE // block, 1)
     q_block = min(power_of_two(q_heads), at_once)
     return q_heads, q_block, k_heads, min(power_of_two(k_heads), at_once), max(at_once // q_block, 1)
@@ -196,7 +195,7 @@ def head_blocks(q_heads: int, k_heads: int, block: int) -> tuple[int, ...]:
 def _constants(
     variant: RopeVariant, q_heads: int, k_heads: int, size: int, table_size: int, transposed: bool
 ) -> tuple[int, Constants]:
-    """With the tokens that a program takes."""
+    """The number of tokens in a tile, and the kernel's constants."""
     pairs = table_size // (2 - variant.entry_per_pair)
     kept = size - 2 * pairs
     blocks = head_blocks(q_heads, k_heads, power_of_two(pairs))
@@ -210,7 +209,7 @@ def launch(
     variant: RopeVariant, layout: Layout, q: Tensor, q_out: Tensor, k: Tensor | None, k_out: Tensor | None,
     cos: Tensor, sin: Tensor, transposed: bool,
 ) -> None:  # fmt: skip
-    """Rotate `q` into `q_out`, and `k` into `k_out`. The transposed rotation takes a gradient back."""
+    """Rotates `q` into `q_out`, and `k` into `k_out`. Backward uses the transposed rotation."""
     tensors, strides = layout.operands((q, q_out, k, k_out), cos)
     tile, constants = _constants(variant, layout.heads(q), layout.heads(k), q.shape[-1], cos.shape[-1], transposed)
     tokens = layout.batch * layout.length

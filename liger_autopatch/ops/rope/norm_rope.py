@@ -1,6 +1,6 @@
-"""Per-head RMSNorm of queries and keys, or of one tensor, and then the default rotation, in one pass.
+"""Per-head RMSNorm and the default rotation in one pass: `y = rope(rms_norm(x))`, for queries and optionally keys.
 
-Shapes are those of `rotary.py`, and the weights are (head size,). Narrow tables rotate the start of a head.
+Shapes are those of `operation.py`, and the weights are (head size,). Tables narrower than a head rotate its start.
 Saves its inputs.
 """
 
@@ -26,9 +26,9 @@ from .operation import Pair
 
 class Spec(NamedTuple):
     norm: Norm
-    dtypes: tuple[torch.dtype, ...]  # of the results
+    dtypes: tuple[torch.dtype, ...]  # the outputs' dtypes
     layout: Layout
-    contiguous: bool  # as in `rotary.Rotation`
+    contiguous: bool  # If true, the outputs are contiguous rather than laid out like the inputs.
 
 
 class Inputs(NamedTuple, Generic[T]):
@@ -101,6 +101,6 @@ def run(
     norm: Norm, dtypes: tuple[torch.dtype, ...], q: Tensor, k: Tensor | None, q_weight: Tensor, k_weight: Tensor | None,
     cos: Tensor, sin: Tensor, contiguous: bool = False,
 ) -> tuple[Tensor | None, ...]:  # fmt: skip
-    """The kernel, for launchable tensors. There is a result for each of `dtypes`."""
+    """Runs the kernel on tensors that it can read, and returns one output for each of `dtypes`."""
     spec = Spec(norm, dtypes, find_layout(q, k, cos, sin), contiguous)
     return _operation(spec, Inputs(q, k, q_weight, k_weight, *shared_tables(cos, sin)))[: len(dtypes)]

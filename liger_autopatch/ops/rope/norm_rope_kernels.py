@@ -1,4 +1,4 @@
-"""The kernel for per-head RMSNorm followed by rotation, forward and backward. See `ops/norm_rotary.py`."""
+"""The forward and backward kernel for per-head RMSNorm followed by rotation. `norm_rope.py` has the formula."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ from liger_autopatch.ops.norm.kernels import inverse_root
 from . import kernels
 from .kernels import load_pairs, store_pairs
 
-WARPS, RESIDENT = 4, 4  # backward is 1.11 x the memory floor on an H100
+WARPS, RESIDENT = 4, 4  # RESIDENT programs share an SM. On an H100, backward takes 1.11 x the memory-bound time.
 
 
 class Side(NamedTuple):
@@ -36,9 +36,9 @@ class Side(NamedTuple):
 
     x: Tensor
     weight: Tensor
-    dtype: torch.dtype  # of the result
-    grad: Tensor | None = None  # if given, the result is the gradient of x
-    weight_dtype: torch.dtype | None = None  # if given, the weight gets a gradient too
+    dtype: torch.dtype  # the output's dtype
+    grad: Tensor | None = None  # If this is given, the output is the gradient of x.
+    weight_dtype: torch.dtype | None = None  # If this is given, the weight gets a gradient too.
 
 
 class Result(NamedTuple):
@@ -149,7 +149,7 @@ def _norm_rope(
 def launch(
     norm: norms.Norm, layout: kernels.Layout, sides: Sequence[Side], cos: Tensor, sin: Tensor, contiguous: bool = False
 ) -> list[Result]:
-    """For queries and keys, or for one of the two."""
+    """`sides` holds the queries and the keys, or only one of the two."""
     size, pairs, tokens = sides[0].x.shape[-1], cos.shape[-1] // 2, layout.batch * layout.length
     kept, half_a_head = size - 2 * pairs, power_of_two(size // 2)
     q_tiling, k_tiling = (kernels.head_blocks(layout.heads(side.x), 0, half_a_head) for side in (sides[0], sides[-1]))

@@ -25,8 +25,8 @@ from .kernels import Layout, RopeVariant
 
 class Rotation(NamedTuple):
     variant: RopeVariant
-    dtypes: tuple[torch.dtype, ...]  # of the results
-    contiguous: bool = False  # results are contiguous, rather than laid out like the inputs
+    dtypes: tuple[torch.dtype, ...]  # the outputs' dtypes
+    contiguous: bool = False  # If true, the outputs are contiguous rather than laid out like the inputs.
 
 
 class Pair(NamedTuple, Generic[T]):
@@ -37,7 +37,7 @@ class Pair(NamedTuple, Generic[T]):
 class Spec(NamedTuple):
     rotation: Rotation
     layout: Layout
-    strides: list[tuple[int, ...]]  # of the results, noted by `forward`
+    strides: list[tuple[int, ...]]  # `forward` records the outputs' strides here.
 
 
 class Inputs(NamedTuple, Generic[T]):
@@ -48,7 +48,7 @@ class Inputs(NamedTuple, Generic[T]):
 
 
 class Saved(NamedTuple):
-    inputs: Inputs[Tensor | None]  # none of them
+    inputs: Inputs[Tensor | None]  # These are all None, because the rotation is linear.
     cos: Tensor
     sin: Tensor
 
@@ -86,7 +86,7 @@ def forward(spec: Spec, inputs: Inputs[Tensor], needs: Inputs[Need]) -> tuple[Pa
 
 
 def _empty_gradient(grad: Gradient, strides: tuple[int, ...], need: Need) -> Gradient:
-    """Laid out like the result, it flows back through the model's transposes and views without a copy."""
+    """The gradient is laid out like the output, so it passes the model's transposes and views without a copy."""
     return None if grad is None else grad.new_empty_strided(grad.shape, strides, dtype=need)
 
 
@@ -118,7 +118,7 @@ def _constants(rotated: Pair[Tensor], needs: Inputs[Need]) -> list[Tensor]:
 
 
 def token_sizes(layout: Layout, tensors: Sequence[Tensor | None]) -> samples.Sizes:
-    """The sample's batch and length, counted from the last dimension since the tables may have fewer."""
+    """The sample's batch and length. Their axes count from the end, since the tables may have fewer dimensions."""
     batch, _, position = layout.axes
     return (batch - 4, 2), (position - 4, samples.length_for(tensors, position - 4, samples.SHORT_LENGTH))
 
@@ -138,7 +138,7 @@ _operation = Operation(
 
 
 def run(rotation: Rotation, q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor) -> Pair[Tensor]:
-    """The kernel, for launchable tensors and tables that broadcast against them."""
+    """Runs the kernel. It must be able to read the tensors, and the tables must broadcast against them."""
     layout, inputs = launchers.find_layout(q, k, cos, sin), Inputs(q, k, *launchers.shared_tables(cos, sin))
     if may_launch_directly():
         return _rotate(rotation, layout, inputs)

@@ -1,4 +1,7 @@
-"""The calls of a function that may be a scan: its arguments by name and by role, and a run of it on each document."""
+"""Binds the arguments of a function that may be a scan to a formula's roles, and runs it on one document at a time.
+
+A chooser is transformers' wrapper that calls an optional package's kernel, or else its own PyTorch fallback.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +21,7 @@ from liger_autopatch.core.tracing.fallbacks import RUNNING_LENGTHS, fallback_of,
 from liger_autopatch.core.tracing.graph import Mismatch
 from liger_autopatch.core.tracing.guards import summarise
 from liger_autopatch.integrations.attention import keywords_read
-from .documents import from_starts, require_documents
+from .documents import document_ids, require_documents
 from .formulas import FORMULAS, Formula, Given
 
 
@@ -32,6 +35,7 @@ def is_nominated(formula: Formula, function: types.FunctionType) -> bool:
 
 
 def boundaries_obeyed(fallback: types.FunctionType) -> tuple[str, ...]:
+    """The keywords for document boundaries that every scan and convolution in the fallback's file can honour."""
     beside = fallbacks_beside(fallback)
     if {name for name in fallback.__globals__ if name.endswith("conv1d_fn")} - {other.__name__ for other in beside}:
         return ()  # This file has a convolution with no chooser, which would ignore them.
@@ -40,12 +44,12 @@ def boundaries_obeyed(fallback: types.FunctionType) -> tuple[str, ...]:
 
 
 class Binding:
-    """`named` is always a call's value for each of the function's parameters, in their order."""
+    """In every method, `named` maps each of the function's parameters, in order, to its value in one call."""
 
     def __init__(self, formula: Formula, stock: types.FunctionType) -> None:
         self.formula, self.function = formula, fallback_of(stock) or stock
         self.has_chooser = self.function is not stock
-        # Only a chooser's function is given boundaries, for the package that it stands in for.
+        # Only a chooser is passed boundaries, because they are meant for the optional package's kernel.
         self.boundaries = boundaries_obeyed(self.function) if self.has_chooser else ()
         self.parameters = parameters_of(self.function)
         self.roles = formula.roles(self.parameters)
@@ -65,7 +69,7 @@ class Binding:
         return self._lacking | {role: named[name] for name, role in self.roles.items()}
 
     def signature(self, named: Kwargs) -> Hashable:
-        """All but the batch's size and length."""
+        """The cache key of a call. It covers everything but the batch size and the length."""
         key: list[object] = []
         for name, value in named.items():
             if isinstance(value, Tensor):
@@ -75,7 +79,7 @@ class Binding:
         return tuple(key)
 
     def sizes(self, named: Kwargs) -> dict[str, int]:
-        """Of each axis. Raises Mismatch if the tensors are not the formula's."""
+        """The size of each axis. Raises Mismatch if the tensors do not fit the formula."""
         sizes: dict[str, int] = {}
         for index, (name, value) in enumerate(named.items()):
             axes = self.axes.get(name)
@@ -91,14 +95,14 @@ class Binding:
         return sizes
 
     def cannot_obey(self, kwargs: Kwargs) -> bool:
-        """Whether the script passes boundaries that only a part of the mixer would keep to."""
+        """Whether the user passes boundaries that only a part of the mixer would honour."""
         return self.has_chooser and not self.boundaries and any(kwargs.get(x) is not None for x in Formula.boundaries)
 
     def scripts_boundaries(self, kwargs: Kwargs) -> str | None:
         return next((name for name in self.boundaries if kwargs.get(name) is not None), None)
 
     def documents(self, named: Kwargs, kwargs: Kwargs) -> Tensor | None:
-        """The script's documents, and where padding is skipped, the batch's rows."""
+        """Each token's document id. It combines the user's boundaries with the rows of a batch that was unpadded."""
         x, name = named[self.like], self.scripts_boundaries(kwargs)
         rows = kwargs.get(DOCUMENTS) if self.has_chooser else None
         rows = None if rows is None else self._numbered(x, DOCUMENTS, rows)
@@ -109,14 +113,13 @@ class Binding:
 
     def _numbered(self, x: Tensor, name: str, given: Tensor) -> Tensor:
         given, rows, length = given.to(x.device), len(x), x.shape[self.token_dim]
-        if name in RUNNING_LENGTHS:
-            if rows != 1 or given.ndim != 1:
-                raise ValueError(f"{name} of shape {tuple(given.shape)} cannot divide {rows} rows; pack one row")
-            return from_starts(given, rows, length)
-        if given.ndim == 2 and 0 < given.shape[1] < length:  # a cache has put earlier inputs in front
-            given = F.pad(given - given[:, :1], (length - given.shape[1], 0))
-        require_documents(given, rows, length, x.device)
-        return given
+        if name in RUNNING_LENGTHS and (rows != 1 or given.ndim != 1):
+            raise ValueError(f"{name} of shape {tuple(given.shape)} cannot divide {rows} rows; pack one row")
+        ids = document_ids(name, given, rows, length)
+        if ids.ndim == 2 and 0 < ids.shape[1] < length:  # A cache has put earlier inputs in front.
+            ids = F.pad(ids - ids[:, :1], (length - ids.shape[1], 0))
+        require_documents(ids, rows, length, x.device)
+        return ids
 
     def run_stock(self, named: Kwargs, documents: Tensor | None = None) -> Any:
         if documents is None:

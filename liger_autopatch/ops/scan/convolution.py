@@ -69,7 +69,7 @@ _operation = Operation("CausalConv", forward, backward, reference, sampler=Sampl
 
 
 def run(variant: ConvVariant, inputs: Inputs[Tensor]) -> Tensor:
-    """The kernel, for launchable tensors that have passed `launchers.require_fit`."""
+    """Runs the kernel. It must be able to read the tensors, which must have passed `launchers.require_fit`."""
     return launchers.forward(variant, *inputs) if may_launch_directly() else _operation(variant, inputs)
 
 
@@ -117,7 +117,7 @@ def causal_conv(
     y = y if initial_state is None else y[..., reach:]
     if not return_state:
         return y
-    if documents is not None:  # what lies before the last document's start is zero to it
+    if documents is not None:  # The state must not hold tokens from before the last document.
         starts_after = F.pad(documents[:, 1:] != documents[:, :-1], (0, 1)).flip(1).cumsum(1).flip(1)
         x = x * (starts_after[:, None, : x.shape[2]] == 0)
     return y, F.pad(x[..., max(x.shape[2] - reach, 0) :], (max(reach - x.shape[2], 0), 0)).clone()

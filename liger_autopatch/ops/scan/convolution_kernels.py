@@ -1,9 +1,9 @@
 """The short depthwise causal convolution. Tensors are (batch, channels, length), with any strides.
 
-Triton compiles a stride of 1 in, and lays its threads along that dimension, so one kernel serves both layouts.
+Triton specialises on a stride of 1 and lays its threads along that dimension, so one kernel serves both layouts.
 """
 
-# Triton grows tuples in static loops, and would evaluate an annotation on them.
+# The kernels grow tuples in static loops, and cannot annotate them, because Triton would evaluate the annotation.
 # mypy: disable-error-code="assignment"
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ class ConvVariant(NamedTuple):
 
 
 class Tiling(NamedTuple):
-    span: int  # the tokens of one program. It loads the filter and adds up the filter's gradient once for them all.
+    span: int  # A program takes this many tokens, and loads the filter and reduces its gradient once for them all.
     tokens: int
     channels: int
     warps: int
@@ -52,7 +52,7 @@ def _filter(WEIGHT: Pointer, BIAS: Pointer, channel: Tile, CHANNELS: tl.constexp
 
 @jit
 def _reaches(DOCUMENTS: Pointer, token: Tile, length: Tile, DISTANCE: tl.constexpr) -> Tile:
-    """Whether the token this far back exists, with no document's start after it."""
+    """Whether the token DISTANCE back exists and is in the same document."""
     reaches = (token >= DISTANCE) & (token < length)
     if DOCUMENTS is not None:
         own = tl.load(DOCUMENTS + token, reaches, 0)
@@ -79,7 +79,7 @@ def _seen(
     neighbours: Tile, DOCUMENTS: Pointer, reader: Tile, length: Tile, FIRST: tl.constexpr, TAPS: tl.constexpr,
     DILATION: tl.constexpr,
 ) -> Tile:  # fmt: skip
-    """What each tap of the reader meets. Its first tap lies on the neighbour FIRST."""
+    """The input that each tap multiplies for the token `reader`. The first tap reads `neighbours[FIRST]`."""
     seen = ()
     for tap in tl.static_range(TAPS):
         x = neighbours[FIRST + tap]
@@ -175,7 +175,9 @@ def conv_backward(
 
 def require_fit(variant: ConvVariant, x: Tensor, weight: Tensor) -> None:
     if weight.shape[1] > MOST_TAPS or variant.dilation > MOST_TAPS:
-        raise Unsupported(f"its filter has over {MOST_TAPS} taps, or they lie further apart than that")
+        raise Unsupported(
+            f"its filter has {weight.shape[1]} taps and dilation {variant.dilation}; the limit is {MOST_TAPS}"
+        )
     if not (x.numel() and weight.numel()):
         raise Unsupported("the batch is empty")
 
@@ -201,7 +203,7 @@ def _launch(
 
 
 def _tiling(x: Tensor) -> Tiling:
-    """Four values a thread, since backward holds some twenty tiles."""
+    """A thread gets only four values, since backward holds about twenty tiles in registers."""
     return Tiling(64, 8, 64, 4) if has_channels_last(x) else Tiling(1024, 128, 4, 4)
 
 

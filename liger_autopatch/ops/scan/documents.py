@@ -1,19 +1,23 @@
-"""Document boundaries for scans and convolutions: a number for each token, which changes between documents."""
+"""Document boundaries for scans and convolutions. Each token has an id, which changes between documents."""
 
 from __future__ import annotations
 
 import torch
 from torch import Tensor
 
+from liger_autopatch.core.tracing.fallbacks import RUNNING_LENGTHS
 
-def from_starts(starts: Tensor, batch: int, length: int) -> Tensor:
-    """`starts` are the running lengths of documents that cover the rows, laid end to end. Needs no wait for the GPU."""
-    tokens = torch.arange(batch * length, device=starts.device, dtype=starts.dtype)
-    return torch.searchsorted(starts.contiguous(), tokens, right=True, out_int32=True).view(batch, length)
+
+def document_ids(keyword: str, boundaries: Tensor, batch: int, length: int) -> Tensor:
+    """Turns the boundaries that were passed as `keyword` into an id for each token, without a GPU synchronisation."""
+    if keyword not in RUNNING_LENGTHS:
+        return boundaries
+    tokens = torch.arange(batch * length, device=boundaries.device, dtype=boundaries.dtype)
+    return torch.searchsorted(boundaries.contiguous(), tokens, right=True, out_int32=True).view(batch, length)
 
 
 def continues(documents: Tensor | None, like: Tensor) -> Tensor:
-    """For a `like` that starts (batch, length): 0 where a row's later documents start, and otherwise 1."""
+    """A (batch, length) tensor in the dtype of `like`: 0 where a row's later documents start, and 1 elsewhere."""
     kept = like.new_ones(like.shape[:2])
     if documents is not None:
         kept[:, 1:] = documents[:, 1:] == documents[:, :-1]
@@ -21,7 +25,7 @@ def continues(documents: Tensor | None, like: Tensor) -> Tensor:
 
 
 def with_sorted_documents(spec: object, inputs: tuple) -> tuple[object, tuple]:
-    """Completes a sample: sorting its last input, the random document numbers, makes a few long documents of them."""
+    """Completes a validation sample. Sorting its last input, the random document ids, makes a few long documents."""
     *others, documents = inputs
     return spec, inputs if documents is None else tuple.__new__(type(inputs), (*others, documents.sort().values))
 

@@ -1,4 +1,4 @@
-"""The recurrences that hybrid models spell out: which parameter is which, and how each goes to its kernel."""
+"""The recurrences that hybrid models write in PyTorch: each parameter's role, and how a call reaches its kernel."""
 
 from __future__ import annotations
 
@@ -9,13 +9,11 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from liger_autopatch.ops.scan.chunked.launchers import ScanVariant
-from liger_autopatch.ops.scan.chunked.operation import Outputs, Steps
-from . import convolution, selective_kernels
-from . import convolution_kernels as conv_launchers
-from . import selective as selective_scan
-from .chunked import launchers as scan
+from . import convolution, convolution_kernels, selective, selective_kernels
+from .chunked import launchers
 from .chunked import operation as chunked_scan
+from .chunked.launchers import ScanVariant
+from .chunked.operation import Outputs, Steps
 from .convolution_kernels import ConvVariant
 
 Given: TypeAlias = Mapping[str, Any]  # a call's arguments by role, with None for those that it lacks
@@ -24,37 +22,37 @@ Given: TypeAlias = Mapping[str, Any]  # a call's arguments by role, with None fo
 class Request(NamedTuple):
     variant: Any
     documents: Tensor | None
-    dtype: torch.dtype  # of the first result
+    dtype: torch.dtype  # the first output's dtype
     with_final: bool
-    on_kernel: bool  # or else by the reference
+    on_kernel: bool  # If false, the reference computes it.
 
 
 class Formula:
-    """Axes are letters: b the batch, t the tokens, h heads, k the heads that h share, c channels, and others widths."""
+    """Axes are letters: b is batch, t tokens, h heads, k key heads and c channels. Other letters are widths."""
 
     kernel: str
     text: str
-    axes: ClassVar[dict[str, str]]  # of each role that is a tensor. The result has those of `like`.
-    like: str
-    leading: int  # the first roles are the function's first parameters
+    axes: ClassVar[dict[str, str]]  # the axes of each role that is a tensor
+    like: str  # the role whose axes the output has
+    leading: int  # This many roles are the function's first parameters, in order.
     named: dict[str, str]  # the other roles, by the names that their parameters may have
-    # The script's boundaries that reach such a scan. The convolution before it obeys the same ones.
+    # These keywords pass the user's boundaries to such a scan. The convolution before it honours the same ones.
     boundaries: tuple[str, ...] = ("seq_idx", "cu_seqlens")
 
     def nominates(self, parameters: tuple[str, ...], code_names: tuple[str, ...]) -> bool:
         raise NotImplementedError
 
     def roles(self, parameters: tuple[str, ...]) -> dict[str, str]:
-        """By parameter."""
+        """Maps each parameter's name to its role."""
         leading = dict(zip(parameters[: self.leading], self.axes, strict=False))
         return leading | {name: self.named[name] for name in parameters[self.leading :] if name in self.named}
 
     def variants(self, given: Given) -> Iterable[Any]:
-        """What the function may compute with these options. Its numbers decide."""
+        """The variants that the function might compute with these arguments. `proof.py` finds which one it does."""
         raise NotImplementedError
 
     def compute(self, given: Given, request: Request) -> Outputs[Tensor]:
-        """On the kernel, raises Unsupported before it has any effect."""
+        """Raises Unsupported, before it has any effect, if the kernel is requested and cannot take the call."""
         raise NotImplementedError
 
 
@@ -62,7 +60,7 @@ def _chunked(variant: ScanVariant, inputs: chunked_scan.Inputs[Tensor], request:
     spec = chunked_scan.Spec(variant, request.dtype, request.with_final)
     if not request.on_kernel:
         return chunked_scan.reference(spec, inputs)
-    scan.require_fit(inputs.k, inputs.v)
+    launchers.require_fit(inputs.k, inputs.v)
     return chunked_scan.run(spec, inputs)
 
 
@@ -70,7 +68,7 @@ class DeltaRule(Formula):
     kernel, text = "delta_rule", "the gated delta rule"
     axes: ClassVar = {"q": "btkd", "k": "btkd", "v": "bthe", "log_decay": "bth", "beta": "bth", "initial": "bhde"}
     like, leading, named = "v", 5, {"initial_state": "initial", "scale": "scale"}
-    boundaries = (*Formula.boundaries, "cu_seq_lens_q")  # its mixer renames the last for the scan alone
+    boundaries = (*Formula.boundaries, "cu_seq_lens_q")  # Its mixer renames that keyword for the scan only.
 
     def nominates(self, parameters: tuple[str, ...], code_names: tuple[str, ...]) -> bool:
         return len(parameters) >= 5 and "beta" in parameters[3:5] and parameters[0].lower().startswith("q")
@@ -89,15 +87,23 @@ class DeltaRule(Formula):
         return _chunked(request.variant, inputs, request)
 
 
-def _is_state_space(parameters: tuple[str, ...]) -> bool:
-    return [name.upper() for name in parameters[2:5]] == ["A", "B", "C"]
+class _StateSpace(Formula):
+    kernel, like, leading = "ssm_scan", "x", 5
+    is_chunked: bool
+
+    def nominates(self, parameters: tuple[str, ...], code_names: tuple[str, ...]) -> bool:
+        has_matrices = [name.upper() for name in parameters[2:5]] == ["A", "B", "C"]
+        return has_matrices and ("chunk_size" in parameters) == self.is_chunked
+
+    def variants(self, given: Given) -> Iterable[bool]:
+        return True, False  # The variant says whether `dt` goes through a softplus.
 
 
 _STATE_SPACE = {"D": "skip", "dt_bias": "bias", "delta_bias": "bias"}
 
 
-class ChunkedStateSpace(Formula):
-    kernel, text = "ssm_scan", "a state-space scan with one decay a head"
+class ChunkedStateSpace(_StateSpace):
+    text, is_chunked = "a state-space scan with one decay a head", True
     axes: ClassVar = {
         "x": "bthe",
         "dt": "bth",
@@ -108,14 +114,7 @@ class ChunkedStateSpace(Formula):
         "bias": "h",
         "initial": "bhed",
     }
-    like, leading = "x", 5
     named = _STATE_SPACE | {"initial_states": "initial", "initial_state": "initial", "dt_limit": "limits"}
-
-    def nominates(self, parameters: tuple[str, ...], code_names: tuple[str, ...]) -> bool:
-        return _is_state_space(parameters) and "chunk_size" in parameters
-
-    def variants(self, given: Given) -> Iterable[bool]:
-        return True, False  # whether steps go through a softplus
 
     def compute(self, given: Given, request: Request) -> Outputs[Tensor]:
         x, dt, a, b, c, skip, bias, initial = (given[role] for role in self.axes)
@@ -125,8 +124,8 @@ class ChunkedStateSpace(Formula):
         return Outputs(out, None if final is None else final.transpose(2, 3).contiguous())
 
 
-class SelectiveStateSpace(Formula):
-    kernel, text = "ssm_scan", "a state-space scan with a decay for each value"
+class SelectiveStateSpace(_StateSpace):
+    text, is_chunked = "a state-space scan with a decay for each value", False
     axes: ClassVar = {
         "x": "bct",
         "dt": "bct",
@@ -137,21 +136,15 @@ class SelectiveStateSpace(Formula):
         "gate": "bct",
         "bias": "c",
     }
-    like, leading, named = "x", 5, _STATE_SPACE | {"z": "gate"}
+    named = _STATE_SPACE | {"z": "gate"}
     boundaries = ()
-
-    def nominates(self, parameters: tuple[str, ...], code_names: tuple[str, ...]) -> bool:
-        return _is_state_space(parameters) and "chunk_size" not in parameters
-
-    def variants(self, given: Given) -> Iterable[bool]:
-        return True, False
 
     def compute(self, given: Given, request: Request) -> Outputs[Tensor]:
         x, dt, a, b, c, skip, gate, bias = (given[role] for role in self.axes)
         if request.on_kernel:
             selective_kernels.require_fit(x, a)
         steps = Steps(bias, request.variant, None)
-        call = selective_scan.Call(x, dt, a, b, c, skip, gate, steps, None, request.documents)
+        call = selective.Call(x, dt, a, b, c, skip, gate, steps, None, request.documents)
         return call.run(request.with_final, request.dtype, request.on_kernel)
 
 
@@ -170,7 +163,7 @@ class CausalConvolution(Formula):
         inputs = convolution.Inputs(given["x"], given["weight"], given["bias"], request.documents)
         if not request.on_kernel:
             return Outputs(convolution.reference(request.variant, inputs), None)
-        conv_launchers.require_fit(request.variant, inputs.x, inputs.weight)
+        convolution_kernels.require_fit(request.variant, inputs.x, inputs.weight)
         return Outputs(convolution.run(request.variant, inputs).to(request.dtype), None)
 
 

@@ -1,4 +1,4 @@
-"""A hybrid model that is given its documents' boundaries. Its attention must keep to those that its scans keep to.
+"""Makes a hybrid model's attention honour the same document boundaries as its scans.
 
 transformers finds attention's documents by `position_ids` alone, and only when there is no cache and no padding mask.
 """
@@ -14,13 +14,13 @@ from torch import Tensor, nn
 from liger_autopatch.core.dispatch.patched import PatchedFunction
 from liger_autopatch.core.dispatch.plans import OwnPlan, Proceed, Wrapper
 from liger_autopatch.core.dispatch.scope import Args, Kwargs, ScopeVar
-from liger_autopatch.core.tracing.fallbacks import RUNNING_LENGTHS, choosers_in, chosen_package, fallback_of
+from liger_autopatch.core.tracing.fallbacks import choosers_in, chosen_package, fallback_of
 from liger_autopatch.integrations import masks
 from .calls import boundaries_obeyed
-from .documents import from_starts
+from .documents import document_ids
 from .formulas import FORMULAS
 
-# The keyword by which an enclosing model tells its scans where documents end, and its value.
+# This holds the keyword by which the enclosing model tells its scans where documents end, and the keyword's value.
 _BOUNDARIES = ScopeVar[tuple[str, Tensor] | None](None)
 
 
@@ -33,14 +33,13 @@ class _ForScans(OwnPlan, Wrapper):
 
 
 def _choosers_of(patched: PatchedFunction) -> list[types.FunctionType]:
-    """Those that we stand in for. An installed package is left alone, and so is the attention beside it."""
-    return [
-        chooser for chooser in choosers_in(inspect.unwrap(patched.stock).__globals__) if not chosen_package(chooser)
-    ]
+    """The choosers that we replace. An installed package is left alone, and so is that model's attention."""
+    choosers = choosers_in(inspect.unwrap(patched.stock).__globals__)
+    return [chooser for chooser in choosers if not chosen_package(chooser)]
 
 
 class BoundariesPattern(_ForScans):
-    """At the model, which is given the boundaries."""
+    """Wraps the model's forward, and records the boundaries that it is given."""
 
     def __init__(self, names: tuple[str, ...] = ()) -> None:
         super().__init__()
@@ -61,7 +60,7 @@ class BoundariesPattern(_ForScans):
 
 
 class PackedMaskPattern(_ForScans):
-    """At transformers' mask builders."""
+    """Wraps transformers' mask builders, and confines the mask to the recorded documents."""
 
     def nominates(self, function: types.FunctionType) -> bool:
         return masks.is_builder(function) or masks.backend_of(function) == "flex"
@@ -80,10 +79,10 @@ class _PackedMask(_ForScans):
 
     def call(self, proceed: Proceed, args: Args, kwargs: Kwargs) -> object:
         named, (name, given) = dict(zip(self.names, args, strict=True), **kwargs), _BOUNDARIES.get()  # type: ignore[misc]
-        _BOUNDARIES.set(None)  # One builder calls another.
-        rows, length, given = named["batch_size"], masks.query_count(named), given.to(masks.device_of(named))
-        documents: Tensor = from_starts(given, rows, length) if name in RUNNING_LENGTHS else given
-        if documents.shape == (rows, length):  # If not, the scan says what is wrong.
+        _BOUNDARIES.set(None)  # One builder calls another, and the boundaries must be applied only once.
+        rows, length = named["batch_size"], masks.query_count(named)
+        documents = document_ids(name, given.to(masks.device_of(named)), rows, length)
+        if documents.shape == (rows, length):  # Otherwise the scan reports the error.
             numbers = F.pad((documents[:, 1:] != documents[:, :-1]).cumsum(1), (1, 0))
             named = masks.within_documents(self.build, named, numbers)
         return proceed(tuple(named.pop(name) for name in self.names), named)

@@ -1,4 +1,4 @@
-"""Scans and causal convolutions that a modeling file spells out in a function."""
+"""Recognises scans and causal convolutions that a modeling file defines as PyTorch functions."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ from .proof import Proven, prove
 
 
 def _is_not_from_a_check(record: logging.LogRecord) -> bool:
-    """Proofs run stock code, and the chooser would tell the user that training does."""
+    """Our checks run stock code, and transformers would then warn the user that training uses its slow fallback."""
     is_checking = checking.is_on() or probing.recorder is not None
     return not (is_checking and "is falling back" in str(record.msg))
 
@@ -37,7 +37,7 @@ logging.getLogger(CHOOSER_MODULE).addFilter(_is_not_from_a_check)
 
 
 class _Separated(threading.local):
-    calls = 0  # This counts the scans and convolutions that have obeyed DOCUMENTS.
+    calls = 0  # This counts the scans and convolutions that have honoured DOCUMENTS.
 
 
 separated = _Separated()
@@ -54,12 +54,12 @@ class ScanPlan(Replacement):
         runtime.require_launchable(*[named[name] for name in binding.axes])
         try:
             binding.sizes(named)
-        except Mismatch as problem:  # rows or tokens that stock may broadcast
+        except Mismatch as problem:  # Stock may broadcast rows or tokens, which the kernels do not.
             raise runtime.Unsupported(str(problem)) from None
         assert dtypes[0] is not None
         request = Request(variant, documents, dtypes[0], len(dtypes) == 2 and dtypes[1] is not None, True)
         out, final = binding.formula.compute(binding.by_role(named), request)
-        # A chooser's caller takes a package's layout too. Any other may view the result as stock lays it out.
+        # A chooser's caller accepts any package's layout. Other callers may rely on stock's layout to take a view.
         out = out.contiguous() if is_contiguous and not binding.has_chooser else out
         return out if len(dtypes) == 1 else (out, final if final is None else final.to(dtypes[1]))
 
@@ -83,7 +83,7 @@ class ScanPlan(Replacement):
 
 
 class _ByDocument(Replacement):
-    """Stock code on one document at a time, for a call that has no kernel and must still keep them apart."""
+    """Runs stock code on one document at a time, for a packed call that has no kernel."""
 
     def __init__(self, binding: Binding, refusal: Refusal) -> None:
         self.binding, self.refusal, self.kernel = binding, refusal, refusal.kernel
@@ -135,7 +135,7 @@ class ScanPattern(Pattern):
     def recognise(self, patched: PatchedFunction, probe: Probe) -> ScanPlan:
         [binding] = probe.args
         if binding.reads_other_keywords or binding.function.__code__.co_posonlyargcount:
-            raise Mismatch("it reads arguments that have no name")
+            raise Mismatch("it takes positional-only arguments or reads **kwargs")
         return ScanPlan(binding, prove(binding, probe))
 
 
@@ -148,7 +148,7 @@ class _AbsentKernel(Replacement):
 
 
 class WholeMixerPattern(Pattern):
-    """A package's kernel for a whole mixer, whose fallback returns None. Its chooser would refuse packed documents."""
+    """Handles an optional fused mixer kernel, whose fallback returns None. Its chooser would reject packed batches."""
 
     kernels = ("ssm_scan",)
     probes = helps_decoding = False

@@ -1,4 +1,4 @@
-"""Shows by its numbers which recurrence a function computes. It loops over the tokens, so it cannot be recorded."""
+"""Finds which recurrence a function computes by comparing numbers. It loops over tokens, so it cannot be traced."""
 
 from __future__ import annotations
 
@@ -18,20 +18,20 @@ from liger_autopatch.core.tracing.sizes import Abort
 from .calls import Binding
 from .formulas import Request
 
-_TOLERANCE = 1e-6  # in fp64, with room for a constant that was rounded to fp32
+_TOLERANCE = 1e-6  # The comparison is in fp64, but must allow for a constant that was rounded to fp32.
 _SHORT, _USUAL_CHUNK, _LONGEST_CHUNK = 9, 128, 1024
-_LARGE, _SMALL = 30.0, 1e-3  # scales at which a clamp or an epsilon shows
+_LARGE, _SMALL = 30.0, 1e-3  # Inputs at these scales reveal a clamp or an epsilon.
 
 
 class Proven(NamedTuple):
     variant: Any
-    dtypes: tuple[torch.dtype | None, ...]  # of the results: a second is that of the final state
-    is_contiguous: bool  # the first
+    dtypes: tuple[torch.dtype | None, ...]  # the output's dtype, and the final state's if the function returns a pair
+    is_contiguous: bool  # Stock's output is contiguous.
 
 
 def _draw(role: str, shape: Sequence[int], scale: float, generator: torch.Generator) -> Tensor:
     normal = torch.randn(shape, generator=generator, dtype=torch.float64)
-    if role in ("q", "k") and scale != _LARGE:  # over many tokens, longer keys make the delta rule diverge
+    if role in ("q", "k") and scale != _LARGE:  # Over many tokens, longer keys make the delta rule diverge.
         return normal * (0.7 * shape[-1] ** -0.5 * scale)
     if role == "beta":
         return 2 * normal.sigmoid()
@@ -39,7 +39,7 @@ def _draw(role: str, shape: Sequence[int], scale: float, generator: torch.Genera
         return -normal.abs() * (0.05 if scale == 1 else scale)
     if role == "a":
         return -normal.sigmoid() * (0.05 if scale == 1 else 1 / _LARGE)
-    if scale == _SMALL and role in ("dt", "skip", "initial"):  # tiny steps, and nothing to hide them behind
+    if scale == _SMALL and role in ("dt", "skip", "initial"):  # Tiny steps show only without the other terms.
         return normal - 12 if role == "dt" else normal * 0
     return normal * scale
 
@@ -51,7 +51,7 @@ def _with_tensors(binding: Binding, named: Kwargs, make: Callable[[str, Tensor],
 def _results(result: Any) -> list[Tensor | None]:
     results = [*result] if type(result) is tuple and len(result) == 2 else [result]
     if type(results[0]) is not Tensor or not isinstance(results[-1], Tensor | None):
-        raise Mismatch("it returns something else than a sequence and its final state")
+        raise Mismatch("it returns something other than a sequence and its final state")
     return results
 
 
@@ -85,7 +85,7 @@ def _matching_variant(binding: Binding, variants: list[Any], named: Kwargs) -> A
 
 
 def _form_of_result(binding: Binding, probe: Probe, sizes: dict[str, int]) -> list[Tensor | None]:
-    """From a run in the call's own dtypes and modes, which is also when the code is searched for outside state."""
+    """Runs stock in the call's own dtypes and modes to get its outputs' form, and watches for outside state."""
     tiny = _with_tensors(binding, probe.kwargs, lambda name, x: x.new_zeros([sizes[a] for a in binding.axes[name]]))
     autocast = torch.autocast(probe.device.type, probe.autocast) if probe.autocast else contextlib.nullcontext()
     probe.reads.add_code(binding.function)
@@ -99,7 +99,7 @@ def _form_of_result(binding: Binding, probe: Probe, sizes: dict[str, int]) -> li
 
 
 def prove(binding: Binding, probe: Probe) -> Proven:
-    """At the call's own widths and options, with few heads and channels. Call it in a thread of its own."""
+    """Compares at the call's own widths and options, with few heads and channels. Call it in a fresh thread."""
     named, real = probe.kwargs, binding.sizes(probe.kwargs)
     keys = min(real.get("k", 1), 2)
     sizes = real | {"b": 2, "t": _SHORT, "k": keys, "c": min(real.get("c", 1), 5)}

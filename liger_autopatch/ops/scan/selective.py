@@ -1,6 +1,6 @@
 """Mamba-1's scan. For each channel and token: `h = exp(dt a) h + dt x b`, and `y = h . c`. A document starts from 0.
 
-Saves its inputs; backward computes the states again.
+`Inputs` lists the shapes, and `y` is shaped like `x`. Saves its inputs. Backward recomputes the states.
 """
 
 from __future__ import annotations
@@ -75,7 +75,7 @@ _operation = Operation("SelectiveScan", forward, backward, reference, sampler=Sa
 
 
 class Call(NamedTuple):
-    """As Mamba's own code lays it out: sequences are (batch, channels or state size, length)."""
+    """A call's arguments in the public layout, where sequences are (batch, channels or state size, length)."""
 
     x: Tensor
     dt: Tensor
@@ -105,8 +105,8 @@ class Call(NamedTuple):
 
     def run(self, with_final: bool, dtype: torch.dtype, on_kernel: bool) -> Outputs[Tensor]:
         x, dt, b, c = (each.transpose(1, 2) for each in (self.x, self.dt, self.b, self.c))
-        initial = None if self.initial is None else self.initial.clone()  # a cache overwrites it with the final state
-        inputs = Inputs(x, self.steps.of(dt), self.a, b, c, initial, self.documents)
+        initial = None if self.initial is None else self.initial.clone()  # A cache overwrites it with the final state.
+        inputs = Inputs(x, self.steps.apply(dt), self.a, b, c, initial, self.documents)
         if not on_kernel:
             y, final = reference(with_final, inputs)
         else:

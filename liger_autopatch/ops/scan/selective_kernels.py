@@ -1,7 +1,7 @@
-"""Mamba-1's scan, whose decay differs for each channel and each value of its state, and so is no matrix product.
+"""The kernels of Mamba-1's scan. Its decay differs for each channel and state value, so it cannot be a matmul.
 
-A program carries some channels along a row, in tiles of (tokens, channels, state). It scans what a token receives, the
-decayed state before its own write: to subtract that write afterwards would cancel when the decay is strong.
+A program carries some channels along a row, in tiles of (tokens, channels, state). Backward scans the decayed state
+before each token's own write, because subtracting that write afterwards would cancel when the decay is strong.
 Sequences are (batch, length, channels) or (batch, length, state), with any strides.
 """
 
@@ -28,7 +28,7 @@ from liger_autopatch.core.runtime import (
 
 LARGEST_STATE = 256
 TOKENS = 16
-_TILE = 2048  # values; backward holds some eight such tiles in the registers of four warps
+_TILE = 2048  # Backward holds about eight tiles of this many values in the registers of four warps.
 
 
 class Gradients(NamedTuple):
@@ -48,7 +48,7 @@ def _then(decay: Tile, total: Tile, next_decay: Tile, next_total: Tile) -> Tile:
 @jit
 def _scan(decay: Tile, added: Tile, carry: Tile, IS_REVERSED: tl.constexpr) -> Tile:
     """`h = decay * h + added` along the tokens, from `carry`."""
-    if IN_INTERPRETER:  # whose own scan calls Python for every value
+    if IN_INTERPRETER:  # The interpreter's own scan calls Python for every value.
         token, found = tl.arange(0, decay.shape[0])[:, None, None], tl.zeros(decay.shape, tl.float32)
         for step in tl.static_range(decay.shape[0]):
             is_now = token == (decay.shape[0] - 1 - step if IS_REVERSED else step)
@@ -85,7 +85,7 @@ def _received(
     X: Pointer, DT: Pointer, B: Pointer, decay: Tile, state: Tile, x_token: Tile, dt_token: Tile, b_token: Tile,
     token: Tile, is_channel: Tile, is_value: Tile, length: Tile,
 ) -> Tile:  # fmt: skip
-    """`state` is that before the tile, with the last token's write in it."""
+    """The decayed state that each token receives. `state` is the state after the previous tile's last token."""
     before, is_inside = token - 1, (token % decay.shape[0] > 0) & (token <= length)
     step = load(X + before * x_token, is_inside & is_channel) * load(DT + before * dt_token, is_inside & is_channel)
     return _scan(decay, decay * step * load(B + before * b_token, is_inside & is_value), state, False)
@@ -99,7 +99,7 @@ def selective_forward(
     c_token: Stride, c_value: Stride, length: Count, CHANNELS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr,
     VALUES: tl.constexpr, TOKENS: tl.constexpr, PRECISE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """For backward, it keeps the state before each tile in STATES, and leaves Y out."""
+    """When it runs for backward, it stores the state before each tile in STATES, and Y is None."""
     batch, value = tl.program_id(0).to(tl.int64), tl.arange(0, VALUES)[None, None, :]
     channel = tl.program_id(1).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[None, :, None]
     is_channel, is_value, own = channel < CHANNELS, value < SIZE, channel * SIZE + value
@@ -109,11 +109,8 @@ def selective_forward(
     C += batch * c_batch + value.to(tl.int64) * c_value
     if DOCUMENTS is not None:
         DOCUMENTS += batch * length
-    a, state, tiles = (
-        load(A + own, is_channel & is_value),
-        tl.zeros((1, BLOCK, VALUES), tl.float32),
-        tl.cdiv(length, TOKENS),
-    )
+    a, state = load(A + own, is_channel & is_value), tl.zeros((1, BLOCK, VALUES), tl.float32)
+    tiles = tl.cdiv(length, TOKENS)
     if INITIAL is not None:
         state = load(INITIAL + batch * (CHANNELS * SIZE) + own, is_channel & is_value)
     for tile in range(0, bound(tiles)):
@@ -141,7 +138,7 @@ def selective_backward(
     CHANNELS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, VALUES: tl.constexpr, TOKENS: tl.constexpr,
     PRECISE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """D_A gets each row's share, and D_BC, (batch, programs, length, 2, state), each program's."""
+    """D_A gets a partial sum for each row. D_BC, (batch, programs, length, 2, state), gets one for each program."""
     batch, value = tl.program_id(0).to(tl.int64), tl.arange(0, VALUES)[None, None, :]
     channel = tl.program_id(1).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[None, :, None]
     is_channel, is_value, own = channel < CHANNELS, value < SIZE, channel * SIZE + value
@@ -182,7 +179,7 @@ def selective_backward(
 
 def require_fit(x: Tensor, a: Tensor) -> None:
     if a.shape[1] > LARGEST_STATE:
-        raise Unsupported(f"its state has over {LARGEST_STATE} values for each channel")
+        raise Unsupported(f"its state has {a.shape[1]} values a channel, and the kernel takes at most {LARGEST_STATE}")
     if not (x.numel() and a.numel()):
         raise Unsupported("the batch is empty")
 

@@ -1,7 +1,7 @@
 """The chunked scan's backward kernels, in the order in which they run. They use no atomics.
 
-A residual is what `scan_forward` multiplies by the inverse, or without the delta rule the write itself. The gradients
-of queries and keys are those of the scaled ones, for each value head, until `scan_finish`.
+A residual is what `scan_forward` multiplies by the inverse, or without the delta rule the write itself. Until
+`scan_finish`, the gradients of queries and keys are with respect to the scaled ones, and separate for each value head.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ def scan_backward(
     GROUP: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr, KEYS: tl.constexpr, VALUES: tl.constexpr,
     CHUNK: tl.constexpr, PRECISE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Carries the state's gradient back along a row. D_STATES gets that of the state after each chunk."""
+    """Carries the state's gradient backwards along a row. D_STATES gets its value after each chunk."""
     row, column, chunks = tl.program_id(0).to(tl.int64), tl.program_id(1) * VALUES, tl.cdiv(length, CHUNK)
     batch, head, values = row // HEADS, row % HEADS, VALUE - column
     Q += batch * q_batch + head // GROUP * q_head
@@ -179,7 +179,7 @@ def scan_through_pairs(
     # A token's decay lies between each earlier token and each from itself on. Differences of sums would cancel.
     from_here = product(tl.where(is_earlier, 0.0, 1.0).to(tl.bfloat16), by_pair, None, PRECISE)
     d_decay = load(D_LOG_DECAY + at + token * HEADS, token < tokens) + tl.sum(tl.where(is_earlier, from_here, 0.0), 1)
-    tl.debug_barrier()  # several threads may have read the value that one of them stores
+    tl.debug_barrier()  # Several threads may read the value that one of them overwrites.
     tl.store(D_LOG_DECAY + at + token * HEADS, d_decay, token < tokens)
     tl.store(D_STRENGTH + at + token * HEADS, d_beta, token < tokens)
 
@@ -203,7 +203,7 @@ def scan_finish(
     length: Count, scale: Real, eps: Real, NORMALISES: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr,
     KEY: tl.constexpr, KEYS: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Adds up the gradients of the value heads that share a query or key, and takes them back through its norm."""
+    """Sums the gradients over the value heads that share a query or key, and backpropagates through its L2 norm."""
     token, head = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.program_id(1)
     column = tl.arange(0, KEYS)[None, :]
     mask, row = (token // length < batches) & (column < KEY), token * HEADS + head

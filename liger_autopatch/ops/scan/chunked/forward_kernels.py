@@ -1,4 +1,4 @@
-"""The chunked scan's forward kernels. `ops/chunked_scan.py` has the formula.
+"""The chunked scan's forward kernels. `operation.py` has the formula.
 
 In a chunk that starts from the state S, the tokens write U = beta V, or with the delta rule U = T beta (V - e K S).
 Here e is each token's decay since the chunk's start, and T undoes what its earlier tokens have written to the same key.
@@ -28,14 +28,14 @@ from .tiles import (
     store_tile,
 )
 
-RESET = tl.constexpr(-1e4)  # the log of a decay that leaves nothing, as at a document's start
+RESET = tl.constexpr(-1e4)  # This log decay erases the state, as at a document's start.
 
 
 @jit
 def _inverse(lower: Tile, CHUNK: tl.constexpr, PRECISE: tl.constexpr) -> Tile:
-    """Of the identity plus a strictly lower triangle. Each round joins the diagonal blocks in pairs.
+    """Inverts the identity plus a strictly lower triangular matrix. Each round merges the diagonal blocks in pairs.
 
-    A power series would take as many products, but its terms cancel badly when keys repeat.
+    A power series would take as many matmuls, but its terms cancel badly when keys repeat.
     """
     row, column = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
     inverse = tl.where(row == column, 1.0, tl.where((row ^ column) == 1, -lower, 0.0))
@@ -52,7 +52,7 @@ def scan_prepare(
     k_head: Stride, length: Count, scale: Real, eps: Real, NORMALISES: tl.constexpr, HEADS: tl.constexpr,
     GROUP: tl.constexpr, KEY: tl.constexpr, KEYS: tl.constexpr, CHUNK: tl.constexpr, PRECISE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """All that a chunk needs and that does not depend on the state."""
+    """Computes everything that a chunk needs and that does not depend on the state."""
     place, chunks = tl.program_id(0).to(tl.int64), tl.cdiv(length, CHUNK)
     batch, head, start = place // chunks // HEADS, place // chunks % HEADS, place % chunks * CHUNK
     token = tl.arange(0, CHUNK)
@@ -99,9 +99,9 @@ def scan_forward(
     HEADS: tl.constexpr, GROUP: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr, KEYS: tl.constexpr,
     VALUES: tl.constexpr, CHUNK: tl.constexpr, PRECISE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program carries some values of one head's state along a row. For backward, it keeps STATES and WRITES.
+    """A program carries some value columns of one head's state along a row. For backward, it stores STATES and WRITES.
 
-    Tiles have those values as their rows, so that the state is always a product's left operand, in registers.
+    Tiles are transposed, so that the state is always a matmul's left operand and stays in registers.
     """
     row, column, chunks = tl.program_id(0).to(tl.int64), tl.program_id(1) * VALUES, tl.cdiv(length, CHUNK)
     batch, head, values = row // HEADS, row % HEADS, VALUE - column

@@ -19,22 +19,22 @@ LARGEST_KEY = 256
 
 class ScanVariant(NamedTuple):
     has_delta: bool
-    scale: float = 1.0  # of the queries
-    eps: float | None = None  # of the L2 norm of queries and keys, or None for no norm
+    scale: float = 1.0  # the queries' scale
+    eps: float | None = None  # the epsilon in the L2 norm of queries and keys, or None for no norm
 
 
 class Tiling(NamedTuple):
-    chunk: int  # tokens
-    whole_key: int  # the keys of a state's tile
-    carried: int  # the values of a state that one program carries along a row
-    keys: int  # of a tile in the kernels that take one chunk each
-    values: int
+    chunk: int  # the tokens in a chunk
+    whole_key: int  # the key size, rounded up to a tile
+    carried: int  # the value columns of a state that one program carries along a row
+    keys: int  # the key columns of a tile, in the kernels that take one chunk each
+    values: int  # the value columns of such a tile
     stages: int
     is_precise: bool  # Matmuls are in fp32, and the state in fp64.
 
 
 class Prepared(NamedTuple):
-    factors: Tensor  # (batch, heads, chunks, rows, chunk): see scan_tiles
+    factors: Tensor  # (batch, heads, chunks, rows, chunk), with the rows that `tiles.py` lists
     inverse: Tensor | None  # (batch, heads, chunks, chunk, chunk)
 
 
@@ -50,10 +50,10 @@ class Gradients(NamedTuple):
 
 @functools.cache
 def tiling_for(device: torch.device, dtype: torch.dtype, key: int, value: int) -> Tiling:
-    """No product has 64 rows. From there Hopper uses wgmma, which Triton's ptxas 12.8 miscompiles in these kernels.
+    """No matmul has 64 rows, because Hopper would then use wgmma, which Triton's ptxas 12.8 miscompiles here.
 
-    Products in fp32 use no tensor cores, and are unrolled in registers, so their tiles are the smallest. A GPU
-    whose tensor cores Triton does not use gets them for every dtype, as larger tiles overflow its shared memory.
+    fp32 matmuls use no tensor cores and are unrolled in registers, so their tiles are the smallest. A GPU whose
+    tensor cores Triton does not use gets that tiling for every dtype, as larger tiles overflow its shared memory.
     """
     keys, values = (max(power_of_two(size), 16) for size in (key, value))
     card = describe_device(device)
@@ -65,13 +65,13 @@ def tiling_for(device: torch.device, dtype: torch.dtype, key: int, value: int) -
 
 def require_fit(k: Tensor, v: Tensor) -> None:
     if k.shape[3] > LARGEST_KEY:
-        raise Unsupported(f"its keys have over {LARGEST_KEY} values")
+        raise Unsupported(f"its keys have {k.shape[3]} values, and the kernel takes at most {LARGEST_KEY}")
     if not (k.numel() and v.numel()):
         raise Unsupported("the batch is empty")
 
 
 def _readable(x: Tensor) -> Tensor:
-    """A tile's offsets are int32."""
+    """Copies `x` unless its columns are contiguous and a tile's offsets fit in int32."""
     return x if x.stride(3) == 1 and x.stride(1) < 2**24 else x.contiguous()
 
 
@@ -147,9 +147,8 @@ class Scan:
 
     def _finish(self, x: Tensor, parts: Tensor, scale: float) -> Tensor:
         d_x, eps = x.new_empty(x.shape), self.variant.eps
-        rows = max(
-            (512 if self.group > 4 else 2048) // self.tiling.whole_key, 1
-        )  # with few heads, programs must come from tokens
+        # Large groups mean few key heads, so smaller tiles are needed to launch enough programs.
+        rows = max((512 if self.group > 4 else 2048) // self.tiling.whole_key, 1)
         grid = (ceil_div(self.batch * self.length, rows), x.shape[2])
         scalars = (self.batch, self.length, float(scale), float(eps or 0))
         constants = (eps is not None, x.shape[2], self.group, self.key, self.tiling.whole_key, rows)

@@ -4,7 +4,8 @@
     S += k (strength (v - k S))^T, or without the delta S += k (strength v)^T
     out = q S + skip v
 
-A document starts from S = 0. Saves its inputs, with a few numbers for each token; backward computes the states again.
+`Inputs` lists the shapes, and `out` is shaped like `v`. A document starts from S = 0. Saves its inputs and a few
+numbers for each token. Backward recomputes the states.
 """
 
 from __future__ import annotations
@@ -37,7 +38,7 @@ from .launchers import Prepared, Scan, ScanVariant
 
 class Spec(NamedTuple):
     variant: ScanVariant
-    dtype: torch.dtype  # of the result
+    dtype: torch.dtype  # the output's dtype
     with_final: bool
 
 
@@ -69,10 +70,8 @@ def reference(spec: Spec, inputs: Inputs[Tensor]) -> Outputs[Tensor]:
         q, k = (x * torch.rsqrt(x.square().sum(-1, keepdim=True) + eps) for x in (q, k))
     q, k = (x.repeat_interleave(v.shape[2] // x.shape[2], 2)[..., None] for x in (q * scale, k))
     decay = log_decay.exp() * continues(inputs.documents, v)[..., None]
-    state = (
-        v.new_zeros(len(v), v.shape[2], k.shape[3], v.shape[3]) if inputs.initial is None else inputs.initial.to(wide)
-    )
-    outs = []
+    initial, outs = inputs.initial, []
+    state = v.new_zeros(len(v), v.shape[2], k.shape[3], v.shape[3]) if initial is None else initial.to(wide)
     for query, key, value, kept, beta in zip(*(x.unbind(1) for x in (q, k, v, decay, strength)), strict=True):
         state = state * kept[..., None, None]
         written = value - (key * state).sum(-2) if has_delta else value
@@ -118,13 +117,13 @@ _operation = Operation("ChunkedScan", forward, backward, reference, sampler=Samp
 
 
 def run(spec: Spec, inputs: Inputs[Tensor]) -> Outputs[Tensor]:
-    """The kernel, for launchable tensors that have passed `launchers.require_fit`."""
+    """Runs the kernels. They must be able to read the tensors, which must have passed `launchers.require_fit`."""
     if not inputs.q.dtype == inputs.k.dtype == inputs.v.dtype:
         common = functools.reduce(torch.promote_types, [x.dtype for x in inputs[:3]])
         inputs = inputs._replace(q=inputs.q.to(common), k=inputs.k.to(common), v=inputs.v.to(common))
     if may_launch_directly():
         return forward(spec, inputs, None)[0]
-    if inputs.initial is not None:  # a cache overwrites its state with the final one
+    if inputs.initial is not None:  # A cache overwrites its state with the final one.
         inputs = inputs._replace(initial=inputs.initial.clone())
     return _operation(spec, inputs)
 
@@ -177,7 +176,7 @@ class Steps(NamedTuple):
     softplus: bool
     limits: tuple[float, float] | None
 
-    def of(self, dt: Tensor) -> Tensor:
+    def apply(self, dt: Tensor) -> Tensor:
         dt = dt.to(torch.promote_types(dt.dtype, torch.float32))
         dt = dt if self.bias is None else dt + self.bias
         dt = F.softplus(dt) if self.softplus else dt
@@ -190,7 +189,7 @@ def ssm_inputs(
     documents: Tensor | None,
 ) -> Inputs[Tensor]:  # fmt: skip
     """Mamba-2's states are (batch, heads, head size, state size), which is the transpose of ours."""
-    dt = steps.of(dt)
+    dt = steps.apply(dt)
     return Inputs(c, b, x, dt * a, dt, skip, None if initial is None else initial.transpose(2, 3), documents)
 
 

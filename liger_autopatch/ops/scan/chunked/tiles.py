@@ -5,7 +5,7 @@ from __future__ import annotations
 from liger_autopatch.core.arithmetic import IN_INTERPRETER, exp, rounded, store
 from liger_autopatch.core.runtime import Pointer, Tile, jit, tl
 
-# The rows of a chunk's factors. The log of the decay since the chunk's start is the sum of the first two.
+# These index the rows of a chunk's factors. HIGH + LOW is the log of the decay since the chunk's start.
 HIGH, LOW, FROM_START, TO_END = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2), tl.constexpr(3)
 BETA, QUERY_SCALE, KEY_SCALE = tl.constexpr(4), tl.constexpr(5), tl.constexpr(6)
 FACTOR_ROWS = tl.constexpr(7)
@@ -27,7 +27,7 @@ def _remainder(x: Tile) -> Tile:
 
 @jit
 def product(a: Tile, b: Tile, total: Tile, PRECISE: tl.constexpr) -> Tile:
-    """`total + a @ b`. A wider operand goes in as two bf16 terms: with one, the scan breaks the accuracy rule."""
+    """`total + a @ b`. A wider operand is split into two bf16 terms, because one is less accurate than eager."""
     if PRECISE:
         result = tl.dot(a.to(tl.float32), b.to(tl.float32), total, input_precision="ieee")
     else:
@@ -41,7 +41,7 @@ def product(a: Tile, b: Tile, total: Tile, PRECISE: tl.constexpr) -> Tile:
 
 @jit
 def close_product(a: Tile, b: Tile, total: Tile, PRECISE: tl.constexpr, IS_NEEDED: tl.constexpr = True) -> Tile:
-    """With three terms. When the delta rule's keys repeat, the decay's gradient is what little is left of such sums."""
+    """Uses three bf16 terms, because the decay's gradient comes from sums that nearly cancel when keys repeat."""
     if IS_NEEDED and not PRECISE:
         if a.dtype != tl.bfloat16:
             total = _in_bf16(_remainder(_remainder(a)), b, total)
@@ -56,7 +56,7 @@ def close_product(a: Tile, b: Tile, total: Tile, PRECISE: tl.constexpr, IS_NEEDE
 def load_tile(
     X: Pointer, stride: Tile, rows: Tile, columns: Tile, ROWS: tl.constexpr, COLUMNS: tl.constexpr
 ) -> Tile:  # fmt: skip
-    """In its own dtype, with zeros after `rows` and `columns`."""
+    """Loads a tile in its own dtype, with zeros past `rows` and `columns`."""
     row, column = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
     return tl.load(X + (row * stride + column), mask=(row < rows) & (column < columns), other=0.0)
 
@@ -74,7 +74,7 @@ def factor(FACTORS: Pointer, ROW: tl.constexpr, CHUNK: tl.constexpr) -> Tile:
 
 @jit
 def decays(FACTORS: Pointer, CHUNK: tl.constexpr, IS_TRANSPOSED: tl.constexpr, PRECISE: tl.constexpr) -> Tile:
-    """How much of what the column's token wrote is left at the row's token."""
+    """The decay from each column's token to each row's token."""
     high, low, token = factor(FACTORS, HIGH, CHUNK), factor(FACTORS, LOW, CHUNK), tl.arange(0, CHUNK)
     gap = (high[:, None] - high[None, :]) + (low[:, None] - low[None, :])
     if IS_TRANSPOSED:
@@ -86,7 +86,7 @@ def decays(FACTORS: Pointer, CHUNK: tl.constexpr, IS_TRANSPOSED: tl.constexpr, P
 
 @jit
 def carried(state: Tile, update: Tile, FACTORS: Pointer, CHUNK: tl.constexpr) -> Tile:
-    """A state after a chunk's decay, plus `update`. An fp32 scan has short chunks, and so carries it in fp64."""
+    """Decays a state over one chunk and adds `update`. An fp32 scan has many short chunks, so its state is fp64."""
     if state.dtype == tl.float64:
         high, low = tl.load(FACTORS + HIGH * CHUNK + CHUNK - 1), tl.load(FACTORS + LOW * CHUNK + CHUNK - 1)
         result = state * tl.exp(high.to(tl.float64) + low.to(tl.float64)) + update.to(tl.float64)
