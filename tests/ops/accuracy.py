@@ -9,15 +9,15 @@ from tests.ops.launches import recorded_launches
 from tests.ops.tensors import plain
 from tests.support.compare import DEVICE, pooled_differences
 
-TRIALS = 16  # at most: only a result that breaks the rule is tried again, on its pooled error
+TRIALS = 16  # Only a result that breaks the rule is tried again, up to this often, on its pooled error.
 
 
 @dataclasses.dataclass(frozen=True)
 class Case:
-    inputs: Callable  # draws {name: tensor}; the three functions take these as keywords
+    inputs: Callable  # It draws {name: tensor}, which the three functions take as keywords.
     ours: Callable
-    stock: Callable  # as a model spells it in eager PyTorch
-    reference: Callable  # is given fp64
+    stock: Callable  # a model's eager PyTorch code
+    reference: Callable  # It is given fp64 inputs.
     forward: Collection[str] = ()  # kernels that must launch
     backward: Collection[str] = ()
     frozen: Collection[str] = ()

@@ -15,7 +15,7 @@ from tests.ops.tensors import FP16, FP32
 
 
 def lora(dtype, **sizes):
-    """With fp32 adapters, as PEFT makes them. Over fp16 those are left to stock."""
+    """The adapters are fp32, as PEFT makes them, except over fp16, where such adapters are left to stock."""
     return projections.lora(dtype, adapter_dtype=FP16 if dtype == FP16 else FP32, **sizes)
 
 

@@ -25,7 +25,7 @@ from liger_autopatch.batch.layout import KeyRanges
 from liger_autopatch.core import runtime
 from liger_autopatch.core.quantised import kernels as unpacking
 from liger_autopatch.ops.activation import operation as activations
-from liger_autopatch.ops.activation.kernels import ActivationVariant, Packing
+from liger_autopatch.ops.activation.kernels import ActivationVariant, GatePacking
 from liger_autopatch.ops.attention import operation as attention
 from liger_autopatch.ops.common import matmul as gemm
 from liger_autopatch.ops.embedding import operation as embedding
@@ -135,7 +135,7 @@ def launch_everything(dtype, thorough):
     backward(*kernels.rope(leaf(2, 4, 5, 64), leaf(2, 2, 5, 64), cos, cos))
     backward(kernels.fused_linear_cross_entropy(leaf(3, 16), leaf(300, 16), labels, softcap=30.0, label_smoothing=0.1))
     index = torch.zeros(3, 2, dtype=torch.int64)
-    clamped = ActivationVariant("silu", Packing.INTERLEAVED, 1.702, 7.0, 7.0, 1.0)
+    clamped = ActivationVariant("silu", GatePacking.INTERLEAVED, 1.702, 7.0, 7.0, 1.0)
     weights = (leaf(4, 64, 32), leaf(4, 32, 32))
     if dtype == torch.float16:
         return
@@ -166,7 +166,7 @@ def launch_everything(dtype, thorough):
         backward(norms.run(plain._replace(variant=gated), leaf(3, 256), None, None, leaf(3, 256)))
     for name in ("gelu", "relu", "relu2", "sigmoid"):
         kernels.activation(leaf(3, 256), name)
-    backward(activations.run(ActivationVariant("silu", Packing.UP_FIRST), leaf(3, 256), None, dtype))
+    backward(activations.run(ActivationVariant("silu", GatePacking.UP_FIRST), leaf(3, 256), None, dtype))
     for variant in (kernels.RopeVariant(True, True), kernels.RopeVariant(True, False, True, True, -1)):
         backward(*kernels.rope(leaf(2, 3, 5, 160), leaf(2, 1, 5, 160), cos, cos, variant=variant))
     packed, floats = torch.zeros(32, dtype=torch.uint8), torch.zeros(256)
@@ -177,19 +177,19 @@ def launch_everything(dtype, thorough):
     embedded, sink = embedding.run(index, leaf(32, 64), None)
     torch.autograd.backward((embedded, sink), (torch.zeros_like(embedded), torch.zeros(32, 64, dtype=dtype)))
     for rank in (16, 64):
-        gemm.thin_gemm(torch.zeros(3, rank), torch.zeros(3, 64, dtype=dtype), torch.zeros(64, rank))
+        gemm.low_rank_gemm(torch.zeros(3, rank), torch.zeros(3, 64, dtype=dtype), torch.zeros(64, rank))
 
 
 def main(names):
-    warnings.filterwarnings("error", module="triton")  # users would see it in every job
-    runtime.INTERPRETED = True  # lets CPU tensors through; the kernels were defined for the compiler
+    warnings.filterwarnings("error", module="triton")  # Users would see it in every job.
+    runtime.INTERPRETED = True  # This lets CPU tensors through. The kernels were defined for the compiler.
     runtime.TRITON_VERSION = TorchVersion("3.7")
     for name in [name for name in names if name != "--tilings"]:
         seen = set()
         is_nvidia = name.startswith("sm_")
-        card = runtime.Device(1, is_nvidia, int(name[3:-1]) if is_nvidia else 9, SHARED_MEMORY[name])
+        gpu = runtime.Device(1, is_nvidia, int(name[3:-1]) if is_nvidia else 9, SHARED_MEMORY[name])
         for module in (attention.launchers, gemm, grouped_gemm, scan):
-            module.describe_device = lambda device, card=card: card
+            module.describe_device = lambda device, gpu=gpu: gpu
         scan.tiling_for.cache_clear()
         attention.launchers._setup.cache_clear()
         runtime.Kernel.__call__ = lambda *args, name=name, seen=seen: compile_launch(name, seen, *args)

@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch
 
-from liger_autopatch.ops.activation.kernels import ActivationVariant, Packing
+from liger_autopatch.ops.activation.kernels import ActivationVariant, GatePacking
 from liger_autopatch.ops.attention import operation as attention_operation
 from liger_autopatch.ops.moe import grouped_matmul as grouped_gemm
 from tests.ops.accuracy import check, listed
@@ -25,7 +25,7 @@ pytestmark = pytest.mark.gpu
 PAST_INT32 = {
     "rms_norm": (norms.rms_norm(BF16), ["x"]),
     "activation": (activations.ungated(BF16), ["gate"]),
-    "packed swiglu": (activations.of_variant(BF16, ActivationVariant("silu", Packing.GATE_FIRST)), ["gate"]),
+    "packed swiglu": (activations.of_variant(BF16, ActivationVariant("silu", GatePacking.GATE_FIRST)), ["gate"]),
     "rope": (rotary.rope(BF16, heads=(40, 1)), ["q", "k", "cos", "sin"]),
     "norm_rope": (rotary.norm_rope(BF16, width=128, heads=(20, 1)), ["q", "k", "cos", "sin"]),
     "cross_entropy": (losses.cross_entropy(BF16, reduction="none"), ["logits", "target"]),
@@ -42,7 +42,7 @@ def behind_zeros(function, names, elements, **tensors):
         x = tensors[name]
         tensors[name] = torch.cat([x.new_zeros(()).expand(padding, *x.shape[1:]), x])
         if x.requires_grad:
-            x.register_hook(torch.clone)  # a view would keep the whole gradient alive
+            x.register_hook(torch.clone)  # A view would keep the whole gradient alive.
     return [y[padding:].clone() for y in listed(function(**tensors))]
 
 
@@ -71,19 +71,19 @@ def test_a_batch_of_more_than_65535_sequences():
 
 
 def test_more_than_two_to_the_31_elements(monkeypatch):
-    """One test, so that parallel workers do not hold 13 GiB each."""
+    """This is one test, so that parallel workers do not hold 13 GiB each."""
     if torch.cuda.mem_get_info()[0] < 16 * 2**30:
         pytest.skip("needs 16 GiB of free GPU memory")
     monkeypatch.setattr(grouped_gemm, "PREFER_TORCH", False)
     failures = {}
     for name, (case, rows) in PAST_INT32.items():
-        elements = 2**31 // (experts.CHOSEN if name == "moe" else 1)  # which copies a token for each of its experts
+        elements = 2**31 // (experts.CHOSEN if name == "moe" else 1)  # MoE copies a token for each chosen expert.
         try:
             check(case.but(ours=functools.partial(behind_zeros, case.ours, rows, elements)))
         except AssertionError as error:
             failures[name] = str(error)
         torch.cuda.empty_cache()
-    if torch.cuda.mem_get_info()[0] > 48 * 2**30:  # eight tensors of 4 GiB
+    if torch.cuda.mem_get_info()[0] > 48 * 2**30:  # It needs eight tensors of 4 GiB.
         check(attention.attention(BF16, (1, 300), None, attention.causal, (8, 8), 128).but(ours=attention_behind_zeros))
         torch.cuda.empty_cache()
     assert not failures, failures

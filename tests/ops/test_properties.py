@@ -21,7 +21,7 @@ def test_any_shape_stride_and_dtype(name, data):
     torch.manual_seed(data.draw(st.integers(0, 2**16), "seed"))
     dtype = data.draw(
         st.sampled_from(DTYPES[1:] if name == "lora" else DTYPES), "dtype"
-    )  # its adapter is the fp32 part
+    )  # Its adapter is the fp32 part.
     rows = data.draw(st.tuples(st.integers(1, 3), st.integers(4, 300 if ON_GPU else 8)), "rows")
     case = OPERATIONS[name](dtype, rows=rows, **data.draw(WIDTHS, "width"))
     layouts = {name: data.draw(st.sampled_from(STRIDES), f"layout of {name}") for name in case.inputs()}

@@ -40,7 +40,7 @@ def test_gradient_of_a_sum(build):
     check(build(BF16), seed_layout=uniform)
 
 
-@each_of(OPERATIONS, but=["delta_rule", "ssm_scan"])  # in which it reaches a whole chunk, and stock's are other sizes
+@each_of(OPERATIONS, but=["delta_rule", "ssm_scan"])  # A NaN fills a whole chunk, and stock's chunks differ.
 def test_nan_spreads_as_in_stock(build):
     case = build(FP16)
     check(case.changing(**{next(iter(case.inputs())): lambda x: with_first_value(x, torch.nan)}))
@@ -83,7 +83,7 @@ def test_fp64_takes_the_reference(build, launches):
     assert not launches
 
 
-@each_of(PUBLIC, but=["moe"])  # whose routing has no shape without values, in stock too
+@each_of(PUBLIC, but=["moe"])  # Its routing needs real values, in stock too.
 def test_meta_tensors_take_the_reference(build, launches):
     case = build(BF16)
     inputs = case.inputs()

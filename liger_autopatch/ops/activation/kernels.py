@@ -30,7 +30,7 @@ FUNCTIONS = ("silu", "gelu", "gelu_tanh", "relu", "relu2", "sigmoid")
 TILE, WARPS = 2048, 4  # On an H100, every tile from 1024 to 4096 takes 1.02 x the memory-bound time.
 
 
-class Packing(enum.Enum):
+class GatePacking(enum.Enum):
     """How `gate` and `up` are stored: as two tensors, or packed into one."""
 
     UNGATED = "ungated"
@@ -43,7 +43,7 @@ class Packing(enum.Enum):
 @dataclass(frozen=True)
 class ActivationVariant:
     function: str = "silu"
-    packing: Packing = Packing.SEPARATE
+    packing: GatePacking = GatePacking.SEPARATE
     slope: float = 1.0  # SiLU is computed as x * sigmoid(slope * x).
     gate_limit: float | None = None  # an upper bound
     up_limit: float | None = None  # a bound on the magnitude
@@ -51,38 +51,38 @@ class ActivationVariant:
 
     @functools.cached_property
     def is_packed(self) -> bool:
-        return self.packing not in (Packing.UNGATED, Packing.SEPARATE)
+        return self.packing not in (GatePacking.UNGATED, GatePacking.SEPARATE)
 
     @functools.cached_property
     def constants(self) -> Constants:
         return self.packing.value, self.function, self.slope, self.gate_limit, self.up_limit, self.up_offset
 
 
-class Gradients(NamedTuple):
+class ActivationGradients(NamedTuple):
     gate: Tensor | None = None  # If the variant is packed, this is the gradient of the whole packed tensor.
     up: Tensor | None = None
     row_scale: Tensor | None = None
 
 
 @jit
-def value_and_slope(x: Tile, FUNCTION: tl.constexpr, SLOPE: tl.constexpr, PRECISE: tl.constexpr) -> Tile:
+def value_and_derivative(x: Tile, FUNCTION: tl.constexpr, SLOPE: tl.constexpr, PRECISE: tl.constexpr) -> Tile:
     if FUNCTION == "silu":
         s, rise = sigmoid(SLOPE * x, PRECISE)
-        value, slope = x * s, s + SLOPE * x * rise
+        value, derivative = x * s, s + SLOPE * x * rise
     elif FUNCTION == "gelu_tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u)
         s, rise = sigmoid(x * (1.5957691216057308 + 0.07135481627260025 * x * x), PRECISE)
-        value, slope = x * s, s + x * rise * (1.5957691216057308 + 0.21406444881780073 * x * x)
+        value, derivative = x * s, s + x * rise * (1.5957691216057308 + 0.21406444881780073 * x * x)
     elif FUNCTION == "gelu":
         below = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
-        value, slope = x * below, below + x * 0.3989422804014327 * tl.exp(-0.5 * x * x)
+        value, derivative = x * below, below + x * 0.3989422804014327 * tl.exp(-0.5 * x * x)
     elif FUNCTION == "sigmoid":
-        value, slope = sigmoid(x, PRECISE)
+        value, derivative = sigmoid(x, PRECISE)
     elif FUNCTION == "relu":
-        value, slope = tl.where(x < 0, 0.0, x), tl.where(x <= 0, 0.0, 1.0)
+        value, derivative = tl.where(x < 0, 0.0, x), tl.where(x <= 0, 0.0, 1.0)
     else:
         positive = tl.where(x < 0, 0.0, x)
-        value, slope = positive * positive, 2.0 * positive
-    return value, slope
+        value, derivative = positive * positive, 2.0 * positive
+    return value, derivative
 
 
 @Kernel
@@ -123,7 +123,7 @@ def _activation(
         up = tl.where(up > UP_LIMIT, UP_LIMIT, tl.where(up < -UP_LIMIT, -UP_LIMIT, up))
     if UP_OFFSET != 0:
         up += UP_OFFSET
-    value, slope = value_and_slope(gate, FUNCTION, SLOPE, GATE.dtype.element_ty == tl.float32)
+    value, derivative = value_and_derivative(gate, FUNCTION, SLOPE, GATE.dtype.element_ty == tl.float32)
     y = value * up
     if GRAD_ROW_SCALE is not None:
         tl.store(GRAD_ROW_SCALE + row * TILES + tile, tl.sum(grad * y, axis=1, keep_dims=True), mask=row < rows)
@@ -134,7 +134,7 @@ def _activation(
             grad *= scale
 
     if GRAD_Y is not None:
-        grad_gate, grad_up = grad * up * slope, grad * value
+        grad_gate, grad_up = grad * up * derivative, grad * value
         if FUNCTION == "relu" or FUNCTION == "relu2":  # As in PyTorch, even an infinite gradient becomes zero.
             grad_gate = tl.where(gate <= 0, 0.0, grad_gate)
         if GATE_LIMIT is not None:
@@ -166,7 +166,7 @@ def _column_block(width: int) -> int:
 
 def _launch(
     variant: ActivationVariant, width: int, gate: Tensor, up: Tensor | None, row_scale: Tensor | None,
-    y: Tensor | None, grad_y: Tensor | None = None, grads: Gradients | None = None,
+    y: Tensor | None, grad_y: Tensor | None = None, grads: ActivationGradients | None = None,
 ) -> None:  # fmt: skip
     rows = gate.numel() // max(gate.shape[-1], 1)
     gate, gate_stride = as_rows(gate)
@@ -195,7 +195,7 @@ def forward(
 def backward(
     variant: ActivationVariant, gate: Tensor, up: Tensor | None, grad_y: Tensor,
     rebuild_y: bool = False, row_scale: Tensor | None = None,
-) -> Gradients:  # fmt: skip
+) -> ActivationGradients:  # fmt: skip
     """With `rebuild_y`, forward's output overwrites `grad_y`, which must be contiguous and owned by the caller."""
     width = grad_y.shape[-1]
     grad_gate = empty_rows(gate)
@@ -203,6 +203,6 @@ def backward(
     partial = None
     if row_scale is not None:
         partial = gate.new_empty((len(row_scale), ceil_div(width, _column_block(width))), dtype=torch.float32)
-    grads = Gradients(grad_gate, grad_gate if variant.is_packed else grad_up, partial)
+    grads = ActivationGradients(grad_gate, grad_gate if variant.is_packed else grad_up, partial)
     _launch(variant, width, gate, up, row_scale, grad_y if rebuild_y else None, grad_y, grads)
-    return Gradients(grad_gate, grad_up, None if partial is None else partial.sum(1))
+    return ActivationGradients(grad_gate, grad_up, None if partial is None else partial.sum(1))

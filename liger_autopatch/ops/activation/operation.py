@@ -18,8 +18,8 @@ from liger_autopatch.core.runtime import can_launch
 from liger_autopatch.core.validation import samples
 from liger_autopatch.core.validation.first_use import may_launch_directly, or_reference
 from liger_autopatch.core.validation.samples import Sampler
-from . import kernels as launchers
-from .kernels import FUNCTIONS, ActivationVariant, Packing
+from . import kernels
+from .kernels import FUNCTIONS, ActivationVariant, GatePacking
 
 
 class Spec(NamedTuple):
@@ -36,11 +36,11 @@ class Saved(NamedTuple):
     inputs: Inputs[Tensor]
 
 
-def unpack(packing: Packing, both: Tensor) -> tuple[Tensor, Tensor]:
-    if packing is Packing.INTERLEAVED:
+def unpack(packing: GatePacking, both: Tensor) -> tuple[Tensor, Tensor]:
+    if packing is GatePacking.INTERLEAVED:
         return both[..., ::2], both[..., 1::2]
     first, second = both.chunk(2, dim=-1)
-    return (first, second) if packing is Packing.GATE_FIRST else (second, first)
+    return (first, second) if packing is GatePacking.GATE_FIRST else (second, first)
 
 
 def reference(variant: ActivationVariant, gate: Tensor, up: Tensor | None = None) -> Tensor:
@@ -64,11 +64,11 @@ def reference(variant: ActivationVariant, gate: Tensor, up: Tensor | None = None
 
 
 def forward(spec: Spec, inputs: Inputs[Tensor], needs: Inputs[Need]) -> tuple[Tensor, Saved]:
-    return launchers.forward(spec.variant, inputs.gate, inputs.up, spec.dtype), Saved(inputs)
+    return kernels.forward(spec.variant, inputs.gate, inputs.up, spec.dtype), Saved(inputs)
 
 
 def backward(spec: Spec, saved: Saved, grad: Tensor, needs: Inputs[Need]) -> Inputs[Gradient]:
-    found = launchers.backward(spec.variant, saved.inputs.gate, saved.inputs.up, grad)
+    found = kernels.backward(spec.variant, saved.inputs.gate, saved.inputs.up, grad)
     return Inputs(found.gate, found.up)
 
 
@@ -84,7 +84,7 @@ _operation = Operation(
 def run(variant: ActivationVariant, gate: Tensor, up: Tensor | None, dtype: torch.dtype) -> Tensor:
     """Runs the kernel. The caller has checked that it can read the tensors, and that they have one shape."""
     if may_launch_directly():
-        return launchers.forward(variant, gate, up, dtype)
+        return kernels.forward(variant, gate, up, dtype)
     return _operation(Spec(variant, dtype), Inputs(gate, up))
 
 
@@ -111,4 +111,4 @@ def activation(x: Tensor, name: str) -> Tensor:
     """One of silu, gelu, gelu_tanh, relu, relu2 (squared ReLU) and sigmoid."""
     if name not in FUNCTIONS:
         raise ValueError(f"unknown activation {name!r}; use one of {', '.join(FUNCTIONS)}")
-    return _kernel_or_reference(ActivationVariant(name, Packing.UNGATED), x, None)
+    return _kernel_or_reference(ActivationVariant(name, GatePacking.UNGATED), x, None)

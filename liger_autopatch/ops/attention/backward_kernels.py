@@ -20,8 +20,8 @@ from .tiles import (
     load_tile,
     locate,
     masked,
+    matmul,
     power,
-    product,
     scores_of,
     store_tile,
 )
@@ -91,7 +91,7 @@ def attention_backward_queries(
         k = load_tile(K, k_offset, k_token, at, high, KEYS, SIZE, SIZE_BLOCK, ALIGN)
         v = load_tile(V, v_offset, v_token, at, high, KEYS, VALUE, VALUE_BLOCK, ALIGN)
         unmasked = scores_of(q, k, inner_scale, IS_CAPPED, PRECISION)
-        grad_weights = product(grad, tl.trans(v), None, PRECISION)
+        grad_weights = matmul(grad, tl.trans(v), None, PRECISION)
         scores = unmasked
         if (at < inner_low) | (at + KEYS > inner_high):
             scores = masked(scores, key, first[:, None], end[:, None], is_empty[:, None], EMPTY)
@@ -103,7 +103,7 @@ def attention_backward_queries(
             excess += tl.sum(grad_scores, 1)
         if IS_CAPPED:
             grad_scores *= 1.0 - unmasked * unmasked
-        grad_q = product(grad_scores, k, grad_q, PRECISION)
+        grad_q = matmul(grad_scores, k, grad_q, PRECISION)
     tl.store(DELTA + row, delta + excess if BALANCES else delta)
     store_tile(GRAD_Q, grad_q * (inner_scale * outer_scale), batch, head, start, queries, HEADS, SIZE)
 
@@ -145,7 +145,7 @@ def attention_backward_keys(
         unmasked = scores_of(k, q, inner_scale, IS_CAPPED, PRECISION)
         if GRAD_K is not None:
             delta = tl.load(DELTA + row + tl.arange(0, QUERIES))
-            grad_weights = product(v, tl.trans(grad), None, PRECISION)
+            grad_weights = matmul(v, tl.trans(grad), None, PRECISION)
         scores = unmasked
         if (at < inner_low) | (at + QUERIES > inner_high):
             first, end = tl.load(FIRST + batch * padded + query), tl.load(END + batch * padded + query)
@@ -157,14 +157,14 @@ def attention_backward_keys(
         if SEED is not None:
             kept = is_kept(SEED, batch * HEADS + head, query[None, :], key, threshold)
         if GRAD_V is not None:
-            grad_v = product(weights if SEED is None else tl.where(kept, weights, 0.0), grad, grad_v, PRECISION)
+            grad_v = matmul(weights if SEED is None else tl.where(kept, weights, 0.0), grad, grad_v, PRECISION)
         if GRAD_K is not None:
             if SEED is not None:
                 grad_weights = tl.where(kept, grad_weights * kept_scale, 0.0)
             grad_scores = weights * (grad_weights - delta[None, :])
             if IS_CAPPED:
                 grad_scores *= 1.0 - unmasked * unmasked
-            grad_k = product(grad_scores, q, grad_k, PRECISION)
+            grad_k = matmul(grad_scores, q, grad_k, PRECISION)
     if GRAD_K is not None:
         store_tile(GRAD_K, grad_k * (inner_scale * outer_scale), batch, part, start, keys, HEADS // SHARE, SIZE)
     if GRAD_V is not None:

@@ -22,7 +22,7 @@ _TOKENS = 64
 _TOLERANCE = 0.05  # Rounding to bf16 gives a tenth of this, and the wrong kind of row over ten times as much.
 
 
-class _Call(NamedTuple):
+class _SdpaCall(NamedTuple):
     """Everything that decides torch's choice of backend, apart from lengths at which our kernels never run."""
 
     device: torch.device
@@ -34,10 +34,10 @@ class _Call(NamedTuple):
     is_deterministic: bool
 
 
-_found: dict[_Call, EmptyRows | None] = {}
+_found: dict[_SdpaCall, EmptyRows | None] = {}
 
 
-def _try(call: _Call) -> EmptyRows | None:
+def _try(call: _SdpaCall) -> EmptyRows | None:
     generator = torch.Generator().manual_seed(0)
     sizes = call.size, call.size, call.value_size
     q, k, v = (torch.randn(1, 2, _TOKENS, size, generator=generator, dtype=call.dtype) for size in sizes)
@@ -55,7 +55,7 @@ def _try(call: _Call) -> EmptyRows | None:
 
 def empty_rows_of_sdpa(q: Tensor, k: Tensor, v: Tensor) -> EmptyRows:
     """The answer holds for a boolean mask. Only the first call of each kind synchronises with the GPU."""
-    call = _Call(
+    call = _SdpaCall(
         q.device,
         matmul_dtype(q),
         q.shape[3],

@@ -11,9 +11,9 @@ from torch.torch_version import TorchVersion
 from liger_autopatch.batch.layout import Band
 from liger_autopatch.core import _torch
 from liger_autopatch.core.runtime import Device, describe_device
-from .launchers import Gradients, Options
+from .launchers import AttentionGradients, Options
 
-_ROOMY = 160 * 1024  # With fewer bytes of shared memory, flash's backward refuses some head sizes.
+_LARGE_SHARED_MEMORY = 160 * 1024  # With fewer bytes of shared memory, flash's backward refuses some head sizes.
 
 
 def is_known(device: Device, version: str) -> bool:
@@ -28,12 +28,12 @@ def is_faster(device: Device) -> bool:
 
 @functools.cache
 def _suits(device: torch.device, size: int) -> bool:
-    card = describe_device(device)
+    gpu = describe_device(device)
     return (
-        is_known(card, torch.__version__)
-        and is_faster(card)
+        is_known(gpu, torch.__version__)
+        and is_faster(gpu)
         and size % 8 == 0
-        and size <= (256 if card.shared_bytes >= _ROOMY else 192)
+        and size <= (256 if gpu.shared_bytes >= _LARGE_SHARED_MEMORY else 192)
         and torch.backends.cuda.is_flash_attention_available()
         and not _torch.lacks(_torch.Feature.FLASH_ATTENTION)
     )
@@ -83,11 +83,13 @@ def forward(scale: float, band: Band, q: Tensor, k: Tensor, v: Tensor, sinks: Te
 
 def backward(
     scale: float, band: Band, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, grad: Tensor, for_sinks: bool
-) -> Gradients:
+) -> AttentionGradients:
     no_dropout = q.new_empty(2, dtype=torch.uint64)
     tensors = map(_by_token, (grad.transpose(1, 2), q, k, v, out.transpose(1, 2)))
     found = _torch.flash_backward(
         *tensors, lse.flatten(1).contiguous(), *_mask(band), no_dropout, no_dropout, scale=scale, **_window(band)
     )
     grad_q, grad_k, grad_v = (x.unflatten(0, out.shape[:2]).transpose(1, 2) for x in found)
-    return Gradients(grad_q, grad_k, grad_v, grad.float().mul_(out).sum(3).permute(2, 0, 1) if for_sinks else None)
+    return AttentionGradients(
+        grad_q, grad_k, grad_v, grad.float().mul_(out).sum(3).permute(2, 0, 1) if for_sinks else None
+    )

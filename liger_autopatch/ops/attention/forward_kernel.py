@@ -13,8 +13,8 @@ from .tiles import (
     load_tile,
     locate,
     masked,
+    matmul,
     power,
-    product,
     scores_of,
     store_tile,
 )
@@ -61,7 +61,7 @@ def attention_forward(
         if SEED is not None:
             weights = tl.where(is_kept(SEED, batch * HEADS + head, query[:, None], key, threshold), weights, 0.0)
         v = load_tile(V, v_offset, v_token, at, high, KEYS, VALUE, VALUE_BLOCK, ALIGN)
-        out = product(weights, v, out * decay[:, None], PRECISION)
+        out = matmul(weights, v, out * decay[:, None], PRECISION)
 
     total = tl.where(total == 0, 1.0, total)
     out *= divide(tl.full((QUERIES,), 1.0, tl.float32) * kept_scale, total, PRECISION == "ieee")[:, None]

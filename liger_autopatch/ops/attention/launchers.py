@@ -21,7 +21,7 @@ from liger_autopatch.core.runtime import (
     power_of_two,
     require_tensor_cores,
 )
-from . import tiling as attention_tiling
+from . import tiling
 from .backward_kernels import attention_backward_keys, attention_backward_queries, attention_query_spans
 from .forward_kernel import attention_forward
 from .tiling import SMALLEST, Tilings
@@ -76,12 +76,12 @@ def _setup(
     if not (0 < scale < math.inf and (softcap is None or 0 < softcap < math.inf) and 0 <= dropout <= 1):
         raise Unsupported(f"scale {scale}, cap {softcap} or dropout {dropout} is out of range")
     require_tensor_cores(device)
-    card = describe_device(device)
+    gpu = describe_device(device)
     size_block, value_block = max(power_of_two(size), SMALLEST), max(power_of_two(value_size), SMALLEST)
-    tilings = attention_tiling.choose(card, max(size_block, value_block), dtype.itemsize)
+    tilings = tiling.choose(gpu, max(size_block, value_block), dtype.itemsize)
     if tilings is None:
         raise Declined(f"heads of {max(size, value_size)} in {dtype} do not fit this GPU's shared memory")
-    precision = "half" if dtype.itemsize == 2 else "tf32" if is_tf32 and card.is_nvidia else "ieee"
+    precision = "half" if dtype.itemsize == 2 else "tf32" if is_tf32 and gpu.is_nvidia else "ieee"
     empty, group = (EmptyRows.ZERO if has_sinks else empty_rows).value, heads // key_heads
     inner_scale, outer_scale = (1.0, float(scale)) if softcap is None else (scale / softcap, float(softcap))
     return Setup(
@@ -89,7 +89,7 @@ def _setup(
         (heads, group, size, size_block, value_size, value_block, softcap is not None, empty, precision),
         empty,
         tilings,
-        attention_tiling.share_of_heads(key_heads, group),
+        tiling.share_of_heads(key_heads, group),
         precision == "ieee" and not has_sinks,
     )
 
@@ -128,20 +128,20 @@ def forward(
     (batch, heads, queries, size), value_size = q.shape, v.shape[3]
     out = q.new_empty((batch, queries, heads, value_size))
     lse = q.new_empty((heads, batch, queries), dtype=torch.float32)
-    (strides, align), tiling = _aligned(q_strides + k_strides + v_strides, size, value_size), setup.tilings.forward
+    (strides, align), sizes = _aligned(q_strides + k_strides + v_strides, size, value_size), setup.tilings.forward
     attention_forward(
-        (batch * heads * ceil_div(queries, tiling.held), 1),
+        (batch * heads * ceil_div(queries, sizes.held), 1),
         (q, k, v, ranges.first, ranges.end, seed, None if sinks is None else sinks.contiguous(), out, lse),
         strides,
         (batch, queries, ranges.keys, *setup.scalars),
-        (*setup.constants, align, tiling.held, tiling.streamed),
-        tiling.warps,
-        tiling.stages,
+        (*setup.constants, align, sizes.held, sizes.streamed),
+        sizes.warps,
+        sizes.stages,
     )
     return out, lse
 
 
-def _served_queries(ranges: KeyRanges, tile: int, padded: int, empty: int) -> tuple[Tensor, ...]:
+def _query_spans(ranges: KeyRanges, tile: int, padded: int, empty: int) -> tuple[Tensor, ...]:
     """The ranges padded to `padded` queries, and the span of queries for each tile of keys. Layers share the result."""
     first, is_shared, stream = ranges.first, True, None
     if first.is_cuda:
@@ -161,7 +161,7 @@ def _served_queries(ranges: KeyRanges, tile: int, padded: int, empty: int) -> tu
     return found
 
 
-class Gradients(NamedTuple):
+class AttentionGradients(NamedTuple):
     q: Tensor
     k: Tensor | None
     v: Tensor | None
@@ -171,7 +171,7 @@ class Gradients(NamedTuple):
 def backward(
     setup: Setup, ranges: KeyRanges, q: Tensor, k: Tensor, v: Tensor, seed: Tensor | None, out: Tensor, lse: Tensor,
     grad: Tensor, for_keys: bool,
-) -> Gradients:  # fmt: skip
+) -> AttentionGradients:  # fmt: skip
     """The gradients are token-major in memory, which is the layout that the projections' backward needs."""
     (q, q_strides), (k, k_strides), (v, v_strides) = _readable(q), _readable(k), _readable(v)
     grad, grad_strides = _readable(grad, 1)
@@ -183,34 +183,34 @@ def backward(
     shift = torch.empty_like(delta)
     strides, align = _aligned(q_strides + k_strides + v_strides + grad_strides, size, value_size)
     scalars, constants = (batch, queries, keys, *setup.scalars), (*setup.constants, align)
-    tiling = setup.tilings.queries
+    sizes = setup.tilings.queries
     attention_backward_queries(
-        (batch * heads * ceil_div(queries, tiling.held), 1),
+        (batch * heads * ceil_div(queries, sizes.held), 1),
         (q, k, v, ranges.first, ranges.end, seed, grad, shift, delta, lse, out, grad_q),
         strides,
         scalars,
-        (*constants, tiling.held, tiling.streamed, setup.balances),
-        tiling.warps,
-        tiling.stages,
+        (*constants, sizes.held, sizes.streamed, setup.balances),
+        sizes.warps,
+        sizes.stages,
     )
     if not for_keys:
-        return Gradients(grad_q.transpose(1, 2), None, None, delta)
+        return AttentionGradients(grad_q.transpose(1, 2), None, None, delta)
 
-    parts, tiling = heads // setup.share, setup.tilings.keys
+    parts, sizes = heads // setup.share, setup.tilings.keys
     dtype = q.dtype if parts == key_heads else torch.float32
     grad_k = q.new_empty((batch, keys, parts, size), dtype=dtype)
     grad_v = q.new_empty((batch, keys, parts, value_size), dtype=dtype)
-    first, end, spans = _served_queries(ranges, tiling.held, padded, setup.empty)
-    for written in ((grad_k, None), (None, grad_v)) if setup.tilings.is_apart else ((grad_k, grad_v),):
+    first, end, spans = _query_spans(ranges, sizes.held, padded, setup.empty)
+    for written in ((grad_k, None), (None, grad_v)) if setup.tilings.splits_kv else ((grad_k, grad_v),):
         attention_backward_keys(
-            (batch * parts * ceil_div(keys, tiling.held), 1),
+            (batch * parts * ceil_div(keys, sizes.held), 1),
             (q, k, v, first, end, seed, grad, shift, delta, spans, *written),
             strides,
             scalars,
-            (*constants, tiling.streamed, tiling.held, pad, setup.share),
-            tiling.warps,
-            tiling.stages,
+            (*constants, sizes.streamed, sizes.held, pad, setup.share),
+            sizes.warps,
+            sizes.stages,
         )
     if parts > key_heads:
         grad_k, grad_v = (x.unflatten(2, (key_heads, -1)).sum(3).to(q.dtype) for x in (grad_k, grad_v))
-    return Gradients(grad_q.transpose(1, 2), grad_k.transpose(1, 2), grad_v.transpose(1, 2), delta)
+    return AttentionGradients(grad_q.transpose(1, 2), grad_k.transpose(1, 2), grad_v.transpose(1, 2), delta)

@@ -77,7 +77,7 @@ def _nearest_tf32(x: Tile) -> Tile:
 
 
 @jit
-def product(a: Tile, b: Tile, total: Tile, PRECISION: tl.constexpr) -> Tile:
+def matmul(a: Tile, b: Tile, total: Tile, PRECISION: tl.constexpr) -> Tile:
     """`total + a @ b`, with `a` rounded to the dtype of `b`. `total` may be None."""
     if IN_INTERPRETER:
         a, b = rounded(a.to(tl.float32), b.dtype), b.to(tl.float32)
@@ -110,7 +110,7 @@ def scores_of(a: Tile, b: Tile, inner_scale: Tile, IS_CAPPED: tl.constexpr, PREC
         # Backward swaps `a` and `b`, and must match forward bit for bit. A GPU sums in the same order; BLAS may not.
         scores = tl.sum(a[:, None, :] * b[None, :, :], 2)
     else:
-        scores = product(a, tl.trans(b), None, PRECISION)
+        scores = matmul(a, tl.trans(b), None, PRECISION)
     if IS_CAPPED:
         scores = tanh(scores * inner_scale, PRECISION == "ieee")
     return scores

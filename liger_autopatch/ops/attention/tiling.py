@@ -10,7 +10,7 @@ SMALLEST = 16  # the smallest side of a matmul in Triton
 _LEAST_SHARED_BYTES = 2**16
 
 
-class Tiling(NamedTuple):
+class AttnTiling(NamedTuple):
     held: int  # the tokens that a program holds: queries, or keys in the keys' kernel
     streamed: int  # the tokens of the other kind that it reads in each step
     warps: int
@@ -18,31 +18,31 @@ class Tiling(NamedTuple):
 
 
 class Tilings(NamedTuple):
-    forward: Tiling
-    queries: Tiling
-    keys: Tiling  # Its `streamed` must divide `queries.held`.
-    is_apart: bool = False  # If registers are short, the gradients of keys and values take a launch each.
+    forward: AttnTiling
+    queries: AttnTiling
+    keys: AttnTiling  # Its `streamed` must divide `queries.held`.
+    splits_kv: bool = False  # If registers are short, the gradients of keys and values take a launch each.
 
 
 # These serve 16-bit heads up to each width. Up to 256, each was the fastest of three to six tried on an H200, over
 # short and long ranges.
 _HOPPER = {
-    64: Tilings(Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 3)),
-    128: Tilings(Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 2), Tiling(128, 64, 8, 3)),
-    256: Tilings(Tiling(128, 64, 8, 2), Tiling(128, 32, 8, 3), Tiling(128, 32, 8, 3), is_apart=True),
-    512: Tilings(Tiling(64, 32, 8, 2), Tiling(32, 32, 8, 2), Tiling(32, 32, 8, 2), is_apart=True),
+    64: Tilings(AttnTiling(64, 64, 4, 3), AttnTiling(64, 64, 4, 3), AttnTiling(64, 64, 4, 3)),
+    128: Tilings(AttnTiling(64, 64, 4, 3), AttnTiling(64, 64, 4, 2), AttnTiling(128, 64, 8, 3)),
+    256: Tilings(AttnTiling(128, 64, 8, 2), AttnTiling(128, 32, 8, 3), AttnTiling(128, 32, 8, 3), splits_kv=True),
+    512: Tilings(AttnTiling(64, 32, 8, 2), AttnTiling(32, 32, 8, 2), AttnTiling(32, 32, 8, 2), splits_kv=True),
 }
 
 
-def _modest(device: Device, width: int, itemsize: int) -> Tilings:
+def _default_tilings(device: Device, width: int, itemsize: int) -> Tilings:
     """Keeps accumulators within 64 registers a thread. fp32 matmuls take many more registers than 16-bit ones."""
     most = 64 if itemsize == 2 and not device.has_racy_matmuls else 32
     held = max(min(most, 32768 // (width * itemsize)), SMALLEST)
-    tiling = Tiling(held, min(held, 64 if width * itemsize <= 128 else 32), 4 if width * itemsize <= 256 else 8, 2)
-    return Tilings(tiling, tiling, tiling, is_apart=width > 128)
+    tiling = AttnTiling(held, min(held, 64 if width * itemsize <= 128 else 32), 4 if width * itemsize <= 256 else 8, 2)
+    return Tilings(tiling, tiling, tiling, splits_kv=width > 128)
 
 
-def _shared_bytes(device: Device, tiling: Tiling, held_tensors: int, row_bytes: int) -> int:
+def _shared_bytes(device: Device, tiling: AttnTiling, held_tensors: int, row_bytes: int) -> int:
     """An upper estimate of what Triton allocates without Hopper's matmuls. On AMD, held tiles do not stay there."""
     held, streamed, _, stages = tiling
     if device.is_nvidia:
@@ -52,7 +52,7 @@ def _shared_bytes(device: Device, tiling: Tiling, held_tensors: int, row_bytes: 
     return rows * row_bytes + 4 * held * streamed
 
 
-def _fitted(device: Device, tiling: Tiling, held_tensors: int, row_bytes: int) -> Tiling | None:
+def _fitted(device: Device, tiling: AttnTiling, held_tensors: int, row_bytes: int) -> AttnTiling | None:
     """Shrinks the tiles, and then the number of stages, until they fit in shared memory."""
     while _shared_bytes(device, tiling, held_tensors, row_bytes) > max(device.shared_bytes, _LEAST_SHARED_BYTES):
         if tiling.streamed > SMALLEST:
@@ -70,10 +70,10 @@ def choose(device: Device, width: int, itemsize: int) -> Tilings | None:
     """`width` is a tile's columns, a power of two. Returns None if even the smallest tiles overflow shared memory."""
     if device.is_nvidia and device.major == 9 and itemsize == 2:
         return _HOPPER[max(width, 64)]
-    wanted = _modest(device, width, itemsize)
+    wanted = _default_tilings(device, width, itemsize)
     forward = _fitted(device, wanted.forward, 1, width * itemsize)
     backward = _fitted(device, wanted.queries, 2, width * itemsize)
-    return Tilings(forward, backward, backward, wanted.is_apart) if forward and backward else None
+    return Tilings(forward, backward, backward, wanted.splits_kv) if forward and backward else None
 
 
 def share_of_heads(key_heads: int, group: int) -> int:

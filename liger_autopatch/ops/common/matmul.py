@@ -50,9 +50,9 @@ def dot(a: Tile, b: Tile, total: Tile) -> Tile:
 
 
 @Kernel
-def _thin_gemm(
-    BIG: Pointer, THIN: Pointer, PARTIAL: Pointer, big_row: Stride, big_inner: Stride, thin_inner: Stride,
-    thin_column: Stride, rows: Count, inner: Count, scale: Real,
+def _low_rank_gemm(
+    BIG: Pointer, NARROW: Pointer, PARTIAL: Pointer, big_row: Stride, big_inner: Stride, narrow_inner: Stride,
+    narrow_column: Stride, rows: Count, inner: Count, scale: Real,
     COLUMNS: tl.constexpr, ROW_BLOCK: tl.constexpr, INNER_BLOCK: tl.constexpr, COLUMN_BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     ACROSS: tl.constexpr = (COLUMNS + COLUMN_BLOCK - 1) // COLUMN_BLOCK
@@ -60,37 +60,38 @@ def _thin_gemm(
     column = tl.program_id(0) % ACROSS * COLUMN_BLOCK + tl.arange(0, COLUMN_BLOCK)[None, :]
     part = tl.program_id(1)
     total = tl.zeros((ROW_BLOCK, COLUMN_BLOCK), tl.float32)
-    lost = tl.zeros((ROW_BLOCK, COLUMN_BLOCK), tl.float32)
+    compensation = tl.zeros((ROW_BLOCK, COLUMN_BLOCK), tl.float32)
     step = tl.num_programs(1) * INNER_BLOCK
     for start in range(bound(part * INNER_BLOCK), bound(inner), bound(step)):
         k = start + tl.arange(0, INNER_BLOCK).to(tl.int64)
         big = load(BIG + row * big_row + k[None, :] * big_inner, (row < rows) & (k[None, :] < inner))
-        thin = load(THIN + k[:, None] * thin_inner + column * thin_column, (k[:, None] < inner) & (column < COLUMNS))
+        inside = (k[:, None] < inner) & (column < COLUMNS)
+        narrow = load(NARROW + k[:, None] * narrow_inner + column * narrow_column, inside)
         # This is a Kahan sum of short matmuls. One long accumulation, or tf32x3, has 2 to 10 x the error of cuBLAS.
-        term = tl.dot(big, thin, input_precision="ieee") - lost
+        term = tl.dot(big, narrow, input_precision="ieee") - compensation
         grown = total + term
-        lost = tl.where(tl.abs(grown) < float("inf"), (grown - total) - term, 0.0)
+        compensation = tl.where(tl.abs(grown) < float("inf"), (grown - total) - term, 0.0)
         total = grown
     at = (part.to(tl.int64) * rows + row) * COLUMNS + column
     store(PARTIAL + at, total * scale, (row < rows) & (column < COLUMNS))
 
 
-def thin_gemm(out: Tensor, big: Tensor, thin: Tensor, scale: float = 1.0) -> Tensor:
-    """`out = scale * big @ thin` for a `thin` with few columns, in its precision and without upcasting `big`."""
-    if big.dtype == thin.dtype:
-        return gemm(out, big, thin, scale=scale)
-    (rows, inner), columns = big.shape, thin.shape[1]
+def low_rank_gemm(out: Tensor, big: Tensor, narrow: Tensor, scale: float = 1.0) -> Tensor:
+    """`out = scale * big @ narrow` for a `narrow` with few columns, in its precision and without upcasting `big`."""
+    if big.dtype == narrow.dtype:
+        return gemm(out, big, narrow, scale=scale)
+    (rows, inner), columns = big.shape, narrow.shape[1]
     column_block = min(max(power_of_two(columns), 16), 64)
-    card = describe_device(out.device)
-    row_block = 32 if card.has_racy_matmuls else 64
+    gpu = describe_device(out.device)
+    row_block = 32 if gpu.has_racy_matmuls else 64
     tiles = ceil_div(rows, row_block) * ceil_div(columns, column_block)
     # The output has too few tiles to fill the GPU, so the inner dimension is split among programs too (split-K).
-    parts = max(min(8 * card.processors // max(tiles, 1), inner // 256), 1)
+    parts = max(min(8 * gpu.processors // max(tiles, 1), inner // 256), 1)
     partial = out.new_empty((parts, rows, columns))
-    _thin_gemm(
+    _low_rank_gemm(
         (tiles, parts),
-        (big, thin, partial),
-        (*big.stride(), *thin.stride()),
+        (big, narrow, partial),
+        (*big.stride(), *narrow.stride()),
         (rows, inner, float(scale)),
         (columns, row_block, 32, column_block),
         4,

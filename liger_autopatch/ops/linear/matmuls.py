@@ -20,7 +20,7 @@ from torch import Tensor
 from typing_extensions import NamedTuple
 
 from liger_autopatch.core.runtime import cast, matmul_dtype
-from liger_autopatch.ops.common.matmul import gemm, new_gemm, thin_gemm
+from liger_autopatch.ops.common.matmul import gemm, low_rank_gemm, new_gemm
 
 T = TypeVar("T", covariant=True)
 
@@ -33,7 +33,7 @@ class Layer(NamedTuple, Generic[T]):
     mask: T | None = None  # (..., in). It is true where the adapter's dropout keeps a value. The caller rescales.
 
 
-class Products(NamedTuple):
+class LinearResults(NamedTuple):
     outputs: tuple[Tensor, ...]
     layers: tuple[Layer[Tensor], ...]  # the matrices to save, each a cast or an alias of the given tensor
     low_rank: Tensor | None  # scale * x A', (rows, sum of the ranks)
@@ -78,14 +78,14 @@ def _has_masks(layers: Sequence[Layer[Tensor]]) -> bool:
 def _low_rank(rows: Tensor, layers: Sequence[Layer[Tensor]], stacked: Tensor, scale: float) -> Tensor:
     found = stacked.new_empty((rows.shape[0], stacked.shape[0]))
     if not _has_masks(layers):
-        return thin_gemm(found, rows, stacked.t(), scale)
+        return low_rank_gemm(found, rows, stacked.t(), scale)
     for layer, part, lora_a in zip(layers, _split(found, layers, 1), _split(stacked, layers, 0), strict=True):
         if layer.lora_a is not None:
-            thin_gemm(part, masked(rows, layer.mask), lora_a.t(), scale)
+            low_rank_gemm(part, masked(rows, layer.mask), lora_a.t(), scale)
     return found
 
 
-def forward(x: Tensor, layers: Sequence[Layer[Tensor]], scale: float, base: Tensor | None = None) -> Products:
+def forward(x: Tensor, layers: Sequence[Layer[Tensor]], scale: float, base: Tensor | None = None) -> LinearResults:
     """`x` is (..., in), already in the matmul dtype. For a single layer with no weight, `base` is `x W' + bias`."""
     dtype, outputs, kept = x.dtype, [], []
     if (given := _stacked(layers)) is None:
@@ -93,7 +93,7 @@ def forward(x: Tensor, layers: Sequence[Layer[Tensor]], scale: float, base: Tens
             weight = _as_read(weight, dtype)
             outputs.append(_linear(x, weight, bias))
             kept.append(Layer(weight))
-        return Products(tuple(outputs), tuple(kept), None)
+        return LinearResults(tuple(outputs), tuple(kept), None)
 
     rows, adapter_dtype = matrix(x), matmul_dtype(given)
     stacked = cast(given, adapter_dtype)
@@ -115,10 +115,10 @@ def forward(x: Tensor, layers: Sequence[Layer[Tensor]], scale: float, base: Tens
         outputs.append(y.view(*leading, y.shape[1]).detach())
         lora_a = casts[index] if casts else _as_read(layer.lora_a, adapter_dtype)
         kept.append(Layer(weight, None, lora_a, lora_b, layer.mask))
-    return Products(tuple(outputs), tuple(kept), low_rank)
+    return LinearResults(tuple(outputs), tuple(kept), low_rank)
 
 
-def saved_without_outputs(x: Tensor, layers: Sequence[Layer[Tensor]], scale: float) -> Products:
+def saved_without_outputs(x: Tensor, layers: Sequence[Layer[Tensor]], scale: float) -> LinearResults:
     """Computes only what `forward` saves, and leaves the outputs empty. Only an adapter reads `x`."""
     given, low_rank = _stacked(layers), None
     adapter_dtype = x.dtype if given is None else matmul_dtype(given)
@@ -128,7 +128,7 @@ def saved_without_outputs(x: Tensor, layers: Sequence[Layer[Tensor]], scale: flo
         Layer(_as_read(weight, x.dtype), None, _as_read(lora_a, adapter_dtype), _as_read(lora_b, adapter_dtype), mask)
         for weight, _, lora_a, lora_b, mask in layers
     ]
-    return Products(tuple([x.new_empty(0) for _ in layers]), tuple(kept), low_rank)
+    return LinearResults(tuple([x.new_empty(0) for _ in layers]), tuple(kept), low_rank)
 
 
 def outputs_of(
@@ -151,7 +151,7 @@ def low_rank_gradient(
         if grad is None:
             part.zero_()
         elif layer.lora_b is not None:
-            thin_gemm(part, grad, layer.lora_b, scale)
+            low_rank_gemm(part, grad, layer.lora_b, scale)
     return found
 
 
@@ -189,7 +189,7 @@ def _stacked_gradient(rows: Tensor, grad_low_rank: Tensor, dtype: torch.dtype) -
     if rows.dtype == grad_low_rank.dtype:
         return new_gemm(grad_low_rank.t(), rows, dtype)
     found = grad_low_rank.new_empty((grad_low_rank.shape[1], rows.shape[1]))
-    return thin_gemm(found.t(), rows.t(), grad_low_rank).t()
+    return low_rank_gemm(found.t(), rows.t(), grad_low_rank).t()
 
 
 def parameter_gradients(
@@ -197,19 +197,19 @@ def parameter_gradients(
     grad_low_rank: Tensor | None, needs: Sequence[Layer[torch.dtype | None]],
 ) -> tuple[Layer[Tensor], ...]:  # fmt: skip
     """Writes each gradient directly in the dtype that `needs` gives for it."""
-    grad_firsts: Sequence[Tensor | None] = (None,) * len(layers)
-    parts: Sequence[Tensor | None] = grad_firsts
+    grads_of_a: Sequence[Tensor | None] = (None,) * len(layers)
+    parts: Sequence[Tensor | None] = grads_of_a
     if low_rank is not None and grad_low_rank is not None:
         parts, dtypes = _split(low_rank, layers, 1), [need.lora_a for need in needs if need.lora_a]
         if dtypes and rows is not None and _has_masks(layers):
-            grad_firsts = [
+            grads_of_a = [
                 _stacked_gradient(masked(rows, layer.mask), part, need.lora_a) if need.lora_a else None
                 for layer, need, part in zip(layers, needs, _split(grad_low_rank, layers, 1), strict=True)
             ]
         elif dtypes and rows is not None:
-            grad_firsts = _split(_stacked_gradient(rows, grad_low_rank, dtypes[0]), layers, 0)
+            grads_of_a = _split(_stacked_gradient(rows, grad_low_rank, dtypes[0]), layers, 0)
     found: list[Layer[Tensor]] = []
-    for grad, need, grad_a, part in zip(grads, needs, grad_firsts, parts, strict=True):
+    for grad, need, grad_a, part in zip(grads, needs, grads_of_a, parts, strict=True):
         if grad is None:
             found.append(Layer(None))
             continue
@@ -217,6 +217,6 @@ def parameter_gradients(
         bias = grad.sum(0, dtype=torch.float32) if need.bias else None
         grad_b = None
         if need.lora_b and part is not None:
-            grad_b = thin_gemm(part.new_empty((grad.shape[1], part.shape[1]), dtype=need.lora_b), grad.t(), part)
+            grad_b = low_rank_gemm(part.new_empty((grad.shape[1], part.shape[1]), dtype=need.lora_b), grad.t(), part)
         found.append(Layer(weight, bias, grad_a if need.lora_a else None, grad_b))
     return tuple(found)

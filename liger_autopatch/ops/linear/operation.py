@@ -23,10 +23,10 @@ from liger_autopatch.core.validation import samples
 from liger_autopatch.core.validation.first_use import may_launch_directly, or_reference
 from liger_autopatch.core.validation.samples import Blank, Sampler
 from liger_autopatch.ops.norm import launchers as norm_launchers
-from liger_autopatch.ops.norm import operation as norms
+from liger_autopatch.ops.norm import operation as norm_op
 from liger_autopatch.ops.norm.launchers import Norm
-from . import matmuls as gemms
-from .matmuls import Layer, Products, matrix
+from . import matmuls
+from .matmuls import Layer, LinearResults, matrix
 from .packed import Packed, Weights, unpacked, without_unpacked
 
 
@@ -71,7 +71,7 @@ class NormSource(NamedTuple):
     bias: Tensor | None
 
 
-class Source(NamedTuple):
+class NormOperands(NamedTuple):
     """The operands of the norm that produced x, if one did."""
 
     x: Tensor | None = None
@@ -79,7 +79,7 @@ class Source(NamedTuple):
     bias: Tensor | None = None
 
 
-NO_SOURCE = Source()
+NO_OPERANDS = NormOperands()
 
 
 class Spec(NamedTuple):
@@ -88,7 +88,7 @@ class Spec(NamedTuple):
     dtype: torch.dtype  # the dtype of x and of the matmuls
     norm: Norm | None  # the norm that produced x
     copies_input: bool  # If stock saves only a cast of x, the user's code may modify x, so a copy is saved.
-    handover: list[Source]  # `forward` moves the norm's operands from this list to Saved.
+    handover: list[NormOperands]  # `forward` moves the norm's operands from this list to Saved.
     packed: Weights = ()
     is_unread: bool = False  # Nothing reads the outputs, as at the end of a checkpoint's recomputation.
 
@@ -102,7 +102,7 @@ class Inputs(NamedTuple, Generic[T]):
 class Saved(NamedTuple):
     inputs: Inputs[Tensor | None]
     low_rank: Tensor | None
-    source: Source
+    source: NormOperands
 
 
 def reference(x: Tensor, layer: Layer[Tensor], scale: float, base: Tensor | None = None) -> Tensor:
@@ -115,32 +115,34 @@ def reference(x: Tensor, layer: Layer[Tensor], scale: float, base: Tensor | None
     return (base + F.linear(low_rank, layer.lora_b) * scale).to(base.dtype)
 
 
-def take_source(spec: Spec) -> Source:
+def take_source(spec: Spec) -> NormOperands:
     """The norm's operands get no gradient from this operation, so they are not among its inputs."""
-    return spec.handover.pop() if spec.handover else NO_SOURCE
+    return spec.handover.pop() if spec.handover else NO_OPERANDS
 
 
-def kept_input(spec: Spec, x: Tensor, source: Source) -> Tensor | None:
-    return norms.copied_if(spec.copies_input, x) if source.x is None else None
+def kept_input(spec: Spec, x: Tensor, source: NormOperands) -> Tensor | None:
+    return norm_op.copied_if(spec.copies_input, x) if source.x is None else None
 
 
-def multiply(x: Tensor, layers: Sequence[Layer], scale: float, packed: Weights, base: Tensor | None = None) -> Products:
+def multiply(
+    x: Tensor, layers: Sequence[Layer], scale: float, packed: Weights, base: Tensor | None = None
+) -> LinearResults:
     if not packed:
-        return gemms.forward(x, layers, scale, base)
-    outputs, kept, low_rank = gemms.forward(x, unpacked(layers, packed), scale, base)
-    return Products(outputs, without_unpacked(kept, packed), low_rank)
+        return matmuls.forward(x, layers, scale, base)
+    outputs, kept, low_rank = matmuls.forward(x, unpacked(layers, packed), scale, base)
+    return LinearResults(outputs, without_unpacked(kept, packed), low_rank)
 
 
 def forward(spec: Spec, inputs: Inputs[Tensor], needs: Inputs[Need]) -> tuple[tuple[Tensor, ...], Saved]:
     source = take_source(spec)
     if spec.is_unread:
-        outputs, layers, low_rank = gemms.saved_without_outputs(inputs.x, inputs.layers, spec.scale)
+        outputs, layers, low_rank = matmuls.saved_without_outputs(inputs.x, inputs.layers, spec.scale)
     else:
         outputs, layers, low_rank = multiply(inputs.x, inputs.layers, spec.scale, spec.packed, inputs.base)
     if not needs.x:  # Only the gradient of x reads the weights.
         layers = tuple([layer._replace(weight=None) for layer in layers])
     if not any([need.weight or need.lora_a or need.lora_b for need in needs.layers]):
-        return outputs, Saved(Inputs(None, None, layers), low_rank, NO_SOURCE)
+        return outputs, Saved(Inputs(None, None, layers), low_rank, NO_OPERANDS)
     return outputs, Saved(Inputs(kept_input(spec, inputs.x, source), None, layers), low_rank, source)
 
 
@@ -154,13 +156,13 @@ def input_rows(spec: Spec, saved: Saved) -> Tensor | None:
 def backward(spec: Spec, saved: Saved, grads: Sequence[Gradient], needs: Inputs[Need]) -> Inputs[Gradient]:
     layers: Sequence[Layer] = saved.inputs.layers
     matrices = [None if grad is None else cast(matrix(grad), spec.dtype) for grad in grads]
-    grad_low_rank = gemms.low_rank_gradient(layers, saved.low_rank, matrices, spec.scale)
+    grad_low_rank = matmuls.low_rank_gradient(layers, saved.low_rank, matrices, spec.scale)
     grad_x = None
     if needs.x:
-        grad_x = gemms.input_gradient(unpacked(layers, spec.packed), matrices, grad_low_rank, spec.dtype)
+        grad_x = matmuls.input_gradient(unpacked(layers, spec.packed), matrices, grad_low_rank, spec.dtype)
         grad_x = grad_x.view(spec.shape)
-    rows = input_rows(spec, saved) if gemms.reads_input(needs.layers) else None
-    found = gemms.parameter_gradients(rows, layers, saved.low_rank, matrices, grad_low_rank, needs.layers)
+    rows = input_rows(spec, saved) if matmuls.reads_input(needs.layers) else None
+    found = matmuls.parameter_gradients(rows, layers, saved.low_rank, matrices, grad_low_rank, needs.layers)
     return Inputs(grad_x, grads[0] if needs.base else None, found)
 
 
@@ -168,7 +170,7 @@ def restore_input(spec: Spec, saved: Saved) -> Tensor | None:
     """Returns `x`, connected to the autograd graph, or None if it was not saved."""
     if spec.norm is None or saved.source.x is None:
         return saved.inputs.x
-    return norms.reference(spec.norm, saved.source.x, saved.source.weight, saved.source.bias).to(spec.dtype)
+    return norm_op.reference(spec.norm, saved.source.x, saved.source.weight, saved.source.bias).to(spec.dtype)
 
 
 def restore_layer(layer: Layer, like: Tensor, width: int, out: int, need: Layer[Need]) -> Layer[Tensor]:
@@ -215,7 +217,7 @@ def sampled(spec: Spec, inputs: Inputs[Tensor]) -> tuple[tuple, Inputs]:
     """Describes a call for validation. The first value holds what `completed` needs to build the Spec."""
     pairs = zip(inputs.layers, spec.packed or [None] * len(inputs.layers), strict=True)
     layers = tuple([sampled_layer(layer, packed, spec.dtype) for layer, packed in pairs])
-    source = map_record(samples.rows, spec.handover[-1]) if spec.handover else NO_SOURCE
+    source = map_record(samples.rows, spec.handover[-1]) if spec.handover else NO_OPERANDS
     return (spec.norm, source, spec.copies_input), Inputs(samples.rows(inputs.x), samples.rows(inputs.base), layers)
 
 
@@ -223,7 +225,7 @@ def completed(parts: tuple, inputs: Inputs[Tensor]) -> tuple[Spec, Inputs[Tensor
     (norm, source, copies_input), x = parts, inputs.x
     if source.x is not None:
         with torch.no_grad():
-            x = norms.reference(norm._replace(dtype=x.dtype), *source)
+            x = norm_op.reference(norm._replace(dtype=x.dtype), *source)
         x.requires_grad_(inputs.x.requires_grad)
     return Spec(0.5, x.shape, x.dtype, norm, copies_input, [source]), inputs._replace(x=x)
 
@@ -283,14 +285,16 @@ def prepare(
     for projection in projections:
         layers.append(projection.layer)
         scale = scale if projection.lora_a is None else projection.scale
-    norm, handover = (None, []) if source is None else (source.norm, [Source(source.x, source.weight, source.bias)])
+    norm, handover = (
+        (None, []) if source is None else (source.norm, [NormOperands(source.x, source.weight, source.bias)])
+    )
     spec = Spec(scale, x.shape, x.dtype, norm, copies_input, handover, packed_weights(projections))
     return spec, Inputs(x, base, tuple(layers))
 
 
 def _run(spec: Spec, inputs: Inputs[Tensor]) -> tuple[Tensor, ...]:
     if may_launch_directly():
-        return tuple(gemms.outputs_of(inputs.x, unpacked(inputs.layers, spec.packed), spec.scale, inputs.base))
+        return tuple(matmuls.outputs_of(inputs.x, unpacked(inputs.layers, spec.packed), spec.scale, inputs.base))
     return recompute.run_sparingly(
         _run, lambda is_last: _operation(spec._replace(is_unread=True) if is_last else spec, inputs)
     )

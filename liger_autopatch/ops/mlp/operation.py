@@ -19,36 +19,36 @@ from liger_autopatch.core.runtime import Unsupported, cast, matmul_dtype
 from liger_autopatch.core.validation.first_use import may_launch_directly
 from liger_autopatch.core.validation.samples import Sampler
 from liger_autopatch.ops.activation.kernels import ActivationVariant
-from liger_autopatch.ops.linear import matmuls as gemms
-from liger_autopatch.ops.linear import operation as projections
+from liger_autopatch.ops.linear import matmuls
+from liger_autopatch.ops.linear import operation as linear_op
 from liger_autopatch.ops.linear.matmuls import Layer
 from liger_autopatch.ops.linear.operation import NormSource, Projection, plain_layers
 from liger_autopatch.ops.linear.packed import unpacked
-from liger_autopatch.ops.norm import operation as norms
+from liger_autopatch.ops.norm import operation as norm_op
 from . import gated_projection
 
 
 class Spec(NamedTuple):
-    first: projections.Spec
+    first: linear_op.Spec
     second: gated_projection.Spec
 
 
 class Inputs(NamedTuple, Generic[T]):
-    first: projections.Inputs[T]  # x with the gate and up layers, or with the one layer that packs both
+    first: linear_op.Inputs[T]  # x with the gate and up layers, or with the one layer that packs both
     down: Layer[T]
 
 
 class Saved(NamedTuple):
     inputs: Inputs[Tensor | None]
     first_low_rank: Tensor | None
-    source: projections.Source
+    source: linear_op.NormOperands
     gate: Tensor
     up: Tensor | None
     down_low_rank: Tensor | None
 
     @property
-    def first(self) -> projections.Saved:
-        return projections.Saved(self.inputs.first, self.first_low_rank, self.source)
+    def first(self) -> linear_op.Saved:
+        return linear_op.Saved(self.inputs.first, self.first_low_rank, self.source)
 
     @property
     def second(self) -> gated_projection.Saved:
@@ -62,19 +62,19 @@ def _second_inputs(projected: Sequence[Tensor], down: Layer[Tensor]) -> gated_pr
 
 
 def reference(spec: Spec, inputs: Inputs[Tensor]) -> Tensor:
-    projected = [projections.reference(inputs.first.x, layer, spec.first.scale) for layer in inputs.first.layers]
+    projected = [linear_op.reference(inputs.first.x, layer, spec.first.scale) for layer in inputs.first.layers]
     return gated_projection.reference(spec.second, _second_inputs(projected, inputs.down))
 
 
 def forward(spec: Spec, inputs: Inputs[Tensor], needs: Inputs[Need]) -> tuple[Tensor, Saved]:
     x, _, given = inputs.first
-    projected, layers, low_rank = projections.multiply(x, given, spec.first.scale, spec.first.packed)
+    projected, layers, low_rank = linear_op.multiply(x, given, spec.first.scale, spec.first.packed)
     y, second = gated_projection.forward(spec.second, _second_inputs(projected, inputs.down))
     if [layer for layer in given if layer.bias is not None]:  # Stock saves no bias, so the user may modify it.
-        biases = [norms.copied_if(True, layer.bias) for layer in given]
+        biases = [norm_op.copied_if(True, layer.bias) for layer in given]
         layers = tuple([layer._replace(bias=bias) for layer, bias in zip(layers, biases, strict=True)])
-    source, (gate, up, down) = projections.take_source(spec.first), second.inputs
-    kept: Inputs = Inputs(projections.Inputs(projections.kept_input(spec.first, x, source), None, layers), down)
+    source, (gate, up, down) = linear_op.take_source(spec.first), second.inputs
+    kept: Inputs = Inputs(linear_op.Inputs(linear_op.kept_input(spec.first, x, source), None, layers), down)
     return y, Saved(kept, low_rank, source, gate, up, second.low_rank)
 
 
@@ -82,7 +82,7 @@ def backward(spec: Spec, saved: Saved, grad: Tensor, needs: Inputs[Need]) -> Inp
     second_needs = gated_projection.Inputs(grad.dtype, grad.dtype, needs.down)
     second = gated_projection.backward(spec.second, saved.second, grad, second_needs)
     grads = (second.gate,) if saved.up is None else (second.gate, second.up)
-    return Inputs(projections.backward(spec.first, saved.first, grads, needs.first), second.layer)
+    return Inputs(linear_op.backward(spec.first, saved.first, grads, needs.first), second.layer)
 
 
 def with_unpacked(spec: Spec, inputs: Inputs) -> Inputs:
@@ -92,22 +92,22 @@ def with_unpacked(spec: Spec, inputs: Inputs) -> Inputs:
 
 def _restore(spec: Spec, saved: Saved, grad: Tensor, needs: Inputs[Need]) -> Inputs[Tensor]:
     first, down = with_unpacked(spec, saved.inputs)
-    down = projections.restore_layer(down, saved.gate, saved.gate.shape[-1], grad.shape[-1], needs.down)
-    return Inputs(first._replace(x=projections.restore_input(spec.first, saved.first)), down)
+    down = linear_op.restore_layer(down, saved.gate, saved.gate.shape[-1], grad.shape[-1], needs.down)
+    return Inputs(first._replace(x=linear_op.restore_input(spec.first, saved.first)), down)
 
 
 def _describe(spec: Spec, inputs: Inputs[Tensor]) -> tuple[tuple, Inputs]:
-    parts, first = projections.sampled(spec.first, inputs.first)
+    parts, first = linear_op.sampled(spec.first, inputs.first)
     if spec.second.variant.function == "relu":
         # The sample leaves out the norm, whose rounding errors could move a value across the derivative's jump.
-        parts = None, projections.NO_SOURCE, spec.first.copies_input
+        parts = None, linear_op.NO_OPERANDS, spec.first.copies_input
     second, down = gated_projection.sampled(spec.second, inputs.down, spec.first.dtype)
     return (parts, second), Inputs(first, down)
 
 
 def _complete(described: tuple, inputs: Inputs[Tensor]) -> tuple[Spec, Inputs[Tensor]]:
     parts, second = described
-    first_spec, first = projections.completed(parts, inputs.first)
+    first_spec, first = linear_op.completed(parts, inputs.first)
     return Spec(first_spec, second), Inputs(first, inputs.down)
 
 
@@ -123,8 +123,8 @@ def require_fit(variant: ActivationVariant, x: Tensor, layers: Sequence[Projecti
     dtype, shapes = matmul_dtype(x), {layer.shape for layer in layers}
     if len(shapes) != 1:
         raise Unsupported("gate and up differ in shape")
-    projections.require_fit((down,), shapes.pop()[0] // (1 + variant.is_packed), dtype)
-    projections.require_fit(layers, x.shape[-1], dtype)
+    linear_op.require_fit((down,), shapes.pop()[0] // (1 + variant.is_packed), dtype)
+    linear_op.require_fit(layers, x.shape[-1], dtype)
 
 
 def run(
@@ -136,9 +136,9 @@ def run(
     dtype = matmul_dtype(x)
     if may_launch_directly():
         scale = next((layer.scale for layer in layers if layer.lora_a is not None), 1.0)
-        gate, *up = gemms.outputs_of(cast(x, dtype), plain_layers(layers), scale)
+        gate, *up = matmuls.outputs_of(cast(x, dtype), plain_layers(layers), scale)
         return gated_projection.output_of(variant, gate, up[0] if up else None, down)
-    first_spec, first = projections.prepare(cast(x, dtype), layers, source, copies_input)
+    first_spec, first = linear_op.prepare(cast(x, dtype), layers, source, copies_input)
 
     def operate(is_last: bool) -> Tensor:
         return _operation(Spec(first_spec, gated_projection.spec_of(variant, down, is_last)), Inputs(first, down.layer))

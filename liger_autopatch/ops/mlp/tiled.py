@@ -19,11 +19,11 @@ from liger_autopatch.core.runtime import cast, ceil_div, matmul_dtype
 from liger_autopatch.core.trees import leaves_of
 from liger_autopatch.core.validation.first_use import may_launch_directly
 from liger_autopatch.ops.activation.kernels import ActivationVariant
-from liger_autopatch.ops.linear import matmuls as gemms
-from liger_autopatch.ops.linear import operation as projections
+from liger_autopatch.ops.linear import matmuls
+from liger_autopatch.ops.linear import operation as linear_op
 from liger_autopatch.ops.linear.matmuls import Layer, matrix
 from liger_autopatch.ops.linear.operation import NormSource, Projection
-from liger_autopatch.ops.norm import operation as norms
+from liger_autopatch.ops.norm import operation as norm_op
 from . import gated_projection, operation
 from .operation import SAMPLER, Inputs, Spec, count_first_layers, reference
 
@@ -34,7 +34,7 @@ GRADIENT_BYTES = 8  # Tiling costs each trained weight a slice's gradient and th
 
 class Saved(NamedTuple):
     inputs: Inputs[Tensor | None]
-    source: projections.Source
+    source: linear_op.NormOperands
 
 
 def is_due(x: Tensor, layers: Sequence[Projection], down: Projection) -> bool:
@@ -63,8 +63,8 @@ def _layers_of_slice(inputs: Inputs, span: slice) -> list[Layer]:
 def _as_read(layer: Layer[Tensor], like: Tensor) -> Layer[Tensor]:
     """Returns the layer as it is saved. The bias is copied, because stock saves none and the user may modify it."""
     x = like.new_zeros((1, 0 if layer.lora_a is None else layer.lora_a.shape[1]))
-    (kept,) = gemms.saved_without_outputs(x, (layer._replace(mask=None),), 1.0).layers
-    return kept._replace(bias=norms.copied_if(True, layer.bias), mask=layer.mask)
+    (kept,) = matmuls.saved_without_outputs(x, (layer._replace(mask=None),), 1.0).layers
+    return kept._replace(bias=norm_op.copied_if(True, layer.bias), mask=layer.mask)
 
 
 def _output(spec: Spec, inputs: Inputs) -> Tensor:
@@ -73,28 +73,28 @@ def _output(spec: Spec, inputs: Inputs) -> Tensor:
     y, rows = x.new_empty((*x.shape[:-1], len(inputs.down.weight))), matrix(x)
     for span in _slices(spec, inputs.first.layers):
         *layers, down = _layers_of_slice(inputs, span)
-        gate, *up = gemms.outputs_of(rows[span], layers, spec.first.scale)
+        gate, *up = matmuls.outputs_of(rows[span], layers, spec.first.scale)
         last = Projection(**down._asdict(), scale=spec.second.scale)
         matrix(y)[span] = gated_projection.output_of(spec.second.variant, gate, up[0] if up else None, last)
     return y
 
 
 def forward(spec: Spec, inputs: Inputs[Tensor], needs: Inputs[Need]) -> tuple[Tensor, Saved]:
-    x, source = inputs.first.x, projections.take_source(spec.first)
+    x, source = inputs.first.x, linear_op.take_source(spec.first)
     layers, down = tuple(_as_read(layer, x) for layer in inputs.first.layers), _as_read(inputs.down, x)
-    y = x.new_empty(0) if spec.second.is_unread else _output(spec, Inputs(projections.Inputs(x, None, layers), down))
-    first = projections.Inputs(projections.kept_input(spec.first, x, source), None, layers)
+    y = x.new_empty(0) if spec.second.is_unread else _output(spec, Inputs(linear_op.Inputs(x, None, layers), down))
+    first = linear_op.Inputs(linear_op.kept_input(spec.first, x, source), None, layers)
     return y, Saved(Inputs(first, down), source)
 
 
 def _backward_of_slice(spec: Spec, saved: Saved, span: slice, grad: Tensor, needs: Inputs[Need]) -> Inputs[Gradient]:
     first, source = saved.inputs.first, saved.source._replace(x=_rows(saved.source.x, span))
-    x = projections.input_rows(spec.first, projections.Saved(first._replace(x=_rows(first.x, span)), None, source))
+    x = linear_op.input_rows(spec.first, linear_op.Saved(first._replace(x=_rows(first.x, span)), None, source))
     assert x is not None
-    plain = projections.Spec(spec.first.scale, x.shape, x.dtype, None, False, [])
+    plain = linear_op.Spec(spec.first.scale, x.shape, x.dtype, None, False, [])
     own = Spec(plain, spec.second._replace(packed=(), is_unread=True))
     *layers, down = _layers_of_slice(saved.inputs, span)
-    inputs = Inputs(projections.Inputs(x, None, tuple(layers)), down)
+    inputs = Inputs(linear_op.Inputs(x, None, tuple(layers)), down)
     return operation.backward(own, operation.forward(own, inputs, needs)[1], grad[span], needs)
 
 
@@ -114,7 +114,7 @@ def backward(spec: Spec, saved: Saved, grad: Tensor, needs: Inputs[Need]) -> Inp
 
 def _restore(spec: Spec, saved: Saved, grad: Tensor, needs: Inputs[Need]) -> Inputs:
     first, down = operation.with_unpacked(spec, saved.inputs)
-    x = projections.restore_input(spec.first, projections.Saved(first, None, saved.source))
+    x = linear_op.restore_input(spec.first, linear_op.Saved(first, None, saved.source))
     return Inputs(first._replace(x=x), down)
 
 
@@ -127,7 +127,7 @@ def run(
 ) -> Tensor:  # fmt: skip
     """Takes the same arguments as `operation.run`."""
     operation.require_fit(variant, x, layers, down)
-    first_spec, first = projections.prepare(cast(x, matmul_dtype(x)), layers, source, copies_input)
+    first_spec, first = linear_op.prepare(cast(x, matmul_dtype(x)), layers, source, copies_input)
 
     def spec(is_last: bool) -> Spec:
         return Spec(first_spec, gated_projection.spec_of(variant, down, is_last))

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from liger_autopatch.core.arithmetic import load, store
 from liger_autopatch.core.runtime import Count, Kernel, Pointer, Stride, as_rows, ceil_div, power_of_two, tl
-from liger_autopatch.ops.activation.kernels import ActivationVariant, Packing
+from liger_autopatch.ops.activation.kernels import ActivationVariant, GatePacking
 
 
 class ExpertsVariant(NamedTuple):
-    activation: ActivationVariant = ActivationVariant("silu", Packing.GATE_FIRST)
+    activation: ActivationVariant = ActivationVariant("silu", GatePacking.GATE_FIRST)
     transposed: bool = False  # If true, weights are (experts, in, out) rather than (experts, out, in).
 
 

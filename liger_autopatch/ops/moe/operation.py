@@ -26,8 +26,8 @@ from liger_autopatch.core.trees import leaves_of
 from liger_autopatch.core.validation import samples
 from liger_autopatch.core.validation.first_use import or_reference
 from liger_autopatch.core.validation.samples import Sampler
-from liger_autopatch.ops.activation import kernels as activation_launchers
-from liger_autopatch.ops.activation import operation as activations
+from liger_autopatch.ops.activation import kernels as activation_kernels
+from liger_autopatch.ops.activation import operation as activation_op
 from liger_autopatch.ops.norm.operation import copied_if
 from .grouped_matmul import require_suitable, rows_by_rows, rows_by_weight
 from .kernels import ExpertsVariant, Order, gather, sort
@@ -87,7 +87,7 @@ def reference(
     for expert in range(len(down)):
         token, slot = torch.where(index == expert)
         hidden = apply(x[token], gate_up, gate_up_bias, gate_up_adapter, expert)
-        rows = apply(activations.reference(variant.activation, hidden), down, down_bias, down_adapter, expert)
+        rows = apply(activation_op.reference(variant.activation, hidden), down, down_bias, down_adapter, expert)
         y = y.index_add(0, token, (rows * routing[token, slot, None]).to(y.dtype))
     return y.to(x.dtype)
 
@@ -102,7 +102,7 @@ def _routing_matrix(index: Tensor, routing: Tensor, count: int) -> Tensor:
     return (chosen * routing.float()[..., None]).sum(1)
 
 
-def _product(rows: Tensor, weight: Tensor, adapter: Adapter[Tensor], ends: Tensor) -> tuple[Tensor, Tensor | None]:
+def _matmul(rows: Tensor, weight: Tensor, adapter: Adapter[Tensor], ends: Tensor) -> tuple[Tensor, Tensor | None]:
     """Returns the grouped matmul with its adapter's output added, and `rows @ first` if there is an adapter."""
     found = rows_by_weight(rows, weight, ends)
     if adapter.first is None or adapter.second is None:
@@ -111,7 +111,7 @@ def _product(rows: Tensor, weight: Tensor, adapter: Adapter[Tensor], ends: Tenso
     return rows_by_weight(low_rank, adapter.second, ends, onto=found), low_rank
 
 
-def _reversed(adapter: Adapter[Tensor]) -> Adapter[Tensor]:
+def _transposed(adapter: Adapter[Tensor]) -> Adapter[Tensor]:
     """The transposed adapter, which maps the gradient of the output to that of the input."""
     return adapter if adapter.first is None or adapter.second is None else Adapter(adapter.second.mT, adapter.first.mT)
 
@@ -134,13 +134,13 @@ def forward(spec: Spec, inputs: Inputs[Tensor], needs: Inputs[Need]) -> tuple[Te
     if not variant.transposed or unmerged is not None:
         gate_up, down = gate_up.detach(), down.detach()
     order = sort(index, routing, len(down))
-    hidden, gate_up_low_rank = _product(
+    hidden, gate_up_low_rank = _matmul(
         gather(x, order.token, dtype), _in_by_out(variant, gate_up), inputs.gate_up_adapter, order.ends
     )
     if gate_up_bias is not None:
         hidden += gate_up_bias.index_select(0, order.experts.clamp(max=len(down) - 1).int())
-    active = activation_launchers.forward(variant.activation, hidden, None, dtype, order.routing)
-    rows, down_low_rank = _product(active, _in_by_out(variant, down), inputs.down_adapter, order.ends)
+    active = activation_kernels.forward(variant.activation, hidden, None, dtype, order.routing)
+    rows, down_low_rank = _matmul(active, _in_by_out(variant, down), inputs.down_adapter, order.ends)
     y = gather(rows, order.place, x.dtype if down_bias is None else torch.float32, order.ends)
     if down_bias is not None:
         y = torch.addmm(y, _routing_matrix(index, routing, len(down)), down_bias.float(), out=y).to(x.dtype)
@@ -169,31 +169,31 @@ def backward(spec: Spec, saved: Saved, grad: Tensor, needs: Inputs[Need]) -> Inp
 
     grad_rows = gather(grad, order.token, dtype)
     # `active` starts as the activation's gradient. The kernel then overwrites it with the activation itself.
-    active, grad_low_rank = _product(
-        grad_rows, _in_by_out(variant, inputs.down).mT, _reversed(inputs.down_adapter), order.ends
+    active, grad_low_rank = _matmul(
+        grad_rows, _in_by_out(variant, inputs.down).mT, _transposed(inputs.down_adapter), order.ends
     )
     reads_active = bool(needs.down or needs.down_adapter.first)
-    found = activation_launchers.backward(variant.activation, hidden, None, active, reads_active, order.routing)
+    found = activation_kernels.backward(variant.activation, hidden, None, active, reads_active, order.routing)
     if needs.routing and down_as_read is not None and not down_as_read.is_set_to(inputs.down):
         rows = rows_by_weight(grad_rows, down_as_read.mT, order.ends)
-        as_read = activation_launchers.backward(variant.activation, hidden, None, rows, False, order.routing)
+        as_read = activation_kernels.backward(variant.activation, hidden, None, rows, False, order.routing)
         found = found._replace(row_scale=as_read.row_scale)
     assert found.gate is not None and found.row_scale is not None
     if needs.down:
         grad_down = weight_gradient(active, grad_rows)
-    of_down = _adapter_gradients(needs.down_adapter, active, down_low_rank, grad_rows, grad_low_rank, order.ends)
+    down_adapter = _adapter_gradients(needs.down_adapter, active, down_low_rank, grad_rows, grad_low_rank, order.ends)
     del grad_rows, active
-    backwards, grad_low_rank = _reversed(inputs.gate_up_adapter), None
+    transposed, grad_low_rank = _transposed(inputs.gate_up_adapter), None
     if needs.x:
-        rows, grad_low_rank = _product(found.gate, _in_by_out(variant, inputs.gate_up).mT, backwards, order.ends)
+        rows, grad_low_rank = _matmul(found.gate, _in_by_out(variant, inputs.gate_up).mT, transposed, order.ends)
         grad_x = gather(rows, order.place, needs.x, order.ends)
         del rows
-    elif backwards.first is not None:
-        grad_low_rank = rows_by_weight(found.gate, backwards.first, order.ends)
+    elif transposed.first is not None:
+        grad_low_rank = rows_by_weight(found.gate, transposed.first, order.ends)
     read = gather(inputs.x, order.token, dtype) if needs.gate_up or needs.gate_up_adapter.first else None
     if needs.gate_up and read is not None:
         grad_gate_up = weight_gradient(read, found.gate)
-    of_gate_up = _adapter_gradients(
+    gate_up_adapter = _adapter_gradients(
         needs.gate_up_adapter, read, gate_up_low_rank, found.gate, grad_low_rank, order.ends
     )
     del read
@@ -207,8 +207,8 @@ def backward(spec: Spec, saved: Saved, grad: Tensor, needs: Inputs[Need]) -> Inp
             by_expert = grad.float() @ inputs.down_bias.float().t()
             grad_routing += by_expert.gather(1, inputs.index.clamp(0, count - 1).long())
         grad_routing = torch.where(order.place < order.ends[-1], grad_routing, 0)
-    of_weights = grad_gate_up, grad_down, grad_gate_up_bias, grad_down_bias
-    return Inputs(None, grad_x, grad_routing, *of_weights, of_gate_up, of_down)
+    grad_weights = grad_gate_up, grad_down, grad_gate_up_bias, grad_down_bias
+    return Inputs(None, grad_x, grad_routing, *grad_weights, gate_up_adapter, down_adapter)
 
 
 def _describe(spec: Spec, inputs: Inputs[Tensor]) -> tuple[Spec, Inputs]:
@@ -218,8 +218,8 @@ def _describe(spec: Spec, inputs: Inputs[Tensor]) -> tuple[Spec, Inputs]:
     summed_dim = -2 if spec.variant.transposed else -1
     weights = samples.weight(gate_up, summed_dim), samples.weight(down, summed_dim)
     biases = samples.like(gate_up_bias), samples.like(down_bias)
-    of_gate_up, of_down = (Adapter(*[samples.weight(each, -2) for each in adapter]) for adapter in adapters)
-    return spec._replace(down_as_read=None, unmerged=None), Inputs(*tokens, *weights, *biases, of_gate_up, of_down)
+    low_rank = [Adapter(*[samples.weight(each, -2) for each in adapter]) for adapter in adapters]
+    return spec._replace(down_as_read=None, unmerged=None), Inputs(*tokens, *weights, *biases, *low_rank)
 
 
 _operation = Operation(
@@ -241,7 +241,7 @@ def run(
     variant: ExpertsVariant, inputs: Inputs[Tensor], may_hold_weights: bool = False,
     unmerged: Callable[[int, Tensor], Tensor] | None = None,
 ) -> Tensor:  # fmt: skip
-    """Runs the kernels, with matmuls in the weights' dtype. They must be able to read the tensors, and get a token."""
+    """Runs the kernels in the weights' dtype. The tensors must be readable by them, and hold at least one token."""
     holds_down = may_hold_weights and variant.transposed and _torch.saved_tensors_hooks(True) is None
     spec = Spec(variant, inputs.gate_up.dtype, inputs.down.detach() if holds_down else None, unmerged)
     return _operation(spec, inputs)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from liger_autopatch.core.arithmetic import bound, load, rounded, store
 from liger_autopatch.core.runtime import Count, Kernel, Pointer, Real, Stride, Tile, jit, tl
-from liger_autopatch.ops.activation.kernels import value_and_slope
+from liger_autopatch.ops.activation.kernels import value_and_derivative
 
 
 @jit
@@ -23,7 +23,7 @@ def _mean(x: Tile, WIDTH: tl.constexpr) -> Tile:
 
 @jit
 def _gate(GATE: Pointer, mask: Tile, FUNCTION: tl.constexpr) -> Tile:
-    return value_and_slope(load(GATE, mask), FUNCTION, 1.0, GATE.dtype.element_ty == tl.float32)
+    return value_and_derivative(load(GATE, mask), FUNCTION, 1.0, GATE.dtype.element_ty == tl.float32)
 
 
 @jit
@@ -143,7 +143,7 @@ def norm_backward(
             grad_sum = load(GRAD_SUM + row * grad_sum_stride + column, mask)
         x, grad = given, grad_y
         if GATE is not None:
-            gate, gate_slope = _gate(GATE + row * gate_stride + column, mask, GATE_FUNCTION)
+            gate, gate_derivative = _gate(GATE + row * gate_stride + column, mask, GATE_FUNCTION)
             if GATE_FIRST:
                 x *= gate
             else:
@@ -179,10 +179,10 @@ def norm_backward(
         grad_bias += grad
         if GATE is not None:
             if GATE_FIRST:
-                store(GRAD_GATE + at, grad_x * given * gate_slope, mask)
+                store(GRAD_GATE + at, grad_x * given * gate_derivative, mask)
                 grad_x *= gate
             else:
-                store(GRAD_GATE + at, grad_y * normal * weight * gate_slope, mask)
+                store(GRAD_GATE + at, grad_y * normal * weight * gate_derivative, mask)
         if GRAD_SUM is not None:
             grad_x += grad_sum
         store(GRAD_X + at, grad_x, mask)

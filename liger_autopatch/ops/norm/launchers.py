@@ -34,7 +34,7 @@ class Norm(NamedTuple):
     dtype: torch.dtype  # the output's dtype
 
 
-class Results(NamedTuple):
+class NormResults(NamedTuple):
     y: Tensor
     total: Tensor | None  # x + branch
     cast_y: Tensor | None  # y in a second dtype
@@ -43,7 +43,7 @@ class Results(NamedTuple):
     bias_copy: Tensor | None
 
 
-class Gradients(NamedTuple):
+class NormGradients(NamedTuple):
     x: Tensor
     weight: Tensor | None
     bias: Tensor | None
@@ -67,10 +67,10 @@ def backward_tiling(width: int, bytes_read: int, device: torch.device) -> tuple[
     1.3-1.6 x the memory-bound time to 1.1-1.3 x.
     """
     block = min(power_of_two(width), WIDEST_BLOCK)
-    rows, card = max(4096 // block, 1), describe_device(device)
+    rows, gpu = max(4096 // block, 1), describe_device(device)
     warps, resident = (max(block // 1024, 8), 1) if block > 4096 else (4, 3) if 4 * width <= 3 * block else (8, 2)
-    has_room = width <= block and 2 * rows * block * bytes_read + 16384 <= card.shared_bytes
-    return rows, block, warps, card.processors * resident, 3 if has_room else 1
+    has_room = width <= block and 2 * rows * block * bytes_read + 16384 <= gpu.shared_bytes
+    return rows, block, warps, gpu.processors * resident, 3 if has_room else 1
 
 
 def _formula(variant: NormVariant) -> Constants:
@@ -90,7 +90,7 @@ def forward(
     norm: Norm, x: Tensor, weight: Tensor | None, bias: Tensor | None = None, gate: Tensor | None = None,
     branch: Tensor | None = None, cast_dtype: torch.dtype | None = None, copies_input: bool = False,
     copies_parameters: bool = False,
-) -> Results:  # fmt: skip
+) -> NormResults:  # fmt: skip
     """The kernel also writes any copies, since separate launches would cost more CPU time than they take on the GPU."""
     columns = x.shape[-1]
     rows = x.numel() // columns
@@ -110,14 +110,14 @@ def forward(
         constants,
         warps,
     )
-    return Results(y, total, cast_y, input_copy, weight_copy, bias_copy)
+    return NormResults(y, total, cast_y, input_copy, weight_copy, bias_copy)
 
 
 def backward(
     norm: Norm, x: Tensor, weight: Tensor | None, gate: Tensor | None, grad_y: Tensor,
     weight_dtype: torch.dtype | None, bias_dtype: torch.dtype | None,
     grad_sum: Tensor | None = None, cast_dtype: torch.dtype | None = None,
-) -> Gradients:  # fmt: skip
+) -> NormGradients:  # fmt: skip
     """A parameter gets a gradient if its dtype is given. `grad_sum`, the residual's gradient, is added to x's."""
     variant, shape = norm.variant, x.shape
     width = shape[-1] // variant.groups
@@ -140,4 +140,4 @@ def backward(
         (width, variant.groups, tile_rows, block, *_formula(variant), stages),
         warps,
     )
-    return Gradients(grad_x, add_up(weight_sums, weight_dtype), add_up(bias_sums, bias_dtype), grad_gate, cast_x)
+    return NormGradients(grad_x, add_up(weight_sums, weight_dtype), add_up(bias_sums, bias_dtype), grad_gate, cast_x)

@@ -19,8 +19,8 @@ from liger_autopatch.core.runtime import Unsupported, can_launch
 from liger_autopatch.core.validation import samples
 from liger_autopatch.core.validation.first_use import may_launch_directly, or_reference
 from liger_autopatch.core.validation.samples import Sampler
-from liger_autopatch.ops.activation import operation as activations
-from liger_autopatch.ops.activation.kernels import ActivationVariant, Packing
+from liger_autopatch.ops.activation import operation as activation_op
+from liger_autopatch.ops.activation.kernels import ActivationVariant, GatePacking
 from . import launchers
 from .launchers import WIDEST_BLOCK, Norm, NormVariant
 
@@ -59,7 +59,9 @@ def reference(
     wide = torch.promote_types(x.dtype, torch.float32)
     y = x.to(wide)
     if gate is not None:
-        gate = activations.reference(ActivationVariant(str(variant.gate_function), Packing.UNGATED), gate.to(wide))
+        gate = activation_op.reference(
+            ActivationVariant(str(variant.gate_function), GatePacking.UNGATED), gate.to(wide)
+        )
         y = y * gate if variant.gate_first else y
     y = y.unflatten(-1, (variant.groups, x.shape[-1] // variant.groups))
     if variant.centered:

@@ -41,7 +41,7 @@ class RopeVariant:
     direction: int = 1
 
 
-Form: TypeAlias = tuple[tuple[int, ...], tuple[int, ...]]  # a shape and its strides
+Geometry: TypeAlias = tuple[tuple[int, ...], tuple[int, ...]]  # a shape and its strides
 
 
 @jit
@@ -126,7 +126,7 @@ def _rope(
         )  # fmt: skip
 
 
-class Layout(NamedTuple):
+class RopeLayout(NamedTuple):
     """Which leading axes are batch, heads and position, after shapes are left-padded to four dimensions."""
 
     axes: tuple[int, int, int]
@@ -137,8 +137,8 @@ class Layout(NamedTuple):
         self, tensors: Sequence[Tensor | None], table: Tensor
     ) -> tuple[Sequence[Tensor | None], tuple[int, ...]]:
         """Returns the tensors with contiguous last dimensions, and their three strides each, then the table's two."""
-        forms = tuple([None if x is None else (x.shape, x.stride()) for x in (*tensors, table)])
-        strides = _strides(self.axes, forms)
+        geometries = tuple([None if x is None else (x.shape, x.stride()) for x in (*tensors, table)])
+        strides = _strides(self.axes, geometries)
         if strides is None:
             dense = [x if x is None or x.stride(-1) == 1 else empty_rows(x).copy_(x) for x in tensors]
             return self.operands(dense, table)
@@ -150,9 +150,9 @@ class Layout(NamedTuple):
 
 
 @functools.lru_cache(maxsize=64)
-def _strides(axes: tuple[int, int, int], forms: tuple[Form | None, ...]) -> tuple[int, ...] | None:
+def _strides(axes: tuple[int, int, int], geometries: tuple[Geometry | None, ...]) -> tuple[int, ...] | None:
     found: list[int] = []
-    for shape, strides in [form or ((1,), (1,)) for form in forms]:
+    for shape, strides in [geometry or ((1,), (1,)) for geometry in geometries]:
         if strides[-1] != 1 and shape[-1] > 1:
             return None
         shape, strides = (1, 1, 1, *shape)[-4:], (0, 0, 0, *strides)[-4:]
@@ -161,17 +161,17 @@ def _strides(axes: tuple[int, int, int], forms: tuple[Form | None, ...]) -> tupl
 
 
 @functools.lru_cache(maxsize=64)
-def _layout(q: torch.Size, k: torch.Size, cos: torch.Size, sin: torch.Size) -> Layout:
+def _layout(q: torch.Size, k: torch.Size, cos: torch.Size, sin: torch.Size) -> RopeLayout:
     if len(cos) <= len(q) == len(k) <= 4 and cos == sin and q[-1] == k[-1]:
         queries, keys, table = ((1, 1, 1, *shape)[-4:] for shape in (q, k, cos))
         # With one position either middle axis would do. The longer is taken, so that heads fill the tile.
         for axes in ((0, 1, 2), (0, 2, 1)) if queries[1] >= queries[2] else ((0, 2, 1), (0, 1, 2)):
             if table[axes[1]] == 1 and all(queries[i] == keys[i] and table[i] in (1, keys[i]) for i in axes[::2]):
-                return Layout(axes, queries[0], queries[axes[2]])
+                return RopeLayout(axes, queries[0], queries[axes[2]])
     raise Unsupported(f"tables {tuple(cos)} do not broadcast over the heads of {tuple(q)} and {tuple(k)}")
 
 
-def find_layout(q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor) -> Layout:
+def find_layout(q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor) -> RopeLayout:
     """Heads are the axis along which the tables are constant; queries and keys agree on the other two."""
     if cos.requires_grad or sin.requires_grad:
         raise Unsupported("cos or sin needs a gradient")
@@ -206,7 +206,7 @@ def _constants(
 
 
 def launch(
-    variant: RopeVariant, layout: Layout, q: Tensor, q_out: Tensor, k: Tensor | None, k_out: Tensor | None,
+    variant: RopeVariant, layout: RopeLayout, q: Tensor, q_out: Tensor, k: Tensor | None, k_out: Tensor | None,
     cos: Tensor, sin: Tensor, transposed: bool,
 ) -> None:  # fmt: skip
     """Rotates `q` into `q_out`, and `k` into `k_out`. Backward uses the transposed rotation."""

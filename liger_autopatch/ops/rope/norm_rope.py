@@ -16,10 +16,10 @@ from liger_autopatch.core.autograd.adapter import Operation
 from liger_autopatch.core.autograd.records import Gradient, Need, T
 from liger_autopatch.core.validation import samples
 from liger_autopatch.core.validation.samples import Sampler
-from liger_autopatch.ops.norm import operation as norms
+from liger_autopatch.ops.norm import operation as norm_op
 from liger_autopatch.ops.norm.launchers import Norm
 from . import operation
-from .kernels import Layout, RopeVariant, find_layout, shared_tables
+from .kernels import RopeLayout, RopeVariant, find_layout, shared_tables
 from .norm_rope_kernels import Side, launch
 from .operation import Pair
 
@@ -27,7 +27,7 @@ from .operation import Pair
 class Spec(NamedTuple):
     norm: Norm
     dtypes: tuple[torch.dtype, ...]  # the outputs' dtypes
-    layout: Layout
+    layout: RopeLayout
     contiguous: bool  # If true, the outputs are contiguous rather than laid out like the inputs.
 
 
@@ -45,7 +45,7 @@ class Saved(NamedTuple):
 
 
 def reference(norm: Norm, x: Tensor, weight: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    return operation.reference(RopeVariant(), norms.reference(norm, x, weight), cos, sin)
+    return operation.reference(RopeVariant(), norm_op.reference(norm, x, weight), cos, sin)
 
 
 def _sides(inputs: Inputs[Tensor]) -> list[tuple[Tensor, Tensor]]:

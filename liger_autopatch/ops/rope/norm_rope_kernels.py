@@ -23,8 +23,8 @@ from liger_autopatch.core.runtime import (
     tl,
 )
 from liger_autopatch.ops.common.partial_sums import add_up
-from liger_autopatch.ops.norm import launchers as norms
 from liger_autopatch.ops.norm.kernels import inverse_root
+from liger_autopatch.ops.norm.launchers import Norm
 from . import kernels
 from .kernels import load_pairs, store_pairs
 
@@ -41,13 +41,13 @@ class Side(NamedTuple):
     weight_dtype: torch.dtype | None = None  # If this is given, the weight gets a gradient too.
 
 
-class Result(NamedTuple):
+class SideResult(NamedTuple):
     out: Tensor
     grad_weight: Tensor | None
 
 
 @jit
-def _walk_tokens(
+def _process_tokens(
     X: Pointer, WEIGHT: Pointer, OUT: Pointer, GRAD: Pointer, PARTIAL: Pointer, COS: Pointer, SIN: Pointer,
     x_strides: Stride, out_strides: Stride, grad_strides: Stride, table_strides: Stride, tokens: Count, length: Count,
     eps: Real, HEADS: tl.constexpr, HEAD_BLOCK: tl.constexpr, TOKENS: tl.constexpr, PAIRS: tl.constexpr,
@@ -133,13 +133,13 @@ def _norm_rope(
     ROUND_FIRST: tl.constexpr,
 ) -> None:  # fmt: skip
     if tl.program_id(1) == 0:
-        _walk_tokens(
+        _process_tokens(
             Q, Q_WEIGHT, Q_OUT, Q_GRAD, Q_PARTIAL, COS, SIN, (q0, q1, q2), (q_out0, q_out1, q_out2),
             (q_grad0, q_grad1, q_grad2), (table0, table1), tokens, length, eps, Q_HEADS, Q_BLOCK, Q_TOKENS, PAIRS,
             BLOCK, KEPT, KEPT_BLOCK, OFFSET, ROUND_FIRST,
         )  # fmt: skip
     elif K is not None:
-        _walk_tokens(
+        _process_tokens(
             K, K_WEIGHT, K_OUT, K_GRAD, K_PARTIAL, COS, SIN, (k0, k1, k2), (k_out0, k_out1, k_out2),
             (k_grad0, k_grad1, k_grad2), (table0, table1), tokens, length, eps, K_HEADS, K_BLOCK, K_TOKENS, PAIRS,
             BLOCK, KEPT, KEPT_BLOCK, OFFSET, ROUND_FIRST,
@@ -147,8 +147,8 @@ def _norm_rope(
 
 
 def launch(
-    norm: norms.Norm, layout: kernels.Layout, sides: Sequence[Side], cos: Tensor, sin: Tensor, contiguous: bool = False
-) -> list[Result]:
+    norm: Norm, layout: kernels.RopeLayout, sides: Sequence[Side], cos: Tensor, sin: Tensor, contiguous: bool = False
+) -> list[SideResult]:
     """`sides` holds the queries and the keys, or only one of the two."""
     size, pairs, tokens = sides[0].x.shape[-1], cos.shape[-1] // 2, layout.batch * layout.length
     kept, half_a_head = size - 2 * pairs, power_of_two(size // 2)
@@ -171,4 +171,6 @@ def launch(
         (*tilings, *widths, norm.variant.weight_offset, norm.variant.round_first),
         WARPS,
     )
-    return [Result(out, add_up(total, side.weight_dtype)) for side, out, total in zip(sides, outs, sums, strict=True)]
+    return [
+        SideResult(out, add_up(total, side.weight_dtype)) for side, out, total in zip(sides, outs, sums, strict=True)
+    ]

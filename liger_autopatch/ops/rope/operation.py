@@ -19,8 +19,8 @@ from liger_autopatch.core.runtime import Unsupported, can_launch
 from liger_autopatch.core.validation import samples
 from liger_autopatch.core.validation.first_use import may_launch_directly, or_reference
 from liger_autopatch.core.validation.samples import Sampler
-from . import kernels as launchers
-from .kernels import Layout, RopeVariant
+from . import kernels
+from .kernels import RopeLayout, RopeVariant
 
 
 class Rotation(NamedTuple):
@@ -36,7 +36,7 @@ class Pair(NamedTuple, Generic[T]):
 
 class Spec(NamedTuple):
     rotation: Rotation
-    layout: Layout
+    layout: RopeLayout
     strides: list[tuple[int, ...]]  # `forward` records the outputs' strides here.
 
 
@@ -67,15 +67,15 @@ def reference(variant: RopeVariant, x: Tensor, cos: Tensor, sin: Tensor) -> Tens
     sin = sin * variant.direction
     cos_a, cos_b = (cos, cos) if variant.entry_per_pair else _pairs(cos, variant.adjacent_in)
     sin_a, sin_b = (sin, sin) if variant.entry_per_pair else _pairs(sin, variant.adjacent_in)
-    turned = (a * cos_a - b * sin_a, b * cos_b + a * sin_b)
-    y = torch.stack(turned, dim=-1).flatten(-2) if variant.adjacent_out else torch.cat(turned, dim=-1)
+    rotated = (a * cos_a - b * sin_a, b * cos_b + a * sin_b)
+    y = torch.stack(rotated, dim=-1).flatten(-2) if variant.adjacent_out else torch.cat(rotated, dim=-1)
     return torch.cat((x[..., :start], y, x[..., start + width :]), dim=-1)
 
 
-def _rotate(rotation: Rotation, layout: Layout, inputs: Inputs[Tensor]) -> Pair[Tensor]:
-    q = launchers.empty_result(inputs.q, rotation.dtypes[0], rotation.contiguous)
-    k = launchers.empty_result(inputs.k, rotation.dtypes[-1], rotation.contiguous)
-    launchers.launch(rotation.variant, layout, inputs.q, q, inputs.k, k, inputs.cos, inputs.sin, False)
+def _rotate(rotation: Rotation, layout: RopeLayout, inputs: Inputs[Tensor]) -> Pair[Tensor]:
+    q = kernels.empty_result(inputs.q, rotation.dtypes[0], rotation.contiguous)
+    k = kernels.empty_result(inputs.k, rotation.dtypes[-1], rotation.contiguous)
+    kernels.launch(rotation.variant, layout, inputs.q, q, inputs.k, k, inputs.cos, inputs.sin, False)
     return Pair(q, k)
 
 
@@ -94,9 +94,9 @@ def backward(spec: Spec, saved: Saved, grads: Pair[Gradient], needs: Inputs[Need
     q_strides, k_strides = spec.strides
     q, k = _empty_gradient(grads.q, q_strides, needs.q), _empty_gradient(grads.k, k_strides, needs.k)
     if grads.q is not None and q is not None:
-        launchers.launch(spec.rotation.variant, spec.layout, grads.q, q, grads.k, k, saved.cos, saved.sin, True)
+        kernels.launch(spec.rotation.variant, spec.layout, grads.q, q, grads.k, k, saved.cos, saved.sin, True)
     elif grads.k is not None and k is not None:
-        launchers.launch(spec.rotation.variant, spec.layout, grads.k, k, None, None, saved.cos, saved.sin, True)
+        kernels.launch(spec.rotation.variant, spec.layout, grads.k, k, None, None, saved.cos, saved.sin, True)
     return Inputs(q, k, None, None)
 
 
@@ -117,7 +117,7 @@ def _constants(rotated: Pair[Tensor], needs: Inputs[Need]) -> list[Tensor]:
     return [y for y, need in ((rotated.q, needs.q), (rotated.k, needs.k)) if y is not None and not need]
 
 
-def token_sizes(layout: Layout, tensors: Sequence[Tensor | None]) -> samples.Sizes:
+def token_sizes(layout: RopeLayout, tensors: Sequence[Tensor | None]) -> samples.Sizes:
     """The sample's batch and length. Their axes count from the end, since the tables may have fewer dimensions."""
     batch, _, position = layout.axes
     return (batch - 4, 2), (position - 4, samples.length_for(tensors, position - 4, samples.SHORT_LENGTH))
@@ -129,7 +129,7 @@ def _describe(spec: Spec, inputs: Inputs[Tensor]) -> tuple[Rotation, Inputs]:
 
 
 def _complete(rotation: Rotation, inputs: Inputs[Tensor]) -> tuple[Spec, Inputs[Tensor]]:
-    return Spec(rotation, launchers.find_layout(*inputs), []), inputs
+    return Spec(rotation, kernels.find_layout(*inputs), []), inputs
 
 
 _operation = Operation(
@@ -139,7 +139,7 @@ _operation = Operation(
 
 def run(rotation: Rotation, q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor) -> Pair[Tensor]:
     """Runs the kernel. It must be able to read the tensors, and the tables must broadcast against them."""
-    layout, inputs = launchers.find_layout(q, k, cos, sin), Inputs(q, k, *launchers.shared_tables(cos, sin))
+    layout, inputs = kernels.find_layout(q, k, cos, sin), Inputs(q, k, *kernels.shared_tables(cos, sin))
     if may_launch_directly():
         return _rotate(rotation, layout, inputs)
     return _operation(Spec(rotation, layout, []), inputs)

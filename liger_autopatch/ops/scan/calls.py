@@ -22,7 +22,7 @@ from liger_autopatch.core.tracing.graph import Mismatch
 from liger_autopatch.core.tracing.guards import summarise
 from liger_autopatch.integrations.attention import keywords_read
 from .documents import document_ids, require_documents
-from .formulas import FORMULAS, Formula, Given
+from .formulas import FORMULAS, Given, ScanFormula
 
 
 def parameters_of(function: types.FunctionType) -> tuple[str, ...]:
@@ -30,7 +30,7 @@ def parameters_of(function: types.FunctionType) -> tuple[str, ...]:
     return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
 
 
-def is_nominated(formula: Formula, function: types.FunctionType) -> bool:
+def is_nominated(formula: ScanFormula, function: types.FunctionType) -> bool:
     return formula.nominates(parameters_of(function), function.__code__.co_names)
 
 
@@ -40,13 +40,13 @@ def boundaries_obeyed(fallback: types.FunctionType) -> tuple[str, ...]:
     if {name for name in fallback.__globals__ if name.endswith("conv1d_fn")} - {other.__name__ for other in beside}:
         return ()  # This file has a convolution with no chooser, which would ignore them.
     formulas = (formula for formula in FORMULAS if any(is_nominated(formula, other) for other in beside))
-    return next(formulas, Formula).boundaries
+    return next(formulas, ScanFormula).boundaries
 
 
 class Binding:
     """In every method, `named` maps each of the function's parameters, in order, to its value in one call."""
 
-    def __init__(self, formula: Formula, stock: types.FunctionType) -> None:
+    def __init__(self, formula: ScanFormula, stock: types.FunctionType) -> None:
         self.formula, self.function = formula, fallback_of(stock) or stock
         self.has_chooser = self.function is not stock
         # Only a chooser is passed boundaries, because they are meant for the optional package's kernel.
@@ -59,14 +59,14 @@ class Binding:
         self.reads_other_keywords = not self.has_chooser and keywords_read(self.function) != ()
         declared = inspect.signature(self.function, follow_wrapped=False).parameters
         self._defaults = {name: declared[name].default for name in self.parameters}
-        self._lacking = dict.fromkeys((*formula.axes, *formula.named.values()))
+        self._absent_roles = dict.fromkeys((*formula.axes, *formula.named.values()))
 
     def bind(self, args: Args, kwargs: Kwargs) -> Kwargs:
         named = self._defaults | dict(zip(self.parameters, args, strict=False))
         return named | {name: value for name, value in kwargs.items() if name in named}
 
     def by_role(self, named: Kwargs) -> Given:
-        return self._lacking | {role: named[name] for name, role in self.roles.items()}
+        return self._absent_roles | {role: named[name] for name, role in self.roles.items()}
 
     def signature(self, named: Kwargs) -> Hashable:
         """The cache key of a call. It covers everything but the batch size and the length."""
@@ -96,14 +96,16 @@ class Binding:
 
     def cannot_obey(self, kwargs: Kwargs) -> bool:
         """Whether the user passes boundaries that only a part of the mixer would honour."""
-        return self.has_chooser and not self.boundaries and any(kwargs.get(x) is not None for x in Formula.boundaries)
+        return (
+            self.has_chooser and not self.boundaries and any(kwargs.get(x) is not None for x in ScanFormula.boundaries)
+        )
 
-    def scripts_boundaries(self, kwargs: Kwargs) -> str | None:
+    def given_boundaries(self, kwargs: Kwargs) -> str | None:
         return next((name for name in self.boundaries if kwargs.get(name) is not None), None)
 
     def documents(self, named: Kwargs, kwargs: Kwargs) -> Tensor | None:
         """Each token's document id. It combines the user's boundaries with the rows of a batch that was unpadded."""
-        x, name = named[self.like], self.scripts_boundaries(kwargs)
+        x, name = named[self.like], self.given_boundaries(kwargs)
         rows = kwargs.get(DOCUMENTS) if self.has_chooser else None
         rows = None if rows is None else self._numbered(x, DOCUMENTS, rows)
         if name is None:

@@ -19,7 +19,7 @@ from liger_autopatch.core.runtime import Unsupported, can_launch
 from liger_autopatch.core.validation import samples
 from liger_autopatch.core.validation.first_use import may_launch_directly, or_reference
 from liger_autopatch.core.validation.samples import Sampler
-from . import convolution_kernels as launchers
+from . import convolution_kernels
 from .convolution_kernels import ConvVariant
 from .documents import continues, require_documents, require_shape, require_tensors, with_sorted_documents
 
@@ -50,11 +50,11 @@ def reference(variant: ConvVariant, inputs: Inputs[Tensor]) -> Tensor:
 
 
 def forward(variant: ConvVariant, inputs: Inputs[Tensor], needs: Inputs[Need]) -> tuple[Tensor, Saved]:
-    return launchers.forward(variant, *inputs), Saved(inputs)
+    return convolution_kernels.forward(variant, *inputs), Saved(inputs)
 
 
 def backward(variant: ConvVariant, saved: Saved, grad: Tensor, needs: Inputs[Need]) -> Inputs[Gradient]:
-    d_x, d_weight, d_bias = launchers.backward(variant, *saved.inputs, grad, bool(needs.weight or needs.bias))
+    d_x, d_weight, d_bias = convolution_kernels.backward(variant, *saved.inputs, grad, bool(needs.weight or needs.bias))
     return Inputs(d_x if needs.x else None, d_weight if needs.weight else None, d_bias if needs.bias else None, None)
 
 
@@ -69,8 +69,8 @@ _operation = Operation("CausalConv", forward, backward, reference, sampler=Sampl
 
 
 def run(variant: ConvVariant, inputs: Inputs[Tensor]) -> Tensor:
-    """Runs the kernel. It must be able to read the tensors, which must have passed `launchers.require_fit`."""
-    return launchers.forward(variant, *inputs) if may_launch_directly() else _operation(variant, inputs)
+    """Runs the kernel. It must be able to read the tensors, which must have passed its `require_fit`."""
+    return convolution_kernels.forward(variant, *inputs) if may_launch_directly() else _operation(variant, inputs)
 
 
 def require_shapes(inputs: Inputs[Tensor]) -> None:
@@ -88,7 +88,7 @@ def require_shapes(inputs: Inputs[Tensor]) -> None:
 @or_reference
 def _kernel_or_reference(variant: ConvVariant, inputs: Inputs[Tensor]) -> Tensor:
     try:
-        launchers.require_fit(variant, inputs.x, inputs.weight)
+        convolution_kernels.require_fit(variant, inputs.x, inputs.weight)
     except Unsupported:
         return reference(variant, inputs)
     return run(variant, inputs) if can_launch(*inputs[:3]) else reference(variant, inputs)
@@ -110,7 +110,11 @@ def causal_conv(
     require_shape("initial_state", initial_state, *x.shape[:2], reach)
     if initial_state is not None:
         earlier = initial_state.to(x.dtype)
-        x = torch.cat([earlier.mT, x.mT], 1).mT if launchers.has_channels_last(x) else torch.cat([earlier, x], 2)
+        x = (
+            torch.cat([earlier.mT, x.mT], 1).mT
+            if convolution_kernels.has_channels_last(x)
+            else torch.cat([earlier, x], 2)
+        )
         if documents is not None:
             documents = torch.cat([documents[:, :1].expand(-1, reach), documents], 1) if length else None
     y = _kernel_or_reference(ConvVariant(activation is not None, dilation), Inputs(x, weight, bias, documents))

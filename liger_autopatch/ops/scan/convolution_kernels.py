@@ -17,7 +17,7 @@ from liger_autopatch.core.arithmetic import bound, load, sigmoid, store
 from liger_autopatch.core.runtime import Count, Kernel, Pointer, Stride, Tile, Unsupported, ceil_div, jit, tl
 from liger_autopatch.ops.common.partial_sums import add_up
 
-MOST_TAPS = 8
+MAX_TAPS = 8
 
 
 class ConvVariant(NamedTuple):
@@ -25,7 +25,7 @@ class ConvVariant(NamedTuple):
     dilation: int = 1
 
 
-class Tiling(NamedTuple):
+class ConvTiling(NamedTuple):
     span: int  # A program takes this many tokens, and loads the filter and reduces its gradient once for them all.
     tokens: int
     channels: int
@@ -98,7 +98,7 @@ def _convolved(seen: Tile, taps: Tile, bias: Tile, TAPS: tl.constexpr) -> Tile:
 
 
 @jit
-def _with_products(d_filter: Tile, d_sum: Tile, seen: Tile, TAPS: tl.constexpr) -> Tile:
+def _accumulate_filter_gradient(d_filter: Tile, d_sum: Tile, seen: Tile, TAPS: tl.constexpr) -> Tile:
     added = ()
     for tap in tl.static_range(TAPS):
         added += (d_filter[tap] + d_sum * seen[tap],)
@@ -159,10 +159,10 @@ def conv_backward(
             seen = _seen(neighbours, DOCUMENTS, reader, length, step, TAPS, DILATION)
             if HAS_SILU:
                 total = _convolved(seen, taps, bias, TAPS)
-                value, slope = sigmoid(total, PRECISE)
-                d_sum *= value + total * slope
+                value, derivative = sigmoid(total, PRECISE)
+                d_sum *= value + total * derivative
             if step == 0 and PARTIAL is not None:
-                d_filter = _with_products(d_filter, d_sum, seen, TAPS)
+                d_filter = _accumulate_filter_gradient(d_filter, d_sum, seen, TAPS)
             if DOCUMENTS is not None:
                 d_sum = tl.where(_reaches(DOCUMENTS, reader, length, step * DILATION), d_sum, 0.0)
             d_x += taps[TAPS - 1 - step] * d_sum
@@ -174,9 +174,9 @@ def conv_backward(
 
 
 def require_fit(variant: ConvVariant, x: Tensor, weight: Tensor) -> None:
-    if weight.shape[1] > MOST_TAPS or variant.dilation > MOST_TAPS:
+    if weight.shape[1] > MAX_TAPS or variant.dilation > MAX_TAPS:
         raise Unsupported(
-            f"its filter has {weight.shape[1]} taps and dilation {variant.dilation}; the limit is {MOST_TAPS}"
+            f"its filter has {weight.shape[1]} taps and dilation {variant.dilation}; the limit is {MAX_TAPS}"
         )
     if not (x.numel() and weight.numel()):
         raise Unsupported("the batch is empty")
@@ -202,9 +202,9 @@ def _launch(
     kernel((batch * ceil_div(length, span), ceil_div(channels, block)), pointers, strides, (length,), constants, warps)
 
 
-def _tiling(x: Tensor) -> Tiling:
+def _tiling(x: Tensor) -> ConvTiling:
     """A thread gets only four values, since backward holds about twenty tiles in registers."""
-    return Tiling(64, 8, 64, 4) if has_channels_last(x) else Tiling(1024, 128, 4, 4)
+    return ConvTiling(64, 8, 64, 4) if has_channels_last(x) else ConvTiling(1024, 128, 4, 4)
 
 
 def forward(variant: ConvVariant, x: Tensor, weight: Tensor, bias: Tensor | None, documents: Tensor | None) -> Tensor:

@@ -13,13 +13,13 @@ from . import convolution, convolution_kernels, selective, selective_kernels
 from .chunked import launchers
 from .chunked import operation as chunked_scan
 from .chunked.launchers import ScanVariant
-from .chunked.operation import Outputs, Steps
+from .chunked.operation import Outputs, StepSizes
 from .convolution_kernels import ConvVariant
 
 Given: TypeAlias = Mapping[str, Any]  # a call's arguments by role, with None for those that it lacks
 
 
-class Request(NamedTuple):
+class ScanRequest(NamedTuple):
     variant: Any
     documents: Tensor | None
     dtype: torch.dtype  # the first output's dtype
@@ -27,7 +27,7 @@ class Request(NamedTuple):
     on_kernel: bool  # If false, the reference computes it.
 
 
-class Formula:
+class ScanFormula:
     """Axes are letters: b is batch, t tokens, h heads, k key heads and c channels. Other letters are widths."""
 
     kernel: str
@@ -51,12 +51,12 @@ class Formula:
         """The variants that the function might compute with these arguments. `proof.py` finds which one it does."""
         raise NotImplementedError
 
-    def compute(self, given: Given, request: Request) -> Outputs[Tensor]:
+    def compute(self, given: Given, request: ScanRequest) -> Outputs[Tensor]:
         """Raises Unsupported, before it has any effect, if the kernel is requested and cannot take the call."""
         raise NotImplementedError
 
 
-def _chunked(variant: ScanVariant, inputs: chunked_scan.Inputs[Tensor], request: Request) -> Outputs[Tensor]:
+def _chunked(variant: ScanVariant, inputs: chunked_scan.Inputs[Tensor], request: ScanRequest) -> Outputs[Tensor]:
     spec = chunked_scan.Spec(variant, request.dtype, request.with_final)
     if not request.on_kernel:
         return chunked_scan.reference(spec, inputs)
@@ -64,11 +64,11 @@ def _chunked(variant: ScanVariant, inputs: chunked_scan.Inputs[Tensor], request:
     return chunked_scan.run(spec, inputs)
 
 
-class DeltaRule(Formula):
+class DeltaRule(ScanFormula):
     kernel, text = "delta_rule", "the gated delta rule"
     axes: ClassVar = {"q": "btkd", "k": "btkd", "v": "bthe", "log_decay": "bth", "beta": "bth", "initial": "bhde"}
     like, leading, named = "v", 5, {"initial_state": "initial", "scale": "scale"}
-    boundaries = (*Formula.boundaries, "cu_seq_lens_q")  # Its mixer renames that keyword for the scan only.
+    boundaries = (*ScanFormula.boundaries, "cu_seq_lens_q")  # Its mixer renames that keyword for the scan only.
 
     def nominates(self, parameters: tuple[str, ...], code_names: tuple[str, ...]) -> bool:
         return len(parameters) >= 5 and "beta" in parameters[3:5] and parameters[0].lower().startswith("q")
@@ -81,13 +81,13 @@ class DeltaRule(Formula):
         scales = (given["q"].shape[3] ** -0.5, 1.0) if given["scale"] is None else (given["scale"],)
         return [ScanVariant(True, *each) for each in itertools.product(scales, (1e-6, None))]
 
-    def compute(self, given: Given, request: Request) -> Outputs[Tensor]:
+    def compute(self, given: Given, request: ScanRequest) -> Outputs[Tensor]:
         q, k, v, log_decay, beta, initial = (given[role] for role in self.axes)
         inputs = chunked_scan.Inputs(q, k, v, log_decay, beta, None, initial, request.documents)
         return _chunked(request.variant, inputs, request)
 
 
-class _StateSpace(Formula):
+class _StateSpace(ScanFormula):
     kernel, like, leading = "ssm_scan", "x", 5
     is_chunked: bool
 
@@ -116,9 +116,9 @@ class ChunkedStateSpace(_StateSpace):
     }
     named = _STATE_SPACE | {"initial_states": "initial", "initial_state": "initial", "dt_limit": "limits"}
 
-    def compute(self, given: Given, request: Request) -> Outputs[Tensor]:
+    def compute(self, given: Given, request: ScanRequest) -> Outputs[Tensor]:
         x, dt, a, b, c, skip, bias, initial = (given[role] for role in self.axes)
-        steps = Steps(bias, request.variant, given["limits"])
+        steps = StepSizes(bias, request.variant, given["limits"])
         inputs = chunked_scan.ssm_inputs(x, dt, a, b, c, skip, steps, initial, request.documents)
         out, final = _chunked(ScanVariant(False), inputs, request)
         return Outputs(out, None if final is None else final.transpose(2, 3).contiguous())
@@ -139,16 +139,16 @@ class SelectiveStateSpace(_StateSpace):
     named = _STATE_SPACE | {"z": "gate"}
     boundaries = ()
 
-    def compute(self, given: Given, request: Request) -> Outputs[Tensor]:
+    def compute(self, given: Given, request: ScanRequest) -> Outputs[Tensor]:
         x, dt, a, b, c, skip, gate, bias = (given[role] for role in self.axes)
         if request.on_kernel:
             selective_kernels.require_fit(x, a)
-        steps = Steps(bias, request.variant, None)
-        call = selective.Call(x, dt, a, b, c, skip, gate, steps, None, request.documents)
+        steps = StepSizes(bias, request.variant, None)
+        call = selective.SelectiveCall(x, dt, a, b, c, skip, gate, steps, None, request.documents)
         return call.run(request.with_final, request.dtype, request.on_kernel)
 
 
-class CausalConvolution(Formula):
+class CausalConvolution(ScanFormula):
     kernel, text = "causal_conv", "a depthwise causal convolution"
     axes: ClassVar = {"x": "bct", "weight": "cw", "bias": "c"}
     like, leading, named = "x", 2, {"bias": "bias", "dilation": "dilation"}
@@ -159,7 +159,7 @@ class CausalConvolution(Formula):
     def variants(self, given: Given) -> Iterable[ConvVariant]:
         return [ConvVariant(has_silu, given["dilation"] or 1) for has_silu in (True, False)]
 
-    def compute(self, given: Given, request: Request) -> Outputs[Tensor]:
+    def compute(self, given: Given, request: ScanRequest) -> Outputs[Tensor]:
         inputs = convolution.Inputs(given["x"], given["weight"], given["bias"], request.documents)
         if not request.on_kernel:
             return Outputs(convolution.reference(request.variant, inputs), None)

@@ -23,7 +23,7 @@ from liger_autopatch.core.tracing.fallbacks import CHOOSER_MODULE, chosen_packag
 from liger_autopatch.core.tracing.graph import Mismatch
 from liger_autopatch.core.tracing.probe import Probe, probing
 from .calls import Binding, is_nominated
-from .formulas import Formula, Request
+from .formulas import ScanFormula, ScanRequest
 from .proof import Proven, prove
 
 
@@ -57,7 +57,7 @@ class ScanPlan(Replacement):
         except Mismatch as problem:  # Stock may broadcast rows or tokens, which the kernels do not.
             raise runtime.Unsupported(str(problem)) from None
         assert dtypes[0] is not None
-        request = Request(variant, documents, dtypes[0], len(dtypes) == 2 and dtypes[1] is not None, True)
+        request = ScanRequest(variant, documents, dtypes[0], len(dtypes) == 2 and dtypes[1] is not None, True)
         out, final = binding.formula.compute(binding.by_role(named), request)
         # A chooser's caller accepts any package's layout. Other callers may rely on stock's layout to take a view.
         out = out.contiguous() if is_contiguous and not binding.has_chooser else out
@@ -94,7 +94,7 @@ class _ByDocument(Replacement):
         return self.binding.run_stock(named, self.binding.documents(named, kwargs))
 
 
-class _Finder(PlanCache):
+class _ScanFinder(PlanCache):
     def __init__(self, patched: PatchedFunction, pattern: ScanPattern) -> None:
         super().__init__(patched, pattern)
         self.binding = Binding(pattern.formula, patched.stock)
@@ -107,7 +107,7 @@ class _Finder(PlanCache):
         if len(args) > len(self.binding.parameters):
             return None
         plan = super().find((self.binding,), self.binding.bind(args, kwargs))
-        is_packed = DOCUMENTS in kwargs or self.binding.scripts_boundaries(kwargs)
+        is_packed = DOCUMENTS in kwargs or self.binding.given_boundaries(kwargs)
         return _ByDocument(self.binding, plan) if isinstance(plan, Refusal) and is_packed else plan
 
     def _refuse(self, probe: Probe, reason: str) -> Refusal | None:
@@ -120,14 +120,14 @@ class ScanPattern(Pattern):
     forced_by = DOCUMENTS
     lookalike = "delta|scan|causal"
 
-    def __init__(self, formula: Formula) -> None:
+    def __init__(self, formula: ScanFormula) -> None:
         self.formula, self.kernels = formula, (formula.kernel,)
 
     def nominates(self, function: types.FunctionType) -> bool:
         return is_nominated(self.formula, fallback_of(function) or function)
 
-    def finder(self, patched: PatchedFunction) -> _Finder:
-        return _Finder(patched, self)
+    def finder(self, patched: PatchedFunction) -> _ScanFinder:
+        return _ScanFinder(patched, self)
 
     def signature(self, args: Args, kwargs: Kwargs) -> object:
         return args[0].signature(kwargs), _torch.is_any_autocast_enabled() and modes.autocast_state()

@@ -16,7 +16,7 @@ from liger_autopatch.core.tracing.graph import Mismatch
 from liger_autopatch.core.tracing.probe import Probe
 from liger_autopatch.core.tracing.sizes import Abort
 from .calls import Binding
-from .formulas import Request
+from .formulas import ScanRequest
 
 _TOLERANCE = 1e-6  # The comparison is in fp64, but must allow for a constant that was rounded to fp32.
 _SHORT, _USUAL_CHUNK, _LONGEST_CHUNK = 9, 128, 1024
@@ -76,7 +76,9 @@ def _matching_variant(binding: Binding, variants: list[Any], named: Kwargs) -> A
         raise Mismatch("it changes its arguments")
     with_final = len(stock) == 2 and stock[1] is not None
     for variant in variants:
-        ours = binding.formula.compute(binding.by_role(named), Request(variant, None, torch.float64, with_final, False))
+        ours = binding.formula.compute(
+            binding.by_role(named), ScanRequest(variant, None, torch.float64, with_final, False)
+        )
         if _agree(ours, stock):
             if leaves[0].requires_grad and not _agree(_gradients(ours, leaves), _gradients(stock, leaves)):
                 raise Mismatch(f"its gradients differ from those of {binding.formula.text}")

@@ -17,12 +17,12 @@ from liger_autopatch.core.runtime import Unsupported, can_launch
 from liger_autopatch.core.validation import samples
 from liger_autopatch.core.validation.first_use import may_launch_directly, or_reference
 from liger_autopatch.core.validation.samples import Sampler
-from liger_autopatch.ops.activation import operation as activations
+from liger_autopatch.ops.activation import operation as activation_op
 from liger_autopatch.ops.activation.kernels import ActivationVariant
-from liger_autopatch.ops.scan.chunked.operation import Outputs, Steps, token_sizes
-from . import selective_kernels as launchers
+from . import selective_kernels
+from .chunked.operation import Outputs, StepSizes, token_sizes
 from .documents import continues, require_documents, require_shape, require_tensors, with_sorted_documents
-from .selective_kernels import Scan
+from .selective_kernels import SelectiveLauncher
 
 _GATE = ActivationVariant("silu")
 
@@ -53,13 +53,13 @@ def reference(with_final: bool, inputs: Inputs[Tensor]) -> Outputs[Tensor]:
 
 
 def forward(with_final: bool, inputs: Inputs[Tensor], needs: Inputs[Need] | None) -> tuple[Outputs[Tensor], Saved]:
-    return Outputs(*Scan(*inputs[:5], inputs.documents).forward(inputs.initial, with_final)), Saved(inputs)
+    return Outputs(*SelectiveLauncher(*inputs[:5], inputs.documents).forward(inputs.initial, with_final)), Saved(inputs)
 
 
 def backward(with_final: bool, saved: Saved, grads: Outputs[Gradient], needs: Inputs[Need]) -> Inputs[Gradient]:
     inputs = saved.inputs
     d_y = torch.zeros_like(inputs.x) if grads.out is None else grads.out
-    found = Scan(*inputs[:5], inputs.documents).backward(inputs.initial, d_y, grads.final)
+    found = SelectiveLauncher(*inputs[:5], inputs.documents).backward(inputs.initial, d_y, grads.final)
     needs = needs._replace(c=None) if grads.out is None else needs
     return Inputs(*[None if need is None else grad for grad, need in zip((*found, None), needs, strict=True)])
 
@@ -74,7 +74,7 @@ def _describe(with_final: bool, inputs: Inputs[Tensor]) -> tuple[bool, Inputs]:
 _operation = Operation("SelectiveScan", forward, backward, reference, sampler=Sampler(_describe, with_sorted_documents))
 
 
-class Call(NamedTuple):
+class SelectiveCall(NamedTuple):
     """A call's arguments in the public layout, where sequences are (batch, channels or state size, length)."""
 
     x: Tensor
@@ -84,7 +84,7 @@ class Call(NamedTuple):
     c: Tensor
     skip: Tensor | None
     gate: Tensor | None
-    steps: Steps
+    steps: StepSizes
     initial: Tensor | None
     documents: Tensor | None
 
@@ -115,7 +115,7 @@ class Call(NamedTuple):
             y = torch.addcmul(y, x, self.skip)
         if self.gate is not None:
             gate = self.gate.transpose(1, 2)
-            y = activations.run(_GATE, gate, y, dtype) if on_kernel else activations.reference(_GATE, gate.to(y), y)
+            y = activation_op.run(_GATE, gate, y, dtype) if on_kernel else activation_op.reference(_GATE, gate.to(y), y)
         return Outputs(y.to(dtype).transpose(1, 2), final)
 
 
@@ -130,10 +130,10 @@ def selective_scan(
     `A` is (channels, state size), and `B` and `C` are (batch, state size, length). A state is (batch, channels, state
     size); the one returned is fp32.
     """
-    call = Call(x, dt, A, B, C, D, z, Steps(dt_bias, dt_softplus, None), initial_state, documents)
+    call = SelectiveCall(x, dt, A, B, C, D, z, StepSizes(dt_bias, dt_softplus, None), initial_state, documents)
     call.require_shapes()
     try:
-        launchers.require_fit(x, A)
+        selective_kernels.require_fit(x, A)
         on_kernel = can_launch(x, *call.tensors())
     except Unsupported:
         on_kernel = False

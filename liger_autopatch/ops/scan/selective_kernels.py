@@ -31,7 +31,7 @@ TOKENS = 16
 _TILE = 2048  # Backward holds about eight tiles of this many values in the registers of four warps.
 
 
-class Gradients(NamedTuple):
+class SelectiveGradients(NamedTuple):
     x: Tensor
     dt: Tensor
     a: Tensor
@@ -41,7 +41,7 @@ class Gradients(NamedTuple):
 
 
 @jit
-def _then(decay: Tile, total: Tile, next_decay: Tile, next_total: Tile) -> Tile:
+def _combine(decay: Tile, total: Tile, next_decay: Tile, next_total: Tile) -> Tile:
     return decay * next_decay, total * next_decay + next_total
 
 
@@ -55,7 +55,7 @@ def _scan(decay: Tile, added: Tile, carry: Tile, IS_REVERSED: tl.constexpr) -> T
             carry = tl.sum(tl.where(is_now, decay * carry + added, 0.0), 0, keep_dims=True)
             found = tl.where(is_now, carry, found)
     else:
-        left, total = tl.associative_scan((decay, added), 0, _then, reverse=IS_REVERSED)
+        left, total = tl.associative_scan((decay, added), 0, _combine, reverse=IS_REVERSED)
         found = left * carry + total
     return found
 
@@ -184,7 +184,7 @@ def require_fit(x: Tensor, a: Tensor) -> None:
         raise Unsupported("the batch is empty")
 
 
-class Scan:
+class SelectiveLauncher:
     """The launches of one call."""
 
     def __init__(self, x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, documents: Tensor | None) -> None:
@@ -197,7 +197,7 @@ class Scan:
         self.strides = (*x.stride(), *dt.stride(), *b.stride(), *c.stride())
         self.constants = (self.channels, self.size, block, values, TOKENS, x.dtype == torch.float32)
 
-    def _wide(self, *shape: int) -> Tensor:
+    def _empty_fp32(self, *shape: int) -> Tensor:
         return self.x.new_empty((self.batch, *shape), dtype=torch.float32)
 
     def _launch(self, kernel: Kernel, *pointers: Tensor | None) -> None:
@@ -205,16 +205,19 @@ class Scan:
         kernel(self.grid, (*self.given, *pointers), self.strides, (self.length,), self.constants, 4)
 
     def forward(self, initial: Tensor | None, with_final: bool) -> tuple[Tensor, Tensor | None]:
-        y, final = self.x.new_empty(self.x.shape), self._wide(self.channels, self.size) if with_final else None
+        y, final = self.x.new_empty(self.x.shape), self._empty_fp32(self.channels, self.size) if with_final else None
         self._launch(selective_forward, initial, y, final, None)
         return y, final
 
-    def backward(self, initial: Tensor | None, d_y: Tensor, d_final: Tensor | None) -> Gradients:
-        states = self._wide(ceil_div(self.length, TOKENS), self.channels, self.size)
+    def backward(self, initial: Tensor | None, d_y: Tensor, d_final: Tensor | None) -> SelectiveGradients:
+        states = self._empty_fp32(ceil_div(self.length, TOKENS), self.channels, self.size)
         self._launch(selective_forward, initial, None, None, states)
         d_x, d_dt = self.x.new_empty(self.x.shape), self.dt.new_empty(self.x.shape)
-        d_a, d_bc = self._wide(self.channels, self.size), self._wide(self.grid[1], self.length, 2, self.size)
+        d_a, d_bc = (
+            self._empty_fp32(self.channels, self.size),
+            self._empty_fp32(self.grid[1], self.length, 2, self.size),
+        )
         d_initial = None if initial is None else initial.new_empty(initial.shape)
         self._launch(selective_backward, states, d_y, d_final, d_x, d_dt, d_a, d_bc, d_initial)
         d_b, d_c = d_bc.sum(1).unbind(2)
-        return Gradients(d_x, d_dt, d_a.sum(0), d_b, d_c, d_initial)
+        return SelectiveGradients(d_x, d_dt, d_a.sum(0), d_b, d_c, d_initial)

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 
 from liger_autopatch import kernels
 from liger_autopatch.ops.activation import operation as activations
-from liger_autopatch.ops.activation.kernels import ActivationVariant, Packing
+from liger_autopatch.ops.activation.kernels import ActivationVariant, GatePacking
 from tests.ops.accuracy import Case
 from tests.ops.tensors import normal
 
@@ -25,15 +25,15 @@ GATED = {
     "gelu_tanh": kernels.geglu,
     "gelu": functools.partial(kernels.geglu, approximate="none"),
 }
-CLAMPED = ActivationVariant("silu", Packing.INTERLEAVED, slope=1.702, gate_limit=1.5, up_limit=1.25, up_offset=1.0)
+CLAMPED = ActivationVariant("silu", GatePacking.INTERLEAVED, slope=1.702, gate_limit=1.5, up_limit=1.25, up_offset=1.0)
 
 
 def stock_gating(variant, gate, up=None):
-    if variant.packing is Packing.GATE_FIRST:
+    if variant.packing is GatePacking.GATE_FIRST:
         gate, up = gate.chunk(2, dim=-1)
-    elif variant.packing is Packing.UP_FIRST:
+    elif variant.packing is GatePacking.UP_FIRST:
         up, gate = gate.chunk(2, dim=-1)
-    elif variant.packing is Packing.INTERLEAVED:
+    elif variant.packing is GatePacking.INTERLEAVED:
         gate, up = gate[..., ::2], gate[..., 1::2]
     if variant.gate_limit is not None:
         gate = gate.clamp(max=variant.gate_limit)
@@ -44,7 +44,7 @@ def stock_gating(variant, gate, up=None):
 
 
 def gating_inputs(variant, dtype, rows, width):
-    names = ["gate", "up"] if variant.packing is Packing.SEPARATE else ["gate"]
+    names = ["gate", "up"] if variant.packing is GatePacking.SEPARATE else ["gate"]
     return {name: normal(*rows, width * (1 + variant.is_packed), dtype=dtype, deviation=2) for name in names}
 
 
@@ -63,5 +63,5 @@ def gated(dtype, rows=ROWS, width=WIDTH, function="silu"):
 
 
 def ungated(dtype, rows=ROWS, width=WIDTH, function="gelu_tanh"):
-    case = of_variant(dtype, ActivationVariant(function, Packing.UNGATED), rows, width)
+    case = of_variant(dtype, ActivationVariant(function, GatePacking.UNGATED), rows, width)
     return case.but(ours=lambda gate: kernels.activation(gate, function))

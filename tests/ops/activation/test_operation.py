@@ -5,12 +5,12 @@ import torch
 
 from liger_autopatch import kernels
 from liger_autopatch.ops.activation import kernels as activations
-from liger_autopatch.ops.activation.kernels import ActivationVariant, Packing
+from liger_autopatch.ops.activation.kernels import ActivationVariant, GatePacking
 from tests.ops.accuracy import assert_same_bits, check, check_without_kernels
 from tests.ops.activation import cases
 from tests.ops.tensors import BF16, FP16, FP32, each_dtype, fp32_and_bf16, normal
 
-PACKED = [Packing.GATE_FIRST, Packing.UP_FIRST, Packing.INTERLEAVED]
+PACKED = [GatePacking.GATE_FIRST, GatePacking.UP_FIRST, GatePacking.INTERLEAVED]
 
 
 @each_dtype
@@ -36,7 +36,7 @@ def test_clamps_slope_and_offset(dtype):
     check(cases.of_variant(dtype, cases.CLAMPED))
 
 
-@pytest.mark.parametrize("packing", [Packing.SEPARATE, Packing.INTERLEAVED], ids=lambda packing: packing.value)
+@pytest.mark.parametrize("packing", [GatePacking.SEPARATE, GatePacking.INTERLEAVED], ids=lambda packing: packing.value)
 def test_values_exactly_on_a_limit_pass_their_gradient(packing):
     case = cases.of_variant(BF16, dataclasses.replace(cases.CLAMPED, packing=packing))
     check(case.laid_out(lambda x: (x * 4).round() / 4))
@@ -63,7 +63,7 @@ def test_widths(width):
 
 
 def test_halves_of_one_projection():
-    case = cases.of_variant(BF16, ActivationVariant("silu", Packing.GATE_FIRST))
+    case = cases.of_variant(BF16, ActivationVariant("silu", GatePacking.GATE_FIRST))
     check(case.but(ours=lambda gate: kernels.swiglu(*gate.chunk(2, dim=-1))))
 
 

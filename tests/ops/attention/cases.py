@@ -60,7 +60,7 @@ def repeated(x, heads):
 
 
 def eager(options, q, k, v, ranges, sinks=None):
-    """As transformers' models spell it."""
+    """Eager attention, as transformers' models write it."""
     scores = q @ repeated(k, q.shape[1]).mT * options.scale
     if options.softcap is not None:
         scores = torch.tanh(scores / options.softcap) * options.softcap
@@ -82,7 +82,7 @@ def sdpa(options, q, k, v, ranges, sinks=None):
 
 
 def like_cudnn(options, q, k, v, ranges, sinks=None):
-    """A query with no key sees them all."""
+    """A query with no visible key attends to every key."""
     mask = dense(ranges) | ~dense(ranges).any(-1, keepdim=True)
     k, v = repeated(k, q.shape[1]), repeated(v, q.shape[1])
     return F.scaled_dot_product_attention(q, k, v, mask, scale=options.scale).transpose(1, 2).contiguous()
@@ -95,7 +95,7 @@ def attention(
     dtype, rows=(2, 19), keys=43, mask=sliding, heads=(4, 1), size=24, value_size=None, has_sinks=False, stock=eager,
     softcap=None, dropout=0.0,
 ):  # fmt: skip
-    """`keys` of None are as many as the queries."""
+    """If `keys` is None, there are as many keys as queries."""
     (batch, queries), keys = rows, rows[1] if keys is None else keys
     options = Options(size**-0.5, softcap, dropout, EMPTY_ROWS[stock])
 
@@ -113,7 +113,9 @@ def attention(
             ranges = ranges_of(mask, batch, queries, keys, q.device)
             if not dropout:
                 return function(options, q, k, v, ranges, sinks)
-            with torch.random.fork_rng([q.device] if q.is_cuda else []):  # all three drop the same weights
+            with torch.random.fork_rng(
+                [q.device] if q.is_cuda else []
+            ):  # All three functions must drop the same weights.
                 torch.manual_seed(7)
                 return function(options, q, k, v, ranges, sinks)
 

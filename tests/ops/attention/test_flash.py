@@ -1,4 +1,4 @@
-"""Attention through torch's flash kernel, on any card that has it, whether or not it is the faster there."""
+"""Attention through torch's flash kernel, on any gpu that has it, whether or not it is faster there."""
 
 import pytest
 import torch

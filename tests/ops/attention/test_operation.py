@@ -10,7 +10,7 @@ from liger_autopatch.ops.attention import flash as attention_flash
 from liger_autopatch.ops.attention import launchers, operation
 from liger_autopatch.ops.attention import tiling as attention_tiling
 from liger_autopatch.ops.attention.operation import Options
-from liger_autopatch.ops.attention.tiling import Tiling, Tilings
+from liger_autopatch.ops.attention.tiling import AttnTiling, Tilings
 from tests.ops.accuracy import assert_same_bits, check, gradients
 from tests.ops.attention.cases import Banded, attention, causal, left_padded, like_cudnn, ranges_of, sdpa
 from tests.ops.tensors import BF16, FP16, FP32, ON_GPU, each_dtype, fp32_and_bf16, normal
@@ -99,8 +99,10 @@ def test_every_feature_at_each_tiling(dtype, size):
     check(over_tiles(dtype, mask=left_padded, heads=(4, 2), size=size, softcap=5.0, dropout=0.1))
 
 
-def test_unequal_tiles_and_gradients_apart(tiled_by):
-    tiled_by(lambda *_: Tilings(Tiling(64, 16, 4, 1), Tiling(64, 32, 4, 1), Tiling(32, 16, 4, 1), is_apart=True))
+def test_unequal_tiles_and_split_gradients(tiled_by):
+    tiled_by(
+        lambda *_: Tilings(AttnTiling(64, 16, 4, 1), AttnTiling(64, 32, 4, 1), AttnTiling(32, 16, 4, 1), splits_kv=True)
+    )
     check(over_tiles(FP32, 1, mask=MASKS["window"], dropout=0.2))
 
 
@@ -146,7 +148,7 @@ def test_tf32_only_where_it_is_allowed(size):
 
 @pytest.mark.filterwarnings("ignore:All-NaN slice")
 def test_tiles_outside_the_ranges_are_never_read(launches):
-    """A product with a weight of zero would still spread these NaNs."""
+    """Multiplying by a weight of zero would still spread these NaNs."""
     tile = 128 if ON_GPU else 32
     ranges = Banded([tile] * 3, after=None).ranges(1, 3 * tile, DEVICE)
     inputs = qkv(length=3 * tile)
@@ -243,9 +245,7 @@ def test_heads_too_large_for_shared_memory_are_declined(tiled_by):
 
 
 def test_every_tiling_reads_whole_tiles_of_the_padded_tables():
-    cards = [Device(1, True, major, kib * 1024) for major, kib in [(8, 99), (8, 163), (9, 227), (10, 227)]]
-    for card, width, itemsize in itertools.product(
-        [*cards, Device(1, False, 9, 2**16)], [16, 64, 128, 256, 512], [2, 4]
-    ):
-        tilings = attention_tiling.choose(card, width, itemsize)
+    gpus = [Device(1, True, major, kib * 1024) for major, kib in [(8, 99), (8, 163), (9, 227), (10, 227)]]
+    for gpu, width, itemsize in itertools.product([*gpus, Device(1, False, 9, 2**16)], [16, 64, 128, 256, 512], [2, 4]):
+        tilings = attention_tiling.choose(gpu, width, itemsize)
         assert tilings.queries.held % tilings.keys.streamed == 0 if tilings else (width, itemsize) == (512, 4)

@@ -15,7 +15,7 @@ NODE = "ProjectionsBackward"
 
 
 def layer_inputs(dtype, adapter_dtype=None, has_bias=False, width=WIDTH, out=OUT, rank=RANK):
-    """A layer's tensors; it has an adapter if that has a dtype."""
+    """A layer's tensors. It has an adapter only if the adapter's dtype is given."""
     layer = {"weight": normal(out, width, dtype=dtype, deviation=0.1)}
     if has_bias:
         layer["bias"] = normal(out, dtype=dtype)
@@ -49,7 +49,7 @@ def lora(dtype, rows=ROWS, width=WIDTH, adapter_dtype=None, **sizes):
 
     if adapter_dtype == dtype:
         return Case(inputs, ours, stock_layer, exact_layer, node=NODE)
-    return Case(inputs, ours, stock_layer, exact_layer, ["_thin_gemm"], ["_thin_gemm"])
+    return Case(inputs, ours, stock_layer, exact_layer, ["_low_rank_gemm"], ["_low_rank_gemm"])
 
 
 def gated_projection(dtype, rows=ROWS, width=activations.WIDTH, variant=None, **options):

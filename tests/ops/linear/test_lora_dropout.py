@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import liger_autopatch as la
 from liger_autopatch.core import runtime
 from liger_autopatch.ops.activation import kernels as activations
-from liger_autopatch.ops.linear import matmuls as gemms
+from liger_autopatch.ops.linear import matmuls
 from liger_autopatch.ops.mlp import operation as mlp
 from liger_autopatch.ops.mlp import tiled as tiled_mlp
 from tests.habits import harness
@@ -26,7 +26,7 @@ SELECTION = "lora,swiglu,shared_input,rms_norm,residual_norm"
 
 @pytest.fixture
 def masks_of_any_dtype(monkeypatch):
-    """So that a wider reference draws the same masks."""
+    """This lets a reference in a wider dtype draw the same masks."""
 
     def dropout(x, rate, is_training):
         mask = torch.rand(x.shape, device=x.device) >= rate
@@ -128,7 +128,9 @@ def test_nothing_is_drawn_on_a_guess():
     assert "no layer plan shows the order" in row("Attention", "shared_input").reason
 
 
-@pytest.mark.parametrize("failing", [(gemms, "thin_gemm"), (activations, "forward")], ids=["product", "activation"])
+@pytest.mark.parametrize(
+    "failing", [(matmuls, "low_rank_gemm"), (activations, "forward")], ids=["matmul", "activation"]
+)
 @pytest.mark.parametrize("kind", [GatedMLP, DropsItsResult])
 @pytest.mark.filterwarnings("ignore:liger-autopatch")
 def test_a_kernel_that_fails_does_not_draw_again(failing, kind, monkeypatch):

@@ -4,7 +4,7 @@ import torch
 from liger_autopatch import kernels
 from liger_autopatch.core import runtime
 from liger_autopatch.kernels import NormVariant
-from liger_autopatch.ops.activation.kernels import ActivationVariant, Packing
+from liger_autopatch.ops.activation.kernels import ActivationVariant, GatePacking
 from liger_autopatch.ops.linear import operation as projections
 from liger_autopatch.ops.linear.operation import NormSource, Projection
 from liger_autopatch.ops.norm import operation as norms
@@ -40,7 +40,7 @@ def test_ranks(rank):
     check(cases.lora(BF16, adapter_dtype=FP32, rank=rank).freezing("weight"))
 
 
-def test_more_rows_than_a_block_of_the_thin_product():
+def test_more_rows_than_a_block_of_the_low_rank_matmul():
     check(cases.lora(BF16, rows=(300,), adapter_dtype=FP32).freezing("weight"))
 
 
@@ -100,7 +100,7 @@ def test_layers_that_share_an_input(has_adapters, dtype):
 
 
 def test_shared_input_with_fp32_adapters():
-    check(shared_input(BF16, FP32).freezing("q_weight", "k_weight", "v_weight").but(forward=["_thin_gemm"]))
+    check(shared_input(BF16, FP32).freezing("q_weight", "k_weight", "v_weight").but(forward=["_low_rank_gemm"]))
 
 
 def test_shared_input_under_autocast():
@@ -146,7 +146,7 @@ def test_projection_of_a_gated_activation(dtype):
     check(cases.gated_projection(dtype, has_bias=True))
 
 
-@pytest.mark.parametrize("packing", [Packing.GATE_FIRST, Packing.UNGATED], ids=lambda packing: packing.value)
+@pytest.mark.parametrize("packing", [GatePacking.GATE_FIRST, GatePacking.UNGATED], ids=lambda packing: packing.value)
 def test_gated_projection_with_an_adapter(packing):
     case = cases.gated_projection(BF16, variant=ActivationVariant("silu", packing), adapter_dtype=FP32)
     check(case.freezing("weight"))
@@ -172,7 +172,7 @@ def test_adapter_added_to_any_base_layer(frozen):
     def reference(base, x, **adapter):
         return projections.reference(x, Projection(None, **adapter).layer, cases.SCALE, base)
 
-    check(Case(inputs, ours, cases.stock_adapter, reference, ["_thin_gemm"], ["_thin_gemm"], frozen))
+    check(Case(inputs, ours, cases.stock_adapter, reference, ["_low_rank_gemm"], ["_low_rank_gemm"], frozen))
 
 
 def test_layers_that_do_not_fit_are_refused():
@@ -185,7 +185,7 @@ def test_layers_that_do_not_fit_are_refused():
         projections.run(x, [Projection(weight.bfloat16())])
 
 
-def test_adapters_of_different_scales_cannot_share_a_product():
+def test_adapters_of_different_scales_cannot_share_a_matmul():
     layer = Projection(normal(4, 8), None, normal(3, 8), normal(4, 3))
     with pytest.raises(runtime.Unsupported, match="scale"):
         projections.run(normal(2, 8), [layer, layer._replace(scale=2.0)])

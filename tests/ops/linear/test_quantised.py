@@ -23,7 +23,7 @@ from tests.support.quantised import dequantised, in_4_bits
 
 bnb = pytest.importorskip("bitsandbytes")
 FP32, BF16 = torch.float32, torch.bfloat16
-# The dtype of the other weights, that of the products, and autocast. `prepare_model_for_kbit_training` gives the last.
+# Each has the other weights' dtype, the matmul dtype, and autocast. `prepare_model_for_kbit_training` gives the last.
 SETUPS = {
     "fp32": (FP32, FP32, False),
     "bf16": (BF16, BF16, False),
@@ -33,9 +33,9 @@ SETUPS = {
 
 
 def qlora(module, setup=SETUPS["fp32"], targets=TARGETS, nested=True, **options):
-    dtype, product, has_autocast = setup
+    dtype, matmul_dtype, has_autocast = setup
     config = peft.LoraConfig(r=8, target_modules=targets, **options)
-    model = peft.get_peft_model(in_4_bits(module.to(DEVICE, dtype), dtype=product, nested=nested), config)
+    model = peft.get_peft_model(in_4_bits(module.to(DEVICE, dtype), dtype=matmul_dtype, nested=nested), config)
     applied(_randomise_adapters(model), dtype=None)
     return Autocast(model) if has_autocast else model
 
@@ -67,7 +67,7 @@ def test_biases_and_other_steps(make, setup):
 
 
 @pytest.mark.parametrize("setup", [(BF16, FP32, False), (FP32, BF16, False), (BF16, FP32, True)], ids=str)
-def test_products_in_another_dtype_are_left_to_the_layer(setup):
+def test_matmuls_in_another_dtype_are_left_to_the_layer(setup):
     assert_same_draws(qlora(GatedMLP(), setup), setup[0], 2e-2)
     assert ran()["lora"] == 3 and "in the dtype of the products" in row("GatedMLP", "shared_input").reason
 
@@ -105,12 +105,12 @@ def test_no_unpacked_weight_outlives_its_pass(is_tiled, monkeypatch):
     assert len(made) == 14 and bool(ran().get("tiled_mlp")) == is_tiled
 
 
-def test_few_rows_without_gradients_keep_the_packed_product(monkeypatch):
+def test_few_rows_without_gradients_keep_the_packed_matmul(monkeypatch):
     model = qlora(GatedMLP())
     monkeypatch.setattr(runtime, "THRESHOLDS", True)
-    with mock.patch.object(bnb, "matmul_4bit", wraps=bnb.matmul_4bit) as product, torch.no_grad():
+    with mock.patch.object(bnb, "matmul_4bit", wraps=bnb.matmul_4bit) as matmul, torch.no_grad():
         model(hidden())
-    assert product.call_count == 3 and ran()["lora"] == 3
+    assert matmul.call_count == 3 and ran()["lora"] == 3
 
 
 @pytest.mark.parametrize("is_tiled", [False, True])
@@ -153,11 +153,11 @@ def test_a_model_under_the_import_hook(has_quantised_head):
 
     with la.disabled():
         expected = step()
-    with mock.patch.object(bnb, "matmul_4bit", wraps=bnb.matmul_4bit) as product:
+    with mock.patch.object(bnb, "matmul_4bit", wraps=bnb.matmul_4bit) as matmul:
         found = step()
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-6)
     assert ran()["shared_input"] == 2
-    assert product.call_count == 1 + has_quantised_head  # attention's output has no adapter, and nothing to fuse with
+    assert matmul.call_count == 1 + has_quantised_head  # Attention's output has no adapter and nothing to fuse with.
 
 
 @pytest.mark.parametrize("setup", SETUPS)
@@ -169,7 +169,7 @@ def test_masks_are_drawn_for_stocks_shapes_and_dtypes(setup, is_quantised, monke
         qlora(Layer(), SETUPS[setup], lora_dropout=0.25) if is_quantised else adapted(Layer(), dtype, lora_dropout=0.25)
     )
     model = Autocast(model) if has_autocast and not is_quantised else model
-    model(hidden(dtype=dtype))  # recognition
+    model(hidden(dtype=dtype))  # This call is only for recognition.
     drawn = {}
     for owner, name in ((torch._VF, "dropout"), (torch, "native_dropout")):
         drawn[name] = mock.Mock(wraps=getattr(owner, name))

@@ -2,7 +2,7 @@ import functools
 
 from liger_autopatch.kernels import NormVariant
 from liger_autopatch.ops.activation import operation as activations
-from liger_autopatch.ops.activation.kernels import ActivationVariant, Packing
+from liger_autopatch.ops.activation.kernels import ActivationVariant, GatePacking
 from liger_autopatch.ops.linear.operation import NormSource, Projection
 from liger_autopatch.ops.mlp import operation as mlp
 from liger_autopatch.ops.norm import operation as norms
@@ -16,7 +16,7 @@ from tests.ops.tensors import normal
 def whole_mlp(dtype, rows=ROWS, width=WIDTH, variant=None, is_normed=False, **options):
     variant = variant or ActivationVariant()
     inner = gating.WIDTH * (1 + variant.is_packed)
-    sizes = dict.fromkeys(["gate", "up"] if variant.packing is Packing.SEPARATE else ["gate"], (width, inner))
+    sizes = dict.fromkeys(["gate", "up"] if variant.packing is GatePacking.SEPARATE else ["gate"], (width, inner))
     sizes["down"] = (gating.WIDTH, width)
     norm = norms.Norm(NormVariant(), EPS, dtype)
 

@@ -1,6 +1,6 @@
 import pytest
 
-from liger_autopatch.ops.activation.kernels import ActivationVariant, Packing
+from liger_autopatch.ops.activation.kernels import ActivationVariant, GatePacking
 from tests.ops.accuracy import check
 from tests.ops.mlp.cases import whole_mlp
 from tests.ops.tensors import BF16, FP32, each_dtype
@@ -11,7 +11,7 @@ def test_gated_mlp_with_biases(dtype):
     check(whole_mlp(dtype, has_bias=True))
 
 
-@pytest.mark.parametrize("packing", [Packing.GATE_FIRST, Packing.UNGATED], ids=lambda packing: packing.value)
+@pytest.mark.parametrize("packing", [GatePacking.GATE_FIRST, GatePacking.UNGATED], ids=lambda packing: packing.value)
 def test_one_first_layer(packing):
     check(whole_mlp(BF16, variant=ActivationVariant("silu", packing)))
 

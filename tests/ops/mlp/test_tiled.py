@@ -17,7 +17,7 @@ SELECTION = "rms_norm,swiglu,geglu,lora,shared_input,residual_norm,tiled_mlp"
 
 @pytest.fixture
 def slices(monkeypatch):
-    """Of five tokens at most, from the tiny models' batches of 14. Gives the tokens of each forward activation."""
+    """Cuts the tiny models' 14 tokens into slices of at most five, and lists each forward activation's tokens."""
     monkeypatch.setattr(tiled_mlp, "TILED_ABOVE", 0)
     monkeypatch.setattr(tiled_mlp, "GRADIENT_BYTES", 0)
     monkeypatch.setattr(tiled_mlp, "SLICE_BYTES", 5 * 2 * 4 * model_of().config.intermediate_size)

@@ -3,7 +3,7 @@ import torch
 
 from liger_autopatch import kernels
 from liger_autopatch.core import runtime
-from liger_autopatch.ops.activation.kernels import ActivationVariant, Packing
+from liger_autopatch.ops.activation.kernels import ActivationVariant, GatePacking
 from liger_autopatch.ops.moe import grouped_matmul as grouped_gemm
 from liger_autopatch.ops.moe import operation as experts
 from liger_autopatch.ops.moe.kernels import ExpertsVariant
@@ -20,10 +20,10 @@ def on_triton(case):
 
 @pytest.fixture(params=["triton", pytest.param("torch", marks=pytest.mark.gpu)])
 def on_each_back_end(request, monkeypatch, launches):
-    """Checks a bf16 case, and that the grouped products ran where they were meant to."""
+    """Checks a bf16 case, and that the grouped matmuls ran where they were meant to."""
     device = runtime.describe_device(DEVICE)
     if request.param == "torch" and not grouped_gemm.is_torchs_right(device, torch.__version__):
-        pytest.skip("torch's grouped product is not used here")
+        pytest.skip("torch's grouped matmul is not used here")
     monkeypatch.setattr(grouped_gemm, "PREFER_TORCH", request.param == "torch")
 
     def run(case):
@@ -70,14 +70,14 @@ def test_biases_in_fp32():
 
 
 def test_ungated_experts():
-    check(moe(BF16, variant=ExpertsVariant(ActivationVariant("relu2", Packing.UNGATED))))
+    check(moe(BF16, variant=ExpertsVariant(ActivationVariant("relu2", GatePacking.UNGATED))))
 
 
 def test_fp32_routing_weights_and_int32_ids():
     check(moe(BF16, routing_dtype=FP32).changing(index=torch.Tensor.int))
 
 
-def test_a_width_that_torchs_grouped_product_cannot_take():
+def test_a_width_that_torchs_grouped_matmul_cannot_take():
     check(on_triton(moe(BF16, width=133)))
 
 
@@ -90,7 +90,7 @@ def test_autocast_over_fp32_weights():
 
 @pytest.mark.gpu
 @fp32_and_bf16
-def test_the_host_never_waits_for_the_routing(dtype, launches):
+def test_the_cpu_never_waits_for_the_routing(dtype, launches):
     case = moe(dtype, has_biases=True)
     leaves = case.leaves(case.inputs())
     case.ours(**leaves).sum().backward()
@@ -114,10 +114,10 @@ def test_bad_shapes_are_named():
     ("major", "version", "expected"),
     [(9, "2.11.0+cu130", True), (9, "2.16.0", True), (9, "2.8.0", False), (10, "2.13.0", False), (8, "2.13.0", False)],
 )
-def test_torchs_grouped_product_is_used_only_where_it_is_known_to_be_right(major, version, expected):
+def test_torchs_grouped_matmul_is_used_only_where_it_is_known_to_be_right(major, version, expected):
     assert grouped_gemm.is_torchs_right(runtime.Device(132, True, major, 2**17), version) is expected
 
 
-def test_cards_without_tensor_cores_for_triton_get_the_reference(monkeypatch):
+def test_gpus_without_tensor_cores_for_triton_get_the_reference(monkeypatch):
     monkeypatch.setattr(grouped_gemm, "describe_device", lambda _: runtime.Device(40, True, 7, 2**16))
     check_without_kernels(moe(FP32))

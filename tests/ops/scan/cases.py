@@ -35,7 +35,7 @@ def documents_of(rows, starts):
 
 
 def _case(function, draw, rows, state, starts, **launches):
-    """With a `state`, which is a function that draws one, it also returns the final one."""
+    """If `state`, a function that draws an initial state, is given, the case also returns the final state."""
 
     def inputs():
         drawn = draw() | ({"initial_state": state()} if state else {})

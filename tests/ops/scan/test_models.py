@@ -26,7 +26,7 @@ from tests.support.reference import fp64_tolerated, precise_copy
 from tests.support.steps import assert_step_matches_stock
 
 LENGTHS = (5, 1, 7)
-# Before, Granite's mask ignores packing, and LFM2's layers hand on no keyword but `seq_idx`.
+# In earlier versions, Granite's mask ignores packing, and LFM2's layers hand on no keyword but `seq_idx`.
 from_5_27 = pytest.mark.skipif(Version(transformers.__version__) < Version("5.27"), reason="needs transformers 5.27")
 SHORT = ("111111", "110000", "111100")
 
@@ -150,7 +150,7 @@ def test_a_convolution_does_not_keep_to_boundaries_that_its_scan_never_gets():
     def outcome():
         try:
             return convolve(x, weight, seq_idx=documents).tolist()
-        except (ValueError, NotImplementedError) as refusal:  # from transformers 5.27
+        except (ValueError, NotImplementedError) as refusal:  # transformers raises this from 5.27 on.
             return str(refusal)
 
     stock = outcome()

@@ -40,7 +40,7 @@ def test_documents_with_an_initial_and_a_final_state(build, dtype):
 
 @each_mixer
 def test_a_document_is_a_row_of_its_own_and_a_state_carries_a_row_on(build):
-    """Of the reference, on which every other test rests."""
+    """This checks the reference, on which every other test relies."""
     case, carrying = build(FP32, rows=(1, 9), starts=(4,)), build(FP32, rows=(1, 9), has_state=True)
     inputs = widened(case.inputs())
     documents, state = inputs.pop("documents"), widened(carrying.inputs())["initial_state"]

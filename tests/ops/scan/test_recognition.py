@@ -147,7 +147,7 @@ def test_an_installed_package_is_left_in_place(monkeypatch):
 
 
 def test_a_hub_kernel_is_left_in_place_and_reported():
-    """As `kernels.kernelize` leaves a mixer."""
+    """The mixer is set up as `kernels.kernelize` leaves it."""
     model, layer = hybrid("lfm2"), nn.Identity()
     layer.forward = types.FunctionType((lambda: None).__code__, {"__name__": "causal_conv1d_3f2a.layers"})
     model.model.layers[0].conv._kernel_funcs = {"causal_conv1d_fn": layer}

@@ -16,13 +16,13 @@ from .tiles import (
     QUERY_SCALE,
     TO_END,
     carried,
-    close_product,
     decays,
     factor,
     first_state,
     inverse_root,
     load_tile,
-    product,
+    matmul,
+    matmul_3_terms,
     store_tile,
 )
 
@@ -52,14 +52,14 @@ def scan_backward(
         from_start, beta, after = factor(own, FROM_START, CHUNK), factor(own, BETA, CHUNK), d_state.to(tl.float32)
         store_tile(D_STATES + (place * VALUE + column) * KEY, after, KEY, values, KEY)
 
-        scores = product(q, tl.trans(k), None, PRECISE) * decays(own, CHUNK, False, PRECISE) * query_scale[:, None]
-        d_residual = product(after, tl.trans(k), None, PRECISE) * factor(own, TO_END, CHUNK)[None, :]
-        d_residual = product(d_out, scores, d_residual, PRECISE) * key_scale[None, :]
-        update = product(d_out.to(tl.float32) * (from_start * query_scale)[None, :], q, None, PRECISE)
+        scores = matmul(q, tl.trans(k), None, PRECISE) * decays(own, CHUNK, False, PRECISE) * query_scale[:, None]
+        d_residual = matmul(after, tl.trans(k), None, PRECISE) * factor(own, TO_END, CHUNK)[None, :]
+        d_residual = matmul(d_out, scores, d_residual, PRECISE) * key_scale[None, :]
+        update = matmul(d_out.to(tl.float32) * (from_start * query_scale)[None, :], q, None, PRECISE)
         if INVERSE is not None:
             inverse = load_tile(INVERSE + place * (CHUNK * CHUNK), CHUNK, CHUNK, CHUNK, CHUNK, CHUNK)
-            d_residual = close_product(d_residual, inverse, None, PRECISE)
-            update = product(d_residual * (-beta * from_start * key_scale)[None, :], k, update, PRECISE)
+            d_residual = matmul_3_terms(d_residual, inverse, None, PRECISE)
+            update = matmul(d_residual * (-beta * from_start * key_scale)[None, :], k, update, PRECISE)
         store_tile(D_RESIDUALS + at, tl.trans(d_residual), HEADS * VALUE, tokens, values)
         d_v = beta[None, :] * d_residual
         if SKIP is not None:
@@ -97,12 +97,12 @@ def scan_through_states(
             d_state = load_tile(D_STATES + corner, KEY, values, KEY - key, VALUES, KEYS)
             passed += tl.sum(state * d_state, 0)
             d_out = load_tile(D_OUT + first, HEADS * VALUE, tokens, values, CHUNK, VALUES)
-            d_q = product(d_out, state, d_q, PRECISE)
+            d_q = matmul(d_out, state, d_q, PRECISE)
             writes = load_tile(WRITES + first, HEADS * VALUE, tokens, values, CHUNK, VALUES)
-            d_k = close_product(writes, d_state, d_k, PRECISE, HAS_DELTA)
+            d_k = matmul_3_terms(writes, d_state, d_k, PRECISE, HAS_DELTA)
             if HAS_DELTA:
                 d_residual = load_tile(D_RESIDUALS + first, HEADS * VALUE, tokens, values, CHUNK, VALUES)
-                d_erased = product(d_residual, state, d_erased, PRECISE)
+                d_erased = matmul(d_residual, state, d_erased, PRECISE)
         d_q *= from_start[:, None]
         d_k *= to_end[:, None]
         k = load_tile(K + key, k_token, tokens, KEY - key, CHUNK, KEYS).to(tl.float32)
@@ -149,10 +149,10 @@ def scan_through_pairs(
         d_out = load_tile(D_OUT + first, HEADS * VALUE, tokens, values, CHUNK, VALUES)
         d_residual = load_tile(D_RESIDUALS + first, HEADS * VALUE, tokens, values, CHUNK, VALUES)
         v = load_tile(V + value, v_token, tokens, values, CHUNK, VALUES).to(tl.float32)
-        d_scores = close_product(d_out, writes, d_scores, PRECISE, HAS_DELTA)
+        d_scores = matmul_3_terms(d_out, writes, d_scores, PRECISE, HAS_DELTA)
         d_beta += tl.sum(d_residual * v, 1)
         if HAS_DELTA:
-            d_lower = close_product(d_residual, writes, d_lower, PRECISE)
+            d_lower = matmul_3_terms(d_residual, writes, d_lower, PRECISE)
         if D_SKIP is not None:
             d_skip += tl.sum(d_out.to(tl.float32) * v, 1)
     if D_SKIP is not None:
@@ -165,9 +165,9 @@ def scan_through_pairs(
     scores, overlaps = tl.zeros((CHUNK, CHUNK), tl.float32), tl.zeros((CHUNK, CHUNK), tl.float32)
     for key in range(0, KEY, KEYS):
         k = load_tile(K + key, k_token, tokens, KEY - key, CHUNK, KEYS)
-        scores = product(load_tile(Q + key, q_token, tokens, KEY - key, CHUNK, KEYS), tl.trans(k), scores, PRECISE)
+        scores = matmul(load_tile(Q + key, q_token, tokens, KEY - key, CHUNK, KEYS), tl.trans(k), scores, PRECISE)
         if HAS_DELTA:
-            overlaps = product(k, tl.trans(k), overlaps, PRECISE)
+            overlaps = matmul(k, tl.trans(k), overlaps, PRECISE)
     by_pair = d_scores * scores * (query_scale * key_scale[None, :])
     if HAS_DELTA:
         beta = factor(own, BETA, CHUNK)[:, None]
@@ -177,7 +177,7 @@ def scan_through_pairs(
         d_lower *= beta
         d_lower = (d_lower + tl.trans(d_lower)) * key_scale[None, :]
     # A token's decay lies between each earlier token and each from itself on. Differences of sums would cancel.
-    from_here = product(tl.where(is_earlier, 0.0, 1.0).to(tl.bfloat16), by_pair, None, PRECISE)
+    from_here = matmul(tl.where(is_earlier, 0.0, 1.0).to(tl.bfloat16), by_pair, None, PRECISE)
     d_decay = load(D_LOG_DECAY + at + token * HEADS, token < tokens) + tl.sum(tl.where(is_earlier, from_here, 0.0), 1)
     tl.debug_barrier()  # Several threads may read the value that one of them overwrites.
     tl.store(D_LOG_DECAY + at + token * HEADS, d_decay, token < tokens)
@@ -187,11 +187,11 @@ def scan_through_pairs(
     for key in range(0, KEY, KEYS):
         first, keys = at * KEY + key, KEY - key
         k = load_tile(K + key, k_token, tokens, keys, CHUNK, KEYS)
-        d_q = product(by_key, k, load_tile(D_Q + first, HEADS * KEY, tokens, keys, CHUNK, KEYS), PRECISE)
+        d_q = matmul(by_key, k, load_tile(D_Q + first, HEADS * KEY, tokens, keys, CHUNK, KEYS), PRECISE)
         d_k = load_tile(D_K + first, HEADS * KEY, tokens, keys, CHUNK, KEYS)
-        d_k = product(by_query, load_tile(Q + key, q_token, tokens, keys, CHUNK, KEYS), d_k, PRECISE)
+        d_k = matmul(by_query, load_tile(Q + key, q_token, tokens, keys, CHUNK, KEYS), d_k, PRECISE)
         if HAS_DELTA:
-            d_k = product(d_lower, k, d_k, PRECISE)
+            d_k = matmul(d_lower, k, d_k, PRECISE)
         tl.debug_barrier()
         store_tile(D_Q + first, d_q, HEADS * KEY, tokens, keys)
         store_tile(D_K + first, d_k, HEADS * KEY, tokens, keys)

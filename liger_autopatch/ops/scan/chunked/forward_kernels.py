@@ -18,13 +18,13 @@ from .tiles import (
     QUERY_SCALE,
     TO_END,
     carried,
-    close_product,
     decays,
     factor,
     first_state,
     inverse_root,
     load_tile,
-    product,
+    matmul,
+    matmul_3_terms,
     store_tile,
 )
 
@@ -41,7 +41,7 @@ def _inverse(lower: Tile, CHUNK: tl.constexpr, PRECISE: tl.constexpr) -> Tile:
     inverse = tl.where(row == column, 1.0, tl.where((row ^ column) == 1, -lower, 0.0))
     for level in range(1, CHUNK.bit_length() - 1):
         joins = tl.where((row ^ column) >> level == 1, lower, 0.0)
-        inverse -= close_product(close_product(inverse, joins, None, PRECISE), inverse, None, PRECISE)
+        inverse -= matmul_3_terms(matmul_3_terms(inverse, joins, None, PRECISE), inverse, None, PRECISE)
     return inverse
 
 
@@ -87,7 +87,7 @@ def scan_prepare(
         k = load_tile(K, k_token, length - start, KEY, CHUNK, KEYS)
         gap = (high[:, None] - high[None, :]) + (low[:, None] - low[None, :])
         left = exp(tl.where(token[:, None] > token[None, :], gap, float("-inf")), PRECISE)
-        lower = product(k, tl.trans(k), None, PRECISE) * left * ((beta * key_scale)[:, None] * key_scale[None, :])
+        lower = matmul(k, tl.trans(k), None, PRECISE) * left * ((beta * key_scale)[:, None] * key_scale[None, :])
         store_tile(INVERSE + place * (CHUNK * CHUNK), _inverse(lower, CHUNK, PRECISE), CHUNK, CHUNK, CHUNK)
 
 
@@ -119,21 +119,21 @@ def scan_forward(
         if INVERSE is None:
             writes = beta * v
         else:
-            residual = beta * (v - from_start * key_scale[None, :] * product(before, tl.trans(k), None, PRECISE))
+            residual = beta * (v - from_start * key_scale[None, :] * matmul(before, tl.trans(k), None, PRECISE))
             inverse = load_tile(INVERSE + place * (CHUNK * CHUNK), CHUNK, CHUNK, CHUNK, CHUNK, CHUNK)
-            writes = product(residual, tl.trans(inverse), None, PRECISE)
+            writes = matmul(residual, tl.trans(inverse), None, PRECISE)
         if OUT is None:
             store_tile(STATES + (place * VALUE + column) * KEY, before, KEY, values, KEY)
             store_tile(WRITES + at, tl.trans(writes), HEADS * VALUE, tokens, values)
         else:
             q = tl.trans(load_tile(Q + start * q_token, q_token, tokens, KEY, CHUNK, KEYS))
-            scores = product(k, q, None, PRECISE) * decays(own, CHUNK, True, PRECISE) * key_scale[:, None]
-            out = product(writes, scores, product(before, q, None, PRECISE) * from_start, PRECISE)
+            scores = matmul(k, q, None, PRECISE) * decays(own, CHUNK, True, PRECISE) * key_scale[:, None]
+            out = matmul(writes, scores, matmul(before, q, None, PRECISE) * from_start, PRECISE)
             out *= factor(own, QUERY_SCALE, CHUNK)[None, :]
             if SKIP is not None:
                 out += tl.load(SKIP + head).to(tl.float32) * v
             store_tile(OUT + at, tl.trans(out), HEADS * VALUE, tokens, values)
         lasting = writes * (factor(own, TO_END, CHUNK) * key_scale)[None, :]
-        state = carried(state, product(lasting, k, None, PRECISE), own, CHUNK)
+        state = carried(state, matmul(lasting, k, None, PRECISE), own, CHUNK)
     if FINAL is not None:
         store_tile(FINAL + row * (KEY * VALUE) + column, tl.trans(state).to(tl.float32), VALUE, KEY, values)

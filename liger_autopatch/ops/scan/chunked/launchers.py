@@ -23,7 +23,7 @@ class ScanVariant(NamedTuple):
     eps: float | None = None  # the epsilon in the L2 norm of queries and keys, or None for no norm
 
 
-class Tiling(NamedTuple):
+class ChunkTiling(NamedTuple):
     chunk: int  # the tokens in a chunk
     whole_key: int  # the key size, rounded up to a tile
     carried: int  # the value columns of a state that one program carries along a row
@@ -38,7 +38,7 @@ class Prepared(NamedTuple):
     inverse: Tensor | None  # (batch, heads, chunks, chunk, chunk)
 
 
-class Gradients(NamedTuple):
+class ChunkedGradients(NamedTuple):
     q: Tensor
     k: Tensor
     v: Tensor
@@ -49,18 +49,18 @@ class Gradients(NamedTuple):
 
 
 @functools.cache
-def tiling_for(device: torch.device, dtype: torch.dtype, key: int, value: int) -> Tiling:
+def tiling_for(device: torch.device, dtype: torch.dtype, key: int, value: int) -> ChunkTiling:
     """No matmul has 64 rows, because Hopper would then use wgmma, which Triton's ptxas 12.8 miscompiles here.
 
     fp32 matmuls use no tensor cores and are unrolled in registers, so their tiles are the smallest. A GPU whose
     tensor cores Triton does not use gets that tiling for every dtype, as larger tiles overflow its shared memory.
     """
     keys, values = (max(power_of_two(size), 16) for size in (key, value))
-    card = describe_device(device)
-    if dtype == torch.float32 or card.lacks_tensor_cores:
-        return Tiling(16, keys, 16, min(keys, 32), min(values, 32), 1, True)
-    stages = 2 if card.shared_bytes >= 512 * keys else 1
-    return Tiling(32, keys, 16, min(keys, 64), min(values, 64), stages, False)
+    gpu = describe_device(device)
+    if dtype == torch.float32 or gpu.lacks_tensor_cores:
+        return ChunkTiling(16, keys, 16, min(keys, 32), min(values, 32), 1, True)
+    stages = 2 if gpu.shared_bytes >= 512 * keys else 1
+    return ChunkTiling(32, keys, 16, min(keys, 64), min(values, 64), stages, False)
 
 
 def require_fit(k: Tensor, v: Tensor) -> None:
@@ -75,7 +75,7 @@ def _readable(x: Tensor) -> Tensor:
     return x if x.stride(3) == 1 and x.stride(1) < 2**24 else x.contiguous()
 
 
-class Scan:
+class ChunkedLauncher:
     """The launches of one call."""
 
     def __init__(self, variant: ScanVariant, q: Tensor, k: Tensor, v: Tensor) -> None:
@@ -91,13 +91,13 @@ class Scan:
         self.by_chunk = (self.batch * self.heads * self.chunks, 1)
         self.chunk_constants = (variant.has_delta, *sizes, tiling.keys, tiling.values, *self.ending)
 
-    def _wide(self, *shape: int) -> Tensor:
+    def _empty_fp32(self, *shape: int) -> Tensor:
         return self.v.new_empty((self.batch, *shape), dtype=torch.float32)
 
     def prepare(self, log_decay: Tensor, strength: Tensor, documents: Tensor | None) -> Prepared:
         (has_delta, scale, eps), chunk = self.variant, self.tiling.chunk
-        inverse = self._wide(self.heads, self.chunks, chunk, chunk) if has_delta else None
-        prepared = Prepared(self._wide(self.heads, self.chunks, FACTOR_ROWS, chunk), inverse)
+        inverse = self._empty_fp32(self.heads, self.chunks, chunk, chunk) if has_delta else None
+        prepared = Prepared(self._empty_fp32(self.heads, self.chunks, FACTOR_ROWS, chunk), inverse)
         documents = None if documents is None else documents.contiguous()
         pointers = (self.q, self.k, log_decay.contiguous(), strength.contiguous(), documents, *prepared)
         constants = (eps is not None, self.heads, self.group, self.key, self.tiling.whole_key, *self.ending)
@@ -114,36 +114,36 @@ class Scan:
         self, prepared: Prepared, skip: Tensor | None, initial: Tensor | None, dtype: torch.dtype, with_final: bool
     ) -> tuple[Tensor, Tensor | None]:
         out = self.v.new_empty(self.v.shape, dtype=dtype)
-        final = self._wide(self.heads, self.key, self.value) if with_final else None
+        final = self._empty_fp32(self.heads, self.key, self.value) if with_final else None
         self._carry(prepared, skip, initial, out, final, None, None)
         return out, final
 
     def backward(
         self, prepared: Prepared, skip: Tensor | None, initial: Tensor | None, d_out: Tensor, d_final: Tensor | None
-    ) -> Gradients:
+    ) -> ChunkedGradients:
         q, k, v, heads, counts = self.q, self.k, self.v, self.heads, (self.length,)
         d_out, d_final, skip = d_out.contiguous(), *[None if x is None else x.contiguous() for x in (d_final, skip)]
-        states, d_states = (self._wide(heads, self.chunks, self.value, self.key) for _ in range(2))
-        writes, d_residuals = (self._wide(*v.shape[1:]) for _ in range(2))
+        states, d_states = (self._empty_fp32(heads, self.chunks, self.value, self.key) for _ in range(2))
+        writes, d_residuals = (self._empty_fp32(*v.shape[1:]) for _ in range(2))
         self._carry(prepared, None, initial, None, None, states, writes)
         d_v, d_initial = v.new_empty(v.shape), None if initial is None else initial.new_empty(initial.shape)
         pointers = (q, k, d_out, *prepared, skip, d_final, d_v, d_initial, d_states, d_residuals)
         scan_backward(self.by_row, pointers, self.strides[:6], counts, self.row_constants, 4, self.tiling.stages)
 
-        parts = [self._wide(self.length, heads, self.key) for _ in range(2)]
-        d_log_decay, d_strength = (self._wide(self.length, heads) for _ in range(2))
+        parts = [self._empty_fp32(self.length, heads, self.key) for _ in range(2)]
+        d_log_decay, d_strength = (self._empty_fp32(self.length, heads) for _ in range(2))
         given, found = (d_out, prepared.factors, writes, d_residuals), (*parts, d_log_decay, d_strength)
         del pointers
         scan_through_states(
             self.by_chunk, (q, k, *given, states, d_states, *found), self.strides[:6], counts, self.chunk_constants, 4
         )
         del states, d_states
-        d_skip = None if skip is None else self._wide(self.chunks, heads).flatten(0, 1)
+        d_skip = None if skip is None else self._empty_fp32(self.chunks, heads).flatten(0, 1)
         scan_through_pairs(
             self.by_chunk, (q, k, v, *given, *found, d_skip), self.strides, counts, self.chunk_constants, 4
         )
         d_q, d_k = self._finish(q, parts[0], self.variant.scale), self._finish(k, parts[1], 1.0)
-        return Gradients(d_q, d_k, d_v, d_log_decay, d_strength, add_up(d_skip, torch.float32), d_initial)
+        return ChunkedGradients(d_q, d_k, d_v, d_log_decay, d_strength, add_up(d_skip, torch.float32), d_initial)
 
     def _finish(self, x: Tensor, parts: Tensor, scale: float) -> Tensor:
         d_x, eps = x.new_empty(x.shape), self.variant.eps

@@ -33,7 +33,7 @@ from liger_autopatch.ops.scan.documents import (
     with_sorted_documents,
 )
 from . import launchers
-from .launchers import Prepared, Scan, ScanVariant
+from .launchers import ChunkedLauncher, Prepared, ScanVariant
 
 
 class Spec(NamedTuple):
@@ -84,7 +84,7 @@ def reference(spec: Spec, inputs: Inputs[Tensor]) -> Outputs[Tensor]:
 
 
 def forward(spec: Spec, inputs: Inputs[Tensor], needs: Inputs[Need] | None) -> tuple[Outputs[Tensor], Saved]:
-    scan = Scan(spec.variant, *inputs[:3])
+    scan = ChunkedLauncher(spec.variant, *inputs[:3])
     prepared = scan.prepare(inputs.log_decay, inputs.strength, inputs.documents)
     outputs = Outputs(*scan.forward(prepared, inputs.skip, inputs.initial, spec.dtype, spec.with_final))
     return outputs, Saved(inputs, prepared)
@@ -93,7 +93,8 @@ def forward(spec: Spec, inputs: Inputs[Tensor], needs: Inputs[Need] | None) -> t
 def backward(spec: Spec, saved: Saved, grads: Outputs[Gradient], needs: Inputs[Need]) -> Inputs[Gradient]:
     inputs = saved.inputs
     d_out = torch.zeros_like(inputs.v) if grads.out is None else grads.out
-    found = Scan(spec.variant, *inputs[:3]).backward(saved.prepared, inputs.skip, inputs.initial, d_out, grads.final)
+    scan = ChunkedLauncher(spec.variant, *inputs[:3])
+    found = scan.backward(saved.prepared, inputs.skip, inputs.initial, d_out, grads.final)
     if grads.out is None:
         needs = needs._replace(q=None, skip=None)
     return Inputs(*[None if need is None else grad for grad, need in zip((*found, None), needs, strict=True)])
@@ -169,7 +170,7 @@ def delta_rule(
     return out if final is None else (out, final)
 
 
-class Steps(NamedTuple):
+class StepSizes(NamedTuple):
     """How a state-space model turns its raw `dt` into step sizes."""
 
     bias: Tensor | None
@@ -185,8 +186,8 @@ class Steps(NamedTuple):
 
 
 def ssm_inputs(
-    x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, skip: Tensor | None, steps: Steps, initial: Tensor | None,
-    documents: Tensor | None,
+    x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, skip: Tensor | None, steps: StepSizes,
+    initial: Tensor | None, documents: Tensor | None,
 ) -> Inputs[Tensor]:  # fmt: skip
     """Mamba-2's states are (batch, heads, head size, state size), which is the transpose of ours."""
     dt = steps.apply(dt)
@@ -208,6 +209,6 @@ def ssm_scan(
     require_shape("A", A, x.shape[2])
     require_shape("dt_bias", dt_bias, x.shape[2])
     require_shape("initial_state", initial_state, len(x), *x.shape[2:], B.shape[3])
-    inputs = ssm_inputs(x, dt, A, B, C, D, Steps(dt_bias, dt_softplus, dt_limit), initial_state, documents)
+    inputs = ssm_inputs(x, dt, A, B, C, D, StepSizes(dt_bias, dt_softplus, dt_limit), initial_state, documents)
     out, final = _kernel_or_reference(Spec(ScanVariant(False), x.dtype, return_state), inputs)
     return out if final is None else (out, final.transpose(2, 3).contiguous())

@@ -26,7 +26,7 @@ def _remainder(x: Tile) -> Tile:
 
 
 @jit
-def product(a: Tile, b: Tile, total: Tile, PRECISE: tl.constexpr) -> Tile:
+def matmul(a: Tile, b: Tile, total: Tile, PRECISE: tl.constexpr) -> Tile:
     """`total + a @ b`. A wider operand is split into two bf16 terms, because one is less accurate than eager."""
     if PRECISE:
         result = tl.dot(a.to(tl.float32), b.to(tl.float32), total, input_precision="ieee")
@@ -40,7 +40,7 @@ def product(a: Tile, b: Tile, total: Tile, PRECISE: tl.constexpr) -> Tile:
 
 
 @jit
-def close_product(a: Tile, b: Tile, total: Tile, PRECISE: tl.constexpr, IS_NEEDED: tl.constexpr = True) -> Tile:
+def matmul_3_terms(a: Tile, b: Tile, total: Tile, PRECISE: tl.constexpr, IS_NEEDED: tl.constexpr = True) -> Tile:
     """Uses three bf16 terms, because the decay's gradient comes from sums that nearly cancel when keys repeat."""
     if IS_NEEDED and not PRECISE:
         if a.dtype != tl.bfloat16:
@@ -49,7 +49,7 @@ def close_product(a: Tile, b: Tile, total: Tile, PRECISE: tl.constexpr, IS_NEEDE
             total = _in_bf16(a, _remainder(_remainder(b)), total)
         if a.dtype != tl.bfloat16 and b.dtype != tl.bfloat16:
             total = _in_bf16(_remainder(a), _remainder(b), total)
-    return product(a, b, total, PRECISE)
+    return matmul(a, b, total, PRECISE)
 
 
 @jit

@@ -28,10 +28,10 @@ T4, B200 = runtime.Device(40, True, 7, 64 * 1024), runtime.Device(148, True, 10,
 def present(monkeypatch):
     """Makes the launchers choose as for another GPU and Triton."""
 
-    def present(card, triton="3.6.0"):
+    def present(gpu, triton="3.6.0"):
         monkeypatch.setattr(runtime, "TRITON_VERSION", TorchVersion(triton))
         for module in (attention, gemm, grouped_gemm, scan):
-            monkeypatch.setattr(module, "describe_device", lambda _: card)
+            monkeypatch.setattr(module, "describe_device", lambda _: gpu)
         for module, name in ((attention, "_setup"), (scan, "tiling_for"), (grouped_gemm, "_has_torchs")):
             monkeypatch.setattr(module, name, functools.cache(getattr(module, name).__wrapped__))
 
@@ -43,14 +43,14 @@ def present(monkeypatch):
     [(10, "3.6.0", 32), (11, "3.7.1+git1f0e", 32), (10, "3.8.0", 64), (10, "3.10.0", 64), (12, "3.6.0", 64)],
 )
 def test_attention_holds_32_rows_only_where_64_would_race(present, major, triton, rows):
-    present(card := B200._replace(major=major), triton)
-    assert {tiling.held for tiling in attention_tiling.choose(card, 128, 2)[:3]} == {rows}
+    present(gpu := B200._replace(major=major), triton)
+    assert {tiling.held for tiling in attention_tiling.choose(gpu, 128, 2)[:3]} == {rows}
 
 
 def test_the_kernels_that_blackwell_keeps_are_accurate(present):
     present(B200)
     check(attention_cases.attention(BF16, rows=(1, 70), keys=None, heads=(2, 1), mask=attention_cases.causal))
-    check(lora(BF16, rows=(1, 70)).but(forward=["_thin_gemm"], backward=["_thin_gemm"]))
+    check(lora(BF16, rows=(1, 70)).but(forward=["_low_rank_gemm"], backward=["_low_rank_gemm"]))
 
 
 def test_experts_on_blackwell_need_triton_3_8(present):
