@@ -10,7 +10,7 @@ import torch
 from liger_autopatch.core.tracing import graph
 from liger_autopatch.core.tracing.graph import Node, without_casts
 from . import operation
-from .kernels import ActivationVariant, Packing
+from .kernels import ActivationVariant, GatePacking
 
 _POINTWISE = graph.SMOOTH | {"relu"}
 _FUNCTIONS = ("silu", "gelu_tanh", "gelu", "relu", "relu2")
@@ -34,7 +34,7 @@ def describe(variant: ActivationVariant) -> str:
         (variant.gate_limit is not None or variant.up_limit is not None) and "clamped",
         variant.up_offset and f"up + {variant.up_offset}",
     )
-    formula = f"{variant.function}(x)" if variant.packing is Packing.UNGATED else f"{variant.function}(gate) * up"
+    formula = f"{variant.function}(x)" if variant.packing is GatePacking.UNGATED else f"{variant.function}(gate) * up"
     return ", ".join([formula, *(str(detail) for detail in details if detail)])
 
 
@@ -51,8 +51,8 @@ def find_activation(output: Node, x: Node) -> ActivationVariant | None:
     sizes = torch.logspace(-4, 5, 73, dtype=torch.float64, device="cpu")
     points = torch.cat((sizes, -sizes))
     y = graph.evaluate(output, {x: points}, graph.exactly)
-    slopes = [ActivationVariant("silu", Packing.UNGATED, slope) for slope in graph.constants(nodes)]
-    for variant in [*(ActivationVariant(name, Packing.UNGATED) for name in _FUNCTIONS), *slopes]:
+    slopes = [ActivationVariant("silu", GatePacking.UNGATED, slope) for slope in graph.constants(nodes)]
+    for variant in [*(ActivationVariant(name, GatePacking.UNGATED) for name in _FUNCTIONS), *slopes]:
         expected = operation.reference(variant, points)
         if ((y - expected).abs() <= graph.TOLERANCE * (points.abs() + expected.abs())).all():
             return variant
@@ -76,7 +76,7 @@ def _with_limits(variant: ActivationVariant, gate: Node, up: Node) -> tuple[Acti
     return variant, gate, up
 
 
-def _packing(gate: Node, up: Node) -> tuple[Packing, Node] | None:
+def _packing(gate: Node, up: Node) -> tuple[GatePacking, Node] | None:
     """How the two are cut from one tensor, found by cutting up a tensor of distinct numbers."""
     packed = gate
     while packed.op in graph.SELECTING and len(packed.inputs) == 1:
@@ -86,7 +86,7 @@ def _packing(gate: Node, up: Node) -> tuple[Packing, Node] | None:
         return None
     numbers = torch.arange(1, packed.value.numel() + 1, dtype=torch.float64, device="cpu").view(packed.value.shape)
     parts = [graph.evaluate(node, {packed: numbers}, graph.exactly) for node in (gate, up)]
-    for packing in (Packing.GATE_FIRST, Packing.UP_FIRST, Packing.INTERLEAVED):
+    for packing in (GatePacking.GATE_FIRST, GatePacking.UP_FIRST, GatePacking.INTERLEAVED):
         if numbers.shape[-1] % 2 == 0 and all(map(torch.equal, operation.unpack(packing, numbers), parts)):
             return packing, packed
     return None
@@ -103,7 +103,7 @@ def find_gating(nodes: list[Node]) -> Gating | None:
                 if not isinstance(gate.value, torch.Tensor) or (variant := find_activation(activated, gate)) is None:
                     continue
                 variant, gate, up = _with_limits(variant, without_casts(gate), without_casts(up))
-                packing, source = _packing(gate, up) or (Packing.SEPARATE, gate)
+                packing, source = _packing(gate, up) or (GatePacking.SEPARATE, gate)
                 variant = dataclasses.replace(variant, packing=packing)
                 return Gating(variant, product, source, None if variant.is_packed else up)
     return None
