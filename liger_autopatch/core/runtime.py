@@ -59,7 +59,7 @@ NOT_ON_GPU = "the tensors are not on a GPU"
 # Accuracy and speed were measured with fused multiply-adds. Triton 3.9 warns unless told, as its default changes next.
 OPTIONS = {"enable_fp_fusion": True}
 
-_REPLACEABLE = ("linear", "embedding", "silu", "gelu", "relu", "layer_norm", "rms_norm", "cross_entropy", "nll_loss")
+_REPLACEABLE = ["linear", "embedding", "layer_norm", "rms_norm", "cross_entropy", "nll_loss"]
 _FUNCTIONAL, _get_functions = vars(torch.nn.functional), operator.itemgetter(*_REPLACEABLE)
 _torchs_own: tuple[object, ...] = ()
 _INT32_LIMIT = 2**31
@@ -118,6 +118,13 @@ def empty_cache() -> None:
         if torch.cuda.memory_reserved(index):  # Waiting for an unused GPU would create a context on it.
             torch.cuda.synchronize(index)
     torch.cuda.empty_cache()
+
+
+def watch_functional(names: frozenset[str]) -> None:
+    """Makes every kernel give way to stock code while one of these is replaced in `torch.nn.functional`."""
+    global _get_functions
+    _REPLACEABLE.extend(sorted(names & _FUNCTIONAL.keys()))
+    _get_functions = operator.itemgetter(*_REPLACEABLE)
 
 
 def _is_harmless(mode: object) -> bool:

@@ -25,6 +25,7 @@ from liger_autopatch.batch.layout import KeyRanges
 from liger_autopatch.core import runtime
 from liger_autopatch.core.quantised import kernels as unpacking
 from liger_autopatch.ops.activation import operation as activations
+from liger_autopatch.ops.activation.functions import FUNCTIONS
 from liger_autopatch.ops.activation.kernels import ActivationVariant, GatePacking
 from liger_autopatch.ops.attention import operation as attention
 from liger_autopatch.ops.common import matmul as gemm
@@ -164,7 +165,7 @@ def launch_everything(dtype, thorough):
     for first in (False, True):
         gated = norms.NormVariant(groups=2, gate_function="silu", gate_first=first)
         backward(norms.run(plain._replace(variant=gated), leaf(3, 256), None, None, leaf(3, 256)))
-    for name in ("gelu", "relu", "relu2", "sigmoid"):
+    for name in FUNCTIONS:
         kernels.activation(leaf(3, 256), name)
     backward(activations.run(ActivationVariant("silu", GatePacking.UP_FIRST), leaf(3, 256), None, dtype))
     for variant in (kernels.RopeVariant(True, True), kernels.RopeVariant(True, False, True, True, -1)):

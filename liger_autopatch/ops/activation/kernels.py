@@ -10,23 +10,21 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from liger_autopatch.core.arithmetic import load, sigmoid, store
+from liger_autopatch.core.arithmetic import load, store
 from liger_autopatch.core.runtime import (
     Constants,
     Count,
     Kernel,
     Pointer,
     Stride,
-    Tile,
     as_rows,
     ceil_div,
     empty_rows,
-    jit,
     power_of_two,
     tl,
 )
+from .functions import value_and_derivative
 
-FUNCTIONS = ("silu", "gelu", "gelu_tanh", "relu", "relu2", "sigmoid")
 TILE, WARPS = 2048, 4  # On an H100, every tile from 1024 to 4096 takes 1.02 x the memory-bound time.
 
 
@@ -42,7 +40,7 @@ class GatePacking(enum.Enum):
 
 @dataclass(frozen=True)
 class ActivationVariant:
-    function: str = "silu"
+    function: str = "silu"  # a key of `functions.FUNCTIONS`
     packing: GatePacking = GatePacking.SEPARATE
     slope: float = 1.0  # SiLU is computed as x * sigmoid(slope * x).
     gate_limit: float | None = None  # an upper bound
@@ -62,27 +60,6 @@ class ActivationGradients(NamedTuple):
     gate: Tensor | None = None  # If the variant is packed, this is the gradient of the whole packed tensor.
     up: Tensor | None = None
     row_scale: Tensor | None = None
-
-
-@jit
-def value_and_derivative(x: Tile, FUNCTION: tl.constexpr, SLOPE: tl.constexpr, PRECISE: tl.constexpr) -> Tile:
-    if FUNCTION == "silu":
-        s, rise = sigmoid(SLOPE * x, PRECISE)
-        value, derivative = x * s, s + SLOPE * x * rise
-    elif FUNCTION == "gelu_tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u)
-        s, rise = sigmoid(x * (1.5957691216057308 + 0.07135481627260025 * x * x), PRECISE)
-        value, derivative = x * s, s + x * rise * (1.5957691216057308 + 0.21406444881780073 * x * x)
-    elif FUNCTION == "gelu":
-        below = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
-        value, derivative = x * below, below + x * 0.3989422804014327 * tl.exp(-0.5 * x * x)
-    elif FUNCTION == "sigmoid":
-        value, derivative = sigmoid(x, PRECISE)
-    elif FUNCTION == "relu":
-        value, derivative = tl.where(x < 0, 0.0, x), tl.where(x <= 0, 0.0, 1.0)
-    else:
-        positive = tl.where(x < 0, 0.0, x)
-        value, derivative = positive * positive, 2.0 * positive
-    return value, derivative
 
 
 @Kernel

@@ -8,7 +8,6 @@ from __future__ import annotations
 from typing import Generic
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from typing_extensions import NamedTuple
 
@@ -19,7 +18,8 @@ from liger_autopatch.core.validation import samples
 from liger_autopatch.core.validation.first_use import may_launch_directly, or_reference
 from liger_autopatch.core.validation.samples import Sampler
 from . import kernels
-from .kernels import FUNCTIONS, ActivationVariant, GatePacking
+from .functions import FUNCTIONS
+from .kernels import ActivationVariant, GatePacking
 
 
 class Spec(NamedTuple):
@@ -48,14 +48,10 @@ def reference(variant: ActivationVariant, gate: Tensor, up: Tensor | None = None
         gate, up = unpack(variant.packing, gate)
     if variant.gate_limit is not None:
         gate = gate.clamp(max=variant.gate_limit)
-    if variant.function == "silu":
-        y = F.silu(gate) if variant.slope == 1 else gate * torch.sigmoid(variant.slope * gate)
-    elif variant.function in ("gelu", "gelu_tanh"):
-        y = F.gelu(gate, approximate="tanh" if variant.function == "gelu_tanh" else "none")
-    elif variant.function == "sigmoid":
-        y = torch.sigmoid(gate)
+    if variant.function == "silu" and variant.slope != 1:
+        y = gate * torch.sigmoid(variant.slope * gate)
     else:
-        y = F.relu(gate) if variant.function == "relu" else F.relu(gate).square()
+        y = FUNCTIONS[variant.function].reference(gate)
     if up is None:
         return y
     if variant.up_limit is not None:
@@ -108,7 +104,7 @@ def geglu(gate: Tensor, up: Tensor, approximate: str = "tanh") -> Tensor:
 
 
 def activation(x: Tensor, name: str) -> Tensor:
-    """One of silu, gelu, gelu_tanh, relu, relu2 (squared ReLU) and sigmoid."""
+    """Applies the activation `name`, such as "gelu_tanh" or "relu2". The error for an unknown name lists them all."""
     if name not in FUNCTIONS:
         raise ValueError(f"unknown activation {name!r}; use one of {', '.join(FUNCTIONS)}")
     return _kernel_or_reference(ActivationVariant(name, GatePacking.UNGATED), x, None)

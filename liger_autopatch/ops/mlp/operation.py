@@ -18,6 +18,7 @@ from liger_autopatch.core.autograd.records import Gradient, Need, T
 from liger_autopatch.core.runtime import Unsupported, cast, matmul_dtype
 from liger_autopatch.core.validation.first_use import may_launch_directly
 from liger_autopatch.core.validation.samples import Sampler
+from liger_autopatch.ops.activation.functions import FUNCTIONS
 from liger_autopatch.ops.activation.kernels import ActivationVariant
 from liger_autopatch.ops.linear import matmuls
 from liger_autopatch.ops.linear import operation as linear_op
@@ -98,7 +99,7 @@ def _restore(spec: Spec, saved: Saved, grad: Tensor, needs: Inputs[Need]) -> Inp
 
 def _describe(spec: Spec, inputs: Inputs[Tensor]) -> tuple[tuple, Inputs]:
     parts, first = linear_op.sampled(spec.first, inputs.first)
-    if spec.second.variant.function == "relu":
+    if FUNCTIONS[spec.second.variant.function].has_derivative_jump:
         # The sample leaves out the norm, whose rounding errors could move a value across the derivative's jump.
         parts = None, linear_op.NO_OPERANDS, spec.first.copies_input
     second, down = gated_projection.sampled(spec.second, inputs.down, spec.first.dtype)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from liger_autopatch.core.arithmetic import bound, load, rounded, store
 from liger_autopatch.core.runtime import Count, Kernel, Pointer, Real, Stride, Tile, jit, tl
-from liger_autopatch.ops.activation.kernels import value_and_derivative
+from liger_autopatch.ops.activation.functions import value_and_derivative
 
 
 @jit

@@ -5,6 +5,7 @@ import torch
 
 from liger_autopatch import kernels
 from liger_autopatch.ops.activation import kernels as activations
+from liger_autopatch.ops.activation.functions import FUNCTIONS
 from liger_autopatch.ops.activation.kernels import ActivationVariant, GatePacking
 from tests.ops.accuracy import assert_same_bits, check, check_without_kernels
 from tests.ops.activation import cases
@@ -20,7 +21,7 @@ def test_swiglu_and_geglu(function, dtype):
 
 
 @each_dtype
-@pytest.mark.parametrize("function", activations.FUNCTIONS)
+@pytest.mark.parametrize("function", FUNCTIONS)
 def test_ungated(function, dtype):
     check(cases.ungated(dtype, function=function))
 
