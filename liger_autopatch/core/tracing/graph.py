@@ -23,7 +23,7 @@ SELECTING = frozenset("getitem item chunk split unbind narrow view reshape flatt
 ARRANGING = frozenset("cat stack transpose unsqueeze squeeze expand repeat repeat_interleave".split())
 COMPLEX = frozenset({"view_as_complex", "view_as_real"})
 KINKED = frozenset({"relu", "clamp", "clamp_max", "clamp_min"})
-KNOWN = SMOOTH | REDUCING | SELECTING | ARRANGING | COMPLEX | KINKED | {"dropout"}
+KNOWN = {"dropout", *SMOOTH, *REDUCING, *SELECTING, *ARRANGING, *COMPLEX, *KINKED}  # A pattern may add its own.
 TOLERANCE = 1e-9  # far below fp32's resolution; it admits constants written to ten digits
 
 

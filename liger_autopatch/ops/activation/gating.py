@@ -10,10 +10,12 @@ import torch
 from liger_autopatch.core.tracing import graph
 from liger_autopatch.core.tracing.graph import Node, without_casts
 from . import operation
+from .functions import FUNCTIONS, OPERATIONS
 from .kernels import ActivationVariant, GatePacking
 
-_POINTWISE = graph.SMOOTH | {"relu"}
-_FUNCTIONS = ("silu", "gelu_tanh", "gelu", "relu", "relu2")
+graph.KNOWN.update(OPERATIONS)  # The recorder stops at any operation that it has not been told of.
+_POINTWISE = graph.SMOOTH | OPERATIONS
+_FUNCTIONS = [name for name, function in FUNCTIONS.items() if function.is_recognised]
 
 
 class Gating(NamedTuple):
@@ -24,7 +26,7 @@ class Gating(NamedTuple):
 
     @property
     def kernel(self) -> str:
-        return {"silu": "swiglu", "gelu": "geglu", "gelu_tanh": "geglu"}.get(self.variant.function, "activation")
+        return FUNCTIONS[self.variant.function].gated_kernel
 
 
 def describe(variant: ActivationVariant) -> str:
@@ -43,7 +45,9 @@ def find_activation(output: Node, x: Node) -> ActivationVariant | None:
     nodes = graph.ancestors(output, stop=(x,))
     for node in nodes:
         # A kink anywhere but at zero could lie beyond the points that are tried.
-        is_kinked_elsewhere = node.op == "relu" and without_casts(node.args[0]) is not without_casts(x)
+        is_kinked_elsewhere = node.op in OPERATIONS - graph.SMOOTH and without_casts(node.args[0]) is not without_casts(
+            x
+        )
         if "rounding_mode" in node.kwargs:
             return None
         if node.op not in _POINTWISE or is_kinked_elsewhere or node.value.dtype not in (x.value.dtype, torch.float32):
