@@ -189,7 +189,7 @@ def main(names):
         seen = set()
         is_nvidia = name.startswith("sm_")
         gpu = runtime.Device(1, is_nvidia, int(name[3:-1]) if is_nvidia else 9, SHARED_MEMORY[name])
-        for module in (attention.launchers, gemm, grouped_gemm, scan):
+        for module in (runtime, attention.launchers, gemm, grouped_gemm, scan):
             module.describe_device = lambda device, gpu=gpu: gpu
         scan.tiling_for.cache_clear()
         attention.launchers._setup.cache_clear()

@@ -119,5 +119,5 @@ def test_torchs_grouped_matmul_is_used_only_where_it_is_known_to_be_right(major,
 
 
 def test_gpus_without_tensor_cores_for_triton_get_the_reference(monkeypatch):
-    monkeypatch.setattr(grouped_gemm, "describe_device", lambda _: runtime.Device(40, True, 7, 2**16))
+    monkeypatch.setattr(runtime, "describe_device", lambda _: runtime.Device(40, True, 7, 2**16))
     check_without_kernels(moe(FP32))
