@@ -25,7 +25,6 @@ from liger_autopatch.core.validation.samples import Sampler
 from . import flash, launchers
 from .launchers import EmptyRows, Options, Setup
 
-__all__ = ["EmptyRows", "Options", "reference", "run", "weights"]
 _LOW_BITS = 2**32 - 1
 
 

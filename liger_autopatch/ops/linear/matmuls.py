@@ -33,7 +33,7 @@ class Layer(NamedTuple, Generic[T]):
     mask: T | None = None  # (..., in). It is true where the adapter's dropout keeps a value. The caller rescales.
 
 
-class LinearResults(NamedTuple):
+class Projected(NamedTuple):
     outputs: tuple[Tensor, ...]
     layers: tuple[Layer[Tensor], ...]  # the matrices to save, each a cast or an alias of the given tensor
     low_rank: Tensor | None  # scale * x A', (rows, sum of the ranks)
@@ -85,7 +85,7 @@ def _low_rank(rows: Tensor, layers: Sequence[Layer[Tensor]], stacked: Tensor, sc
     return found
 
 
-def forward(x: Tensor, layers: Sequence[Layer[Tensor]], scale: float, base: Tensor | None = None) -> LinearResults:
+def forward(x: Tensor, layers: Sequence[Layer[Tensor]], scale: float, base: Tensor | None = None) -> Projected:
     """`x` is (..., in), already in the matmul dtype. For a single layer with no weight, `base` is `x W' + bias`."""
     dtype, outputs, kept = x.dtype, [], []
     if (given := _stacked(layers)) is None:
@@ -93,7 +93,7 @@ def forward(x: Tensor, layers: Sequence[Layer[Tensor]], scale: float, base: Tens
             weight = _as_read(weight, dtype)
             outputs.append(_linear(x, weight, bias))
             kept.append(Layer(weight))
-        return LinearResults(tuple(outputs), tuple(kept), None)
+        return Projected(tuple(outputs), tuple(kept), None)
 
     rows, adapter_dtype = matrix(x), matmul_dtype(given)
     stacked = cast(given, adapter_dtype)
@@ -115,10 +115,10 @@ def forward(x: Tensor, layers: Sequence[Layer[Tensor]], scale: float, base: Tens
         outputs.append(y.view(*leading, y.shape[1]).detach())
         lora_a = casts[index] if casts else _as_read(layer.lora_a, adapter_dtype)
         kept.append(Layer(weight, None, lora_a, lora_b, layer.mask))
-    return LinearResults(tuple(outputs), tuple(kept), low_rank)
+    return Projected(tuple(outputs), tuple(kept), low_rank)
 
 
-def saved_without_outputs(x: Tensor, layers: Sequence[Layer[Tensor]], scale: float) -> LinearResults:
+def saved_without_outputs(x: Tensor, layers: Sequence[Layer[Tensor]], scale: float) -> Projected:
     """Computes only what `forward` saves, and leaves the outputs empty. Only an adapter reads `x`."""
     given, low_rank = _stacked(layers), None
     adapter_dtype = x.dtype if given is None else matmul_dtype(given)
@@ -128,7 +128,7 @@ def saved_without_outputs(x: Tensor, layers: Sequence[Layer[Tensor]], scale: flo
         Layer(_as_read(weight, x.dtype), None, _as_read(lora_a, adapter_dtype), _as_read(lora_b, adapter_dtype), mask)
         for weight, _, lora_a, lora_b, mask in layers
     ]
-    return LinearResults(tuple([x.new_empty(0) for _ in layers]), tuple(kept), low_rank)
+    return Projected(tuple([x.new_empty(0) for _ in layers]), tuple(kept), low_rank)
 
 
 def outputs_of(

@@ -26,7 +26,7 @@ from liger_autopatch.ops.norm import launchers as norm_launchers
 from liger_autopatch.ops.norm import operation as norm_op
 from liger_autopatch.ops.norm.launchers import Norm
 from . import matmuls
-from .matmuls import Layer, LinearResults, matrix
+from .matmuls import Layer, Projected, matrix
 from .packed import Packed, Weights, unpacked, without_unpacked
 
 
@@ -126,11 +126,11 @@ def kept_input(spec: Spec, x: Tensor, source: NormOperands) -> Tensor | None:
 
 def multiply(
     x: Tensor, layers: Sequence[Layer], scale: float, packed: Weights, base: Tensor | None = None
-) -> LinearResults:
+) -> Projected:
     if not packed:
         return matmuls.forward(x, layers, scale, base)
     outputs, kept, low_rank = matmuls.forward(x, unpacked(layers, packed), scale, base)
-    return LinearResults(outputs, without_unpacked(kept, packed), low_rank)
+    return Projected(outputs, without_unpacked(kept, packed), low_rank)
 
 
 def forward(spec: Spec, inputs: Inputs[Tensor], needs: Inputs[Need]) -> tuple[tuple[Tensor, ...], Saved]:
@@ -285,9 +285,7 @@ def prepare(
     for projection in projections:
         layers.append(projection.layer)
         scale = scale if projection.lora_a is None else projection.scale
-    norm, handover = (
-        (None, []) if source is None else (source.norm, [NormOperands(source.x, source.weight, source.bias)])
-    )
+    norm, handover = (None, []) if source is None else (source.norm, [NormOperands(*source[1:])])
     spec = Spec(scale, x.shape, x.dtype, norm, copies_input, handover, packed_weights(projections))
     return spec, Inputs(x, base, tuple(layers))
 
@@ -311,10 +309,8 @@ def run(
 
 def add_adapter(base: Tensor, x: Tensor, adapter: Projection, copies_input: bool = False) -> Tensor:
     """Adds the adapter's output to `base`, the output of any base layer. The caller has checked `require_fit`."""
-    spec, inputs = prepare(
-        cast(x, matmul_dtype(x)), [adapter._replace(weight=None, bias=None)], None, copies_input, base
-    )
-    return _run(spec, inputs)[0]
+    layers = [adapter._replace(weight=None, bias=None)]
+    return _run(*prepare(cast(x, matmul_dtype(x)), layers, None, copies_input, base))[0]
 
 
 @or_reference

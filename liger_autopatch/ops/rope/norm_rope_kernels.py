@@ -25,8 +25,7 @@ from liger_autopatch.core.runtime import (
 from liger_autopatch.ops.common.partial_sums import add_up
 from liger_autopatch.ops.norm.kernels import inverse_root
 from liger_autopatch.ops.norm.launchers import Norm
-from . import kernels
-from .kernels import load_pairs, store_pairs
+from .kernels import RopeLayout, empty_result, head_blocks, load_pairs, store_pairs
 
 WARPS, RESIDENT = 4, 4  # RESIDENT programs share an SM. On an H100, backward takes 1.11 x the memory-bound time.
 
@@ -147,16 +146,16 @@ def _norm_rope(
 
 
 def launch(
-    norm: Norm, layout: kernels.RopeLayout, sides: Sequence[Side], cos: Tensor, sin: Tensor, contiguous: bool = False
+    norm: Norm, layout: RopeLayout, sides: Sequence[Side], cos: Tensor, sin: Tensor, contiguous: bool = False
 ) -> list[SideResult]:
     """`sides` holds the queries and the keys, or only one of the two."""
     size, pairs, tokens = sides[0].x.shape[-1], cos.shape[-1] // 2, layout.batch * layout.length
     kept, half_a_head = size - 2 * pairs, power_of_two(size // 2)
-    q_tiling, k_tiling = (kernels.head_blocks(layout.heads(side.x), 0, half_a_head) for side in (sides[0], sides[-1]))
+    q_tiling, k_tiling = (head_blocks(layout.heads(side.x), 0, half_a_head) for side in (sides[0], sides[-1]))
     programs = ceil_div(tokens, q_tiling[-1])
     if sides[0].grad is not None:
         programs = min(programs, describe_device(cos.device).processors * RESIDENT)
-    outs = [kernels.empty_result(side.x, side.dtype, contiguous) for side in sides]
+    outs = [empty_result(side.x, side.dtype, contiguous) for side in sides]
     sums = [cos.new_empty((programs, size), dtype=torch.float32) if side.weight_dtype else None for side in sides]
     absent = [None] * (2 - len(sides))
     given = [x for side, out in zip(sides, outs, strict=True) for x in (side.x, out, side.grad)]

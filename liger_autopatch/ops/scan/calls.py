@@ -21,7 +21,7 @@ from liger_autopatch.core.tracing.fallbacks import RUNNING_LENGTHS, fallback_of,
 from liger_autopatch.core.tracing.graph import Mismatch
 from liger_autopatch.core.tracing.guards import summarise
 from liger_autopatch.integrations.attention import keywords_read
-from .documents import document_ids, require_documents
+from .documents import require_documents
 from .formulas import FORMULAS, Given, ScanFormula
 
 
@@ -41,6 +41,14 @@ def boundaries_obeyed(fallback: types.FunctionType) -> tuple[str, ...]:
         return ()  # This file has a convolution with no chooser, which would ignore them.
     formulas = (formula for formula in FORMULAS if any(is_nominated(formula, other) for other in beside))
     return next(formulas, ScanFormula).boundaries
+
+
+def document_ids(keyword: str, boundaries: Tensor, batch: int, length: int) -> Tensor:
+    """Turns the boundaries that were passed as `keyword` into an id for each token, without a GPU synchronisation."""
+    if keyword not in RUNNING_LENGTHS:
+        return boundaries
+    tokens = torch.arange(batch * length, device=boundaries.device, dtype=boundaries.dtype)
+    return torch.searchsorted(boundaries.contiguous(), tokens, right=True, out_int32=True).view(batch, length)
 
 
 class Binding:

@@ -5,16 +5,6 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from liger_autopatch.core.tracing.fallbacks import RUNNING_LENGTHS
-
-
-def document_ids(keyword: str, boundaries: Tensor, batch: int, length: int) -> Tensor:
-    """Turns the boundaries that were passed as `keyword` into an id for each token, without a GPU synchronisation."""
-    if keyword not in RUNNING_LENGTHS:
-        return boundaries
-    tokens = torch.arange(batch * length, device=boundaries.device, dtype=boundaries.dtype)
-    return torch.searchsorted(boundaries.contiguous(), tokens, right=True, out_int32=True).view(batch, length)
-
 
 def continues(documents: Tensor | None, like: Tensor) -> Tensor:
     """A (batch, length) tensor in the dtype of `like`: 0 where a row's later documents start, and 1 elsewhere."""

@@ -16,8 +16,7 @@ from liger_autopatch.core.dispatch.plans import OwnPlan, Proceed, Wrapper
 from liger_autopatch.core.dispatch.scope import Args, Kwargs, ScopeVar
 from liger_autopatch.core.tracing.fallbacks import choosers_in, chosen_package, fallback_of
 from liger_autopatch.integrations import masks
-from .calls import boundaries_obeyed
-from .documents import document_ids
+from .calls import boundaries_obeyed, document_ids
 from .formulas import FORMULAS
 
 # This holds the keyword by which the enclosing model tells its scans where documents end, and the keyword's value.

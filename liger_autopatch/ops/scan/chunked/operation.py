@@ -21,7 +21,7 @@ from typing_extensions import NamedTuple
 
 from liger_autopatch.core.autograd.adapter import Operation
 from liger_autopatch.core.autograd.records import Gradient, Need, T
-from liger_autopatch.core.runtime import can_launch
+from liger_autopatch.core.runtime import Unsupported, can_launch
 from liger_autopatch.core.validation import samples
 from liger_autopatch.core.validation.first_use import may_launch_directly, or_reference
 from liger_autopatch.core.validation.samples import Sampler
@@ -148,7 +148,7 @@ def require_shapes(inputs: Inputs[Tensor], names: tuple[str, ...] = Inputs._fiel
 def _kernel_or_reference(spec: Spec, inputs: Inputs[Tensor]) -> Outputs[Tensor]:
     try:
         launchers.require_fit(inputs.k, inputs.v)
-    except launchers.Unsupported:
+    except Unsupported:
         return reference(spec, inputs)
     return run(spec, inputs) if can_launch(*inputs[:7]) else reference(spec, inputs)
 
