@@ -5,8 +5,8 @@ import importlib
 import pkgutil
 from unittest import mock
 
-from liger_autopatch import kernels
-from liger_autopatch.core import runtime
+from liger_autopatch import ops
+from liger_autopatch.core import quantised, runtime
 
 
 @contextlib.contextmanager
@@ -25,6 +25,7 @@ def recorded_launches():
 
 def every_kernel():
     """Each `Kernel` that the package defines."""
-    names = [module.name for module in pkgutil.iter_modules(kernels.__path__, f"{kernels.__name__}.")]
+    folders = [pkgutil.walk_packages(package.__path__, f"{package.__name__}.") for package in (ops, quantised)]
+    names = [module.name for folder in folders for module in folder]
     values = [value for name in names for value in vars(importlib.import_module(name)).values()]
     return {value for value in values if isinstance(value, runtime.Kernel)}
