@@ -1,4 +1,4 @@
-"""Launchers of the norm kernels. `ops/norms.py` has the formula. Inputs are (..., width), and parameters (width,)."""
+"""Launches the norm kernels. `operation.py` has the formula. Inputs are (..., width), and parameters (width,)."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ WIDEST_BLOCK = 16384
 
 @dataclass(frozen=True)
 class NormVariant:
-    """The default is Llama's formula: normalise in fp32, round to the input's dtype, then apply the weight."""
+    """The default normalises in fp32, rounds to the input's dtype, and then applies the weight."""
 
     round_first: bool = True
     weight_offset: float = 0.0
@@ -31,29 +31,29 @@ class NormVariant:
 class Norm(NamedTuple):
     variant: NormVariant
     eps: float
-    dtype: torch.dtype  # of the result
+    dtype: torch.dtype  # the output's dtype
 
 
-class Results(NamedTuple):
+class NormResults(NamedTuple):
     y: Tensor
     total: Tensor | None  # x + branch
-    cast_y: Tensor | None  # y again, in another dtype
-    input_copy: Tensor | None  # of what was normalised: x, or the total
+    cast_y: Tensor | None  # y in a second dtype
+    input_copy: Tensor | None  # a copy of what was normalised: x, or the total
     weight_copy: Tensor | None
     bias_copy: Tensor | None
 
 
-class Gradients(NamedTuple):
+class NormGradients(NamedTuple):
     x: Tensor
     weight: Tensor | None
     bias: Tensor | None
     gate: Tensor | None
-    cast_x: Tensor | None  # x's again, in another dtype
+    cast_x: Tensor | None  # the gradient of x in a second dtype
 
 
 @functools.cache
 def forward_tiling(width: int) -> tuple[int, int, int]:
-    """Rows and columns a program, and its warps: 1.02 to 1.10 x the memory floor on an H100, at widths 128 to 8192."""
+    """A program's rows, columns and warps. On an H100, widths 128 to 8192 take 1.02 to 1.10 x the memory-bound time."""
     block = min(power_of_two(width), WIDEST_BLOCK)
     rows = max(2048 // block, 1)
     return rows, block, max(rows * block // 1024, 4)
@@ -61,15 +61,16 @@ def forward_tiling(width: int) -> tuple[int, int, int]:
 
 @functools.cache
 def backward_tiling(width: int, bytes_read: int, device: torch.device) -> tuple[int, int, int, int, int]:
-    """The same, the most programs, and the pipeline's depth. `bytes_read` is for each value, over all inputs.
+    """A program's rows, columns and warps, the maximum number of programs, and the pipeline's stages.
 
-    On Hopper, loading two tiles ahead takes this from 1.3-1.6 x the memory floor to 1.1-1.3 x.
+    `bytes_read` is for one element, summed over the inputs. On Hopper, prefetching two tiles cuts the time from
+    1.3-1.6 x the memory-bound time to 1.1-1.3 x.
     """
     block = min(power_of_two(width), WIDEST_BLOCK)
-    rows, card = max(4096 // block, 1), describe_device(device)
+    rows, gpu = max(4096 // block, 1), describe_device(device)
     warps, resident = (max(block // 1024, 8), 1) if block > 4096 else (4, 3) if 4 * width <= 3 * block else (8, 2)
-    has_room = width <= block and 2 * rows * block * bytes_read + 16384 <= card.shared_bytes
-    return rows, block, warps, card.processors * resident, 3 if has_room else 1
+    has_room = width <= block and 2 * rows * block * bytes_read + 16384 <= gpu.shared_bytes
+    return rows, block, warps, gpu.processors * resident, 3 if has_room else 1
 
 
 def _formula(variant: NormVariant) -> Constants:
@@ -89,8 +90,8 @@ def forward(
     norm: Norm, x: Tensor, weight: Tensor | None, bias: Tensor | None = None, gate: Tensor | None = None,
     branch: Tensor | None = None, cast_dtype: torch.dtype | None = None, copies_input: bool = False,
     copies_parameters: bool = False,
-) -> Results:  # fmt: skip
-    """The kernel writes any copies too, since a launch of their own would cost the host more than they cost the GPU."""
+) -> NormResults:  # fmt: skip
+    """The kernel also writes any copies, since separate launches would cost more CPU time than they take on the GPU."""
     columns = x.shape[-1]
     rows = x.numel() // columns
     y = empty_rows(x, norm.dtype)
@@ -109,15 +110,15 @@ def forward(
         constants,
         warps,
     )
-    return Results(y, total, cast_y, input_copy, weight_copy, bias_copy)
+    return NormResults(y, total, cast_y, input_copy, weight_copy, bias_copy)
 
 
 def backward(
     norm: Norm, x: Tensor, weight: Tensor | None, gate: Tensor | None, grad_y: Tensor,
     weight_dtype: torch.dtype | None, bias_dtype: torch.dtype | None,
     grad_sum: Tensor | None = None, cast_dtype: torch.dtype | None = None,
-) -> Gradients:  # fmt: skip
-    """A parameter gets a gradient if its dtype is given. `grad_sum`, the residual stream's, is added to that of x."""
+) -> NormGradients:  # fmt: skip
+    """A parameter gets a gradient if its dtype is given. `grad_sum`, the residual's gradient, is added to x's."""
     variant, shape = norm.variant, x.shape
     width = shape[-1] // variant.groups
     rows = x.numel() // shape[-1]
@@ -139,4 +140,4 @@ def backward(
         (width, variant.groups, tile_rows, block, *_formula(variant), stages),
         warps,
     )
-    return Gradients(grad_x, add_up(weight_sums, weight_dtype), add_up(bias_sums, bias_dtype), grad_gate, cast_x)
+    return NormGradients(grad_x, add_up(weight_sums, weight_dtype), add_up(bias_sums, bias_dtype), grad_gate, cast_x)

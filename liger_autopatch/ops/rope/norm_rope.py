@@ -1,6 +1,6 @@
-"""Per-head RMSNorm of queries and keys, or of one tensor, and then the default rotation, in one pass.
+"""Per-head RMSNorm and the default rotation in one pass: `y = rope(rms_norm(x))`, for queries and optionally keys.
 
-Shapes are those of `rotary.py`, and the weights are (head size,). Narrow tables rotate the start of a head.
+Shapes are those of `operation.py`, and the weights are (head size,). Tables narrower than a head rotate its start.
 Saves its inputs.
 """
 
@@ -16,19 +16,19 @@ from liger_autopatch.core.autograd.adapter import Operation
 from liger_autopatch.core.autograd.records import Gradient, Need, T
 from liger_autopatch.core.validation import samples
 from liger_autopatch.core.validation.samples import Sampler
-from liger_autopatch.ops.norm import operation as norms
+from liger_autopatch.ops.norm import operation as norm_op
 from liger_autopatch.ops.norm.launchers import Norm
 from . import operation
-from .kernels import Layout, RopeVariant, find_layout, shared_tables
+from .kernels import RopeLayout, RopeVariant, find_layout, shared_tables
 from .norm_rope_kernels import Side, launch
 from .operation import Pair
 
 
 class Spec(NamedTuple):
     norm: Norm
-    dtypes: tuple[torch.dtype, ...]  # of the results
-    layout: Layout
-    contiguous: bool  # as in `rotary.Rotation`
+    dtypes: tuple[torch.dtype, ...]  # the outputs' dtypes
+    layout: RopeLayout
+    contiguous: bool  # If true, the outputs are contiguous rather than laid out like the inputs.
 
 
 class Inputs(NamedTuple, Generic[T]):
@@ -45,7 +45,7 @@ class Saved(NamedTuple):
 
 
 def reference(norm: Norm, x: Tensor, weight: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    return operation.reference(RopeVariant(), norms.reference(norm, x, weight), cos, sin)
+    return operation.reference(RopeVariant(), norm_op.reference(norm, x, weight), cos, sin)
 
 
 def _sides(inputs: Inputs[Tensor]) -> list[tuple[Tensor, Tensor]]:
@@ -101,6 +101,6 @@ def run(
     norm: Norm, dtypes: tuple[torch.dtype, ...], q: Tensor, k: Tensor | None, q_weight: Tensor, k_weight: Tensor | None,
     cos: Tensor, sin: Tensor, contiguous: bool = False,
 ) -> tuple[Tensor | None, ...]:  # fmt: skip
-    """The kernel, for launchable tensors. There is a result for each of `dtypes`."""
+    """Runs the kernel on tensors that it can read, and returns one output for each of `dtypes`."""
     spec = Spec(norm, dtypes, find_layout(q, k, cos, sin), contiguous)
     return _operation(spec, Inputs(q, k, q_weight, k_weight, *shared_tables(cos, sin)))[: len(dtypes)]

@@ -1,7 +1,7 @@
-"""Mamba-1's scan, whose decay differs for each channel and each value of its state, and so is no matrix product.
+"""The kernels of Mamba-1's scan. Its decay differs for each channel and state value, so it cannot be a matmul.
 
-A program carries some channels along a row, in tiles of (tokens, channels, state). It scans what a token receives, the
-decayed state before its own write: to subtract that write afterwards would cancel when the decay is strong.
+A program carries some channels along a row, in tiles of (tokens, channels, state). Backward scans the decayed state
+before each token's own write, because subtracting that write afterwards would cancel when the decay is strong.
 Sequences are (batch, length, channels) or (batch, length, state), with any strides.
 """
 
@@ -28,10 +28,10 @@ from liger_autopatch.core.runtime import (
 
 LARGEST_STATE = 256
 TOKENS = 16
-_TILE = 2048  # values; backward holds some eight such tiles in the registers of four warps
+_TILE = 2048  # Backward holds about eight tiles of this many values in the registers of four warps.
 
 
-class Gradients(NamedTuple):
+class SelectiveGradients(NamedTuple):
     x: Tensor
     dt: Tensor
     a: Tensor
@@ -41,21 +41,21 @@ class Gradients(NamedTuple):
 
 
 @jit
-def _then(decay: Tile, total: Tile, next_decay: Tile, next_total: Tile) -> Tile:
+def _combine(decay: Tile, total: Tile, next_decay: Tile, next_total: Tile) -> Tile:
     return decay * next_decay, total * next_decay + next_total
 
 
 @jit
 def _scan(decay: Tile, added: Tile, carry: Tile, IS_REVERSED: tl.constexpr) -> Tile:
     """`h = decay * h + added` along the tokens, from `carry`."""
-    if IN_INTERPRETER:  # whose own scan calls Python for every value
+    if IN_INTERPRETER:  # The interpreter's own scan calls Python for every value.
         token, found = tl.arange(0, decay.shape[0])[:, None, None], tl.zeros(decay.shape, tl.float32)
         for step in tl.static_range(decay.shape[0]):
             is_now = token == (decay.shape[0] - 1 - step if IS_REVERSED else step)
             carry = tl.sum(tl.where(is_now, decay * carry + added, 0.0), 0, keep_dims=True)
             found = tl.where(is_now, carry, found)
     else:
-        left, total = tl.associative_scan((decay, added), 0, _then, reverse=IS_REVERSED)
+        left, total = tl.associative_scan((decay, added), 0, _combine, reverse=IS_REVERSED)
         found = left * carry + total
     return found
 
@@ -85,7 +85,7 @@ def _received(
     X: Pointer, DT: Pointer, B: Pointer, decay: Tile, state: Tile, x_token: Tile, dt_token: Tile, b_token: Tile,
     token: Tile, is_channel: Tile, is_value: Tile, length: Tile,
 ) -> Tile:  # fmt: skip
-    """`state` is that before the tile, with the last token's write in it."""
+    """The decayed state that each token receives. `state` is the state after the previous tile's last token."""
     before, is_inside = token - 1, (token % decay.shape[0] > 0) & (token <= length)
     step = load(X + before * x_token, is_inside & is_channel) * load(DT + before * dt_token, is_inside & is_channel)
     return _scan(decay, decay * step * load(B + before * b_token, is_inside & is_value), state, False)
@@ -99,7 +99,7 @@ def selective_forward(
     c_token: Stride, c_value: Stride, length: Count, CHANNELS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr,
     VALUES: tl.constexpr, TOKENS: tl.constexpr, PRECISE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """For backward, it keeps the state before each tile in STATES, and leaves Y out."""
+    """When it runs for backward, it stores the state before each tile in STATES, and Y is None."""
     batch, value = tl.program_id(0).to(tl.int64), tl.arange(0, VALUES)[None, None, :]
     channel = tl.program_id(1).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[None, :, None]
     is_channel, is_value, own = channel < CHANNELS, value < SIZE, channel * SIZE + value
@@ -109,11 +109,8 @@ def selective_forward(
     C += batch * c_batch + value.to(tl.int64) * c_value
     if DOCUMENTS is not None:
         DOCUMENTS += batch * length
-    a, state, tiles = (
-        load(A + own, is_channel & is_value),
-        tl.zeros((1, BLOCK, VALUES), tl.float32),
-        tl.cdiv(length, TOKENS),
-    )
+    a, state = load(A + own, is_channel & is_value), tl.zeros((1, BLOCK, VALUES), tl.float32)
+    tiles = tl.cdiv(length, TOKENS)
     if INITIAL is not None:
         state = load(INITIAL + batch * (CHANNELS * SIZE) + own, is_channel & is_value)
     for tile in range(0, bound(tiles)):
@@ -141,7 +138,7 @@ def selective_backward(
     CHANNELS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, VALUES: tl.constexpr, TOKENS: tl.constexpr,
     PRECISE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """D_A gets each row's share, and D_BC, (batch, programs, length, 2, state), each program's."""
+    """D_A gets a partial sum for each row. D_BC, (batch, programs, length, 2, state), gets one for each program."""
     batch, value = tl.program_id(0).to(tl.int64), tl.arange(0, VALUES)[None, None, :]
     channel = tl.program_id(1).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[None, :, None]
     is_channel, is_value, own = channel < CHANNELS, value < SIZE, channel * SIZE + value
@@ -182,12 +179,12 @@ def selective_backward(
 
 def require_fit(x: Tensor, a: Tensor) -> None:
     if a.shape[1] > LARGEST_STATE:
-        raise Unsupported(f"its state has over {LARGEST_STATE} values for each channel")
+        raise Unsupported(f"its state has {a.shape[1]} values a channel, and the kernel takes at most {LARGEST_STATE}")
     if not (x.numel() and a.numel()):
         raise Unsupported("the batch is empty")
 
 
-class Scan:
+class SelectiveLauncher:
     """The launches of one call."""
 
     def __init__(self, x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, documents: Tensor | None) -> None:
@@ -200,7 +197,7 @@ class Scan:
         self.strides = (*x.stride(), *dt.stride(), *b.stride(), *c.stride())
         self.constants = (self.channels, self.size, block, values, TOKENS, x.dtype == torch.float32)
 
-    def _wide(self, *shape: int) -> Tensor:
+    def _empty_fp32(self, *shape: int) -> Tensor:
         return self.x.new_empty((self.batch, *shape), dtype=torch.float32)
 
     def _launch(self, kernel: Kernel, *pointers: Tensor | None) -> None:
@@ -208,16 +205,19 @@ class Scan:
         kernel(self.grid, (*self.given, *pointers), self.strides, (self.length,), self.constants, 4)
 
     def forward(self, initial: Tensor | None, with_final: bool) -> tuple[Tensor, Tensor | None]:
-        y, final = self.x.new_empty(self.x.shape), self._wide(self.channels, self.size) if with_final else None
+        y, final = self.x.new_empty(self.x.shape), self._empty_fp32(self.channels, self.size) if with_final else None
         self._launch(selective_forward, initial, y, final, None)
         return y, final
 
-    def backward(self, initial: Tensor | None, d_y: Tensor, d_final: Tensor | None) -> Gradients:
-        states = self._wide(ceil_div(self.length, TOKENS), self.channels, self.size)
+    def backward(self, initial: Tensor | None, d_y: Tensor, d_final: Tensor | None) -> SelectiveGradients:
+        states = self._empty_fp32(ceil_div(self.length, TOKENS), self.channels, self.size)
         self._launch(selective_forward, initial, None, None, states)
         d_x, d_dt = self.x.new_empty(self.x.shape), self.dt.new_empty(self.x.shape)
-        d_a, d_bc = self._wide(self.channels, self.size), self._wide(self.grid[1], self.length, 2, self.size)
+        d_a, d_bc = (
+            self._empty_fp32(self.channels, self.size),
+            self._empty_fp32(self.grid[1], self.length, 2, self.size),
+        )
         d_initial = None if initial is None else initial.new_empty(initial.shape)
         self._launch(selective_backward, states, d_y, d_final, d_x, d_dt, d_a, d_bc, d_initial)
         d_b, d_c = d_bc.sum(1).unbind(2)
-        return Gradients(d_x, d_dt, d_a.sum(0), d_b, d_c, d_initial)
+        return SelectiveGradients(d_x, d_dt, d_a.sum(0), d_b, d_c, d_initial)

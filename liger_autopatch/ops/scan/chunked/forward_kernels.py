@@ -1,4 +1,4 @@
-"""The chunked scan's forward kernels. `ops/chunked_scan.py` has the formula.
+"""The chunked scan's forward kernels. `operation.py` has the formula.
 
 In a chunk that starts from the state S, the tokens write U = beta V, or with the delta rule U = T beta (V - e K S).
 Here e is each token's decay since the chunk's start, and T undoes what its earlier tokens have written to the same key.
@@ -18,30 +18,30 @@ from .tiles import (
     QUERY_SCALE,
     TO_END,
     carried,
-    close_product,
     decays,
     factor,
     first_state,
     inverse_root,
     load_tile,
-    product,
+    matmul,
+    matmul_3_terms,
     store_tile,
 )
 
-RESET = tl.constexpr(-1e4)  # the log of a decay that leaves nothing, as at a document's start
+RESET = tl.constexpr(-1e4)  # This log decay erases the state, as at a document's start.
 
 
 @jit
 def _inverse(lower: Tile, CHUNK: tl.constexpr, PRECISE: tl.constexpr) -> Tile:
-    """Of the identity plus a strictly lower triangle. Each round joins the diagonal blocks in pairs.
+    """Inverts the identity plus a strictly lower triangular matrix. Each round merges the diagonal blocks in pairs.
 
-    A power series would take as many products, but its terms cancel badly when keys repeat.
+    A power series would take as many matmuls, but its terms cancel badly when keys repeat.
     """
     row, column = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
     inverse = tl.where(row == column, 1.0, tl.where((row ^ column) == 1, -lower, 0.0))
     for level in range(1, CHUNK.bit_length() - 1):
         joins = tl.where((row ^ column) >> level == 1, lower, 0.0)
-        inverse -= close_product(close_product(inverse, joins, None, PRECISE), inverse, None, PRECISE)
+        inverse -= matmul_3_terms(matmul_3_terms(inverse, joins, None, PRECISE), inverse, None, PRECISE)
     return inverse
 
 
@@ -52,7 +52,7 @@ def scan_prepare(
     k_head: Stride, length: Count, scale: Real, eps: Real, NORMALISES: tl.constexpr, HEADS: tl.constexpr,
     GROUP: tl.constexpr, KEY: tl.constexpr, KEYS: tl.constexpr, CHUNK: tl.constexpr, PRECISE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """All that a chunk needs and that does not depend on the state."""
+    """Computes everything that a chunk needs and that does not depend on the state."""
     place, chunks = tl.program_id(0).to(tl.int64), tl.cdiv(length, CHUNK)
     batch, head, start = place // chunks // HEADS, place // chunks % HEADS, place % chunks * CHUNK
     token = tl.arange(0, CHUNK)
@@ -87,7 +87,7 @@ def scan_prepare(
         k = load_tile(K, k_token, length - start, KEY, CHUNK, KEYS)
         gap = (high[:, None] - high[None, :]) + (low[:, None] - low[None, :])
         left = exp(tl.where(token[:, None] > token[None, :], gap, float("-inf")), PRECISE)
-        lower = product(k, tl.trans(k), None, PRECISE) * left * ((beta * key_scale)[:, None] * key_scale[None, :])
+        lower = matmul(k, tl.trans(k), None, PRECISE) * left * ((beta * key_scale)[:, None] * key_scale[None, :])
         store_tile(INVERSE + place * (CHUNK * CHUNK), _inverse(lower, CHUNK, PRECISE), CHUNK, CHUNK, CHUNK)
 
 
@@ -99,9 +99,9 @@ def scan_forward(
     HEADS: tl.constexpr, GROUP: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr, KEYS: tl.constexpr,
     VALUES: tl.constexpr, CHUNK: tl.constexpr, PRECISE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program carries some values of one head's state along a row. For backward, it keeps STATES and WRITES.
+    """A program carries some value columns of one head's state along a row. For backward, it stores STATES and WRITES.
 
-    Tiles have those values as their rows, so that the state is always a product's left operand, in registers.
+    Tiles are transposed, so that the state is always a matmul's left operand and stays in registers.
     """
     row, column, chunks = tl.program_id(0).to(tl.int64), tl.program_id(1) * VALUES, tl.cdiv(length, CHUNK)
     batch, head, values = row // HEADS, row % HEADS, VALUE - column
@@ -119,21 +119,21 @@ def scan_forward(
         if INVERSE is None:
             writes = beta * v
         else:
-            residual = beta * (v - from_start * key_scale[None, :] * product(before, tl.trans(k), None, PRECISE))
+            residual = beta * (v - from_start * key_scale[None, :] * matmul(before, tl.trans(k), None, PRECISE))
             inverse = load_tile(INVERSE + place * (CHUNK * CHUNK), CHUNK, CHUNK, CHUNK, CHUNK, CHUNK)
-            writes = product(residual, tl.trans(inverse), None, PRECISE)
+            writes = matmul(residual, tl.trans(inverse), None, PRECISE)
         if OUT is None:
             store_tile(STATES + (place * VALUE + column) * KEY, before, KEY, values, KEY)
             store_tile(WRITES + at, tl.trans(writes), HEADS * VALUE, tokens, values)
         else:
             q = tl.trans(load_tile(Q + start * q_token, q_token, tokens, KEY, CHUNK, KEYS))
-            scores = product(k, q, None, PRECISE) * decays(own, CHUNK, True, PRECISE) * key_scale[:, None]
-            out = product(writes, scores, product(before, q, None, PRECISE) * from_start, PRECISE)
+            scores = matmul(k, q, None, PRECISE) * decays(own, CHUNK, True, PRECISE) * key_scale[:, None]
+            out = matmul(writes, scores, matmul(before, q, None, PRECISE) * from_start, PRECISE)
             out *= factor(own, QUERY_SCALE, CHUNK)[None, :]
             if SKIP is not None:
                 out += tl.load(SKIP + head).to(tl.float32) * v
             store_tile(OUT + at, tl.trans(out), HEADS * VALUE, tokens, values)
         lasting = writes * (factor(own, TO_END, CHUNK) * key_scale)[None, :]
-        state = carried(state, product(lasting, k, None, PRECISE), own, CHUNK)
+        state = carried(state, matmul(lasting, k, None, PRECISE), own, CHUNK)
     if FINAL is not None:
         store_tile(FINAL + row * (KEY * VALUE) + column, tl.trans(state).to(tl.float32), VALUE, KEY, values)
