@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import threading
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -11,11 +10,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from liger_autopatch.core import _torch
 from liger_autopatch.core.dispatch import exposure
 from liger_autopatch.core.dispatch.dispatcher import DISPATCHERS
 from liger_autopatch.core.dispatch.patched import PatchedFunction
 from liger_autopatch.core.dispatch.scope import Args, Kwargs, Scope, running
+from liger_autopatch.core.module_copy import snapshot_of, with_tensors_replaced
 from liger_autopatch.core.runtime import PLAIN_TYPES
 from liger_autopatch.core.selection import Kernels
 from liger_autopatch.core.tracing.sandbox.cache import Answer
@@ -24,9 +23,6 @@ from liger_autopatch.integrations.attention import enable_sdpa_backends, sdpa_ba
 from liger_autopatch.layer.plan import LayerPlan, LayerPlans
 from liger_autopatch.ops.attention import borrowed_keys
 from .call import Call
-
-_TABLES = ("_parameters", "_buffers")
-_NO_HOOKS: dict[str, dict] = {name: {} for name in _torch.HOOK_TABLES}
 
 
 class _Inside(threading.local):
@@ -52,49 +48,17 @@ def leaf_like(x: Tensor) -> Tensor:
     return x.detach().requires_grad_(x.requires_grad)
 
 
-def twin_of(module: nn.Module, replaced: dict[int, object]) -> nn.Module:
-    """A copy around other weights. The module itself may be running in another thread."""
-    if id(module) not in replaced:
-        twin = replaced[id(module)] = object.__new__(type(module))
-        state = vars(twin)
-        state.update(vars(module))
-        for name in [name for name, x in state.items() if type(x) in PLAIN_TYPES]:
-            state[name] = replaced.get(id(state[name]), state[name])
-        for table in _TABLES:
-            state[table] = state[table] and {name: replaced.get(id(x), x) for name, x in state[table].items()}
-        state["_modules"] = {name: None if x is None else twin_of(x, replaced) for name, x in module._modules.items()}
-    return replaced[id(module)]  # type: ignore[return-value]
-
-
 def twin_for(call: Call, layer: nn.Module, tensors: Sequence[Tensor]) -> nn.Module:
     """`layer` around the weights among `tensors`, which stand for `call.differentiable()`."""
     weights = zip(map(id, call.form.weights(layer)), tensors[len(call.inputs) :], strict=True)
-    return twin_of(layer, dict(weights))
-
-
-def snapshot_of(module: nn.Module, copies: dict[int, object]) -> nn.Module:
-    """A copy around the same weights, which later hooks and later changes of settings or adapters do not reach.
-
-    What the modules share, their copies share too, since a plan's guards may depend on that.
-    """
-    if id(module) not in copies:
-        state = vars(copies.setdefault(id(module), object.__new__(type(module))))
-        for name, x in vars(module).items():
-            if name == "config" or type(x) in (dict, list, set):
-                if id(x) not in copies:
-                    copies[id(x)] = copy.copy(x) if name == "config" else x.copy()
-                x = copies[id(x)]
-            state[name] = x
-        children = {name: x if x is None else snapshot_of(x, copies) for name, x in module._modules.items()}
-        state.update(_NO_HOOKS, _modules=children)
-    return copies[id(module)]  # type: ignore[return-value]
+    return with_tensors_replaced(layer, dict(weights))
 
 
 def without_weights(layer: nn.Module) -> nn.Module:
     """A snapshot that may outlive the layer's weights, since its own have a shape and take no memory."""
     plain = [x for x in (*layer.parameters(), *layer.buffers()) if type(x) in PLAIN_TYPES]
-    empty: dict[int, object] = {id(x): nn.Parameter(x.new_empty(()).expand_as(x), x.requires_grad) for x in plain}
-    return twin_of(snapshot_of(layer, {}), empty)
+    empty = {id(x): nn.Parameter(x.new_empty(()).expand_as(x), x.requires_grad) for x in plain}
+    return with_tensors_replaced(snapshot_of(layer), empty)
 
 
 @contextlib.contextmanager

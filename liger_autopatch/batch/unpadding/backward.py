@@ -26,6 +26,7 @@ from liger_autopatch.core.dispatch.dispatcher import DISPATCHERS
 from liger_autopatch.core.dispatch.patched import PATCHED, PatchedFunction
 from liger_autopatch.core.dispatch.plans import Pattern
 from liger_autopatch.core.dispatch.scope import Args, Kwargs, Scope, running
+from liger_autopatch.core.module_copy import snapshot_of, with_tensors_replaced
 from liger_autopatch.core.runtime import Declined, Unsupported, require_eager
 from liger_autopatch.core.selection import selection
 from liger_autopatch.core.tracing.sandbox.cache import is_cache
@@ -146,9 +147,9 @@ class _SpareRun:
             ]
 
         def run(*aliases: Tensor) -> list[Tensor]:
-            replaced: dict[int, object] = dict(zip(map(id, weights), aliases[len(given) :], strict=True))
+            replaced = dict(zip(map(id, weights), aliases[len(given) :], strict=True))
             with _torch.disable_dispatch_modes():  # Under one, stock code would run, and draw other masks.
-                return self(ordinary.twin_of(layer, replaced), aliases[: len(given)], True)
+                return self(with_tensors_replaced(layer, replaced), aliases[: len(given)], True)
 
         return differentiate(run, [*given, *values], needs, grads)
 
@@ -162,7 +163,7 @@ class _OnDemand(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         if is_unread:  # A checkpoint's recomputation ends as soon as the tensors are saved.
             return (tensors[0].new_empty(()),)
-        ctx.run, ctx.layer = run, ordinary.snapshot_of(run.layer, {})
+        ctx.run, ctx.layer = run, snapshot_of(run.layer)
         ctx.weights, ctx.versions = [x.detach() for x in tensors[count:]], _torch.versions_of(tensors[count:])
         ctx.is_leaf = [x.is_leaf for x in tensors if x.requires_grad]
         return tuple(run(run.layer, tensors[:count], False))

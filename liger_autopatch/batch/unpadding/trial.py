@@ -144,10 +144,10 @@ class _Trial:
         self._examples: dict[LayerPlan, tuple[object, list[Tensor]]] = {}
         self._latest: tuple[Tensor, int] | None = None  # the last layer's hidden states, and their version
         for layer in _layers_of(model):
-            vars(self.twin.of(layer))["forward"] = functools.partial(self._layer, layer)
+            vars(self.twin.copy(layer))["forward"] = functools.partial(self._layer, layer)
         for module in filter(bodies.is_watched, root.model.modules()):
-            self.twin.of(module).register_forward_hook(self._require_upstream)
-        self.twin.of(model).register_forward_pre_hook(self._require_upstream)
+            self.twin.copy(module).register_forward_hook(self._require_upstream)
+        self.twin.copy(model).register_forward_pre_hook(self._require_upstream)
 
     def _require_upstream(self, module: nn.Module, *_: object) -> None:
         if self.at:
@@ -199,7 +199,7 @@ class _Trial:
         return x.is_meta or torch.equal(x, before)
 
     def _learn(self, layer: nn.Module, args: Args, kwargs: Kwargs) -> _Call:
-        patched, twin = _patched_forward(layer, self.kernels), self.twin.of(layer)
+        patched, twin = _patched_forward(layer, self.kernels), self.twin.copy(layer)
         given, has_scans = [x.clone() for x in tensors_of(args, kwargs)], takes_documents(patched, layer)
         kwargs = kwargs | {DOCUMENTS: row_numbers(_REAL)} if has_scans else kwargs
         args, kwargs = install.bind(patched, (twin, *args), kwargs)
@@ -240,7 +240,7 @@ class _Trial:
         return result, routed
 
     def _buffer_versions(self) -> list[tuple[Tensor, int]]:
-        return [(x, _torch.version_of(x)) for x in self.twin.of(self.root.model).buffers()]
+        return [(x, _torch.version_of(x)) for x in self.twin.copy(self.root.model).buffers()]
 
     def _random_like(self, x: Tensor) -> Tensor:
         return self.twin.normal(*x.shape) if x.is_floating_point() else torch.arange(x.numel()).view_as(x) % 2
@@ -251,7 +251,7 @@ class _Trial:
         try:
             with self.mode:
                 sys.setprofile(self._require_library)
-                result = self.twin.of(self.root.model)(**map_tensors(self.probe, Tensor.clone))
+                result = self.twin.copy(self.root.model)(**map_tensors(self.probe, Tensor.clone))
         finally:
             sys.setprofile(None)
         if self._foreign is not None:  # the model's code has caught it

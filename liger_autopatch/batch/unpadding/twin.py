@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from liger_autopatch.core import _torch
 from liger_autopatch.core.dispatch.children import patched_forward
 from liger_autopatch.core.dispatch.scope import Args, Kwargs
+from liger_autopatch.core.module_copy import TENSOR_TABLES, ModuleCopier
 from liger_autopatch.integrations import experts, unsharded
 from liger_autopatch.integrations.attention import only_collects_outputs
 from liger_autopatch.integrations.patchers import package_of
@@ -30,17 +31,21 @@ _SUMS = frozenset({"add", "radd", "iadd", "sub", "rsub", "isub"})
 _MATMULS = frozenset({"mm", "addmm", "matmul", "__matmul__"})
 _OFFSETS = 4096  # stand-ins start at different places in shared random numbers, so that few are alike
 _LARGEST_COPY = 2**20  # elements; a larger table of floats gets a stand-in too
+_NO_NUMBERS = torch.empty(0, dtype=torch.float32, device="cpu")
+_TABLES = {name: type(x) for name, x in vars(nn.Module()).items() if isinstance(x, dict)}  # Most of them hold hooks.
 
 
-class Twin:
+class Twin(ModuleCopier):
+    keeps_hooks = True  # `edit` chooses which.
+
     def __init__(self, model: nn.Module) -> None:
+        super().__init__()
         self.generator = torch.Generator().manual_seed(0)
         self._numbers: dict[float, Tensor] = {}  # by their scale
         self._storages: dict[int, Tensor] = {}  # of the matrices' stand-ins, by address
         self._made = 0
-        self._copies: dict[int, object] = {}
         self._shapes = unsharded.flattened_shapes(model)
-        self.of(model)
+        self.copy(model)
 
     def normal(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self.generator, dtype=torch.float32)
@@ -77,11 +82,11 @@ class Twin:
 
     def _value(self, name: str, value: object) -> object:
         if isinstance(value, nn.Module):
-            return self.of(value)
+            return self.copy(value)
         if isinstance(value, Tensor):
             return self._tensor(name, value)
         if isinstance(value, types.MethodType) and isinstance(value.__self__, nn.Module):
-            return types.MethodType(self._function(value.__func__), self.of(value.__self__))
+            return types.MethodType(self._function(value.__func__), self.copy(value.__self__))
         if name.endswith("forward"):
             return self._function(value)
         if type(value) is dict:
@@ -89,7 +94,7 @@ class Twin:
         if type(value) in (list, tuple, set):
             return type(value)(self._value(name, item) for item in value)  # type: ignore[attr-defined, call-arg]
         if name == "config":
-            return self._copies.setdefault(id(value), copy.copy(value))
+            return self.copies.setdefault(id(value), copy.copy(value))
         return value
 
     def _function(self, function: Any) -> Any:
@@ -106,28 +111,27 @@ class Twin:
         rebound.__kwdefaults__ = function.__kwdefaults__
         return rebound
 
-    def of(self, module: nn.Module) -> nn.Module:
+    def copy(self, module: nn.Module, substitute: nn.Module | None = None) -> nn.Module:
         module = unsharded.unwrapped(module)
-        known = self._copies.get(id(module))
-        if isinstance(known, nn.Module):
-            return known
         if isinstance(module, nn.Linear) and type(module).__module__.startswith("bitsandbytes"):
-            return self.of(self._copies.setdefault(-id(module), _unquantised(module)))  # type: ignore[arg-type]
-        twin = self._copies[id(module)] = object.__new__(type(module))
-        state, shapes = vars(twin), self._shapes.get(id(module), {})
-        state.update(vars(_BLANK), **{name: type(vars(_BLANK)[name])() for name in _TABLES})
+            substitute = nn.Linear(module.in_features, module.out_features, module.bias is not None, device="meta")
+        return super().copy(module, substitute)
+
+    def edit(self, module: nn.Module, state: dict) -> None:
+        shapes = self._shapes.get(id(module), {})
         for name, value in vars(module).items():
-            if name in ("_parameters", "_buffers", "_modules"):
+            if name in TENSOR_TABLES:
                 state[name] = {key: self._value(key, item) for key, item in dict.items(value) if key not in shapes}
-            elif name not in _TABLES and name not in shapes and name != _torch.COMPILED_CALL:
-                state[name] = self._value(name, value)
+            elif name in shapes or name == _torch.COMPILED_CALL:
+                del state[name]
+            else:
+                state[name] = _TABLES[name]() if name in _TABLES else self._value(name, value)
         state["_parameters"].update({name: self._stand_in(name, shape) for name, shape in shapes.items()})
         state["_forward_hooks"].update({at: x for at, x in module._forward_hooks.items() if only_collects_outputs(x)})
         if state.get("gradient_checkpointing"):
             state["gradient_checkpointing"] = False
-        if type(state.get("chunk_size")) is int and any(isinstance(x, nn.Conv1d) for x in twin.children()):
+        if type(state.get("chunk_size")) is int and any(isinstance(self.copy(x), nn.Conv1d) for x in module.children()):
             state["chunk_size"] = min(state["chunk_size"], 8)  # a scan's memory grows with its square
-        return twin
 
     @staticmethod
     @contextlib.contextmanager
@@ -165,12 +169,3 @@ class Repeatable(KeepsPlans):
             product = twin.product(args[-2], args[-1], args[-1].shape[1])
             return product if kwargs.get("out") is None else kwargs["out"].copy_(product)
         return func(*args, **kwargs)
-
-
-def _unquantised(layer: nn.Linear) -> nn.Linear:
-    return nn.Linear(layer.in_features, layer.out_features, layer.bias is not None, device="meta")
-
-
-_NO_NUMBERS = torch.empty(0, dtype=torch.float32, device="cpu")
-_BLANK = nn.Module()
-_TABLES = frozenset(name for name, value in vars(_BLANK).items() if isinstance(value, dict))  # of hooks, mostly

@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from liger_autopatch import reporting
 from liger_autopatch.core import _torch
+from liger_autopatch.core.module_copy import ModuleCopier
 from liger_autopatch.core.runtime import DTYPES, KernelError, Unsupported, matmul_dtype
 from liger_autopatch.core.tracing import quantised
 from liger_autopatch.core.trees import leaves_of, map_leaves
@@ -56,16 +57,17 @@ class KeepingFp64(TorchFunctionMode):
         return args[0].double() if is_cast and args[0].dtype not in DTYPES else result
 
 
-class _Copies:
+class _ArgumentCopier(ModuleCopier):
     """The arguments again, cut off from the user's autograd graph and hooks, and widened if `dtype` is given."""
 
     def __init__(self, dtype: torch.dtype | None, differentiable: bool) -> None:
+        super().__init__()
         self.dtype, self.differentiable = dtype, differentiable
         self.leaves: list[Tensor] = []
 
     def __call__(self, value: Any) -> Any:
         if isinstance(value, nn.Module):
-            return self._module(value)
+            return self.copy(value)
         if type(value) not in (Tensor, nn.Parameter):
             return value
         copy = value.clone() if value.is_inference() else value.detach()
@@ -79,26 +81,26 @@ class _Copies:
         """A layer may update its state as it runs, as an observer or a spectral norm does."""
         return self(state.detach().clone() if type(state) is Tensor and not state.requires_grad else state)
 
-    def _module(self, module: nn.Module) -> nn.Module:
-        if self.dtype is not None and (plain := quantised.as_plain(module)) is not None:  # which has no wider product
-            return self._module(plain)
-        copy = object.__new__(type(module))
-        state = {name: self._own(value) if isinstance(value, Tensor) else value for name, value in vars(module).items()}
-        copy.__dict__.update(state, **{name: {} for name in _torch.HOOK_TABLES}, **{_torch.COMPILED_CALL: None})
-        copy.__dict__.pop("forward", None)
-        if self.dtype == torch.float64 and hasattr(module, "has_gate"):  # the grouped product has no fp64
-            copy.config = copying.copy(module.config)
-            vars(copy.config)["_experts_implementation_internal"] = "eager"
-        for name, make in (("_parameters", self), ("_buffers", self._own), ("_modules", self)):
-            copy.__dict__[name] = {key: make(value) for key, value in vars(module)[name].items()}
-        return copy
+    def copy(self, module: nn.Module, substitute: nn.Module | None = None) -> nn.Module:
+        """A quantised layer has no wider matmul, so the reference uses its dequantised weight."""
+        return super().copy(module, substitute if self.dtype is None else quantised.as_plain(module))
+
+    def edit(self, module: nn.Module, state: dict) -> None:
+        state.update({name: self._own(x) for name, x in state.items() if isinstance(x, Tensor)})
+        for table, make in (("_parameters", self), ("_buffers", self._own)):
+            state[table] = {name: make(x) for name, x in state[table].items()}
+        state[_torch.COMPILED_CALL] = None
+        state.pop("forward", None)
+        if self.dtype == torch.float64 and hasattr(module, "has_gate"):  # The grouped matmul has no fp64.
+            state["config"] = copying.copy(module.config)
+            vars(state["config"])["_experts_implementation_internal"] = "eager"
 
 
 def _results(
     function: Function, args: Args, differentiable: bool, dtype: torch.dtype | None = None
 ) -> list[Tensor | None]:
     """Outputs, then the gradients of a fixed random combination of them."""
-    copies = _Copies(dtype, differentiable)
+    copies = _ArgumentCopier(dtype, differentiable)
     outputs: list[Tensor] = [y for y in leaves_of(function(*map_leaves(args, copies))) if isinstance(y, Tensor)]
     ends = [y for y in outputs if y.requires_grad]
     if not ends or not copies.leaves:
