@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import weakref
 from typing import Any
 
@@ -11,10 +10,9 @@ import torch
 from torch import Tensor
 
 from liger_autopatch.core import _torch
+from liger_autopatch.core.autograd.adapter import SECOND_BACKWARD
 from .layout import Band, Documents, KeyRanges
 from .terms import Reach, Span
-
-_FSDP = "torch.distributed.fsdp"  # its hooks gather weights, and leave the gradient alone
 
 
 class Padding:
@@ -55,16 +53,8 @@ class Padding:
         self.zero_gradients: weakref.WeakKeyDictionary[torch.UntypedStorage, object] = weakref.WeakKeyDictionary()
         self.hook_tables: list[dict] = []  # of the hooks that gradients pass between two layers
 
-    def watch_hooks(self, x: Tensor) -> None:
-        if x.requires_grad:
-            x.register_hook(lambda _: None).remove()  # This makes the table that later hooks go into.
-            self.hook_tables.append(_torch.gradient_hooks_of(x))  # type: ignore[arg-type]
-
     def is_known_to_be_zero(self, grad: Tensor) -> bool:
-        """At the spare positions. A hook could have edited it through `.data`, which leaves no trace."""
-        hooks = [hook for table in self.hook_tables for hook in table.values()]
-        if not all(map(_is_fsdps, hooks)):
-            return False
+        """Whether `grad` was made here with zeros at the spare positions, and its version shows no edit since."""
         return type(grad) is Tensor and self.zero_gradients.get(grad.untyped_storage()) == _state_of(grad)
 
     def note_ranges(self, ranges: KeyRanges, has_empty_rows: bool, sees_itself: bool) -> None:
@@ -127,11 +117,6 @@ def _state_of(x: Tensor) -> object:
     return x.shape, x.stride(), x.storage_offset(), x.dtype, _torch.version_of(x)
 
 
-def _is_fsdps(hook: object) -> bool:
-    function = hook.func if isinstance(hook, functools.partial) else hook
-    return str(getattr(function, "__module__", "")).startswith(_FSDP)
-
-
 class _Split(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, padding: Padding, with_spare: bool, x: Tensor) -> tuple[Tensor, ...]:
@@ -184,7 +169,7 @@ def _released(ctx: Any) -> Padding:
     """A node lives for as long as the script keeps its loss, and must not keep the batch's indices for that long."""
     padding = ctx.padding
     if padding is None:
-        raise RuntimeError("Trying to backward through the graph a second time. Pass retain_graph=True the first time.")
+        raise RuntimeError(SECOND_BACKWARD)
     if not _torch.is_graph_kept():
         ctx.padding = None
     return padding

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .layout import Band, Documents, KeyRanges
 from .padding import Padding
-from .terms import Chunks, Packing, Reach, Repositioned, Span, Spans, Tangled, Term, factors
+from .terms import Chunks, Packing, Reach, Repositioned, Span, Spans, Tangled, Term, factors, tighter
 
 _SCANNED_AT_ONCE = 2**24  # entries of a mask whose terms are unknown
 
@@ -84,10 +84,6 @@ def _true_run(allowed: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return first, count, (runs <= 1).all()
 
 
-def _tighter(a: int | None, b: int | None) -> int | None:
-    return b if a is None else a if b is None else min(a, b)
-
-
 class _Learning:
     """The mask as `reach`, inside `enclosure`, inside `rest`. Without the last it is a band."""
 
@@ -105,7 +101,7 @@ class _Learning:
             if isinstance(plain, Reach):
                 if isinstance(part, Repositioned):
                     self.spans.require_consecutive(part, packing)
-                self.reach = Reach(*map(_tighter, self.reach, plain))
+                self.reach = Reach(*(tighter(min, a, b) for a, b in zip(self.reach, plain, strict=True)))
             elif isinstance(plain, (Packing, Chunks)):
                 self.enclosure = self.enclosure.within(self.spans.of(part, packing))
             else:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
+
+Limit = TypeVar("Limit")
 
 
 class Reach(NamedTuple):
@@ -61,14 +63,14 @@ class Span(NamedTuple):
     end: Tensor | None = None
 
     def within(self, other: Span) -> Span:
-        return Span(_pick(torch.maximum, self.first, other.first), _pick(torch.minimum, self.end, other.end))
+        return Span(tighter(torch.maximum, self.first, other.first), tighter(torch.minimum, self.end, other.end))
 
 
 class Tangled(Exception):
     """The terms are combined in a way that only evaluating the mask can settle."""
 
 
-def _pick(choose: Callable[[Tensor, Tensor], Tensor], a: Tensor | None, b: Tensor | None) -> Tensor | None:
+def tighter(choose: Callable[[Limit, Limit], Limit], a: Limit | None, b: Limit | None) -> Limit | None:
     return b if a is None else a if b is None else choose(a, b)
 
 

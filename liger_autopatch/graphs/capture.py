@@ -14,7 +14,6 @@ from liger_autopatch.core import _torch
 from liger_autopatch.core.runtime import Declined
 from liger_autopatch.core.trees import leaves_of, map_tensors, tensors_in
 from .call import Call
-from .cuda import Graph
 from .draws import Draw, Draws
 from .eager import Ran, Setting, leaf_like, twin_for
 from .policy import Kind
@@ -75,7 +74,7 @@ class Capture:
         self.live_weights: list[int] = []
         self._saved_bytes = 0  # in the trial run
         self.tally = Tally()
-        self.graphs: list[Graph] = []
+        self.graphs: list[torch.cuda.CUDAGraph] = []
         if needs_trial:
             self._try_out(call)
         passes = self._passes(call)

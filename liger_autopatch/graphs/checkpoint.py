@@ -83,11 +83,11 @@ class _Shortcut(OwnPlan, Replacement):
         return patched.stock(*args, **kwargs) if result is None else result
 
 
-around_checkpoint: list[Pattern] = []  # other features' patterns for torch's `checkpoint`
+wrappers: list[Pattern] = []  # `UnpadPattern` adds its own, which run around `_Shortcut`.
 
 
 def install_dispatcher() -> None:
     """Only once a feature needs it, since it costs every checkpointed call a little."""
     function = inspect.unwrap(torch.utils.checkpoint.checkpoint, stop=PATCHED.__contains__)
     if function not in PATCHED and install.can_patch(function) and home(function) == _MODULE:
-        install.install(function, _MODULE, "checkpoint", False, [_Shortcut(function), *around_checkpoint])
+        install.install(function, _MODULE, "checkpoint", False, [_Shortcut(function), *wrappers])

@@ -6,7 +6,6 @@ import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Protocol
 
 import torch
 
@@ -15,10 +14,6 @@ from liger_autopatch.core.runtime import Declined
 from liger_autopatch.core.tracing.outside import collector_paused
 from liger_autopatch.ops.loss.logits.streams import reads_no_logits
 from .policy import memory_budget
-
-
-class Graph(Protocol):
-    def replay(self) -> None: ...
 
 
 class Device:
@@ -89,9 +84,9 @@ class Scratch:
         self._handle = torch.cuda.graph_pool_handle()
         # A stream of its own puts cuBLAS's workspace in this memory. Elsewhere, freeing one graph could unmap it.
         self._stream = torch.cuda.Stream(device)
-        self._first: Graph | None = None  # torch cannot use a pool again once its last graph is gone
+        self._first: torch.cuda.CUDAGraph | None = None  # torch cannot use a pool again once its last graph is gone
 
-    def capture(self, work: Callable[[], None]) -> Graph:
+    def capture(self, work: Callable[[], None]) -> torch.cuda.CUDAGraph:
         """`work` is recorded, and none of it is run."""
         free, total = torch.cuda.mem_get_info(self.device)
         if free < memory_budget(total, 0):  # a capture can neither use torch's cached memory nor release it

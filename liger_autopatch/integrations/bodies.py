@@ -17,6 +17,7 @@ from liger_autopatch.core._torch import version_of
 from liger_autopatch.core.tracing.trusted import is_pythons
 from .models import text_config
 from .patchers import function_of
+from .sharding import FSDP, is_defined_in
 
 ROUTER_LOGITS = "router_logits"
 CACHE_NAMES = ("cache", "past_key_values", "cache_params")
@@ -25,7 +26,7 @@ _OWN = __name__.partition(".")[0]
 _REQUIRED = frozenset({"torch", "transformers", "huggingface_hub", "numpy", "packaging", "typing_extensions", _OWN})
 _OPTIONAL = frozenset({"peft", "trl", "accelerate", "deepspeed", "bitsandbytes", "kernels"})
 # These hooks gather weights or collect outputs, and show the script nothing.
-_BLIND_HOOKS = ("torch.distributed.fsdp", _torch.REPLICATE_MODULE, "deepspeed.runtime.zero", _CAPTURING)
+_BLIND_HOOKS = (FSDP, _torch.REPLICATE_MODULE, "deepspeed.runtime.zero", _CAPTURING)
 _NEVER_CALLED = frozenset({nn.ModuleDict, nn.ParameterDict, type(None)})
 _SETTINGS = (int, float, str, np.generic)
 _BLANK = nn.Module()  # only a global hook applies to it
@@ -71,17 +72,13 @@ def text_setting(model: nn.Module, name: str) -> int | None:
     return found if type(found) is int else None
 
 
-def _home_of(hook: object) -> str:
-    return getattr(function_of(hook), "__module__", None) or ""
-
-
 def is_watched(module: nn.Module) -> bool:
     """Whether a hook or a compiler sees the module's tensors."""
     state = vars(module)
     if state.get(_torch.COMPILED_CALL) or type(module).__module__.startswith(_torch.COMPILER_PACKAGE):
         return True
     hooks = [hook for table in _torch.hooks_in(state) for hook in table.values()]
-    return not _torch.is_unhooked(_BLANK) or not all(_home_of(hook).startswith(_BLIND_HOOKS) for hook in hooks)
+    return not _torch.is_unhooked(_BLANK) or not all(is_defined_in(hook, _BLIND_HOOKS) for hook in hooks)
 
 
 def settings_of(config: object) -> Hashable:

@@ -1,20 +1,31 @@
-"""The marks that DDP, FSDP and DeepSpeed leave on a model's outputs and in its autograd graph."""
+"""Recognises what DDP, FSDP and DeepSpeed add to a model, and finds the shapes that it had before it was sharded.
+
+Nothing here communicates with another rank.
+"""
 
 from __future__ import annotations
 
-import functools
 import re
+import sys
+from collections import defaultdict
+from collections.abc import Sequence
 
 import torch
+from torch import Tensor, nn
 
-_PACKAGES = ("torch.distributed", "deepspeed")
+from liger_autopatch.core import _torch
+from .patchers import function_of
+
+FSDP = "torch.distributed.fsdp"
 _PASSING_NODES = re.compile(r"(_DDPSink|RegisterPostBackwardFunction|(Pre|Post)BackwardFunction\w*)Backward")
 
 
+def is_defined_in(function: object, packages: str | tuple[str, ...]) -> bool:
+    return (getattr(function_of(function), "__module__", None) or "").startswith(packages)
+
+
 def is_sharding_code(function: object) -> bool:
-    while isinstance(function, functools.partial):
-        function = function.func
-    return (getattr(function, "__module__", None) or "").startswith(_PACKAGES)
+    return is_defined_in(function, ("torch.distributed", "deepspeed"))
 
 
 def only_passes_gradients(node_name: str) -> bool:
@@ -25,3 +36,26 @@ def only_passes_gradients(node_name: str) -> bool:
 def may_release_weights() -> bool:
     """A sharded weight is taken away as soon as its module, or the unit around it, returns."""
     return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+def _is_fsdp(module: nn.Module) -> bool:
+    return isinstance(module, getattr(sys.modules.get(FSDP), "FullyShardedDataParallel", ()))
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    return module.module if _is_fsdp(module) else module  # type: ignore[return-value]
+
+
+def whole_shape(weight: Tensor) -> Sequence[int]:
+    """ZeRO-3 leaves an empty tensor in a weight's place. A DTensor has the whole shape as it is."""
+    return getattr(weight, "ds_shape", weight.shape)
+
+
+def flattened_shapes(model: nn.Module) -> dict[int, dict[str, Sequence[int]]]:
+    """The weights that FSDP 1 has flattened, by their module's id and their name."""
+    shapes: dict[int, dict[str, Sequence[int]]] = defaultdict(dict)
+    for unit in filter(_is_fsdp, model.modules()):
+        for flat in unit.params:  # type: ignore[union-attr]
+            for module, name, shape in _torch.flattened_weights(flat):
+                shapes[id(module)][name] = shape
+    return shapes

@@ -11,7 +11,9 @@ from torch import Tensor
 
 from liger_autopatch import reporting
 from liger_autopatch.batch.padding import Padding
+from liger_autopatch.core import _torch
 from liger_autopatch.core.dispatch.health import Health
+from liger_autopatch.integrations.sharding import FSDP, is_defined_in
 
 IGNORED = -100
 # From the mask's shape, the model's arguments and its padding token's id: the positions that a head reads.
@@ -61,6 +63,16 @@ class PaddedBatch(Padding):
         self.is_worth_splitting = is_worth_splitting  # to skip in backward alone would save more than it costs
         self.reason: str | None = None  # why a layer kept its padding
         self.is_skipped = False
+
+    def watch_hooks(self, x: Tensor) -> None:
+        if x.requires_grad:
+            x.register_hook(lambda _: None).remove()  # This makes the table that later hooks go into.
+            self.hook_tables.append(_torch.gradient_hooks_of(x))  # type: ignore[arg-type]
+
+    def is_known_to_be_zero(self, grad: Tensor) -> bool:
+        """A hook could edit `grad` through `.data`, which leaves no trace. FSDP's hooks only gather weights."""
+        hooks = [hook for table in self.hook_tables for hook in table.values()]
+        return all(is_defined_in(hook, FSDP) for hook in hooks) and super().is_known_to_be_zero(grad)
 
     def count_skipped(self, in_forward: bool) -> None:
         if not self.is_skipped:

@@ -10,7 +10,6 @@ from liger_autopatch.batch.mask import recipe_of
 from liger_autopatch.core import _torch
 from liger_autopatch.core.dispatch.plans import OwnPlan, Proceed, Wrapper
 from liger_autopatch.core.dispatch.scope import Args, Kwargs
-from liger_autopatch.graphs import checkpoint
 from liger_autopatch.ops.attention.mask_pattern import CURRENT_PADDING
 from .skipping import current, run_turn
 
@@ -22,10 +21,10 @@ class _AroundCheckpoint(OwnPlan, Wrapper):
         return True
 
 
-class _FlatInputs(_AroundCheckpoint):
+class FlatInputs(_AroundCheckpoint):
     """The checkpoint then keeps and recomputes only the flat row, and replay can do without the checkpoint."""
 
-    def find(self, args: Args, kwargs: Kwargs) -> _FlatInputs | None:
+    def find(self, args: Args, kwargs: Kwargs) -> FlatInputs | None:
         skipping = current.skipping
         if skipping is None or len(args) < 2 or not skipping.expects(layer := _layer_of(args[0])):
             return None
@@ -43,13 +42,13 @@ class _FlatInputs(_AroundCheckpoint):
         return run_turn(turn, run, args[1:], function.keywords)
 
 
-class _MasksKeptBack(_AroundCheckpoint):
+class MasksNotSaved(_AroundCheckpoint):
     """Keeps the mask out of a reentrant checkpoint's saved tensors while those are offloaded.
 
     It could come back as an ordinary tensor. The second run would then keep the padding, and draw other dropout masks.
     """
 
-    def find(self, args: Args, kwargs: Kwargs) -> _MasksKeptBack | None:
+    def find(self, args: Args, kwargs: Kwargs) -> MasksNotSaved | None:
         is_at_risk = kwargs.get("use_reentrant") is not False and _torch.saved_tensors_hooks(True)
         return self if is_at_risk and CURRENT_PADDING.get() is not None else None
 
@@ -68,7 +67,3 @@ def _layer_of(function: object) -> Any:
     if type(function) is not functools.partial or len(function.args) > 1:
         return None
     return function.args[0] if function.args else getattr(function.func, "__self__", None)
-
-
-checkpoint.around_checkpoint += [_FlatInputs(), _MasksKeptBack()]
-install = checkpoint.install_dispatcher

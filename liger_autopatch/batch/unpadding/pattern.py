@@ -20,15 +20,17 @@ from liger_autopatch.core.dispatch.scope import Args, Kwargs, running
 from liger_autopatch.core.runtime import Declined, Unsupported
 from liger_autopatch.core.selection import selection
 from liger_autopatch.core.tracing.probe import Probe
+from liger_autopatch.graphs import checkpoint
 from liger_autopatch.integrations import bodies
 from liger_autopatch.integrations.models import is_model_class
 from liger_autopatch.integrations.peft import has_lora
 from liger_autopatch.layer.pattern import LayerPattern
 from liger_autopatch.ops.attention.mask_pattern import CURRENT_PADDING
 from liger_autopatch.reporting import harmless
-from . import checkpoints, trial
+from . import trial
 from .batch import PaddedBatch, before_labelled, labelled, needed_by
 from .callers import Root, find_root
+from .checkpoints import FlatInputs, MasksNotSaved
 from .skipping import Skipping, current
 
 LEAST_SHARE = 0.05
@@ -140,7 +142,7 @@ class ModelPlan(Wrapper):
         if not (is_worth_splitting or (proof is not None and _has_enough_padding(model, needed))):
             self.health.count_stock(_TOO_SMALL)
             return None, None
-        checkpoints.install()
+        checkpoint.install_dispatcher()
         batch = PaddedBatch(real, needed, mask.device, self.health, is_worth_splitting)
         if proof is not None and not proof.covers(batch):
             batch.reason, proof = "its convolutions or scans read the padding before a token that is needed", None
@@ -212,7 +214,8 @@ class UnpadPattern(Pattern):
     replaces = probes = helps_decoding = False
 
     def __init__(self, layers: LayerPattern) -> None:
-        self.layers = layers  # whose plans it shares
+        self.layers = layers
+        checkpoint.wrappers += FlatInputs(), MasksNotSaved()
 
     def claims(self, patched: PatchedFunction, module: nn.Module) -> bool:
         return is_model_class(type(module)) and "attention_mask" in patched.stock.__code__.co_varnames[: patched.arity]

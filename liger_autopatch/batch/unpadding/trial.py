@@ -9,9 +9,7 @@ A short batch stands for all others only in the libraries' own code, so any othe
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import gc
 import inspect
 import random
 import sys
@@ -30,6 +28,7 @@ from liger_autopatch.core.dispatch.patched import PATCHED, PatchedFunction
 from liger_autopatch.core.dispatch.scope import Args, Kwargs, running
 from liger_autopatch.core.runtime import Declined
 from liger_autopatch.core.selection import Kernels, selection
+from liger_autopatch.core.tracing.outside import collector_paused
 from liger_autopatch.core.tracing.probe import in_fresh_thread
 from liger_autopatch.core.trees import leaves_of, map_tensors, tensors_in
 from liger_autopatch.integrations import bodies
@@ -291,13 +290,8 @@ def _are_same(ours: Sequence[Any], stock: Sequence[Any]) -> bool:
 
 
 def _prove_apart(root: Root, model: nn.Module, kernels: Kernels, names: set[str]) -> Proof:
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(checking.against_stock())
-        stack.enter_context(torch.no_grad())
-        stack.enter_context(torch.random.fork_rng([]))
-        if gc.isenabled():  # a finaliser would look like the model's own code
-            gc.disable()
-            stack.callback(gc.enable)
+    # A finaliser that the garbage collector ran would look like the model's own code.
+    with checking.against_stock(), torch.no_grad(), torch.random.fork_rng([]), collector_paused():
         return _Trial(root, model, kernels, names).prove()
 
 

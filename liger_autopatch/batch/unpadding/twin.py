@@ -21,7 +21,7 @@ from liger_autopatch.core import _torch
 from liger_autopatch.core.dispatch.children import patched_forward
 from liger_autopatch.core.dispatch.scope import Args, Kwargs
 from liger_autopatch.core.module_copy import TENSOR_TABLES, ModuleCopier
-from liger_autopatch.integrations import experts, unsharded
+from liger_autopatch.integrations import experts, sharding
 from liger_autopatch.integrations.attention import only_collects_outputs
 from liger_autopatch.integrations.patchers import package_of
 from liger_autopatch.layer.plan import KeepsPlans
@@ -44,7 +44,7 @@ class Twin(ModuleCopier):
         self._numbers: dict[float, Tensor] = {}  # by their scale
         self._storages: dict[int, Tensor] = {}  # of the matrices' stand-ins, by address
         self._made = 0
-        self._shapes = unsharded.flattened_shapes(model)
+        self._shapes = sharding.flattened_shapes(model)
         self.copy(model)
 
     def normal(self, *shape: int) -> Tensor:
@@ -77,7 +77,7 @@ class Twin(ModuleCopier):
     def _tensor(self, name: str, x: Tensor) -> Tensor:
         is_weight = isinstance(x, nn.Parameter) or x.requires_grad or x.is_meta or x.numel() > _LARGEST_COPY
         if x.is_floating_point() and is_weight:
-            return self._stand_in(name, unsharded.whole_shape(x))
+            return self._stand_in(name, sharding.whole_shape(x))
         return x.detach().to("cpu", torch.float32 if x.is_floating_point() else x.dtype, copy=True)
 
     def _value(self, name: str, value: object) -> object:
@@ -112,7 +112,7 @@ class Twin(ModuleCopier):
         return rebound
 
     def copy(self, module: nn.Module, substitute: nn.Module | None = None) -> nn.Module:
-        module = unsharded.unwrapped(module)
+        module = sharding.unwrapped(module)
         if isinstance(module, nn.Linear) and type(module).__module__.startswith("bitsandbytes"):
             substitute = nn.Linear(module.in_features, module.out_features, module.bias is not None, device="meta")
         return super().copy(module, substitute)
