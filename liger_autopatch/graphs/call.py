@@ -17,14 +17,34 @@ from liger_autopatch.core._torch import allows_tf32
 from liger_autopatch.core.dispatch.scope import Args, Kwargs, running
 from liger_autopatch.core.runtime import Declined
 from liger_autopatch.core.tracing import quantised
+from liger_autopatch.core.tracing.probe import Recording
+from liger_autopatch.core.tracing.sandbox.library import stock_of
 from liger_autopatch.core.trees import map_tensors, tensors_in
-from liger_autopatch.integrations.attention import sdpa_backends
+from liger_autopatch.integrations.attention import is_sdpa, sdpa_backends
+from liger_autopatch.layer.spec import LayerSpec, is_active_dropout
+from liger_autopatch.layer.tokens import TAKE_SHAPES
 from . import policy
 from .policy import Kind
-from .spec import Form
 
 _matmul = torch.backends.cuda.matmul
 _FILLED_LATER = frozenset({list, dict, collections.OrderedDict, collections.UserDict})
+# transformers hands these numbers to every layer, for the loss and for flash attention. They change with each batch.
+_PASSED_THROUGH = frozenset({"num_items_in_batch", "max_length_q", "max_length_k"})
+
+
+class Form(LayerSpec):
+    """What a layer plan says about capturing its layers. Raises Declined if they cannot be captured."""
+
+    def __init__(self, recording: Recording, layer: nn.Module, lends_keys: bool) -> None:
+        super().__init__(recording, layer, lends_keys)
+        # Eager attention is recorded as one node, whose formula is known only if the kernel takes it.
+        self.has_eager_attention = not all(is_sdpa(stock_of(node.target)) for node in self.attentions)
+        uses_sizes = any(x.sized and x.op not in TAKE_SHAPES and x.op != "attention" for x in recording.nodes)
+        self.unread_numbers = frozenset() if uses_sizes else _PASSED_THROUGH
+        self.why_exact = self.why_mixing  # If it is set, batches cannot be padded to a length bucket.
+        size, dropouts = recording.inputs[1].value.shape[:2], filter(is_active_dropout, recording.nodes)
+        if self.why_exact is None and any(node.value.shape[:2] != size for node in dropouts):
+            self.why_exact = "its dropout is not on rows of tokens, so a mask drawn for the real ones would not fit"
 
 
 class Input(NamedTuple):

@@ -15,9 +15,9 @@ from liger_autopatch.core.runtime import Declined
 from liger_autopatch.core.trees import leaves_of, map_tensors, tensors_in
 from .call import Call
 from .draws import Draw, Draws
-from .eager import Ran, Setting, leaf_like, twin_for
 from .policy import Kind
 from .pool import Buffer, Pool
+from .rerun import Ran, Setting, leaf_like, twin_for
 from .stash import Stash
 from .tally import Tally, uncounted
 

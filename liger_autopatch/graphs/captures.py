@@ -16,15 +16,16 @@ from liger_autopatch.core.dispatch.patched import PatchedFunction
 from liger_autopatch.core.dispatch.verify import WrongResult
 from liger_autopatch.core.runtime import Declined, KernelError
 from liger_autopatch.core.selection import selection
+from liger_autopatch.layer import checkpoint
+from liger_autopatch.layer.eager import Modes
 from liger_autopatch.layer.plan import LayerPlan, LayerPlans
-from . import checkpoint, cuda, policy
-from .call import Call
+from . import cuda, policy
+from .call import Call, Form
 from .capture import Capture, NeedsExactSize
 from .check import NotNow, check
-from .eager import Modes, Setting, without_weights
 from .policy import Kind
 from .pool import Pool, pools
-from .spec import Form
+from .rerun import Setting, without_weights
 
 OTHER_STREAM = "it is called on another stream than the graphs' buffers belong to"
 _ALIGNMENT = 16  # bytes; Triton compiles another kernel for a pointer that lacks it

@@ -10,8 +10,8 @@ from liger_autopatch.core.dispatch.verify import WrongResult
 from liger_autopatch.core.runtime import Declined, matmul_dtype
 from .call import Call
 from .capture import Capture, gradients_of
-from .eager import leaf_like
 from .policy import Kind
+from .rerun import leaf_like
 from .tally import uncounted
 
 # At another size a product may sum in another order, and a router may then break a tie the other way. A graph that has

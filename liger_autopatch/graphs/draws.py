@@ -13,8 +13,8 @@ from torch import Tensor
 from liger_autopatch.core.runtime import Declined
 from liger_autopatch.layer.plan import KeepsPlans
 from liger_autopatch.ops.attention.operation import draw_seed
+from .call import Form
 from .pool import Buffer, Pool
-from .spec import Form
 
 
 class Draw(NamedTuple):

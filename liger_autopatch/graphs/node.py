@@ -19,9 +19,9 @@ from liger_autopatch.core.autograd.adapter import differentiate, joined
 from liger_autopatch.core.autograd.records import Gradient
 from liger_autopatch.core.autograd.unused import hide_from_hooks
 from liger_autopatch.core.runtime import PLAIN_TYPES
+from liger_autopatch.layer.eager import drawing_from
 from .call import Call
 from .capture import Capture
-from .eager import drawing_from
 from .policy import Kind
 
 _GONE = torch.empty(0, device="meta")

@@ -18,16 +18,16 @@ from liger_autopatch.core.dispatch.verify import WrongResult
 from liger_autopatch.core.runtime import Declined, KernelError, Unsupported, require_eager
 from liger_autopatch.core.selection import selection
 from liger_autopatch.integrations import caches
+from liger_autopatch.layer import eager
+from liger_autopatch.layer.checkpoint import Checkpointing, outside_region
 from liger_autopatch.layer.pattern import LayerFinder, SharingPlans
 from liger_autopatch.layer.plan import LayerPlan, NoPlan
 from liger_autopatch.ops.attention import borrowed_keys
 from liger_autopatch.ops.attention.weights import ARE_ASKED_FOR, ASKED_FOR
-from . import cuda, eager, node
-from .call import Call
+from . import cuda, node
+from .call import Call, Form
 from .captures import OTHER_STREAM, Captures
-from .checkpoint import Checkpointing, outside_region
 from .policy import BUSY, Kind
-from .spec import Form
 
 
 class Replayer(Checkpointing):

@@ -31,9 +31,9 @@ from liger_autopatch.core.runtime import Declined, Unsupported, require_eager
 from liger_autopatch.core.selection import selection
 from liger_autopatch.core.tracing.sandbox.cache import is_cache
 from liger_autopatch.core.trees import map_tensors, tensors_in
-from liger_autopatch.graphs import eager as ordinary
-from liger_autopatch.graphs.checkpoint import Checkpointing
 from liger_autopatch.integrations.bodies import ROUTER_LOGITS, collected_outputs
+from liger_autopatch.layer import eager
+from liger_autopatch.layer.checkpoint import Checkpointing
 from liger_autopatch.layer.pattern import SharingPlans
 from liger_autopatch.layer.plan import LayerPlans
 from liger_autopatch.ops.attention import borrowed_keys
@@ -81,7 +81,7 @@ class _SpareRun:
 
     def __init__(self, splitter: Splitter, decision: _Decision, args: Args, kwargs: Kwargs) -> None:
         self.splitter, self.decision, self.layer = splitter, decision, args[0]
-        self.modes, self.count = ordinary.Modes.current(args[1].device.type), len(decision.form.inputs)
+        self.modes, self.count = eager.Modes.current(args[1].device.type), len(decision.form.inputs)
         self.attention, self.revision = decision.form.patched_attention(), selection.revision
         self.call = decision.form.with_blank_cache(*map_tensors((args, kwargs), lambda _: _ANY_TENSOR))
 
@@ -91,10 +91,10 @@ class _SpareRun:
         if self.loan is not None:
             attended = self._borrow(self.loan, layer, attended)
         args, kwargs = form.with_blank_cache(*with_tensors(*self.call, tensors), None if attended else _stop_at_cache)
-        with self.modes.entered(with_gradients), ordinary.drawing_from(_generator(args[1].device), seed):
+        with self.modes.entered(with_gradients), eager.drawing_from(_generator(args[1].device), seed):
             running.scope.override(self.attention, None, functools.partial(self._attend, iter(attended)), True)
             try:
-                return tensors_in([ordinary.run(self.splitter.patched, (layer, *args[1:]), kwargs)])
+                return tensors_in([eager.run(self.splitter.patched, (layer, *args[1:]), kwargs)])
             except _KeysFound as found:
                 return list(found.args)
 
@@ -105,9 +105,9 @@ class _SpareRun:
             return loan.attended
         tensors = [loan.mask if is_mask else x for x, is_mask in zip(needed, self.decision.form.is_mask, strict=True)]
         args, kwargs = with_tensors(*self.call, tensors)
-        drawing_again = ordinary.drawing_from(_generator(args[1].device), loan.random_state)
+        drawing_again = eager.drawing_from(_generator(args[1].device), loan.random_state)
         with self.modes.entered(True), drawing_again, borrowed_keys.collecting() as found:
-            ordinary.run(self.splitter.patched, (layer, *args[1:]), kwargs)
+            eager.run(self.splitter.patched, (layer, *args[1:]), kwargs)
         return found
 
     def _attend(self, attended: Iterator[Tensor], args: Args, kwargs: Kwargs) -> tuple[Tensor, None]:
@@ -203,12 +203,12 @@ class Splitter(Checkpointing):
         self.expecting: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
 
     def find(self, args: Args, kwargs: Kwargs) -> Splitter | None:
-        batch = None if ordinary.inside.layer else _batch_of(args, kwargs)
+        batch = None if eager.inside.layer else _batch_of(args, kwargs)
         return self if batch is not None and batch.is_worth_splitting else None
 
     def call(self, patched: PatchedFunction, args: Args, kwargs: Kwargs) -> object:
         decision = recompute.decide_by(self, self._decide, args, kwargs)
-        return ordinary.run(patched, args, kwargs) if decision is None else self._run(decision, args, kwargs, False)
+        return eager.run(patched, args, kwargs) if decision is None else self._run(decision, args, kwargs, False)
 
     def in_place_of_region(self, args: Args, kwargs: Kwargs) -> object:
         """Only the needed tokens' run is checkpointed, so that backward repeats nothing else and can be replayed."""
@@ -279,7 +279,7 @@ class Splitter(Checkpointing):
                 function = functools.partial(self.patched.function, args[0], **flat_kwargs)
                 result = checkpoint(function, *flat_args[1:], use_reentrant=False)
             else:
-                result = ordinary.run(self.patched, flat_args, flat_kwargs)
+                result = eager.run(self.patched, flat_args, flat_kwargs)
         if is_checkpointed:
             run.loan = _Loan(attended, needed[form.is_mask.index(True)], state)
             attended = [args[1].new_empty(0) if is_mask else x for x, is_mask in zip(needed, form.is_mask, strict=True)]

@@ -21,11 +21,11 @@ from liger_autopatch.core.runtime import Declined
 from liger_autopatch.core.tracing.graph import Node
 from liger_autopatch.core.tracing.sandbox.library import stock_of
 from liger_autopatch.core.trees import leaves_of, map_tensors, tensors_in
-from liger_autopatch.graphs import bucket_padding as filler
-from liger_autopatch.graphs.spec import Form
 from liger_autopatch.integrations.attention import is_sdpa
 from liger_autopatch.integrations.bodies import ROUTER_LOGITS, collecting
 from liger_autopatch.layer.plan import LayerPlan, LayerPlans, NoPlan
+from liger_autopatch.layer.spec import LayerSpec
+from liger_autopatch.layer.tokens import ALONG_A_DIMENSION, RESHAPING, Tokens, read_by_attention
 from liger_autopatch.ops.attention.empty_rows import empty_rows_of_sdpa
 from liger_autopatch.ops.attention.operation import EmptyRows
 from .batch import PaddedBatch
@@ -62,15 +62,14 @@ class Input(NamedTuple):
         return parts if self.has_rows else [part[0] for part in parts]
 
 
-class FlatForm(Form):
+class FlatForm(LayerSpec):
     """Raises Declined unless tokens meet only in attention, under the layer's mask, and in scans that know the rows."""
 
     def __init__(self, plan: LayerPlan, layer: nn.Module) -> None:
         super().__init__(plan.recording, layer)
         if self.why_mixing is not None:
             raise Declined(self.why_mixing)
-        nodes, tokens = plan.recording.nodes, filler.Tokens(plan.recording)
-        self.attentions = [node for node in nodes if node.op == "attention"]
+        nodes, tokens = plan.recording.nodes, Tokens(plan.recording)
         self.scans = sum(node.op == "scan" for node in nodes)
         for node in nodes:
             _require_rows_apart(node, tokens)
@@ -104,10 +103,10 @@ class FlatForm(Form):
         return patched
 
 
-def _require_rows_apart(node: Node, tokens: filler.Tokens) -> None:
-    """`filler.prove` has shown that positions do not mix. A flat row has lost the rows, so those must not either."""
+def _require_rows_apart(node: Node, tokens: Tokens) -> None:
+    """`LayerSpec` has shown that positions do not mix. A flat row has lost the rows, so those must not either."""
     if node.op == "attention":
-        if not isinstance(filler.read_by_attention(node)[4], Node):
+        if not isinstance(read_by_attention(node)[4], Node):
             raise Declined("its attention is not given the padding mask")
     elif node.op == "scan" and DOCUMENTS not in node.kwargs:
         raise Declined("its convolutions or scans cannot be told where a row ends")
@@ -119,12 +118,12 @@ def _require_rows_apart(node: Node, tokens: filler.Tokens) -> None:
         """What the operation must keep: for a reshape the values between two rows, and otherwise the rows' number."""
         if (dim := rows_in(x)) is None:
             return None
-        return x.shape[dim:].numel() if node.op in filler.RESHAPING else x.shape[dim]
+        return x.shape[dim:].numel() if node.op in RESHAPING else x.shape[dim]
 
     sources = [x.value for x in node.inputs if tokens.dims(x.value) and rows_in(x.value) is not None]
     results = [x for x in leaves_of(node.value) if isinstance(x, Tensor) and x.numel()]
     if sources and not node.op.startswith("new_"):
-        dim = node.argument(1, "dim") if node.op.removesuffix("_") in filler.ALONG_A_DIMENSION else None
+        dim = node.argument(1, "dim") if node.op.removesuffix("_") in ALONG_A_DIMENSION else None
         is_along_rows = type(dim) is int and dim % sources[0].ndim == rows_in(sources[0])
         if is_along_rows or any(layout(x) != layout(sources[0]) for x in results):
             raise Declined(f"its {node.op} works across rows")
@@ -132,7 +131,7 @@ def _require_rows_apart(node: Node, tokens: filler.Tokens) -> None:
 
 def _gives_zeros(attention: Node, hidden: Tensor) -> bool:
     """Whether a query that sees no key gets zeros, with gradients or without."""
-    q, k, v = (x.value for x in filler.read_by_attention(attention)[1:4])
+    q, k, v = (x.value for x in read_by_attention(attention)[1:4])
     with torch.enable_grad():
         like = [torch.empty(0, 0, 0, x.shape[3], dtype=x.dtype, device=hidden.device) for x in (q, k, v)]
         kinds = {empty_rows_of_sdpa(like[0].requires_grad_(trains), *like[1:]) for trains in (False, True)}

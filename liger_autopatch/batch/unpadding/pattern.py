@@ -20,10 +20,10 @@ from liger_autopatch.core.dispatch.scope import Args, Kwargs, running
 from liger_autopatch.core.runtime import Declined, Unsupported
 from liger_autopatch.core.selection import selection
 from liger_autopatch.core.tracing.probe import Probe
-from liger_autopatch.graphs import checkpoint
 from liger_autopatch.integrations import bodies
 from liger_autopatch.integrations.models import is_model_class
 from liger_autopatch.integrations.peft import has_lora
+from liger_autopatch.layer import checkpoint
 from liger_autopatch.layer.pattern import LayerPattern
 from liger_autopatch.ops.attention.mask_pattern import CURRENT_PADDING
 from liger_autopatch.reporting import harmless

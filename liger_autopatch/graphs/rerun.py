@@ -2,43 +2,21 @@
 
 from __future__ import annotations
 
-import contextlib
-import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from liger_autopatch.core.dispatch import exposure
-from liger_autopatch.core.dispatch.dispatcher import DISPATCHERS
 from liger_autopatch.core.dispatch.patched import PatchedFunction
-from liger_autopatch.core.dispatch.scope import Args, Kwargs, Scope, running
 from liger_autopatch.core.module_copy import snapshot_of, with_tensors_replaced
 from liger_autopatch.core.runtime import PLAIN_TYPES
-from liger_autopatch.core.selection import Kernels
 from liger_autopatch.core.tracing.sandbox.cache import Answer
 from liger_autopatch.core.trees import tensors_in
-from liger_autopatch.integrations.attention import enable_sdpa_backends, sdpa_backends
+from liger_autopatch.layer import eager
 from liger_autopatch.layer.plan import LayerPlan, LayerPlans
 from liger_autopatch.ops.attention import borrowed_keys
 from .call import Call
-
-
-class _Inside(threading.local):
-    layer = False
-
-
-inside = _Inside()
-
-
-def run(patched: PatchedFunction, args: Args, kwargs: Kwargs) -> object:
-    """The call as it would go if `replay` were not selected."""
-    try:
-        inside.layer = True
-        return DISPATCHERS[patched](args, kwargs)
-    finally:
-        inside.layer = False
 
 
 def leaf_like(x: Tensor) -> Tensor:
@@ -61,57 +39,6 @@ def without_weights(layer: nn.Module) -> nn.Module:
     return with_tensors_replaced(snapshot_of(layer), empty)
 
 
-@contextlib.contextmanager
-def drawing_from(generator: torch.Generator, start: int | Tensor | None) -> Iterator[None]:
-    """`start` is a seed or a state. Unless it is None, the generator is put back afterwards."""
-    if start is None:
-        yield
-        return
-    state = generator.get_state()
-    try:
-        generator.manual_seed(start) if isinstance(start, int) else generator.set_state(start)
-        yield
-    finally:
-        generator.set_state(state)
-
-
-class Modes(NamedTuple):
-    """The kernels, the autocast and the backends of SDPA under which a call was made."""
-
-    kernels: Kernels
-    autocast: tuple[str, torch.dtype, bool]  # as `torch.autocast` takes them
-    backends: tuple[bool, ...]
-
-    @classmethod
-    def current(cls, kind: str) -> Modes:
-        autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
-        return cls(running.scope.kernels, autocast, sdpa_backends())
-
-    @contextlib.contextmanager
-    def entered(self, with_gradients: bool) -> Iterator[None]:
-        """Not by `torch.autocast`, which would clear the script's cache of casts as it ends."""
-        kind, dtype, is_enabled = self.autocast
-        outer, caches = running.scope, torch.is_autocast_cache_enabled()
-        before = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
-        backends = sdpa_backends()
-        try:
-            if backends != self.backends:
-                enable_sdpa_backends(self.backends)
-            running.scope = Scope(self.kernels)
-            torch.set_autocast_cache_enabled(False)  # a cached cast would be made once, outside the graph
-            torch.set_autocast_dtype(kind, dtype)
-            torch.set_autocast_enabled(kind, is_enabled)
-            with torch.set_grad_enabled(with_gradients):
-                yield
-        finally:
-            running.scope = outer
-            if backends != self.backends:
-                enable_sdpa_backends(backends)
-            torch.set_autocast_cache_enabled(caches)
-            torch.set_autocast_dtype(kind, before[0])
-            torch.set_autocast_enabled(kind, before[1])
-
-
 class Ran(NamedTuple):
     result: object
     stored: list[Tensor]  # for the KV cache, or to be lent
@@ -123,7 +50,7 @@ class Setting(NamedTuple):
     patched: PatchedFunction
     plans: LayerPlans
     plan: LayerPlan
-    modes: Modes
+    modes: eager.Modes
     # The layer's settings in every call that has this plan. A checkpointed layer has none, since in stock its
     # recomputation sees the settings of that moment.
     snapshot: nn.Module | None
@@ -139,7 +66,7 @@ class Setting(NamedTuple):
             exposure.IS_IN_GRAPH.set(is_static)
             if is_static and not self.plans.holds(self.plan, args, kwargs):
                 return None
-            result = run(self.patched, args, kwargs)
+            result = eager.run(self.patched, args, kwargs)
             attended = [x.contiguous() for x in attended]
         return Ran(result, call.form.cache_in(args, kwargs).update.stored if call.form.store else attended)
 

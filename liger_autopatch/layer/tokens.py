@@ -35,7 +35,7 @@ _SHOWN_BY_SHAPE = frozenset(
 ALONG_A_DIMENSION = frozenset("softmax log_softmax cumsum sort gather scatter".split())
 
 
-class Mixes(Exception):
+class MixesTokens(Exception):
     """The filler may matter. The message names the operation."""
 
 
@@ -53,7 +53,7 @@ class Tokens:
     def __init__(self, recording: Recording) -> None:
         shape = recording.inputs[1].value.shape
         if len(shape) != 3:
-            raise Mixes("its hidden states are not rows of tokens")
+            raise MixesTokens("its hidden states are not rows of tokens")
         self.batch, self.length = shape[:2]
         self.count = self.batch * self.length
 
@@ -65,13 +65,13 @@ class Tokens:
         """For a tensor that is copied in or out, whose rows cannot be folded together."""
         dims = self.dims(value)
         if len(dims) > 1 or any(value.shape[dim] != self.length for dim in dims):
-            raise Mixes("it takes or returns a tensor that is not one value for each token")
+            raise MixesTokens("it takes or returns a tensor that is not one value for each token")
         return dims[0] if dims else None
 
     def _only_dim(self, node: Node, value: Tensor) -> int:
         dims = self.dims(value)
         if len(dims) != 1 or (value.shape[dims[0]] != self.length and value.shape[dims[0]] % self.count):
-            raise Mixes(f"its {node.op} works across tokens")
+            raise MixesTokens(f"its {node.op} works across tokens")
         return dims[0]
 
     def _stride(self, value: Tensor, dim: int) -> int:
@@ -85,7 +85,7 @@ class Tokens:
         if op == "tensor_split" and node.sized and [x.shape for x in results if x.numel()] == [given[0].shape]:
             return  # at the row's end, which leaves it whole
         if node.sized and op not in TAKE_SHAPES:
-            raise Mixes(f"its {op} depends on the batch's size")
+            raise MixesTokens(f"its {op} depends on the batch's size")
         if op == "item" or not (sources or any(map(self.dims, results))):
             return
         places, found = ([self._only_dim(node, x) for x in values] for values in (sources, results))
@@ -96,7 +96,7 @@ class Tokens:
         elif op in RESHAPING:  # as many values lie between two tokens as before
             is_apart = is_first and self._stride(sources[0], places[0]) == self._stride(results[0], found[0])
         elif len(sizes) > 1 and max(sizes) > self.count:
-            raise Mixes(f"its {op} works across tokens")
+            raise MixesTokens(f"its {op} works across tokens")
         elif op in _PRODUCTS:
             is_apart = len(sources) == 1
         elif op in ALONG_A_DIMENSION:
@@ -111,29 +111,29 @@ class Tokens:
         else:
             is_apart = op in _SHOWN_BY_SHAPE
         if not is_apart:
-            raise Mixes(f"its {op} is not known to treat each token by itself")
+            raise MixesTokens(f"its {op} is not known to treat each token by itself")
 
     def require_hidden(self, node: Node, layer: nn.Module) -> None:
         """That attention cannot see the filler, if its mask, where it has one, is known by its structure."""
         _, q, k, v, mask, *rest = read_by_attention(node)
         others = [x for x in leaves_of(rest) if isinstance(x, Node)]
         if not all(isinstance(x, Node) for x in (q, k, v)) or any(self.dims(x.value) for x in others):
-            raise Mixes("its attention takes more for each token than queries, keys and values")
+            raise MixesTokens("its attention takes more for each token than queries, keys and values")
         keys = self.dims(k.value)
         if self.dims(q.value) != [2] or keys not in ([], [2]) or self.dims(v.value) != keys:
-            raise Mixes("its attention does not run along the rows")
+            raise MixesTokens("its attention does not run along the rows")
         if mask is not None:
             if not isinstance(mask, Node) or mask.op != "input" or self.dims(mask.value) != [2, 3][: 1 + len(keys)]:
-                raise Mixes("its attention's mask is made inside the layer")
+                raise MixesTokens("its attention's mask is made inside the layer")
             return
         is_causal = node.kwargs.get("is_causal")
         is_causal = getattr(follow(layer, node.owner), "is_causal", True) if is_causal is None else is_causal
         if keys and not (is_sdpa(stock_of(node.target)) and len(node.args) <= 5 and is_causal is True):
-            raise Mixes("its attention has no mask that could hide a filler")
+            raise MixesTokens("its attention has no mask that could hide a filler")
 
 
-def prove(recording: Recording, layer: nn.Module) -> Tokens:
-    """Raises Mixes if the layer can be replayed only at the very length of its batch."""
+def require_tokens_apart(recording: Recording, layer: nn.Module) -> Tokens:
+    """Raises MixesTokens if the layer can be replayed only at the very length of its batch."""
     tokens = Tokens(recording)
     for node in recording.nodes:
         if node.op == "attention":

@@ -1,0 +1,84 @@
+"""Runs a layer's Python, for a call that is not replayed, and for capturing and checking one that is."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from liger_autopatch.core.dispatch.dispatcher import DISPATCHERS
+from liger_autopatch.core.dispatch.patched import PatchedFunction
+from liger_autopatch.core.dispatch.scope import Args, Kwargs, Scope, running
+from liger_autopatch.core.selection import Kernels
+from liger_autopatch.integrations.attention import enable_sdpa_backends, sdpa_backends
+
+
+class _Inside(threading.local):
+    layer = False
+
+
+inside = _Inside()
+
+
+def run(patched: PatchedFunction, args: Args, kwargs: Kwargs) -> object:
+    """The call as it would go if `replay` were not selected."""
+    try:
+        inside.layer = True
+        return DISPATCHERS[patched](args, kwargs)
+    finally:
+        inside.layer = False
+
+
+@contextlib.contextmanager
+def drawing_from(generator: torch.Generator, start: int | Tensor | None) -> Iterator[None]:
+    """`start` is a seed or a state. Unless it is None, the generator is put back afterwards."""
+    if start is None:
+        yield
+        return
+    state = generator.get_state()
+    try:
+        generator.manual_seed(start) if isinstance(start, int) else generator.set_state(start)
+        yield
+    finally:
+        generator.set_state(state)
+
+
+class Modes(NamedTuple):
+    """The kernels, the autocast and the backends of SDPA under which a call was made."""
+
+    kernels: Kernels
+    autocast: tuple[str, torch.dtype, bool]  # as `torch.autocast` takes them
+    backends: tuple[bool, ...]
+
+    @classmethod
+    def current(cls, kind: str) -> Modes:
+        autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+        return cls(running.scope.kernels, autocast, sdpa_backends())
+
+    @contextlib.contextmanager
+    def entered(self, with_gradients: bool) -> Iterator[None]:
+        """Not by `torch.autocast`, which would clear the script's cache of casts as it ends."""
+        kind, dtype, is_enabled = self.autocast
+        outer, caches = running.scope, torch.is_autocast_cache_enabled()
+        before = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+        backends = sdpa_backends()
+        try:
+            if backends != self.backends:
+                enable_sdpa_backends(self.backends)
+            running.scope = Scope(self.kernels)
+            torch.set_autocast_cache_enabled(False)  # a cached cast would be made once, outside the graph
+            torch.set_autocast_dtype(kind, dtype)
+            torch.set_autocast_enabled(kind, is_enabled)
+            with torch.set_grad_enabled(with_gradients):
+                yield
+        finally:
+            running.scope = outer
+            if backends != self.backends:
+                enable_sdpa_backends(backends)
+            torch.set_autocast_cache_enabled(caches)
+            torch.set_autocast_dtype(kind, before[0])
+            torch.set_autocast_enabled(kind, before[1])
