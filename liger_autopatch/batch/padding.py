@@ -40,7 +40,7 @@ class Padding:
             first_real + is_real.sum(1),
         )
         uploaded = torch.from_numpy(np.concatenate(parts)).to(device, non_blocking=True)
-        self.needed, self.spare, self._shifts, self._starts, first, end = uploaded.split([*map(len, parts)])
+        self.needed, self.skipped, self._shifts, self._starts, first, end = uploaded.split([*map(len, parts)])
         self.real_span = Span(first[:, None], end[:, None])
         self.real = real.to(device, non_blocking=True)
 
@@ -82,22 +82,22 @@ class Padding:
         """Undoes `take`, for code that drops the spare positions. They repeat a token, since zeros could make NaNs."""
         return self.merge(needed, None, dim)
 
-    def merge(self, needed: Tensor, spare: Tensor | None, dim: int = 1, drops_zeros: bool = False) -> Tensor:
+    def merge(self, needed: Tensor, skipped: Tensor | None, dim: int = 1, drops_zeros: bool = False) -> Tensor:
         """Undoes `split`. With `drops_zeros`, `spare` gets no gradient in place of one that is all zeros."""
-        if spare is not None and spare.dtype != needed.dtype:  # Under autocast, a KV cache widens the values.
-            spare = spare.to(needed.dtype)
+        if skipped is not None and skipped.dtype != needed.dtype:  # Under autocast, a KV cache widens the values.
+            skipped = skipped.to(needed.dtype)
         if dim == 1:
-            return _Merge.apply(self, drops_zeros, needed, spare)
-        spare = None if spare is None else spare.transpose(1, dim)
-        return _Merge.apply(self, drops_zeros, needed.transpose(1, dim), spare).transpose(1, dim)
+            return _Merge.apply(self, drops_zeros, needed, skipped)
+        skipped = None if skipped is None else skipped.transpose(1, dim)
+        return _Merge.apply(self, drops_zeros, needed.transpose(1, dim), skipped).transpose(1, dim)
 
-    def gather(self, x: Tensor, with_spare: bool) -> tuple[Tensor, ...]:
-        return tuple(_gather(x, places) for places in (self.needed, self.spare)[: 1 + with_spare])
+    def gather(self, x: Tensor, with_skipped: bool) -> tuple[Tensor, ...]:
+        return tuple(_gather(x, places) for places in (self.needed, self.skipped)[: 1 + with_skipped])
 
-    def _split(self, x: Tensor, dim: int, with_spare: bool) -> list[Tensor]:
+    def _split(self, x: Tensor, dim: int, with_skipped: bool) -> list[Tensor]:
         x = x if dim == 1 else x.transpose(1, dim)
         x = x if len(x) == self.rows else x.expand(self.rows, *x.shape[1:])
-        parts = _Split.apply(self, with_spare, x) if x.requires_grad else self.gather(x, with_spare)
+        parts = _Split.apply(self, with_skipped, x) if x.requires_grad else self.gather(x, with_skipped)
         return [part if dim == 1 else part.transpose(1, dim) for part in parts]
 
 
@@ -119,50 +119,50 @@ def _state_of(x: Tensor) -> object:
 
 class _Split(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, padding: Padding, with_spare: bool, x: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, padding: Padding, with_skipped: bool, x: Tensor) -> tuple[Tensor, ...]:
         ctx.padding, ctx.shape = padding, x.shape
         ctx.set_materialize_grads(False)
-        return padding.gather(x, with_spare)
+        return padding.gather(x, with_skipped)
 
     @staticmethod
-    def backward(ctx: Any, needed: Tensor | None, spare: Tensor | None = None) -> tuple[Tensor | None, ...]:
-        padding, like = _released(ctx), spare if needed is None else needed
+    def backward(ctx: Any, needed: Tensor | None, skipped: Tensor | None = None) -> tuple[Tensor | None, ...]:
+        padding, like = _released(ctx), skipped if needed is None else needed
         if like is None:
             return None, None, None
         grad = like.new_zeros(ctx.shape)
-        for places, row in ((padding.needed, needed), (padding.spare, spare)):
+        for places, row in ((padding.needed, needed), (padding.skipped, skipped)):
             if row is not None:
                 _scatter(grad, places, row)
-        if spare is None and padding.hook_tables and _torch.has_storage(grad):
+        if skipped is None and padding.hook_tables and _torch.has_storage(grad):
             padding.zero_gradients[grad.untyped_storage()] = _state_of(grad)
         return None, None, grad
 
 
 class _Merge(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, padding: Padding, drops_zeros: bool, needed: Tensor, spare: Tensor | None) -> Tensor:
+    def forward(ctx: Any, padding: Padding, drops_zeros: bool, needed: Tensor, skipped: Tensor | None) -> Tensor:
         ctx.padding, ctx.drops_zeros = padding, drops_zeros
         ctx.set_materialize_grads(False)
         batch = needed.new_empty((padding.rows, padding.length, *needed.shape[2:]))
-        if spare is None:
+        if skipped is None:
             batch.copy_(needed[:, :1])
         else:
-            _scatter(batch, padding.spare, spare)
+            _scatter(batch, padding.skipped, skipped)
         _scatter(batch, padding.needed, needed)
         return batch
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
-        padding, spare = _released(ctx), None
+        padding, skipped = _released(ctx), None
         if grad is None:
             return None, None, None, None
         # Under `create_graph` a gradient of zero may still have a derivative. Batched gradients cannot be tested.
         may_drop = ctx.drops_zeros and not torch.is_grad_enabled() and _torch.has_storage(grad)
         if ctx.needs_input_grad[3] and not (may_drop and padding.is_known_to_be_zero(grad)):
-            spare = _gather(grad, padding.spare)
-            if may_drop and not spare.any():  # This waits for the GPU, usually only in the last layer.
-                spare = None
-        return None, None, _gather(grad, padding.needed), spare
+            skipped = _gather(grad, padding.skipped)
+            if may_drop and not skipped.any():  # This waits for the GPU, usually only in the last layer.
+                skipped = None
+        return None, None, _gather(grad, padding.needed), skipped
 
 
 def _released(ctx: Any) -> Padding:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .layout import Band, Documents, KeyRanges
 from .padding import Padding
-from .terms import Chunks, Packing, Reach, Repositioned, Span, Spans, Tangled, Term, factors, tighter
+from .terms import Chunks, NeedsEvaluation, PackedDocuments, Reach, Repositioned, Span, Spans, Term, factors, tighter
 
 _SCANNED_AT_ONCE = 2**24  # entries of a mask whose terms are unknown
 
@@ -19,7 +19,7 @@ class Unstructured(Exception):
     """The mask is not known to be one interval of keys for each query. The message says why."""
 
 
-class Request(NamedTuple):
+class MaskRequest(NamedTuple):
     """A mask that is about to be built."""
 
     term: Term | None  # None if the mask's function is not made of known terms
@@ -87,7 +87,7 @@ def _true_run(allowed: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 class _Learning:
     """The mask as `reach`, inside `enclosure`, inside `rest`. Without the last it is a band."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: MaskRequest) -> None:
         self.request = request
         self.spans = Spans(request.queries[None], request.first_key + request.keys)
         self.reach, self.enclosure = Reach(None, None), Span()
@@ -95,14 +95,14 @@ class _Learning:
 
     def add_terms(self, term: Term) -> None:
         parts = factors(term)
-        packing = next((part for part in parts if isinstance(part, Packing)), None)
+        packing = next((part for part in parts if isinstance(part, PackedDocuments)), None)
         for part in parts:
             plain = part.term if isinstance(part, Repositioned) else part
             if isinstance(plain, Reach):
                 if isinstance(part, Repositioned):
                     self.spans.require_consecutive(part, packing)
                 self.reach = Reach(*(tighter(min, a, b) for a, b in zip(self.reach, plain, strict=True)))
-            elif isinstance(plain, (Packing, Chunks)):
+            elif isinstance(plain, (PackedDocuments, Chunks)):
                 self.enclosure = self.enclosure.within(self.spans.of(part, packing))
             else:
                 self.rest = self.spans.of(part, packing).within(self.rest or Span())
@@ -192,16 +192,16 @@ class _Learning:
         return first.clamp(0, self.request.keys).int(), end.clamp(0, self.request.keys).int()
 
 
-def learn(request: Request, padding: Padding | None = None) -> Structure:
+def learn(request: MaskRequest, padding: Padding | None = None) -> Structure:
     """The mask's structure, which keeps `padding` if it hides that. Raises Unstructured if it has none."""
     if request.padding is not None and request.padding.shape[1] <= request.first_key:
         raise Unstructured("its padding mask ends before its keys begin")
     learning = _Learning(request)
     try:
         if request.term is None:
-            raise Tangled
+            raise NeedsEvaluation
         learning.add_terms(request.term)
-    except Tangled:
+    except NeedsEvaluation:
         learning = _Learning(request._replace(padding=None))  # `evaluate` applies the padding itself
         learning.scan()
     return learning.finish(padding if padding is not None and request.hides(padding) else None)

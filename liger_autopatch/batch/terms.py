@@ -25,7 +25,7 @@ class Chunks(NamedTuple):
     origin: Tensor  # (batch,), where the first chunk starts
 
 
-class Packing(NamedTuple):
+class PackedDocuments(NamedTuple):
     """The keys with the query's id."""
 
     ids: Tensor  # (batch, positions)
@@ -53,7 +53,7 @@ class Either(NamedTuple):
     terms: tuple[Term, ...]
 
 
-Term: TypeAlias = Reach | Chunks | Packing | Blocks | Repositioned | Both | Either
+Term: TypeAlias = Reach | Chunks | PackedDocuments | Blocks | Repositioned | Both | Either
 
 
 class Span(NamedTuple):
@@ -66,7 +66,7 @@ class Span(NamedTuple):
         return Span(tighter(torch.maximum, self.first, other.first), tighter(torch.minimum, self.end, other.end))
 
 
-class Tangled(Exception):
+class NeedsEvaluation(Exception):
     """The terms are combined in a way that only evaluating the mask can settle."""
 
 
@@ -90,7 +90,7 @@ class Spans:
         self.queries, self.end_of_keys = queries, end_of_keys  # (1, queries), their indices among the keys
         self.conditions: list[Tensor] = []
 
-    def of(self, term: Term, packing: Packing | None = None) -> Span:
+    def of(self, term: Term, packing: PackedDocuments | None = None) -> Span:
         """`packing` confines the query already, so the span need only be right inside its document."""
         if isinstance(term, Reach):
             before, after = term
@@ -99,14 +99,14 @@ class Spans:
             )
         if isinstance(term, Chunks):
             return self.chunk(term, self.queries)
-        if isinstance(term, (Packing, Blocks)):
+        if isinstance(term, (PackedDocuments, Blocks)):
             return self._run(term)
         if isinstance(term, Either):
             return self._union([self.of(part, packing) for part in term.terms])
         if isinstance(term, Repositioned) and not isinstance(term.term, Both):
             return self._repositioned(term, packing)
         parts, span = factors(term), Span()
-        packing = next((part for part in parts if isinstance(part, Packing)), packing)
+        packing = next((part for part in parts if isinstance(part, PackedDocuments)), packing)
         for part in parts:
             span = span.within(self.of(part, packing))
         return span
@@ -118,26 +118,26 @@ class Spans:
     def _at_queries(self, table: Tensor) -> Tensor:
         return table.index_select(1, self.queries[0])
 
-    def require_consecutive(self, term: Repositioned, packing: Packing | None) -> None:
+    def require_consecutive(self, term: Repositioned, packing: PackedDocuments | None) -> None:
         """Inside a document whose positions rise by one, a distance in positions is the same in indices."""
         if packing is None or packing.ids.shape != term.positions.shape:
-            raise Tangled
+            raise NeedsEvaluation
         if not packing.is_by_positions:
             self.conditions.append(((term.positions.diff() == 1) | (packing.ids.diff() != 0)).all())
 
-    def _repositioned(self, term: Repositioned, packing: Packing | None) -> Span:
+    def _repositioned(self, term: Repositioned, packing: PackedDocuments | None) -> Span:
         self.require_consecutive(term, packing)
         if isinstance(term.term, Chunks):
             return self.chunk(term.term, self._at_queries(term.positions))
         if not isinstance(term.term, Reach):
-            raise Tangled
+            raise NeedsEvaluation
         return self.of(term.term)
 
-    def _run(self, term: Packing | Blocks) -> Span:
+    def _run(self, term: PackedDocuments | Blocks) -> Span:
         """The run of equal ids around the query. It is all of that id if each run's id is above all before it."""
         ids = runs = term.ids.contiguous()
         if ids.shape[1] < self.end_of_keys:
-            raise Tangled
+            raise NeedsEvaluation
         if isinstance(term, Blocks):
             is_start = ids.diff(prepend=ids[:, :1]) != 0
             is_new = (ids[:, 1:] > ids.cummax(1).values[:, :-1]) | (ids[:, 1:] < 0)
@@ -151,7 +151,7 @@ class Spans:
 
     def _union(self, spans: list[Span]) -> Span:
         if not spans:
-            raise Tangled
+            raise NeedsEvaluation
         (first, end), *others = [self.bounded(span) for span in spans]
         for other_first, other_end in others:
             is_empty, adds_nothing = first >= end, other_first >= other_end

@@ -27,12 +27,12 @@ from . import policy
 from .policy import Kind
 
 _matmul = torch.backends.cuda.matmul
-_FILLED_LATER = frozenset({list, dict, collections.OrderedDict, collections.UserDict})
+_MUTABLE = frozenset({list, dict, collections.OrderedDict, collections.UserDict})
 # transformers hands these numbers to every layer, for the loss and for flash attention. They change with each batch.
 _PASSED_THROUGH = frozenset({"num_items_in_batch", "max_length_q", "max_length_k"})
 
 
-class Form(LayerSpec):
+class GraphSpec(LayerSpec):
     """What a layer plan says about capturing its layers. Raises Declined if they cannot be captured."""
 
     def __init__(self, recording: Recording, layer: nn.Module, lends_keys: bool) -> None:
@@ -47,7 +47,7 @@ class Form(LayerSpec):
             self.why_exact = "its dropout is not on rows of tokens, so a mask drawn for the real ones would not fit"
 
 
-class Input(NamedTuple):
+class GraphInput(NamedTuple):
     """A tensor to copy in. A deferred mask is two: the first and the end of each query's keys."""
 
     value: Tensor
@@ -63,52 +63,52 @@ class Placement(NamedTuple):
     quantised: tuple[int, ...]  # the addresses of packed weights and their scales
 
 
-def _as_it_is_now(value: Any) -> object:
-    return value.copy() if type(value) in _FILLED_LATER else value
+def _copy_if_mutable(value: Any) -> object:
+    return value.copy() if type(value) in _MUTABLE else value
 
 
-def _settings() -> Hashable:
+def _backend_settings() -> Hashable:
     """What makes torch choose other kernels."""
     sums = _matmul.allow_bf16_reduced_precision_reduction, _matmul.allow_fp16_reduced_precision_reduction
     return sdpa_backends(), sums, allows_tf32()
 
 
-class Call:
+class LayerCall:
     """Calls with equal `work` launch the same kernels. If their `placement` is equal too, they can share graphs."""
 
-    def __init__(self, form: Form, kind: Kind, args: Args, kwargs: Kwargs, may_fill: bool = True) -> None:
+    def __init__(self, spec: GraphSpec, kind: Kind, args: Args, kwargs: Kwargs, may_pad: bool = True) -> None:
         # Later layers fill a cache or a dict with tensors that refer to this call's node, which holds the call.
-        args, kwargs = form.with_blank_cache(args, kwargs)
-        if not _FILLED_LATER.isdisjoint(map(type, (*args, *kwargs.values()))):
-            args, kwargs = tuple(map(_as_it_is_now, args)), {name: _as_it_is_now(x) for name, x in kwargs.items()}
-        self.form, self.kind, self.args, self.kwargs = form, kind, args, kwargs
+        args, kwargs = spec.with_blank_cache(args, kwargs)
+        if not _MUTABLE.isdisjoint(map(type, (*args, *kwargs.values()))):
+            args, kwargs = tuple(map(_copy_if_mutable, args)), {name: _copy_if_mutable(x) for name, x in kwargs.items()}
+        self.spec, self.kind, self.args, self.kwargs = spec, kind, args, kwargs
         self.layer: nn.Module = args[0]
         hidden, given = args[1], tensors_in((*args[1:], *kwargs.values()))
         if not hidden.is_contiguous():
             raise Declined("its hidden states are not contiguous, and its result might not be")
         self.recipes = [recipe_of(x) for x in given]
-        self.is_filled = may_fill and form.why_exact is None and self._masks_hide_filler()
+        self.is_padded = may_pad and spec.why_exact is None and self._masks_hide_padding()
         self.length = hidden.shape[1]
-        self.size = policy.bucket(self.length) if self.is_filled else self.length
-        self.weights = form.weights(self.layer)
+        self.size = policy.bucket(self.length) if self.is_padded else self.length
+        self.weights = spec.weights(self.layer)
         self.placement = self.find_placement()
 
-        self.inputs: list[Input] = []
-        facts: list[Hashable] = [x for n, x in kwargs.items() if type(x) is int and n not in form.unread_numbers]
-        for x, recipe, is_read, dims in zip(given, self.recipes, form.is_read, form.input_dims, strict=True):
+        self.inputs: list[GraphInput] = []
+        facts: list[Hashable] = [x for n, x in kwargs.items() if type(x) is int and n not in spec.unread_numbers]
+        for x, recipe, is_read, dims in zip(given, self.recipes, spec.is_read, spec.input_dims, strict=True):
             if not is_read:
                 continue
             facts += (self._shape(x, dims), x.requires_grad)
             if recipe is not None:
-                ranges, dim = recipe.structure.ranges, 1 if self.is_filled else None
-                self.inputs += (Input(ranges.first, dim, True), Input(ranges.end, dim, True))
+                ranges, dim = recipe.structure.ranges, 1 if self.is_padded else None
+                self.inputs += (GraphInput(ranges.first, dim, True), GraphInput(ranges.end, dim, True))
                 facts.append((recipe.fill, recipe.structure.has_empty_rows, recipe.structure.is_unpadded))
             elif type(x) is DeferredMask or x.device != hidden.device:
                 raise Declined("its mask has been open to edits, or one of its arguments is on another device")
             else:
-                self.inputs.append(Input(x, dims[0] if dims and self.is_filled else None))
+                self.inputs.append(GraphInput(x, dims[0] if dims and self.is_padded else None))
         trained = [weight.requires_grad for weight in self.weights]
-        self.work = (form, kind, self.is_filled, running.scope.kernels, _settings(), *trained, *facts)
+        self.work = (spec, kind, self.is_padded, running.scope.kernels, _backend_settings(), *trained, *facts)
 
     @property
     def elements(self) -> int:
@@ -117,14 +117,14 @@ class Call:
 
     def find_placement(self) -> Placement:
         packed: tuple[int, ...] = ()
-        if modules := self.form.quantised(self.layer):
+        if modules := self.spec.quantised(self.layer):
             with _torch.disable_torch_function():
                 packed = tuple([x.data_ptr() for module in modules for x in quantised.tensors_of(module)])
         return Placement(tuple(map(Tensor.data_ptr, self.weights)), tuple(map(Tensor.stride, self.weights)), packed)
 
-    def _masks_hide_filler(self) -> bool:
+    def _masks_hide_padding(self) -> bool:
         """A query that sees no key may attend to all of them."""
-        masks = [recipe for recipe, is_mask in zip(self.recipes, self.form.is_mask, strict=True) if is_mask]
+        masks = [recipe for recipe, is_mask in zip(self.recipes, self.spec.is_mask, strict=True) if is_mask]
         return all(recipe is not None and not recipe.structure.has_empty_rows for recipe in masks)
 
     def _shape(self, x: Tensor, dims: list[int]) -> tuple[int, ...]:
@@ -135,10 +135,10 @@ class Call:
             shape[dim] = shape[dim] // self.length * self.size
         return tuple(shape)
 
-    def with_hidden(self, hidden: Tensor) -> Call:
-        other = object.__new__(Call)
+    def with_hidden(self, hidden: Tensor) -> LayerCall:
+        other = object.__new__(LayerCall)
         vars(other).update(vars(self), args=(self.layer, hidden, *self.args[2:]))
-        other.inputs = [Input(hidden, self.inputs[0].token_dim), *self.inputs[1:]]
+        other.inputs = [GraphInput(hidden, self.inputs[0].token_dim), *self.inputs[1:]]
         return other
 
     def differentiable(self) -> list[Tensor]:
@@ -148,7 +148,7 @@ class Call:
     def with_inputs(self, inputs: Sequence[Tensor], is_static: bool) -> tuple[Args, Kwargs]:
         """The arguments around other tensors. Static ones have the size of the graph."""
         supply = iter(inputs)
-        described = zip(self.recipes, self.form.is_read, self.form.input_dims, strict=True)
+        described = zip(self.recipes, self.spec.is_read, self.spec.input_dims, strict=True)
 
         def replace(x: Tensor) -> Tensor:
             recipe, is_read, dims = next(described)

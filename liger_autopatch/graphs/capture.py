@@ -13,24 +13,24 @@ from torch.utils.checkpoint import checkpoint
 from liger_autopatch.core import _torch
 from liger_autopatch.core.runtime import Declined
 from liger_autopatch.core.trees import leaves_of, map_tensors, tensors_in
-from .call import Call
-from .draws import Draw, Draws
+from .activations import SavedActivations
+from .call import LayerCall
+from .counts import CallCounts, uncounted
+from .dropout import BufferedDropout, RandomInput
 from .policy import Kind
 from .pool import Buffer, Pool
-from .rerun import Ran, Setting, leaf_like, twin_for
-from .stash import Stash
-from .tally import Tally, uncounted
+from .rerun import RerunContext, RerunResult, layer_with, leaf_like
 
 # Measured on dense and padded jobs: from 1.5 to 2.5 the scratch is up to a quarter smaller than with no reserve.
 SCRATCH_TO_SAVED = 2
-_PLACE = torch.empty(0, device="meta")  # of a tensor in the layer's result
+_PLACEHOLDER = torch.empty(0, device="meta")  # of a tensor in the layer's result
 
 
 class NeedsExactSize(Declined):
     """The layer can be replayed, but not with a filler."""
 
 
-class _Result(NamedTuple):
+class _GraphOutput(NamedTuple):
     """A tensor in the graphs' scratch memory."""
 
     tensor: Tensor
@@ -41,11 +41,13 @@ class _Result(NamedTuple):
         return tensor.clone() if dim is None else torch.narrow_copy(tensor, dim, 0, length)
 
 
-def gradients_of(outputs: Sequence[Tensor], leaves: Sequence[Tensor], seeds: Sequence[Tensor]) -> list[Tensor | None]:
+def gradients_of(
+    outputs: Sequence[Tensor], leaves: Sequence[Tensor], grad_outputs: Sequence[Tensor]
+) -> list[Tensor | None]:
     """One for each leaf. Backward runs in this thread, to which a capture belongs."""
     wanted = [x for x in leaves if x.requires_grad]
     with torch.autograd.set_multithreading_enabled(False), _torch.disable_autocast():
-        found = iter(torch.autograd.grad(outputs, wanted, seeds, allow_unused=True))
+        found = iter(torch.autograd.grad(outputs, wanted, grad_outputs, allow_unused=True))
     return [next(found) if x.requires_grad else None for x in leaves]
 
 
@@ -57,54 +59,54 @@ def _copies(tensors: Sequence[Tensor]) -> list[Tensor]:
 class Capture:
     """It holds the weights' addresses and not the weights, so it may be replayed only for a call with its placement."""
 
-    def __init__(self, pool: Pool, setting: Setting, call: Call, needs_trial: bool) -> None:
-        self.pool, self.setting, self.kind, self.boundary = pool, setting, call.kind, pool.boundary(call.size)
+    def __init__(self, pool: Pool, context: RerunContext, call: LayerCall, needs_warmup: bool) -> None:
+        self.pool, self.context, self.kind, self.padding = pool, context, call.kind, pool.padding(call.size)
         self.inputs = [
             self._buffer(("range" if x.is_range else "input", at), x.value, x.token_dim, call)
             for at, x in enumerate(call.inputs)
         ]
-        self.outputs: list[_Result] = []
+        self.outputs: list[_GraphOutput] = []
         self.constant_outputs: list[int] = []  # the places of those that need no gradient
-        self.seeds: dict[int, Buffer] = {}  # the results' gradients, by the result's place
-        self.gradients: dict[int, _Result] = {}  # by the place in `Call.differentiable`, inputs first
+        self.grad_outputs: dict[int, Buffer] = {}  # the results' gradients, by the result's place
+        self.gradients: dict[int, _GraphOutput] = {}  # by the place in `Call.differentiable`, inputs first
         self.result: object = None  # the layer's, with placeholders
-        self.draws: list[Draw] = []
+        self.random_inputs: list[RandomInput] = []
         self.saved: list[Tensor] = []
         self.read_weights: list[int] = []  # see Stash
         self.live_weights: list[int] = []
         self._saved_bytes = 0  # in the trial run
-        self.tally = Tally()
+        self.counts = CallCounts()
         self.graphs: list[torch.cuda.CUDAGraph] = []
-        if needs_trial:
-            self._try_out(call)
+        if needs_warmup:
+            self._warm_up(call)
         passes = self._passes(call)
         try:
             pool.may_allocate = False
             self.graphs.append(pool.scratch.capture(lambda: next(passes)))
-            if self.seeds:
+            if self.grad_outputs:
                 self.graphs.append(pool.scratch.capture(lambda: next(passes)))
         finally:
             pool.may_allocate = True
 
-    def _try_out(self, call: Call) -> None:
+    def _warm_up(self, call: LayerCall) -> None:
         """A trial run compiles the kernels, makes the buffers, and shows what could not be captured."""
         with torch.no_grad():
             self._load(call, True)
         random_state = self.pool.device.generator.get_state()
-        with self.pool.device.refusing_waits():
+        with self.pool.device.refusing_syncs():
             list(self._passes(call))
         if not torch.equal(random_state, self.pool.device.generator.get_state()):
             raise Declined("it draws random numbers that would not be the ordinary path's")
 
-    def _buffer(self, role: object, like: Tensor, dim: int | None, call: Call) -> Buffer:
+    def _buffer(self, role: object, like: Tensor, dim: int | None, call: LayerCall) -> Buffer:
         shape = [call.size if at == dim else size for at, size in enumerate(like.shape)]
         return self.pool.buffer(role, shape, like.dtype, dim)
 
-    def _passes(self, call: Call) -> Iterator[None]:
+    def _passes(self, call: LayerCall) -> Iterator[None]:
         """Runs the layer on the buffers: first forward, and then backward if it has one."""
         self.pool.scratch.reserve(SCRATCH_TO_SAVED * self._saved_bytes)
         leaves = [
-            buffer.tensor if x.is_range else self.boundary.filled(buffer).requires_grad_(x.value.requires_grad)
+            buffer.tensor if x.is_range else self.padding.padded(buffer).requires_grad_(x.value.requires_grad)
             for buffer, x in zip(self.inputs, call.inputs, strict=True)
         ]
         leaves += map(leaf_like, call.weights)
@@ -115,20 +117,21 @@ class Capture:
                 self._backward(call, leaves, ends)
             yield
 
-    def _forward(self, call: Call, leaves: list[Tensor]) -> list[Tensor]:
-        form, borrow, stash, twin = call.form, self.pool.scratch.borrow, None, twin_for(call, call.layer, leaves)
-        if self.kind is Kind.KEPT or (self.kind is Kind.CHECKPOINTED and self.pool.may_allocate):
+    def _forward(self, call: LayerCall, leaves: list[Tensor]) -> list[Tensor]:
+        spec, borrow, layer = call.spec, self.pool.scratch.borrow, layer_with(call, call.layer, leaves)
+        activations = None
+        if self.kind is Kind.SAVES_ACTIVATIONS or (self.kind is Kind.CHECKPOINTED and self.pool.may_allocate):
             ranges = [leaf for leaf, x in zip(leaves, call.inputs, strict=False) if x.is_range]
-            stash = Stash(self.pool.device.device, leaves[len(self.inputs) :], [leaves[0], *ranges])
+            activations = SavedActivations(self.pool.device.device, leaves[len(self.inputs) :], [leaves[0], *ranges])
 
-        def run() -> Ran | None:
-            draws = Draws(self.pool, 1 if call.is_filled else None)
-            self.draws = self.draws or draws.made
-            with draws.if_needed(form):
-                return self.setting.run(call, twin, leaves, self.kind is not Kind.NO_GRADIENTS, is_static=True)
+        def run() -> RerunResult | None:
+            dropout = BufferedDropout(self.pool, 1 if call.is_padded else None)
+            self.random_inputs = self.random_inputs or dropout.made
+            with dropout.if_needed(spec):
+                return self.context.run(call, layer, leaves, self.kind is not Kind.NO_GRADIENTS, is_static=True)
 
-        with uncounted() as self.tally, stash or contextlib.nullcontext():
-            if stash is None and self.kind is Kind.CHECKPOINTED:
+        with uncounted() as self.counts, activations or contextlib.nullcontext():
+            if activations is None and self.kind is Kind.CHECKPOINTED:
                 # The backward graph then holds the recomputation, which leaves out the layer's last matmul.
                 with torch.enable_grad():
                     ran = checkpoint(run, use_reentrant=False, preserve_rng_state=False)
@@ -137,64 +140,71 @@ class Capture:
         if ran is None:
             refusal = NeedsExactSize if call.size != call.length else Declined
             raise refusal("its code takes another course on a graph's buffers")
-        if call.is_filled and form.has_eager_attention and not self.tally.ran_only_on("attention"):
+        if call.is_padded and spec.has_eager_attention and not self.counts.ran_only_on("attention"):
             raise NeedsExactSize("its eager attention runs stock code")
         if not all(leaf is None or isinstance(leaf, Tensor) for leaf in leaves_of(ran.result)):
             raise Declined("it returns something besides tensors, which might change with the batch")
         results = tensors_in([ran.result])
-        _require_own_memory(results, leaves, form.results)
-        self.result = map_tensors(ran.result, lambda _: _PLACE)
+        _require_own_memory(results, leaves, spec.results)
+        self.result = map_tensors(ran.result, lambda _: _PLACEHOLDER)
         outputs = [*results, *ran.stored]
-        dims = form.output_dims if call.is_filled else [None] * len(outputs)
-        self.outputs = [_Result(borrow(y), dim) for y, dim in zip(outputs, dims, strict=True)]
+        dims = spec.output_dims if call.is_padded else [None] * len(outputs)
+        self.outputs = [_GraphOutput(borrow(y), dim) for y, dim in zip(outputs, dims, strict=True)]
         self.constant_outputs = [at for at, y in enumerate(outputs) if not y.requires_grad]
         ends = {at: y for at, y in enumerate(results) if y.requires_grad}
-        self.seeds = {at: self._buffer(("seed of backward", at), y, dims[at], call) for at, y in ends.items()}
-        if stash is not None:
-            saved = stash.finish()
+        self.grad_outputs = {at: self._buffer(("seed of backward", at), y, dims[at], call) for at, y in ends.items()}
+        if activations is not None:
+            saved = activations.finish()
             self._saved_bytes = sum(x.nbytes for x in saved)
-            if self.kind is Kind.KEPT:
+            if self.kind is Kind.SAVES_ACTIVATIONS:
                 self.saved = [borrow(memory) for memory in saved]
-                self.read_weights, self.live_weights = sorted(stash.read_weights), sorted(stash.live_weights)
+                self.read_weights, self.live_weights = (
+                    sorted(activations.read_weights),
+                    sorted(activations.live_weights),
+                )
         return list(ends.values())
 
-    def _backward(self, call: Call, leaves: list[Tensor], ends: list[Tensor]) -> None:
-        refilled = [0] if self.kind is Kind.KEPT else [at for at, x in enumerate(call.inputs) if not x.is_range]
+    def _backward(self, call: LayerCall, leaves: list[Tensor], ends: list[Tensor]) -> None:
+        refilled = (
+            [0] if self.kind is Kind.SAVES_ACTIVATIONS else [at for at, x in enumerate(call.inputs) if not x.is_range]
+        )
         for at in refilled:  # Other graphs have used their memory since forward.
-            self.boundary.fill(leaves[at].data, self.inputs[at])
+            self.padding.pad_into(leaves[at].data, self.inputs[at])
         with uncounted():
-            found = gradients_of(ends, leaves, [self.boundary.zeroed(seed) for seed in self.seeds.values()])
+            found = gradients_of(ends, leaves, [self.padding.zeroed(buffer) for buffer in self.grad_outputs.values()])
         if any(grad is not None and grad.layout is not torch.strided for grad in found):
             raise Declined("one of its gradients is sparse")
         # All are held until the last is made, or it could take the memory of another.
         grads = {at: grad.contiguous() for at, grad in enumerate(found) if grad is not None}
         dims = dict(enumerate(buffer.token_dim for buffer in self.inputs))
-        self.gradients = {at: _Result(self.pool.scratch.borrow(grad), dims.get(at)) for at, grad in grads.items()}
+        self.gradients = {at: _GraphOutput(self.pool.scratch.borrow(grad), dims.get(at)) for at, grad in grads.items()}
 
-    def _load(self, call: Call, runs_forward: bool, grads: Sequence[Tensor] = ()) -> None:
+    def _load(self, call: LayerCall, runs_forward: bool, grads: Sequence[Tensor] = ()) -> None:
         """Backward needs the hidden states and attention's ranges in any case: no copy of those is saved."""
-        boundary, values = self.boundary, [*grads]
-        boundary.move_to(call.length)
-        targets = [boundary.real(seed) for seed in self.seeds.values()] if grads else []
+        padding, values = self.padding, [*grads]
+        padding.move_to(call.length)
+        targets = [padding.real(buffer) for buffer in self.grad_outputs.values()] if grads else []
         for buffer, (value, _, is_range) in zip(self.inputs, call.inputs, strict=True):
             if is_range:
-                self.pool.load_constant(buffer, value, boundary)
+                self.pool.load_constant(buffer, value, padding)
             elif runs_forward or buffer is self.inputs[0]:
-                targets.append(boundary.real(buffer))
+                targets.append(padding.real(buffer))
                 values.append(value)
         _torch.copy_each(targets, values)
-        if runs_forward and self.draws:
-            masks = [boundary.real(draw.buffer) for draw in self.draws]
-            _torch.copy_each(masks, [draw.make(mask.shape) for draw, mask in zip(self.draws, masks, strict=True)])
+        if runs_forward and self.random_inputs:
+            masks = [padding.real(draw.buffer) for draw in self.random_inputs]
+            _torch.copy_each(
+                masks, [draw.make(mask.shape) for draw, mask in zip(self.random_inputs, masks, strict=True)]
+            )
 
-    def forward(self, call: Call) -> tuple[list[Tensor], list[Tensor]]:
+    def forward(self, call: LayerCall) -> tuple[list[Tensor], list[Tensor]]:
         """The outputs, and what a backward pass that does not recompute will need. Call it without gradients."""
         with self.pool.lock:
             self._load(call, True)
             self.graphs[0].replay()
             return [output.copy_out(call.length) for output in self.outputs], _copies(self.saved)
 
-    def backward(self, call: Call, saved: Sequence[Tensor], grads: Sequence[Tensor]) -> list[Tensor]:
+    def backward(self, call: LayerCall, saved: Sequence[Tensor], grads: Sequence[Tensor]) -> list[Tensor]:
         """In the order of `gradients`. To recompute, the generator must be where it was for forward."""
         recomputes, count = self.kind is Kind.CHECKPOINTED, len(self.inputs)
         with self.pool.lock:
@@ -207,7 +217,7 @@ class Capture:
 
     def as_result(self, outputs: Sequence[Tensor]) -> object:
         supply = iter(outputs)
-        return next(supply) if self.result is _PLACE else map_tensors(self.result, lambda _: next(supply))
+        return next(supply) if self.result is _PLACEHOLDER else map_tensors(self.result, lambda _: next(supply))
 
 
 def _require_own_memory(outputs: list[Tensor], leaves: list[Tensor], count: int) -> None:

@@ -17,15 +17,15 @@ from liger_autopatch.core.dispatch.verify import WrongResult
 from liger_autopatch.core.runtime import Declined, KernelError
 from liger_autopatch.core.selection import selection
 from liger_autopatch.layer import checkpoint
-from liger_autopatch.layer.eager import Modes
+from liger_autopatch.layer.eager import CallModes
 from liger_autopatch.layer.plan import LayerPlan, LayerPlans
 from . import cuda, policy
-from .call import Call, Form
+from .call import GraphSpec, LayerCall
 from .capture import Capture, NeedsExactSize
 from .check import NotNow, check
 from .policy import Kind
 from .pool import Pool, pools
-from .rerun import Setting, without_weights
+from .rerun import RerunContext, without_weights
 
 OTHER_STREAM = "it is called on another stream than the graphs' buffers belong to"
 _ALIGNMENT = 16  # bytes; Triton compiles another kernel for a pointer that lacks it
@@ -38,11 +38,11 @@ class Captures:
         self.histories: weakref.WeakKeyDictionary[nn.Module, policy.History[Capture]] = weakref.WeakKeyDictionary()
         self.demands: dict[Hashable, policy.Demand] = {}
         self.lengths = policy.Lengths()
-        self.inexact: set[tuple[Form, int]] = set()  # the sizes at which a filler has been refused
+        self.inexact: set[tuple[GraphSpec, int]] = set()  # the sizes at which a filler has been refused
         self.too_large = float("inf")  # the hidden states' elements in a capture that ran out of memory
         _all.add(self)
 
-    def find(self, call: Call) -> Capture | None:
+    def find(self, call: LayerCall) -> Capture | None:
         history = self.histories.get(call.layer)
         return None if history is None else history.find((call.work, call.placement))
 
@@ -52,7 +52,7 @@ class Captures:
         return self.demands.get(key) or self.demands.setdefault(key, policy.Demand(kind))
 
     @contextlib.contextmanager
-    def observing(self, call: Call) -> Iterator[None]:
+    def observing(self, call: LayerCall) -> Iterator[None]:
         """Around the ordinary path. A first call records, and one that takes new memory stalls, in any job."""
         demand, history = self.demand_for(call.args[1], call.kind), self.histories.get(call.layer)
         if demand.is_met or history is None or history.is_fresh:
@@ -63,10 +63,10 @@ class Captures:
         yield
         seconds = time.perf_counter() - start
         if device.allocations() == allocations:
-            demand.is_forward_busy = call.form.lends_keys
+            demand.is_forward_busy = call.spec.lends_keys
             demand.observe(is_waiting or demand.is_forward_busy, seconds)
 
-    def add_if_due(self, device: cuda.Device, stream: int, plan: LayerPlan, call: Call) -> Capture:
+    def add_if_due(self, device: cuda.CudaDevice, stream: int, plan: LayerPlan, call: LayerCall) -> Capture:
         hidden, key = call.args[1], (call.work, call.placement)
         history = self.histories.get(call.layer)
         if history is None:
@@ -74,8 +74,8 @@ class Captures:
             raise Declined(policy.NEW)
         demand = self.demand_for(hidden, call.kind)
         if objection := history.objection(key) or demand.objection():
-            if call.form.why_exact and objection == policy.NEW:
-                objection += f", and each length is a size of its own: {call.form.why_exact}"
+            if call.spec.why_exact and objection == policy.NEW:
+                objection += f", and each length is a size of its own: {call.spec.why_exact}"
             raise Declined(objection)
         pool = pools.get(hidden.device) or pools.setdefault(hidden.device, Pool(device, stream))
         if pool.stream != stream:
@@ -93,7 +93,7 @@ class Captures:
             raise Declined(policy.NO_ROOM) from None
         except Declined as reason:
             if isinstance(reason, NeedsExactSize):
-                self.inexact.add((call.form, call.size))
+                self.inexact.add((call.spec, call.size))
             elif not isinstance(reason, NotNow):
                 history.give_up(key, str(reason))
             raise
@@ -108,17 +108,17 @@ class Captures:
             checkpoint.install_dispatcher()
         return capture
 
-    def capture(self, pool: Pool, plan: LayerPlan, call: Call, demand: policy.Demand) -> Capture:
+    def capture(self, pool: Pool, plan: LayerPlan, call: LayerCall, demand: policy.Demand) -> Capture:
         """Nothing of the script's is changed: no gradient, hook or random stream."""
         device = pool.device
-        generator, modes = device.generator, Modes.current(device.device.type)
-        setting = Setting(self.patched, self.plans, plan, modes, self._snapshot(plan, call))
+        generator, modes = device.generator, CallModes.current(device.device.type)
+        context = RerunContext(self.patched, self.plans, plan, modes, self._snapshot(plan, call))
         addresses, strides, packed = call.placement
         chosen = [selection.own_choice(module) for module in call.layer.modules()] if selection.by_module else []
         work = call.work, strides, *chosen, *[address % _ALIGNMENT for address in (*addresses, *packed)]
         with pool.lock, torch.inference_mode(False), contextlib.ExitStack() as stack:
             stack.callback(generator.set_state, generator.get_state())
-            capture = Capture(pool, setting, call, needs_trial=work not in pool.checked)
+            capture = Capture(pool, context, call, needs_warmup=work not in pool.checked)
             if work not in pool.checked:
                 check(capture, call)
                 pool.checked.add(work)
@@ -131,11 +131,11 @@ class Captures:
             raise NotNow(policy.BUSY)
         return capture
 
-    def _snapshot(self, plan: LayerPlan, call: Call) -> nn.Module | None:
+    def _snapshot(self, plan: LayerPlan, call: LayerCall) -> nn.Module | None:
         """Captures of all sizes share one."""
-        if call.kind is not Kind.KEPT:
+        if call.kind is not Kind.SAVES_ACTIVATIONS:
             return None
-        others = [x.setting for x in self.histories[call.layer].captures.values() if x.kind is Kind.KEPT]
+        others = [x.context for x in self.histories[call.layer].captures.values() if x.kind is Kind.SAVES_ACTIVATIONS]
         return next((other.snapshot for other in others if other.plan is plan), None) or without_weights(call.layer)
 
     def _give_memory_back(self, elements: int) -> None:

@@ -8,11 +8,11 @@ from torch import Tensor
 from liger_autopatch.core._torch import allows_tf32
 from liger_autopatch.core.dispatch.verify import WrongResult
 from liger_autopatch.core.runtime import Declined, matmul_dtype
-from .call import Call
+from .call import LayerCall
 from .capture import Capture, gradients_of
+from .counts import uncounted
 from .policy import Kind
 from .rerun import leaf_like
-from .tally import uncounted
 
 # At another size a product may sum in another order, and a router may then break a tie the other way. A graph that has
 # missed part of the layer's work is off by far more.
@@ -43,7 +43,7 @@ class NotNow(Declined):
     """The capture may be tried again on a later batch."""
 
 
-def check(capture: Capture, call: Call) -> None:
+def check(capture: Capture, call: LayerCall) -> None:
     """Raises WrongResult if they differ. The generator is left wherever the two runs have taken it."""
     generator, hidden = capture.pool.device.generator, call.args[1]
     dtype = matmul_dtype(hidden)
@@ -51,7 +51,7 @@ def check(capture: Capture, call: Call) -> None:
     before = generator.get_state()
     leaves = [x.clone() if x.is_inference() else leaf_like(x) for x in call.differentiable()]
     with uncounted():
-        expected = capture.setting.outputs(call, leaves, call.kind is not Kind.NO_GRADIENTS)
+        expected = capture.context.outputs(call, leaves, call.kind is not Kind.NO_GRADIENTS)
     after = generator.get_state()
     generator.set_state(before)
     with torch.no_grad():
@@ -59,9 +59,9 @@ def check(capture: Capture, call: Call) -> None:
         if not torch.equal(after, generator.get_state()):
             raise WrongResult("its first replay drew other random numbers than the ordinary path")
         _compare("result", outputs, expected, tolerance)
-        if capture.seeds:
-            own, ends = torch.Generator(hidden.device).manual_seed(0), [expected[at] for at in capture.seeds]
-            seeds = [torch.randn(y.shape, generator=own, dtype=y.dtype, device=y.device).div_(64) for y in ends]
-            wanted = [grad for grad in gradients_of(ends, leaves, seeds) if grad is not None]
+        if capture.grad_outputs:
+            own, ends = torch.Generator(hidden.device).manual_seed(0), [expected[at] for at in capture.grad_outputs]
+            grad_outputs = [torch.randn(y.shape, generator=own, dtype=y.dtype, device=y.device).div_(64) for y in ends]
+            wanted = [grad for grad in gradients_of(ends, leaves, grad_outputs) if grad is not None]
             generator.set_state(before)
-            _compare("gradient", capture.backward(call, saved, seeds), wanted, tolerance)
+            _compare("gradient", capture.backward(call, saved, grad_outputs), wanted, tolerance)

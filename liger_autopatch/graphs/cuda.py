@@ -16,7 +16,7 @@ from liger_autopatch.ops.loss.logits.streams import reads_no_logits
 from .policy import memory_budget
 
 
-class Device:
+class CudaDevice:
     def __init__(self, device: torch.device) -> None:
         torch.cuda.init()
         self.device, self.generator = device, torch.cuda.default_generators[device.index]
@@ -56,7 +56,7 @@ class Device:
         return total, elsewhere + torch.cuda.max_memory_allocated(self.device)
 
     @contextlib.contextmanager
-    def refusing_waits(self) -> Iterator[None]:
+    def refusing_syncs(self) -> Iterator[None]:
         """Declines, once the block has run, if it waited for the GPU. In a capture that would void it.
 
         The mode is the whole process's, so it must only warn: another thread may wait meanwhile.
@@ -140,9 +140,9 @@ class Scratch:
 
 
 @functools.cache
-def open_device(device: torch.device) -> Device:
+def open_device(device: torch.device) -> CudaDevice:
     if device.type != "cuda" or runtime.INTERPRETED:
         raise Declined(runtime.NOT_ON_GPU)
     if torch.cuda.get_allocator_backend() != "native":  # any other takes freed memory back from a graph
         raise Declined("torch's own caching allocator is not in use")
-    return Device(device)
+    return CudaDevice(device)

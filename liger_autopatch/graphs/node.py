@@ -20,44 +20,46 @@ from liger_autopatch.core.autograd.records import Gradient
 from liger_autopatch.core.autograd.unused import hide_from_hooks
 from liger_autopatch.core.runtime import PLAIN_TYPES
 from liger_autopatch.layer.eager import drawing_from
-from .call import Call
+from .call import LayerCall
 from .capture import Capture
 from .policy import Kind
 
-_GONE = torch.empty(0, device="meta")
+_PLACEHOLDER = torch.empty(0, device="meta")
 
 
-class Cache(NamedTuple):
+class KVCacheAccess(NamedTuple):
     update: Callable[[Tensor, Tensor], Sequence[Tensor]]
     is_read: Callable[[], bool]  # by the script, which may then be watching its gradient
 
 
-class _Pending:
+class _PendingBackward:
     """A replay whose backward pass is still to come. Autograd holds its hidden states."""
 
-    def __init__(self, capture: Capture, call: Call, cache: Cache | None) -> None:
-        self.capture, self.call, self.generator = capture, call.with_hidden(_GONE), capture.pool.device.generator
+    def __init__(self, capture: Capture, call: LayerCall, cache: KVCacheAccess | None) -> None:
+        self.capture, self.call, self.generator = capture, call.with_hidden(_PLACEHOLDER), capture.pool.device.generator
         self.is_cache_read = cache.is_read if cache else bool
-        self.random_state = self.generator.get_state() if capture.draws else None
-        self.versions = _torch.versions_of(self.call.differentiable()) if call.kind is Kind.KEPT else None
+        self.random_state = self.generator.get_state() if capture.random_inputs else None
+        self.versions = _torch.versions_of(self.call.differentiable()) if call.kind is Kind.SAVES_ACTIVATIONS else None
 
     def gradients(
         self, hidden: Tensor, kept: Sequence[Tensor], cached: Sequence[Tensor], grads: Sequence[Gradient]
     ) -> Sequence[Gradient]:
         """In the order of the capture's `gradients`, and then those of the `cached` keys and values."""
         capture, call, count = self.capture, self.call.with_hidden(hidden), len(self.capture.saved)
-        seeds = [x for at in capture.seeds if type(x := grads[at]) in PLAIN_TYPES and _torch.has_storage(x)]
+        grad_outputs = [
+            x for at in capture.grad_outputs if type(x := grads[at]) in PLAIN_TYPES and _torch.has_storage(x)
+        ]
         placement = call.find_placement()
         has_moved = placement != call.placement
-        is_usual = len(seeds) == len(capture.seeds) == sum([grad is not None for grad in grads])
-        can_follow = call.kind is Kind.KEPT and placement.quantised == call.placement.quantised
-        with drawing_from(self.generator, self.random_state) if capture.draws else contextlib.nullcontext():
+        is_usual = len(grad_outputs) == len(capture.grad_outputs) == sum([grad is not None for grad in grads])
+        can_follow = call.kind is Kind.SAVES_ACTIVATIONS and placement.quantised == call.placement.quantised
+        with drawing_from(self.generator, self.random_state) if capture.random_inputs else contextlib.nullcontext():
             if not is_usual or torch.is_grad_enabled() or (has_moved and not can_follow) or self.is_cache_read():
-                return self._through_python(call, cached, grads, has_moved)
+                return self._eager_gradients(call, cached, grads, has_moved)
             if call.kind is Kind.CHECKPOINTED:
-                capture.tally.count()  # as a recomputation would
+                capture.counts.count()  # as a recomputation would
             with self._following_weights(kept[count:]) if has_moved else contextlib.nullcontext():
-                return [*capture.backward(call, kept[:count], seeds), *[None] * len(cached)]  # type: ignore[arg-type]
+                return [*capture.backward(call, kept[:count], grad_outputs), *[None] * len(cached)]  # type: ignore[arg-type]
 
     @contextlib.contextmanager
     def _following_weights(self, old: Sequence[Tensor]) -> Iterator[None]:
@@ -73,14 +75,16 @@ class _Pending:
             for x, before, _ in values:
                 x.copy_(before)
 
-    def _through_python(
-        self, call: Call, cached: Sequence[Tensor], grads: Sequence[Gradient], has_moved: bool
+    def _eager_gradients(
+        self, call: LayerCall, cached: Sequence[Tensor], grads: Sequence[Gradient], has_moved: bool
     ) -> list[Gradient]:
         """For a second derivative, batched gradients, an unused result, a used cache, or weights that have moved."""
-        setting, tensors = self.capture.setting, call.differentiable()
-        if call.kind is Kind.KEPT and (has_moved or self.versions != _torch.versions_of(self.call.differentiable())):
+        context, tensors = self.capture.context, call.differentiable()
+        if call.kind is Kind.SAVES_ACTIVATIONS and (
+            has_moved or self.versions != _torch.versions_of(self.call.differentiable())
+        ):
             raise RuntimeError(
-                f"This backward pass has to run {setting.patched.name} again, but its inputs or weights have been "
+                f"This backward pass has to run {context.patched.name} again, but its inputs or weights have been "
                 "changed in place since its forward pass. Change them after backward, or add -replay to LIGER_KERNELS."
             )
 
@@ -89,18 +93,18 @@ class _Pending:
                 pairs = zip(states, xs[len(tensors) :], strict=True)
                 return tuple(joined(x.detach().to(stored.dtype), stored) for x, stored in pairs)
 
-            return setting.outputs(call, xs[: len(tensors)], True, from_cache if cached else None)
+            return context.outputs(call, xs[: len(tensors)], True, from_cache if cached else None)
 
         needs = [at in self.capture.gradients for at in range(len(tensors))] + [x.requires_grad for x in cached]
-        given = grads[: call.form.results] if cached else grads
+        given = grads[: call.spec.results] if cached else grads
         found = differentiate(run, [*tensors, *cached], needs, given)
         return [*[found[at] for at in self.capture.gradients], *found[len(tensors) :]]
 
 
-class _Part(NamedTuple):
+class _NodeOutputs(NamedTuple):
     """What one node hands out of a replay that has run."""
 
-    pending: _Pending
+    pending: _PendingBackward
     outputs: Sequence[Tensor]
     places: range  # among the outputs
     hidden: Tensor
@@ -115,11 +119,11 @@ class Replay(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, part: _Part, *_: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, part: _NodeOutputs, *_: Tensor) -> tuple[Tensor, ...]:
         ctx.pending, made, ctx.places, hidden, saved, ctx.cached = part
         capture, outputs = part.pending.capture, [made[at] for at in part.places]
         constants = [made[at] for at in capture.constant_outputs if at in part.places]
-        if capture.kind is Kind.KEPT:
+        if capture.kind is Kind.SAVES_ACTIVATIONS:
             outputs.append(hidden := hidden.detach())
             constants += [hidden] * (0 not in capture.gradients)
         ctx.save_for_backward(hidden, *saved)
@@ -149,14 +153,14 @@ class Replay(torch.autograd.Function):
 _apply = _torch.bare_apply(Replay)
 
 
-def replay(capture: Capture, call: Call, cache: Cache | None) -> Sequence[Tensor]:
+def replay(capture: Capture, call: LayerCall, cache: KVCacheAccess | None) -> Sequence[Tensor]:
     """The layer's results, and the keys and values that it lends."""
-    pending = _Pending(capture, call, cache) if capture.seeds else None
+    pending = _PendingBackward(capture, call, cache) if capture.grad_outputs else None
     with torch.no_grad():
         outputs, saved = capture.forward(call)
-        hidden = call.args[1].clone() if pending and call.kind is Kind.KEPT else call.args[1]
-    capture.tally.count()
-    count = call.form.results if cache else len(outputs)
+        hidden = call.args[1].clone() if pending and call.kind is Kind.SAVES_ACTIVATIONS else call.args[1]
+    capture.counts.count()
+    count = call.spec.results if cache else len(outputs)
     if pending is None:
         if cache is not None:
             cache.update(*outputs[count:])
@@ -165,6 +169,6 @@ def replay(capture: Capture, call: Call, cache: Cache | None) -> Sequence[Tensor
     tensors = [tensors[at] for at in capture.gradients]
     cached: Sequence[Tensor] = ()
     if cache is not None:
-        cached = cache.update(*_apply(_Part(pending, outputs, range(count, len(outputs)), hidden), *tensors)[:2])
+        cached = cache.update(*_apply(_NodeOutputs(pending, outputs, range(count, len(outputs)), hidden), *tensors)[:2])
     saved += [call.weights[at].detach() for at in capture.read_weights]  # These keep the memory that the graph reads.
-    return _apply(_Part(pending, outputs, range(count), hidden, saved, cached), *tensors, *cached)[:count]
+    return _apply(_NodeOutputs(pending, outputs, range(count), hidden, saved, cached), *tensors, *cached)[:count]

@@ -25,7 +25,7 @@ from liger_autopatch.layer.plan import LayerPlan, NoPlan
 from liger_autopatch.ops.attention import borrowed_keys
 from liger_autopatch.ops.attention.weights import ARE_ASKED_FOR, ASKED_FOR
 from . import cuda, node
-from .call import Call, Form
+from .call import GraphSpec, LayerCall
 from .captures import OTHER_STREAM, Captures
 from .policy import BUSY, Kind
 
@@ -43,10 +43,10 @@ class Replayer(Checkpointing):
 
     def forget(self) -> None:
         self.revision, self.captures = selection.revision, Captures(self.patched, self.layers.plans)
-        self.forms: dict[tuple[LayerPlan, bool], Form | str] = {}
+        self.specs: dict[tuple[LayerPlan, bool], GraphSpec | str] = {}
 
     def __len__(self) -> int:
-        return len(self.forms)
+        return len(self.specs)
 
     def find(self, args: Args, kwargs: Kwargs) -> Replayer | None:
         if eager.inside.layer or running.scope.layer is not None:
@@ -55,7 +55,7 @@ class Replayer(Checkpointing):
         return None if is_decoding and not torch.is_grad_enabled() else self
 
     def call(self, patched: PatchedFunction, args: Args, kwargs: Kwargs) -> object:
-        declined: list[Call] = []
+        declined: list[LayerCall] = []
         result = attempt(self.health, self._run, None, (args, kwargs, declined), counts=False)
         if result is not None:
             return result
@@ -66,20 +66,20 @@ class Replayer(Checkpointing):
         self._watch_cache(declined[0], args, kwargs)
         return result
 
-    def _watch_cache(self, call: Call, args: Args, kwargs: Kwargs) -> None:
+    def _watch_cache(self, call: LayerCall, args: Args, kwargs: Kwargs) -> None:
         """A layer whose cache is read has to run its Python in backward, so it gains nothing by a replay."""
-        if call.form.store is not None and call.kind is Kind.KEPT:
+        if call.spec.store is not None and call.kind is Kind.SAVES_ACTIVATIONS:
             note = functools.partial(self._note_cache_read, weakref.ref(call.layer))
-            caches.on_first_read(call.form.cache_in(args, kwargs), call.form.cache_index(call.layer), note)
+            caches.on_first_read(call.spec.cache_in(args, kwargs), call.spec.cache_index(call.layer), note)
 
     def _note_cache_read(self, reference: weakref.ref[nn.Module]) -> None:
         if (layer := reference()) is not None:
             self.with_read_caches.add(layer)
 
-    def _cache(self, form: Form, args: Args, kwargs: Kwargs) -> node.Cache:
-        cache, index = form.cache_in(args, kwargs), form.cache_index(args[0])
+    def _cache(self, spec: GraphSpec, args: Args, kwargs: Kwargs) -> node.KVCacheAccess:
+        cache, index = spec.cache_in(args, kwargs), spec.cache_index(args[0])
         is_read = functools.partial(self.with_read_caches.__contains__, args[0])
-        return node.Cache(lambda keys, values: cache.update(keys, values, index), is_read)
+        return node.KVCacheAccess(lambda keys, values: cache.update(keys, values, index), is_read)
 
     def in_place_of_region(self, args: Args, kwargs: Kwargs) -> object:
         history = self.captures.histories.get(args[0])
@@ -91,12 +91,12 @@ class Replayer(Checkpointing):
         except Unsupported:  # the call will come again from inside its region, and be counted then
             return None
 
-    def _run(self, args: Args, kwargs: Kwargs, declined: list[Call]) -> object:
+    def _run(self, args: Args, kwargs: Kwargs, declined: list[LayerCall]) -> object:
         if selective.is_active():
             raise Declined(selective.CHOOSES)
         region = recompute.current_region()
         if region is None:
-            return self._replay(args, kwargs, Kind.KEPT, declined)
+            return self._replay(args, kwargs, Kind.SAVES_ACTIVATIONS, declined)
         # A replay keeps its input for backward. Only in transformers' own regions does the checkpoint keep it too.
         if not region.is_recomputing and not (args[0].training and getattr(args[0], "gradient_checkpointing", False)):
             raise Declined("it is checkpointed by other code than transformers' own")
@@ -108,7 +108,7 @@ class Replayer(Checkpointing):
                     raise
             return eager.run(self.patched, args, kwargs)  # the first run gave the region nothing, and nor may this
 
-    def _replay(self, args: Args, kwargs: Kwargs, kind: Kind, declined: list[Call] | None) -> object:
+    def _replay(self, args: Args, kwargs: Kwargs, kind: Kind, declined: list[LayerCall] | None) -> object:
         """A call that has no capture is put in `declined` and may get one. Without that list, it returns None."""
         if self.revision != selection.revision:
             self.forget()
@@ -116,19 +116,19 @@ class Replayer(Checkpointing):
             raise Declined("its first argument is not a tensor of hidden states")
         captures, device = self.captures, cuda.open_device(args[1].device)
         kind = kind if torch.is_grad_enabled() else Kind.NO_GRADIENTS
-        if captures.demand_for(args[1], kind).rests():
+        if captures.demand_for(args[1], kind).skips_sampling():
             raise Declined(BUSY)
         stream, plan = device.stream(), self.layers.plans.find(args, kwargs)
         if isinstance(plan, NoPlan):
             raise Declined(f"it has no plan: {plan.reason}")
-        form = self._form(plan, args[0])
-        _require_ordinary_surroundings(args[0], form, kind)
-        if form.store is not None and kind is Kind.KEPT and args[0] in self.with_read_caches:
+        spec = self._spec(plan, args[0])
+        _require_replayable(args[0], spec, kind)
+        if spec.store is not None and kind is Kind.SAVES_ACTIVATIONS and args[0] in self.with_read_caches:
             raise Declined("the script reads the KV cache of passes with gradients")
-        may_fill = args[1].ndim == 3 and captures.lengths.want_filler(kind, args[1].shape[1], args[1].numel())
-        call = Call(form, kind, args, kwargs, may_fill)
-        if captures.inexact and (form, call.size) in captures.inexact:
-            call = Call(form, kind, args, kwargs, may_fill=False)
+        may_pad = args[1].ndim == 3 and captures.lengths.want_padding(kind, args[1].shape[1], args[1].numel())
+        call = LayerCall(spec, kind, args, kwargs, may_pad)
+        if captures.inexact and (spec, call.size) in captures.inexact:
+            call = LayerCall(spec, kind, args, kwargs, may_pad=False)
         capture = captures.find(call)
         if capture is None:
             if declined is None:
@@ -137,30 +137,30 @@ class Replayer(Checkpointing):
             capture = captures.add_if_due(device, stream, plan, call)
         if capture.pool.stream != stream:
             raise Declined(OTHER_STREAM)
-        outputs = node.replay(capture, call, self._cache(form, args, kwargs) if form.store else None)
+        outputs = node.replay(capture, call, self._cache(spec, args, kwargs) if spec.store else None)
         self._watch_cache(call, args, kwargs)
-        borrowed_keys.lend(outputs[form.results :])
+        borrowed_keys.lend(outputs[spec.results :])
         self.health.count_kernel()
         self.layers.entry.planned_calls += 1
         return capture.as_result(outputs)
 
-    def _form(self, plan: LayerPlan, layer: nn.Module) -> Form:
+    def _spec(self, plan: LayerPlan, layer: nn.Module) -> GraphSpec:
         key = plan, borrowed_keys.are_wanted()
-        if key not in self.forms:
+        if key not in self.specs:
             try:
-                self.forms[key] = Form(plan.recording, layer, lends_keys=key[1])
+                self.specs[key] = GraphSpec(plan.recording, layer, lends_keys=key[1])
             except Declined as reason:
-                self.forms[key] = str(reason)
-        form = self.forms[key]
-        if isinstance(form, str):
-            raise Declined(form)
-        return form
+                self.specs[key] = str(reason)
+        spec = self.specs[key]
+        if isinstance(spec, str):
+            raise Declined(spec)
+        return spec
 
 
-def _require_ordinary_surroundings(layer: nn.Module, form: Form, kind: Kind) -> None:
+def _require_replayable(layer: nn.Module, spec: GraphSpec, kind: Kind) -> None:
     if kind is not Kind.NO_GRADIENTS and _torch.saved_tensors_hooks(True):
         raise Declined("its saved tensors go to hooks, as in offloading or nested checkpointing")
-    if kind is Kind.CHECKPOINTED and form.store is not None:
+    if kind is Kind.CHECKPOINTED and spec.store is not None:
         raise Declined("it is checkpointed with a KV cache, which a recomputation writes to again")
     if _torch.is_managed_by_fsdp(layer):
         raise Declined("its weights are sharded")

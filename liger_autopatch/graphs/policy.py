@@ -12,7 +12,7 @@ from liger_autopatch.reporting import harmless
 
 G = TypeVar("G")
 
-SIZES_AN_OCTAVE = 4
+BUCKETS_PER_DOUBLING = 4
 SMALLEST_STEP = 16  # tokens
 LEAST_CALLS = 8  # from which the GPU's pace is judged
 LEAST_WAITING = 0.75  # of those calls
@@ -20,9 +20,11 @@ MOST_CALLS = 256  # older ones fade
 TIMED_CALLS = 64
 LEAST_SAVING = 0.08  # of the ordinary path's time, as `Demand.pays` estimates it
 MANY_BYTES, SAVING_FOR_MANY = 2**31, 0.5  # graphs that hold more have to save more
-WATCHED_CALLS, RESTING_CALLS = 16, 113  # in turn, of a busy GPU. The sum is odd, so that all layers get their turn.
-FIRST_RETRIAL = 1024  # refused calls, after which a replay that was too slow is timed again. Each wait is 4 x the last.
-FREE_FILLER = 2**20  # hidden values, below which making a filler costs the GPU next to nothing
+SAMPLED_CALLS, SKIPPED_CALLS = 16, 113  # in turn, of a busy GPU. The sum is odd, so that all layers get their turn.
+FIRST_RETIMING = (
+    1024  # refused calls, after which a replay that was too slow is timed again. Each wait is 4 x the last.
+)
+CHEAP_TO_PAD = 2**20  # hidden values, below which making a filler costs the GPU next to nothing
 FREE_CAPTURES = 16  # for one layer. Each further one has to be earned.
 REPLAYS_A_CAPTURE = 8
 MOST_CAPTURES = 48  # that one layer keeps
@@ -38,7 +40,7 @@ class Kind(enum.Enum):
     """What a call's backward pass is. The values are its cost to the host and to the GPU, in forward passes."""
 
     NO_GRADIENTS = 0, 0
-    KEPT = 1, 2  # forward hands out a copy of what it saves
+    SAVES_ACTIVATIONS = 1, 2  # forward hands out a copy of what it saves
     CHECKPOINTED = 2, 3  # the backward graph computes forward again
 
     __hash__ = object.__hash__  # Enum's own runs Python
@@ -46,7 +48,7 @@ class Kind(enum.Enum):
 
 def bucket(length: int) -> int:
     """The size whose graphs serve this length."""
-    step = max(SMALLEST_STEP, (1 << max(length - 1, 1).bit_length() - 1) // SIZES_AN_OCTAVE)
+    step = max(SMALLEST_STEP, (1 << max(length - 1, 1).bit_length() - 1) // BUCKETS_PER_DOUBLING)
     return -(-length // step) * step
 
 
@@ -61,10 +63,10 @@ class Lengths:
     def __init__(self) -> None:
         self._only: dict[Kind, int | None] = {}
 
-    def want_filler(self, kind: Kind, length: int, elements: int) -> bool:
+    def want_padding(self, kind: Kind, length: int, elements: int) -> bool:
         if self._only.setdefault(kind, length) != length:
             self._only[kind] = None
-        return self._only[kind] is None or elements < FREE_FILLER
+        return self._only[kind] is None or elements < CHEAP_TO_PAD
 
 
 class Demand:
@@ -74,47 +76,47 @@ class Demand:
         self.kind = kind
         self.calls = self.waits = 0
         self._refusals = 0  # in a row, because the GPU was busy
-        self._retrial = FIRST_RETRIAL
-        self.host_seconds: collections.deque[float] = collections.deque(maxlen=TIMED_CALLS)  # of ordinary forwards
+        self._retiming = FIRST_RETIMING
+        self.cpu_seconds: collections.deque[float] = collections.deque(maxlen=TIMED_CALLS)  # of ordinary forwards
         self.replay_seconds: float | None = None  # the GPU's, for one forward pass
         self.real_share = 1.0  # of the tokens in that pass
         self.graph_bytes = 0  # that were held with it
         self.is_forward_busy = False  # Forward also computes the padding, so the GPU waits only in backward.
         self.is_met = False  # graphs keep the GPU busy, so its pace says nothing once some have been captured
 
-    def observe(self, is_waiting: bool, host_seconds: float) -> None:
+    def observe(self, is_waiting: bool, cpu_seconds: float) -> None:
         if self.calls >= MOST_CALLS:
             self.calls, self.waits = self.calls // 2, self.waits // 2
         self.calls += 1
         self.waits += is_waiting
-        self.host_seconds.append(host_seconds)
+        self.cpu_seconds.append(cpu_seconds)
 
     def objection(self) -> str | None:
         if self.is_met:
             return None
         if self.calls < LEAST_CALLS:
             return NEW
-        if self._refusals >= self._retrial:  # other work may have been on the GPU as it was timed
-            self.replay_seconds, self._retrial = None, 4 * self._retrial
+        if self._refusals >= self._retiming:  # other work may have been on the GPU as it was timed
+            self.replay_seconds, self._retiming = None, 4 * self._retiming
         is_wanted = self.waits >= LEAST_WAITING * self.calls and self.pays()
         self._refusals = 0 if is_wanted else self._refusals + 1
         return None if is_wanted else BUSY
 
-    def rests(self) -> bool:
+    def skips_sampling(self) -> bool:
         """Whether to refuse this call unseen. To look costs the host time, which a GPU that only just waits loses."""
-        is_resting = not self.is_met and self._refusals % (WATCHED_CALLS + RESTING_CALLS) >= WATCHED_CALLS
-        self._refusals += is_resting
-        return is_resting
+        is_skipped = not self.is_met and self._refusals % (SAMPLED_CALLS + SKIPPED_CALLS) >= SAMPLED_CALLS
+        self._refusals += is_skipped
+        return is_skipped
 
     def pays(self) -> bool:
         """A GPU that only just waits would lose more to filler and copies than it gains."""
         if self.replay_seconds is None:
             return True
-        (on_host, on_gpu), host, replay = self.kind.value, statistics.median(self.host_seconds), self.replay_seconds
+        (on_cpu, on_gpu), cpu, replay = self.kind.value, statistics.median(self.cpu_seconds), self.replay_seconds
         real = replay * self.real_share
-        ordinary = (real if self.is_forward_busy else host) + max(on_host * host, on_gpu * real)
+        eager = (real if self.is_forward_busy else cpu) + max(on_cpu * cpu, on_gpu * real)
         saving = SAVING_FOR_MANY if self.graph_bytes > MANY_BYTES else LEAST_SAVING
-        return (1 + on_gpu) * replay <= (1 - saving) * ordinary
+        return (1 + on_gpu) * replay <= (1 - saving) * eager
 
 
 class History(Generic[G]):

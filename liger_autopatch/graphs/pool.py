@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .cuda import Device
+from .cuda import CudaDevice
 
 
 class Buffer(NamedTuple):
@@ -20,12 +20,12 @@ class Buffer(NamedTuple):
     token_dim: int | None  # None if a batch always fills it
 
 
-class Boundary:
+class BucketPadding:
     """Where the real tokens end, in the graphs of one size. Those read it, and make their own filler."""
 
     def __init__(self, size: int, device: torch.device) -> None:
         self._positions = torch.arange(size, device=device)
-        self.places, self.is_filler = self._positions.clone(), self._positions < 0
+        self.places, self.is_padding = self._positions.clone(), self._positions < 0
         self._length = size
         self._real_parts: dict[int, Tensor] = {}  # by the id of a buffer's tensor
 
@@ -34,7 +34,7 @@ class Boundary:
             self._length = -1  # in case of an interrupt
             self._real_parts.clear()
             torch.clamp(self._positions, max=length - 1, out=self.places)
-            torch.ge(self._positions, length, out=self.is_filler)
+            torch.ge(self._positions, length, out=self.is_padding)
             self._length = length
 
     def real(self, buffer: Buffer) -> Tensor:
@@ -43,25 +43,25 @@ class Boundary:
             self._real_parts[id(whole)] = whole if dim is None else whole.narrow(dim, 0, self._length)
         return self._real_parts[id(whole)]
 
-    def filled(self, buffer: Buffer) -> Tensor:
+    def padded(self, buffer: Buffer) -> Tensor:
         """With the last real token repeated."""
         _, whole, dim = buffer
         return whole.detach() if dim is None else whole.index_select(dim, self.places)
 
-    def fill(self, target: Tensor, buffer: Buffer) -> None:
+    def pad_into(self, target: Tensor, buffer: Buffer) -> None:
         """Make again what `filled` returned."""
         if buffer.token_dim is not None:
             torch.index_select(buffer.tensor, buffer.token_dim, self.places, out=target)
 
     def zeroed(self, buffer: Buffer) -> Tensor:
         _, whole, dim = buffer
-        return whole if dim is None else whole.masked_fill(self.is_filler.view(-1, *[1] * (whole.ndim - dim - 1)), 0)
+        return whole if dim is None else whole.masked_fill(self.is_padding.view(-1, *[1] * (whole.ndim - dim - 1)), 0)
 
 
 class Pool:
     """It lives for as long as a capture uses it."""
 
-    def __init__(self, device: Device, stream: int) -> None:
+    def __init__(self, device: CudaDevice, stream: int) -> None:
         self.device, self.stream, self.scratch = device, stream, device.new_scratch()
         self.lock = threading.RLock()  # held from the first copy in until the last copy out
         self.buffer_bytes = 0
@@ -70,16 +70,16 @@ class Pool:
         self._memory: dict[Hashable, Tensor] = {}
         self._views: dict[Hashable, Tensor] = {}
         self._loaded: dict[Hashable, tuple[weakref.ref[Tensor], Tensor]] = {}  # from what, and to which view
-        self._boundaries: dict[int, Boundary] = {}
+        self._paddings: dict[int, BucketPadding] = {}
 
     @property
     def bytes(self) -> int:
         return self.buffer_bytes + self.scratch.bytes
 
-    def boundary(self, size: int) -> Boundary:
-        if size not in self._boundaries:
-            self._boundaries[size] = Boundary(size, self.device.device)
-        return self._boundaries[size]
+    def padding(self, size: int) -> BucketPadding:
+        if size not in self._paddings:
+            self._paddings[size] = BucketPadding(size, self.device.device)
+        return self._paddings[size]
 
     def buffer(self, role: Hashable, shape: Sequence[int], dtype: torch.dtype, token_dim: int | None = None) -> Buffer:
         key, needed = (role, tuple(shape), dtype, token_dim), math.prod(shape) * dtype.itemsize
@@ -94,7 +94,7 @@ class Pool:
             self._views[key] = memory[:needed].view(dtype).view(tuple(shape))
         return Buffer(role, self._views[key], token_dim)
 
-    def load_constant(self, buffer: Buffer, value: Tensor, boundary: Boundary) -> None:
+    def load_constant(self, buffer: Buffer, value: Tensor, padding: BucketPadding) -> None:
         """Copy `value` in with its filler, once for all the layers.
 
         No tensor that the script can reach is a constant, since an edit through `.data` leaves no trace.
@@ -106,7 +106,7 @@ class Pool:
             if dim is None:
                 target.copy_(value)
             else:
-                torch.index_select(value, dim, boundary.places, out=target)
+                torch.index_select(value, dim, padding.places, out=target)
         self._loaded[role] = last
 
 

@@ -16,7 +16,7 @@ from liger_autopatch.core.trees import tensors_in
 from liger_autopatch.layer import eager
 from liger_autopatch.layer.plan import LayerPlan, LayerPlans
 from liger_autopatch.ops.attention import borrowed_keys
-from .call import Call
+from .call import LayerCall
 
 
 def leaf_like(x: Tensor) -> Tensor:
@@ -26,9 +26,9 @@ def leaf_like(x: Tensor) -> Tensor:
     return x.detach().requires_grad_(x.requires_grad)
 
 
-def twin_for(call: Call, layer: nn.Module, tensors: Sequence[Tensor]) -> nn.Module:
+def layer_with(call: LayerCall, layer: nn.Module, tensors: Sequence[Tensor]) -> nn.Module:
     """`layer` around the weights among `tensors`, which stand for `call.differentiable()`."""
-    weights = zip(map(id, call.form.weights(layer)), tensors[len(call.inputs) :], strict=True)
+    weights = zip(map(id, call.spec.weights(layer)), tensors[len(call.inputs) :], strict=True)
     return with_tensors_replaced(layer, dict(weights))
 
 
@@ -39,39 +39,39 @@ def without_weights(layer: nn.Module) -> nn.Module:
     return with_tensors_replaced(snapshot_of(layer), empty)
 
 
-class Ran(NamedTuple):
+class RerunResult(NamedTuple):
     result: object
     stored: list[Tensor]  # for the KV cache, or to be lent
 
 
-class Setting(NamedTuple):
+class RerunContext(NamedTuple):
     """What it takes to run a call's Python again, at any time."""
 
     patched: PatchedFunction
     plans: LayerPlans
     plan: LayerPlan
-    modes: eager.Modes
+    modes: eager.CallModes
     # The layer's settings in every call that has this plan. A checkpointed layer has none, since in stock its
     # recomputation sees the settings of that moment.
     snapshot: nn.Module | None
 
     def run(
-        self, call: Call, twin: nn.Module, tensors: Sequence[Tensor], with_gradients: bool, is_static: bool = False,
-        answer: Answer | None = None,
-    ) -> Ran | None:  # fmt: skip
+        self, call: LayerCall, layer: nn.Module, tensors: Sequence[Tensor], with_gradients: bool,
+        is_static: bool = False, answer: Answer | None = None,
+    ) -> RerunResult | None:  # fmt: skip
         """`tensors` stand for `call.differentiable()`. Returns None if a static call would not do the same."""
-        args, kwargs = call.form.with_blank_cache(*call.with_inputs(tensors[: len(call.inputs)], is_static), answer)
-        args = (twin, *args[1:])
-        with self.modes.entered(with_gradients), borrowed_keys.collecting(call.form.lends_keys) as attended:
+        args, kwargs = call.spec.with_blank_cache(*call.with_inputs(tensors[: len(call.inputs)], is_static), answer)
+        args = (layer, *args[1:])
+        with self.modes.entered(with_gradients), borrowed_keys.collecting(call.spec.lends_keys) as attended:
             exposure.IS_IN_GRAPH.set(is_static)
             if is_static and not self.plans.holds(self.plan, args, kwargs):
                 return None
             result = eager.run(self.patched, args, kwargs)
             attended = [x.contiguous() for x in attended]
-        return Ran(result, call.form.cache_in(args, kwargs).update.stored if call.form.store else attended)
+        return RerunResult(result, call.spec.cache_in(args, kwargs).update.stored if call.spec.store else attended)
 
     def outputs(
-        self, call: Call, tensors: Sequence[Tensor], with_gradients: bool, answer: Answer | None = None
+        self, call: LayerCall, tensors: Sequence[Tensor], with_gradients: bool, answer: Answer | None = None
     ) -> list[Tensor]:
-        twin = twin_for(call, self.snapshot or call.layer, tensors)
-        return tensors_in([*(self.run(call, twin, tensors, with_gradients, answer=answer) or ())])
+        layer = layer_with(call, self.snapshot or call.layer, tensors)
+        return tensors_in([*(self.run(call, layer, tensors, with_gradients, answer=answer) or ())])

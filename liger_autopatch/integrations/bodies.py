@@ -26,7 +26,7 @@ _OWN = __name__.partition(".")[0]
 _REQUIRED = frozenset({"torch", "transformers", "huggingface_hub", "numpy", "packaging", "typing_extensions", _OWN})
 _OPTIONAL = frozenset({"peft", "trl", "accelerate", "deepspeed", "bitsandbytes", "kernels"})
 # These hooks gather weights or collect outputs, and show the script nothing.
-_BLIND_HOOKS = (FSDP, _torch.REPLICATE_MODULE, "deepspeed.runtime.zero", _CAPTURING)
+_HARMLESS_HOOKS = (FSDP, _torch.REPLICATE_MODULE, "deepspeed.runtime.zero", _CAPTURING)
 _NEVER_CALLED = frozenset({nn.ModuleDict, nn.ParameterDict, type(None)})
 _SETTINGS = (int, float, str, np.generic)
 _BLANK = nn.Module()  # only a global hook applies to it
@@ -78,7 +78,7 @@ def is_watched(module: nn.Module) -> bool:
     if state.get(_torch.COMPILED_CALL) or type(module).__module__.startswith(_torch.COMPILER_PACKAGE):
         return True
     hooks = [hook for table in _torch.hooks_in(state) for hook in table.values()]
-    return not _torch.is_unhooked(_BLANK) or not all(is_defined_in(hook, _BLIND_HOOKS) for hook in hooks)
+    return not _torch.is_unhooked(_BLANK) or not all(is_defined_in(hook, _HARMLESS_HOOKS) for hook in hooks)
 
 
 def settings_of(config: object) -> Hashable:

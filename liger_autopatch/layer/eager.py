@@ -17,11 +17,11 @@ from liger_autopatch.core.selection import Kernels
 from liger_autopatch.integrations.attention import enable_sdpa_backends, sdpa_backends
 
 
-class _Inside(threading.local):
+class _InsideEagerCall(threading.local):
     layer = False
 
 
-inside = _Inside()
+inside = _InsideEagerCall()
 
 
 def run(patched: PatchedFunction, args: Args, kwargs: Kwargs) -> object:
@@ -47,7 +47,7 @@ def drawing_from(generator: torch.Generator, start: int | Tensor | None) -> Iter
         generator.set_state(state)
 
 
-class Modes(NamedTuple):
+class CallModes(NamedTuple):
     """The kernels, the autocast and the backends of SDPA under which a call was made."""
 
     kernels: Kernels
@@ -55,7 +55,7 @@ class Modes(NamedTuple):
     backends: tuple[bool, ...]
 
     @classmethod
-    def current(cls, kind: str) -> Modes:
+    def current(cls, kind: str) -> CallModes:
         autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
         return cls(running.scope.kernels, autocast, sdpa_backends())
 

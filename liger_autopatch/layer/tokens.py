@@ -21,7 +21,7 @@ from liger_autopatch.integrations.attention import is_sdpa, keywords_read
 
 RESHAPING = frozenset("view reshape flatten unflatten".split())
 TAKE_SHAPES = RESHAPING | frozenset("expand zeros ones new_zeros new_ones new_empty".split())
-_PRODUCTS = frozenset("linear quantised_linear matmul mm addmm".split())
+_MATMULS = frozenset("linear quantised_linear matmul mm addmm".split())
 # Along the tokens, any of these would give a result with another number of them.
 _SHOWN_BY_SHAPE = frozenset(
     "add sub mul div neg pow square sqrt rsqrt reciprocal exp log log1p tanh sigmoid erf abs sign silu gelu relu "
@@ -97,7 +97,7 @@ class Tokens:
             is_apart = is_first and self._stride(sources[0], places[0]) == self._stride(results[0], found[0])
         elif len(sizes) > 1 and max(sizes) > self.count:
             raise MixesTokens(f"its {op} works across tokens")
-        elif op in _PRODUCTS:
+        elif op in _MATMULS:
             is_apart = len(sources) == 1
         elif op in ALONG_A_DIMENSION:
             dim = node.argument(1, "dim", -1 if op == "sort" else None)

@@ -91,7 +91,7 @@ def test_a_pad_with_a_loss_that_attends_to_the_other_pads_keeps_them(script):
 
 
 @quick
-def test_with_labels_on_all_the_padding_only_the_last_column_is_spare():
+def test_with_labels_on_all_the_padding_only_the_last_column_is_skipped():
     check(small(), script=trainers_loss, mode=NEVER, change=lambda batch: batch | {"labels": batch["input_ids"]})
     assert {12 * entry.uncomputed_tokens // entry.tokens for entry in unpad_entries()} == {1}
 
@@ -102,11 +102,11 @@ def test_shifted_labels():
 
 
 @quick
-def test_a_square_mask_is_left_alone():
-    def square(batch):
+def test_a_dense_mask_is_left_alone():
+    def dense_mask(batch):
         return batch | {"attention_mask": batch["attention_mask"].bool()[:, None, None].expand(-1, 1, 8, -1).tril()}
 
-    check(small(), script=trainers_loss, mode=KEPT, change=square)
+    check(small(), script=trainers_loss, mode=KEPT, change=dense_mask)
 
 
 @quick

@@ -84,9 +84,9 @@ def test_autocast(mode):
 def test_padding_is_merged_in_the_dtype_of_the_real_tokens():
     """On a GPU under autocast, a KV cache widens the values that it returns."""
     real = torch.tensor([[True, False]])
-    needed, spare = torch.ones(1, 1, 8), torch.full((1, 1, 8), 2, dtype=torch.bfloat16)
+    needed, skipped = torch.ones(1, 1, 8), torch.full((1, 1, 8), 2, dtype=torch.bfloat16)
     with torch.no_grad():
-        assert Padding(real, real, real.device).merge(needed, spare).tolist() == [[[1.0] * 8, [2.0] * 8]]
+        assert Padding(real, real, real.device).merge(needed, skipped).tolist() == [[[1.0] * 8, [2.0] * 8]]
 
 
 def test_tuples():

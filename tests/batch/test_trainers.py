@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoModel, AutoModelForSequenceClassification, Trainer, TrainingArguments
 
-from liger_autopatch.batch.unpadding import trial
+from liger_autopatch.batch.unpadding import dry_run
 from tests.batch.harness import WITH_LOSSES, padded
 from tests.integrations.loops import llama
 from tests.integrations.runs import compare
@@ -127,10 +127,10 @@ def test_trls_dpo_and_its_reference_pass(tmp_path, has_adapter):
     assert_never_computed(run, 2 * STEPS)
 
 
-def test_switching_checkpointing_for_each_reference_pass_needs_no_new_trial(tmp_path, monkeypatch):
+def test_switching_checkpointing_for_each_reference_pass_needs_no_new_dry_run(tmp_path, monkeypatch):
     pytest.importorskip("trl", minversion="1.20")
-    trials, prove, kept = [], trial.prove, []
-    monkeypatch.setattr(trial, "prove", lambda *args: trials.append(None) or prove(*args))
+    dry_runs, prove, kept = [], dry_run.prove, []
+    monkeypatch.setattr(dry_run, "prove", lambda *args: dry_runs.append(None) or prove(*args))
     activate_afresh(WITH_LOSSES)
     trainer = dpo_trainer(tmp_path, lora(), gradient_checkpointing=True)
     trainer.model.gradient_checkpointing_enable()
@@ -138,7 +138,7 @@ def test_switching_checkpointing_for_each_reference_pass_needs_no_new_trial(tmp_
     for _ in range(4):
         trainer.compute_loss(trainer.model.train(), batch)
         kept += [dict(vars(module)) for module in trainer.model.modules()]  # so that no id is used twice
-        counts.append(len(trials))
+        counts.append(len(dry_runs))
     assert counts[1] == counts[-1] <= 3
 
 

@@ -25,7 +25,7 @@ def model_of(family="llama", layers=1, checkpointing=None, **options):
 
 
 def dense(length=7, seed=0, rows=2):
-    """Without the ones, transformers 4 builds a square mask in case the rows are packed."""
+    """Without the ones, transformers 4 builds a dense mask in case the rows are packed."""
     ids = torch.randint(4, FIRST_SPECIAL_TOKEN, (rows, length), generator=torch.Generator().manual_seed(seed))
     return {"input_ids": ids.to(DEVICE), "labels": ids.to(DEVICE), "attention_mask": torch.ones_like(ids).to(DEVICE)}
 
@@ -62,7 +62,7 @@ def reasons():
 
 
 def assert_close(ours, expected, tolerance, where="the result"):
-    """A replay runs the ordinary path's kernels, on a longer batch. Only the order of some sums may differ."""
+    """A replay runs eager's kernels, on a longer batch. Only the order of some sums may differ."""
     __tracebackhide__ = True
     if isinstance(expected, dict | list | tuple):
         assert len(ours) == len(expected), where
@@ -76,7 +76,7 @@ def assert_close(ours, expected, tolerance, where="the result"):
         assert torch.equal(ours, expected) if isinstance(expected, torch.Tensor) else ours == expected, where
 
 
-def assert_like_ordinary(script, model, replayed, kernels=LIGHT, tolerance=2e-5):
+def assert_like_eager(script, model, replayed, kernels=LIGHT, tolerance=2e-5):
     """`script(model)` returns tensors in lists and dicts. `replayed` layer calls must have been replays."""
     __tracebackhide__ = True
     found = []

@@ -1,4 +1,4 @@
-"""A layer whose result could depend on a filler is replayed only at its batch's own length."""
+"""A layer whose result could depend on bucket padding is replayed only at its batch's own length."""
 
 import pytest
 import torch
@@ -100,6 +100,6 @@ def test_a_size_that_the_layer_returns_is_the_batchs():
 
 
 @pytest.mark.gpu
-def test_a_layer_that_copies_from_the_host_is_never_captured():
+def test_a_layer_that_copies_from_the_cpu_is_never_captured():
     assert compare(Layer(lambda x: x * torch.tensor([2.0], device=x.device)), [(6, {})] * 4) == 0
     assert "copies a value" in reasons()

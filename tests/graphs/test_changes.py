@@ -1,4 +1,4 @@
-"""Whatever a script does between two replays, or between forward and backward, it gets the ordinary path's result."""
+"""Whatever a script does between two replays, or between forward and backward, it gets eager's result."""
 
 import concurrent.futures
 import contextlib
@@ -14,7 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import liger_autopatch as la
 from tests.graphs.harness import (
     LIGHT,
-    assert_like_ordinary,
+    assert_like_eager,
     dense,
     gradients,
     model_of,
@@ -94,7 +94,7 @@ def test_a_change_between_two_replays(name, checkpointing):
         change(model)
         return step(model, dense(9, 5)), len(old)
 
-    assert_like_ordinary(script, model_of(checkpointing=checkpointing), 1 + replayed)
+    assert_like_eager(script, model_of(checkpointing=checkpointing), 1 + replayed)
 
 
 def test_a_changed_layer_is_captured_again_and_its_old_graphs_serve_when_it_changes_back():
@@ -105,7 +105,7 @@ def test_a_changed_layer_is_captured_again_and_its_old_graphs_serve_when_it_chan
             found.append(step(model, dense(9)))
         return found
 
-    assert_like_ordinary(script, model_of(), 3)
+    assert_like_eager(script, model_of(), 3)
 
 
 @CHECKPOINTING
@@ -127,7 +127,7 @@ def test_a_reference_pass_with_the_adapters_disabled(checkpointing):
             found.append((loss.detach(), reference))
         return found, gradients(model)
 
-    assert_like_ordinary(script, with_lora(model_of(checkpointing=checkpointing), lora_dropout=0.2), 5, tolerance=2e-4)
+    assert_like_eager(script, with_lora(model_of(checkpointing=checkpointing), lora_dropout=0.2), 5, tolerance=2e-4)
 
 
 @CHECKPOINTING
@@ -141,7 +141,7 @@ def test_a_second_forward_of_another_size_before_backward(checkpointing):
         return gradients(model)
 
     model = with_lora(model_of(layers=2, checkpointing=checkpointing), lora_dropout=0.2)
-    assert_like_ordinary(script, model, 6)
+    assert_like_eager(script, model, 6)
 
 
 @CHECKPOINTING
@@ -154,7 +154,7 @@ def test_no_tensor_that_the_script_keeps_is_a_graphs_buffer(checkpointing):
             kept[-1:] = kept[-1], torch.autograd.grad(loss, [kept[-1], *layer_of(model).parameters()])
         return kept
 
-    assert_like_ordinary(script, model_of(layers=2, checkpointing=checkpointing), 6)
+    assert_like_eager(script, model_of(layers=2, checkpointing=checkpointing), 6)
 
 
 @CHECKPOINTING
@@ -166,7 +166,7 @@ def test_other_data_between_forward_and_backward(checkpointing):
         loss.backward()
         return gradients(model)
 
-    assert_like_ordinary(script, model_of(checkpointing=checkpointing), 2)
+    assert_like_eager(script, model_of(checkpointing=checkpointing), 2)
 
 
 def test_an_input_is_not_kept_and_may_be_edited_before_backward():
@@ -181,7 +181,7 @@ def test_an_input_is_not_kept_and_may_be_edited_before_backward():
         loss.backward()
         return gradients(model), is_freed
 
-    assert_like_ordinary(script, model_of(layers=2).bfloat16(), 4, f"{LIGHT},rms_norm", tolerance=2**-5)
+    assert_like_eager(script, model_of(layers=2).bfloat16(), 4, f"{LIGHT},rms_norm", tolerance=2**-5)
 
 
 def test_an_edit_of_a_saved_weight_raises_as_in_stock():
@@ -205,7 +205,7 @@ def test_two_backward_passes(checkpointing):
             loss.backward()
         return gradients(model)
 
-    assert_like_ordinary(script, with_lora(model_of(checkpointing=checkpointing), lora_dropout=0.2), 2)
+    assert_like_eager(script, with_lora(model_of(checkpointing=checkpointing), lora_dropout=0.2), 2)
 
 
 @CHECKPOINTING
@@ -217,7 +217,7 @@ def test_a_second_derivative(checkpointing):
         sum(grad.square().sum() for grad in grads).backward()
         return gradients(model)
 
-    assert_like_ordinary(script, model_of(checkpointing=checkpointing, attn_implementation="eager"), 2)
+    assert_like_eager(script, model_of(checkpointing=checkpointing, attn_implementation="eager"), 2)
 
 
 SETTINGS = {
@@ -246,7 +246,7 @@ def test_a_backward_pass_that_runs_the_layer_again_has_the_settings_of_its_forwa
         return embedded.grad, gradients(model)
 
     model = with_lora(model_of(attn_implementation="eager", use_cache=True), lora_dropout=0.2)
-    assert_like_ordinary(script, model, 3)
+    assert_like_eager(script, model, 3)
 
 
 def test_a_second_derivative_has_the_sdpa_backend_of_its_forward():
@@ -258,7 +258,7 @@ def test_a_second_derivative_has_the_sdpa_backend_of_its_forward():
         grad.square().sum().backward()
         return gradients(model), torch.backends.cuda.flash_sdp_enabled()
 
-    assert_like_ordinary(script, model_of(), 2)
+    assert_like_eager(script, model_of(), 2)
 
 
 def test_a_capture_does_not_keep_weights_that_have_been_replaced():
@@ -279,7 +279,7 @@ def test_deactivating_between_forward_and_backward(checkpointing):
         loss.backward()
         return gradients(model)
 
-    assert_like_ordinary(script, model_of(checkpointing=checkpointing), 2, "replay,layer_norm")
+    assert_like_eager(script, model_of(checkpointing=checkpointing), 2, "replay,layer_norm")
 
 
 @pytest.mark.parametrize("loses_graphs", [False, True])
@@ -297,17 +297,17 @@ def test_a_region_that_holds_more_than_the_layer_is_recomputed(loses_graphs):
         return gradients(model)
 
     model = with_lora(model_of(checkpointing=False), lora_dropout=0.2)
-    assert_like_ordinary(script, model, 3 if loses_graphs else 4)
+    assert_like_eager(script, model, 3 if loses_graphs else 4)
 
 
-def test_a_checkpoint_of_the_scripts_own_keeps_the_ordinary_path():
+def test_a_checkpoint_of_the_scripts_own_stays_eager():
     def script(model):
         for seed in range(4):
             hidden = checkpoint(model.model, dense(seed=seed)["input_ids"], use_reentrant=False).last_hidden_state
             (hidden * noise_like(hidden)).sum().backward()
         return gradients(model)
 
-    assert_like_ordinary(script, model_of(), 0)
+    assert_like_eager(script, model_of(), 0)
     assert "checkpointed by other code" in reasons()
 
 
@@ -322,7 +322,7 @@ def test_an_exception_in_the_middle_of_a_step(checkpointing):
             step(model, dense(9))
         return step(model, dense(11))
 
-    assert_like_ordinary(script, model_of(layers=2, checkpointing=checkpointing), 5)
+    assert_like_eager(script, model_of(layers=2, checkpointing=checkpointing), 5)
 
 
 def test_a_batch_that_is_not_finite_leaves_no_trace():
@@ -332,7 +332,7 @@ def test_a_batch_that_is_not_finite_leaves_no_trace():
         model(**dense(16) | {"input_ids": None}, inputs_embeds=embeddings).loss.backward()
         return step(model, dense(5))
 
-    assert_like_ordinary(script, model_of(), 3)
+    assert_like_eager(script, model_of(), 3)
 
 
 def test_two_threads_share_a_model():
@@ -344,7 +344,7 @@ def test_two_threads_share_a_model():
         with concurrent.futures.ThreadPoolExecutor(2) as threads:
             return list(threads.map(of_batch, [model] * 6, range(6)))
 
-    assert_like_ordinary(script, model_of(), 7, "replay")
+    assert_like_eager(script, model_of(), 7, "replay")
 
 
 def test_a_table_that_changes_without_a_trace_is_read_again():
@@ -356,7 +356,7 @@ def test_a_table_that_changes_without_a_trace_is_read_again():
             found.append(layer_of(model)(hidden * 8, position_embeddings=tables))
         return found
 
-    assert_like_ordinary(script, model_of(), 3)
+    assert_like_eager(script, model_of(), 3)
 
 
 def test_embeddings_that_change_without_a_trace_between_two_kinds_of_pass():
@@ -369,7 +369,7 @@ def test_embeddings_that_change_without_a_trace_between_two_kinds_of_pass():
                 found.append(model(inputs_embeds=embeddings, labels=dense()["labels"]).loss)
         return found
 
-    assert_like_ordinary(script, model_of(), 5)
+    assert_like_eager(script, model_of(), 5)
 
 
 SURROUNDINGS = {
@@ -383,13 +383,13 @@ SURROUNDINGS = {
 
 @CHECKPOINTING
 @pytest.mark.parametrize("reason", SURROUNDINGS)
-def test_surroundings_that_send_a_call_down_the_ordinary_path(reason, checkpointing):
+def test_surroundings_that_make_a_call_eager(reason, checkpointing):
     def script(model):
         warm_up(model)
         with SURROUNDINGS[reason]():
             return step(model, dense(9))
 
-    assert_like_ordinary(script, model_of(checkpointing=checkpointing), 1)
+    assert_like_eager(script, model_of(checkpointing=checkpointing), 1)
     assert reason in reasons()
 
 
@@ -405,7 +405,7 @@ def test_another_stream(device, monkeypatch):
                 patches.setattr(device, "stream", lambda: 1)
             return step(model, dense(9))
 
-    assert_like_ordinary(script, model_of(), 1)
+    assert_like_eager(script, model_of(), 1)
     assert "another stream" in reasons()
 
 
@@ -416,4 +416,4 @@ def test_a_block_without_kernels_costs_no_graph():
             step(model, dense(8))
         return step(model, dense(9))
 
-    assert_like_ordinary(script, model_of(), 2)
+    assert_like_eager(script, model_of(), 2)

@@ -13,7 +13,7 @@ from tests.batch import harness as unpad
 from tests.graphs.harness import (
     EVERYTHING,
     LIGHT,
-    assert_like_ordinary,
+    assert_like_eager,
     dense,
     gradients,
     model_of,
@@ -39,7 +39,7 @@ def contents(cache):
 
 @pytest.mark.parametrize("family", ["llama", "qwen3", "gemma3_text", "gpt2"])
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
-def test_the_cache_is_filled_as_on_the_ordinary_path(family, mode):
+def test_the_cache_is_filled_as_in_eager(family, mode):
     def script(model):
         found = []
         for seed, length in enumerate(LENGTHS):
@@ -50,7 +50,7 @@ def test_the_cache_is_filled_as_on_the_ordinary_path(family, mode):
             found.append(outputs)
         return [(x.loss, contents(cache_of(x))) for x in found], gradients(model)
 
-    assert_like_ordinary(script, model_of(family, layers=2, use_cache=True), 6, f"{LIGHT},attention")
+    assert_like_eager(script, model_of(family, layers=2, use_cache=True), 6, f"{LIGHT},attention")
 
 
 def test_all_layers_share_one_plan_and_keep_their_own_place_in_the_cache():
@@ -60,7 +60,7 @@ def test_all_layers_share_one_plan_and_keep_their_own_place_in_the_cache():
         first.layer_idx, second.layer_idx = 1, 0
         return contents(cache_of(model(**dense())))
 
-    assert_like_ordinary(script, model_of(layers=2, use_cache=True), 4)
+    assert_like_eager(script, model_of(layers=2, use_cache=True), 4)
 
 
 def test_a_gradient_comes_back_through_the_cache():
@@ -71,7 +71,7 @@ def test_a_gradient_comes_back_through_the_cache():
         (prefix.loss + model(dense(4, 1)["input_ids"], past_key_values=cache_of(prefix)).logits.mean()).backward()
         return gradients(model)
 
-    assert_like_ordinary(script, model_of(layers=2, use_cache=True), 4)
+    assert_like_eager(script, model_of(layers=2, use_cache=True), 4)
     assert "holds earlier tokens" in reasons()
 
 
@@ -110,7 +110,7 @@ def test_a_script_that_reads_the_cache_gets_its_gradients(first_read, family, re
         return found
 
     model = model_of(family, use_cache=True, attn_implementation="eager")
-    assert_like_ordinary(script, model, 3 if first_read else 0)
+    assert_like_eager(script, model, 3 if first_read else 0)
     assert "reads the KV cache" in reasons() and "warning" not in capsys.readouterr().err
 
 
@@ -140,7 +140,7 @@ def test_a_gradient_of_the_cache_under_autocast_and_dropout():
         return _retained(cache_of(outputs).layers[1].values, outputs.loss), gradients(model)
 
     model = with_lora(model_of(layers=2, use_cache=True), lora_dropout=0.2)
-    assert_like_ordinary(script, model, 4, tolerance=2**-5)
+    assert_like_eager(script, model, 4, tolerance=2**-5)
 
 
 class ScaledByIndex(LlamaMLP):
@@ -159,7 +159,7 @@ def test_an_index_that_is_computed_with_is_guarded(owner):
     mlp = model.model.layers[0].mlp
     mlp.__class__, mlp.layer_idx, mlp.other = ScaledByIndex, 0, torch.nn.Identity()
     mlp.other.layer_idx = 1
-    assert_like_ordinary(script, model, 1)
+    assert_like_eager(script, model, 1)
 
 
 def test_generation_replays_only_its_prompts():
@@ -168,16 +168,16 @@ def test_generation_replays_only_its_prompts():
         batches = [dense(length, seed) for seed, length in enumerate(LENGTHS)]
         return [model.generate(x["input_ids"], attention_mask=x["attention_mask"], **options) for x in batches]
 
-    assert_like_ordinary(script, model_of(layers=2, use_cache=True).eval(), 6, EVERYTHING)
+    assert_like_eager(script, model_of(layers=2, use_cache=True).eval(), 6, EVERYTHING)
 
 
-def test_a_static_cache_keeps_the_ordinary_path():
+def test_a_static_cache_stays_eager():
     def script(model):
         with torch.no_grad():
             caches = [transformers.StaticCache(model.config, max_cache_len=8) for _ in range(4)]
             return [model(dense()["input_ids"], past_key_values=cache).logits + 0 for cache in caches]
 
-    assert_like_ordinary(script, model_of(use_cache=True), 0)
+    assert_like_eager(script, model_of(use_cache=True), 0)
     assert "StaticCache" in reasons()
 
 
@@ -208,7 +208,7 @@ def test_padding_is_skipped_beside_a_cache():
             unpad.step(model, unpad.padded(("11111111", "11100000"), seed), unpad.trainers_loss) for seed in range(6)
         ]
 
-    assert_like_ordinary(script, model_of(use_cache=True), 4, f"{LIGHT},attention,unpad")
+    assert_like_eager(script, model_of(use_cache=True), 4, f"{LIGHT},attention,unpad")
     assert unpad.skips() == 6
 
 
@@ -225,5 +225,5 @@ def test_hidden_states_are_collected_from_replayed_layers(checkpointing):
         return found, gradients(model)
 
     model = model_of(layers=2, checkpointing=checkpointing, attn_implementation="eager")
-    assert_like_ordinary(script, model, 6, f"{LIGHT},attention")
+    assert_like_eager(script, model, 6, f"{LIGHT},attention")
     assert "has a hook" in reasons() and la.report().layers[0].planned_calls

@@ -31,7 +31,7 @@ def train(model, steps, autocast):
 
 
 @pytest.mark.parametrize("checkpointing", [None, False], ids=["kept", "checkpointed"])
-def test_200_steps_with_lora_dropout_end_where_the_ordinary_path_does(checkpointing):
+def test_200_steps_with_lora_dropout_end_where_eager_does(checkpointing):
     start = with_lora(model_of(layers=2, checkpointing=checkpointing), lora_dropout=0.1)
 
     def losses_and_updates(kernels, autocast):
@@ -40,10 +40,10 @@ def test_200_steps_with_lora_dropout_end_where_the_ordinary_path_does(checkpoint
         pairs = zip(model.parameters(), start.parameters(), strict=True)
         return losses, torch.cat([(new - old).flatten() for new, old in pairs if new.requires_grad])
 
-    reference, ordinary = losses_and_updates("all,-replay", False), losses_and_updates("all,-replay", True)
+    reference, eager = losses_and_updates("all,-replay", False), losses_and_updates("all,-replay", True)
     ours = losses_and_updates("all", True)
     assert replays() > 2 * 180
-    for name, *results in zip(("losses", "updates"), ours, ordinary, reference, strict=True):
+    for name, *results in zip(("losses", "updates"), ours, eager, reference, strict=True):
         assert_accurate(*results, name)
 
 

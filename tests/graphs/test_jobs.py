@@ -1,4 +1,4 @@
-"""The jobs that are replayed give the ordinary path's losses, gradients and random numbers."""
+"""The jobs that are replayed give eager's losses, gradients and random numbers."""
 
 from unittest import mock
 
@@ -11,7 +11,7 @@ from tests.graphs.harness import (
     EVERYTHING,
     LIGHT,
     assert_close,
-    assert_like_ordinary,
+    assert_like_eager,
     dense,
     gradients,
     graphs,
@@ -34,8 +34,8 @@ def changing_lengths(model):
 
 
 @CHECKPOINTING
-def test_changing_lengths_share_one_size(checkpointing):
-    model = assert_like_ordinary(changing_lengths, model_of(layers=2, checkpointing=checkpointing), 6, EVERYTHING)
+def test_changing_lengths_share_one_bucket(checkpointing):
+    model = assert_like_eager(changing_lengths, model_of(layers=2, checkpointing=checkpointing), 6, EVERYTHING)
     assert graphs() == 2 * len(model.model.layers)
     assert {"rms_norm", "rope", "swiglu", "residual_norm"} <= set(kernel_calls(la.report()))
 
@@ -44,7 +44,7 @@ def test_changing_lengths_share_one_size(checkpointing):
 def test_a_recomputation_leaves_out_the_last_matmul():
     def matmuls(checkpointing):
         with mock.patch.object(Graph, "replay", autospec=True, side_effect=Graph.replay) as replay:
-            assert_like_ordinary(changing_lengths, model_of(checkpointing=checkpointing), 3, EVERYTHING)
+            assert_like_eager(changing_lengths, model_of(checkpointing=checkpointing), 3, EVERYTHING)
         work = [call.args[0].work for call in replay.call_args_list[-2:]]
         return [sum(str(each.args[0]).startswith(("aten.mm", "aten.addmm")) for each in graph) for graph in work]
 
@@ -53,13 +53,13 @@ def test_a_recomputation_leaves_out_the_last_matmul():
 
 
 def test_reentrant_checkpointing_replays_both_of_its_runs():
-    assert_like_ordinary(changing_lengths, model_of(checkpointing=True), 7)
+    assert_like_eager(changing_lengths, model_of(checkpointing=True), 7)
 
 
 @pytest.mark.parametrize("checkpointing", [None, False, True])
-def test_lora_dropout_draws_the_ordinary_paths_numbers(checkpointing):
+def test_lora_dropout_draws_the_same_numbers_as_eager(checkpointing):
     model = with_lora(model_of(layers=2, checkpointing=checkpointing), lora_dropout=0.3)
-    assert_like_ordinary(changing_lengths, model, 14 if checkpointing else 6, f"{LIGHT},lora,shared_input")
+    assert_like_eager(changing_lengths, model, 14 if checkpointing else 6, f"{LIGHT},lora,shared_input")
 
 
 @CHECKPOINTING
@@ -68,11 +68,11 @@ def test_autocast_over_fp32(checkpointing):
         with torch.autocast(DEVICE.type, torch.bfloat16):
             return changing_lengths(model)
 
-    assert_like_ordinary(script, with_lora(model_of(checkpointing=checkpointing)), 3, EVERYTHING, HALF)
+    assert_like_eager(script, with_lora(model_of(checkpointing=checkpointing)), 3, EVERYTHING, HALF)
 
 
 def test_bf16():
-    assert_like_ordinary(changing_lengths, model_of().bfloat16(), 3, EVERYTHING, HALF)
+    assert_like_eager(changing_lengths, model_of().bfloat16(), 3, EVERYTHING, HALF)
 
 
 def test_a_gradient_on_checkpointed_padding_computes_the_real_keys_again_with_their_dropout():
@@ -100,7 +100,7 @@ def test_backward_on_real_tokens_is_replayed_until_a_gradient_reaches_the_paddin
         return [unpad.step(model, unpad.padded(seed=seed), each) for seed, each in enumerate(scripts)]
 
     dropouts = {"attention_probs_dropout_prob": 0.2, "hidden_dropout_prob": 0.2} if family == "bert" else {}
-    assert_like_ordinary(script, model_of(family, checkpointing=False, **dropouts), 3, f"{LIGHT},attention,unpad")
+    assert_like_eager(script, model_of(family, checkpointing=False, **dropouts), 3, f"{LIGHT},attention,unpad")
     assert unpad.skips() == 5 and "a gradient reaches" in unpad.reasons()
 
 
@@ -114,7 +114,7 @@ def test_padded_batches_are_replayed_as_one_row(family, checkpointing):
 
     dropouts = {"attention_probs_dropout_prob": 0.2, "hidden_dropout_prob": 0.2} if family == "bert" else {}
     model = model_of(family, checkpointing=checkpointing, **dropouts)
-    assert_like_ordinary(script, model, len(batches) - 2, f"{LIGHT},attention,unpad")
+    assert_like_eager(script, model, len(batches) - 2, f"{LIGHT},attention,unpad")
     assert unpad.skips() == len(batches)
 
 
@@ -132,8 +132,8 @@ def test_packed_documents(family, kernels):
             found.append(step(model, dense(sum(lengths), seed, rows=1) | packing))
         return found
 
-    # Without `attention` the mask is a square, which fits only its own length. One of these recurs.
-    assert_like_ordinary(script, model_of(family), 3 if "attention" in kernels else 1, kernels)
+    # Without `attention` the mask is dense, and fits only its own length. One of these recurs.
+    assert_like_eager(script, model_of(family), 3 if "attention" in kernels else 1, kernels)
 
 
 @pytest.mark.parametrize(
@@ -156,7 +156,7 @@ def test_other_families(family, checkpointing):
         sum(model(**dense(length, seed, rows=1)).loss for seed, length in enumerate(LENGTHS[:4])).backward()
         return gradients(model)
 
-    assert_like_ordinary(script, model_of(family, checkpointing=checkpointing), 2, EVERYTHING)
+    assert_like_eager(script, model_of(family, checkpointing=checkpointing), 2, EVERYTHING)
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
@@ -165,7 +165,7 @@ def test_passes_without_gradients(mode):
         with mode():
             return [model(dense(length, seed)["input_ids"]).logits + 0 for seed, length in enumerate(LENGTHS)]
 
-    assert_like_ordinary(script, model_of(layers=2).eval(), 6)
+    assert_like_eager(script, model_of(layers=2).eval(), 6)
     assert "recurred" in reasons()
 
 
@@ -181,4 +181,4 @@ def test_accumulation_and_an_optimizer(checkpointing):
                 optimizer.zero_grad()
         return found, dict(model.named_parameters())
 
-    assert_like_ordinary(script, model_of(checkpointing=checkpointing), 8)
+    assert_like_eager(script, model_of(checkpointing=checkpointing), 8)

@@ -13,19 +13,19 @@ def device():
     """The policy's own thresholds, in place of the forced ones."""
 
 
-def test_there_are_four_sizes_an_octave():
+def test_there_are_four_length_buckets_for_each_doubling():
     assert sorted({bucket(length) for length in range(257, 1025)}) == [320, 384, 448, 512, 640, 768, 896, 1024]
     assert [bucket(length) for length in (1, 16, 17, 64, 65)] == [16, 16, 32, 64, 80]
 
 
 @given(st.integers(1, 2**22))
-def test_a_size_holds_its_length_with_little_filler(length):
+def test_a_bucket_holds_its_length_with_little_padding(length):
     size = bucket(length)
     assert length <= size < length + max(length / 4, 16) and bucket(size) == size and size % 16 == 0
 
 
 def demand_after(answers):
-    demand = Demand(Kind.KEPT)
+    demand = Demand(Kind.SAVES_ACTIVATIONS)
     for is_waiting in answers:
         demand.observe(is_waiting, 1.0)
     return demand.objection()
@@ -38,51 +38,53 @@ def test_only_a_gpu_that_mostly_waits_gets_graphs():
 
 
 @pytest.mark.parametrize(
-    ("kind", "host", "real_share", "pays"),
+    ("kind", "cpu", "real_share", "pays"),
     [
         (Kind.NO_GRADIENTS, 1.2, 1, True),
         (Kind.NO_GRADIENTS, 1.0, 1, False),
-        (Kind.KEPT, 1.2, 1, False),
-        (Kind.KEPT, 1.4, 1, True),
-        (Kind.KEPT, 1.4, 0.8, False),
+        (Kind.SAVES_ACTIVATIONS, 1.2, 1, False),
+        (Kind.SAVES_ACTIVATIONS, 1.4, 1, True),
+        (Kind.SAVES_ACTIVATIONS, 1.4, 0.8, False),
         (Kind.CHECKPOINTED, 1.6, 0.8, True),
     ],
 )
-def test_a_replay_has_to_repay_its_filler_and_its_copies(kind, host, real_share, pays):
+def test_a_replay_has_to_repay_its_bucket_padding_and_its_copies(kind, cpu, real_share, pays):
     demand = Demand(kind)
-    for seconds in (host / 2, host, 100 * host) * policy.LEAST_CALLS:
+    for seconds in (cpu / 2, cpu, 100 * cpu) * policy.LEAST_CALLS:
         demand.observe(True, seconds)
     demand.replay_seconds, demand.real_share = 1.0, real_share
     assert demand.objection() == (None if pays else policy.BUSY)
 
 
-@pytest.mark.parametrize(("host", "pays"), [(1.6, False), (2.0, True)])
-def test_a_forward_that_keeps_the_gpu_busy_has_no_time_to_save(host, pays):
+@pytest.mark.parametrize(("cpu", "pays"), [(1.6, False), (2.0, True)])
+def test_a_forward_that_keeps_the_gpu_busy_has_no_time_to_save(cpu, pays):
     demand = Demand(Kind.CHECKPOINTED)
-    demand.observe(True, host)
+    demand.observe(True, cpu)
     demand.replay_seconds, demand.real_share, demand.is_forward_busy = 1.0, 0.8, True
     assert demand.pays() == pays
 
 
-@pytest.mark.parametrize(("host", "gib", "pays"), [(1.4, 2, True), (2.5, 3, False), (3.1, 3, True)])
-def test_graphs_that_hold_more_memory_have_to_save_more_time(host, gib, pays):
-    demand = Demand(Kind.KEPT)
-    demand.observe(True, host)
+@pytest.mark.parametrize(("cpu", "gib", "pays"), [(1.4, 2, True), (2.5, 3, False), (3.1, 3, True)])
+def test_graphs_that_hold_more_memory_have_to_save_more_time(cpu, gib, pays):
+    demand = Demand(Kind.SAVES_ACTIVATIONS)
+    demand.observe(True, cpu)
     demand.replay_seconds, demand.graph_bytes = 1.0, gib * 2**30
     assert demand.pays() == pays
 
 
-def test_an_evaluation_of_other_lengths_gives_the_training_no_filler():
-    lengths, large = policy.Lengths(), policy.FREE_FILLER
-    assert [lengths.want_filler(Kind.NO_GRADIENTS, length, large) for length in (7, 9, 7)] == [False, True, True]
-    assert not lengths.want_filler(Kind.KEPT, 7, large) and lengths.want_filler(Kind.KEPT, 7, large - 1)
+def test_an_evaluation_of_other_lengths_gives_the_training_no_bucket_padding():
+    lengths, large = policy.Lengths(), policy.CHEAP_TO_PAD
+    assert [lengths.want_padding(Kind.NO_GRADIENTS, length, large) for length in (7, 9, 7)] == [False, True, True]
+    assert not lengths.want_padding(Kind.SAVES_ACTIVATIONS, 7, large) and lengths.want_padding(
+        Kind.SAVES_ACTIVATIONS, 7, large - 1
+    )
 
 
-def test_a_busy_gpu_is_looked_at_now_and_then_until_it_waits():
-    demand = Demand(Kind.KEPT)
+def test_a_busy_gpu_is_sampled_now_and_then_until_it_waits():
+    demand = Demand(Kind.SAVES_ACTIVATIONS)
 
     def call(is_waiting):
-        if demand.rests():
+        if demand.skips_sampling():
             return "unseen"
         objection = demand.objection()
         demand.observe(is_waiting, 1.0)
@@ -93,15 +95,15 @@ def test_a_busy_gpu_is_looked_at_now_and_then_until_it_waits():
 
 
 def test_a_replay_that_was_too_slow_is_timed_again_ever_more_rarely():
-    demand, retrials = Demand(Kind.KEPT), []
+    demand, retimings = Demand(Kind.SAVES_ACTIVATIONS), []
     demand.replay_seconds = 9.0
     for call in range(30_000):
-        if not demand.rests():
+        if not demand.skips_sampling():
             demand.observe(True, 1.0)
             if demand.objection() is None:
-                retrials.append(call)
+                retimings.append(call)
                 demand.replay_seconds = 9.0
-    assert [round(call / policy.FIRST_RETRIAL) for call in retrials] == [1, 5, 21]
+    assert [round(call / policy.FIRST_RETIMING) for call in retimings] == [1, 5, 21]
 
 
 def test_a_job_that_stops_being_busy_is_noticed():

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.graphs.harness import LIGHT, assert_like_ordinary, dense, gradients, model_of, step, warm_up
+from tests.graphs.harness import LIGHT, assert_like_eager, dense, gradients, model_of, step, warm_up
 from tests.habits.harness import with_lora
 from tests.support.quantised import in_4_bits
 
@@ -22,7 +22,7 @@ def test_changing_lengths(checkpointing, nested, bias):
     def script(model):
         return [step(model, dense(length, seed)) for seed, length in enumerate((7, 9, 11, 16, 5))]
 
-    assert_like_ordinary(script, quantised(checkpointing, nested, attention_bias=bias), 6, KERNELS)
+    assert_like_eager(script, quantised(checkpointing, nested, attention_bias=bias), 6, KERNELS)
 
 
 def rescale(model):
@@ -37,7 +37,7 @@ def test_other_scales_between_two_steps(checkpointing):
         warm_up(model)
         return rescale(model), step(model, dense())
 
-    assert_like_ordinary(script, quantised(checkpointing, nested=False), 3, KERNELS)
+    assert_like_eager(script, quantised(checkpointing, nested=False), 3, KERNELS)
 
 
 def test_other_scales_before_a_recomputation():
@@ -47,4 +47,4 @@ def test_other_scales_before_a_recomputation():
         loss.backward()
         return old, gradients(model)
 
-    assert_like_ordinary(script, quantised(False, nested=False), 4, KERNELS)
+    assert_like_eager(script, quantised(False, nested=False), 4, KERNELS)

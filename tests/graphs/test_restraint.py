@@ -16,7 +16,7 @@ from liger_autopatch.graphs import capture, captures, pattern, policy
 from liger_autopatch.graphs.pool import pools
 from tests.graphs.harness import (
     LIGHT,
-    assert_like_ordinary,
+    assert_like_eager,
     dense,
     entries,
     gradients,
@@ -43,7 +43,7 @@ def test_it_can_be_left_out():
 
 def test_a_busy_gpu_gets_no_graph(device):
     device.is_waiting = lambda: False
-    assert_like_ordinary(five_steps, model_of(), 0)
+    assert_like_eager(five_steps, model_of(), 0)
     assert policy.BUSY in reasons() and not pools
 
 
@@ -51,30 +51,30 @@ def test_a_busy_gpu_gets_no_graph(device):
 def test_most_calls_on_a_busy_gpu_are_refused_before_any_guard_is_checked(checkpointing, device, monkeypatch):
     looks = []
     device.is_waiting = lambda: looks.append(1) is not None
-    monkeypatch.setattr(policy, "WATCHED_CALLS", 1)
-    assert_like_ordinary(five_steps, model_of(checkpointing=checkpointing), 0)
+    monkeypatch.setattr(policy, "SAMPLED_CALLS", 1)
+    assert_like_eager(five_steps, model_of(checkpointing=checkpointing), 0)
     assert len(looks) == 2 and policy.BUSY in reasons()
 
 
-def test_calls_that_take_new_memory_say_nothing_of_the_pace(device):
+def test_calls_that_take_new_memory_are_not_sampled(device):
     device.allocations = itertools.count().__next__
-    assert_like_ordinary(five_steps, model_of(), 0)
+    assert_like_eager(five_steps, model_of(), 0)
     assert reasons() == policy.NEW
 
 
 @pytest.mark.parametrize("checkpointing", [None, False])
-def test_a_job_of_one_length_gets_no_filler_until_another_comes(checkpointing, monkeypatch):
+def test_a_job_of_one_length_gets_no_bucket_padding_until_another_comes(checkpointing, monkeypatch):
     sizes, original = [], captures.Captures.capture
-    monkeypatch.setattr(policy, "FREE_FILLER", 0)
+    monkeypatch.setattr(policy, "CHEAP_TO_PAD", 0)
     monkeypatch.setattr(captures.Captures, "capture", lambda *args: sizes.append(args[3].size) or original(*args))
     lengths = (7, 7, 7, 7, 9, 11, 7)
-    assert_like_ordinary(lambda m: [step(m, dense(n, n)) for n in lengths], model_of(checkpointing=checkpointing), 4)
+    assert_like_eager(lambda m: [step(m, dense(n, n)) for n in lengths], model_of(checkpointing=checkpointing), 4)
     assert sizes == [7, 16]
 
 
 def test_a_full_gpu_gets_no_graph(device):
     device.memory = lambda: (2**30, 2**30)
-    assert_like_ordinary(five_steps, model_of(), 0)
+    assert_like_eager(five_steps, model_of(), 0)
     assert policy.NO_ROOM in reasons()
 
 
@@ -113,7 +113,7 @@ def test_graphs_are_freed(ending):
 
 
 def fail_captures(monkeypatch, fail):
-    """`fail(call)` runs inside each capture of a forward pass, and not in its trial run."""
+    """`fail(call)` runs inside each capture of a forward pass, and not in its warm-up."""
     forward = capture.Capture._forward
 
     def failing(self, call, leaves):
@@ -128,7 +128,7 @@ def fail_captures(monkeypatch, fail):
 @pytest.mark.parametrize("checkpointing", [None, False])
 def test_a_capture_that_fails_costs_one_warning(checkpointing, monkeypatch, capsys):
     fail_captures(monkeypatch, lambda call: call.args[1].sum().item())
-    assert_like_ordinary(five_steps, model_of(layers=2, checkpointing=checkpointing), 0)
+    assert_like_eager(five_steps, model_of(layers=2, checkpointing=checkpointing), 0)
     assert capsys.readouterr().err.count("warning") == 1 and "its capture failed" in reasons() and graphs() == 0
     if DEVICE.type == "cuda":  # the allocator knows that the voided capture is over
         cached = torch.empty(2**28, device=DEVICE).numel() and torch.cuda.memory_reserved()
@@ -142,35 +142,35 @@ def test_a_capture_that_runs_out_of_memory_leaves_the_smaller_sizes(monkeypatch,
             raise torch.OutOfMemoryError("out of memory")
 
     fail_captures(monkeypatch, fail)
-    assert_like_ordinary(lambda model: [five_steps(model, length) for length in (7, 40, 7)], model_of(), 3 + 4)
+    assert_like_eager(lambda model: [five_steps(model, length) for length in (7, 40, 7)], model_of(), 3 + 4)
     assert capsys.readouterr().err.count("warning") == 1 and policy.NO_ROOM in reasons()
 
 
 def test_a_wrong_first_replay_is_never_used(monkeypatch, capsys):
-    monkeypatch.setattr("liger_autopatch.graphs.pool.Boundary.zeroed", lambda self, buffer: buffer.tensor + 1)
-    assert_like_ordinary(five_steps, model_of(), 0)
+    monkeypatch.setattr("liger_autopatch.graphs.pool.BucketPadding.zeroed", lambda self, buffer: buffer.tensor + 1)
+    assert_like_eager(five_steps, model_of(), 0)
     assert capsys.readouterr().err.count("warning") == 1 and "in its first replay, gradient" in reasons()
 
 
-def test_other_random_numbers_keep_the_ordinary_path():
-    assert_like_ordinary(five_steps, model_of(attention_dropout=0.2), 0)
+def test_other_random_numbers_stay_eager():
+    assert_like_eager(five_steps, model_of(attention_dropout=0.2), 0)
     assert "random numbers" in reasons()
 
 
 def test_graphs_that_would_be_no_faster_are_dropped(device):
     timed = []
     device.seconds = lambda work: timed.append(work) or 1e3
-    assert_like_ordinary(five_steps, model_of(layers=2), 0)
+    assert_like_eager(five_steps, model_of(layers=2), 0)
     gc.collect()
     assert len(timed) == 1 and policy.BUSY in reasons() and graphs() == 0
 
 
-def test_only_the_first_layer_of_a_kind_is_tried_out_and_checked(monkeypatch):
+def test_only_the_first_layer_of_a_kind_is_warmed_up_and_checked(monkeypatch):
     checked = []
     monkeypatch.setattr(captures, "check", lambda capture, call: checked.append(call.layer))
     model = model_of(layers=3)
     model.model.layers[2].mlp.up_proj.requires_grad_(False)
-    model = assert_like_ordinary(five_steps, model, 9)
+    model = assert_like_eager(five_steps, model, 9)
     assert checked == [model.model.layers[0], model.model.layers[2]]
 
 
@@ -199,7 +199,7 @@ def test_ddp(one_rank, checkpointing):
     def script(model):
         return five_steps(torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True))
 
-    assert_like_ordinary(script, model_of(checkpointing=checkpointing), 3)
+    assert_like_eager(script, model_of(checkpointing=checkpointing), 3)
 
 
 def test_it_stands_aside_for_sharded_weights(one_rank):
@@ -227,10 +227,10 @@ def test_it_stands_aside_under_the_scripts_own_capture():
 
 
 @pytest.mark.gpu
-def test_the_pace_of_a_real_gpu():
-    from liger_autopatch.graphs.cuda import Device
+def test_a_real_gpu_shows_when_it_is_idle_and_when_it_allocates():
+    from liger_autopatch.graphs.cuda import CudaDevice
 
-    device = Device(torch.device("cuda", 0))
+    device = CudaDevice(torch.device("cuda", 0))
     torch.cuda._sleep(2**31)
     device.is_waiting()
     assert not device.is_waiting()
@@ -268,4 +268,4 @@ def test_the_trainer_is_replayed(tmp_path):
         loss = Trainer(model, arguments, train_dataset=rows).train().training_loss
         return torch.tensor(loss), dict(model.named_parameters()), gradients(model)
 
-    assert_like_ordinary(script, model_of(), 6)
+    assert_like_eager(script, model_of(), 6)

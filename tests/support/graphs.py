@@ -1,7 +1,7 @@
 """CUDA graphs for the tests: real ones on a GPU, and on a CPU an emulation with the same traps.
 
 An emulated graph is the list of operators and kernel launches that its capture saw, each on the very memory that it
-had then. No Python of the layer runs in a replay, a capture that reads a tensor on the host fails, and whatever a graph
+had then. No Python of the layer runs in a replay, a capture that reads a tensor on the CPU fails, and whatever a graph
 has left in its scratch memory is overwritten once another forward graph runs.
 """
 
@@ -19,7 +19,7 @@ from liger_autopatch.graphs import cuda, policy
 from tests.support.compare import DEVICE
 
 aten = torch.ops.aten
-_NEED_THE_HOST = (aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten.equal, aten._unique2)
+_NEED_THE_CPU = (aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten.equal, aten._unique2)
 _DO_NO_WORK = (aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided)
 
 
@@ -44,7 +44,7 @@ class Graph(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if any(kind not in runtime.PLAIN_TYPES for kind in types):
             return NotImplemented
-        if op.overloadpacket in _NEED_THE_HOST:
+        if op.overloadpacket in _NEED_THE_CPU:
             raise RuntimeError(f"operation not permitted when stream is capturing: {op}")
         if torch.Tag.nondeterministic_seeded in op.tags and "attention" not in op.name():
             raise RuntimeError(f"a graph would draw its own random numbers: {op}")
@@ -118,7 +118,7 @@ class EmulatedDevice:
     def memory(self):
         return 2**36, 0
 
-    def refusing_waits(self):
+    def refusing_syncs(self):
         return contextlib.nullcontext()
 
     def new_scratch(self):
@@ -128,7 +128,7 @@ class EmulatedDevice:
 @contextlib.contextmanager
 def forced_replay():
     """Each layer is captured at the third call that it could be replayed for. Yields the device, to be patched."""
-    device = cuda.Device(torch.device("cuda", 0)) if DEVICE.type == "cuda" else EmulatedDevice()
+    device = cuda.CudaDevice(torch.device("cuda", 0)) if DEVICE.type == "cuda" else EmulatedDevice()
     device.is_waiting, device.allocations, device.seconds = lambda: True, lambda: 0, lambda work: 0
     with mock.patch.object(cuda, "open_device", lambda _: device), mock.patch.object(policy, "LEAST_CALLS", 1):
         yield device

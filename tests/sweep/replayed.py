@@ -1,4 +1,4 @@
-"""Trains one model type with `replay` forced on, against the ordinary path, on lengths that change at every step."""
+"""Trains one model type with `replay` forced on, against eager, on lengths that change at every step."""
 
 import functools
 import traceback
@@ -19,7 +19,7 @@ from tests.sweep.training import loss_and_gradients
 
 # In the interpreter the other kernels would take hours, and the other checks cover them.
 KERNELS = "all" if DEVICE.type == "cuda" else "attention"
-LENGTHS = (9, 11, 11, 7)  # the third is captured, whether or not the layer can take a filler
+LENGTHS = (9, 11, 11, 7)  # the third is captured, whether or not the layer can take bucket padding
 FAULTS = ("its capture failed", "first replay")
 
 
@@ -28,14 +28,14 @@ def _dense(model, seed):
 
 
 def _trials(model, reference, make_batch, count):
-    """A graph is lost with the selection, so all of the ordinary path's steps come first."""
+    """A graph is lost with the selection, so all of eager's steps come first."""
     batches = [make_batch(model, seed=seed) for seed in range(count)]
     with la.disabled(), fp64_tolerated():
         exact = [loss_and_gradients(reference, batch) for batch in batches]
     activate_afresh(f"{KERNELS},-replay")
-    ordinary = [loss_and_gradients(model, batch) for batch in batches]
+    eager = [loss_and_gradients(model, batch) for batch in batches]
     activate_afresh(f"{KERNELS},replay")
-    return list(zip([loss_and_gradients(model, batch) for batch in batches], ordinary, exact, strict=True))[2:]
+    return list(zip([loss_and_gradients(model, batch) for batch in batches], eager, exact, strict=True))[2:]
 
 
 def _differences(trials):

@@ -39,22 +39,22 @@ from liger_autopatch.layer.plan import LayerPlans
 from liger_autopatch.ops.attention import borrowed_keys
 from liger_autopatch.reporting import harmless
 from .batch import PaddedBatch
-from .flat import FlatForm, find_form, prove_call, tensors_of, with_tensors
+from .flat import FlatSpec, find_spec, prove_call, tensors_of, with_tensors
 
 EXPECTING_CALLS = 100  # After a gradient has reached its padding, a layer expects one for this many calls.
 NO_BACKWARD = harmless("the script gets the padded positions, and there is no backward pass in which to skip them")
-_ANY_TENSOR = torch.empty(0, device="meta")
+_PLACEHOLDER = torch.empty(0, device="meta")
 
 
-class _Decision(NamedTuple):
-    form: FlatForm
+class _SplitDecision(NamedTuple):
+    spec: FlatSpec
     batch: PaddedBatch
     mask: Tensor  # attention's, for the batch's own shape
     expects_gradient: bool  # on the padding, so the spare tokens' run has gradients from the start
     seed: int | None  # of that run's dropout
 
 
-class _Loan(NamedTuple):
+class _KeySource(NamedTuple):
     """Under a checkpoint the needed tokens' keys and values are not saved. A rerun computes them again."""
 
     attended: list[Tensor]  # The first run takes them out.
@@ -74,23 +74,23 @@ def _generator(device: torch.device) -> torch.Generator:
     return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
 
 
-class _SpareRun:
+class _PaddingRun:
     """The layer on the spare tokens. Backward keeps its inputs, and none of its activations."""
 
-    loan: _Loan | None = None
+    key_source: _KeySource | None = None
 
-    def __init__(self, splitter: Splitter, decision: _Decision, args: Args, kwargs: Kwargs) -> None:
+    def __init__(self, splitter: Splitter, decision: _SplitDecision, args: Args, kwargs: Kwargs) -> None:
         self.splitter, self.decision, self.layer = splitter, decision, args[0]
-        self.modes, self.count = eager.Modes.current(args[1].device.type), len(decision.form.inputs)
-        self.attention, self.revision = decision.form.patched_attention(), selection.revision
-        self.call = decision.form.with_blank_cache(*map_tensors((args, kwargs), lambda _: _ANY_TENSOR))
+        self.modes, self.count = eager.CallModes.current(args[1].device.type), len(decision.spec.inputs)
+        self.attention, self.revision = decision.spec.patched_attention(), selection.revision
+        self.call = decision.spec.with_blank_cache(*map_tensors((args, kwargs), lambda _: _PLACEHOLDER))
 
     def __call__(self, layer: nn.Module, tensors: Sequence[Tensor], with_gradients: bool) -> list[Tensor]:
         """`tensors` are the call's, and then the needed tokens' keys and values. Without those, it returns its own."""
-        form, seed, attended = self.decision.form, self.decision.seed, tensors[self.count :]
-        if self.loan is not None:
-            attended = self._borrow(self.loan, layer, attended)
-        args, kwargs = form.with_blank_cache(*with_tensors(*self.call, tensors), None if attended else _stop_at_cache)
+        spec, seed, attended = self.decision.spec, self.decision.seed, tensors[self.count :]
+        if self.key_source is not None:
+            attended = self._needed_keys(self.key_source, layer, attended)
+        args, kwargs = spec.with_blank_cache(*with_tensors(*self.call, tensors), None if attended else _stop_at_cache)
         with self.modes.entered(with_gradients), eager.drawing_from(_generator(args[1].device), seed):
             running.scope.override(self.attention, None, functools.partial(self._attend, iter(attended)), True)
             try:
@@ -98,14 +98,16 @@ class _SpareRun:
             except _KeysFound as found:
                 return list(found.args)
 
-    def _borrow(self, loan: _Loan, layer: nn.Module, needed: Sequence[Tensor]) -> list[Tensor]:
+    def _needed_keys(self, key_source: _KeySource, layer: nn.Module, needed: Sequence[Tensor]) -> list[Tensor]:
         """With a loan, the needed tokens' inputs come in the place of their keys and values."""
-        if loan.attended:
-            self.loan = loan._replace(attended=[])
-            return loan.attended
-        tensors = [loan.mask if is_mask else x for x, is_mask in zip(needed, self.decision.form.is_mask, strict=True)]
+        if key_source.attended:
+            self.key_source = key_source._replace(attended=[])
+            return key_source.attended
+        tensors = [
+            key_source.mask if is_mask else x for x, is_mask in zip(needed, self.decision.spec.is_mask, strict=True)
+        ]
         args, kwargs = with_tensors(*self.call, tensors)
-        drawing_again = eager.drawing_from(_generator(args[1].device), loan.random_state)
+        drawing_again = eager.drawing_from(_generator(args[1].device), key_source.random_state)
         with self.modes.entered(True), drawing_again, borrowed_keys.collecting() as found:
             eager.run(self.splitter.patched, (layer, *args[1:]), kwargs)
         return found
@@ -114,7 +116,7 @@ class _SpareRun:
         """In the batch's own shape, since stock lets a query that sees no key attend to its whole row."""
         (module, q, k, v, _, *others), batch = args, self.decision.batch
         q = batch.merge(q.new_zeros(()).expand(*q.shape[:2], len(batch.needed), q.shape[3]), q, 2)
-        k, v = (batch.merge(next(attended), spare, 2) for spare in (k, v))
+        k, v = (batch.merge(next(attended), skipped, 2) for skipped in (k, v))
         outer, running.scope = running.scope, Scope(running.scope.kernels)
         try:
             output = DISPATCHERS[self.attention]((module, q, k, v, self.decision.mask, *others), kwargs)[0]  # type: ignore[index]
@@ -125,15 +127,15 @@ class _SpareRun:
     def outputs(self, tensors: Sequence[Tensor], is_unread: bool = False) -> Sequence[Tensor]:
         if self.decision.expects_gradient or not torch.is_grad_enabled():
             return self(self.layer, tensors, torch.is_grad_enabled())
-        return _OnDemand.apply(self, is_unread, len(tensors), *tensors, *self.decision.form.weights(self.layer))
+        return _LazyBackward.apply(self, is_unread, len(tensors), *tensors, *self.decision.spec.weights(self.layer))
 
     def gradients(
         self, layer: nn.Module, tensors: Sequence[Tensor], needs: Sequence[bool], grads: Sequence[Gradient]
     ) -> list[Gradient]:
         """`layer` is a snapshot, and `tensors` end with the values of its weights."""
-        form, weights = self.decision.form, self.decision.form.weights(layer)
+        spec, weights = self.decision.spec, self.decision.spec.weights(layer)
         has_other_kernels = selection.disabled or selection.revision != self.revision
-        if self.attention.function not in PATCHED or (form.may_drop and has_other_kernels):
+        if self.attention.function not in PATCHED or (spec.may_drop and has_other_kernels):
             raise RuntimeError(
                 f"A gradient has reached padded positions, so {self.splitter.patched.name} has to run again, but the "
                 "kernels have been switched since its forward pass. Switch them after backward."
@@ -154,11 +156,11 @@ class _SpareRun:
         return differentiate(run, [*given, *values], needs, grads)
 
 
-class _OnDemand(torch.autograd.Function):
+class _LazyBackward(torch.autograd.Function):
     """It returns the weights' gradients through autograd, so DDP and FSDP stay in step if only one rank reruns."""
 
     @staticmethod
-    def forward(ctx: Any, run: _SpareRun, is_unread: bool, count: int, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, run: _PaddingRun, is_unread: bool, count: int, *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.save_for_backward(*tensors[:count])
         ctx.set_materialize_grads(False)
         if is_unread:  # A checkpoint's recomputation ends as soon as the tensors are saved.
@@ -218,7 +220,7 @@ class Splitter(Checkpointing):
         decision = self._decide(args, kwargs)
         return decision and self._run(decision, args, kwargs, True)
 
-    def _decide(self, args: Args, kwargs: Kwargs) -> _Decision | None:
+    def _decide(self, args: Args, kwargs: Kwargs) -> _SplitDecision | None:
         """A layer with dropout is split in every call, since it would draw other masks if it were not."""
         layer, batch, tensors = args[0], _batch_of(args, kwargs), tensors_of(args, kwargs)
         assert batch is not None
@@ -226,26 +228,26 @@ class Splitter(Checkpointing):
             require_eager()
             if ROUTER_LOGITS in collected_outputs():  # A merged copy of them would not get the layer's own gradient.
                 raise Declined("the script gets its router logits, so backward keeps its padding")
-            plan, form = find_form(self.plans, args, kwargs)
-            form.patched_attention()
-            trains = torch.is_grad_enabled() and any(x.requires_grad for x in (*tensors, *form.weights(layer)))
+            plan, spec = find_spec(self.plans, args, kwargs)
+            spec.patched_attention()
+            trains = torch.is_grad_enabled() and any(x.requires_grad for x in (*tensors, *spec.weights(layer)))
             expects_gradient = trains and self._expects_gradient(layer)
-            if not form.may_drop and (expects_gradient or not trains):
+            if not spec.may_drop and (expects_gradient or not trains):
                 raise Declined("a gradient reaches its padded positions" if trains else NO_BACKWARD)
-            if form.store is not None and recompute.current_region() is not None:
+            if spec.store is not None and recompute.current_region() is not None:
                 raise Declined("it is checkpointed with a KV cache, which a recomputation writes to again")
-            prove_call(self.patched, self.plans, plan, batch, args, kwargs, len(batch.needed), len(batch.spare))
+            prove_call(self.patched, self.plans, plan, batch, args, kwargs, len(batch.needed), len(batch.skipped))
         except Unsupported as reason:
             batch.reason = str(reason)
             return None
         if trains and not expects_gradient:
             batch.count_skipped(in_forward=False)
-        mask = tensors[form.is_mask.index(True)]
+        mask = tensors[spec.is_mask.index(True)]
         recipe = recipe_of(mask)
         assert recipe is not None
         mask = defer(recipe._replace(structure=recipe.structure._replace(is_unpadded=True)), mask.dtype)
-        seed = zlib.crc32(_generator(args[1].device).get_state().numpy().data) if form.may_drop else None
-        return _Decision(form, batch, mask, expects_gradient, seed)
+        seed = zlib.crc32(_generator(args[1].device).get_state().numpy().data) if spec.may_drop else None
+        return _SplitDecision(spec, batch, mask, expects_gradient, seed)
 
     def _expects_gradient(self, layer: nn.Module) -> bool:
         """This changes the rounding, so it is never expected under deterministic algorithms."""
@@ -254,11 +256,11 @@ class Splitter(Checkpointing):
             self.expecting[layer] = left - 1
         return left > 0 and not torch.are_deterministic_algorithms_enabled()
 
-    def _run(self, decision: _Decision, args: Args, kwargs: Kwargs, is_checkpointed: bool) -> object:
-        form, batch, run = decision.form, decision.batch, _SpareRun(self, decision, args, kwargs)
+    def _run(self, decision: _SplitDecision, args: Args, kwargs: Kwargs, is_checkpointed: bool) -> object:
+        spec, batch, run = decision.spec, decision.batch, _PaddingRun(self, decision, args, kwargs)
         tensors = tensors_of(args, kwargs)
-        tensors[form.is_mask.index(True)] = decision.mask  # an offloaded mask comes back as an ordinary tensor
-        needed, spare = form.parts(tensors, batch, with_spare=True)
+        tensors[spec.is_mask.index(True)] = decision.mask  # an offloaded mask comes back as an ordinary tensor
+        needed, skipped = spec.parts(tensors, batch, with_skipped=True)
 
         def merge(first: Tensor, second: Tensor, dim: int = 1) -> Tensor:
             second = second if first.requires_grad else second.detach()
@@ -266,14 +268,14 @@ class Splitter(Checkpointing):
 
         def update_cache(*states: Tensor) -> tuple[Tensor, ...]:
             """Attention reads the cache's own tensors, so that they get the gradient that they get in stock."""
-            whole = [merge(*pair, 2) for pair in zip(states, run.outputs(spare), strict=True)]
-            stored = form.cache_in(args, kwargs).update(*whole, form.cache_index(args[0]))
+            whole = [merge(*pair, 2) for pair in zip(states, run.outputs(skipped), strict=True)]
+            stored = spec.cache_in(args, kwargs).update(*whole, spec.cache_index(args[0]))
             for x in stored:
                 batch.watch_hooks(x)
             return tuple(batch.take(x, 2) for x in stored)
 
-        flat_args, flat_kwargs = form.with_blank_cache(*with_tensors(args, kwargs, needed), update_cache)
-        state = _generator(args[1].device).get_state() if is_checkpointed and form.may_drop else None
+        flat_args, flat_kwargs = spec.with_blank_cache(*with_tensors(args, kwargs, needed), update_cache)
+        state = _generator(args[1].device).get_state() if is_checkpointed and spec.may_drop else None
         with borrowed_keys.collecting() as attended:
             if is_checkpointed:
                 function = functools.partial(self.patched.function, args[0], **flat_kwargs)
@@ -281,9 +283,9 @@ class Splitter(Checkpointing):
             else:
                 result = eager.run(self.patched, flat_args, flat_kwargs)
         if is_checkpointed:
-            run.loan = _Loan(attended, needed[form.is_mask.index(True)], state)
-            attended = [args[1].new_empty(0) if is_mask else x for x, is_mask in zip(needed, form.is_mask, strict=True)]
-        others = iter(recompute.run_sparingly(_OnDemand, functools.partial(run.outputs, [*spare, *attended])))
+            run.key_source = _KeySource(attended, needed[spec.is_mask.index(True)], state)
+            attended = [args[1].new_empty(0) if is_mask else x for x, is_mask in zip(needed, spec.is_mask, strict=True)]
+        others = iter(recompute.run_sparingly(_LazyBackward, functools.partial(run.outputs, [*skipped, *attended])))
         result = map_tensors(result, lambda x: merge(x, next(others)))
         batch.hook_tables += _torch.backward_hook_tables(args[0])
         for x in (args[1], *tensors_in([result])):

@@ -78,12 +78,12 @@ class PaddedBatch(Padding):
         if not self.is_skipped:
             entry, self.is_skipped = self.health.entry, True
             reporting.has_news |= not entry.skipped_tokens
-            entry.skipped_tokens += len(self.spare)
-            entry.uncomputed_tokens += len(self.spare) * in_forward
+            entry.skipped_tokens += len(self.skipped)
+            entry.uncomputed_tokens += len(self.skipped) * in_forward
 
     def count_differentiated(self) -> None:
         """A gradient has reached the padding after all."""
         entry = self.health.entry
         entry.note("a gradient reaches its padded positions")
         if self.is_skipped:
-            entry.skipped_tokens, self.is_skipped = max(entry.skipped_tokens - len(self.spare), 0), False
+            entry.skipped_tokens, self.is_skipped = max(entry.skipped_tokens - len(self.skipped), 0), False

@@ -18,7 +18,7 @@ from liger_autopatch.integrations import bodies, trainer
 from liger_autopatch.integrations.models import is_model_class
 
 # The code that may stand between a model and its caller. It hands results on, and at most casts them or hooks backward.
-_RELAYS = (
+_PASS_THROUGH_PACKAGES = (
     "torch.nn.modules.module", "torch.nn.parallel.distributed", "torch.distributed.fsdp", "torch.amp",
     "accelerate.utils.operations", "deepspeed.runtime.engine", "deepspeed.utils.nvtx",
 )  # fmt: skip
@@ -52,7 +52,7 @@ def _calls_for_loss(code: CodeType) -> list[range]:
 
 
 def _keeps_only_loss(frame: FrameType | None) -> bool:
-    while frame is not None and _module_of(frame).startswith(_RELAYS):
+    while frame is not None and _module_of(frame).startswith(_PASS_THROUGH_PACKAGES):
         if frame.f_code is _torch.MODULE_CALL_CODE and bodies.is_watched(frame.f_locals["self"]):
             return False
         frame = frame.f_back

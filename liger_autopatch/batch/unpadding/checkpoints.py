@@ -11,7 +11,7 @@ from liger_autopatch.core import _torch
 from liger_autopatch.core.dispatch.plans import OwnPlan, Proceed, Wrapper
 from liger_autopatch.core.dispatch.scope import Args, Kwargs
 from liger_autopatch.ops.attention.mask_pattern import CURRENT_PADDING
-from .skipping import current, run_turn
+from .skipping import current, run_flat_call
 
 
 class _AroundCheckpoint(OwnPlan, Wrapper):
@@ -38,8 +38,8 @@ class FlatInputs(_AroundCheckpoint):
         def run(given: Args, named: Kwargs) -> object:
             return proceed((functools.partial(function.func, *function.args, **named), *given), kwargs)
 
-        turn = skipping.next_turn(_layer_of(function), args[1:], function.keywords)
-        return run_turn(turn, run, args[1:], function.keywords)
+        flat_call = skipping.next_call(_layer_of(function), args[1:], function.keywords)
+        return run_flat_call(flat_call, run, args[1:], function.keywords)
 
 
 class MasksNotSaved(_AroundCheckpoint):

@@ -30,10 +30,10 @@ from liger_autopatch.ops.attention.empty_rows import empty_rows_of_sdpa
 from liger_autopatch.ops.attention.operation import EmptyRows
 from .batch import PaddedBatch
 
-_forms: weakref.WeakKeyDictionary[LayerPlan, FlatForm | str] = weakref.WeakKeyDictionary()
+_specs: weakref.WeakKeyDictionary[LayerPlan, FlatSpec | str] = weakref.WeakKeyDictionary()
 
 
-class Input(NamedTuple):
+class FlatInput(NamedTuple):
     token_dims: list[int]
     has_rows: bool  # its first dimension counts them
     is_read: bool
@@ -45,24 +45,24 @@ class Input(NamedTuple):
         shape[: self.has_rows] = [1] * self.has_rows
         return torch.empty((), dtype=x.dtype, device=x.device, requires_grad=x.requires_grad).expand(shape)
 
-    def parts(self, x: Tensor, batch: PaddedBatch, with_spare: bool) -> list[Tensor]:
+    def parts(self, x: Tensor, batch: PaddedBatch, with_skipped: bool) -> list[Tensor]:
         """Its values for the needed tokens, and perhaps for the spare ones."""
         if not self.is_read:
-            return [self.placeholder(x, len(places)) for places in (batch.needed, batch.spare)[: 1 + with_spare]]
+            return [self.placeholder(x, len(places)) for places in (batch.needed, batch.skipped)[: 1 + with_skipped]]
         if self.is_mask:
             recipe = recipe_of(x)
             assert recipe is not None
             mask = defer(recipe._replace(structure=recipe.structure.for_needed_tokens()), x.dtype)
-            return [mask, self.placeholder(x, len(batch.spare))] if with_spare else [mask]
+            return [mask, self.placeholder(x, len(batch.skipped))] if with_skipped else [mask]
         if not self.token_dims:
             return [x, x]
         [dim], x = self.token_dims, x if self.has_rows else x[None]
         dim += not self.has_rows
-        parts = batch.split(x, dim) if with_spare else [batch.take(x, dim)]
+        parts = batch.split(x, dim) if with_skipped else [batch.take(x, dim)]
         return parts if self.has_rows else [part[0] for part in parts]
 
 
-class FlatForm(LayerSpec):
+class FlatSpec(LayerSpec):
     """Raises Declined unless tokens meet only in attention, under the layer's mask, and in scans that know the rows."""
 
     def __init__(self, plan: LayerPlan, layer: nn.Module) -> None:
@@ -77,7 +77,7 @@ class FlatForm(LayerSpec):
             raise Declined("it returns something that is not one value for each token")
         values = [node.value for node in nodes if node.op == "input"]
         described = zip(values, self.input_dims, self.is_read, self.is_mask, strict=True)
-        self.inputs = [Input(dims, x.shape[:1] == (tokens.batch,), *use) for x, dims, *use in described]
+        self.inputs = [FlatInput(dims, x.shape[:1] == (tokens.batch,), *use) for x, dims, *use in described]
         if any(x.is_read and not x.token_dims and value.ndim for x, value in zip(self.inputs, values, strict=True)):
             raise Declined("it reads an argument that is not one value for each token, such as an encoder's states")
 
@@ -90,9 +90,9 @@ class FlatForm(LayerSpec):
         if batch.has_empty_rows and not (self.attentions and all(_gives_zeros(x, tensors[0]) for x in self.attentions)):
             raise Declined("a padded position that has a loss sees no key, and so attends to all the padding")
 
-    def parts(self, tensors: Sequence[Tensor], batch: PaddedBatch, with_spare: bool) -> list[Sequence[Tensor]]:
+    def parts(self, tensors: Sequence[Tensor], batch: PaddedBatch, with_skipped: bool) -> list[Sequence[Tensor]]:
         """A call's tensors for the needed tokens, and perhaps for the spare ones."""
-        parts = [use.parts(x, batch, with_spare) for x, use in zip(tensors, self.inputs, strict=True)]
+        parts = [use.parts(x, batch, with_skipped) for x, use in zip(tensors, self.inputs, strict=True)]
         return list(zip(*parts, strict=False))
 
     def patched_attention(self) -> PatchedFunction:
@@ -158,20 +158,20 @@ def row_numbers(mask: Tensor) -> Tensor:
     return torch.arange(len(mask), dtype=torch.int32, device=mask.device)[:, None].expand_as(mask)
 
 
-def find_form(plans: LayerPlans, args: Args, kwargs: Kwargs) -> tuple[LayerPlan, FlatForm]:
+def find_spec(plans: LayerPlans, args: Args, kwargs: Kwargs) -> tuple[LayerPlan, FlatSpec]:
     """For a call in the batch's own shape. Router logits are left out of the plan, and to the caller."""
     with collecting({ROUTER_LOGITS: None}):
         plan = plans.find(args, kwargs)
     if isinstance(plan, NoPlan):
         raise Declined(f"its {type(args[0]).__name__} has no plan: {plan.reason}")
-    if plan not in _forms:
+    if plan not in _specs:
         try:
-            _forms[plan] = FlatForm(plan, args[0])
+            _specs[plan] = FlatSpec(plan, args[0])
         except Declined as reason:
-            _forms[plan] = f"in its {type(args[0]).__name__}, {reason}"
-    if isinstance(form := _forms[plan], str):
-        raise Declined(form)
-    return plan, form
+            _specs[plan] = f"in its {type(args[0]).__name__}, {reason}"
+    if isinstance(spec := _specs[plan], str):
+        raise Declined(spec)
+    return plan, spec
 
 
 def prove_call(
@@ -184,30 +184,30 @@ def prove_call(
     *lengths: int,
 ) -> None:
     """That a call whose plan has a FlatForm can run on flat rows of these lengths."""
-    form, tensors = _forms[plan], tensors_of(args, kwargs)
-    assert isinstance(form, FlatForm)
-    form.require_fit(tensors, batch)
+    spec, tensors = _specs[plan], tensors_of(args, kwargs)
+    assert isinstance(spec, FlatSpec)
+    spec.require_fit(tensors, batch)
     for length in lengths:
-        flat = [use.placeholder(x, length) for x, use in zip(tensors, form.inputs, strict=True)]
+        flat = [use.placeholder(x, length) for x, use in zip(tensors, spec.inputs, strict=True)]
         with collecting({ROUTER_LOGITS: None}):
             is_same = plans.holds(plan, *with_tensors(args, kwargs, flat))
         if not is_same:
             raise Declined(f"its {type(args[0]).__name__} takes another path for another number of rows or tokens")
     if batch.health.verified < reporting.settings.verify:
-        _verify(patched, form, batch, args, kwargs)
+        _verify(patched, spec, batch, args, kwargs)
 
 
-def _verify(patched: PatchedFunction, form: FlatForm, batch: PaddedBatch, args: Args, kwargs: Kwargs) -> None:
+def _verify(patched: PatchedFunction, spec: FlatSpec, batch: PaddedBatch, args: Args, kwargs: Kwargs) -> None:
     """For `LIGER_VERIFY`: stock's layer on the flat row, against stock's layer on the batch."""
 
     def run(layer: nn.Module, tensors: Sequence[Tensor]) -> Tensor:
-        given, named = form.with_blank_cache(*with_tensors(args, kwargs, tensors))
+        given, named = spec.with_blank_cache(*with_tensors(args, kwargs, tensors))
         return tensors_in([patched.stock(layer, *given[1:], **named)])[0]
 
     def check() -> bool:
         with torch.no_grad():
             padded = tensors_of(args, kwargs)
-            both = [[_dense(x) for x in tensors] for tensors in (form.parts(padded, batch, False)[0], padded)]
+            both = [[_dense(x) for x in tensors] for tensors in (spec.parts(padded, batch, False)[0], padded)]
             verify.check(
                 batch.health,
                 lambda layer, flat, _: run(layer, flat),

@@ -27,7 +27,7 @@ from liger_autopatch.layer import checkpoint
 from liger_autopatch.layer.pattern import LayerPattern
 from liger_autopatch.ops.attention.mask_pattern import CURRENT_PADDING
 from liger_autopatch.reporting import harmless
-from . import trial
+from . import dry_run
 from .batch import PaddedBatch, before_labelled, labelled, needed_by
 from .callers import Root, find_root
 from .checkpoints import FlatInputs, MasksNotSaved
@@ -40,7 +40,7 @@ LEAST_TOKENS = 128, 512  # That many must be skipped, to repay the 1.5 or 5 ms t
 # a layer once the batch's tokens, times the square of the model's width, reach this.
 LEAST_WORK_IN_BACKWARD = 6e10, 10e10
 LEAST_SHARE_IN_BACKWARD = 0.25
-MOST_TRIALS = 32  # a model that changes at every call is left alone
+MOST_DRY_RUNS = 32  # a model that changes at every call is left alone
 _TOO_SMALL = harmless("the batch has too little padding to gain from it")
 
 
@@ -60,32 +60,32 @@ def _kind(name: str, value: object, shape: torch.Size) -> Hashable:
     return repr(value) if is_setting else type(value).__name__
 
 
-class _Trials:
+class _ProofCache:
     """What is known about the calls of one root. It holds no reference to it."""
 
     def __init__(self) -> None:
-        self.proofs: dict[Hashable, trial.Proof | str] = {}
+        self.proofs: dict[Hashable, dry_run.Proof | str] = {}
         self.names: set[str] = set()  # Those that the tried code mentions. No other attribute can change a proof.
         self.returning_padding: set[Hashable] = set()  # kinds of call that are not worth a fingerprint
 
-    def find(self, root: Root, model: nn.Module, mask: Tensor) -> trial.Proof | str:
+    def find(self, root: Root, model: nn.Module, mask: Tensor) -> dry_run.Proof | str:
         if root.arguments.get("attention_mask") is not mask:
             return "the mask that it is given is not the one that its layers get"
         kinds = [(name, _kind(name, value, mask.shape)) for name, value in root.arguments.items()]
         kind = id(model), root.keeps_only_loss, bodies.settings_of(model.config), *kinds
         if kind in self.returning_padding:
-            return trial.RETURNS_PADDING
+            return dry_run.RETURNS_PADDING
 
         def key() -> Hashable:
             return kind, bodies.fingerprint(root.model, self.names), selection.revision
 
         proof = self.proofs.get(key())
-        if proof is None or (isinstance(proof, trial.Proof) and not proof.holds()):
-            if len(self.proofs) >= MOST_TRIALS:
+        if proof is None or (isinstance(proof, dry_run.Proof) and not proof.holds()):
+            if len(self.proofs) >= MOST_DRY_RUNS:
                 return "its settings keep changing"
-            proof = trial.prove(root, model, self.names)
+            proof = dry_run.prove(root, model, self.names)
             self.proofs[key()] = proof
-            if proof == trial.RETURNS_PADDING:
+            if proof == dry_run.RETURNS_PADDING:
                 self.returning_padding.add(kind)
         return proof
 
@@ -96,7 +96,7 @@ class ModelPlan(Wrapper):
 
     def __init__(self, patched: PatchedFunction, layers: LayerPattern) -> None:
         self.names, self.layers = patched.stock.__code__.co_varnames[1 : patched.arity], layers
-        self.trials: weakref.WeakKeyDictionary[nn.Module, _Trials] = weakref.WeakKeyDictionary()
+        self.proofs: weakref.WeakKeyDictionary[nn.Module, _ProofCache] = weakref.WeakKeyDictionary()
 
     def call(self, proceed: Proceed, args: Args, kwargs: Kwargs) -> object:
         arguments = dict(zip(self.names, args[1:], strict=False), **kwargs)
@@ -148,13 +148,13 @@ class ModelPlan(Wrapper):
             batch.reason, proof = "its convolutions or scans read the padding before a token that is needed", None
         return batch, proof and Skipping(batch, proof.steps, self.layers)
 
-    def _proof(self, root: Root | None, model: nn.Module, mask: Tensor) -> trial.Proof | None:
+    def _proof(self, root: Root | None, model: nn.Module, mask: Tensor) -> dry_run.Proof | None:
         if root is None:
-            found: trial.Proof | str = "its `forward` is called directly, so forward computes the padding"
+            found: dry_run.Proof | str = "its `forward` is called directly, so forward computes the padding"
         elif getattr(root.model, "_is_replica", False):  # Each step's new replicas would need new trials.
-            found = trial.RETURNS_PADDING
+            found = dry_run.RETURNS_PADDING
         else:
-            found = self.trials.setdefault(root.model, _Trials()).find(root, model, mask)
+            found = self.proofs.setdefault(root.model, _ProofCache()).find(root, model, mask)
         if isinstance(found, str):
             self.health.entry.note(found)
             return None
@@ -187,7 +187,7 @@ class ModelPlan(Wrapper):
         return real
 
 
-def _count_spare(needed: Tensor) -> int:
+def _count_skipped(needed: Tensor) -> int:
     return needed.numel() - int(np.count_nonzero(needed.numpy()))
 
 
@@ -198,7 +198,7 @@ def _has_adapters(model: nn.Module) -> bool:
 
 def _has_enough_padding(model: nn.Module, needed: Tensor) -> bool:
     least = LEAST_TOKENS[_has_adapters(model)] if runtime.THRESHOLDS else 1
-    return _count_spare(needed) >= max(LEAST_SHARE * needed.numel(), least)
+    return _count_skipped(needed) >= max(LEAST_SHARE * needed.numel(), least)
 
 
 def _is_worth_splitting(model: nn.Module, needed: Tensor) -> bool:
@@ -206,7 +206,7 @@ def _is_worth_splitting(model: nn.Module, needed: Tensor) -> bool:
         return _has_enough_padding(model, needed)
     work = needed.numel() * (bodies.text_setting(model, "hidden_size") or 0) ** 2
     is_large = work >= LEAST_WORK_IN_BACKWARD[_has_adapters(model)]
-    return is_large and _count_spare(needed) >= LEAST_SHARE_IN_BACKWARD * needed.numel()
+    return is_large and _count_skipped(needed) >= LEAST_SHARE_IN_BACKWARD * needed.numel()
 
 
 class UnpadPattern(Pattern):

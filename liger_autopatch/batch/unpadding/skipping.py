@@ -26,10 +26,10 @@ from liger_autopatch.integrations.bodies import ROUTER_LOGITS, collected_outputs
 from liger_autopatch.layer.pattern import LayerPattern
 from liger_autopatch.layer.plan import is_layer
 from .batch import PaddedBatch
-from .flat import find_form, prove_call, row_numbers, tensors_of, with_tensors
+from .flat import find_spec, prove_call, row_numbers, tensors_of, with_tensors
 
 
-class Step(NamedTuple):
+class LayerStep(NamedTuple):
     """One call of a layer, as the trial saw it."""
 
     layer: int  # its id
@@ -39,7 +39,7 @@ class Step(NamedTuple):
     stays_flat: bool  # only the next layer uses its hidden states
 
 
-class _Turn(NamedTuple):
+class _FlatCall(NamedTuple):
     batch: PaddedBatch
     others: Sequence[Tensor] | None  # the call's tensors after the hidden states, flat; None to run in full
     documents: Tensor | None
@@ -49,7 +49,7 @@ class _Turn(NamedTuple):
 class Skipping:
     """One model call."""
 
-    def __init__(self, batch: PaddedBatch, steps: Sequence[Step], layers: LayerPattern) -> None:
+    def __init__(self, batch: PaddedBatch, steps: Sequence[LayerStep], layers: LayerPattern) -> None:
         self.batch, self.steps, self.layers, self.at = batch, steps, layers, 0
         self.with_gradients = torch.is_grad_enabled()
         self.is_inside = False  # a layer is running on what it was given here
@@ -64,7 +64,7 @@ class Skipping:
     def _documents(self) -> Tensor:
         return row_numbers(self.batch.real)
 
-    def next_turn(self, layer: nn.Module, args: Args, kwargs: Kwargs) -> _Turn:
+    def next_call(self, layer: nn.Module, args: Args, kwargs: Kwargs) -> _FlatCall:
         """`args` begin with the hidden states."""
         step, others = self.steps[self.at], tensors_of(args[1:], kwargs)
         self.at += 1
@@ -78,13 +78,13 @@ class Skipping:
                 self._refused.add(step.group)
                 self.steps = self.steps if self.batch.is_skipped else ()
         if step.group in self._refused:
-            return _Turn(self.batch, None, None, False)
+            return _FlatCall(self.batch, None, None, False)
         self.batch.count_skipped(in_forward=True)
         flat = [self._flat[step.group, id(x)][1] for x in others]
         documents = flat.pop() if step.takes_documents else None
-        return _Turn(self.batch, flat, documents, step.stays_flat)
+        return _FlatCall(self.batch, flat, documents, step.stays_flat)
 
-    def _prove(self, step: Step, layer: nn.Module, args: Args, kwargs: Kwargs) -> None:
+    def _prove(self, step: LayerStep, layer: nn.Module, args: Args, kwargs: Kwargs) -> None:
         """The trial could not know the batch's sizes, which may lead a layer's code another way."""
         require_eager()
         if torch.is_grad_enabled() != self.with_gradients:
@@ -94,11 +94,11 @@ class Skipping:
             hidden = hidden[:, :1].expand(batch.rows, batch.length, -1)
         kwargs = kwargs | {DOCUMENTS: self._documents} if step.takes_documents else kwargs
         args, kwargs = install.bind(step.patched, (layer, hidden, *args[1:]), kwargs)
-        plan, form = find_form(plans, args, kwargs)
+        plan, spec = find_spec(plans, args, kwargs)
         prove_call(step.patched, plans, plan, batch, args, kwargs, len(batch.needed))
-        for x, use in zip(tensors_of(args, kwargs)[1:], form.inputs[1:], strict=True):
+        for x, use in zip(tensors_of(args, kwargs)[1:], spec.inputs[1:], strict=True):
             if (step.group, id(x)) not in self._flat:
-                self._flat[step.group, id(x)] = x, use.parts(x, batch, with_spare=False)[0]
+                self._flat[step.group, id(x)] = x, use.parts(x, batch, with_skipped=False)[0]
 
 
 class _Current(threading.local):
@@ -112,9 +112,9 @@ def _is_flat(hidden: Tensor, batch: PaddedBatch) -> bool:
     return hidden.shape[:2] == (1, len(batch.needed))
 
 
-def run_turn(turn: _Turn, proceed: Proceed, args: Args, kwargs: Kwargs) -> object:
+def run_flat_call(flat_call: _FlatCall, proceed: Proceed, args: Args, kwargs: Kwargs) -> object:
     """`args` begin with the hidden states."""
-    (batch, others, documents, stays_flat), hidden, skipping = turn, args[0], current.skipping
+    (batch, others, documents, stays_flat), hidden, skipping = flat_call, args[0], current.skipping
     if others is None:
         args = (batch.fill(hidden) if _is_flat(hidden, batch) else hidden, *args[1:])
     else:
@@ -148,6 +148,8 @@ class SkippingPattern(OwnPlan, Replacement):
 
     def call(self, patched: PatchedFunction, args: Args, kwargs: Kwargs) -> object:
         layer, skipping = args[0], current.skipping
-        turn = recompute.decide_by(self, lambda: skipping.next_turn(layer, args[1:], kwargs) if skipping else None)
-        assert turn is not None
-        return run_turn(turn, lambda given, named: DISPATCHERS[patched]((layer, *given), named), args[1:], kwargs)
+        flat_call = recompute.decide_by(self, lambda: skipping.next_call(layer, args[1:], kwargs) if skipping else None)
+        assert flat_call is not None
+        return run_flat_call(
+            flat_call, lambda given, named: DISPATCHERS[patched]((layer, *given), named), args[1:], kwargs
+        )

@@ -9,7 +9,7 @@ from liger_autopatch import reporting
 from liger_autopatch.reporting import Entry
 
 
-class Tally:
+class CallCounts:
     def __init__(self) -> None:
         self.calls: list[tuple[Entry, int, int]] = []  # on the kernel, and on stock code
 
@@ -19,22 +19,22 @@ class Tally:
             entry.stock_calls += stock
 
     def ran_only_on(self, kernel: str) -> bool:
-        counts = [(ours, stock) for entry, ours, stock in self.calls if entry.kernel == kernel]
-        return bool(counts) and not any(stock for _, stock in counts)
+        found = [(ours, stock) for entry, ours, stock in self.calls if entry.kernel == kernel]
+        return bool(found) and not any(stock for _, stock in found)
 
 
 @contextlib.contextmanager
-def uncounted() -> Iterator[Tally]:
+def uncounted() -> Iterator[CallCounts]:
     """Afterwards the tally holds what the block would have counted."""
-    tally, before = Tally(), {entry: (entry.kernel_calls, entry.stock_calls) for entry in reporting.entries()}
+    counts, before = CallCounts(), {entry: (entry.kernel_calls, entry.stock_calls) for entry in reporting.entries()}
     layers = [(layer, layer.planned_calls, layer.unplanned_calls) for layer in reporting.layer_entries()]
     try:
-        yield tally
+        yield counts
     finally:
         for entry in reporting.entries():
             ours, stock = before.get(entry, (0, 0))
             if (entry.kernel_calls, entry.stock_calls) != (ours, stock):
-                tally.calls.append((entry, entry.kernel_calls - ours, entry.stock_calls - stock))
+                counts.calls.append((entry, entry.kernel_calls - ours, entry.stock_calls - stock))
                 entry.kernel_calls, entry.stock_calls = ours, stock
         for layer, planned, unplanned in layers:
             layer.planned_calls, layer.unplanned_calls = planned, unplanned

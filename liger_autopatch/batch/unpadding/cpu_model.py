@@ -35,7 +35,7 @@ _NO_NUMBERS = torch.empty(0, dtype=torch.float32, device="cpu")
 _TABLES = {name: type(x) for name, x in vars(nn.Module()).items() if isinstance(x, dict)}  # Most of them hold hooks.
 
 
-class Twin(ModuleCopier):
+class CpuModel(ModuleCopier):
     keeps_hooks = True  # `edit` chooses which.
 
     def __init__(self, model: nn.Module) -> None:
@@ -56,7 +56,7 @@ class Twin(ModuleCopier):
             self._numbers[scale] = torch.cat([known, scale * self.normal(missing)])
         return self._numbers[scale][offset % _OFFSETS :][:count]
 
-    def _stand_in(self, name: str, shape: Sequence[int]) -> Tensor:
+    def _fake_weight(self, name: str, shape: Sequence[int]) -> Tensor:
         self._made += 37
         if sum(size > 1 for size in shape) < 2:  # a scale, a bias or a gate
             return self._random(math.prod(shape), 0.1, self._made).view(tuple(shape)) + ("bias" not in name)
@@ -64,10 +64,10 @@ class Twin(ModuleCopier):
         self._storages[numbers.untyped_storage().data_ptr()] = numbers
         return numbers.as_strided(shape, [1] * len(shape))
 
-    def is_stand_in(self, x: object) -> bool:
+    def is_fake_weight(self, x: object) -> bool:
         return type(x) is Tensor and x.untyped_storage().data_ptr() in self._storages
 
-    def product(self, x: Tensor, weight: Tensor, width: int) -> Tensor:
+    def matmul(self, x: Tensor, weight: Tensor, width: int) -> Tensor:
         """In the place of the product of `x` and a stand-in, with `width` columns."""
         depth, offset = x.shape[-1], int(weight.storage_offset())
         down = self._random(depth * RANK, 1.0, offset).view(depth, RANK)
@@ -77,7 +77,7 @@ class Twin(ModuleCopier):
     def _tensor(self, name: str, x: Tensor) -> Tensor:
         is_weight = isinstance(x, nn.Parameter) or x.requires_grad or x.is_meta or x.numel() > _LARGEST_COPY
         if x.is_floating_point() and is_weight:
-            return self._stand_in(name, sharding.whole_shape(x))
+            return self._fake_weight(name, sharding.whole_shape(x))
         return x.detach().to("cpu", torch.float32 if x.is_floating_point() else x.dtype, copy=True)
 
     def _value(self, name: str, value: object) -> object:
@@ -126,7 +126,7 @@ class Twin(ModuleCopier):
                 del state[name]
             else:
                 state[name] = _TABLES[name]() if name in _TABLES else self._value(name, value)
-        state["_parameters"].update({name: self._stand_in(name, shape) for name, shape in shapes.items()})
+        state["_parameters"].update({name: self._fake_weight(name, shape) for name, shape in shapes.items()})
         state["_forward_hooks"].update({at: x for at, x in module._forward_hooks.items() if only_collects_outputs(x)})
         if state.get("gradient_checkpointing"):
             state["gradient_checkpointing"] = False
@@ -147,25 +147,25 @@ class Twin(ModuleCopier):
             del vars(module)["forward"]
 
 
-class Repeatable(KeepsPlans):
+class DryRunMode(KeepsPlans):
     """Draws no random numbers, and multiplies by stand-ins cheaply."""
 
-    def __init__(self, twin: Twin) -> None:
+    def __init__(self, model: CpuModel) -> None:
         super().__init__()
-        self.twin = twin
+        self.model = model
         self.terms: list[Tensor] = []  # the scalars that are added up, since a small one may leave no trace in a loss
 
     def __torch_function__(self, func: Any, types: object, args: Args = (), kwargs: Kwargs | None = None) -> Any:
-        name, kwargs, twin = getattr(func, "__name__", ""), kwargs or {}, self.twin
+        name, kwargs, model = getattr(func, "__name__", ""), kwargs or {}, self.model
         if name.strip("_") in _SUMS:
             self.terms += [x.clone() for x in args if isinstance(x, Tensor) and not x.ndim]
         if func is F.dropout:
             return args[0]
         if func is torch.rand:  # A model that may drop a layer now drops them all, which the trial notices.
             return func(*args, **kwargs).zero_()
-        if func is F.linear and len(args) > 1 and twin.is_stand_in(args[1]):
-            return twin.product(args[0], args[1], args[1].shape[0])
-        if name in _MATMULS and args[1:] and twin.is_stand_in(args[-1]) and args[-1].ndim == 2:
-            product = twin.product(args[-2], args[-1], args[-1].shape[1])
-            return product if kwargs.get("out") is None else kwargs["out"].copy_(product)
+        if func is F.linear and len(args) > 1 and model.is_fake_weight(args[1]):
+            return model.matmul(args[0], args[1], args[1].shape[0])
+        if name in _MATMULS and args[1:] and model.is_fake_weight(args[-1]) and args[-1].ndim == 2:
+            result = model.matmul(args[-2], args[-1], args[-1].shape[1])
+            return result if kwargs.get("out") is None else kwargs["out"].copy_(result)
         return func(*args, **kwargs)

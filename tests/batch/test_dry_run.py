@@ -20,7 +20,7 @@ from transformers import (
 )
 
 import liger_autopatch as la
-from liger_autopatch.batch.unpadding import trial
+from liger_autopatch.batch.unpadding import dry_run
 from liger_autopatch.integrations import bodies
 from tests.batch.harness import (
     BACKWARD,
@@ -139,7 +139,7 @@ def test_a_global_hook_keeps_the_padding():
 
 
 class Penalised(LlamaForCausalLM):
-    """Its extra term comes only once it has been called a few times, so no trial could show it."""
+    """Its extra term comes only once it has been called a few times, so no dry run could show it."""
 
     calls = 0
 
@@ -149,7 +149,7 @@ class Penalised(LlamaForCausalLM):
         return {"loss": outputs.loss + (Penalised.calls > 0) * outputs.logits.detach().mean()}
 
 
-def test_the_scripts_own_model_class_is_neither_tried_nor_trusted():
+def test_the_scripts_own_model_class_is_neither_dry_run_nor_trusted():
     model = small()
     model.__class__, Penalised.calls = Penalised, 0
     activate_afresh(KERNELS)
@@ -189,10 +189,10 @@ def test_a_term_for_every_position_that_is_switched_on_later(value):
     assert_stocks(model, script=trainers_loss, mode=KEPT)
 
 
-def test_an_attribute_that_the_model_never_reads_needs_no_new_trial(monkeypatch):
+def test_an_attribute_that_the_model_never_reads_needs_no_new_dry_run(monkeypatch):
     model = small()
     check(model, script=trainers_loss, mode=NEVER)
-    monkeypatch.setattr(trial, "prove", None)
+    monkeypatch.setattr(dry_run, "prove", None)
     model.the_scripts_own_counter = 1
     assert_stocks(model, script=trainers_loss, mode=NEVER)
 
@@ -290,8 +290,8 @@ def test_layers_that_may_be_dropped():
         step(model, padded(), trainers_loss)
 
 
-def test_the_trial_leaves_no_trace_and_is_made_once(monkeypatch):
-    model, proofs, prove = small("gpt2", keep_dropout=True), [], trial.prove
+def test_the_dry_run_leaves_no_trace_and_is_made_once(monkeypatch):
+    model, proofs, prove = small("gpt2", keep_dropout=True), [], dry_run.prove
 
     def state():
         return torch.get_rng_state().tolist(), random.getstate(), model.config.to_dict(), la.report().as_dict()
@@ -302,7 +302,7 @@ def test_the_trial_leaves_no_trace_and_is_made_once(monkeypatch):
         assert state() == before
         return proofs[-1]
 
-    monkeypatch.setattr(trial, "prove", checked)
+    monkeypatch.setattr(dry_run, "prove", checked)
     activate_afresh(KERNELS)
     for length in range(3, 7):
         with expecting(NEVER):

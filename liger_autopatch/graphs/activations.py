@@ -29,7 +29,7 @@ def _memory(tensors: list[Tensor]) -> Tensor:
     return tensors[0].new_empty(0, dtype=dtype).set_(storage, start // dtype.itemsize, (count,), (1,))
 
 
-class Stash(torch.autograd.graph.saved_tensors_hooks):
+class SavedActivations(torch.autograd.graph.saved_tensors_hooks):
     """Active during forward. `constants` are loaded again for backward, and so need no copy."""
 
     def __init__(self, device: torch.device, weights: Sequence[Tensor], constants: Sequence[Tensor]) -> None:

@@ -39,9 +39,9 @@ from liger_autopatch.ops.scan.pattern import separated
 from liger_autopatch.reporting import harmless, with_cause
 from .batch import IGNORED, Reads, before_labelled, first_column, labelled, last_token, needed_by
 from .callers import Root
-from .flat import FlatForm, find_form, row_numbers, takes_documents, tensors_of
-from .skipping import Step
-from .twin import Repeatable, Twin
+from .cpu_model import CpuModel, DryRunMode
+from .flat import FlatSpec, find_spec, row_numbers, takes_documents, tensors_of
+from .skipping import LayerStep
 
 RETURNS_PADDING = harmless("the script gets its padded positions, so forward computes them")
 # In this batch every way to choose positions reads some padding that no other way reads.
@@ -55,7 +55,7 @@ _HEADS: tuple[tuple[Reads, ...], ...] = (
 
 
 class Proof(NamedTuple):
-    steps: tuple[Step, ...]
+    steps: tuple[LayerStep, ...]
     heads: tuple[Reads, ...]  # they find the padded positions that the model does read
     has_scans: bool
     scans_ignore_padding: bool  # they give a row's first real token the state of a new row
@@ -68,18 +68,18 @@ class Proof(NamedTuple):
         return not self.has_scans or padding.is_on_the_right or (self.scans_ignore_padding and padding.needs_no_pad)
 
 
-class _Call(NamedTuple):
+class _RecordedCall(NamedTuple):
     """A layer's call in the first run."""
 
-    step: Step
+    step: LayerStep
     given: list[Tensor]
     result: object
     routed: list[Tensor]
 
 
-def _probe(arguments: Kwargs, twin: Twin, pad_id: int | None) -> Kwargs:
+def _short_arguments(arguments: Kwargs, cpu_model: CpuModel, pad_id: int | None) -> Kwargs:
     """A short call like this one. A tensor whose meaning is not known has no values, so that using it fails."""
-    shape, probe = arguments["attention_mask"].shape, dict(arguments)
+    shape, short = arguments["attention_mask"].shape, dict(arguments)
     for name, x in arguments.items():
         if not isinstance(x, Tensor):
             if tensors_in([x]):
@@ -93,7 +93,7 @@ def _probe(arguments: Kwargs, twin: Twin, pad_id: int | None) -> Kwargs:
         elif name == "input_ids" and is_per_token:
             value = torch.where(_NOT_PAD_ID, 3 + (pad_id == 3), max(pad_id or 0, 0))
         elif name == "inputs_embeds" and is_per_token:
-            value = twin.normal(*_REAL.shape, x.shape[2])
+            value = cpu_model.normal(*_REAL.shape, x.shape[2])
         elif name == "position_ids":
             value = torch.arange(_REAL.shape[1]).expand(*x.shape[:-2], *_REAL.shape)
         elif name in ("labels", "shift_labels") and x.shape == shape:
@@ -102,8 +102,8 @@ def _probe(arguments: Kwargs, twin: Twin, pad_id: int | None) -> Kwargs:
             value = torch.zeros(*_REAL.shape[: 1 + is_per_token], *x.shape[1 + is_per_token :])
         else:
             value = torch.empty(x.shape, device="meta")
-        probe[name] = value.to(dtype, copy=True)
-    return probe
+        short[name] = value.to(dtype, copy=True)
+    return short
 
 
 def _layers_of(module: nn.Module) -> Iterator[nn.Module]:
@@ -125,14 +125,14 @@ def _leaves(value: object) -> list[object]:
     return [leaf for item in items for leaf in (_leaves(item) if isinstance(item, Mapping) else [item])]
 
 
-class _Trial:
+class _DryRun:
     def __init__(self, root: Root, model: nn.Module, kernels: Kernels, names: set[str]) -> None:
         """`model` is the root or a part of it, and holds the layers."""
-        self.root, self.kernels, self.twin = root, kernels, Twin(root.model)
+        self.root, self.kernels, self.cpu_model = root, kernels, CpuModel(root.model)
         self.pad_id = bodies.text_setting(model, "pad_token_id")
-        self.probe = _probe(root.arguments, self.twin, self.pad_id)
-        self.names, self.mode = names, Repeatable(self.twin)
-        self.calls: list[_Call] = []
+        self.arguments = _short_arguments(root.arguments, self.cpu_model, self.pad_id)
+        self.names, self.mode = names, DryRunMode(self.cpu_model)
+        self.calls: list[_RecordedCall] = []
         self.at = 0  # counts the layers' calls in a run
         self.padding: Padding | None = None  # None in the first run
         self.has_scans, self.scans_ignore_padding = False, True
@@ -143,10 +143,10 @@ class _Trial:
         self._examples: dict[LayerPlan, tuple[object, list[Tensor]]] = {}
         self._latest: tuple[Tensor, int] | None = None  # the last layer's hidden states, and their version
         for layer in _layers_of(model):
-            vars(self.twin.copy(layer))["forward"] = functools.partial(self._layer, layer)
+            vars(self.cpu_model.copy(layer))["forward"] = functools.partial(self._layer, layer)
         for module in filter(bodies.is_watched, root.model.modules()):
-            self.twin.copy(module).register_forward_hook(self._require_upstream)
-        self.twin.copy(model).register_forward_pre_hook(self._require_upstream)
+            self.cpu_model.copy(module).register_forward_hook(self._require_upstream)
+        self.cpu_model.copy(model).register_forward_pre_hook(self._require_upstream)
 
     def _require_upstream(self, module: nn.Module, *_: object) -> None:
         if self.at:
@@ -197,40 +197,40 @@ class _Trial:
             x, before = (self.padding.take(y) if y.shape == before.shape else y for y in (x, before))
         return x.is_meta or torch.equal(x, before)
 
-    def _learn(self, layer: nn.Module, args: Args, kwargs: Kwargs) -> _Call:
-        patched, twin = _patched_forward(layer, self.kernels), self.twin.copy(layer)
+    def _learn(self, layer: nn.Module, args: Args, kwargs: Kwargs) -> _RecordedCall:
+        patched, copy = _patched_forward(layer, self.kernels), self.cpu_model.copy(layer)
         given, has_scans = [x.clone() for x in tensors_of(args, kwargs)], takes_documents(patched, layer)
         kwargs = kwargs | {DOCUMENTS: row_numbers(_REAL)} if has_scans else kwargs
-        args, kwargs = install.bind(patched, (twin, *args), kwargs)
-        plan, form = find_form(self._plans.setdefault(patched, LayerPlans(patched.stock)), args, kwargs)
+        args, kwargs = install.bind(patched, (copy, *args), kwargs)
+        plan, spec = find_spec(self._plans.setdefault(patched, LayerPlans(patched.stock)), args, kwargs)
         if args[1].shape[:2] != _REAL.shape:
             raise Declined("its layers get other tokens than its mask describes")
-        for mask, is_mask in zip(tensors_of(args, kwargs), form.is_mask, strict=True):
+        for mask, is_mask in zip(tensors_of(args, kwargs), spec.is_mask, strict=True):
             if is_mask and ((mask if mask.dtype == torch.bool else mask == 0) & ~_REAL[:, None, None]).any():
                 raise Declined("its mask does not hide the padding")
         if plan not in self._examples:
-            with self.twin.with_cheap_experts(twin):
-                self._examples[plan] = self._example(patched, form, args, kwargs)
+            with self.cpu_model.with_cheap_experts(copy):
+                self._examples[plan] = self._example(patched, spec, args, kwargs)
         if self._latest is not None and args[1] is self._latest[0] and _torch.version_of(args[1]) == self._latest[1]:
             self.calls[-1] = self.calls[-1]._replace(step=self.calls[-1].step._replace(stays_flat=True))
-        step = Step(id(layer), patched, list(self._examples).index(plan), has_scans, False)
-        return _Call(step, given, *map_tensors(self._examples[plan], self._random_like))
+        step = LayerStep(id(layer), patched, list(self._examples).index(plan), has_scans, False)
+        return _RecordedCall(step, given, *map_tensors(self._examples[plan], self._random_like))
 
     def _example(
-        self, patched: PatchedFunction, form: FlatForm, args: Args, kwargs: Kwargs
+        self, patched: PatchedFunction, spec: FlatSpec, args: Args, kwargs: Kwargs
     ) -> tuple[object, list[Tensor]]:
         """A layer's result and its router logits, from a real run that also tries its scans."""
 
         def run(**others: Tensor) -> object:
-            given, named = form.with_blank_cache(args, kwargs | others)
+            given, named = spec.with_blank_cache(args, kwargs | others)
             return patched.stock(*given, **named)
 
         routed, before = list[Tensor](), separated.calls
         with bodies.collecting({ROUTER_LOGITS: routed if ROUTER_LOGITS in bodies.collected_outputs() else None}):
             result = run()
-        if separated.calls - before < form.scans:
+        if separated.calls - before < spec.scans:
             raise Declined("its convolutions or scans cannot be told where a row ends")
-        if form.scans:
+        if spec.scans:
             with bodies.collecting({ROUTER_LOGITS: None}):
                 apart = run(**{DOCUMENTS: 2 * row_numbers(_REAL) + _REAL})  # Padding is a document of its own here.
             ours, stock = (tensors_in([x])[0][_REAL] for x in (apart, result))
@@ -239,10 +239,10 @@ class _Trial:
         return result, routed
 
     def _buffer_versions(self) -> list[tuple[Tensor, int]]:
-        return [(x, _torch.version_of(x)) for x in self.twin.copy(self.root.model).buffers()]
+        return [(x, _torch.version_of(x)) for x in self.cpu_model.copy(self.root.model).buffers()]
 
     def _random_like(self, x: Tensor) -> Tensor:
-        return self.twin.normal(*x.shape) if x.is_floating_point() else torch.arange(x.numel()).view_as(x) % 2
+        return self.cpu_model.normal(*x.shape) if x.is_floating_point() else torch.arange(x.numel()).view_as(x) % 2
 
     def _run(self) -> list[object]:
         """What the caller keeps."""
@@ -250,7 +250,7 @@ class _Trial:
         try:
             with self.mode:
                 sys.setprofile(self._require_library)
-                result = self.twin.copy(self.root.model)(**map_tensors(self.probe, Tensor.clone))
+                result = self.cpu_model.copy(self.root.model)(**map_tensors(self.arguments, Tensor.clone))
         finally:
             sys.setprofile(None)
         if self._foreign is not None:  # the model's code has caught it
@@ -272,7 +272,7 @@ class _Trial:
             raise Declined(RETURNS_PADDING)
         tried: list[Tensor] = []
         for heads in _HEADS:
-            needed = needed_by(heads, _REAL, self.probe, self.pad_id)
+            needed = needed_by(heads, _REAL, self.arguments, self.pad_id)
             if not any(torch.equal(needed, other) for other in tried):
                 tried.append(needed)
                 self.padding = Padding(_REAL, needed, _REAL.device)
@@ -289,10 +289,10 @@ def _are_same(ours: Sequence[Any], stock: Sequence[Any]) -> bool:
     return len(ours) == len(stock) and all(torch.equal(a, b) if isinstance(b, Tensor) else a == b for a, b in pairs)
 
 
-def _prove_apart(root: Root, model: nn.Module, kernels: Kernels, names: set[str]) -> Proof:
+def _prove_in_thread(root: Root, model: nn.Module, kernels: Kernels, names: set[str]) -> Proof:
     # A finaliser that the garbage collector ran would look like the model's own code.
     with checking.against_stock(), torch.no_grad(), torch.random.fork_rng([]), collector_paused():
-        return _Trial(root, model, kernels, names).prove()
+        return _DryRun(root, model, kernels, names).prove()
 
 
 def prove(root: Root, model: nn.Module, names: set[str]) -> Proof | str:
@@ -301,7 +301,7 @@ def prove(root: Root, model: nn.Module, names: set[str]) -> Proof | str:
     The names in the code that runs are added to `names`.
     """
     try:
-        return in_fresh_thread(functools.partial(_prove_apart, root, model, running.scope.kernels, names))
+        return in_fresh_thread(functools.partial(_prove_in_thread, root, model, running.scope.kernels, names))
     except Declined as reason:
         return str(reason)
     except Exception as error:  # code unlike any that was foreseen must still train

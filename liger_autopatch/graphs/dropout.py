@@ -13,11 +13,11 @@ from torch import Tensor
 from liger_autopatch.core.runtime import Declined
 from liger_autopatch.layer.plan import KeepsPlans
 from liger_autopatch.ops.attention.operation import draw_seed
-from .call import Form
+from .call import GraphSpec
 from .pool import Buffer, Pool
 
 
-class Draw(NamedTuple):
+class RandomInput(NamedTuple):
     buffer: Buffer
     rate: float | None  # None for the seed of attention's dropout
     dtype: torch.dtype  # of what is dropped: the mask that a generator gives depends on it
@@ -29,17 +29,17 @@ class Draw(NamedTuple):
         return torch.native_dropout(torch.empty(shape, dtype=self.dtype, device=device), self.rate, True)[1]
 
 
-class Draws(KeepsPlans):
+class BufferedDropout(KeepsPlans):
     """While it is active, dropout reads its mask from a buffer. `made` lists what must be drawn, in order."""
 
     def __init__(self, pool: Pool, token_dim: int | None) -> None:
         super().__init__()
         self.pool, self.token_dim = pool, token_dim
-        self.made: list[Draw] = []
+        self.made: list[RandomInput] = []
 
-    def if_needed(self, form: Form) -> contextlib.AbstractContextManager[object]:
+    def if_needed(self, spec: GraphSpec) -> contextlib.AbstractContextManager[object]:
         """A mode doubles the time that a capture takes."""
-        return self if form.may_drop else contextlib.nullcontext()
+        return self if spec.may_drop else contextlib.nullcontext()
 
     def __torch_function__(
         self, func: Callable[..., object], types: object, args: tuple = (), kwargs: dict[str, Any] | None = None
@@ -52,13 +52,13 @@ class Draws(KeepsPlans):
             return None, self._mask(args[0], args[1])
         if func is torch.randint:
             seed = self.pool.buffer(("seed", len(self.made)), args[1], torch.int64)
-            self.made.append(Draw(seed, None, torch.int64))
+            self.made.append(RandomInput(seed, None, torch.int64))
             return seed.tensor
         return func(*args, **kwargs)
 
     def _mask(self, x: Tensor, rate: float) -> Tensor:
         mask = self.pool.buffer(("dropout", len(self.made)), x.shape, torch.bool, self.token_dim)
-        self.made.append(Draw(mask, rate, x.dtype))
+        self.made.append(RandomInput(mask, rate, x.dtype))
         return mask.tensor
 
     def _drop(self, x: Tensor, rate: float) -> Tensor:
