@@ -10,8 +10,8 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from liger_autopatch.batch.structure import Request
-from liger_autopatch.batch.terms import Blocks, Both, Chunks, Either, Packing, Reach, Repositioned, Term
+from liger_autopatch.batch.structure import MaskRequest
+from liger_autopatch.batch.terms import Blocks, Both, Chunks, Either, PackedDocuments, Reach, Repositioned, Term
 
 MODULE = "transformers.masking_utils"
 Named: TypeAlias = dict[str, Any]  # a builder's arguments
@@ -99,7 +99,7 @@ def _term(function: object, batch: int, device: torch.device) -> Term:
         case "chunked_overlay", int(size), origin if size > 0:
             return Chunks(size, table(origin, 1))
         case "packed_sequence_mask_function", ids:
-            return Packing(table(ids), found_by_positions.get(id(ids)) is ids)
+            return PackedDocuments(table(ids), found_by_positions.get(id(ids)) is ids)
         case "blockwise_overlay", ids:
             return Blocks(table(ids))
         case "remap_positions_for_packed_sequence", inner, positions:
@@ -111,7 +111,7 @@ def _term(function: object, batch: int, device: torch.device) -> Term:
     raise _Unknown
 
 
-def request_for(build: Build, named: Named) -> Request:
+def request_for(build: Build, named: Named) -> MaskRequest:
     batch, padding, offset = named["batch_size"], named["attention_mask"], named.get("q_offset")
     if offset is None:  # before transformers 5.4
         queries = named["cache_position"].long()
@@ -134,7 +134,7 @@ def request_for(build: Build, named: Named) -> Request:
         if not is_usual or padding.ndim != 2 or len(padding) != batch:
             term = padding = None
     first_query = offset if isinstance(offset, int) else None
-    return Request(term, evaluate, padding, batch, queries, first_query, named["kv_length"], named["kv_offset"])
+    return MaskRequest(term, evaluate, padding, batch, queries, first_query, named["kv_length"], named["kv_offset"])
 
 
 def examples(builder: types.FunctionType) -> Iterator[Named]:

@@ -237,7 +237,7 @@ def test_one_graph_serves_several_lengths(family):
 
     model = hybrid(family)
     with forced_replay():
-        replay.assert_like_ordinary(script, model, 2 * model.config.num_hidden_layers, f"replay,{SCANS}")
+        replay.assert_like_eager(script, model, 2 * model.config.num_hidden_layers, f"replay,{SCANS}")
     assert_all_on_kernels(family)
 
 
@@ -256,7 +256,7 @@ def test_a_flat_row_is_replayed_with_each_batchs_own_documents(family, checkpoin
     if checkpointed:
         model.gradient_checkpointing_enable({"use_reentrant": False})
     with forced_replay():
-        replay.assert_like_ordinary(script, model, 2 * 2, f"replay,{unpad.KERNELS},{SCANS}")
+        replay.assert_like_eager(script, model, 2 * 2, f"replay,{unpad.KERNELS},{SCANS}")
 
 
 @each_family
