@@ -20,7 +20,7 @@ NEWEST_PYTHON := 3.14
 VERSION_TESTS := tests/test_api.py tests/test_hook.py tests/test_layers.py tests/habits tests/layer \
     tests/core/test_torch_contracts.py tests/core/test_runtime.py tests/core/dispatch tests/ops/test_autograd.py \
     tests/ops/loss/logits tests/ops/attention/pattern/test_models.py tests/ops/linear/test_lora_pattern.py \
-    tests/batch/test_batches.py tests/batch/test_trial.py \
+    tests/batch/test_batches.py tests/batch/test_dry_run.py \
     tests/graphs/test_bucket_padding.py tests/graphs/test_changes.py \
     "tests/ops/test_compile_ahead.py::test_every_kernel_compiles[sm_90]"
 
