@@ -1,4 +1,4 @@
-"""What attention needs to know about a batch, in memory that grows with its tokens and not with their square."""
+"""Describes what attention needs to know about a batch, in memory that is linear in the number of tokens."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-# The keyword by which scans and convolutions get each token's row where padding is skipped. Layers hand it on.
+# Where padding is skipped, layers pass this keyword on to tell scans and convolutions each token's row.
 DOCUMENTS = "liger_documents"
 
 
@@ -15,7 +15,7 @@ class Documents(NamedTuple):
     """Runs of tokens that do not see each other. They cover the batch's rows, laid end to end."""
 
     starts: Tensor  # (documents + 1,), int32, on the batch's device; the last is the number of tokens
-    longest: int  # no document is longer
+    longest: int  # an upper bound on a document's length
 
 
 class Band(NamedTuple):
@@ -23,7 +23,7 @@ class Band(NamedTuple):
 
     documents: Documents
     before: int | None
-    after: int | None  # 0 is causal
+    after: int | None  # It is 0 in a causal mask.
 
 
 class KeyRanges:
@@ -33,4 +33,4 @@ class KeyRanges:
         self.first, self.end = first.int().contiguous(), end.int().contiguous()  # (batch, queries), within [0, keys]
         self.keys = keys
         self.band = band  # the same mask, if it has the form that flash attention takes
-        self.derived: dict[Hashable, tuple[Tensor, ...]] = {}  # what the kernels work out once, for every layer
+        self.derived: dict[Hashable, tuple[Tensor, ...]] = {}  # Kernels cache tables here for all the layers.

@@ -1,4 +1,4 @@
-"""A padded batch's positions in two parts, and the moves between the batch and one row of either part."""
+"""Moves a padded batch's tokens into flat rows and back, with gradients."""
 
 from __future__ import annotations
 
@@ -16,9 +16,9 @@ from .terms import Reach, Span
 
 
 class Padding:
-    """The `needed` positions are the real tokens and any padding that has a loss. The others are `spare`.
+    """The `needed` positions are the real tokens and any padding that the loss reads. The others are `skipped`.
 
-    Both are listed by their places in the batch's rows, laid end to end.
+    Both are indices into the flattened batch.
     """
 
     def __init__(self, real: Tensor, needed: Tensor, device: torch.device) -> None:
@@ -47,14 +47,15 @@ class Padding:
         self._longest = int(lengths.max())
         self._flat_ranges: dict[KeyRanges, KeyRanges] = {}
         self.needs_no_pad = np.array_equal(is_real, is_needed)
-        self.is_on_the_right = not (is_needed[:, 1:] > is_needed[:, :-1]).any()  # no spare token precedes a needed one
-        self.has_empty_rows = False  # under one of the batch's masks, a needed token sees no key
-        # By its storage: each gradient that was made with zeros at the spare positions, as it was then.
+        # This holds if no skipped token precedes a needed one in its row.
+        self.is_on_the_right = not (is_needed[:, 1:] > is_needed[:, :-1]).any()
+        self.has_empty_rows = False  # It is set if a needed token sees no key under one of the batch's masks.
+        # This maps the storage of each gradient that was made with zeros at the skipped positions to its state then.
         self.zero_gradients: weakref.WeakKeyDictionary[torch.UntypedStorage, object] = weakref.WeakKeyDictionary()
-        self.hook_tables: list[dict] = []  # of the hooks that gradients pass between two layers
+        self.hook_tables: list[dict] = []  # the hooks that a gradient passes between two layers
 
     def is_known_to_be_zero(self, grad: Tensor) -> bool:
-        """Whether `grad` was made here with zeros at the spare positions, and its version shows no edit since."""
+        """Whether `grad` was made here with zeros at the skipped positions, and its version shows no edit since."""
         return type(grad) is Tensor and self.zero_gradients.get(grad.untyped_storage()) == _state_of(grad)
 
     def note_ranges(self, ranges: KeyRanges, has_empty_rows: bool, sees_itself: bool) -> None:
@@ -71,19 +72,19 @@ class Padding:
         return self._flat_ranges[ranges]
 
     def take(self, x: Tensor, dim: int = 1) -> Tensor:
-        """One row of the needed tokens. `dim` counts the tokens, and the first dimension the rows."""
+        """The flat row of the needed tokens. `x` has its rows in dimension 0 and its tokens in `dim`."""
         return self._split(x, dim, False)[0]
 
     def split(self, x: Tensor, dim: int = 1) -> list[Tensor]:
-        """One row of the needed tokens, and one of the spare ones."""
+        """The flat row of the needed tokens, and that of the skipped ones."""
         return self._split(x, dim, True)
 
     def fill(self, needed: Tensor, dim: int = 1) -> Tensor:
-        """Undoes `take`, for code that drops the spare positions. They repeat a token, since zeros could make NaNs."""
+        """Undoes `take`, for code that ignores the skipped positions. They repeat a token, as zeros could make NaNs."""
         return self.merge(needed, None, dim)
 
     def merge(self, needed: Tensor, skipped: Tensor | None, dim: int = 1, drops_zeros: bool = False) -> Tensor:
-        """Undoes `split`. With `drops_zeros`, `spare` gets no gradient in place of one that is all zeros."""
+        """Undoes `split`. With `drops_zeros`, a gradient of `skipped` that is all zeros becomes None."""
         if skipped is not None and skipped.dtype != needed.dtype:  # Under autocast, a KV cache widens the values.
             skipped = skipped.to(needed.dtype)
         if dim == 1:

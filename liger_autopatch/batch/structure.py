@@ -1,4 +1,4 @@
-"""A mask's structure, learnt from its terms in time that grows with the tokens, and with one wait at most."""
+"""Finds each query's range of keys from a mask's terms (`terms.py`), in linear time and with at most one GPU sync."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from .layout import Band, Documents, KeyRanges
 from .padding import Padding
 from .terms import Chunks, NeedsEvaluation, PackedDocuments, Reach, Repositioned, Span, Spans, Term, factors, tighter
 
-_SCANNED_AT_ONCE = 2**24  # entries of a mask whose terms are unknown
+_SCANNED_AT_ONCE = 2**24  # A mask whose terms are unknown is evaluated this many entries at a time.
 
 
 class Unstructured(Exception):
@@ -22,12 +22,12 @@ class Unstructured(Exception):
 class MaskRequest(NamedTuple):
     """A mask that is about to be built."""
 
-    term: Term | None  # None if the mask's function is not made of known terms
-    evaluate: Callable[[int, int], Tensor]  # stock's mask for the queries from, to: (batch, 1, queries, keys), bool
+    term: Term | None  # It is None if the mask's function is not made of known terms.
+    evaluate: Callable[[int, int], Tensor]  # stock's mask for a range of queries: (batch, 1, queries, keys), bool
     padding: Tensor | None  # (batch, positions), bool, true for the real keys
     batch: int
     queries: Tensor  # (queries,), int64, their positions
-    first_query: int | None  # None if only the device knows
+    first_query: int | None  # It is None if only the GPU has the value.
     keys: int
     first_key: int
 
@@ -40,15 +40,15 @@ class MaskRequest(NamedTuple):
 
 class Structure(NamedTuple):
     ranges: KeyRanges
-    has_empty_rows: bool  # false only if every query is known to see a key
+    has_empty_rows: bool  # It is False only if every query is known to see a key.
     is_same_for_all_rows: bool
-    reach: Reach | None = None  # set if nothing but these distances and the padding limits a query
-    padding: Padding | None = None  # set if layers may skip the padding, all of which this mask hides
-    is_unpadded: bool = False  # it belongs to a layer that does skip the padding
-    in_rows: Structure | None = None  # for one row of the needed tokens: the batch's own mask, with its `padding`
+    reach: Reach | None = None  # It is set if only these distances and the padding limit a query.
+    padding: Padding | None = None  # It is set if layers may skip the padding, all of which this mask hides.
+    is_unpadded: bool = False  # It is True in a layer that does skip the padding.
+    in_rows: Structure | None = None  # A flat row's mask keeps the batch's own mask here.
 
     def allowed(self) -> Tensor:
-        """The square mask: (batch or 1, 1, queries, keys), bool."""
+        """The dense mask: (batch or 1, 1, queries, keys), bool."""
         rows = slice(1 if self.is_same_for_all_rows else None)
         first, end = self.ranges.first[rows, None, :, None], self.ranges.end[rows, None, :, None]
         keys = torch.arange(self.ranges.keys, dtype=first.dtype, device=first.device)
@@ -61,7 +61,7 @@ class Structure(NamedTuple):
         return self._replace(ranges=KeyRanges(ranges.first.to(device), ranges.end.to(device), ranges.keys, band))
 
     def for_needed_tokens(self) -> Structure:
-        """The same mask for one row of the needed tokens. Each query still sees only the keys of its own row."""
+        """The same mask for the flat row. Each query still sees only the keys of its own row."""
         assert self.padding is not None
         ranges = self.padding.flat_ranges(self.ranges, self.reach)
         return Structure(ranges, self.padding.has_empty_rows, True, is_unpadded=True, in_rows=self)
@@ -85,7 +85,7 @@ def _true_run(allowed: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 class _Learning:
-    """The mask as `reach`, inside `enclosure`, inside `rest`. Without the last it is a band."""
+    """Builds a mask as the intersection of a window (`reach`), documents or chunks (`enclosure`), and the `rest`."""
 
     def __init__(self, request: MaskRequest) -> None:
         self.request = request
@@ -108,7 +108,7 @@ class _Learning:
                 self.rest = self.spans.of(part, packing).within(self.rest or Span())
 
     def scan(self) -> None:
-        """Evaluates the mask for a few queries at a time: its time is stock's, and its memory is not."""
+        """Evaluates the mask for a few queries at a time. This takes as long as stock, but much less memory."""
         request, firsts, counts = self.request, [], []
         step = max(1, _SCANNED_AT_ONCE // (request.batch * request.keys))
         for start in range(0, len(request.queries), step):
@@ -151,7 +151,7 @@ class _Learning:
 
         has_empty_rows = not (could_be_band or (sees_itself and self._is_among_its_keys()))
         if known is not None and not conditions:
-            has_empty_rows = bool((first == end).any())  # the one wait
+            has_empty_rows = bool((first == end).any())  # This syncs once.
         elif conditions or asked:
             asked["has_empty_rows"] = (first == end).any()
             if first.is_cuda and torch.cuda.is_current_stream_capturing():
@@ -160,7 +160,7 @@ class _Learning:
                 could_be_band, has_empty_rows = False, "is_shifted" in asked
             else:
                 asked["is_right"] = torch.stack(conditions).all() if conditions else first.new_ones(())
-                facts = dict(zip(asked, torch.stack(list(asked.values())).tolist(), strict=True))  # the one wait
+                facts = dict(zip(asked, torch.stack(list(asked.values())).tolist(), strict=True))  # This syncs once.
                 if not facts["is_right"]:
                     raise Unstructured("its mask has holes: some query's keys are not adjacent")
                 has_empty_rows = bool(facts["has_empty_rows"])

@@ -29,7 +29,7 @@ class PackedDocuments(NamedTuple):
     """The keys with the query's id."""
 
     ids: Tensor  # (batch, positions)
-    is_by_positions: bool = False  # the ids are known to count the places where positions do not rise by one
+    is_by_positions: bool = False  # If True, an id counts the places so far where positions do not rise by one.
 
 
 class Blocks(NamedTuple):
@@ -67,7 +67,7 @@ class Span(NamedTuple):
 
 
 class NeedsEvaluation(Exception):
-    """The terms are combined in a way that only evaluating the mask can settle."""
+    """The terms are combined in such a way that the mask has to be evaluated."""
 
 
 def tighter(choose: Callable[[Limit, Limit], Limit], a: Limit | None, b: Limit | None) -> Limit | None:
@@ -84,7 +84,7 @@ def factors(term: Term) -> list[Term]:
 
 
 class Spans:
-    """Finds the spans of terms, with no wait. They are right if every one of `conditions` is true."""
+    """Finds the spans of terms without a GPU sync. They are right if every one of `conditions` is true."""
 
     def __init__(self, queries: Tensor, end_of_keys: int) -> None:
         self.queries, self.end_of_keys = queries, end_of_keys  # (1, queries), their indices among the keys
@@ -134,7 +134,7 @@ class Spans:
         return self.of(term.term)
 
     def _run(self, term: PackedDocuments | Blocks) -> Span:
-        """The run of equal ids around the query. It is all of that id if each run's id is above all before it."""
+        """The run of equal ids around the query. If the runs' ids rise, it holds all the keys with that id."""
         ids = runs = term.ids.contiguous()
         if ids.shape[1] < self.end_of_keys:
             raise NeedsEvaluation

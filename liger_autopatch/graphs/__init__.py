@@ -1,1 +1,1 @@
-"""Replays planned layers as CUDA graphs. Only `cuda.py` knows about CUDA."""
+"""Replays planned layers as CUDA graphs. Start at `pattern.py`. Only `cuda.py` calls CUDA itself."""

@@ -1,4 +1,4 @@
-"""Without checkpointing, what forward saves must outlast other graphs' replays. This finds the memory to copy."""
+"""Finds the scratch memory that holds a graph's saved activations, to copy it out before it is overwritten."""
 
 from __future__ import annotations
 
@@ -10,18 +10,18 @@ from torch import Tensor
 
 from liger_autopatch.core.runtime import PLAIN_TYPES, Declined, ceil_div
 
-_ALIGNMENT = 256  # bytes; a copy is faster from an aligned address
+_ALIGNMENT = 256  # A copy is faster from an address that is aligned to this many bytes.
 
 
 def _span(x: Tensor) -> tuple[int, int]:
-    """The bytes of its storage that it reaches."""
+    """The range of bytes that `x` covers in its storage."""
     last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
     start, width = int(x.storage_offset()), x.element_size()
     return start * width // _ALIGNMENT * _ALIGNMENT, (start + last + 1) * width
 
 
 def _memory(tensors: list[Tensor]) -> Tensor:
-    """All that these views of one storage reach, in words if the storage has room, since those are copied faster."""
+    """An alias of all that these views of one storage cover. It is int32 where that fits, which is copied faster."""
     starts, ends = zip(*map(_span, tensors), strict=True)
     storage, start, end = tensors[0].untyped_storage(), min(starts), max(ends)
     dtype = torch.int32 if ceil_div(end, 4) * 4 <= storage.nbytes() else torch.uint8
@@ -30,15 +30,15 @@ def _memory(tensors: list[Tensor]) -> Tensor:
 
 
 class SavedActivations(torch.autograd.graph.saved_tensors_hooks):
-    """Active during forward. `constants` are loaded again for backward, and so need no copy."""
+    """Collects the tensors that forward saves. `constants` are loaded again for backward, and so need no copy."""
 
     def __init__(self, device: torch.device, weights: Sequence[Tensor], constants: Sequence[Tensor]) -> None:
         super().__init__(self._pack, lambda x: x)
         self.device, self.weights = device, weights
-        self.read_weights: set[int] = set()  # the places of those that backward reads
-        self.live_weights: set[int] = set()  # saved as themselves, so backward follows `weight.data = ...`
+        self.read_weights: set[int] = set()  # the indices of the weights that backward reads
+        self.live_weights: set[int] = set()  # Autograd saved these directly, so it sees `weight.data = ...`.
         self._constants = {x.untyped_storage().data_ptr() for x in constants}
-        self._places: dict[int, list[int]] = collections.defaultdict(list)  # both by the address of a storage
+        self._places: dict[int, list[int]] = collections.defaultdict(list)  # Both keys are a storage's address.
         self._saved: dict[int, list[Tensor]] = collections.defaultdict(list)
         for at, weight in enumerate(weights):
             self._places[weight.untyped_storage().data_ptr()].append(at)
@@ -48,7 +48,7 @@ class SavedActivations(torch.autograd.graph.saved_tensors_hooks):
             raise Declined(f"it saves a {type(x).__name__} that is not plain memory")
         alias, address = x.detach(), x.untyped_storage().data_ptr()
         places = self._places[address]
-        if len(places) > 1:  # an optimizer may keep all weights in one flat tensor
+        if len(places) > 1:  # An optimizer may keep all weights in one flat tensor.
             places = [at for at in places if _overlap(x, self.weights[at])]
         self.read_weights.update(places)
         self.live_weights.update(at for at in places if self.weights[at] is x)
@@ -57,10 +57,10 @@ class SavedActivations(torch.autograd.graph.saved_tensors_hooks):
         return alias
 
     def finish(self) -> list[Tensor]:
-        """The memory that backward reads, but for the weights."""
+        """Aliases of the memory that backward reads, except for the weights."""
         found = [_memory(tensors) for tensors in self._saved.values()]
         self._saved.clear()
-        self.weights = ()  # the hooks refer back to this object, which so waits for the collector
+        self.weights = ()  # The hooks form a cycle with this object, which must not keep the weights alive.
         return found
 
 

@@ -1,4 +1,4 @@
-"""One call of a layer, taken apart into the tensors that a graph reads and a key for all that it has built in."""
+"""Splits a layer's call into the tensors that a graph reads, and a key for all that is fixed at capture."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ class GraphSpec(LayerSpec):
 
 
 class GraphInput(NamedTuple):
-    """A tensor to copy in. A deferred mask is two: the first and the end of each query's keys."""
+    """A tensor to copy into a graph. A deferred mask makes two: the start and the end of each query's range of keys."""
 
     value: Tensor
     token_dim: int | None
@@ -56,7 +56,7 @@ class GraphInput(NamedTuple):
 
 
 class Placement(NamedTuple):
-    """Where a graph finds the weights."""
+    """The weights' addresses and strides, which are fixed at capture."""
 
     addresses: tuple[int, ...]
     strides: tuple[tuple[int, ...], ...]
@@ -68,16 +68,19 @@ def _copy_if_mutable(value: Any) -> object:
 
 
 def _backend_settings() -> Hashable:
-    """What makes torch choose other kernels."""
+    """The global settings that make torch choose other kernels."""
     sums = _matmul.allow_bf16_reduced_precision_reduction, _matmul.allow_fp16_reduced_precision_reduction
     return sdpa_backends(), sums, allows_tf32()
 
 
 class LayerCall:
-    """Calls with equal `work` launch the same kernels. If their `placement` is equal too, they can share graphs."""
+    """Calls with equal `work` launch the same kernels. If their `placement` is equal too, they can share graphs.
+
+    `length` is the batch's own number of tokens in a row, and `size` is the graph's, which includes bucket padding.
+    """
 
     def __init__(self, spec: GraphSpec, kind: Kind, args: Args, kwargs: Kwargs, may_pad: bool = True) -> None:
-        # Later layers fill a cache or a dict with tensors that refer to this call's node, which holds the call.
+        # Later layers fill a cache or a dict with tensors whose autograd graph holds this call. Copies avoid a cycle.
         args, kwargs = spec.with_blank_cache(args, kwargs)
         if not _MUTABLE.isdisjoint(map(type, (*args, *kwargs.values()))):
             args, kwargs = tuple(map(_copy_if_mutable, args)), {name: _copy_if_mutable(x) for name, x in kwargs.items()}
@@ -104,7 +107,7 @@ class LayerCall:
                 self.inputs += (GraphInput(ranges.first, dim, True), GraphInput(ranges.end, dim, True))
                 facts.append((recipe.fill, recipe.structure.has_empty_rows, recipe.structure.is_unpadded))
             elif type(x) is DeferredMask or x.device != hidden.device:
-                raise Declined("its mask has been open to edits, or one of its arguments is on another device")
+                raise Declined("its mask may have been edited, or one of its arguments is on another device")
             else:
                 self.inputs.append(GraphInput(x, dims[0] if dims and self.is_padded else None))
         trained = [weight.requires_grad for weight in self.weights]
@@ -112,7 +115,7 @@ class LayerCall:
 
     @property
     def elements(self) -> int:
-        """Of the hidden states, with their filler."""
+        """The number of values in the hidden states, with their bucket padding."""
         return self.args[1].numel() // self.length * self.size
 
     def find_placement(self) -> Placement:
@@ -123,7 +126,7 @@ class LayerCall:
         return Placement(tuple(map(Tensor.data_ptr, self.weights)), tuple(map(Tensor.stride, self.weights)), packed)
 
     def _masks_hide_padding(self) -> bool:
-        """A query that sees no key may attend to all of them."""
+        """A query that sees no key may attend to all of them, and so to the padding."""
         masks = [recipe for recipe, is_mask in zip(self.recipes, self.spec.is_mask, strict=True) if is_mask]
         return all(recipe is not None and not recipe.structure.has_empty_rows for recipe in masks)
 
@@ -142,17 +145,17 @@ class LayerCall:
         return other
 
     def differentiable(self) -> list[Tensor]:
-        """Gradients are known by their place in this list."""
+        """The inputs and then the weights. A gradient is identified by its index in this list."""
         return [*(x.value for x in self.inputs), *self.weights]
 
     def with_inputs(self, inputs: Sequence[Tensor], is_static: bool) -> tuple[Args, Kwargs]:
-        """The arguments around other tensors. Static ones have the size of the graph."""
+        """The call's arguments with other tensors. Static tensors are a graph's own, and have the graph's size."""
         supply = iter(inputs)
         described = zip(self.recipes, self.spec.is_read, self.spec.input_dims, strict=True)
 
         def replace(x: Tensor) -> Tensor:
             recipe, is_read, dims = next(described)
-            if not is_read:  # only the guards look at it
+            if not is_read:  # Only the guards look at it.
                 return torch.empty(self._shape(x, dims), dtype=x.dtype, device=x.device) if is_static else x
             if recipe is None:
                 return next(supply)

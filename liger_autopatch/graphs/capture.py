@@ -1,4 +1,9 @@
-"""One layer's graphs for one size, and how tensors are copied in and out of them."""
+"""One layer's forward and backward graphs for one size, and the copies into and out of them.
+
+`Capture.inputs` and `grad_outputs` are static buffers, which graphs share. `outputs`, `gradients` and `saved` alias the
+shared scratch memory, so any other graph's replay overwrites them. The weights are read in place. The tensors that
+`forward` and `backward` return are copies, and alias nothing.
+"""
 
 from __future__ import annotations
 
@@ -21,17 +26,18 @@ from .policy import Kind
 from .pool import Buffer, Pool
 from .rerun import RerunContext, RerunResult, layer_with, leaf_like
 
-# Measured on dense and padded jobs: from 1.5 to 2.5 the scratch is up to a quarter smaller than with no reserve.
+# This many times the saved activations' bytes are reserved as one block. In dense and padded jobs, any factor from 1.5
+# to 2.5 made the scratch memory up to a quarter smaller.
 SCRATCH_TO_SAVED = 2
-_PLACEHOLDER = torch.empty(0, device="meta")  # of a tensor in the layer's result
+_PLACEHOLDER = torch.empty(0, device="meta")  # It stands for a tensor in the layer's result.
 
 
 class NeedsExactSize(Declined):
-    """The layer can be replayed, but not with a filler."""
+    """The layer can be replayed, but not with bucket padding."""
 
 
 class _GraphOutput(NamedTuple):
-    """A tensor in the graphs' scratch memory."""
+    """A tensor that aliases the graphs' scratch memory."""
 
     tensor: Tensor
     token_dim: int | None
@@ -44,7 +50,7 @@ class _GraphOutput(NamedTuple):
 def gradients_of(
     outputs: Sequence[Tensor], leaves: Sequence[Tensor], grad_outputs: Sequence[Tensor]
 ) -> list[Tensor | None]:
-    """One for each leaf. Backward runs in this thread, to which a capture belongs."""
+    """One gradient for each leaf. Backward runs in this thread, since a capture records only its own thread."""
     wanted = [x for x in leaves if x.requires_grad]
     with torch.autograd.set_multithreading_enabled(False), _torch.disable_autocast():
         found = iter(torch.autograd.grad(outputs, wanted, grad_outputs, allow_unused=True))
@@ -52,7 +58,7 @@ def gradients_of(
 
 
 def _copies(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """In one launch."""
+    """Copies all the tensors with one kernel launch."""
     return list(_torch.multiply_each(tensors, 1)) if tensors else []
 
 
@@ -66,15 +72,15 @@ class Capture:
             for at, x in enumerate(call.inputs)
         ]
         self.outputs: list[_GraphOutput] = []
-        self.constant_outputs: list[int] = []  # the places of those that need no gradient
-        self.grad_outputs: dict[int, Buffer] = {}  # the results' gradients, by the result's place
-        self.gradients: dict[int, _GraphOutput] = {}  # by the place in `Call.differentiable`, inputs first
-        self.result: object = None  # the layer's, with placeholders
+        self.constant_outputs: list[int] = []  # the indices of the outputs that need no gradient
+        self.grad_outputs: dict[int, Buffer] = {}  # The key is the result's index.
+        self.gradients: dict[int, _GraphOutput] = {}  # The key is an index in `LayerCall.differentiable()`.
+        self.result: object = None  # the layer's result, with placeholders
         self.random_inputs: list[RandomInput] = []
         self.saved: list[Tensor] = []
-        self.read_weights: list[int] = []  # see Stash
+        self.read_weights: list[int] = []  # `SavedActivations` explains these two.
         self.live_weights: list[int] = []
-        self._saved_bytes = 0  # in the trial run
+        self._saved_bytes = 0  # The warm-up measures this.
         self.counts = CallCounts()
         self.graphs: list[torch.cuda.CUDAGraph] = []
         if needs_warmup:
@@ -89,21 +95,21 @@ class Capture:
             pool.may_allocate = True
 
     def _warm_up(self, call: LayerCall) -> None:
-        """A trial run compiles the kernels, makes the buffers, and shows what could not be captured."""
+        """Compiles the kernels, allocates the buffers, and declines work that cannot be captured."""
         with torch.no_grad():
             self._load(call, True)
         random_state = self.pool.device.generator.get_state()
         with self.pool.device.refusing_syncs():
             list(self._passes(call))
         if not torch.equal(random_state, self.pool.device.generator.get_state()):
-            raise Declined("it draws random numbers that would not be the ordinary path's")
+            raise Declined("it draws random numbers that would differ from eager's")
 
     def _buffer(self, role: object, like: Tensor, dim: int | None, call: LayerCall) -> Buffer:
         shape = [call.size if at == dim else size for at, size in enumerate(like.shape)]
         return self.pool.buffer(role, shape, like.dtype, dim)
 
     def _passes(self, call: LayerCall) -> Iterator[None]:
-        """Runs the layer on the buffers: first forward, and then backward if it has one."""
+        """Runs the layer on the buffers. It yields after forward, and after backward if there is one."""
         self.pool.scratch.reserve(SCRATCH_TO_SAVED * self._saved_bytes)
         leaves = [
             buffer.tensor if x.is_range else self.padding.padded(buffer).requires_grad_(x.value.requires_grad)
@@ -139,7 +145,7 @@ class Capture:
                 ran = run()
         if ran is None:
             refusal = NeedsExactSize if call.size != call.length else Declined
-            raise refusal("its code takes another course on a graph's buffers")
+            raise refusal("its code takes another path on a graph's buffers")
         if call.is_padded and spec.has_eager_attention and not self.counts.ran_only_on("attention"):
             raise NeedsExactSize("its eager attention runs stock code")
         if not all(leaf is None or isinstance(leaf, Tensor) for leaf in leaves_of(ran.result)):
@@ -180,7 +186,7 @@ class Capture:
         self.gradients = {at: _GraphOutput(self.pool.scratch.borrow(grad), dims.get(at)) for at, grad in grads.items()}
 
     def _load(self, call: LayerCall, runs_forward: bool, grads: Sequence[Tensor] = ()) -> None:
-        """Backward needs the hidden states and attention's ranges in any case: no copy of those is saved."""
+        """Copies the inputs in. Backward gets the hidden states and attention's ranges here, so they are not saved."""
         padding, values = self.padding, [*grads]
         padding.move_to(call.length)
         targets = [padding.real(buffer) for buffer in self.grad_outputs.values()] if grads else []
@@ -198,14 +204,14 @@ class Capture:
             )
 
     def forward(self, call: LayerCall) -> tuple[list[Tensor], list[Tensor]]:
-        """The outputs, and what a backward pass that does not recompute will need. Call it without gradients."""
+        """Copies of the outputs and of the saved activations. Call it without gradients."""
         with self.pool.lock:
             self._load(call, True)
             self.graphs[0].replay()
             return [output.copy_out(call.length) for output in self.outputs], _copies(self.saved)
 
     def backward(self, call: LayerCall, saved: Sequence[Tensor], grads: Sequence[Tensor]) -> list[Tensor]:
-        """In the order of `gradients`. To recompute, the generator must be where it was for forward."""
+        """Copies of `gradients`. Under checkpointing, the generator must be in the state that it had for forward."""
         recomputes, count = self.kind is Kind.CHECKPOINTED, len(self.inputs)
         with self.pool.lock:
             self._load(call, recomputes, grads)

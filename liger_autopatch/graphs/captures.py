@@ -28,7 +28,7 @@ from .pool import Pool, pools
 from .rerun import RerunContext, without_weights
 
 OTHER_STREAM = "it is called on another stream than the graphs' buffers belong to"
-_ALIGNMENT = 16  # bytes; Triton compiles another kernel for a pointer that lacks it
+_ALIGNMENT = 16  # Triton compiles another kernel for a pointer that is not aligned to this many bytes.
 _all: weakref.WeakSet[Captures] = weakref.WeakSet()
 
 
@@ -38,8 +38,8 @@ class Captures:
         self.histories: weakref.WeakKeyDictionary[nn.Module, policy.History[Capture]] = weakref.WeakKeyDictionary()
         self.demands: dict[Hashable, policy.Demand] = {}
         self.lengths = policy.Lengths()
-        self.inexact: set[tuple[GraphSpec, int]] = set()  # the sizes at which a filler has been refused
-        self.too_large = float("inf")  # the hidden states' elements in a capture that ran out of memory
+        self.inexact: set[tuple[GraphSpec, int]] = set()  # the sizes at which bucket padding was refused
+        self.too_large = float("inf")  # Hidden states with this many values would not fit in a capture.
         _all.add(self)
 
     def find(self, call: LayerCall) -> Capture | None:
@@ -53,7 +53,7 @@ class Captures:
 
     @contextlib.contextmanager
     def observing(self, call: LayerCall) -> Iterator[None]:
-        """Around the ordinary path. A first call records, and one that takes new memory stalls, in any job."""
+        """Times an eager call. Calls that record a plan or allocate are left out, since they are slow in any job."""
         demand, history = self.demand_for(call.args[1], call.kind), self.histories.get(call.layer)
         if demand.is_met or history is None or history.is_fresh:
             yield
@@ -75,7 +75,7 @@ class Captures:
         demand = self.demand_for(hidden, call.kind)
         if objection := history.objection(key) or demand.objection():
             if call.spec.why_exact and objection == policy.NEW:
-                objection += f", and each length is a size of its own: {call.spec.why_exact}"
+                objection += f", and each length needs its own graph: {call.spec.why_exact}"
             raise Declined(objection)
         pool = pools.get(hidden.device) or pools.setdefault(hidden.device, Pool(device, stream))
         if pool.stream != stream:
@@ -97,7 +97,7 @@ class Captures:
             elif not isinstance(reason, NotNow):
                 history.give_up(key, str(reason))
             raise
-        except Exception as error:  # code unlike any that was foreseen must still train
+        except Exception as error:  # Training must go on, whatever the layer's code has raised.
             free_graphs()
             if isinstance(error, WrongResult):
                 raise
@@ -109,7 +109,7 @@ class Captures:
         return capture
 
     def capture(self, pool: Pool, plan: LayerPlan, call: LayerCall, demand: policy.Demand) -> Capture:
-        """Nothing of the script's is changed: no gradient, hook or random stream."""
+        """Captures, checks and times a call. It leaves the script's gradients, hooks and random state as they were."""
         device = pool.device
         generator, modes = device.generator, CallModes.current(device.device.type)
         context = RerunContext(self.patched, self.plans, plan, modes, self._snapshot(plan, call))
@@ -132,7 +132,7 @@ class Captures:
         return capture
 
     def _snapshot(self, plan: LayerPlan, call: LayerCall) -> nn.Module | None:
-        """Captures of all sizes share one."""
+        """A layer's captures of all sizes share one snapshot."""
         if call.kind is not Kind.SAVES_ACTIVATIONS:
             return None
         others = [x.context for x in self.histories[call.layer].captures.values() if x.kind is Kind.SAVES_ACTIVATIONS]

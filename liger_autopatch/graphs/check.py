@@ -1,4 +1,4 @@
-"""A capture's first replay, against the ordinary path on the same call."""
+"""Checks a capture's first replay against an eager run of the same call."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from .counts import uncounted
 from .policy import Kind
 from .rerun import leaf_like
 
-# At another size a product may sum in another order, and a router may then break a tie the other way. A graph that has
+# At another size a matmul may sum in another order, and a router may then break a tie the other way. A graph that has
 # missed part of the layer's work is off by far more.
 _TOLERANCE = {torch.float32: 2e-3, torch.float16: 2e-2, torch.bfloat16: 8e-2}
 
@@ -26,13 +26,13 @@ def _norms(tensors: list[Tensor]) -> list[float]:
 
 def _compare(what: str, ours: list[Tensor], expected: list[Tensor], tolerance: float) -> None:
     if [(x.shape, x.dtype) for x in ours] != [(x.shape, x.dtype) for x in expected]:
-        raise WrongResult(f"its first replay gave other {what}s than the ordinary path")
+        raise WrongResult(f"its first replay gave other {what}s than eager")
     differences = [a != b if a.dtype is torch.bool else a - b for a, b in zip(ours, expected, strict=True)]
     norms = _norms([*expected, *differences])
     sizes, errors, roots = norms[: len(ours)], norms[len(ours) :], [max(x.numel(), 1) ** 0.5 for x in ours]
     if not sum(sizes) < float("inf"):
         raise NotNow("a batch that is not finite cannot show that a replay is right")
-    # Some gradients are only rounding, as is that of a bias on the keys.
+    # Some gradients are only rounding noise, such as that of a bias on the keys. The tolerance needs a floor.
     noise = max(size / root for size, root in zip(sizes, roots, strict=True)) / 8
     for at, (size, error, root) in enumerate(zip(sizes, errors, roots, strict=True)):
         if not error <= tolerance * max(size, noise * root):
@@ -57,7 +57,7 @@ def check(capture: Capture, call: LayerCall) -> None:
     with torch.no_grad():
         outputs, saved = capture.forward(call)
         if not torch.equal(after, generator.get_state()):
-            raise WrongResult("its first replay drew other random numbers than the ordinary path")
+            raise WrongResult("its first replay drew other random numbers than eager")
         _compare("result", outputs, expected, tolerance)
         if capture.grad_outputs:
             own, ends = torch.Generator(hidden.device).manual_seed(0), [expected[at] for at in capture.grad_outputs]

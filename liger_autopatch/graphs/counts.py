@@ -11,7 +11,7 @@ from liger_autopatch.reporting import Entry
 
 class CallCounts:
     def __init__(self) -> None:
-        self.calls: list[tuple[Entry, int, int]] = []  # on the kernel, and on stock code
+        self.calls: list[tuple[Entry, int, int]] = []  # an entry, its kernel calls and its stock calls
 
     def count(self) -> None:
         for entry, ours, stock in self.calls:
@@ -25,7 +25,7 @@ class CallCounts:
 
 @contextlib.contextmanager
 def uncounted() -> Iterator[CallCounts]:
-    """Afterwards the tally holds what the block would have counted."""
+    """Keeps the block's calls out of the report, and collects them in the object that it yields."""
     counts, before = CallCounts(), {entry: (entry.kernel_calls, entry.stock_calls) for entry in reporting.entries()}
     layers = [(layer, layer.planned_calls, layer.unplanned_calls) for layer in reporting.layer_entries()]
     try:

@@ -1,4 +1,4 @@
-"""All that replay asks of the device. The tests put an emulation in its place where there is no GPU."""
+"""Replay's calls to CUDA. Where there is no GPU, the tests put an emulation in their place."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class CudaDevice:
         return _torch.current_raw_stream(self.device.index)
 
     def is_waiting(self) -> bool:
-        """Asked as a layer is called: whether the GPU has got as far as the call before. A busy one lags further."""
+        """Whether the GPU has done the work that was queued before the previous layer's call. A busy GPU has not."""
         has_caught_up = self._last_call.query()
         self._last_call.record(torch.cuda.current_stream(self.device))
         return has_caught_up
@@ -42,7 +42,7 @@ class CudaDevice:
         """How long the GPU takes over `work`."""
         stream = torch.cuda.current_stream(self.device)
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        work()  # so that the GPU has something to do while the host sends the timed run
+        work()  # This keeps the GPU busy while the CPU launches the timed run.
         start.record(stream)
         work()
         end.record(stream)
@@ -50,16 +50,16 @@ class CudaDevice:
         return start.elapsed_time(end) / 1000
 
     def memory(self) -> tuple[int, int]:
-        """The device's bytes, and the most that have been in use here and in other processes."""
+        """The device's total bytes, and the sum of this process's peak and other processes' use."""
         free, total = torch.cuda.mem_get_info(self.device)
         elsewhere = total - free - torch.cuda.memory_reserved(self.device)
         return total, elsewhere + torch.cuda.max_memory_allocated(self.device)
 
     @contextlib.contextmanager
     def refusing_syncs(self) -> Iterator[None]:
-        """Declines, once the block has run, if it waited for the GPU. In a capture that would void it.
+        """Runs the block, and then declines if it synchronised with the GPU, which would invalidate a capture.
 
-        The mode is the whole process's, so it must only warn: another thread may wait meanwhile.
+        The debug mode applies to the whole process, so it must only warn: another thread may synchronise meanwhile.
         """
         mode = torch.cuda.get_sync_debug_mode()
         with warnings.catch_warnings(record=True) as caught:
@@ -70,7 +70,7 @@ class CudaDevice:
             finally:
                 torch.cuda.set_sync_debug_mode(mode)
         if any("called a synchronizing" in str(warning.message) for warning in caught):
-            raise Declined("it waits for the GPU, or copies a value to it from the host")
+            raise Declined("it waits for the GPU, or copies a value to it from the CPU")
 
     def new_scratch(self) -> Scratch:
         return Scratch(self.device)
@@ -84,16 +84,16 @@ class Scratch:
         self._handle = torch.cuda.graph_pool_handle()
         # A stream of its own puts cuBLAS's workspace in this memory. Elsewhere, freeing one graph could unmap it.
         self._stream = torch.cuda.Stream(device)
-        self._first: torch.cuda.CUDAGraph | None = None  # torch cannot use a pool again once its last graph is gone
+        self._first: torch.cuda.CUDAGraph | None = None  # torch cannot reuse a pool after its last graph is gone.
 
     def capture(self, work: Callable[[], None]) -> torch.cuda.CUDAGraph:
-        """`work` is recorded, and none of it is run."""
+        """Records the kernels that `work` launches, without running them."""
         free, total = torch.cuda.mem_get_info(self.device)
-        if free < memory_budget(total, 0):  # a capture can neither use torch's cached memory nor release it
+        if free < memory_budget(total, 0):  # A capture can neither use torch's cached memory nor release it.
             runtime.empty_cache()
         graph, before = reads_no_logits(torch.cuda.CUDAGraph()), torch.cuda.memory_reserved(self.device)
         self._first = self._first or graph
-        with self._on_own_stream(), collector_paused():  # to destroy an old graph would void the capture
+        with self._on_own_stream(), collector_paused():  # Destroying an old graph would invalidate the capture.
             graph.capture_begin(self._handle, capture_error_mode="thread_local")
             try:
                 work()
@@ -103,25 +103,25 @@ class Scratch:
         return graph
 
     def reserve(self, count: int) -> None:
-        """Inside a capture. One block wastes less than the many that a layer's tensors would each be given."""
+        """Call it inside a capture. One large block wastes less memory than a block for each of a layer's tensors."""
         if count > self.bytes:
             x = torch.zeros(16, 16, dtype=torch.bfloat16, device=self.device)
-            torch.addmm(x[0], x @ x, x)  # cuBLAS's workspaces may outlive the graphs, so must not pin that block
+            torch.addmm(x[0], x @ x, x)  # cuBLAS's workspaces may outlive the graphs, and must not pin the block.
             torch.empty(count - self.bytes, dtype=torch.uint8, device=self.device)
 
     def borrow(self, x: torch.Tensor) -> torch.Tensor:
-        """The same memory, which the next graph may use too. It holds a graph's result until another is replayed."""
+        """An alias of `x` that does not own its memory. The next graph may reuse that memory, and overwrite it."""
         own = x.untyped_storage()
         storage = _torch.storage_at(own.data_ptr(), x.device, own.nbytes())
         return x.new_empty(0).set_(storage, x.storage_offset(), x.shape, x.stride())
 
     def _end(self, graph: torch.cuda.CUDAGraph) -> None:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # that a graph is empty
+            warnings.simplefilter("ignore")  # torch warns about an empty graph.
             try:
                 graph.capture_end()
             except RuntimeError:
-                # CUDA has voided the capture, and torch's allocator and generator may think that it is still going on.
+                # The capture has failed, but torch's allocator and generator may think that it is still going on.
                 with contextlib.suppress(RuntimeError):
                     _torch.end_allocating_to_pool(self.device.index, self._handle)
                     _torch.release_pool(self.device.index, self._handle)
@@ -143,6 +143,6 @@ class Scratch:
 def open_device(device: torch.device) -> CudaDevice:
     if device.type != "cuda" or runtime.INTERPRETED:
         raise Declined(runtime.NOT_ON_GPU)
-    if torch.cuda.get_allocator_backend() != "native":  # any other takes freed memory back from a graph
+    if torch.cuda.get_allocator_backend() != "native":  # Other allocators take freed memory back from a graph.
         raise Declined("torch's own caching allocator is not in use")
     return CudaDevice(device)

@@ -1,4 +1,4 @@
-"""Dropout. Its masks are drawn outside the graph and at the batch's own shape, so they are the ordinary path's."""
+"""Dropout in a graph. Masks are drawn before each replay, at the batch's own shape, so that they equal eager's."""
 
 from __future__ import annotations
 
@@ -19,8 +19,8 @@ from .pool import Buffer, Pool
 
 class RandomInput(NamedTuple):
     buffer: Buffer
-    rate: float | None  # None for the seed of attention's dropout
-    dtype: torch.dtype  # of what is dropped: the mask that a generator gives depends on it
+    rate: float | None  # It is None for the seed of attention's dropout.
+    dtype: torch.dtype  # The mask that a generator gives depends on the dtype of dropout's input.
 
     def make(self, shape: torch.Size) -> Tensor:
         device = self.buffer.tensor.device
@@ -38,7 +38,7 @@ class BufferedDropout(KeepsPlans):
         self.made: list[RandomInput] = []
 
     def if_needed(self, spec: GraphSpec) -> contextlib.AbstractContextManager[object]:
-        """A mode doubles the time that a capture takes."""
+        """A torch function mode doubles the time that a capture takes."""
         return self if spec.may_drop else contextlib.nullcontext()
 
     def __torch_function__(
@@ -47,7 +47,7 @@ class BufferedDropout(KeepsPlans):
         kwargs = kwargs or {}
         if func is F.dropout and kwargs["training"] and 0 < kwargs["p"] < 1 and not kwargs["inplace"]:
             return self._drop(args[0], kwargs["p"])
-        # Only the kernels call these two: a layer that does has no plan.
+        # Only our kernels call these two functions, since a layer whose own code calls them has no plan.
         if func is torch.native_dropout:
             return None, self._mask(args[0], args[1])
         if func is torch.randint:
@@ -64,4 +64,5 @@ class BufferedDropout(KeepsPlans):
     def _drop(self, x: Tensor, rate: float) -> Tensor:
         if not x.is_contiguous():
             raise Declined("its dropout's mask would follow the strides of a tensor that is not contiguous")
-        return torch.ops.aten.native_dropout_backward(x, self._mask(x, rate), 1 / (1 - rate))  # x * mask * scale
+        # This operator computes `x * mask * scale` in one kernel.
+        return torch.ops.aten.native_dropout_backward(x, self._mask(x, rate), 1 / (1 - rate))

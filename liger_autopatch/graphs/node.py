@@ -29,7 +29,7 @@ _PLACEHOLDER = torch.empty(0, device="meta")
 
 class KVCacheAccess(NamedTuple):
     update: Callable[[Tensor, Tensor], Sequence[Tensor]]
-    is_read: Callable[[], bool]  # by the script, which may then be watching its gradient
+    is_read: Callable[[], bool]  # A script that has read the cache may be watching its gradient.
 
 
 class _PendingBackward:
@@ -44,7 +44,7 @@ class _PendingBackward:
     def gradients(
         self, hidden: Tensor, kept: Sequence[Tensor], cached: Sequence[Tensor], grads: Sequence[Gradient]
     ) -> Sequence[Gradient]:
-        """In the order of the capture's `gradients`, and then those of the `cached` keys and values."""
+        """The capture's `gradients` in their order, and then the gradients of the `cached` keys and values."""
         capture, call, count = self.capture, self.call.with_hidden(hidden), len(self.capture.saved)
         grad_outputs = [
             x for at in capture.grad_outputs if type(x := grads[at]) in PLAIN_TYPES and _torch.has_storage(x)
@@ -57,13 +57,13 @@ class _PendingBackward:
             if not is_usual or torch.is_grad_enabled() or (has_moved and not can_follow) or self.is_cache_read():
                 return self._eager_gradients(call, cached, grads, has_moved)
             if call.kind is Kind.CHECKPOINTED:
-                capture.counts.count()  # as a recomputation would
+                capture.counts.count()  # An eager recomputation would be counted too.
             with self._following_weights(kept[count:]) if has_moved else contextlib.nullcontext():
                 return [*capture.backward(call, kept[:count], grad_outputs), *[None] * len(cached)]  # type: ignore[arg-type]
 
     @contextlib.contextmanager
     def _following_weights(self, old: Sequence[Tensor]) -> Iterator[None]:
-        """After `weight.data = ...` the graph reads the old memory. The ordinary path reads some weights anew."""
+        """After `weight.data = ...` eager reads the new values, so they go into the graph's old memory for a while."""
         capture = self.capture
         live = [(x.data, at) for x, at in zip(old, capture.read_weights, strict=True) if at in capture.live_weights]
         values = [(x, x.clone(), self.call.weights[at].clone()) for x, at in live]
@@ -78,7 +78,7 @@ class _PendingBackward:
     def _eager_gradients(
         self, call: LayerCall, cached: Sequence[Tensor], grads: Sequence[Gradient], has_moved: bool
     ) -> list[Gradient]:
-        """For a second derivative, batched gradients, an unused result, a used cache, or weights that have moved."""
+        """This serves a second derivative, batched gradients, an unused result, a read cache and moved weights."""
         context, tensors = self.capture.context, call.differentiable()
         if call.kind is Kind.SAVES_ACTIVATIONS and (
             has_moved or self.versions != _torch.versions_of(self.call.differentiable())
@@ -102,20 +102,21 @@ class _PendingBackward:
 
 
 class _NodeOutputs(NamedTuple):
-    """What one node hands out of a replay that has run."""
+    """The outputs of a finished replay that one autograd node returns."""
 
     pending: _PendingBackward
     outputs: Sequence[Tensor]
-    places: range  # among the outputs
+    places: range  # their indices in `outputs`
     hidden: Tensor
     saved: Sequence[Tensor] = ()
     cached: Sequence[Tensor] = ()
 
 
 class Replay(torch.autograd.Function):
-    """Checkpointing keeps a layer's input itself, and stock code mostly a cast of it, which later edits do not reach.
+    """The node's outputs and saved activations are copies, so none of them aliases a graph's memory.
 
-    So without checkpointing a snapshot is kept. It is a last, hidden output, for a second derivative to flow through.
+    Stock code mostly saves a cast of its input, which later edits do not reach. So without checkpointing this saves a
+    clone of the input. The clone is also a last, hidden output, so that a second derivative can flow through it.
     """
 
     @staticmethod
@@ -145,7 +146,7 @@ class Replay(torch.autograd.Function):
             is_unused = [grad is None for grad in found[: len(pending.capture.gradients)]]
             if True in is_unused:
                 hide_from_hooks(ctx, is_unused + [False for x in ctx.cached if x.requires_grad])
-        if not _torch.is_graph_kept():  # the node lives for as long as the script keeps its loss
+        if not _torch.is_graph_kept():  # The node lives for as long as the script keeps its loss.
             ctx.pending = ctx.cached = None
         return None, *found
 
@@ -154,7 +155,7 @@ _apply = _torch.bare_apply(Replay)
 
 
 def replay(capture: Capture, call: LayerCall, cache: KVCacheAccess | None) -> Sequence[Tensor]:
-    """The layer's results, and the keys and values that it lends."""
+    """Returns the layer's results, and then any keys and values that `borrowed_keys` wants."""
     pending = _PendingBackward(capture, call, cache) if capture.grad_outputs else None
     with torch.no_grad():
         outputs, saved = capture.forward(call)

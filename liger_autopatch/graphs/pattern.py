@@ -1,4 +1,4 @@
-"""Decides, for each call of a layer, between replaying it, capturing it first, and the ordinary path."""
+"""Decides whether a layer's call is replayed, captured and then replayed, or run eagerly."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ from .policy import BUSY, Kind
 
 
 class Replayer(Checkpointing):
-    """For all the layers that have one `forward`. A call that it does not replay is dispatched again, without it."""
+    """Serves all the layers that share a `forward`. A call that it does not replay is dispatched again without it."""
 
     kernel = "replay"
     includes = ("residual_norm", "shared_input")
@@ -88,7 +88,7 @@ class Replayer(Checkpointing):
         try:
             require_eager()
             return self._replay(args, kwargs, Kind.CHECKPOINTED, None)
-        except Unsupported:  # the call will come again from inside its region, and be counted then
+        except Unsupported:  # The call will come again from inside the checkpoint, and be counted then.
             return None
 
     def _run(self, args: Args, kwargs: Kwargs, declined: list[LayerCall]) -> object:
@@ -106,10 +106,11 @@ class Replayer(Checkpointing):
             except (Declined, KernelError, WrongResult):
                 if not region.is_recomputing:
                     raise
-            return eager.run(self.patched, args, kwargs)  # the first run gave the region nothing, and nor may this
+            # Forward saved no tensors, so the recomputation must not save any.
+            return eager.run(self.patched, args, kwargs)
 
     def _replay(self, args: Args, kwargs: Kwargs, kind: Kind, declined: list[LayerCall] | None) -> object:
-        """A call that has no capture is put in `declined` and may get one. Without that list, it returns None."""
+        """A call with no capture is added to `declined`, and may be captured. If that is None, it returns None."""
         if self.revision != selection.revision:
             self.forget()
         if len(args) < 2 or not isinstance(args[1], Tensor) or args[1].ndim < 2:

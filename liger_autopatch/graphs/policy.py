@@ -13,22 +13,21 @@ from liger_autopatch.reporting import harmless
 G = TypeVar("G")
 
 BUCKETS_PER_DOUBLING = 4
-SMALLEST_STEP = 16  # tokens
-LEAST_CALLS = 8  # from which the GPU's pace is judged
-LEAST_WAITING = 0.75  # of those calls
-MOST_CALLS = 256  # older ones fade
+SMALLEST_STEP = 16  # the tokens between two length buckets
+LEAST_CALLS = 8  # This many calls are sampled before the first capture.
+LEAST_WAITING = 0.75  # The GPU must be idle at this share of the sampled calls.
+MOST_CALLS = 256  # At this many samples, the counts are halved.
 TIMED_CALLS = 64
-LEAST_SAVING = 0.08  # of the ordinary path's time, as `Demand.pays` estimates it
-MANY_BYTES, SAVING_FOR_MANY = 2**31, 0.5  # graphs that hold more have to save more
-SAMPLED_CALLS, SKIPPED_CALLS = 16, 113  # in turn, of a busy GPU. The sum is odd, so that all layers get their turn.
-FIRST_RETIMING = (
-    1024  # refused calls, after which a replay that was too slow is timed again. Each wait is 4 x the last.
-)
-CHEAP_TO_PAD = 2**20  # hidden values, below which making a filler costs the GPU next to nothing
-FREE_CAPTURES = 16  # for one layer. Each further one has to be earned.
+LEAST_SAVING = 0.08  # A replay must save this share of eager's time, as `Demand.pays` estimates it.
+MANY_BYTES, SAVING_FOR_MANY = 2**31, 0.5  # Graphs that hold more bytes must save this larger share.
+# On a busy GPU, sample 16 calls and then skip 113. The sum is odd, so that every layer gets sampled.
+SAMPLED_CALLS, SKIPPED_CALLS = 16, 113
+FIRST_RETIMING = 1024  # A slow replay is timed again after this many refusals, and then after 4 times as many.
+CHEAP_TO_PAD = 2**20  # Below this many hidden values, bucket padding costs the GPU next to nothing.
+FREE_CAPTURES = 16  # A layer gets this many captures, and then one more for each `REPLAYS_A_CAPTURE` replays.
 REPLAYS_A_CAPTURE = 8
-MOST_CAPTURES = 48  # that one layer keeps
-MOST_REMEMBERED = 256  # kinds of call that one layer remembers having seen
+MOST_CAPTURES = 48  # A layer with more captures drops the least recently used.
+MOST_REMEMBERED = 256  # A layer remembers the keys of this many calls.
 
 NEW = harmless("a size is replayed only once it has recurred")
 BUSY = harmless("the GPU is busy without it")
@@ -37,17 +36,17 @@ NO_ROOM = "the graphs have used up their share of the GPU's memory"
 
 
 class Kind(enum.Enum):
-    """What a call's backward pass is. The values are its cost to the host and to the GPU, in forward passes."""
+    """How a call's backward pass works. Each value is its cost to the CPU and to the GPU, in forward passes."""
 
     NO_GRADIENTS = 0, 0
-    SAVES_ACTIVATIONS = 1, 2  # forward hands out a copy of what it saves
-    CHECKPOINTED = 2, 3  # the backward graph computes forward again
+    SAVES_ACTIVATIONS = 1, 2  # Forward returns copies of the activations that it saves.
+    CHECKPOINTED = 2, 3  # The backward graph computes forward again.
 
-    __hash__ = object.__hash__  # Enum's own runs Python
+    __hash__ = object.__hash__  # Enum's own hash is slower, since it runs Python.
 
 
 def bucket(length: int) -> int:
-    """The size whose graphs serve this length."""
+    """The length bucket: the padded length whose graphs serve this one."""
     step = max(SMALLEST_STEP, (1 << max(length - 1, 1).bit_length() - 1) // BUCKETS_PER_DOUBLING)
     return -(-length // step) * step
 
@@ -58,7 +57,7 @@ def memory_budget(total: int, peak: int) -> int:
 
 
 class Lengths:
-    """A job that keeps to one length needs no filler, and gets graphs of that very size."""
+    """A job that keeps to one length needs no bucket padding, and gets graphs of exactly that length."""
 
     def __init__(self) -> None:
         self._only: dict[Kind, int | None] = {}
@@ -70,19 +69,19 @@ class Lengths:
 
 
 class Demand:
-    """Whether the GPU waits for the host at one size."""
+    """Samples whether the GPU is idle, waiting for the CPU, in calls of one size. Only then can graphs save time."""
 
     def __init__(self, kind: Kind) -> None:
         self.kind = kind
         self.calls = self.waits = 0
-        self._refusals = 0  # in a row, because the GPU was busy
+        self._refusals = 0  # the calls in a row that were refused because the GPU was busy
         self._retiming = FIRST_RETIMING
-        self.cpu_seconds: collections.deque[float] = collections.deque(maxlen=TIMED_CALLS)  # of ordinary forwards
-        self.replay_seconds: float | None = None  # the GPU's, for one forward pass
-        self.real_share = 1.0  # of the tokens in that pass
-        self.graph_bytes = 0  # that were held with it
+        self.cpu_seconds: collections.deque[float] = collections.deque(maxlen=TIMED_CALLS)  # eager forward times
+        self.replay_seconds: float | None = None  # the GPU's time for one replayed forward pass
+        self.real_share = 1.0  # the share of that pass's tokens that were not bucket padding
+        self.graph_bytes = 0  # the memory that all graphs held at that time
         self.is_forward_busy = False  # Forward also computes the padding, so the GPU waits only in backward.
-        self.is_met = False  # graphs keep the GPU busy, so its pace says nothing once some have been captured
+        self.is_met = False  # Graphs are in use. They keep the GPU busy, so further samples would say nothing.
 
     def observe(self, is_waiting: bool, cpu_seconds: float) -> None:
         if self.calls >= MOST_CALLS:
@@ -96,20 +95,20 @@ class Demand:
             return None
         if self.calls < LEAST_CALLS:
             return NEW
-        if self._refusals >= self._retiming:  # other work may have been on the GPU as it was timed
+        if self._refusals >= self._retiming:  # Other work may have been on the GPU when it was timed.
             self.replay_seconds, self._retiming = None, 4 * self._retiming
         is_wanted = self.waits >= LEAST_WAITING * self.calls and self.pays()
         self._refusals = 0 if is_wanted else self._refusals + 1
         return None if is_wanted else BUSY
 
     def skips_sampling(self) -> bool:
-        """Whether to refuse this call unseen. To look costs the host time, which a GPU that only just waits loses."""
+        """Whether to refuse this call without a sample. Sampling costs CPU time, which a nearly idle GPU would lose."""
         is_skipped = not self.is_met and self._refusals % (SAMPLED_CALLS + SKIPPED_CALLS) >= SAMPLED_CALLS
         self._refusals += is_skipped
         return is_skipped
 
     def pays(self) -> bool:
-        """A GPU that only just waits would lose more to filler and copies than it gains."""
+        """Whether replay is faster. A GPU that is rarely idle would lose more to padding and copies than it gains."""
         if self.replay_seconds is None:
             return True
         (on_cpu, on_gpu), cpu, replay = self.kind.value, statistics.median(self.cpu_seconds), self.replay_seconds
@@ -124,7 +123,7 @@ class History(Generic[G]):
 
     def __init__(self) -> None:
         self.captures: collections.OrderedDict[Hashable, G] = collections.OrderedDict()
-        self._seen: dict[Hashable, str | None] = {}  # with the reason why its capture was given up, if it was
+        self._seen: dict[Hashable, str | None] = {}  # A value says why that capture was given up.
         self._attempts = self._replays = 0
 
     @property

@@ -1,4 +1,7 @@
-"""The memory that all graphs on one device share: their scratch, and the buffers by which tensors go in."""
+"""The memory that all graphs on one device share: scratch for what they compute, and static buffers for their inputs.
+
+Graphs read a `Buffer`'s tensor in place. It aliases every other buffer with its role, so it is loaded for each replay.
+"""
 
 from __future__ import annotations
 
@@ -15,23 +18,23 @@ from .cuda import CudaDevice
 
 
 class Buffer(NamedTuple):
-    role: Hashable  # buffers with one role share their memory
+    role: Hashable  # Buffers with the same role share their memory.
     tensor: Tensor
-    token_dim: int | None  # None if a batch always fills it
+    token_dim: int | None  # It is None if the buffer never has bucket padding.
 
 
 class BucketPadding:
-    """Where the real tokens end, in the graphs of one size. Those read it, and make their own filler."""
+    """Marks where the real tokens end in the graphs of one size. The graphs read this, and pad their own inputs."""
 
     def __init__(self, size: int, device: torch.device) -> None:
         self._positions = torch.arange(size, device=device)
         self.places, self.is_padding = self._positions.clone(), self._positions < 0
         self._length = size
-        self._real_parts: dict[int, Tensor] = {}  # by the id of a buffer's tensor
+        self._real_parts: dict[int, Tensor] = {}  # The key is the id of a buffer's tensor.
 
     def move_to(self, length: int) -> None:
         if length != self._length:
-            self._length = -1  # in case of an interrupt
+            self._length = -1  # An interrupt must not leave a stale length.
             self._real_parts.clear()
             torch.clamp(self._positions, max=length - 1, out=self.places)
             torch.ge(self._positions, length, out=self.is_padding)
@@ -44,12 +47,12 @@ class BucketPadding:
         return self._real_parts[id(whole)]
 
     def padded(self, buffer: Buffer) -> Tensor:
-        """With the last real token repeated."""
+        """The buffer's values, with the last real token repeated as padding."""
         _, whole, dim = buffer
         return whole.detach() if dim is None else whole.index_select(dim, self.places)
 
     def pad_into(self, target: Tensor, buffer: Buffer) -> None:
-        """Make again what `filled` returned."""
+        """Writes to `target` what `padded` returns."""
         if buffer.token_dim is not None:
             torch.index_select(buffer.tensor, buffer.token_dim, self.places, out=target)
 
@@ -59,17 +62,17 @@ class BucketPadding:
 
 
 class Pool:
-    """It lives for as long as a capture uses it."""
+    """One device's shared memory. It lives for as long as a capture uses it."""
 
     def __init__(self, device: CudaDevice, stream: int) -> None:
         self.device, self.stream, self.scratch = device, stream, device.new_scratch()
-        self.lock = threading.RLock()  # held from the first copy in until the last copy out
+        self.lock = threading.RLock()  # A replay holds it from its first copy in until its last copy out.
         self.buffer_bytes = 0
-        self.may_allocate = True  # not during a capture, where new memory would be some other graph's scratch
-        self.checked: set[Hashable] = set()  # the work of which a first replay has matched the ordinary path
+        self.may_allocate = True  # It is False in a capture, where new memory would be other graphs' scratch.
+        self.checked: set[Hashable] = set()  # each `LayerCall.work` whose first replay has matched eager
         self._memory: dict[Hashable, Tensor] = {}
         self._views: dict[Hashable, Tensor] = {}
-        self._loaded: dict[Hashable, tuple[weakref.ref[Tensor], Tensor]] = {}  # from what, and to which view
+        self._loaded: dict[Hashable, tuple[weakref.ref[Tensor], Tensor]] = {}  # each role's last source and target
         self._paddings: dict[int, BucketPadding] = {}
 
     @property
@@ -85,9 +88,9 @@ class Pool:
         key, needed = (role, tuple(shape), dtype, token_dim), math.prod(shape) * dtype.itemsize
         if key not in self._views:
             if not self.may_allocate:
-                raise RuntimeError(f"its {role} changed between the trial run and the capture")
+                raise RuntimeError(f"its {role} changed between the warm-up and the capture")
             memory = self._memory.get(role)
-            if memory is None or len(memory) < needed:  # older graphs keep the old memory, so it grows in big steps
+            if memory is None or len(memory) < needed:  # Older graphs keep the old memory, so grow in big steps.
                 count = max(needed, 0 if memory is None else 2 * len(memory))
                 memory = self._memory[role] = torch.zeros(count, dtype=torch.uint8, device=self.device.device)
                 self.buffer_bytes += count
@@ -95,7 +98,7 @@ class Pool:
         return Buffer(role, self._views[key], token_dim)
 
     def load_constant(self, buffer: Buffer, value: Tensor, padding: BucketPadding) -> None:
-        """Copy `value` in with its filler, once for all the layers.
+        """Copies `value` in with its bucket padding, once for all the layers.
 
         No tensor that the script can reach is a constant, since an edit through `.data` leaves no trace.
         """
@@ -114,6 +117,6 @@ pools: weakref.WeakValueDictionary[torch.device, Pool] = weakref.WeakValueDictio
 
 
 def scratch_bytes(device: torch.device) -> int:
-    """What `torch.cuda.max_memory_allocated` does not see."""
+    """The graphs' scratch memory, which `torch.cuda.max_memory_allocated` does not count."""
     pool = pools.get(device)
     return 0 if pool is None else pool.scratch.bytes

@@ -1,4 +1,4 @@
-"""Runs a layer's Python, for a call that is not replayed, and for capturing and checking one that is."""
+"""Runs a layer's Python again: to capture it, to check a capture, or for a backward pass that no graph covers."""
 
 from __future__ import annotations
 
@@ -20,20 +20,20 @@ from .call import LayerCall
 
 
 def leaf_like(x: Tensor) -> Tensor:
-    """The same memory, without the script's hooks and outside its autograd graph, which belongs to another stream."""
+    """An alias of `x` without its hooks, and outside the script's autograd graph, which belongs to another stream."""
     if type(x) is nn.Parameter:
         return nn.Parameter(x.detach(), x.requires_grad)
     return x.detach().requires_grad_(x.requires_grad)
 
 
 def layer_with(call: LayerCall, layer: nn.Module, tensors: Sequence[Tensor]) -> nn.Module:
-    """`layer` around the weights among `tensors`, which stand for `call.differentiable()`."""
+    """A copy of `layer` that has the weights among `tensors`, which stand for `call.differentiable()`."""
     weights = zip(map(id, call.spec.weights(layer)), tensors[len(call.inputs) :], strict=True)
     return with_tensors_replaced(layer, dict(weights))
 
 
 def without_weights(layer: nn.Module) -> nn.Module:
-    """A snapshot that may outlive the layer's weights, since its own have a shape and take no memory."""
+    """A snapshot that does not keep the layer's weights alive. Its own have their shapes, and take no memory."""
     plain = [x for x in (*layer.parameters(), *layer.buffers()) if type(x) in PLAIN_TYPES]
     empty = {id(x): nn.Parameter(x.new_empty(()).expand_as(x), x.requires_grad) for x in plain}
     return with_tensors_replaced(snapshot_of(layer), empty)
@@ -41,7 +41,7 @@ def without_weights(layer: nn.Module) -> nn.Module:
 
 class RerunResult(NamedTuple):
     result: object
-    stored: list[Tensor]  # for the KV cache, or to be lent
+    stored: list[Tensor]  # the keys and values for the KV cache or for `borrowed_keys`
 
 
 class RerunContext(NamedTuple):
@@ -51,15 +51,15 @@ class RerunContext(NamedTuple):
     plans: LayerPlans
     plan: LayerPlan
     modes: eager.CallModes
-    # The layer's settings in every call that has this plan. A checkpointed layer has none, since in stock its
-    # recomputation sees the settings of that moment.
+    # This has the layer's settings as they are in every call with this plan. A checkpointed layer has no snapshot,
+    # since stock's recomputation sees the settings of that later moment.
     snapshot: nn.Module | None
 
     def run(
         self, call: LayerCall, layer: nn.Module, tensors: Sequence[Tensor], with_gradients: bool,
         is_static: bool = False, answer: Answer | None = None,
     ) -> RerunResult | None:  # fmt: skip
-        """`tensors` stand for `call.differentiable()`. Returns None if a static call would not do the same."""
+        """`tensors` stand for `call.differentiable()`. Returns None if the guards fail on a graph's static tensors."""
         args, kwargs = call.spec.with_blank_cache(*call.with_inputs(tensors[: len(call.inputs)], is_static), answer)
         args = (layer, *args[1:])
         with self.modes.entered(with_gradients), borrowed_keys.collecting(call.spec.lends_keys) as attended:

@@ -1,4 +1,4 @@
-"""A transformers model: what it is asked to return, and what scripts and other libraries have attached to it."""
+"""Inspects a transformers model: the outputs that it collects, the hooks on it, and whether it has changed."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _OPTIONAL = frozenset({"peft", "trl", "accelerate", "deepspeed", "bitsandbytes",
 _HARMLESS_HOOKS = (FSDP, _torch.REPLICATE_MODULE, "deepspeed.runtime.zero", _CAPTURING)
 _NEVER_CALLED = frozenset({nn.ModuleDict, nn.ParameterDict, type(None)})
 _SETTINGS = (int, float, str, np.generic)
-_BLANK = nn.Module()  # only a global hook applies to it
+_BLANK = nn.Module()  # Only a global hook applies to it.
 _OF_EVERY_MODULE = frozenset(vars(_BLANK))
 
 
@@ -54,7 +54,7 @@ def collected_outputs() -> dict[str, list[Tensor]]:
 
 @contextlib.contextmanager
 def collecting(lists: Mapping[str, list[Tensor] | None]) -> Iterator[None]:
-    """Have those hooks add to other lists, or to none."""
+    """Makes transformers' hooks add the named outputs to other lists, or to none."""
     now = collected_outputs()
     wanted = {name: found for name, found in {**now, **lists}.items() if found is not None}
     if not now and not wanted:
@@ -93,7 +93,7 @@ def _setting(value: object) -> Hashable:
 
 
 def fingerprint(model: nn.Module, names: Set[str]) -> Hashable:
-    """Changes with the model's modules and hooks, and outside its layers with its classes and the named attributes."""
+    """A hash of the model's modules and hooks, and, outside its layers, of its classes and the named attributes."""
     outside, inside, configs = [model], list[Any](), {}
     losses = getattr(sys.modules.get("transformers.loss.loss_utils"), "LOSS_MAPPING", {})
     state: list[object] = [_torch.is_unhooked(_BLANK), *losses.values()]

@@ -1,4 +1,8 @@
-"""Graphs are their own checkpointing, so a layer that is replayed needs none of torch's."""
+"""Patches torch's `checkpoint`, so that a layer's replacement can do its own checkpointing.
+
+A region is one call of `checkpoint`. A replayed layer needs none, since its backward graph recomputes forward. A layer
+that skips its padding in backward needs one only around the real tokens.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +31,7 @@ _MODULE, _MODULE_CALL = "torch.utils.checkpoint", nn.Module.__call__
 
 @contextlib.contextmanager
 def outside_region() -> Iterator[None]:
-    """A region that saves nothing is never recomputed."""
+    """Suspends the current region's hooks for saved tensors. A region that saves nothing is never recomputed."""
     hooks = torch.autograd.graph.saved_tensors_hooks(*_torch.saved_tensors_hooks(True))
     hooks.__exit__()
     try:
@@ -44,8 +48,8 @@ class Checkpointing(Replacement):
         raise NotImplementedError
 
 
-def _replay(function: object, args: Args) -> object:
-    """If `function` is nothing but a call of a layer that has graphs for these arguments."""
+def _without_region(function: object, args: Args) -> object:
+    """The result, if `function` only calls a layer whose replacement can do without the region. Otherwise None."""
     if type(function) is not functools.partial:
         return None
     callee: object = function.func
@@ -64,7 +68,7 @@ def _replay(function: object, args: Args) -> object:
 
 
 class _Shortcut(OwnPlan, Replacement):
-    """To open a region costs the host more than to replay the layer inside it."""
+    """Opening a region costs the CPU more time than replaying the layer inside it."""
 
     kernel, kernels = "replay", ("replay",)
 
@@ -79,7 +83,7 @@ class _Shortcut(OwnPlan, Replacement):
         return self if kwargs == self.usual else None
 
     def call(self, patched: PatchedFunction, args: Args, kwargs: Kwargs) -> object:
-        result = _replay(args[0], args[1:])
+        result = _without_region(args[0], args[1:])
         return patched.stock(*args, **kwargs) if result is None else result
 
 
@@ -87,7 +91,7 @@ wrappers: list[Pattern] = []  # `UnpadPattern` adds its own, which run around `_
 
 
 def install_dispatcher() -> None:
-    """Only once a feature needs it, since it costs every checkpointed call a little."""
+    """Call this only when a feature needs it, since it slows every checkpointed call a little."""
     function = inspect.unwrap(torch.utils.checkpoint.checkpoint, stop=PATCHED.__contains__)
     if function not in PATCHED and install.can_patch(function) and home(function) == _MODULE:
         install.install(function, _MODULE, "checkpoint", False, [_Shortcut(function), *wrappers])

@@ -1,4 +1,4 @@
-"""Runs a layer's Python, for a call that is not replayed, and for capturing and checking one that is."""
+"""Runs a layer's Python for replay and unpadding, now or later, with the modes and random state of its first call."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ inside = _InsideEagerCall()
 
 
 def run(patched: PatchedFunction, args: Args, kwargs: Kwargs) -> object:
-    """The call as it would go if `replay` were not selected."""
+    """Dispatches the call again. Replay and unpadding's backward pass see `inside.layer`, and stand aside."""
     try:
         inside.layer = True
         return DISPATCHERS[patched](args, kwargs)
@@ -35,7 +35,7 @@ def run(patched: PatchedFunction, args: Args, kwargs: Kwargs) -> object:
 
 @contextlib.contextmanager
 def drawing_from(generator: torch.Generator, start: int | Tensor | None) -> Iterator[None]:
-    """`start` is a seed or a state. Unless it is None, the generator is put back afterwards."""
+    """Runs the block from a seed or a state, and then restores the generator. With None it does neither."""
     if start is None:
         yield
         return
@@ -51,7 +51,7 @@ class CallModes(NamedTuple):
     """The kernels, the autocast and the backends of SDPA under which a call was made."""
 
     kernels: Kernels
-    autocast: tuple[str, torch.dtype, bool]  # as `torch.autocast` takes them
+    autocast: tuple[str, torch.dtype, bool]  # the arguments of `torch.autocast`
     backends: tuple[bool, ...]
 
     @classmethod
@@ -61,7 +61,7 @@ class CallModes(NamedTuple):
 
     @contextlib.contextmanager
     def entered(self, with_gradients: bool) -> Iterator[None]:
-        """Not by `torch.autocast`, which would clear the script's cache of casts as it ends."""
+        """This avoids `torch.autocast`, which would clear the script's cache of casts when it exits."""
         kind, dtype, is_enabled = self.autocast
         outer, caches = running.scope, torch.is_autocast_cache_enabled()
         before = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
@@ -70,7 +70,7 @@ class CallModes(NamedTuple):
             if backends != self.backends:
                 enable_sdpa_backends(self.backends)
             running.scope = Scope(self.kernels)
-            torch.set_autocast_cache_enabled(False)  # a cached cast would be made once, outside the graph
+            torch.set_autocast_cache_enabled(False)  # A cached cast would be made only once, outside a CUDA graph.
             torch.set_autocast_dtype(kind, dtype)
             torch.set_autocast_enabled(kind, is_enabled)
             with torch.set_grad_enabled(with_gradients):

@@ -1,4 +1,4 @@
-"""What a plan says about replaying its layers: the tensors that go in and out, and where their tokens lie."""
+"""Reads from a layer's recording which tensors go in and out, and which of their dimensions count tokens."""
 
 from __future__ import annotations
 
@@ -23,7 +23,10 @@ _TABLES = ("__dict__", "_modules", "_parameters", "_buffers")
 
 
 class LayerSpec:
-    """Raises Declined if no layer with this plan can be replayed. It holds no reference to `layer`."""
+    """Raises Declined if layers with this plan cannot run on other tensors. It holds no reference to `layer`.
+
+    With `lends_keys`, attention's keys and values are outputs too, for the run on the padding (see `borrowed_keys`).
+    """
 
     def __init__(self, recording: Recording, layer: nn.Module, lends_keys: bool = False) -> None:
         if returns_what_it_reads(recording):
@@ -35,7 +38,7 @@ class LayerSpec:
         for function in (stock_of(node.target) for node in attentions):
             if not is_sdpa(function) and function.__name__ != "eager_attention_forward":
                 raise Declined(f"its attention is {function.__name__}, which may wait for the GPU")
-        # The parameters, buffers and other tensors of its own that the layer reads.
+        # Given a layer, these return the tensors of its own that it reads, and its quantised modules.
         self.weights = _reader([node.target for node in nodes if node.op == "parameter"], layer)
         self.quantised = _reader([node.target for node in nodes if node.op == quantised.OP], layer)
         self.cache_key, self.store = recording.cache_key, recording.store
@@ -46,9 +49,9 @@ class LayerSpec:
         outputs = [leaf for leaf in leaves_of(recording.output) if isinstance(leaf, Node)]
         if any(node.op in ("input", "parameter") for node in outputs):
             raise Declined("it returns one of its arguments or weights")
-        self.results = len(outputs)  # after which come the keys and values for a KV cache
+        self.results = len(outputs)  # Any outputs after these are keys and values.
         outputs += self.store.values if self.store else ()
-        self.lends_keys = lends_keys  # attention's keys and values come there instead, for `borrowed_keys`
+        self.lends_keys = lends_keys
         outputs += [x for node in attentions for x in read_by_attention(node)[2:4] if lends_keys]
         read = {x for node in nodes if node.op != "attention" for x in node.inputs}
         read.update(x for node in attentions for x in leaves_of(read_by_attention(node)) if isinstance(x, Node))
@@ -58,9 +61,9 @@ class LayerSpec:
 
         masks = {mask for node in attentions if isinstance(mask := read_by_attention(node)[4], Node)}
         self.is_mask = [node in masks for node in inputs]
-        self.input_dims: list[list[int]] = [[] for _ in inputs]  # those that count tokens
+        self.input_dims: list[list[int]] = [[] for _ in inputs]  # each input's token dimensions
         self.output_dims: list[int | None] = [None] * len(outputs)
-        self.why_mixing: str | None = None  # how its tokens may meet, other than in attention and scans
+        self.why_mixing: str | None = None  # It is set if tokens may interact outside attention and scans.
         try:
             tokens = require_tokens_apart(recording, layer)
             for node in inputs:
@@ -93,7 +96,7 @@ def is_active_dropout(node: Node) -> bool:
 
 
 def _reader(paths: list[Path], layer: nn.Module) -> Callable[[nn.Module], list[Any]]:
-    """One expression for all the paths. The plan's guards find each name in the same table of every layer."""
+    """Compiles one expression for all the paths. The guards keep each name in the same table in every layer."""
 
     def spell(path: Path) -> str:
         expression, owner = "layer", layer

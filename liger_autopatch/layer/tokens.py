@@ -1,7 +1,7 @@
-"""Proves from a layer's recording that tokens added at the end of each row change nothing for the others.
+"""Proves from a layer's recording that padding at the end of each row changes nothing for the real tokens.
 
-The recording has a prime for its length, which shows the tokens' dimension in every shape. Each operation must treat
-each token by itself, but for attention, whose mask hides the filler, and scans, which read no later token.
+The recording's length is a prime, which reveals the token dimension in every shape. Each operation must treat each
+token by itself, except for attention, whose mask hides the padding, and scans, which read no later token.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from liger_autopatch.integrations.attention import is_sdpa, keywords_read
 RESHAPING = frozenset("view reshape flatten unflatten".split())
 TAKE_SHAPES = RESHAPING | frozenset("expand zeros ones new_zeros new_ones new_empty".split())
 _MATMULS = frozenset("linear quantised_linear matmul mm addmm".split())
-# Along the tokens, any of these would give a result with another number of them.
+# If one of these worked across tokens, its result would have another number of them.
 _SHOWN_BY_SHAPE = frozenset(
     "add sub mul div neg pow square sqrt rsqrt reciprocal exp log log1p tanh sigmoid erf abs sign silu gelu relu "
     "leaky_relu softplus logsigmoid mish clamp clamp_max clamp_min maximum minimum where masked_fill eq ne lt le gt ge "
@@ -36,11 +36,11 @@ ALONG_A_DIMENSION = frozenset("softmax log_softmax cumsum sort gather scatter".s
 
 
 class MixesTokens(Exception):
-    """The filler may matter. The message names the operation."""
+    """Padding may change the real tokens' results. The message names the operation."""
 
 
 def read_by_attention(node: Node) -> list[Any]:
-    """Its module, queries, keys, values and mask, then the rest. It ignores most keywords that are handed on."""
+    """Attention's module, queries, keys, values and mask, and then the other arguments that its code reads."""
     function = stock_of(node.target)
     named, others = function.__code__.co_varnames[: function.__code__.co_argcount], keywords_read(function)
     found = [*node.args, *(node.kwargs.get(name) for name in named[len(node.args) :])]
@@ -48,7 +48,7 @@ def read_by_attention(node: Node) -> list[Any]:
 
 
 class Tokens:
-    """Finds the tokens in the shapes of one recording."""
+    """Finds the token dimensions in the shapes of one recording."""
 
     def __init__(self, recording: Recording) -> None:
         shape = recording.inputs[1].value.shape
@@ -62,7 +62,7 @@ class Tokens:
         return [dim for dim, size in enumerate(shape) if size and size % self.length == 0]
 
     def own_dim(self, value: Tensor) -> int | None:
-        """For a tensor that is copied in or out, whose rows cannot be folded together."""
+        """The token dimension of a layer's input or output, where it must not be merged with another dimension."""
         dims = self.dims(value)
         if len(dims) > 1 or any(value.shape[dim] != self.length for dim in dims):
             raise MixesTokens("it takes or returns a tensor that is not one value for each token")
@@ -75,7 +75,7 @@ class Tokens:
         return dims[0]
 
     def _stride(self, value: Tensor, dim: int) -> int:
-        """The values between two tokens. One dimension may hold the rows, their tokens and then each token's heads."""
+        """The number of values from one token to the next. One dimension may hold rows, tokens and heads together."""
         return math.prod(value.shape[dim + 1 :]) * max(value.shape[dim] // self.count, 1)
 
     def require_apart(self, node: Node) -> None:
@@ -83,7 +83,7 @@ class Tokens:
         sources = [x for x in given if self.dims(x)]
         results = [x for x in leaves_of(node.value) if isinstance(x, Tensor)]
         if op == "tensor_split" and node.sized and [x.shape for x in results if x.numel()] == [given[0].shape]:
-            return  # at the row's end, which leaves it whole
+            return  # A split at the row's end leaves the row whole.
         if node.sized and op not in TAKE_SHAPES:
             raise MixesTokens(f"its {op} depends on the batch's size")
         if op == "item" or not (sources or any(map(self.dims, results))):
@@ -93,7 +93,7 @@ class Tokens:
         sizes = {x.shape[dim] for x, dim in zip((*sources, *results), (*places, *found), strict=True)}
         if not results:
             is_apart = False
-        elif op in RESHAPING:  # as many values lie between two tokens as before
+        elif op in RESHAPING:  # The stride between two tokens must not change.
             is_apart = is_first and self._stride(sources[0], places[0]) == self._stride(results[0], found[0])
         elif len(sizes) > 1 and max(sizes) > self.count:
             raise MixesTokens(f"its {op} works across tokens")
@@ -114,7 +114,7 @@ class Tokens:
             raise MixesTokens(f"its {op} is not known to treat each token by itself")
 
     def require_hidden(self, node: Node, layer: nn.Module) -> None:
-        """That attention cannot see the filler, if its mask, where it has one, is known by its structure."""
+        """Requires that attention cannot see the padding. The caller must check that any mask does hide it."""
         _, q, k, v, mask, *rest = read_by_attention(node)
         others = [x for x in leaves_of(rest) if isinstance(x, Node)]
         if not all(isinstance(x, Node) for x in (q, k, v)) or any(self.dims(x.value) for x in others):
@@ -129,11 +129,11 @@ class Tokens:
         is_causal = node.kwargs.get("is_causal")
         is_causal = getattr(follow(layer, node.owner), "is_causal", True) if is_causal is None else is_causal
         if keys and not (is_sdpa(stock_of(node.target)) and len(node.args) <= 5 and is_causal is True):
-            raise MixesTokens("its attention has no mask that could hide a filler")
+            raise MixesTokens("its attention has no mask that could hide padding")
 
 
 def require_tokens_apart(recording: Recording, layer: nn.Module) -> Tokens:
-    """Raises MixesTokens if the layer can be replayed only at the very length of its batch."""
+    """Raises MixesTokens if the layer can run only at the exact length of its batch."""
     tokens = Tokens(recording)
     for node in recording.nodes:
         if node.op == "attention":

@@ -62,7 +62,7 @@ def trainers_loss(model, batch):
 
 
 def masked_hidden(model, batch):
-    """For a body that is called directly."""
+    """A loss for a base model that is called directly."""
     hidden = model(**inputs(batch)).last_hidden_state
     return {"loss": (hidden * batch["attention_mask"][..., None] * noise_like(hidden)).sum(), "hidden states": hidden}
 
@@ -72,7 +72,7 @@ def with_logits(model, batch):
     return {"loss": outputs.loss, "logits": outputs.logits + 0}
 
 
-# A script for each way to skip.
+# There is a script for each way of skipping.
 MODES = {NEVER: trainers_loss, BACKWARD: with_logits}
 
 

@@ -142,7 +142,7 @@ LOSSES = {
     one_gradient: (BACKWARD, KEPT),
 }
 TRAINERS = {"trainer": plain_trainer, "sft": sft_trainer, "dpo": dpo_trainer, "reward": reward_trainer}
-# Each job, and how each rank treats its padding.
+# This gives each job, and how each rank treats its padding.
 JOBS = {
     **{
         f"{name}-{loss_of.__name__}": (partial(job, loss_of), modes)
@@ -159,6 +159,6 @@ JOBS = {
 }
 
 if __name__ == "__main__":
-    attention.run = attention.reference  # Triton's interpreter would take most of the time
+    attention.run = attention.reference  # Triton's interpreter would take most of the time.
     ranks.JOBS.update({name: job for name, (job, _) in JOBS.items()})
     ranks.main(Path(sys.argv[1]), list(JOBS))

@@ -99,7 +99,7 @@ def test_layers_expect_such_a_gradient_for_a_while(monkeypatch):
 
 @pytest.mark.parametrize(("family", "floats_a_token"), [("gpt2", 64), ("llama", 64 + 32)])
 def test_a_checkpointed_layer_saves_only_its_inputs(family, floats_a_token):
-    """Those are the hidden states, and any rotary tables."""
+    """Its inputs are the hidden states, and any rotary tables."""
 
     def saved_bytes(layers):
         model, storages = small(family, num_hidden_layers=layers, use_cache=False).train(), {}
@@ -223,7 +223,7 @@ def _eager(model):
 
 @contextlib.contextmanager
 def _with_other_weights(model):
-    """Of a matmul, whose backward pass reads the old ones in stock."""
+    """Replaces a matmul's weights. In stock, its backward pass reads the old ones."""
     weight = model.model.layers[0].mlp.up_proj.weight
     weight.data, old = 2 * weight.data, weight.data
     yield
@@ -262,7 +262,7 @@ def test_deactivating_before_a_backward_that_reaches_the_padding_is_an_error():
 
 
 def test_a_second_derivative_through_a_gradient_of_zero(always_surprised):
-    """The trick by which `torch.autograd.functional.jvp` works."""
+    """`torch.autograd.functional.jvp` relies on this."""
 
     def script(body, batch):
         embedded = body.embed_tokens(batch["input_ids"]).detach().requires_grad_()

@@ -47,7 +47,7 @@ def test_padding_is_skipped(rows):
 
 
 def test_eager_attention_with_left_padding():
-    """There a padded position attends to its whole row."""
+    """In eager attention, a padded position attends to its whole row."""
     check_both(small(attn_implementation="eager"), LEFT)
 
 

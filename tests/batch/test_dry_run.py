@@ -277,7 +277,7 @@ def test_a_loss_that_takes_a_softmax_over_the_padding():
         return inputs(batch) | dict.fromkeys(("start_positions", "end_positions"), batch["input_ids"][:, 0] % 3)
 
     model = small("bert", AutoModelForQuestionAnswering)
-    model.qa_outputs.bias.requires_grad_(False)  # its gradient is only rounding, as are the next two
+    model.qa_outputs.bias.requires_grad_(False)  # Its gradient is only rounding noise, as are the next two.
     model.bert.encoder.layer[0].output.LayerNorm.bias.requires_grad_(False)
     model.bert.encoder.layer[0].attention.self.key.bias.requires_grad_(False)
     check(model, script=trainers_loss, mode=KEPT, reason="a gradient reaches", change=with_answers)

@@ -29,7 +29,7 @@ LONG = ("1" * 20, "1" * 15 + "0" * 5)  # 35 tokens, in rows shorter than 30
 
 
 class After(nn.Module):
-    """An MLP, and then `change(self, its result)`."""
+    """Runs an MLP, and then `change(self, result)`."""
 
     def __init__(self, mlp, change):
         super().__init__()

@@ -107,7 +107,7 @@ def test_other_kinds_of_attention(model_type):
 @pytest.mark.parametrize("rows", [RIGHT, LEFT])
 @pytest.mark.parametrize("model_type", ["bert", "modernbert", slow("roberta"), slow("distilbert")])
 def test_an_encoder_classifies(model_type, rows):
-    """By its first position, which may be padding. It returns nothing for each token, so no trainer is needed."""
+    """It reads the first position, which may be padding. It returns nothing per token, so it needs no trainer."""
     check(tiny_model(model_type, AutoModelForSequenceClassification), rows, mode=NEVER, change=classified)
 
 

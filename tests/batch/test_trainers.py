@@ -38,7 +38,7 @@ def assert_never_computed(run, calls):
 
 
 def logged(trainer):
-    """Every figure of every step, besides those of time."""
+    """Every logged value of every step, except for the timings."""
     logs = trainer.state.log_history[:-1]
     return {name: [float(log[name]) for log in logs] for name in logs[0] if "time" not in name and "second" not in name}
 
@@ -137,7 +137,7 @@ def test_switching_checkpointing_for_each_reference_pass_needs_no_new_dry_run(tm
     (batch,), counts = trainer.get_train_dataloader(), []
     for _ in range(4):
         trainer.compute_loss(trainer.model.train(), batch)
-        kept += [dict(vars(module)) for module in trainer.model.modules()]  # so that no id is used twice
+        kept += [dict(vars(module)) for module in trainer.model.modules()]  # This keeps ids from being reused.
         counts.append(len(dry_runs))
     assert counts[1] == counts[-1] <= 3
 
@@ -196,7 +196,7 @@ def test_sentence_transformers(tmp_path):
         arguments = st.SentenceTransformerTrainingArguments(**settings(tmp_path, max_steps=STEPS))
         loss = MultipleNegativesRankingLoss(model)
         results = results_of(st.SentenceTransformerTrainer(model, arguments, texts("anchor", "positive"), loss=loss))
-        return {name: value for name, value in results.items() if "key.bias" not in name}  # that gradient is rounding
+        return {name: value for name, value in results.items() if "key.bias" not in name}  # It is only rounding noise.
 
     run = compare(job, WITH_LOSSES)
     run.assert_same()

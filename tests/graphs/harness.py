@@ -11,9 +11,9 @@ from tests.support.compare import DEVICE
 from tests.support.configs import FIRST_SPECIAL_TOKEN
 
 EVERYTHING = "all"
-# Few kernels, since most of a test's time in Triton's interpreter is theirs.
+# This selects few kernels, since they take most of a test's time in Triton's interpreter.
 LIGHT = "replay,residual_norm"
-WARM_UP = 3  # calls, the last of which is captured and replayed
+WARM_UP = 3  # The last of this many calls is captured and replayed.
 
 
 def model_of(family="llama", layers=1, checkpointing=None, **options):

@@ -24,7 +24,7 @@ APART = {
     "halves": lambda x: torch.cat([-x[..., 8:], x[..., :8]], -1),
     "dropout": lambda x: F.dropout(x, 0.3),
 }
-# The faint ones would pass the check of a first replay.
+# The check of a first replay would not notice those with a small effect.
 MIXING = {
     "a mean of the tokens": lambda x: x + 1e-3 * x.mean(1, keepdim=True),
     "a softmax of the tokens": lambda x: x.softmax(1),

@@ -63,7 +63,7 @@ def detach_input(model):
     layer_of(model).register_forward_pre_hook(lambda layer, args: (args[0].detach(), *args[1:]))
 
 
-# Each with the replays that the next step has.
+# Each change comes with the number of replays in the step after it.
 CHANGES = {
     "a hook inside": (lambda model: layer_of(model).mlp.register_forward_hook(lambda m, x, y: y * 2), 0),
     "a hook on the layer": (lambda model: layer_of(model).register_forward_hook(lambda m, x, y: y * 2), 1),
@@ -90,7 +90,7 @@ def test_a_change_between_two_replays(name, checkpointing):
 
     def script(model):
         warm_up(model)
-        old = [weight.data for weight in model.parameters()]  # so that no new weight gets an old address
+        old = [weight.data for weight in model.parameters()]  # This keeps new weights from getting old addresses.
         change(model)
         return step(model, dense(9, 5)), len(old)
 

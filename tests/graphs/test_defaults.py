@@ -1,4 +1,4 @@
-"""What models have without being asked: the KV cache that they fill, and the hooks that collect their outputs."""
+"""Replay works with what models have by default: the KV cache, and the hooks that collect their outputs."""
 
 import gc
 import weakref

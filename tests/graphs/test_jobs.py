@@ -24,7 +24,7 @@ from tests.support.activation import activate_afresh
 from tests.support.compare import DEVICE, kernel_calls
 from tests.support.graphs import Graph
 
-LENGTHS = (7, 9, 11, 16, 5)  # all of one size, and the first two are not replayed
+LENGTHS = (7, 9, 11, 16, 5)  # All are in one bucket, and the first two are not replayed.
 CHECKPOINTING = pytest.mark.parametrize("checkpointing", [None, False], ids=["kept", "checkpointed"])
 HALF = 4 * torch.finfo(torch.bfloat16).eps
 

@@ -1,4 +1,4 @@
-"""Sizes, pace and budgets, with no tensor in sight."""
+"""Length buckets, the sampling of the GPU's idleness, and the limits on captures and memory."""
 
 import pytest
 from hypothesis import given
@@ -10,7 +10,7 @@ from liger_autopatch.graphs.policy import Demand, History, Kind, bucket
 
 @pytest.fixture
 def device():
-    """The policy's own thresholds, in place of the forced ones."""
+    """Overrides the fixture that forces replay, so that the policy has its own thresholds."""
 
 
 def test_there_are_four_length_buckets_for_each_doubling():
@@ -34,7 +34,7 @@ def demand_after(answers):
 def test_only_a_gpu_that_mostly_waits_gets_graphs():
     assert demand_after([True] * 7) == policy.NEW
     assert demand_after([True] * 8) is None
-    assert demand_after(([True] * 2 + [False] * 14) * 10) == policy.BUSY  # the first layers follow a wait in any job
+    assert demand_after(([True] * 2 + [False] * 14) * 10) == policy.BUSY  # The first layers are idle in any job.
 
 
 @pytest.mark.parametrize(

@@ -130,7 +130,7 @@ def test_a_capture_that_fails_costs_one_warning(checkpointing, monkeypatch, caps
     fail_captures(monkeypatch, lambda call: call.args[1].sum().item())
     assert_like_eager(five_steps, model_of(layers=2, checkpointing=checkpointing), 0)
     assert capsys.readouterr().err.count("warning") == 1 and "its capture failed" in reasons() and graphs() == 0
-    if DEVICE.type == "cuda":  # the allocator knows that the voided capture is over
+    if DEVICE.type == "cuda":  # The allocator must know that the failed capture is over.
         cached = torch.empty(2**28, device=DEVICE).numel() and torch.cuda.memory_reserved()
         torch.cuda.empty_cache()
         assert torch.cuda.memory_reserved() < cached

@@ -19,7 +19,7 @@ from tests.sweep.training import loss_and_gradients
 
 # In the interpreter the other kernels would take hours, and the other checks cover them.
 KERNELS = "all" if DEVICE.type == "cuda" else "attention"
-LENGTHS = (9, 11, 11, 7)  # the third is captured, whether or not the layer can take bucket padding
+LENGTHS = (9, 11, 11, 7)  # The third is captured, whether or not the layer allows bucket padding.
 FAULTS = ("its capture failed", "first replay")
 
 
@@ -28,7 +28,7 @@ def _dense(model, seed):
 
 
 def _trials(model, reference, make_batch, count):
-    """A graph is lost with the selection, so all of eager's steps come first."""
+    """Changing the selection frees the graphs, so all of the eager steps come first."""
     batches = [make_batch(model, seed=seed) for seed in range(count)]
     with la.disabled(), fp64_tolerated():
         exact = [loss_and_gradients(reference, batch) for batch in batches]
@@ -39,7 +39,7 @@ def _trials(model, reference, make_batch, count):
 
 
 def _differences(trials):
-    """Of the step that captures, and of the next, which has another length."""
+    """The differences in the step that captures, and in the next, which has another length."""
     return pooled_differences(trials) | pooled_differences(trials[1:])
 
 
@@ -54,7 +54,7 @@ def sweep_replayed(model_type, dtype):
     la.deactivate()
     try:
         require_tiny(model_type)
-        model = tiny_model(model_type, dtype=dtype).eval()  # the wider run could not repeat any noise
+        model = tiny_model(model_type, dtype=dtype).eval()  # The wider reference could not repeat any dropout.
         loss_and_gradients(model, _dense(model, 0))
     except Exception as error:
         return Outcome(model_type, NO_STOCK, " ".join(f"{type(error).__name__}: {error}".split())[:160])

@@ -1,7 +1,7 @@
-"""Backward on real tokens, for calls whose padded positions the script may get.
+"""Skips the padding in backward alone, for calls in which the script may read the padded positions.
 
-A layer runs twice: on the needed tokens as usual, and on the spare ones without gradients. No token attends to a spare
-one, so the second run only has to borrow the first run's keys and values. It is differentiated, by running it again,
+A layer runs twice: on the needed tokens as usual, and on the skipped ones without gradients. No token attends to a
+skipped one, so the second run needs only the first run's keys and values. It is differentiated, by running it again,
 only if a gradient other than zero reaches it.
 """
 
@@ -49,17 +49,17 @@ _PLACEHOLDER = torch.empty(0, device="meta")
 class _SplitDecision(NamedTuple):
     spec: FlatSpec
     batch: PaddedBatch
-    mask: Tensor  # attention's, for the batch's own shape
-    expects_gradient: bool  # on the padding, so the spare tokens' run has gradients from the start
-    seed: int | None  # of that run's dropout
+    mask: Tensor  # attention's mask, in the batch's own shape
+    expects_gradient: bool  # If True, the run on the padding has gradients from the start.
+    seed: int | None  # the seed of that run's dropout
 
 
 class _KeySource(NamedTuple):
-    """Under a checkpoint the needed tokens' keys and values are not saved. A rerun computes them again."""
+    """A checkpoint does not save the needed tokens' keys and values. This holds what it takes to compute them again."""
 
-    attended: list[Tensor]  # The first run takes them out.
-    mask: Tensor  # the needed tokens'
-    random_state: Tensor | None  # as their run began
+    attended: list[Tensor]  # the keys and values, until the forward pass has used them
+    mask: Tensor  # the needed tokens' mask
+    random_state: Tensor | None  # the generator's state when their run began
 
 
 class _KeysFound(Exception):
@@ -75,7 +75,7 @@ def _generator(device: torch.device) -> torch.Generator:
 
 
 class _PaddingRun:
-    """The layer on the spare tokens. Backward keeps its inputs, and none of its activations."""
+    """Runs the layer on the skipped tokens. It saves its inputs for backward, and none of its activations."""
 
     key_source: _KeySource | None = None
 
@@ -86,7 +86,7 @@ class _PaddingRun:
         self.call = decision.spec.with_blank_cache(*map_tensors((args, kwargs), lambda _: _PLACEHOLDER))
 
     def __call__(self, layer: nn.Module, tensors: Sequence[Tensor], with_gradients: bool) -> list[Tensor]:
-        """`tensors` are the call's, and then the needed tokens' keys and values. Without those, it returns its own."""
+        """`tensors` are the inputs, then the needed tokens' keys and values. Without those, it returns its own."""
         spec, seed, attended = self.decision.spec, self.decision.seed, tensors[self.count :]
         if self.key_source is not None:
             attended = self._needed_keys(self.key_source, layer, attended)
@@ -99,7 +99,7 @@ class _PaddingRun:
                 return list(found.args)
 
     def _needed_keys(self, key_source: _KeySource, layer: nn.Module, needed: Sequence[Tensor]) -> list[Tensor]:
-        """With a loan, the needed tokens' inputs come in the place of their keys and values."""
+        """The needed tokens' keys and values. Under a checkpoint they are computed again from those tokens' inputs."""
         if key_source.attended:
             self.key_source = key_source._replace(attended=[])
             return key_source.attended
@@ -113,7 +113,7 @@ class _PaddingRun:
         return found
 
     def _attend(self, attended: Iterator[Tensor], args: Args, kwargs: Kwargs) -> tuple[Tensor, None]:
-        """In the batch's own shape, since stock lets a query that sees no key attend to its whole row."""
+        """Attends in the batch's own shape, since stock lets a query that sees no key attend to its whole row."""
         (module, q, k, v, _, *others), batch = args, self.decision.batch
         q = batch.merge(q.new_zeros(()).expand(*q.shape[:2], len(batch.needed), q.shape[3]), q, 2)
         k, v = (batch.merge(next(attended), skipped, 2) for skipped in (k, v))
@@ -143,14 +143,14 @@ class _PaddingRun:
         self.decision.batch.count_differentiated()
         self.splitter.expecting[self.layer] = EXPECTING_CALLS
         given, values = tensors[: len(tensors) - len(weights)], tensors[len(tensors) - len(weights) :]
-        if torch.is_grad_enabled():  # `create_graph`
+        if torch.is_grad_enabled():  # This is a backward pass with `create_graph`.
             values = [
                 joined(x, weight) if weight.requires_grad else x for x, weight in zip(values, weights, strict=True)
             ]
 
         def run(*aliases: Tensor) -> list[Tensor]:
             replaced = dict(zip(map(id, weights), aliases[len(given) :], strict=True))
-            with _torch.disable_dispatch_modes():  # Under one, stock code would run, and draw other masks.
+            with _torch.disable_dispatch_modes():  # Under a mode, stock code would run and draw other masks.
                 return self(with_tensors_replaced(layer, replaced), aliases[: len(given)], True)
 
         return differentiate(run, [*given, *values], needs, grads)
@@ -182,7 +182,7 @@ class _LazyBackward(torch.autograd.Function):
                 )
             found = ctx.run.gradients(ctx.layer, (*tensors, *ctx.weights), needs, grads)
         hide_from_hooks(ctx, ctx.is_leaf)
-        if not _torch.is_graph_kept():  # the node lives for as long as the script keeps its loss
+        if not _torch.is_graph_kept():  # The node lives for as long as the script keeps its loss.
             ctx.run = ctx.layer = ctx.weights = None
         return None, None, None, *found
 
@@ -195,10 +195,10 @@ def _batch_of(args: Args, kwargs: Kwargs) -> PaddedBatch | None:
 
 
 class Splitter(Checkpointing):
-    """For all the layers that have one `forward`."""
+    """Splits calls into needed and skipped tokens, for all the layers that share a `forward`."""
 
     kernel = "unpad"
-    includes = ("residual_norm", "shared_input")  # the calls that it makes get them
+    includes = ("residual_norm", "shared_input")  # The calls that it makes get these kernels.
 
     def __init__(self, patched: PatchedFunction, pattern: Pattern, plans: LayerPlans) -> None:
         self.patched, self.pattern, self.plans = patched, pattern, plans
@@ -250,7 +250,7 @@ class Splitter(Checkpointing):
         return _SplitDecision(spec, batch, mask, expects_gradient, seed)
 
     def _expects_gradient(self, layer: nn.Module) -> bool:
-        """This changes the rounding, so it is never expected under deterministic algorithms."""
+        """Expecting a gradient changes the rounding, so deterministic algorithms turn it off."""
         left = self.expecting.pop(layer, 0)
         if left > 1:
             self.expecting[layer] = left - 1
@@ -259,7 +259,7 @@ class Splitter(Checkpointing):
     def _run(self, decision: _SplitDecision, args: Args, kwargs: Kwargs, is_checkpointed: bool) -> object:
         spec, batch, run = decision.spec, decision.batch, _PaddingRun(self, decision, args, kwargs)
         tensors = tensors_of(args, kwargs)
-        tensors[spec.is_mask.index(True)] = decision.mask  # an offloaded mask comes back as an ordinary tensor
+        tensors[spec.is_mask.index(True)] = decision.mask  # An offloaded mask comes back as a plain tensor.
         needed, skipped = spec.parts(tensors, batch, with_skipped=True)
 
         def merge(first: Tensor, second: Tensor, dim: int = 1) -> Tensor:

@@ -1,4 +1,4 @@
-"""One model call's padding: which of it is needed, and the account of what was skipped."""
+"""Finds the padded positions that a model's head reads, and counts the skipped ones for the report."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from liger_autopatch.core.dispatch.health import Health
 from liger_autopatch.integrations.sharding import FSDP, is_defined_in
 
 IGNORED = -100
-# From the mask's shape, the model's arguments and its padding token's id: the positions that a head reads.
+# Given the mask's shape, the model's arguments and the padding token's id, this finds the positions that a head reads.
 Reads: TypeAlias = Callable[[torch.Size, Mapping[str, object], int | None], Tensor]
 
 
@@ -41,7 +41,7 @@ def first_column(shape: torch.Size, arguments: Mapping[str, object], pad_id: int
 
 
 def last_token(shape: torch.Size, arguments: Mapping[str, object], pad_id: int | None) -> Tensor:
-    """Classifiers on a decoder find it by the ids, which need not agree with the mask."""
+    """A classifier on a decoder finds its last token by the ids, which need not agree with the mask."""
     ids, columns = _for_each_token(arguments, "input_ids", shape), torch.arange(shape[1], device="cpu")
     if ids is None or pad_id is None:
         return (columns == shape[1] - 1).expand(shape)
@@ -60,8 +60,8 @@ class PaddedBatch(Padding):
     ) -> None:
         super().__init__(real, needed, device)
         self.health = health
-        self.is_worth_splitting = is_worth_splitting  # to skip in backward alone would save more than it costs
-        self.reason: str | None = None  # why a layer kept its padding
+        self.is_worth_splitting = is_worth_splitting  # It is True if skipping in backward alone would save time.
+        self.reason: str | None = None  # the reason why a layer kept its padding
         self.is_skipped = False
 
     def watch_hooks(self, x: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""Who gets a model's results. The stack shows that even where TRL or PEFT has put its own `forward` on a model."""
+"""Finds who gets a model's results from the stack, which works even where TRL or PEFT has replaced its `forward`."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from liger_autopatch.core.dispatch.scope import Kwargs
 from liger_autopatch.integrations import bodies, trainer
 from liger_autopatch.integrations.models import is_model_class
 
-# The code that may stand between a model and its caller. It hands results on, and at most casts them or hooks backward.
+# This code may stand between a model and its caller. It passes results on, and at most casts them or hooks backward.
 _PASS_THROUGH_PACKAGES = (
     "torch.nn.modules.module", "torch.nn.parallel.distributed", "torch.distributed.fsdp", "torch.amp",
     "accelerate.utils.operations", "deepspeed.runtime.engine", "deepspeed.utils.nvtx",
@@ -28,8 +28,8 @@ class Root(NamedTuple):
     """The outermost call of a model that leads to this point through nothing but the libraries' own code."""
 
     model: nn.Module
-    arguments: Kwargs  # by name
-    keeps_only_loss: bool  # its caller is known to drop the other results
+    arguments: Kwargs  # all of the arguments, by name
+    keeps_only_loss: bool  # Its caller is known to drop the other results.
 
 
 def _module_of(frame: FrameType) -> str:
@@ -67,7 +67,7 @@ def _keeps_only_loss(frame: FrameType | None) -> bool:
 
 
 def find_root() -> Root | None:
-    """None if the script has called `forward` itself."""
+    """Returns None if the script has called `forward` directly."""
     frame: FrameType | None = sys._getframe(1)
     found = None
     while frame is not None and bodies.is_library(_module_of(frame)) and _module_of(frame) != trainer.MODULE:

@@ -1,4 +1,4 @@
-"""torch's `checkpoint`, inside a model that skips its padding."""
+"""Wrappers for torch's `checkpoint` inside a model that skips its padding."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class _AroundCheckpoint(OwnPlan, Wrapper):
 
 
 class FlatInputs(_AroundCheckpoint):
-    """The checkpoint then keeps and recomputes only the flat row, and replay can do without the checkpoint."""
+    """Flattens a layer's inputs before its checkpoint, which then saves and recomputes only the flat row."""
 
     def find(self, args: Args, kwargs: Kwargs) -> FlatInputs | None:
         skipping = current.skipping
@@ -45,7 +45,7 @@ class FlatInputs(_AroundCheckpoint):
 class MasksNotSaved(_AroundCheckpoint):
     """Keeps the mask out of a reentrant checkpoint's saved tensors while those are offloaded.
 
-    It could come back as an ordinary tensor. The second run would then keep the padding, and draw other dropout masks.
+    It could come back as a plain tensor. The second run would then keep the padding, and draw other dropout masks.
     """
 
     def find(self, args: Args, kwargs: Kwargs) -> MasksNotSaved | None:

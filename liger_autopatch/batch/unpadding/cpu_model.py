@@ -1,7 +1,8 @@
-"""A model's twin: the same modules and settings on the CPU, with stand-ins for its weights and no hook of the script's.
+"""Copies a model to the CPU for a dry run, with fake weights and none of the script's hooks.
 
 Whether padding reaches a result is a property of the code. Random weights show it where trained or zero ones could hide
-it, and need no GPU and no other rank. A stand-in takes next to no memory, and a product with one is of low rank.
+it, and need no GPU and no other rank. A fake weight is a strided view of a few random numbers, so it takes almost no
+memory, and a matmul with one is replaced by a low-rank matmul.
 """
 
 from __future__ import annotations
@@ -29,8 +30,8 @@ from liger_autopatch.layer.plan import KeepsPlans
 RANK = 32
 _SUMS = frozenset({"add", "radd", "iadd", "sub", "rsub", "isub"})
 _MATMULS = frozenset({"mm", "addmm", "matmul", "__matmul__"})
-_OFFSETS = 4096  # stand-ins start at different places in shared random numbers, so that few are alike
-_LARGEST_COPY = 2**20  # elements; a larger table of floats gets a stand-in too
+_OFFSETS = 4096  # Fake weights start at different offsets in shared random numbers, so that few are alike.
+_LARGEST_COPY = 2**20  # A float buffer with more elements is replaced by a fake weight too.
 _NO_NUMBERS = torch.empty(0, dtype=torch.float32, device="cpu")
 _TABLES = {name: type(x) for name, x in vars(nn.Module()).items() if isinstance(x, dict)}  # Most of them hold hooks.
 
@@ -41,8 +42,8 @@ class CpuModel(ModuleCopier):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.generator = torch.Generator().manual_seed(0)
-        self._numbers: dict[float, Tensor] = {}  # by their scale
-        self._storages: dict[int, Tensor] = {}  # of the matrices' stand-ins, by address
+        self._numbers: dict[float, Tensor] = {}  # The key is their scale.
+        self._storages: dict[int, Tensor] = {}  # the fake matrices' storages, by address
         self._made = 0
         self._shapes = sharding.flattened_shapes(model)
         self.copy(model)
@@ -68,7 +69,7 @@ class CpuModel(ModuleCopier):
         return type(x) is Tensor and x.untyped_storage().data_ptr() in self._storages
 
     def matmul(self, x: Tensor, weight: Tensor, width: int) -> Tensor:
-        """In the place of the product of `x` and a stand-in, with `width` columns."""
+        """A low-rank substitute for the matmul of `x` and a fake weight, with `width` columns."""
         depth, offset = x.shape[-1], int(weight.storage_offset())
         down = self._random(depth * RANK, 1.0, offset).view(depth, RANK)
         up = self._random(RANK * width, 1.0, 7 * offset + 1).view(RANK, width)
@@ -98,7 +99,7 @@ class CpuModel(ModuleCopier):
         return value
 
     def _function(self, function: Any) -> Any:
-        """A `forward` that accelerate or TRL has put on a module holds the module's own, which must be the twin's."""
+        """A `forward` from accelerate or TRL refers to the original module, so it is rebound to the copy."""
         while package_of(function) in ("accelerate", "torch") and hasattr(function, "__wrapped__"):
             function = function.__wrapped__  # These only cast and move tensors.
         if isinstance(function, types.MethodType):
@@ -131,12 +132,12 @@ class CpuModel(ModuleCopier):
         if state.get("gradient_checkpointing"):
             state["gradient_checkpointing"] = False
         if type(state.get("chunk_size")) is int and any(isinstance(self.copy(x), nn.Conv1d) for x in module.children()):
-            state["chunk_size"] = min(state["chunk_size"], 8)  # a scan's memory grows with its square
+            state["chunk_size"] = min(state["chunk_size"], 8)  # A scan's memory is quadratic in it.
 
     @staticmethod
     @contextlib.contextmanager
     def with_cheap_experts(layer: nn.Module) -> Iterator[None]:
-        """Only for a while, since a layer that holds such a module has no plan."""
+        """Replaces experts by the identity, but only in this block, since a layer with such a module has no plan."""
         found = [
             x for x in layer.modules() if (patched := patched_forward(x)) and experts.has_implementations(patched.stock)
         ]
@@ -148,12 +149,13 @@ class CpuModel(ModuleCopier):
 
 
 class DryRunMode(KeepsPlans):
-    """Draws no random numbers, and multiplies by stand-ins cheaply."""
+    """Makes a dry run repeatable and cheap: it draws no random numbers, and uses low-rank matmuls."""
 
     def __init__(self, model: CpuModel) -> None:
         super().__init__()
         self.model = model
-        self.terms: list[Tensor] = []  # the scalars that are added up, since a small one may leave no trace in a loss
+        # Scalars that are added up are compared too, since a small one may leave no trace in the loss.
+        self.terms: list[Tensor] = []
 
     def __torch_function__(self, func: Any, types: object, args: Args = (), kwargs: Kwargs | None = None) -> Any:
         name, kwargs, model = getattr(func, "__name__", ""), kwargs or {}, self.model
@@ -161,7 +163,7 @@ class DryRunMode(KeepsPlans):
             self.terms += [x.clone() for x in args if isinstance(x, Tensor) and not x.ndim]
         if func is F.dropout:
             return args[0]
-        if func is torch.rand:  # A model that may drop a layer now drops them all, which the trial notices.
+        if func is torch.rand:  # A model that may drop a layer now drops them all, which the dry run notices.
             return func(*args, **kwargs).zero_()
         if func is F.linear and len(args) > 1 and model.is_fake_weight(args[1]):
             return model.matmul(args[0], args[1], args[1].shape[0])

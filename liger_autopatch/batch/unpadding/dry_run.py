@@ -1,10 +1,10 @@
-"""Shows that none of a model call's kept results depends on its padding, before that call runs.
+"""Shows, before a model call runs, that none of the results that its caller keeps depends on the padding.
 
-The model's twin runs a short padded batch, with each layer replaced by fixed random results. Then it runs again with
-those results as `skipping` would hand them on. If what the caller keeps has the same bits, the code around the layers
-drops the padding. That the layers keep it from the real tokens follows from their plans.
+A CPU copy of the model (`cpu_model.py`) runs a short padded batch, with each layer replaced by fixed random results.
+Then it runs again with those results as `skipping.py` would pass them on. If what the caller keeps has the same bits,
+the code around the layers ignores the padding. The layers' plans show that they keep it from the real tokens.
 
-A short batch stands for all others only in the libraries' own code, so any other code ends the trial.
+A short batch stands for all others only in the libraries' own code, so any other code ends the dry run.
 """
 
 from __future__ import annotations
@@ -48,7 +48,7 @@ RETURNS_PADDING = harmless("the script gets its padded positions, so forward com
 _REAL = torch.tensor([[1, 1, 1, 0, 0, 0, 0], [0, 0, 1, 1, 0, 0, 0], [1, 1, 0, 0, 0, 0, 0]], device="cpu").bool()
 _LABELLED = torch.tensor([[0, 1, 1, 0, 0, 0, 0], [0, 0, 1, 1, 0, 0, 0], [0, 1, 0, 0, 1, 0, 0]], device="cpu").bool()
 _NOT_PAD_ID = torch.tensor([[1, 1, 1, 0, 0, 0, 0], [0, 0, 1, 1, 0, 1, 0], [1, 1, 0, 0, 0, 0, 0]], device="cpu").bool()
-_ROUNDING = 1e-5  # of one token after one layer in fp32
+_ROUNDING = 1e-5  # the relative error of one token after one layer in fp32
 _HEADS: tuple[tuple[Reads, ...], ...] = (
     (before_labelled,), (last_token,), (first_column,), (labelled,), (labelled, first_column),
 )  # fmt: skip
@@ -56,10 +56,10 @@ _HEADS: tuple[tuple[Reads, ...], ...] = (
 
 class Proof(NamedTuple):
     steps: tuple[LayerStep, ...]
-    heads: tuple[Reads, ...]  # they find the padded positions that the model does read
+    heads: tuple[Reads, ...]  # These find the padded positions that the model does read.
     has_scans: bool
-    scans_ignore_padding: bool  # they give a row's first real token the state of a new row
-    functions: tuple[tuple[dict, str, object], ...]  # the globals by which it called the code that ran
+    scans_ignore_padding: bool  # The scans give a row's first real token the state of a new row.
+    functions: tuple[tuple[dict, str, object], ...]  # the globals through which the dry run called its code
 
     def holds(self) -> bool:
         return all(scope.get(name) is function for scope, name, function in self.functions)
@@ -133,11 +133,11 @@ class _DryRun:
         self.arguments = _short_arguments(root.arguments, self.cpu_model, self.pad_id)
         self.names, self.mode = names, DryRunMode(self.cpu_model)
         self.calls: list[_RecordedCall] = []
-        self.at = 0  # counts the layers' calls in a run
-        self.padding: Padding | None = None  # None in the first run
+        self.at = 0  # the number of layer calls so far in this run
+        self.padding: Padding | None = None  # It is None in the first run.
         self.has_scans, self.scans_ignore_padding = False, True
         self.functions: dict[object, tuple[dict, str, object]] = {}
-        self._buffers: list[tuple[Tensor, int]] = []  # as the first layer is called
+        self._buffers: list[tuple[Tensor, int]] = []  # the buffers' versions at the first layer's call
         self._foreign: Declined | None = None
         self._plans: dict[PatchedFunction, LayerPlans] = {}
         self._examples: dict[LayerPlan, tuple[object, list[Tensor]]] = {}
@@ -169,7 +169,7 @@ class _DryRun:
             raise self._foreign
 
     def _layer(self, layer: nn.Module, /, *args: Any, **kwargs: Any) -> object:
-        sys.setprofile(None)  # a layer's code may be anyone's, since its plan shows all that it does
+        sys.setprofile(None)  # A layer's code may be anyone's, since its plan shows all that it does.
         if not self.at:
             self._buffers = self._buffer_versions()
         if self.padding is None:
@@ -245,7 +245,7 @@ class _DryRun:
         return self.cpu_model.normal(*x.shape) if x.is_floating_point() else torch.arange(x.numel()).view_as(x) % 2
 
     def _run(self) -> list[object]:
-        """What the caller keeps."""
+        """Runs the model, and returns what its caller keeps."""
         self.at, self.mode.terms, state = 0, [], random.getstate()
         try:
             with self.mode:
@@ -253,7 +253,7 @@ class _DryRun:
                 result = self.cpu_model.copy(self.root.model)(**map_tensors(self.arguments, Tensor.clone))
         finally:
             sys.setprofile(None)
-        if self._foreign is not None:  # the model's code has caught it
+        if self._foreign is not None:  # The model's code has caught the exception.
             raise self._foreign
         if random.getstate() != state:
             random.setstate(state)
@@ -304,5 +304,5 @@ def prove(root: Root, model: nn.Module, names: set[str]) -> Proof | str:
         return in_fresh_thread(functools.partial(_prove_in_thread, root, model, running.scope.kernels, names))
     except Declined as reason:
         return str(reason)
-    except Exception as error:  # code unlike any that was foreseen must still train
-        return with_cause("its trial on a short batch failed", error)
+    except Exception as error:  # Training must go on, whatever the model's code has raised.
+        return with_cause("its dry run on a short batch failed", error)

@@ -1,4 +1,4 @@
-"""Proves from a layer's plan that it computes the same for a token in one long row as in its padded batch."""
+"""Proves from a layer's plan that a token gets the same result in a flat row as in its padded batch."""
 
 from __future__ import annotations
 
@@ -35,18 +35,18 @@ _specs: weakref.WeakKeyDictionary[LayerPlan, FlatSpec | str] = weakref.WeakKeyDi
 
 class FlatInput(NamedTuple):
     token_dims: list[int]
-    has_rows: bool  # its first dimension counts them
+    has_rows: bool  # Its first dimension counts the batch's rows.
     is_read: bool
     is_mask: bool
 
     def placeholder(self, x: Tensor, tokens: int) -> Tensor:
-        """For a tensor that only the plan's guards look at."""
+        """A tensor with the flat shape and no values, for the plan's guards to look at."""
         shape = [tokens if dim in self.token_dims else size for dim, size in enumerate(x.shape)]
         shape[: self.has_rows] = [1] * self.has_rows
         return torch.empty((), dtype=x.dtype, device=x.device, requires_grad=x.requires_grad).expand(shape)
 
     def parts(self, x: Tensor, batch: PaddedBatch, with_skipped: bool) -> list[Tensor]:
-        """Its values for the needed tokens, and perhaps for the spare ones."""
+        """The flat row of `x` for the needed tokens, and perhaps that for the skipped ones."""
         if not self.is_read:
             return [self.placeholder(x, len(places)) for places in (batch.needed, batch.skipped)[: 1 + with_skipped]]
         if self.is_mask:
@@ -91,7 +91,7 @@ class FlatSpec(LayerSpec):
             raise Declined("a padded position that has a loss sees no key, and so attends to all the padding")
 
     def parts(self, tensors: Sequence[Tensor], batch: PaddedBatch, with_skipped: bool) -> list[Sequence[Tensor]]:
-        """A call's tensors for the needed tokens, and perhaps for the spare ones."""
+        """A call's tensors for the needed tokens, and perhaps for the skipped ones."""
         parts = [use.parts(x, batch, with_skipped) for x, use in zip(tensors, self.inputs, strict=True)]
         return list(zip(*parts, strict=False))
 
@@ -104,7 +104,7 @@ class FlatSpec(LayerSpec):
 
 
 def _require_rows_apart(node: Node, tokens: Tokens) -> None:
-    """`LayerSpec` has shown that positions do not mix. A flat row has lost the rows, so those must not either."""
+    """`LayerSpec` has shown that positions do not mix. A flat row also needs the batch's rows not to mix."""
     if node.op == "attention":
         if not isinstance(read_by_attention(node)[4], Node):
             raise Declined("its attention is not given the padding mask")
@@ -115,7 +115,7 @@ def _require_rows_apart(node: Node, tokens: Tokens) -> None:
         return next((dim for dim, size in enumerate(x.shape) if size and size % tokens.batch == 0), None)
 
     def layout(x: Tensor) -> int | None:
-        """What the operation must keep: for a reshape the values between two rows, and otherwise the rows' number."""
+        """What the operation must keep: the values in a row for a reshape, and otherwise the number of rows."""
         if (dim := rows_in(x)) is None:
             return None
         return x.shape[dim:].numel() if node.op in RESHAPING else x.shape[dim]
@@ -159,7 +159,7 @@ def row_numbers(mask: Tensor) -> Tensor:
 
 
 def find_spec(plans: LayerPlans, args: Args, kwargs: Kwargs) -> tuple[LayerPlan, FlatSpec]:
-    """For a call in the batch's own shape. Router logits are left out of the plan, and to the caller."""
+    """The plan and spec for a call in the batch's own shape. The caller has to deal with router logits."""
     with collecting({ROUTER_LOGITS: None}):
         plan = plans.find(args, kwargs)
     if isinstance(plan, NoPlan):
@@ -183,7 +183,7 @@ def prove_call(
     kwargs: Kwargs,
     *lengths: int,
 ) -> None:
-    """That a call whose plan has a FlatForm can run on flat rows of these lengths."""
+    """Raises Declined unless this call, whose plan has a FlatSpec, can run on flat rows of these lengths."""
     spec, tensors = _specs[plan], tensors_of(args, kwargs)
     assert isinstance(spec, FlatSpec)
     spec.require_fit(tensors, batch)
@@ -198,7 +198,7 @@ def prove_call(
 
 
 def _verify(patched: PatchedFunction, spec: FlatSpec, batch: PaddedBatch, args: Args, kwargs: Kwargs) -> None:
-    """For `LIGER_VERIFY`: stock's layer on the flat row, against stock's layer on the batch."""
+    """For `LIGER_VERIFY`, compares stock's layer on the flat row with stock's layer on the batch."""
 
     def run(layer: nn.Module, tensors: Sequence[Tensor]) -> Tensor:
         given, named = spec.with_blank_cache(*with_tensors(args, kwargs, tensors))
@@ -221,5 +221,5 @@ def _verify(patched: PatchedFunction, spec: FlatSpec, batch: PaddedBatch, args: 
 
 
 def _dense(x: Tensor) -> Tensor:
-    """A copy, so that the script's own mask does not hold its square from now on."""
+    """Builds the dense mask from a copy, so that the script's own deferred mask does not keep it in memory."""
     return x if (recipe := recipe_of(x)) is None else plain(defer(recipe, x.dtype))  # type: ignore[return-value]

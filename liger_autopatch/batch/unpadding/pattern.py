@@ -1,4 +1,4 @@
-"""A model that is given a padding mask. Each call chooses how its layers will skip the padding."""
+"""Wraps a model that is given a padding mask, and chooses at each call how its layers will skip the padding."""
 
 from __future__ import annotations
 
@@ -36,24 +36,24 @@ from .skipping import Skipping, current
 LEAST_SHARE = 0.05
 # Adapters multiply a model's modules, and so the CPU's work. Each pair is for a model without them, and with them.
 LEAST_TOKENS = 128, 512  # That many must be skipped, to repay the 1.5 or 5 ms that it costs the CPU.
-# To skip in backward alone, each layer's Python runs twice, in 8 or 13 ms on a slow CPU. An H200 takes that long over
-# a layer once the batch's tokens, times the square of the model's width, reach this.
+# To skip in backward alone, each layer's Python runs twice, in 8 or 13 ms on a slow CPU. An H200 takes that long for a
+# layer once the batch's tokens, times the square of the model's width, reach this.
 LEAST_WORK_IN_BACKWARD = 6e10, 10e10
 LEAST_SHARE_IN_BACKWARD = 0.25
-MOST_DRY_RUNS = 32  # a model that changes at every call is left alone
+MOST_DRY_RUNS = 32  # A model that changes at every call is left alone.
 _TOO_SMALL = harmless("the batch has too little padding to gain from it")
 
 
 class _Enclosing(threading.local):
     is_in_model = False
-    mask: object = None  # that of the nearest model which has one
+    mask: object = None  # the mask of the nearest enclosing model
 
 
 _enclosing = _Enclosing()
 
 
 def _kind(name: str, value: object, shape: torch.Size) -> Hashable:
-    """Calls whose arguments have the same kinds share a trial."""
+    """Calls whose arguments have the same kinds share a dry run."""
     if isinstance(value, Tensor):
         return value.ndim, value.is_floating_point(), value.shape[:2] == shape
     is_setting = isinstance(value, Number | str | slice) and name != "num_items_in_batch"
@@ -61,12 +61,12 @@ def _kind(name: str, value: object, shape: torch.Size) -> Hashable:
 
 
 class _ProofCache:
-    """What is known about the calls of one root. It holds no reference to it."""
+    """The results of one model's dry runs. It holds no reference to the model."""
 
     def __init__(self) -> None:
         self.proofs: dict[Hashable, dry_run.Proof | str] = {}
-        self.names: set[str] = set()  # Those that the tried code mentions. No other attribute can change a proof.
-        self.returning_padding: set[Hashable] = set()  # kinds of call that are not worth a fingerprint
+        self.names: set[str] = set()  # Only attributes that the dry runs' code names can change a proof.
+        self.returning_padding: set[Hashable] = set()  # These kinds of call are not worth a fingerprint.
 
     def find(self, root: Root, model: nn.Module, mask: Tensor) -> dry_run.Proof | str:
         if root.arguments.get("attention_mask") is not mask:
@@ -151,7 +151,7 @@ class ModelPlan(Wrapper):
     def _proof(self, root: Root | None, model: nn.Module, mask: Tensor) -> dry_run.Proof | None:
         if root is None:
             found: dry_run.Proof | str = "its `forward` is called directly, so forward computes the padding"
-        elif getattr(root.model, "_is_replica", False):  # Each step's new replicas would need new trials.
+        elif getattr(root.model, "_is_replica", False):  # DataParallel's replicas are new at every step.
             found = dry_run.RETURNS_PADDING
         else:
             found = self.proofs.setdefault(root.model, _ProofCache()).find(root, model, mask)

@@ -1,6 +1,6 @@
-"""Padding that is never computed, in a model call whose trial has shown that no result depends on it.
+"""Never computes the padding, in a model call whose dry run has shown that no result depends on it.
 
-The first layer takes the needed tokens out of the batch, the layers hand that one row on, and the last puts it back.
+The first layer takes the needed tokens out of the batch, the layers pass that flat row on, and the last puts it back.
 """
 
 from __future__ import annotations
@@ -30,30 +30,31 @@ from .flat import find_spec, prove_call, row_numbers, tensors_of, with_tensors
 
 
 class LayerStep(NamedTuple):
-    """One call of a layer, as the trial saw it."""
+    """One call of a layer, as the dry run saw it."""
 
-    layer: int  # its id
+    layer: int  # the layer's id
     patched: PatchedFunction
-    group: int  # the same for layers that share a plan
+    group: int  # Layers that share a plan have the same group.
     takes_documents: bool
-    stays_flat: bool  # only the next layer uses its hidden states
+    stays_flat: bool  # Only the next layer uses its hidden states.
 
 
 class _FlatCall(NamedTuple):
     batch: PaddedBatch
-    others: Sequence[Tensor] | None  # the call's tensors after the hidden states, flat; None to run in full
+    others: Sequence[Tensor] | None  # the flat tensors after the hidden states, or None to keep the padding
     documents: Tensor | None
     stays_flat: bool
 
 
 class Skipping:
-    """One model call."""
+    """Follows one model call through the steps that its dry run saw."""
 
     def __init__(self, batch: PaddedBatch, steps: Sequence[LayerStep], layers: LayerPattern) -> None:
         self.batch, self.steps, self.layers, self.at = batch, steps, layers, 0
         self.with_gradients = torch.is_grad_enabled()
-        self.is_inside = False  # a layer is running on what it was given here
-        # By a group and a tensor's id: that tensor, which keeps the id taken, and its flat form.
+        self.is_inside = False  # It is True while a layer runs on the arguments that were prepared here.
+        # The key is a group and a tensor's id. The value is that tensor, so that its id is not reused, and its flat
+        # row.
         self._flat: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}
         self._refused: set[int] = set()
 
@@ -73,7 +74,7 @@ class Skipping:
             try:
                 self._prove(step, layer, args, kwargs)
             except Unsupported as reason:
-                # The trial has shown that this layer keeps the padding from the real tokens, so it can run in full.
+                # The dry run has shown that padding cannot reach this layer's real tokens, so it can run in full.
                 self.batch.reason = str(reason)
                 self._refused.add(step.group)
                 self.steps = self.steps if self.batch.is_skipped else ()
@@ -85,7 +86,7 @@ class Skipping:
         return _FlatCall(self.batch, flat, documents, step.stays_flat)
 
     def _prove(self, step: LayerStep, layer: nn.Module, args: Args, kwargs: Kwargs) -> None:
-        """The trial could not know the batch's sizes, which may lead a layer's code another way."""
+        """The dry run could not know the batch's sizes, which may send a layer's code down another path."""
         require_eager()
         if torch.is_grad_enabled() != self.with_gradients:
             raise Declined("its layers are checkpointed by code that would not repeat the choice of tokens")
@@ -123,7 +124,7 @@ def run_flat_call(flat_call: _FlatCall, proceed: Proceed, args: Args, kwargs: Kw
     routed = collected_outputs().get(ROUTER_LOGITS, [])
     earlier = len(routed)
     try:
-        if skipping is not None:  # a checkpoint's recomputation comes after the model's call
+        if skipping is not None:  # A checkpoint's recomputation comes after the model's call.
             skipping.is_inside = True
         result = proceed(args, kwargs)
     finally:
@@ -138,7 +139,7 @@ def run_flat_call(flat_call: _FlatCall, proceed: Proceed, args: Args, kwargs: Kw
 
 class SkippingPattern(OwnPlan, Replacement):
     kernel, kernels, helps_decoding = "unpad", ("unpad",), False
-    includes = ("residual_norm", "shared_input")  # the call that it makes gets them
+    includes = ("residual_norm", "shared_input")  # The call that it makes gets these kernels.
 
     def claims(self, patched: PatchedFunction, module: nn.Module) -> bool:
         return is_layer(module)

@@ -1,4 +1,4 @@
-"""`LIGER_VERIFY`: a kernel against stock, on copies of a call's own inputs, by the accuracy rule."""
+"""`LIGER_VERIFY`: compares a kernel with stock on copies of a call's inputs, measuring both against a wider dtype."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class WrongResult(Exception):
 
 
 class _WithoutDropout(TorchFunctionMode):
-    """A mask depends on the dtype, so the wider reference would draw another."""
+    """Turns dropout off. Its mask depends on the dtype, so the wider reference would draw another."""
 
     def __torch_function__(
         self, func: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
@@ -44,7 +44,7 @@ class _WithoutDropout(TorchFunctionMode):
 
 
 class KeepingFp64(TorchFunctionMode):
-    """Stock's own `.float()` would give the reference stock's errors, and make a more exact kernel look wrong."""
+    """Ignores casts down to fp32. They would give the reference stock's errors, so an exact kernel would look wrong."""
 
     def __torch_function__(
         self, func: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
@@ -53,12 +53,12 @@ class KeepingFp64(TorchFunctionMode):
             kwargs = {name: value for name, value in kwargs.items() if name != "dtype"}
         result = func(*args, **(kwargs or {}))
         is_cast = func in (Tensor.float, Tensor.to, Tensor.type) and getattr(result, "dtype", None) == torch.float32
-        # Integers are widened too: positions, say, go on to a product with frequencies that have stayed in fp64.
+        # Integers are widened too, since positions may go into a matmul with frequencies that have stayed in fp64.
         return args[0].double() if is_cast and args[0].dtype not in DTYPES else result
 
 
 class _ArgumentCopier(ModuleCopier):
-    """The arguments again, cut off from the user's autograd graph and hooks, and widened if `dtype` is given."""
+    """Copies arguments without the user's autograd graph and hooks, and widens them if `dtype` is given."""
 
     def __init__(self, dtype: torch.dtype | None, differentiable: bool) -> None:
         super().__init__()
@@ -99,14 +99,14 @@ class _ArgumentCopier(ModuleCopier):
 def _results(
     function: Function, args: Args, differentiable: bool, dtype: torch.dtype | None = None
 ) -> list[Tensor | None]:
-    """Outputs, then the gradients of a fixed random combination of them."""
+    """Returns the outputs, and then the gradients of a fixed random combination of them."""
     copies = _ArgumentCopier(dtype, differentiable)
     outputs: list[Tensor] = [y for y in leaves_of(function(*map_leaves(args, copies))) if isinstance(y, Tensor)]
     ends = [y for y in outputs if y.requires_grad]
     if not ends or not copies.leaves:
         return [*outputs]
     generator = torch.Generator(ends[0].device).manual_seed(0)
-    # Values that every dtype holds exactly.
+    # Every dtype holds these values exactly.
     seeds = [
         torch.randint(1, 17, y.shape, generator=generator, device=y.device).sub(8.5).div(8).to(y.dtype) for y in ends
     ]
@@ -122,7 +122,7 @@ def _first_floats(args: Args) -> Tensor:
 def _compare(
     health: Health, kernel: Function, stock: Function, args: Args, differentiable: bool, is_scan: bool
 ) -> None:
-    """Stock's scans compute in fp32 whatever they are given, and there lose the gradient of a strong decay."""
+    """A scan's reference is always fp64, since stock's scans use fp32 and lose the gradient of a strong decay."""
     entry, first = health.entry, _first_floats(args)
     ours, theirs = _results(kernel, args, differentiable), _results(stock, args, differentiable)
     with _torch.disable_autocast():
@@ -153,7 +153,7 @@ def is_due(health: Health) -> bool:
 
 
 def check(health: Health, kernel: Function, stock: Function, args: Args, is_scan: bool = False) -> None:
-    """Raise WrongResult if they differ. Nothing of the user's is changed: no gradient, random stream or hook."""
+    """Raises WrongResult if they differ. It leaves the user's gradients, hooks and random state as they were."""
     cuda = [leaf.device for leaf in leaves_of(args) if isinstance(leaf, Tensor) and leaf.is_cuda][:1]
     if checking.is_on() or (cuda and torch.cuda.is_current_stream_capturing()):
         return
@@ -162,7 +162,8 @@ def check(health: Health, kernel: Function, stock: Function, args: Args, is_scan
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.set_grad_enabled(differentiable))
         stack.enter_context(torch.random.fork_rng(cuda))
-        stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x))  # not a checkpoint's
+        # These hooks keep an enclosing checkpoint from seeing what is saved here.
+        stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x))
         stack.enter_context(_WithoutDropout())
         stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
         torch.set_autocast_cache_enabled(False)
@@ -170,13 +171,13 @@ def check(health: Health, kernel: Function, stock: Function, args: Args, is_scan
         try:
             _compare(health, kernel, stock, args, differentiable, is_scan)
         except (Unsupported, KernelError):
-            return  # the real call meets this too, and reports it
+            return  # The real call will raise this too, and report it.
         except WrongResult:
             entry.verified_calls += 1
             raise
         except torch.OutOfMemoryError:
             entry.note(_NO_MEMORY)
-        except Exception as error:  # such as weights that are offloaded or sharded until their own call
+        except Exception as error:  # Weights may be offloaded or sharded until their own module is called.
             entry.note(reporting.with_cause(reporting.NOT_VERIFIED, error))
         else:
             entry.verified_calls += 1
