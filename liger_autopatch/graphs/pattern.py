@@ -21,7 +21,7 @@ from liger_autopatch.integrations import caches
 from liger_autopatch.layer import eager
 from liger_autopatch.layer.checkpoint import Checkpointing, outside_region
 from liger_autopatch.layer.pattern import LayerFinder, SharingPlans
-from liger_autopatch.layer.plan import LayerPlan, NoPlan
+from liger_autopatch.layer.plan import NoPlan
 from liger_autopatch.ops.attention import borrowed_keys
 from liger_autopatch.ops.attention.weights import ARE_ASKED_FOR, ASKED_FOR
 from . import cuda, node
@@ -43,10 +43,6 @@ class Replayer(Checkpointing):
 
     def forget(self) -> None:
         self.revision, self.captures = selection.revision, Captures(self.patched, self.layers.plans)
-        self.specs: dict[tuple[LayerPlan, bool], GraphSpec | str] = {}
-
-    def __len__(self) -> int:
-        return len(self.specs)
 
     def find(self, args: Args, kwargs: Kwargs) -> Replayer | None:
         if eager.inside.layer or running.scope.layer is not None:
@@ -122,7 +118,7 @@ class Replayer(Checkpointing):
         stream, plan = device.stream(), self.layers.plans.find(args, kwargs)
         if isinstance(plan, NoPlan):
             raise Declined(f"it has no plan: {plan.reason}")
-        spec = self._spec(plan, args[0])
+        spec = GraphSpec.of(plan, args[0], borrowed_keys.are_wanted())
         _require_replayable(args[0], spec, kind)
         if spec.store is not None and kind is Kind.SAVES_ACTIVATIONS and args[0] in self.with_read_caches:
             raise Declined("the script reads the KV cache of passes with gradients")
@@ -144,18 +140,6 @@ class Replayer(Checkpointing):
         self.health.count_kernel()
         self.layers.entry.planned_calls += 1
         return capture.as_result(outputs)
-
-    def _spec(self, plan: LayerPlan, layer: nn.Module) -> GraphSpec:
-        key = plan, borrowed_keys.are_wanted()
-        if key not in self.specs:
-            try:
-                self.specs[key] = GraphSpec(plan.recording, layer, lends_keys=key[1])
-            except Declined as reason:
-                self.specs[key] = str(reason)
-        spec = self.specs[key]
-        if isinstance(spec, str):
-            raise Declined(spec)
-        return spec
 
 
 def _require_replayable(layer: nn.Module, spec: GraphSpec, kind: Kind) -> None:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 from torch import nn
+from typing_extensions import Self
 
 from liger_autopatch.core.dispatch.scope import Args, Kwargs
 from liger_autopatch.core.runtime import Declined
@@ -16,10 +18,12 @@ from liger_autopatch.core.tracing.sandbox.library import stock_of
 from liger_autopatch.core.tracing.stand_in import follow
 from liger_autopatch.core.trees import leaves_of
 from liger_autopatch.integrations.attention import is_sdpa
+from .plan import LayerPlan
 from .program import returns_what_it_reads
 from .tokens import MixesTokens, read_by_attention, require_tokens_apart
 
 _TABLES = ("__dict__", "_modules", "_parameters", "_buffers")
+_specs: weakref.WeakKeyDictionary[LayerPlan, dict] = weakref.WeakKeyDictionary()
 
 
 class LayerSpec:
@@ -28,7 +32,7 @@ class LayerSpec:
     With `lends_keys`, attention's keys and values are outputs too, for the run on the padding (see `borrowed_keys`).
     """
 
-    def __init__(self, recording: Recording, layer: nn.Module, lends_keys: bool = False) -> None:
+    def __init__(self, recording: Recording, layer: nn.Module, lends_keys: bool) -> None:
         if returns_what_it_reads(recording):
             raise Declined("it returns a tensor that it has gone on to compute with")
         if recording.written is not None:
@@ -73,6 +77,19 @@ class LayerSpec:
             self.input_dims = [tokens.dims(node.value) for node in inputs]
         except MixesTokens as reason:
             self.why_mixing = str(reason)
+
+    @classmethod
+    def of(cls, plan: LayerPlan, layer: nn.Module, lends_keys: bool = False) -> Self:
+        """The spec, or the reason why there is none, is cached for all the layers that have this plan."""
+        known, key = _specs.get(plan) or _specs.setdefault(plan, {}), (cls, lends_keys)
+        if key not in known:
+            try:
+                known[key] = cls(plan.recording, layer, lends_keys)
+            except Declined as reason:
+                known[key] = str(reason)
+        if isinstance(spec := known[key], str):
+            raise Declined(spec)
+        return spec
 
     def cache_in(self, args: Args, kwargs: Kwargs) -> Any:
         assert self.cache_key is not None

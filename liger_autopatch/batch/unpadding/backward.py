@@ -39,7 +39,7 @@ from liger_autopatch.layer.plan import LayerPlans
 from liger_autopatch.ops.attention import borrowed_keys
 from liger_autopatch.reporting import harmless
 from .batch import PaddedBatch
-from .flat import FlatSpec, find_spec, prove_call, tensors_of, with_tensors
+from .flat import FlatSpec, find_spec, prove_call, with_tensors
 
 EXPECTING_CALLS = 100  # After a gradient has reached its padding, a layer expects one for this many calls.
 NO_BACKWARD = harmless("the script gets the padded positions, and there is no backward pass in which to skip them")
@@ -222,7 +222,7 @@ class Splitter(Checkpointing):
 
     def _decide(self, args: Args, kwargs: Kwargs) -> _SplitDecision | None:
         """A layer with dropout is split in every call, since it would draw other masks if it were not."""
-        layer, batch, tensors = args[0], _batch_of(args, kwargs), tensors_of(args, kwargs)
+        layer, batch, tensors = args[0], _batch_of(args, kwargs), tensors_in((args, kwargs))
         assert batch is not None
         try:
             require_eager()
@@ -258,7 +258,7 @@ class Splitter(Checkpointing):
 
     def _run(self, decision: _SplitDecision, args: Args, kwargs: Kwargs, is_checkpointed: bool) -> object:
         spec, batch, run = decision.spec, decision.batch, _PaddingRun(self, decision, args, kwargs)
-        tensors = tensors_of(args, kwargs)
+        tensors = tensors_in((args, kwargs))
         tensors[spec.is_mask.index(True)] = decision.mask  # An offloaded mask comes back as a plain tensor.
         needed, skipped = spec.parts(tensors, batch, with_skipped=True)
 

@@ -1,4 +1,4 @@
-"""Copies a model to the CPU for a dry run, with fake weights and none of the script's hooks.
+"""Copies a model to the CPU for a dry run, with fake weights, none of the script's hooks, and a short batch.
 
 Whether padding reaches a result is a property of the code. Random weights show it where trained or zero ones could hide
 it, and need no GPU and no other rank. A fake weight is a strided view of a few random numbers, so it takes almost no
@@ -22,11 +22,18 @@ from liger_autopatch.core import _torch
 from liger_autopatch.core.dispatch.children import patched_forward
 from liger_autopatch.core.dispatch.scope import Args, Kwargs
 from liger_autopatch.core.module_copy import TENSOR_TABLES, ModuleCopier
+from liger_autopatch.core.runtime import Declined
+from liger_autopatch.core.trees import tensors_in
 from liger_autopatch.integrations import experts, sharding
 from liger_autopatch.integrations.attention import only_collects_outputs
 from liger_autopatch.integrations.patchers import package_of
 from liger_autopatch.layer.plan import KeepsPlans
+from .batch import IGNORED
 
+# These describe a dry run's batch. In it, each kind of head reads some padding that no other kind reads.
+REAL = torch.tensor([[1, 1, 1, 0, 0, 0, 0], [0, 0, 1, 1, 0, 0, 0], [1, 1, 0, 0, 0, 0, 0]], device="cpu").bool()
+_LABELLED = torch.tensor([[0, 1, 1, 0, 0, 0, 0], [0, 0, 1, 1, 0, 0, 0], [0, 1, 0, 0, 1, 0, 0]], device="cpu").bool()
+_NOT_PAD_ID = torch.tensor([[1, 1, 1, 0, 0, 0, 0], [0, 0, 1, 1, 0, 1, 0], [1, 1, 0, 0, 0, 0, 0]], device="cpu").bool()
 RANK = 32
 _SUMS = frozenset({"add", "radd", "iadd", "sub", "rsub", "isub"})
 _MATMULS = frozenset({"mm", "addmm", "matmul", "__matmul__"})
@@ -50,6 +57,34 @@ class CpuModel(ModuleCopier):
 
     def normal(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self.generator, dtype=torch.float32)
+
+    def short_arguments(self, arguments: Kwargs, pad_id: int | None) -> Kwargs:
+        """A short call like this one. A tensor whose meaning is not known has no values, so that using it fails."""
+        shape, short = arguments["attention_mask"].shape, dict(arguments)
+        for name, x in arguments.items():
+            if not isinstance(x, Tensor):
+                if tensors_in([x]):
+                    raise Declined(f"it is given {name}, which is not one value for each token")
+                continue
+            is_per_token, dtype = x.shape[:2] == shape, torch.float32 if x.is_floating_point() else x.dtype
+            if not x.ndim:
+                value = torch.ones(())
+            elif name == "attention_mask":
+                value = REAL
+            elif name == "input_ids" and is_per_token:
+                value = torch.where(_NOT_PAD_ID, 3 + (pad_id == 3), max(pad_id or 0, 0))
+            elif name == "inputs_embeds" and is_per_token:
+                value = self.normal(*REAL.shape, x.shape[2])
+            elif name == "position_ids":
+                value = torch.arange(REAL.shape[1]).expand(*x.shape[:-2], *REAL.shape)
+            elif name in ("labels", "shift_labels") and x.shape == shape:
+                value = torch.where(_LABELLED, 0, IGNORED)
+            elif name in ("labels", "token_type_ids") or (name.endswith(("_label", "_positions")) and x.ndim == 1):
+                value = torch.zeros(*REAL.shape[: 1 + is_per_token], *x.shape[1 + is_per_token :])
+            else:
+                value = torch.empty(x.shape, device="meta")
+            short[name] = value.to(dtype, copy=True)
+        return short
 
     def _random(self, count: int, scale: float, offset: int) -> Tensor:
         known = self._numbers.get(scale, _NO_NUMBERS)

@@ -37,17 +37,13 @@ from liger_autopatch.integrations.patchers import package_of
 from liger_autopatch.layer.plan import LayerPlan, LayerPlans, is_layer
 from liger_autopatch.ops.scan.pattern import separated
 from liger_autopatch.reporting import harmless, with_cause
-from .batch import IGNORED, Reads, before_labelled, first_column, labelled, last_token, needed_by
+from .batch import Reads, before_labelled, first_column, labelled, last_token, needed_by
 from .callers import Root
-from .cpu_model import CpuModel, DryRunMode
-from .flat import FlatSpec, find_spec, row_numbers, takes_documents, tensors_of
+from .cpu_model import REAL, CpuModel, DryRunMode
+from .flat import FlatSpec, find_spec, row_numbers, takes_documents
 from .skipping import LayerStep
 
 RETURNS_PADDING = harmless("the script gets its padded positions, so forward computes them")
-# In this batch every way to choose positions reads some padding that no other way reads.
-_REAL = torch.tensor([[1, 1, 1, 0, 0, 0, 0], [0, 0, 1, 1, 0, 0, 0], [1, 1, 0, 0, 0, 0, 0]], device="cpu").bool()
-_LABELLED = torch.tensor([[0, 1, 1, 0, 0, 0, 0], [0, 0, 1, 1, 0, 0, 0], [0, 1, 0, 0, 1, 0, 0]], device="cpu").bool()
-_NOT_PAD_ID = torch.tensor([[1, 1, 1, 0, 0, 0, 0], [0, 0, 1, 1, 0, 1, 0], [1, 1, 0, 0, 0, 0, 0]], device="cpu").bool()
 _ROUNDING = 1e-5  # the relative error of one token after one layer in fp32
 _HEADS: tuple[tuple[Reads, ...], ...] = (
     (before_labelled,), (last_token,), (first_column,), (labelled,), (labelled, first_column),
@@ -77,35 +73,6 @@ class _RecordedCall(NamedTuple):
     routed: list[Tensor]
 
 
-def _short_arguments(arguments: Kwargs, cpu_model: CpuModel, pad_id: int | None) -> Kwargs:
-    """A short call like this one. A tensor whose meaning is not known has no values, so that using it fails."""
-    shape, short = arguments["attention_mask"].shape, dict(arguments)
-    for name, x in arguments.items():
-        if not isinstance(x, Tensor):
-            if tensors_in([x]):
-                raise Declined(f"it is given {name}, which is not one value for each token")
-            continue
-        is_per_token, dtype = x.shape[:2] == shape, torch.float32 if x.is_floating_point() else x.dtype
-        if not x.ndim:
-            value = torch.ones(())
-        elif name == "attention_mask":
-            value = _REAL
-        elif name == "input_ids" and is_per_token:
-            value = torch.where(_NOT_PAD_ID, 3 + (pad_id == 3), max(pad_id or 0, 0))
-        elif name == "inputs_embeds" and is_per_token:
-            value = cpu_model.normal(*_REAL.shape, x.shape[2])
-        elif name == "position_ids":
-            value = torch.arange(_REAL.shape[1]).expand(*x.shape[:-2], *_REAL.shape)
-        elif name in ("labels", "shift_labels") and x.shape == shape:
-            value = torch.where(_LABELLED, 0, IGNORED)
-        elif name in ("labels", "token_type_ids") or (name.endswith(("_label", "_positions")) and x.ndim == 1):
-            value = torch.zeros(*_REAL.shape[: 1 + is_per_token], *x.shape[1 + is_per_token :])
-        else:
-            value = torch.empty(x.shape, device="meta")
-        short[name] = value.to(dtype, copy=True)
-    return short
-
-
 def _layers_of(module: nn.Module) -> Iterator[nn.Module]:
     for child in module.children():
         yield from [child] if is_layer(child) else _layers_of(child)
@@ -130,7 +97,7 @@ class _DryRun:
         """`model` is the root or a part of it, and holds the layers."""
         self.root, self.kernels, self.cpu_model = root, kernels, CpuModel(root.model)
         self.pad_id = bodies.text_setting(model, "pad_token_id")
-        self.arguments = _short_arguments(root.arguments, self.cpu_model, self.pad_id)
+        self.arguments = self.cpu_model.short_arguments(root.arguments, self.pad_id)
         self.names, self.mode = names, DryRunMode(self.cpu_model)
         self.calls: list[_RecordedCall] = []
         self.at = 0  # the number of layer calls so far in this run
@@ -177,14 +144,14 @@ class _DryRun:
             self.calls.append(self._learn(layer, args, kwargs))
             del self.mode.terms[earlier:]  # Only the first run looks inside the layers.
         call, self.at = self.calls[self.at], self.at + 1
-        given = tensors_of(args, kwargs)
+        given = tensors_in((args, kwargs))
         result, routed = map_tensors((call.result, call.routed), Tensor.clone)
         if (padding := self.padding) is not None:
             if call.step.layer != id(layer) or not all(map(self._is_same_where_needed, given, call.given)):
                 raise Declined("the code between its layers mixes padding and real tokens")
             kept = tensors_in([result])[0] if call.step.stays_flat else None
             result = map_tensors(result, lambda x: padding.take(x) if x is kept else padding.fill(padding.take(x)))
-            routed = [padding.fill(padding.take(x.view(*_REAL.shape, -1))).view_as(x) for x in routed]
+            routed = [padding.fill(padding.take(x.view(*REAL.shape, -1))).view_as(x) for x in routed]
         bodies.collected_outputs().get(ROUTER_LOGITS, []).extend(routed)
         hidden = tensors_in([result])[0]
         self._latest = hidden, _torch.version_of(hidden)
@@ -193,20 +160,20 @@ class _DryRun:
 
     def _is_same_where_needed(self, x: Tensor, before: Tensor) -> bool:
         assert self.padding is not None
-        if before.shape[:2] == _REAL.shape and not x.is_meta:
+        if before.shape[:2] == REAL.shape and not x.is_meta:
             x, before = (self.padding.take(y) if y.shape == before.shape else y for y in (x, before))
         return x.is_meta or torch.equal(x, before)
 
     def _learn(self, layer: nn.Module, args: Args, kwargs: Kwargs) -> _RecordedCall:
         patched, copy = _patched_forward(layer, self.kernels), self.cpu_model.copy(layer)
-        given, has_scans = [x.clone() for x in tensors_of(args, kwargs)], takes_documents(patched, layer)
-        kwargs = kwargs | {DOCUMENTS: row_numbers(_REAL)} if has_scans else kwargs
+        given, has_scans = [x.clone() for x in tensors_in((args, kwargs))], takes_documents(patched, layer)
+        kwargs = kwargs | {DOCUMENTS: row_numbers(REAL)} if has_scans else kwargs
         args, kwargs = install.bind(patched, (copy, *args), kwargs)
         plan, spec = find_spec(self._plans.setdefault(patched, LayerPlans(patched.stock)), args, kwargs)
-        if args[1].shape[:2] != _REAL.shape:
+        if args[1].shape[:2] != REAL.shape:
             raise Declined("its layers get other tokens than its mask describes")
-        for mask, is_mask in zip(tensors_of(args, kwargs), spec.is_mask, strict=True):
-            if is_mask and ((mask if mask.dtype == torch.bool else mask == 0) & ~_REAL[:, None, None]).any():
+        for mask, is_mask in zip(tensors_in((args, kwargs)), spec.is_mask, strict=True):
+            if is_mask and ((mask if mask.dtype == torch.bool else mask == 0) & ~REAL[:, None, None]).any():
                 raise Declined("its mask does not hide the padding")
         if plan not in self._examples:
             with self.cpu_model.with_cheap_experts(copy):
@@ -232,8 +199,8 @@ class _DryRun:
             raise Declined("its convolutions or scans cannot be told where a row ends")
         if spec.scans:
             with bodies.collecting({ROUTER_LOGITS: None}):
-                apart = run(**{DOCUMENTS: 2 * row_numbers(_REAL) + _REAL})  # Padding is a document of its own here.
-            ours, stock = (tensors_in([x])[0][_REAL] for x in (apart, result))
+                apart = run(**{DOCUMENTS: 2 * row_numbers(REAL) + REAL})  # Padding is a document of its own here.
+            ours, stock = (tensors_in([x])[0][REAL] for x in (apart, result))
             self.has_scans = True
             self.scans_ignore_padding &= bool(((ours - stock).norm(dim=1) <= _ROUNDING * stock.norm(dim=1)).all())
         return result, routed
@@ -272,10 +239,10 @@ class _DryRun:
             raise Declined(RETURNS_PADDING)
         tried: list[Tensor] = []
         for heads in _HEADS:
-            needed = needed_by(heads, _REAL, self.arguments, self.pad_id)
+            needed = needed_by(heads, REAL, self.arguments, self.pad_id)
             if not any(torch.equal(needed, other) for other in tried):
                 tried.append(needed)
-                self.padding = Padding(_REAL, needed, _REAL.device)
+                self.padding = Padding(REAL, needed, REAL.device)
                 if _are_same(self._run(), kept):
                     steps = tuple(call.step for call in self.calls)
                     functions = tuple(found for found in self.functions.values() if found[2] is not None)

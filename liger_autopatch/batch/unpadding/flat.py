@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import weakref
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -19,6 +18,7 @@ from liger_autopatch.core.dispatch.patched import PATCHED, PatchedFunction
 from liger_autopatch.core.dispatch.scope import Args, Kwargs
 from liger_autopatch.core.runtime import Declined
 from liger_autopatch.core.tracing.graph import Node
+from liger_autopatch.core.tracing.probe import Recording
 from liger_autopatch.core.tracing.sandbox.library import stock_of
 from liger_autopatch.core.trees import leaves_of, map_tensors, tensors_in
 from liger_autopatch.integrations.attention import is_sdpa
@@ -29,8 +29,6 @@ from liger_autopatch.layer.tokens import ALONG_A_DIMENSION, RESHAPING, Tokens, r
 from liger_autopatch.ops.attention.empty_rows import empty_rows_of_sdpa
 from liger_autopatch.ops.attention.operation import EmptyRows
 from .batch import PaddedBatch
-
-_specs: weakref.WeakKeyDictionary[LayerPlan, FlatSpec | str] = weakref.WeakKeyDictionary()
 
 
 class FlatInput(NamedTuple):
@@ -65,11 +63,11 @@ class FlatInput(NamedTuple):
 class FlatSpec(LayerSpec):
     """Raises Declined unless tokens meet only in attention, under the layer's mask, and in scans that know the rows."""
 
-    def __init__(self, plan: LayerPlan, layer: nn.Module) -> None:
-        super().__init__(plan.recording, layer)
+    def __init__(self, recording: Recording, layer: nn.Module, lends_keys: bool) -> None:
+        super().__init__(recording, layer, lends_keys)
         if self.why_mixing is not None:
             raise Declined(self.why_mixing)
-        nodes, tokens = plan.recording.nodes, Tokens(plan.recording)
+        nodes, tokens = recording.nodes, Tokens(recording)
         self.scans = sum(node.op == "scan" for node in nodes)
         for node in nodes:
             _require_rows_apart(node, tokens)
@@ -139,13 +137,9 @@ def _gives_zeros(attention: Node, hidden: Tensor) -> bool:
 
 
 def with_tensors(args: Args, kwargs: Kwargs, tensors: Sequence[Tensor]) -> tuple[Args, Kwargs]:
-    """The call with other tensors, which are in the order of `tensors_of`."""
+    """The call with other tensors, which are in the order of `tensors_in((args, kwargs))`."""
     supply = iter(tensors)
     return map_tensors((args, kwargs), lambda _: next(supply))
-
-
-def tensors_of(args: Args, kwargs: Kwargs) -> list[Tensor]:
-    return tensors_in((*args, *kwargs.values()))
 
 
 def takes_documents(patched: PatchedFunction, layer: nn.Module) -> bool:
@@ -164,14 +158,10 @@ def find_spec(plans: LayerPlans, args: Args, kwargs: Kwargs) -> tuple[LayerPlan,
         plan = plans.find(args, kwargs)
     if isinstance(plan, NoPlan):
         raise Declined(f"its {type(args[0]).__name__} has no plan: {plan.reason}")
-    if plan not in _specs:
-        try:
-            _specs[plan] = FlatSpec(plan, args[0])
-        except Declined as reason:
-            _specs[plan] = f"in its {type(args[0]).__name__}, {reason}"
-    if isinstance(spec := _specs[plan], str):
-        raise Declined(spec)
-    return plan, spec
+    try:
+        return plan, FlatSpec.of(plan, args[0])
+    except Declined as reason:
+        raise Declined(f"in its {type(args[0]).__name__}, {reason}") from None
 
 
 def prove_call(
@@ -184,8 +174,7 @@ def prove_call(
     *lengths: int,
 ) -> None:
     """Raises Declined unless this call, whose plan has a FlatSpec, can run on flat rows of these lengths."""
-    spec, tensors = _specs[plan], tensors_of(args, kwargs)
-    assert isinstance(spec, FlatSpec)
+    spec, tensors = FlatSpec.of(plan, args[0]), tensors_in((args, kwargs))
     spec.require_fit(tensors, batch)
     for length in lengths:
         flat = [use.placeholder(x, length) for x, use in zip(tensors, spec.inputs, strict=True)]
@@ -206,7 +195,7 @@ def _verify(patched: PatchedFunction, spec: FlatSpec, batch: PaddedBatch, args: 
 
     def check() -> bool:
         with torch.no_grad():
-            padded = tensors_of(args, kwargs)
+            padded = tensors_in((args, kwargs))
             both = [[_dense(x) for x in tensors] for tensors in (spec.parts(padded, batch, False)[0], padded)]
             verify.check(
                 batch.health,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import threading
 import weakref
 from collections.abc import Hashable
 from numbers import Number
@@ -42,14 +41,6 @@ LEAST_WORK_IN_BACKWARD = 6e10, 10e10
 LEAST_SHARE_IN_BACKWARD = 0.25
 MOST_DRY_RUNS = 32  # A model that changes at every call is left alone.
 _TOO_SMALL = harmless("the batch has too little padding to gain from it")
-
-
-class _Enclosing(threading.local):
-    is_in_model = False
-    mask: object = None  # the mask of the nearest enclosing model
-
-
-_enclosing = _Enclosing()
 
 
 def _kind(name: str, value: object, shape: torch.Size) -> Hashable:
@@ -100,7 +91,7 @@ class ModelPlan(Wrapper):
 
     def call(self, proceed: Proceed, args: Args, kwargs: Kwargs) -> object:
         arguments = dict(zip(self.names, args[1:], strict=False), **kwargs)
-        mask, outer = arguments["attention_mask"], (_enclosing.is_in_model, _enclosing.mask, current.skipping)
+        mask, outer = arguments["attention_mask"], (current.is_in_model, current.mask, current.skipping)
         has_mask = type(mask) is Tensor and mask.ndim == 2
         is_generating = any(arguments.get(name) is not None for name in bodies.CACHE_NAMES)
         if is_generating or (outer[0] and (mask is outer[1] or not has_mask)):
@@ -109,12 +100,12 @@ class ModelPlan(Wrapper):
         self.health.entry.tokens += mask.numel() if has_mask else sum(x.shape[:2].numel() for x in tokens)
         batch, skipping = self._prepare(args[0], arguments) if has_mask else (None, None)
         try:
-            _enclosing.is_in_model, _enclosing.mask = True, mask
+            current.is_in_model, current.mask = True, mask
             CURRENT_PADDING.set(batch)
             current.skipping = skipping or current.skipping
             result = proceed(args, kwargs)
         finally:
-            _enclosing.is_in_model, _enclosing.mask, current.skipping = outer
+            current.is_in_model, current.mask, current.skipping = outer
         if skipping is not None and 0 < skipping.at < len(skipping.steps):
             raise RuntimeError(f"{self.health.entry.name} has left out some layers. Add -unpad to LIGER_KERNELS.")
         if batch is not None and batch.is_skipped:

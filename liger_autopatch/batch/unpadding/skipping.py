@@ -26,7 +26,7 @@ from liger_autopatch.integrations.bodies import ROUTER_LOGITS, collected_outputs
 from liger_autopatch.layer.pattern import LayerPattern
 from liger_autopatch.layer.plan import is_layer
 from .batch import PaddedBatch
-from .flat import find_spec, prove_call, row_numbers, tensors_of, with_tensors
+from .flat import find_spec, prove_call, row_numbers, with_tensors
 
 
 class LayerStep(NamedTuple):
@@ -67,7 +67,7 @@ class Skipping:
 
     def next_call(self, layer: nn.Module, args: Args, kwargs: Kwargs) -> _FlatCall:
         """`args` begin with the hidden states."""
-        step, others = self.steps[self.at], tensors_of(args[1:], kwargs)
+        step, others = self.steps[self.at], tensors_in((args[1:], kwargs))
         self.at += 1
         others += [self._documents] * step.takes_documents
         if step.group not in self._refused and not (others and all((step.group, id(x)) in self._flat for x in others)):
@@ -97,16 +97,18 @@ class Skipping:
         args, kwargs = install.bind(step.patched, (layer, hidden, *args[1:]), kwargs)
         plan, spec = find_spec(plans, args, kwargs)
         prove_call(step.patched, plans, plan, batch, args, kwargs, len(batch.needed))
-        for x, use in zip(tensors_of(args, kwargs)[1:], spec.inputs[1:], strict=True):
+        for x, use in zip(tensors_in((args, kwargs))[1:], spec.inputs[1:], strict=True):
             if (step.group, id(x)) not in self._flat:
                 self._flat[step.group, id(x)] = x, use.parts(x, batch, with_skipped=False)[0]
 
 
-class _Current(threading.local):
+class _CurrentModelCall(threading.local):
+    is_in_model = False
+    mask: object = None  # the mask of the nearest enclosing model
     skipping: Skipping | None = None
 
 
-current = _Current()
+current = _CurrentModelCall()
 
 
 def _is_flat(hidden: Tensor, batch: PaddedBatch) -> bool:
