@@ -47,13 +47,11 @@ class _GraphOutput(NamedTuple):
         return tensor.clone() if dim is None else torch.narrow_copy(tensor, dim, 0, length)
 
 
-def gradients_of(
-    outputs: Sequence[Tensor], leaves: Sequence[Tensor], grad_outputs: Sequence[Tensor]
-) -> list[Tensor | None]:
+def gradients_of(outputs: Sequence[Tensor], leaves: Sequence[Tensor], grads: Sequence[Tensor]) -> list[Tensor | None]:
     """One gradient for each leaf. Backward runs in this thread, since a capture records only its own thread."""
     wanted = [x for x in leaves if x.requires_grad]
     with torch.autograd.set_multithreading_enabled(False), _torch.disable_autocast():
-        found = iter(torch.autograd.grad(outputs, wanted, grad_outputs, allow_unused=True))
+        found = iter(torch.autograd.grad(outputs, wanted, grads, allow_unused=True))
     return [next(found) if x.requires_grad else None for x in leaves]
 
 
@@ -158,29 +156,25 @@ class Capture:
         self.outputs = [_GraphOutput(borrow(y), dim) for y, dim in zip(outputs, dims, strict=True)]
         self.constant_outputs = [at for at, y in enumerate(outputs) if not y.requires_grad]
         ends = {at: y for at, y in enumerate(results) if y.requires_grad}
-        self.grad_outputs = {at: self._buffer(("seed of backward", at), y, dims[at], call) for at, y in ends.items()}
+        self.grad_outputs = {at: self._buffer(("output gradient", at), y, dims[at], call) for at, y in ends.items()}
         if activations is not None:
             saved = activations.finish()
             self._saved_bytes = sum(x.nbytes for x in saved)
             if self.kind is Kind.SAVES_ACTIVATIONS:
                 self.saved = [borrow(memory) for memory in saved]
-                self.read_weights, self.live_weights = (
-                    sorted(activations.read_weights),
-                    sorted(activations.live_weights),
-                )
+                self.read_weights = sorted(activations.read_weights)
+                self.live_weights = sorted(activations.live_weights)
         return list(ends.values())
 
     def _backward(self, call: LayerCall, leaves: list[Tensor], ends: list[Tensor]) -> None:
-        refilled = (
-            [0] if self.kind is Kind.SAVES_ACTIVATIONS else [at for at, x in enumerate(call.inputs) if not x.is_range]
-        )
-        for at in refilled:  # Other graphs have used their memory since forward.
+        padded = [at for at, x in enumerate(call.inputs) if not x.is_range]
+        for at in [0] if self.kind is Kind.SAVES_ACTIVATIONS else padded:  # Other graphs have reused their memory.
             self.padding.pad_into(leaves[at].data, self.inputs[at])
         with uncounted():
             found = gradients_of(ends, leaves, [self.padding.zeroed(buffer) for buffer in self.grad_outputs.values()])
         if any(grad is not None and grad.layout is not torch.strided for grad in found):
             raise Declined("one of its gradients is sparse")
-        # All are held until the last is made, or it could take the memory of another.
+        # Hold every gradient until the last is made, or a later one could reuse an earlier one's memory.
         grads = {at: grad.contiguous() for at, grad in enumerate(found) if grad is not None}
         dims = dict(enumerate(buffer.token_dim for buffer in self.inputs))
         self.gradients = {at: _GraphOutput(self.pool.scratch.borrow(grad), dims.get(at)) for at, grad in grads.items()}
@@ -198,10 +192,8 @@ class Capture:
                 values.append(value)
         _torch.copy_each(targets, values)
         if runs_forward and self.random_inputs:
-            masks = [padding.real(draw.buffer) for draw in self.random_inputs]
-            _torch.copy_each(
-                masks, [draw.make(mask.shape) for draw, mask in zip(self.random_inputs, masks, strict=True)]
-            )
+            masks = [padding.real(x.buffer) for x in self.random_inputs]
+            _torch.copy_each(masks, [x.make(mask.shape) for x, mask in zip(self.random_inputs, masks, strict=True)])
 
     def forward(self, call: LayerCall) -> tuple[list[Tensor], list[Tensor]]:
         """Copies of the outputs and of the saved activations. Call it without gradients."""

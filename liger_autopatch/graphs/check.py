@@ -61,7 +61,7 @@ def check(capture: Capture, call: LayerCall) -> None:
         _compare("result", outputs, expected, tolerance)
         if capture.grad_outputs:
             own, ends = torch.Generator(hidden.device).manual_seed(0), [expected[at] for at in capture.grad_outputs]
-            grad_outputs = [torch.randn(y.shape, generator=own, dtype=y.dtype, device=y.device).div_(64) for y in ends]
-            wanted = [grad for grad in gradients_of(ends, leaves, grad_outputs) if grad is not None]
+            grads = [torch.randn(y.shape, generator=own, dtype=y.dtype, device=y.device).div_(64) for y in ends]
+            wanted = [grad for grad in gradients_of(ends, leaves, grads) if grad is not None]
             generator.set_state(before)
-            _compare("gradient", capture.backward(call, saved, grad_outputs), wanted, tolerance)
+            _compare("gradient", capture.backward(call, saved, grads), wanted, tolerance)

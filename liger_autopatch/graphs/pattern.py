@@ -1,4 +1,4 @@
-"""Decides whether a layer's call is replayed, captured and then replayed, or run eagerly."""
+"""Decides whether a layer's call is replayed, captured first, or run eagerly. A region is one call of `checkpoint`."""
 
 from __future__ import annotations
 

@@ -33,6 +33,10 @@ def run(patched: PatchedFunction, args: Args, kwargs: Kwargs) -> object:
         inside.layer = False
 
 
+def generator_of(x: Tensor) -> torch.Generator:
+    return torch.cuda.default_generators[x.device.index] if x.is_cuda else torch.default_generator
+
+
 @contextlib.contextmanager
 def drawing_from(generator: torch.Generator, start: int | Tensor | None) -> Iterator[None]:
     """Runs the block from a seed or a state, and then restores the generator. With None it does neither."""

@@ -75,9 +75,8 @@ def test_graphs_that_hold_more_memory_have_to_save_more_time(cpu, gib, pays):
 def test_an_evaluation_of_other_lengths_gives_the_training_no_bucket_padding():
     lengths, large = policy.Lengths(), policy.CHEAP_TO_PAD
     assert [lengths.want_padding(Kind.NO_GRADIENTS, length, large) for length in (7, 9, 7)] == [False, True, True]
-    assert not lengths.want_padding(Kind.SAVES_ACTIVATIONS, 7, large) and lengths.want_padding(
-        Kind.SAVES_ACTIVATIONS, 7, large - 1
-    )
+    assert not lengths.want_padding(Kind.SAVES_ACTIVATIONS, 7, large)
+    assert lengths.want_padding(Kind.SAVES_ACTIVATIONS, 7, large - 1)
 
 
 def test_a_busy_gpu_is_sampled_now_and_then_until_it_waits():

@@ -38,7 +38,7 @@ from liger_autopatch.layer.pattern import SharingPlans
 from liger_autopatch.layer.plan import LayerPlans
 from liger_autopatch.ops.attention import borrowed_keys
 from liger_autopatch.reporting import harmless
-from .batch import PaddedBatch
+from .batch import PaddedBatch, batch_of
 from .flat import FlatSpec, find_spec, prove_call, with_tensors
 
 EXPECTING_CALLS = 100  # After a gradient has reached its padding, a layer expects one for this many calls.
@@ -70,10 +70,6 @@ def _stop_at_cache(keys: Tensor, values: Tensor) -> tuple[Tensor, ...]:
     raise _KeysFound(keys, values)
 
 
-def _generator(device: torch.device) -> torch.Generator:
-    return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
-
-
 class _PaddingRun:
     """Runs the layer on the skipped tokens. It saves its inputs for backward, and none of its activations."""
 
@@ -91,23 +87,21 @@ class _PaddingRun:
         if self.key_source is not None:
             attended = self._needed_keys(self.key_source, layer, attended)
         args, kwargs = spec.with_blank_cache(*with_tensors(*self.call, tensors), None if attended else _stop_at_cache)
-        with self.modes.entered(with_gradients), eager.drawing_from(_generator(args[1].device), seed):
+        with self.modes.entered(with_gradients), eager.drawing_from(eager.generator_of(args[1]), seed):
             running.scope.override(self.attention, None, functools.partial(self._attend, iter(attended)), True)
             try:
                 return tensors_in([eager.run(self.splitter.patched, (layer, *args[1:]), kwargs)])
             except _KeysFound as found:
                 return list(found.args)
 
-    def _needed_keys(self, key_source: _KeySource, layer: nn.Module, needed: Sequence[Tensor]) -> list[Tensor]:
+    def _needed_keys(self, keys: _KeySource, layer: nn.Module, needed: Sequence[Tensor]) -> list[Tensor]:
         """The needed tokens' keys and values. Under a checkpoint they are computed again from those tokens' inputs."""
-        if key_source.attended:
-            self.key_source = key_source._replace(attended=[])
-            return key_source.attended
-        tensors = [
-            key_source.mask if is_mask else x for x, is_mask in zip(needed, self.decision.spec.is_mask, strict=True)
-        ]
+        if keys.attended:
+            self.key_source = keys._replace(attended=[])
+            return keys.attended
+        tensors = [keys.mask if is_mask else x for x, is_mask in zip(needed, self.decision.spec.is_mask, strict=True)]
         args, kwargs = with_tensors(*self.call, tensors)
-        drawing_again = eager.drawing_from(_generator(args[1].device), key_source.random_state)
+        drawing_again = eager.drawing_from(eager.generator_of(args[1]), keys.random_state)
         with self.modes.entered(True), drawing_again, borrowed_keys.collecting() as found:
             eager.run(self.splitter.patched, (layer, *args[1:]), kwargs)
         return found
@@ -187,13 +181,6 @@ class _LazyBackward(torch.autograd.Function):
         return None, None, None, *found
 
 
-def _batch_of(args: Args, kwargs: Kwargs) -> PaddedBatch | None:
-    for value in (*args[2:], *kwargs.values()):
-        if (recipe := recipe_of(value)) is not None and isinstance(batch := recipe.structure.padding, PaddedBatch):
-            return batch
-    return None
-
-
 class Splitter(Checkpointing):
     """Splits calls into needed and skipped tokens, for all the layers that share a `forward`."""
 
@@ -205,7 +192,7 @@ class Splitter(Checkpointing):
         self.expecting: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
 
     def find(self, args: Args, kwargs: Kwargs) -> Splitter | None:
-        batch = None if eager.inside.layer else _batch_of(args, kwargs)
+        batch = None if eager.inside.layer else batch_of(args, kwargs)
         return self if batch is not None and batch.is_worth_splitting else None
 
     def call(self, patched: PatchedFunction, args: Args, kwargs: Kwargs) -> object:
@@ -222,7 +209,7 @@ class Splitter(Checkpointing):
 
     def _decide(self, args: Args, kwargs: Kwargs) -> _SplitDecision | None:
         """A layer with dropout is split in every call, since it would draw other masks if it were not."""
-        layer, batch, tensors = args[0], _batch_of(args, kwargs), tensors_in((args, kwargs))
+        layer, batch, tensors = args[0], batch_of(args, kwargs), tensors_in((args, kwargs))
         assert batch is not None
         try:
             require_eager()
@@ -246,7 +233,7 @@ class Splitter(Checkpointing):
         recipe = recipe_of(mask)
         assert recipe is not None
         mask = defer(recipe._replace(structure=recipe.structure._replace(is_unpadded=True)), mask.dtype)
-        seed = zlib.crc32(_generator(args[1].device).get_state().numpy().data) if spec.may_drop else None
+        seed = zlib.crc32(eager.generator_of(args[1]).get_state().numpy().data) if spec.may_drop else None
         return _SplitDecision(spec, batch, mask, expects_gradient, seed)
 
     def _expects_gradient(self, layer: nn.Module) -> bool:
@@ -275,7 +262,7 @@ class Splitter(Checkpointing):
             return tuple(batch.take(x, 2) for x in stored)
 
         flat_args, flat_kwargs = spec.with_blank_cache(*with_tensors(args, kwargs, needed), update_cache)
-        state = _generator(args[1].device).get_state() if is_checkpointed and spec.may_drop else None
+        state = eager.generator_of(args[1]).get_state() if is_checkpointed and spec.may_drop else None
         with borrowed_keys.collecting() as attended:
             if is_checkpointed:
                 function = functools.partial(self.patched.function, args[0], **flat_kwargs)

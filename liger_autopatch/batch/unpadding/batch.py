@@ -10,9 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from liger_autopatch import reporting
+from liger_autopatch.batch.mask import recipe_of
 from liger_autopatch.batch.padding import Padding
 from liger_autopatch.core import _torch
 from liger_autopatch.core.dispatch.health import Health
+from liger_autopatch.core.dispatch.scope import Args, Kwargs
 from liger_autopatch.integrations.sharding import FSDP, is_defined_in
 
 IGNORED = -100
@@ -87,3 +89,10 @@ class PaddedBatch(Padding):
         entry.note("a gradient reaches its padded positions")
         if self.is_skipped:
             entry.skipped_tokens, self.is_skipped = max(entry.skipped_tokens - len(self.skipped), 0), False
+
+
+def batch_of(args: Args, kwargs: Kwargs) -> PaddedBatch | None:
+    for value in (*args[2:], *kwargs.values()):
+        if (recipe := recipe_of(value)) is not None and isinstance(batch := recipe.structure.padding, PaddedBatch):
+            return batch
+    return None

@@ -38,8 +38,8 @@ class FlatInputs(_AroundCheckpoint):
         def run(given: Args, named: Kwargs) -> object:
             return proceed((functools.partial(function.func, *function.args, **named), *given), kwargs)
 
-        flat_call = skipping.next_call(_layer_of(function), args[1:], function.keywords)
-        return run_flat_call(flat_call, run, args[1:], function.keywords)
+        call = skipping.next_call(_layer_of(function), args[1:], function.keywords)
+        return run_flat_call(call, run, args[1:], function.keywords)
 
 
 class MasksNotSaved(_AroundCheckpoint):

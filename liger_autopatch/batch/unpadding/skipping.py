@@ -53,8 +53,7 @@ class Skipping:
         self.batch, self.steps, self.layers, self.at = batch, steps, layers, 0
         self.with_gradients = torch.is_grad_enabled()
         self.is_inside = False  # It is True while a layer runs on the arguments that were prepared here.
-        # The key is a group and a tensor's id. The value is that tensor, so that its id is not reused, and its flat
-        # row.
+        # The key is a group and a tensor's id. The value is that tensor, which keeps the id taken, and its flat row.
         self._flat: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}
         self._refused: set[int] = set()
 
@@ -115,9 +114,9 @@ def _is_flat(hidden: Tensor, batch: PaddedBatch) -> bool:
     return hidden.shape[:2] == (1, len(batch.needed))
 
 
-def run_flat_call(flat_call: _FlatCall, proceed: Proceed, args: Args, kwargs: Kwargs) -> object:
+def run_flat_call(call: _FlatCall, proceed: Proceed, args: Args, kwargs: Kwargs) -> object:
     """`args` begin with the hidden states."""
-    (batch, others, documents, stays_flat), hidden, skipping = flat_call, args[0], current.skipping
+    (batch, others, documents, stays_flat), hidden, skipping = call, args[0], current.skipping
     if others is None:
         args = (batch.fill(hidden) if _is_flat(hidden, batch) else hidden, *args[1:])
     else:
@@ -151,8 +150,6 @@ class SkippingPattern(OwnPlan, Replacement):
 
     def call(self, patched: PatchedFunction, args: Args, kwargs: Kwargs) -> object:
         layer, skipping = args[0], current.skipping
-        flat_call = recompute.decide_by(self, lambda: skipping.next_call(layer, args[1:], kwargs) if skipping else None)
-        assert flat_call is not None
-        return run_flat_call(
-            flat_call, lambda given, named: DISPATCHERS[patched]((layer, *given), named), args[1:], kwargs
-        )
+        call = recompute.decide_by(self, lambda: skipping.next_call(layer, args[1:], kwargs) if skipping else None)
+        assert call is not None
+        return run_flat_call(call, lambda given, named: DISPATCHERS[patched]((layer, *given), named), args[1:], kwargs)
