@@ -1,8 +1,7 @@
-"""A padded batch's positions in two parts, and the moves between the batch and one row of either part."""
+"""Moves a padded batch's tokens into flat rows and back, with gradients."""
 
 from __future__ import annotations
 
-import functools
 import weakref
 from typing import Any
 
@@ -11,16 +10,15 @@ import torch
 from torch import Tensor
 
 from liger_autopatch.core import _torch
+from liger_autopatch.core.autograd.adapter import SECOND_BACKWARD
 from .layout import Band, Documents, KeyRanges
 from .terms import Reach, Span
 
-_FSDP = "torch.distributed.fsdp"  # its hooks gather weights, and leave the gradient alone
-
 
 class Padding:
-    """The `needed` positions are the real tokens and any padding that has a loss. The others are `spare`.
+    """The `needed` positions are the real tokens and any padding that the loss reads. The others are `skipped`.
 
-    Both are listed by their places in the batch's rows, laid end to end.
+    Both are indices into the flattened batch.
     """
 
     def __init__(self, real: Tensor, needed: Tensor, device: torch.device) -> None:
@@ -42,29 +40,22 @@ class Padding:
             first_real + is_real.sum(1),
         )
         uploaded = torch.from_numpy(np.concatenate(parts)).to(device, non_blocking=True)
-        self.needed, self.spare, self._shifts, self._starts, first, end = uploaded.split([*map(len, parts)])
+        self.needed, self.skipped, self._shifts, self._starts, first, end = uploaded.split([*map(len, parts)])
         self.real_span = Span(first[:, None], end[:, None])
         self.real = real.to(device, non_blocking=True)
 
         self._longest = int(lengths.max())
         self._flat_ranges: dict[KeyRanges, KeyRanges] = {}
         self.needs_no_pad = np.array_equal(is_real, is_needed)
-        self.is_on_the_right = not (is_needed[:, 1:] > is_needed[:, :-1]).any()  # no spare token precedes a needed one
-        self.has_empty_rows = False  # under one of the batch's masks, a needed token sees no key
-        # By its storage: each gradient that was made with zeros at the spare positions, as it was then.
+        # This holds if no skipped token precedes a needed one in its row.
+        self.is_on_the_right = not (is_needed[:, 1:] > is_needed[:, :-1]).any()
+        self.has_empty_rows = False  # It is set if a needed token sees no key under one of the batch's masks.
+        # This maps the storage of each gradient that was made with zeros at the skipped positions to its state then.
         self.zero_gradients: weakref.WeakKeyDictionary[torch.UntypedStorage, object] = weakref.WeakKeyDictionary()
-        self.hook_tables: list[dict] = []  # of the hooks that gradients pass between two layers
-
-    def watch_hooks(self, x: Tensor) -> None:
-        if x.requires_grad:
-            x.register_hook(lambda _: None).remove()  # This makes the table that later hooks go into.
-            self.hook_tables.append(_torch.gradient_hooks_of(x))  # type: ignore[arg-type]
+        self.hook_tables: list[dict] = []  # the hooks that a gradient passes between two layers
 
     def is_known_to_be_zero(self, grad: Tensor) -> bool:
-        """At the spare positions. A hook could have edited it through `.data`, which leaves no trace."""
-        hooks = [hook for table in self.hook_tables for hook in table.values()]
-        if not all(map(_is_fsdps, hooks)):
-            return False
+        """Whether `grad` was made here with zeros at the skipped positions, and its version shows no edit since."""
         return type(grad) is Tensor and self.zero_gradients.get(grad.untyped_storage()) == _state_of(grad)
 
     def note_ranges(self, ranges: KeyRanges, has_empty_rows: bool, sees_itself: bool) -> None:
@@ -81,33 +72,33 @@ class Padding:
         return self._flat_ranges[ranges]
 
     def take(self, x: Tensor, dim: int = 1) -> Tensor:
-        """One row of the needed tokens. `dim` counts the tokens, and the first dimension the rows."""
+        """The flat row of the needed tokens. `x` has its rows in dimension 0 and its tokens in `dim`."""
         return self._split(x, dim, False)[0]
 
     def split(self, x: Tensor, dim: int = 1) -> list[Tensor]:
-        """One row of the needed tokens, and one of the spare ones."""
+        """The flat row of the needed tokens, and that of the skipped ones."""
         return self._split(x, dim, True)
 
     def fill(self, needed: Tensor, dim: int = 1) -> Tensor:
-        """Undoes `take`, for code that drops the spare positions. They repeat a token, since zeros could make NaNs."""
+        """Undoes `take`, for code that ignores the skipped positions. They repeat a token, as zeros could make NaNs."""
         return self.merge(needed, None, dim)
 
-    def merge(self, needed: Tensor, spare: Tensor | None, dim: int = 1, drops_zeros: bool = False) -> Tensor:
-        """Undoes `split`. With `drops_zeros`, `spare` gets no gradient in place of one that is all zeros."""
-        if spare is not None and spare.dtype != needed.dtype:  # Under autocast, a KV cache widens the values.
-            spare = spare.to(needed.dtype)
+    def merge(self, needed: Tensor, skipped: Tensor | None, dim: int = 1, drops_zeros: bool = False) -> Tensor:
+        """Undoes `split`. With `drops_zeros`, a gradient of `skipped` that is all zeros becomes None."""
+        if skipped is not None and skipped.dtype != needed.dtype:  # Under autocast, a KV cache widens the values.
+            skipped = skipped.to(needed.dtype)
         if dim == 1:
-            return _Merge.apply(self, drops_zeros, needed, spare)
-        spare = None if spare is None else spare.transpose(1, dim)
-        return _Merge.apply(self, drops_zeros, needed.transpose(1, dim), spare).transpose(1, dim)
+            return _Merge.apply(self, drops_zeros, needed, skipped)
+        skipped = None if skipped is None else skipped.transpose(1, dim)
+        return _Merge.apply(self, drops_zeros, needed.transpose(1, dim), skipped).transpose(1, dim)
 
-    def gather(self, x: Tensor, with_spare: bool) -> tuple[Tensor, ...]:
-        return tuple(_gather(x, places) for places in (self.needed, self.spare)[: 1 + with_spare])
+    def gather(self, x: Tensor, with_skipped: bool) -> tuple[Tensor, ...]:
+        return tuple(_gather(x, places) for places in (self.needed, self.skipped)[: 1 + with_skipped])
 
-    def _split(self, x: Tensor, dim: int, with_spare: bool) -> list[Tensor]:
+    def _split(self, x: Tensor, dim: int, with_skipped: bool) -> list[Tensor]:
         x = x if dim == 1 else x.transpose(1, dim)
         x = x if len(x) == self.rows else x.expand(self.rows, *x.shape[1:])
-        parts = _Split.apply(self, with_spare, x) if x.requires_grad else self.gather(x, with_spare)
+        parts = _Split.apply(self, with_skipped, x) if x.requires_grad else self.gather(x, with_skipped)
         return [part if dim == 1 else part.transpose(1, dim) for part in parts]
 
 
@@ -127,64 +118,59 @@ def _state_of(x: Tensor) -> object:
     return x.shape, x.stride(), x.storage_offset(), x.dtype, _torch.version_of(x)
 
 
-def _is_fsdps(hook: object) -> bool:
-    function = hook.func if isinstance(hook, functools.partial) else hook
-    return str(getattr(function, "__module__", "")).startswith(_FSDP)
-
-
 class _Split(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, padding: Padding, with_spare: bool, x: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, padding: Padding, with_skipped: bool, x: Tensor) -> tuple[Tensor, ...]:
         ctx.padding, ctx.shape = padding, x.shape
         ctx.set_materialize_grads(False)
-        return padding.gather(x, with_spare)
+        return padding.gather(x, with_skipped)
 
     @staticmethod
-    def backward(ctx: Any, needed: Tensor | None, spare: Tensor | None = None) -> tuple[Tensor | None, ...]:
-        padding, like = _released(ctx), spare if needed is None else needed
+    def backward(ctx: Any, needed: Tensor | None, skipped: Tensor | None = None) -> tuple[Tensor | None, ...]:
+        padding, like = _released(ctx), skipped if needed is None else needed
         if like is None:
             return None, None, None
         grad = like.new_zeros(ctx.shape)
-        for places, row in ((padding.needed, needed), (padding.spare, spare)):
+        for places, row in ((padding.needed, needed), (padding.skipped, skipped)):
             if row is not None:
                 _scatter(grad, places, row)
-        if spare is None and padding.hook_tables and _torch.has_storage(grad):
+        if skipped is None and padding.hook_tables and _torch.has_storage(grad):
             padding.zero_gradients[grad.untyped_storage()] = _state_of(grad)
         return None, None, grad
 
 
 class _Merge(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, padding: Padding, drops_zeros: bool, needed: Tensor, spare: Tensor | None) -> Tensor:
+    def forward(ctx: Any, padding: Padding, drops_zeros: bool, needed: Tensor, skipped: Tensor | None) -> Tensor:
         ctx.padding, ctx.drops_zeros = padding, drops_zeros
         ctx.set_materialize_grads(False)
         batch = needed.new_empty((padding.rows, padding.length, *needed.shape[2:]))
-        if spare is None:
+        if skipped is None:
             batch.copy_(needed[:, :1])
         else:
-            _scatter(batch, padding.spare, spare)
+            _scatter(batch, padding.skipped, skipped)
         _scatter(batch, padding.needed, needed)
         return batch
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
-        padding, spare = _released(ctx), None
+        padding, skipped = _released(ctx), None
         if grad is None:
             return None, None, None, None
         # Under `create_graph` a gradient of zero may still have a derivative. Batched gradients cannot be tested.
         may_drop = ctx.drops_zeros and not torch.is_grad_enabled() and _torch.has_storage(grad)
         if ctx.needs_input_grad[3] and not (may_drop and padding.is_known_to_be_zero(grad)):
-            spare = _gather(grad, padding.spare)
-            if may_drop and not spare.any():  # This waits for the GPU, usually only in the last layer.
-                spare = None
-        return None, None, _gather(grad, padding.needed), spare
+            skipped = _gather(grad, padding.skipped)
+            if may_drop and not skipped.any():  # This waits for the GPU, usually only in the last layer.
+                skipped = None
+        return None, None, _gather(grad, padding.needed), skipped
 
 
 def _released(ctx: Any) -> Padding:
     """A node lives for as long as the script keeps its loss, and must not keep the batch's indices for that long."""
     padding = ctx.padding
     if padding is None:
-        raise RuntimeError("Trying to backward through the graph a second time. Pass retain_graph=True the first time.")
+        raise RuntimeError(SECOND_BACKWARD)
     if not _torch.is_graph_kept():
         ctx.padding = None
     return padding

@@ -1,4 +1,7 @@
-"""The memory that all graphs on one device share: their scratch, and the buffers by which tensors go in."""
+"""The memory that all graphs on one device share: scratch for what they compute, and static buffers for their inputs.
+
+Graphs read a `Buffer`'s tensor in place. It aliases every other buffer with its role, so it is loaded for each replay.
+"""
 
 from __future__ import annotations
 
@@ -11,30 +14,30 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .cuda import Device
+from .cuda import CudaDevice
 
 
 class Buffer(NamedTuple):
-    role: Hashable  # buffers with one role share their memory
+    role: Hashable  # Buffers with the same role share their memory.
     tensor: Tensor
-    token_dim: int | None  # None if a batch always fills it
+    token_dim: int | None  # It is None if the buffer never has bucket padding.
 
 
-class Boundary:
-    """Where the real tokens end, in the graphs of one size. Those read it, and make their own filler."""
+class BucketPadding:
+    """Marks where the real tokens end in the graphs of one size. The graphs read this, and pad their own inputs."""
 
     def __init__(self, size: int, device: torch.device) -> None:
         self._positions = torch.arange(size, device=device)
-        self.places, self.is_filler = self._positions.clone(), self._positions < 0
+        self.places, self.is_padding = self._positions.clone(), self._positions < 0
         self._length = size
-        self._real_parts: dict[int, Tensor] = {}  # by the id of a buffer's tensor
+        self._real_parts: dict[int, Tensor] = {}  # The key is the id of a buffer's tensor.
 
     def move_to(self, length: int) -> None:
         if length != self._length:
-            self._length = -1  # in case of an interrupt
+            self._length = -1  # An interrupt must not leave a stale length.
             self._real_parts.clear()
             torch.clamp(self._positions, max=length - 1, out=self.places)
-            torch.ge(self._positions, length, out=self.is_filler)
+            torch.ge(self._positions, length, out=self.is_padding)
             self._length = length
 
     def real(self, buffer: Buffer) -> Tensor:
@@ -43,59 +46,59 @@ class Boundary:
             self._real_parts[id(whole)] = whole if dim is None else whole.narrow(dim, 0, self._length)
         return self._real_parts[id(whole)]
 
-    def filled(self, buffer: Buffer) -> Tensor:
-        """With the last real token repeated."""
+    def padded(self, buffer: Buffer) -> Tensor:
+        """The buffer's values, with the last real token repeated as padding."""
         _, whole, dim = buffer
         return whole.detach() if dim is None else whole.index_select(dim, self.places)
 
-    def fill(self, target: Tensor, buffer: Buffer) -> None:
-        """Make again what `filled` returned."""
+    def pad_into(self, target: Tensor, buffer: Buffer) -> None:
+        """Writes to `target` what `padded` returns."""
         if buffer.token_dim is not None:
             torch.index_select(buffer.tensor, buffer.token_dim, self.places, out=target)
 
     def zeroed(self, buffer: Buffer) -> Tensor:
         _, whole, dim = buffer
-        return whole if dim is None else whole.masked_fill(self.is_filler.view(-1, *[1] * (whole.ndim - dim - 1)), 0)
+        return whole if dim is None else whole.masked_fill(self.is_padding.view(-1, *[1] * (whole.ndim - dim - 1)), 0)
 
 
 class Pool:
-    """It lives for as long as a capture uses it."""
+    """One device's shared memory. It lives for as long as a capture uses it."""
 
-    def __init__(self, device: Device, stream: int) -> None:
+    def __init__(self, device: CudaDevice, stream: int) -> None:
         self.device, self.stream, self.scratch = device, stream, device.new_scratch()
-        self.lock = threading.RLock()  # held from the first copy in until the last copy out
+        self.lock = threading.RLock()  # A replay holds it from its first copy in until its last copy out.
         self.buffer_bytes = 0
-        self.may_allocate = True  # not during a capture, where new memory would be some other graph's scratch
-        self.checked: set[Hashable] = set()  # the work of which a first replay has matched the ordinary path
+        self.may_allocate = True  # It is False in a capture, where new memory would be other graphs' scratch.
+        self.checked: set[Hashable] = set()  # each `LayerCall.work` whose first replay has matched eager
         self._memory: dict[Hashable, Tensor] = {}
         self._views: dict[Hashable, Tensor] = {}
-        self._loaded: dict[Hashable, tuple[weakref.ref[Tensor], Tensor]] = {}  # from what, and to which view
-        self._boundaries: dict[int, Boundary] = {}
+        self._loaded: dict[Hashable, tuple[weakref.ref[Tensor], Tensor]] = {}  # each role's last source and target
+        self._paddings: dict[int, BucketPadding] = {}
 
     @property
     def bytes(self) -> int:
         return self.buffer_bytes + self.scratch.bytes
 
-    def boundary(self, size: int) -> Boundary:
-        if size not in self._boundaries:
-            self._boundaries[size] = Boundary(size, self.device.device)
-        return self._boundaries[size]
+    def padding(self, size: int) -> BucketPadding:
+        if size not in self._paddings:
+            self._paddings[size] = BucketPadding(size, self.device.device)
+        return self._paddings[size]
 
     def buffer(self, role: Hashable, shape: Sequence[int], dtype: torch.dtype, token_dim: int | None = None) -> Buffer:
         key, needed = (role, tuple(shape), dtype, token_dim), math.prod(shape) * dtype.itemsize
         if key not in self._views:
             if not self.may_allocate:
-                raise RuntimeError(f"its {role} changed between the trial run and the capture")
+                raise RuntimeError(f"its {role} changed between the warm-up and the capture")
             memory = self._memory.get(role)
-            if memory is None or len(memory) < needed:  # older graphs keep the old memory, so it grows in big steps
+            if memory is None or len(memory) < needed:  # Older graphs keep the old memory, so grow in big steps.
                 count = max(needed, 0 if memory is None else 2 * len(memory))
                 memory = self._memory[role] = torch.zeros(count, dtype=torch.uint8, device=self.device.device)
                 self.buffer_bytes += count
             self._views[key] = memory[:needed].view(dtype).view(tuple(shape))
         return Buffer(role, self._views[key], token_dim)
 
-    def load_constant(self, buffer: Buffer, value: Tensor, boundary: Boundary) -> None:
-        """Copy `value` in with its filler, once for all the layers.
+    def load_constant(self, buffer: Buffer, value: Tensor, padding: BucketPadding) -> None:
+        """Copies `value` in with its bucket padding, once for all the layers.
 
         No tensor that the script can reach is a constant, since an edit through `.data` leaves no trace.
         """
@@ -106,7 +109,7 @@ class Pool:
             if dim is None:
                 target.copy_(value)
             else:
-                torch.index_select(value, dim, boundary.places, out=target)
+                torch.index_select(value, dim, padding.places, out=target)
         self._loaded[role] = last
 
 
@@ -114,6 +117,6 @@ pools: weakref.WeakValueDictionary[torch.device, Pool] = weakref.WeakValueDictio
 
 
 def scratch_bytes(device: torch.device) -> int:
-    """What `torch.cuda.max_memory_allocated` does not see."""
+    """The graphs' scratch memory, which `torch.cuda.max_memory_allocated` does not count."""
     pool = pools.get(device)
     return 0 if pool is None else pool.scratch.bytes

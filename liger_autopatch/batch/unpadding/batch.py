@@ -1,4 +1,4 @@
-"""One model call's padding: which of it is needed, and the account of what was skipped."""
+"""Finds the padded positions that a model's head reads, and counts the skipped ones for the report."""
 
 from __future__ import annotations
 
@@ -10,11 +10,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from liger_autopatch import reporting
+from liger_autopatch.batch.mask import recipe_of
 from liger_autopatch.batch.padding import Padding
+from liger_autopatch.core import _torch
 from liger_autopatch.core.dispatch.health import Health
+from liger_autopatch.core.dispatch.scope import Args, Kwargs
+from liger_autopatch.integrations.sharding import FSDP, is_defined_in
 
 IGNORED = -100
-# From the mask's shape, the model's arguments and its padding token's id: the positions that a head reads.
+# Given the mask's shape, the model's arguments and the padding token's id, this finds the positions that a head reads.
 Reads: TypeAlias = Callable[[torch.Size, Mapping[str, object], int | None], Tensor]
 
 
@@ -39,7 +43,7 @@ def first_column(shape: torch.Size, arguments: Mapping[str, object], pad_id: int
 
 
 def last_token(shape: torch.Size, arguments: Mapping[str, object], pad_id: int | None) -> Tensor:
-    """Classifiers on a decoder find it by the ids, which need not agree with the mask."""
+    """A classifier on a decoder finds its last token by the ids, which need not agree with the mask."""
     ids, columns = _for_each_token(arguments, "input_ids", shape), torch.arange(shape[1], device="cpu")
     if ids is None or pad_id is None:
         return (columns == shape[1] - 1).expand(shape)
@@ -58,20 +62,37 @@ class PaddedBatch(Padding):
     ) -> None:
         super().__init__(real, needed, device)
         self.health = health
-        self.is_worth_splitting = is_worth_splitting  # to skip in backward alone would save more than it costs
-        self.reason: str | None = None  # why a layer kept its padding
+        self.is_worth_splitting = is_worth_splitting  # It is True if skipping in backward alone would save time.
+        self.reason: str | None = None  # the reason why a layer kept its padding
         self.is_skipped = False
+
+    def watch_hooks(self, x: Tensor) -> None:
+        if x.requires_grad:
+            x.register_hook(lambda _: None).remove()  # This makes the table that later hooks go into.
+            self.hook_tables.append(_torch.gradient_hooks_of(x))  # type: ignore[arg-type]
+
+    def is_known_to_be_zero(self, grad: Tensor) -> bool:
+        """A hook could edit `grad` through `.data`, which leaves no trace. FSDP's hooks only gather weights."""
+        hooks = [hook for table in self.hook_tables for hook in table.values()]
+        return all(is_defined_in(hook, FSDP) for hook in hooks) and super().is_known_to_be_zero(grad)
 
     def count_skipped(self, in_forward: bool) -> None:
         if not self.is_skipped:
             entry, self.is_skipped = self.health.entry, True
             reporting.has_news |= not entry.skipped_tokens
-            entry.skipped_tokens += len(self.spare)
-            entry.uncomputed_tokens += len(self.spare) * in_forward
+            entry.skipped_tokens += len(self.skipped)
+            entry.uncomputed_tokens += len(self.skipped) * in_forward
 
     def count_differentiated(self) -> None:
         """A gradient has reached the padding after all."""
         entry = self.health.entry
         entry.note("a gradient reaches its padded positions")
         if self.is_skipped:
-            entry.skipped_tokens, self.is_skipped = max(entry.skipped_tokens - len(self.spare), 0), False
+            entry.skipped_tokens, self.is_skipped = max(entry.skipped_tokens - len(self.skipped), 0), False
+
+
+def batch_of(args: Args, kwargs: Kwargs) -> PaddedBatch | None:
+    for value in (*args[2:], *kwargs.values()):
+        if (recipe := recipe_of(value)) is not None and isinstance(batch := recipe.structure.padding, PaddedBatch):
+            return batch
+    return None

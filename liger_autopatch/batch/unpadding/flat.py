@@ -1,9 +1,8 @@
-"""Proves from a layer's plan that it computes the same for a token in one long row as in its padded batch."""
+"""Proves from a layer's plan that a token gets the same result in a flat row as in its padded batch."""
 
 from __future__ import annotations
 
 import inspect
-import weakref
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -19,58 +18,56 @@ from liger_autopatch.core.dispatch.patched import PATCHED, PatchedFunction
 from liger_autopatch.core.dispatch.scope import Args, Kwargs
 from liger_autopatch.core.runtime import Declined
 from liger_autopatch.core.tracing.graph import Node
+from liger_autopatch.core.tracing.probe import Recording
 from liger_autopatch.core.tracing.sandbox.library import stock_of
 from liger_autopatch.core.trees import leaves_of, map_tensors, tensors_in
-from liger_autopatch.graphs import bucket_padding as filler
-from liger_autopatch.graphs.spec import Form
 from liger_autopatch.integrations.attention import is_sdpa
 from liger_autopatch.integrations.bodies import ROUTER_LOGITS, collecting
 from liger_autopatch.layer.plan import LayerPlan, LayerPlans, NoPlan
+from liger_autopatch.layer.spec import LayerSpec
+from liger_autopatch.layer.tokens import ALONG_A_DIMENSION, RESHAPING, Tokens, read_by_attention
 from liger_autopatch.ops.attention.empty_rows import empty_rows_of_sdpa
 from liger_autopatch.ops.attention.operation import EmptyRows
 from .batch import PaddedBatch
 
-_forms: weakref.WeakKeyDictionary[LayerPlan, FlatForm | str] = weakref.WeakKeyDictionary()
 
-
-class Input(NamedTuple):
+class FlatInput(NamedTuple):
     token_dims: list[int]
-    has_rows: bool  # its first dimension counts them
+    has_rows: bool  # Its first dimension counts the batch's rows.
     is_read: bool
     is_mask: bool
 
     def placeholder(self, x: Tensor, tokens: int) -> Tensor:
-        """For a tensor that only the plan's guards look at."""
+        """A tensor with the flat shape and no values, for the plan's guards to look at."""
         shape = [tokens if dim in self.token_dims else size for dim, size in enumerate(x.shape)]
         shape[: self.has_rows] = [1] * self.has_rows
         return torch.empty((), dtype=x.dtype, device=x.device, requires_grad=x.requires_grad).expand(shape)
 
-    def parts(self, x: Tensor, batch: PaddedBatch, with_spare: bool) -> list[Tensor]:
-        """Its values for the needed tokens, and perhaps for the spare ones."""
+    def parts(self, x: Tensor, batch: PaddedBatch, with_skipped: bool) -> list[Tensor]:
+        """The flat row of `x` for the needed tokens, and perhaps that for the skipped ones."""
         if not self.is_read:
-            return [self.placeholder(x, len(places)) for places in (batch.needed, batch.spare)[: 1 + with_spare]]
+            return [self.placeholder(x, len(places)) for places in (batch.needed, batch.skipped)[: 1 + with_skipped]]
         if self.is_mask:
             recipe = recipe_of(x)
             assert recipe is not None
             mask = defer(recipe._replace(structure=recipe.structure.for_needed_tokens()), x.dtype)
-            return [mask, self.placeholder(x, len(batch.spare))] if with_spare else [mask]
+            return [mask, self.placeholder(x, len(batch.skipped))] if with_skipped else [mask]
         if not self.token_dims:
             return [x, x]
         [dim], x = self.token_dims, x if self.has_rows else x[None]
         dim += not self.has_rows
-        parts = batch.split(x, dim) if with_spare else [batch.take(x, dim)]
+        parts = batch.split(x, dim) if with_skipped else [batch.take(x, dim)]
         return parts if self.has_rows else [part[0] for part in parts]
 
 
-class FlatForm(Form):
+class FlatSpec(LayerSpec):
     """Raises Declined unless tokens meet only in attention, under the layer's mask, and in scans that know the rows."""
 
-    def __init__(self, plan: LayerPlan, layer: nn.Module) -> None:
-        super().__init__(plan.recording, layer)
+    def __init__(self, recording: Recording, layer: nn.Module, lends_keys: bool) -> None:
+        super().__init__(recording, layer, lends_keys)
         if self.why_mixing is not None:
             raise Declined(self.why_mixing)
-        nodes, tokens = plan.recording.nodes, filler.Tokens(plan.recording)
-        self.attentions = [node for node in nodes if node.op == "attention"]
+        nodes, tokens = recording.nodes, Tokens(recording)
         self.scans = sum(node.op == "scan" for node in nodes)
         for node in nodes:
             _require_rows_apart(node, tokens)
@@ -78,7 +75,7 @@ class FlatForm(Form):
             raise Declined("it returns something that is not one value for each token")
         values = [node.value for node in nodes if node.op == "input"]
         described = zip(values, self.input_dims, self.is_read, self.is_mask, strict=True)
-        self.inputs = [Input(dims, x.shape[:1] == (tokens.batch,), *use) for x, dims, *use in described]
+        self.inputs = [FlatInput(dims, x.shape[:1] == (tokens.batch,), *use) for x, dims, *use in described]
         if any(x.is_read and not x.token_dims and value.ndim for x, value in zip(self.inputs, values, strict=True)):
             raise Declined("it reads an argument that is not one value for each token, such as an encoder's states")
 
@@ -91,9 +88,9 @@ class FlatForm(Form):
         if batch.has_empty_rows and not (self.attentions and all(_gives_zeros(x, tensors[0]) for x in self.attentions)):
             raise Declined("a padded position that has a loss sees no key, and so attends to all the padding")
 
-    def parts(self, tensors: Sequence[Tensor], batch: PaddedBatch, with_spare: bool) -> list[Sequence[Tensor]]:
-        """A call's tensors for the needed tokens, and perhaps for the spare ones."""
-        parts = [use.parts(x, batch, with_spare) for x, use in zip(tensors, self.inputs, strict=True)]
+    def parts(self, tensors: Sequence[Tensor], batch: PaddedBatch, with_skipped: bool) -> list[Sequence[Tensor]]:
+        """A call's tensors for the needed tokens, and perhaps for the skipped ones."""
+        parts = [use.parts(x, batch, with_skipped) for x, use in zip(tensors, self.inputs, strict=True)]
         return list(zip(*parts, strict=False))
 
     def patched_attention(self) -> PatchedFunction:
@@ -104,10 +101,10 @@ class FlatForm(Form):
         return patched
 
 
-def _require_rows_apart(node: Node, tokens: filler.Tokens) -> None:
-    """`filler.prove` has shown that positions do not mix. A flat row has lost the rows, so those must not either."""
+def _require_rows_apart(node: Node, tokens: Tokens) -> None:
+    """`LayerSpec` has shown that positions do not mix. A flat row also needs the batch's rows not to mix."""
     if node.op == "attention":
-        if not isinstance(filler.read_by_attention(node)[4], Node):
+        if not isinstance(read_by_attention(node)[4], Node):
             raise Declined("its attention is not given the padding mask")
     elif node.op == "scan" and DOCUMENTS not in node.kwargs:
         raise Declined("its convolutions or scans cannot be told where a row ends")
@@ -116,15 +113,15 @@ def _require_rows_apart(node: Node, tokens: filler.Tokens) -> None:
         return next((dim for dim, size in enumerate(x.shape) if size and size % tokens.batch == 0), None)
 
     def layout(x: Tensor) -> int | None:
-        """What the operation must keep: for a reshape the values between two rows, and otherwise the rows' number."""
+        """What the operation must keep: the values in a row for a reshape, and otherwise the number of rows."""
         if (dim := rows_in(x)) is None:
             return None
-        return x.shape[dim:].numel() if node.op in filler.RESHAPING else x.shape[dim]
+        return x.shape[dim:].numel() if node.op in RESHAPING else x.shape[dim]
 
     sources = [x.value for x in node.inputs if tokens.dims(x.value) and rows_in(x.value) is not None]
     results = [x for x in leaves_of(node.value) if isinstance(x, Tensor) and x.numel()]
     if sources and not node.op.startswith("new_"):
-        dim = node.argument(1, "dim") if node.op.removesuffix("_") in filler.ALONG_A_DIMENSION else None
+        dim = node.argument(1, "dim") if node.op.removesuffix("_") in ALONG_A_DIMENSION else None
         is_along_rows = type(dim) is int and dim % sources[0].ndim == rows_in(sources[0])
         if is_along_rows or any(layout(x) != layout(sources[0]) for x in results):
             raise Declined(f"its {node.op} works across rows")
@@ -132,7 +129,7 @@ def _require_rows_apart(node: Node, tokens: filler.Tokens) -> None:
 
 def _gives_zeros(attention: Node, hidden: Tensor) -> bool:
     """Whether a query that sees no key gets zeros, with gradients or without."""
-    q, k, v = (x.value for x in filler.read_by_attention(attention)[1:4])
+    q, k, v = (x.value for x in read_by_attention(attention)[1:4])
     with torch.enable_grad():
         like = [torch.empty(0, 0, 0, x.shape[3], dtype=x.dtype, device=hidden.device) for x in (q, k, v)]
         kinds = {empty_rows_of_sdpa(like[0].requires_grad_(trains), *like[1:]) for trains in (False, True)}
@@ -140,13 +137,9 @@ def _gives_zeros(attention: Node, hidden: Tensor) -> bool:
 
 
 def with_tensors(args: Args, kwargs: Kwargs, tensors: Sequence[Tensor]) -> tuple[Args, Kwargs]:
-    """The call with other tensors, which are in the order of `tensors_of`."""
+    """The call with other tensors, which are in the order of `tensors_in((args, kwargs))`."""
     supply = iter(tensors)
     return map_tensors((args, kwargs), lambda _: next(supply))
-
-
-def tensors_of(args: Args, kwargs: Kwargs) -> list[Tensor]:
-    return tensors_in((*args, *kwargs.values()))
 
 
 def takes_documents(patched: PatchedFunction, layer: nn.Module) -> bool:
@@ -159,20 +152,16 @@ def row_numbers(mask: Tensor) -> Tensor:
     return torch.arange(len(mask), dtype=torch.int32, device=mask.device)[:, None].expand_as(mask)
 
 
-def find_form(plans: LayerPlans, args: Args, kwargs: Kwargs) -> tuple[LayerPlan, FlatForm]:
-    """For a call in the batch's own shape. Router logits are left out of the plan, and to the caller."""
+def find_spec(plans: LayerPlans, args: Args, kwargs: Kwargs) -> tuple[LayerPlan, FlatSpec]:
+    """The plan and spec for a call in the batch's own shape. The caller has to deal with router logits."""
     with collecting({ROUTER_LOGITS: None}):
         plan = plans.find(args, kwargs)
     if isinstance(plan, NoPlan):
         raise Declined(f"its {type(args[0]).__name__} has no plan: {plan.reason}")
-    if plan not in _forms:
-        try:
-            _forms[plan] = FlatForm(plan, args[0])
-        except Declined as reason:
-            _forms[plan] = f"in its {type(args[0]).__name__}, {reason}"
-    if isinstance(form := _forms[plan], str):
-        raise Declined(form)
-    return plan, form
+    try:
+        return plan, FlatSpec.of(plan, args[0])
+    except Declined as reason:
+        raise Declined(f"in its {type(args[0]).__name__}, {reason}") from None
 
 
 def prove_call(
@@ -184,31 +173,30 @@ def prove_call(
     kwargs: Kwargs,
     *lengths: int,
 ) -> None:
-    """That a call whose plan has a FlatForm can run on flat rows of these lengths."""
-    form, tensors = _forms[plan], tensors_of(args, kwargs)
-    assert isinstance(form, FlatForm)
-    form.require_fit(tensors, batch)
+    """Raises Declined unless this call, whose plan has a FlatSpec, can run on flat rows of these lengths."""
+    spec, tensors = FlatSpec.of(plan, args[0]), tensors_in((args, kwargs))
+    spec.require_fit(tensors, batch)
     for length in lengths:
-        flat = [use.placeholder(x, length) for x, use in zip(tensors, form.inputs, strict=True)]
+        flat = [use.placeholder(x, length) for x, use in zip(tensors, spec.inputs, strict=True)]
         with collecting({ROUTER_LOGITS: None}):
             is_same = plans.holds(plan, *with_tensors(args, kwargs, flat))
         if not is_same:
             raise Declined(f"its {type(args[0]).__name__} takes another path for another number of rows or tokens")
     if batch.health.verified < reporting.settings.verify:
-        _verify(patched, form, batch, args, kwargs)
+        _verify(patched, spec, batch, args, kwargs)
 
 
-def _verify(patched: PatchedFunction, form: FlatForm, batch: PaddedBatch, args: Args, kwargs: Kwargs) -> None:
-    """For `LIGER_VERIFY`: stock's layer on the flat row, against stock's layer on the batch."""
+def _verify(patched: PatchedFunction, spec: FlatSpec, batch: PaddedBatch, args: Args, kwargs: Kwargs) -> None:
+    """For `LIGER_VERIFY`, compares stock's layer on the flat row with stock's layer on the batch."""
 
     def run(layer: nn.Module, tensors: Sequence[Tensor]) -> Tensor:
-        given, named = form.with_blank_cache(*with_tensors(args, kwargs, tensors))
+        given, named = spec.with_blank_cache(*with_tensors(args, kwargs, tensors))
         return tensors_in([patched.stock(layer, *given[1:], **named)])[0]
 
     def check() -> bool:
         with torch.no_grad():
-            padded = tensors_of(args, kwargs)
-            both = [[_dense(x) for x in tensors] for tensors in (form.parts(padded, batch, False)[0], padded)]
+            padded = tensors_in((args, kwargs))
+            both = [[_dense(x) for x in tensors] for tensors in (spec.parts(padded, batch, False)[0], padded)]
             verify.check(
                 batch.health,
                 lambda layer, flat, _: run(layer, flat),
@@ -222,5 +210,5 @@ def _verify(patched: PatchedFunction, form: FlatForm, batch: PaddedBatch, args: 
 
 
 def _dense(x: Tensor) -> Tensor:
-    """A copy, so that the script's own mask does not hold its square from now on."""
+    """Builds the dense mask from a copy, so that the script's own deferred mask does not keep it in memory."""
     return x if (recipe := recipe_of(x)) is None else plain(defer(recipe, x.dtype))  # type: ignore[return-value]
