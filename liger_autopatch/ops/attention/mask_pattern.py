@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from liger_autopatch import reporting
-from liger_autopatch.batch import dense as square
+from liger_autopatch.batch import dense
 from liger_autopatch.batch.mask import MaskRecipe, defer
 from liger_autopatch.batch.padding import Padding
 from liger_autopatch.batch.structure import Structure, Unstructured, learn
@@ -66,7 +66,7 @@ class MaskPlan(Wrapper):
         return not why_attention_is_small(named["batch_size"], masks.query_count(named), named["kv_length"])
 
     def _defer(self, named: masks.Named) -> Tensor:
-        if reason := square.why_unavailable():
+        if reason := dense.why_unavailable():
             raise runtime.Declined(reason)
         request = masks.request_for(self.build, named)
         try:

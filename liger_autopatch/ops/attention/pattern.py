@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from liger_autopatch.batch import dense as square
+from liger_autopatch.batch import dense
 from liger_autopatch.batch.mask import DeferredMask, MaskRecipe, defer, plain, recipe_of
 from liger_autopatch.batch.structure import Structure, without_mask
 from liger_autopatch.core import _torch, recompute
@@ -119,7 +119,7 @@ class AttentionPlan(Replacement):
         return _Decision(recipe.structure, options)
 
     def _why_weights_are_needed(self, module: nn.Module) -> str | None:
-        return None if self.found.weights_dtype is None else why_wanted(module) or square.why_unavailable()
+        return None if self.found.weights_dtype is None else why_wanted(module) or dense.why_unavailable()
 
     def _matches_empty_rows(self, recipe: MaskRecipe) -> bool:
         fill = recipe.fill

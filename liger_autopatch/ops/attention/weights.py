@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from liger_autopatch.batch.dense import Contents, DeferredSquare
+from liger_autopatch.batch.dense import DeferredDense, DenseState
 from liger_autopatch.batch.layout import KeyRanges
 from liger_autopatch.core import _torch
 from liger_autopatch.core.autograd.adapter import differentiate
@@ -51,7 +51,7 @@ def _is_watched(module: nn.Module) -> bool:
     return not all(only_collects_outputs(hook) or is_sharding_code(hook) for hook in hooks)
 
 
-class _Recipe:
+class _WeightsRecipe:
     """How to compute the weights. Its inputs are not saved tensors, so they are freed as soon as the weights are."""
 
     def __init__(
@@ -96,24 +96,24 @@ class _Recipe:
 class _Link:
     """From the autograd graph to a recipe. It is weak until the script uses the weights, as most scripts never do."""
 
-    def __init__(self, recipe: _Recipe) -> None:
+    def __init__(self, recipe: _WeightsRecipe) -> None:
         self.recipe, recipe.link = weakref.ref(recipe), weakref.ref(self)
-        self.kept: _Recipe | None = None
+        self.kept: _WeightsRecipe | None = None
 
 
-class DeferredWeights(DeferredSquare):
+class DeferredWeights(DeferredDense):
     def register_hook(self, hook: Any) -> Any:
-        if self.contents.recipe is not None and not is_sharding_code(hook):
-            self.contents.recipe.keep_for_backward()
+        if self.state.recipe is not None and not is_sharding_code(hook):
+            self.state.recipe.keep_for_backward()
         return super().register_hook(hook)
 
 
 class _Weights(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, link: _Link, recipe: _Recipe, q: Tensor, k: Tensor, sinks: Tensor | None) -> Tensor:
+    def forward(ctx: Any, link: _Link, recipe: _WeightsRecipe, q: Tensor, k: Tensor, sinks: Tensor | None) -> Tensor:
         ctx.link = link
         ctx.set_materialize_grads(False)
-        return DeferredWeights(Contents(recipe), (*q.shape[:3], k.shape[2]), None, recipe.dtype, q.device)
+        return DeferredWeights(DenseState(recipe), (*q.shape[:3], k.shape[2]), None, recipe.dtype, q.device)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Gradient, ...]:
@@ -153,7 +153,7 @@ def with_weights(
     output: Tensor, module: nn.Module, options: operation.Options, ranges: KeyRanges, inputs: operation.Inputs,
     are_after_sinks: bool, dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    recipe, (q, k, v, sinks, _) = _Recipe(module, options, ranges, inputs, are_after_sinks, dtype), inputs
+    recipe, (q, k, v, sinks, _) = _WeightsRecipe(module, options, ranges, inputs, are_after_sinks, dtype), inputs
     weights = _weights_of(link := _Link(recipe), recipe, q, k, sinks)
     if weights.requires_grad and not options.dropout:  # With dropout, a layer's plan shows them to be unused.
         output = _output_of(link, output, weights, q, k, v, sinks)

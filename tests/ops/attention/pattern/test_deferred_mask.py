@@ -94,7 +94,7 @@ def test_what_wrappers_do_to_a_layers_arguments_builds_nothing(mode):
         with mode():
             ours, stock = ours_and_stock(None, padding("left"), "eager")
             moved = move(ours)
-            assert recipe_of(moved) is not None and ours.contents.value is None and moved.contents.value is None
+            assert recipe_of(moved) is not None and ours.state.value is None and moved.state.value is None
             assert moved.device == move(stock).device and torch.equal(moved, move(stock))
 
 

@@ -40,7 +40,7 @@ def test_padding_and_packing(layout, backend):
     model = small(attn_implementation=backend)
     masks = masks_given_to(model.model.layers[0])
     run_step(model, batches(layout)(model))
-    assert masks[0].contents.value is None, "the square was built"
+    assert masks[0].state.value is None, "the dense mask was built"
     with recorded_launches() as launched:
         assert_step_matches_stock(model, batches(layout))
     assert_only_the_kernel_ran()

@@ -40,7 +40,7 @@ def test_checkpointing_changes_no_bit(is_reentrant, around, backend):
     layer.forward = checkpointed
     torch.testing.assert_close(run_step(model, batch), expected, rtol=0, atol=0)
     assert calls() == (3, 0)
-    assert around is offloaded or masks[0].contents.value is None
+    assert around is offloaded or masks[0].state.value is None
 
 
 def test_accelerates_hooks_build_no_mask():
@@ -50,7 +50,7 @@ def test_accelerates_hooks_build_no_mask():
         add_hook_to_module(module, AlignDevicesHook(DEVICE, io_same_device=True))
     run_step(model, batches("left")(model))
     assert_only_the_kernel_ran()
-    assert masks[0].contents.value is None
+    assert masks[0].state.value is None
 
 
 @pytest.mark.parametrize(("backend", "compiler"), [("sdpa", "aot_eager"), ("eager", "eager")])

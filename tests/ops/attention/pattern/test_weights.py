@@ -145,7 +145,7 @@ def test_weights_that_were_skipped_get_their_gradient(model_type, habit):
 def test_weights_that_no_one_keeps_cost_no_memory_and_no_time(monkeypatch):
     model, recipes = small(**EAGER), []
     layer = model.model.layers[0]
-    layer.self_attn = Wrapping(layer.self_attn, lambda weights: recipes.append(weakref.ref(weights.contents.recipe)))
+    layer.self_attn = Wrapping(layer.self_attn, lambda weights: recipes.append(weakref.ref(weights.state.recipe)))
     loss = model(**batches("left")(model)).loss
     monkeypatch.setattr(attention, "weights", lambda *_: pytest.fail("the weights were computed"))
     assert recipes[0]() is None
