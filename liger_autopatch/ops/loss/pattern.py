@@ -14,7 +14,8 @@ from liger_autopatch.core.dispatch.scope import Args, Kwargs
 from liger_autopatch.core.tracing.probe import Probe
 from liger_autopatch.ops.common.thresholds import DENSE_STOCK_FASTER_BELOW
 from liger_autopatch.reporting import harmless
-from . import logits
+from .logits.creation import defer_dense, require_support
+from .logits.tensor import DeferredLogits, dense_if_read
 
 
 class LossPlan(Wrapper):
@@ -30,13 +31,13 @@ class LossPlan(Wrapper):
             raise runtime.Declined(harmless("stock is as fast at this size"))
         if x.stride(-1) != 1 or not (x.is_contiguous() or x.ndim == 2):
             raise runtime.Declined("the classes are not adjacent in memory")
-        logits.require_support()
-        return logits.defer_dense(self.health, x)
+        require_support()
+        return defer_dense(self.health, x)
 
     def call(self, proceed: Proceed, args: Args, kwargs: Kwargs) -> object:
         at = self.logits_at
-        x = logits.dense_if_read(args[at])
-        if isinstance(x, Tensor) and type(x) is not logits.DeferredLogits and x.ndim >= 2 and x.numel():
+        x = dense_if_read(args[at])
+        if isinstance(x, Tensor) and type(x) is not DeferredLogits and x.ndim >= 2 and x.numel():
             deferred = attempt(self.health, self._defer, None, (x,), counts=False)
             x = x if deferred is None else deferred
         return proceed((*args[:at], x, *args[at + 1 :]), kwargs)

@@ -17,14 +17,15 @@ from liger_autopatch.core.dispatch.patched import PATCHED
 from liger_autopatch.core.dispatch.scope import Args, Override, running
 from liger_autopatch.core.selection import selection
 from liger_autopatch.integrations.models import stored_weight, vocabulary_of
-from liger_autopatch.ops.loss import logits
+from liger_autopatch.ops.loss.logits.creation import defer_head, require_support
+from liger_autopatch.ops.loss.logits.source import LogitsSource
 from .operands import is_decoding, operands_of
 from .patience import patience_with
 
 
 class BareHead:
     def __init__(
-        self, body: nn.Module, health: Health, distillation: Health | None, on_first: Callable[[logits.Source], None]
+        self, body: nn.Module, health: Health, distillation: Health | None, on_first: Callable[[LogitsSource], None]
     ) -> None:
         self.vocabulary, self.revision = vocabulary_of(body), selection.revision
         self.health, self.distillation, self.on_first = health, distillation, on_first
@@ -52,8 +53,8 @@ class BareHead:
 
     def _defer(self, layer: nn.Module, x: Tensor) -> Tensor:
         head = operands_of((layer, x))
-        logits.require_support()
-        deferred, source = logits.defer_head(self.health, head, None, self.was_called)
+        require_support()
+        deferred, source = defer_head(self.health, head, None, self.was_called)
         source.on_outcome, source.distillation = patience_with(layer).note_outcome, self.distillation
         source.copy_weight()
         if self.was_called:

@@ -16,8 +16,8 @@ from liger_autopatch.core.runtime import Declined
 from liger_autopatch.integrations.models import stored_weight
 from liger_autopatch.ops.common.thresholds import are_logits_small
 from liger_autopatch.ops.linear.lora_pattern import LoraPlan
-from liger_autopatch.ops.loss import logits
 from liger_autopatch.ops.loss.launchers import Head, Term
+from liger_autopatch.ops.loss.logits.creation import require_support
 from liger_autopatch.reporting import harmless
 
 
@@ -53,7 +53,7 @@ def operands_of(args: Args) -> Head[Tensor]:
     weight, bias, lora_a, lora_b = whole.weight, whole.bias, whole.lora_a, whole.lora_b
     assert lora_a is not None and lora_b is not None
     _require_gain(x, weight, bias)
-    logits.require_support()
+    require_support()
     low_rank = F.linear(plan.adapter_input(Rerun(plan.recording, args)).to(lora_a.dtype), lora_a) * whole.scale
     plan.health.count_kernel()
     return Head(bias, (Term(x, weight), Term(low_rank, lora_b)))

@@ -22,9 +22,10 @@ from liger_autopatch.integrations import replaced, sharding
 from liger_autopatch.integrations.models import head_layers
 from liger_autopatch.integrations.peft import has_lora, has_trainable_tokens
 from liger_autopatch.ops.embedding.tied import TiedLookup, find_tied_table
-from liger_autopatch.ops.loss import logits
 from liger_autopatch.ops.loss.launchers import Head
 from liger_autopatch.ops.loss.logits import building
+from liger_autopatch.ops.loss.logits.creation import defer_head, require_support
+from liger_autopatch.ops.loss.logits.source import LogitsSource, copy_weights
 from .bare import BareHead
 from .operands import AnsweringProducts, is_decoding, operands_of, product_of
 from .patience import RESTING, Patience, patience_with
@@ -38,7 +39,7 @@ class _ModelCall:
         self.plan, self.health, self.model = plan, health, model
         self.patience = patience  # None if the model has labels
         self.tied = TiedLookup(plan.tied_embedding)
-        self.sources: list[logits.Source] = []
+        self.sources: list[LogitsSource] = []
         self.was_asked = False
 
     def override_heads(self, heads: list[nn.Module]) -> None:
@@ -74,9 +75,9 @@ class _ModelCall:
             return patched.stock(*args)
 
     def _defer(self, layer: nn.Module, head: Head[Tensor]) -> Tensor:
-        logits.require_support()
+        require_support()
         weight = head.terms[0].weight
-        deferred, source = logits.defer_head(self.health, head, self.tied.sink_for(weight), bool(self.sources))
+        deferred, source = defer_head(self.health, head, self.tied.sink_for(weight), bool(self.sources))
         # Only transformers' own code is known to leave the weight alone until the model's forward returns.
         if sharding.may_release_weights() or not is_unhooked(layer) or not self.plan.is_transformers:
             source.copy_weight()
@@ -100,8 +101,8 @@ class HeadPlan(Wrapper):
         self.distillation = patched.health("distillation")
         self.is_transformers = patched.module.startswith("transformers.")
         self.seen: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-        self.recent: collections.deque[list[weakref.ref[logits.Source]]] = collections.deque()  # by call
-        self.old: list[weakref.ref[logits.Source]] = []  # These are still deferred, and may yet be cut to a few rows.
+        self.recent: collections.deque[list[weakref.ref[LogitsSource]]] = collections.deque()  # by call
+        self.old: list[weakref.ref[LogitsSource]] = []  # These are still deferred, and may yet be cut to a few rows.
 
     def is_selected(self, kernels: Kernels) -> bool:
         return True
@@ -114,7 +115,7 @@ class HeadPlan(Wrapper):
             source.shrink()
         self.old = [weakref.ref(source) for source in sources if not source.is_dense]
 
-    def keep_track(self, source: logits.Source) -> None:
+    def keep_track(self, source: LogitsSource) -> None:
         self.shrink_old_logits()
         self.recent.append([weakref.ref(source)])
 
@@ -155,7 +156,7 @@ class HeadPlan(Wrapper):
         try:
             result = proceed(args, kwargs)
         finally:  # a hook may have kept logits, even from a call that fails
-            logits.copy_weights(call.sources, has_labels and torch.is_grad_enabled())
+            copy_weights(call.sources, has_labels and torch.is_grad_enabled())
             if call.sources:
                 self.recent.append([weakref.ref(source) for source in call.sources])
         if not call.was_asked and (own_labels or (not has_labels and torch.is_grad_enabled())):

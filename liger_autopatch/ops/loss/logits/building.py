@@ -8,8 +8,9 @@ import traceback
 import types
 
 from liger_autopatch.core.dispatch.health import Health
+from liger_autopatch.core.lazy import COMPILED
 
-COMPILED, KEPT, CAPTURED, GRADIENT = "compiled code", "keeping them", "a CUDA graph", "their own gradient"
+KEPT, CAPTURED, GRADIENT = "keeping them", "a CUDA graph", "their own gradient"
 ALWAYS_READ, OWN_HEAD = "the same reads as in earlier calls", "a head that runs stock code"
 _REDUCE = "reduce over the vocabulary first, as cross_entropy, log_softmax with gather, logsumexp, argmax and topk do"
 _UNDER_TRAINER = f"{_REDUCE}; under Trainer, do so in preprocess_logits_for_metrics"
@@ -40,7 +41,7 @@ def _is_script(frame: types.FrameType) -> bool:
 
 
 def _places() -> tuple[str | None, str | None]:
-    """The script's line, and the library's that it led to, if any. A GPU's backward pass has neither."""
+    """The calling lines in the script and in a library, if any. Backward on a GPU runs in a thread with neither."""
     library = None
     for frame, line in traceback.walk_stack(None):
         if str(frame.f_globals.get("__name__")).partition(".")[0] not in _UNSEEN:

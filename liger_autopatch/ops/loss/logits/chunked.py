@@ -1,13 +1,13 @@
-"""Any reduction of any deferred tensor, by stock's own operations on a few rows at a time.
+"""Reduces any deferred tensor by running stock's own operations on a few rows at a time.
 
 Nothing as large as the logits is kept: backward computes each chunk again. The fused kernels are faster where they
-apply, and this serves the rest.
+apply, and this handles the rest.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -17,18 +17,18 @@ from liger_autopatch.core.autograd.adapter import SECOND_BACKWARD
 from liger_autopatch.core.autograd.records import Gradient, Need, map_record, need_of
 from liger_autopatch.core.runtime import Declined
 from liger_autopatch.core.trees import leaves_of
-from liger_autopatch.ops.loss import launchers as losses
+from liger_autopatch.ops.loss import launchers
 from liger_autopatch.ops.loss.launchers import Chunk, Head
-from .expression import Given, Program
 from .held import Held
-from .recipe import NO_FUSED_FORM, NO_RECIPE, Recipe, Stage
+from .operand import Operand
+from .program import RowProgram
+from .recorded import RecordedLogits
 from .routes import require_plain_graph
-from .source import Source
+from .rows import NO_FUSED_FORM, DeferredRows
+from .source import LogitsSource
+from .steps import ROW_STAGES, LogitsStep
 
-if TYPE_CHECKING:
-    from .tensor import DeferredLogits
-
-# From some rows of the tensor, and the same rows of each extra argument. Only the first result has a gradient.
+# It takes some rows of the tensor, and the same rows of each extra argument. Only its first result has a gradient.
 Reduce: TypeAlias = Callable[..., Sequence[Tensor]]
 
 
@@ -44,39 +44,39 @@ class _HeadInput(NamedTuple):
         return operands
 
 
-class _GivenInput(NamedTuple):
+class _OperandInput(NamedTuple):
     matrix: Tensor
     rows: Tensor | None
     trains: bool
 
     def rows_in(self, span: slice) -> Tensor | slice | None:
-        """None if it has one row for all."""
+        """The index of these rows in the matrix, or None if one row is broadcast to all."""
         if self.matrix.ndim == 0 or len(self.matrix) == 1:
             return None
         return span if self.rows is None else self.rows[span]
 
 
 class _Job(NamedTuple):
-    program: Program
-    heads: dict[int, _HeadInput]  # by line of the program
-    given: dict[int, _GivenInput]
+    program: RowProgram
+    heads: dict[int, _HeadInput]  # by their numbers in the program
+    given: dict[int, _OperandInput]
     length: int  # the number of rows
     width: int
     reduce: Reduce
     extras: Sequence[Tensor]
 
     def spans(self) -> list[slice]:
-        itemsize = sum(losses.by_row(each.head).element_size() for each in self.heads.values())
-        return losses.spans(self.length, self.width, itemsize)
+        itemsize = sum(launchers.by_row(each.head).element_size() for each in self.heads.values())
+        return launchers.spans(self.length, self.width, itemsize)
 
     def chunks(self) -> Iterator[dict[int, Chunk]]:
-        streams = [losses.chunks(each.head, each.rows, self.spans()) for each in self.heads.values()]
+        streams = [launchers.chunks(each.head, each.rows, self.spans()) for each in self.heads.values()]
         return (dict(zip(self.heads, chunks, strict=True)) for chunks in zip(*streams, strict=True))
 
     def parts(self, chunks: dict[int, Chunk]) -> Iterator[tuple[slice, dict[int, Tensor]]]:
-        """Rows whose intermediates, in fp32, together take about as much as one chunk. With the inputs' values."""
+        """Splits a chunk into spans whose fp32 intermediates are about as large as it, and yields their inputs."""
         whole = next(iter(chunks.values())).span
-        size = max(losses.CHUNK_BYTES // (4 * self.width * (len(self.program.lines) + 2)), 1)
+        size = max(launchers.CHUNK_BYTES // (4 * self.width * (len(self.program) + 2)), 1)
         for start in range(whole.start, whole.stop, size):
             span = slice(start, min(start + size, whole.stop))
             inputs = {at: chunk.logits[start - whole.start : span.stop - whole.start] for at, chunk in chunks.items()}
@@ -100,9 +100,9 @@ def _results(job: _Job) -> list[Tensor]:
 
 
 def _gradients(job: _Job, grad: Tensor) -> list[Gradient]:
-    """For the leaves of each head that trains, then for each operand that does."""
+    """The gradients of the leaves of each head that trains, then of each operand that does."""
     of_heads = {
-        at: losses.head_gradients(each.head, each.rows, job.spans(), each.needs)
+        at: launchers.head_gradients(each.head, each.rows, job.spans(), each.needs)
         for at, each in job.heads.items()
         if each.needs is not None
     }
@@ -126,11 +126,11 @@ def _gradients(job: _Job, grad: Tensor) -> list[Gradient]:
                 else:
                     of_given[at][... if index is None else index] += part
         for at, grads in of_heads.items():
-            losses.add_gradients(chunks[at], job.heads[at].rows, grads)
+            launchers.add_gradients(chunks[at], job.heads[at].rows, grads)
     return [*[leaf for grads in of_heads.values() for leaf in leaves_of(grads)], *of_given.values()]
 
 
-class _Chunked(torch.autograd.Function):
+class _InChunks(torch.autograd.Function):
     """A second derivative never comes this way: `routes.through_switch` sends it through the real logits."""
 
     @staticmethod
@@ -152,50 +152,33 @@ class _Chunked(torch.autograd.Function):
         return None, *found
 
 
-class Chunked:
-    """A deferred tensor as rows that can be computed apart."""
+class ChunkedRows(DeferredRows):
+    """Rows that are computed a chunk at a time, by replaying their steps."""
 
-    def __init__(self, logits: DeferredLogits, recipe: Recipe | None = None, shape: torch.Size | None = None) -> None:
-        """`recipe` and `shape` are for a tensor that `logits` is only a rearrangement of."""
-        recipe = recipe or logits.state.recipe
-        if recipe is None:
-            raise Declined(NO_RECIPE)
-        if not logits.state.source.has_head or recipe.stage in (Stage.STACKED, Stage.COLUMNS):
+    def __init__(self, logits: RecordedLogits, step: LogitsStep | None = None, shape: torch.Size | None = None) -> None:
+        """If `logits` is a few columns, `step` and `shape` are those of the tensor that they were taken from."""
+        super().__init__(logits, (step or logits.state).summary, logits.shape if shape is None else shape, ROW_STAGES)
+        if not logits.state.source.has_head:
             raise Declined(NO_FUSED_FORM)
-        self.logits, self.recipe, self.heads = logits, recipe, logits.state.heads
-        self.shape, self.dtype, self.device = logits.shape if shape is None else shape, logits.dtype, logits.device
-        self.positions = self.shape[: recipe.axis] + self.shape[recipe.axis + 1 :]
-        self.trains = logits.requires_grad and torch.is_grad_enabled()
-        self.program = Program(recipe.value, recipe.rows)
+        self.logits, self.step, self.heads = logits, step or logits.state.step, logits.state.heads
+        self.program = RowProgram(self.step, self.summary.rows)
         self.sources = {source.root: source for source in self.heads}
 
-    def require(self, dim: object) -> None:
-        if not self.recipe.is_vocabulary(dim, len(self.shape)):
-            raise Declined(NO_FUSED_FORM)
-
-    def by_position(self, x: Tensor) -> Tensor:
-        """A copy of a tensor with these positions, as (rows, columns)."""
-        return (
-            x.movedim(self.recipe.axis, -1)
-            .clone(memory_format=torch.contiguous_format)
-            .view(-1, x.shape[self.recipe.axis])
-        )
-
     def shaped(self, values: Tensor, keepdim: bool = True) -> Tensor:
-        """(rows,) or (rows, columns), with the columns where the vocabulary was."""
-        values = values.view(*self.positions, -1).movedim(-1, self.recipe.axis)
-        return values.contiguous() if keepdim else values.squeeze(self.recipe.axis)
+        """Reshapes (rows,) or (rows, columns) to the positions, with the columns where the vocabulary was."""
+        values = values.view(*self.positions, -1).movedim(-1, self.summary.axis)
+        return values.contiguous() if keepdim else values.squeeze(self.summary.axis)
 
-    def trained_sources(self) -> list[Source]:
-        """Those that get a gradient; the others copy their weights. Raises unless autograd would send it that way."""
+    def trained_sources(self) -> list[LogitsSource]:
+        """The sources that get a gradient. Declines if autograd would send it any other way."""
         if not self.trains:
             return []
         inputs = [self.program.inputs[at].value for at in self.program.differentiated]
-        operands = [x.operand.tensor for x in inputs if isinstance(x, Given) and x.operand.tensor is not None]
+        operands = [x.tensor for x in inputs if isinstance(x, Operand) and x.tensor is not None]
         trained = [source for root, source in self.sources.items() if root in inputs and source.trains]
         require_plain_graph(self.logits, trained, operands)
         for source in self.heads:
-            if source not in trained:  # stock's backward never reads this weight, so the script may change it by then
+            if source not in trained:  # Stock's backward never reads this weight, so the script may change it.
                 source.copy_weight()
         return trained
 
@@ -204,14 +187,14 @@ class Chunked:
         trains = self.trains and not is_constant
         trained = self.trained_sources() if trains else []
         heads: dict[int, _HeadInput] = {}
-        given: dict[int, _GivenInput] = {}
+        given: dict[int, _OperandInput] = {}
         sinks: list[Tensor | None] = []
         operands: list[Tensor] = []
-        for at, (value, rows) in self.program.inputs.items():
+        for at, (value, rows, _) in self.program.inputs.items():
             is_reached = trains and at in self.program.differentiated
-            if isinstance(value, Given):
-                matrix = value.as_matrix(value.operand.current(is_reached))
-                given[at] = _GivenInput(matrix.detach(), rows, matrix.requires_grad)
+            if isinstance(value, Operand):
+                matrix = value.as_matrix(is_reached)
+                given[at] = _OperandInput(matrix.detach(), rows, matrix.requires_grad)
                 operands += [matrix] * matrix.requires_grad
                 continue
             source, needs = self.sources[value], None
@@ -224,4 +207,4 @@ class Chunked:
         width = max(source.shape[-1] for source in self.heads)
         job = _Job(self.program, heads, given, self.positions.numel(), width, reduce, extras)
         with _torch.disable_autocast():
-            return _Chunked.apply(job, *sinks, *operands)
+            return _InChunks.apply(job, *sinks, *operands)

@@ -1,10 +1,10 @@
-"""Gives calls that only read a few deferred columns an ordinary tensor in their place."""
+"""Gives calls that only read a few deferred columns a plain tensor in their place."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeGuard
+from typing import TypeGuard
 
 import torch
 from torch import Tensor
@@ -14,20 +14,17 @@ from liger_autopatch.core.dispatch.scope import Args, Kwargs
 from liger_autopatch.core.trees import leaves_of, map_leaves
 from liger_autopatch.integrations.sharding import is_sharding_code
 from . import fusing
-from .deferral import is_deferred
+from .recorded import RecordedLogits, is_deferred
 
-if TYPE_CHECKING:
-    from .tensor import DeferredLogits
-
-# Calls that describe their first argument, return a view of it or write to it. Any other is found out by trying it.
+# These calls describe their first argument, return a view of it or write to it. Any other call is tried on a copy.
 _NEEDS_THE_TENSOR = re.compile(
     r"__[gs]et__.*|__[gs]etitem__|__len__|__hash__|__i(add|sub|mul|truediv|pow)__|.*[a-z]_|size|dim|stride|numel|is_\w+"
     "|storage_offset|detach|view|reshape|flatten|contiguous|(un)?squeeze|transpose|t|permute|unbind|split|chunk|narrow"
 )
 
 
-def _are_columns(x: object) -> TypeGuard[DeferredLogits]:
-    return is_deferred(x) and x.state.recipe is not None and x.state.recipe.columns is not None
+def _are_columns(x: object) -> TypeGuard[RecordedLogits]:
+    return is_deferred(x) and x.state.summary is not None and x.state.summary.columns is not None
 
 
 def answer(name: str, func: Callable, args: Args, kwargs: Kwargs) -> list[object]:
@@ -41,27 +38,17 @@ def answer(name: str, func: Callable, args: Args, kwargs: Kwargs) -> list[object
         copies = {key: values for key, x in chosen.items() if (values := fusing.columns_of(x)) is not None}
     if len(copies) < len(chosen):
         return []
-
-    def versions() -> list[int]:
-        return _torch.versions_of(copies.values())
-
-    def copy_of(x: object) -> object:
-        return copies.get(id(x), x)
-
-    before, memory = versions(), {x.untyped_storage().data_ptr() for x in copies.values()}
-    result = func(*map_leaves(args, copy_of), **{key: map_leaves(x, copy_of) for key, x in kwargs.items()})
+    before, memory = _torch.versions_of(copies.values()), {x.untyped_storage().data_ptr() for x in copies.values()}
+    args, kwargs = map_leaves((args, kwargs), lambda x: copies.get(id(x), x))
+    result = func(*args, **kwargs)
     made = [x for x in leaves_of(result) if type(x) is Tensor and x.layout is torch.strided]
-    return [result] if versions() == before and memory.isdisjoint(x.untyped_storage().data_ptr() for x in made) else []
+    is_view = not memory.isdisjoint(x.untyped_storage().data_ptr() for x in made)
+    return [] if is_view or _torch.versions_of(copies.values()) != before else [result]
 
 
 def computed_if_copied(result: object, args: Args) -> object:
     """Columns that share no memory with the logits they were taken from need not stay deferred."""
-    if (
-        not _are_columns(result)
-        or not args
-        or not is_deferred(args[0])
-        or result.state.storage is args[0].state.storage
-    ):
+    if not (_are_columns(result) and args and is_deferred(args[0])):
         return result
-    values = fusing.columns_of(result)
+    values = None if result.state.storage is args[0].state.storage else fusing.columns_of(result)
     return result if values is None else values

@@ -1,82 +1,84 @@
-"""A few columns of the logits, as a reranker reads them.
+"""Defers a selection of a few columns of the logits, such as a reranker reads.
 
-A copy of them is computed at once. A view stays deferred, because the script can write through it, and any call
-that only reads it gets a small ordinary tensor in its place.
+A copy of them is computed at once. A view stays deferred, because the script can write through it. `column_reads.py`
+gives any call that only reads such a view a small plain tensor in its place.
 """
 
 from __future__ import annotations
-
-import operator
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from liger_autopatch.core import _torch
 from liger_autopatch.core.dispatch.scope import Args
-from .expression import Node
-from .recipe import Call, Columns, Outcome, Recipe, Stage, aten, layout_of
+from liger_autopatch.core.lazy import aten
+from liger_autopatch.core.trees import map_tensors
+from .chunked import ChunkedRows
+from .recorded import RecordedLogits, layout_of
+from .rules import RuleCall, RuleResult, RuleResults
+from .steps import Columns, Stage
 
-FEWER_BY = 8  # times, than the vocabulary
-MOST_READS = 16  # of one head's logits. Each reads the whole weight, so a script that goes on is better off with all.
+FEWER_BY = 8  # Columns count as few if the vocabulary is at least this many times as large.
+MOST_READS = 16  # Each read of a head's columns reads its whole weight, so after this many the logits are computed.
+_RESHAPES = (aten.view.default, _torch.aten_unsafe_view)
 
 
-def _chosen(call: Call, columns: Tensor, args: Args) -> Outcome | None:
-    """`args` are the call's, for a tensor that has only `columns`."""
-    recipe, count = call.recipe, len(columns)
-    if not call.has_head or not 0 < count <= recipe.width // FEWER_BY:
+def _chosen(call: RuleCall, tokens: Tensor, args: Args) -> RuleResult | None:
+    """`args` make the same call on a tensor that has only the columns `tokens`."""
+    if not call.has_head or not 0 < len(tokens) <= call.summary.width // FEWER_BY:
         return None
-    on_meta = _torch.tree_map_only(Tensor, lambda index: index.to("meta"), call.args)
-    node = Node(aten.index.Tensor, (recipe.value, [None, columns]))
-    rows = Recipe(recipe.axis, count, node, recipe.rows, stage=Stage.OTHER, has_teacher=recipe.has_teacher)
-    found = Columns(rows, call.layout.shape, ((call.op, args),))
-    return rows._replace(stage=Stage.COLUMNS, columns=found), call.op(call.layout, *on_meta)
+    columns = Columns(tokens, call.layout.shape, args)
+    layout = call.op(call.layout, *map_tensors(call.args, lambda index: index.to("meta")))
+    return RuleResult(call.summary._replace(width=len(tokens), stage=Stage.COLUMNS, columns=columns), layout)
 
 
 def _are_positions(indices: list[Tensor | None]) -> bool:
     return all(index is None or (type(index) is Tensor and index.dtype == torch.int64) for index in indices)
 
 
-def choose(call: Call) -> Outcome | None:
-    axis, everything = call.recipe.axis, range(call.recipe.width)
-    if (
-        call.op is aten.select.int
-        and call.is_vocabulary(call.args[0])
-        and -len(everything) <= call.args[1] < len(everything)
-    ):
-        return _chosen(call, torch.full((1,), call.args[1], device=call.device), (axis, 0))
+def choose(call: RuleCall) -> RuleResult | None:
+    """The rule for a call that selects a few columns."""
+    axis, width, device = call.summary.axis, call.summary.width, call.x.device
+    if call.op is aten.select.int and call.is_vocabulary(call.args[0]) and -width <= call.args[1] < width:
+        return _chosen(call, torch.full((1,), call.args[1], device=device), (axis, 0))
     if call.op is aten.slice.Tensor and call.args and call.is_vocabulary(call.args[0]):
-        span = everything[slice(*[*call.args[1:], None, None][:3])]
-        return (
-            _chosen(call, torch.arange(span.start, span.stop, span.step, device=call.device), (axis,)) if span else None
-        )
+        span = range(width)[slice(*[*call.args[1:], None, None][:3])]
+        return _chosen(call, torch.arange(span.start, span.stop, span.step, device=device), (axis,)) if span else None
     if call.op is aten.index.Tensor and len(indices := list(call.args[0])) > axis and _are_positions(indices):
-        indices = [index if index is None else index.to(call.device, copy=True) for index in indices]
+        indices = [index if index is None else index.to(device, copy=True) for index in indices]
         if (index := indices[axis]) is not None:
-            indices[axis] = torch.arange(index.numel(), device=call.device).view(index.shape)
+            indices[axis] = torch.arange(index.numel(), device=device).view(index.shape)
             return _chosen(call, index.flatten(), (indices,))
     if call.op is aten.index_select.default and call.is_vocabulary(call.args[0]) and _are_positions([call.args[1]]):
         index = call.args[1].flatten().clone()
-        return _chosen(call, index, (axis, torch.arange(len(index), device=call.device)))
+        return _chosen(call, index, (axis, torch.arange(len(index), device=device)))
     return None
 
 
-def rearrange(call: Call) -> Outcome | list[Outcome] | None:
-    """A view or a copy of such columns."""
-    found = call.recipe.columns
-    is_reshape = call.op in (aten.view.default, _torch.aten_unsafe_view)
-    is_index = call.op is aten.index.Tensor
-    if found is None or not (call.op.is_view or is_reshape or is_index or call.op is aten.clone.default):
-        return None
-
-    def then(*calls: tuple[Callable[..., Tensor], Args]) -> Recipe:
-        return call.recipe._replace(columns=found._replace(then=(*found.then, *calls)))
-
-    if is_index:  # a mask's values decide the shape
-        layouts = layout_of(call.op(torch.empty_like(call.layout, device=call.device), *call.args))
-    else:
+def rearrange(call: RuleCall) -> RuleResults:
+    """The rule for a view or a copy of such columns."""
+    if call.op is aten.index.Tensor:  # A mask's values decide the shape, which a meta tensor cannot know.
+        layouts = layout_of(call.op(torch.empty_like(call.layout, device=call.x.device), *call.args))
+    elif call.op.is_view or call.op in (*_RESHAPES, aten.clone.default):
         layouts = call.op(call.layout, *call.args, **call.kwargs)
-    own = (torch.reshape if is_reshape else call.op, call.args)  # the small tensor has other strides
+    else:
+        return None
     if isinstance(layouts, Tensor):
-        return then(own), layouts
-    return [(then(own, (operator.getitem, (at,))), layout) for at, layout in enumerate(layouts)]
+        return RuleResult(call.summary, layouts)
+    return [RuleResult(call.summary, layout) for layout in layouts]
+
+
+def compute(logits: RecordedLogits, columns: Columns) -> Tensor:
+    """Computes the columns in chunks, and replays on that small tensor every step since they were selected."""
+    steps = [logits.state.step]
+    while steps[-1] is not steps[0].base:
+        steps += steps[-1].inputs
+    rows = ChunkedRows(logits, steps[-1].inputs[0], columns.shape)
+    x = rows.shaped(rows.run(lambda z: [z[:, columns.tokens]])[0])
+    for step in reversed(steps):
+        assert step.op is not None
+        if step.op in _RESHAPES:  # The small tensor has other strides, so a view might not be possible.
+            x = x.reshape(*step.args[1:])
+        elif step.op is not aten.detach.default:  # `rows` has already decided whether there is a gradient.
+            x = step.op(x, *(columns.args if step is steps[-1] else step.args[1:]))
+    return x.contiguous()

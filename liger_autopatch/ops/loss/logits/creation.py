@@ -17,8 +17,7 @@ from liger_autopatch.core.trees import leaves_of
 from liger_autopatch.ops.embedding.operation import gradient_sink
 from liger_autopatch.ops.loss.launchers import Dense, Head, Operands, Term, by_row
 from .held import Held
-from .recipe import Recipe
-from .source import HeadNode, Source, State, Storage
+from .source import HeadNode, LogitsSource, LogitsState, Storage
 from .tensor import DeferredLogits
 
 
@@ -31,7 +30,7 @@ def _head_gradients(grad: Tensor, held: Held, needs: Head[Need]) -> Head[Gradien
     """What stock's linear layer computes in backward. `grad` is (rows, vocabulary)."""
     head = held.operands()
     assert isinstance(head, Head)
-    if torch.is_grad_enabled():  # `create_graph`
+    if torch.is_grad_enabled():  # The script passed `create_graph=True`.
         pairs = zip(leaves_of(head), held.in_graph, strict=True)
         head = with_leaves(head, [None if value is None else joined(value, target) for value, target in pairs])
     terms = [
@@ -42,20 +41,22 @@ def _head_gradients(grad: Tensor, held: Held, needs: Head[Need]) -> Head[Gradien
 
 
 class _Head(torch.autograd.Function):
-    """Besides the logits it returns a gradient sink for each operand. A fused loss sends its gradients to those, and
-    they wait here until whatever sharding has hooked on the logits has run."""
+    """Returns the logits, and a gradient sink for each operand. A fused loss sends its gradients to the sinks, so
+    they reach the operands only after the hooks that sharding has put on the logits have run."""
 
     @staticmethod
-    def forward(ctx: Any, given: tuple[Source, Operands[Need]], *targets: Tensor | None) -> tuple[Tensor | None, ...]:
+    def forward(
+        ctx: Any, given: tuple[LogitsSource, Operands[Need]], *targets: Tensor | None
+    ) -> tuple[Tensor | None, ...]:
         source, ctx.needs = given
         ctx.set_materialize_grads(False)
         ctx.held = source.hold(targets) if source.has_head else None
         like = by_row(source.operands)
         layout = torch.empty(source.shape, dtype=like.dtype, device="meta")
-        recipe = Recipe(layout.ndim - 1, layout.shape[-1], source.root)
         head = HeadNode()
         head.held = None if ctx.held is None else weakref.ref(ctx.held)
-        logits = DeferredLogits(State({source: head}, source.root, recipe, Storage(layout.nbytes)), layout, like.device)
+        state = LogitsState({source: head}, source.root, Storage(layout.nbytes))
+        logits = DeferredLogits.of(state, layout, like.device)
         return logits, *[gradient_sink(x) if x is not None and x.requires_grad else None for x in targets]
 
     @staticmethod
@@ -71,7 +72,7 @@ class _Head(torch.autograd.Function):
         return None, *fused
 
 
-def _defer(source: Source, targets: Operands[Tensor]) -> Tensor:
+def _defer(source: LogitsSource, targets: Operands[Tensor]) -> Tensor:
     """`targets` are the tensors in the autograd graph that get the operands' gradients."""
     logits, *sinks = _Head.apply((source, map_record(need_of, targets)), *leaves_of(targets))
     if torch.is_grad_enabled():
@@ -82,7 +83,7 @@ def _defer(source: Source, targets: Operands[Tensor]) -> Tensor:
 
 def defer_head(
     health: Health, head: Head[Tensor], weight_sink: Tensor | None = None, is_one_of_many: bool = False
-) -> tuple[Tensor, Source]:
+) -> tuple[Tensor, LogitsSource]:
     """The head's logits, deferred. Hidden states are (..., width). The first weight's gradient may go to a sink.
 
     Every operand but that weight is small, and is copied: stock would not mind if the script changed it later.
@@ -99,7 +100,7 @@ def defer_head(
     first_value = Term(first.hidden.detach(), weight.detach().to(dtype))
     values = (first_value, *[Term(term.hidden.detach(), own(term.weight.detach())) for term in others])
     operands = Head(None if head.bias is None else own(head.bias.detach()), values)
-    source = Source(health, operands, torch.Size((*x.shape[:-1], weight.shape[0])), weight.dtype == dtype)
+    source = LogitsSource(health, operands, torch.Size((*x.shape[:-1], weight.shape[0])), weight.dtype == dtype)
     source.is_one_of_many = is_one_of_many
     source.share_weight()
     first = first if weight_sink is None else first._replace(weight=weight_sink)
@@ -109,4 +110,4 @@ def defer_head(
 def defer_dense(health: Health, logits: Tensor) -> Tensor:
     """Real logits, deferred so that what loss code does to them before its cross entropy costs nothing."""
     rows = logits.view(-1, logits.shape[-1])
-    return _defer(Source(health, Dense(rows.detach()), logits.shape), Dense(rows))
+    return _defer(LogitsSource(health, Dense(rows.detach()), logits.shape), Dense(rows))

@@ -1,4 +1,4 @@
-"""Finds out whether a deferred tensor's sum over the vocabulary is one that `kernels/divergence.py` computes.
+"""Finds out whether a deferred tensor's sum over the vocabulary is one that `divergence_kernel.py` computes.
 
 The tensor's operations are replayed on polynomials in two softmaxes and their logarithms, so the spelling does not
 matter. A coefficient is a number, or a tensor that has one for each row and needs no gradient.
@@ -19,6 +19,7 @@ from liger_autopatch.core._torch import OpOverload
 from liger_autopatch.core.autograd.records import emptied, with_leaves
 from liger_autopatch.core.dispatch import verify
 from liger_autopatch.core.dispatch.health import Health
+from liger_autopatch.core.lazy import aten
 from liger_autopatch.core.runtime import DTYPES
 from liger_autopatch.core.trees import leaves_of
 from liger_autopatch.ops.loss import divergence
@@ -27,11 +28,12 @@ from liger_autopatch.ops.loss.launchers import Logits, by_row
 from liger_autopatch.ops.loss.softmax_kernel import Transform
 from liger_autopatch.ops.loss.statistics import Sinks
 from . import elementwise
-from .chunked import Chunked
-from .expression import Chosen, Given, Node, RowFinder
-from .recipe import Recipe, Stage, aten
-from .rows import VERIFIED_ROWS, chosen_rows, first_columns, may_save_gradients
-from .source import Source
+from .chunked import ChunkedRows
+from .operand import Operand
+from .program import RowFinder
+from .rows import VERIFIED_ROWS, first_columns, may_save_gradients, sample_of
+from .source import LogitsSource
+from .steps import LogitsStep, LogitsSummary, RowMap, Stage
 
 Number: TypeAlias = float | Tensor
 
@@ -39,8 +41,8 @@ Number: TypeAlias = float | Tensor
 class _Side(NamedTuple):
     """One softmax."""
 
-    source: Source
-    rows: int  # the id of their tensor
+    source: LogitsSource
+    rows: int  # the id of the tensor of row numbers
     transform: Transform
     trains: bool
 
@@ -101,8 +103,8 @@ def _exp(a: Polynomial) -> Polynomial:
     return {_Term(log): 1}
 
 
-class _Reader:
-    def __init__(self, rows: Chunked) -> None:
+class _PolynomialReader:
+    def __init__(self, rows: ChunkedRows) -> None:
         self.tensor, self.finder = rows, RowFinder()
         self.rows: dict[_Side, Tensor | None] = {}
         self.mixtures: list[_Mixture] = []
@@ -146,68 +148,63 @@ class _Reader:
             if side is None or log is not None or isinstance(x, Tensor) or not 0 < x < math.inf:
                 raise _NoDivergence
             parts.append((side, math.log(x)))
-        return (
-            self._mix(parts)
-            if len(parts) != 1
-            else {_Term(None, parts[0][0]): 1, **({_ONE: parts[0][1]} if parts[0][1] else {})}
-        )
+        if len(parts) != 1:
+            return self._mix(parts)
+        return {_Term(None, parts[0][0]): 1, **({_ONE: parts[0][1]} if parts[0][1] else {})}
 
-    def _softmax(self, recipe: Recipe, rows: Tensor | None, flows: bool) -> Polynomial:
-        root = recipe.value
-        while isinstance(root, (Node, Chosen)):
-            root = root.args[0] if isinstance(root, Node) else root.value  # type: ignore[assignment]
-        source = self.tensor.sources[root]  # type: ignore[index]
-        side = _Side(source, id(rows), recipe.transform, flows and source.trains)
+    def _softmax(self, step: LogitsStep, summary: LogitsSummary, rows: Tensor | None, flows: bool) -> Polynomial:
+        while step.inputs:
+            step = step.inputs[0]
+        source = self.tensor.sources[step]
+        side = _Side(source, id(rows), summary.transform, flows and source.trains)
         terms = {
             Stage.PROBABILITIES: _Term(side),
             Stage.LOG_PROBABILITIES: _Term(None, side),
             Stage.WEIGHTED_LOG_PROBABILITIES: _Term(side, side),
         }
-        if recipe.stage not in terms or recipe.shift or recipe.offset:
+        if summary.stage not in terms or summary.shift or summary.offset:
             raise _NoDivergence
         self.rows[side] = rows
-        return {terms[recipe.stage]: recipe.factor}
+        return {terms[summary.stage]: summary.factor}
 
-    def _constant(self, given: Given, rows: Tensor | None, flows: bool) -> Polynomial:
-        matrix = given.as_matrix(given.operand.value)
-        if (flows and given.operand.tensor is not None) or matrix.shape[1:] not in ((), (1,)):
+    def _constant(self, operand: Operand, rows: Tensor | None, flows: bool) -> Polynomial:
+        matrix = operand.as_matrix(trains=False)
+        if (flows and operand.tensor is not None) or matrix.shape[1:] not in ((), (1,)):
             raise _NoDivergence
         values = matrix.reshape(()) if matrix.numel() == 1 else matrix[:, 0] if rows is None else matrix[rows, 0]
         return {_ONE: values.float() if values.device == self.tensor.device else values.item()}
 
-    def _call(self, node: Node, rows: Tensor | None, flows: bool) -> Polynomial:
-        op, first = cast(OpOverload, getattr(node.op, "__wrapped__", node.op)), node.args[0]
-        if op is _torch.aten_to_copy and node.kwargs["dtype"] in DTYPES:
+    def _call(self, step: LogitsStep, rows: Tensor | None, flows: bool) -> Polynomial:
+        op, first = cast(OpOverload, getattr(step.op, "__wrapped__", step.op)), step.args[0]
+        if op is _torch.aten_to_copy and step.layout is not None and step.layout.dtype in DTYPES:
             return self.read(first, rows, flows)
-        if op is aten.logsumexp.default and isinstance(first, Chosen) and isinstance(first.value, Node):
-            logs = [self.read(arg, rows, flows and first.flows) for arg in first.value.args]
-            return self._logaddexp(*logs)
+        if op is aten.logsumexp.default:  # Its argument is a stack.
+            return self._logaddexp(*[self.read(arg, rows, flows and first.flows) for arg in first.value.base.args])
         name = getattr(op, "overloadpacket", None)
         rule = self._rule(getattr(aten, name.__name__[:-1]) if name and elementwise.is_in_place(op) else name)
-        if rule is None or node.kwargs.keys() - {"alpha"} or len(node.args) > 2:
+        if rule is None or step.kwargs.keys() - {"alpha"} or len(step.args) > 2:
             raise _NoDivergence
-        return rule(*[self.read(arg, rows, flows) for arg in node.args], **node.kwargs)
+        return rule(*[self.read(arg, rows, flows) for arg in step.args], **step.kwargs)
 
     def read(self, value: object, rows: Tensor | None, flows: bool) -> Polynomial:
-        if isinstance(value, Chosen):
-            rows, flows = self.finder.within(value.rows, rows), flows and value.flows
-            if value.meaning is not None and value.meaning.stage is not Stage.OTHER:
-                return self._softmax(value.meaning, rows, flows)
-            return self.read(value.value, rows, flows)
-        if isinstance(value, Given):
+        if isinstance(value, RowMap):
+            return self.read(value.value, self.finder.within(value.rows, rows), flows and value.flows)
+        if isinstance(value, Operand):
             return self._constant(value, rows, flows)
         if isinstance(value, (int, float)):
             return {_ONE: value}
-        if not isinstance(value, Node):
+        if not isinstance(value, LogitsStep) or value.summary is None:
             raise _NoDivergence
-        if (key := (id(value), id(rows), flows)) not in self._known:
-            self._known[key] = self._call(value, rows, flows)
+        if value.summary.stage is not Stage.OTHER:
+            return self._softmax(value, value.summary, rows, flows)
+        if (key := (id(value.base), id(rows), flows)) not in self._known:
+            self._known[key] = self._call(value.base, rows, flows)
         return self._known[key]
 
 
-def _recognise(rows: Chunked) -> tuple[Divergence, _Side]:
-    reader, width = _Reader(rows), rows.recipe.width
-    found = reader.read(rows.recipe.value, reader.finder.within(rows.recipe.rows, None), rows.trains)
+def _recognise(rows: ChunkedRows) -> tuple[Divergence, _Side]:
+    reader, width = _PolynomialReader(rows), rows.summary.width
+    found = reader.read(rows.step, reader.finder.within(rows.summary.rows, None), rows.trains)
     sides = sorted(reader.rows, key=lambda side: not side.trains)
     if len(sides) != 2 or sides[1].trains or reader.mixtures[1:] or not all(p and log for p, log in found):
         raise _NoDivergence
@@ -227,31 +224,28 @@ def _recognise(rows: Chunked) -> tuple[Divergence, _Side]:
 
 
 def _verify(health: Health, job: Divergence, sinks: Sinks) -> None:
-    """For `LIGER_VERIFY`, on a sample of the rows, whose dense logits fit in memory."""
+    """Runs `LIGER_VERIFY`'s check on a sample of the rows, whose dense logits fit in memory."""
     sample = torch.arange(job.length, device=job.weights.device)[:: max(job.length // VERIFIED_ROWS, 1)][:VERIFIED_ROWS]
-    student, teacher = (
-        chosen_rows(side.operands, sample if side.rows is None else side.rows[sample]) for side in job[:2]
-    )
-    pairs = zip(leaves_of(student), leaves_of(sinks), strict=True)
-    own = [x if x is None else x.detach().requires_grad_(sink is not None) for x, sink in pairs]
+    student, teacher = sample_of(job.student, sample, sinks), sample_of(job.teacher, sample)
     weights = job.weights[sample] if len(job.weights) > 1 else job.weights
+    operands = student.operands, teacher.operands
 
     def sampled(*leaves: Tensor | None) -> Divergence:
-        p = Logits(with_leaves(student, leaves[: len(own)]), job.student.transform)
-        q = Logits(with_leaves(teacher, leaves[len(own) :]), job.teacher.transform)
+        own, others = with_leaves(operands, leaves)
+        p, q = student._replace(operands=own), teacher._replace(operands=others)
         return job._replace(student=p, teacher=q, weights=weights, length=len(sample))
 
     def kernel(*leaves: Tensor | None) -> Tensor:
         part = sampled(*leaves)
         return divergence.run(part, part.student.operands, is_total=False)
 
-    verify.check(health, kernel, lambda *xs: divergence.reference(sampled(*xs)), (*own, *leaves_of(teacher)))
+    verify.check(health, kernel, lambda *xs: divergence.reference(sampled(*xs)), tuple(leaves_of(operands)))
 
 
-def sums(rows: Chunked, is_total: bool) -> Tensor | None:
+def sums(rows: ChunkedRows, is_total: bool) -> Tensor | None:
     """Each row's sum in fp32, or their total. None if the kernel does not compute this tensor."""
     health = rows.logits.state.distillation
-    if health is None or rows.recipe.stage is not Stage.OTHER or rows.dtype not in DTYPES:
+    if health is None or rows.summary.stage is not Stage.OTHER or rows.dtype not in DTYPES:
         return None
     rows.trained_sources()
     try:
@@ -261,10 +255,10 @@ def sums(rows: Chunked, is_total: bool) -> Tensor | None:
     head = rows.heads[side.source] if side.trains else None
     sinks = emptied(job.student.operands)
     if head is not None and head.sinks is not None:
-        sinks = first_columns(head.sinks, rows.recipe.width)
+        sinks = first_columns(head.sinks, rows.summary.width)
     if health.verified < reporting.settings.verify:
         _verify(health, job, sinks)
     is_early = is_total and may_save_gradients(side.source, head, rows.shape.numel())
-    # A refusal has just copied the student's weight.
-    job = job._replace(student=job.student._replace(operands=first_columns(side.source.operands, rows.recipe.width)))
+    # `may_save_gradients` may just have replaced the student's weight with a copy.
+    job = job._replace(student=job.student._replace(operands=first_columns(side.source.operands, rows.summary.width)))
     return divergence.run(job, sinks, is_total, is_deferred=True, is_early=is_early)

@@ -1,45 +1,37 @@
-"""Puts off an operation on each element, or on each row, that has no simpler recipe.
+"""Defers an operation on each element, or on each row, that no rule in `rules.py` can summarise.
 
-Its arguments may be the logits of several heads, and ordinary tensors that broadcast to them.
+Its arguments may be the logits of several heads, and plain tensors that broadcast to them.
 """
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from liger_autopatch.core import _torch
 from liger_autopatch.core._torch import OpOverload
-from liger_autopatch.core.dispatch.scope import Kwargs
-from .expression import DEEPEST, MOST_DENSE, Chosen, Given, Node, Operand
-from .recipe import Outcome, Recipe, Stage, all_rows, aten, layout_of
+from liger_autopatch.core.dispatch.scope import Args, Kwargs
+from liger_autopatch.core.lazy import aten
+from liger_autopatch.core.runtime import PLAIN_TYPES
+from .operand import Operand, is_dense_teacher, positions_of, unexpanded
+from .program import DEEPEST
+from .recorded import RecordedLogits, is_deferred, layout_of, needs_gradient
+from .rules import SOFTMAXES, all_rows
+from .source import Heads, LogitsState, Storage
+from .steps import ROW_STAGES, LogitsStep, LogitsSummary, RowMap, Stage
 
 NAMES = (
     "add sub rsub mul div neg abs pow sqrt exp expm1 log log1p tanh sigmoid xlogy logaddexp minimum maximum clamp "
     "clamp_min clamp_max relu nan_to_num where masked_fill eq ne lt le gt ge isnan isinf logical_not logical_and "
     "logical_or bitwise_not bitwise_and bitwise_or"
 ).split()
-_SOFTMAXES = (_torch.aten_softmax, _torch.aten_log_softmax)
+MOST_DENSE = 4  # copies of operands as large as the logits; `F.kl_div` takes two of a stored teacher's
 _OVER_A_STACK = (aten.logsumexp.default, aten.sum.dim_IntList, aten.mean.dim)
 _ELEMENTWISE = frozenset(getattr(aten, name) for name in NAMES)
 _IN_PLACE = frozenset(getattr(aten, f"{name}_") for name in NAMES if name != "where" and hasattr(aten, f"{name}_"))
-
-
-class Deferred(NamedTuple):
-    """An argument that is deferred."""
-
-    recipe: Recipe
-    layout: Tensor
-    flows: bool  # whether the call passes gradients to it
-
-    @property
-    def axis(self) -> int:
-        """Counted from the end, as broadcasting does."""
-        return self.recipe.axis - self.layout.ndim
 
 
 def is_in_place(op: OpOverload) -> bool:
@@ -47,12 +39,12 @@ def is_in_place(op: OpOverload) -> bool:
 
 
 def covers(op: OpOverload) -> bool:
-    others = (*_SOFTMAXES, *_OVER_A_STACK, _torch.aten_to_copy, aten.stack.default)
+    others = (*SOFTMAXES, *_OVER_A_STACK, _torch.aten_to_copy, aten.stack.default)
     return op.overloadpacket in _ELEMENTWISE or op in others or is_in_place(op)
 
 
 @functools.cache
-def on_a_copy(op: OpOverload) -> Callable[..., Tensor]:
+def _on_a_copy(op: OpOverload) -> Callable[..., Tensor]:
     def call(x: Tensor, *args: object, **kwargs: object) -> Tensor:
         return op(x.clone(), *args, **kwargs)
 
@@ -60,117 +52,129 @@ def on_a_copy(op: OpOverload) -> Callable[..., Tensor]:
     return call
 
 
-def stack(*tensors: Tensor) -> Tensor:
+def _stack(*tensors: Tensor) -> Tensor:
     return torch.stack(tensors)
 
 
-def unexpanded(x: Tensor) -> Tensor:
-    """With one entry along each axis that only repeats it, so that an expanded mask stays small."""
-    for axis in range(x.ndim):
-        x = x.narrow(axis, 0, 1) if x.stride(axis) == 0 and x.shape[axis] > 1 else x
-    return x
+def _joined_heads(deferred: Sequence[RecordedLogits]) -> Heads:
+    heads: Heads = {}
+    for x in deferred:
+        for source, head in x.state.heads.items():
+            heads[source] = heads.get(source) or (head if needs_gradient(x) else None)
+    return heads
 
 
-def _with_one_at(shape: Sequence[int], axis: int) -> torch.Size:
-    """`axis` counts from the end, and may lie before the first."""
-    padded = [*[1] * (-axis - len(shape)), *shape]
-    padded[axis] = 1
-    return torch.Size(padded)
+def _can_combine(x: Tensor, logits: RecordedLogits) -> bool:
+    is_readable = type(x) in (*PLAIN_TYPES, type(logits)) and x.layout is torch.strided and not x.is_nested
+    return is_readable and (x.device == logits.device or (x.ndim == 0 and x.is_cpu))
 
 
-def _spread(rows: Tensor | None, own: torch.Size, positions: torch.Size, device: torch.device) -> Tensor | None:
-    """The rows of an argument, whose positions are `own`, for each of the result's positions."""
-    if own.numel() == positions.numel():
-        return rows
-    return (all_rows(own, device) if rows is None else rows).expand(positions)
+def _may_be_replaced(x: RecordedLogits) -> bool:
+    """Whether a write to `x` is visible through no other tensor, and is recorded by autograd."""
+    is_alone = all(other is x.state or other.storage is not x.state.storage for other in x.state.source.states)
+    return is_alone and (needs_gradient(x) or not x.requires_grad)
 
 
-def _argument(arg: object, axis: int, positions: torch.Size, device: torch.device) -> object:
-    if isinstance(arg, Deferred):
-        rows = _spread(arg.recipe.rows, _with_one_at(arg.layout.shape, axis), positions, device)
-        return Chosen(arg.recipe.value, rows, arg.flows, arg.recipe)
-    if not isinstance(arg, Operand):
-        return arg
-    arg = arg._replace(value=unexpanded(arg.value))
-    own = _with_one_at(arg.value.shape, axis)
-    given = Given(arg, axis, is_dense_teacher(arg.value, axis))
-    return given if own.numel() == 1 else Chosen(given, _spread(None, own, positions, device))
+def _snapshot(x: Tensor, axis: int) -> Operand:
+    value = (x.read() if isinstance(x, RecordedLogits) else x).detach()
+    value = value.clone() if needs_gradient(x) else unexpanded(value).clone().expand(x.shape)
+    return Operand(x, value, axis, torch.is_grad_enabled())
 
 
-def is_dense_teacher(operand: Tensor, axis: int) -> bool:
-    """Whether it has a value for each token of the vocabulary in several rows."""
-    shape = unexpanded(layout_of(operand)).shape
-    return 1 < _with_one_at(shape, axis).numel() < shape.numel()
-
-
-def _outcome(node: Node, layout: Tensor, axis: int, has_teacher: bool, device: torch.device) -> Outcome:
-    rows = None if axis == -1 else all_rows(_with_one_at(layout.shape, axis), device)
-    recipe = Recipe(layout.ndim + axis, layout.shape[axis], node, rows, stage=Stage.OTHER, has_teacher=has_teacher)
-    return recipe, layout
-
-
-def _layout(op: OpOverload, args: Sequence[object], kwargs: Kwargs) -> Tensor | None:
-    """None for arguments that do not fit, whose error stock gives."""
-    on_meta = [
-        x.layout if isinstance(x, Deferred) else layout_of(x.value) if isinstance(x, Operand) else x for x in args
-    ]
+def _result_layout(op: OpOverload, args: Args, kwargs: Kwargs, x: RecordedLogits, axis: int) -> Tensor | None:
+    """The result as a meta tensor. None leaves the call to stock, which raises if the arguments do not fit."""
+    tensors = [arg.value if isinstance(arg, Operand) else arg for arg in args]
+    args = tuple(layout_of(arg) if isinstance(arg, Tensor) else arg for arg in tensors)
+    if op is aten.stack.default:
+        fits = all(is_deferred(each) and each.shape == x.shape for each in tensors) and x.ndim + axis > 0
+        return torch.stack(args).contiguous() if fits else None
+    if op in SOFTMAXES:
+        fits = args[1] in (axis, x.ndim + axis) and x.is_floating_point()
+        return torch.empty(x.shape, dtype=torch.float32 if args[2] else x.dtype, device="meta") if fits else None
+    if op is _torch.aten_to_copy:
+        moves = (kwargs.get("device") or x.device) != x.device or kwargs.get("pin_memory")
+        return None if moves or kwargs.get("memory_format") else torch.empty_like(args[0], dtype=kwargs.get("dtype"))
     try:
-        return op(*on_meta, **kwargs)
+        layout = op(*args, **kwargs)
     except (RuntimeError, TypeError, ValueError, NotImplementedError):
         return None
+    return layout.contiguous() if op in _OVER_A_STACK else layout
 
 
-def _over_a_stack(op: OpOverload, args: Sequence[object], kwargs: Kwargs, device: torch.device) -> Outcome | None:
-    """As in the logarithm of a mixture: `torch.stack([a, b]).logsumexp(0)`."""
-    x = args[0]
-    if not isinstance(x, Deferred) or x.recipe.stage is not Stage.STACKED or args[1:] not in ([[0]], [[0], False]):
-        return None
-    layout = _layout(op, args, kwargs)
-    node = Node(op, (Chosen(x.recipe.value, None, x.flows), *args[1:]), kwargs)
-    return None if layout is None else _outcome(node, layout.contiguous(), x.axis, x.recipe.has_teacher, device)
+def _mapped(arg: object, axis: int, positions: torch.Size, device: torch.device) -> object:
+    """An argument as the step records it, with the row of it that is broadcast to each of the result's positions."""
+
+    def broadcast(rows: Tensor | None, own: torch.Size) -> Tensor | None:
+        if own.numel() == positions.numel():
+            return rows
+        return (all_rows(own, device) if rows is None else rows).expand(positions)
+
+    if is_deferred(arg) and (summary := arg.state.summary):
+        rows = None if summary.stage is Stage.STACKED else broadcast(summary.rows, positions_of(arg.shape, axis))
+        return RowMap(arg.state.step, rows, needs_gradient(arg))
+    if isinstance(arg, Operand) and (own := positions_of(unexpanded(arg.value).shape, axis)).numel() != 1:
+        return RowMap(arg, broadcast(None, own))
+    return arg
 
 
-def describe(
-    op: OpOverload, args: Sequence[object], kwargs: Kwargs, has_teacher: bool, device: torch.device
-) -> Outcome | None:
-    """Each tensor in `args` is a `Deferred` or an `Operand`. For a stack they are its tensors."""
-    if op in _OVER_A_STACK:
-        return _over_a_stack(op, args, kwargs, device)
-    deferred = [arg for arg in args if isinstance(arg, Deferred)]
-    first, axis = deferred[0], deferred[0].axis
-    for x in deferred:
-        is_rows = x.recipe.stage not in (Stage.STACKED, Stage.COLUMNS) and getattr(x.recipe.value, "depth", 0) < DEEPEST
-        if not is_rows or (x.axis, x.recipe.width) != (axis, first.recipe.width):
-            return None
-
-    function: Callable[..., Tensor] = on_a_copy(op) if is_in_place(op) else op
-    layout: Tensor | None
-    if op is aten.stack.default:
-        if (
-            len(deferred) < len(args)
-            or any(x.layout.shape != first.layout.shape for x in deferred)
-            or first.recipe.axis < 1
-        ):
-            return None
-        function, layout = stack, torch.stack([x.layout for x in deferred]).contiguous()
-    elif op in _SOFTMAXES:
-        if args[1] not in (axis, first.recipe.axis) or not first.layout.is_floating_point():
-            return None
-        args, dtype = (first, -1, args[2]), torch.float32 if args[2] else first.layout.dtype
-        layout = torch.empty(first.layout.shape, dtype=dtype, device="meta")
-    elif op is _torch.aten_to_copy:
-        if (kwargs.get("device") or device) != device or kwargs.get("pin_memory") or kwargs.get("memory_format"):
-            return None
-        kwargs = {"dtype": kwargs.get("dtype") or first.layout.dtype}
-        layout = torch.empty_like(first.layout, **kwargs)
+def _step(
+    op: OpOverload, args: Args, kwargs: Kwargs, deferred: Sequence[RecordedLogits], first: LogitsSummary,
+    has_teacher: bool,
+) -> LogitsStep | None:  # fmt: skip
+    x, is_stack = deferred[0], op is aten.stack.default
+    axis = first.axis - x.ndim  # Broadcasting counts axes from the end.
+    if op in _OVER_A_STACK:  # The logarithm of a mixture is written `torch.stack([a, b]).logsumexp(0)`.
+        fits = first.stage is Stage.STACKED and args[1:] in (([0],), ([0], False))
     else:
-        layout = _layout(op, args, kwargs)
-    if layout is None or not layout.numel() or layout.is_complex() or layout.shape[axis] != first.recipe.width:
+        fits = all(
+            (own := each.state.summary) is not None
+            and own.stage in ROW_STAGES
+            and (own.axis - each.ndim, own.width) == (axis, first.width)
+            and each.state.step.depth < DEEPEST
+            for each in deferred
+        )
+    if not fits:
         return None
+    args = tuple(_snapshot(arg, axis) if isinstance(arg, Tensor) and not is_deferred(arg) else arg for arg in args)
+    layout = _result_layout(op, args, kwargs, x, axis)
+    if layout is None or not layout.numel() or layout.is_complex() or layout.shape[axis] != first.width:
+        return None
+    rows = None if axis == -1 else all_rows(positions_of(layout.shape, axis), x.device)
+    stage = Stage.STACKED if is_stack else Stage.OTHER
+    summary = LogitsSummary(layout.ndim + axis, first.width, rows, stage=stage, has_teacher=has_teacher)
+    positions = positions_of((x if is_stack else layout).shape, axis)
+    function = _stack if is_stack else _on_a_copy(op) if is_in_place(op) else op
+    return LogitsStep(summary, function, tuple(_mapped(arg, axis, positions, x.device) for arg in args), kwargs, layout)
 
-    positions = _with_one_at((first.layout if function is stack else layout).shape, axis)
-    node = Node(function, [_argument(arg, axis, positions, device) for arg in args], kwargs)
-    if len(node.dense) > MOST_DENSE:
+
+def defer(op: OpOverload, args: Args, kwargs: Kwargs) -> RecordedLogits | None:
+    if op is aten.stack.default:
+        if args[1:] not in ((), (0,)):
+            return None
+        args = tuple(args[0])
+    deferred = [arg for arg in args if is_deferred(arg)]
+    others = [arg for arg in args if isinstance(arg, Tensor) and not is_deferred(arg)]
+    if not deferred or any(isinstance(value, Tensor) for value in kwargs.values()):
         return None
-    recipe, layout = _outcome(node, layout, axis, has_teacher, device)
-    return recipe._replace(stage=Stage.STACKED) if function is stack else recipe, layout
+    x, heads = deferred[0], _joined_heads(deferred)
+    summaries = [each.state.summary for each in deferred if each.state.summary is not None]
+    if len(summaries) < len(deferred) or (is_in_place(op) and not (x is args[0] and _may_be_replaced(x))):
+        return None
+    if not all(_can_combine(each, x) for each in (*deferred, *others)):
+        return None
+    is_captured = x.state.source.origin.is_captured
+    if not all(source.has_head and source.can_defer() and source.origin.is_captured == is_captured for source in heads):
+        return None
+    dense = [other for other in others if is_dense_teacher(other, summaries[0].axis - x.ndim)]
+    if any(map(needs_gradient, dense)):  # A dense student's copy and gradient would take more memory than these logits.
+        return None
+    has_teacher = len(heads) > 1 or bool(dense) or any(summary.has_teacher for summary in summaries)
+    if has_teacher and all(source.distillation is None for source in heads):
+        return None
+    step = _step(op, tuple(args), kwargs, deferred, summaries[0], has_teacher)
+    if step is None or step.layout is None or len(step.dense) > MOST_DENSE:
+        return None
+    if is_in_place(op):
+        x.state.become(heads, step)
+        return x
+    return x.of(LogitsState(heads, step, Storage(step.layout.nbytes)), step.layout, x.device)

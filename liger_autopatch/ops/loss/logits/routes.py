@@ -1,10 +1,10 @@
-"""The way back from a fused result: straight to the head, or through the logits if anyone wants their gradient."""
+"""Routes a fused result's gradient straight to the head, or through the real logits if their gradient is wanted."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,14 +19,13 @@ from liger_autopatch.integrations.sharding import only_passes_gradients
 from liger_autopatch.ops.embedding.operation import gradient_sink
 from . import building
 from .held import Held
-from .source import Source, Watchers, head_logits
-from .steps import Step, run_steps
-
-if TYPE_CHECKING:
-    from .tensor import DeferredLogits
+from .operand import with_value
+from .recorded import RecordedLogits
+from .source import LogitsSource, Watchers, head_logits
+from .steps import LogitsStep, run_steps
 
 INDIRECT = "a backward hook or a custom autograd function stands between the head and the loss"
-# The graph nodes of the operations that a recipe accounts for.
+# These are the autograd nodes of the operations that `rules.py` summarises.
 _ACCOUNTED = re.compile(
     "(Alias|ToCopy|Clone|View|UnsafeView|ReshapeAlias|Select|Unbind|Split|SplitWithSizes|Transpose|T|Permute|Unsqueeze"
     r"|Squeeze|Index|IndexSelect|Mul|Div|Neg|LogSoftmax|Softmax|Slice|Tanh|Add|Sub|Exp)Backward\d"
@@ -42,7 +41,7 @@ def leads_to(node: Node | None, head: Node | None, was_written: bool) -> bool:
         # Otherwise the gradient that the fused loss skips would be filled with zeros.
         node.set_materialize_grads(False)  # type: ignore[attr-defined]
         return any(leads_to(edge, head, was_written) for edge in edges)
-    if was_written and name.endswith("CopySlices"):  # a write to a view
+    if was_written and name.endswith("CopySlices"):  # This node records a write to a view.
         return leads_to(edges[0], head, was_written)
     if not _ACCOUNTED.fullmatch(name):
         return False
@@ -50,15 +49,15 @@ def leads_to(node: Node | None, head: Node | None, was_written: bool) -> bool:
     return all(leads_to(edge, head, was_written) for edge in edges)
 
 
-def require_unwatched(source: Source) -> None:
+def require_unwatched(source: LogitsSource) -> None:
     if source.watchers:
         raise Declined("the gradient of the logits themselves is wanted")
     if recompute.current_region() not in (None, source.region):
         raise Declined("the loss is checkpointed apart from the head")
 
 
-def require_plain_graph(logits: DeferredLogits, trained: Sequence[Source], operands: Sequence[Tensor]) -> None:
-    """Raise unless the gradient goes through torch's own operations to just these heads and ordinary tensors."""
+def require_plain_graph(logits: RecordedLogits, trained: Sequence[LogitsSource], operands: Sequence[Tensor]) -> None:
+    """Raises unless the gradient goes through torch's own operations to just these heads and plain tensors."""
     for source in logits.state.heads:
         require_unwatched(source)
     heads = [head and head.node for head in map(logits.state.heads.get, trained)]
@@ -79,34 +78,17 @@ def require_plain_graph(logits: DeferredLogits, trained: Sequence[Source], opera
         raise Declined(INDIRECT)
 
 
-class _WithValue(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, logits: Tensor, held: list[Tensor]) -> Tensor:
-        ctx.set_materialize_grads(False)
-        return held[0].detach()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
-        return grad, None
-
-
-def with_value(logits: Tensor, value: Tensor) -> Tensor:
-    """`value`, whose gradient goes to `logits`."""
-    with torch.enable_grad():
-        return _WithValue.apply(logits, [value])
-
-
 class _DenseRoute(NamedTuple):
     """How to compute a fused result's gradient from the real logits."""
 
     watchers: list[Watchers]
-    heads: dict[Step, tuple[Held, torch.Size]]  # by root, with the shape of the logits
-    step: Step
-    writes: tuple[Step, ...]
+    heads: dict[LogitsStep, tuple[Held, torch.Size]]  # for each root, its operands and the shape of its logits
+    step: LogitsStep
+    writes: tuple[LogitsStep, ...]
     stock: Callable[[Tensor], Tensor]
     health: Health | None  # None where the logits exist anyway
 
-    def _logits(self, root: Step) -> Tensor:
+    def _logits(self, root: LogitsStep) -> Tensor:
         held, shape = self.heads[root]
         return head_logits(held.operands(), shape)
 
@@ -127,7 +109,7 @@ class _Switch(torch.autograd.Function):
     def forward(ctx: Any, route: _DenseRoute, fused: Tensor, sink: Tensor) -> Tensor:
         ctx.route = route
         ctx.set_materialize_grads(False)
-        return fused.clone()  # the caller may change it in place
+        return fused.clone()  # The caller may change it in place.
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -143,7 +125,7 @@ class _Switch(torch.autograd.Function):
         return found
 
 
-def through_switch(fused: Tensor, logits: DeferredLogits, stock: Callable[[Tensor], Tensor]) -> Tensor:
+def through_switch(fused: Tensor, logits: RecordedLogits, stock: Callable[[Tensor], Tensor]) -> Tensor:
     """`fused`, which equals `stock(logits)`. Which route its gradient takes is only known in backward."""
     if not fused.requires_grad:
         return fused.detach()  # a view could not be changed in place in another grad mode

@@ -1,4 +1,4 @@
-"""torch's losses between distributions, written as operations that can be put off and a sum that can be fused."""
+"""torch's losses between distributions, written as operations that can be deferred and a sum that can be fused."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .deferral import is_deferred
+from .recorded import is_deferred
 
 
 def _deferred_like(target: Tensor, input: Tensor) -> Tensor:
@@ -22,29 +22,24 @@ def kl_div(
     input: Tensor, target: Tensor, size_average: object = None, reduce: object = None, reduction: str = "mean",
     log_target: bool = False,
 ) -> Tensor | None:  # fmt: skip
-    if not (
-        size_average is reduce is None
-        and reduction in ("sum", "mean", "batchmean")
-        and input.ndim
-        and target.is_floating_point()
-    ):
+    is_reduced = size_average is reduce is None and reduction in ("sum", "mean", "batchmean")
+    if not (is_reduced and input.ndim and target.is_floating_point()):
         return None
     terms = torch.kl_div(input, _deferred_like(target, input), 0, log_target=log_target)
-    return (
-        terms.mean() if reduction == "mean" else terms.sum() / len(input) if reduction == "batchmean" else terms.sum()
-    )
+    if reduction == "batchmean":
+        return terms.sum() / len(input)
+    return terms.mean() if reduction == "mean" else terms.sum()
 
 
 def cross_entropy(
     input: Tensor, target: Tensor, weight: Tensor | None = None, size_average: object = None, ignore_index: int = -100,
     reduce: object = None, reduction: str = "mean", label_smoothing: float = 0.0,
 ) -> Tensor | None:  # fmt: skip
-    """With probabilities as targets."""
+    """Cross entropy with probabilities as targets."""
     is_soft = target.is_floating_point() and target.shape == input.shape and input.ndim > 1 and ignore_index < 0
     is_valid = reduction in ("none", "sum", "mean") and 0 <= label_smoothing <= 1
-    if not (is_soft and is_valid and size_average is reduce is None) or (
-        weight is not None and weight.shape != input.shape[1:2]
-    ):
+    has_valid_weight = weight is None or weight.shape == input.shape[1:2]
+    if not (is_soft and is_valid and has_valid_weight and size_average is reduce is None):
         return None
     # Autocast widens the loss by rules that differ between devices and releases.
     zero = torch.zeros((1, 1), dtype=input.dtype, device=input.device)

@@ -6,7 +6,7 @@ import contextlib
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias, cast
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -14,21 +14,18 @@ from torch.autograd.graph import Node
 
 from liger_autopatch.core import _torch, recompute
 from liger_autopatch.core.dispatch.health import Health
+from liger_autopatch.core.lazy import LazyState
 from liger_autopatch.core.trees import leaves_of
-from liger_autopatch.ops.loss import launchers as losses
-from liger_autopatch.ops.loss.launchers import Head, Operands, by_row
+from liger_autopatch.ops.loss.launchers import Head, Operands, by_row, materialize
 from liger_autopatch.ops.loss.softmax_kernel import Statistics
 from liger_autopatch.ops.loss.statistics import Sinks
 from liger_autopatch.reporting import Entry
-from . import building, weight_copies
-from .held import Held, largest
-from .steps import Step, run_steps
+from . import building
+from .held import Held, largest, shared_copy
+from .steps import LogitsStep, LogitsSummary, run_steps
 from .streams import Origin, watch_captures
 
-if TYPE_CHECKING:
-    from .recipe import Recipe
-
-_deferred: weakref.WeakValueDictionary[int, Source] = weakref.WeakValueDictionary()  # every source that is not dense
+_deferred: weakref.WeakValueDictionary[int, LogitsSource] = weakref.WeakValueDictionary()  # those not yet computed
 # A logging thread may read logits while the training thread takes a view. A tensor may belong to several sources.
 lock = threading.RLock()
 
@@ -41,56 +38,56 @@ class Storage:
 
 
 class KnownStatistics(NamedTuple):
-    """Kept, so that several reductions of the same rows take one pass."""
+    """Statistics are cached so that several reductions of the same rows take one pass."""
 
-    recipe: Recipe
+    summary: LogitsSummary
     statistics: Statistics
 
 
 class HeadNode:
-    """The head in the autograd graph. A detached tensor lets go of it, and so of the model's activations."""
+    """The head in the autograd graph. A detached tensor drops this, which frees the model's activations."""
 
     def __init__(self) -> None:
         self.node: Node | None = None
         self.sinks: Sinks | None = None  # where the fused losses send their gradients
         self.statistics: list[KnownStatistics] = []
-        self.held: weakref.ref[Held] | None = None  # by the node, until backward has passed it
+        self.held: weakref.ref[Held] | None = None  # what the node holds until its backward has run
 
 
-Heads: TypeAlias = "dict[Source, HeadNode | None]"  # with None where no gradient goes
+Heads: TypeAlias = "dict[LogitsSource, HeadNode | None]"  # None for a source that gets no gradient
 
 
-class State:
-    """What a deferred tensor holds: how to compute it, what that amounts to, and its value once it has one.
+class LogitsState(LazyState):
+    """What a deferred tensor holds: the step that computes it, and its value once it has one.
 
-    It has no recipe after a write through another view of its storage. Most come from one head; a divergence's terms
-    come from two.
+    Most tensors come from one head, but a divergence's terms come from two.
     """
 
-    def __init__(self, heads: Heads, step: Step, recipe: Recipe | None, storage: Storage) -> None:
-        self.storage, self.value = storage, cast(Tensor | None, None)
-        self.become(heads, step, recipe)
+    def __init__(self, heads: Heads, step: LogitsStep, storage: Storage) -> None:
+        self.storage = storage
+        self.become(heads, step)
 
     @classmethod
-    def holding(cls, value: Tensor) -> State:
-        """For a wrapper around real logits, with no head behind it."""
-        source = Source(Health(Entry("", "", "")), None, value.shape)
-        state = cls({source: None}, source.root, None, Storage(0))
+    def holding(cls, value: Tensor) -> LogitsState:
+        """The state of a wrapper around real logits, with no head behind it."""
+        source = LogitsSource(Health(Entry("", "", "")), None, value.shape)
+        state = cls({source: None}, source.root, Storage(0))
         source.is_example, state.value = True, value
         return state
 
-    def become(self, heads: Heads, step: Step, recipe: Recipe | None) -> None:
-        self.heads, self.step, self.recipe = heads, step, recipe
+    def become(self, heads: Heads, step: LogitsStep) -> None:
+        self.heads, self.step = heads, step
+        self.summary = step.summary  # None after a write through another view of the storage
         self.source = next(iter(heads))
         for source in heads:
             source.states.add(self)
 
-    def settle(self, value: Tensor, source: Source) -> None:
-        """`source` has computed it. Any other head may stay deferred."""
+    def settle(self, value: Tensor, source: LogitsSource) -> None:
+        """Takes the value that `source` has computed. Any other head may stay deferred."""
         for other in self.heads:
             other.states.discard(self)
-        self.become({source: None}, source.root, None)
-        self.value = value
+        self.become({source: None}, source.root)
+        self.summary, self.value = None, value
 
     @property
     def head(self) -> HeadNode | None:
@@ -101,7 +98,7 @@ class State:
         return next((source.distillation for source in self.heads if source.distillation), None)
 
     @property
-    def writes(self) -> tuple[Step, ...]:
+    def writes(self) -> tuple[LogitsStep, ...]:
         return tuple(write for source in self.heads for write in source.writes)
 
     def can_defer(self) -> bool:
@@ -128,29 +125,29 @@ def _outside_every_mode() -> Iterator[None]:
 
 
 def head_logits(operands: Operands[Tensor], shape: torch.Size) -> Tensor:
-    return losses.materialize(operands).view(shape)
+    return materialize(operands).view(shape)
 
 
-class Source:
+class LogitsSource:
     def __init__(
         self, health: Health, operands: Operands[Tensor] | None, shape: torch.Size, borrows_weight: bool = False
     ) -> None:
         """`borrows_weight` says that the head's weight is still the model's own memory. The caller must then have it
         copied before any of the script's code runs, since an edit through `.data` leaves no trace."""
         self.health, self._operands, self.shape, self._borrows_weight = health, operands, shape, borrows_weight
-        self.has_head = isinstance(operands, Head)  # rather than logits that exist
-        self.root = Step()
-        self.trains = False  # the logits require a gradient
-        self.distillation: Health | None = None  # if that is selected
-        self.states: weakref.WeakSet[State] = weakref.WeakSet()
-        self.writes: tuple[Step, ...] = ()
+        self.has_head = isinstance(operands, Head)  # False for logits that already exist
+        self.root = LogitsStep(None if operands is None else LogitsSummary(len(shape) - 1, shape[-1]))
+        self.trains = False  # whether the logits require a gradient
+        self.distillation: Health | None = None  # None unless that kernel is selected
+        self.states: weakref.WeakSet[LogitsState] = weakref.WeakSet()
+        self.writes: tuple[LogitsStep, ...] = ()
         self.watchers = Watchers()
-        self.statistics: list[KnownStatistics] = []  # without gradients
-        self.is_example = False  # torch.compile's example of the tensor subclass
+        self.statistics: list[KnownStatistics] = []  # detached
+        self.is_example = False  # whether it only wraps a value, as torch.compile's example does
         self.on_outcome: Callable[[bool], None] | None = None
         self.region = recompute.current_region()
         self.origin = Origin(by_row(operands).device if self.has_head and operands else torch.device("cpu"))
-        self.is_one_of_many = False  # as when a head is called on every layer's output
+        self.is_one_of_many = False  # whether the head has already been called in this forward pass
         self.column_reads = 0
         self.losses = 0  # fused losses with gradients
         self._held_under_hooks: weakref.WeakSet[Held] = weakref.WeakSet()
@@ -165,7 +162,7 @@ class Source:
         return self._operands is None
 
     def can_defer(self) -> bool:
-        """Whether an operation on the logits can be put off or fused now. The caller holds the lock."""
+        """Whether an operation on the logits can be deferred or fused now. The caller holds the lock."""
         return self._operands is not None and self.origin.is_current()
 
     @property
@@ -191,19 +188,19 @@ class Source:
         return self._borrows_weight and self._operands is not None and bool(self.states)
 
     def copy_weight(self) -> None:
-        """Stop borrowing the head's weight."""
+        """Stops borrowing the head's weight."""
         copy_weights([self], is_training_step=False)
 
     def share_weight(self) -> None:
-        """Give up a copy or cast of the weight for an equal one, where it outweighs the logits or is one of many."""
+        """Shares the weight's copy or cast with earlier calls, if it is larger than the logits or one of many."""
         with lock:
             if isinstance(self._operands, Head) and not self._borrows_weight:
                 own = largest(self._operands)
                 if self.is_one_of_many or self.shape.numel() < own.numel():
-                    self._use_weight(weight_copies.shared(own, self.origin))
+                    self._use_weight(shared_copy(own, self.origin))
 
     def shrink(self) -> None:
-        """Materialize the logits if what the script has kept of them is smaller than their operands."""
+        """Materializes the logits if what the script has kept of them is smaller than their operands."""
         with lock:
             if self._operands is None or not self.states:
                 return
@@ -212,14 +209,14 @@ class Source:
                 self.materialize(building.KEPT)
 
     def conclude(self, fused: bool) -> None:
-        """The first thing that happens to the logits shows whether deferring them paid."""
+        """The first thing that happens to the logits shows whether deferring them paid off."""
         if not self._has_outcome:
             self._has_outcome = True
             if self.on_outcome is not None:
                 self.on_outcome(fused)
 
     def materialize(self, reader: str) -> None:
-        """Compute every live tensor now: after this the script may write to one, and copies must not see that."""
+        """Computes every live tensor now: after this the script may write to one, and copies must not see that."""
         with lock:
             if self._operands is None:
                 return
@@ -231,7 +228,7 @@ class Source:
                 values = run_steps(lambda root: head_logits(sources[root].operands, sources[root].shape), steps, writes)
                 for state, value in zip(states, values, strict=True):
                     state.settle(value.detach(), self)
-                for held in list(self._held_under_hooks):  # a gradient may now come to the real logits
+                for held in list(self._held_under_hooks):  # A gradient may now reach the real logits.
                     self.copy_weight()
                     held.use_copies(self.operands)
             self._operands = None
@@ -243,12 +240,12 @@ class Source:
             reason = f"the full logits were needed for {reader}"
             if not source._has_outcome:
                 source.health.count_stock(reason)
-            elif source.has_head:  # a call is counted by what first happens to its logits
+            elif source.has_head:  # A call is counted by what first happens to its logits.
                 source.health.entry.note(reason)
             source.conclude(False)
 
 
-def copy_weights(sources: Sequence[Source], is_training_step: bool) -> None:
+def copy_weights(sources: Sequence[LogitsSource], is_training_step: bool) -> None:
     """Call this as a model's forward returns. The loss has freed its chunk of logits by then, and a script that drops
     the logits frees the copy before backward, so it seldom adds to the step's peak.
 
@@ -272,5 +269,5 @@ def _materialize_all(is_captured: bool) -> bool:
         source.materialize(building.CAPTURED)
         for state in list(source.states) if is_captured else ():
             assert state.value is not None
-            source.origin.make_readable(state.value)  # joins a side stream to the capture again
+            source.origin.make_readable(state.value)  # This joins a side stream to the capture again.
     return bool(sources)

@@ -13,7 +13,7 @@ from torch import nn
 import liger_autopatch as la
 from liger_autopatch.ops.loss import divergence_kernel as divergence
 from liger_autopatch.ops.loss import launchers as losses
-from liger_autopatch.ops.loss.logits.expression import MOST_DENSE
+from liger_autopatch.ops.loss.logits.elementwise import MOST_DENSE
 from tests.ops.launches import recorded_launches
 from tests.ops.loss.logits.harness import LOSSES, UNLABELLED, compare, reasons, shifted_loss, small
 from tests.support.activation import activate_afresh

@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from torch.distributions import Categorical
 
 import liger_autopatch as la
-from liger_autopatch.ops.loss.logits import DeferredLogits
 from liger_autopatch.ops.loss.logits.columns import MOST_READS
+from liger_autopatch.ops.loss.logits.tensor import DeferredLogits
 from tests.ops.loss.logits.harness import (
     FUSED,
     LOSSES,

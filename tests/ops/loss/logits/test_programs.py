@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from liger_autopatch.core.dispatch.health import Health
 from liger_autopatch.ops.loss.launchers import Head, Term
-from liger_autopatch.ops.loss.logits import defer_head
+from liger_autopatch.ops.loss.logits.creation import defer_head
 from liger_autopatch.reporting import Entry
 from tests.support.compare import DEVICE
 from tests.support.configs import HIDDEN, VOCABULARY

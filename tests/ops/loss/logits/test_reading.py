@@ -13,7 +13,7 @@ from torch._dynamo.backends.common import aot_autograd
 import liger_autopatch as la
 from liger_autopatch.core.runtime import tl, triton
 from liger_autopatch.ops.loss.head.pattern import RECENT
-from liger_autopatch.ops.loss.logits import DeferredLogits
+from liger_autopatch.ops.loss.logits.tensor import DeferredLogits
 from tests.ops.loss.logits.harness import (
     FUSED,
     LOSSES,

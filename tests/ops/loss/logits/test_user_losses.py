@@ -9,7 +9,7 @@ from transformers.trainer_pt_utils import LabelSmoother
 
 import liger_autopatch as la
 from liger_autopatch.ops.loss.head.patience import FIRST_REST, PATIENCE
-from liger_autopatch.ops.loss.logits import DeferredLogits
+from liger_autopatch.ops.loss.logits.tensor import DeferredLogits
 from tests.ops.loss.logits.harness import UNLABELLED, compare, of_logits, shifted_loss, small
 from tests.support.compare import DEVICE, kernel_calls
 from tests.support.models import tiny_batch
