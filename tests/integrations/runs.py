@@ -10,7 +10,7 @@ from unittest import mock
 import torch
 
 import liger_autopatch as la
-from liger_autopatch.ops.loss.logits.source import Source
+from liger_autopatch.ops.loss.logits.source import LogitsSource
 from tests.support.activation import activate_afresh
 from tests.support.compare import kernel_calls, pooled_differences, structural_difference
 
@@ -80,14 +80,14 @@ def compare_active(job, stock=None):
     if stock is None:
         with la.disabled():
             stock = _seeded(job)
-    readers, materialize = [], Source.materialize
+    readers, materialize = [], LogitsSource.materialize
 
     def counted(source, reader):
         if source.has_head and not source.is_dense:
             readers.append(reader)
         materialize(source, reader)
 
-    with mock.patch.object(Source, "materialize", counted):
+    with mock.patch.object(LogitsSource, "materialize", counted):
         ours = _seeded(job)
     return Comparison(stock, ours, la.report().as_dict(), readers)
 
