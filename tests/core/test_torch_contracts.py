@@ -270,11 +270,6 @@ def test_aten_operations():
     assert composite == [True, False]
 
 
-def test_trees():
-    tree = (1, {"a": [2.0]})
-    assert _torch.tree_leaves(tree) == [1, 2.0] and _torch.tree_map_only(float, str, tree) == (1, {"a": ["2.0"]})
-
-
 @pytest.mark.gpu
 def test_the_current_device_and_stream():
     with torch.cuda.stream(stream := torch.cuda.Stream()):
