@@ -22,7 +22,7 @@ from liger_autopatch.core.selection import NOTHING
 from liger_autopatch.core.tracing.graph import Mismatch
 from liger_autopatch.core.tracing.probe import Probe
 from liger_autopatch.integrations import masks
-from liger_autopatch.ops.common.thresholds import why_attention_is_small
+from .pattern import why_attention_is_small
 
 CURRENT_PADDING = ScopeVar[Padding | None](None)  # A model sets this if its layers may skip its batch's padding.
 

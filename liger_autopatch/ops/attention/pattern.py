@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from liger_autopatch.batch import dense
 from liger_autopatch.batch.mask import DeferredMask, MaskRecipe, defer, plain, recipe_of
 from liger_autopatch.batch.structure import Structure, without_mask
-from liger_autopatch.core import _torch, recompute
+from liger_autopatch.core import _torch, recompute, runtime
 from liger_autopatch.core.dispatch import exposure, modes, selective
 from liger_autopatch.core.dispatch.attempt import attempt
 from liger_autopatch.core.dispatch.cache import PlanCache
@@ -24,7 +24,6 @@ from liger_autopatch.core.tracing.guards import summarise
 from liger_autopatch.core.tracing.probe import Probe
 from liger_autopatch.core.tracing.stand_in import follow
 from liger_autopatch.integrations.attention import has_interface, is_sdpa, keywords_read, why_sdpa_is_chosen
-from liger_autopatch.ops.common.thresholds import DECODING, why_attention_is_small
 from liger_autopatch.reporting import harmless
 from . import borrowed_keys, operation
 from .empty_rows import UNKNOWN, empty_rows_of_sdpa
@@ -32,8 +31,20 @@ from .formula import Formula, find_formula
 from .operation import Options
 from .weights import ASKED_FOR, why_wanted, with_weights
 
-_BOOLEAN = torch.empty(0, dtype=torch.bool, device="cpu")  # stands for the mask that transformers builds for SDPA
-_ABSORBING = -1e30  # a score that is added to a fill below this leaves no trace
+_BOOLEAN = torch.empty(0, dtype=torch.bool, device="cpu")  # a placeholder for the mask that SDPA would get
+_ABSORBING = -1e30  # Adding a score to a mask value below this leaves the value unchanged.
+DECODING = harmless("it is a decoding step")
+FEWEST_QUERIES = 16
+FEWEST_SCORES = 2**14  # for each head
+
+
+def why_attention_is_small(batch: int, queries: int, keys: int) -> str | None:
+    """A few queries against many keys leave most of the GPU idle, since the kernels divide their work by query."""
+    if queries == 1 or (runtime.THRESHOLDS and queries < FEWEST_QUERIES < keys):
+        return DECODING
+    if batch * queries * keys < (FEWEST_SCORES if runtime.THRESHOLDS else 1):
+        return harmless("stock is as fast at this size")
+    return None
 
 
 def _run_stock(patched: PatchedFunction, args: Args, kwargs: Kwargs) -> object:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 
@@ -11,7 +13,6 @@ from liger_autopatch.core.dispatch.children import is_unhooked
 from liger_autopatch.core.dispatch.health import Health
 from liger_autopatch.core.dispatch.scope import Args
 from liger_autopatch.integrations.models import embeddings, stored_weight
-from liger_autopatch.ops.common.thresholds import are_logits_small
 from . import operation
 
 
@@ -40,8 +41,8 @@ def _stock(table: nn.Embedding, ids: Tensor) -> tuple[Tensor, Tensor]:
 class TiedLookup:
     """The first lookup of one call of a model."""
 
-    def __init__(self, health: Health) -> None:
-        self.health = health
+    def __init__(self, health: Health, are_logits_small: Callable[[int, Tensor], bool]) -> None:
+        self.health, self._are_logits_small = health, are_logits_small
         self._weight: Tensor | None = None
         self._sink: Tensor | None = None
 
@@ -50,7 +51,7 @@ class TiedLookup:
         is_simple = table.max_norm is None and not table.scale_grad_by_freq and not table.sparse
         if self._sink is not None or not is_simple or type(ids) is not Tensor or not torch.is_grad_enabled():
             return None
-        if are_logits_small(ids.numel(), table.weight):  # the head will not be deferred
+        if self._are_logits_small(ids.numel(), table.weight):  # The head will not be deferred.
             return None
         found = attempt(self.health, _look_up, _stock, args, counts=False)
         if found is None:

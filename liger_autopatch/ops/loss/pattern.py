@@ -12,10 +12,11 @@ from liger_autopatch.core.dispatch.patched import PatchedFunction
 from liger_autopatch.core.dispatch.plans import Pattern, Proceed, Wrapper
 from liger_autopatch.core.dispatch.scope import Args, Kwargs
 from liger_autopatch.core.tracing.probe import Probe
-from liger_autopatch.ops.common.thresholds import DENSE_STOCK_FASTER_BELOW
 from liger_autopatch.reporting import harmless
 from .logits.creation import defer_dense, require_support
 from .logits.tensor import DeferredLogits, dense_if_read
+
+DENSE_STOCK_FASTER_BELOW = 2**25  # The kernel saves less on logits that already exist than on a head's.
 
 
 class LossPlan(Wrapper):

@@ -14,11 +14,17 @@ from liger_autopatch.core.dispatch.rerun import Rerun
 from liger_autopatch.core.dispatch.scope import Args, Kwargs
 from liger_autopatch.core.runtime import Declined
 from liger_autopatch.integrations.models import stored_weight
-from liger_autopatch.ops.common.thresholds import are_logits_small
 from liger_autopatch.ops.linear.lora_pattern import LoraPlan
 from liger_autopatch.ops.loss.launchers import Head, Term
 from liger_autopatch.ops.loss.logits.creation import require_support
 from liger_autopatch.reporting import harmless
+
+STOCK_FASTER_BELOW = 2**22  # With fewer logits, the kernel's CPU time and synchronisation outweigh what it saves.
+
+
+def are_logits_small(rows: int, weight: Tensor) -> bool:
+    """Deferring a head also costs a copy of its weight, which a few rows of logits do not repay."""
+    return runtime.THRESHOLDS and (rows * weight.shape[0] < STOCK_FASTER_BELOW or 4 * rows < weight.shape[1])
 
 
 def _require_gain(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:

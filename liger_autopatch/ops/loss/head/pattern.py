@@ -27,7 +27,7 @@ from liger_autopatch.ops.loss.logits import building
 from liger_autopatch.ops.loss.logits.creation import defer_head, require_support
 from liger_autopatch.ops.loss.logits.source import LogitsSource, copy_weights
 from .bare import BareHead
-from .operands import AnsweringProducts, is_decoding, operands_of, product_of
+from .operands import AnsweringProducts, are_logits_small, is_decoding, operands_of, product_of
 from .patience import RESTING, Patience, patience_with
 
 _HAS_LABELS = ScopeVar(False)  # An enclosing model was given labels.
@@ -38,7 +38,7 @@ class _ModelCall:
     def __init__(self, plan: HeadPlan, health: Health, model: nn.Module, patience: Patience | None) -> None:
         self.plan, self.health, self.model = plan, health, model
         self.patience = patience  # None if the model has labels
-        self.tied = TiedLookup(plan.tied_embedding)
+        self.tied = TiedLookup(plan.tied_embedding, are_logits_small)
         self.sources: list[LogitsSource] = []
         self.was_asked = False
 
