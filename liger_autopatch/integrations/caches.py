@@ -1,4 +1,4 @@
-"""The KV cache that a training call returns by default, and that hardly any script reads."""
+"""Detects a read of the KV cache that a training call returns by default, which hardly any script reads."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-Cache: TypeAlias = Any  # transformers' own, which this package does not import
+Cache: TypeAlias = Any  # This is transformers' class, which this package does not import.
 _WITHHELD = "_liger_autopatch_withheld"
 
 
@@ -23,7 +23,7 @@ def _watched_class(cls: type) -> type:
 
 
 def on_first_read(cache: Cache, index: int, on_read: Callable[[], None]) -> None:
-    """Call `on_read` when one layer's keys or values are first read."""
+    """Calls `on_read` when one layer's keys or values are first read."""
     layer: object = cache.layers[index]
     vars(layer)[_WITHHELD] = on_read
     layer.__class__ = _watched_class(type(layer))  # type: ignore[arg-type]

@@ -28,7 +28,7 @@ CURRENT_PADDING = ScopeVar[Padding | None](None)  # A model sets this if its lay
 
 
 def _deferred(structure: Structure, dtype: torch.dtype | None) -> Tensor:
-    """`dtype` is that of an additive mask."""
+    """`dtype` is an additive mask's, or None for a boolean mask."""
     if dtype is None:
         return defer(MaskRecipe(structure, None), torch.bool, structure.is_same_for_all_rows)
     return defer(MaskRecipe(structure, torch.finfo(dtype).min), dtype)
@@ -46,7 +46,7 @@ class MaskPlan(Wrapper):
 
     def call(self, proceed: Proceed, args: Args, kwargs: Kwargs) -> object:
         named, scope = dict(zip(self.names, args, strict=True), **kwargs), running.scope
-        scope.kernels = NOTHING  # one builder calls another
+        scope.kernels = NOTHING  # One builder calls another, which must stay stock.
         if not self._could_gain(named):
             return self.build(**named)
         if masks.is_skipped(self.build, named):
@@ -55,7 +55,7 @@ class MaskPlan(Wrapper):
         return self.build(**{**named, **masks.NO_SKIP}) if mask is None else mask
 
     def _could_gain(self, named: masks.Named) -> bool:
-        """If not, each attention call gives the reason."""
+        """No reason is reported here, because each attention call will report its own."""
         kind = masks.device_of(named).type
         if kind != "cuda" and not (runtime.INTERPRETED and kind == "cpu"):
             return False

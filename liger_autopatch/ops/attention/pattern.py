@@ -48,7 +48,7 @@ def why_attention_is_small(batch: int, queries: int, keys: int) -> str | None:
 
 
 def _run_stock(patched: PatchedFunction, args: Args, kwargs: Kwargs) -> object:
-    """Stock attention would cost the square of all the tokens in one long row, so it gets the batch's rows back."""
+    """Stock attention is quadratic in a row's length, so unpadded tokens are first put back into the batch's rows."""
     module, q, k, v, mask, *others = args
     recipe = recipe_of(mask)
     if recipe is None or (rows := recipe.structure.in_rows) is None or rows.padding is None:
@@ -60,20 +60,20 @@ def _run_stock(patched: PatchedFunction, args: Args, kwargs: Kwargs) -> object:
 
 def _why_unstructured(mask: object) -> str:
     if type(mask) is DeferredMask:
-        return "some code has had its mask to edit"
+        return "its mask was used in a way that could have edited it"
     return (
         "its mask has no known structure: it has holes or was built in compiled code, or transformers' mask builders "
         "did not make it"
     )
 
 
-def _lasting(x: Tensor) -> Tensor:
-    """A static cache's buffer has been written in place, and will be again. Stock saves its repeated copies."""
+def _safe_to_save(x: Tensor) -> Tensor:
+    """Copies a static cache's buffer, which will be overwritten before backward. Stock saves a repeated copy too."""
     is_buffer = x.is_contiguous() and not x.is_inference() and _torch.version_of(x)
     return x.clone() if is_buffer and torch.is_grad_enabled() else x
 
 
-class _Decision(NamedTuple):
+class _AttentionDecision(NamedTuple):
     structure: Structure
     options: Options
 
@@ -100,8 +100,8 @@ class AttentionPlan(Replacement):
         result = attempt(self.health, kernel, lambda *given: stock(*given)[0], args[:4], verified_as=without_dropout)  # type: ignore[index]
         return stock(*args[:4]) if result is None else result
 
-    def _decide(self, args: Args, kwargs: Kwargs) -> _Decision:
-        """A recomputation takes this from the journal, since an offloaded mask comes back as an ordinary tensor."""
+    def _decide(self, args: Args, kwargs: Kwargs) -> _AttentionDecision:
+        """A checkpoint's recomputation reuses this decision, since an offloaded mask comes back as a plain tensor."""
         (module, q, k, v, mask), options = args[:5], self.found.options
         require_launchable(q)
         (batch, _, queries, _), keys, recipe = q.shape, k.shape[2], recipe_of(mask)
@@ -117,7 +117,7 @@ class AttentionPlan(Replacement):
         if options.dropout and selective.is_active():
             raise Declined("it has dropout, whose random numbers selective checkpointing must see")
         if mask is None:
-            return _Decision(without_mask(batch, queries, keys, q.device), options)
+            return _AttentionDecision(without_mask(batch, queries, keys, q.device), options)
         if recipe is None:
             raise Declined(_why_unstructured(mask))
         if mask.shape != (batch, 1, queries, keys) or mask.device != q.device:
@@ -127,7 +127,7 @@ class AttentionPlan(Replacement):
                 raise Declined(UNKNOWN)
             if self.found.calls_sdpa:
                 options = options._replace(empty_rows=empty_rows_of_sdpa(q, k, v))
-        return _Decision(recipe.structure, options)
+        return _AttentionDecision(recipe.structure, options)
 
     def _why_weights_are_needed(self, module: nn.Module) -> str | None:
         return None if self.found.weights_dtype is None else why_wanted(module) or dense.why_unavailable()
@@ -139,27 +139,27 @@ class AttentionPlan(Replacement):
         return not self.found.calls_sdpa and fill > -math.inf and (fill < _ABSORBING or self.found.sinks is not None)
 
     def _sinks(self, module: nn.Module) -> Tensor | None:
-        """Stock saves only a copy of them, so the script may change the parameter before backward."""
+        """Stock saves only a copy of the sinks, so the script may change the parameter before backward."""
         return None if self.found.sinks is None else follow(module, self.found.sinks).flatten().clone()
 
     def _compute(
-        self, decision: _Decision | None, module: nn.Module, q: Tensor, k: Tensor, v: Tensor
+        self, decision: _AttentionDecision | None, module: nn.Module, q: Tensor, k: Tensor, v: Tensor
     ) -> tuple[Tensor, Tensor | None]:
         if decision is None:
             raise Declined("its first run under checkpointing was stock's")
         found, options, ranges = self.found, decision.options, decision.structure.ranges
-        k, v, sinks = _lasting(k), _lasting(v), self._sinks(module)
+        k, v, sinks = _safe_to_save(k), _safe_to_save(v), self._sinks(module)
         output = operation.run(options, q, k, v, ranges, sinks)
         if not self.is_sdpa and output.requires_grad and exposure.may_change(None):
-            output = output.clone()  # the kernel saves its result, and eager attention does not
+            output = output.clone()  # The kernel saves its result, and eager attention does not.
         if found.weights_dtype is None:
             return output, None
         inputs = operation.Inputs(q, k, v, sinks)
         return with_weights(output, module, options, ranges, inputs, found.are_weights_after_sinks, found.weights_dtype)
 
 
-class _Stock(Replacement):
-    """For calls that stay stock. Unlike a Refusal it opens no scope."""
+class _StockAttention(Replacement):
+    """The plan for calls that stay stock. Unlike a Refusal, it opens no scope."""
 
     kernel = "attention"
 
@@ -173,14 +173,14 @@ class _Stock(Replacement):
         return _run_stock(patched, args, kwargs) if is_flat else patched.stock(*args, **kwargs)
 
 
-class _Finder:
+class _AttentionFinder:
     def __init__(self, patched: PatchedFunction, pattern: Pattern) -> None:
         self.pattern, self._plans = pattern, PlanCache(patched, pattern)
         self._is_sdpa, self._keywords = is_sdpa(patched.stock), keywords_read(patched.stock)
         self._patched = patched
-        self._lookalikes: dict[str, _Stock] = {}
-        self._decoding = _Stock(patched, DECODING)
-        self._unmasked = _Stock(patched, harmless("SDPA is faster where there is no mask"))
+        self._refused: dict[str, _StockAttention] = {}
+        self._decoding = _StockAttention(patched, DECODING)
+        self._unmasked = _StockAttention(patched, harmless("SDPA is faster where there is no mask"))
 
     def __len__(self) -> int:
         return len(self._plans)
@@ -189,14 +189,14 @@ class _Finder:
         module, q, k, v, mask = args[:5]
         if not (isinstance(q, Tensor) and q.ndim == 4 and isinstance(module, nn.Module)):
             return None
-        if q.shape[2] == 1 and not torch.is_grad_enabled():  # with gradients a planned layer would keep this answer
+        if q.shape[2] == 1 and not torch.is_grad_enabled():  # With gradients, a planned layer would cache this answer.
             return self._decoding
-        if self._keywords is not None:  # the others may change with every batch
+        if self._keywords is not None:  # Keywords that it does not read may change with every batch.
             kwargs = {name: kwargs[name] for name in self._keywords if name in kwargs}
         if mask is not None or not self._is_sdpa:
             plan = self._plans.find(args, kwargs)
             if isinstance(plan, Refusal):
-                return self._lookalikes.setdefault(plan.reason, _Stock(self._patched, plan.reason))
+                return self._refused.setdefault(plan.reason, _StockAttention(self._patched, plan.reason))
             return plan
         # transformers builds a mask for the same batch while a CUDA graph is captured, which is too late to probe.
         if q.is_cuda and not self._unmasked.health.entry.stock_calls:
@@ -212,8 +212,8 @@ class AttentionPattern(Pattern):
     def nominates(self, function: types.FunctionType) -> bool:
         return has_interface(function)
 
-    def finder(self, patched: PatchedFunction) -> _Finder:
-        return _Finder(patched, self)
+    def finder(self, patched: PatchedFunction) -> _AttentionFinder:
+        return _AttentionFinder(patched, self)
 
     def signature(self, args: Args, kwargs: Kwargs) -> object:
         module, q, k, v, mask = args[:5]

@@ -1,8 +1,8 @@
 """Eager attention's second result, its weights, which the kernels never compute.
 
-Where they are seen to be wanted, attention stays stock. Otherwise the caller gets a deferred tensor, in case some code
-reads them after all. As in stock, attention's result depends on that tensor in the autograd graph: if the script has
-kept or used it, backward goes through the weights, and not through the kernel.
+If the script is known to want them, attention stays stock. Otherwise the caller gets a deferred tensor, in case some
+code reads them after all. As in stock, attention's result depends on that tensor in the autograd graph: if the script
+has kept or used it, backward goes through the weights, and not through the kernel.
 """
 
 from __future__ import annotations
@@ -94,7 +94,7 @@ class _WeightsRecipe:
 
 
 class _Link:
-    """From the autograd graph to a recipe. It is weak until the script uses the weights, as most scripts never do."""
+    """The autograd graph's reference to a recipe. It is weak until the script uses the weights, which few do."""
 
     def __init__(self, recipe: _WeightsRecipe) -> None:
         self.recipe, recipe.link = weakref.ref(recipe), weakref.ref(self)
@@ -122,7 +122,7 @@ class _Weights(torch.autograd.Function):
         recipe = ctx.link.recipe()
         q, k, _, sinks, _ = recipe.inputs
         found = differentiate(recipe.weights, (q, k, sinks), ctx.needs_input_grad[2:], (grad,))
-        if not _torch.is_graph_kept():  # the node lives for as long as the script keeps its loss
+        if not _torch.is_graph_kept():  # The node lives for as long as the script keeps its loss.
             ctx.link.kept = None
         return None, None, *found
 
@@ -184,9 +184,9 @@ class _RequestFinder:
 
 
 class WeightsRequestPattern(Pattern):
-    """A model that is called with `output_attentions`, which not every model hands on to its attention function.
+    """Notices a model call with `output_attentions`, which not every model passes to its attention function.
 
-    Also a hooked block that passes on the results of the attention inside it. A layer returns no weights unasked.
+    It also notices a hook on a block that returns its attention's results. Decoder layers return no weights unasked.
     """
 
     kernels = ("attention",)

@@ -1,7 +1,7 @@
 """An embedding lookup, `y = weight[ids]`, with a gradient sink for a tied head to use in the weight's place.
 
 The head's gradient then arrives here, and the lookup adds its few rows to it, where stock fills a second
-vocabulary-sized gradient with zeros and adds the two. `weight` is (vocabulary, width). Keeps a copy of the ids.
+vocabulary-sized gradient with zeros and adds the two. `weight` is (vocabulary, width). It saves a copy of the ids.
 """
 
 from __future__ import annotations
@@ -22,9 +22,9 @@ from .kernels import add_lookups
 
 class Spec(NamedTuple):
     # The ids are not a saved tensor, since a backward pass in stages comes here once for the head and again for the
-    # lookup. The lookup's pass empties the list: the node lives for as long as the script keeps its loss.
+    # lookup. The lookup's pass empties the list, as the node lives for as long as the script keeps its loss.
     ids: list[Tensor]
-    shape: torch.Size  # of the weight
+    shape: torch.Size  # the weight's shape
     padding: int  # the row that gets no gradient, or -1
 
 

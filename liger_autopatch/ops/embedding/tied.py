@@ -20,26 +20,26 @@ def find_tied_table(model: nn.Module, heads: list[nn.Module]) -> nn.Embedding | 
     table = embeddings(model, "input")
     if not isinstance(table, nn.Embedding) or stored_weight(table) is None or not table.weight.requires_grad:
         return None
-    # A forward hook, as checkpointing adds, still sees the lookup's output. Other hooks may swap the weight.
+    # A forward hook, such as checkpointing adds, still sees the lookup's output. Other hooks may swap the weight.
     if _torch.has_pre_hooks(table) or _torch.has_node_hooks(table) or "forward" in vars(table):
         return None
     return table if any(stored_weight(head) is table.weight and is_unhooked(head) for head in heads) else None
 
 
 def _look_up(table: nn.Embedding, ids: Tensor) -> tuple[Tensor, Tensor]:
-    """The embeddings, and the weight as the head's gradient sees it."""
+    """The embeddings, and the sink that receives the head's gradient in the weight's place."""
     runtime.require_launchable(table.weight)
     embedded, sink = operation.run(ids, table.weight, table.padding_idx)
     return embedded, sink
 
 
 def _stock(table: nn.Embedding, ids: Tensor) -> tuple[Tensor, Tensor]:
-    """For verification, which gives the second result a gradient as the head would. The sink's value is zero."""
+    """The reference for verification, which gives the sink a gradient as the head would. A sink's value is zero."""
     return nn.functional.embedding(ids, table.weight, table.padding_idx), table.weight - table.weight.detach()
 
 
 class TiedLookup:
-    """The first lookup of one call of a model."""
+    """Replaces the first lookup in one call of a model, and keeps its sink for the head."""
 
     def __init__(self, health: Health, are_logits_small: Callable[[int, Tensor], bool]) -> None:
         self.health, self._are_logits_small = health, are_logits_small

@@ -1,8 +1,8 @@
 """Cross entropy of logits that never exist in fp32, or never exist at all.
 
-A summed or averaged loss over a head, or in a model, is a `weighted_loss`, which forms its gradients during forward.
+A summed or averaged loss over a head, or in a model, runs `weighted.py`, which computes its gradients during forward.
 Otherwise the gradient's scale is not yet known (a loss per token, or fp16 under a loss scaler), and the loss is built
-from `statistics`.
+from `statistics.py`.
 """
 
 from __future__ import annotations
@@ -42,7 +42,7 @@ def reference(logits: Logits, targets: Tensor, options: LossOptions) -> Tensor:
 
 
 def require_fit(targets: Tensor, rows: int, width: int, options: LossOptions) -> None:
-    """Raise for what the kernel leaves to stock, which either computes it or explains what is wrong."""
+    """Raises for what the kernel leaves to stock, which either computes it or explains what is wrong."""
     if type(targets) is not Tensor or targets.dtype not in INDEX_DTYPES or targets.shape != (rows,):
         raise Unsupported("the targets are not one class index for each row")
     if options.reduction not in ("mean", "sum", "none") or not 0 <= options.label_smoothing <= 1 or width == 0:
@@ -56,7 +56,7 @@ def _loss(
     logits: Logits, sinks: Sinks, targets: Tensor, labelled: Tensor | None, options: LossOptions, is_deferred: bool,
     is_early: bool,
 ) -> Tensor:  # fmt: skip
-    """For targets within the vocabulary. Rows count where `labelled` is true; all of them if it is None."""
+    """The targets must be within the vocabulary. Only the rows that `labelled` marks count, or all if it is None."""
     count, smoothing, is_mean = len(targets), float(options.label_smoothing), options.reduction == "mean"
     shares = labelled
     if options.weight is not None:
@@ -77,7 +77,7 @@ def _loss(
         shares = shares.float() if labelled is None else torch.where(labelled, shares.float(), 0)
         loss = weighted.run(logits, sinks, targets, shares, labelled, smoothing, saves_operands=not is_deferred)
         if labelled is not None and is_mean:
-            loss = loss + (mass / mass - 1)  # with no label, stock's mean is NaN and its gradients are zero
+            loss = loss + (mass / mass - 1)  # With no label, stock's mean is NaN and its gradients are zero.
         return loss if is_mean else loss * mass
 
     if spares_logits:
@@ -101,13 +101,9 @@ def _of_every_row(
 
 
 def run(
-    logits: Logits,
-    sinks: Sinks,
-    targets: Tensor,
-    options: LossOptions,
-    is_deferred: bool = False,
+    logits: Logits, sinks: Sinks, targets: Tensor, options: LossOptions, is_deferred: bool = False,
     is_early: bool = True,
-) -> Tensor:
+) -> Tensor:  # fmt: skip
     """Cross entropy in fp32, for launchable operands that have passed `require_fit`.
 
     Deferred logits have a route of their own for second derivatives, so for them less is saved. Without `is_early`,
@@ -161,7 +157,7 @@ def cross_entropy(
 
 
 def described_head(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Head[Tensor], Head[Tensor]]:
-    """A caller's operands, checked, and the same in the dtype of their product."""
+    """A caller's operands, checked, and the same in the dtype of their matmul."""
     if weight.shape[1:] != hidden.shape[-1:] or (bias is not None and bias.shape != weight.shape[:1]):
         raise ValueError(f"weight {tuple(weight.shape)} or its bias does not fit hidden states {tuple(hidden.shape)}")
     if len({matmul_dtype(tensor) for tensor in (hidden, weight, bias) if tensor is not None}) > 1:

@@ -1,4 +1,4 @@
-"""A divergence between a student's softmax and a teacher's, with neither's logits: see `kernels/divergence.py`.
+"""A divergence between a student's softmax and a teacher's, without either's full logits: see `divergence_kernel.py`.
 
 The result is one number a row, or their mean. The mean's gradients are formed in forward, while each chunk is at hand,
 and saved. Otherwise both heads' operands are saved, and backward computes the logits again. The teacher is a constant.
@@ -21,8 +21,7 @@ from liger_autopatch.core.trees import leaves_of
 from liger_autopatch.core.validation.first_use import or_reference
 from liger_autopatch.core.validation.samples import Sampler
 from liger_autopatch.ops.common.matmul import rescale
-from . import divergence_kernel as launchers
-from . import samples
+from . import divergence_kernel, samples
 from .cross_entropy import described_head
 from .divergence_kernel import Divergence, Weights
 from .launchers import Logits, Operands, by_row
@@ -33,7 +32,7 @@ from .statistics import Sinks, form_of, reference_logits
 class Spec(NamedTuple):
     job: Divergence  # without its operands
     handover: list[Operands[Tensor]]  # the student's values, which `forward` moves from here to Saved
-    is_early: bool  # the result is the mean
+    is_early: bool  # whether the result is the mean, whose gradients are computed in forward
     saves_operands: bool
 
 
@@ -72,9 +71,9 @@ def forward(spec: Spec, inputs: Inputs[Tensor], needs: Inputs[Need]) -> tuple[Te
     job = _with_operands(spec.job, values)
     sums = job.weights.new_empty(job.length)
     if not spec.is_early:
-        launchers.fill_sums(job, sums)
+        divergence_kernel.fill_sums(job, sums)
         return sums, Saved(values, emptied(values.student))
-    gradients = launchers.gradients(job, torch.full_like(sums, 1 / job.length), needs.student, sums)
+    gradients = divergence_kernel.gradients(job, torch.full_like(sums, 1 / job.length), needs.student, sums)
     return sums.mean(), Saved(values if spec.saves_operands else emptied(values), gradients)
 
 
@@ -83,7 +82,7 @@ def backward(spec: Spec, saved: Saved, grad: Tensor, needs: Inputs[Need]) -> Inp
         is_kept = _torch.is_graph_kept()
         found = map_record(lambda formed: rescale(formed.clone() if is_kept else formed, grad), saved.gradients)
     else:
-        found = launchers.gradients(_with_operands(spec.job, saved.inputs), grad.contiguous(), needs.student)
+        found = divergence_kernel.gradients(_with_operands(spec.job, saved.inputs), grad.contiguous(), needs.student)
     return Inputs(found, emptied(saved.inputs.teacher))
 
 
@@ -125,7 +124,7 @@ def run(job: Divergence, sinks: Sinks, is_total: bool, is_deferred: bool = False
     student, teacher = (map_record(Tensor.detach, side.operands) for side in (job.student, job.teacher))
     trains = torch.is_grad_enabled() and any(sink is not None and sink.requires_grad for sink in leaves_of(sinks))
     is_early = is_early and is_total and trains and by_row(student).dtype != torch.float16
-    if trains and not (is_early and is_deferred):  # autograd saves no tensor that was made in inference mode
+    if trains and not (is_early and is_deferred):  # Autograd cannot save a tensor that was made in inference mode.
         teacher = map_record(lambda x: x.clone() if x.is_inference() else x, teacher)
     bare = _with_operands(job, emptied(Inputs(student, teacher)))
     found = _operation(Spec(bare, [student], is_early, not is_deferred), Inputs(sinks, teacher))
@@ -154,7 +153,7 @@ def _kernel_or_reference(
     count, transform = positions.numel() if rows is None else len(rows), Transform(1 / temperature)
     sides = Logits(values, transform, rows), Logits(map_record(Tensor.detach, others), transform, rows)
     precision = torch.promote_types(by_row(values).dtype, torch.float32)
-    stacked = launchers.stacked(weights, device, precision)
+    stacked = divergence_kernel.stacked(weights, device, precision)
     job = Divergence(*sides, stacked, bool(weights.q_log_m), count, weights.is_forward)
     if count and can_launch(by_row(values), *leaves_of(values), *leaves_of(others)):
         found = run(job, head, is_total=reduction != "none")
@@ -173,7 +172,7 @@ def fused_linear_kl_div(
     """KL(teacher || student), or with `reverse` KL(student || teacher), at each position, in fp32.
 
     Each distribution is `softmax((hidden @ weight.T + bias) / temperature)`. The teacher gets no gradient, and may have
-    another hidden size. Positions where `mask` is false are skipped, and the mean is over the others; of none it is 0.
+    another hidden size. Positions where `mask` is false are skipped, and the mean is over the others; it is 0 if empty.
     """
     weights = Weights(1, -1, 0, 0, 0, 0, 0, 0) if reverse else Weights(0, 0, 0, -1, 1, 0, 0, 0)
     teacher = teacher_hidden, teacher_weight, teacher_bias

@@ -28,7 +28,7 @@ T = TypeVar("T", covariant=True)
 
 
 class Weights(NamedTuple, Generic[T]):
-    """In the order of the formula. Stacked, they are the columns of a matrix with a row for each, or one for all."""
+    """The formula's eight weights, in its order. `stacked` makes them the columns of a matrix."""
 
     p_log_p: T
     p_log_q: T
@@ -46,12 +46,12 @@ class Weights(NamedTuple, Generic[T]):
 
 
 class Divergence(NamedTuple):
-    student: Logits  # of a head, as the teacher's are
+    student: Logits  # Both sides come from a head.
     teacher: Logits
     weights: Tensor  # (rows or 1, 8), fp32
     is_mixed: bool  # whether log m has any weight
     length: int  # the number of rows
-    is_forward: bool = False  # whether only d and e have any
+    is_forward: bool = False  # whether only d and e are nonzero
 
 
 @jit
@@ -111,11 +111,11 @@ def _divergence(
         load(at, live), load(at + 1, live), load(at + 2, live), load(at + 3, live), load(at + 4, live),
         load(at + 5, live), load(at + 6, live), load(at + 7, live),
     )  # fmt: skip
-    if FORWARD:  # so that the compiler drops the other terms
+    if FORWARD:  # Constant zeros let the compiler drop the other terms.
         weights = (0.0, 0.0, 0.0, weights[3], weights[4], 0.0, 0.0, 0.0)
 
     zero = tl.zeros((ROWS, 1), tl.float32)
-    of_x = (zero - 3.4028234663852886e38, zero)  # a peak of -inf would make a masked tile NaN
+    of_x = (zero - 3.4028234663852886e38, zero)  # A peak of -inf would make a masked tile NaN.
     of_y = of_x
     for start in range(0, WIDTH, BLOCK):
         mask = live & (start + lane < WIDTH)
@@ -127,7 +127,7 @@ def _divergence(
     if FACTORS is not None:
         factor = load(FACTORS + row, live)
         if FORWARD:
-            tl.debug_barrier()  # every logit has been read before any is overwritten
+            tl.debug_barrier()  # Every logit must be read before any is overwritten.
     for start in range(0, WIDTH, BLOCK):
         mask = live & (start + lane < WIDTH)
         z, z_slope = _read(x, start + lane, mask, X_CAPPED, PRECISE)
@@ -152,7 +152,7 @@ def _divergence(
 def _launch(job: Divergence, span: slice, x: Tensor, y: Tensor, sums: Tensor | None, factors: Tensor | None) -> None:
     (rows, width), has_own_weights = x.shape, len(job.weights) > 1
     (x_scale, x_cap), (y_scale, y_cap) = job.student.transform, job.teacher.transform
-    block = min(power_of_two(width), 4096)  # as the softmax kernel's capped tiles, which also hold many values
+    block = min(power_of_two(width), 4096)  # Like the softmax kernel's capped tiles, these hold many values at once.
     _divergence(
         (ceil_div(rows, 4096 // block), 1),
         (
@@ -169,7 +169,7 @@ def _launch(job: Divergence, span: slice, x: Tensor, y: Tensor, sums: Tensor | N
 
 
 def stacked(weights: Weights[float | Tensor], device: torch.device, dtype: torch.dtype = torch.float32) -> Tensor:
-    """Each weight is a number, or a tensor with one for each row. Nothing is copied from the host, which would wait."""
+    """Each weight is a number, or a tensor with one for each row. Nothing is copied from the CPU, which would wait."""
     matrix = torch.zeros(
         (max(x.numel() if isinstance(x, Tensor) else 1 for x in weights), len(weights)), dtype=dtype, device=device
     )
@@ -201,7 +201,7 @@ def fill_sums(job: Divergence, sums: Tensor) -> None:
 def gradients(
     job: Divergence, factors: Tensor, needs: Operands[torch.dtype | None], sums: Tensor | None = None
 ) -> Head[Tensor | None]:
-    """Those of the student's operands, from `factors`, which are those of the sums. The same pass can fill `sums`."""
+    """The student's gradients, given the sums' gradients in `factors`. The same pass can fill `sums`."""
     assert isinstance(job.student.operands, Head) and isinstance(needs, Head)
     spans = _spans(job)
     grads = launchers.head_gradients(job.student.operands, job.student.rows, spans, needs)

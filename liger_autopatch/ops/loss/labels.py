@@ -1,4 +1,4 @@
-"""Which rows have a label, and that no label lies outside the vocabulary, with at most one wait for the GPU."""
+"""Finds the rows that have a label and checks the labels' range, with at most one wait for the GPU."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from liger_autopatch.core import _torch
 
 
 def is_capturing(targets: Tensor) -> bool:
-    """While a CUDA graph is being captured, the host may not wait at all."""
+    """While a CUDA graph is being captured, the CPU may not wait at all."""
     return targets.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 def asserted_in_range(targets: Tensor, width: int) -> Tensor:
-    """Targets that are safe to read through, after the check that stock makes: on a GPU, a device-side assertion."""
+    """Targets that are safe to index with, after stock's own check, which on a GPU is a device-side assertion."""
     safe = targets.clamp(0, width - 1)
     _torch.assert_on_device((safe == targets).all(), f"an index is out of bounds for a vocabulary of {width}")
     return safe
@@ -35,14 +35,14 @@ def _kept(labels: Tensor, ignore_index: int, width: int) -> Tensor:
 
 
 def kept_rows(targets: Tensor, ignore_index: int, width: int) -> Tensor | None:
-    """The rows that have a label, or None for all. Waits for the labels."""
+    """The rows that have a label, or None for all. This waits for the GPU."""
     kept = _kept(targets.cpu(), ignore_index, width)
     return None if kept.all() else kept.nonzero()[:, 0].to(targets.device, non_blocking=True)
 
 
 @contextlib.contextmanager
 def checked_meanwhile(targets: Tensor, ignore_index: int, width: int) -> Iterator[Tensor]:
-    """Gives targets that are safe to read through. The check waits until the block's work is queued behind it."""
+    """Yields targets that are safe to index with, and checks them once the block has queued its work on the GPU."""
     if is_capturing(targets):
         yield asserted_in_range(torch.where(targets == ignore_index, 0, targets), width)
         return

@@ -1,6 +1,6 @@
 """Runs the softmax kernel over dense logits, or over a head's logits a chunk at a time, with their gradients.
 
-A chunk is a cuBLAS product. A Triton product with the statistics as its epilogue was only 1.00 to 1.02 x as fast.
+A chunk is a cuBLAS matmul. A Triton matmul with the statistics as its epilogue was only 1.00 to 1.02 x as fast.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from typing_extensions import NamedTuple
 from liger_autopatch.core.runtime import as_rows, ceil_div
 from liger_autopatch.ops.common.matmul import gemm
 from . import softmax_kernel
-from .softmax_kernel import Factors, Transform
+from .softmax_kernel import StatisticsGradients, Transform
 
 T = TypeVar("T", covariant=True)
 CHUNK_BYTES = 2**30
@@ -44,11 +44,11 @@ Operands: TypeAlias = Dense[T] | Head[T]
 
 
 class Logits(NamedTuple):
-    """Rows of logits, described without being computed. The operands all have the dtype of the product."""
+    """Rows of logits, described without being computed. The operands all have the dtype of the matmul."""
 
     operands: Operands[Tensor]
     transform: Transform = Transform()
-    rows: Tensor | None = None  # which rows, if not all; of dense logits, no row twice
+    rows: Tensor | None = None  # None for all; dense logits may not repeat a row
 
     @property
     def width(self) -> int:
@@ -73,7 +73,7 @@ def materialize(operands: Operands[Tensor]) -> Tensor:
 
 
 def spans(rows: int, width: int, itemsize: int) -> list[slice]:
-    """As few chunks as the budget allows, of equal size, in whole tiles of the matrix product."""
+    """As few chunks as the budget allows, of equal size, in whole tiles of the matmul."""
     most = max(CHUNK_BYTES // (width * itemsize), 1)
     tile = 128 if most >= 128 else 1
     count = max(ceil_div(rows, most // tile * tile), 1)
@@ -82,16 +82,16 @@ def spans(rows: int, width: int, itemsize: int) -> list[slice]:
 
 
 def _bands(width: int) -> list[slice]:
-    """The vocabulary's odd end, then the rest: cuBLAS leaves its fastest kernels for a size that 8 does not divide."""
+    """Splits off the vocabulary's odd end, because cuBLAS's fastest kernels need a size that 8 divides."""
     even = width // 8 * 8
     return [slice(0, width)] if even in (0, width) else [slice(even, width), slice(0, even)]
 
 
 class Chunk(NamedTuple):
-    span: slice  # of the chosen rows
+    span: slice  # its place among the chosen rows
     logits: Tensor  # untransformed, in a buffer that the next chunk reuses
-    terms: list[Term[Tensor]]  # with these rows' hidden states
-    head: Head[Tensor]  # with all of them
+    terms: list[Term[Tensor]]  # only these rows' hidden states
+    head: Head[Tensor]  # every row's hidden states
 
 
 def _spans_of(head: Head[Tensor], count: int) -> list[slice]:
@@ -146,7 +146,7 @@ def head_gradients(
 
 
 def add_gradients(chunk: Chunk, rows: Tensor | None, grads: Head[Tensor | None]) -> None:
-    """Add a chunk's share. Its buffer now holds the gradient of its logits."""
+    """Adds a chunk's share. Its buffer must already hold the gradient of its logits."""
     span, x, bands = chunk.span, chunk.logits, _bands(chunk.logits.shape[1])
     if grads.bias is not None:
         grads.bias.add_(x.sum(0, dtype=torch.float32))
@@ -166,7 +166,7 @@ def add_gradients(chunk: Chunk, rows: Tensor | None, grads: Head[Tensor | None])
 
 
 def fill_statistics(logits: Logits, targets: Tensor, statistics: Tensor, moments: bool) -> None:
-    """`statistics` is (rows, 5): see `softmax_rows.launch`."""
+    """`statistics` is (rows, 5): see `softmax_kernel.launch`."""
     operands, transform, rows = logits
     if isinstance(operands, Dense):
         softmax_kernel.launch(as_rows(operands.logits)[0], transform, targets, statistics, moments, None, None, rows)
@@ -176,7 +176,7 @@ def fill_statistics(logits: Logits, targets: Tensor, statistics: Tensor, moments
 
 
 def gradients(
-    logits: Logits, targets: Tensor, factors: Factors, needs: Operands[torch.dtype | None],
+    logits: Logits, targets: Tensor, factors: StatisticsGradients, needs: Operands[torch.dtype | None],
     statistics: Tensor | None = None, moments: bool = False,
 ) -> Operands[Tensor | None]:  # fmt: skip
     """The operands' gradients, from those of the statistics. The same pass fills `statistics`, if it is given."""
@@ -191,7 +191,7 @@ def gradients(
     grads = head_gradients(operands, rows, parts, needs)
     for chunk in chunks(operands, rows, parts):
         span, x = chunk.span, chunk.logits
-        part = Factors(*[None if factor is None else factor[span] for factor in factors])
+        part = StatisticsGradients(*[None if factor is None else factor[span] for factor in factors])
         softmax_kernel.launch(
             x, transform, targets[span], None if statistics is None else statistics[span], moments, x, part
         )

@@ -1,4 +1,4 @@
-"""Loss code that is handed real logits. It runs on a deferred view of them, so its cross entropy finds the kernel."""
+"""Runs loss code that is handed real logits on a deferred view of them, so that its cross entropy is fused."""
 
 from __future__ import annotations
 

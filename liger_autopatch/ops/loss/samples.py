@@ -1,4 +1,4 @@
-"""Samples of the logits that the losses take: see `samples.py`.
+"""Sample logits, on which the losses are validated at first use: see `core/validation/samples.py`.
 
 The kernels read logits, and cuBLAS makes those from a head. So a sample keeps the vocabulary, but has a narrow head.
 A few tokens hold most of each row's probability. A flat softmax would be too small a part of the gradient to be judged.
@@ -21,15 +21,15 @@ from .launchers import Dense, Head, Logits, Operands, Term
 from .softmax_kernel import Transform
 
 ROWS = samples.SHORT_LENGTH
-_NARROW = 272  # A wider head changes no constant of `gemm.rescale`, the one kernel that reads its gradients.
+_NARROW = 272  # A wider head changes no constant of `matmul.rescale`, the one kernel that reads its gradients.
 
 
 class Outline(NamedTuple):
     """What a sample keeps of `Logits`, besides their operands."""
 
-    dtype: torch.dtype  # of the operands
+    dtype: torch.dtype  # the operands' dtype
     is_capped: bool
-    has_rows: bool  # Only some rows of dense logits are chosen. A head's are gathered before any kernel runs.
+    has_rows: bool  # True only for dense logits, since a head's rows are gathered before any kernel runs.
 
     def logits(self, sinks: Operands[Tensor]) -> Logits:
         """The sinks hold the values, which are exact in every dtype."""
@@ -49,7 +49,7 @@ def _for_sink(blank: Blank | None, sink: Tensor | None, dtype: torch.dtype | Non
 
 
 def described(logits: Logits, sinks: Operands[Tensor | None], count: int) -> tuple[Outline, Operands]:
-    """For a loss over `count` rows of detached operands."""
+    """Describes the sample for a loss over `count` rows of detached operands."""
     operands, vocabulary, dtype = logits.operands, logits.width, launchers.by_row(logits.operands).dtype
     outline = Outline(dtype, logits.transform.cap is not None, isinstance(operands, Dense) and logits.rows is not None)
     if isinstance(operands, Dense):

@@ -24,15 +24,13 @@ class Statistics(NamedTuple):
     """One fp32 number a row in each field. `peak` counts as a constant; `peak + log_sum` is the logsumexp."""
 
     peak: Tensor
-    log_sum: Tensor  # of exp(z - peak)
+    log_sum: Tensor  # log(sum(exp(z - peak)))
     picked: Tensor  # z at the row's target
-    total: Tensor  # of z
-    expected: Tensor  # of z - peak, under the softmax
+    total: Tensor  # sum(z)
+    expected: Tensor  # sum(softmax(z) * (z - peak))
 
 
-class Factors(NamedTuple):
-    """The gradients of the statistics."""
-
+class StatisticsGradients(NamedTuple):
     log_sum: Tensor | None = None
     picked: Tensor | None = None
     total: Tensor | None = None
@@ -107,7 +105,7 @@ def _softmax_rows(
     CAPPED: tl.constexpr, MOMENTS: tl.constexpr,
 ) -> None:  # fmt: skip
     PRECISE: tl.constexpr = X.dtype.element_ty == tl.float32
-    WHOLE: tl.constexpr = WIDTH // BLOCK * BLOCK  # columns in full tiles, which need no mask and so load in vectors
+    WHOLE: tl.constexpr = WIDTH // BLOCK * BLOCK  # Full tiles need no mask, so their loads are vectorised.
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     if ROWS == 1:
         live = tl.full((1, 1), True, tl.int1)
@@ -124,7 +122,7 @@ def _softmax_rows(
     picked, _ = transformed(at_target, scale, cap, CAPPED, PRECISE)
 
     zero = tl.zeros((ROWS, 1), tl.float32)
-    state = (zero - 3.4028234663852886e38, zero, zero, zero)  # a peak of -inf would make a masked tile NaN
+    state = (zero - 3.4028234663852886e38, zero, zero, zero)  # A peak of -inf would make a masked tile NaN.
     for start in range(0, WHOLE, BLOCK):
         state = _read_tile(x, start + lane, live, state, scale, cap, CAPPED, MOMENTS, PRECISE)
     if WHOLE < WIDTH:
@@ -140,26 +138,26 @@ def _softmax_rows(
         tl.store(STATISTICS + row * 5 + 4, expected, mask=live)
 
     if GRAD is not None:
-        tl.debug_barrier()  # the picked logit has been read before any thread overwrites it
+        tl.debug_barrier()  # The picked logit must be read before any thread overwrites it.
         known = (
             peak, expected, _per_row(GRAD_LOG_SUM, row, live) * inverse_mass, _per_row(GRAD_TOTAL, row, live),
             _per_row(GRAD_EXPECTED, row, live) * inverse_mass,
         )  # fmt: skip
         grad = GRAD + source * grad_stride
         EXPECTED: tl.constexpr = GRAD_EXPECTED is not None
-        # Backwards: what was read last is the likeliest to be cached still.
+        # This runs backwards, because what was read last is the likeliest to be cached.
         if WHOLE < WIDTH:
             _write_tile(x, grad, WHOLE + lane, tail, known, scale, cap, CAPPED, EXPECTED, PRECISE)
         for done in range(0, WHOLE, BLOCK):
             _write_tile(x, grad, WHOLE - BLOCK - done + lane, live, known, scale, cap, CAPPED, EXPECTED, PRECISE)
-        tl.debug_barrier()  # the target's own entry is written again, which spares a comparison for each column
+        tl.debug_barrier()  # The target's entry is written again, which spares a comparison for each column.
         own = _gradient(at_target, known, _per_row(GRAD_PICKED, row, live), scale, cap, CAPPED, EXPECTED, PRECISE)
         store(grad + target, own, live)
 
 
 @functools.cache
 def tiling(width: int, is_capped: bool) -> tuple[int, int, int]:
-    """Rows and columns a program, and its warps: 1.5 x the memory floor on Hopper. With tanh, small tiles do best."""
+    """A program's rows, columns and warps. On Hopper these take 1.5 x the memory-bound time; tanh wants small tiles."""
     block = min(power_of_two(width), 4096 if is_capped else 16384)
     rows = max(4096 // block, 1)
     return rows, block, max(rows * block // 1024, 8 if is_capped else 4)
@@ -167,13 +165,13 @@ def tiling(width: int, is_capped: bool) -> tuple[int, int, int]:
 
 def launch(
     x: Tensor, transform: Transform, targets: Tensor, statistics: Tensor | None, moments: bool,
-    grad: Tensor | None = None, factors: Factors | None = None, source_rows: Tensor | None = None,
+    grad: Tensor | None = None, factors: StatisticsGradients | None = None, source_rows: Tensor | None = None,
 ) -> None:  # fmt: skip
-    """Fill `statistics` (rows x 5; `total` and `expected` only with `moments`) and `grad`, whichever are given.
+    """Fills `statistics` (rows x 5; `total` and `expected` only with `moments`) and `grad`, whichever are given.
 
     `x` and `grad` are (rows, vocabulary). Targets are known to be within the row.
     """
-    rows, width, factors = targets.shape[0], x.shape[1], factors or Factors()
+    rows, width, factors = targets.shape[0], x.shape[1], factors or StatisticsGradients()
     tile_rows, block, warps = tiling(width, transform.cap is not None)
     _softmax_rows(
         (ceil_div(rows, tile_rows), 1),

@@ -1,6 +1,6 @@
-"""Statistics of each row of logits, from which every loss is built: see `softmax_rows.Statistics`.
+"""Statistics of each row of logits, from which every loss is built: see `softmax_kernel.Statistics`.
 
-The logits are dense, or a head's, which are computed a chunk at a time. Saves the operands: backward computes the
+The logits are dense, or a head's, which are computed a chunk at a time. It saves the operands: backward computes the
 logits again, once the gradients of the statistics are known.
 """
 
@@ -18,7 +18,7 @@ from liger_autopatch.core.autograd.records import Gradient, Need, map_record
 from liger_autopatch.core.validation.samples import Blank, Sampler, arrangement_of
 from . import labels, launchers, samples
 from .launchers import Dense, Logits, Operands
-from .softmax_kernel import Factors, Statistics, Transform
+from .softmax_kernel import Statistics, StatisticsGradients, Transform
 
 # The inputs are gradient sinks with the operands' shapes: the operands themselves, tensors that stand for them in the
 # autograd graph, or None.
@@ -78,8 +78,8 @@ def forward(spec: Spec, sinks: Sinks, needs: Operands[Need]) -> tuple[Statistics
 
 
 def backward(spec: Spec, saved: Saved, grads: Statistics, needs: Operands[Need]) -> Operands[Gradient]:
-    factors = map_record(Tensor.contiguous, Factors(grads.log_sum, grads.picked, grads.total, grads.expected))
-    return launchers.gradients(spec.logits(saved.inputs), spec.targets, factors, needs)
+    factors = StatisticsGradients(grads.log_sum, grads.picked, grads.total, grads.expected)
+    return launchers.gradients(spec.logits(saved.inputs), spec.targets, map_record(Tensor.contiguous, factors), needs)
 
 
 def form_of(operands: Operands) -> int:
@@ -119,7 +119,7 @@ _operation: Operation = Operation(
 
 
 def run_in_range(logits: Logits, sinks: Sinks, targets: Tensor, moments: bool) -> Statistics:
-    """For launchable operands, and one target a row that is known to be within the vocabulary."""
+    """The operands must be launchable, and each row's target within the vocabulary."""
     return _operation(Spec.of(logits, targets, moments), sinks)
 
 

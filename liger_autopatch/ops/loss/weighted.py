@@ -1,7 +1,7 @@
 """A weighted sum of cross entropies, `sum(shares * row losses)`, with one share a row.
 
-The gradient's direction is known in forward, so it is formed there, while each chunk of logits is at hand. Saves those
-gradients, which backward only scales. The operands are saved too if a second derivative may be taken here.
+The gradient's direction is known in forward, so it is formed there, while each chunk of logits is at hand. It saves
+those gradients, which backward only scales. The operands are saved too if a second derivative may be taken here.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from liger_autopatch.core.validation.samples import Blank, Sampler
 from liger_autopatch.ops.common.matmul import rescale
 from . import launchers, statistics
 from .launchers import Logits, Operands
-from .softmax_kernel import Factors, Statistics
+from .softmax_kernel import Statistics, StatisticsGradients
 from .statistics import Sinks
 
 
@@ -58,7 +58,8 @@ def forward(spec: Spec, sinks: Sinks, needs: Operands[Need]) -> tuple[Tensor, Sa
     rows, shares, _, smoothing, saves_operands = spec
     logits = rows.logits(rows.handover.pop())
     found = shares.new_empty((len(shares), len(Statistics._fields)))
-    factors = Factors(shares, shares * (smoothing - 1), shares * (-smoothing / logits.width) if smoothing else None)
+    of_total = shares * (-smoothing / logits.width) if smoothing else None
+    factors = StatisticsGradients(shares, shares * (smoothing - 1), of_total)
     gradients = launchers.gradients(logits, rows.targets, factors, needs, found, rows.moments)
     loss = _total(spec, row_losses(Statistics(*found.unbind(1)), smoothing, logits.width))
     return loss, Saved(logits.operands if saves_operands else emptied(logits.operands), gradients)
@@ -100,6 +101,6 @@ def run(
     logits: Logits, sinks: Sinks, targets: Tensor, shares: Tensor, labelled: Tensor | None, smoothing: float,
     saves_operands: bool,
 ) -> Tensor:  # fmt: skip
-    """For launchable operands, and targets within the vocabulary."""
+    """The operands must be launchable, and the targets within the vocabulary."""
     rows = statistics.Spec.of(logits, targets, smoothing > 0)
     return _operation(Spec(rows, shares, labelled, smoothing, saves_operands), sinks)

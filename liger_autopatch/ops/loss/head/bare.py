@@ -1,7 +1,7 @@
-"""A head that the script calls itself, on the output of a model's body.
+"""Defers the logits of a head that the script calls itself, on the output of a model's body.
 
 A body does not know its head. So after one has run alone, any `nn.Linear` that is called outside every model, and has
-an output for each token of that body's vocabulary, returns deferred logits. That is right for any linear layer.
+an output for each token of that body's vocabulary, returns deferred logits. That is safe for any linear layer.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ class BareHead:
     ) -> None:
         self.vocabulary, self.revision = vocabulary_of(body), selection.revision
         self.health, self.distillation, self.on_first = health, distillation, on_first
-        self.was_called = False  # a script may call the head on one slice after another
+        self.was_called = False  # A script may call the head on one slice after another.
 
     def override_head(self) -> None:
         if self.vocabulary and (patched := PATCHED.get(nn.Linear.forward)):

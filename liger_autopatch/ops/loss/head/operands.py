@@ -37,7 +37,7 @@ def _require_gain(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
         raise Declined(harmless("the logits are too small to gain from it"))
 
 
-def product_of(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Head[Tensor]:
+def as_head(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Head[Tensor]:
     """The operands of a call of `F.linear`."""
     _require_gain(input, weight, bias)
     return Head(bias, (Term(input, weight),))
@@ -51,7 +51,7 @@ def operands_of(args: Args) -> Head[Tensor]:
     if _torch.has_node_hooks(layer):
         raise Declined("the head has a backward hook, which wants the gradient of the logits")
     if isinstance(layer, nn.Linear):
-        return product_of(x, layer.weight, layer.bias)
+        return as_head(x, layer.weight, layer.bias)
     plan = plan_of_child(layer, x) if len(args) == 2 else None
     whole = plan.whole(layer, x) if isinstance(plan, LoraPlan) else None
     if not isinstance(plan, LoraPlan) or whole is None or whole.weight is None:
@@ -66,15 +66,15 @@ def operands_of(args: Args) -> Head[Tensor]:
 
 
 def is_decoding(layer: nn.Module, x: Tensor) -> bool:
-    """Without labels, logits that would not be deferred anyway are no loss that went unfused, and are not reported."""
+    """Whether a call without labels is too small to defer. It is not reported, since no loss went unfused."""
     weight = stored_weight(layer)
     if x.ndim < 2 or x.shape[-2] <= 1 or weight is None or weight.ndim != 2:
         return True
     return are_logits_small(x.shape[:-1].numel(), weight)
 
 
-class AnsweringProducts(TorchFunctionMode):
-    """For a head that builds its weight and then calls `F.linear`. `answer` returns None to let a call go ahead."""
+class LinearInterceptor(TorchFunctionMode):
+    """Intercepts `F.linear` in a head that builds its own weight. `answer` returns None to let a call go ahead."""
 
     def __init__(self, answer: Callable[..., Tensor | None]) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""When to stop deferring a model's logits because its script only ever reads them, and when to try again."""
+"""Pauses the deferral of a model's logits if its script always reads them in full, and retries with back-off."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from torch import nn
 
 from liger_autopatch.core import _torch
 
-PATIENCE = 3  # calls in a row whose logits were simply read
-FIRST_REST, LONGEST_REST = 16, 1024  # calls before the next try, which doubles while tries fail
+PATIENCE = 3  # Deferral pauses after this many calls in a row whose logits were read in full.
+FIRST_REST, LONGEST_REST = 16, 1024  # A pause lasts this many calls, and doubles each time that a retry fails.
 RESTING = "its full logits are read at every call, so they are no longer deferred"
 
 
@@ -19,7 +19,7 @@ class Patience:
         self.reads, self.rested, self.rest = 0, 0, FIRST_REST
 
     def defers_next_call(self) -> bool:
-        """A rest changes the rounding, so there is none under deterministic algorithms."""
+        """A pause changes the rounding, so there is none under deterministic algorithms."""
         if self.reads < PATIENCE or torch.are_deterministic_algorithms_enabled():
             return True
         self.rested += 1

@@ -1,4 +1,4 @@
-"""A whole model. While its forward runs, its output head returns deferred logits."""
+"""Wraps a whole model's forward, during which its output head returns deferred logits."""
 
 from __future__ import annotations
 
@@ -27,11 +27,11 @@ from liger_autopatch.ops.loss.logits import building
 from liger_autopatch.ops.loss.logits.creation import defer_head, require_support
 from liger_autopatch.ops.loss.logits.source import LogitsSource, copy_weights
 from .bare import BareHead
-from .operands import AnsweringProducts, are_logits_small, is_decoding, operands_of, product_of
+from .operands import LinearInterceptor, are_logits_small, as_head, is_decoding, operands_of
 from .patience import RESTING, Patience, patience_with
 
 _HAS_LABELS = ScopeVar(False)  # An enclosing model was given labels.
-RECENT = 3  # calls whose logits may yet reach a loss, as a policy's and a reference's do together
+RECENT = 3  # The logits of this many calls may still meet in one loss, as a policy's and a reference model's do.
 
 
 class _ModelCall:
@@ -44,14 +44,14 @@ class _ModelCall:
 
     def override_heads(self, heads: list[nn.Module]) -> None:
         scope = running.scope
-        served = [head for head in heads if isinstance(head, nn.Linear) or has_lora(head) or has_trainable_tokens(head)]
-        for head in served:
+        supported = [x for x in heads if isinstance(x, nn.Linear) or has_lora(x) or has_trainable_tokens(x)]
+        for head in supported:
             patched = PATCHED.get(nn.Linear.forward) if isinstance(head, nn.Linear) else patched_forward(head)
-            if scope.is_overridden(patched, head):  # an enclosing model has the same head, and keeps the account
+            if scope.is_overridden(patched, head):  # An enclosing model has the same head, and reports on it.
                 self.was_asked = True
                 return
             scope.override(patched, head, self._project)
-        if served and "tied_embedding" in scope.kernels:
+        if supported and "tied_embedding" in scope.kernels:
             table = recompute.decide_by(find_tied_table, find_tied_table, self.model, heads)
             if table is not None:
                 self.tied.health.entry.formula = "one gradient for the embedding and the head"
@@ -66,12 +66,12 @@ class _ModelCall:
             return attempt(self.health, lambda: self._defer(layer, operands_of(args)), None, (), counts=False)
 
         def answer(*given: Tensor, **named: Tensor) -> Tensor | None:
-            return attempt(self.health, lambda: self._defer(layer, product_of(*given, **named)), None, (), counts=False)
+            return attempt(self.health, lambda: self._defer(layer, as_head(*given, **named)), None, (), counts=False)
 
         patched = patched_forward(layer)
         if patched is None or _torch.has_node_hooks(layer):
             return None
-        with AnsweringProducts(answer):
+        with LinearInterceptor(answer):
             return patched.stock(*args)
 
     def _defer(self, layer: nn.Module, head: Head[Tensor]) -> Tensor:
@@ -101,7 +101,7 @@ class HeadPlan(Wrapper):
         self.distillation = patched.health("distillation")
         self.is_transformers = patched.module.startswith("transformers.")
         self.seen: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-        self.recent: collections.deque[list[weakref.ref[LogitsSource]]] = collections.deque()  # by call
+        self.recent: collections.deque[list[weakref.ref[LogitsSource]]] = collections.deque()  # a list for each call
         self.old: list[weakref.ref[LogitsSource]] = []  # These are still deferred, and may yet be cut to a few rows.
 
     def is_selected(self, kernels: Kernels) -> bool:
@@ -119,7 +119,7 @@ class HeadPlan(Wrapper):
         self.shrink_old_logits()
         self.recent.append([weakref.ref(source)])
 
-    def _meet(self, model: nn.Module) -> None:
+    def _inspect_once(self, model: nn.Module) -> None:
         self.seen.add(model)
         replaced.note_instances(model)
         replaced.note_own_attention(model)
@@ -130,7 +130,7 @@ class HeadPlan(Wrapper):
     def call(self, proceed: Proceed, args: Args, kwargs: Kwargs) -> object:
         model, scope = args[0], running.scope
         if model not in self.seen:
-            self._meet(model)
+            self._inspect_once(model)
         if runtime.THRESHOLDS and not torch.is_grad_enabled():
             lengths = [args[at].shape[1:2] for at in self.tokens_at if isinstance(args[at], Tensor)]
             scope.is_decoding = lengths == [(1,)]
@@ -155,7 +155,7 @@ class HeadPlan(Wrapper):
         stock_calls = health.entry.stock_calls
         try:
             result = proceed(args, kwargs)
-        finally:  # a hook may have kept logits, even from a call that fails
+        finally:  # A hook may have kept logits, even from a call that fails.
             copy_weights(call.sources, has_labels and torch.is_grad_enabled())
             if call.sources:
                 self.recent.append([weakref.ref(source) for source in call.sources])
@@ -168,7 +168,7 @@ class HeadPlan(Wrapper):
 
 
 class HeadPattern(Pattern):
-    kernels = tuple(KERNELS)  # any kernel's user is told what other patchers have done to the model
+    kernels = tuple(KERNELS)  # Whichever kernels are on, the user is told what other patchers have done to the model.
     replaces = False
     probes = False
 

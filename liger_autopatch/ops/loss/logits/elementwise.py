@@ -28,7 +28,7 @@ NAMES = (
     "clamp_min clamp_max relu nan_to_num where masked_fill eq ne lt le gt ge isnan isinf logical_not logical_and "
     "logical_or bitwise_not bitwise_and bitwise_or"
 ).split()
-MOST_DENSE = 4  # copies of operands as large as the logits; `F.kl_div` takes two of a stored teacher's
+MOST_DENSE = 4  # A chain may copy this many operands as large as the logits. `F.kl_div` takes two of a teacher.
 _OVER_A_STACK = (aten.logsumexp.default, aten.sum.dim_IntList, aten.mean.dim)
 _ELEMENTWISE = frozenset(getattr(aten, name) for name in NAMES)
 _IN_PLACE = frozenset(getattr(aten, f"{name}_") for name in NAMES if name != "where" and hasattr(aten, f"{name}_"))

@@ -15,7 +15,7 @@ from .operand import Operand
 from .rules import SOFTMAXES, WRITES
 from .steps import LogitsStep, RowMap
 
-DEEPEST = 100  # operations in a chain
+DEEPEST = 100  # the longest chain of operations that is replayed
 
 
 class RowFinder:
@@ -34,7 +34,7 @@ class RowFinder:
 
 
 class _Slot(NamedTuple):
-    at: int  # the line whose result it is
+    at: int  # the number of an earlier result
 
 
 class _Line(NamedTuple):

@@ -128,7 +128,7 @@ class _Switch(torch.autograd.Function):
 def through_switch(fused: Tensor, logits: RecordedLogits, stock: Callable[[Tensor], Tensor]) -> Tensor:
     """`fused`, which equals `stock(logits)`. Which route its gradient takes is only known in backward."""
     if not fused.requires_grad:
-        return fused.detach()  # a view could not be changed in place in another grad mode
+        return fused.detach()  # A view could not be changed in place in another grad mode.
     state = logits.state
     sink = with_value(logits, gradient_sink(torch.empty(0, dtype=logits.dtype, device=logits.device), logits.shape))
     heads = {source.root: (source.hold((sink,)), source.shape) for source in state.heads}

@@ -25,7 +25,7 @@ from .held import Held, largest, shared_copy
 from .steps import LogitsStep, LogitsSummary, run_steps
 from .streams import Origin, watch_captures
 
-_deferred: weakref.WeakValueDictionary[int, LogitsSource] = weakref.WeakValueDictionary()  # those not yet computed
+_deferred: weakref.WeakValueDictionary[int, LogitsSource] = weakref.WeakValueDictionary()  # sources not yet computed
 # A logging thread may read logits while the training thread takes a view. A tensor may belong to several sources.
 lock = threading.RLock()
 
@@ -142,14 +142,14 @@ class LogitsSource:
         self.states: weakref.WeakSet[LogitsState] = weakref.WeakSet()
         self.writes: tuple[LogitsStep, ...] = ()
         self.watchers = Watchers()
-        self.statistics: list[KnownStatistics] = []  # detached
+        self.statistics: list[KnownStatistics] = []  # cached for reductions without gradients
         self.is_example = False  # whether it only wraps a value, as torch.compile's example does
         self.on_outcome: Callable[[bool], None] | None = None
         self.region = recompute.current_region()
         self.origin = Origin(by_row(operands).device if self.has_head and operands else torch.device("cpu"))
         self.is_one_of_many = False  # whether the head has already been called in this forward pass
         self.column_reads = 0
-        self.losses = 0  # fused losses with gradients
+        self.losses = 0  # the number of fused losses with gradients
         self._held_under_hooks: weakref.WeakSet[Held] = weakref.WeakSet()
         self._has_outcome = False
         if self.has_head and operands is not None:

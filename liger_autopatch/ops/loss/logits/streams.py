@@ -20,7 +20,7 @@ _own_graphs: weakref.WeakSet[object] = weakref.WeakSet()
 
 
 def reads_no_logits(graph: torch.cuda.CUDAGraph) -> torch.cuda.CUDAGraph:
-    """For a graph of one layer, around whose capture logits can stay deferred."""
+    """Marks a graph of one layer, so that logits stay deferred across its capture."""
     _own_graphs.add(graph)
     return graph
 
@@ -49,10 +49,10 @@ class Origin:
         self._done = None if self._stream is None else self._stream.record_event()
 
     def make_readable(self, value: Tensor) -> None:
-        """Before the current stream reads what was computed."""
+        """Makes the current stream wait until `value` has been computed."""
         if self._stream is None or self._done is None or self.is_current():
             return
-        if _current_capture() == self._capture:  # no event crosses a capture's edge
+        if _current_capture() == self._capture:  # An event cannot cross the start or end of a capture.
             current = torch.cuda.current_stream(self._stream.device)
             current.wait_event(self._done)
             value.record_stream(current)
