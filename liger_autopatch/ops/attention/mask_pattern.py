@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from liger_autopatch import reporting
-from liger_autopatch.batch import dense as square
+from liger_autopatch.batch import dense
 from liger_autopatch.batch.mask import MaskRecipe, defer
 from liger_autopatch.batch.padding import Padding
 from liger_autopatch.batch.structure import Structure, Unstructured, learn
@@ -22,13 +22,13 @@ from liger_autopatch.core.selection import NOTHING
 from liger_autopatch.core.tracing.graph import Mismatch
 from liger_autopatch.core.tracing.probe import Probe
 from liger_autopatch.integrations import masks
-from liger_autopatch.ops.common.thresholds import why_attention_is_small
+from .pattern import why_attention_is_small
 
 CURRENT_PADDING = ScopeVar[Padding | None](None)  # A model sets this if its layers may skip its batch's padding.
 
 
 def _deferred(structure: Structure, dtype: torch.dtype | None) -> Tensor:
-    """`dtype` is that of an additive mask."""
+    """`dtype` is an additive mask's, or None for a boolean mask."""
     if dtype is None:
         return defer(MaskRecipe(structure, None), torch.bool, structure.is_same_for_all_rows)
     return defer(MaskRecipe(structure, torch.finfo(dtype).min), dtype)
@@ -46,7 +46,7 @@ class MaskPlan(Wrapper):
 
     def call(self, proceed: Proceed, args: Args, kwargs: Kwargs) -> object:
         named, scope = dict(zip(self.names, args, strict=True), **kwargs), running.scope
-        scope.kernels = NOTHING  # one builder calls another
+        scope.kernels = NOTHING  # One builder calls another, which must stay stock.
         if not self._could_gain(named):
             return self.build(**named)
         if masks.is_skipped(self.build, named):
@@ -55,7 +55,7 @@ class MaskPlan(Wrapper):
         return self.build(**{**named, **masks.NO_SKIP}) if mask is None else mask
 
     def _could_gain(self, named: masks.Named) -> bool:
-        """If not, each attention call gives the reason."""
+        """No reason is reported here, because each attention call will report its own."""
         kind = masks.device_of(named).type
         if kind != "cuda" and not (runtime.INTERPRETED and kind == "cpu"):
             return False
@@ -66,7 +66,7 @@ class MaskPlan(Wrapper):
         return not why_attention_is_small(named["batch_size"], masks.query_count(named), named["kv_length"])
 
     def _defer(self, named: masks.Named) -> Tensor:
-        if reason := square.why_unavailable():
+        if reason := dense.why_unavailable():
             raise runtime.Declined(reason)
         request = masks.request_for(self.build, named)
         try:
