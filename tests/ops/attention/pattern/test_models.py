@@ -163,7 +163,7 @@ def test_verification_covers_the_mask_and_the_kernel(model_type, dtype, monkeypa
     assert (row.kernel_calls, row.verified_calls, row.reason) == (1, 1, None) and row.max_error > 0
 
 
-@pytest.mark.parametrize("faulty", ["ops.attention.run", "patterns.mask.learn"])
+@pytest.mark.parametrize("faulty", ["operation.run", "mask_pattern.learn"])
 def test_verification_catches_a_fault(faulty, monkeypatch):
     monkeypatch.setenv("LIGER_VERIFY", "1")
     activate_afresh("attention")
@@ -172,9 +172,9 @@ def test_verification_catches_a_fault(faulty, monkeypatch):
     reporting.reset()
     run, learn = attention.run, mask_pattern.learn
     faults = {
-        "ops.attention.run": lambda *args: 1.01 * run(*args),
-        "patterns.mask.learn": lambda request, _=None: learn(request._replace(padding=None)),
+        "operation.run": lambda *args: 1.01 * run(*args),
+        "mask_pattern.learn": lambda request, _=None: learn(request._replace(padding=None)),
     }
-    monkeypatch.setattr(f"liger_autopatch.{faulty}", faults[faulty])
+    monkeypatch.setattr(f"liger_autopatch.ops.attention.{faulty}", faults[faulty])
     assert_same_bits(model, batches("left")(model))
     assert_stock_because("verification failed")
