@@ -23,7 +23,7 @@ def test_a_hooked_modules_input_under_lora_and_autocast(place):
         loss.backward()
         return {"input": wanted} | run.gradients()
 
-    assert_like_stock(code, with_lora(model_of(layers=2)), BODY | {"lora", "residual_norm"}, is_half=True)
+    assert_like_stock(code, with_lora(model_of(layers=3)), BODY | {"lora", "residual_norm"}, is_half=True)
 
 
 class KeepingLayer(blocks.Layer):
@@ -54,7 +54,7 @@ def test_tensors_that_a_layer_hands_out(kind):
     with la.disabled():
         stock = gradients()
     torch.testing.assert_close(gradients(), stock, rtol=1e-4, atol=1e-4)
-    assert blocks.ran()["residual_norm"] == 2
+    assert blocks.ran()["rms_norm"] == 4 and not blocks.ran()["residual_norm"]
 
 
 def test_keys_before_the_rotation(monkeypatch):

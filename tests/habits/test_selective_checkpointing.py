@@ -9,7 +9,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 from transformers import CONFIG_MAPPING
 
 import liger_autopatch as la
-from liger_autopatch.core.dispatch.scope import running
+from liger_autopatch.core.dispatch import selective
 from tests.batch.harness import trainers_loss
 from tests.habits.harness import BODY, assert_like_stock, model_of, with_lora
 from tests.integrations.loops import PADDED_STEPS, batch, padded, train
@@ -35,7 +35,7 @@ def selectively(model, policy=MATMULS):
 
 @pytest.mark.parametrize("policy", [MATMULS, saving_everything], ids=["matmuls", "everything"])
 def test_the_kernels_run(policy):
-    assert_like_stock(lambda run: run.step(), selectively(model_of("qwen3"), policy), {*BODY, "residual_norm"})
+    assert_like_stock(lambda run: run.step(), selectively(model_of("qwen3"), policy), BODY)
     assert "being traced" not in str(la.report())
 
 
@@ -112,4 +112,4 @@ def test_another_mode_around_it_still_sees_stock():
     mlp, contexts = applied(GatedMLP()), functools.partial(create_selective_checkpoint_contexts, MATMULS)
     with Watching():
         checkpoint(mlp, hidden().requires_grad_(), use_reentrant=False, context_fn=contexts).sum().backward()
-    assert not ran() and running.hidden_mode is None
+    assert not ran() and not selective.is_active()
