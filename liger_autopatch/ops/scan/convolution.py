@@ -6,7 +6,7 @@ Saves its inputs.
 
 from __future__ import annotations
 
-from typing import Generic
+import contextlib
 
 import torch
 import torch.nn.functional as F
@@ -14,23 +14,16 @@ from torch import Tensor
 from typing_extensions import NamedTuple
 
 from liger_autopatch.core.autograd.adapter import Operation
-from liger_autopatch.core.autograd.records import Gradient, Need, T
+from liger_autopatch.core.autograd.records import Gradient, Need
 from liger_autopatch.core.runtime import Unsupported, can_launch
 from liger_autopatch.core.validation import samples
 from liger_autopatch.core.validation.first_use import may_launch_directly, or_reference
 from liger_autopatch.core.validation.samples import Sampler
 from . import convolution_kernels
-from .convolution_kernels import ConvVariant
+from .convolution_kernels import ConvVariant, Inputs
 from .documents import continues, require_documents, require_shape, require_tensors, with_sorted_documents
 
 SILU = ("silu", "swish")
-
-
-class Inputs(NamedTuple, Generic[T]):
-    x: T
-    weight: T
-    bias: T | None
-    documents: T | None  # (batch, length)
 
 
 class Saved(NamedTuple):
@@ -50,11 +43,11 @@ def reference(variant: ConvVariant, inputs: Inputs[Tensor]) -> Tensor:
 
 
 def forward(variant: ConvVariant, inputs: Inputs[Tensor], needs: Inputs[Need]) -> tuple[Tensor, Saved]:
-    return convolution_kernels.forward(variant, *inputs), Saved(inputs)
+    return convolution_kernels.forward(variant, inputs), Saved(inputs)
 
 
 def backward(variant: ConvVariant, saved: Saved, grad: Tensor, needs: Inputs[Need]) -> Inputs[Gradient]:
-    d_x, d_weight, d_bias = convolution_kernels.backward(variant, *saved.inputs, grad, bool(needs.weight or needs.bias))
+    d_x, d_weight, d_bias = convolution_kernels.backward(variant, saved.inputs, grad, bool(needs.weight or needs.bias))
     return Inputs(d_x if needs.x else None, d_weight if needs.weight else None, d_bias if needs.bias else None, None)
 
 
@@ -69,29 +62,17 @@ _operation = Operation("CausalConv", forward, backward, reference, sampler=Sampl
 
 
 def run(variant: ConvVariant, inputs: Inputs[Tensor]) -> Tensor:
-    """Runs the kernel. It must be able to read the tensors, which must have passed its `require_fit`."""
-    return convolution_kernels.forward(variant, *inputs) if may_launch_directly() else _operation(variant, inputs)
-
-
-def require_shapes(inputs: Inputs[Tensor]) -> None:
-    x, weight, bias, documents = inputs
-    require_tensors(x=x, weight=weight)
-    if x.ndim != 3 or weight.ndim != 2 or len(weight) != x.shape[1] or not weight.shape[1]:
-        raise ValueError(
-            f"x and weight have shapes {tuple(x.shape)} and {tuple(weight.shape)}; they must be (batch, channels, "
-            "length) and (channels, taps)"
-        )
-    require_shape("bias", bias, len(weight))
-    require_documents(documents, len(x), x.shape[2], x.device)
+    """Runs the kernel on tensors that it can read. Raises `Unsupported` before it has any effect."""
+    convolution_kernels.require_fit(variant, inputs.x, inputs.weight)
+    return convolution_kernels.forward(variant, inputs) if may_launch_directly() else _operation(variant, inputs)
 
 
 @or_reference
 def _kernel_or_reference(variant: ConvVariant, inputs: Inputs[Tensor]) -> Tensor:
-    try:
-        convolution_kernels.require_fit(variant, inputs.x, inputs.weight)
-    except Unsupported:
-        return reference(variant, inputs)
-    return run(variant, inputs) if can_launch(*inputs[:3]) else reference(variant, inputs)
+    if can_launch(*inputs[:3]):
+        with contextlib.suppress(Unsupported):
+            return run(variant, inputs)
+    return reference(variant, inputs)
 
 
 def causal_conv(
@@ -105,16 +86,20 @@ def causal_conv(
     """
     if activation not in (None, *SILU) or type(dilation) is not int or dilation < 1:
         raise ValueError(f"activation is {activation!r} and dilation {dilation!r}; use None or 'silu', and at least 1")
-    require_shapes(Inputs(x, weight, bias, documents))
+    require_tensors(x=x, weight=weight)
+    if x.ndim != 3 or weight.ndim != 2 or len(weight) != x.shape[1] or not weight.shape[1]:
+        raise ValueError(
+            f"x and weight have shapes {tuple(x.shape)} and {tuple(weight.shape)}; they must be (batch, channels, "
+            "length) and (channels, taps)"
+        )
+    require_shape("bias", bias, len(weight))
+    require_documents(documents, len(x), x.shape[2], x.device)
     length, reach = x.shape[2], (weight.shape[1] - 1) * dilation
     require_shape("initial_state", initial_state, *x.shape[:2], reach)
     if initial_state is not None:
         earlier = initial_state.to(x.dtype)
-        x = (
-            torch.cat([earlier.mT, x.mT], 1).mT
-            if convolution_kernels.has_channels_last(x)
-            else torch.cat([earlier, x], 2)
-        )
+        is_channels_last = convolution_kernels.has_channels_last(x)
+        x = torch.cat([earlier.mT, x.mT], 1).mT if is_channels_last else torch.cat([earlier, x], 2)
         if documents is not None:
             documents = torch.cat([documents[:, :1].expand(-1, reach), documents], 1) if length else None
     y = _kernel_or_reference(ConvVariant(activation is not None, dilation), Inputs(x, weight, bias, documents))

@@ -8,12 +8,14 @@ Triton specialises on a stride of 1 and lays its threads along that dimension, s
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Generic
 
 import torch
 from torch import Tensor
+from typing_extensions import NamedTuple
 
 from liger_autopatch.core.arithmetic import bound, load, sigmoid, store
+from liger_autopatch.core.autograd.records import T
 from liger_autopatch.core.runtime import Count, Kernel, Pointer, Stride, Tile, Unsupported, ceil_div, jit, tl
 from liger_autopatch.ops.common.partial_sums import add_up
 
@@ -23,6 +25,13 @@ MAX_TAPS = 8
 class ConvVariant(NamedTuple):
     has_silu: bool
     dilation: int = 1
+
+
+class Inputs(NamedTuple, Generic[T]):
+    x: T
+    weight: T
+    bias: T | None
+    documents: T | None  # (batch, length)
 
 
 class ConvTiling(NamedTuple):
@@ -192,7 +201,7 @@ def _empty_like(x: Tensor) -> Tensor:
 
 
 def _launch(
-    kernel: Kernel, variant: ConvVariant, inputs: tuple, strided: tuple[Tensor, ...], *rest: Tensor | None
+    kernel: Kernel, variant: ConvVariant, inputs: Inputs[Tensor], strided: tuple[Tensor, ...], *rest: Tensor | None
 ) -> None:
     x, weight = inputs[:2]
     (batch, channels, length), (span, tokens, block, warps) = x.shape, _tiling(x)
@@ -207,21 +216,21 @@ def _tiling(x: Tensor) -> ConvTiling:
     return ConvTiling(64, 8, 64, 4) if has_channels_last(x) else ConvTiling(1024, 128, 4, 4)
 
 
-def forward(variant: ConvVariant, x: Tensor, weight: Tensor, bias: Tensor | None, documents: Tensor | None) -> Tensor:
+def forward(variant: ConvVariant, inputs: Inputs[Tensor]) -> Tensor:
     """The result is laid out as `x` is."""
-    y = _empty_like(x)
-    _launch(conv_forward, variant, (x, weight, bias, documents), (y,))
+    y = _empty_like(inputs.x)
+    _launch(conv_forward, variant, inputs, (y,))
     return y
 
 
 def backward(
-    variant: ConvVariant, x: Tensor, weight: Tensor, bias: Tensor | None, documents: Tensor | None, d_y: Tensor,
-    trains_filter: bool,
-) -> tuple[Tensor, Tensor | None, Tensor | None]:  # fmt: skip
+    variant: ConvVariant, inputs: Inputs[Tensor], d_y: Tensor, trains_filter: bool
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    x, weight, bias, _ = inputs
     (batch, channels, length), taps, d_x, partial = x.shape, weight.shape[1], _empty_like(x), None
     if trains_filter:
         partial = x.new_empty(batch * ceil_div(length, _tiling(x).span), (taps + 1) * channels, dtype=torch.float32)
-    _launch(conv_backward, variant, (x, weight, bias, documents), (d_y, d_x), partial)
+    _launch(conv_backward, variant, inputs, (d_y, d_x), partial)
     if (total := add_up(partial, torch.float32)) is None:
         return d_x, None, None
     total = total.view(taps + 1, channels)

@@ -9,8 +9,7 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from . import convolution, convolution_kernels, selective, selective_kernels
-from .chunked import launchers
+from . import convolution, selective, selective_kernels
 from .chunked import operation as chunked_scan
 from .chunked.launchers import ScanVariant
 from .chunked.operation import Outputs, StepSizes
@@ -58,10 +57,7 @@ class ScanFormula:
 
 def _chunked(variant: ScanVariant, inputs: chunked_scan.Inputs[Tensor], request: ScanRequest) -> Outputs[Tensor]:
     spec = chunked_scan.Spec(variant, request.dtype, request.with_final)
-    if not request.on_kernel:
-        return chunked_scan.reference(spec, inputs)
-    launchers.require_fit(inputs.k, inputs.v)
-    return chunked_scan.run(spec, inputs)
+    return chunked_scan.run(spec, inputs) if request.on_kernel else chunked_scan.reference(spec, inputs)
 
 
 class DeltaRule(ScanFormula):
@@ -144,8 +140,8 @@ class SelectiveStateSpace(_StateSpace):
         if request.on_kernel:
             selective_kernels.require_fit(x, a)
         steps = StepSizes(bias, request.variant, None)
-        call = selective.SelectiveCall(x, dt, a, b, c, skip, gate, steps, None, request.documents)
-        return call.run(request.with_final, request.dtype, request.on_kernel)
+        inputs = selective.Inputs(x, dt, a, b, c, None, request.documents)
+        return selective.compute(inputs, skip, gate, steps, request.with_final, request.dtype, request.on_kernel)
 
 
 class CausalConvolution(ScanFormula):
@@ -163,7 +159,6 @@ class CausalConvolution(ScanFormula):
         inputs = convolution.Inputs(given["x"], given["weight"], given["bias"], request.documents)
         if not request.on_kernel:
             return Outputs(convolution.reference(request.variant, inputs), None)
-        convolution_kernels.require_fit(request.variant, inputs.x, inputs.weight)
         return Outputs(convolution.run(request.variant, inputs).to(request.dtype), None)
 
 

@@ -7,12 +7,14 @@ Sequences are (batch, length, channels) or (batch, length, state), with any stri
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Generic
 
 import torch
 from torch import Tensor
+from typing_extensions import NamedTuple
 
 from liger_autopatch.core.arithmetic import IN_INTERPRETER, bound, exp, load, store
+from liger_autopatch.core.autograd.records import Gradient, T
 from liger_autopatch.core.runtime import (
     Count,
     Kernel,
@@ -31,13 +33,14 @@ TOKENS = 16
 _TILE = 2048  # Backward holds about eight tiles of this many values in the registers of four warps.
 
 
-class SelectiveGradients(NamedTuple):
-    x: Tensor
-    dt: Tensor
-    a: Tensor
-    b: Tensor
-    c: Tensor
-    initial: Tensor | None
+class Inputs(NamedTuple, Generic[T]):
+    x: T  # (batch, length, channels)
+    dt: T
+    a: T  # (channels, state size)
+    b: T  # (batch, length, state size)
+    c: T
+    initial: T | None  # (batch, channels, state size)
+    documents: T | None  # (batch, length)
 
 
 @jit
@@ -187,7 +190,8 @@ def require_fit(x: Tensor, a: Tensor) -> None:
 class SelectiveLauncher:
     """The launches of one call."""
 
-    def __init__(self, x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, documents: Tensor | None) -> None:
+    def __init__(self, inputs: Inputs[Tensor]) -> None:
+        x, dt, a, b, c, self.initial, documents = inputs
         self.x, self.dt, self.size = x, dt, a.shape[1]
         self.batch, self.length, self.channels = x.shape
         values = power_of_two(self.size)
@@ -204,20 +208,18 @@ class SelectiveLauncher:
         pointers = tuple(None if x is None else x.contiguous() for x in pointers)
         kernel(self.grid, (*self.given, *pointers), self.strides, (self.length,), self.constants, 4)
 
-    def forward(self, initial: Tensor | None, with_final: bool) -> tuple[Tensor, Tensor | None]:
+    def forward(self, with_final: bool) -> tuple[Tensor, Tensor | None]:
         y, final = self.x.new_empty(self.x.shape), self._empty_fp32(self.channels, self.size) if with_final else None
-        self._launch(selective_forward, initial, y, final, None)
+        self._launch(selective_forward, self.initial, y, final, None)
         return y, final
 
-    def backward(self, initial: Tensor | None, d_y: Tensor, d_final: Tensor | None) -> SelectiveGradients:
+    def backward(self, d_y: Tensor, d_final: Tensor | None) -> Inputs[Gradient]:
         states = self._empty_fp32(ceil_div(self.length, TOKENS), self.channels, self.size)
-        self._launch(selective_forward, initial, None, None, states)
+        self._launch(selective_forward, self.initial, None, None, states)
         d_x, d_dt = self.x.new_empty(self.x.shape), self.dt.new_empty(self.x.shape)
-        d_a, d_bc = (
-            self._empty_fp32(self.channels, self.size),
-            self._empty_fp32(self.grid[1], self.length, 2, self.size),
-        )
-        d_initial = None if initial is None else initial.new_empty(initial.shape)
+        d_a = self._empty_fp32(self.channels, self.size)
+        d_bc = self._empty_fp32(self.grid[1], self.length, 2, self.size)
+        d_initial = None if self.initial is None else self.initial.new_empty(self.initial.shape)
         self._launch(selective_backward, states, d_y, d_final, d_x, d_dt, d_a, d_bc, d_initial)
         d_b, d_c = d_bc.sum(1).unbind(2)
-        return SelectiveGradients(d_x, d_dt, d_a.sum(0), d_b, d_c, d_initial)
+        return Inputs(d_x, d_dt, d_a.sum(0), d_b, d_c, d_initial, None)

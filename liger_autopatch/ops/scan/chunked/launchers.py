@@ -1,13 +1,15 @@
-"""Launches the chunked scan. Queries, keys and values are (batch, length, heads, size)."""
+"""Launches the chunked scan. `operation.py` has the formula."""
 
 from __future__ import annotations
 
 import functools
-from typing import NamedTuple
+from typing import Generic
 
 import torch
 from torch import Tensor
+from typing_extensions import NamedTuple
 
+from liger_autopatch.core.autograd.records import Gradient, T
 from liger_autopatch.core.runtime import Unsupported, ceil_div, describe_device, power_of_two
 from liger_autopatch.ops.common.partial_sums import add_up
 from .backward_kernels import scan_backward, scan_finish, scan_through_pairs, scan_through_states
@@ -23,6 +25,17 @@ class ScanVariant(NamedTuple):
     eps: float | None = None  # the epsilon in the L2 norm of queries and keys, or None for no norm
 
 
+class Inputs(NamedTuple, Generic[T]):
+    q: T  # (batch, length, key heads, key size)
+    k: T
+    v: T  # (batch, length, heads, value size)
+    log_decay: T  # (batch, length, heads)
+    strength: T
+    skip: T | None  # (heads,)
+    initial: T | None  # (batch, heads, key size, value size)
+    documents: T | None  # (batch, length)
+
+
 class ChunkTiling(NamedTuple):
     chunk: int  # the tokens in a chunk
     whole_key: int  # the key size, rounded up to a tile
@@ -36,16 +49,6 @@ class ChunkTiling(NamedTuple):
 class Prepared(NamedTuple):
     factors: Tensor  # (batch, heads, chunks, rows, chunk), with the rows that `tiles.py` lists
     inverse: Tensor | None  # (batch, heads, chunks, chunk, chunk)
-
-
-class ChunkedGradients(NamedTuple):
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    log_decay: Tensor
-    strength: Tensor
-    skip: Tensor | None
-    initial: Tensor | None
 
 
 @functools.cache
@@ -75,14 +78,19 @@ def _readable(x: Tensor) -> Tensor:
     return x if x.stride(3) == 1 and x.stride(1) < 2**24 else x.contiguous()
 
 
+def _contiguous(*tensors: Tensor | None) -> list[Tensor | None]:
+    return [None if x is None else x.contiguous() for x in tensors]
+
+
 class ChunkedLauncher:
     """The launches of one call."""
 
-    def __init__(self, variant: ScanVariant, q: Tensor, k: Tensor, v: Tensor) -> None:
-        self.variant, self.q, self.k, self.v = variant, _readable(q), _readable(k), _readable(v)
-        self.batch, self.length, self.heads, self.value = v.shape
-        self.key, self.group = k.shape[3], self.heads // k.shape[2]
-        self.tiling = tiling = tiling_for(v.device, v.dtype, self.key, self.value)
+    def __init__(self, variant: ScanVariant, inputs: Inputs[Tensor]) -> None:
+        self.variant, self.inputs = variant, inputs
+        self.q, self.k, self.v = map(_readable, inputs[:3])
+        self.batch, self.length, self.heads, self.value = self.v.shape
+        self.key, self.group = self.k.shape[3], self.heads // self.k.shape[2]
+        self.tiling = tiling = tiling_for(self.v.device, self.v.dtype, self.key, self.value)
         self.chunks = ceil_div(self.length, tiling.chunk)
         self.strides = (*self.q.stride()[:3], *self.k.stride()[:3], *self.v.stride()[:3])
         sizes, self.ending = (self.heads, self.group, self.key, self.value), (tiling.chunk, tiling.is_precise)
@@ -94,38 +102,32 @@ class ChunkedLauncher:
     def _empty_fp32(self, *shape: int) -> Tensor:
         return self.v.new_empty((self.batch, *shape), dtype=torch.float32)
 
-    def prepare(self, log_decay: Tensor, strength: Tensor, documents: Tensor | None) -> Prepared:
+    def prepare(self) -> Prepared:
         (has_delta, scale, eps), chunk = self.variant, self.tiling.chunk
         inverse = self._empty_fp32(self.heads, self.chunks, chunk, chunk) if has_delta else None
         prepared = Prepared(self._empty_fp32(self.heads, self.chunks, FACTOR_ROWS, chunk), inverse)
-        documents = None if documents is None else documents.contiguous()
-        pointers = (self.q, self.k, log_decay.contiguous(), strength.contiguous(), documents, *prepared)
+        given = _contiguous(self.inputs.log_decay, self.inputs.strength, self.inputs.documents)
         constants = (eps is not None, self.heads, self.group, self.key, self.tiling.whole_key, *self.ending)
         scalars = (self.length, float(scale), float(eps or 0))
-        scan_prepare(self.by_chunk, pointers, self.strides[:6], scalars, constants, 4)
+        scan_prepare(self.by_chunk, (self.q, self.k, *given, *prepared), self.strides[:6], scalars, constants, 4)
         return prepared
 
-    def _carry(self, prepared: Prepared, skip: Tensor | None, initial: Tensor | None, *results: Tensor | None) -> None:
-        given = [None if x is None else x.contiguous() for x in (skip, initial)]
-        pointers = (self.q, self.k, self.v, *prepared, *given, *results)
+    def _carry(self, prepared: Prepared, skip: Tensor | None, *results: Tensor | None) -> None:
+        pointers = (self.q, self.k, self.v, *prepared, *_contiguous(skip, self.inputs.initial), *results)
         scan_forward(self.by_row, pointers, self.strides, (self.length,), self.row_constants, 4, self.tiling.stages)
 
-    def forward(
-        self, prepared: Prepared, skip: Tensor | None, initial: Tensor | None, dtype: torch.dtype, with_final: bool
-    ) -> tuple[Tensor, Tensor | None]:
+    def forward(self, prepared: Prepared, dtype: torch.dtype, with_final: bool) -> tuple[Tensor, Tensor | None]:
         out = self.v.new_empty(self.v.shape, dtype=dtype)
         final = self._empty_fp32(self.heads, self.key, self.value) if with_final else None
-        self._carry(prepared, skip, initial, out, final, None, None)
+        self._carry(prepared, self.inputs.skip, out, final, None, None)
         return out, final
 
-    def backward(
-        self, prepared: Prepared, skip: Tensor | None, initial: Tensor | None, d_out: Tensor, d_final: Tensor | None
-    ) -> ChunkedGradients:
-        q, k, v, heads, counts = self.q, self.k, self.v, self.heads, (self.length,)
-        d_out, d_final, skip = d_out.contiguous(), *[None if x is None else x.contiguous() for x in (d_final, skip)]
+    def backward(self, prepared: Prepared, d_out: Tensor, d_final: Tensor | None) -> Inputs[Gradient]:
+        q, k, v, initial, heads, counts = self.q, self.k, self.v, self.inputs.initial, self.heads, (self.length,)
+        d_out, d_final, skip = d_out.contiguous(), *_contiguous(d_final, self.inputs.skip)
         states, d_states = (self._empty_fp32(heads, self.chunks, self.value, self.key) for _ in range(2))
         writes, d_residuals = (self._empty_fp32(*v.shape[1:]) for _ in range(2))
-        self._carry(prepared, None, initial, None, None, states, writes)
+        self._carry(prepared, None, None, None, states, writes)
         d_v, d_initial = v.new_empty(v.shape), None if initial is None else initial.new_empty(initial.shape)
         pointers = (q, k, d_out, *prepared, skip, d_final, d_v, d_initial, d_states, d_residuals)
         scan_backward(self.by_row, pointers, self.strides[:6], counts, self.row_constants, 4, self.tiling.stages)
@@ -143,7 +145,7 @@ class ChunkedLauncher:
             self.by_chunk, (q, k, v, *given, *found, d_skip), self.strides, counts, self.chunk_constants, 4
         )
         d_q, d_k = self._finish(q, parts[0], self.variant.scale), self._finish(k, parts[1], 1.0)
-        return ChunkedGradients(d_q, d_k, d_v, d_log_decay, d_strength, add_up(d_skip, torch.float32), d_initial)
+        return Inputs(d_q, d_k, d_v, d_log_decay, d_strength, add_up(d_skip, torch.float32), d_initial, None)
 
     def _finish(self, x: Tensor, parts: Tensor, scale: float) -> Tensor:
         d_x, eps = x.new_empty(x.shape), self.variant.eps

@@ -4,12 +4,13 @@
     S += k (strength (v - k S))^T, or without the delta S += k (strength v)^T
     out = q S + skip v
 
-`Inputs` lists the shapes, and `out` is shaped like `v`. A document starts from S = 0. Saves its inputs and a few
-numbers for each token. Backward recomputes the states.
+`launchers.Inputs` lists the shapes, and `out` is shaped like `v`. A document starts from S = 0. Saves its inputs and a
+few numbers for each token. Backward recomputes the states.
 """
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 from typing import Generic
@@ -33,24 +34,13 @@ from liger_autopatch.ops.scan.documents import (
     with_sorted_documents,
 )
 from . import launchers
-from .launchers import ChunkedLauncher, Prepared, ScanVariant
+from .launchers import ChunkedLauncher, Inputs, Prepared, ScanVariant
 
 
 class Spec(NamedTuple):
     variant: ScanVariant
     dtype: torch.dtype  # the output's dtype
     with_final: bool
-
-
-class Inputs(NamedTuple, Generic[T]):
-    q: T  # (batch, length, key heads, key size)
-    k: T
-    v: T  # (batch, length, heads, value size)
-    log_decay: T  # (batch, length, heads)
-    strength: T
-    skip: T | None  # (heads,)
-    initial: T | None  # (batch, heads, key size, value size)
-    documents: T | None  # (batch, length)
 
 
 class Outputs(NamedTuple, Generic[T]):
@@ -84,20 +74,17 @@ def reference(spec: Spec, inputs: Inputs[Tensor]) -> Outputs[Tensor]:
 
 
 def forward(spec: Spec, inputs: Inputs[Tensor], needs: Inputs[Need] | None) -> tuple[Outputs[Tensor], Saved]:
-    scan = ChunkedLauncher(spec.variant, *inputs[:3])
-    prepared = scan.prepare(inputs.log_decay, inputs.strength, inputs.documents)
-    outputs = Outputs(*scan.forward(prepared, inputs.skip, inputs.initial, spec.dtype, spec.with_final))
-    return outputs, Saved(inputs, prepared)
+    scan = ChunkedLauncher(spec.variant, inputs)
+    prepared = scan.prepare()
+    return Outputs(*scan.forward(prepared, spec.dtype, spec.with_final)), Saved(inputs, prepared)
 
 
 def backward(spec: Spec, saved: Saved, grads: Outputs[Gradient], needs: Inputs[Need]) -> Inputs[Gradient]:
-    inputs = saved.inputs
-    d_out = torch.zeros_like(inputs.v) if grads.out is None else grads.out
-    scan = ChunkedLauncher(spec.variant, *inputs[:3])
-    found = scan.backward(saved.prepared, inputs.skip, inputs.initial, d_out, grads.final)
+    d_out = torch.zeros_like(saved.inputs.v) if grads.out is None else grads.out
+    found = ChunkedLauncher(spec.variant, saved.inputs).backward(saved.prepared, d_out, grads.final)
     if grads.out is None:
         needs = needs._replace(q=None, skip=None)
-    return Inputs(*[None if need is None else grad for grad, need in zip((*found, None), needs, strict=True)])
+    return Inputs(*[None if need is None else grad for grad, need in zip(found, needs, strict=True)])
 
 
 def token_sizes(*sequences: Tensor) -> samples.Sizes:
@@ -118,7 +105,8 @@ _operation = Operation("ChunkedScan", forward, backward, reference, sampler=Samp
 
 
 def run(spec: Spec, inputs: Inputs[Tensor]) -> Outputs[Tensor]:
-    """Runs the kernels. They must be able to read the tensors, which must have passed `launchers.require_fit`."""
+    """Runs the kernels on tensors that they can read. Raises `Unsupported` before it has any effect."""
+    launchers.require_fit(inputs.k, inputs.v)
     if not inputs.q.dtype == inputs.k.dtype == inputs.v.dtype:
         common = functools.reduce(torch.promote_types, [x.dtype for x in inputs[:3]])
         inputs = inputs._replace(q=inputs.q.to(common), k=inputs.k.to(common), v=inputs.v.to(common))
@@ -129,7 +117,7 @@ def run(spec: Spec, inputs: Inputs[Tensor]) -> Outputs[Tensor]:
     return _operation(spec, inputs)
 
 
-def require_shapes(inputs: Inputs[Tensor], names: tuple[str, ...] = Inputs._fields) -> None:
+def _require_shapes(inputs: Inputs[Tensor], names: tuple[str, ...]) -> None:
     require_tensors(**dict(zip(names, inputs[:5], strict=False)))
     k, v = inputs.k, inputs.v
     if k.ndim != 4 or v.ndim != 4 or not k.shape[2] or v.shape[2] % k.shape[2]:
@@ -146,11 +134,10 @@ def require_shapes(inputs: Inputs[Tensor], names: tuple[str, ...] = Inputs._fiel
 
 @or_reference
 def _kernel_or_reference(spec: Spec, inputs: Inputs[Tensor]) -> Outputs[Tensor]:
-    try:
-        launchers.require_fit(inputs.k, inputs.v)
-    except Unsupported:
-        return reference(spec, inputs)
-    return run(spec, inputs) if can_launch(*inputs[:7]) else reference(spec, inputs)
+    if can_launch(*inputs[:7]):
+        with contextlib.suppress(Unsupported):
+            return run(spec, inputs)
+    return reference(spec, inputs)
 
 
 def delta_rule(
@@ -164,7 +151,7 @@ def delta_rule(
     queries. A state is (batch, heads, key size, value size); the one returned is fp32.
     """
     inputs = Inputs(q, k, v, log_decay, beta, None, initial_state, documents)
-    require_shapes(inputs, ("q", "k", "v", "log_decay", "beta", "", "initial_state"))
+    _require_shapes(inputs, ("q", "k", "v", "log_decay", "beta", "", "initial_state"))
     variant = ScanVariant(True, q.shape[3] ** -0.5 if scale is None else scale, eps if normalize else None)
     out, final = _kernel_or_reference(Spec(variant, v.dtype, return_state), inputs)
     return out if final is None else (out, final)
@@ -204,7 +191,7 @@ def ssm_scan(
     `dt` is (batch, length, heads), and `A`, `D` and `dt_bias` are (heads,). A state is (batch, heads, size, state
     size); the one returned is fp32.
     """
-    require_shapes(Inputs(C, B, x, dt, dt, D, None, documents), ("C", "B", "x", "dt", "dt", "D"))
+    _require_shapes(Inputs(C, B, x, dt, dt, D, None, documents), ("C", "B", "x", "dt", "dt", "D"))
     require_tensors(A=A)
     require_shape("A", A, x.shape[2])
     require_shape("dt_bias", dt_bias, x.shape[2])
