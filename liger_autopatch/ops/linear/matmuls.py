@@ -12,17 +12,21 @@ These matmuls use cuBLAS. A Triton matmul with the gated activation as its epilo
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Generic, TypeVar
+from typing import Generic, TypeAlias
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from typing_extensions import NamedTuple
 
+from liger_autopatch.core.autograd.records import T
+from liger_autopatch.core.quantised.four_bit import Packed
 from liger_autopatch.core.runtime import cast, matmul_dtype
 from liger_autopatch.ops.common.matmul import gemm, low_rank_gemm, new_gemm
 
-T = TypeVar("T", covariant=True)
+# Quantised weights are not among an operation's inputs: its Spec holds them, and their layers have no weight. Each pass
+# dequantises them for its own matmuls, so a dequantised weight is never saved for backward.
+Weights: TypeAlias = tuple[Packed | None, ...]  # It has an entry for each layer, or is empty if none is quantised.
 
 
 class Layer(NamedTuple, Generic[T]):
@@ -37,6 +41,13 @@ class Projected(NamedTuple):
     outputs: tuple[Tensor, ...]
     layers: tuple[Layer[Tensor], ...]  # the matrices to save, each a cast or an alias of the given tensor
     low_rank: Tensor | None  # scale * x A', (rows, sum of the ranks)
+
+
+def unpacked(layers: Sequence[Layer], weights: Weights) -> tuple[Layer, ...]:
+    if not weights:
+        return tuple(layers)
+    pairs = zip(layers, weights, strict=True)
+    return tuple([layer if packed is None else layer._replace(weight=packed.unpack()) for layer, packed in pairs])
 
 
 def matrix(tensor: Tensor) -> Tensor:

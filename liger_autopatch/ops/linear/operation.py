@@ -7,8 +7,9 @@ needs it. If a norm has just produced `x`, it saves the norm's operands instead,
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
-from typing import Generic
+from typing import Generic, TypeAlias
 
 import torch
 import torch.nn.functional as F
@@ -18,6 +19,7 @@ from typing_extensions import NamedTuple
 from liger_autopatch.core import recompute
 from liger_autopatch.core.autograd.adapter import Operation
 from liger_autopatch.core.autograd.records import Gradient, Need, T, map_record
+from liger_autopatch.core.quantised.four_bit import Packed
 from liger_autopatch.core.runtime import Declined, Unsupported, can_launch, cast, matmul_dtype
 from liger_autopatch.core.validation import samples
 from liger_autopatch.core.validation.first_use import may_launch_directly, or_reference
@@ -26,8 +28,7 @@ from liger_autopatch.ops.norm import launchers as norm_launchers
 from liger_autopatch.ops.norm import operation as norm_op
 from liger_autopatch.ops.norm.launchers import Norm
 from . import matmuls
-from .matmuls import Layer, Projected, matrix
-from .packed import Packed, Weights, unpacked, without_unpacked
+from .matmuls import Layer, Projected, Weights, matrix, unpacked
 
 
 class Projection(NamedTuple):
@@ -71,15 +72,8 @@ class NormSource(NamedTuple):
     bias: Tensor | None
 
 
-class NormOperands(NamedTuple):
-    """The operands of the norm that produced x, if one did."""
-
-    x: Tensor | None = None
-    weight: Tensor | None = None
-    bias: Tensor | None = None
-
-
-NO_OPERANDS = NormOperands()
+NormOperands: TypeAlias = norm_op.Inputs[Tensor | None]  # the operands of the norm that produced x, if one did
+NO_OPERANDS: NormOperands = norm_op.Inputs(None)
 
 
 class Spec(NamedTuple):
@@ -130,7 +124,8 @@ def multiply(
     if not packed:
         return matmuls.forward(x, layers, scale, base)
     outputs, kept, low_rank = matmuls.forward(x, unpacked(layers, packed), scale, base)
-    return Projected(outputs, without_unpacked(kept, packed), low_rank)
+    saved = [layer if own is None else layer._replace(weight=None) for layer, own in zip(kept, packed, strict=True)]
+    return Projected(outputs, tuple(saved), low_rank)
 
 
 def forward(spec: Spec, inputs: Inputs[Tensor], needs: Inputs[Need]) -> tuple[tuple[Tensor, ...], Saved]:
@@ -285,7 +280,8 @@ def prepare(
     for projection in projections:
         layers.append(projection.layer)
         scale = scale if projection.lora_a is None else projection.scale
-    norm, handover = (None, []) if source is None else (source.norm, [NormOperands(*source[1:])])
+    handover: list[NormOperands] = [] if source is None else [norm_op.Inputs(*source[1:])]
+    norm = None if source is None else source.norm
     spec = Spec(scale, x.shape, x.dtype, norm, copies_input, handover, packed_weights(projections))
     return spec, Inputs(x, base, tuple(layers))
 
@@ -321,8 +317,6 @@ def lora(x: Tensor, weight: Tensor, lora_a: Tensor, lora_b: Tensor, scale: float
         raise ValueError(f"weight, lora_a and lora_b are {shapes}; they must be (out, in), (rank, in) and (out, rank)")
     layer = Projection(weight, bias, lora_a, lora_b, float(scale))
     if can_launch(x, weight, bias, lora_a, lora_b):
-        try:
+        with contextlib.suppress(Unsupported):
             return run(x, [layer])[0]
-        except Unsupported:
-            pass
     return reference(x, layer.layer, layer.scale)

@@ -23,9 +23,8 @@ from liger_autopatch.ops.activation import operation as activation_op
 from liger_autopatch.ops.activation.kernels import ActivationVariant
 from liger_autopatch.ops.linear import matmuls
 from liger_autopatch.ops.linear import operation as linear_op
-from liger_autopatch.ops.linear.matmuls import Layer, matrix
+from liger_autopatch.ops.linear.matmuls import Layer, Weights, matrix, unpacked
 from liger_autopatch.ops.linear.operation import Projection, packed_weights, plain_layers
-from liger_autopatch.ops.linear.packed import Weights, unpacked
 
 
 class Spec(NamedTuple):

@@ -22,9 +22,8 @@ from liger_autopatch.ops.activation.functions import FUNCTIONS
 from liger_autopatch.ops.activation.kernels import ActivationVariant
 from liger_autopatch.ops.linear import matmuls
 from liger_autopatch.ops.linear import operation as linear_op
-from liger_autopatch.ops.linear.matmuls import Layer
+from liger_autopatch.ops.linear.matmuls import Layer, unpacked
 from liger_autopatch.ops.linear.operation import NormSource, Projection, plain_layers
-from liger_autopatch.ops.linear.packed import unpacked
 from liger_autopatch.ops.norm import operation as norm_op
 from . import gated_projection
 
