@@ -19,7 +19,7 @@ from liger_autopatch.core import _torch
 from liger_autopatch.core.autograd.adapter import differentiate
 from liger_autopatch.core.autograd.records import Gradient
 from liger_autopatch.core.dispatch.patched import PatchedFunction
-from liger_autopatch.core.dispatch.plans import Pattern, Proceed, Wrapper
+from liger_autopatch.core.dispatch.plans import OwnPlan, Proceed, Wrapper
 from liger_autopatch.core.dispatch.scope import Args, Kwargs, ScopeVar
 from liger_autopatch.core.runtime import matmul_dtype
 from liger_autopatch.core.tracing.sandbox.library import has_base
@@ -160,41 +160,32 @@ def with_weights(
     return output, weights
 
 
-class _RequestPlan(Wrapper):
-    kernel = "attention"
-
-    def call(self, proceed: Proceed, args: Args, kwargs: Kwargs) -> object:
-        ARE_ASKED_FOR.set(True)
-        return proceed(args, kwargs)
-
-
-class _RequestFinder:
-    def __init__(self, patched: PatchedFunction, pattern: Pattern) -> None:
-        self.pattern, self.plan = pattern, _RequestPlan()
-        self.names, self.is_model = patched.stock.__code__.co_varnames[: patched.arity], patched.site.is_model
-
-    def __len__(self) -> int:
-        return 1
-
-    def find(self, args: Args, kwargs: Kwargs) -> Wrapper | None:
-        if not self.is_model:
-            return self.plan if _is_watched(args[0]) else None
-        named = dict(zip(self.names, args, strict=False), **kwargs)
-        return self.plan if asks_for_weights(args[0], named) else None
-
-
-class WeightsRequestPattern(Pattern):
+class WeightsRequestPattern(OwnPlan, Wrapper):
     """Notices a model call with `output_attentions`, which not every model passes to its attention function.
 
     It also notices a hook on a block that returns its attention's results. Decoder layers return no weights unasked.
     """
 
-    kernels = ("attention",)
+    kernel, kernels = "attention", ("attention",)
     replaces = False
+
+    def __init__(self, names: tuple[str, ...] = (), is_model: bool = False) -> None:
+        super().__init__()
+        self.names, self.is_model = names, is_model
 
     def claims(self, patched: PatchedFunction, module: nn.Module) -> bool:
         holds_attention = any(hasattr(child, "is_causal") for child in module.children())
         return patched.site.is_model or (holds_attention and not has_base(module, "GradientCheckpointingLayer"))
 
-    def finder(self, patched: PatchedFunction) -> _RequestFinder:
-        return _RequestFinder(patched, self)
+    def finder(self, patched: PatchedFunction) -> WeightsRequestPattern:
+        return WeightsRequestPattern(patched.stock.__code__.co_varnames[: patched.arity], patched.site.is_model)
+
+    def find(self, args: Args, kwargs: Kwargs) -> Wrapper | None:
+        if not self.is_model:
+            return self if _is_watched(args[0]) else None
+        named = dict(zip(self.names, args, strict=False), **kwargs)
+        return self if asks_for_weights(args[0], named) else None
+
+    def call(self, proceed: Proceed, args: Args, kwargs: Kwargs) -> object:
+        ARE_ASKED_FOR.set(True)
+        return proceed(args, kwargs)
