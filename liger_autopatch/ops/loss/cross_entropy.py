@@ -7,6 +7,7 @@ from `statistics.py`.
 
 from __future__ import annotations
 
+import contextlib
 import math
 from typing import NamedTuple
 
@@ -93,13 +94,6 @@ def _loss(
     return losses.sum() / (count if shares is None else shares.sum()) if is_mean else losses.sum()
 
 
-def _of_every_row(
-    logits: Logits, sinks: Sinks, targets: Tensor, options: LossOptions, is_deferred: bool, is_early: bool
-) -> Tensor:
-    with labels.checked_meanwhile(targets, options.ignore_index, logits.width) as safe:
-        return _loss(logits, sinks, safe, targets != options.ignore_index, options, is_deferred, is_early)
-
-
 def run(
     logits: Logits, sinks: Sinks, targets: Tensor, options: LossOptions, is_deferred: bool = False,
     is_early: bool = True,
@@ -112,19 +106,18 @@ def run(
     operands = logits.operands
     targets = targets.to(by_row(operands).device).long().contiguous()
     # Skipping an ignored row would save little with dense logits, and takes a wait that a capture does not allow.
-    if isinstance(operands, Dense) or labels.is_capturing(targets):
-        return _of_every_row(logits, sinks, targets, options, is_deferred, is_early)
-    # This is queued before the wait for the labels, so that reading it adds no wait of its own.
-    sums = [term.hidden.detach().sum(dtype=torch.float32) for term in operands.terms if torch.is_grad_enabled()]
-    kept = labels.kept_rows(targets, options.ignore_index, logits.width)
-    if kept is not None and not all(map(math.isfinite, sums)):  # In stock, an ignored row's NaN reaches the gradients.
-        return _of_every_row(logits, sinks, targets, options, is_deferred, is_early)
-    if kept is None:
-        # Backward must not see the targets change.
-        return _loss(logits, sinks, targets.clone(), None, options, is_deferred, is_early)
-    logits = logits._replace(rows=kept if logits.rows is None else logits.rows.index_select(0, kept))
-    loss = _loss(logits, sinks, targets.index_select(0, kept), None, options, is_deferred, is_early)
-    return loss.new_zeros(len(targets)).index_copy(0, kept, loss) if options.reduction == "none" else loss
+    if isinstance(operands, Head) and not labels.is_capturing(targets):
+        # This is queued before the wait for the labels, so that reading it adds no wait of its own.
+        sums = [term.hidden.detach().sum(dtype=torch.float32) for term in operands.terms if torch.is_grad_enabled()]
+        kept = labels.kept_rows(targets, options.ignore_index, logits.width)
+        if kept is None:  # Backward must not see the targets change.
+            return _loss(logits, sinks, targets.clone(), None, options, is_deferred, is_early)
+        if all(map(math.isfinite, sums)):  # In stock, an ignored row's NaN reaches the gradients.
+            logits = logits._replace(rows=kept if logits.rows is None else logits.rows.index_select(0, kept))
+            loss = _loss(logits, sinks, targets.index_select(0, kept), None, options, is_deferred, is_early)
+            return loss.new_zeros(len(targets)).index_copy(0, kept, loss) if options.reduction == "none" else loss
+    with labels.checked_meanwhile(targets, options.ignore_index, logits.width) as safe:
+        return _loss(logits, sinks, safe, targets != options.ignore_index, options, is_deferred, is_early)
 
 
 @or_reference
@@ -136,11 +129,9 @@ def _kernel_or_reference(
     target = target.reshape(leading.numel(), *target.shape[len(leading) :])
     loss = None
     if can_launch(by_row(logits.operands), *leaves_of(logits.operands)) and not _torch.lacks(_torch.Feature.LOSSES):
-        try:
+        with contextlib.suppress(Unsupported):
             require_fit(target, leading.numel(), logits.width, options)
             loss = run(logits, sinks, target, options)
-        except Unsupported:
-            pass
     if loss is None:
         loss = reference(logits, target, options)
     return loss.reshape(leading) if options.reduction == "none" else loss

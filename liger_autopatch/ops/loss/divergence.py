@@ -112,8 +112,6 @@ def _complete(parts: tuple, inputs: Inputs[Tensor]) -> tuple[Spec, Inputs[Tensor
 
 
 _SAMPLER = Sampler(_describe, _complete, device=lambda spec, inputs: by_row(inputs.teacher).device)
-
-
 _operation: Operation = Operation(
     "Divergence", forward, backward, _as_forward, form_of=lambda inputs: tuple(map(form_of, inputs)), sampler=_SAMPLER
 )

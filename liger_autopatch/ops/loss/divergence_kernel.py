@@ -12,19 +12,18 @@ only d and e count, as in forward KL, that gradient is `d (q - p)`, and the seco
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Generic, TypeVar
+from typing import Generic
 
 import torch
 from torch import Tensor
 from typing_extensions import NamedTuple
 
 from liger_autopatch.core.arithmetic import exp, load, store
+from liger_autopatch.core.autograd.records import T
 from liger_autopatch.core.runtime import Count, Kernel, Pointer, Real, Stride, Tile, ceil_div, jit, power_of_two, tl
 from . import launchers
 from .launchers import Chunk, Head, Logits, Operands
 from .softmax_kernel import transformed
-
-T = TypeVar("T", covariant=True)
 
 
 class Weights(NamedTuple, Generic[T]):
@@ -181,11 +180,6 @@ def stacked(weights: Weights[float | Tensor], device: torch.device, dtype: torch
     return matrix
 
 
-def _spans(job: Divergence) -> list[slice]:
-    itemsize = sum(launchers.by_row(side.operands).element_size() for side in (job.student, job.teacher))
-    return launchers.spans(job.length, job.student.width, itemsize)
-
-
 def _chunks(job: Divergence, spans: list[slice]) -> Iterator[tuple[Chunk, Chunk]]:
     student, teacher = job.student.operands, job.teacher.operands
     assert isinstance(student, Head) and isinstance(teacher, Head)
@@ -194,7 +188,7 @@ def _chunks(job: Divergence, spans: list[slice]) -> Iterator[tuple[Chunk, Chunk]
 
 
 def fill_sums(job: Divergence, sums: Tensor) -> None:
-    for own, other in _chunks(job, _spans(job)):
+    for own, other in _chunks(job, launchers.spans_of(job.length, job.student, job.teacher)):
         _launch(job, own.span, own.logits, other.logits, sums, None)
 
 
@@ -203,7 +197,7 @@ def gradients(
 ) -> Head[Tensor | None]:
     """The student's gradients, given the sums' gradients in `factors`. The same pass can fill `sums`."""
     assert isinstance(job.student.operands, Head) and isinstance(needs, Head)
-    spans = _spans(job)
+    spans = launchers.spans_of(job.length, job.student, job.teacher)
     grads = launchers.head_gradients(job.student.operands, job.student.rows, spans, needs)
     for own, other in _chunks(job, spans):
         _launch(job, own.span, own.logits, other.logits, sums, factors)

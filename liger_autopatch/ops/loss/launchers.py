@@ -6,18 +6,18 @@ A chunk is a cuBLAS matmul. A Triton matmul with the statistics as its epilogue 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Generic, TypeAlias, TypeVar
+from typing import Generic, TypeAlias
 
 import torch
 from torch import Tensor
 from typing_extensions import NamedTuple
 
+from liger_autopatch.core.autograd.records import T
 from liger_autopatch.core.runtime import as_rows, ceil_div
 from liger_autopatch.ops.common.matmul import gemm
 from . import softmax_kernel
 from .softmax_kernel import StatisticsGradients, Transform
 
-T = TypeVar("T", covariant=True)
 CHUNK_BYTES = 2**30
 NARROW_CHUNKS = 6  # Summed in bf16, a weight gradient has 1.7 x stock's error at 8 chunks; the rule allows 2 x.
 
@@ -94,9 +94,9 @@ class Chunk(NamedTuple):
     head: Head[Tensor]  # every row's hidden states
 
 
-def _spans_of(head: Head[Tensor], count: int) -> list[slice]:
-    weight = head.terms[0].weight
-    return spans(count, len(weight), weight.element_size())
+def spans_of(count: int, *sides: Logits) -> list[slice]:
+    """The chunks of `count` rows, within one budget for all the sides, which have the same vocabulary."""
+    return spans(count, sides[0].width, sum([by_row(side.operands).element_size() for side in sides]))
 
 
 def chunks(head: Head[Tensor], rows: Tensor | None, spans: list[slice]) -> Iterator[Chunk]:
@@ -171,7 +171,7 @@ def fill_statistics(logits: Logits, targets: Tensor, statistics: Tensor, moments
     if isinstance(operands, Dense):
         softmax_kernel.launch(as_rows(operands.logits)[0], transform, targets, statistics, moments, None, None, rows)
         return
-    for span, x, *_ in chunks(operands, rows, _spans_of(operands, len(targets))):
+    for span, x, *_ in chunks(operands, rows, spans_of(len(targets), logits)):
         softmax_kernel.launch(x, transform, targets[span], statistics[span], moments)
 
 
@@ -187,7 +187,7 @@ def gradients(
         softmax_kernel.launch(x, transform, targets, statistics, moments, grad, factors, rows)
         return Dense(grad)
     assert isinstance(needs, Head)
-    parts = _spans_of(operands, len(targets))
+    parts = spans_of(len(targets), logits)
     grads = head_gradients(operands, rows, parts, needs)
     for chunk in chunks(operands, rows, parts):
         span, x = chunk.span, chunk.logits

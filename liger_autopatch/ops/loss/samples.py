@@ -56,7 +56,7 @@ def described(logits: Logits, sinks: Operands[Tensor | None], count: int) -> tup
         blank = Blank((ROWS, vocabulary), dtype, -8, 8, arrangement=samples.arrangement_of(operands.logits))
         return outline, Dense(_for_sink(blank, sinks[0]))
     assert isinstance(sinks, Head)
-    is_long_sum = len(launchers.spans(count, vocabulary, dtype.itemsize)) > launchers.NARROW_CHUNKS
+    is_long_sum = len(launchers.spans_of(count, logits)) > launchers.NARROW_CHUNKS
     terms = []
     for term, own in zip(operands.terms, sinks.terms, strict=True):
         width = min(term.hidden.shape[1], _NARROW + term.hidden.shape[1] % 16)

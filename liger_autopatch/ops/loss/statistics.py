@@ -104,17 +104,14 @@ def _as_computed(spec: Spec, operands: Operands[Tensor]) -> Sequence[Tensor | No
     return found if spec.moments else (found.peak, found.log_sum, found.picked, None, None)
 
 
-_SAMPLER = Sampler(sampled, completed, _as_computed, lambda spec, sinks: spec.targets.device)
-
-
 _operation: Operation = Operation(
     "Statistics",
     forward,
     backward,
-    lambda spec, operands: reference(spec.logits(operands), spec.targets),  # type: ignore[arg-type]
+    _as_computed,  # type: ignore[arg-type]
     constants=lambda found, needs: [found.peak],
     form_of=form_of,
-    sampler=_SAMPLER,
+    sampler=Sampler(sampled, completed, device=lambda spec, sinks: spec.targets.device),
 )
 
 

@@ -90,8 +90,6 @@ def _complete(parts: tuple, sinks: Operands[Tensor]) -> tuple[Spec, Operands[Ten
 
 
 _SAMPLER = Sampler(_describe, _complete, device=lambda spec, sinks: spec.shares.device)
-
-
 _operation: Operation = Operation(
     "WeightedLoss", forward, backward, reference, form_of=statistics.form_of, sampler=_SAMPLER
 )  # type: ignore[arg-type]

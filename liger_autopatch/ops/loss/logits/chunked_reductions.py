@@ -16,6 +16,7 @@ from liger_autopatch.ops.loss.cross_entropy import LossOptions
 from . import divergence
 from .chunked import ChunkedRows
 from .columns import FEWER_BY
+from .reductions import take_along_dim
 from .rows import NO_FUSED_FORM
 
 Result: TypeAlias = Tensor | torch.return_types.max | torch.return_types.min | torch.return_types.topk
@@ -89,10 +90,6 @@ def gather(rows: ChunkedRows, dim: int, index: Tensor) -> Tensor:
     return rows.shaped(rows.run(lambda z, at: [z.gather(-1, at)], by_row)[0])
 
 
-def take_along_dim(rows: ChunkedRows, indices: Tensor, dim: int) -> Tensor:
-    return gather(rows, dim, indices.where(indices >= 0, indices + rows.summary.width))
-
-
 def _class_loss(
     function: Callable[..., Tensor], rows: ChunkedRows, target: Tensor, weight: Tensor | None = None,
     size_average: None = None, ignore_index: int = -100, reduce: None = None, reduction: str = "mean",
@@ -127,5 +124,5 @@ BY_NAME: dict[str, Callable[..., Result]] = {
     **{name: partial(_twice, name) for name in ("any", "all", "amax", "amin", "logsumexp")},
     **{name: partial(_extreme, name) for name in ("max", "min")},
     **{name: partial(_class_loss, getattr(F, name)) for name in ("cross_entropy", "nll_loss")},
-    **{"argmax": argmax, "topk": topk, "gather": gather, "take_along_dim": take_along_dim},
+    **{"argmax": argmax, "topk": topk, "gather": gather, "take_along_dim": partial(take_along_dim, gather)},
 }

@@ -1,6 +1,6 @@
 """Defers a selection of a few columns of the logits, such as a reranker reads.
 
-A copy of them is computed at once. A view stays deferred, because the script can write through it. `column_reads.py`
+A copy of them is computed at once. A view stays deferred, because the script can write through it. `tensor.py`
 gives any call that only reads such a view a small plain tensor in its place.
 """
 

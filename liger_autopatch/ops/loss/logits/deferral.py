@@ -89,10 +89,8 @@ def defer(op: OpOverload, args: Args, kwargs: Kwargs) -> RecordedLogits | list[R
     """The deferred result of `op`, or None."""
     if op is aten.mul.Tensor and not is_deferred(args[0]):
         args = args[::-1]
-    if (
-        op is aten.add.Tensor and type(args[1]) is int and args[1] == 0
-    ):  # Users are told that `+ 0` gives a plain tensor.
-        return None
+    if op is aten.add.Tensor and type(args[1]) is int and args[1] == 0:
+        return None  # Users are told that `+ 0` gives a plain tensor.
     if (op in RULES or op in WRITES) and is_deferred(args[0]) and args[0].state.can_defer():
         result = (_defer_scaling if op in WRITES else _defer_by_rule)(op, args, kwargs)
         if result is not None:

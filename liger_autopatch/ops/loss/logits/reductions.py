@@ -16,7 +16,7 @@ from torch import Tensor
 from liger_autopatch.core.runtime import Declined
 from liger_autopatch.ops.loss import cross_entropy
 from liger_autopatch.ops.loss.cross_entropy import LossOptions
-from .rows import NO_FUSED_FORM, KernelRows
+from .rows import NO_FUSED_FORM, DeferredRows, KernelRows, may_save_gradients
 from .steps import SOFTMAX_STAGES, Stage
 
 
@@ -34,7 +34,7 @@ def _class_loss(
     targets, options = target.reshape(-1), LossOptions(weight, ignore_index, reduction, label_smoothing)
     cross_entropy.require_fit(targets, len(targets), rows.summary.width, options)
     rows.verify(targets, options)
-    is_early = rows.may_save_gradients()
+    is_early = may_save_gradients(rows.source, rows.head if rows.trains else None, rows.shape.numel())
     loss = cross_entropy.run(*rows.operands(), targets, options, is_deferred=True, is_early=is_early)
     dtype = rows.result_dtype(lambda z: function(z, z.new_zeros(1, dtype=torch.int64)))
     return (loss.reshape(target.shape) if reduction == "none" else loss).to(dtype)
@@ -53,7 +53,7 @@ def gather(rows: KernelRows, dim: int, index: Tensor) -> Tensor:
     return value.to(rows.dtype).view(index.shape)
 
 
-def take_along_dim(rows: KernelRows, indices: Tensor, dim: int) -> Tensor:
+def take_along_dim(gather: Callable[..., Tensor], rows: DeferredRows, indices: Tensor, dim: int) -> Tensor:
     return gather(rows, dim, indices.where(indices >= 0, indices + rows.summary.width))
 
 
@@ -88,5 +88,5 @@ def _sum(
 BY_NAME: dict[str, Callable[..., Tensor]] = {
     **{name: partial(_class_loss, getattr(F, name)) for name in ("cross_entropy", "nll_loss")},
     **{name: partial(_sum, name) for name in ("sum", "mean")},
-    **{"gather": gather, "take_along_dim": take_along_dim, "logsumexp": logsumexp},
+    **{"gather": gather, "take_along_dim": partial(take_along_dim, gather), "logsumexp": logsumexp},
 }

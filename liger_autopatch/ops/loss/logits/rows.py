@@ -122,9 +122,6 @@ class KernelRows(DeferredRows):
                 rows = chosen if rows is None else rows.reshape(-1)[chosen]
             self.summary = self.summary._replace(rows=rows, offset=None)
 
-    def may_save_gradients(self) -> bool:
-        return may_save_gradients(self.source, self.head if self.trains else None, self.shape.numel())
-
     def shaped(self, values: Tensor, keepdim: bool) -> Tensor:
         return values.view(self.kept_shape if keepdim else self.positions)
 

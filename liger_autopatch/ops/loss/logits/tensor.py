@@ -6,7 +6,9 @@ possible. Anything else computes the real logits, once.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
+from typing import TypeGuard
 
 import torch
 from torch import Tensor
@@ -15,8 +17,9 @@ from liger_autopatch.core import _torch, lazy, recompute
 from liger_autopatch.core._torch import OpOverload
 from liger_autopatch.core.dispatch.scope import Args, Kwargs
 from liger_autopatch.core.lazy import aten, map_lazy
+from liger_autopatch.core.trees import leaves_of, map_leaves
 from liger_autopatch.integrations.sharding import is_sharding_code
-from . import column_reads, deferral, elementwise, fusing, soft_targets
+from . import deferral, elementwise, fusing, soft_targets
 from .operand import with_value
 from .recorded import RecordedLogits, is_deferred, layout_of
 from .source import lock
@@ -31,6 +34,11 @@ _SAVE_LOGITS = frozenset(
 )
 _MAKERS = "new_empty new_empty_strided new_zeros new_ones new_full empty_like zeros_like ones_like full_like"
 _NEED_LAYOUT_ONLY = frozenset(getattr(aten, name).default for name in _MAKERS.split())
+# These calls describe their first argument, view it or write to it. Others are tried on a copy of deferred columns.
+_NEEDS_THE_TENSOR = re.compile(
+    r"__[gs]et__.*|__[gs]etitem__|__len__|__hash__|__i(add|sub|mul|truediv|pow)__|.*[a-z]_|size|dim|stride|numel|is_\w+"
+    "|storage_offset|detach|view|reshape|flatten|contiguous|(un)?squeeze|transpose|t|permute|unbind|split|chunk|narrow"
+)
 
 
 class DeferredLogits(RecordedLogits):
@@ -97,6 +105,40 @@ def _for_printing(logits: DeferredLogits) -> Tensor:
     return with_value(logits, values) if logits.requires_grad else values
 
 
+def _are_columns(x: object) -> TypeGuard[RecordedLogits]:
+    return is_deferred(x) and x.state.summary is not None and x.state.summary.columns is not None
+
+
+def _on_copied_columns(name: str, func: Callable, args: Args, kwargs: Kwargs) -> list[object]:
+    """Runs a call that only reads a few deferred columns on plain tensors, and returns its result in a list.
+
+    The list is empty if the call has no such columns, writes to them or returns a view of them.
+    """
+    chosen = {id(x): x for x in leaves_of([args, list(kwargs.values())]) if _are_columns(x)}
+    if not chosen or is_sharding_code(func) or kwargs.get("inplace") or kwargs.get("out") is not None:
+        return []
+    if args and id(args[0]) in chosen and _NEEDS_THE_TENSOR.fullmatch(name):
+        return []
+    with _torch.disable_subclass_functions():
+        copies = {key: values for key, x in chosen.items() if (values := fusing.columns_of(x)) is not None}
+    if len(copies) < len(chosen):
+        return []
+    before, memory = _torch.versions_of(copies.values()), {x.untyped_storage().data_ptr() for x in copies.values()}
+    args, kwargs = map_leaves((args, kwargs), lambda x: copies.get(id(x), x))
+    result = func(*args, **kwargs)
+    made = [x for x in leaves_of(result) if type(x) is Tensor and x.layout is torch.strided]
+    is_view = not memory.isdisjoint(x.untyped_storage().data_ptr() for x in made)
+    return [] if is_view or _torch.versions_of(copies.values()) != before else [result]
+
+
+def _computed_if_copied(result: object, args: Args) -> object:
+    """Columns that share no memory with the logits they were taken from need not stay deferred."""
+    if not (_are_columns(result) and args and is_deferred(args[0])):
+        return result
+    values = None if result.state.storage is args[0].state.storage else fusing.columns_of(result)
+    return result if values is None else values
+
+
 @torch.compiler.disable
 def _call(func: Callable, args: Args, kwargs: Kwargs) -> object:
     name = getattr(func, "__name__", "")
@@ -107,7 +149,7 @@ def _call(func: Callable, args: Args, kwargs: Kwargs) -> object:
         with _torch.disable_subclass_functions():
             return func(*args, **kwargs)
     needs_the_tensor = name in _WATCH_GRADIENT or (name in _NEED_MEMORY and name not in ("tolist", "__format__"))
-    if not needs_the_tensor and (found := column_reads.answer(name, func, args, kwargs)):
+    if not needs_the_tensor and (found := _on_copied_columns(name, func, args, kwargs)):
         return found[0]
     has_soft_form = func in soft_targets.BY_FUNCTION and any(is_deferred(x) and x.state.distillation for x in args[:2])
     if has_soft_form and (loss := soft_targets.BY_FUNCTION[func](*args, **kwargs)) is not None:
@@ -132,7 +174,7 @@ def _call(func: Callable, args: Args, kwargs: Kwargs) -> object:
                 return func(*args, **kwargs)
         elif name in _WATCH_GRADIENT and not (name == "register_hook" and is_sharding_code(args[1])):
             map_lazy((args, kwargs), DeferredLogits, lambda x: setattr(x.state.source.watchers, "has_asked", True))
-        made = column_reads.computed_if_copied(func(*args, **kwargs), args)
+        made = _computed_if_copied(func(*args, **kwargs), args)
         is_copy = is_deferred(made) and all(made.state.storage is not x.state.storage for x in args if is_deferred(x))
         return fusing.computed_if_few_rows(made) if is_copy else made
 
