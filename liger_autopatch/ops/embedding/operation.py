@@ -88,8 +88,6 @@ def _with_zero_sink(spec: Spec, inputs: Inputs[Tensor]) -> Outputs[Tensor]:
 
 
 _SAMPLER = Sampler(_describe, lambda fields, inputs: (Spec([fields[0]], *fields[1:]), inputs), _with_zero_sink)
-
-
 _operation = Operation("TiedEmbedding", forward, backward, reference, _restore, is_reusable=True, sampler=_SAMPLER)
 
 

@@ -52,14 +52,6 @@ class NormGradients(NamedTuple):
 
 
 @functools.cache
-def forward_tiling(width: int) -> tuple[int, int, int]:
-    """A program's rows, columns and warps. On an H100, widths 128 to 8192 take 1.02 to 1.10 x the memory-bound time."""
-    block = min(power_of_two(width), WIDEST_BLOCK)
-    rows = max(2048 // block, 1)
-    return rows, block, max(rows * block // 1024, 4)
-
-
-@functools.cache
 def backward_tiling(width: int, bytes_read: int, device: torch.device) -> tuple[int, int, int, int, int]:
     """A program's rows, columns and warps, the maximum number of programs, and the pipeline's stages.
 
@@ -81,7 +73,10 @@ def _formula(variant: NormVariant) -> Constants:
 def _forward_setup(variant: NormVariant, columns: int) -> tuple[int, int, int, Constants]:
     """The rows of a program, the programs across a row, the warps and the constants."""
     width = columns // variant.groups
-    rows, block, warps = forward_tiling(width)
+    # On an H100, this tiling takes 1.02 to 1.10 x the memory-bound time for widths 128 to 8192.
+    block = min(power_of_two(width), WIDEST_BLOCK)
+    rows = max(2048 // block, 1)
+    warps = max(rows * block // 1024, 4)
     constants = (width, variant.groups, rows, block, *_formula(variant), variant.round_first)
     return rows, variant.groups * ceil_div(width, block), warps, constants
 

@@ -6,6 +6,7 @@ the heads. Saves only the tables.
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from typing import Generic
 
@@ -157,8 +158,6 @@ def rope(
         raise ValueError(f"the tables rotate {width} values; that must be even and within a head of {q.shape[-1]}")
     if can_launch(q, k, cos, sin):
         dtypes = tuple(torch.promote_types(x.dtype, torch.promote_types(cos.dtype, sin.dtype)) for x in (q, k))
-        try:
+        with contextlib.suppress(Unsupported):
             return tuple(run(Rotation(variant, dtypes), q, k, cos, sin))  # type: ignore[return-value]
-        except Unsupported:
-            pass
     return reference(variant, q, cos, sin), reference(variant, k, cos, sin)
