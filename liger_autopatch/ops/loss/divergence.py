@@ -13,15 +13,13 @@ import torch
 from torch import Tensor
 from typing_extensions import NamedTuple
 
-from liger_autopatch.core import _torch
 from liger_autopatch.core.autograd.adapter import Operation
 from liger_autopatch.core.autograd.records import Gradient, Need, T, emptied, map_record
 from liger_autopatch.core.runtime import can_launch
 from liger_autopatch.core.trees import leaves_of
 from liger_autopatch.core.validation.first_use import or_reference
 from liger_autopatch.core.validation.samples import Sampler
-from liger_autopatch.ops.common.matmul import rescale
-from . import divergence_kernel, samples
+from . import divergence_kernel, samples, weighted
 from .cross_entropy import described_head
 from .divergence_kernel import Divergence, Weights
 from .launchers import Logits, Operands, by_row
@@ -79,8 +77,7 @@ def forward(spec: Spec, inputs: Inputs[Tensor], needs: Inputs[Need]) -> tuple[Te
 
 def backward(spec: Spec, saved: Saved, grad: Tensor, needs: Inputs[Need]) -> Inputs[Gradient]:
     if spec.is_early:
-        is_kept = _torch.is_graph_kept()
-        found = map_record(lambda formed: rescale(formed.clone() if is_kept else formed, grad), saved.gradients)
+        found = weighted.scaled_gradients(saved.gradients, grad)
     else:
         found = divergence_kernel.gradients(_with_operands(spec.job, saved.inputs), grad.contiguous(), needs.student)
     return Inputs(found, emptied(saved.inputs.teacher))

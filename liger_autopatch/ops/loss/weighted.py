@@ -74,9 +74,14 @@ def _scaled(formed: Tensor, grad: Tensor) -> Tensor:
         return formed.copy_(formed.float() * grad)
 
 
-def backward(spec: Spec, saved: Saved, grad: Tensor, needs: Operands[Need]) -> Operands[Gradient]:
+def scaled_gradients(formed: Operands[Gradient], grad: Tensor) -> Operands[Gradient]:
+    """Scales the gradients that forward formed, in place unless backward may run again."""
     is_kept = _torch.is_graph_kept()
-    return map_record(lambda formed: _scaled(formed.clone() if is_kept else formed, grad), saved.gradients)
+    return map_record(lambda x: _scaled(x.clone() if is_kept else x, grad), formed)
+
+
+def backward(spec: Spec, saved: Saved, grad: Tensor, needs: Operands[Need]) -> Operands[Gradient]:
+    return scaled_gradients(saved.gradients, grad)
 
 
 def _describe(spec: Spec, sinks: Sinks) -> tuple[tuple, Operands]:

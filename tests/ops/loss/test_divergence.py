@@ -6,7 +6,9 @@ import torch
 import torch.nn.functional as F
 
 from liger_autopatch import kernels
+from liger_autopatch.core.runtime import KernelError
 from liger_autopatch.ops.loss import launchers as losses
+from liger_autopatch.ops.loss import weighted
 from tests.ops.accuracy import Case, check, check_without_kernels, gradients
 from tests.ops.tensors import BF16, FP16, FP32, each_dtype
 from tests.support.compare import DEVICE
@@ -116,3 +118,12 @@ def test_a_nan_reaches_the_result():
 def test_bad_arguments(changes, message):
     with pytest.raises(ValueError, match=message):
         kernels.fused_linear_jsd(**divergence(FP32).inputs() | changes)
+
+
+def test_a_kernel_that_fails_in_backward_needs_no_operands(monkeypatch):
+    def failing(*_):
+        raise KernelError("a test")
+
+    monkeypatch.setattr(weighted, "rescale", failing)
+    with pytest.warns(UserWarning, match="using PyTorch for a backward pass"):
+        check(divergence(FP32))
