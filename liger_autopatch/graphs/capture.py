@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from liger_autopatch.core import _torch
+from liger_autopatch.core.autograd.records import Gradient, gradients_of
 from liger_autopatch.core.runtime import Declined
 from liger_autopatch.core.trees import leaves_of, map_tensors, tensors_in
 from .activations import SavedActivations
@@ -47,12 +48,10 @@ class _GraphOutput(NamedTuple):
         return tensor.clone() if dim is None else torch.narrow_copy(tensor, dim, 0, length)
 
 
-def gradients_of(outputs: Sequence[Tensor], leaves: Sequence[Tensor], grads: Sequence[Tensor]) -> list[Tensor | None]:
-    """One gradient for each leaf. Backward runs in this thread, since a capture records only its own thread."""
-    wanted = [x for x in leaves if x.requires_grad]
+def gradients_here(outputs: Sequence[Tensor], leaves: Sequence[Tensor], grads: Sequence[Tensor]) -> list[Gradient]:
+    """Runs backward in this thread, since a capture records only its own thread."""
     with torch.autograd.set_multithreading_enabled(False), _torch.disable_autocast():
-        found = iter(torch.autograd.grad(outputs, wanted, grads, allow_unused=True))
-    return [next(found) if x.requires_grad else None for x in leaves]
+        return gradients_of(outputs, leaves, grads)
 
 
 def _copies(tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -171,7 +170,7 @@ class Capture:
         for at in [0] if self.kind is Kind.SAVES_ACTIVATIONS else padded:  # Other graphs have reused their memory.
             self.padding.pad_into(leaves[at].data, self.inputs[at])
         with uncounted():
-            found = gradients_of(ends, leaves, [self.padding.zeroed(buffer) for buffer in self.grad_outputs.values()])
+            found = gradients_here(ends, leaves, [self.padding.zeroed(buffer) for buffer in self.grad_outputs.values()])
         if any(grad is not None and grad.layout is not torch.strided for grad in found):
             raise Declined("one of its gradients is sparse")
         # Hold every gradient until the last is made, or a later one could reuse an earlier one's memory.

@@ -9,7 +9,7 @@ from liger_autopatch.core._torch import allows_tf32
 from liger_autopatch.core.dispatch.verify import WrongResult
 from liger_autopatch.core.runtime import Declined, matmul_dtype
 from .call import LayerCall
-from .capture import Capture, gradients_of
+from .capture import Capture, gradients_here
 from .counts import uncounted
 from .policy import Kind
 from .rerun import leaf_like
@@ -62,6 +62,6 @@ def check(capture: Capture, call: LayerCall) -> None:
         if capture.grad_outputs:
             own, ends = torch.Generator(hidden.device).manual_seed(0), [expected[at] for at in capture.grad_outputs]
             grads = [torch.randn(y.shape, generator=own, dtype=y.dtype, device=y.device).div_(64) for y in ends]
-            wanted = [grad for grad in gradients_of(ends, leaves, grads) if grad is not None]
+            wanted = [grad for grad in gradients_here(ends, leaves, grads) if grad is not None]
             generator.set_state(before)
             _compare("gradient", capture.backward(call, saved, grads), wanted, tolerance)

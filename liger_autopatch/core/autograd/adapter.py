@@ -32,7 +32,7 @@ from liger_autopatch.core.runtime import PLAIN_TYPES, KernelError
 from liger_autopatch.core.validation.comparison import Sample, Subject
 from liger_autopatch.core.validation.first_use import is_validated, passes_backward, require_checked
 from liger_autopatch.core.validation.samples import Sampler
-from .records import Gradient, Need, RecordLayout
+from .records import Gradient, Need, RecordLayout, gradients_of
 from .shelf import Kept, Shelf, shelf_for
 from .unused import hide_from_hooks
 
@@ -58,14 +58,8 @@ def differentiate(
             for x, need in zip(inputs, needs, strict=True)
         ]
         outputs = function(*inputs)
-    pairs = zip((outputs,) if isinstance(outputs, Tensor) else outputs, grads, strict=True)
-    used = [(y, grad.to(y.dtype)) for y, grad in pairs if y is not None and grad is not None and y.requires_grad]
-    if not used:
-        return [None] * len(inputs)
-    wanted = [x for x, need in zip(inputs, needs, strict=True) if need and x is not None]
-    ends, seeds = zip(*used, strict=True)
-    found = iter(torch.autograd.grad(ends, wanted, seeds, create_graph=create_graph, allow_unused=True))
-    return [next(found) if need else None for need in needs]
+    wanted = [x if need else None for x, need in zip(inputs, needs, strict=True)]
+    return gradients_of((outputs,) if isinstance(outputs, Tensor) else outputs, wanted, grads, create_graph)
 
 
 def joined(value: Tensor, target: Tensor) -> Tensor:

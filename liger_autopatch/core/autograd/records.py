@@ -37,6 +37,21 @@ def need_of(tensor: Tensor) -> Need:
     return tensor.dtype if tensor.requires_grad else None
 
 
+def gradients_of(
+    outputs: Sequence[Tensor | None], inputs: Sequence[Tensor | None], grads: Sequence[Gradient],
+    create_graph: bool = False,
+) -> list[Gradient]:  # fmt: skip
+    """`torch.autograd.grad`, where any tensor may be missing or need no gradient. Each input gets an entry."""
+    pairs = zip(outputs, grads, strict=True)
+    used = [(y, grad.to(y.dtype)) for y, grad in pairs if y is not None and grad is not None and y.requires_grad]
+    if not used:
+        return [None] * len(inputs)
+    ends, seeds = zip(*used, strict=True)
+    wanted = [x for x in inputs if x is not None and x.requires_grad]
+    found = iter(torch.autograd.grad(ends, wanted, seeds, create_graph=create_graph, allow_unused=True))
+    return [next(found) if x is not None and x.requires_grad else None for x in inputs]
+
+
 class RecordLayout:
     """Generates loop-free versions of `leaves_of` and `with_leaves` for records of one form.
 

@@ -17,7 +17,7 @@ from liger_autopatch.core import _torch
 from liger_autopatch.core.module_copy import ModuleCopier
 from liger_autopatch.core.runtime import DTYPES, KernelError, Unsupported, matmul_dtype
 from liger_autopatch.core.tracing import quantised
-from liger_autopatch.core.trees import leaves_of, map_leaves
+from liger_autopatch.core.trees import map_leaves, tensors_in
 from liger_autopatch.core.validation.accuracy import TWO_TERMS, relative_errors
 from liger_autopatch.reporting import VERIFICATION_FAILED
 from . import checking
@@ -101,7 +101,7 @@ def _results(
 ) -> list[Tensor | None]:
     """Returns the outputs, and then the gradients of a fixed random combination of them."""
     copies = _ArgumentCopier(dtype, differentiable)
-    outputs: list[Tensor] = [y for y in leaves_of(function(*map_leaves(args, copies))) if isinstance(y, Tensor)]
+    outputs = tensors_in(function(*map_leaves(args, copies)))
     ends = [y for y in outputs if y.requires_grad]
     if not ends or not copies.leaves:
         return [*outputs]
@@ -115,7 +115,7 @@ def _results(
 
 def _first_floats(args: Args) -> Tensor:
     """The data whose dtype the kernel works in. For a lookup of token ids, that is the module's weight."""
-    given = [leaf for leaf in leaves_of(args) if isinstance(leaf, Tensor) and leaf.is_floating_point()]
+    given = [x for x in tensors_in(args) if x.is_floating_point()]
     return given[0] if given else next(args[0].parameters())
 
 
@@ -154,7 +154,7 @@ def is_due(health: Health) -> bool:
 
 def check(health: Health, kernel: Function, stock: Function, args: Args, is_scan: bool = False) -> None:
     """Raises WrongResult if they differ. It leaves the user's gradients, hooks and random state as they were."""
-    cuda = [leaf.device for leaf in leaves_of(args) if isinstance(leaf, Tensor) and leaf.is_cuda][:1]
+    cuda = [x.device for x in tensors_in(args) if x.is_cuda][:1]
     if checking.is_on() or (cuda and torch.cuda.is_current_stream_capturing()):
         return
     entry, differentiable = health.entry, torch.is_grad_enabled()

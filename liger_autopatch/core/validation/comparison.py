@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
-from liger_autopatch.core.autograd.records import map_record
+from liger_autopatch.core.autograd.records import gradients_of, map_record
 from liger_autopatch.core.trees import leaves_of
 from .accuracy import TWO_TERMS, relative_errors
 from .samples import Arrangement, Blank, Sampler, drawn
@@ -87,12 +87,7 @@ class _SampleDraw:
     def backward(self, outputs: Results, inputs: tuple, seeds: tuple[Blank | None, ...]) -> Results:
         """The outputs and the inputs' gradients. Each pass draws the seeds again, since it may write over them."""
         leaves = [x for x in leaves_of(inputs) if x is not None and x.requires_grad]
-        pairs = zip(outputs, drawn(seeds, self.generator.set_state(self.seed_state)), strict=True)
-        used = [(y, seed.to(y.dtype)) for y, seed in pairs if y is not None and seed is not None and y.requires_grad]
-        gradients: Sequence[Tensor | None] = [None] * len(leaves)
-        if used:
-            ends, given = zip(*used, strict=True)
-            gradients = torch.autograd.grad(ends, leaves, given, allow_unused=True)
+        gradients = gradients_of(outputs, leaves, drawn(seeds, self.generator.set_state(self.seed_state)))
         return [*[None if y is None else y.detach() for y in outputs], *gradients]
 
 
