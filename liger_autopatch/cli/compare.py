@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 import shlex
 import signal
@@ -12,9 +13,10 @@ import tempfile
 from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 from liger_autopatch.reporting import announcing
-from . import gpu_time, launch, loss_verdict, step_profiler, step_recorder
+from . import gpu_time, launch, step_recorder
 from .step_recorder import Record
 
 _OUT_OF_MEMORY = re.compile(
@@ -22,6 +24,9 @@ _OUT_OF_MEMORY = re.compile(
 )
 _FEWEST_TO_PROFILE = 3  # One step warms up, one is timed and one is profiled.
 _EARLY_PROFILE = 5  # This step is profiled too if the stock run failed, since the script may end early.
+# The tolerances are relative to stock's largest loss so far, since a loss near zero keeps the noise of earlier steps.
+HALF_PRECISION, FULL_PRECISION = 1e-2, 1e-3
+NEAR_ZERO = 1e-2  # A loss such as GRPO's is a sum of larger terms that cancel, and has their rounding error.
 
 
 class _RunFailed(Exception):
@@ -34,7 +39,7 @@ class _NoSteps(Exception):
     """A run ended without an optimizer step."""
 
 
-def compare(command: list[str], steps: int, report_path: str | None, is_strict: bool = False) -> int:
+def compare(command: list[str], steps: int, report_path: str | None, is_strict: bool) -> int:
     print(
         f"The script runs twice, stock and then patched, and is stopped after {steps} optimizer step(s) each time.\n"
         "Whatever it writes or uploads before then, it does twice.",
@@ -53,7 +58,7 @@ def compare(command: list[str], steps: int, report_path: str | None, is_strict: 
     except (_RunFailed, _NoSteps) as failure:
         print(f"\nliger-run: {failure}", file=sys.stderr)
         return 1
-    verdict = loss_verdict.judge(stock, patched)
+    verdict = judge(stock, patched)
     ending = [*_notes(stock if stock_fits else None, patched, steps), patched.verification, verdict.text]
     if stock_failure is not None:
         how, outcome = ("ran out of memory", "fits") if stock_failure.is_out_of_memory else ("failed", "runs")
@@ -61,7 +66,10 @@ def compare(command: list[str], steps: int, report_path: str | None, is_strict: 
             f"The stock run {how} after {len(stock.losses)} step(s). With the kernels the job {outcome}: it took "
             f"{len(patched.losses)} step(s) in {patched.peak_bytes / 2**30:.2f} GiB."
         )
-    parts = patched.report_table, _table(stock, patched, stock_fits), _where_time_goes(patched)
+    parts = [patched.report_table, _table(stock, patched, stock_fits)]
+    if patched.profile:
+        step_ms = 1e3 * _step_seconds(patched, _warm_up_steps(patched, patched))
+        parts.append(gpu_time.describe(patched.profile, step_ms, patched.on_gpu))
     print("\n" + "\n\n".join(filter(None, (*parts, "\n".join(filter(None, ending))))))
     if report_path and patched.report:
         announcing.write_last(report_path, patched.report)
@@ -75,7 +83,7 @@ def _run(name: str, command: list[str], steps: int, profiled: Sequence[int] = ()
     environment.pop("LIGER_REPORT", None)
     if name == "stock":
         del environment["LIGER_KERNELS"]
-    environment[step_profiler.VARIABLE] = ",".join(map(str, profiled))
+    environment[step_recorder.PROFILED_STEPS] = ",".join(map(str, profiled))
     with tempfile.TemporaryDirectory(prefix="liger-compare-") as folder:
         environment[step_recorder.VARIABLE] = f"{steps}:{folder}"
         try:
@@ -86,7 +94,8 @@ def _run(name: str, command: list[str], steps: int, profiled: Sequence[int] = ()
         record, exception = step_recorder.read_record(Path(folder)), step_recorder.read_error(Path(folder))
     done = len(record.losses)
     if status != 0 and done < steps:
-        failed = f"the {name} run failed after {done} optimizer step(s), {_ending(status)}"
+        ending = f"with exit status {status}" if status > 0 else f"on signal {-status} ({signal.strsignal(-status)})"
+        failed = f"the {name} run failed after {done} optimizer step(s), {ending}"
         raise _RunFailed(f"{failed}: {exception or 'its own output is above'}", record, exception)
     if done == 0:
         raise _NoSteps(
@@ -96,8 +105,40 @@ def _run(name: str, command: list[str], steps: int, profiled: Sequence[int] = ()
     return record
 
 
-def _ending(status: int) -> str:
-    return f"with exit status {status}" if status > 0 else f"on signal {-status} ({signal.strsignal(-status)})"
+class Verdict(NamedTuple):
+    text: str
+    differs: bool = False
+
+
+def _paired_losses(stock: Record, patched: Record) -> list[tuple[int, float, float]]:
+    pairs = enumerate(zip(stock.losses, patched.losses, strict=False), start=1)
+    return [(step, theirs, ours) for step, (theirs, ours) in pairs if theirs is not None and ours is not None]
+
+
+def judge(stock: Record, patched: Record) -> Verdict:
+    if not (seen := _paired_losses(stock, patched)):
+        why = "the script did not call backward() on a scalar" if stock.losses else "the stock run took no step"
+        return Verdict(f"No verdict on the losses: {why}.")
+    allowed, scale, worst = HALF_PRECISION if stock.has_half_precision else FULL_PRECISION, 0.0, 0.0
+    limit = f"rounding {'below fp32' if stock.has_half_precision else 'in fp32'} explains up to {allowed:.1%}"
+    for step, theirs, ours in seen:
+        if not math.isfinite(theirs) and not math.isfinite(ours):
+            return Verdict(f"No verdict on the losses: both runs' are not finite at step {step}.")
+        scale = max(scale, abs(theirs)) if math.isfinite(theirs) else scale
+        share = abs(ours - theirs) / max(scale, NEAR_ZERO)
+        if not share <= allowed:
+            amount = f"by {share:.2%}, where {limit}" if math.isfinite(share) else "as one is not finite"
+            return Verdict(f"The losses DIFFER at step {step}, {amount}. {_what_next(patched)}", True)
+        worst = max(worst, share)
+    if scale < NEAR_ZERO:
+        return Verdict("No verdict on the losses: they are too near zero to show a fault. Use --verify 3.")
+    return Verdict(f"The losses agree within rounding: they are at most {worst:.4%} apart, and {limit}.")
+
+
+def _what_next(patched: Record) -> str:
+    if any(entry.get("skipped_tokens") for entry in patched.entries):
+        return "Skipping padding draws other dropout masks: if the job has dropout, compare with -k all,-unpad."
+    return "Check each kernel with --verify 3, and that two stock runs agree with each other."
 
 
 def _loss(value: float) -> str:
@@ -106,9 +147,8 @@ def _loss(value: float) -> str:
 
 def _table(stock: Record, patched: Record, stock_fits: bool = True) -> str:
     rows = [("", "stock", "patched", "")]
-    for step, (theirs, ours) in enumerate(zip(stock.losses, patched.losses, strict=False), start=1):
-        if theirs is not None and ours is not None:
-            rows.append((f"loss, step {step}", _loss(theirs), _loss(ours), f"difference {ours - theirs:+.1e}"))
+    for step, theirs, ours in _paired_losses(stock, patched):
+        rows.append((f"loss, step {step}", _loss(theirs), _loss(ours), f"difference {ours - theirs:+.1e}"))
     memory, after = "peak memory, GiB" + (" (GPU)" if patched.on_gpu else " (CPU)"), patched.peak_bytes / 2**30
     if stock_fits:
         before = stock.peak_bytes / 2**30
@@ -130,13 +170,6 @@ def _times(stock: Record, patched: Record) -> list[tuple[str, str, str, str]]:
         ("warm-up, s", warm[0], warm[1], f"until the end of step {warm_up}, with loading"),
         ("step time, ms", f"{before * 1e3:.1f}", f"{after * 1e3:.1f}", f"{before / after:.2f} x the speed"),
     ]
-
-
-def _where_time_goes(patched: Record) -> str | None:
-    if not patched.profile:
-        return None
-    step_ms = 1e3 * _step_seconds(patched, _warm_up_steps(patched, patched))
-    return gpu_time.describe(patched.profile, step_ms, patched.on_gpu)
 
 
 def _warm_up_steps(stock: Record, patched: Record) -> int:

@@ -9,11 +9,10 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from liger_autopatch import __version__
 from liger_autopatch.config import Settings
@@ -21,8 +20,7 @@ from liger_autopatch.integrations.patchers import PATCHERS
 from .launch import BOOTSTRAP
 
 
-@dataclass(frozen=True)
-class Finding:
+class Finding(NamedTuple):
     level: Literal["ok", "note", "problem"]
     subject: str
     text: str

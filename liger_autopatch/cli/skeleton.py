@@ -93,7 +93,7 @@ def _load_config(model: str, trust_remote_code: bool) -> Any:
     return transformers.AutoConfig.from_pretrained(model, trust_remote_code=trust_remote_code)
 
 
-def _build(config: Any, trust_remote_code: bool, task_class: str | None = None) -> Any:
+def _build(config: Any, trust_remote_code: bool, task_class: str | None) -> Any:
     options = {"dtype": torch.bfloat16, "attn_implementation": "eager"}
     remote = getattr(config, "auto_map", {}) if trust_remote_code else {}
     named = getattr(transformers, (config.architectures or [""])[0], None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 import json
 import os
@@ -19,9 +20,10 @@ import wrapt
 from liger_autopatch import reporting
 from liger_autopatch.config import rank
 from liger_autopatch.reporting import announcing
-from .step_profiler import StepProfiler
+from . import gpu_time
 
 VARIABLE = "_LIGER_COMPARE"  # "STEPS:FOLDER"
+PROFILED_STEPS = "_LIGER_PROFILED_STEPS"  # It holds step numbers, separated by commas.
 _RECORD = "record.json"
 _ERROR = "error.txt"
 
@@ -41,7 +43,7 @@ class Record:
     verification: str | None = None
     has_half_precision: bool = False  # TF32 counts too.
     profile: dict[str, float] | None = None  # milliseconds, by `gpu_time`'s groups
-    profiled_steps: list[int] = field(default_factory=list)
+    profiled_steps: list[int] = field(default_factory=list)  # The profiler slowed these down.
 
     @property
     def entries(self) -> list[dict[str, Any]]:
@@ -100,6 +102,40 @@ def _record_uncaught_exception(folder: Path) -> None:
     sys.excepthook = record
 
 
+class _StepProfiler:
+    """Profiles some steps into the record, unless the program has a profiler of its own."""
+
+    def __init__(self, torch: ModuleType, record: Record) -> None:
+        self._torch, self._record, self._running = torch, record, contextlib.ExitStack()
+        self._wanted = [int(step) for step in os.environ.get(PROFILED_STEPS, "").split(",") if step]
+        self._events: list[gpu_time.Event] | None = None
+        for profiler in (torch.profiler.profile, torch.autograd.profiler.profile):
+            wrapt.wrap_function_wrapper(profiler, "__init__", self._give_way)
+
+    def after_step(self, step: int) -> None:
+        events, self._events = self._events, None
+        if events is not None:
+            from liger_autopatch.core.runtime import KERNEL_NAMES
+
+            self._running.close()
+            self._record.profile = gpu_time.milliseconds_by_group(events, KERNEL_NAMES)
+        if step + 1 in self._wanted:
+            from liger_autopatch.core import _torch
+
+            wanted, self._wanted = self._wanted, []  # Otherwise `_give_way` would take our profiler for the script's.
+            if not _torch.lacks(_torch.Feature.COMPARING) and not _torch.is_profiling():
+                self._events = self._running.enter_context(gpu_time.traced(self._torch.cuda.is_initialized()))
+                self._record.profiled_steps.append(step + 1)
+            self._wanted = wanted
+
+    def _give_way(self, create: Callable[..., None], _instance: object, args: tuple, kwargs: dict) -> None:
+        """Stops profiling when the script creates a profiler, since torch can run only one at a time."""
+        if self._wanted:
+            self._wanted, self._events = [], None
+            self._running.close()
+        create(*args, **kwargs)
+
+
 class _StepRecorder:
     def __init__(self, torch: Any, steps: int, folder: Path) -> None:
         self._torch = torch
@@ -111,7 +147,7 @@ class _StepRecorder:
         self._backward_is_new: bool | None = None  # It stays None in a script that never calls backward.
         self._clock_offset = time.perf_counter()  # It grows by the time spent recording, so that steps exclude that.
         self._progress = 0, 0
-        self._profiler = StepProfiler(torch)
+        self._profiler = _StepProfiler(torch, self._record)
 
     def attach(self) -> None:
         from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -167,7 +203,6 @@ class _StepRecorder:
         gpu_bytes = max((cuda.max_memory_allocated(gpu) + self._graph_scratch(gpu) for gpu in gpus), default=0)
         record.on_gpu = gpu_bytes > 0
         record.peak_bytes = max(record.peak_bytes, gpu_bytes or _peak_resident_bytes())
-        record.profile, record.profiled_steps = self._profiler.milliseconds, self._profiler.steps
         record.interpreted = os.environ.get("TRITON_INTERPRET") == "1"
         if os.environ.get("LIGER_KERNELS"):
             report = reporting.current()

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from liger_autopatch.cli import compare, gpu_time, loss_verdict
+from liger_autopatch.cli import compare, gpu_time
 from liger_autopatch.cli.launch import BOOTSTRAP
 from liger_autopatch.cli.step_recorder import VARIABLE, Record, read_record
 from liger_autopatch.core.runtime import KERNEL_NAMES
@@ -101,7 +101,7 @@ def test_the_table_holds_medians_and_ratios():
     assert "loss, step 2 1.000000 1.001000 difference +1.0e-03" in rows
     assert "step time, ms 200.0 100.0 2.00 x the speed" in rows
     assert "peak memory, GiB (GPU) 4.00 1.00 0.25 x the memory" in rows
-    assert "at most 0.0500% apart" in loss_verdict.judge(stock, patched).text
+    assert "at most 0.0500% apart" in compare.judge(stock, patched).text
 
 
 @pytest.mark.parametrize(
@@ -121,7 +121,7 @@ def test_the_table_holds_medians_and_ratios():
     ],
 )
 def test_the_verdict_on_the_losses(theirs, ours, is_half, start):
-    verdict = loss_verdict.judge(Record(theirs, has_half_precision=is_half), Record(ours))
+    verdict = compare.judge(Record(theirs, has_half_precision=is_half), Record(ours))
     assert verdict.text.startswith(start) and verdict.differs == ("DIFFER" in start)
 
 
