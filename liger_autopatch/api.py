@@ -22,23 +22,20 @@ _FLAG_DEFAULTS = {
 _lock = threading.RLock()
 
 
-def _patch_imported_modules() -> None:
+def _select(kernels: frozenset[str], package: str | None = None) -> None:
     from . import patcher
 
-    hook.install()
-    for name, module in list(sys.modules.items()):
-        if hook.is_watched(name) and module is not None:
-            patcher.patch_module(module)
+    with _lock:
+        patcher.select(kernels, package)
+        hook.install()
+        for name, module in list(sys.modules.items()):
+            if hook.is_watched(name) and module is not None:
+                patcher.patch_module(module)
 
 
 def activate(kernels: str | Iterable[str] = "all") -> None:
     """Use these kernels, in place of the last choice, in every model: those already built, and those to come."""
-    chosen = parse_selection(kernels)
-    from . import patcher
-
-    with _lock:
-        patcher.select(chosen)
-        _patch_imported_modules()
+    _select(parse_selection(kernels))
 
 
 def deactivate() -> None:
@@ -101,11 +98,7 @@ def apply_liger_kernel(model_type: str, *, model: Any = None, **flags: bool) -> 
     package = _package_of(model_type) if model is None or own_type != model_type else ""
     if model is not None:
         return apply(model, chosen)
-    from . import patcher
-
-    with _lock:
-        patcher.select(chosen, package)
-        _patch_imported_modules()
+    _select(chosen, package)
     return report()
 
 

@@ -61,9 +61,6 @@ class Entry:
     graph_bytes: int = 0  # They share this memory with all other graphs on their devices.
     error: str | None = None  # the latest exception behind a reason
 
-    def as_dict(self) -> Json:
-        return asdict(self)
-
     @property
     def reasons(self) -> list[str]:
         return [] if self.reason is None else self.reason.split(" | ")
@@ -137,9 +134,8 @@ class Report:
         return any(entry.formula for entry in self.symbols) if self._matched is None else self._matched
 
     def as_dict(self) -> Json:
-        symbols, layers = [entry.as_dict() for entry in self.symbols], [asdict(layer) for layer in self.layers]
-        records = {"symbols": symbols, "layers": layers, "full_logits": [asdict(built) for built in self.full_logits]}
-        return {"version": FORMAT_VERSION, "selected": self.selected, **records}
+        tables = {name: [asdict(x) for x in getattr(self, name)] for name in ("symbols", "layers", "full_logits")}
+        return {"version": FORMAT_VERSION, "selected": self.selected, **tables}
 
     def __str__(self) -> str:
         if not self.symbols:

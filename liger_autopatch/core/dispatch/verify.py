@@ -19,7 +19,6 @@ from liger_autopatch.core.runtime import DTYPES, KernelError, Unsupported, matmu
 from liger_autopatch.core.tracing import quantised
 from liger_autopatch.core.trees import map_leaves, tensors_in
 from liger_autopatch.core.validation.accuracy import TWO_TERMS, relative_errors
-from liger_autopatch.reporting import VERIFICATION_FAILED
 from . import checking
 from .health import Health
 from .scope import Args, Kwargs
@@ -131,7 +130,7 @@ def _compare(
         with contextlib.nullcontext() if wide == torch.float32 else KeepingFp64():
             exact = _results(stock, args, differentiable, wide)
     if len(ours) != len(theirs):
-        raise WrongResult(f"{VERIFICATION_FAILED}: {len(ours)} results and gradients against stock's {len(theirs)}")
+        raise WrongResult(f"{len(ours)} results and gradients against stock's {len(theirs)}")
     for index, compared in enumerate(zip(ours, theirs, exact, strict=True)):
         error, stock_error = relative_errors(*compared)
         entry.max_error = max(entry.max_error or 0.0, min(error, torch.finfo(torch.float32).max))
@@ -141,9 +140,7 @@ def _compare(
             dtype = matmul_dtype(first)
         rounding = torch.finfo(dtype).eps * (8 if dtype == torch.float32 else 0.5)
         if error > max(2 * stock_error, rounding, TWO_TERMS * (is_scan and is_narrow)):
-            raise WrongResult(
-                f"{VERIFICATION_FAILED}: result {index} has error {error:.1e}, stock's is {stock_error:.1e}"
-            )
+            raise WrongResult(f"result {index} has error {error:.1e}, stock's is {stock_error:.1e}")
 
 
 def is_due(health: Health) -> bool:
