@@ -22,12 +22,8 @@ NO_SKIP = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
 found_by_positions: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
 
-class _UnknownMask(Exception):
-    """A mask function that is none of transformers' own."""
-
-
 class _MaskNeeded(Exception):
-    """The builder has gone on to evaluate the mask."""
+    """The mask has to be evaluated, since its function is unknown or its builder does not skip it."""
 
 
 def is_builder(function: types.FunctionType) -> bool:
@@ -79,13 +75,13 @@ def is_skipped(build: Build, named: Named) -> bool:
 def _term(function: object, batch: int, device: torch.device) -> Term:
     """transformers' mask functions are closures, known by the factory that made them."""
     if not isinstance(function, types.FunctionType) or function.__globals__.get("__name__") != MODULE:
-        raise _UnknownMask
+        raise _MaskNeeded
     held = [cell.cell_contents for cell in function.__closure__ or ()]  # Python sorts the cells by name.
 
     def table(value: object, ndim: int = 2) -> Tensor:
         is_table = type(value) is Tensor and value.ndim == ndim and len(value) == batch and value.device == device
         if not is_table or value.dtype not in (torch.int32, torch.int64):  # type: ignore[attr-defined]
-            raise _UnknownMask
+            raise _MaskNeeded
         return value  # type: ignore[return-value]
 
     match function.__qualname__.partition(".")[0], *held:
@@ -109,7 +105,7 @@ def _term(function: object, batch: int, device: torch.device) -> Term:
             return Both(tuple(_term(part, batch, device) for part in parts))
         case "or_masks", tuple(parts):
             return Either(tuple(_term(part, batch, device) for part in parts))
-    raise _UnknownMask
+    raise _MaskNeeded
 
 
 def request_for(build: Build, named: Named) -> MaskRequest:
@@ -128,7 +124,7 @@ def request_for(build: Build, named: Named) -> MaskRequest:
 
     try:
         term: Term | None = _term(named["mask_function"], batch, queries.device)
-    except _UnknownMask:
+    except _MaskNeeded:
         term = None
     if padding is not None:
         is_usual = type(padding) is Tensor and padding.dtype == torch.bool and padding.device == queries.device

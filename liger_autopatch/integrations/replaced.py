@@ -33,12 +33,8 @@ _KERNEL_BY_NAME = (
 )
 
 
-def _kernel_for(name: str) -> str | None:
-    return next((kernel for pattern, kernel in _KERNEL_BY_NAME if re.search(pattern, name, re.IGNORECASE)), None)
-
-
 def _note(module: str, name: str, reason: str) -> Entry | None:
-    kernel = _kernel_for(name)
+    kernel = next((kernel for pattern, kernel in _KERNEL_BY_NAME if re.search(pattern, name, re.IGNORECASE)), None)
     if kernel not in reporting.selected or kernel is None:
         return None
     entry = reporting.entry(module, name, kernel)

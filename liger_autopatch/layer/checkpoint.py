@@ -10,7 +10,7 @@ import contextlib
 import functools
 import inspect
 import types
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 import torch
 import torch.utils.checkpoint
@@ -23,8 +23,7 @@ from liger_autopatch.core.dispatch.patched import PATCHED, PatchedFunction
 from liger_autopatch.core.dispatch.plans import OwnPlan, Pattern, Replacement
 from liger_autopatch.core.dispatch.scope import Args, Kwargs, running
 from liger_autopatch.core.tracing.sandbox.library import stock_of
-from liger_autopatch.core.tracing.trusted import home
-from liger_autopatch.integrations.deprecation import beneath_renaming
+from liger_autopatch.core.tracing.trusted import closure_of, home
 
 _MODULE, _MODULE_CALL = "torch.utils.checkpoint", nn.Module.__call__
 
@@ -48,6 +47,16 @@ class Checkpointing(Replacement):
         raise NotImplementedError
 
 
+def _beneath_renaming(function: object, keywords: Container[str]) -> object:
+    """Unwraps transformers' decorators that rename a keyword, if they would leave these keywords unchanged."""
+    while type(function) is types.FunctionType and home(function) == "transformers.utils.deprecation":
+        cells = closure_of(function)
+        if "old_name" not in cells or cells["old_name"].cell_contents in keywords:
+            break
+        function = cells["func"].cell_contents
+    return function
+
+
 def _without_region(function: object, args: Args) -> object:
     """The result, if `function` only calls a layer whose replacement can do without the region. Otherwise None."""
     if type(function) is not functools.partial:
@@ -56,7 +65,7 @@ def _without_region(function: object, args: Args) -> object:
     args = (*function.args, *args)
     if type(callee) is types.MethodType and callee.__func__ is _MODULE_CALL and _torch.is_unhooked(callee.__self__):  # type: ignore[arg-type]
         callee, args = type(callee.__self__).forward, (callee.__self__, *args)  # type: ignore[attr-defined]
-    callee = beneath_renaming(callee, function.keywords)
+    callee = _beneath_renaming(callee, function.keywords)
     if type(callee) is not types.FunctionType or callee not in PATCHED or stock_of(callee) is callee:
         return None
     patched, kernels = PATCHED[callee], running.scope.kernels
