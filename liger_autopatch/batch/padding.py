@@ -73,11 +73,14 @@ class Padding:
 
     def take(self, x: Tensor, dim: int = 1) -> Tensor:
         """The flat row of the needed tokens. `x` has its rows in dimension 0 and its tokens in `dim`."""
-        return self._split(x, dim, False)[0]
+        return self.split(x, dim, with_skipped=False)[0]
 
-    def split(self, x: Tensor, dim: int = 1) -> list[Tensor]:
-        """The flat row of the needed tokens, and that of the skipped ones."""
-        return self._split(x, dim, True)
+    def split(self, x: Tensor, dim: int = 1, with_skipped: bool = True) -> list[Tensor]:
+        """The flat row of the needed tokens, and perhaps that of the skipped ones."""
+        x = x if dim == 1 else x.transpose(1, dim)
+        x = x if len(x) == self.rows else x.expand(self.rows, *x.shape[1:])
+        parts = _Split.apply(self, with_skipped, x) if x.requires_grad else self.gather(x, with_skipped)
+        return [part if dim == 1 else part.transpose(1, dim) for part in parts]
 
     def fill(self, needed: Tensor, dim: int = 1) -> Tensor:
         """Undoes `take`, for code that ignores the skipped positions. They repeat a token, as zeros could make NaNs."""
@@ -94,12 +97,6 @@ class Padding:
 
     def gather(self, x: Tensor, with_skipped: bool) -> tuple[Tensor, ...]:
         return tuple(_gather(x, places) for places in (self.needed, self.skipped)[: 1 + with_skipped])
-
-    def _split(self, x: Tensor, dim: int, with_skipped: bool) -> list[Tensor]:
-        x = x if dim == 1 else x.transpose(1, dim)
-        x = x if len(x) == self.rows else x.expand(self.rows, *x.shape[1:])
-        parts = _Split.apply(self, with_skipped, x) if x.requires_grad else self.gather(x, with_skipped)
-        return [part if dim == 1 else part.transpose(1, dim) for part in parts]
 
 
 def _gather(x: Tensor, places: Tensor) -> Tensor:

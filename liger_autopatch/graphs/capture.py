@@ -130,7 +130,7 @@ class Capture:
         def run() -> RerunResult | None:
             dropout = BufferedDropout(self.pool, 1 if call.is_padded else None)
             self.random_inputs = self.random_inputs or dropout.made
-            with dropout.if_needed(spec):
+            with dropout if spec.may_drop else contextlib.nullcontext():  # A mode doubles a capture's time.
                 return self.context.run(call, layer, leaves, self.kind is not Kind.NO_GRADIENTS, is_static=True)
 
         with uncounted() as self.counts, activations or contextlib.nullcontext():
@@ -147,7 +147,7 @@ class Capture:
             raise NeedsExactSize("its eager attention runs stock code")
         if not all(leaf is None or isinstance(leaf, Tensor) for leaf in leaves_of(ran.result)):
             raise Declined("it returns something besides tensors, which might change with the batch")
-        results = tensors_in([ran.result])
+        results = tensors_in(ran.result)
         _require_own_memory(results, leaves, spec.results)
         self.result = map_tensors(ran.result, lambda _: _PLACEHOLDER)
         outputs = [*results, *ran.stored]

@@ -17,7 +17,7 @@ from liger_autopatch.core.dispatch.verify import WrongResult
 from liger_autopatch.core.runtime import Declined, KernelError
 from liger_autopatch.core.selection import selection
 from liger_autopatch.layer import checkpoint
-from liger_autopatch.layer.eager import CallModes
+from liger_autopatch.layer.eager import CallModes, drawing_from
 from liger_autopatch.layer.plan import LayerPlan, LayerPlans
 from . import cuda, policy
 from .call import GraphSpec, LayerCall
@@ -116,8 +116,7 @@ class Captures:
         addresses, strides, packed = call.placement
         chosen = [selection.own_choice(module) for module in call.layer.modules()] if selection.by_module else []
         work = call.work, strides, *chosen, *[address % _ALIGNMENT for address in (*addresses, *packed)]
-        with pool.lock, torch.inference_mode(False), contextlib.ExitStack() as stack:
-            stack.callback(generator.set_state, generator.get_state())
+        with pool.lock, torch.inference_mode(False), drawing_from(generator, generator.get_state()):
             capture = Capture(pool, context, call, needs_warmup=work not in pool.checked)
             if work not in pool.checked:
                 check(capture, call)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,7 +12,6 @@ from torch import Tensor
 from liger_autopatch.core.runtime import Declined
 from liger_autopatch.layer.plan import KeepsPlans
 from liger_autopatch.ops.attention.operation import draw_seed
-from .call import GraphSpec
 from .pool import Buffer, Pool
 
 
@@ -36,10 +34,6 @@ class BufferedDropout(KeepsPlans):
         super().__init__()
         self.pool, self.token_dim = pool, token_dim
         self.made: list[RandomInput] = []
-
-    def if_needed(self, spec: GraphSpec) -> contextlib.AbstractContextManager[object]:
-        """A torch function mode doubles the time that a capture takes."""
-        return self if spec.may_drop else contextlib.nullcontext()
 
     def __torch_function__(
         self, func: Callable[..., object], types: object, args: tuple = (), kwargs: dict[str, Any] | None = None

@@ -74,4 +74,4 @@ class RerunContext(NamedTuple):
         self, call: LayerCall, tensors: Sequence[Tensor], with_gradients: bool, answer: Answer | None = None
     ) -> list[Tensor]:
         layer = layer_with(call, self.snapshot or call.layer, tensors)
-        return tensors_in([*(self.run(call, layer, tensors, with_gradients, answer=answer) or ())])
+        return tensors_in(self.run(call, layer, tensors, with_gradients, answer=answer))

@@ -16,7 +16,7 @@ from liger_autopatch.core.tracing.probe import Recording
 from liger_autopatch.core.tracing.sandbox.blocks import block_for
 from liger_autopatch.core.tracing.sandbox.library import stock_of
 from liger_autopatch.core.tracing.stand_in import follow
-from liger_autopatch.core.trees import leaves_of
+from liger_autopatch.core.trees import leaves_of, tensors_in
 from liger_autopatch.integrations.attention import is_sdpa, keywords_read
 
 RESHAPING = frozenset("view reshape flatten unflatten".split())
@@ -81,7 +81,7 @@ class Tokens:
     def require_apart(self, node: Node) -> None:
         op, given = node.op.removesuffix("_"), [x.value for x in node.inputs if isinstance(x.value, Tensor)]
         sources = [x for x in given if self.dims(x)]
-        results = [x for x in leaves_of(node.value) if isinstance(x, Tensor)]
+        results = tensors_in(node.value)
         if op == "tensor_split" and node.sized and [x.shape for x in results if x.numel()] == [given[0].shape]:
             return  # A split at the row's end leaves the row whole.
         if node.sized and op not in TAKE_SHAPES:

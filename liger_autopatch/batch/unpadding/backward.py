@@ -90,7 +90,7 @@ class _PaddingRun:
         with self.modes.entered(with_gradients), eager.drawing_from(eager.generator_of(args[1]), seed):
             running.scope.override(self.attention, None, functools.partial(self._attend, iter(attended)), True)
             try:
-                return tensors_in([eager.run(self.splitter.patched, (layer, *args[1:]), kwargs)])
+                return tensors_in(eager.run(self.splitter.patched, (layer, *args[1:]), kwargs))
             except _KeysFound as found:
                 return list(found.args)
 
@@ -275,7 +275,7 @@ class Splitter(Checkpointing):
         others = iter(recompute.run_sparingly(_LazyBackward, functools.partial(run.outputs, [*skipped, *attended])))
         result = map_tensors(result, lambda x: merge(x, next(others)))
         batch.hook_tables += _torch.backward_hook_tables(args[0])
-        for x in (args[1], *tensors_in([result])):
+        for x in (args[1], *tensors_in(result)):
             batch.watch_hooks(x)
         return result
 

@@ -63,7 +63,7 @@ class CpuModel(ModuleCopier):
         shape, short = arguments["attention_mask"].shape, dict(arguments)
         for name, x in arguments.items():
             if not isinstance(x, Tensor):
-                if tensors_in([x]):
+                if tensors_in(x):
                     raise Declined(f"it is given {name}, which is not one value for each token")
                 continue
             is_per_token, dtype = x.shape[:2] == shape, torch.float32 if x.is_floating_point() else x.dtype

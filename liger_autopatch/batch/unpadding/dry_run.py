@@ -149,11 +149,11 @@ class _DryRun:
         if (padding := self.padding) is not None:
             if call.step.layer != id(layer) or not all(map(self._is_same_where_needed, given, call.given)):
                 raise Declined("the code between its layers mixes padding and real tokens")
-            kept = tensors_in([result])[0] if call.step.stays_flat else None
+            kept = tensors_in(result)[0] if call.step.stays_flat else None
             result = map_tensors(result, lambda x: padding.take(x) if x is kept else padding.fill(padding.take(x)))
             routed = [padding.fill(padding.take(x.view(*REAL.shape, -1))).view_as(x) for x in routed]
         bodies.collected_outputs().get(ROUTER_LOGITS, []).extend(routed)
-        hidden = tensors_in([result])[0]
+        hidden = tensors_in(result)[0]
         self._latest = hidden, _torch.version_of(hidden)
         sys.setprofile(self._require_library)
         return result
@@ -200,7 +200,7 @@ class _DryRun:
         if spec.scans:
             with bodies.collecting({ROUTER_LOGITS: None}):
                 apart = run(**{DOCUMENTS: 2 * row_numbers(REAL) + REAL})  # Padding is a document of its own here.
-            ours, stock = (tensors_in([x])[0][REAL] for x in (apart, result))
+            ours, stock = (tensors_in(x)[0][REAL] for x in (apart, result))
             self.has_scans = True
             self.scans_ignore_padding &= bool(((ours - stock).norm(dim=1) <= _ROUNDING * stock.norm(dim=1)).all())
         return result, routed

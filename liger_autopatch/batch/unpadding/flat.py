@@ -20,7 +20,7 @@ from liger_autopatch.core.runtime import Declined
 from liger_autopatch.core.tracing.graph import Node
 from liger_autopatch.core.tracing.probe import Recording
 from liger_autopatch.core.tracing.sandbox.library import stock_of
-from liger_autopatch.core.trees import leaves_of, map_tensors, tensors_in
+from liger_autopatch.core.trees import map_tensors, tensors_in
 from liger_autopatch.integrations.attention import is_sdpa
 from liger_autopatch.integrations.bodies import ROUTER_LOGITS, collecting
 from liger_autopatch.layer.plan import LayerPlan, LayerPlans, NoPlan
@@ -56,7 +56,7 @@ class FlatInput(NamedTuple):
             return [x, x]
         [dim], x = self.token_dims, x if self.has_rows else x[None]
         dim += not self.has_rows
-        parts = batch.split(x, dim) if with_skipped else [batch.take(x, dim)]
+        parts = batch.split(x, dim, with_skipped)
         return parts if self.has_rows else [part[0] for part in parts]
 
 
@@ -119,7 +119,7 @@ def _require_rows_apart(node: Node, tokens: Tokens) -> None:
         return x.shape[dim:].numel() if node.op in RESHAPING else x.shape[dim]
 
     sources = [x.value for x in node.inputs if tokens.dims(x.value) and rows_in(x.value) is not None]
-    results = [x for x in leaves_of(node.value) if isinstance(x, Tensor) and x.numel()]
+    results = [x for x in tensors_in(node.value) if x.numel()]
     if sources and not node.op.startswith("new_"):
         dim = node.argument(1, "dim") if node.op.removesuffix("_") in ALONG_A_DIMENSION else None
         is_along_rows = type(dim) is int and dim % sources[0].ndim == rows_in(sources[0])
@@ -191,7 +191,7 @@ def _verify(patched: PatchedFunction, spec: FlatSpec, batch: PaddedBatch, args: 
 
     def run(layer: nn.Module, tensors: Sequence[Tensor]) -> Tensor:
         given, named = spec.with_blank_cache(*with_tensors(args, kwargs, tensors))
-        return tensors_in([patched.stock(layer, *given[1:], **named)])[0]
+        return tensors_in(patched.stock(layer, *given[1:], **named))[0]
 
     def check() -> bool:
         with torch.no_grad():

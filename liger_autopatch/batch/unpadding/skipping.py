@@ -134,7 +134,7 @@ def run_flat_call(call: _FlatCall, proceed: Proceed, args: Args, kwargs: Kwargs)
     if others is None:
         return result
     routed[earlier:] = [batch.fill(x) if x.ndim > 2 else batch.fill(x[None]).flatten(0, 1) for x in routed[earlier:]]
-    kept = tensors_in([result])[0] if stays_flat else None
+    kept = tensors_in(result)[0] if stays_flat else None
     return map_tensors(result, lambda x: x if x is kept else batch.fill(x))
 
 
