@@ -5,8 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 import sys
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 
 from liger_autopatch import __version__, hook
 from liger_autopatch.config import ALIASES, KERNELS, Settings, parse_selection, writable_report_path
@@ -75,13 +74,8 @@ def _parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     examples = "such as rms_norm,rope or all,-rope (default: LIGER_KERNELS, else all)"
-    add("-k", "--kernels", metavar="LIST", type=partial(_checked_by, parse_selection), action="append", help=examples)
-    add(
-        "--report",
-        metavar="FILE",
-        type=partial(_checked_by, writable_report_path),
-        help="keep a JSON report of what has run",
-    )
+    add("-k", "--kernels", metavar="LIST", type=_selection, action="append", help=examples)
+    add("--report", metavar="FILE", type=_report_path, help="keep a JSON report of what has run")
     add("--strict", action="store_true", help="raise if a kernel cannot run; with --compare, fail if losses differ")
     add("--verify", metavar="N", type=_count, help="check each patched function's first N calls against stock code")
     defaults = f"{STEPS_WITH_REPLAY}, or {DEFAULT_STEPS} without replay"
@@ -147,13 +141,19 @@ def _kernel_list() -> str:
     return "\n".join(["Kernels", *kernels, "", "Aliases", *aliases, "", usage])
 
 
-def _checked_by(check: Callable[[str], object], text: str) -> str:
-    """argparse shows the message of an ArgumentTypeError, but not of a ValueError."""
+def _selection(text: str) -> str:
     try:
-        check(text)
+        parse_selection(text)
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
     return text
+
+
+def _report_path(text: str) -> str:
+    try:
+        return writable_report_path(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _count(text: str) -> int:

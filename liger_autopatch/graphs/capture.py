@@ -130,7 +130,8 @@ class Capture:
         def run() -> RerunResult | None:
             dropout = BufferedDropout(self.pool, 1 if call.is_padded else None)
             self.random_inputs = self.random_inputs or dropout.made
-            with dropout if spec.may_drop else contextlib.nullcontext():  # A mode doubles a capture's time.
+            # A torch function mode doubles the time that a capture takes.
+            with dropout if spec.may_drop else contextlib.nullcontext():
                 return self.context.run(call, layer, leaves, self.kind is not Kind.NO_GRADIENTS, is_static=True)
 
         with uncounted() as self.counts, activations or contextlib.nullcontext():
