@@ -4,6 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
+from transformers import ViTConfig, ViTModel
 
 import liger_autopatch as la
 from tests.batch import harness as unpad
@@ -21,6 +22,7 @@ from tests.graphs.harness import (
 )
 from tests.habits.harness import with_lora
 from tests.support.activation import activate_afresh
+from tests.support.blocks import ran
 from tests.support.compare import DEVICE, kernel_calls
 from tests.support.graphs import Graph
 
@@ -182,3 +184,20 @@ def test_accumulation_and_an_optimizer(checkpointing):
         return found, dict(model.named_parameters())
 
     assert_like_eager(script, model_of(checkpointing=checkpointing), 8)
+
+
+def test_checkpointed_eager_attention_with_no_mask():
+    """Its recomputation must make its key ranges again, since other graphs have overwritten forward's."""
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_hidden_layers": 2}
+    model = ViTModel(ViTConfig(image_size=8, patch_size=2, attn_implementation="eager", **sizes)).to(DEVICE).train()
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    pixels = torch.randn(2, 3, 8, 8, device=DEVICE)
+
+    def script(model):
+        for _ in range(4):
+            model.zero_grad()
+            model(pixels).last_hidden_state.sin().sum().backward()
+        return gradients(model)
+
+    assert_like_eager(script, model, replayed=4, kernels="replay,attention")
+    assert ran()["attention"]

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from liger_autopatch.batch import dense
+from liger_autopatch.batch.layout import KeyRanges
 from liger_autopatch.batch.mask import DeferredMask, MaskRecipe, defer, plain, recipe_of
 from liger_autopatch.batch.structure import Structure, without_mask
 from liger_autopatch.core import _torch, recompute, runtime
@@ -74,8 +75,12 @@ def _safe_to_save(x: Tensor) -> Tensor:
 
 
 class _AttentionDecision(NamedTuple):
-    structure: Structure
+    structure: Structure | None  # None for a call with no mask
     options: Options
+
+    def ranges(self, q: Tensor, k: Tensor) -> KeyRanges:
+        """A recomputation makes an unmasked call's again. In a CUDA graph, forward's have been overwritten by then."""
+        return (self.structure or without_mask(q.shape[0], q.shape[2], k.shape[2], q.device)).ranges
 
 
 class AttentionPlan(Replacement):
@@ -94,8 +99,9 @@ class AttentionPlan(Replacement):
             return _run_stock(patched, (*given, *args[4:]), kwargs)
 
         def without_dropout(module: nn.Module, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            structure, options = self._decide(args, kwargs)
-            return operation.run(options._replace(dropout=0.0), q, k, v, structure.ranges, self._sinks(module))
+            decision = self._decide(args, kwargs)
+            options = decision.options._replace(dropout=0.0)
+            return operation.run(options, q, k, v, decision.ranges(q, k), self._sinks(module))
 
         result = attempt(self.health, kernel, lambda *given: stock(*given)[0], args[:4], verified_as=without_dropout)  # type: ignore[index]
         return stock(*args[:4]) if result is None else result
@@ -117,7 +123,7 @@ class AttentionPlan(Replacement):
         if options.dropout and selective.is_active():
             raise Declined("it has dropout, whose random numbers selective checkpointing must see")
         if mask is None:
-            return _AttentionDecision(without_mask(batch, queries, keys, q.device), options)
+            return _AttentionDecision(None, options)
         if recipe is None:
             raise Declined(_why_unstructured(mask))
         if mask.shape != (batch, 1, queries, keys) or mask.device != q.device:
@@ -147,7 +153,7 @@ class AttentionPlan(Replacement):
     ) -> tuple[Tensor, Tensor | None]:
         if decision is None:
             raise Declined("its first run under checkpointing was stock's")
-        found, options, ranges = self.found, decision.options, decision.structure.ranges
+        found, options, ranges = self.found, decision.options, decision.ranges(q, k)
         k, v, sinks = _safe_to_save(k), _safe_to_save(v), self._sinks(module)
         output = operation.run(options, q, k, v, ranges, sinks)
         if not self.is_sdpa and output.requires_grad and exposure.may_change(None):
