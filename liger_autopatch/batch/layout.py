@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 from torch import Tensor
@@ -33,4 +33,6 @@ class KeyRanges:
         self.first, self.end = first.int().contiguous(), end.int().contiguous()  # (batch, queries), within [0, keys]
         self.keys = keys
         self.band = band  # the same mask, if it has the form that flash attention takes
+        # Ranges that a layer makes itself have this. In a CUDA graph they are overwritten before backward.
+        self.remake: Callable[[], KeyRanges] | None = None
         self.derived: dict[Hashable, tuple[Tensor, ...]] = {}  # Kernels cache tables here for all the layers.

@@ -71,10 +71,12 @@ def whole_rows(batch: int, length: int, device: torch.device) -> Documents:
     return Documents(torch.arange(0, (batch + 1) * length, length, dtype=torch.int32, device=device), length)
 
 
-def without_mask(batch: int, queries: int, keys: int, device: torch.device) -> Structure:
+def without_mask(batch: int, queries: int, keys: int, device: torch.device) -> KeyRanges:
     first = torch.zeros((batch, queries), dtype=torch.int32, device=device)
     band = Band(whole_rows(batch, keys, device), None, None) if queries == keys else None
-    return Structure(KeyRanges(first, first + keys, keys, band), False, True)
+    ranges = KeyRanges(first, first + keys, keys, band)
+    ranges.remake = lambda: without_mask(batch, queries, keys, device)
+    return ranges
 
 
 def _true_run(allowed: Tensor) -> tuple[Tensor, Tensor, Tensor]:

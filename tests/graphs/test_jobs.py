@@ -186,11 +186,13 @@ def test_accumulation_and_an_optimizer(checkpointing):
     assert_like_eager(script, model_of(checkpointing=checkpointing), 8)
 
 
-def test_checkpointed_eager_attention_with_no_mask():
-    """Its recomputation must make its key ranges again, since other graphs have overwritten forward's."""
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_eager_attention_with_no_mask(checkpointing):
+    """Backward must make its key ranges again, since other graphs have overwritten forward's."""
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_hidden_layers": 2}
     model = ViTModel(ViTConfig(image_size=8, patch_size=2, attn_implementation="eager", **sizes)).to(DEVICE).train()
-    model.gradient_checkpointing_enable({"use_reentrant": False})
+    if checkpointing:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
     pixels = torch.randn(2, 3, 8, 8, device=DEVICE)
 
     def script(model):

@@ -124,6 +124,7 @@ def gradient_of_sinks(sinks: Tensor | None, lse: Tensor, delta: Tensor | None) -
 
 def backward(spec: Spec, saved: Saved, grad: Tensor, needs: Inputs[Need]) -> Inputs[Gradient]:
     (options, ranges, setup), ((q, k, v, sinks, seed), out, lse) = spec, saved
+    ranges = ranges if ranges.remake is None else ranges.remake()
     if ranges.band is not None and flash.serves(options, q, v):
         found = flash.backward(options.scale, ranges.band, q, k, v, out, lse, grad, bool(needs.sinks))
     else:

@@ -80,7 +80,7 @@ class _AttentionDecision(NamedTuple):
 
     def ranges(self, q: Tensor, k: Tensor) -> KeyRanges:
         """A recomputation makes an unmasked call's again. In a CUDA graph, forward's have been overwritten by then."""
-        return (self.structure or without_mask(q.shape[0], q.shape[2], k.shape[2], q.device)).ranges
+        return self.structure.ranges if self.structure else without_mask(q.shape[0], q.shape[2], k.shape[2], q.device)
 
 
 class AttentionPlan(Replacement):
