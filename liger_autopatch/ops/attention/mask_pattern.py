@@ -13,7 +13,7 @@ from liger_autopatch.batch.mask import MaskRecipe, defer
 from liger_autopatch.batch.padding import Padding
 from liger_autopatch.batch.structure import Structure, Unstructured, learn
 from liger_autopatch.core import runtime
-from liger_autopatch.core.dispatch import verify
+from liger_autopatch.core.dispatch import exposure, verify
 from liger_autopatch.core.dispatch.attempt import attempt
 from liger_autopatch.core.dispatch.patched import PatchedFunction
 from liger_autopatch.core.dispatch.plans import Pattern, Proceed, Refusal, Wrapper
@@ -68,6 +68,8 @@ class MaskPlan(Wrapper):
     def _defer(self, named: masks.Named) -> Tensor:
         if reason := dense.why_unavailable():
             raise runtime.Declined(reason)
+        if exposure.IS_IN_GRAPH.get():  # Backward reads the ranges, and a graph keeps only those that it was given.
+            raise runtime.Declined("it is built inside a replayed layer")
         request = masks.request_for(self.build, named)
         try:
             structure = learn(request, CURRENT_PADDING.get())
