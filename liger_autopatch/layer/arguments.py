@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import collections
+import functools
 import re
 from typing import NamedTuple
 
@@ -9,38 +11,40 @@ import torch
 from torch import Tensor
 
 from liger_autopatch.batch.mask import DeferredMask
+from liger_autopatch.core import _torch
 from liger_autopatch.core.runtime import PLAIN_TYPES
+from liger_autopatch.core.tracing import kv_cache
 from liger_autopatch.core.tracing.graph import Node
-from liger_autopatch.core.tracing.sandbox import cache
-from liger_autopatch.core.tracing.sandbox.library import is_atom
-from liger_autopatch.core.tracing.sandbox.proxies import Source
-from liger_autopatch.core.tracing.sandbox.recorder import Trace
-from liger_autopatch.core.tracing.sandbox.symbolic import Dim, Size
-from liger_autopatch.core.tracing.sandbox.watcher import Sandbox
-from liger_autopatch.core.tracing.sizes import Abort
-from liger_autopatch.core.trees import tensors_in
+from liger_autopatch.core.tracing.library import is_atom
+from liger_autopatch.core.tracing.proxies import GuardSource, source_of
+from liger_autopatch.core.tracing.recording import Abort
+from liger_autopatch.core.tracing.sandbox import Sandbox
+from liger_autopatch.core.tracing.sizes import Dim, Size
+from liger_autopatch.core.tracing.traces import Trace, node_of
+from liger_autopatch.core.trees import leaves_of, tensors_in
 
 
-class Layout(NamedTuple):
+class SizeGuess(NamedTuple):
     """A guess at which sizes vary. The guards check it, so a wrong one can only fail to record, or record again."""
 
-    first: int = 0  # the hidden states' batch dimension; the length follows it
-    folds_batch: bool = False  # another argument's first size is a multiple of the batch size, as [batch * heads, ...]
-    is_long: bool = False  # the stand-ins need more tokens to tell their sizes apart
+    first: int = 0  # the hidden states' batch dimension, which the length follows
+    folds_batch: bool = False  # Another argument has a shape such as [batch * heads, ...].
+    is_long: bool = False  # The stand-ins need more tokens to tell their sizes apart.
 
 
-class Arguments:
-    def __init__(self, sandbox: Sandbox, hidden: Tensor, layout: Layout) -> None:
-        self.sandbox, self.checks, self.recorder, self.layout = sandbox, sandbox.checks, sandbox.recorder, layout
+class LayerArguments:
+    def __init__(self, sandbox: Sandbox, hidden: Tensor, guess: SizeGuess) -> None:
+        self.sandbox, self.guards, self.recorder, self.guess = sandbox, sandbox.guards, sandbox.recorder, guess
         self.symbols = self.recorder.symbols
-        self.checks.require(f"args[1].ndim == {hidden.ndim}")
-        shape = self.checks.bind(f"{self.checks.bind('args[1]')}.shape")
-        dims = range(layout.first, min(layout.first + 2, hidden.ndim - 1))
+        self.guards.require(f"args[1].ndim == {hidden.ndim}")
+        shape = self.guards.bind(f"{self.guards.bind('args[1]')}.shape")
+        dims = range(guess.first, min(guess.first + 2, hidden.ndim - 1))
         self._leading = {
-            dim: self.symbols.declare(f"{shape}[{dim}]", hidden.shape[dim], layout.is_long and dim == dims[-1])
+            dim: self.symbols.declare(f"{shape}[{dim}]", hidden.shape[dim], guess.is_long and dim == dims[-1])
             for dim in dims
         }
-        self.checks.require(f"0 in {shape}", 0 in hidden.shape)
+        self.guards.require(f"0 in {shape}", 0 in hidden.shape)
+        self._is_in_shared = False
         self._broadcast: list[str] = []  # first sizes that may be 1 or the batch size
 
     def admit(self, value: object, key: int | str, label: str) -> object:
@@ -49,47 +53,67 @@ class Arguments:
         if is_atom(value) and not (isinstance(key, str) and type(value) is int):
             return self.sandbox.admit(value, expression, label)
         step = self.recorder.add_step("input", key, None, (), {})
-        if type(value) is int:  # such as `num_items_in_batch`, which is passed on and changes with every batch
-            name = self.checks.bind(expression)
-            self.checks.require(f"type({name}) is int")
+        if type(value) is int:  # A number such as `num_items_in_batch` is only passed on, and keeps changing.
+            name = self.guards.bind(expression)
+            self.guards.require(f"type({name}) is int")
             self.symbols.real[name] = value
             return Size(self.symbols, Dim(value, name), step)
         return self._admit(value, expression, label, key, step)
 
     def _admit(self, value: object, expression: str, label: str, key: int | str | None, step: Node | None) -> object:
-        checks = self.checks
+        guards = self.guards
         if is_atom(value):
             return self.sandbox.admit(value, expression, label)
-        source = Source(self.sandbox, value, checks.bind(expression), label)
-        if type(value) in PLAIN_TYPES or type(value) is DeferredMask:  # a mask may be deferred for some batches only
-            kind, plain = f"type({source.variable})", checks.constant(PLAIN_TYPES)
-            checks.require(f"{kind} in {plain} or {kind} is {checks.constant(DeferredMask)}")
+        source = GuardSource(self.sandbox, value, guards.bind(expression), label)
+        if type(value) in PLAIN_TYPES or type(value) is DeferredMask:  # Only some batches' masks are deferred.
+            kind, plain = f"type({source.variable})", guards.constant(PLAIN_TYPES)
+            guards.require(f"{kind} in {plain} or {kind} is {guards.constant(DeferredMask)}")
         else:
-            checks.require_same(f"type({source.variable})", type(value))
+            guards.require_same(f"type({source.variable})", type(value))
         if isinstance(value, Tensor):
             return self._admit_tensor(source, value, key, step)
-        if cache.is_cache(value):
-            if key is None or self.sandbox.cache_key is not None or not cache.is_dynamic(value):
-                raise cache.refusal(value)
+        if kv_cache.is_cache(value):
+            if key is None or self.sandbox.cache_key is not None or not kv_cache.is_dynamic(value):
+                raise kv_cache.refusal(value)
             self.sandbox.cache_key = key
         if type(value) in (tuple, list, dict):
 
             def admit_item(index: object, item: object, expression: str) -> object:
                 return self._admit(item, expression, label, None, self.recorder.item_step(step, index, None))
 
-            stand_in = self.sandbox.copy_container(source, admit_item)
+            stand_in = self.sandbox.copy_container(source, admit_item, is_shared=key is not None)
         elif isinstance(value, tuple) and tensors_in(value):
             raise Abort(f"{label} is a {type(value).__name__}, whose tensors cannot be watched")
         else:
             stand_in = self.sandbox.admit(value, expression, label)
+            if isinstance(value, collections.UserDict) and (proxied := source_of(stand_in)):
+                proxied.lazy["data"] = functools.partial(self._admit_shared, proxied)
         if step is not None:
             self.recorder.passed[id(stand_in)] = stand_in, step
         return stand_in
 
-    def _admit_tensor(self, source: Source, tensor: Tensor, key: int | str | None, step: Node | None) -> Tensor:
+    def _admit_shared(self, source: GuardSource) -> object:
+        """A `UserDict`'s items are guarded only once the layer uses it, so that the other layers share one plan."""
+        assert isinstance(source.value, collections.UserDict)
+        data = GuardSource(self.sandbox, source.value.data, self.guards.bind(f"{source.variable}.data"), source.label)
+        self.guards.require(f"type({data.variable}) is dict")
+
+        def admit_item(_key: object, item: object, expression: str) -> object:
+            return self._admit(item, expression, source.label, None, None)
+
+        self._is_in_shared = True
+        with _torch.disable_torch_function():
+            copy = self.sandbox.copy_container(data, admit_item, is_shared=True)
+        self._is_in_shared = False
+        shared = self.sandbox.shared
+        shared.label = f"{source.label} or reads from it"
+        shared.nodes += filter(None, map(node_of, leaves_of(copy)))
+        return copy
+
+    def _admit_tensor(self, source: GuardSource, tensor: Tensor, key: int | str | None, step: Node | None) -> Tensor:
         self.sandbox.require_plain(source, tensor)
-        shape = self.checks.bind(f"{source.variable}.shape")
-        self.checks.require(f"len({shape}) == {tensor.ndim}")
+        shape = self.guards.bind(f"{source.variable}.shape")
+        self.guards.require(f"len({shape}) == {tensor.ndim}")
         dims = tuple(self._admit_size(tensor, dim, f"{shape}[{dim}]", key == 1) for dim in range(tensor.ndim))
         zeros = torch.zeros([dim.size for dim in dims], dtype=tensor.dtype, device=tensor.device)
         node = self.recorder.add_node("input", key, zeros, (), {})
@@ -100,18 +124,18 @@ class Arguments:
     def _admit_size(self, tensor: Tensor, dim: int, expression: str, is_hidden: bool) -> Dim:
         symbols, real = self.symbols, tensor.shape[dim]
         if not is_hidden and (length := self._length_before(tensor, dim)):
-            self.checks.require_size(f"{expression} == {length} + 1")
+            self.guards.require_size(f"{expression} == {length} + 1")
             return Dim(symbols.primes[length] + 1, f"({length} + 1)")
         name = self._leading.get(dim) if is_hidden else self._symbol_for(tensor, dim, expression)
         if name is None:
-            self.checks.require_size(f"{expression} == {real}")
+            self.guards.require_size(f"{expression} == {real}")
             return Dim.constant(real)
         factor = real // symbols.real[name] if real else 1
-        if not is_hidden and (dim, real) == (0, 1) and name == self._leading.get(self.layout.first):
+        if not is_hidden and (dim, real) == (0, 1) and name == self._leading.get(self.guess.first):
             self._broadcast.append(f"{expression} == {name}")
-            self.checks.require_size(f"{expression} in (1, {name})")
+            self.guards.require_size(f"{expression} in (1, {name})")
         elif not is_hidden:
-            self.checks.require_size(f"{expression} == {name}" + f" * {factor}" * (factor != 1))
+            self.guards.require_size(f"{expression} == {name}" + f" * {factor}" * (factor != 1))
         return symbols.product(symbols.primes[name] * factor)
 
     def _length_before(self, tensor: Tensor, dim: int) -> str | None:
@@ -129,21 +153,23 @@ class Arguments:
         batch, length = names[0], names[-1]
         if dim == 0 and tensor.ndim > 1 and size == real[batch]:
             return batch
+        if self._is_in_shared and dim != tensor.ndim - 2:  # Keys and values are [batch, heads, length, width].
+            return None
         # The last size of a (length, width) or (batch, length, width) table is a width, even if it equals the length.
         is_last_of_table = is_data and tensor.ndim in (2, 3) and dim == tensor.ndim - 1
         is_width = is_last_of_table and real[length] > 1 and tensor.shape[dim - 1] == real[length]
         is_head = size == 1 and (tensor.ndim, dim) == (4, 1)
         if size == real[length] and not is_width and not is_head:
             return length
-        if dim == 0 and self.layout.folds_batch and size > 1 and size % real[batch] == 0:
+        if dim == 0 and self.guess.folds_batch and size > 1 and size % real[batch] == 0:
             return batch
-        if tensor.ndim == 1 and not is_data:  # such as the starts of packed documents
+        if tensor.ndim == 1 and not is_data:  # An example is the starts of packed documents.
             return self.symbols.declare(expression, size)
         return None
 
     def finish(self) -> None:
         """A size of 1 that was taken for the batch size must really be it, if the code compared batch sizes."""
-        batch = self._leading.get(self.layout.first)
+        batch = self._leading.get(self.guess.first)
         if batch and any(re.search(rf"\b{batch}\b", condition) for condition in self.symbols.compared):
             for condition in self._broadcast:
-                self.checks.require(condition)
+                self.guards.require(condition)

@@ -21,8 +21,8 @@ from liger_autopatch.core.dispatch.health import Health
 from liger_autopatch.core.dispatch.patched import PATCHED, PatchedFunction
 from liger_autopatch.core.dispatch.scope import Args, Scope, require_launchable
 from liger_autopatch.core.tracing.graph import Node, Path
-from liger_autopatch.core.tracing.probe import Call, Recording
-from liger_autopatch.core.tracing.stand_in import follow
+from liger_autopatch.core.tracing.modules import follow
+from liger_autopatch.core.tracing.recording import FunctionCall, Recording
 from liger_autopatch.ops.embedding.operation import gradient_sink
 from liger_autopatch.ops.norm.pattern import NormPlan, is_norm
 from liger_autopatch.ops.rope import norm_rope as norm_rotary
@@ -48,7 +48,7 @@ class HeadNorms(NamedTuple):
     calls: list[list[HeadNorm]]  # for each call of the rotation, the norm before each tensor that it rotates
 
 
-def _norm_before(recording: Recording, layer: nn.Module, rope: Call, node: Node) -> HeadNorm | None:
+def _norm_before(recording: Recording, layer: nn.Module, rope: FunctionCall, node: Node) -> HeadNorm | None:
     """The norm whose result reaches the rotation as `node`, and is read nowhere else."""
     if not all(user in rope.nodes for user in recording.users(node)):
         return None
@@ -71,7 +71,7 @@ def _takes_only_positionals(patched: PatchedFunction) -> bool:
     return not (patched.is_method or code.co_kwonlyargcount or code.co_flags & inspect.CO_VARKEYWORDS)
 
 
-def _norms_before(recording: Recording, layer: nn.Module, rope: Call) -> list[HeadNorm]:
+def _norms_before(recording: Recording, layer: nn.Module, rope: FunctionCall) -> list[HeadNorm]:
     """Of queries and keys, or of the one tensor that a call takes. Empty unless each has its norm."""
     count = 2 if rope.result is None else 1
     rotated, others = rope.arguments[:count], rope.arguments[count:]

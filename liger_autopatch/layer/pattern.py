@@ -16,7 +16,7 @@ from liger_autopatch.core.dispatch.plans import Pattern
 from liger_autopatch.core.dispatch.scope import Args, Kwargs
 from liger_autopatch.core.runtime import Unsupported, require_eager
 from .plan import LayerPlan, LayerPlans, NoPlan, is_layer
-from .program import PlannedLayer, Program, returns_what_it_reads
+from .program import LayerProgram, PlannedLayer, returns_what_it_reads
 from .residual import could_be_pre_norm
 
 _AS_IT_IS = contextlib.nullcontext()
@@ -26,7 +26,7 @@ class LayerFinder:
     def __init__(self, patched: PatchedFunction, pattern: Pattern) -> None:
         self.patched, self.pattern = patched, pattern
         self.plans, self.entry = LayerPlans(patched.stock), reporting.layer_entry(patched.module, patched.name)
-        self._programs: dict[LayerPlan, Program | None] = {}
+        self._programs: dict[LayerPlan, LayerProgram | None] = {}
         self._layers: dict[tuple[int, LayerPlan], PlannedLayer] = {}  # by the layer's id
 
     def __len__(self) -> int:
@@ -50,7 +50,7 @@ class LayerFinder:
         layer = args[0]
         if plan not in self._programs:
             is_usable, is_pre_norm = not returns_what_it_reads(plan.recording), could_be_pre_norm(self.patched, layer)
-            self._programs[plan] = Program(self.patched, plan, args, is_pre_norm) if is_usable else None
+            self._programs[plan] = LayerProgram(self.patched, plan, args, is_pre_norm) if is_usable else None
         program, key = self._programs[plan], (id(layer), plan)
         if program is None:
             return None

@@ -14,11 +14,11 @@ from torch.overrides import TorchFunctionMode
 from liger_autopatch import reporting
 from liger_autopatch.core import _torch
 from liger_autopatch.core.tracing.graph import Node
-from liger_autopatch.core.tracing.probe import Recording
-from liger_autopatch.core.tracing.sandbox.checks import Check
-from liger_autopatch.core.tracing.sandbox.library import has_base
+from liger_autopatch.core.tracing.guards import GuardFunction
+from liger_autopatch.core.tracing.library import has_base
+from liger_autopatch.core.tracing.recording import Recording
 from .record import record_layer
-from .steps import Run, Steps
+from .steps import CompiledSteps, StepRun
 
 MOST_RECORDINGS = 256  # for one forward; layers that read their own index need one each
 MOST_RECORDINGS_OF_A_LAYER = 32
@@ -32,24 +32,24 @@ class NoPlan:
 
 
 class LayerPlan:
-    def __init__(self, recording: Recording, steps: Steps | None) -> None:
+    def __init__(self, recording: Recording, steps: CompiledSteps | None) -> None:
         self.recording = recording  # every operation; `node.owner` is the path of the descendant that ran it
         self.steps: list[Node] | None = steps.nodes if steps else None  # the layer's own forward only
         self.output: object = steps.output if steps else None  # steps, in the shape of the result
         self._steps = steps
 
-    def start(self, args: Sequence[object], kwargs: Mapping[str, object]) -> Run:
+    def start(self, args: Sequence[object], kwargs: Mapping[str, object]) -> StepRun:
         """Begin a call for which `LayerPlans.find` has just given this plan."""
         if self._steps is None:
             raise ValueError("this plan has no steps: call the layer's forward instead")
-        return Run(self._steps, args, kwargs)
+        return StepRun(self._steps, args, kwargs)
 
 
 class KeepsPlans(TorchFunctionMode):
     """A mode of this package's own, under which a layer computes what its plan says."""
 
 
-_Entry = tuple[Check, LayerPlan | NoPlan]
+_Entry = tuple[GuardFunction, LayerPlan | NoPlan]
 _NO_HIDDEN_STATES = NoPlan("its first argument is not a tensor of hidden states")
 _CAPTURING = NoPlan("its first call came while a CUDA graph was being captured")
 _CHANGING = NoPlan("its settings or arguments keep changing")

@@ -26,21 +26,19 @@ from liger_autopatch.core.dispatch.scope import Args, Callee, CallPosition, Kwar
 from liger_autopatch.core.selection import Kernels, selection
 from liger_autopatch.core.tracing import graph
 from liger_autopatch.core.tracing.graph import Node, Path
-from liger_autopatch.core.tracing.probe import Recording
-from liger_autopatch.core.tracing.stand_in import follow
+from liger_autopatch.core.tracing.modules import follow
+from liger_autopatch.core.tracing.recording import Recording
 from liger_autopatch.core.trees import leaves_of
 from .head_norms import HeadNormsCall, find_head_norms
 from .plan import LayerPlan
 from .residual import Fused, StreamNorm, add_and_norm, is_plain_stream, norms_on_the_stream
-
-_VIEWS = graph.SELECTING | graph.ARRANGING | {"cast", "permute"}
 
 
 def returns_what_it_reads(recording: Recording) -> bool:
     """Whether the caller gets a tensor, or a view of one, that the layer has gone on to compute with."""
     returned = [leaf for leaf in leaves_of(recording.output) if isinstance(leaf, Node)]
     for node in returned:
-        returned += [source for source in node.inputs[:1] if node.op in _VIEWS and source not in returned]
+        returned += [source for source in node.inputs[:1] if node.op in graph.VIEWS and source not in returned]
     made = [node for node in returned if node.op != "input"]
     return any(source in made for node in recording.nodes if node not in returned for source in node.inputs)
 
@@ -77,7 +75,7 @@ def _positions(recording: Recording) -> dict[Path, CallPosition]:
     }
 
 
-class Program:
+class LayerProgram:
     """What one plan allows, in every layer that has it."""
 
     def __init__(self, patched: PatchedFunction, plan: LayerPlan, args: Args, is_pre_norm: bool) -> None:
@@ -91,7 +89,8 @@ class Program:
         if norms:
             self.health.entry.formula = f"residual add with {', '.join(norm.name for norm in norms)}"
         self.head_norms = find_head_norms(recording, layer)
-        self.edits_in_place = any(node.is_in_place for node in recording.nodes)
+        # The script can edit a shared tensor before backward, just as the layer could.
+        self.edits_in_place = recording.written is not None or any(node.is_in_place for node in recording.nodes)
         # What is called twice may be given other arguments the second time, and so decide otherwise.
         called = [(PATCHED[call.function], call.owner) for call in recording.calls if call.function in PATCHED]
         counts = collections.Counter((patched, owner if patched.is_method else None) for patched, owner in called)
@@ -116,7 +115,7 @@ class PlannedLayer(Replacement):
 
     opens_scope = True
 
-    def __init__(self, program: Program, args: Args, kwargs: Kwargs) -> None:
+    def __init__(self, program: LayerProgram, args: Args, kwargs: Kwargs) -> None:
         self.program, self.version, layer = program, selection.version, args[0]
         self.includes = ("residual_norm",) if program.norms_by_input else ()
         callees = [(patched, None if path is None else follow(layer, path)) for patched, path in program.called_once]

@@ -16,7 +16,7 @@ from liger_autopatch.core.dispatch.health import Health
 from liger_autopatch.core.dispatch.patched import PatchedFunction
 from liger_autopatch.core.dispatch.scope import require_launchable, running
 from liger_autopatch.core.tracing.graph import Node
-from liger_autopatch.core.tracing.probe import output_width
+from liger_autopatch.core.tracing.modules import output_width
 from liger_autopatch.ops.linear.children import LATEST_NORM, Normed, linear_children
 from liger_autopatch.ops.linear.operation import NormSource
 from liger_autopatch.ops.norm import residual as residual_norm

@@ -21,7 +21,9 @@ from liger_autopatch.core.dispatch.plans import Pattern, Proceed, Wrapper
 from liger_autopatch.core.dispatch.scope import Args, Kwargs, Scope, require_launchable, running
 from liger_autopatch.core.runtime import Declined
 from liger_autopatch.core.tracing.graph import Node
-from liger_autopatch.core.tracing.probe import Probe, Recording, output_width
+from liger_autopatch.core.tracing.modules import output_width
+from liger_autopatch.core.tracing.probe import Probe, broadcast_rows
+from liger_autopatch.core.tracing.recording import Recording
 from liger_autopatch.integrations.peft import has_lora
 from liger_autopatch.ops.linear.children import count_adapters, have_dropout, linear_children, project, require_linears
 from liger_autopatch.ops.mlp.pattern import could_be_mlp, is_named_mlp
@@ -103,7 +105,7 @@ class SharedInputPattern(Pattern):
         return tuple(args[0]._modules), args[0].training, *[value is None for value in args]
 
     def recognise(self, patched: PatchedFunction, probe: Probe) -> SharedInputPlan | None:
-        recording = probe.record(same_rows=False, partial=True)
+        recording = probe.record(broadcast_rows, partial=True)
         # Attention's one packed projection of its input still gains, by not saving a norm's output.
         packed_input = None if could_be_mlp(patched, probe.module) else recording.inputs.get(1)
         groups = [

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 
 from liger_autopatch.core.tracing.graph import Node
-from liger_autopatch.core.tracing.sandbox.recorder import map_scalars
-from liger_autopatch.core.tracing.stand_in import follow
+from liger_autopatch.core.tracing.modules import follow
+from liger_autopatch.core.tracing.traces import map_scalars
 
 Known = dict[Node, object]
 _WITHOUT_EFFECT = ("input", "parameter", "item", "size")
@@ -19,7 +19,7 @@ def nodes_in(value: object) -> list[Node]:
     return found
 
 
-class Steps:
+class CompiledSteps:
     """The steps in order, each compiled into a function that computes it and drops what is no longer needed."""
 
     def __init__(self, nodes: list[Node], output: object) -> None:
@@ -67,12 +67,12 @@ class Steps:
         return f"{function}({', '.join([*map(self._spell, node.args), *named])})"
 
 
-class Run:
+class StepRun:
     """One call. Give `step` every step in order, and then take `result`."""
 
     __slots__ = ("_layer", "_steps", "known")
 
-    def __init__(self, steps: Steps, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
+    def __init__(self, steps: CompiledSteps, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
         self._steps, self._layer = steps, args[0]
         self.known: Known = {
             node: kwargs[node.target] if type(node.target) is str else args[node.target] for node in steps.inputs

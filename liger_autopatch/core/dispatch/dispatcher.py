@@ -7,12 +7,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from liger_autopatch import reporting
 from liger_autopatch.core import _torch
 from liger_autopatch.core.selection import NOTHING, Kernels, selection
-from liger_autopatch.core.tracing.probe import probing
 from liger_autopatch.reporting import announcing
 from . import checking
 from .cache import MOST_PLANS, PlanCache
@@ -65,7 +64,7 @@ class Dispatcher:
         callee = patched, id(module)
         override = running.after_body.get(patched) if outer is OUTSIDE else outer.overrides.get(callee)
 
-        if (override is None and self._is_idle(module, outer)) or self._is_traced(args):
+        if (override is None and self._is_idle(module, outer)) or self._is_traced():
             return patched.stock(*args, **kwargs)
 
         result = None if override is None or checking.is_on() else override.result_for(args, kwargs)
@@ -86,12 +85,9 @@ class Dispatcher:
             return False
         return site.is_torch or selection.for_call(site, module, outer.kernels) is outer.kernels
 
-    def _is_traced(self, args: Args) -> bool:
-        """A probe and dynamo must each see the stock code."""
-        recorder = probing.recorder
-        if recorder is not None and not self.patched.is_method:
-            recorder.add("function", self.patched, None, [x for x in args if isinstance(x, Tensor)])
-        return recorder is not None or bool(_torch.dynamo_callback())
+    def _is_traced(self) -> bool:
+        """Dynamo must see the stock code."""
+        return bool(_torch.dynamo_callback())
 
     def _route(self, outer: Scope, callee: Callee, args: Args, kwargs: Kwargs) -> Route | None:
         is_checking = checking.is_on()

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import dis
 from collections.abc import Callable
 
 from torch import Tensor
 
 from liger_autopatch.core.tracing import graph
+from liger_autopatch.core.tracing.bytecode import has_handlers
 from liger_autopatch.core.tracing.graph import Mismatch, Node
-from liger_autopatch.core.tracing.probe import Recording
-from liger_autopatch.core.tracing.stand_in import follow
+from liger_autopatch.core.tracing.modules import follow
+from liger_autopatch.core.tracing.recording import Recording
 from liger_autopatch.core.trees import map_leaves
 from . import selective
 from .patched import PatchedFunction
@@ -19,9 +19,7 @@ from .scope import Args, Kwargs
 
 def require_rerunnable(patched: PatchedFunction, recording: Recording) -> None:
     """A recording holds operations and calls, but no context manager or exception handler around them."""
-    handlers = ("WITH_EXCEPT_START", "POP_EXCEPT")
-    is_guarded = any(step.opname in handlers for step in dis.get_instructions(patched.stock))
-    if is_guarded or recording.changes_autocast:
+    if has_handlers(patched.stock.__code__) or recording.changes_autocast:
         raise Mismatch("part of it runs inside a `with` or `try` block")
 
 
@@ -43,7 +41,7 @@ class Rerun:
         return graph.evaluate(node, self.known, self._compute)
 
     def finish(self, at: Node | None = None, then: Callable[[], None] | None = None) -> object:
-        """The result. Children and dropouts run in stock's order; `then` runs where node `at` stands in it."""
+        """Computes the result. Children and dropouts run in stock's order, and `then` runs at the place of `at`."""
         for node in self.recording.nodes:
             if node is at and then is not None:
                 then()

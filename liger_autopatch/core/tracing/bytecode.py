@@ -1,4 +1,4 @@
-"""What a function's bytecode names outside itself, that of its inner functions and comprehensions included."""
+"""What a function's bytecode names and contains, including that of its inner functions and comprehensions."""
 
 from __future__ import annotations
 
@@ -9,45 +9,29 @@ from typing import NamedTuple
 
 
 class Uses(NamedTuple):
-    codes: tuple[types.CodeType, ...]
-    names: tuple[str, ...]  # of globals and attributes, and strings that `getattr` could be given
-    chains: tuple[tuple[str, ...], ...]  # a global or enclosing variable, then each attribute read straight from it
-    imports: tuple[str, ...]
-    sets_variable: bool  # a global or enclosing one
-    sets_attribute: bool  # of any object
+    names: tuple[str, ...]  # globals, attributes, and strings that `getattr` could be given
+    chains: tuple[tuple[str, ...], ...]  # a global, then each attribute read straight from it
 
 
 @functools.lru_cache(maxsize=1024)
-def uses_of(code: types.CodeType, enclosing: tuple[str, ...]) -> Uses:
-    """`enclosing` are the free variables that outlive a call of the outermost function."""
-    inner = [
-        uses_of(constant, tuple(name for name in constant.co_freevars if name in enclosing))
-        for constant in code.co_consts
-        if isinstance(constant, types.CodeType)
-    ]
-    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+def uses_of(code: types.CodeType) -> Uses:
+    inner = [uses_of(constant) for constant in code.co_consts if isinstance(constant, types.CodeType)]
     chains: list[tuple[str, ...]] = []
-    in_chain = sets_variable = False
-    for step in steps:
-        is_outside = step.opname.endswith("_GLOBAL") or (step.opname.endswith("_DEREF") and step.argval in enclosing)
+    in_chain = False
+    for step in (step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"):
         if in_chain and step.opname in ("LOAD_ATTR", "LOAD_METHOD") and not step.is_jump_target:
             chains[-1] += (step.argval,)
-        elif in_chain := is_outside and step.opname.startswith("LOAD"):
+        elif in_chain := step.opname == "LOAD_GLOBAL":
             chains.append((step.argval,))
-        else:
-            sets_variable |= is_outside
     strings = [constant for constant in code.co_consts if isinstance(constant, str) and constant.isidentifier()]
-    own = Uses(
-        (code,),
-        (*code.co_names, *strings),
-        tuple(chains),
-        tuple(step.argval for step in steps if step.opname == "IMPORT_NAME"),
-        sets_variable,
-        any(step.opname in ("STORE_ATTR", "DELETE_ATTR") for step in steps) or "setattr" in code.co_names,
-    )
-    codes, names, paths, imports, variables, attributes = zip(own, *inner, strict=True)
-    return Uses(_joined(codes), _joined(names), _joined(paths), _joined(imports), any(variables), any(attributes))
+    names = [*code.co_names, *strings, *(name for uses in inner for name in uses.names)]
+    chains += [chain for uses in inner for chain in uses.chains]
+    return Uses(tuple(dict.fromkeys(names)), tuple(dict.fromkeys(chains)))
 
 
-def _joined(parts: tuple[tuple, ...]) -> tuple:
-    return tuple(dict.fromkeys(item for part in parts for item in part))
+@functools.lru_cache(maxsize=1024)
+def has_handlers(code: types.CodeType) -> bool:
+    """Whether the code has a `with` or `try` block."""
+    handlers = ("WITH_EXCEPT_START", "POP_EXCEPT", "SETUP_FINALLY")
+    inner = (constant for constant in code.co_consts if isinstance(constant, types.CodeType))
+    return any(step.opname in handlers for step in dis.get_instructions(code)) or any(map(has_handlers, inner))

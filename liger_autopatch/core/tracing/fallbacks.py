@@ -1,6 +1,6 @@
-"""transformers' choice between an optional package's kernel and a PyTorch function of its own, its fallback.
+"""transformers' "choosers": wrappers that call an optional package's kernel, or else a PyTorch fallback.
 
-The chooser drops the keywords that the fallback does not name, and from 5.27 it raises on documents' boundaries.
+A chooser drops the keywords that its fallback does not name. From 5.27 it raises if it is given document boundaries.
 """
 
 from __future__ import annotations
@@ -11,16 +11,16 @@ import types
 from torch import nn
 
 from liger_autopatch.batch.layout import DOCUMENTS
-from .trusted import closure_of, home
+from .library import closure_of, home
 
 CHOOSER_MODULE = "transformers.integrations.hub_kernels"
 IMPLEMENTATION = "implementation"  # the chooser's variable for what it calls
 RUNNING_LENGTHS = ("cu_seqlens", "cu_seq_lens_q")
-BOUNDARIES = (DOCUMENTS, "seq_idx", *RUNNING_LENGTHS)  # the first two number each token's document
+BOUNDARIES = (DOCUMENTS, "seq_idx", *RUNNING_LENGTHS)  # The first two give each token's document number.
 
 
 def fallback_of(function: object) -> types.FunctionType | None:
-    """None if `function` is no chooser."""
+    """The chooser's fallback, or None if `function` is not a chooser."""
     if not isinstance(function, types.FunctionType) or home(function) != CHOOSER_MODULE:
         return None
     cells = closure_of(function)
@@ -44,7 +44,7 @@ def choosers_in(file: dict[str, object]) -> list[types.FunctionType]:
 
 
 def fallbacks_beside(fallback: types.FunctionType) -> list[types.FunctionType]:
-    """All those of its file."""
+    """All the fallbacks in the same file."""
     return list(filter(None, map(fallback_of, choosers_in(fallback.__globals__))))
 
 

@@ -16,7 +16,7 @@ Args = tuple[Any, ...]  # the positional arguments of a call in the model's code
 Kwargs = dict[str, Any]
 Path = tuple[str, ...]  # the names that lead from a module to a descendant, a parameter or a buffer
 
-# Smooth everywhere, so two formulas made of these that agree at random points in fp64 are the same formula.
+# These are smooth, so two formulas made of these that agree at random points in fp64 are the same formula.
 SMOOTH = frozenset("add sub mul div neg pow square sqrt rsqrt reciprocal exp tanh sigmoid erf silu gelu cast".split())
 REDUCING = frozenset("mean sum var rms_norm layer_norm".split())
 SELECTING = frozenset("getitem item chunk split unbind narrow view reshape flatten unflatten contiguous clone".split())
@@ -24,7 +24,8 @@ ARRANGING = frozenset("cat stack transpose unsqueeze squeeze expand repeat repea
 COMPLEX = frozenset({"view_as_complex", "view_as_real"})
 KINKED = frozenset({"relu", "clamp", "clamp_max", "clamp_min"})
 KNOWN = SMOOTH | REDUCING | SELECTING | ARRANGING | COMPLEX | KINKED | {"dropout"}
-TOLERANCE = 1e-9  # far below fp32's resolution; it admits constants written to ten digits
+VIEWS = SELECTING | ARRANGING | {"cast", "permute"}  # These may return their input's memory.
+TOLERANCE = 1e-9  # This is far below fp32's resolution, but admits constants written to ten digits.
 
 
 class Mismatch(Exception):
@@ -33,15 +34,15 @@ class Mismatch(Exception):
 
 @dataclass(eq=False)
 class Node:
-    """A tensor, or a tuple of them. Besides KNOWN, `op` is input, parameter, call (of a child) or function."""
+    """A tensor, or a tuple of them. `op` is a torch operation's name, "input", "parameter" or "call" (of a child)."""
 
     op: str
-    target: Any  # the torch function; an input's position; the path to a parameter or child; a patched function
-    value: Any  # as recorded
+    target: Any  # the torch function; an input's position; or the path to a parameter or child
+    value: Any  # meta tensors with the recorded shapes and dtypes
     args: Args = ()
     kwargs: Kwargs = field(default_factory=dict)
-    sized: bool = False  # its arguments hold the probe's batch shape, so it cannot be run on other data
-    owner: Path = ()  # in the recording of a whole layer, the descendant that ran it
+    sized: bool = False  # Its arguments hold the stand-ins' batch sizes, so it cannot run on other data.
+    owner: Path = ()  # the submodule that ran it, in the recording of a layer
 
     def leaves(self) -> list[Any]:
         return leaves_of((self.args, self.kwargs))
@@ -56,7 +57,7 @@ class Node:
 
     @functools.cached_property
     def is_method_call(self) -> bool:
-        """One node, then constants: the usual form, which `evaluate` need not take apart."""
+        """Whether its arguments are one node and then constants, which `evaluate` has a fast path for."""
         return bool(self.args) and not self.kwargs and self.inputs == [self.args[0]]
 
     def argument(self, position: int, name: str, default: object = None) -> Any:
@@ -110,14 +111,14 @@ def evaluate(node: Node, known: dict[Node, Any], compute: Callable[[Node, Args, 
 
 
 def exactly(node: Node, args: Args, kwargs: Kwargs) -> object:
-    """For `evaluate`: the formula without its roundings."""
+    """Makes `evaluate` skip all casts, and so compute the formula without rounding."""
     if node.op == "cast":
         return args[0]
     return node.target(*args, **{name: value for name, value in kwargs.items() if name != "dtype"})
 
 
 def as_recorded(node: Node, args: Args, kwargs: Kwargs) -> object:
-    """For `evaluate`: with its roundings, on the CPU."""
+    """Makes `evaluate` round each result to its recorded dtype, on the CPU."""
     result = args[0] if node.op == "cast" else node.target(*args, **kwargs)
     return result.to(node.value.dtype) if isinstance(result, Tensor) else result
 

@@ -1,28 +1,106 @@
-"""Everything that a probe read, as one function of the module: equal results mean that the code would do the same."""
+"""Guards: conditions under which a recording stays valid, compiled into one function of `args` and `kwargs`."""
 
 from __future__ import annotations
 
-import enum
 import functools
 import keyword
+import numbers
+import re
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from liger_autopatch.core._torch import is_unhooked
+from .library import PLAIN
 
-PLAIN = (bool, int, float, str, type(None), torch.dtype, torch.device, enum.Enum, type, types.EllipsisType)
-FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType, functools.partial)
+GuardFunction = Callable[[Sequence[object], Mapping[str, object]], bool]
+_COMPARED_BY_VALUE = (numbers.Number, str, bytes, range, torch.device)
+_FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType, functools.partial)
 _ATOMS = frozenset({bool, int, float, str, type(None)})
+_SOURCE = """
+def check(args, kwargs):
+    try:
+{body}
+        return True
+    except Exception:
+        return False
+"""
+
+
+class Guards:
+    """Guards run in the order in which the code read its state, so each may rely on those before it."""
+
+    def __init__(self) -> None:
+        self._lines: dict[str, None] = {}
+        self._sizes: set[str] = set()
+        self._variables: dict[str, str] = {}
+        self._optional: dict[str, str] = {}  # assignments that are dropped if no guard uses their variable
+        self._constants: dict[str, object] = {}
+
+    def constant(self, value: object) -> str:
+        """A name for this very object, which the compiled function keeps alive."""
+        self._constants[name := f"c{id(value)}"] = value
+        return name
+
+    def provide(self, names: Mapping[str, object]) -> None:
+        self._constants.update(names)
+
+    def bind(self, expression: str) -> str:
+        """A variable for the expression, so that it is evaluated once."""
+        if expression.isidentifier():
+            return expression
+        if expression not in self._variables:
+            self._variables[expression] = name = f"v{len(self._variables)}"
+            self._lines[f"{name} = {expression}"] = None
+        return self._variables[expression]
+
+    def bind_if_used(self, expression: str) -> str:
+        """Like `bind`, for an expression that is no guard by itself, and so need not always be evaluated."""
+        name = f"s{len(self._optional)}"
+        self._optional[name] = line = f"{name} = {expression}"
+        self._lines[line] = None
+        return name
+
+    def require(self, condition: str, outcome: bool = True) -> bool:
+        """Guard that the condition has this outcome, and return the outcome."""
+        self._lines[f"if {'not ' * outcome}({condition}): return False"] = None
+        return outcome
+
+    def require_size(self, condition: str) -> None:
+        """Guard a tensor's shape. A cached refusal leaves these guards out if no size can have caused it."""
+        self._sizes.add(f"if not ({condition}): return False")
+        self.require(condition)
+
+    def require_same(self, expression: str, value: object) -> None:
+        """Guard that the expression gives this object, or an equal number or string of the same type."""
+        name = self.constant(value)
+        if isinstance(value, _COMPARED_BY_VALUE) and type(value) is not bool:
+            self.require(f"(x := {expression}) is {name} or type(x) is {self.constant(type(value))} and x == {name}")
+        elif expression != name:
+            self.require(f"{expression} is {name}")
+
+    def compile(self, with_sizes: bool = True) -> GuardFunction:
+        """A guard that raises, as on a deleted attribute, has failed."""
+        lines = [line for line in self._lines if with_sizes or line not in self._sizes]
+        mentions = re.findall(r"\bs\d+\b", "\n".join(lines))
+        unused = {line for name, line in self._optional.items() if mentions.count(name) == 1}
+        body = "".join(f"        {line}\n" for line in lines if line not in unused)
+        scope: dict = dict(self._constants)
+        exec(compile(_SOURCE.format(body=body), "<guards of a recording>", "exec"), scope)
+        return scope.pop("check")
+
+
+def attribute(expression: str, name: str) -> str:
+    usable = name.isidentifier() and not keyword.iskeyword(name)
+    return f"{expression}.{name}" if usable else f"getattr({expression}, {name!r})"
 
 
 def summarise(value: Any) -> object:
-    """What a probe could have learnt from a value, short of reading an object's attributes."""
+    """A hashable summary of an argument, for a pattern's signature. Most objects count only by their type."""
     kind = type(value)
-    if kind in _ATOMS:  # this runs in every guard, so the usual cases come first and avoid `isinstance`
+    if kind in _ATOMS:  # This runs on every call, so the usual cases come first and avoid `isinstance`.
         return value
     if kind is nn.Parameter or isinstance(value, Tensor):
         return value.dtype, value.shape
@@ -36,40 +114,4 @@ def summarise(value: Any) -> object:
         return value
     if isinstance(value, types.MethodType):
         return value.__func__
-    return value if isinstance(value, FUNCTIONS) else type(value)
-
-
-def parameter(module: nn.Module, name: str) -> Any:
-    """`getattr`, without the failed lookup by which `nn.Module` finds a parameter."""
-    own = module._parameters
-    return own[name] if name in own and name not in module.__dict__ else getattr(module, name)
-
-
-def attribute(expression: str, name: str) -> str:
-    usable = name.isidentifier() and not keyword.iskeyword(name)
-    return f"{expression}.{name}" if usable else f"getattr({expression}, {name!r})"
-
-
-class Guards:
-    """Python expressions over the module, `m`."""
-
-    def __init__(self) -> None:
-        self.expressions: dict[str, None] = {}
-        self._names: dict[str, Any] = {"summarise": summarise, "is_unhooked": is_unhooked, "parameter": parameter}
-
-    def add(self, expression: str) -> None:
-        self.expressions[expression] = None
-
-    def add_value(self, expression: str, value: object) -> None:
-        simple = isinstance(value, PLAIN) and value is not None
-        self.add(expression if simple else f"summarise({expression})")
-
-    def add_global(self, scope: dict[str, object], name: str) -> None:
-        self.add(f"{self._name(scope)}[{name!r}]")
-
-    def _name(self, value: object) -> str:
-        self._names[name := f"o{id(value)}"] = value
-        return name
-
-    def compile(self) -> Callable[[object], tuple[object, ...]]:
-        return eval(f"lambda m: ({''.join(f'{expression}, ' for expression in self.expressions)})", self._names)
+    return value if isinstance(value, _FUNCTIONS) else type(value)

@@ -1,213 +1,182 @@
-"""Runs a function on tiny stand-ins for its arguments and gives back the recording."""
+"""Records one call of a module or function for a pattern.
+
+The pattern's signature covers the call's arguments. The probe collects guards for all else that the code reads.
+"""
 
 from __future__ import annotations
 
-import contextlib
-import threading
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
 from liger_autopatch import reporting
-from liger_autopatch.core.runtime import matmul_dtype
-from liger_autopatch.core.trees import leaves_of, map_leaves
-from .graph import Kwargs, Mismatch, Node, Path
-from .guards import PLAIN
-from .outside import Reads
+from liger_autopatch.core.trees import leaves_of, map_leaves, tensors_in
+from .calls import GuardingSandbox
+from .graph import KNOWN, Kwargs, Mismatch, Node
+from .guards import Guards
+from .library import PLAIN, is_atom
+from .limits import PatternLimits
+from .modules import output_width, weight_sizes
+from .proxies import GuardSource
 from .recorder import Recorder
-from .sizes import Abort
-from .stand_in import ChildResult, Doubles
-
-T = TypeVar("T")
-
-
-class _Probing(threading.local):
-    recorder: Recorder | None = None
+from .recording import Abort, Recording
+from .sandbox import Sandbox
+from .session import Session, Stopped
+from .sizes import Dim
+from .traces import Trace, map_scalars, node_of
 
 
-probing = _Probing()
+class Varying(NamedTuple):
+    """A size that changes with the batch. Sizes with the same key are equal among the stand-ins."""
+
+    key: Hashable
 
 
-class Call(NamedTuple):
-    """A call of a Python function, in the recording of a whole layer."""
-
-    function: object
-    owner: Path  # the descendant in which it ran
-    arguments: list[Node | None]  # the positional ones; None for what is not a tensor
-    nodes: list[Node]  # that it computed
-    result: Node | None
+# From a tensor and its position among the arguments, if it has one, this gives the shape of its stand-in.
+ShapeRule: TypeAlias = Callable[[Tensor, int | None], Sequence[int | Varying]]
+_MOST_SYMBOLS = 3  # Each is a prime, so more of them in one tensor would make its stand-in large.
 
 
-class Store(NamedTuple):
-    """A layer's write to its KV cache."""
-
-    place: Path | int  # the layer's index in the cache, or the attribute that holds it
-    values: list[Node]  # the keys and the values
-
-
-@dataclass
-class Recording:
-    nodes: list[Node]
-    inputs: dict[int, Node]  # by position among the arguments
-    output: Any  # nodes in the shape of the result; None if the probe stopped early
-    reads_dtypes: bool
-    reads_sizes: bool
-    changes_autocast: bool
-    calls: Sequence[Call] = ()
-    cache_key: int | str | None = None  # the argument that is a KV cache
-    store: Store | None = None
-    written: str | None = None  # a container among the arguments that the code stores tensors in
-
-    def users(self, node: Node) -> list[Node]:
-        return [other for other in self.nodes if node in other.inputs]
-
-    def steps(self) -> list[object]:
-        """Each operation with its constants, except for those that are known to be the batch's sizes."""
-        return [
-            (node.op, node.sized or [leaf for leaf in node.leaves() if not isinstance(leaf, Node)])
-            for node in self.nodes
-        ]
-
-    def only_output(self) -> Node:
-        if not isinstance(self.output, Node):
-            raise Mismatch("it does not return one tensor")
-        return self.output
+def same_rows(tensor: Tensor, position: int | None) -> list[int | Varying]:
+    """All tensors have the same leading sizes, which vary. The last size of floating-point data is a fixed width."""
+    width = tensor.shape[-1:] if tensor.is_floating_point() or tensor.is_complex() else ()
+    return [*map(Varying, range(tensor.ndim - len(width))), *width]
 
 
-def in_fresh_thread(work: Callable[[], T]) -> T:
-    """Checkpointing, `inference_mode`, default devices and the like are per thread, and must not see this work."""
-    results: list[T] = []
-    errors: list[BaseException] = []
-
-    def run() -> None:
-        try:
-            results.append(work())
-        except BaseException as error:
-            errors.append(error)
-
-    thread = threading.Thread(target=run, name="liger-autopatch")
-    thread.start()
-    thread.join()
-    if errors:
-        raise errors.pop()
-    return results[0]
+def broadcast_rows(tensor: Tensor, position: int | None) -> list[int | Varying]:
+    """Like `same_rows`, but the stand-ins broadcast as the real tensors do: ones stay, and equal sizes stay equal."""
+    sizes = zip(tensor.shape, same_rows(tensor, position), strict=True)
+    return [Varying(real) if isinstance(size, Varying) and real != 1 else real for real, size in sizes]
 
 
-def failure_of(error: BaseException) -> str:
-    return reporting.with_cause("it does not run on stand-ins for its tensors", error)
+class _ProbeArguments:
+    def __init__(self, sandbox: Sandbox, rule: ShapeRule, is_partial: bool) -> None:
+        self.sandbox, self.rule, self.is_partial = sandbox, rule, is_partial
+        self.equalities: list[str] = []  # conditions under which the real sizes are equal where the stand-ins' are
+        self._symbols: dict[Hashable, str] = {}
 
+    def admit(self, value: object, expression: str, position: int | None = None) -> object:
+        if position == 0 and isinstance(value, nn.Module):
+            return self.sandbox.admit(value, expression, "self", ())
+        if isinstance(value, Tensor):
+            return self._stand_in(value, expression, position)
+        if is_atom(value):
+            return value
+        unknown = [leaf for leaf in leaves_of(value) if not isinstance(leaf, PLAIN)]
+        if self.is_partial:
+            return map_leaves(value, lambda x: self.admit(x, "None") if isinstance(x, Tensor) or is_atom(x) else None)
+        if unknown:
+            raise Abort(f"it is given a {type(unknown[0]).__name__}")
+        return self.sandbox.admit(value, expression, "one of its arguments")
 
-def output_width(child: nn.Module | None) -> int | None:
-    """The width of a linear layer of any make, or None for another module."""
-    width = getattr(child, "out_features", None) or getattr(child, "nf", None)
-    return width if isinstance(width, int) else None
-
-
-def linear_result(child: nn.Module, x: Tensor, arguments: int) -> Tensor:
-    width = output_width(child)
-    return x.clone() if width is None else x.new_zeros((*x.shape[:-1], width), dtype=matmul_dtype(x))
-
-
-class _Sizes:
-    """Chooses the stand-ins' leading sizes: `first`, `first + 1` and so on.
-
-    If `first` is None, sizes up to 3 are kept, and larger ones that are equal get the same small size.
-    """
-
-    def __init__(self, first: int | None) -> None:
-        self.first = first
-        self.known: dict[int, int] = {}
-
-    def _small(self, size: int) -> int:
-        return size if 0 < size <= 3 else self.known.setdefault(size, 4 + len(self.known))
-
-    def shrink(self, tensor: Tensor) -> tuple[int, ...]:
-        leading, last = tensor.shape[:-1], tensor.shape[-1:]
-        tiny = tuple(map(self._small, leading) if self.first is None else range(self.first, self.first + len(leading)))
-        is_width = tensor.is_floating_point() or tensor.is_complex()
-        return (*tiny, *(size if is_width else self.known.get(size, size) for size in last))
+    def _stand_in(self, tensor: Tensor, expression: str, position: int | None) -> Tensor:
+        recorder, dims = self.sandbox.recorder, list[Dim]()
+        for dim, size in enumerate(self.rule(tensor, position)):
+            real = f"{expression}.shape[{dim}]"
+            if not isinstance(size, Varying):
+                dims.append(Dim.constant(size))
+                if size == 1 and self.rule is broadcast_rows:  # The signature does not cover leading sizes.
+                    self.sandbox.guards.require(f"{real} == 1")
+            elif sum(not known.is_constant for known in dims) >= _MOST_SYMBOLS and self.rule is same_rows:
+                dims.append(Dim(2, None))
+            elif size.key in self._symbols:
+                self.equalities.append(f"{real} == {self._symbols[size.key]}")
+                dims.append(recorder.symbols.product(recorder.symbols.primes[self._symbols[size.key]]))
+            else:
+                self._symbols[size.key] = name = recorder.symbols.declare(real, tensor.shape[dim])
+                dims.append(recorder.symbols.product(recorder.symbols.primes[name]))
+        zeros = torch.zeros([dim.size for dim in dims], dtype=tensor.dtype, device=recorder.device)
+        trace = Trace(recorder.add_node("input", position, zeros, (), {}), None, tuple(dims))
+        return self.sandbox.make_stand_in(GuardSource(self.sandbox, tensor, expression, "an argument"), zeros, trace)
 
 
 class Probe:
-    """One call, captured in the caller's thread so that it can be recorded in another."""
+    """One call, captured in the caller's thread so that it can be examined in another."""
 
     def __init__(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Kwargs) -> None:
-        self.function, self.args, self.kwargs, self.reads = function, args, kwargs, Reads()
+        self.function, self.args, self.kwargs = function, args, kwargs
         self.module: Any = args[0] if args and isinstance(args[0], nn.Module) else None
-        tensors = [leaf for leaf in leaves_of((args, tuple(kwargs.values()))) if isinstance(leaf, Tensor)]
-        # On the caller's device, since autocast's rules and the code's own branches differ by device.
-        self.device = (
-            tensors[0].device if tensors and tensors[0].is_cuda and type(tensors[0]) is Tensor else torch.device("cpu")
-        )
-        self.grad_enabled = torch.is_grad_enabled()
-        kind = self.device.type
-        self.autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+        self.guards, self._session = Guards(), Session()
+        # Stand-ins are on the caller's GPU, since autocast's rules and the code's own branches differ by device.
+        first = next(iter(tensors_in((args, kwargs))), None)
+        self.device = first.device if type(first) is Tensor and first.is_cuda else torch.device("cpu")
+        self.autocast = self._session.modes.autocast[self.device.type]
         self.generator = torch.Generator().manual_seed(0)
 
     def record(
-        self, *, same_rows: bool = True, partial: bool = False, child_result: ChildResult = linear_result,
-        function: Callable[..., object] | None = None, args: Sequence[object] | None = None,
+        self, rule: ShapeRule = same_rows, *, operations: frozenset[str] = KNOWN, partial: bool = False,
+        function: Callable[[Any, Tensor], object] | None = None, example: Tensor | None = None,
     ) -> Recording:  # fmt: skip
-        """Record the call, or `function(*args)` under the same conditions.
+        """Records the call, or `function(module, example)` in the same modes. Raises Mismatch at any other operation.
 
-        With `same_rows`, leading dimensions become 2, 3, ...; otherwise small sizes and equalities are kept.
-        With `partial`, unknown objects become None and an early stop is no error.
+        A partial recording is only a hint: it has no guards, unknown arguments become None, and it may stop early.
         """
-        function, args = function or self.function, self.args if args is None else args
-        reads = Reads() if partial else self.reads
-        reads.add_code(function, self.module)
-        recording = self._run(function, args, reads, _Sizes(2 if same_rows else None), partial, child_result)
-        if same_rows and recording.reads_sizes:  # `math.log` and the like turn a size into a plain number unseen
-            again = self._run(function, args, reads, _Sizes(5), partial, child_result)
-            if recording.steps() != again.steps():
-                raise Mismatch("what it does depends on the batch's shape")
-        return recording
+        guards = Guards() if partial else self.guards
+        args, kwargs = (self.args, self.kwargs) if example is None else ((self.module, example), {})
+        limits = PatternLimits(operations, self._session.modes)
+        recorder = Recorder(guards, self._widths(rule, args), self.device, limits)
+        sandbox = GuardingSandbox(guards, recorder)
 
-    def _run(
-        self, function: Callable[..., object], args: Sequence[object], reads: Reads, sizes: _Sizes, partial: bool,
-        child_result: ChildResult,
-    ) -> Recording:  # fmt: skip
-        autocast = torch.autocast(self.device.type, self.autocast) if self.autocast else contextlib.nullcontext()
-        with torch.set_grad_enabled(self.grad_enabled), autocast:
-            recorder = Recorder()
-            doubles = Doubles(recorder, reads, self.device, child_result)
-
-            def double(value: object, position: int | None = None) -> object:
-                if isinstance(value, Tensor) and (partial or position is not None):
-                    tiny = torch.zeros(sizes.shrink(value), dtype=value.dtype, device=self.device)
-                    return recorder.add("input", position, tiny)
-                if isinstance(value, PLAIN) or partial:
-                    return value if isinstance(value, PLAIN) else None
-                raise Mismatch(f"it is given a {type(value).__name__}")
-
-            given = [
-                doubles.of_module(value, "m", ()) if position == 0 and isinstance(value, nn.Module)
-                else double(value, position) if isinstance(value, Tensor) else map_leaves(value, double)
-                for position, value in enumerate(args)
-            ]  # fmt: skip
-            kwargs = self.kwargs if args is self.args else {}
-            named = {name: map_leaves(value, double) for name, value in kwargs.items()}
-            output = None
+        def work() -> object:
+            arguments = _ProbeArguments(sandbox, rule, partial)
+            names = [guards.constant(x) if x is example is not None else f"args[{i}]" for i, x in enumerate(args)]
+            given = [arguments.admit(value, names[i], i) for i, value in enumerate(args)]
+            named = {name: arguments.admit(value, f"kwargs[{name!r}]") for name, value in kwargs.items()}
             try:
-                probing.recorder = recorder
-                with recorder, reads.watching():
-                    result = function(*given, **named)
-                output = recorder.as_nodes(result)
-            except torch.OutOfMemoryError:
-                raise
-            except (Abort, Exception) as error:
-                problem = str(error) if isinstance(error, (Abort, Mismatch)) else failure_of(error)
-                if not partial:
-                    raise Mismatch(problem) from None
-                reporting.debug(f"{type(self.module).__name__} is recorded up to where {problem}")
+                result = self._session.call(sandbox, function or self.function, given, named)
             finally:
-                probing.recorder = None
-                reads.require_unchanged()
-        if doubles.were_written() and not partial:
-            raise Mismatch("it has an effect besides its result")
+                for condition in arguments.equalities if recorder.symbols.compared else ():
+                    guards.require(condition)
+            return map_scalars(result, _as_result)
+
+        output = self._session.run(sandbox, work)
+        if isinstance(output, Stopped):
+            if not partial:
+                raise _mismatch(output)
+            reporting.debug(f"{type(self.module).__name__} is recorded up to where {output.reason}")
+            output = None
         inputs = {node.target: node for node in recorder.nodes if node.op == "input" and node.target is not None}
-        facts = recorder.reads_dtypes, recorder.reads_sizes, recorder.changes_autocast
+        used = [*leaves_of(output), *(source for node in recorder.nodes for source in node.inputs)]
+        if not partial and any(isinstance(x, Node) and x.op == "input" and x.target is None for x in used):
+            raise Mismatch("it uses a tensor that it is given by keyword")
+        facts = limits.reads_dtypes, limits.reads_sizes, limits.changes_autocast
         return Recording(recorder.nodes, inputs, output, *facts)
+
+    def run_guarded(self, function: Callable[..., object], kwargs: Mapping[str, object]) -> object:
+        """Really computes `function(**kwargs)`, to guard what it reads. This is for code that loops over tokens.
+
+        `kwargs` are the call's own, with small tensors in the place of the real ones.
+        """
+        limits = PatternLimits(KNOWN, self._session.modes)
+        sandbox = GuardingSandbox(self.guards, Recorder(self.guards, set(), self.device, limits))
+
+        def work() -> object:
+            others = {name: x for name, x in kwargs.items() if not (is_atom(x) or isinstance(x, Tensor))}
+            named = {name: sandbox.admit(x, f"kwargs[{name!r}]", name) for name, x in others.items()}
+            return self._session.call(sandbox, function, (), {**kwargs, **named}, records=False)
+
+        result = self._session.run(sandbox, work)
+        if isinstance(result, Stopped):
+            raise _mismatch(result)
+        return result
+
+    def _widths(self, rule: ShapeRule, args: Sequence[object]) -> set[int]:
+        shapes = [rule(x, position) for position, x in enumerate(args) if isinstance(x, Tensor)]
+        widths = {size for shape in shapes for size in shape if not isinstance(size, Varying)}
+        if self.module is None:
+            return widths
+        return widths | weight_sizes(self.module) | {output_width(child) or 0 for child in self.module.modules()}
+
+
+def _as_result(leaf: object) -> object:
+    if (node := node_of(leaf)) is None and not is_atom(leaf):
+        raise Abort("it returns something other than tensors and constants")
+    return node or leaf
+
+
+def _mismatch(stopped: Stopped) -> Mismatch:
+    if stopped.error is not None:
+        reporting.debug(f"A recording stopped because {stopped.reason}: {stopped.error}")
+    return Mismatch(stopped.reason)

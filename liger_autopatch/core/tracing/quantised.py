@@ -13,13 +13,14 @@ from torch import Tensor, nn
 from liger_autopatch.core import _torch
 from liger_autopatch.core.quantised import four_bit
 from liger_autopatch.core.quantised.four_bit import Packed
-from .trusted import home
+from .library import home
 
+OP = "quantised_linear"  # the name of its node in a recording
 _MODULE = "bitsandbytes.nn.modules"
 
 
 def layer_class() -> type[nn.Module] | None:
-    """None until the program has imported it."""
+    """The layer's class, or None until the program has imported it."""
     return getattr(sys.modules.get(_MODULE), "Linear4bit", None)
 
 
@@ -28,7 +29,7 @@ def is_forward(function: types.FunctionType) -> bool:
 
 
 def tensors_of(module: Any) -> list[Tensor]:
-    """All that it reads, but for its bias. None of them is trained."""
+    """The tensors that the layer reads, apart from its bias. None of them is trained."""
     weight = module._parameters["weight"]
     state = weight.quant_state
     inner = (state.offset, state.state2.absmax, state.state2.code) if state.nested else ()
@@ -36,7 +37,7 @@ def tensors_of(module: Any) -> list[Tensor]:
 
 
 def settings(module: Any) -> tuple | None:
-    """None if its next call will change it, or if FSDP 1 has put plain attributes in its parameters' place."""
+    """What a guard compares. It is None if the next call will change the layer, or if FSDP 1 has flattened it."""
     if "weight" not in module._parameters or "bias" not in module._parameters:
         return None
     weight, bias = module._parameters["weight"], module._parameters["bias"]
@@ -44,19 +45,19 @@ def settings(module: Any) -> tuple | None:
     if state is None or dtype is None or not module.compute_type_is_set or (bias is not None and bias.dtype != dtype):
         return None
     with _torch.disable_torch_function():
-        if weight.requires_grad or (weight.is_cpu and not module.training):  # in evaluation a CPU repacks the weight
+        if weight.requires_grad or (weight.is_cpu and not module.training):  # In eval mode, the CPU repacks it.
             return None
         inner = state.nested and state.state2.blocksize
         return type(weight), weight.device, dtype, state.dtype, state.shape, state.blocksize, state.quant_type, inner
 
 
 def packed_weight(module: Any, dtype: torch.dtype, device: torch.device) -> Packed | None:
-    """The weight of a layer that is a product with it in `dtype`; None for any other module."""
+    """The weight of a 4-bit layer whose matmul runs in `dtype`, or None for any other module."""
     if not is_forward(type(module).forward) or settings(module) is None or module.compute_dtype != dtype:
         return None
     weight = module._parameters["weight"]
     state = weight.quant_state
-    # It is unpacked through the dtype that it was quantised from, which must not round more than the product does.
+    # It is unpacked through the dtype that it was quantised from, which must not round more than the matmul does.
     is_fine = torch.finfo(state.dtype).eps <= torch.finfo(dtype).eps
     is_usual = state.shape == (module.out_features, module.in_features)
     with _torch.disable_torch_function():

@@ -19,7 +19,7 @@ from liger_autopatch.core.dispatch.plans import Replacement
 from liger_autopatch.core.dispatch.scope import ScopeVar, running
 from liger_autopatch.core.runtime import PLAIN_TYPES, Declined, KernelError, Unsupported, cast, matmul_dtype
 from liger_autopatch.core.tracing import quantised
-from liger_autopatch.core.tracing.probe import output_width
+from liger_autopatch.core.tracing.modules import output_width
 from . import operation
 from .operation import NormSource, Projection
 

@@ -17,8 +17,9 @@ from liger_autopatch.core.dispatch.scope import require_launchable
 from liger_autopatch.core.runtime import Declined, KernelError, Unsupported
 from liger_autopatch.core.tracing import graph
 from liger_autopatch.core.tracing.graph import Mismatch, Node, without_casts
-from liger_autopatch.core.tracing.probe import Probe, Recording
-from liger_autopatch.core.tracing.stand_in import follow
+from liger_autopatch.core.tracing.modules import follow
+from liger_autopatch.core.tracing.probe import Probe
+from liger_autopatch.core.tracing.recording import Recording
 from liger_autopatch.integrations.peft import adapts_a_parameter, has_lora
 from . import operation
 from .children import Dropout, Linear, LinearReplacement, base_linear, needs_copy, plain_linear, project
@@ -84,7 +85,7 @@ class LoraPlan(LinearReplacement):
         adapter = self.adapter(module, x)
         if adapter is None:
             raise Declined("the adapter's own layers are hooked, sharded or not plain nn.Linear")
-        dtype = runtime.matmul_dtype(x if self.dropout is None else self.dropout.value)
+        dtype = runtime.matmul_dtype(x if self.dropout is None else x.new_empty(0, dtype=self.dropout.value.dtype))
         operation.require_fit([adapter._replace(bias=None)], x.shape[-1], dtype)
         rerun = Rerun(self.recording, args)
         base = rerun.value(self.base)

@@ -20,8 +20,9 @@ from liger_autopatch.core.dispatch.scope import require_launchable, running
 from liger_autopatch.core.runtime import Declined, KernelError, Unsupported, cast, matmul_dtype
 from liger_autopatch.core.tracing import graph
 from liger_autopatch.core.tracing.graph import Mismatch, Node, without_casts
-from liger_autopatch.core.tracing.probe import Probe, Recording, output_width
-from liger_autopatch.core.tracing.stand_in import follow
+from liger_autopatch.core.tracing.modules import follow, output_width
+from liger_autopatch.core.tracing.probe import Probe
+from liger_autopatch.core.tracing.recording import Recording
 from liger_autopatch.core.trees import leaves_of
 from liger_autopatch.ops.activation import operation as activations
 from liger_autopatch.ops.activation.gating import Gating, describe, find_gating

@@ -24,7 +24,7 @@ from liger_autopatch.core.tracing import graph
 from liger_autopatch.core.tracing.graph import Mismatch
 from liger_autopatch.core.tracing.probe import Probe
 from liger_autopatch.integrations.peft import adapts_a_parameter
-from .pattern import ExpertsPlan, Factors
+from .pattern import AdapterFactors, ExpertsPlan
 
 
 def _active(wrapper: Any) -> tuple[str, ...]:
@@ -36,13 +36,13 @@ def _is_out_by_in(wrapper: nn.Module) -> bool:
     return getattr(wrapper, "_did_swap_in_out_features", False)
 
 
-def _factors(wrapper: Any) -> Factors:
+def _factors(wrapper: Any) -> AdapterFactors:
     [name], count = _active(wrapper), wrapper.num_experts
     a, b = wrapper.lora_A[name].weight, wrapper.lora_B[name].weight
     if not {type(a), type(b)} <= PLAIN_TYPES or a.ndim != 2 or b.ndim != 2:
         raise Declined("the adapter's weights are sharded")
     a, b = a.reshape(count, -1, a.shape[1]), (b * wrapper.scaling[name]).reshape(len(b), -1, count).permute(2, 0, 1)
-    return Factors(b, a) if _is_out_by_in(wrapper) else Factors(a.mT, b.mT)
+    return AdapterFactors(b, a) if _is_out_by_in(wrapper) else AdapterFactors(a.mT, b.mT)
 
 
 def _unmerged(wrappers: list[Any], number: int, weight: Tensor) -> Tensor:
@@ -82,7 +82,7 @@ class ExpertLoraPlan(Replacement):
         return result
 
 
-class _Reader(nn.Module):
+class _ParameterReader(nn.Module):
     """Stands for the experts, and returns a parameter as they would read it."""
 
     def forward(self, x: Tensor, name: str) -> Tensor:
@@ -100,7 +100,7 @@ def _agrees_with_stock(patched: PatchedFunction, probe: Probe) -> bool:
     def holding(*shape: int) -> nn.Module:
         return nn.ModuleDict({adapter: nn.ParameterDict({"weight": parameter(*shape)})})
 
-    base, weight = _Reader(), parameter(count, *sizes)
+    base, weight = _ParameterReader(), parameter(count, *sizes)
     base.register_parameter(wrapper.parameter_name, weight)
     read, written = sizes[::-1] if _is_out_by_in(wrapper) else sizes
     double = copy.copy(wrapper)

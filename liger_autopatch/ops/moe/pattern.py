@@ -12,14 +12,14 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
 from liger_autopatch.core import runtime
+from liger_autopatch.core.dispatch import checking
 from liger_autopatch.core.dispatch.patched import PatchedFunction
 from liger_autopatch.core.dispatch.plans import Pattern, Replacement
 from liger_autopatch.core.dispatch.scope import Args, Kwargs
 from liger_autopatch.core.tracing import graph
 from liger_autopatch.core.tracing.graph import Mismatch
 from liger_autopatch.core.tracing.guards import summarise
-from liger_autopatch.core.tracing.probe import Probe, probing
-from liger_autopatch.core.tracing.recorder import Recorder
+from liger_autopatch.core.tracing.probe import Probe
 from liger_autopatch.integrations.experts import chosen_implementation, has_implementations
 from liger_autopatch.integrations.sharding import may_release_weights
 from liger_autopatch.ops.activation.gating import describe, find_activation, find_gating
@@ -35,7 +35,7 @@ def _weight_names(module: nn.Module) -> list[str]:
     return [first, "down_proj", *((f"{first}_bias", "down_proj_bias") if module.has_bias else ())]
 
 
-class Factors(NamedTuple):
+class AdapterFactors(NamedTuple):
     """Their product, for each expert, is added to a weight as it is stored."""
 
     left: Tensor
@@ -52,7 +52,7 @@ class ExpertsPlan(Replacement):
     def run(self, *args: Any) -> Tensor:
         return self.run_adapted({}, None, *args)
 
-    def _adapter(self, factors: Factors | None, weight: Tensor) -> operation.Adapter[Tensor]:
+    def _adapter(self, factors: AdapterFactors | None, weight: Tensor) -> operation.Adapter[Tensor]:
         if factors is None:
             return operation.NO_ADAPTER
         runtime.require_launchable(weight, *factors)
@@ -64,7 +64,7 @@ class ExpertsPlan(Replacement):
         )
 
     def run_adapted(
-        self, adapters: dict[str, Factors], unmerged: Callable[[int, Tensor], Tensor] | None, module: nn.Module,
+        self, adapters: dict[str, AdapterFactors], unmerged: Callable[[int, Tensor], Tensor] | None, module: nn.Module,
         x: Tensor, index: Tensor, routing: Tensor,
     ) -> Tensor:  # fmt: skip
         """`adapters` are by the name of their weight. `experts.Spec` describes `unmerged`."""
@@ -92,9 +92,7 @@ def _find_variant(probe: Probe) -> ActivationVariant:
     module = probe.module
     x = torch.empty((2, 16), device="cpu")
     if module.has_gate:
-        probe.reads.add("type(m)._apply_gate")
-        probe.reads.add_code(type(module)._apply_gate, module)
-        recording = probe.record(function=lambda m, x: m._apply_gate(x), args=(module, x))
+        recording = probe.record(function=lambda m, x: m._apply_gate(x), example=x)
         gating = find_gating(recording.nodes)
         is_all = (
             gating
@@ -103,7 +101,7 @@ def _find_variant(probe: Probe) -> ActivationVariant:
         )
         variant = gating.variant if gating and is_all and gating.variant.is_packed else None
     else:
-        recording = probe.record(function=lambda m, x: m.act_fn(x), args=(module, x))
+        recording = probe.record(function=lambda m, x: m.act_fn(x), example=x)
         variant = find_activation(recording.only_output(), recording.inputs[1])
     if variant is None or any(node.op in ("call", "dropout") for node in recording.nodes):
         raise Mismatch("its activation is not one that the kernel has")
@@ -124,12 +122,8 @@ def _agrees_with_stock(patched: PatchedFunction, probe: Probe, variant: ExpertsV
     double.__dict__.update(zip(names, weights, strict=True))
     x, routing = draw(6, width), draw(6, 2)
     index = torch.randint(count, (6, 2), generator=probe.generator)
-    try:
-        probing.recorder = Recorder()  # so that an activation's own dispatcher stays out of it
-        with torch.no_grad():
-            stock = patched.stock(double, x, index, routing)
-    finally:
-        probing.recorder = None
+    with checking.against_stock(), torch.no_grad():
+        stock = patched.stock(double, x, index, routing)
     used, compact = index.unique(return_inverse=True)
     operands: list[Any] = [weight[used] for weight in weights]
     ours = operation.reference(variant, compact, x, routing, *operands)

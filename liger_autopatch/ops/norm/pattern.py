@@ -19,9 +19,10 @@ from liger_autopatch.core.dispatch.patched import PatchedFunction
 from liger_autopatch.core.dispatch.plans import Pattern, Replacement
 from liger_autopatch.core.dispatch.scope import require_launchable
 from liger_autopatch.core.tracing import graph
-from liger_autopatch.core.tracing.graph import Mismatch, Node
-from liger_autopatch.core.tracing.probe import Probe, Recording
-from liger_autopatch.core.tracing.stand_in import Path, follow
+from liger_autopatch.core.tracing.graph import Mismatch, Node, Path
+from liger_autopatch.core.tracing.modules import follow
+from liger_autopatch.core.tracing.probe import Probe
+from liger_autopatch.core.tracing.recording import Recording
 from liger_autopatch.ops.activation.pattern import is_pointwise
 from liger_autopatch.reporting import harmless
 from . import operation

@@ -19,7 +19,8 @@ from liger_autopatch.core.dispatch.plans import Pattern, Replacement
 from liger_autopatch.core.dispatch.scope import Args, Kwargs, require_launchable, running
 from liger_autopatch.core.tracing import graph
 from liger_autopatch.core.tracing.graph import Mismatch, Node, without_casts
-from liger_autopatch.core.tracing.probe import Probe, Recording
+from liger_autopatch.core.tracing.probe import Probe, broadcast_rows
+from liger_autopatch.core.tracing.recording import Recording
 from liger_autopatch.core.trees import leaves_of, map_leaves
 from . import operation
 from .kernels import RopeVariant
@@ -155,7 +156,7 @@ class RopePattern(Pattern):
         return [[torch.empty(form[bool(re.search("cos|sin", name))], device="cpu") for name in names] for form in forms]
 
     def recognise(self, patched: PatchedFunction, probe: Probe) -> Replacement:
-        recording = probe.record(same_rows=False)
+        recording = probe.record(broadcast_rows)
         outputs = list(leaves_of(recording.output))
         data = [node for node in recording.inputs.values() if node.value.is_floating_point()][: len(outputs)]
         is_pair = len(outputs) == 1 or type(recording.output) is tuple

@@ -56,6 +56,10 @@ NESTED, TABLE, CLASS = "ARGS.model.scale = 2.0", "ARGS.table['scale'] = 2.0", "S
 FOLLOWED = [
     ("scale = ARGS.model.scale", NESTED),
     ("scale = self.nested", NESTED),
+    ("args = ARGS\nscale = args.model.scale", NESTED),
+    ("scale = SCHEDULE.value()", "SCHEDULE.step = 2.0"),
+    ("scale = SCHEDULE.current", "SCHEDULE.step = 2.0"),
+    ("scale = VARIABLE.get()", "VARIABLE.set(2.0)"),
     ("scale = decorated()", NESTED),
     ("scale = ARGS.table['scale']", TABLE),
     ("scale = self.table.get('scale')", TABLE),
@@ -66,18 +70,13 @@ FOLLOWED = [
     ("if x is None: logger.warning('none'); warnings.warn('none')\nscale = math.e ** ARGS.model.scale", NESTED),
 ]
 REFUSED = [
-    ("scale = SCHEDULE.value()", "SCHEDULE.value"),
-    ("scale = SCHEDULE.current", "SCHEDULE.current"),
-    ("args = ARGS\nscale = args.model.scale", "ARGS"),
-    ("scale = float(os.environ.get('SCALE', 1))", "os.environ"),
     ("import time\nscale = min(1, time.time())", "time"),
     ("scale = LOCAL.scale", "LOCAL"),
     ("scale = getattr(LOCAL, 'scale', 2.0)", "LOCAL"),
-    ("scale = VARIABLE.get()", "VARIABLE"),
     ("scale = 1 + draw() * 0", "draw"),
     ("scale = uniform(1, 1)", "uniform"),
     ("scale = random.choice([1])", "random"),
-    ("scale = 1 + torch.is_inference_mode_enabled()", "inference mode"),
+    ("scale = 1 + torch.is_inference_mode_enabled()", "is_inference_mode_enabled"),
     ("scale = 1 + torch.distributed.is_initialized()", "is_initialized"),
     ("scale = 1 + 0 * torch.cuda.device_count()", "device_count"),
 ]
@@ -109,6 +108,15 @@ def test_a_setting_is_followed_by_the_kernel(body, change):
     norm, scope = build(body)
     before = norm(hidden())
     exec(change, scope)
+    assert_result_is_stocks(norm)
+    assert not torch.allclose(norm(hidden()), before)
+    assert ran()["rms_norm"] == 3
+
+
+def test_an_environment_variable_is_followed_by_the_kernel(monkeypatch):
+    norm, _ = build("scale = float(os.environ.get('NORM_SCALE', 1))")
+    before = norm(hidden())
+    monkeypatch.setenv("NORM_SCALE", "2")
     assert_result_is_stocks(norm)
     assert not torch.allclose(norm(hidden()), before)
     assert ran()["rms_norm"] == 3

@@ -3,23 +3,19 @@
 from __future__ import annotations
 
 import builtins
-import dis
 import functools
 import sys
 import types
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from liger_autopatch.core.tracing.sizes import Abort
 from .attributes import Super
 from .library import stock_of
-from .proxies import Source, source_of
-from .symbolic import Size
-
-if TYPE_CHECKING:
-    from .watcher import Sandbox
+from .proxies import GuardSource, source_of
+from .recording import Abort
+from .sandbox import Sandbox
+from .sizes import Size
 
 
 class Globals(dict):
@@ -30,28 +26,25 @@ class Globals(dict):
         self.sandbox, self.real = sandbox, real
 
     def __missing__(self, name: str) -> object:
-        checks = self.sandbox.checks
-        scope = checks.constant(self.real)
+        guards = self.sandbox.guards
+        scope = guards.constant(self.real)
         if name in self.real:
             return self.sandbox.admit(self.real[name], f"{scope}[{name!r}]", name)
-        checks.require(f"{name!r} in {scope}", False)
+        guards.require(f"{name!r} in {scope}", False)
         if name in _REPLACED:
             return functools.partial(_REPLACED[name], self.sandbox)
-        return self.sandbox.admit(vars(builtins)[name], f"{checks.constant(vars(builtins))}[{name!r}]", name)
-
-    def written(self) -> list[str]:
-        return [name for name in self if not name.startswith("__")]
+        return self.sandbox.admit(vars(builtins)[name], f"{guards.constant(vars(builtins))}[{name!r}]", name)
 
 
-def copy_function(sandbox: Sandbox, source: Source, function: types.FunctionType) -> Callable[..., object]:
-    checks, variable = sandbox.checks, source.variable
-    checks.require_same(f"{variable}.__code__", function.__code__)
+def copy_function(sandbox: Sandbox, source: GuardSource, function: types.FunctionType) -> Callable[..., object]:
+    guards, variable = sandbox.guards, source.variable
+    guards.require_same(f"{variable}.__code__", function.__code__)
     if (stock := stock_of(function)) is not function:
-        function, variable = stock, checks.bind(f"{variable}.__wrapped__")
-        checks.require_same(f"{variable}.__code__", function.__code__)
+        function, variable = stock, guards.bind(f"{variable}.__wrapped__")
+        guards.require_same(f"{variable}.__code__", function.__code__)
     code, cells, functions = function.__code__, [], set()
-    if function.__closure__:  # such a function is not guarded by its identity
-        checks.require_same(f"{variable}.__globals__", function.__globals__)
+    if function.__closure__:  # Such a function is not guarded by its identity.
+        guards.require_same(f"{variable}.__globals__", function.__globals__)
     for index, (name, cell) in enumerate(zip(code.co_freevars, function.__closure__ or (), strict=True)):
         expression = f"{variable}.__closure__[{index}].cell_contents"
         try:
@@ -60,26 +53,19 @@ def copy_function(sandbox: Sandbox, source: Source, function: types.FunctionType
             raise Abort(f"{code.co_name} has a variable {name} that is not set yet") from None
         if isinstance(contents, types.FunctionType):
             functions.add(name)
-        if name == "__class__":  # Python's `super()` needs the class itself
-            checks.require_same(expression, contents)
+        if name == "__class__":  # Python's `super()` needs the class itself.
+            guards.require_same(expression, contents)
             cells.append(types.CellType(contents))
         else:
             cells.append(sandbox.make_cell(sandbox.admit(contents, expression, name), name))
     sandbox.identity_tests.watch(code, frozenset(functions))
-    copy = types.FunctionType(code, sandbox.globals_for(function.__globals__), code.co_name, None, tuple(cells))
+    scope = sandbox.globals.setdefault(id(function.__globals__), Globals(sandbox, function.__globals__))
+    copy = types.FunctionType(code, scope, code.co_name, None, tuple(cells))
     label = f"a default argument of {code.co_name}"
     for defaults in ("__defaults__", "__kwdefaults__"):
         if (given := getattr(function, defaults)) is not None:
             setattr(copy, defaults, sandbox.admit(given, f"{variable}.{defaults}", label))
     return copy
-
-
-@functools.lru_cache(maxsize=1024)
-def has_handlers(code: types.CodeType) -> bool:
-    """Whether it has a `with` or `try` block."""
-    handlers = ("WITH_EXCEPT_START", "POP_EXCEPT", "SETUP_FINALLY")
-    inner = (constant for constant in code.co_consts if isinstance(constant, types.CodeType))
-    return any(step.opname in handlers for step in dis.get_instructions(code)) or any(map(has_handlers, inner))
 
 
 def real(value: object) -> object:
@@ -99,10 +85,10 @@ def _import(
         package = str(scope.real["__package__"]).rsplit(".", level - 1)[0]
         name = f"{package}.{name}" if name else package
     if name not in sys.modules:
-        sandbox.checks.require(f"{name!r} in {sandbox.checks.constant(sys.modules)}", False)
+        sandbox.guards.require(f"{name!r} in {sandbox.guards.constant(sys.modules)}", False)
         raise Abort(f"it imports {name}")
     name = name if members else name.partition(".")[0]
-    return sandbox.admit(sys.modules[name], f"{sandbox.checks.constant(sys.modules)}[{name!r}]", name)
+    return sandbox.admit(sys.modules[name], f"{sandbox.guards.constant(sys.modules)}[{name!r}]", name)
 
 
 def _super(sandbox: Sandbox, *args: object) -> object:

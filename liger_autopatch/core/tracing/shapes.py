@@ -9,9 +9,9 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from liger_autopatch.core.tracing.graph import Args, Kwargs
 from liger_autopatch.core.trees import leaves_of
-from .symbolic import Dim, Size, Symbols
+from .graph import Args, Kwargs
+from .sizes import Dim, Size, Symbols
 
 Shape = tuple[Dim, ...]
 
@@ -38,6 +38,8 @@ def result_shape(
         return constant_shape(sizes)
     if name in _SAME_SHAPE and len(inputs) == 1:
         return inputs[0]
+    if name == "call":  # An opaque child changes at most the width.
+        return inputs[0] if sizes[-1] == inputs[0][-1].size else (*inputs[0][:-1], Dim.constant(sizes[-1]))
     if name == "getitem":
         index = args[1] if type(args[1]) is tuple else (args[1],)
         if not any(isinstance(item, (Tensor, list, bool)) for item in index):
@@ -54,7 +56,7 @@ def result_shape(
         return tuple(map(symbols.product, sizes))
     shape = [_matching(size, dims) for size in sizes]
     missing = [position for position, dim in enumerate(shape) if dim.formula is None]
-    if name in _RESHAPING and len(missing) == 1:  # the number of elements stays the same
+    if name in _RESHAPING and len(missing) == 1:  # The number of elements stays the same.
         rest = [dim for dim in shape if dim.formula is not None]
         template = f"{' * '.join(['{}'] * len(inputs[0])) or 1} // ({' * '.join(['{}'] * len(rest)) or 1})"
         shape[missing[0]] = Dim.computed(sizes[missing[0]], template, *inputs[0], *rest)
@@ -143,5 +145,5 @@ def _slice_length(size: int, source: Dim, item: slice, symbols: Symbols) -> Dim:
     length = Dim.computed(size, template, source, *numbers)
     is_candidate = length.formula and symbols.varies(size) and not all(dim.is_constant for dim in numbers)
     if is_candidate and symbols.is_identity(str(length.formula), symbols.product(size)):
-        return symbols.product(size)  # as for `[:length]` after a padded convolution
+        return symbols.product(size)  # An example is `[:length]` after a padded convolution.
     return length

@@ -12,12 +12,12 @@ import sys
 from collections.abc import Callable
 from types import CodeType, FrameType
 
-from liger_autopatch.core.tracing.sizes import Abort
+from .recording import Abort
 
 
 @functools.lru_cache(maxsize=1024)
 def _lines_with_tests(code: CodeType, functions: frozenset[str]) -> frozenset[int | None]:
-    """Those with an `is` whose right side is not a constant, a global or one of its closure's `functions`."""
+    """The lines with an `is` whose right side is not a constant, a global or one of its closure's `functions`."""
     offsets, is_fixed = [], False
     for step in dis.get_instructions(code):
         is_fixed &= not step.is_jump_target
@@ -31,7 +31,7 @@ def _lines_with_tests(code: CodeType, functions: frozenset[str]) -> frozenset[in
 
 class IdentityTests:
     def __init__(self) -> None:
-        self._watched: dict[CodeType, frozenset[int | None]] = {}  # with their lines
+        self._watched: dict[CodeType, frozenset[int | None]] = {}  # the lines to watch in each code object
         self._earlier_tracer = sys.gettrace()
 
     def watch(self, code: CodeType, functions: frozenset[str] = frozenset()) -> None:

@@ -1,27 +1,23 @@
-"""The KV cache that a body makes by default. A layer's first write to it gives the same values back."""
+"""Records a layer's write to an empty `DynamicCache`, which returns copies of the keys and values that it is given."""
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
 from liger_autopatch.core import _torch
-from liger_autopatch.core.tracing.graph import Path
-from liger_autopatch.core.tracing.probe import Store
-from liger_autopatch.core.tracing.sizes import Abort
 from .library import has_base, is_transformers
-from .proxies import Source
-from .recorder import trace_of
-from .symbolic import Dim, Size
+from .proxies import GuardSource
+from .recording import Abort, CacheWrite
+from .sandbox import Sandbox
+from .sizes import Dim, Size
+from .traces import trace_of
 
-if TYPE_CHECKING:
-    from .watcher import Sandbox
-
-Answer: TypeAlias = Callable[[Tensor, Tensor], tuple[Tensor, ...]]  # from new keys and values, those for attention
+Answer: TypeAlias = Callable[[Tensor, Tensor], tuple[Tensor, ...]]  # It returns attention's keys and values.
 _GROWING_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer")
 
 
@@ -66,17 +62,8 @@ def _is_vacant(cache: Any, index: int) -> bool:
     return is_stock and is_transformers(type(cache).update) and layer.keys is None and not state["offloading"]
 
 
-def admit_index(sandbox: Sandbox, value: int, expression: str, path: Path) -> Size:
-    """A layer's index is guarded by its value only if the code looks at that, so that all layers can share a plan."""
-    checks, symbols = sandbox.checks, sandbox.recorder.symbols
-    name = checks.bind(expression)
-    checks.require(f"type({name}) is int")
-    symbols.real[name], sandbox.recorder.has_index = value, True
-    return Size(symbols, Dim(value, name), None, path)
-
-
-def update(sandbox: Sandbox, source: Source, *args: Any, **kwargs: object) -> tuple[object, ...]:
-    checks, recorder = sandbox.checks, sandbox.recorder
+def update(sandbox: Sandbox, source: GuardSource, *args: Any, **kwargs: object) -> tuple[object, ...]:
+    guards, recorder = sandbox.guards, sandbox.recorder
     given = args[2] if len(args) > 2 else None
     place = given.path if type(given) is Size else given if type(given) is int else None
     if place is None or recorder.store is not None or sandbox.cache_key is None:
@@ -86,7 +73,7 @@ def update(sandbox: Sandbox, source: Source, *args: Any, **kwargs: object) -> tu
         is_vacant = _is_vacant(source.value, index.size)
     except (LookupError, AttributeError, TypeError):
         raise refusal(source.value) from None
-    if not checks.require(f"{checks.constant(_is_vacant)}({source.variable}, {index.formula})", is_vacant):
+    if not guards.require(f"{guards.constant(_is_vacant)}({source.variable}, {index.formula})", is_vacant):
         raise Abort("its KV cache holds earlier tokens, or is of a special kind")
     recorder.has_steps &= bool(recorder.owner)
     with _torch.disable_torch_function():
@@ -96,5 +83,5 @@ def update(sandbox: Sandbox, source: Source, *args: Any, **kwargs: object) -> tu
         ]
     for copy in copies:
         trace_of(copy).alias_of = "its KV cache"
-    recorder.store = Store(place, [trace_of(x).node for x in copies])
+    recorder.store = CacheWrite(place, [trace_of(x).node for x in copies])
     return tuple(copies)

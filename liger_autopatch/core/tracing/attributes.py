@@ -4,17 +4,14 @@ from __future__ import annotations
 
 import functools
 import types
-from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
 
-from liger_autopatch.core.tracing.guards import attribute
-from liger_autopatch.core.tracing.sizes import Abort
-from .library import has_base, is_transformers
-from .proxies import Source
-
-if TYPE_CHECKING:
-    from .watcher import Sandbox
+from .guards import attribute
+from .library import has_base, home, is_transformers
+from .proxies import GuardSource, source_of
+from .recording import Abort
+from .sandbox import Sandbox
 
 MISSING = object()
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
@@ -27,9 +24,9 @@ def class_member(kind: type, name: str, after: type | None = None) -> object:
     return next((vars(base)[name] for base in bases if name in vars(base)), MISSING)
 
 
-def look_up(sandbox: Sandbox, source: Source, name: str) -> object:
+def look_up(sandbox: Sandbox, source: GuardSource, name: str) -> object:
     """The sandbox's view of the attribute, or MISSING."""
-    value, checks = source.value, sandbox.checks
+    value, guards = source.value, sandbox.guards
     expression, label = attribute(source.variable, name), f"{source.label}.{name}"
     if name == "__class__":
         return sandbox.admit_constant(type(value))
@@ -42,9 +39,12 @@ def look_up(sandbox: Sandbox, source: Source, name: str) -> object:
     if (is_config and not is_ordinary) or _is_read_directly(value, name):
         found = getattr(value, name, MISSING)
         if found is MISSING:
-            checks.require(f"hasattr({source.variable}, {name!r})", False)
+            guards.require(f"hasattr({source.variable}, {name!r})", False)
             return MISSING
-        return sandbox.admit(found, expression, label)
+        admitted = sandbox.admit(found, expression, label)
+        if sandbox.recorder.limits and isinstance(value, types.ModuleType) and source_of(admitted):
+            _require_torchs_own(value, name)
+        return admitted
     kind = type(value)
     has_own_lookup = not isinstance(kind.__getattribute__, types.WrapperDescriptorType) or kind.__module__ == "_thread"
     if has_own_lookup and not is_ordinary:
@@ -53,11 +53,12 @@ def look_up(sandbox: Sandbox, source: Source, name: str) -> object:
     if hasattr(type(member), "__set__"):
         return bind(sandbox, source, kind, name, member)
     if hasattr(value, "__dict__"):
-        state = checks.bind(f"{source.variable}.__dict__")
-        path = None if source.path is None else source.path if name in _REGISTRIES else (*source.path, name)
+        state = guards.bind(f"{source.variable}.__dict__")
+        path = source.path if isinstance(value, nn.Module) else None
+        path = path if path is None or name in _REGISTRIES else (*path, name)
         if name in vars(value):
             return sandbox.admit(vars(value)[name], f"{state}[{name!r}]", label, path)
-        checks.require(f"{name!r} in {state}", False)
+        guards.require(f"{name!r} in {state}", False)
     if member is not MISSING:
         return bind(sandbox, source, kind, name, member)
     fallback = class_member(kind, "__getattr__")
@@ -69,43 +70,50 @@ def look_up(sandbox: Sandbox, source: Source, name: str) -> object:
     return bind(sandbox, source, kind, "__getattr__", fallback)(name)  # type: ignore[operator]
 
 
+def _require_torchs_own(module: types.ModuleType, name: str) -> None:
+    """A kernel's reference would call a replaced torch function too, and so wrongly agree with the recording."""
+    value = getattr(module, name)
+    if module.__name__.partition(".")[0] == "torch" and callable(value) and not str(home(value)).startswith("torch"):
+        raise Abort(f"{module.__name__}.{name} has been replaced")
+
+
 def _is_read_directly(value: object, name: str) -> bool:
     """Whether a lookup has no effect, so that a guard can repeat it."""
     is_description = name in _DESCRIPTIONS and not isinstance(value, nn.Module)
     return is_description or isinstance(value, (types.ModuleType, type, Tensor))
 
 
-def _is_ordinary_setting(sandbox: Sandbox, source: Source, name: str) -> bool:
+def _is_ordinary_setting(sandbox: Sandbox, source: GuardSource, name: str) -> bool:
     """A configuration's own lookup takes microseconds, and only matters for aliases and per-layer settings."""
-    config, checks = source.value, sandbox.checks
+    config, guards = source.value, sandbox.guards
     kind, own = type(config), vars(config)
     if not is_transformers(kind.__getattribute__) or not own.keys().isdisjoint(_SPECIAL_LOOKUPS):
         return False
     is_stored = name in own or isinstance(class_member(kind, name), property)
     if not is_stored or name in getattr(kind, "attribute_map", (name,)):
         return False
-    state = checks.bind(f"{source.variable}.__dict__")
-    checks.require(" or ".join(f"{special!r} in {state}" for special in _SPECIAL_LOOKUPS), False)
-    checks.require(f"{name!r} in {checks.constant(kind)}.attribute_map", False)
+    state = guards.bind(f"{source.variable}.__dict__")
+    guards.require(" or ".join(f"{special!r} in {state}" for special in _SPECIAL_LOOKUPS), False)
+    guards.require(f"{name!r} in {guards.constant(kind)}.attribute_map", False)
     return True
 
 
-def _registered(sandbox: Sandbox, source: Source, name: str) -> object:
+def _registered(sandbox: Sandbox, source: GuardSource, name: str) -> object:
     """A parameter, buffer or child. `nn.Module` keeps a name in only one of the three."""
-    checks, state = sandbox.checks, sandbox.checks.bind(f"{source.variable}.__dict__")
+    guards, state = sandbox.guards, sandbox.guards.bind(f"{source.variable}.__dict__")
     path = None if source.path is None else (*source.path, name)
     for registry in _REGISTRIES:
         if name in (members := vars(source.value)[registry]):
             return sandbox.admit(members[name], f"{state}[{registry!r}][{name!r}]", f"{source.label}.{name}", path)
-    checks.require(" or ".join(f"{name!r} in {state}[{registry!r}]" for registry in _REGISTRIES), False)
+    guards.require(" or ".join(f"{name!r} in {state}[{registry!r}]" for registry in _REGISTRIES), False)
     _require_not_in_class(sandbox, type(source.value), name)
     return MISSING
 
 
 def _require_not_in_class(sandbox: Sandbox, kind: type, name: str) -> None:
-    """Faster than `hasattr`, which builds an exception. A class's `__dict__` is a live view."""
-    views = (sandbox.checks.constant(_members_of(base)) for base in kind.__mro__[:-1])
-    sandbox.checks.require(" or ".join(f"{name!r} in {view}" for view in views) or "False", False)
+    """Looks in each class's `__dict__`, which is a live view. `hasattr` is slower, since it builds an exception."""
+    views = (sandbox.guards.constant(_members_of(base)) for base in kind.__mro__[:-1])
+    sandbox.guards.require(" or ".join(f"{name!r} in {view}" for view in views) or "False", False)
 
 
 @functools.lru_cache(maxsize=256)
@@ -114,21 +122,21 @@ def _members_of(kind: type) -> object:
 
 
 def bind(
-    sandbox: Sandbox, source: Source, kind: type, name: str, member: object, on_class: bool = False,
+    sandbox: Sandbox, source: GuardSource, kind: type, name: str, member: object, on_class: bool = False,
     after: type | None = None,
 ) -> object:  # fmt: skip
     """A member of `kind` as seen from an instance, or from the class itself. `after` is the class of a `super()`."""
-    checks, label = sandbox.checks, f"{kind.__name__}.{name}"
-    owner = checks.constant(kind)
+    guards, label = sandbox.guards, f"{kind.__name__}.{name}"
+    owner = guards.constant(kind)
     if after is None and (isinstance(member, (types.FunctionType, property)) or not hasattr(member, "__get__")):
         expression = attribute(owner, name)
     elif after is not None and isinstance(member, types.FunctionType):
-        expression = attribute(f"super({checks.constant(after)}, {owner})", name)
+        expression = attribute(f"super({guards.constant(after)}, {owner})", name)
     else:
-        expression = f"{checks.constant(class_member)}({owner}, {name!r}, {checks.constant(after)})"
+        expression = f"{guards.constant(class_member)}({owner}, {name!r}, {guards.constant(after)})"
     if not hasattr(type(member), "__get__"):
         return sandbox.admit(member, expression, label)
-    checks.require_same(expression, member)
+    guards.require_same(expression, member)
     if isinstance(member, staticmethod):
         return sandbox.admit_constant(member.__func__)
     if isinstance(member, classmethod):
@@ -147,7 +155,7 @@ def bind(
 class Super:
     """`super()` for a proxy, which is not really an instance of its class."""
 
-    def __init__(self, sandbox: Sandbox, source: Source, after: type) -> None:
+    def __init__(self, sandbox: Sandbox, source: GuardSource, after: type) -> None:
         self._state = sandbox, source, after
 
     def __getattribute__(self, name: str) -> object:

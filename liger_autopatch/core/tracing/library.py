@@ -1,15 +1,17 @@
-"""The functions and classes of Python and torch that sandboxed code may use as they are. All else is watched."""
+"""Where code comes from, and which parts of Python and torch the sandbox lets it use without a proxy."""
 
 from __future__ import annotations
 
 import enum
 import operator
+import os
+import sys
 import types
 
 import torch
 
-from liger_autopatch.core.tracing.trusted import home
-
+PLAIN = (bool, int, float, str, type(None), torch.dtype, torch.device, enum.Enum, type, types.EllipsisType)
+_PYTHONS_FOLDER = os.path.dirname(types.__file__) + os.sep
 _PURE_MODULES = frozenset(
     "math operator _operator itertools functools _functools contextlib typing collections collections.abc".split()
 )
@@ -23,9 +25,9 @@ _TORCH_CLASSES = (
     torch.Tensor, torch.Size, torch.dtype, torch.device, torch.finfo, torch.iinfo, torch.autocast, torch.no_grad,
     torch.enable_grad, torch.set_grad_enabled,
 )  # fmt: skip
-# The recording runs in the caller's modes, and every plan guards them.
+# The recording runs in the caller's modes, and a guard or a pattern's signature covers those.
 _MODE_QUERIES = (torch.is_grad_enabled, torch.is_autocast_enabled, torch.get_autocast_dtype, torch.is_tensor)
-# Without arguments or effects, so a guard can call them again.
+# These have no arguments and no side effects, so a guard can call them again.
 QUERIES = (
     torch.get_default_dtype, torch.get_float32_matmul_precision, torch.are_deterministic_algorithms_enabled,
     torch.jit.is_tracing, torch.jit.is_scripting, torch.compiler.is_compiling, torch.compiler.is_dynamo_compiling,
@@ -35,8 +37,30 @@ _ATOMS = (bool, int, float, complex, str, bytes, range, type(None), types.Ellips
 _TORCH_ATOMS = (torch.dtype, torch.device, torch.memory_format, torch.layout)
 
 
+def is_pythons(module_name: object) -> bool:
+    """Whether the module is from the standard library, and not a script's own file such as `trace.py`."""
+    package = str(module_name).partition(".")[0]
+    file = getattr(sys.modules.get(package), "__file__", None)
+    return package in sys.stdlib_module_names and (file is None or file.startswith(_PYTHONS_FOLDER))
+
+
+def home(value: object) -> object:
+    """The name of the module that defines some code, or an object's class."""
+    if isinstance(value, types.ModuleType):
+        return value.__name__
+    if isinstance(value, types.FunctionType):
+        return value.__globals__.get("__name__")  # `functools.wraps` overwrites `__module__`
+    if isinstance(value, types.BuiltinFunctionType):
+        return value.__module__ or (value.__self__.__module__ if isinstance(value.__self__, type) else None)
+    return (value if isinstance(value, type) else type(value)).__module__
+
+
+def closure_of(function: types.FunctionType) -> dict[str, types.CellType]:
+    return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+
+
 def is_atom(value: object) -> bool:
-    """Immutable, and with no state behind it."""
+    """Whether the value is immutable and refers to no other state."""
     kind = type(value)
     return kind in _ATOMS or kind in _TORCH_ATOMS or issubclass(kind, enum.Enum) or _is_numpy_scalar(kind)
 
@@ -58,7 +82,7 @@ def is_harmless(value: object) -> bool:
     if not isinstance(value, (type, types.BuiltinFunctionType, types.FunctionType)):
         return type(value).__module__ == "typing" or type(value).__name__ == "ufunc"
     if isinstance(value, types.FunctionType) and (value.__closure__ or stock_of(value) is not value):
-        return False  # a decorator's wrapper around other code, or a dispatcher
+        return False  # It is a decorator's wrapper or a dispatcher, and so runs other code.
     if value is operator.is_ or value is operator.is_not:
         return False
     module = str(home(value))

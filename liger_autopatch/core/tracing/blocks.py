@@ -1,6 +1,6 @@
-"""transformers' own attention, experts, scans and causal convolutions, each recorded as one node without being run.
+"""Library code that a layer's recording holds as one node: attention, experts, scans, convolutions, 4-bit layers.
 
-They are trusted to have no side effect. All that their code names is guarded, whichever branch would run.
+These blocks are trusted to have no side effect, and are not run. All that their code names is guarded.
 """
 
 from __future__ import annotations
@@ -9,34 +9,33 @@ import inspect
 import operator
 import types
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from liger_autopatch.core import _torch
 from liger_autopatch.core.runtime import matmul_dtype
-from liger_autopatch.core.tracing.bytecode import uses_of
-from liger_autopatch.core.tracing.graph import Node
-from liger_autopatch.core.tracing.sizes import Abort
-from liger_autopatch.core.tracing.trusted import home, is_pythons
 from liger_autopatch.core.trees import leaves_of
-from . import calls
+from . import quantised
 from .attributes import MISSING, class_member
-from .library import has_base, is_atom, is_transformers, stock_of
-from .proxies import Source, source_of
-from .recorder import LayerRecorder, trace_of
-
-if TYPE_CHECKING:
-    from .watcher import Sandbox
+from .bytecode import uses_of
+from .children import require_unhooked
+from .graph import Node
+from .library import has_base, home, is_atom, is_pythons, is_transformers, stock_of
+from .proxies import GuardSource, source_of
+from .recorder import Recorder
+from .recording import Abort
+from .sandbox import Sandbox
+from .traces import trace_of
 
 _BACKENDS = ("torch", "kernels", "flash_attn", "flash_attn_interface", "packaging", "typing_extensions")
 
 
 class Block(NamedTuple):
     op: str
-    result: Callable[[list, dict], object]  # from the arguments in order, and by name
-    token_dim: int | None = None  # of a scan's first argument, along which nothing reads a later token
+    result: Callable[[list, dict], object]  # It makes a result from the arguments, in order and by name.
+    token_dim: int | None = None  # the causal dimension of a scan's first argument
 
 
 def _attention(values: list, named: dict) -> object:
@@ -74,7 +73,7 @@ def _convolution(values: list, named: dict) -> object:
     return values[0].new_zeros(values[0].shape)
 
 
-_SCANS = {  # by how the function's name ends
+_SCANS = {  # Each key is the end of a function's name.
     "_gated_delta_rule": Block("scan", _delta_rule, 1),
     "_delta_attention": Block("scan", _delta_rule, 1),
     "_chunk_scan": Block("scan", _chunk_scan, 1),
@@ -94,7 +93,7 @@ def block_for(function: types.FunctionType) -> Block | None:
     return scans[0] if scans and module.startswith("transformers.models.") else None
 
 
-def record(sandbox: Sandbox, source: Source, block: Block, args: tuple, kwargs: dict) -> object:
+def record(sandbox: Sandbox, source: GuardSource, block: Block, args: tuple, kwargs: dict) -> object:
     function = source.value
     assert isinstance(function, types.FunctionType)
     modules = [found for value in (*args, *kwargs.values()) if (found := source_of(value)) and not _is_tensor(value)]
@@ -107,13 +106,27 @@ def record(sandbox: Sandbox, source: Source, block: Block, args: tuple, kwargs: 
         return sandbox.recorder.add(block.op, function, block.result(list(named.values()), named), args, kwargs)
 
 
+def record_quantised(sandbox: Sandbox, function: types.FunctionType, module: object, x: Tensor) -> object:
+    guards, recorder, source = sandbox.guards, sandbox.recorder, source_of(module)
+    if source is None or not source.path:
+        raise Abort("it calls a quantised layer that is not one of its own")
+    settings = quantised.settings(source.value)
+    guards.require_same(f"{guards.constant(function)}.__code__", function.__code__)
+    guards.require(f"{guards.constant(quantised.settings)}({source.variable}) == {guards.constant(settings)}")
+    if settings is None:
+        raise Abort(f"{source.label} is quantised, and will change itself when it is called")
+    bias, width = sandbox.read(source, "bias"), sandbox.read(source, "out_features")
+    with _torch.disable_torch_function():
+        return recorder.add(quantised.OP, source.path, x.new_zeros((*x.shape[:-1], width)), (x, bias), {})  # type: ignore[arg-type]
+
+
 def _is_tensor(value: object) -> bool:
     return issubclass(type(value), Tensor)
 
 
 def _guard_code(sandbox: Sandbox, function: types.FunctionType, seen: set[object]) -> set[str]:
     """Guard the globals that the function and its helpers name. Returns every name in their code."""
-    function, checks = stock_of(function), sandbox.checks
+    function, guards = stock_of(function), sandbox.guards
     module = str(home(function))
     if function in seen or module.startswith("transformers.utils") or is_pythons(module):
         return set()
@@ -122,18 +135,18 @@ def _guard_code(sandbox: Sandbox, function: types.FunctionType, seen: set[object
             return set()
         raise Abort(f"transformers' code is patched to call {function.__name__} of {module}, which cannot be watched")
     seen.add(function)
-    checks.require_same(f"{checks.constant(function)}.__code__", function.__code__)
-    uses = uses_of(function.__code__, ())
+    guards.require_same(f"{guards.constant(function)}.__code__", function.__code__)
+    uses = uses_of(function.__code__)
     names = set(uses.names)
     for root, *path in uses.chains:
         if root not in function.__globals__:
             continue
-        value, expression = function.__globals__[root], f"{checks.constant(function.__globals__)}[{root!r}]"
-        checks.require_same(expression, value)
+        value, expression = function.__globals__[root], f"{guards.constant(function.__globals__)}[{root!r}]"
+        guards.require_same(expression, value)
         for name in path:
             if not isinstance(value, types.ModuleType) or name not in vars(value):
                 break
-            checks.require_same(f"{checks.constant(vars(value))}[{name!r}]", value := vars(value)[name])
+            guards.require_same(f"{guards.constant(vars(value))}[{name!r}]", value := vars(value)[name])
         if isinstance(value, types.FunctionType):
             names |= _guard_code(sandbox, value, seen)
         elif callable(value) and not (isinstance(value, (type, types.BuiltinFunctionType)) or _is_trusted(value)):
@@ -146,7 +159,7 @@ def _is_trusted(value: object) -> bool:
     return is_transformers(owner) or str(home(owner)).partition(".")[0] in (*_BACKENDS, "typing")
 
 
-def _guard_attributes(sandbox: Sandbox, source: Source, names: set[str]) -> None:
+def _guard_attributes(sandbox: Sandbox, source: GuardSource, names: set[str]) -> None:
     """Guard each attribute of a module or configuration that code with these names could read."""
     value = source.value
     if not isinstance(value, nn.Module):
@@ -156,7 +169,7 @@ def _guard_attributes(sandbox: Sandbox, source: Source, names: set[str]) -> None
             if name in vars(value) or isinstance(class_member(type(value), name), property):
                 sandbox.read(source, name)
         return
-    state = sandbox.checks.bind(f"{source.variable}.__dict__")
+    state = sandbox.guards.bind(f"{source.variable}.__dict__")
     waiting, absent = sorted(names), set()
     for name in waiting:
         member = class_member(type(value), name)
@@ -174,16 +187,16 @@ def _guard_attributes(sandbox: Sandbox, source: Source, names: set[str]) -> None
         if isinstance(inner.value, types.FunctionType):
             waiting += sorted(_guard_code(sandbox, inner.value, set()) - set(waiting))
         elif isinstance(inner.value, nn.Module):
-            calls.require_unhooked(sandbox, inner)
-            own = uses_of(stock_of(type(inner.value).forward).__code__, ()).names  # type: ignore[arg-type]
+            require_unhooked(sandbox, inner)
+            own = uses_of(stock_of(type(inner.value).forward).__code__).names  # type: ignore[arg-type]
             _guard_attributes(sandbox, inner, {"forward", *own})
         else:
             _guard_attributes(sandbox, inner, set(waiting))
-    sandbox.checks.require(f"{sandbox.checks.constant(frozenset(absent))}.isdisjoint({state})")
+    sandbox.guards.require(f"{sandbox.guards.constant(frozenset(absent))}.isdisjoint({state})")
 
 
 def collapse(
-    recorder: LayerRecorder, start: int, op: str, function: object, result: object, args: tuple, kwargs: dict
+    recorder: Recorder, start: int, op: str, function: object, result: object, args: tuple, kwargs: dict
 ) -> None:
     """Replace the operations recorded since `start` with one node."""
     inner, results = recorder.nodes[start:], [leaf for leaf in leaves_of(result) if _is_tensor(leaf)]
@@ -206,10 +219,13 @@ class _Context:
         pass
 
 
-def apply_function(sandbox: Sandbox, source: Source, *args: object) -> object:
-    """An autograd function's forward is recorded. Its backward is not, so it has to be transformers' own."""
-    backward = source_of(sandbox.read(source, "backward"))
-    if backward is None or not is_transformers(backward.value):
-        raise Abort(f"{source.label} has a backward pass in Python, which cannot be watched")
+def apply_function(sandbox: Sandbox, source: GuardSource, *args: object) -> object:
+    """Records an autograd function's forward. A layer trusts transformers' own backward, but a kernel would lose it."""
+    if sandbox.recorder.limits is None:
+        backward = source_of(sandbox.read(source, "backward"))
+        if backward is None or not is_transformers(backward.value):
+            raise Abort(f"{source.label} has a backward pass in Python, which cannot be watched")
+    elif sandbox.recorder.modes is not None and sandbox.recorder.modes.grad:
+        raise Abort("it has a backward pass of its own")
     sandbox.recorder.has_steps &= bool(sandbox.recorder.owner)
     return sandbox.read(source, "forward")(_Context(), *args)  # type: ignore[operator]

@@ -9,31 +9,34 @@ from typing import NoReturn, Protocol
 from torch import Tensor
 
 from liger_autopatch.core import _torch
-from liger_autopatch.core.tracing.graph import Path
-from liger_autopatch.core.tracing.sizes import Abort
+from .graph import Path
+from .recording import Abort
 
 
 class Watcher(Protocol):
-    def read(self, source: Source, name: str) -> object: ...
-    def call(self, source: Source, args: tuple, kwargs: dict) -> object: ...
-    def operate(self, source: Source, method: str, args: tuple) -> object: ...
+    """The part of the sandbox that proxies use."""
+
+    def read(self, source: GuardSource, name: str) -> object: ...
+    def call(self, source: GuardSource, args: tuple, kwargs: dict) -> object: ...
+    def operate(self, source: GuardSource, method: str, args: tuple) -> object: ...
 
 
 @dataclass(eq=False)
-class Source:
+class GuardSource:
     """An object from outside the sandbox, and how the guards reach it."""
 
     watcher: Watcher
     value: object
     variable: str
-    label: str  # for reasons
-    path: Path | None = None  # from the layer, if it is a descendant or belongs to one
+    label: str  # its name in messages
+    path: Path | None = None  # the path from the recorded module, for a submodule or an attribute of one
     stand_in: object = None
-    attributes: dict[str, object] = field(default_factory=dict)  # those read so far
+    attributes: dict[str, object] = field(default_factory=dict)  # the attributes read so far
+    lazy: dict[str, Callable[[], object]] = field(default_factory=dict)  # Each makes an attribute when it is read.
     function: Callable[..., object] | None = None  # a function's copy that runs in the sandbox
 
 
-def source_of(value: object) -> Source | None:
+def source_of(value: object) -> GuardSource | None:
     return object.__getattribute__(value, "_source") if type(value) in (Proxy, StandIn) else None
 
 
@@ -46,12 +49,12 @@ class Proxy:
     __slots__ = ("_source",)
     __setattr__ = __delattr__ = _refuse_write
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: GuardSource) -> None:
         object.__setattr__(self, "_source", source)
 
     def __getattribute__(self, name: str) -> object:
         source = object.__getattribute__(self, "_source")
-        return _read(source, name)
+        return source.watcher.read(source, name)
 
     def __call__(self, /, *args: object, **kwargs: object) -> object:
         source = object.__getattribute__(self, "_source")
@@ -59,10 +62,6 @@ class Proxy:
 
     def __hash__(self) -> int:
         return id(self)
-
-
-def _read(source: Source, name: str) -> object:
-    return source.watcher.read(source, name)
 
 
 def _operator(method: str) -> Callable[..., object]:
@@ -84,4 +83,5 @@ class StandIn(Tensor):
     __setattr__ = __delattr__ = _refuse_write
 
     def __getattr__(self, name: str) -> object:
-        return _read(self.__dict__["_source"], name)
+        source = self.__dict__["_source"]
+        return source.watcher.read(source, name)
