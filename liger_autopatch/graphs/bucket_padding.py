@@ -11,11 +11,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from liger_autopatch.core.tracing.blocks import block_for
 from liger_autopatch.core.tracing.graph import Node
-from liger_autopatch.core.tracing.probe import Recording
-from liger_autopatch.core.tracing.sandbox.blocks import block_for
-from liger_autopatch.core.tracing.sandbox.library import stock_of
-from liger_autopatch.core.tracing.stand_in import follow
+from liger_autopatch.core.tracing.library import stock_of
+from liger_autopatch.core.tracing.modules import follow
+from liger_autopatch.core.tracing.recording import Recording
 from liger_autopatch.core.trees import leaves_of
 from liger_autopatch.integrations.attention import is_sdpa, keywords_read
 

@@ -18,8 +18,7 @@ from liger_autopatch.core.dispatch.dispatcher import DISPATCHERS
 from liger_autopatch.core.dispatch.patched import PATCHED, PatchedFunction
 from liger_autopatch.core.dispatch.plans import OwnPlan, Pattern, Replacement
 from liger_autopatch.core.dispatch.scope import Args, Kwargs, running
-from liger_autopatch.core.tracing.sandbox.library import stock_of
-from liger_autopatch.core.tracing.trusted import home
+from liger_autopatch.core.tracing.library import home, stock_of
 from liger_autopatch.integrations.deprecation import beneath_renaming
 
 _MODULE, _MODULE_CALL = "torch.utils.checkpoint", nn.Module.__call__

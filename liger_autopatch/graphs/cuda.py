@@ -12,7 +12,7 @@ import torch
 
 from liger_autopatch.core import _torch, runtime
 from liger_autopatch.core.runtime import Declined
-from liger_autopatch.core.tracing.outside import collector_paused
+from liger_autopatch.core.tracing.isolation import collector_paused
 from liger_autopatch.ops.loss.logits.streams import reads_no_logits
 from .policy import memory_budget
 

@@ -18,7 +18,7 @@ from liger_autopatch.core.dispatch.patched import PatchedFunction
 from liger_autopatch.core.dispatch.scope import Args, Kwargs, Scope, running
 from liger_autopatch.core.runtime import PLAIN_TYPES
 from liger_autopatch.core.selection import Kernels
-from liger_autopatch.core.tracing.sandbox.cache import Answer
+from liger_autopatch.core.tracing.kv_cache import Answer
 from liger_autopatch.core.trees import tensors_in
 from liger_autopatch.integrations.attention import enable_sdpa_backends, sdpa_backends
 from liger_autopatch.layer.plan import LayerPlan, LayerPlans

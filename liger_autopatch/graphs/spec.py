@@ -9,11 +9,11 @@ from torch import nn
 
 from liger_autopatch.core.dispatch.scope import Args, Kwargs
 from liger_autopatch.core.runtime import Declined
+from liger_autopatch.core.tracing import kv_cache, quantised
 from liger_autopatch.core.tracing.graph import Node, Path
-from liger_autopatch.core.tracing.probe import Recording
-from liger_autopatch.core.tracing.sandbox import cache, quantised
-from liger_autopatch.core.tracing.sandbox.library import stock_of
-from liger_autopatch.core.tracing.stand_in import follow
+from liger_autopatch.core.tracing.library import stock_of
+from liger_autopatch.core.tracing.modules import follow
+from liger_autopatch.core.tracing.recording import Recording
 from liger_autopatch.core.trees import leaves_of
 from liger_autopatch.integrations.attention import is_sdpa
 from liger_autopatch.layer.program import returns_what_it_reads
@@ -89,10 +89,12 @@ class Form:
         assert self.cache_key is not None
         return kwargs[self.cache_key] if isinstance(self.cache_key, str) else args[self.cache_key]
 
-    def with_blank_cache(self, args: Args, kwargs: Kwargs, answer: cache.Answer | None = None) -> tuple[Args, Kwargs]:
+    def with_blank_cache(
+        self, args: Args, kwargs: Kwargs, answer: kv_cache.Answer | None = None
+    ) -> tuple[Args, Kwargs]:
         if (key := self.cache_key) is None:
             return args, kwargs
-        blank = cache.blank(self.cache_in(args, kwargs), answer)
+        blank = kv_cache.blank(self.cache_in(args, kwargs), answer)
         if isinstance(key, str):
             return args, {**kwargs, key: blank}
         return (*args[:key], blank, *args[key + 1 :]), kwargs

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from liger_autopatch.core.tracing.bytecode import uses_of
-from liger_autopatch.core.tracing.trusted import home
+from liger_autopatch.core.tracing.library import home
 
 SDPA_MODULE = "transformers.integrations.sdpa_attention"
 _COLLECTORS = ("transformers.utils.output_capturing", "transformers.utils.generic")
@@ -44,7 +44,7 @@ def keywords_read(function: types.FunctionType) -> tuple[str, ...] | None:
         return tuple(value for value in code.co_consts if isinstance(value, str) and value.isidentifier())
     name = code.co_varnames[code.co_argcount]
     operands = [step.argval if type(step.argval) is tuple else (step.argval,) for step in dis.get_instructions(code)]
-    is_read = any(name in names for names in operands) or not {"locals", "vars"}.isdisjoint(uses_of(code, ()).names)
+    is_read = any(name in names for names in operands) or not {"locals", "vars"}.isdisjoint(uses_of(code).names)
     return None if is_read else ()
 
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from liger_autopatch.core import _torch
 from liger_autopatch.core._torch import version_of
-from liger_autopatch.core.tracing.trusted import is_pythons
+from liger_autopatch.core.tracing.library import is_pythons
 from .models import text_config
 from .patchers import function_of
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Container
 from types import FunctionType
 
-from liger_autopatch.core.tracing.trusted import closure_of, home
+from liger_autopatch.core.tracing.library import closure_of, home
 
 
 def beneath_renaming(function: object, keywords: Container[str]) -> object:

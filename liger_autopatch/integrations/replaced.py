@@ -13,7 +13,7 @@ from liger_autopatch import reporting
 from liger_autopatch.core.dispatch import install
 from liger_autopatch.core.dispatch.patched import PATCHED, PatchedFunction
 from liger_autopatch.core.selection import selection
-from liger_autopatch.core.tracing.probe import output_width
+from liger_autopatch.core.tracing.modules import output_width
 from liger_autopatch.reporting import Entry, announcing
 from .patchers import PATCHERS, package_of, patcher_of
 

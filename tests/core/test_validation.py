@@ -11,7 +11,7 @@ from torch.torch_version import TorchVersion
 
 from liger_autopatch import kernels
 from liger_autopatch.core import runtime
-from liger_autopatch.core.tracing.outside import collector_paused
+from liger_autopatch.core.tracing.isolation import collector_paused
 from liger_autopatch.core.validation import comparison, samples, verdicts
 from liger_autopatch.core.validation import first_use as validation
 from liger_autopatch.ops.activation.kernels import ActivationVariant

@@ -28,7 +28,7 @@ from liger_autopatch.core.dispatch.plans import Pattern
 from liger_autopatch.core.dispatch.scope import Args, Kwargs, Scope, running
 from liger_autopatch.core.runtime import Declined, Unsupported, require_eager
 from liger_autopatch.core.selection import selection
-from liger_autopatch.core.tracing.sandbox.cache import is_cache
+from liger_autopatch.core.tracing.kv_cache import is_cache
 from liger_autopatch.core.trees import map_tensors, tensors_in
 from liger_autopatch.graphs import eager as ordinary
 from liger_autopatch.graphs.checkpoint import Checkpointing

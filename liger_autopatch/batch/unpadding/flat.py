@@ -19,7 +19,7 @@ from liger_autopatch.core.dispatch.patched import PATCHED, PatchedFunction
 from liger_autopatch.core.dispatch.scope import Args, Kwargs
 from liger_autopatch.core.runtime import Declined
 from liger_autopatch.core.tracing.graph import Node
-from liger_autopatch.core.tracing.sandbox.library import stock_of
+from liger_autopatch.core.tracing.library import stock_of
 from liger_autopatch.core.trees import leaves_of, map_tensors, tensors_in
 from liger_autopatch.graphs import bucket_padding as filler
 from liger_autopatch.graphs.spec import Form

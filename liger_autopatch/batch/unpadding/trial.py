@@ -30,7 +30,7 @@ from liger_autopatch.core.dispatch.patched import PATCHED, PatchedFunction
 from liger_autopatch.core.dispatch.scope import Args, Kwargs, running
 from liger_autopatch.core.runtime import Declined
 from liger_autopatch.core.selection import Kernels, selection
-from liger_autopatch.core.tracing.probe import in_fresh_thread
+from liger_autopatch.core.tracing.isolation import in_fresh_thread
 from liger_autopatch.core.trees import leaves_of, map_tensors, tensors_in
 from liger_autopatch.integrations import bodies
 from liger_autopatch.integrations.bodies import ROUTER_LOGITS

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from liger_autopatch.batch.layout import KeyRanges
 from liger_autopatch.core.runtime import Declined, matmul_dtype
-from liger_autopatch.core.tracing.probe import in_fresh_thread
+from liger_autopatch.core.tracing.isolation import in_fresh_thread
 from . import operation
 from .operation import EmptyRows, Options
 

@@ -21,14 +21,14 @@ from liger_autopatch.core.dispatch.plans import Pattern, Plan, Refusal, Replacem
 from liger_autopatch.core.dispatch.scope import Args, Kwargs, require_launchable
 from liger_autopatch.core.runtime import Declined
 from liger_autopatch.core.tracing.guards import summarise
+from liger_autopatch.core.tracing.modules import follow
 from liger_autopatch.core.tracing.probe import Probe
-from liger_autopatch.core.tracing.stand_in import follow
 from liger_autopatch.integrations.attention import has_interface, is_sdpa, keywords_read, why_sdpa_is_chosen
 from liger_autopatch.ops.common.thresholds import DECODING, why_attention_is_small
 from liger_autopatch.reporting import harmless
 from . import borrowed_keys, operation
 from .empty_rows import UNKNOWN, empty_rows_of_sdpa
-from .formula import Formula, find_formula
+from .formula import AttentionFormula, find_formula
 from .operation import Options
 from .weights import ASKED_FOR, why_wanted, with_weights
 
@@ -70,7 +70,7 @@ class _Decision(NamedTuple):
 class AttentionPlan(Replacement):
     kernel = "attention"
 
-    def __init__(self, found: Formula, is_sdpa: bool) -> None:
+    def __init__(self, found: AttentionFormula, is_sdpa: bool) -> None:
         self.found, self.is_sdpa, self.formula = found, is_sdpa, found.describe()
 
     def call(self, patched: PatchedFunction, args: Args, kwargs: Kwargs) -> object:

@@ -22,7 +22,7 @@ from liger_autopatch.core.dispatch.patched import PatchedFunction
 from liger_autopatch.core.dispatch.plans import Pattern, Proceed, Wrapper
 from liger_autopatch.core.dispatch.scope import Args, Kwargs, ScopeVar
 from liger_autopatch.core.runtime import matmul_dtype
-from liger_autopatch.core.tracing.sandbox.library import has_base
+from liger_autopatch.core.tracing.library import has_base
 from liger_autopatch.integrations.attention import asks_for_weights, only_collects_outputs
 from liger_autopatch.integrations.patchers import package_of
 from liger_autopatch.integrations.sharding import is_sharding_code

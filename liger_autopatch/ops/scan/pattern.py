@@ -21,7 +21,7 @@ from liger_autopatch.core.dispatch.plans import Pattern, Plan, Refusal, Replacem
 from liger_autopatch.core.dispatch.scope import Args, Kwargs, running
 from liger_autopatch.core.tracing.fallbacks import CHOOSER_MODULE, chosen_package, fallback_of, package_to_install
 from liger_autopatch.core.tracing.graph import Mismatch
-from liger_autopatch.core.tracing.probe import Probe, probing
+from liger_autopatch.core.tracing.probe import Probe
 from .calls import Binding, is_nominated
 from .formulas import Formula, Request
 from .proof import Proven, prove
@@ -29,8 +29,7 @@ from .proof import Proven, prove
 
 def _is_not_from_a_check(record: logging.LogRecord) -> bool:
     """Proofs run stock code, and the chooser would tell the user that training does."""
-    is_checking = checking.is_on() or probing.recorder is not None
-    return not (is_checking and "is falling back" in str(record.msg))
+    return not (checking.is_on() and "is falling back" in str(record.msg))
 
 
 logging.getLogger(CHOOSER_MODULE).addFilter(_is_not_from_a_check)

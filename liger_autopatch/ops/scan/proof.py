@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,7 +13,6 @@ from liger_autopatch.core.dispatch.scope import Kwargs
 from liger_autopatch.core.dispatch.verify import KeepingFp64
 from liger_autopatch.core.tracing.graph import Mismatch
 from liger_autopatch.core.tracing.probe import Probe
-from liger_autopatch.core.tracing.sizes import Abort
 from .calls import Binding
 from .formulas import Request
 
@@ -87,15 +85,7 @@ def _matching_variant(binding: Binding, variants: list[Any], named: Kwargs) -> A
 def _form_of_result(binding: Binding, probe: Probe, sizes: dict[str, int]) -> list[Tensor | None]:
     """From a run in the call's own dtypes and modes, which is also when the code is searched for outside state."""
     tiny = _with_tensors(binding, probe.kwargs, lambda name, x: x.new_zeros([sizes[a] for a in binding.axes[name]]))
-    autocast = torch.autocast(probe.device.type, probe.autocast) if probe.autocast else contextlib.nullcontext()
-    probe.reads.add_code(binding.function)
-    try:
-        with autocast, probe.reads.watching():
-            return _results(binding.run_stock(tiny))
-    except Abort as problem:
-        raise Mismatch(str(problem)) from None
-    finally:
-        probe.reads.require_unchanged()
+    return _results(probe.run_guarded(binding.function, tiny))
 
 
 def prove(binding: Binding, probe: Probe) -> Proven:
