@@ -1,7 +1,7 @@
-"""`qk_norm_rope`: per-head norms that wait for the rotation after them, so that one kernel does both.
+"""`qk_norm_rope`: fuses the per-head norms of queries and keys with the rope after them.
 
-It runs only in a planned layer, whose recording shows that nothing but the rotation reads the norms' results. The norms
-then hand back their inputs, and the rotation is answered from those.
+It runs only in a planned layer, whose recording shows that nothing but the rope reads the norms' results. Each norm is
+overridden to return its input, and the rope is overridden to compute both from that.
 """
 
 from __future__ import annotations
@@ -33,8 +33,8 @@ WIDEST_HEAD = 1024
 
 
 class HeadNorm(NamedTuple):
-    path: Path  # from the layer
-    transposes: list[tuple[int, int]]  # between the norm and the rotation
+    path: Path  # the path from the layer
+    transposes: list[tuple[int, int]]  # those between the norm and the rope
 
     def transposed(self, x: Tensor) -> Tensor:
         for axes in self.transposes:
@@ -66,13 +66,13 @@ def _norm_before(recording: Recording, layer: nn.Module, rope: FunctionCall, nod
 
 
 def _takes_only_positionals(patched: PatchedFunction) -> bool:
-    """A dispatcher passes over an offer if the call has keywords."""
+    """A dispatcher ignores an override if the call has keywords."""
     code = patched.function.__code__
     return not (patched.is_method or code.co_kwonlyargcount or code.co_flags & inspect.CO_VARKEYWORDS)
 
 
 def _norms_before(recording: Recording, layer: nn.Module, rope: FunctionCall) -> list[HeadNorm]:
-    """Of queries and keys, or of the one tensor that a call takes. Empty unless each has its norm."""
+    """The norm before each tensor that the call rotates. The list is empty unless each has one."""
     count = 2 if rope.result is None else 1
     rotated, others = rope.arguments[:count], rope.arguments[count:]
     norms = [_norm_before(recording, layer, rope, x) for x in rotated if x is not None and x not in others]
@@ -120,7 +120,7 @@ class _Waiting(NamedTuple):
 
 
 class HeadNormsCall:
-    """The offers for one call of the layer."""
+    """The overrides for one call of the layer."""
 
     def __init__(self, found: HeadNorms, layer: nn.Module, scope: Scope) -> None:
         self.found, self.modes = found, modes.current()
@@ -151,7 +151,7 @@ class HeadNormsCall:
         if result is not None:
             return result
         normed = [side.compute() if side else x for side, x in zip(sides, args, strict=False)]
-        self.calls = itertools.chain([[]], self.calls)  # the call that follows comes here too
+        self.calls = itertools.chain([[]], self.calls)  # The call below reaches this override too.
         return self.found.rope.function(*normed, *args[len(sides) :])
 
     def _rotate_fused(self, sides: list[_Waiting], args: Args) -> object:

@@ -27,7 +27,7 @@ class LayerFinder:
         self.patched, self.pattern = patched, pattern
         self.plans, self.entry = LayerPlans(patched.stock), reporting.layer_entry(patched.module, patched.name)
         self._programs: dict[LayerPlan, LayerProgram | None] = {}
-        self._layers: dict[tuple[int, LayerPlan], PlannedLayer] = {}  # by the layer's id
+        self._layers: dict[tuple[int, LayerPlan], PlannedLayer] = {}  # The int is the layer's id.
 
     def __len__(self) -> int:
         return self.plans.recordings
@@ -35,7 +35,7 @@ class LayerFinder:
     def find(self, args: Args, kwargs: Kwargs) -> PlannedLayer | None:
         try:
             with selective.hidden() if selective.is_in_view() else _AS_IT_IS:
-                require_eager()  # for every kernel in the layer
+                require_eager()  # This one check serves every kernel in the layer.
             plan = self.plans.find(args, kwargs)
         except Unsupported as reason:
             plan = NoPlan(str(reason))
@@ -71,11 +71,13 @@ class LayerPattern(Pattern):
         return LayerFinder(patched, self)
 
     def finder_at(self, patched: PatchedFunction) -> LayerFinder:
-        """For the features that share the layers' plans."""
+        """Lets replay and unpadding use the same plans."""
         return cast(LayerFinder, DISPATCHERS[patched].finder(self))
 
 
 class SharingPlans(Pattern):
+    """The base of the other patterns that work from layer plans."""
+
     helps_decoding = False
 
     def __init__(self, layers: LayerPattern) -> None:

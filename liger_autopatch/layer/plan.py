@@ -1,4 +1,4 @@
-"""The guarded plan of a whole layer: while its guards hold, the layer's Python does the same, with no side effect."""
+"""The guarded plan of a whole layer. While its guards hold, the layer's Python runs the recorded operations."""
 
 from __future__ import annotations
 
@@ -16,24 +16,25 @@ from liger_autopatch.core import _torch
 from liger_autopatch.core.tracing.graph import Node
 from liger_autopatch.core.tracing.guards import GuardFunction
 from liger_autopatch.core.tracing.library import has_base
+from liger_autopatch.core.tracing.modules import output_width
 from liger_autopatch.core.tracing.recording import Recording
 from .record import record_layer
 from .steps import CompiledSteps, StepRun
 
-MOST_RECORDINGS = 256  # for one forward; layers that read their own index need one each
+MOST_RECORDINGS = 256  # This is per `forward`. Layers that read their own index need one each.
 MOST_RECORDINGS_OF_A_LAYER = 32
-_MOST_LAYERS = 4096  # whose last plan is remembered
+_MOST_LAYERS = 4096  # This many layers have their last plan remembered.
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 
 @dataclass(frozen=True)
 class NoPlan:
-    reason: str  # completes "the layer has no plan because ..."
+    reason: str  # It completes "the layer has no plan because ...".
 
 
 class LayerPlan:
     def __init__(self, recording: Recording, steps: CompiledSteps | None) -> None:
-        self.recording = recording  # every operation; `node.owner` is the path of the descendant that ran it
+        self.recording = recording  # every operation, including those inside the layer's children
         self.steps: list[Node] | None = steps.nodes if steps else None  # the layer's own forward only
         self.output: object = steps.output if steps else None  # steps, in the shape of the result
         self._steps = steps
@@ -46,7 +47,7 @@ class LayerPlan:
 
 
 class KeepsPlans(TorchFunctionMode):
-    """A mode of this package's own, under which a layer computes what its plan says."""
+    """The base of this package's own torch modes, under which a layer's plan stays valid."""
 
 
 _Entry = tuple[GuardFunction, LayerPlan | NoPlan]
@@ -63,7 +64,7 @@ class LayerPlans:
         self.function = function
         self.recordings = 0
         self._entries: tuple[_Entry, ...] = ()
-        # By a layer's id. If another layer takes the id over, no harm is done, since the guards decide.
+        # The key is a layer's id. If another layer takes the id over, the guards still decide.
         self._last: dict[int, _Entry] = {}
         self._recordings_of: dict[int, int] = {}
         self._lock = threading.Lock()
@@ -97,7 +98,7 @@ class LayerPlans:
         count = self._recordings_of.get(id(args[0]), 0)
         if self.recordings >= MOST_RECORDINGS or count >= MOST_RECORDINGS_OF_A_LAYER:
             return _CHANGING
-        if reason := _torch.lacks(_torch.Feature.LAYERS):  # stand-ins are a tensor subclass of the same kind
+        if reason := _torch.lacks(_torch.Feature.LAYERS):  # Stand-ins are a tensor subclass that needs this feature.
             return NoPlan(reason)
         outcome = record_layer(self.function, args, kwargs)
         self.recordings += 1
@@ -144,19 +145,13 @@ def _has_layer_structure(module: nn.Module) -> bool:
     """Attention and MLP blocks may hold norms and smaller blocks too, but they have projections of their own."""
     others = [child for child in module.children() if not _is_norm(child) and list(child.parameters())]
     blocks = [child for child in others if _count_projections(child) >= 2]
-    if _is_norm(module) or any(map(_is_projection, others)) or not any(map(_is_norm, module.children())):
+    if _is_norm(module) or any(map(output_width, others)) or not any(map(_is_norm, module.children())):
         return False
     return len(blocks) > 1 or len(blocks) == len(others) == 1
 
 
 def _count_projections(module: nn.Module) -> int:
-    return sum(
-        1 if _is_projection(x) else _count_projections(x) * isinstance(x, _CONTAINERS) for x in module.children()
-    )
-
-
-def _is_projection(module: nn.Module) -> bool:
-    return hasattr(module, "out_features") or hasattr(module, "nf")
+    return sum(1 if output_width(x) else _count_projections(x) * isinstance(x, _CONTAINERS) for x in module.children())
 
 
 def _is_norm(module: nn.Module) -> bool:

@@ -1,9 +1,8 @@
-"""Runs a layer that has a plan. What its children decide is decided once.
+"""Runs a layer that has a plan. The dispatchers of its children cache their decisions.
 
-The recorded steps run in the place of a pre-norm layer's forward, each residual add fused with the norm after it.
-
-The plan shows that the script cannot reach a tensor inside the layer. So such a tensor need not get a gradient of its
-own: an add, the norm after it and the cast of the norm's output are one autograd node.
+In a pre-norm layer, the recorded steps replace `forward`, and each residual add is fused with the norm after it. The
+plan shows that the script cannot reach these tensors, so they need no gradients of their own: an add, its norm and the
+cast of the norm's output are one autograd node.
 """
 
 from __future__ import annotations
@@ -46,7 +45,7 @@ def returns_what_it_reads(recording: Recording) -> bool:
 def _is_launchable(args: Args, kwargs: Kwargs) -> bool:
     """Whether all that the layer reads is on one device that has kernels."""
     own = [x for module in args[0].modules() for x in (*module._parameters.values(), *module._buffers.values())]
-    given = (*leaves_of((args, tuple(kwargs.values()))), *own)
+    given = (*leaves_of((args, kwargs)), *own)
     data = [x for x in given if isinstance(x, Tensor) and x.is_floating_point() and type(x) is not DeferredMask]
     try:
         runtime.require_launchable(args[1], *data)
@@ -70,19 +69,19 @@ def _positions(recording: Recording) -> dict[Path, CallPosition]:
     places = {node: place for place, node in enumerate(recording.nodes)}
     return {
         call.owner: CallPosition(call.arguments[1], counts[places[call.nodes[0]]], counts[places[call.nodes[-1]] + 1])
-        for call in recording.calls  # of those in one module, its `forward` returns last
+        for call in recording.calls  # A module's `forward` returns after its helpers, so its entry wins.
         if len(call.arguments) > 1 and call.nodes and call.nodes[0] in places and call.nodes[-1] in places
     }
 
 
 class LayerProgram:
-    """What one plan allows, in every layer that has it."""
+    """The fusions that one plan allows, in every layer that has it."""
 
     def __init__(self, patched: PatchedFunction, plan: LayerPlan, args: Args, is_pre_norm: bool) -> None:
         recording, self.plan, steps, layer = plan.recording, plan, plan.steps or [], args[0]
         self.stays_launchable = _stays_launchable(recording, args[1].device)
         hidden = next((step for step in steps if step.op == "input" and step.target == 1), None)
-        self.steps = [step for step in steps if step.op != "input" or step is hidden]  # the caller holds the others
+        self.steps = [step for step in steps if step.op != "input" or step is hidden]  # The caller holds the others.
         norms = norms_on_the_stream(steps, hidden, layer) if is_pre_norm else []
         self.norms_by_input = {norm.input: norm for norm in norms}
         self.health = patched.health("residual_norm")
@@ -111,7 +110,7 @@ class _Ready(NamedTuple):
 
 
 class PlannedLayer(Replacement):
-    """One layer with its program, for as long as the selection and the layer's descendants stay the same."""
+    """One layer with its program, for as long as the selection and the layer's submodules stay the same."""
 
     opens_scope = True
 
@@ -127,7 +126,7 @@ class PlannedLayer(Replacement):
         self.facts = LayerFacts(keys, {}, set(), positions, is_launchable, program.edits_in_place)
 
     def is_current(self) -> bool:
-        """Descendants are known by their ids, which pass to other objects once they are gone."""
+        """Submodules are known by their ids, which pass to other objects once they are gone."""
         return self.version == selection.version and not self._gone
 
     def is_selected(self, kernels: Kernels) -> bool:

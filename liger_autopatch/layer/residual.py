@@ -22,14 +22,14 @@ from liger_autopatch.ops.linear.operation import NormSource
 from liger_autopatch.ops.norm import residual as residual_norm
 from liger_autopatch.ops.norm.pattern import NormPlan, is_norm
 
-REBUILT_FROM = 2**20  # values; a smaller output is saved, as the launch that rebuilds it would cost the host more
+REBUILT_FROM = 2**20  # An output with fewer values is saved, since rebuilding it would cost more CPU time.
 
 
 class StreamNorm(NamedTuple):
-    name: str  # of the layer's child
+    name: str  # the norm's name in the layer
     call: Node
     input: Node
-    terms: tuple[Node, Node] | None  # the stream and the branch whose sum that is; None for the layer's own input
+    terms: tuple[Node, Node] | None  # the stream and the branch that add up to it; None for the layer's own input
 
 
 def norms_on_the_stream(nodes: Sequence[Node], stream: Node | None, layer: nn.Module) -> list[StreamNorm]:
@@ -67,11 +67,11 @@ class Fused(NamedTuple):
     y: Tensor
     total: Tensor  # the norm's input. The gradient that reaches this tensor is added inside the norm's backward kernel.
     cast_y: Tensor | None
-    source: NormSource | None  # if projections of `y` may rebuild it in backward
+    source: NormSource | None  # It is set if projections of `y` may rebuild it in backward.
     norm: Health
 
     def hand_over(self) -> Tensor:
-        """`y`, as the result of the norm's call."""
+        """Returns `y` as the result of the norm's call."""
         self.norm.count_kernel()
         if self.source is not None or self.cast_y is not None:
             LATEST_NORM.set(Normed(modes.same_call(self.y), self.source, self.cast_y))

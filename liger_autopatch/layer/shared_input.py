@@ -1,8 +1,8 @@
-"""A block whose projections read one input: attention, in practice.
+"""`shared_input`: computes together the projections that read one input, such as attention's q, k and v.
 
-The block's own forward runs. When it calls the first projection, the others are computed too, and each is offered its
-result when it is called on that very tensor. A wrong guess only wastes the work. Dropout's masks cannot be drawn on a
-guess, so adapters that have it are computed together only where their layer's plan shows that it is right.
+The block's own forward runs. When it calls the first projection, the others are computed too, and each is overridden to
+return its result if it is called on the same tensor. A wrong guess only wastes the work. Dropout masks cannot be drawn
+on a guess, so adapters with dropout are computed together only where a layer plan shows the order of the calls.
 """
 
 from __future__ import annotations

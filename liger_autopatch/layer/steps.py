@@ -60,15 +60,13 @@ class CompiledSteps:
     def _call(self, node: Node) -> str:
         if node.op == "parameter":
             return f"follow(layer, {node.target!r})"
-        function = self._name(node.target)
-        if node.op == "call":
-            function = f"follow(layer, {node.target!r})"
+        function = f"follow(layer, {node.target!r})" if node.op == "call" else self._name(node.target)
         named = [f"**{self._spell(node.kwargs)}"] if node.kwargs else []
         return f"{function}({', '.join([*map(self._spell, node.args), *named])})"
 
 
 class StepRun:
-    """One call. Give `step` every step in order, and then take `result`."""
+    """One call of the layer. Pass every step to `step` in order, and then take `result`."""
 
     __slots__ = ("_layer", "_steps", "known")
 

@@ -99,7 +99,7 @@ def _is_ordinary_setting(sandbox: Sandbox, source: GuardSource, name: str) -> bo
 
 
 def _registered(sandbox: Sandbox, source: GuardSource, name: str) -> object:
-    """A parameter, buffer or child. `nn.Module` keeps a name in only one of the three."""
+    """Looks up a parameter, buffer or child. `nn.Module` keeps a name in only one of the three."""
     guards, state = sandbox.guards, sandbox.guards.bind(f"{source.variable}.__dict__")
     path = None if source.path is None else (*source.path, name)
     for registry in _REGISTRIES:

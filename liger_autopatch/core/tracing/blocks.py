@@ -27,7 +27,7 @@ from .proxies import GuardSource, source_of
 from .recorder import Recorder
 from .recording import Abort
 from .sandbox import Sandbox
-from .traces import trace_of
+from .traces import node_of, trace_of
 
 _BACKENDS = ("torch", "kernels", "flash_attn", "flash_attn_interface", "packaging", "typing_extensions")
 
@@ -96,7 +96,7 @@ def block_for(function: types.FunctionType) -> Block | None:
 def record(sandbox: Sandbox, source: GuardSource, block: Block, args: tuple, kwargs: dict) -> object:
     function = source.value
     assert isinstance(function, types.FunctionType)
-    modules = [found for value in (*args, *kwargs.values()) if (found := source_of(value)) and not _is_tensor(value)]
+    modules = [found for value in (*args, *kwargs.values()) if (found := source_of(value)) and not node_of(value)]
     names = _guard_code(sandbox, function, set())
     for module in modules:
         _guard_attributes(sandbox, module, names)
@@ -118,10 +118,6 @@ def record_quantised(sandbox: Sandbox, function: types.FunctionType, module: obj
     bias, width = sandbox.read(source, "bias"), sandbox.read(source, "out_features")
     with _torch.disable_torch_function():
         return recorder.add(quantised.OP, source.path, x.new_zeros((*x.shape[:-1], width)), (x, bias), {})  # type: ignore[arg-type]
-
-
-def _is_tensor(value: object) -> bool:
-    return issubclass(type(value), Tensor)
 
 
 def _guard_code(sandbox: Sandbox, function: types.FunctionType, seen: set[object]) -> set[str]:
@@ -199,14 +195,14 @@ def collapse(
     recorder: Recorder, start: int, op: str, function: object, result: object, args: tuple, kwargs: dict
 ) -> None:
     """Replace the operations recorded since `start` with one node."""
-    inner, results = recorder.nodes[start:], [leaf for leaf in leaves_of(result) if _is_tensor(leaf)]
+    inner, results = recorder.nodes[start:], [leaf for leaf in leaves_of(result) if node_of(leaf)]
     if type(result) is not tuple or any(trace_of(tensor).node not in inner for tensor in results):
         return
     recorder.nodes[start:] = [node for node in inner if node.op == "parameter"]
     with _torch.disable_torch_function():
         whole = recorder.add_node(op, function, result, args, kwargs)
     for index, item in enumerate(result):
-        if _is_tensor(item):
+        if node_of(item):
             trace = trace_of(item)
             trace.node = Node("item", operator.getitem, trace.node.value, (whole, index), owner=recorder.owner)
             recorder.nodes.append(trace.node)

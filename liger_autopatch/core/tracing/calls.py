@@ -27,6 +27,8 @@ from .traces import node_of
 
 
 class GuardingSandbox(Sandbox):
+    """The sandbox, completed with the handling of its proxies."""
+
     def read(self, source: GuardSource, name: str) -> object:
         if name not in source.attributes:
             made = source.lazy[name]() if name in source.lazy else _special_attribute(self, source, name)
@@ -57,7 +59,7 @@ class GuardingSandbox(Sandbox):
 
 
 def _special_attribute(sandbox: Sandbox, source: GuardSource, name: str) -> Callable[..., object] | None:
-    """The methods that are not run as they are written."""
+    """The sandbox's own version of a method whose real code must not run, or None."""
     value = source.value
     if kv_cache.is_cache(value) and name != "__class__":
         if name != "update":
@@ -147,7 +149,7 @@ def _call(sandbox: Sandbox, source: GuardSource, args: tuple, kwargs: dict) -> o
 
 
 def _is_cached_fact(value: object) -> bool:
-    """One of transformers' questions about what is installed, such as `is_torch_greater_or_equal`."""
+    """Whether it is one of transformers' checks of what is installed, such as `is_torch_greater_or_equal`."""
     return hasattr(value, "cache_info") and str(getattr(value, "__module__", "")).startswith("transformers.utils")
 
 

@@ -69,7 +69,7 @@ def copy_function(sandbox: Sandbox, source: GuardSource, function: types.Functio
 
 
 def real(value: object) -> object:
-    """What a proxy stands for, for questions about its type, which is guarded."""
+    """The object behind a proxy. Use it only to ask about its type, which is guarded."""
     if type(value) is tuple:
         return tuple(map(real, value))
     if type(value) is functools.partial and value.func is _type:

@@ -104,8 +104,7 @@ def evaluate(node: Node, known: dict[Node, Any], compute: Callable[[Node, Args, 
         def resolve(leaf: object) -> object:
             return evaluate(leaf, known, compute) if type(leaf) is Node else leaf
 
-        args = map_leaves(node.args, resolve)
-        kwargs = {name: map_leaves(value, resolve) for name, value in node.kwargs.items()}
+        args, kwargs = map_leaves((node.args, node.kwargs), resolve)
         known[node] = node.target(*args, **kwargs) if compute is None else compute(node, args, kwargs)
     return known[node]
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from liger_autopatch.core.runtime import matmul_dtype
-from liger_autopatch.core.trees import leaves_of, map_leaves
+from liger_autopatch.core.trees import leaves_of, map_leaves, tensors_in
 from .graph import Args, Kwargs
 from .recording import Abort
 
@@ -57,7 +57,7 @@ def operation_name(function: Any) -> str:
 
 def require_pure(name: str, args: Args, kwargs: Kwargs) -> None:
     """Refuse an operation whose effect, or whose result's shape, depends on a tensor's values."""
-    leaves = list(leaves_of((args, tuple(kwargs.values()))))
+    leaves = leaves_of((args, kwargs))
     tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
     base = name.removesuffix("_")
     bounds = [bound for leaf in leaves if type(leaf) is slice for bound in (leaf.start, leaf.stop, leaf.step)]
@@ -94,7 +94,7 @@ def compute(name: str, function: Callable[..., object], args: Args, kwargs: Kwar
     if (shape := _matmul_shape(name, args, kwargs)) is not None:
         x = args[name in ("addmm", "baddbmm")] if args else kwargs["query"]
         return torch.zeros(shape, dtype=matmul_dtype(x), device=x.device)
-    tensors = [leaf for leaf in leaves_of((args, tuple(kwargs.values()))) if isinstance(leaf, Tensor)]
+    tensors = tensors_in((args, kwargs))
     if name in ("cast", "contiguous") and args[0].ndim and not any(args[0].stride()):
         one = args[0].new_zeros(())
         result: Any = function(one, *args[1:], **kwargs)
@@ -106,7 +106,7 @@ def compute(name: str, function: Callable[..., object], args: Args, kwargs: Kwar
     if name.removesuffix("_") in _INDEXING:  # An index out of range would be fatal on a GPU.
         first = name not in ("embedding", "one_hot")
         args = (*args[:first], *map_leaves(args[first:], _in_range))
-        kwargs = {key: _in_range(value) for key, value in kwargs.items()}
+        kwargs = map_leaves(kwargs, _in_range)
     return function(*args, **kwargs)
 
 

@@ -65,7 +65,7 @@ class _ProbeArguments:
         if is_atom(value):
             return value
         unknown = [leaf for leaf in leaves_of(value) if not isinstance(leaf, PLAIN)]
-        if self.is_partial:
+        if self.is_partial:  # Its guards are thrown away, so the items need no expression.
             return map_leaves(value, lambda x: self.admit(x, "None") if isinstance(x, Tensor) or is_atom(x) else None)
         if unknown:
             raise Abort(f"it is given a {type(unknown[0]).__name__}")
@@ -81,12 +81,12 @@ class _ProbeArguments:
                     self.sandbox.guards.require(f"{real} == 1")
             elif sum(not known.is_constant for known in dims) >= _MOST_SYMBOLS and self.rule is same_rows:
                 dims.append(Dim(2, None))
-            elif size.key in self._symbols:
-                self.equalities.append(f"{real} == {self._symbols[size.key]}")
-                dims.append(recorder.symbols.product(recorder.symbols.primes[self._symbols[size.key]]))
             else:
-                self._symbols[size.key] = name = recorder.symbols.declare(real, tensor.shape[dim])
-                dims.append(recorder.symbols.product(recorder.symbols.primes[name]))
+                if size.key in self._symbols:
+                    self.equalities.append(f"{real} == {self._symbols[size.key]}")
+                else:
+                    self._symbols[size.key] = recorder.symbols.declare(real, tensor.shape[dim])
+                dims.append(recorder.symbols.product(recorder.symbols.primes[self._symbols[size.key]]))
         zeros = torch.zeros([dim.size for dim in dims], dtype=tensor.dtype, device=recorder.device)
         trace = Trace(recorder.add_node("input", position, zeros, (), {}), None, tuple(dims))
         return self.sandbox.make_stand_in(GuardSource(self.sandbox, tensor, expression, "an argument"), zeros, trace)
@@ -121,7 +121,9 @@ class Probe:
 
         def work() -> object:
             arguments = _ProbeArguments(sandbox, rule, partial)
-            names = [guards.constant(x) if x is example is not None else f"args[{i}]" for i, x in enumerate(args)]
+            names = (
+                [f"args[{i}]" for i in range(len(args))] if example is None else ["args[0]", guards.constant(example)]
+            )
             given = [arguments.admit(value, names[i], i) for i, value in enumerate(args)]
             named = {name: arguments.admit(value, f"kwargs[{name!r}]") for name, value in kwargs.items()}
             try:

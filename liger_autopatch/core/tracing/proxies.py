@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import abc
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NoReturn, Protocol
+from typing import NoReturn
 
 from torch import Tensor
 
@@ -13,19 +14,25 @@ from .graph import Path
 from .recording import Abort
 
 
-class Watcher(Protocol):
-    """The part of the sandbox that proxies use."""
+class ProxyHandler(abc.ABC):
+    @abc.abstractmethod
+    def read(self, source: GuardSource, name: str) -> object:
+        """The code reads an attribute of a proxy."""
 
-    def read(self, source: GuardSource, name: str) -> object: ...
-    def call(self, source: GuardSource, args: tuple, kwargs: dict) -> object: ...
-    def operate(self, source: GuardSource, method: str, args: tuple) -> object: ...
+    @abc.abstractmethod
+    def call(self, source: GuardSource, args: tuple, kwargs: dict) -> object:
+        """The code calls a proxy."""
+
+    @abc.abstractmethod
+    def operate(self, source: GuardSource, method: str, args: tuple) -> object:
+        """The code applies an operator, such as `in` or `[]`, to a proxy."""
 
 
 @dataclass(eq=False)
 class GuardSource:
     """An object from outside the sandbox, and how the guards reach it."""
 
-    watcher: Watcher
+    handler: ProxyHandler
     value: object
     variable: str
     label: str  # its name in messages
@@ -54,11 +61,11 @@ class Proxy:
 
     def __getattribute__(self, name: str) -> object:
         source = object.__getattribute__(self, "_source")
-        return source.watcher.read(source, name)
+        return source.handler.read(source, name)
 
     def __call__(self, /, *args: object, **kwargs: object) -> object:
         source = object.__getattribute__(self, "_source")
-        return source.watcher.call(source, args, kwargs)
+        return source.handler.call(source, args, kwargs)
 
     def __hash__(self) -> int:
         return id(self)
@@ -67,7 +74,7 @@ class Proxy:
 def _operator(method: str) -> Callable[..., object]:
     def forward(self: Proxy, *args: object) -> object:
         source = object.__getattribute__(self, "_source")
-        return source.watcher.operate(source, method, args)
+        return source.handler.operate(source, method, args)
 
     return forward
 
@@ -84,4 +91,4 @@ class StandIn(Tensor):
 
     def __getattr__(self, name: str) -> object:
         source = self.__dict__["_source"]
-        return source.watcher.read(source, name)
+        return source.handler.read(source, name)

@@ -25,7 +25,7 @@ from .proxies import source_of
 from .recording import Abort, CacheWrite, FunctionCall
 from .shapes import result_shape
 from .sizes import Dim, Size, Symbols, unless_index
-from .traces import Trace, described, map_scalars, mark, trace_of
+from .traces import Trace, described, map_scalars, mark, node_of, trace_of
 
 _FACTS = frozenset(
     "dtype device ndim dim ndimension layout is_cuda is_cpu is_meta is_nested is_sparse is_floating_point is_complex "
@@ -63,9 +63,8 @@ class Recorder(TorchFunctionMode):
             if type(leaf) is Size:
                 sizes.append(leaf)
                 return leaf.dim.size
-            if issubclass(type(leaf), Tensor):
-                return trace_of(leaf).node  # type: ignore[arg-type]
-            return leaf if issubclass(type(leaf), _CONSTANTS) else ...  # A plan must not keep a module alive.
+            # Any other object becomes `...`, since a plan must not keep a module alive.
+            return node_of(leaf) or (leaf if issubclass(type(leaf), _CONSTANTS) else ...)
 
         args, kwargs = map_scalars((args, kwargs), convert)
         self.nodes.append(Node(op, target, described(value), args, kwargs, bool(sizes), self.owner))
@@ -98,8 +97,7 @@ class Recorder(TorchFunctionMode):
     def add(self, op: str, target: object, result: object, args: Args, kwargs: Kwargs) -> object:
         """Record a result, and return it with a tensor object of its own for each node."""
         args, kwargs = map_scalars((args, kwargs), unless_index) if self.has_index else (args, kwargs)
-        values = (*args, *kwargs.values())
-        tensors = [leaf for leaf in leaves_of(values) if issubclass(type(leaf), Tensor)]
+        tensors = [leaf for leaf in leaves_of((args, kwargs)) if node_of(leaf)]
         traces = [trace_of(tensor) for tensor in tensors]
 
         def attach(value: object, node: Node, step: Node | None) -> object:
@@ -166,7 +164,7 @@ class Recorder(TorchFunctionMode):
         if name == "requires_grad":
             if (source := source_of(args[0])) is None:
                 raise Abort("it asks whether an intermediate result needs a gradient")
-            return source.watcher.read(source, name)
+            return source.handler.read(source, name)
         if self.limits:
             self.limits.require_known(name, kwargs)
             if is_idle_dropout(name, args, kwargs):

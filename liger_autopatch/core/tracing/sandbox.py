@@ -6,7 +6,6 @@ cannot change anything real, and the guards cover all that it saw. `calls.py` sa
 
 from __future__ import annotations
 
-import abc
 import collections
 import functools
 import operator
@@ -23,7 +22,7 @@ from .graph import Path
 from .guards import Guards
 from .identity import IdentityTests
 from .library import is_atom, is_harmless
-from .proxies import GuardSource, Proxy, StandIn, source_of
+from .proxies import GuardSource, Proxy, ProxyHandler, StandIn, source_of
 from .recorder import Recorder
 from .recording import Abort
 from .shapes import constant_shape
@@ -36,7 +35,7 @@ _LONGEST_CONTAINER = 512
 _ADDRESSES = range(1 << 32, 1 << 57, 8)  # where a Python object can be
 
 
-class Sandbox(abc.ABC):
+class Sandbox(ProxyHandler):
     def __init__(self, guards: Guards, recorder: Recorder) -> None:
         self.guards, self.recorder = guards, recorder
         self.context_values: dict[GuardSource, list[object]] = {}  # what the code has set each context variable to
@@ -177,18 +176,6 @@ class Sandbox(abc.ABC):
     def make_cell(self, value: object, name: str) -> types.CellType:
         self._cells.append((types.CellType(value), value, name))
         return self._cells[-1][0]
-
-    @abc.abstractmethod
-    def read(self, source: GuardSource, name: str) -> object:
-        """The code reads an attribute of a proxy."""
-
-    @abc.abstractmethod
-    def call(self, source: GuardSource, args: tuple, kwargs: dict) -> object:
-        """The code calls a proxy."""
-
-    @abc.abstractmethod
-    def operate(self, source: GuardSource, method: str, args: tuple) -> object:
-        """The code applies an operator, such as `in` or `[]`, to a proxy."""
 
     def require_unwritten(self) -> None:
         """Writes that a proxy cannot stop went to copies, where they show."""

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from liger_autopatch.core.trees import leaves_of
 from .graph import Args, Kwargs
-from .sizes import Dim, Size, Symbols
+from .sizes import Dim, Size, Symbols, dim_of
 
 Shape = tuple[Dim, ...]
 
@@ -30,9 +30,9 @@ def result_shape(
     name: str, sizes: Sequence[int], inputs: Sequence[Shape], args: Args, kwargs: Kwargs, symbols: Symbols
 ) -> Shape:
     """`inputs` are the shapes of the tensors among the arguments."""
-    values = leaves_of((args, tuple(kwargs.values())))
+    values = leaves_of((args, kwargs))
     numbers = [x for x in leaves_of([_bounds(x) if type(x) is slice else x for x in values]) if type(x) in (int, Size)]
-    given = [_dim(number) for number in numbers]
+    given = [dim_of(number) for number in numbers]
     dims = [*(dim for shape in inputs for dim in shape), *given]
     if all(dim.is_constant for dim in dims):
         return constant_shape(sizes)
@@ -67,10 +67,6 @@ def _bounds(item: slice) -> tuple[object, ...]:
     return item.start, item.stop, item.step
 
 
-def _dim(number: int | Size) -> Dim:
-    return number.dim if isinstance(number, Size) else Dim.constant(number)
-
-
 def _matching(size: int, dims: Sequence[Dim]) -> Dim:
     """If several sizes have this value among the stand-ins, the formula holds only while they really are equal."""
     found = list(dict.fromkeys(dim for dim in dims if dim.size == size))
@@ -100,14 +96,14 @@ def _resized(
     if name == "pad":
         start = 2 * (rank - 1 - position)
         amounts = (args[1] if len(args) > 1 else kwargs["pad"])[start : start + 2]
-        return _sum(size, [source, *map(_dim, amounts)], symbols) if amounts else source
+        return _sum(size, [source, *map(dim_of, amounts)], symbols) if amounts else source
     if name == "conv1d" and position == rank - 1 and set(leaves_of(args[3:4] or kwargs.get("stride", 1))) == {1}:
         return _sum(size, [source, Dim.constant(size - source.size)], symbols)
     if name == "diff" and len(inputs) == 1 and size != source.size:
         return _sum(size, [source, Dim.constant(size - source.size)], symbols)
     if size == source.size:
         return source
-    is_sized = any(type(value) is Size for value in leaves_of((args, tuple(kwargs.values()))))
+    is_sized = any(type(value) is Size for value in leaves_of((args, kwargs)))
     return Dim.constant(size) if source.is_constant and not is_sized else Dim(size, None)
 
 
@@ -134,7 +130,7 @@ def _sliced(sizes: Sequence[int], source: Shape, index: tuple, symbols: Symbols)
 
 def _slice_length(size: int, source: Dim, item: slice, symbols: Symbols) -> Dim:
     bounds = _bounds(item)
-    numbers = [_dim(bound) for bound in bounds if bound is not None]  # type: ignore[arg-type]
+    numbers = [dim_of(bound) for bound in bounds if bound is not None]  # type: ignore[arg-type]
     if not numbers:
         return source
     if all(dim.is_constant for dim in numbers) and (

@@ -137,7 +137,7 @@ class Size(torch.SymInt):
         self._refuse()
 
     def _pinned(self) -> int:
-        """Python may have the number itself if it is the real one too, as a count of blocks can be."""
+        """The plain number, allowed only if the stand-in's equals the real one, as a count of blocks can."""
         if self.dim.is_product or not self.symbols.branch(self.dim, "==", Dim.constant(self.dim.size)):
             self._refuse()
         return self.dim.size
@@ -162,7 +162,7 @@ def unless_index(value: Any) -> Any:
     return int(value) if type(value) is Size and value.path else value
 
 
-def _dim(number: Size | float) -> Dim:
+def dim_of(number: Size | float) -> Dim:
     return number.dim if isinstance(number, Size) else Dim.constant(number)  # type: ignore[arg-type]
 
 
@@ -175,7 +175,7 @@ def _arithmetic(name: str, is_reflected: bool) -> Callable[[Size, object], objec
         symbols, operands = self.symbols, (other, self) if is_reflected else (self, other)
         if any(isinstance(x, Size) and x.path for x in operands):
             return function(*map(unless_index, operands))
-        left, right = map(_dim, operands)
+        left, right = map(dim_of, operands)
         size = function(left.size, right.size)
         are_products = all(x.is_product and not (x.is_constant and symbols.varies(x.size)) for x in (left, right))
         is_exact = name == "mul" or (name == "floordiv" and left.size % right.size == 0)
@@ -193,7 +193,7 @@ def _comparison(sign: str) -> Callable[[Size, object], object]:
     def method(self: Size, other: object) -> object:
         if not isinstance(other, (Size, int, float)):
             return NotImplemented
-        return self.symbols.branch(self.dim, sign, _dim(other))
+        return self.symbols.branch(self.dim, sign, dim_of(other))
 
     return method
 

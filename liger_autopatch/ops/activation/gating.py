@@ -19,7 +19,7 @@ _FUNCTIONS = ("silu", "gelu_tanh", "gelu", "relu", "relu2")
 class Gating(NamedTuple):
     variant: ActivationVariant
     product: Node
-    gate: Node  # the packed tensor, if the variant has one
+    gate: Node  # the gate, or the tensor that packs gate and up
     up: Node | None
 
     @property

@@ -19,7 +19,7 @@ from . import operation
 from .gating import describe, find_activation
 from .kernels import ActivationVariant
 
-STOCK_FASTER_BELOW = 2**22  # values, for up to three operations, which cost the host less than one of ours
+STOCK_FASTER_BELOW = 2**22  # Below this many values, three stock operations cost less than one Triton launch.
 
 
 class ActivationPlan(Replacement):

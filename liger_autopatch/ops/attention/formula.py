@@ -113,7 +113,7 @@ class _RecordedAttention:
         for mask in self.inputs[3:]:
             key = torch.arange(ranges.keys)
             allowed = (key >= ranges.first[:, None, :, None]) & (key < ranges.end[:, None, :, None])
-            # The mildest fill has to hide a key. Where it hides all, it has to absorb the scores and not overflow.
+            # fp16's minimum is the weakest fill that must hide a key. An empty row needs one that absorbs its scores.
             hidden = (~allowed).double() * torch.finfo(torch.float16 if allowed.any(-1).all() else torch.float64).min
             known[mask] = allowed if mask.value.dtype == torch.bool else hidden
         return graph.evaluate(node, known, self._exactly)

@@ -1,4 +1,4 @@
-"""Children that are nothing but a matrix product, perhaps with an adapter, and so may be computed by their parent."""
+"""Children that are only a matmul, perhaps with an adapter, and so may be computed by their parent."""
 
 from __future__ import annotations
 
@@ -25,9 +25,9 @@ from .operation import NormSource, Projection
 
 CALLED_APART = (
     "a projection must be called by itself, as when it is hooked or sharded, or is not a plain, LoRA or 4-bit layer in "
-    "the dtype of the products"
+    "the dtype of the matmuls"
 )
-UNPACKED_FROM = 256  # rows. Below that, bitsandbytes may have a faster product that reads the packed weight.
+UNPACKED_FROM = 256  # With fewer rows, bitsandbytes may have a faster matmul that reads the packed weight.
 
 
 class Normed(NamedTuple):
@@ -43,21 +43,23 @@ LATEST_NORM = ScopeVar[Normed | None](None)
 
 class Dropout(NamedTuple):
     rate: float
-    dtype: torch.dtype  # of what stock drops: the mask that a generator gives depends on it
+    dtype: torch.dtype  # The mask that a seed gives depends on the dtype of the dropped tensor.
 
 
 class Linear(NamedTuple):
     projection: Projection
-    adapter: Health | None = None  # which counts as run when the parent computes it
-    dropout: Dropout | None = None  # of the adapter's input
+    adapter: Health | None = None  # The report counts the adapter as run when the parent computes it.
+    dropout: Dropout | None = None  # the dropout on the adapter's input
 
-    def result_dtype(self, dtype: torch.dtype, product: torch.dtype) -> torch.dtype:
+    def result_dtype(self, dtype: torch.dtype, computed_in: torch.dtype) -> torch.dtype:
         """A quantised layer returns its input's dtype, even under autocast."""
-        return product if self.projection.packed is None else dtype
+        return computed_in if self.projection.packed is None else dtype
 
     def drawn(self, like: Tensor) -> Projection:
-        """With the mask that stock would draw now. From here on the call must not go back to stock, which would draw
-        again: a checkpoint's recomputation would then get another mask."""
+        """The projection, with the mask that stock would draw now.
+
+        After this the call must not fall back to stock, whose second draw a checkpoint's recomputation would lack.
+        """
         if self.dropout is None:
             return self.projection
         dropped = like.new_empty((*like.shape[:-1], self.projection.shape[1]), dtype=self.dropout.dtype)
@@ -190,12 +192,12 @@ def share(x: Tensor, layers: Sequence[Projection]) -> SharedInput:
 
 
 def by_reference(x: Tensor, layer: Projection) -> Tensor:
-    """In PyTorch, for a call that has drawn its mask and whose kernel then fails."""
+    """Computes the layer in eager PyTorch, for a call whose kernel fails after it has drawn its mask."""
     return operation.reference(x.to(matmul_dtype(x)), operation.plain_layers([layer])[0], layer.scale)
 
 
 def project(x: Tensor, layers: Sequence[Linear]) -> Sequence[Tensor]:
-    """What the layers return. Masks are drawn in their order."""
+    """Computes the layers' outputs together. Dropout masks are drawn in the layers' order."""
 
     def as_returned(outputs: Sequence[Tensor]) -> list[Tensor]:
         return [cast(y, layer.result_dtype(x.dtype, y.dtype)) for y, layer in zip(outputs, layers, strict=True)]

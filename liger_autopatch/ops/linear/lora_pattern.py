@@ -121,13 +121,10 @@ class LoraPattern(Pattern):
         require_rerunnable(patched, recording)
         base, first, second = calls
         feed = graph.ancestors(first)[1:]
-        is_chain = (
-            all(len(list(call.leaves())) == 1 for call in calls) and base.inputs == [x] and second.inputs == [first]
-        )
+        is_chain = all(len(call.leaves()) == 1 for call in calls) and base.inputs == [x] and second.inputs == [first]
         is_chain &= all(node is x or node.op == "dropout" or without_casts(node) is not node for node in feed)
-        if not is_chain or sum(node.op == "dropout" for node in recording.nodes) > min(
-            sum(n.op == "dropout" for n in feed), 1
-        ):
+        dropouts = [node for node in recording.nodes if node.op == "dropout"]
+        if not is_chain or len(dropouts) > 1 or any(node not in feed for node in dropouts):
             raise Mismatch("its adapter is not two layers in a row")
         tail = graph.ancestors(output, stop=(base, second))
         graph.require_only(tail, frozenset({"add", "mul", "cast", "clone"}), {base.value.dtype})

@@ -114,9 +114,9 @@ class MlpPlan(Replacement):
         layers = require_linears([follow(module, node.target) for node in nodes], x)
         if not are_first and have_dropout(layers):
             raise Declined("another step could draw random numbers before its adapters' dropout")
-        product, down = matmul_dtype(x), None
-        dtype, *others = {layer.result_dtype(x.dtype, product) for layer in layers}
-        if self.is_whole and not others and (dtype == product or self.takes_any_dtype):
+        computed_in, down = matmul_dtype(x), None
+        dtype, *others = {layer.result_dtype(x.dtype, computed_in) for layer in layers}
+        if self.is_whole and not others and (dtype == computed_in or self.takes_any_dtype):
             down = self._plain_down(module, x, dtype)
         if down is not None:
             known = self._run_whole(x, dict(zip(nodes, layers, strict=True)), down, dtype)
@@ -173,7 +173,7 @@ class MlpPlan(Replacement):
                 failures.append(finished.cause)
             except (Unsupported, KernelError) as failure:
                 failures.append(failure)
-                for node in self.recording.nodes:  # views that name the probe's batch shape take the real one
+                for node in self.recording.nodes:  # A view that names the stand-ins' batch shape needs the real one.
                     if node.sized and node.inputs[0] is self.gating.gate:
                         rerun.known[node] = gate.unflatten(-1, node.value.shape[gate.ndim - 1 :])
 
@@ -206,7 +206,7 @@ class MlpPattern(Pattern):
         return could_be_mlp(patched, module)
 
     def resembles(self, patched: PatchedFunction, module: nn.Module | None) -> str | None:
-        """Only what is shaped like a gated MLP: three layers, or a first one twice as wide as the second reads."""
+        """A gated MLP has three linear layers, or two of which the first is twice as wide as the second's input."""
         layers = [] if module is None else linear_children(module)
         is_packed = len(layers) == 2 and output_width(layers[0]) == 2 * getattr(layers[1], "in_features", 0)
         is_gated = is_packed or len(layers) > 2

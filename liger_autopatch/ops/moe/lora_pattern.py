@@ -90,7 +90,7 @@ class _ParameterReader(nn.Module):
 
 
 def _agrees_with_stock(patched: PatchedFunction, probe: Probe) -> bool:
-    """On a copy of the wrapper, around a small parameter."""
+    """Compares the two formulas on a copy of the wrapper that adapts a small parameter."""
     wrapper, [adapter] = probe.module, _active(probe.module)
     count, rank, sizes = wrapper.num_experts, 2, (3, 5)
 

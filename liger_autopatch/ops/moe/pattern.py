@@ -36,7 +36,7 @@ def _weight_names(module: nn.Module) -> list[str]:
 
 
 class AdapterFactors(NamedTuple):
-    """Their product, for each expert, is added to a weight as it is stored."""
+    """For each expert, `left @ right` is added to the weight in its stored layout."""
 
     left: Tensor
     right: Tensor
@@ -67,7 +67,7 @@ class ExpertsPlan(Replacement):
         self, adapters: dict[str, AdapterFactors], unmerged: Callable[[int, Tensor], Tensor] | None, module: nn.Module,
         x: Tensor, index: Tensor, routing: Tensor,
     ) -> Tensor:  # fmt: skip
-        """`adapters` are by the name of their weight. `experts.Spec` describes `unmerged`."""
+        """`adapters` are keyed by their weight's name. `operation.Spec` describes `unmerged`."""
         inputs = operation.Inputs(index, x, routing, *[getattr(module, name) for name in self.names])
         gate_up, down = inputs.gate_up, inputs.down
         runtime.require_launchable(x, routing, gate_up, down, inputs.gate_up_bias, inputs.down_bias)
@@ -109,7 +109,7 @@ def _find_variant(probe: Probe) -> ActivationVariant:
 
 
 def _agrees_with_stock(patched: PatchedFunction, probe: Probe, variant: ExpertsVariant) -> bool:
-    """The flags say how the weights are laid out; stock's own numbers, on small weights, must bear that out."""
+    """Checks the layout that the module's flags state against stock's results on small weights."""
     count, width, inner = probe.module.num_experts, 8, 12
     shapes: list[tuple[int, ...]] = [(width, inner * (1 + variant.activation.is_packed)), (inner, width)]
     shapes = [(count, *(shape if variant.transposed else shape[::-1])) for shape in shapes] + [

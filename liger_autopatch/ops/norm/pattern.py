@@ -31,12 +31,12 @@ from .operation import Copies
 
 _ALIASING = frozenset({"view", "reshape", "flatten", "unflatten", "contiguous", "cast"})
 OPERATIONS = graph.SMOOTH | graph.REDUCING | _ALIASING
-SCALES = (1e-5, 1.0, 1e4)  # epsilon shows at the first, and anything that saturates at the last
-ATEN_FASTER_BELOW = 2**23  # values; under this a call is bound by the host, where ATen's single operation is cheaper
+SCALES = (1e-5, 1.0, 1e4)  # Epsilon shows at the first scale, and anything that saturates at the last.
+ATEN_FASTER_BELOW = 2**23  # Below this many values a call is CPU-bound, and ATen's one operation is cheaper.
 
 
 class _Leaves(NamedTuple):
-    """A recording's inputs and parameters, in the order of `norms.reference`."""
+    """A recording's inputs and parameters, in the order of `operation.reference`."""
 
     x: Node
     weight: Node | None
@@ -114,13 +114,13 @@ def _candidates(nodes: list[Node], output: Node, width: int, gated: bool) -> Ite
 
 
 def _rounds_first(norm: Norm, output: Node, leaves: _Leaves, values: dict[Node, Tensor]) -> bool:
-    """Which of the two places to round is closer to stock. They differ only below fp32."""
+    """Whether rounding before the weight is closer to stock than rounding after it. In fp32 they are the same."""
     if leaves.x.value.dtype == torch.float32:
         return False
     narrow = {node: value.to(node.value.dtype) for node, value in values.items()}
     try:
         stock = graph.evaluate(output, dict(narrow), graph.as_recorded).float()
-    except RuntimeError:  # a mix of dtypes that only the GPU's fused operation takes, and it does not round
+    except RuntimeError:  # Only the GPU's fused operation takes this mix of dtypes, and it does not round.
         return False
     operands = leaves.values(narrow)
     late, early = (
@@ -191,7 +191,7 @@ class NormPattern(Pattern):
 
 
 def is_norm(module: nn.Module | None) -> bool:
-    """Whether the module could be one. Its plan for a call says whether it is."""
+    """Whether the module could be a norm. Only its plan for a call says whether it is one."""
     patched = patched_forward(module)
     return patched is not None and any(
         isinstance(finder.pattern, NormPattern) for finder in DISPATCHERS[patched].claims(module)

@@ -1,4 +1,4 @@
-"""Rotary embedding of one or two tensors. However the function prepares its tables, those few steps are rerun."""
+"""Rotary embedding of one or two tensors. The steps that prepare the cosine and sine tables are rerun as recorded."""
 
 from __future__ import annotations
 
@@ -102,7 +102,7 @@ def _keeps_rows_apart(node: Node, x: Node) -> bool:
 
 
 def _tables(outputs: list[Node], data: list[Node]) -> list[Node]:
-    """The values, made without queries or keys, that those are multiplied by."""
+    """The nodes by which queries and keys are multiplied. They must not depend on either."""
     tables: dict[Node, None] = {}
     for output, x in zip(outputs, data, strict=True):
         path = [node for node in graph.ancestors(output) if x in graph.ancestors(node)]
@@ -150,22 +150,18 @@ class RopePattern(Pattern):
     def examples(self, patched: PatchedFunction, module: nn.Module | None) -> list[list[Tensor]]:
         code = patched.function.__code__
         names = code.co_varnames[: code.co_argcount - len(patched.function.__defaults__ or ())]
-        if not _ROTATING.search(" ".join((patched.name, *names))):  # it may never be meant to see a tensor
+        if not _ROTATING.search(" ".join((patched.name, *names))):  # It may not be meant for tensors at all.
             return []
         forms = (((2, 4, 3, 8), (2, 3, 8)), ((2, 4, 3, 8), (2, 3, 4)), ((2, 3, 4, 8), (2, 3, 4)), ((3, 4, 8), (3, 8)))
         return [[torch.empty(form[bool(re.search("cos|sin", name))], device="cpu") for name in names] for form in forms]
 
     def recognise(self, patched: PatchedFunction, probe: Probe) -> Replacement:
         recording = probe.record(broadcast_rows)
-        outputs = list(leaves_of(recording.output))
+        outputs = leaves_of(recording.output)
         data = [node for node in recording.inputs.values() if node.value.is_floating_point()][: len(outputs)]
         is_pair = len(outputs) == 1 or type(recording.output) is tuple
-        if (
-            len(data) != len(outputs)
-            or len(outputs) > 2
-            or not is_pair
-            or not all(isinstance(y, Node) for y in outputs)
-        ):
+        is_pair &= len(data) == len(outputs) <= 2
+        if not is_pair or not all(isinstance(y, Node) for y in outputs):
             raise Mismatch("it does not return one or two rotated tensors")
         if any(node.op == "dropout" for node in recording.nodes):
             raise Mismatch("it also runs dropout")
