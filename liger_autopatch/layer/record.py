@@ -62,10 +62,10 @@ def _attempt(
     found = session.run(sandbox, lambda: _record(session, sandbox, function, args, kwargs, guess))
     if not isinstance(found, Stopped):
         return LayerOutcome(guards.compile(), *found), False
-    if found.error is not None:
-        reporting.debug(f"{type(layer).__name__} has no plan: {found.reason} ({found.error})")
-    may_depend_on_sizes = found.error is not None or bool(sandbox.recorder.symbols.compared)
-    return LayerOutcome(guards.compile(with_sizes=may_depend_on_sizes), reason=found.reason), found.error is not None
+    if found.detailed:
+        reporting.debug(f"{type(layer).__name__} has no plan: {found.detailed}")
+    may_depend_on_sizes = bool(found.detailed) or bool(sandbox.recorder.symbols.compared)
+    return LayerOutcome(guards.compile(with_sizes=may_depend_on_sizes), reason=found.reason), bool(found.detailed)
 
 
 def _record(

@@ -136,7 +136,7 @@ class Probe:
         output = self._session.run(sandbox, work)
         if isinstance(output, Stopped):
             if not partial:
-                raise _mismatch(output)
+                raise Mismatch(output.detailed or output.reason)
             reporting.debug(f"{type(self.module).__name__} is recorded up to where {output.reason}")
             output = None
         inputs = {node.target: node for node in recorder.nodes if node.op == "input" and node.target is not None}
@@ -161,7 +161,7 @@ class Probe:
 
         result = self._session.run(sandbox, work)
         if isinstance(result, Stopped):
-            raise _mismatch(result)
+            raise Mismatch(result.detailed or result.reason)
         return result
 
     def _widths(self, rule: ShapeRule, args: Sequence[object]) -> set[int]:
@@ -176,9 +176,3 @@ def _as_result(leaf: object) -> object:
     if (node := node_of(leaf)) is None and not is_atom(leaf):
         raise Abort("it returns something other than tensors and constants")
     return node or leaf
-
-
-def _mismatch(stopped: Stopped) -> Mismatch:
-    if stopped.error is not None:
-        reporting.debug(f"A recording stopped because {stopped.reason}: {stopped.error}")
-    return Mismatch(stopped.reason)

@@ -9,19 +9,21 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
+from liger_autopatch import reporting
 from .isolation import CallerModes, collector_paused, in_fresh_thread
 from .recording import Abort, aborts
 from .sandbox import Sandbox
 from .sizes import UnknownSize
 
 T = TypeVar("T")
+_FAILS = "it does not run on stand-ins for its tensors and settings"
 
 
 class Stopped(NamedTuple):
     """Why a recording did not finish."""
 
     reason: str
-    error: str | None  # the underlying exception, if the stand-ins' shapes may have caused it
+    detailed: str | None = None  # the reason and its exception, if the stand-ins' shapes may have caused it
 
 
 class Session:
@@ -45,12 +47,11 @@ class Session:
         except torch.OutOfMemoryError:
             raise
         except Abort as refusal:
-            cause = refusal if isinstance(refusal, UnknownSize) else refusal.__cause__
-            stopped = Stopped(str(refusal), None if cause is None else repr(cause))
-            del cause
-            return stopped
-        except Exception as problem:
-            return Stopped("it does not run on stand-ins for its tensors and settings", repr(problem))
+            if refusal.__cause__ is None and not isinstance(refusal, UnknownSize):
+                return Stopped(str(refusal))
+            return Stopped(str(refusal), reporting.with_cause(str(refusal), refusal.__cause__ or refusal))
+        except Exception as error:
+            return Stopped(_FAILS, reporting.with_cause(_FAILS, error))
         finally:
             swallowed.clear()
             sandbox.release()

@@ -11,6 +11,7 @@ import liger_autopatch as la
 from liger_autopatch.core import runtime
 from liger_autopatch.core.dispatch.cache import MOST_PLANS
 from liger_autopatch.core.dispatch.children import patched_forward
+from liger_autopatch.core.dispatch.dispatcher import DISPATCHERS
 from tests.habits.harness import assert_like_stock, model_of, offloading, with_lora
 from tests.ops.loss.logits.harness import reasons
 from tests.ops.moe.test_pattern import stacked_only
@@ -145,4 +146,4 @@ def test_merged_copies_are_reported_and_leave_nothing_behind():
     for _ in range(MOST_PLANS + 9):  # torch makes a new class for the experts at every call
         wrapper(x, index, x[:, :1])
     assert "its weights are parametrised" in reasons()
-    assert all(len(claims) <= MOST_PLANS for claims in patched_forward(wrapper.base_layer)._claims)
+    assert len(DISPATCHERS[patched_forward(wrapper.base_layer)]._claims) <= MOST_PLANS
