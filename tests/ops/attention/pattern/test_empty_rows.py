@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 
 from liger_autopatch.batch.mask import recipe_of
+from liger_autopatch.core.tracing import sandbox
+from liger_autopatch.core.tracing.library import is_harmless
 from liger_autopatch.ops.attention import empty_rows as attention_empty_rows
 from tests.ops.attention.pattern.harness import (
     assert_only_the_kernel_ran,
@@ -35,6 +37,8 @@ def backend(monkeypatch):
         monkeypatch.setattr(F, "scaled_dot_product_attention", scaled_dot_product_attention)
         monkeypatch.setattr(attention_empty_rows, "_found", {})
         monkeypatch.setattr("liger_autopatch.ops.attention.pattern.why_sdpa_is_chosen", lambda: None)
+        # The recorder refuses a replaced torch function, so it must take this one for torch's own.
+        monkeypatch.setattr(sandbox, "is_harmless", lambda x: x is scaled_dot_product_attention or is_harmless(x))
 
     return use
 
