@@ -17,8 +17,8 @@ from liger_autopatch.core._torch import allows_tf32
 from liger_autopatch.core.dispatch.scope import Args, Kwargs, running
 from liger_autopatch.core.runtime import Declined
 from liger_autopatch.core.tracing import quantised
-from liger_autopatch.core.tracing.probe import Recording
-from liger_autopatch.core.tracing.sandbox.library import stock_of
+from liger_autopatch.core.tracing.library import stock_of
+from liger_autopatch.core.tracing.recording import Recording
 from liger_autopatch.core.trees import map_tensors, tensors_in
 from liger_autopatch.integrations.attention import is_sdpa, sdpa_backends
 from liger_autopatch.layer.spec import LayerSpec, is_active_dropout

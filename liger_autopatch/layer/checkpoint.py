@@ -22,8 +22,7 @@ from liger_autopatch.core.dispatch.dispatcher import DISPATCHERS
 from liger_autopatch.core.dispatch.patched import PATCHED, PatchedFunction
 from liger_autopatch.core.dispatch.plans import OwnPlan, Pattern, Replacement
 from liger_autopatch.core.dispatch.scope import Args, Kwargs, running
-from liger_autopatch.core.tracing.sandbox.library import stock_of
-from liger_autopatch.core.tracing.trusted import closure_of, home
+from liger_autopatch.core.tracing.library import closure_of, home, stock_of
 
 _MODULE, _MODULE_CALL = "torch.utils.checkpoint", nn.Module.__call__
 

@@ -18,8 +18,8 @@ from liger_autopatch.core.dispatch.patched import PATCHED, PatchedFunction
 from liger_autopatch.core.dispatch.scope import Args, Kwargs
 from liger_autopatch.core.runtime import Declined
 from liger_autopatch.core.tracing.graph import Node
-from liger_autopatch.core.tracing.probe import Recording
-from liger_autopatch.core.tracing.sandbox.library import stock_of
+from liger_autopatch.core.tracing.library import stock_of
+from liger_autopatch.core.tracing.recording import Recording
 from liger_autopatch.core.trees import map_tensors, tensors_in
 from liger_autopatch.integrations.attention import is_sdpa
 from liger_autopatch.integrations.bodies import ROUTER_LOGITS, collecting

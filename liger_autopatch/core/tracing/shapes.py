@@ -9,9 +9,9 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from liger_autopatch.core.tracing.graph import Args, Kwargs
 from liger_autopatch.core.trees import leaves_of
-from .symbolic import Dim, Size, Symbols
+from .graph import Args, Kwargs
+from .sizes import Dim, Size, Symbols, dim_of
 
 Shape = tuple[Dim, ...]
 
@@ -30,14 +30,16 @@ def result_shape(
     name: str, sizes: Sequence[int], inputs: Sequence[Shape], args: Args, kwargs: Kwargs, symbols: Symbols
 ) -> Shape:
     """`inputs` are the shapes of the tensors among the arguments."""
-    values = leaves_of((args, tuple(kwargs.values())))
+    values = leaves_of((args, kwargs))
     numbers = [x for x in leaves_of([_bounds(x) if type(x) is slice else x for x in values]) if type(x) in (int, Size)]
-    given = [_dim(number) for number in numbers]
+    given = [dim_of(number) for number in numbers]
     dims = [*(dim for shape in inputs for dim in shape), *given]
     if all(dim.is_constant for dim in dims):
         return constant_shape(sizes)
     if name in _SAME_SHAPE and len(inputs) == 1:
         return inputs[0]
+    if name == "call":  # An opaque child changes at most the width.
+        return inputs[0] if sizes[-1] == inputs[0][-1].size else (*inputs[0][:-1], Dim.constant(sizes[-1]))
     if name == "getitem":
         index = args[1] if type(args[1]) is tuple else (args[1],)
         if not any(isinstance(item, (Tensor, list, bool)) for item in index):
@@ -54,7 +56,7 @@ def result_shape(
         return tuple(map(symbols.product, sizes))
     shape = [_matching(size, dims) for size in sizes]
     missing = [position for position, dim in enumerate(shape) if dim.formula is None]
-    if name in _RESHAPING and len(missing) == 1:  # the number of elements stays the same
+    if name in _RESHAPING and len(missing) == 1:  # The number of elements stays the same.
         rest = [dim for dim in shape if dim.formula is not None]
         template = f"{' * '.join(['{}'] * len(inputs[0])) or 1} // ({' * '.join(['{}'] * len(rest)) or 1})"
         shape[missing[0]] = Dim.computed(sizes[missing[0]], template, *inputs[0], *rest)
@@ -63,10 +65,6 @@ def result_shape(
 
 def _bounds(item: slice) -> tuple[object, ...]:
     return item.start, item.stop, item.step
-
-
-def _dim(number: int | Size) -> Dim:
-    return number.dim if isinstance(number, Size) else Dim.constant(number)
 
 
 def _matching(size: int, dims: Sequence[Dim]) -> Dim:
@@ -98,14 +96,14 @@ def _resized(
     if name == "pad":
         start = 2 * (rank - 1 - position)
         amounts = (args[1] if len(args) > 1 else kwargs["pad"])[start : start + 2]
-        return _sum(size, [source, *map(_dim, amounts)], symbols) if amounts else source
+        return _sum(size, [source, *map(dim_of, amounts)], symbols) if amounts else source
     if name == "conv1d" and position == rank - 1 and set(leaves_of(args[3:4] or kwargs.get("stride", 1))) == {1}:
         return _sum(size, [source, Dim.constant(size - source.size)], symbols)
     if name == "diff" and len(inputs) == 1 and size != source.size:
         return _sum(size, [source, Dim.constant(size - source.size)], symbols)
     if size == source.size:
         return source
-    is_sized = any(type(value) is Size for value in leaves_of((args, tuple(kwargs.values()))))
+    is_sized = any(type(value) is Size for value in leaves_of((args, kwargs)))
     return Dim.constant(size) if source.is_constant and not is_sized else Dim(size, None)
 
 
@@ -132,7 +130,7 @@ def _sliced(sizes: Sequence[int], source: Shape, index: tuple, symbols: Symbols)
 
 def _slice_length(size: int, source: Dim, item: slice, symbols: Symbols) -> Dim:
     bounds = _bounds(item)
-    numbers = [_dim(bound) for bound in bounds if bound is not None]  # type: ignore[arg-type]
+    numbers = [dim_of(bound) for bound in bounds if bound is not None]  # type: ignore[arg-type]
     if not numbers:
         return source
     if all(dim.is_constant for dim in numbers) and (
@@ -143,5 +141,5 @@ def _slice_length(size: int, source: Dim, item: slice, symbols: Symbols) -> Dim:
     length = Dim.computed(size, template, source, *numbers)
     is_candidate = length.formula and symbols.varies(size) and not all(dim.is_constant for dim in numbers)
     if is_candidate and symbols.is_identity(str(length.formula), symbols.product(size)):
-        return symbols.product(size)  # as for `[:length]` after a padded convolution
+        return symbols.product(size)  # An example is `[:length]` after a padded convolution.
     return length
