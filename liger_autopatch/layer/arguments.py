@@ -13,11 +13,12 @@ from torch import Tensor
 from liger_autopatch.batch.mask import DeferredMask
 from liger_autopatch.core import _torch
 from liger_autopatch.core.runtime import PLAIN_TYPES
+from liger_autopatch.core.tracing import kv_cache
 from liger_autopatch.core.tracing.graph import Node
 from liger_autopatch.core.tracing.library import is_atom
 from liger_autopatch.core.tracing.proxies import GuardSource, source_of
 from liger_autopatch.core.tracing.recording import Abort
-from liger_autopatch.core.tracing.sandbox import Sandbox, kv_cache
+from liger_autopatch.core.tracing.sandbox import Sandbox
 from liger_autopatch.core.tracing.sizes import Dim, Size
 from liger_autopatch.core.tracing.traces import Trace, node_of
 from liger_autopatch.core.trees import leaves_of, tensors_in
