@@ -92,6 +92,11 @@ STEPS = {
 
 
 @pytest.fixture
+def _no_fallback_in_backward():
+    """Overrides the fixture that forbids such a fallback, since these tests break kernels on purpose."""
+
+
+@pytest.fixture
 def no_launches(monkeypatch):
     """The values do not matter here, and the interpreter is slow."""
     monkeypatch.setattr(runtime.Kernel, "_interpret", lambda *_: None)
