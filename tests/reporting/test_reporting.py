@@ -29,7 +29,7 @@ def program(monkeypatch, capsys):
         for name, value in variables.items():
             monkeypatch.setenv(name, str(value))
         activate_afresh(kernels)
-        model = tiny_model("llama", hidden_act="mish")
+        model = tiny_model("llama", hidden_act="linear")  # No kernel will ever match the identity.
         for _ in range(2):
             model(**tiny_batch(model))
         announcing.finish()

@@ -101,7 +101,7 @@ def test_strict_mode_lets_lookalikes_thresholds_and_hooks_pass(monkeypatch):
     monkeypatch.setattr(runtime, "THRESHOLDS", True)
     activate_afresh()
     runtime.THRESHOLDS = True
-    for model in (tiny_model("gpt2"), tiny_model("llama", hidden_act="mish")):
+    for model in (tiny_model("gpt2"), tiny_model("llama", hidden_act="linear")):
         for layer in model.modules():
             layer.register_forward_hook(lambda *_: None)
         model(**tiny_batch(model)).loss.backward()

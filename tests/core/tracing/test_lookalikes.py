@@ -71,7 +71,7 @@ NORMS = {
 }
 MLPS = {
     "a sum for the product": lambda m, x: m.down(F.silu(m.gate(x)) + m.up(x)),
-    "another activation": lambda m, x: m.down(F.mish(m.gate(x)) * m.up(x)),
+    "another activation": lambda m, x: m.down(F.tanhshrink(m.gate(x)) * m.up(x)),
     "a child without gradient": lambda m, x: m.down(F.silu(m.gate(x)) * _without_gradient(m.up, x)),
     "a backward of its own": lambda m, x: m.down(HalveGradient.apply(silu_product(m, x))),
     "a scale by the length": lambda m, x: m.down(silu_product(m, x)) * math.log(x.shape[1]),

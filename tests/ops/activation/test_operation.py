@@ -58,6 +58,11 @@ def test_saturated_gates_stay_finite(function, dtype):
     check(cases.gated(dtype, function=function).changing(gate=lambda gate: gate * 100))
 
 
+@pytest.mark.parametrize("function", FUNCTIONS)
+def test_large_inputs_stay_finite(function):
+    check(cases.ungated(FP32, function=function).changing(gate=lambda gate: gate * 100))
+
+
 @pytest.mark.parametrize("width", [1, 37, activations.TILE + 200])
 def test_widths(width):
     check(cases.gated(BF16, rows=(5,), width=width))
@@ -86,8 +91,8 @@ def test_backward_rebuilds_the_output_over_its_gradient(launches):
 
 
 def test_unknown_names_are_refused():
-    with pytest.raises(ValueError, match="unknown activation 'mish'"):
-        kernels.activation(normal(2), "mish")
+    with pytest.raises(ValueError, match="unknown activation 'no_such_name'"):
+        kernels.activation(normal(2), "no_such_name")
     with pytest.raises(ValueError, match="approximate is 'fast'"):
         kernels.geglu(normal(2), normal(2), "fast")
 

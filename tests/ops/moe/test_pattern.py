@@ -107,7 +107,7 @@ def test_another_activation_or_a_hook_on_it_goes_to_stock(patched):
     _assert_routed_like_stock(experts, index)
     with experts.act_fn.register_forward_hook(lambda module, args, y: y * 2):
         _assert_routed_like_stock(experts, index)
-    experts.act_fn = nn.Mish()
+    experts.act_fn = nn.Tanhshrink()
     _assert_routed_like_stock(experts, index)
     assert (ran()["moe"], row("MixtralExperts", "moe").stock_calls) == (1, 2)
 
