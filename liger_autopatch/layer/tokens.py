@@ -18,11 +18,12 @@ from liger_autopatch.core.tracing.modules import follow
 from liger_autopatch.core.tracing.recording import Recording
 from liger_autopatch.core.trees import leaves_of, tensors_in
 from liger_autopatch.integrations.attention import is_sdpa, keywords_read
+from liger_autopatch.ops.activation import functions
 
 RESHAPING = frozenset("view reshape flatten unflatten".split())
 TAKE_SHAPES = RESHAPING | frozenset("expand zeros ones new_zeros new_ones new_empty".split())
 _MATMULS = frozenset("linear quantised_linear matmul mm addmm".split())
-# If one of these worked across tokens, its result would have another number of them.
+# Shapes tell whether one of these mixes tokens: if it did, its result would have a different number of tokens.
 _SHOWN_BY_SHAPE = frozenset(
     "add sub mul div neg pow square sqrt rsqrt reciprocal exp log log1p tanh sigmoid erf abs sign silu gelu relu "
     "leaky_relu softplus logsigmoid mish clamp clamp_max clamp_min maximum minimum where masked_fill eq ne lt le gt ge "
@@ -109,7 +110,7 @@ class Tokens:
         elif op == "getitem":
             is_apart = len(given) == 1 or not is_first
         else:
-            is_apart = op in _SHOWN_BY_SHAPE
+            is_apart = op in _SHOWN_BY_SHAPE or op in functions.OPERATIONS
         if not is_apart:
             raise MixesTokens(f"its {op} is not known to treat each token by itself")
 
