@@ -56,7 +56,7 @@ DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 PLAIN_TYPES: set[type] = {Tensor, torch.nn.Parameter}
 KERNEL_NAMES: set[str] = set()  # the names that a profile shows
 NOT_ON_GPU = "the tensors are not on a GPU"
-# Accuracy and speed were measured with fused multiply-adds. Triton 3.9 warns unless told, as its default changes next.
+# Accuracy and speed were measured with fused multiply-adds. Triton 3.9 warns of a coming new default unless we ask.
 OPTIONS = {"enable_fp_fusion": True}
 
 _REPLACEABLE = ["linear", "embedding", "layer_norm", "rms_norm", "cross_entropy", "nll_loss"]

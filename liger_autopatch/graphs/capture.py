@@ -75,7 +75,7 @@ class Capture:
         self.result: object = None  # the layer's result, with placeholders
         self.random_inputs: list[RandomInput] = []
         self.saved: list[Tensor] = []
-        self.read_weights: list[int] = []  # `SavedActivations` explains these two.
+        self.read_weights: list[int] = []  # `SavedActivations` explains this and `live_weights`.
         self.live_weights: list[int] = []
         self._saved_bytes = 0  # The warm-up measures this.
         self.counts = CallCounts()

@@ -17,7 +17,7 @@ SMALLEST_STEP = 16  # the tokens between two length buckets
 LEAST_CALLS = 8  # This many calls are sampled before the first capture.
 LEAST_WAITING = 0.75  # The GPU must be idle at this share of the sampled calls.
 MOST_CALLS = 256  # At this many samples, the counts are halved.
-TIMED_CALLS = 64
+TIMED_CALLS = 64  # The CPU times of this many recent eager calls are kept.
 LEAST_SAVING = 0.08  # A replay must save this share of eager's time, as `Demand.pays` estimates it.
 MANY_BYTES, SAVING_FOR_MANY = 2**31, 0.5  # Graphs that hold more bytes must save this larger share.
 # On a busy GPU, sample 16 calls and then skip 113. The sum is odd, so that every layer gets sampled.

@@ -30,7 +30,7 @@ from liger_autopatch.ops.mlp.pattern import could_be_mlp, is_named_mlp
 
 
 def _are_called_in_turn(children: list[nn.Module]) -> bool:
-    """Whether each is certain to be called on one tensor, with no other random numbers drawn in between."""
+    """Whether the children are certain to be called on one tensor, with no other random numbers drawn in between."""
     known = running.scope.layer.positions if running.scope.layer else {}
     turns = [known[id(child)] for child in children if id(child) in known]
     follow_on = all(a.input is b.input and a.draws_after == b.draws_before for a, b in itertools.pairwise(turns))

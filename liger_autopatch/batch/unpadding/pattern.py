@@ -32,9 +32,9 @@ from .callers import Root, find_root
 from .checkpoints import FlatInputs, MasksNotSaved
 from .skipping import Skipping, current
 
-LEAST_SHARE = 0.05
+LEAST_SHARE = 0.05  # Padding is skipped only if it is at least this share of the batch.
 # Adapters multiply a model's modules, and so the CPU's work. Each pair is for a model without them, and with them.
-LEAST_TOKENS = 128, 512  # That many must be skipped, to repay the 1.5 or 5 ms that it costs the CPU.
+LEAST_TOKENS = 128, 512  # Skipping costs the CPU 1.5 or 5 ms, and must leave out this many tokens to repay that.
 # To skip in backward alone, each layer's Python runs twice, in 8 or 13 ms on a slow CPU. An H200 takes that long for a
 # layer once the batch's tokens, times the square of the model's width, reach this.
 LEAST_WORK_IN_BACKWARD = 6e10, 10e10
@@ -183,7 +183,7 @@ def _count_skipped(needed: Tensor) -> int:
 
 
 def _has_adapters(model: nn.Module) -> bool:
-    """PEFT marks the whole model. Where its body is called alone, the first layer shows them."""
+    """PEFT marks only the whole model, so for a body that is called alone, look for adapters in its first layer."""
     return "peft_config" in vars(model) or any(map(has_lora, itertools.islice(model.modules(), 8)))
 
 

@@ -15,7 +15,8 @@ from liger_autopatch.core.runtime import Tile, jit, tl, watch_functional
 
 class ActivationFunction(NamedTuple):
     reference: Callable[[Tensor], Tensor]  # the formula in PyTorch
-    # These name the torch operations that a model may apply to the input to compute it. Arithmetic needs no mention.
+    # The torch operations with which a model may compute it, other than those in `graph.SMOOTH`. Each is recognised
+    # only where it is applied directly to the activation's input.
     operations: tuple[str, ...] = ()
     gated_kernel: str = "activation"  # the name under which its gated form is selected and reported
     has_derivative_jump: bool = False  # Validation must then avoid inputs that rounding could move across the jump.

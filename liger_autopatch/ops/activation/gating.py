@@ -44,10 +44,9 @@ def find_activation(output: Node, x: Node) -> ActivationVariant | None:
     """The activation that takes `x` to `output`, if that is all that lies between them."""
     nodes = graph.ancestors(output, stop=(x,))
     for node in nodes:
-        # A kink anywhere but at zero could lie beyond the points that are tried.
-        is_kinked_elsewhere = node.op in OPERATIONS - graph.SMOOTH and without_casts(node.args[0]) is not without_casts(
-            x
-        )
+        # An operation such as relu must act on `x` itself. Otherwise its kink could lie beyond the points tried below.
+        may_have_kink = node.op in OPERATIONS - graph.SMOOTH
+        is_kinked_elsewhere = may_have_kink and without_casts(node.args[0]) is not without_casts(x)
         if "rounding_mode" in node.kwargs:
             return None
         if node.op not in _POINTWISE or is_kinked_elsewhere or node.value.dtype not in (x.value.dtype, torch.float32):

@@ -137,7 +137,7 @@ class RopePattern(Pattern):
         code = function.__code__
         if not 3 <= code.co_argcount <= 8 or code.co_flags & (inspect.CO_VARKEYWORDS | inspect.CO_VARARGS):
             return False
-        # Probing runs a function, so only one that could be rotating is probed: it says so, or it multiplies.
+        # Probing runs the function, so probe it only if its names suggest a rotation or its code multiplies.
         return bool(_ROTATING.search(" ".join((function.__name__, *code.co_names, *code.co_varnames)))) or any(
             step.opname == "BINARY_MULTIPLY" or step.argrepr == "*" for step in dis.get_instructions(code)
         )
