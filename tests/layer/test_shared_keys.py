@@ -113,7 +113,7 @@ def test_a_write_rules_out_replay_and_is_never_skipped(kind, place):
     assert isinstance(plan, LayerPlan), plan
     assert (plan.steps is None) == (place == "in_layer")
     with pytest.raises(Declined, match="it writes to its argument shared"):
-        GraphSpec(plan.recording, layer)
+        GraphSpec(plan.recording, layer, lends_keys=False)
 
 
 @pytest.mark.parametrize("kind", [dict, collections.UserDict])

@@ -49,7 +49,7 @@ def attempt(
     """`kernel(*args)`, or None if the caller must run stock code.
 
     Verification compares `stock` with the kernel, or with `verified_as` if the kernel's result has another form.
-    Without `counts`, the caller counts the call once its result has been used.
+    `is_scan` gives it the scans' wider reference. With `counts=False`, the caller adds the call to the report itself.
     """
     if _torch.count_dispatch_modes() and health.entry.kernel in selective.KERNELS and selective.is_in_view():
         with selective.hidden():

@@ -77,7 +77,7 @@ class Dispatcher:
         return route.proceed(args, kwargs)
 
     def _is_idle(self, module: nn.Module | None, outer: Scope) -> bool:
-        """Most calls, and nearly all while decoding, have no pattern to ask and no other kernels to pass on."""
+        """Whether no pattern could fit, and the calls inside get the same selection. That holds for most calls."""
         claims, site = self._claims.get(type(module)), self.patched.site
         if claims is None or (module is None and not outer.is_decoding):
             return False
@@ -99,7 +99,7 @@ class Dispatcher:
         return None if is_checking else outer.decide(self, callee, self.choose, args, kwargs, outer.kernels)
 
     def choose(self, args: Args, kwargs: Kwargs, enclosing: Kernels) -> Route | None:
-        """Asks each selected pattern for a plan. Returns None if no kernel is selected here or around here."""
+        """Asks each selected pattern for a plan. Returns None if neither this call nor its caller has kernels."""
         module = args[0] if self.patched.is_method else None
         kernels = selection.for_call(self.patched.site, module, enclosing)
         if selection.disabled or not (kernels or enclosing):
