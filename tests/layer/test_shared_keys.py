@@ -6,12 +6,12 @@ import operator
 
 import pytest
 import torch
-from liger_autopatch.graphs.spec import Form
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
 import liger_autopatch as la
 from liger_autopatch.core.runtime import Declined
 from liger_autopatch.layer.plan import LayerPlan, LayerPlans
+from liger_autopatch.layer.spec import LayerSpec
 from tests.support.activation import activate_afresh
 from tests.support.blocks import Attention, Layer, hidden, ran
 from tests.support.compare import DEVICE
@@ -113,7 +113,7 @@ def test_a_write_rules_out_replay_and_is_never_skipped(kind, place):
     assert isinstance(plan, LayerPlan), plan
     assert (plan.steps is None) == (place == "in_layer")
     with pytest.raises(Declined, match="it writes to its argument shared"):
-        Form(plan.recording, layer)
+        LayerSpec(plan.recording, layer, lends_keys=False)
 
 
 @pytest.mark.parametrize("kind", [dict, collections.UserDict])
