@@ -25,6 +25,8 @@ from .recording import Abort, FunctionCall
 from .sandbox import Sandbox
 from .traces import node_of
 
+_QUIET_LEVELS = {"debug": logging.DEBUG, "info": logging.INFO}
+
 
 class GuardingSandbox(Sandbox):
     """The sandbox, completed with the handling of its proxies."""
@@ -66,9 +68,7 @@ def _special_attribute(sandbox: Sandbox, source: GuardSource, name: str) -> Call
             raise kv_cache.refusal(value)
         return functools.partial(kv_cache.update, sandbox, source)
     if isinstance(value, logging.Logger):
-        if not name.endswith("_once"):
-            raise Abort(f"it logs ({source.label}.{name})")
-        return functools.partial(_log_once, sandbox, getattr(value, name))
+        return _logger_method(sandbox, source, value, name)
     if value is os.environ and name == "get":
         return functools.partial(_read_environment, sandbox, source)
     if isinstance(value, contextvars.ContextVar) and name in ("get", "set", "reset"):
@@ -76,6 +76,24 @@ def _special_attribute(sandbox: Sandbox, source: GuardSource, name: str) -> Call
     if name == "apply" and isinstance(value, type) and issubclass(value, torch.autograd.Function):
         return functools.partial(blocks.apply_function, sandbox, source)
     return None
+
+
+def _logger_method(sandbox: Sandbox, source: GuardSource, logger: logging.Logger, name: str) -> Callable[..., object]:
+    """A debug or info message has no effect while its level is off, so a guard on the level is enough."""
+    if name.endswith("_once"):
+        return functools.partial(_log_once, sandbox, getattr(logger, name))
+
+    def is_enabled(level: int) -> bool:
+        return sandbox.guards.require(f"{source.variable}.isEnabledFor({int(level)})", logger.isEnabledFor(level))
+
+    if name == "isEnabledFor":
+        return is_enabled
+    if name in _QUIET_LEVELS and not is_enabled(_QUIET_LEVELS[name]):
+        stock = getattr(logging.Logger, name)
+        is_stock = f"getattr({source.variable}.{name}, '__func__', None) is {sandbox.guards.constant(stock)}"
+        if sandbox.guards.require(is_stock, getattr(getattr(logger, name), "__func__", None) is stock):
+            return lambda *args, **kwargs: None
+    raise Abort(f"it logs ({source.label}.{name})")
 
 
 def _log_once(sandbox: Sandbox, log: Callable[..., None], *args: object, **kwargs: object) -> None:

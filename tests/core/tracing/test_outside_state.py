@@ -165,3 +165,13 @@ def test_a_global_activation_layer_is_followed_until_it_is_hooked():
     scope["LAYER"].register_forward_hook(lambda layer, args, result: 2.0)
     assert_result_is_stocks(norm)
     assert ran()["rms_norm"] == 1
+
+
+@pytest.mark.parametrize("body", ["logger.debug('%s', x.shape)", "if logger.isEnabledFor(10): logger.debug('here')"])
+def test_a_message_costs_the_kernel_only_while_its_level_is_on(body, caplog):
+    norm, _ = build(body)
+    for level, messages, kernels in (("INFO", 0, 1), ("DEBUG", 1, 1), ("INFO", 1, 2)):
+        with caplog.at_level(level, logger="test"):
+            norm(hidden())
+        assert sum(record.name == "test" for record in caplog.records) == messages
+        assert ran()["rms_norm"] == kernels
