@@ -89,6 +89,8 @@ def _record(
     if sandbox.shared.collect_writes():  # Steps would skip a write by the layer's own forward.
         recorder.has_steps = False
     _require_only_attention_reads(sandbox.shared, recorder.nodes)
+    if recorder.holds_given_container(result):  # A graph would return a copy of it.
+        sandbox.shared.label = sandbox.shared.label or "a list or dict that it is given, or returns one"
     output = map_scalars(result, node_of)
     if not any(isinstance(leaf, Node) for leaf in leaves_of(output)):
         raise Abort("it returns neither a tensor nor a tuple of them")

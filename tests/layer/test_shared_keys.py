@@ -13,8 +13,9 @@ from liger_autopatch.core.runtime import Declined
 from liger_autopatch.layer.plan import LayerPlan, LayerPlans
 from liger_autopatch.layer.spec import LayerSpec
 from tests.support.activation import activate_afresh
-from tests.support.blocks import Attention, Layer, hidden, ran
+from tests.support.blocks import Attention, Layer, applied, hidden, ran
 from tests.support.compare import DEVICE
+from tests.support.graphs import forced_replay
 from tests.support.models import tiny_batch, tiny_model
 from tests.support.steps import assert_step_matches_stock
 
@@ -127,3 +128,28 @@ def test_a_write_rules_out_replay_and_is_never_skipped(kind, place):
 )
 def test_any_other_write_means_no_plan(kind, store):
     assert "it writes to its argument shared" in plan_of(StoringLayer(in_child=store), kind(old=1)).reason
+
+
+@pytest.mark.parametrize("kind", [dict, collections.UserDict])
+def test_moving_an_entry_to_the_end_is_a_write(kind):
+    layer = StoringLayer(in_layer=lambda shared, x: operator.setitem(shared, "old", shared.pop("old")))
+    plan = LayerPlans(StoringLayer.forward).find((layer.to(DEVICE), hidden(), kind(old=1, new=2)), {})
+    assert "it writes to its argument shared" in plan.reason
+
+
+class ReturningLayer(Layer):
+    def forward(self, x, state):
+        x = x + self.attention(self.first(x))
+        return x + self.mlp(self.second(x)), state
+
+
+@pytest.mark.parametrize("kind", [dict, list])
+def test_a_container_that_a_layer_hands_on_stays_the_scripts_own(kind):
+    """A later layer may put something in it, which the script would not find if that layer had been given a copy."""
+    layer, state = applied(ReturningLayer()), kind()
+    with forced_replay():
+        for _ in range(4):
+            x, returned = layer(hidden().requires_grad_(), state)
+            x.sum().backward()
+            assert returned is state
+    assert ran()["residual_norm"]

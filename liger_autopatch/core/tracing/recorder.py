@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -82,7 +83,7 @@ class Recorder(TorchFunctionMode):
     def add_size_step(self, function: Callable[..., object], operands: Args) -> Node | None:
         return self.add_step("size", function, None, operands, {})
 
-    def as_steps(self, value: object) -> object:
+    def as_steps(self, value: Any) -> object:
         def convert(leaf: object) -> object:
             if issubclass(type(leaf), _CONSTANTS):
                 return leaf
@@ -92,7 +93,21 @@ class Recorder(TorchFunctionMode):
             self.has_steps &= step is not None
             return step
 
-        return self.passed[id(value)][1] if id(value) in self.passed else map_scalars(value, convert)
+        if id(value) in self.passed:
+            return self.passed[id(value)][1]
+        if not self.holds_given_container(value):
+            return map_scalars(value, convert)
+        if type(value) is dict:
+            return {key: self.as_steps(item) for key, item in value.items()}
+        return type(value)(map(self.as_steps, value))
+
+    def holds_given_container(self, value: Any) -> bool:
+        """Whether it is or holds a list or dict from the layer's arguments, for which a copy would not do."""
+        kind = type(value)
+        if kind in (list, dict) and id(value) in self.passed:
+            return True
+        items = value.values() if kind is dict else value if kind in (list, tuple) else ()
+        return any(map(self.holds_given_container, items))
 
     def add(self, op: str, target: object, result: object, args: Args, kwargs: Kwargs) -> object:
         """Record a result, and return it with a tensor object of its own for each node."""

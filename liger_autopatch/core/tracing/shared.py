@@ -34,7 +34,7 @@ class SharedDicts:
         for copy, known, label in self._watched:
             stored = [value for key, value in copy.items() if key not in known or known[key] is not value]
             nodes = [node_of(leaf) for value in stored for leaf in leaves_of(value) or [None]]
-            if None in nodes or known.keys() - copy.keys():
+            if None in nodes or list(copy)[: len(known)] != list(known):
                 raise Abort(f"it writes to {label}")
             if nodes:
                 self.label = label
