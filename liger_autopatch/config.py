@@ -34,6 +34,7 @@ KERNELS: dict[str, str] = {
     "causal_conv": "the short causal convolution before a scan",
     "distillation": "losses over a student's and a teacher's logits, without either",
     "tiled_mlp": "a gated MLP in slices of tokens, for very long batches",
+    "trainer": "Trainer's own work in a step: its walks over the model, and its waits for the GPU",
 }
 
 ALIASES: dict[str, tuple[str, ...]] = {

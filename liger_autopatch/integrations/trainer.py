@@ -18,6 +18,7 @@ from liger_autopatch.core import _torch
 from liger_autopatch.core.selection import selection
 from . import replaced
 from .models import head_layers, is_model_class
+from .trainer_step import shortcuts
 
 MODULE = "transformers.trainer"
 _LOSSES = frozenset({"fused_linear_cross_entropy", "fused_logprobs"})
@@ -96,6 +97,8 @@ def _compiling_the_body_alone(trainer: Any) -> Iterator[None]:
 def _with_fused_loss(method: Callable[..., object]) -> Callable[..., object]:
     @functools.wraps(method)
     def wrapper(self: object, *args: object, **kwargs: object) -> object:
+        if method.__name__ == "train":
+            shortcuts.install(self)
         with _compiling_the_body_alone(self):
             return method(self, *args, **kwargs)
 
@@ -122,5 +125,6 @@ def watch() -> None:
 
 
 def forget() -> None:
+    shortcuts.restore()
     while _stock:
         setattr(*_stock.pop())

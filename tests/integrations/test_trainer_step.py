@@ -1,0 +1,207 @@
+"""With `trainer` alone, a job has stock's logs and weights bit for bit, whatever happens to its model."""
+
+import collections
+import inspect
+import math
+import sys
+import types
+from unittest import mock
+
+import peft
+import pytest
+import torch
+from torch import nn
+from transformers import Trainer, TrainerCallback
+
+import liger_autopatch as la
+from liger_autopatch.integrations.trainer_step import walks
+from liger_autopatch.integrations.trainer_step.rewriting import NotRecognised, Shortcut, with_shortcuts
+from tests.integrations.loops import llama
+from tests.integrations.trainers import make_trainer
+from tests.support.activation import activate_afresh
+
+pytestmark = pytest.mark.skipif(not hasattr(Trainer, "_run_epoch"), reason="this Trainer's code is not recognised")
+TIMES = ("runtime", "per_second", "preparation_time")
+
+
+def adapted():
+    return peft.get_peft_model(llama(), peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj"], lora_dropout=0.1))
+
+
+def outcome(trainer, **options):
+    trainer.train(**options)
+    logs = [{k: v for k, v in log.items() if not k.endswith(TIMES)} for log in trainer.state.log_history]
+    modes = [module.training for module in trainer.model.modules()]
+    return repr(logs), modes, trainer.model.state_dict()
+
+
+def assert_same_with_and_without(job, steps):
+    la.deactivate()
+    torch.manual_seed(0)
+    stock = job()
+    activate_afresh("trainer")
+    torch.manual_seed(0)
+    ours = job()
+    assert ours[:2] == stock[:2]
+    torch.testing.assert_close(ours[2], stock[2], rtol=0, atol=0, equal_nan=True)
+    [entry] = [entry for entry in la.report().symbols if entry.kernel == "trainer"]
+    assert (entry.kernel_calls, entry.reason) == (steps, None)
+    return ours
+
+
+@pytest.mark.parametrize("clip", [0.0, 0.01])
+@pytest.mark.parametrize("build", [llama, adapted])
+def test_accumulation_and_evaluation(tmp_path, build, clip):
+    options = {"gradient_accumulation_steps": 2, "eval_strategy": "steps", "eval_steps": 1, "max_grad_norm": clip}
+    assert_same_with_and_without(lambda: outcome(make_trainer(build(), tmp_path, max_steps=3, **options)), 6)
+
+
+@pytest.mark.parametrize("is_filtered", [True, False])
+@pytest.mark.parametrize("bad", [math.nan, math.inf, -math.inf])
+def test_a_loss_that_is_not_finite_is_logged_as_in_stock(tmp_path, bad, is_filtered):
+    def job():
+        trainer = make_trainer(llama(), tmp_path, max_steps=6, logging_steps=3, logging_nan_inf_filter=is_filtered)
+        step, extras = trainer.training_step, iter([0, 0, bad, bad, 0, bad])
+        trainer.training_step = lambda *args: step(*args) + next(extras)
+        return outcome(trainer)
+
+    logs, *_ = assert_same_with_and_without(job, 6)
+    assert ("nan" in logs or "inf" in logs) != is_filtered
+
+
+def test_a_resumed_job(tmp_path):
+    def job():
+        make_trainer(adapted(), tmp_path, save_strategy="steps", save_steps=2).train()
+        return outcome(make_trainer(adapted(), tmp_path, max_steps=4), resume_from_checkpoint=tmp_path / "checkpoint-2")
+
+    assert_same_with_and_without(job, 4)
+
+
+def _add_an_adapter(model):
+    model.add_adapter("second", peft.LoraConfig(r=8, target_modules=["up_proj"], init_lora_weights=False))
+    model.base_model.set_adapter(["default", "second"])
+
+
+def _keep_in_evaluation(model):
+    layer = model.get_decoder().layers[0].eval()
+    layer.train = lambda mode=True: layer
+
+
+CHANGES = {
+    "a layer is frozen": lambda model: model.get_decoder().layers[0].requires_grad_(False),
+    "an adapter is added": _add_an_adapter,
+    "one module is put in eval mode": lambda model: model.get_decoder().layers[1].self_attn.q_proj.lora_dropout.eval(),
+    "a layer stays in eval mode": _keep_in_evaluation,
+    "the vocabulary grows": lambda model: model.resize_token_embeddings(300, mean_resizing=False),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_callback_that_changes_the_model(tmp_path, change):
+    class Changing(TrainerCallback):
+        def on_step_end(self, args, state, control, model, **_):
+            if state.global_step == 2:
+                CHANGES[change](model)
+
+    extras = {"callbacks": [Changing]}
+    assert_same_with_and_without(lambda: outcome(make_trainer(adapted(), tmp_path, 0, extras, max_steps=4)), 4)
+
+
+def test_a_callback_may_deactivate_the_kernels(tmp_path):
+    class Deactivating(TrainerCallback):
+        def on_step_end(self, *args, **kwargs):
+            la.deactivate()
+
+    before = Trainer._run_epoch.__code__
+    assert_same_with_and_without(lambda: outcome(make_trainer(llama(), tmp_path, 0, {"callbacks": [Deactivating]})), 1)
+    assert Trainer._run_epoch.__code__ is before
+
+
+def test_a_settled_step_makes_no_walk_of_torchs_and_no_test_on_the_cpu(tmp_path):
+    activate_afresh("trainer")
+    calls, by_step = collections.Counter(), []
+
+    def counting(owner, name):
+        stock = getattr(owner, name)
+        return mock.patch.object(owner, name, lambda *args: calls.update([name]) or stock(*args))
+
+    def profile(frame, event, _):
+        if event == "call" and frame.f_code in (nn.Module.named_modules.__code__, nn.Module.train.__code__):
+            calls[frame.f_code.co_name] += 1
+
+    class Counting(TrainerCallback):
+        def on_step_begin(self, *args, **kwargs):
+            calls.clear()
+            sys.setprofile(profile)
+
+        def on_step_end(self, *args, **kwargs):
+            sys.setprofile(None)
+            by_step.append(+calls)
+
+    with counting(torch, "isnan"):
+        make_trainer(adapted(), tmp_path, 0, {"callbacks": [Counting]}, max_steps=3).train()
+        with la.disabled():
+            make_trainer(adapted(), tmp_path, 0, {"callbacks": [Counting]}, max_steps=1).train()
+    assert not by_step[2] and by_step[3].keys() == {"isnan", "named_modules", "train"}
+
+
+def test_code_that_another_library_has_replaced_is_left_alone_and_reported(tmp_path, monkeypatch):
+    monkeypatch.setattr(Trainer, "floating_point_ops", lambda self, inputs: 7)
+    activate_afresh("trainer")
+    trainer = make_trainer(llama(), tmp_path)
+    trainer.train()
+    [entry] = la.report().symbols
+    assert trainer.state.total_flos == 14 and entry.kernel_calls == 2
+    assert entry.reason == f"its floating_point_ops is left alone: {__name__} has replaced it"
+
+
+class Base:
+    def value(self):
+        return 1
+
+
+class Owner(Base):
+    def value(self):
+        if not self:
+            raise ValueError
+        return super().value() + abs(-2)
+
+
+def test_a_shortcut_keeps_the_rest_of_the_code_and_its_lines():
+    code = Owner.value.__code__
+    rewritten = with_shortcuts(code, "Owner", [Shortcut("abs(-2)", "getattr(self, 'quick', None)")])
+    function, owner = types.FunctionType(rewritten, globals(), closure=Owner.value.__closure__), Owner()
+    assert function(owner) == 3
+    owner.quick = 10
+    assert function(owner) == 11
+    assert inspect.getsource(rewritten) == inspect.getsource(code)
+    with pytest.raises(ValueError) as caught:
+        function(None)
+    assert str(caught.traceback[-1].statement).strip() == "raise ValueError"
+
+
+def test_changed_or_unreadable_code_is_not_rewritten():
+    code, shortcut = Owner.value.__code__, Shortcut("abs(-2)", "2")
+    with pytest.raises(NotRecognised, match="has changed its code"):
+        with_shortcuts(code, "Owner", [shortcut, Shortcut("abs(-3)", "3")])
+    with pytest.raises(NotRecognised, match="not the code that runs"):
+        with_shortcuts(code.replace(co_firstlineno=Base.value.__code__.co_firstlineno), "Owner", [shortcut])
+    with pytest.raises(NotRecognised, match="cannot be read"):
+        with_shortcuts(code.replace(co_filename="<gone>"), "Owner", [shortcut])
+
+
+def test_parameters_come_in_torchs_order_once_each():
+    model = adapted()
+    model.again, model.nothing = model.get_decoder().layers[0], None
+    model.register_module("empty", None)
+    model.get_decoder().norm.tied = model.get_input_embeddings().weight
+    assert [*map(id, walks.parameters(model))] == [*map(id, model.parameters())]
+
+
+def test_a_module_with_its_own_walk_is_left_to_it():
+    class Hiding(nn.Linear):
+        def named_modules(self, *args, **kwargs):
+            return iter(())
+
+    model = nn.Sequential(nn.Linear(2, 2), Hiding(2, 2))
+    assert walks.parameters(model) is None and not walks.zero_grad(model)
