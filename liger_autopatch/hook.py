@@ -1,4 +1,4 @@
-"""A meta-path finder that calls the patcher after a watched module has run.
+"""An import hook that calls the patcher after each watched module, one that may hold model code, is imported.
 
 With `LIGER_KERNELS` set, every Python program imports this file as it starts. So it imports only what the interpreter
 has already loaded: `typing` alone would spend the whole start-up budget.
@@ -47,7 +47,7 @@ def start() -> None:
     if _finder in sys.meta_path and _finder.follows_environment:
         return
     _finder.follows_environment = True
-    _finder.enlist()
+    _finder.register()
     if "transformers" in sys.modules:
         _activate_from_environment(sys.modules["transformers"])
 
@@ -56,7 +56,7 @@ def install() -> None:
     """Hand every watched module that is imported from now on to the patcher."""
     _finder.patches = True
     _finder.follows_environment = False  # A later import of transformers must not undo the program's own choice.
-    _finder.enlist()
+    _finder.register()
     if _REMOTE_CODE_LOADER in sys.modules:
         _watch_remote_code(sys.modules[_REMOTE_CODE_LOADER])
 
@@ -75,7 +75,7 @@ def _activate_from_environment(_transformers: ModuleType) -> None:
         if not parse_selection(os.environ.get("LIGER_KERNELS", "")):
             return
     except ValueError:
-        pass  # Raised again below, with the variable's name.
+        pass  # The next line raises it again, with the variable's name.
     Settings.from_environment()  # Refuse a bad value before the patcher spends seconds importing torch.
 
     from . import patcher
@@ -111,7 +111,7 @@ def _load_remote_class(load: Callable[..., Any], _instance: object, args: tuple,
 class _NotifyingLoader:
     """Stands in for a loader until its module runs, then calls back.
 
-    Not a wrapt proxy: many programs only ask `find_spec` whether transformers exists, and must not pay for wrapt.
+    It is no wrapt proxy, because a program that only asks `find_spec` about transformers must not pay to import wrapt.
     """
 
     def __init__(self, loader: Any, callback: Callable[[ModuleType], None]) -> None:
@@ -130,14 +130,14 @@ class _NotifyingLoader:
         self._callback(module)
 
 
-class _Finder:
+class _ImportWatcher:
     def __init__(self) -> None:
         self.follows_environment = False
         self.patches = False
         # Another tool's finder may delegate to all the others, as this one does, and so come back here.
         self._searching: set[tuple[int, str]] = set()
 
-    def enlist(self) -> None:
+    def register(self) -> None:
         if self not in sys.meta_path:
             sys.meta_path.insert(0, self)
 
@@ -164,4 +164,4 @@ class _Finder:
         return _patch if self.patches and is_watched(name) else None
 
 
-_finder = _Finder()
+_finder = _ImportWatcher()

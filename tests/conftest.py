@@ -1,7 +1,10 @@
+import warnings
+
 import pytest
 import torch
 
 import liger_autopatch as la
+from tests.ops.launches import recorded_launches
 from tests.support.activation import activate_afresh, ignore_speed_thresholds
 from tests.support.interpreter import quicker_interpreter
 
@@ -30,3 +33,17 @@ def _isolated():
 def patched():
     """Every kernel active, with the report's counts at zero."""
     activate_afresh()
+
+
+@pytest.fixture(autouse=True)
+def _no_fallback_in_backward():
+    """A backward kernel that fails only warns and uses PyTorch, which would pass every comparison."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", message="liger-autopatch")
+        yield
+
+
+@pytest.fixture
+def launches():
+    with recorded_launches() as names:
+        yield names

@@ -55,17 +55,21 @@ def check(model: str, kernels: Iterable[str], trust_remote_code: bool = False) -
 
 
 def _recognise(skeleton: nn.Module, kernels: frozenset[str]) -> tuple[list[Entry], Exception | None]:
-    """`apply` surveys every part, vision towers too. The forward pass adds the loss, the fusions and real arguments."""
+    """`apply` checks every part, vision towers too. The forward pass adds the loss, the fusions and real arguments."""
     reporting.reset()
     try:
         surveyed = api.apply(skeleton, kernels).symbols
-        reporting.settings = Settings(log="quiet")  # no kernel can run here, which strict mode must not mind
-        stopped_by = run_on_meta(skeleton)
+        reporting.settings = Settings(log="quiet")  # Strict mode would raise on meta tensors.
+        stopped_by, loops = run_on_meta(skeleton)
+        has_scan_kernel = {x.module for x in api.report().symbols if _HEAVY.get(x.kernel) == "the scan"}
+        for module, name in loops:
+            if module not in has_scan_kernel and not module.startswith(("torch.", "liger_autopatch.")):
+                reporting.entry(module, name, "ssm_scan").note("it loops over the tokens in Python, and has no kernel")
         entries = dict.fromkeys([*surveyed, *api.report().symbols])
         return [dataclasses.replace(entry) for entry in entries if entry.kernel in kernels], stopped_by
     finally:
         api.deactivate()
-        reporting.reset()  # or the process would end by warning that a model ran and no kernel did
+        reporting.reset()  # Otherwise the process would warn at exit that a model ran and no kernel did.
 
 
 def _findings(entries: list[Entry], selected: frozenset[str]) -> Iterator[str]:
@@ -73,12 +77,11 @@ def _findings(entries: list[Entry], selected: frozenset[str]) -> Iterator[str]:
     replaced, left, rest = [], [], set(selected)
     for entry in sorted(entries, key=lambda entry: (list(KERNELS).index(entry.kernel), entry.name)):
         # A class can be in both lists, since its instances may be configured differently.
-        reasons = entry.reason.split(" | ") if entry.reason else []
         start = f"  {entry.kernel:<{width}}  {entry.name}: "
-        if entry.formula and (not reasons or NOT_ON_GPU in reasons):
+        if entry.formula and (not entry.reasons or NOT_ON_GPU in entry.reasons):
             replaced.append(start + entry.formula)
             rest.discard(entry.kernel)
-        if lines := [start + reason for reason in reasons if reason != NOT_ON_GPU]:
+        if lines := [start + reason for reason in entry.reasons if reason != NOT_ON_GPU]:
             left += lines
             rest.discard(entry.kernel)
     for title, lines in (("Would be replaced", replaced), ("Left as it is", left)):
@@ -95,7 +98,7 @@ def _findings(entries: list[Entry], selected: frozenset[str]) -> Iterator[str]:
 
 def _slow_parts(entries: list[Entry]) -> Iterator[str]:
     for entry in entries:
-        reasons = [reason for reason in (entry.reason or "").split(" | ") if reason not in ("", NOT_ON_GPU)]
+        reasons = [reason for reason in entry.reasons if reason != NOT_ON_GPU]
         if entry.kernel in _HEAVY and reasons and dataclasses.replace(entry, reason=reasons[0]).has_fallen_back:
             yield f"{_HEAVY[entry.kernel]}, in {entry.name}: {reasons[0]}"
 

@@ -1,12 +1,15 @@
-"""Two settings of transformers' Trainer that would otherwise stop a job, or cost it the fused loss."""
+"""Handles two settings of transformers' Trainer.
+
+`use_liger_kernel=True` would stop a job where liger-kernel is not installed. `torch_compile=True` would cost it the
+fused loss, so only the body is compiled: the base model, without its output head.
+"""
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,16 +21,16 @@ from liger_autopatch.core import _torch
 from liger_autopatch.core.selection import selection
 from . import replaced
 from .models import head_layers, is_model_class
-from .trainer_step import shortcuts
+from .trainer_step import rewriting, shortcuts
 
 MODULE = "transformers.trainer"
 _LOSSES = frozenset({"fused_linear_cross_entropy", "fused_logprobs"})
-_PREPARING = ("train", "evaluate", "predict")  # whichever comes first has accelerate compile the model
+_PREPARING = ("train", "evaluate", "predict")  # The first of these to run makes accelerate compile the model.
 _stock: list[tuple[type, str, Callable]] = []
 
 
 def _stand_in_for_liger_kernel(arguments: Any) -> None:
-    """The flag is cleared, since with it Trainer and TRL also pass arguments that only liger-kernel's models take."""
+    """Clears the flag, since with it Trainer and TRL also pass arguments that only liger-kernel's models take."""
     if not getattr(arguments, "use_liger_kernel", False) or selection.disabled or not selection.is_anything_chosen():
         return
     if not sys.modules["transformers.utils"].is_liger_kernel_available():
@@ -37,7 +40,7 @@ def _stand_in_for_liger_kernel(arguments: Any) -> None:
 
 
 def _warn_of_replaced_model(model: nn.Module, replacer: str) -> None:
-    """Its `forward` is not ours, so nothing else sees it being compiled."""
+    """The model's `forward` has no dispatcher, so nothing else would notice that it is compiled."""
     replaced.note_instances(model)
     reporting.warn_once(
         "compiled loss",
@@ -47,7 +50,7 @@ def _warn_of_replaced_model(model: nn.Module, replacer: str) -> None:
 
 
 def _bodies_to_compile(trainer: Any) -> list[nn.Module]:
-    """Empty unless the whole model is about to be compiled, and may have a graph break before its head."""
+    """Returns none unless the whole model is about to be compiled, and a graph break before its head is allowed."""
     plugin = trainer.accelerator.state.dynamo_plugin
     if plugin.backend.value == "NO" or selection.disabled:
         return []
@@ -58,55 +61,56 @@ def _bodies_to_compile(trainer: Any) -> list[nn.Module]:
         if selection.is_chosen_for(model, frozenset(KERNELS)):
             _warn_of_replaced_model(model, replacer)
         return []
-    is_apart = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or trainer.args.n_gpu > 1 or trainer.model_init
-    if plugin.fullgraph or getattr(plugin, "use_regional_compilation", 0) or is_apart:
+    is_parallel = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or trainer.args.n_gpu > 1
+    if plugin.fullgraph or getattr(plugin, "use_regional_compilation", 0) or is_parallel or trainer.model_init:
         return []
-    # A body that only wraps a decoder may be passed by.
+    # If the body only wraps a decoder, the model may call that decoder directly.
     body: nn.Module = model.base_model
     inner = list(body.children())
     bodies = [body, *inner] if len(inner) == 1 and is_model_class(type(inner[0])) else [body]
-    is_free = body is not model and not any(getattr(each, _torch.COMPILED_CALL) for each in bodies)
-    return bodies if is_free and selection.is_chosen_for(model, _LOSSES) else []
+    can_compile = body is not model and not any(getattr(each, _torch.COMPILED_CALL) for each in bodies)
+    return bodies if can_compile and selection.is_chosen_for(model, _LOSSES) else []
 
 
 def _compiled_with_gradients(body: nn.Module, options: dict[str, Any]) -> Callable[..., object]:
-    """Stock generates uncompiled, since `generate` goes past the compiled wrapper."""
+    """Calls without gradients stay eager, because stock's `generate` bypasses the compiled wrapper too."""
     eager = _torch.uncompiled_call(body)
     compiled = torch.compile(eager, **options)
     return lambda *args, **kwargs: (compiled if torch.is_grad_enabled() else eager)(*args, **kwargs)
 
 
-@contextlib.contextmanager
-def _compiling_the_body_alone(trainer: Any) -> Iterator[None]:
-    """Compiled whole, a model must build its logits: they are an output of the graph."""
-    if not (bodies := _bodies_to_compile(trainer)):
-        yield
-        return
-    plugin = trainer.accelerator.state.dynamo_plugin
-    for body in bodies:
-        setattr(body, _torch.COMPILED_CALL, _compiled_with_gradients(body, plugin.to_kwargs()))
-    backend, plugin.backend = plugin.backend, type(plugin.backend).NO
-    try:
-        yield
-    finally:
-        plugin.backend = backend
-        for body in bodies:
-            delattr(body, _torch.COMPILED_CALL)
+def _compiling_the_body_alone(method: Callable[..., object]) -> Callable[..., object]:
+    """Wraps a Trainer method. A model that is compiled whole must build its logits, which are a graph output."""
 
-
-def _with_fused_loss(method: Callable[..., object]) -> Callable[..., object]:
     @functools.wraps(method)
-    def wrapper(self: object, *args: object, **kwargs: object) -> object:
-        if method.__name__ == "train":
-            shortcuts.install(self)
-        with _compiling_the_body_alone(self):
+    def wrapper(self: Any, *args: object, **kwargs: object) -> object:
+        if not (bodies := _bodies_to_compile(self)):
             return method(self, *args, **kwargs)
+        plugin = self.accelerator.state.dynamo_plugin
+        for body in bodies:
+            setattr(body, _torch.COMPILED_CALL, _compiled_with_gradients(body, plugin.to_kwargs()))
+        backend, plugin.backend = plugin.backend, type(plugin.backend).NO
+        try:
+            return method(self, *args, **kwargs)
+        finally:
+            plugin.backend = backend
+            for body in bodies:
+                delattr(body, _torch.COMPILED_CALL)
+
+    return wrapper
+
+
+def _with_shortcuts(train: Callable[..., object]) -> Callable[..., object]:
+    @functools.wraps(train)
+    def wrapper(self: object, *args: object, **kwargs: object) -> object:
+        shortcuts.install(self)
+        return train(self, *args, **kwargs)
 
     return wrapper
 
 
 def watch() -> None:
-    """Does nothing until the program has imported Trainer."""
+    """Wraps Trainer's methods, once the program has imported it."""
     trainer = getattr(sys.modules.get(MODULE), "Trainer", None)
     if trainer is None or _stock:
         return
@@ -121,10 +125,11 @@ def watch() -> None:
     _stock.extend((trainer, name, getattr(trainer, name)) for name in ("__init__", *_PREPARING))
     trainer.__init__ = creating
     for name in _PREPARING:
-        setattr(trainer, name, _with_fused_loss(getattr(trainer, name)))
+        setattr(trainer, name, _compiling_the_body_alone(getattr(trainer, name)))
+    trainer.train = _with_shortcuts(trainer.train)
 
 
 def forget() -> None:
-    shortcuts.restore()
+    rewriting.restore()
     while _stock:
         setattr(*_stock.pop())

@@ -1,3 +1,4 @@
+import importlib
 import json
 import re
 import sys
@@ -57,10 +58,10 @@ def test_the_example_gives_stocks_losses_on_our_kernels(tmp_path):
     assert len(losses) == 4
     for stock, patched in losses:
         assert float(patched) == pytest.approx(float(stock), rel=1e-5)
-    for text in ("step time", "peak memory", "mean nothing", "LlamaRMSNorm", "matrix products", "verification passed"):
+    for text in ("step time", "peak memory", "mean nothing", "LlamaRMSNorm", "matmuls", "verification passed"):
         assert text in result.stdout
     assert re.match("The losses agree within rounding.* in fp32", result.stdout.splitlines()[-1])
-    ran = {symbol["kernel"] for symbol in json.loads(report.read_text())["symbols"] if symbol["kernel_calls"]}
+    ran = {entry["kernel"] for entry in json.loads(report.read_text())["symbols"] if entry["kernel_calls"]}
     assert ran >= {"rms_norm", "rope", "swiglu", "fused_linear_cross_entropy", "attention", "unpad"}
 
 
@@ -207,13 +208,14 @@ def test_a_trainer_job_with_use_liger_kernel(tmp_path):
 
 
 def test_a_gpus_time_is_shared_out():
+    importlib.import_module("liger_autopatch.kernels")  # A kernel enters KERNEL_NAMES when it is defined.
     kernels = {"nvjet_tst_128x256": 40, "attention_forward": 10, "cudnn_generated_sdpa": 5, "norm_forward": 15}
     kernels |= {f"void at::native::copy_{size}(int)": size for size in range(1, 8)}
     events = [{"cat": "kernel", "name": name, "dur": 1000 * ms} for name, ms in kernels.items()]
     found = gpu_time.milliseconds_by_group([*events, {"cat": "cuda_runtime", "name": "launch"}], KERNEL_NAMES)
     rows = [" ".join(row.split()) for row in gpu_time.describe(found, 200.0, True).splitlines()]
     assert rows[1].startswith("102.0 ms 51% GPU idle")
-    assert rows[2:5] == ["40.0 ms 20% matrix products", "15.0 ms 8% attention", "15.0 ms 8% our kernels"]
+    assert rows[2:5] == ["40.0 ms 20% matmuls", "15.0 ms 8% attention", "15.0 ms 8% our kernels"]
     assert (rows[6], rows[-1]) == ("7.0 ms 4% stock: copy_7", "3.0 ms 2% stock: 2 other operations")
 
 
@@ -229,12 +231,12 @@ def test_every_step_has_its_row():
 def test_the_warm_up_is_shown_apart_from_the_steady_steps():
     stock = Record([1.0] * 8, [10.0 + step for step in range(8)], peak_bytes=1)
     ends = [12.0, 14.0, 17.0, 20.0, 20.1, 20.2, 20.3, 22.0]
-    patched = Record([1.0] * 8, ends, unsettled=[1, 3, 4, 8], peak_bytes=1)
+    patched = Record([1.0] * 8, ends, warming_steps=[1, 3, 4, 8], peak_bytes=1)
     rows = [" ".join(row.split()) for row in compare._table(stock, patched).splitlines()]
     assert "warm-up, s 13.0 20.0 until the end of step 4, with loading" in rows
     assert "step time, ms 1000.0 100.0 10.00 x the speed" in rows
     assert "still warming up" not in " ".join(compare._notes(stock, patched, 8))
-    patched.unsettled.insert(-1, 6)
+    patched.warming_steps.insert(-1, 6)
     assert "still warming up" in " ".join(compare._notes(stock, patched, 8))
 
 

@@ -1,10 +1,11 @@
 """With `trainer` alone, a job has stock's logs and weights bit for bit, whatever happens to its model."""
 
+import ast
 import collections
+import functools
 import inspect
 import math
 import sys
-import types
 from unittest import mock
 
 import peft
@@ -14,14 +15,14 @@ from torch import nn
 from transformers import Trainer, TrainerCallback
 
 import liger_autopatch as la
-from liger_autopatch.integrations.trainer_step import walks
-from liger_autopatch.integrations.trainer_step.rewriting import NotRecognised, Shortcut, with_shortcuts
+from liger_autopatch.integrations.trainer_step import metrics, rewriting, walks
+from liger_autopatch.integrations.trainer_step.rewriting import NotRecognised, Shortcut, insert_shortcuts, rewrite
 from tests.integrations.loops import llama
 from tests.integrations.trainers import make_trainer
 from tests.support.activation import activate_afresh
 
 pytestmark = pytest.mark.skipif(not hasattr(Trainer, "_run_epoch"), reason="this Trainer's code is not recognised")
-TIMES = ("runtime", "per_second", "preparation_time")
+TIMES = ("runtime", "per_second", "_time")
 
 
 def adapted():
@@ -152,7 +153,7 @@ def test_code_that_another_library_has_replaced_is_left_alone_and_reported(tmp_p
     trainer.train()
     [entry] = la.report().symbols
     assert trainer.state.total_flos == 14 and entry.kernel_calls == 2
-    assert entry.reason == f"its floating_point_ops is left alone: {__name__} has replaced it"
+    assert entry.reason == f"Trainer.floating_point_ops is left alone: {__name__} has replaced it"
 
 
 class Base:
@@ -167,27 +168,59 @@ class Owner(Base):
         return super().value() + abs(-2)
 
 
-def test_a_shortcut_keeps_the_rest_of_the_code_and_its_lines():
-    code = Owner.value.__code__
-    rewritten = with_shortcuts(code, "Owner", [Shortcut("abs(-2)", "getattr(self, 'quick', None)")])
-    function, owner = types.FunctionType(rewritten, globals(), closure=Owner.value.__closure__), Owner()
-    assert function(owner) == 3
+@pytest.fixture
+def rewritten():
+    yield lambda *shortcuts: rewrite(Owner.value, __name__, functools.partial(insert_shortcuts, shortcuts))
+    rewriting.restore()
+
+
+def test_a_shortcut_keeps_the_rest_of_the_code_and_its_lines(rewritten):
+    source, owner = inspect.getsource(Owner.value), Owner()
+    rewritten(Shortcut("abs(-2)", "getattr(self, 'quick', None)"))
+    assert owner.value() == 3
     owner.quick = 10
-    assert function(owner) == 11
-    assert inspect.getsource(rewritten) == inspect.getsource(code)
+    assert owner.value() == 11
+    assert inspect.getsource(Owner.value) == source
     with pytest.raises(ValueError) as caught:
-        function(None)
+        Owner.value(None)
     assert str(caught.traceback[-1].statement).strip() == "raise ValueError"
 
 
-def test_changed_or_unreadable_code_is_not_rewritten():
-    code, shortcut = Owner.value.__code__, Shortcut("abs(-2)", "2")
+def test_changed_or_unreadable_code_is_not_rewritten(rewritten, monkeypatch):
+    code, shortcut = Owner.value.__code__, Shortcut("abs(-2)", "10")
     with pytest.raises(NotRecognised, match="has changed its code"):
-        with_shortcuts(code, "Owner", [shortcut, Shortcut("abs(-3)", "3")])
+        rewritten(shortcut, Shortcut("abs(-3)", "3"))
+    assert Owner().value() == 3
+    monkeypatch.setattr(Owner.value, "__code__", code.replace(co_firstlineno=Base.value.__code__.co_firstlineno))
     with pytest.raises(NotRecognised, match="not the code that runs"):
-        with_shortcuts(code.replace(co_firstlineno=Base.value.__code__.co_firstlineno), "Owner", [shortcut])
+        rewritten(shortcut)
+    monkeypatch.setattr(Owner.value, "__code__", code.replace(co_filename="<gone>"))
     with pytest.raises(NotRecognised, match="cannot be read"):
-        with_shortcuts(code.replace(co_filename="<gone>"), "Owner", [shortcut])
+        rewritten(shortcut)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "model(**inputs)",
+        "self.reference_model(**inputs)",
+        "self.beta = 0.5",
+        "inputs['labels'] = None",
+        "outputs.entropy.mul_(2)",
+        "scale *= 2",
+        "self._metrics['mean'].append(outputs.logits.mean().item())",
+        "if scale: return 0",
+        "super().log()",
+    ],
+)
+def test_lines_that_may_do_more_than_log_are_not_deferred(line):
+    def method(line):
+        source = f"def f(self, model, inputs):\n loss, scale, outputs = model()\n {line}\n return loss"
+        return ast.parse(source).body[0]
+
+    metrics.defer_logging(method("self._metrics['mean'].append(outputs.entropy.mean().item())"))
+    with pytest.raises(NotRecognised):
+        metrics.defer_logging(method(line))
 
 
 def test_parameters_come_in_torchs_order_once_each():

@@ -2,13 +2,13 @@
 
 An operation's file defines:
 
-    Spec        what is not a tensor to differentiate: the formula's variant, sizes, dtypes
+    Spec        every argument that is not differentiated: the formula's variant, sizes, dtypes
     Inputs[T]   the tensors. `Inputs[Need]` says which gradients are wanted, and `Inputs[Gradient]` holds them.
     Saved       the tensors that backward gets. Its first field, `inputs`, holds each input as backward will read it.
     forward(spec, inputs, needs) -> outputs, saved
     backward(spec, saved, gradients of the outputs, needs) -> gradients of the inputs
     reference   the same formula in PyTorch, which serves `create_graph` and a backward kernel that fails
-    a Sampler   describes a small stand-in for a call, on which the kernels are checked on an unvalidated GPU
+    a Sampler   describes a small random version of a call, on which the kernels are checked on an unvalidated GPU
 
 A field of `saved.inputs` is the input itself, None, or a snapshot: a new tensor, such as a cast, a copy or an alias.
 Which one decides what backward sees if the script changes the input meanwhile, and should be what stock code saves.
@@ -32,7 +32,7 @@ from liger_autopatch.core.runtime import PLAIN_TYPES, KernelError
 from liger_autopatch.core.validation.comparison import Sample, Subject
 from liger_autopatch.core.validation.first_use import is_validated, passes_backward, require_checked
 from liger_autopatch.core.validation.samples import Sampler
-from .records import Gradient, Layout, Need
+from .records import Gradient, Need, RecordLayout
 from .shelf import Kept, Shelf, shelf_for
 from .unused import hide_from_hooks
 
@@ -81,8 +81,8 @@ class Operation(Generic[Spec, Inputs, Needs, Outputs, Saved]):
     """Calling it runs `forward` as one node of the autograd graph, named `name`.
 
     `restore` gives `reference` its inputs where `saved.inputs` lacks some. `constants` lists the outputs that have no
-    gradient. `form_of` tells apart the calls whose records differ in form, as by their number of layers. An operation
-    that saves nothing and `is_reusable` may be passed by several backward passes.
+    gradient. `form_of` tells apart the calls whose inputs differ in form, meaning in how their tuples nest, as with
+    another number of layers. If an operation saves nothing and `is_reusable`, backward may run through it many times.
     """
 
     def __init__(
@@ -102,35 +102,37 @@ class Operation(Generic[Spec, Inputs, Needs, Outputs, Saved]):
         self.constants, self.is_reusable = constants, is_reusable
         self.subject = Subject(name, functools.partial(self, is_sample=True), reference, sampler)
         self._form_of = form_of
-        self._forms: dict[Hashable, _Form] = {}
-        self._apply = _torch.bare_apply(type(name, (_Adapter,), {}))
+        self._forms: dict[Hashable, _InputForm] = {}
+        self._apply = _torch.bare_apply(type(name, (_OperationFunction,), {}))
 
     def __call__(self, spec: Spec, inputs: Inputs, is_sample: bool = False) -> Outputs:
-        """For tensors that a kernel can read, with no torch.func transform active."""
+        """The caller must have checked that a kernel can read the tensors, and that no torch.func transform is on."""
         sample = None if is_validated() or is_sample else require_checked(self.subject, spec, inputs)
         key = sample or self._form_of(inputs)
-        form = self._forms.get(key) or self._forms.setdefault(key, _Form(self, inputs, sample))
+        form = self._forms.get(key) or self._forms.setdefault(key, _InputForm(self, inputs, sample))
         shelf = _torch.saved_tensors_hooks(True) and shelf_for(self)
         values = self._apply((form, spec, inputs, shelf), *form.inputs.flatten(inputs))
         return values[0] if form.kind is None else tuple.__new__(form.kind, values[: form.count])  # type: ignore[return-value]
 
 
 class _Wanted(NamedTuple):
+    """The gradients that a call needs, as an `Inputs[Need]` and flattened."""
+
     record: tuple
     flat: tuple[Need, ...]
-    positions: list[int]  # of the inputs that need a gradient
-    computed: list[int]  # of those that are not leaves
+    positions: list[int]  # the flat indices of the inputs that need a gradient
+    computed: list[int]  # the indices among those that are not leaf tensors
 
 
-class _Form:
+class _InputForm:
     """What all of an operation's calls with one form of inputs have in common."""
 
-    saved: Layout | None = None
-    kind: type[tuple] | None = None  # of the outputs' record; None for a lone tensor
-    count = 1  # of the outputs
+    saved: RecordLayout | None = None
+    kind: type[tuple] | None = None  # the outputs' named tuple, or None for a single tensor
+    count = 1  # the number of outputs
 
     def __init__(self, operation: Operation, inputs: tuple, sample: Sample | None) -> None:
-        self.operation, self.inputs, self.sample = operation, Layout(inputs), sample
+        self.operation, self.inputs, self.sample = operation, RecordLayout(inputs), sample
         self.wanted: dict[tuple, _Wanted] = {}
 
     def learn(self, key: tuple, tensors: Sequence[Tensor], mask: Sequence[bool]) -> _Wanted:
@@ -145,13 +147,8 @@ def _through_reference(ctx: Any, saved: tuple, grads: Sequence[Gradient], as_rec
     inputs = list(form.inputs.flatten(form.operation.restore(spec, saved, as_record, wanted.record)))
     edges = [edge for edge, _ in ctx.next_functions if edge is not None]
     for at, edge in zip(wanted.positions, edges, strict=True):
-        leaf = getattr(edge, "variable", None)
-        if (
-            torch.is_grad_enabled()
-            and leaf is not None
-            and not inputs[at].requires_grad
-            and inputs[at].shape == leaf.shape
-        ):
+        leaf = getattr(edge, "variable", None) if torch.is_grad_enabled() else None
+        if leaf is not None and not inputs[at].requires_grad and inputs[at].shape == leaf.shape:
             inputs[at] = joined(inputs[at], leaf)
     return differentiate(
         lambda *xs: form.operation.reference(spec, form.inputs.unflatten(xs)), inputs, wanted.flat, grads
@@ -191,10 +188,10 @@ def _with_hidden(ctx: Any, kept: Kept, grads: Sequence[Gradient]) -> Sequence[Gr
     return found
 
 
-class _Adapter(torch.autograd.Function):
+class _OperationFunction(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, given: tuple[_Form, object, tuple, Shelf | None], *tensors: Tensor
+        ctx: Any, given: tuple[_InputForm, object, tuple, Shelf | None], *tensors: Tensor
     ) -> tuple[Tensor | None, ...]:
         form, spec, inputs, shelf = given
         operation = form.operation
@@ -206,7 +203,7 @@ class _Adapter(torch.autograd.Function):
             ctx.mark_non_differentiable(*operation.constants(outputs, wanted.record))
         if form.saved is None:
             form.kind, form.count = (type(outputs), len(outputs)) if isinstance(outputs, tuple) else (None, 1)
-            form.saved = Layout(saved)
+            form.saved = RecordLayout(saved)
         kept: Kept = form.saved.flatten(saved)
         # Backward can find a leaf from the graph. The snapshot of any other input becomes a hidden output.
         hidden = [at for at in wanted.computed if kept[at] is not None and kept[at] is not tensors[at]]
@@ -221,11 +218,11 @@ class _Adapter(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Gradient) -> tuple[Gradient, ...]:
-        if _torch.is_any_autocast_enabled():  # forward has chosen every dtype
+        if _torch.is_any_autocast_enabled():  # Forward has chosen every dtype, and autocast must not change them.
             with _torch.disable_autocast():
-                return _Adapter.backward(ctx, *grads)
+                return _OperationFunction.backward(ctx, *grads)
         form, _, wanted, hidden = ctx.call
-        # Fetched even if no gradient came: an offloader expects to hand back all that it took.
+        # They are unpacked even if no gradient came, since an activation offloader expects to return all that it took.
         kept: Kept = (None,) * len(wanted.flat) if form.operation.is_reusable else ctx.saved_tensors
         if ctx.shelf is not None:
             kept = ctx.shelf.take(kept)

@@ -1,4 +1,4 @@
-"""Unpacks a 4-bit weight of bitsandbytes in one launch, where its own function takes up to three, and much Python.
+"""Dequantises a bitsandbytes 4-bit weight in one launch. The library's function takes up to three, and much Python.
 
 The first weight of each format is unpacked both ways, and the kernel is used only if it gives the same bits.
 """
@@ -16,7 +16,7 @@ from liger_autopatch.core.runtime import KernelError, cast
 from . import kernels
 
 _FUNCTIONAL = "bitsandbytes.functional"
-_tables: dict[tuple, Tensor | None] = {}  # by format; None where the kernel is not to be used
+_tables: dict[tuple, Tensor | None] = {}  # each format's 16 values, or None if the kernel must not be used
 
 
 class Packed(NamedTuple):
@@ -24,25 +24,25 @@ class Packed(NamedTuple):
     unpack: Callable[[], Tensor]  # It gives the weight in the dtype of the matmuls.
 
 
-class State(Protocol):
-    """What is read of bitsandbytes' `QuantState`."""
+class QuantState(Protocol):
+    """The fields that are read from bitsandbytes' class of this name."""
 
     shape: torch.Size
-    dtype: torch.dtype  # that the weight was quantised from
+    dtype: torch.dtype  # the weight's dtype before quantisation
     quant_type: str
     blocksize: int
     absmax: Tensor
     code: Tensor
-    nested: bool  # whether `absmax` is itself quantised, less `offset`, as `state2` says
+    nested: bool  # If it is set, `absmax` holds the scales minus `offset`, quantised as `state2` describes.
     offset: Tensor
-    state2: State
+    state2: QuantState
 
 
-def by_library(data: Tensor, state: State, dtype: torch.dtype) -> Tensor:
+def by_library(data: Tensor, state: QuantState, dtype: torch.dtype) -> Tensor:
     return sys.modules[_FUNCTIONAL].dequantize_4bit(data, state).to(dtype)
 
 
-def _is_readable(data: Tensor, state: State) -> bool:
+def _is_readable(data: Tensor, state: QuantState) -> bool:
     count, block = state.shape.numel(), state.blocksize
     if count % block or count != 2 * data.nbytes or data.data_ptr() % 4 or state.absmax.numel() != count // block:
         return False
@@ -53,15 +53,15 @@ def _is_readable(data: Tensor, state: State) -> bool:
     return all([tensor.device == data.device and tensor.is_contiguous() for tensor in (data, state.absmax, *floats)])
 
 
-def _by_kernel(data: Tensor, state: State, dtype: torch.dtype, table: Tensor) -> Tensor:
+def _by_kernel(data: Tensor, state: QuantState, dtype: torch.dtype, table: Tensor) -> Tensor:
     inner = state.state2
     nested = (inner.code, inner.absmax, state.offset, inner.blocksize) if state.nested else ()
     nibbles = kernels.Nibbles(data, table, state.blocksize, state.absmax, *nested)
     return cast(kernels.unpack(nibbles, state.shape, dtype if state.dtype == torch.float32 else state.dtype), dtype)
 
 
-def _proven_table(data: Tensor, state: State, dtype: torch.dtype, expected: Tensor) -> Tensor | None:
-    """The library's own kernels have the sixteen values built in, whatever the weight's state says."""
+def _proven_table(data: Tensor, state: QuantState, dtype: torch.dtype, expected: Tensor) -> Tensor | None:
+    """The table, if it reproduces `expected`. `state.code` is ignored, as it is by the library's own kernels."""
     table = sys.modules[_FUNCTIONAL].get_4bit_type(state.quant_type, data.device).float()
     try:
         return table if torch.equal(_by_kernel(data, state, dtype, table), expected) else None
@@ -69,7 +69,7 @@ def _proven_table(data: Tensor, state: State, dtype: torch.dtype, expected: Tens
         return None
 
 
-def unpack(data: Tensor, state: State, dtype: torch.dtype) -> Tensor:
+def unpack(data: Tensor, state: QuantState, dtype: torch.dtype) -> Tensor:
     if not _is_readable(data, state):
         return by_library(data, state, dtype)
     key = data.device, dtype, state.dtype, state.quant_type, state.blocksize, state.nested and state.state2.blocksize

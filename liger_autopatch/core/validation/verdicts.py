@@ -1,4 +1,4 @@
-"""Keeps the verdicts of `validation.py` in Triton's cache, so that later processes need not check again."""
+"""Keeps the verdicts of `first_use.py` in Triton's cache, so that later processes need not check again."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def _source() -> str:
     return _digest(*[file.read_bytes() for part in ("core", "ops") for file in sorted((package / part).rglob("*.py"))])
 
 
-def card_name(device: torch.device) -> str:
+def gpu_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
 
 
@@ -41,7 +41,7 @@ def _folder(device: torch.device) -> CacheManager:
 
     assemblers = [os.environ.get(f"TRITON_PTXAS{kind}_PATH") for kind in ("", "_BLACKWELL")]
     versions = str(runtime.TRITON_VERSION), str(torch.__version__)
-    return get_cache_manager(_digest(card_name(device), *versions, *assemblers, _source()))
+    return get_cache_manager(_digest(gpu_name(device), *versions, *assemblers, _source()))
 
 
 def _file_name(key: str, has_failed: bool) -> str:
@@ -50,7 +50,7 @@ def _file_name(key: str, has_failed: bool) -> str:
 
 
 def load(device: torch.device, key: str) -> str | None:
-    """None if there is no verdict that can be read."""
+    """Returns None if no stored verdict can be read."""
     for has_failed in (True, False):
         with contextlib.suppress(OSError, UnicodeError):
             path = _folder(device).get_file(_file_name(key, has_failed))

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import inspect
+import ast
+import functools
 import sys
-import types
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import torch
@@ -13,13 +14,12 @@ from torch import Tensor
 from liger_autopatch.core import runtime
 from liger_autopatch.core.dispatch.health import Health, health_of
 from liger_autopatch.core.selection import selection
-from liger_autopatch.core.tracing.trusted import home
-from . import walks  # noqa: F401  (the shortcuts use it)
-from .rewriting import NotRecognised, Shortcut, with_shortcuts
+from liger_autopatch.reporting import harmless
+from . import metrics, walks  # noqa: F401  (the shortcuts use them)
+from .rewriting import ANCHOR, NotRecognised, Shortcut, insert_shortcuts, rewrite
 
 Trainer: TypeAlias = Any  # This package does not import transformers.
 _MODULE = "transformers.trainer"
-_ANCHOR = "__liger_trainer_step__"  # Trainer's code finds this module by a global of this name.
 _KERNELS = frozenset({"trainer"})
 
 _NAN_FILTER = """
@@ -40,23 +40,28 @@ else:
 
 
 def _shortcut(code: str, call: str) -> Shortcut:
-    return Shortcut(code, f"{_ANCHOR}.is_on(self) and {_ANCHOR}.{call}")
+    return Shortcut(code, f"{ANCHOR}.shortcuts.is_on(self) and {ANCHOR}.{call}")
 
 
 _PARAMETERS = _shortcut("model.parameters()", "walks.parameters(model)")
 _SHORTCUTS = {  # by the name of Trainer's method
     "_run_epoch": [
-        _shortcut(_NAN_FILTER, "add_to_logged_loss(self, tr_loss_step)"),
+        _shortcut(_NAN_FILTER, "shortcuts.add_to_logged_loss(self, tr_loss_step)"),
         _shortcut("model.zero_grad()", "walks.zero_grad(model)"),
     ],
-    "training_step": [_shortcut("model.train()", "walks.train(model)")],
+    "training_step": [
+        _shortcut("model.train()", "walks.train(model)"),
+        Shortcut(
+            "self.accelerator.backward(loss, **kwargs)",
+            f"{ANCHOR}.metrics.backward(self.accelerator.backward, loss, kwargs)",
+        ),
+    ],
     "_clip_grad_norm": [_PARAMETERS],
     "_get_grad_norm": [_PARAMETERS],
     "floating_point_ops": [
         _shortcut("self.model.num_parameters(exclude_embeddings=True)", "walks.count_outside_embeddings(self.model)")
     ],
 }
-_originals: dict[types.FunctionType, types.CodeType] = {}
 
 
 def _health() -> Health:
@@ -84,32 +89,26 @@ def add_to_logged_loss(trainer: Trainer, loss: object) -> bool:
     return True
 
 
-def _rewrite(function: object, shortcuts: list[Shortcut]) -> None:
-    if not isinstance(function, types.FunctionType):
-        raise NotRecognised("this release does not have it")
-    function = inspect.unwrap(function)
-    if home(function) != _MODULE:
-        raise NotRecognised(f"{home(function)} has replaced it")
-    if function not in _originals:
-        code = with_shortcuts(function.__code__, "Trainer", shortcuts)
-        function.__globals__[_ANCHOR] = sys.modules[__name__]
-        _originals[function], function.__code__ = function.__code__, code
+def logs_later(trainer: Trainer) -> bool:
+    """With several processes the metrics are gathered, and all ranks must do that at the same point."""
+    return is_on(trainer) and trainer.accelerator.num_processes == 1
+
+
+def _try(owner: type, name: str, package: str, change: Callable[[ast.FunctionDef], None]) -> None:
+    try:
+        rewrite(getattr(owner, name, None), package, change)
+    except NotRecognised as reason:
+        _health().count_stock(harmless(f"{owner.__name__}.{name} is left alone: {reason}"))
 
 
 def install(trainer: Trainer) -> None:
     """Call it before the trainer trains."""
     if not is_on(trainer):
         return
-    _health().entry.formula = "a step's walks over the model, and its test for a NaN loss"
+    _health().entry.formula = "a step's walks over the model, and its waits for numbers that are only logged"
     for name, shortcuts in _SHORTCUTS.items():
-        try:
-            _rewrite(getattr(sys.modules[_MODULE].Trainer, name, None), shortcuts)
-        except NotRecognised as reason:
-            _health().count_stock(f"its {name} is left alone: {reason}")
-
-
-def restore() -> None:
-    """The global stays, since a callback may deactivate the kernels while the rewritten code is running."""
-    while _originals:
-        function, code = _originals.popitem()
-        function.__code__ = code
+        _try(sys.modules[_MODULE].Trainer, name, _MODULE, functools.partial(insert_shortcuts, shortcuts))
+    for kind in type(trainer).__mro__:
+        names = [name for name in ("_compute_loss", "compute_loss") if name in vars(kind)]
+        if names and kind.__module__.startswith("trl."):
+            _try(kind, names[0], "trl", metrics.defer_logging)

@@ -8,7 +8,6 @@ from __future__ import annotations
 from typing import Generic
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from typing_extensions import NamedTuple
 
@@ -18,13 +17,14 @@ from liger_autopatch.core.runtime import can_launch
 from liger_autopatch.core.validation import samples
 from liger_autopatch.core.validation.first_use import may_launch_directly, or_reference
 from liger_autopatch.core.validation.samples import Sampler
-from . import kernels as launchers
-from .kernels import FUNCTIONS, ActivationVariant, Packing
+from . import kernels
+from .functions import FUNCTIONS
+from .kernels import ActivationVariant, GatePacking
 
 
 class Spec(NamedTuple):
     variant: ActivationVariant
-    dtype: torch.dtype  # of the result
+    dtype: torch.dtype  # the output's dtype
 
 
 class Inputs(NamedTuple, Generic[T]):
@@ -36,11 +36,11 @@ class Saved(NamedTuple):
     inputs: Inputs[Tensor]
 
 
-def unpack(packing: Packing, both: Tensor) -> tuple[Tensor, Tensor]:
-    if packing is Packing.INTERLEAVED:
+def unpack(packing: GatePacking, both: Tensor) -> tuple[Tensor, Tensor]:
+    if packing is GatePacking.INTERLEAVED:
         return both[..., ::2], both[..., 1::2]
     first, second = both.chunk(2, dim=-1)
-    return (first, second) if packing is Packing.GATE_FIRST else (second, first)
+    return (first, second) if packing is GatePacking.GATE_FIRST else (second, first)
 
 
 def reference(variant: ActivationVariant, gate: Tensor, up: Tensor | None = None) -> Tensor:
@@ -48,14 +48,10 @@ def reference(variant: ActivationVariant, gate: Tensor, up: Tensor | None = None
         gate, up = unpack(variant.packing, gate)
     if variant.gate_limit is not None:
         gate = gate.clamp(max=variant.gate_limit)
-    if variant.function == "silu":
-        y = F.silu(gate) if variant.slope == 1 else gate * torch.sigmoid(variant.slope * gate)
-    elif variant.function in ("gelu", "gelu_tanh"):
-        y = F.gelu(gate, approximate="tanh" if variant.function == "gelu_tanh" else "none")
-    elif variant.function == "sigmoid":
-        y = torch.sigmoid(gate)
+    if variant.function == "silu" and variant.slope != 1:
+        y = gate * torch.sigmoid(variant.slope * gate)
     else:
-        y = F.relu(gate) if variant.function == "relu" else F.relu(gate).square()
+        y = FUNCTIONS[variant.function].reference(gate)
     if up is None:
         return y
     if variant.up_limit is not None:
@@ -64,11 +60,11 @@ def reference(variant: ActivationVariant, gate: Tensor, up: Tensor | None = None
 
 
 def forward(spec: Spec, inputs: Inputs[Tensor], needs: Inputs[Need]) -> tuple[Tensor, Saved]:
-    return launchers.forward(spec.variant, inputs.gate, inputs.up, spec.dtype), Saved(inputs)
+    return kernels.forward(spec.variant, inputs.gate, inputs.up, spec.dtype), Saved(inputs)
 
 
 def backward(spec: Spec, saved: Saved, grad: Tensor, needs: Inputs[Need]) -> Inputs[Gradient]:
-    found = launchers.backward(spec.variant, saved.inputs.gate, saved.inputs.up, grad)
+    found = kernels.backward(spec.variant, saved.inputs.gate, saved.inputs.up, grad)
     return Inputs(found.gate, found.up)
 
 
@@ -82,9 +78,9 @@ _operation = Operation(
 
 
 def run(variant: ActivationVariant, gate: Tensor, up: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """The kernel, for launchable tensors of one shape."""
+    """Runs the kernel. The caller has checked that it can read the tensors, and that they have one shape."""
     if may_launch_directly():
-        return launchers.forward(variant, gate, up, dtype)
+        return kernels.forward(variant, gate, up, dtype)
     return _operation(Spec(variant, dtype), Inputs(gate, up))
 
 
@@ -108,7 +104,7 @@ def geglu(gate: Tensor, up: Tensor, approximate: str = "tanh") -> Tensor:
 
 
 def activation(x: Tensor, name: str) -> Tensor:
-    """One of silu, gelu, gelu_tanh, relu, relu2 (squared ReLU) and sigmoid."""
+    """Applies the activation `name`, such as "gelu_tanh" or "relu2". The error for an unknown name lists them all."""
     if name not in FUNCTIONS:
         raise ValueError(f"unknown activation {name!r}; use one of {', '.join(FUNCTIONS)}")
-    return _kernel_or_reference(ActivationVariant(name, Packing.UNGATED), x, None)
+    return _kernel_or_reference(ActivationVariant(name, GatePacking.UNGATED), x, None)

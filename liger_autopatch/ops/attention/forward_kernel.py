@@ -1,4 +1,4 @@
-"""Attention's forward kernel: a program holds a tile of queries, and streams the keys that they see past it."""
+"""Attention's forward kernel. A program holds a tile of queries, and loops over the keys that they see."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ from .tiles import (
     load_tile,
     locate,
     masked,
+    matmul,
     power,
-    product,
     scores_of,
     store_tile,
 )
 
-LOWEST = tl.constexpr(-1e38)  # finite, so that a query that has seen no key yet subtracts no infinity from another
+LOWEST = tl.constexpr(-1e38)  # It is finite, so that a query that has seen no key yet does not compute inf - inf.
 
 
 @Kernel
@@ -47,7 +47,7 @@ def attention_forward(
         peak = tl.maximum(peak, sink)
         total = power(sink - peak, PRECISION)
     out = tl.zeros((QUERIES, VALUE_BLOCK), tl.float32)
-    # One loop with a branch: a loop for each edge would triple the code, and refill the pipeline in every document.
+    # One loop branches on the mask. A loop for each edge would triple the code and refill the pipeline per document.
     for at in range(bound(low), bound(high), KEYS):
         key = at + tl.arange(0, KEYS)[None, :]
         k = load_tile(K, k_offset, k_token, at, high, KEYS, SIZE, SIZE_BLOCK, ALIGN)
@@ -61,7 +61,7 @@ def attention_forward(
         if SEED is not None:
             weights = tl.where(is_kept(SEED, batch * HEADS + head, query[:, None], key, threshold), weights, 0.0)
         v = load_tile(V, v_offset, v_token, at, high, KEYS, VALUE, VALUE_BLOCK, ALIGN)
-        out = product(weights, v, out * decay[:, None], PRECISION)
+        out = matmul(weights, v, out * decay[:, None], PRECISION)
 
     total = tl.where(total == 0, 1.0, total)
     out *= divide(tl.full((QUERIES,), 1.0, tl.float32) * kept_scale, total, PRECISION == "ieee")[:, None]

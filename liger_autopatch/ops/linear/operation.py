@@ -2,7 +2,7 @@
 Under dropout the adapter reads `x * mask`.
 
 `x` is (..., in) and each `y` (..., out). Saves the matrices as they were read, `x A'`, and `x` once, if any gradient
-needs it. Where a norm has just produced `x`, it saves the norm's operands instead, and backward rebuilds `x`.
+needs it. If a norm has just produced `x`, it saves the norm's operands instead, and backward recomputes `x`.
 """
 
 from __future__ import annotations
@@ -23,21 +23,21 @@ from liger_autopatch.core.validation import samples
 from liger_autopatch.core.validation.first_use import may_launch_directly, or_reference
 from liger_autopatch.core.validation.samples import Blank, Sampler
 from liger_autopatch.ops.norm import launchers as norm_launchers
-from liger_autopatch.ops.norm import operation as norms
+from liger_autopatch.ops.norm import operation as norm_op
 from liger_autopatch.ops.norm.launchers import Norm
-from . import matmuls as gemms
-from .matmuls import Layer, Products, matrix
+from . import matmuls
+from .matmuls import Layer, Projected, matrix
 from .packed import Packed, Weights, unpacked, without_unpacked
 
 
 class Projection(NamedTuple):
-    """A layer as callers give it: the fields of a `Layer`, and what goes into the Spec."""
+    """A layer as callers pass it: the tensors of a `Layer`, plus the values that go into the Spec."""
 
-    weight: Tensor | None  # None if it is packed, and in `add_adapter`, whose caller has applied the base layer
+    weight: Tensor | None  # It is None for a quantised layer, and in `add_adapter`, which has no base layer.
     bias: Tensor | None = None
     lora_a: Tensor | None = None
     lora_b: Tensor | None = None
-    scale: float = 1.0  # of the adapter, with its dropout's
+    scale: float = 1.0  # the adapter's scale, times its dropout's 1 / (1 - p)
     mask: Tensor | None = None
     packed: Packed | None = None
 
@@ -63,7 +63,7 @@ def plain_layers(projections: Sequence[Projection]) -> tuple[Layer[Tensor], ...]
 
 
 class NormSource(NamedTuple):
-    """How to compute an input again."""
+    """The norm call that produced an input, from which backward can recompute it."""
 
     norm: Norm
     x: Tensor
@@ -71,7 +71,7 @@ class NormSource(NamedTuple):
     bias: Tensor | None
 
 
-class Source(NamedTuple):
+class NormOperands(NamedTuple):
     """The operands of the norm that produced x, if one did."""
 
     x: Tensor | None = None
@@ -79,30 +79,30 @@ class Source(NamedTuple):
     bias: Tensor | None = None
 
 
-NO_SOURCE = Source()
+NO_OPERANDS = NormOperands()
 
 
 class Spec(NamedTuple):
-    scale: float  # of every adapter
-    shape: torch.Size  # of x
-    dtype: torch.dtype  # of x and the products
-    norm: Norm | None  # that produced x
-    copies_input: bool  # where stock saves only a cast of x, so that the script is free to change it
-    handover: list[Source]  # the norm's operands, which `forward` moves from here to Saved
+    scale: float  # the scale that all the adapters share
+    shape: torch.Size  # the shape of x
+    dtype: torch.dtype  # the dtype of x and of the matmuls
+    norm: Norm | None  # the norm that produced x
+    copies_input: bool  # If stock saves only a cast of x, the user's code may modify x, so a copy is saved.
+    handover: list[NormOperands]  # `forward` moves the norm's operands from this list to Saved.
     packed: Weights = ()
-    is_unread: bool = False  # the results, as at the end of a checkpoint's recomputation
+    is_unread: bool = False  # Nothing reads the outputs, as at the end of a checkpoint's recomputation.
 
 
 class Inputs(NamedTuple, Generic[T]):
     x: T
-    base: T | None  # `x W' + bias` of a lone layer that has no weight
+    base: T | None  # `x W' + bias`, for a single layer that has no weight
     layers: tuple[Layer[T], ...]
 
 
 class Saved(NamedTuple):
     inputs: Inputs[Tensor | None]
     low_rank: Tensor | None
-    source: Source
+    source: NormOperands
 
 
 def reference(x: Tensor, layer: Layer[Tensor], scale: float, base: Tensor | None = None) -> Tensor:
@@ -115,32 +115,34 @@ def reference(x: Tensor, layer: Layer[Tensor], scale: float, base: Tensor | None
     return (base + F.linear(low_rank, layer.lora_b) * scale).to(base.dtype)
 
 
-def take_source(spec: Spec) -> Source:
+def take_source(spec: Spec) -> NormOperands:
     """The norm's operands get no gradient from this operation, so they are not among its inputs."""
-    return spec.handover.pop() if spec.handover else NO_SOURCE
+    return spec.handover.pop() if spec.handover else NO_OPERANDS
 
 
-def kept_input(spec: Spec, x: Tensor, source: Source) -> Tensor | None:
-    return norms.copied_if(spec.copies_input, x) if source.x is None else None
+def kept_input(spec: Spec, x: Tensor, source: NormOperands) -> Tensor | None:
+    return norm_op.copied_if(spec.copies_input, x) if source.x is None else None
 
 
-def multiply(x: Tensor, layers: Sequence[Layer], scale: float, packed: Weights, base: Tensor | None = None) -> Products:
+def multiply(
+    x: Tensor, layers: Sequence[Layer], scale: float, packed: Weights, base: Tensor | None = None
+) -> Projected:
     if not packed:
-        return gemms.forward(x, layers, scale, base)
-    outputs, kept, low_rank = gemms.forward(x, unpacked(layers, packed), scale, base)
-    return Products(outputs, without_unpacked(kept, packed), low_rank)
+        return matmuls.forward(x, layers, scale, base)
+    outputs, kept, low_rank = matmuls.forward(x, unpacked(layers, packed), scale, base)
+    return Projected(outputs, without_unpacked(kept, packed), low_rank)
 
 
 def forward(spec: Spec, inputs: Inputs[Tensor], needs: Inputs[Need]) -> tuple[tuple[Tensor, ...], Saved]:
     source = take_source(spec)
     if spec.is_unread:
-        outputs, layers, low_rank = gemms.saved_without_outputs(inputs.x, inputs.layers, spec.scale)
+        outputs, layers, low_rank = matmuls.saved_without_outputs(inputs.x, inputs.layers, spec.scale)
     else:
         outputs, layers, low_rank = multiply(inputs.x, inputs.layers, spec.scale, spec.packed, inputs.base)
-    if not needs.x:  # only that gradient reads the weights
+    if not needs.x:  # Only the gradient of x reads the weights.
         layers = tuple([layer._replace(weight=None) for layer in layers])
     if not any([need.weight or need.lora_a or need.lora_b for need in needs.layers]):
-        return outputs, Saved(Inputs(None, None, layers), low_rank, NO_SOURCE)
+        return outputs, Saved(Inputs(None, None, layers), low_rank, NO_OPERANDS)
     return outputs, Saved(Inputs(kept_input(spec, inputs.x, source), None, layers), low_rank, source)
 
 
@@ -154,21 +156,21 @@ def input_rows(spec: Spec, saved: Saved) -> Tensor | None:
 def backward(spec: Spec, saved: Saved, grads: Sequence[Gradient], needs: Inputs[Need]) -> Inputs[Gradient]:
     layers: Sequence[Layer] = saved.inputs.layers
     matrices = [None if grad is None else cast(matrix(grad), spec.dtype) for grad in grads]
-    grad_low_rank = gemms.low_rank_gradient(layers, saved.low_rank, matrices, spec.scale)
+    grad_low_rank = matmuls.low_rank_gradient(layers, saved.low_rank, matrices, spec.scale)
     grad_x = None
     if needs.x:
-        grad_x = gemms.input_gradient(unpacked(layers, spec.packed), matrices, grad_low_rank, spec.dtype)
+        grad_x = matmuls.input_gradient(unpacked(layers, spec.packed), matrices, grad_low_rank, spec.dtype)
         grad_x = grad_x.view(spec.shape)
-    rows = input_rows(spec, saved) if gemms.reads_input(needs.layers) else None
-    found = gemms.parameter_gradients(rows, layers, saved.low_rank, matrices, grad_low_rank, needs.layers)
+    rows = input_rows(spec, saved) if matmuls.reads_input(needs.layers) else None
+    found = matmuls.parameter_gradients(rows, layers, saved.low_rank, matrices, grad_low_rank, needs.layers)
     return Inputs(grad_x, grads[0] if needs.base else None, found)
 
 
 def restore_input(spec: Spec, saved: Saved) -> Tensor | None:
-    """`x`, with its place in the autograd graph, unless it was not saved."""
+    """Returns `x`, connected to the autograd graph, or None if it was not saved."""
     if spec.norm is None or saved.source.x is None:
         return saved.inputs.x
-    return norms.reference(spec.norm, saved.source.x, saved.source.weight, saved.source.bias).to(spec.dtype)
+    return norm_op.reference(spec.norm, saved.source.x, saved.source.weight, saved.source.bias).to(spec.dtype)
 
 
 def restore_layer(layer: Layer, like: Tensor, width: int, out: int, need: Layer[Need]) -> Layer[Tensor]:
@@ -195,14 +197,14 @@ def _reference(spec: Spec, inputs: Inputs[Tensor]) -> list[Tensor]:
 
 
 def _constants(outputs: tuple[Tensor, ...], needs: Inputs[Need]) -> Sequence[Tensor]:
-    """The outputs of frozen layers, if the input is frozen too."""
+    """Lists the outputs that need no gradient: those of frozen layers, if the input is frozen too."""
     if needs.x or needs.base:
         return ()
     return [y for y, need in zip(outputs, needs.layers, strict=True) if not any(need)]
 
 
 def sampled_layer(layer: Layer[Tensor], packed: Packed | None, dtype: torch.dtype) -> Layer:
-    """A quantised weight becomes a plain one, since `four_bit.py` checks the kernel that unpacks it."""
+    """Describes a layer for validation. A quantised weight becomes a plain one, as its kernel is checked separately."""
     weight, bias, lora_a, lora_b, mask = layer
     blank = samples.weight(weight)
     if packed is not None:
@@ -212,10 +214,10 @@ def sampled_layer(layer: Layer[Tensor], packed: Packed | None, dtype: torch.dtyp
 
 
 def sampled(spec: Spec, inputs: Inputs[Tensor]) -> tuple[tuple, Inputs]:
-    """The first part is what `completed` needs: the norm that produced `x`, its operands, and whether `x` is copied."""
+    """Describes a call for validation. The first value holds what `completed` needs to build the Spec."""
     pairs = zip(inputs.layers, spec.packed or [None] * len(inputs.layers), strict=True)
     layers = tuple([sampled_layer(layer, packed, spec.dtype) for layer, packed in pairs])
-    source = map_record(samples.rows, spec.handover[-1]) if spec.handover else NO_SOURCE
+    source = map_record(samples.rows, spec.handover[-1]) if spec.handover else NO_OPERANDS
     return (spec.norm, source, spec.copies_input), Inputs(samples.rows(inputs.x), samples.rows(inputs.base), layers)
 
 
@@ -223,13 +225,13 @@ def completed(parts: tuple, inputs: Inputs[Tensor]) -> tuple[Spec, Inputs[Tensor
     (norm, source, copies_input), x = parts, inputs.x
     if source.x is not None:
         with torch.no_grad():
-            x = norms.reference(norm._replace(dtype=x.dtype), *source)
+            x = norm_op.reference(norm._replace(dtype=x.dtype), *source)
         x.requires_grad_(inputs.x.requires_grad)
     return Spec(0.5, x.shape, x.dtype, norm, copies_input, [source]), inputs._replace(x=x)
 
 
 def _describe(spec: Spec, inputs: Inputs[Tensor]) -> tuple[tuple, Inputs] | None:
-    """Without an adapter, or a norm to compute again, it is all cuBLAS."""
+    """A call with no adapter and no norm to recompute uses only cuBLAS, so there is nothing to validate."""
     is_plain = spec.norm is None and all([layer.lora_a is None for layer in inputs.layers])
     return None if is_plain else sampled(spec, inputs)
 
@@ -251,7 +253,7 @@ _operation = Operation(
 
 
 def require_fit(layers: Sequence[Projection], width: int, dtype: torch.dtype) -> None:
-    """Raise unless these layers read rows of `width` values in `dtype`, so that stock gets to explain what is wrong."""
+    """Raises unless the layers accept rows of `width` values in `dtype`, so that stock code reports the error."""
     adapter = None
     for weight, bias, lora_a, lora_b, scale, _, packed in layers:
         if packed is not None and packed.shape[-1] != width:
@@ -278,19 +280,19 @@ def prepare(
     x: Tensor, projections: Sequence[Projection], source: NormSource | None, copies_input: bool,
     base: Tensor | None = None,
 ) -> tuple[Spec, Inputs[Tensor]]:  # fmt: skip
-    """For layers that have passed `require_fit`, and `x` in the dtype of the products."""
+    """The layers must have passed `require_fit`, and `x` must be in the matmul dtype."""
     scale, layers = 1.0, []
     for projection in projections:
         layers.append(projection.layer)
         scale = scale if projection.lora_a is None else projection.scale
-    norm, handover = (None, []) if source is None else (source.norm, [Source(source.x, source.weight, source.bias)])
+    norm, handover = (None, []) if source is None else (source.norm, [NormOperands(*source[1:])])
     spec = Spec(scale, x.shape, x.dtype, norm, copies_input, handover, packed_weights(projections))
     return spec, Inputs(x, base, tuple(layers))
 
 
 def _run(spec: Spec, inputs: Inputs[Tensor]) -> tuple[Tensor, ...]:
     if may_launch_directly():
-        return tuple(gemms.outputs_of(inputs.x, unpacked(inputs.layers, spec.packed), spec.scale, inputs.base))
+        return tuple(matmuls.outputs_of(inputs.x, unpacked(inputs.layers, spec.packed), spec.scale, inputs.base))
     return recompute.run_sparingly(
         _run, lambda is_last: _operation(spec._replace(is_unread=True) if is_last else spec, inputs)
     )
@@ -299,17 +301,16 @@ def _run(spec: Spec, inputs: Inputs[Tensor]) -> tuple[Tensor, ...]:
 def run(
     x: Tensor, layers: Sequence[Projection], source: NormSource | None = None, copies_input: bool = False
 ) -> tuple[Tensor, ...]:
-    """The layers' outputs, for launchable tensors."""
+    """Returns the layers' outputs. The caller has checked that kernels can read the tensors."""
     dtype = matmul_dtype(x)
     require_fit(layers, x.shape[-1], dtype)
     return _run(*prepare(cast(x, dtype), layers, source, copies_input))
 
 
 def add_adapter(base: Tensor, x: Tensor, adapter: Projection, copies_input: bool = False) -> Tensor:
-    """`base` plus the adapter's output, for a base layer of any kind. The caller has checked `require_fit`."""
-    return _run(
-        *prepare(cast(x, matmul_dtype(x)), [adapter._replace(weight=None, bias=None)], None, copies_input, base)
-    )[0]
+    """Adds the adapter's output to `base`, the output of any base layer. The caller has checked `require_fit`."""
+    layers = [adapter._replace(weight=None, bias=None)]
+    return _run(*prepare(cast(x, matmul_dtype(x)), layers, None, copies_input, base))[0]
 
 
 @or_reference

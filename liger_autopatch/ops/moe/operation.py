@@ -3,9 +3,9 @@
 `x` and `y` are (tokens, width); `index` and `routing` are (tokens, k). An index past the last expert, as expert
 parallelism gives to another rank's experts, adds nothing.
 
-Token copies are sorted by expert on the device, and the routing weight is applied inside the activation, where rows are
-narrowest. Saves the gate and up projections, and, as stock does, the weights as they were read and copies of the rest.
-Backward gathers and activates again. A LoRA adapter adds `(rows @ first) @ second` to a product, for each expert.
+Token copies are sorted by expert on the GPU, and the routing weight is applied inside the activation, where rows are
+narrowest. Saves the gate and up projections and, as stock does, the expert weights and copies of the other inputs.
+Backward repeats the gather and the activation. A LoRA adapter adds `(rows @ first) @ second` to each expert's matmul.
 """
 
 from __future__ import annotations
@@ -26,8 +26,8 @@ from liger_autopatch.core.trees import leaves_of
 from liger_autopatch.core.validation import samples
 from liger_autopatch.core.validation.first_use import or_reference
 from liger_autopatch.core.validation.samples import Sampler
-from liger_autopatch.ops.activation import kernels as activation_launchers
-from liger_autopatch.ops.activation import operation as activations
+from liger_autopatch.ops.activation import kernels as activation_kernels
+from liger_autopatch.ops.activation import operation as activation_op
 from liger_autopatch.ops.norm.operation import copied_if
 from .grouped_matmul import require_suitable, rows_by_rows, rows_by_weight
 from .kernels import ExpertsVariant, Order, gather, sort
@@ -35,11 +35,11 @@ from .kernels import ExpertsVariant, Order, gather, sort
 
 class Spec(NamedTuple):
     variant: ExpertsVariant
-    dtype: torch.dtype  # of the products
-    # The memory of a transposed `down`. Stock takes the routing's gradient from the experts' outputs, so other `.data`
-    # in the parameter does not reach that gradient, as it does the rest.
+    dtype: torch.dtype  # the matmul dtype
+    # This aliases a transposed `down` as forward read it. Stock computes the routing's gradient from the experts' saved
+    # outputs, so replacing the parameter's `.data` before backward changes every gradient except that one.
     down_as_read: Tensor | None
-    # With adapters, this undoes any merge since forward. It is given a weight's number, 0 or 1, and its saved tensor.
+    # This undoes any adapter merge since forward. It takes 0 for `gate_up` or 1 for `down`, and the saved tensor.
     unmerged: Callable[[int, Tensor], Tensor] | None
 
 
@@ -87,7 +87,7 @@ def reference(
     for expert in range(len(down)):
         token, slot = torch.where(index == expert)
         hidden = apply(x[token], gate_up, gate_up_bias, gate_up_adapter, expert)
-        rows = apply(activations.reference(variant.activation, hidden), down, down_bias, down_adapter, expert)
+        rows = apply(activation_op.reference(variant.activation, hidden), down, down_bias, down_adapter, expert)
         y = y.index_add(0, token, (rows * routing[token, slot, None]).to(y.dtype))
     return y.to(x.dtype)
 
@@ -102,8 +102,8 @@ def _routing_matrix(index: Tensor, routing: Tensor, count: int) -> Tensor:
     return (chosen * routing.float()[..., None]).sum(1)
 
 
-def _product(rows: Tensor, weight: Tensor, adapter: Adapter[Tensor], ends: Tensor) -> tuple[Tensor, Tensor | None]:
-    """With `rows @ first`, if there is an adapter."""
+def _matmul(rows: Tensor, weight: Tensor, adapter: Adapter[Tensor], ends: Tensor) -> tuple[Tensor, Tensor | None]:
+    """Returns the grouped matmul with its adapter's output added, and `rows @ first` if there is an adapter."""
     found = rows_by_weight(rows, weight, ends)
     if adapter.first is None or adapter.second is None:
         return found, None
@@ -111,8 +111,8 @@ def _product(rows: Tensor, weight: Tensor, adapter: Adapter[Tensor], ends: Tenso
     return rows_by_weight(low_rank, adapter.second, ends, onto=found), low_rank
 
 
-def _reversed(adapter: Adapter[Tensor]) -> Adapter[Tensor]:
-    """The adapter that takes the gradient of its result to that of its input."""
+def _transposed(adapter: Adapter[Tensor]) -> Adapter[Tensor]:
+    """The transposed adapter, which maps the gradient of the output to that of the input."""
     return adapter if adapter.first is None or adapter.second is None else Adapter(adapter.second.mT, adapter.first.mT)
 
 
@@ -120,27 +120,27 @@ def _adapter_gradients(
     needs: Adapter[Need], rows: Tensor | None, low_rank: Tensor | None, grad: Tensor, grad_low_rank: Tensor | None,
     ends: Tensor,
 ) -> Adapter[Gradient]:  # fmt: skip
-    return Adapter(
-        rows_by_rows(rows, grad_low_rank, ends)
-        if needs.first and rows is not None and grad_low_rank is not None
-        else None,
-        rows_by_rows(low_rank, grad, ends) if needs.second and low_rank is not None else None,
-    )
+    grad_first = grad_second = None
+    if needs.first and rows is not None and grad_low_rank is not None:
+        grad_first = rows_by_rows(rows, grad_low_rank, ends)
+    if needs.second and low_rank is not None:
+        grad_second = rows_by_rows(low_rank, grad, ends)
+    return Adapter(grad_first, grad_second)
 
 
 def forward(spec: Spec, inputs: Inputs[Tensor], needs: Inputs[Need]) -> tuple[Tensor, Saved]:
     (variant, dtype, _, unmerged), (index, x, routing, gate_up, down, gate_up_bias, down_bias, *adapters) = spec, inputs
-    # Stock then saves transposed views or merged copies, which a replacement of `.data` does not reach.
+    # In these cases stock saves transposed views or merged copies, which replacing `.data` does not affect.
     if not variant.transposed or unmerged is not None:
         gate_up, down = gate_up.detach(), down.detach()
     order = sort(index, routing, len(down))
-    hidden, gate_up_low_rank = _product(
+    hidden, gate_up_low_rank = _matmul(
         gather(x, order.token, dtype), _in_by_out(variant, gate_up), inputs.gate_up_adapter, order.ends
     )
     if gate_up_bias is not None:
         hidden += gate_up_bias.index_select(0, order.experts.clamp(max=len(down) - 1).int())
-    active = activation_launchers.forward(variant.activation, hidden, None, dtype, order.routing)
-    rows, down_low_rank = _product(active, _in_by_out(variant, down), inputs.down_adapter, order.ends)
+    active = activation_kernels.forward(variant.activation, hidden, None, dtype, order.routing)
+    rows, down_low_rank = _matmul(active, _in_by_out(variant, down), inputs.down_adapter, order.ends)
     y = gather(rows, order.place, x.dtype if down_bias is None else torch.float32, order.ends)
     if down_bias is not None:
         y = torch.addmm(y, _routing_matrix(index, routing, len(down)), down_bias.float(), out=y).to(x.dtype)
@@ -164,37 +164,36 @@ def backward(spec: Spec, saved: Saved, grad: Tensor, needs: Inputs[Need]) -> Inp
     grad_x = grad_routing = grad_gate_up = grad_down = grad_gate_up_bias = grad_down_bias = None
 
     def weight_gradient(read: Tensor, written: Tensor) -> Tensor:
-        return (
-            rows_by_rows(read, written, order.ends) if variant.transposed else rows_by_rows(written, read, order.ends)
-        )
+        left, right = (read, written) if variant.transposed else (written, read)
+        return rows_by_rows(left, right, order.ends)
 
     grad_rows = gather(grad, order.token, dtype)
-    # These rows are first the activation's gradient. The kernel then writes the activation itself over them.
-    active, grad_low_rank = _product(
-        grad_rows, _in_by_out(variant, inputs.down).mT, _reversed(inputs.down_adapter), order.ends
+    # `active` starts as the activation's gradient. The kernel then overwrites it with the activation itself.
+    active, grad_low_rank = _matmul(
+        grad_rows, _in_by_out(variant, inputs.down).mT, _transposed(inputs.down_adapter), order.ends
     )
     reads_active = bool(needs.down or needs.down_adapter.first)
-    found = activation_launchers.backward(variant.activation, hidden, None, active, reads_active, order.routing)
+    found = activation_kernels.backward(variant.activation, hidden, None, active, reads_active, order.routing)
     if needs.routing and down_as_read is not None and not down_as_read.is_set_to(inputs.down):
         rows = rows_by_weight(grad_rows, down_as_read.mT, order.ends)
-        as_read = activation_launchers.backward(variant.activation, hidden, None, rows, False, order.routing)
+        as_read = activation_kernels.backward(variant.activation, hidden, None, rows, False, order.routing)
         found = found._replace(row_scale=as_read.row_scale)
     assert found.gate is not None and found.row_scale is not None
     if needs.down:
         grad_down = weight_gradient(active, grad_rows)
-    of_down = _adapter_gradients(needs.down_adapter, active, down_low_rank, grad_rows, grad_low_rank, order.ends)
+    down_adapter = _adapter_gradients(needs.down_adapter, active, down_low_rank, grad_rows, grad_low_rank, order.ends)
     del grad_rows, active
-    backwards, grad_low_rank = _reversed(inputs.gate_up_adapter), None
+    transposed, grad_low_rank = _transposed(inputs.gate_up_adapter), None
     if needs.x:
-        rows, grad_low_rank = _product(found.gate, _in_by_out(variant, inputs.gate_up).mT, backwards, order.ends)
+        rows, grad_low_rank = _matmul(found.gate, _in_by_out(variant, inputs.gate_up).mT, transposed, order.ends)
         grad_x = gather(rows, order.place, needs.x, order.ends)
         del rows
-    elif backwards.first is not None:
-        grad_low_rank = rows_by_weight(found.gate, backwards.first, order.ends)
+    elif transposed.first is not None:
+        grad_low_rank = rows_by_weight(found.gate, transposed.first, order.ends)
     read = gather(inputs.x, order.token, dtype) if needs.gate_up or needs.gate_up_adapter.first else None
     if needs.gate_up and read is not None:
         grad_gate_up = weight_gradient(read, found.gate)
-    of_gate_up = _adapter_gradients(
+    gate_up_adapter = _adapter_gradients(
         needs.gate_up_adapter, read, gate_up_low_rank, found.gate, grad_low_rank, order.ends
     )
     del read
@@ -208,8 +207,8 @@ def backward(spec: Spec, saved: Saved, grad: Tensor, needs: Inputs[Need]) -> Inp
             by_expert = grad.float() @ inputs.down_bias.float().t()
             grad_routing += by_expert.gather(1, inputs.index.clamp(0, count - 1).long())
         grad_routing = torch.where(order.place < order.ends[-1], grad_routing, 0)
-    of_weights = grad_gate_up, grad_down, grad_gate_up_bias, grad_down_bias
-    return Inputs(None, grad_x, grad_routing, *of_weights, of_gate_up, of_down)
+    grad_weights = grad_gate_up, grad_down, grad_gate_up_bias, grad_down_bias
+    return Inputs(None, grad_x, grad_routing, *grad_weights, gate_up_adapter, down_adapter)
 
 
 def _describe(spec: Spec, inputs: Inputs[Tensor]) -> tuple[Spec, Inputs]:
@@ -219,8 +218,8 @@ def _describe(spec: Spec, inputs: Inputs[Tensor]) -> tuple[Spec, Inputs]:
     summed_dim = -2 if spec.variant.transposed else -1
     weights = samples.weight(gate_up, summed_dim), samples.weight(down, summed_dim)
     biases = samples.like(gate_up_bias), samples.like(down_bias)
-    of_gate_up, of_down = (Adapter(*[samples.weight(each, -2) for each in adapter]) for adapter in adapters)
-    return spec._replace(down_as_read=None, unmerged=None), Inputs(*tokens, *weights, *biases, of_gate_up, of_down)
+    low_rank = [Adapter(*[samples.weight(each, -2) for each in adapter]) for adapter in adapters]
+    return spec._replace(down_as_read=None, unmerged=None), Inputs(*tokens, *weights, *biases, *low_rank)
 
 
 _operation = Operation(
@@ -242,7 +241,7 @@ def run(
     variant: ExpertsVariant, inputs: Inputs[Tensor], may_hold_weights: bool = False,
     unmerged: Callable[[int, Tensor], Tensor] | None = None,
 ) -> Tensor:  # fmt: skip
-    """The kernels, with products in the weights' dtype, for launchable tensors and at least one token."""
+    """Runs the kernels in the weights' dtype. The tensors must be readable by them, and hold at least one token."""
     holds_down = may_hold_weights and variant.transposed and _torch.saved_tensors_hooks(True) is None
     spec = Spec(variant, inputs.gate_up.dtype, inputs.down.detach() if holds_down else None, unmerged)
     return _operation(spec, inputs)
@@ -257,7 +256,9 @@ def moe(
     variant = variant or ExpertsVariant()
     if hidden.ndim != 2 or top_k_index.shape != top_k_weights.shape or top_k_index.shape[:-1] != hidden.shape[:1]:
         shapes = ", ".join(str(tuple(tensor.shape)) for tensor in (hidden, top_k_index, top_k_weights))
-        raise ValueError(f"hidden, index and weights are {shapes}; they must be (tokens, width) and twice (tokens, k)")
+        raise ValueError(
+            f"hidden, index and weights are {shapes}; they must be (tokens, width), (tokens, k) and (tokens, k)"
+        )
     try:
         require_fit(variant, hidden, gate_up, down)
     except Unsupported as error:

@@ -4,7 +4,8 @@
     S += k (strength (v - k S))^T, or without the delta S += k (strength v)^T
     out = q S + skip v
 
-A document starts from S = 0. Saves its inputs, with a few numbers for each token; backward computes the states again.
+`Inputs` lists the shapes, and `out` is shaped like `v`. A document starts from S = 0. Saves its inputs and a few
+numbers for each token. Backward recomputes the states.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ from typing_extensions import NamedTuple
 
 from liger_autopatch.core.autograd.adapter import Operation
 from liger_autopatch.core.autograd.records import Gradient, Need, T
-from liger_autopatch.core.runtime import can_launch
+from liger_autopatch.core.runtime import Unsupported, can_launch
 from liger_autopatch.core.validation import samples
 from liger_autopatch.core.validation.first_use import may_launch_directly, or_reference
 from liger_autopatch.core.validation.samples import Sampler
@@ -32,12 +33,12 @@ from liger_autopatch.ops.scan.documents import (
     with_sorted_documents,
 )
 from . import launchers
-from .launchers import Prepared, Scan, ScanVariant
+from .launchers import ChunkedLauncher, Prepared, ScanVariant
 
 
 class Spec(NamedTuple):
     variant: ScanVariant
-    dtype: torch.dtype  # of the result
+    dtype: torch.dtype  # the output's dtype
     with_final: bool
 
 
@@ -69,10 +70,8 @@ def reference(spec: Spec, inputs: Inputs[Tensor]) -> Outputs[Tensor]:
         q, k = (x * torch.rsqrt(x.square().sum(-1, keepdim=True) + eps) for x in (q, k))
     q, k = (x.repeat_interleave(v.shape[2] // x.shape[2], 2)[..., None] for x in (q * scale, k))
     decay = log_decay.exp() * continues(inputs.documents, v)[..., None]
-    state = (
-        v.new_zeros(len(v), v.shape[2], k.shape[3], v.shape[3]) if inputs.initial is None else inputs.initial.to(wide)
-    )
-    outs = []
+    initial, outs = inputs.initial, []
+    state = v.new_zeros(len(v), v.shape[2], k.shape[3], v.shape[3]) if initial is None else initial.to(wide)
     for query, key, value, kept, beta in zip(*(x.unbind(1) for x in (q, k, v, decay, strength)), strict=True):
         state = state * kept[..., None, None]
         written = value - (key * state).sum(-2) if has_delta else value
@@ -85,7 +84,7 @@ def reference(spec: Spec, inputs: Inputs[Tensor]) -> Outputs[Tensor]:
 
 
 def forward(spec: Spec, inputs: Inputs[Tensor], needs: Inputs[Need] | None) -> tuple[Outputs[Tensor], Saved]:
-    scan = Scan(spec.variant, *inputs[:3])
+    scan = ChunkedLauncher(spec.variant, *inputs[:3])
     prepared = scan.prepare(inputs.log_decay, inputs.strength, inputs.documents)
     outputs = Outputs(*scan.forward(prepared, inputs.skip, inputs.initial, spec.dtype, spec.with_final))
     return outputs, Saved(inputs, prepared)
@@ -94,7 +93,8 @@ def forward(spec: Spec, inputs: Inputs[Tensor], needs: Inputs[Need] | None) -> t
 def backward(spec: Spec, saved: Saved, grads: Outputs[Gradient], needs: Inputs[Need]) -> Inputs[Gradient]:
     inputs = saved.inputs
     d_out = torch.zeros_like(inputs.v) if grads.out is None else grads.out
-    found = Scan(spec.variant, *inputs[:3]).backward(saved.prepared, inputs.skip, inputs.initial, d_out, grads.final)
+    scan = ChunkedLauncher(spec.variant, *inputs[:3])
+    found = scan.backward(saved.prepared, inputs.skip, inputs.initial, d_out, grads.final)
     if grads.out is None:
         needs = needs._replace(q=None, skip=None)
     return Inputs(*[None if need is None else grad for grad, need in zip((*found, None), needs, strict=True)])
@@ -118,13 +118,13 @@ _operation = Operation("ChunkedScan", forward, backward, reference, sampler=Samp
 
 
 def run(spec: Spec, inputs: Inputs[Tensor]) -> Outputs[Tensor]:
-    """The kernel, for launchable tensors that have passed `launchers.require_fit`."""
+    """Runs the kernels. They must be able to read the tensors, which must have passed `launchers.require_fit`."""
     if not inputs.q.dtype == inputs.k.dtype == inputs.v.dtype:
         common = functools.reduce(torch.promote_types, [x.dtype for x in inputs[:3]])
         inputs = inputs._replace(q=inputs.q.to(common), k=inputs.k.to(common), v=inputs.v.to(common))
     if may_launch_directly():
         return forward(spec, inputs, None)[0]
-    if inputs.initial is not None:  # a cache overwrites its state with the final one
+    if inputs.initial is not None:  # A cache overwrites its state with the final one.
         inputs = inputs._replace(initial=inputs.initial.clone())
     return _operation(spec, inputs)
 
@@ -148,7 +148,7 @@ def require_shapes(inputs: Inputs[Tensor], names: tuple[str, ...] = Inputs._fiel
 def _kernel_or_reference(spec: Spec, inputs: Inputs[Tensor]) -> Outputs[Tensor]:
     try:
         launchers.require_fit(inputs.k, inputs.v)
-    except launchers.Unsupported:
+    except Unsupported:
         return reference(spec, inputs)
     return run(spec, inputs) if can_launch(*inputs[:7]) else reference(spec, inputs)
 
@@ -170,14 +170,14 @@ def delta_rule(
     return out if final is None else (out, final)
 
 
-class Steps(NamedTuple):
+class StepSizes(NamedTuple):
     """How a state-space model turns its raw `dt` into step sizes."""
 
     bias: Tensor | None
     softplus: bool
     limits: tuple[float, float] | None
 
-    def of(self, dt: Tensor) -> Tensor:
+    def apply(self, dt: Tensor) -> Tensor:
         dt = dt.to(torch.promote_types(dt.dtype, torch.float32))
         dt = dt if self.bias is None else dt + self.bias
         dt = F.softplus(dt) if self.softplus else dt
@@ -186,11 +186,11 @@ class Steps(NamedTuple):
 
 
 def ssm_inputs(
-    x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, skip: Tensor | None, steps: Steps, initial: Tensor | None,
-    documents: Tensor | None,
+    x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, skip: Tensor | None, steps: StepSizes,
+    initial: Tensor | None, documents: Tensor | None,
 ) -> Inputs[Tensor]:  # fmt: skip
     """Mamba-2's states are (batch, heads, head size, state size), which is the transpose of ours."""
-    dt = steps.of(dt)
+    dt = steps.apply(dt)
     return Inputs(c, b, x, dt * a, dt, skip, None if initial is None else initial.transpose(2, 3), documents)
 
 
@@ -209,6 +209,6 @@ def ssm_scan(
     require_shape("A", A, x.shape[2])
     require_shape("dt_bias", dt_bias, x.shape[2])
     require_shape("initial_state", initial_state, len(x), *x.shape[2:], B.shape[3])
-    inputs = ssm_inputs(x, dt, A, B, C, D, Steps(dt_bias, dt_softplus, dt_limit), initial_state, documents)
+    inputs = ssm_inputs(x, dt, A, B, C, D, StepSizes(dt_bias, dt_softplus, dt_limit), initial_state, documents)
     out, final = _kernel_or_reference(Spec(ScanVariant(False), x.dtype, return_state), inputs)
     return out if final is None else (out, final.transpose(2, 3).contiguous())

@@ -1,0 +1,75 @@
+"""TRL's trainers log the same figures with `trainer`, and compute them once backward has been launched."""
+
+import pytest
+import torch
+from peft import LoraConfig
+
+import liger_autopatch as la
+from tests.integrations.loops import llama
+from tests.integrations.test_trainer_step import assert_same_with_and_without, outcome
+from tests.integrations.test_trl import dataset, tokenizer
+from tests.integrations.trainers import settings
+from tests.support.activation import activate_afresh
+
+trl = pytest.importorskip("trl", minversion="1.21")
+
+
+def made(name, folder, kind=None, **more):
+    columns = {"SFT": ("prompt", "completion"), "DPO": ("prompt", "chosen", "rejected"), "GRPO": ("prompt",)}[name]
+    options = {"processing_class": tokenizer(), "train_dataset": dataset(*columns), "eval_dataset": dataset(*columns)}
+    if name == "GRPO":
+        options["reward_funcs"] = lambda completion_ids, **_: [float(sum(row) % 5) for row in completion_ids]
+        more |= {"num_generations": 2, "max_completion_length": 3}
+    arguments = getattr(trl, f"{name}Config")(**settings(folder, bf16=False, **more))
+    adapter = LoraConfig(r=4, target_modules=["q_proj"], init_lora_weights=False)
+    return (kind or getattr(trl, f"{name}Trainer"))(llama(), args=arguments, peft_config=adapter, **options)
+
+
+@pytest.mark.parametrize("name", ["SFT", "DPO", "GRPO"])
+def test_logs_through_accumulation_and_evaluation(tmp_path, name):
+    options = {"gradient_accumulation_steps": 2, "eval_strategy": "steps", "eval_steps": 2, "max_steps": 3}
+    logs, *_ = assert_same_with_and_without(lambda: outcome(made(name, tmp_path, **options)), 6)
+    assert "'entropy'" in logs and "'eval_entropy'" in logs
+
+
+def counts_around_backward(trainer):
+    """How many entropies have been logged as backward starts, and as `training_step` returns."""
+    counts, backward, step = [], trainer.accelerator.backward, trainer.training_step
+
+    def count(result=None):
+        counts.append(len(trainer._metrics["train"]["entropy"]))
+        return result
+
+    trainer.accelerator.backward = lambda *args, **kwargs: count() or backward(*args, **kwargs)
+    trainer.training_step = lambda *args: count(step(*args))
+    trainer.train()
+    return counts
+
+
+@pytest.mark.parametrize("name", ["SFT", "DPO", "GRPO"])
+def test_metrics_wait_for_backward(tmp_path, name):
+    activate_afresh("trainer")
+    assert counts_around_backward(made(name, tmp_path, max_steps=1)) == [0, 1]
+    with la.disabled():
+        assert counts_around_backward(made(name, tmp_path, max_steps=1)) == [1, 1]
+
+
+def test_a_subclass_that_computes_the_loss_gets_the_metrics_at_once(tmp_path):
+    class Reading(trl.SFTTrainer):
+        def compute_loss(self, *args, **kwargs):
+            return super().compute_loss(*args, **kwargs) * self._metrics["train"]["entropy"][-1]
+
+    activate_afresh("trainer")
+    assert counts_around_backward(made("SFT", tmp_path, Reading, max_steps=1)) == [1, 1]
+
+
+def test_a_backward_that_fails_leaves_the_metrics_logged(tmp_path):
+    def failing(loss):
+        raise torch.OutOfMemoryError
+
+    activate_afresh("trainer")
+    trainer = made("SFT", tmp_path)
+    trainer.accelerator.backward = failing
+    with pytest.raises(torch.OutOfMemoryError):
+        trainer.train()
+    assert len(trainer._metrics["train"]["entropy"]) == 1
