@@ -1,7 +1,7 @@
-"""A head that the script calls itself, on the output of a model's body.
+"""Defers the logits of a head that the script calls itself, on the output of a model's body.
 
 A body does not know its head. So after one has run alone, any `nn.Linear` that is called outside every model, and has
-an output for each token of that body's vocabulary, returns deferred logits. That is right for any linear layer.
+an output for each token of that body's vocabulary, returns deferred logits. That is safe for any linear layer.
 """
 
 from __future__ import annotations
@@ -17,18 +17,19 @@ from liger_autopatch.core.dispatch.patched import PATCHED
 from liger_autopatch.core.dispatch.scope import Args, Override, running
 from liger_autopatch.core.selection import selection
 from liger_autopatch.integrations.models import stored_weight, vocabulary_of
-from liger_autopatch.ops.loss import logits
+from liger_autopatch.ops.loss.logits.creation import defer_head, require_support
+from liger_autopatch.ops.loss.logits.source import LogitsSource
 from .operands import is_decoding, operands_of
 from .patience import patience_with
 
 
 class BareHead:
     def __init__(
-        self, body: nn.Module, health: Health, distillation: Health | None, on_first: Callable[[logits.Source], None]
+        self, body: nn.Module, health: Health, distillation: Health | None, on_first: Callable[[LogitsSource], None]
     ) -> None:
         self.vocabulary, self.revision = vocabulary_of(body), selection.revision
         self.health, self.distillation, self.on_first = health, distillation, on_first
-        self.was_called = False  # a script may call the head on one slice after another
+        self.was_called = False  # A script may call the head on one slice after another.
 
     def override_head(self) -> None:
         if self.vocabulary and (patched := PATCHED.get(nn.Linear.forward)):
@@ -52,8 +53,8 @@ class BareHead:
 
     def _defer(self, layer: nn.Module, x: Tensor) -> Tensor:
         head = operands_of((layer, x))
-        logits.require_support()
-        deferred, source = logits.defer_head(self.health, head, None, self.was_called)
+        require_support()
+        deferred, source = defer_head(self.health, head, None, self.was_called)
         source.on_outcome, source.distillation = patience_with(layer).note_outcome, self.distillation
         source.copy_weight()
         if self.was_called:
