@@ -22,6 +22,7 @@ from .graphs.captures import free_graphs
 from .integrations import attention, experts, masks, replaced, trainer
 from .integrations.models import is_model_class
 from .integrations.patchers import patcher_of
+from .integrations.trainer_step import shortcuts
 from .registry import PATTERNS
 
 # torch's own layers get their kernels only from an enclosing model.
@@ -49,6 +50,7 @@ def restore() -> None:
     install.restore_all()
     experts.forget_choices()
     trainer.forget()
+    shortcuts.restore()
     selection.clear()
     free_graphs()
 
@@ -120,7 +122,7 @@ def patch_module(module: ModuleType) -> None:
     try:
         _patch_shared_layers()
         experts.watch_choices(module)
-        trainer.watch()
+        trainer.watch(shortcuts.install)
         if module.__name__ == trainer.MODULE:
             return
         for name, value in list(vars(module).items()):
@@ -138,7 +140,7 @@ def patch_module(module: ModuleType) -> None:
 def patch_model(model: nn.Module) -> Iterator[tuple[PatchedFunction, nn.Module | None]]:
     """Install dispatchers on a live model's classes and the functions they name, wherever those are defined."""
     _patch_shared_layers()
-    trainer.watch()
+    trainer.watch(shortcuts.install)
     by_class: dict[type, PatchedFunction | None] = {}
     for module in model.modules():
         for cls in type(module).__mro__:

@@ -22,7 +22,7 @@ LAYERS = [
     ["live_model", "hook"],
     ["patcher"],
     ["registry"],
-    ["batch.unpadding"],
+    ["batch.unpadding", "integrations.trainer_step"],
     ["graphs"],
     ["layer"],
     ["ops.mlp", "ops.moe", "ops.attention", "ops.scan", "ops.loss"],

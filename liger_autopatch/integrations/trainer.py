@@ -21,7 +21,6 @@ from liger_autopatch.core import _torch
 from liger_autopatch.core.selection import selection
 from . import replaced
 from .models import head_layers, is_model_class
-from .trainer_step import rewriting, shortcuts
 
 MODULE = "transformers.trainer"
 _LOSSES = frozenset({"fused_linear_cross_entropy", "fused_logprobs"})
@@ -100,16 +99,16 @@ def _compiling_the_body_alone(method: Callable[..., object]) -> Callable[..., ob
     return wrapper
 
 
-def _with_shortcuts(train: Callable[..., object]) -> Callable[..., object]:
+def _preceded_by(prepare: Callable[[object], None], train: Callable[..., object]) -> Callable[..., object]:
     @functools.wraps(train)
     def wrapper(self: object, *args: object, **kwargs: object) -> object:
-        shortcuts.install(self)
+        prepare(self)
         return train(self, *args, **kwargs)
 
     return wrapper
 
 
-def watch() -> None:
+def watch(before_training: Callable[[object], None]) -> None:
     """Wraps Trainer's methods, once the program has imported it."""
     trainer = getattr(sys.modules.get(MODULE), "Trainer", None)
     if trainer is None or _stock:
@@ -126,10 +125,9 @@ def watch() -> None:
     trainer.__init__ = creating
     for name in _PREPARING:
         setattr(trainer, name, _compiling_the_body_alone(getattr(trainer, name)))
-    trainer.train = _with_shortcuts(trainer.train)
+    trainer.train = _preceded_by(before_training, trainer.train)
 
 
 def forget() -> None:
-    rewriting.restore()
     while _stock:
         setattr(*_stock.pop())

@@ -1,14 +1,19 @@
 """TRL's trainers log the same figures with `trainer`, and compute them once backward has been launched."""
 
+import functools
+
 import pytest
 import torch
 from peft import LoraConfig
 
 import liger_autopatch as la
+from liger_autopatch.integrations.trainer_step import head
 from tests.integrations.loops import llama
-from tests.integrations.test_trainer_step import assert_same_with_and_without, outcome
+from tests.integrations.runs import compare
+from tests.integrations.test_trainer_step import TIMES, assert_same_with_and_without, outcome
 from tests.integrations.test_trl import dataset, tokenizer
-from tests.integrations.trainers import settings
+from tests.integrations.trainers import results_of, settings
+from tests.ops.launches import recorded_launches
 from tests.support.activation import activate_afresh
 
 trl = pytest.importorskip("trl", minversion="1.21")
@@ -26,7 +31,8 @@ def made(name, folder, kind=None, **more):
 
 
 @pytest.mark.parametrize("name", ["SFT", "DPO", "GRPO"])
-def test_logs_through_accumulation_and_evaluation(tmp_path, name):
+def test_logs_through_accumulation_and_evaluation(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(head, "install", lambda is_on: None)  # The head's kernel rounds in other places.
     options = {"gradient_accumulation_steps": 2, "eval_strategy": "steps", "eval_steps": 2, "max_steps": 3}
     logs, *_ = assert_same_with_and_without(lambda: outcome(made(name, tmp_path, **options)), 6)
     assert "'entropy'" in logs and "'eval_entropy'" in logs
@@ -73,3 +79,48 @@ def test_a_backward_that_fails_leaves_the_metrics_logged(tmp_path):
     with pytest.raises(torch.OutOfMemoryError):
         trainer.train()
     assert len(trainer._metrics["train"]["entropy"]) == 1
+
+
+def head_entry():
+    [entry] = [entry for entry in la.report().symbols if entry.name == "ChunkedLogProbFunction"]
+    return entry
+
+
+@pytest.mark.parametrize("name", ["SFT", "DPO", "GRPO"])
+def test_the_head_gives_stocks_logs_and_weights(tmp_path, name):
+    def job():
+        trainer = made(name, tmp_path, gradient_accumulation_steps=2, eval_strategy="steps", eval_steps=2)
+        results = results_of(trainer)
+        logs = [log.items() for log in trainer.state.log_history]
+        return results | {f"{k} {at}": v for at, log in enumerate(logs) for k, v in log if not k.endswith(TIMES)}
+
+    with recorded_launches() as launches:
+        run = compare(job, "trainer")
+    run.assert_same()
+    assert "_softmax_rows" in launches and head_entry().kernel_calls >= 4 and not head_entry().stock_calls
+
+
+def test_the_head_is_verified(tmp_path, monkeypatch):
+    monkeypatch.setenv("LIGER_VERIFY", "2")
+    activate_afresh("trainer")
+    made("DPO", tmp_path).train()
+    assert head_entry().verified_calls >= 2 and head_entry().reason is None
+
+
+def test_an_output_that_the_kernel_lacks_is_left_to_trl(tmp_path):
+    compare(lambda: results_of(made("DPO", tmp_path, use_weighting=True)), "trainer").assert_same()
+    assert "squared probabilities" in head_entry().reason and not head_entry().kernel_calls
+
+
+def test_a_head_that_computes_something_else_is_left_alone(tmp_path, monkeypatch):
+    function = trl.kernels.ChunkedLogProbFunction
+    stock = function.forward
+
+    @functools.wraps(stock)
+    def without_temperature(ctx, *args):
+        return stock(ctx, *args[:4], 1.0, *args[5:])
+
+    monkeypatch.setattr(function, "forward", staticmethod(without_temperature))
+    activate_afresh("trainer")
+    made("SFT", tmp_path).train()
+    assert "its numbers differ" in head_entry().reason and "apply" not in vars(function)

@@ -30,8 +30,8 @@ from liger_autopatch.ops.activation.kernels import ActivationVariant, GatePackin
 from liger_autopatch.ops.attention import operation as attention
 from liger_autopatch.ops.common import matmul as gemm
 from liger_autopatch.ops.embedding import operation as embedding
-from liger_autopatch.ops.loss import statistics
-from liger_autopatch.ops.loss.launchers import Dense, Logits
+from liger_autopatch.ops.loss import log_probs, statistics
+from liger_autopatch.ops.loss.launchers import Dense, Head, Logits, Term
 from liger_autopatch.ops.moe import grouped_matmul as grouped_gemm
 from liger_autopatch.ops.moe import operation as experts
 from liger_autopatch.ops.norm import operation as norms
@@ -177,6 +177,9 @@ def launch_everything(dtype, thorough):
         unpacking.unpack(unpacking.Nibbles(packed, floats, 64, *scales), torch.Size((1, 64)), dtype)
     logits = Dense(leaf(3, 40001))
     backward(*statistics.run(Logits(logits, rows=torch.tensor([0, 2])), logits, labels[:2])[1:])
+    for weight in (leaf(40001, 16), leaf(40001, 16).detach()):
+        head = Head(None, (Term(leaf(3, 16), weight),))
+        backward(*log_probs.run(Logits(head), head, labels[:3])[:2])
     embedded, sink = embedding.run(index, leaf(32, 64), None)
     torch.autograd.backward((embedded, sink), (torch.zeros_like(embedded), torch.zeros(32, 64, dtype=dtype)))
     for rank in (16, 64):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import functools
 import sys
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -15,7 +16,7 @@ from liger_autopatch.core import runtime
 from liger_autopatch.core.dispatch.health import Health, health_of
 from liger_autopatch.core.selection import selection
 from liger_autopatch.reporting import harmless
-from . import metrics, walks  # noqa: F401  (the shortcuts use them)
+from . import head, metrics, rewriting, walks  # noqa: F401  (the shortcuts use them)
 from .rewriting import ANCHOR, NotRecognised, Shortcut, insert_shortcuts, rewrite
 
 Trainer: TypeAlias = Any  # This package does not import transformers.
@@ -112,3 +113,11 @@ def install(trainer: Trainer) -> None:
         names = [name for name in ("_compute_loss", "compute_loss") if name in vars(kind)]
         if names and kind.__module__.startswith("trl."):
             _try(kind, names[0], "trl", metrics.defer_logging)
+    if any(kind.__module__.startswith("trl.") for kind in type(trainer).__mro__):
+        reference = weakref.ref(trainer)
+        head.install(lambda: (alive := reference()) is not None and is_on(alive))
+
+
+def restore() -> None:
+    rewriting.restore()
+    head.restore()

@@ -50,10 +50,10 @@ def transformed(x: Tile, scale: Real, cap: Real, CAPPED: tl.constexpr, PRECISE: 
 
 @jit
 def _read_tile(
-    X: Pointer, column: Tile, mask: Tile, state: Tile, scale: Real, cap: Real, CAPPED: tl.constexpr,
-    MOMENTS: tl.constexpr, PRECISE: tl.constexpr,
+    X: Pointer, column: Tile, mask: Tile, state: Tile, target: Tile, scale: Real, cap: Real, CAPPED: tl.constexpr,
+    MOMENTS: tl.constexpr, RANKED: tl.constexpr, PRECISE: tl.constexpr,
 ) -> Tile:  # fmt: skip
-    peak, mass, total, moment = state
+    peak, mass, total, moment, others, earlier = state
     x = tl.load(X + column, mask=mask, other=0.0, eviction_policy="evict_last").to(tl.float32)
     z, _ = transformed(x, scale, cap, CAPPED, PRECISE)
     masked = tl.where(mask, z, -float("inf"))
@@ -64,7 +64,17 @@ def _read_tile(
         total += tl.sum(z, axis=1, keep_dims=True)
         moment = decay * (moment + mass * (peak - higher))
         moment += tl.sum(tl.where(mask, weight * (z - higher), 0.0), axis=1, keep_dims=True)
-    return higher, mass * decay + tl.sum(weight, axis=1, keep_dims=True), total, moment
+    if RANKED:  # These are the mass without the target's, and the largest logit before the target.
+        others = others * decay + tl.sum(tl.where(column == target, 0.0, weight), axis=1, keep_dims=True)
+        earlier = tl.maximum(earlier, tl.max(tl.where(column < target, masked, -float("inf")), axis=1, keep_dims=True))
+    return higher, mass * decay + tl.sum(weight, axis=1, keep_dims=True), total, moment, others, earlier
+
+
+@jit
+def _log1p(x: Tile) -> Tile:
+    """The quotient undoes the rounding of `1 + x`."""
+    rounded = 1.0 + x
+    return tl.where(rounded == 1.0, x, tl.log(rounded) * divide(x, tl.where(rounded == 1.0, 1.0, rounded - 1.0), True))
 
 
 @jit
@@ -100,11 +110,12 @@ def _per_row(VALUES: Pointer, row: Tile, live: Tile) -> Tile:
 @Kernel
 def _softmax_rows(
     X: Pointer, GRAD: Pointer, SOURCE_ROW: Pointer, TARGET: Pointer, STATISTICS: Pointer, GRAD_LOG_SUM: Pointer,
-    GRAD_PICKED: Pointer, GRAD_TOTAL: Pointer, GRAD_EXPECTED: Pointer, x_stride: Stride, grad_stride: Stride,
-    rows: Count, scale: Real, cap: Real, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-    CAPPED: tl.constexpr, MOMENTS: tl.constexpr,
+    GRAD_PICKED: Pointer, GRAD_TOTAL: Pointer, GRAD_EXPECTED: Pointer, IS_TOP: Pointer, x_stride: Stride,
+    grad_stride: Stride, rows: Count, scale: Real, cap: Real, WIDTH: tl.constexpr, ROWS: tl.constexpr,
+    BLOCK: tl.constexpr, CAPPED: tl.constexpr, MOMENTS: tl.constexpr,
 ) -> None:  # fmt: skip
     PRECISE: tl.constexpr = X.dtype.element_ty == tl.float32
+    RANKED: tl.constexpr = IS_TOP is not None
     WHOLE: tl.constexpr = WIDTH // BLOCK * BLOCK  # Full tiles need no mask, so their loads are vectorised.
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     if ROWS == 1:
@@ -122,17 +133,22 @@ def _softmax_rows(
     picked, _ = transformed(at_target, scale, cap, CAPPED, PRECISE)
 
     zero = tl.zeros((ROWS, 1), tl.float32)
-    state = (zero - 3.4028234663852886e38, zero, zero, zero)  # A peak of -inf would make a masked tile NaN.
+    lowest = zero - 3.4028234663852886e38  # A peak of -inf would make a masked tile NaN.
+    state = (lowest, zero, zero, zero, zero, lowest)
     for start in range(0, WHOLE, BLOCK):
-        state = _read_tile(x, start + lane, live, state, scale, cap, CAPPED, MOMENTS, PRECISE)
+        state = _read_tile(x, start + lane, live, state, target, scale, cap, CAPPED, MOMENTS, RANKED, PRECISE)
     if WHOLE < WIDTH:
-        state = _read_tile(x, WHOLE + lane, tail, state, scale, cap, CAPPED, MOMENTS, PRECISE)
-    peak, mass, total, moment = state
+        state = _read_tile(x, WHOLE + lane, tail, state, target, scale, cap, CAPPED, MOMENTS, RANKED, PRECISE)
+    peak, mass, total, moment, others, earlier = state
     inverse_mass = divide(zero + 1.0, mass, PRECISE)
     expected = moment * inverse_mass
+    log_sum = tl.log(mass)
+    if RANKED:
+        log_sum = tl.where(picked >= peak, _log1p(others), log_sum)
+        tl.store(IS_TOP + row, ((picked >= peak) & (picked > earlier)).to(tl.float32), mask=live)
     if STATISTICS is not None:
         tl.store(STATISTICS + row * 5, tl.where(mass == 0, -float("inf"), peak), mask=live)
-        tl.store(STATISTICS + row * 5 + 1, tl.log(mass), mask=live)
+        tl.store(STATISTICS + row * 5 + 1, log_sum, mask=live)
         tl.store(STATISTICS + row * 5 + 2, picked, mask=live)
         tl.store(STATISTICS + row * 5 + 3, total, mask=live)
         tl.store(STATISTICS + row * 5 + 4, expected, mask=live)
@@ -151,7 +167,14 @@ def _softmax_rows(
         for done in range(0, WHOLE, BLOCK):
             _write_tile(x, grad, WHOLE - BLOCK - done + lane, live, known, scale, cap, CAPPED, EXPECTED, PRECISE)
         tl.debug_barrier()  # The target's entry is written again, which spares a comparison for each column.
-        own = _gradient(at_target, known, _per_row(GRAD_PICKED, row, live), scale, cap, CAPPED, EXPECTED, PRECISE)
+        grad_picked = _per_row(GRAD_PICKED, row, live)
+        own = _gradient(at_target, known, grad_picked, scale, cap, CAPPED, EXPECTED, PRECISE)
+        if RANKED:  # A top target's probability enters as 1 minus the others', which does not cancel as it nears 1.
+            grad_log_sum = _per_row(GRAD_LOG_SUM, row, live)
+            grad_picked = (grad_picked + grad_log_sum) - grad_log_sum * others * inverse_mass
+            known = (peak, expected, zero, known[3], known[4])
+            on_top = _gradient(at_target, known, grad_picked, scale, cap, CAPPED, EXPECTED, PRECISE)
+            own = tl.where(picked >= peak, on_top, own)
         store(grad + target, own, live)
 
 
@@ -166,16 +189,18 @@ def tiling(width: int, is_capped: bool) -> tuple[int, int, int]:
 def launch(
     x: Tensor, transform: Transform, targets: Tensor, statistics: Tensor | None, moments: bool,
     grad: Tensor | None = None, factors: StatisticsGradients | None = None, source_rows: Tensor | None = None,
+    is_top: Tensor | None = None,
 ) -> None:  # fmt: skip
     """Fills `statistics` (rows x 5; `total` and `expected` only with `moments`) and `grad`, whichever are given.
 
-    `x` and `grad` are (rows, vocabulary). Targets are known to be within the row.
+    `x` and `grad` are (rows, vocabulary). Targets are known to be within the row. `is_top` (rows,) is set to 1 where
+    the target is the argmax. With it, `log_sum` and the target's gradient stay precise as its probability nears 1.
     """
     rows, width, factors = targets.shape[0], x.shape[1], factors or StatisticsGradients()
     tile_rows, block, warps = tiling(width, transform.cap is not None)
     _softmax_rows(
         (ceil_div(rows, tile_rows), 1),
-        (x, grad, source_rows, targets, statistics, *factors),
+        (x, grad, source_rows, targets, statistics, *factors, is_top),
         (x.stride(0), 0 if grad is None else grad.stride(0)),
         (rows, float(transform.scale), float(transform.cap or 0.0)),
         (width, tile_rows, block, transform.cap is not None, moments or factors.expected is not None),
