@@ -1,4 +1,4 @@
-"""One call of a layer, taken apart into the tensors that a graph reads and a key for all that it has built in."""
+"""Splits a layer's call into the tensors that a graph reads, and a key for all that is fixed at capture."""
 
 from __future__ import annotations
 
@@ -17,18 +17,38 @@ from liger_autopatch.core._torch import allows_tf32
 from liger_autopatch.core.dispatch.scope import Args, Kwargs, running
 from liger_autopatch.core.runtime import Declined
 from liger_autopatch.core.tracing import quantised
+from liger_autopatch.core.tracing.probe import Recording
+from liger_autopatch.core.tracing.sandbox.library import stock_of
 from liger_autopatch.core.trees import map_tensors, tensors_in
-from liger_autopatch.integrations.attention import sdpa_backends
+from liger_autopatch.integrations.attention import is_sdpa, sdpa_backends
+from liger_autopatch.layer.spec import LayerSpec, is_active_dropout
+from liger_autopatch.layer.tokens import TAKE_SHAPES
 from . import policy
 from .policy import Kind
-from .spec import Form
 
 _matmul = torch.backends.cuda.matmul
-_FILLED_LATER = frozenset({list, dict, collections.OrderedDict, collections.UserDict})
+_MUTABLE = frozenset({list, dict, collections.OrderedDict, collections.UserDict})
+# transformers hands these numbers to every layer, for the loss and for flash attention. They change with each batch.
+_PASSED_THROUGH = frozenset({"num_items_in_batch", "max_length_q", "max_length_k"})
 
 
-class Input(NamedTuple):
-    """A tensor to copy in. A deferred mask is two: the first and the end of each query's keys."""
+class GraphSpec(LayerSpec):
+    """What a layer plan says about capturing its layers. Raises Declined if they cannot be captured."""
+
+    def __init__(self, recording: Recording, layer: nn.Module, lends_keys: bool) -> None:
+        super().__init__(recording, layer, lends_keys)
+        # Eager attention is recorded as one node, whose formula is known only if the kernel takes it.
+        self.has_eager_attention = not all(is_sdpa(stock_of(node.target)) for node in self.attentions)
+        uses_sizes = any(x.sized and x.op not in TAKE_SHAPES and x.op != "attention" for x in recording.nodes)
+        self.unread_numbers = frozenset() if uses_sizes else _PASSED_THROUGH
+        self.why_exact = self.why_mixing  # If it is set, batches cannot be padded to a length bucket.
+        size, dropouts = recording.inputs[1].value.shape[:2], filter(is_active_dropout, recording.nodes)
+        if self.why_exact is None and any(node.value.shape[:2] != size for node in dropouts):
+            self.why_exact = "its dropout is not on rows of tokens, so a mask drawn for the real ones would not fit"
+
+
+class GraphInput(NamedTuple):
+    """A tensor to copy into a graph. A deferred mask makes two: the start and the end of each query's range of keys."""
 
     value: Tensor
     token_dim: int | None
@@ -36,75 +56,78 @@ class Input(NamedTuple):
 
 
 class Placement(NamedTuple):
-    """Where a graph finds the weights."""
+    """The weights' addresses and strides, which are fixed at capture."""
 
     addresses: tuple[int, ...]
     strides: tuple[tuple[int, ...], ...]
     quantised: tuple[int, ...]  # the addresses of packed weights and their scales
 
 
-def _as_it_is_now(value: Any) -> object:
-    return value.copy() if type(value) in _FILLED_LATER else value
+def _copy_if_mutable(value: Any) -> object:
+    return value.copy() if type(value) in _MUTABLE else value
 
 
-def _settings() -> Hashable:
-    """What makes torch choose other kernels."""
+def _backend_settings() -> Hashable:
+    """The global settings that make torch choose other kernels."""
     sums = _matmul.allow_bf16_reduced_precision_reduction, _matmul.allow_fp16_reduced_precision_reduction
     return sdpa_backends(), sums, allows_tf32()
 
 
-class Call:
-    """Calls with equal `work` launch the same kernels. If their `placement` is equal too, they can share graphs."""
+class LayerCall:
+    """Calls with equal `work` launch the same kernels. If their `placement` is equal too, they can share graphs.
 
-    def __init__(self, form: Form, kind: Kind, args: Args, kwargs: Kwargs, may_fill: bool = True) -> None:
-        # Later layers fill a cache or a dict with tensors that refer to this call's node, which holds the call.
-        args, kwargs = form.with_blank_cache(args, kwargs)
-        if not _FILLED_LATER.isdisjoint(map(type, (*args, *kwargs.values()))):
-            args, kwargs = tuple(map(_as_it_is_now, args)), {name: _as_it_is_now(x) for name, x in kwargs.items()}
-        self.form, self.kind, self.args, self.kwargs = form, kind, args, kwargs
+    `length` is the batch's own number of tokens in a row, and `size` is the graph's, which includes bucket padding.
+    """
+
+    def __init__(self, spec: GraphSpec, kind: Kind, args: Args, kwargs: Kwargs, may_pad: bool = True) -> None:
+        # Later layers fill a cache or a dict with tensors whose autograd graph holds this call. Copies avoid a cycle.
+        args, kwargs = spec.with_blank_cache(args, kwargs)
+        if not _MUTABLE.isdisjoint(map(type, (*args, *kwargs.values()))):
+            args, kwargs = tuple(map(_copy_if_mutable, args)), {name: _copy_if_mutable(x) for name, x in kwargs.items()}
+        self.spec, self.kind, self.args, self.kwargs = spec, kind, args, kwargs
         self.layer: nn.Module = args[0]
         hidden, given = args[1], tensors_in((*args[1:], *kwargs.values()))
         if not hidden.is_contiguous():
             raise Declined("its hidden states are not contiguous, and its result might not be")
         self.recipes = [recipe_of(x) for x in given]
-        self.is_filled = may_fill and form.why_exact is None and self._masks_hide_filler()
+        self.is_padded = may_pad and spec.why_exact is None and self._masks_hide_padding()
         self.length = hidden.shape[1]
-        self.size = policy.bucket(self.length) if self.is_filled else self.length
-        self.weights = form.weights(self.layer)
+        self.size = policy.bucket(self.length) if self.is_padded else self.length
+        self.weights = spec.weights(self.layer)
         self.placement = self.find_placement()
 
-        self.inputs: list[Input] = []
-        facts: list[Hashable] = [x for n, x in kwargs.items() if type(x) is int and n not in form.unread_numbers]
-        for x, recipe, is_read, dims in zip(given, self.recipes, form.is_read, form.input_dims, strict=True):
+        self.inputs: list[GraphInput] = []
+        facts: list[Hashable] = [x for n, x in kwargs.items() if type(x) is int and n not in spec.unread_numbers]
+        for x, recipe, is_read, dims in zip(given, self.recipes, spec.is_read, spec.input_dims, strict=True):
             if not is_read:
                 continue
             facts += (self._shape(x, dims), x.requires_grad)
             if recipe is not None:
-                ranges, dim = recipe.structure.ranges, 1 if self.is_filled else None
-                self.inputs += (Input(ranges.first, dim, True), Input(ranges.end, dim, True))
+                ranges, dim = recipe.structure.ranges, 1 if self.is_padded else None
+                self.inputs += (GraphInput(ranges.first, dim, True), GraphInput(ranges.end, dim, True))
                 facts.append((recipe.fill, recipe.structure.has_empty_rows, recipe.structure.is_unpadded))
             elif type(x) is DeferredMask or x.device != hidden.device:
-                raise Declined("its mask has been open to edits, or one of its arguments is on another device")
+                raise Declined("its mask may have been edited, or one of its arguments is on another device")
             else:
-                self.inputs.append(Input(x, dims[0] if dims and self.is_filled else None))
+                self.inputs.append(GraphInput(x, dims[0] if dims and self.is_padded else None))
         trained = [weight.requires_grad for weight in self.weights]
-        self.work = (form, kind, self.is_filled, running.scope.kernels, _settings(), *trained, *facts)
+        self.work = (spec, kind, self.is_padded, running.scope.kernels, _backend_settings(), *trained, *facts)
 
     @property
     def elements(self) -> int:
-        """Of the hidden states, with their filler."""
+        """The number of values in the hidden states, with their bucket padding."""
         return self.args[1].numel() // self.length * self.size
 
     def find_placement(self) -> Placement:
         packed: tuple[int, ...] = ()
-        if modules := self.form.quantised(self.layer):
+        if modules := self.spec.quantised(self.layer):
             with _torch.disable_torch_function():
                 packed = tuple([x.data_ptr() for module in modules for x in quantised.tensors_of(module)])
         return Placement(tuple(map(Tensor.data_ptr, self.weights)), tuple(map(Tensor.stride, self.weights)), packed)
 
-    def _masks_hide_filler(self) -> bool:
-        """A query that sees no key may attend to all of them."""
-        masks = [recipe for recipe, is_mask in zip(self.recipes, self.form.is_mask, strict=True) if is_mask]
+    def _masks_hide_padding(self) -> bool:
+        """A query that sees no key may attend to all of them, and so to the padding."""
+        masks = [recipe for recipe, is_mask in zip(self.recipes, self.spec.is_mask, strict=True) if is_mask]
         return all(recipe is not None and not recipe.structure.has_empty_rows for recipe in masks)
 
     def _shape(self, x: Tensor, dims: list[int]) -> tuple[int, ...]:
@@ -115,24 +138,24 @@ class Call:
             shape[dim] = shape[dim] // self.length * self.size
         return tuple(shape)
 
-    def with_hidden(self, hidden: Tensor) -> Call:
-        other = object.__new__(Call)
+    def with_hidden(self, hidden: Tensor) -> LayerCall:
+        other = object.__new__(LayerCall)
         vars(other).update(vars(self), args=(self.layer, hidden, *self.args[2:]))
-        other.inputs = [Input(hidden, self.inputs[0].token_dim), *self.inputs[1:]]
+        other.inputs = [GraphInput(hidden, self.inputs[0].token_dim), *self.inputs[1:]]
         return other
 
     def differentiable(self) -> list[Tensor]:
-        """Gradients are known by their place in this list."""
+        """The inputs and then the weights. A gradient is identified by its index in this list."""
         return [*(x.value for x in self.inputs), *self.weights]
 
     def with_inputs(self, inputs: Sequence[Tensor], is_static: bool) -> tuple[Args, Kwargs]:
-        """The arguments around other tensors. Static ones have the size of the graph."""
+        """The call's arguments with other tensors. Static tensors are a graph's own, and have the graph's size."""
         supply = iter(inputs)
-        described = zip(self.recipes, self.form.is_read, self.form.input_dims, strict=True)
+        described = zip(self.recipes, self.spec.is_read, self.spec.input_dims, strict=True)
 
         def replace(x: Tensor) -> Tensor:
             recipe, is_read, dims = next(described)
-            if not is_read:  # only the guards look at it
+            if not is_read:  # Only the guards look at it.
                 return torch.empty(self._shape(x, dims), dtype=x.dtype, device=x.device) if is_static else x
             if recipe is None:
                 return next(supply)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoModel, AutoModelForSequenceClassification, Trainer, TrainingArguments
 
-from liger_autopatch.batch.unpadding import trial
+from liger_autopatch.batch.unpadding import dry_run
 from tests.batch.harness import WITH_LOSSES, padded
 from tests.integrations.loops import llama
 from tests.integrations.runs import compare
@@ -38,7 +38,7 @@ def assert_never_computed(run, calls):
 
 
 def logged(trainer):
-    """Every figure of every step, besides those of time."""
+    """Every logged value of every step, except for the timings."""
     logs = trainer.state.log_history[:-1]
     return {name: [float(log[name]) for log in logs] for name in logs[0] if "time" not in name and "second" not in name}
 
@@ -127,18 +127,18 @@ def test_trls_dpo_and_its_reference_pass(tmp_path, has_adapter):
     assert_never_computed(run, 2 * STEPS)
 
 
-def test_switching_checkpointing_for_each_reference_pass_needs_no_new_trial(tmp_path, monkeypatch):
+def test_switching_checkpointing_for_each_reference_pass_needs_no_new_dry_run(tmp_path, monkeypatch):
     pytest.importorskip("trl", minversion="1.20")
-    trials, prove, kept = [], trial.prove, []
-    monkeypatch.setattr(trial, "prove", lambda *args: trials.append(None) or prove(*args))
+    dry_runs, prove, kept = [], dry_run.prove, []
+    monkeypatch.setattr(dry_run, "prove", lambda *args: dry_runs.append(None) or prove(*args))
     activate_afresh(WITH_LOSSES)
     trainer = dpo_trainer(tmp_path, lora(), gradient_checkpointing=True)
     trainer.model.gradient_checkpointing_enable()
     (batch,), counts = trainer.get_train_dataloader(), []
     for _ in range(4):
         trainer.compute_loss(trainer.model.train(), batch)
-        kept += [dict(vars(module)) for module in trainer.model.modules()]  # so that no id is used twice
-        counts.append(len(trials))
+        kept += [dict(vars(module)) for module in trainer.model.modules()]  # This keeps ids from being reused.
+        counts.append(len(dry_runs))
     assert counts[1] == counts[-1] <= 3
 
 
@@ -196,7 +196,7 @@ def test_sentence_transformers(tmp_path):
         arguments = st.SentenceTransformerTrainingArguments(**settings(tmp_path, max_steps=STEPS))
         loss = MultipleNegativesRankingLoss(model)
         results = results_of(st.SentenceTransformerTrainer(model, arguments, texts("anchor", "positive"), loss=loss))
-        return {name: value for name, value in results.items() if "key.bias" not in name}  # that gradient is rounding
+        return {name: value for name, value in results.items() if "key.bias" not in name}  # It is only rounding noise.
 
     run = compare(job, WITH_LOSSES)
     run.assert_same()

@@ -1,9 +1,8 @@
-"""A model that is given a padding mask. Each call chooses how its layers will skip the padding."""
+"""Wraps a model that is given a padding mask, and chooses at each call how its layers will skip the padding."""
 
 from __future__ import annotations
 
 import itertools
-import threading
 import weakref
 from collections.abc import Hashable
 from numbers import Number
@@ -23,67 +22,61 @@ from liger_autopatch.core.tracing.probe import Probe
 from liger_autopatch.integrations import bodies
 from liger_autopatch.integrations.models import is_model_class
 from liger_autopatch.integrations.peft import has_lora
+from liger_autopatch.layer import checkpoint
 from liger_autopatch.layer.pattern import LayerPattern
 from liger_autopatch.ops.attention.mask_pattern import CURRENT_PADDING
 from liger_autopatch.reporting import harmless
-from . import checkpoints, trial
+from . import dry_run
 from .batch import PaddedBatch, before_labelled, labelled, needed_by
 from .callers import Root, find_root
+from .checkpoints import FlatInputs, MasksNotSaved
 from .skipping import Skipping, current
 
 LEAST_SHARE = 0.05
 # Adapters multiply a model's modules, and so the CPU's work. Each pair is for a model without them, and with them.
 LEAST_TOKENS = 128, 512  # That many must be skipped, to repay the 1.5 or 5 ms that it costs the CPU.
-# To skip in backward alone, each layer's Python runs twice, in 8 or 13 ms on a slow CPU. An H200 takes that long over
-# a layer once the batch's tokens, times the square of the model's width, reach this.
+# To skip in backward alone, each layer's Python runs twice, in 8 or 13 ms on a slow CPU. An H200 takes that long for a
+# layer once the batch's tokens, times the square of the model's width, reach this.
 LEAST_WORK_IN_BACKWARD = 6e10, 10e10
 LEAST_SHARE_IN_BACKWARD = 0.25
-MOST_TRIALS = 32  # a model that changes at every call is left alone
+MOST_DRY_RUNS = 32  # A model that changes at every call is left alone.
 _TOO_SMALL = harmless("the batch has too little padding to gain from it")
 
 
-class _Enclosing(threading.local):
-    is_in_model = False
-    mask: object = None  # that of the nearest model which has one
-
-
-_enclosing = _Enclosing()
-
-
 def _kind(name: str, value: object, shape: torch.Size) -> Hashable:
-    """Calls whose arguments have the same kinds share a trial."""
+    """Calls whose arguments have the same kinds share a dry run."""
     if isinstance(value, Tensor):
         return value.ndim, value.is_floating_point(), value.shape[:2] == shape
     is_setting = isinstance(value, Number | str | slice) and name != "num_items_in_batch"
     return repr(value) if is_setting else type(value).__name__
 
 
-class _Trials:
-    """What is known about the calls of one root. It holds no reference to it."""
+class _ProofCache:
+    """The results of one model's dry runs. It holds no reference to the model."""
 
     def __init__(self) -> None:
-        self.proofs: dict[Hashable, trial.Proof | str] = {}
-        self.names: set[str] = set()  # Those that the tried code mentions. No other attribute can change a proof.
-        self.returning_padding: set[Hashable] = set()  # kinds of call that are not worth a fingerprint
+        self.proofs: dict[Hashable, dry_run.Proof | str] = {}
+        self.names: set[str] = set()  # Only attributes that the dry runs' code names can change a proof.
+        self.returning_padding: set[Hashable] = set()  # These kinds of call are not worth a fingerprint.
 
-    def find(self, root: Root, model: nn.Module, mask: Tensor) -> trial.Proof | str:
+    def find(self, root: Root, model: nn.Module, mask: Tensor) -> dry_run.Proof | str:
         if root.arguments.get("attention_mask") is not mask:
             return "the mask that it is given is not the one that its layers get"
         kinds = [(name, _kind(name, value, mask.shape)) for name, value in root.arguments.items()]
         kind = id(model), root.keeps_only_loss, bodies.settings_of(model.config), *kinds
         if kind in self.returning_padding:
-            return trial.RETURNS_PADDING
+            return dry_run.RETURNS_PADDING
 
         def key() -> Hashable:
             return kind, bodies.fingerprint(root.model, self.names), selection.revision
 
         proof = self.proofs.get(key())
-        if proof is None or (isinstance(proof, trial.Proof) and not proof.holds()):
-            if len(self.proofs) >= MOST_TRIALS:
+        if proof is None or (isinstance(proof, dry_run.Proof) and not proof.holds()):
+            if len(self.proofs) >= MOST_DRY_RUNS:
                 return "its settings keep changing"
-            proof = trial.prove(root, model, self.names)
+            proof = dry_run.prove(root, model, self.names)
             self.proofs[key()] = proof
-            if proof == trial.RETURNS_PADDING:
+            if proof == dry_run.RETURNS_PADDING:
                 self.returning_padding.add(kind)
         return proof
 
@@ -94,11 +87,11 @@ class ModelPlan(Wrapper):
 
     def __init__(self, patched: PatchedFunction, layers: LayerPattern) -> None:
         self.names, self.layers = patched.stock.__code__.co_varnames[1 : patched.arity], layers
-        self.trials: weakref.WeakKeyDictionary[nn.Module, _Trials] = weakref.WeakKeyDictionary()
+        self.proofs: weakref.WeakKeyDictionary[nn.Module, _ProofCache] = weakref.WeakKeyDictionary()
 
     def call(self, proceed: Proceed, args: Args, kwargs: Kwargs) -> object:
         arguments = dict(zip(self.names, args[1:], strict=False), **kwargs)
-        mask, outer = arguments["attention_mask"], (_enclosing.is_in_model, _enclosing.mask, current.skipping)
+        mask, outer = arguments["attention_mask"], (current.is_in_model, current.mask, current.skipping)
         has_mask = type(mask) is Tensor and mask.ndim == 2
         is_generating = any(arguments.get(name) is not None for name in bodies.CACHE_NAMES)
         if is_generating or (outer[0] and (mask is outer[1] or not has_mask)):
@@ -107,12 +100,12 @@ class ModelPlan(Wrapper):
         self.health.entry.tokens += mask.numel() if has_mask else sum(x.shape[:2].numel() for x in tokens)
         batch, skipping = self._prepare(args[0], arguments) if has_mask else (None, None)
         try:
-            _enclosing.is_in_model, _enclosing.mask = True, mask
+            current.is_in_model, current.mask = True, mask
             CURRENT_PADDING.set(batch)
             current.skipping = skipping or current.skipping
             result = proceed(args, kwargs)
         finally:
-            _enclosing.is_in_model, _enclosing.mask, current.skipping = outer
+            current.is_in_model, current.mask, current.skipping = outer
         if skipping is not None and 0 < skipping.at < len(skipping.steps):
             raise RuntimeError(f"{self.health.entry.name} has left out some layers. Add -unpad to LIGER_KERNELS.")
         if batch is not None and batch.is_skipped:
@@ -140,19 +133,19 @@ class ModelPlan(Wrapper):
         if not (is_worth_splitting or (proof is not None and _has_enough_padding(model, needed))):
             self.health.count_stock(_TOO_SMALL)
             return None, None
-        checkpoints.install()
+        checkpoint.install_dispatcher()
         batch = PaddedBatch(real, needed, mask.device, self.health, is_worth_splitting)
         if proof is not None and not proof.covers(batch):
             batch.reason, proof = "its convolutions or scans read the padding before a token that is needed", None
         return batch, proof and Skipping(batch, proof.steps, self.layers)
 
-    def _proof(self, root: Root | None, model: nn.Module, mask: Tensor) -> trial.Proof | None:
+    def _proof(self, root: Root | None, model: nn.Module, mask: Tensor) -> dry_run.Proof | None:
         if root is None:
-            found: trial.Proof | str = "its `forward` is called directly, so forward computes the padding"
-        elif getattr(root.model, "_is_replica", False):  # Each step's new replicas would need new trials.
-            found = trial.RETURNS_PADDING
+            found: dry_run.Proof | str = "its `forward` is called directly, so forward computes the padding"
+        elif getattr(root.model, "_is_replica", False):  # DataParallel's replicas are new at every step.
+            found = dry_run.RETURNS_PADDING
         else:
-            found = self.trials.setdefault(root.model, _Trials()).find(root, model, mask)
+            found = self.proofs.setdefault(root.model, _ProofCache()).find(root, model, mask)
         if isinstance(found, str):
             self.health.entry.note(found)
             return None
@@ -185,7 +178,7 @@ class ModelPlan(Wrapper):
         return real
 
 
-def _count_spare(needed: Tensor) -> int:
+def _count_skipped(needed: Tensor) -> int:
     return needed.numel() - int(np.count_nonzero(needed.numpy()))
 
 
@@ -196,7 +189,7 @@ def _has_adapters(model: nn.Module) -> bool:
 
 def _has_enough_padding(model: nn.Module, needed: Tensor) -> bool:
     least = LEAST_TOKENS[_has_adapters(model)] if runtime.THRESHOLDS else 1
-    return _count_spare(needed) >= max(LEAST_SHARE * needed.numel(), least)
+    return _count_skipped(needed) >= max(LEAST_SHARE * needed.numel(), least)
 
 
 def _is_worth_splitting(model: nn.Module, needed: Tensor) -> bool:
@@ -204,7 +197,7 @@ def _is_worth_splitting(model: nn.Module, needed: Tensor) -> bool:
         return _has_enough_padding(model, needed)
     work = needed.numel() * (bodies.text_setting(model, "hidden_size") or 0) ** 2
     is_large = work >= LEAST_WORK_IN_BACKWARD[_has_adapters(model)]
-    return is_large and _count_spare(needed) >= LEAST_SHARE_IN_BACKWARD * needed.numel()
+    return is_large and _count_skipped(needed) >= LEAST_SHARE_IN_BACKWARD * needed.numel()
 
 
 class UnpadPattern(Pattern):
@@ -212,7 +205,8 @@ class UnpadPattern(Pattern):
     replaces = probes = helps_decoding = False
 
     def __init__(self, layers: LayerPattern) -> None:
-        self.layers = layers  # whose plans it shares
+        self.layers = layers
+        checkpoint.wrappers += FlatInputs(), MasksNotSaved()
 
     def claims(self, patched: PatchedFunction, module: nn.Module) -> bool:
         return is_model_class(type(module)) and "attention_mask" in patched.stock.__code__.co_varnames[: patched.arity]

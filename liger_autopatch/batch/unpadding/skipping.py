@@ -1,6 +1,6 @@
-"""Padding that is never computed, in a model call whose trial has shown that no result depends on it.
+"""Never computes the padding, in a model call whose dry run has shown that no result depends on it.
 
-The first layer takes the needed tokens out of the batch, the layers hand that one row on, and the last puts it back.
+The first layer takes the needed tokens out of the batch, the layers pass that flat row on, and the last puts it back.
 """
 
 from __future__ import annotations
@@ -26,34 +26,34 @@ from liger_autopatch.integrations.bodies import ROUTER_LOGITS, collected_outputs
 from liger_autopatch.layer.pattern import LayerPattern
 from liger_autopatch.layer.plan import is_layer
 from .batch import PaddedBatch
-from .flat import find_form, prove_call, row_numbers, tensors_of, with_tensors
+from .flat import find_spec, prove_call, row_numbers, with_tensors
 
 
-class Step(NamedTuple):
-    """One call of a layer, as the trial saw it."""
+class LayerStep(NamedTuple):
+    """One call of a layer, as the dry run saw it."""
 
-    layer: int  # its id
+    layer: int  # the layer's id
     patched: PatchedFunction
-    group: int  # the same for layers that share a plan
+    group: int  # Layers that share a plan have the same group.
     takes_documents: bool
-    stays_flat: bool  # only the next layer uses its hidden states
+    stays_flat: bool  # Only the next layer uses its hidden states.
 
 
-class _Turn(NamedTuple):
+class _FlatCall(NamedTuple):
     batch: PaddedBatch
-    others: Sequence[Tensor] | None  # the call's tensors after the hidden states, flat; None to run in full
+    others: Sequence[Tensor] | None  # the flat tensors after the hidden states, or None to keep the padding
     documents: Tensor | None
     stays_flat: bool
 
 
 class Skipping:
-    """One model call."""
+    """Follows one model call through the steps that its dry run saw."""
 
-    def __init__(self, batch: PaddedBatch, steps: Sequence[Step], layers: LayerPattern) -> None:
+    def __init__(self, batch: PaddedBatch, steps: Sequence[LayerStep], layers: LayerPattern) -> None:
         self.batch, self.steps, self.layers, self.at = batch, steps, layers, 0
         self.with_gradients = torch.is_grad_enabled()
-        self.is_inside = False  # a layer is running on what it was given here
-        # By a group and a tensor's id: that tensor, which keeps the id taken, and its flat form.
+        self.is_inside = False  # It is True while a layer runs on the arguments that were prepared here.
+        # The key is a group and a tensor's id. The value is that tensor, which keeps the id taken, and its flat row.
         self._flat: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}
         self._refused: set[int] = set()
 
@@ -64,28 +64,28 @@ class Skipping:
     def _documents(self) -> Tensor:
         return row_numbers(self.batch.real)
 
-    def next_turn(self, layer: nn.Module, args: Args, kwargs: Kwargs) -> _Turn:
+    def next_call(self, layer: nn.Module, args: Args, kwargs: Kwargs) -> _FlatCall:
         """`args` begin with the hidden states."""
-        step, others = self.steps[self.at], tensors_of(args[1:], kwargs)
+        step, others = self.steps[self.at], tensors_in((args[1:], kwargs))
         self.at += 1
         others += [self._documents] * step.takes_documents
         if step.group not in self._refused and not (others and all((step.group, id(x)) in self._flat for x in others)):
             try:
                 self._prove(step, layer, args, kwargs)
             except Unsupported as reason:
-                # The trial has shown that this layer keeps the padding from the real tokens, so it can run in full.
+                # The dry run has shown that padding cannot reach this layer's real tokens, so it can run in full.
                 self.batch.reason = str(reason)
                 self._refused.add(step.group)
                 self.steps = self.steps if self.batch.is_skipped else ()
         if step.group in self._refused:
-            return _Turn(self.batch, None, None, False)
+            return _FlatCall(self.batch, None, None, False)
         self.batch.count_skipped(in_forward=True)
         flat = [self._flat[step.group, id(x)][1] for x in others]
         documents = flat.pop() if step.takes_documents else None
-        return _Turn(self.batch, flat, documents, step.stays_flat)
+        return _FlatCall(self.batch, flat, documents, step.stays_flat)
 
-    def _prove(self, step: Step, layer: nn.Module, args: Args, kwargs: Kwargs) -> None:
-        """The trial could not know the batch's sizes, which may lead a layer's code another way."""
+    def _prove(self, step: LayerStep, layer: nn.Module, args: Args, kwargs: Kwargs) -> None:
+        """The dry run could not know the batch's sizes, which may send a layer's code down another path."""
         require_eager()
         if torch.is_grad_enabled() != self.with_gradients:
             raise Declined("its layers are checkpointed by code that would not repeat the choice of tokens")
@@ -94,27 +94,29 @@ class Skipping:
             hidden = hidden[:, :1].expand(batch.rows, batch.length, -1)
         kwargs = kwargs | {DOCUMENTS: self._documents} if step.takes_documents else kwargs
         args, kwargs = install.bind(step.patched, (layer, hidden, *args[1:]), kwargs)
-        plan, form = find_form(plans, args, kwargs)
+        plan, spec = find_spec(plans, args, kwargs)
         prove_call(step.patched, plans, plan, batch, args, kwargs, len(batch.needed))
-        for x, use in zip(tensors_of(args, kwargs)[1:], form.inputs[1:], strict=True):
+        for x, use in zip(tensors_in((args, kwargs))[1:], spec.inputs[1:], strict=True):
             if (step.group, id(x)) not in self._flat:
-                self._flat[step.group, id(x)] = x, use.parts(x, batch, with_spare=False)[0]
+                self._flat[step.group, id(x)] = x, use.parts(x, batch, with_skipped=False)[0]
 
 
-class _Current(threading.local):
+class _CurrentModelCall(threading.local):
+    is_in_model = False
+    mask: object = None  # the mask of the nearest enclosing model
     skipping: Skipping | None = None
 
 
-current = _Current()
+current = _CurrentModelCall()
 
 
 def _is_flat(hidden: Tensor, batch: PaddedBatch) -> bool:
     return hidden.shape[:2] == (1, len(batch.needed))
 
 
-def run_turn(turn: _Turn, proceed: Proceed, args: Args, kwargs: Kwargs) -> object:
+def run_flat_call(call: _FlatCall, proceed: Proceed, args: Args, kwargs: Kwargs) -> object:
     """`args` begin with the hidden states."""
-    (batch, others, documents, stays_flat), hidden, skipping = turn, args[0], current.skipping
+    (batch, others, documents, stays_flat), hidden, skipping = call, args[0], current.skipping
     if others is None:
         args = (batch.fill(hidden) if _is_flat(hidden, batch) else hidden, *args[1:])
     else:
@@ -123,7 +125,7 @@ def run_turn(turn: _Turn, proceed: Proceed, args: Args, kwargs: Kwargs) -> objec
     routed = collected_outputs().get(ROUTER_LOGITS, [])
     earlier = len(routed)
     try:
-        if skipping is not None:  # a checkpoint's recomputation comes after the model's call
+        if skipping is not None:  # A checkpoint's recomputation comes after the model's call.
             skipping.is_inside = True
         result = proceed(args, kwargs)
     finally:
@@ -138,7 +140,7 @@ def run_turn(turn: _Turn, proceed: Proceed, args: Args, kwargs: Kwargs) -> objec
 
 class SkippingPattern(OwnPlan, Replacement):
     kernel, kernels, helps_decoding = "unpad", ("unpad",), False
-    includes = ("residual_norm", "shared_input")  # the call that it makes gets them
+    includes = ("residual_norm", "shared_input")  # The call that it makes gets these kernels.
 
     def claims(self, patched: PatchedFunction, module: nn.Module) -> bool:
         return is_layer(module)
@@ -148,6 +150,6 @@ class SkippingPattern(OwnPlan, Replacement):
 
     def call(self, patched: PatchedFunction, args: Args, kwargs: Kwargs) -> object:
         layer, skipping = args[0], current.skipping
-        turn = recompute.decide_by(self, lambda: skipping.next_turn(layer, args[1:], kwargs) if skipping else None)
-        assert turn is not None
-        return run_turn(turn, lambda given, named: DISPATCHERS[patched]((layer, *given), named), args[1:], kwargs)
+        call = recompute.decide_by(self, lambda: skipping.next_call(layer, args[1:], kwargs) if skipping else None)
+        assert call is not None
+        return run_flat_call(call, lambda given, named: DISPATCHERS[patched]((layer, *given), named), args[1:], kwargs)

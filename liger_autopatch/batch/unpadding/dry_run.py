@@ -1,17 +1,15 @@
-"""Shows that none of a model call's kept results depends on its padding, before that call runs.
+"""Shows, before a model call runs, that none of the results that its caller keeps depends on the padding.
 
-The model's twin runs a short padded batch, with each layer replaced by fixed random results. Then it runs again with
-those results as `skipping` would hand them on. If what the caller keeps has the same bits, the code around the layers
-drops the padding. That the layers keep it from the real tokens follows from their plans.
+A CPU copy of the model (`cpu_model.py`) runs a short padded batch, with each layer replaced by fixed random results.
+Then it runs again with those results as `skipping.py` would pass them on. If what the caller keeps has the same bits,
+the code around the layers ignores the padding. The layers' plans show that they keep it from the real tokens.
 
-A short batch stands for all others only in the libraries' own code, so any other code ends the trial.
+A short batch stands for all others only in the libraries' own code, so any other code ends the dry run.
 """
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import gc
 import inspect
 import random
 import sys
@@ -30,6 +28,7 @@ from liger_autopatch.core.dispatch.patched import PATCHED, PatchedFunction
 from liger_autopatch.core.dispatch.scope import Args, Kwargs, running
 from liger_autopatch.core.runtime import Declined
 from liger_autopatch.core.selection import Kernels, selection
+from liger_autopatch.core.tracing.outside import collector_paused
 from liger_autopatch.core.tracing.probe import in_fresh_thread
 from liger_autopatch.core.trees import leaves_of, map_tensors, tensors_in
 from liger_autopatch.integrations import bodies
@@ -38,29 +37,25 @@ from liger_autopatch.integrations.patchers import package_of
 from liger_autopatch.layer.plan import LayerPlan, LayerPlans, is_layer
 from liger_autopatch.ops.scan.pattern import separated
 from liger_autopatch.reporting import harmless, with_cause
-from .batch import IGNORED, Reads, before_labelled, first_column, labelled, last_token, needed_by
+from .batch import Reads, before_labelled, first_column, labelled, last_token, needed_by
 from .callers import Root
-from .flat import FlatForm, find_form, row_numbers, takes_documents, tensors_of
-from .skipping import Step
-from .twin import Repeatable, Twin
+from .cpu_model import REAL, CpuModel, DryRunMode
+from .flat import FlatSpec, find_spec, row_numbers, takes_documents
+from .skipping import LayerStep
 
 RETURNS_PADDING = harmless("the script gets its padded positions, so forward computes them")
-# In this batch every way to choose positions reads some padding that no other way reads.
-_REAL = torch.tensor([[1, 1, 1, 0, 0, 0, 0], [0, 0, 1, 1, 0, 0, 0], [1, 1, 0, 0, 0, 0, 0]], device="cpu").bool()
-_LABELLED = torch.tensor([[0, 1, 1, 0, 0, 0, 0], [0, 0, 1, 1, 0, 0, 0], [0, 1, 0, 0, 1, 0, 0]], device="cpu").bool()
-_NOT_PAD_ID = torch.tensor([[1, 1, 1, 0, 0, 0, 0], [0, 0, 1, 1, 0, 1, 0], [1, 1, 0, 0, 0, 0, 0]], device="cpu").bool()
-_ROUNDING = 1e-5  # of one token after one layer in fp32
+_ROUNDING = 1e-5  # the relative error of one token after one layer in fp32
 _HEADS: tuple[tuple[Reads, ...], ...] = (
     (before_labelled,), (last_token,), (first_column,), (labelled,), (labelled, first_column),
 )  # fmt: skip
 
 
 class Proof(NamedTuple):
-    steps: tuple[Step, ...]
-    heads: tuple[Reads, ...]  # they find the padded positions that the model does read
+    steps: tuple[LayerStep, ...]
+    heads: tuple[Reads, ...]  # These find the padded positions that the model does read.
     has_scans: bool
-    scans_ignore_padding: bool  # they give a row's first real token the state of a new row
-    functions: tuple[tuple[dict, str, object], ...]  # the globals by which it called the code that ran
+    scans_ignore_padding: bool  # The scans give a row's first real token the state of a new row.
+    functions: tuple[tuple[dict, str, object], ...]  # the globals through which the dry run called its code
 
     def holds(self) -> bool:
         return all(scope.get(name) is function for scope, name, function in self.functions)
@@ -69,42 +64,13 @@ class Proof(NamedTuple):
         return not self.has_scans or padding.is_on_the_right or (self.scans_ignore_padding and padding.needs_no_pad)
 
 
-class _Call(NamedTuple):
+class _RecordedCall(NamedTuple):
     """A layer's call in the first run."""
 
-    step: Step
+    step: LayerStep
     given: list[Tensor]
     result: object
     routed: list[Tensor]
-
-
-def _probe(arguments: Kwargs, twin: Twin, pad_id: int | None) -> Kwargs:
-    """A short call like this one. A tensor whose meaning is not known has no values, so that using it fails."""
-    shape, probe = arguments["attention_mask"].shape, dict(arguments)
-    for name, x in arguments.items():
-        if not isinstance(x, Tensor):
-            if tensors_in([x]):
-                raise Declined(f"it is given {name}, which is not one value for each token")
-            continue
-        is_per_token, dtype = x.shape[:2] == shape, torch.float32 if x.is_floating_point() else x.dtype
-        if not x.ndim:
-            value = torch.ones(())
-        elif name == "attention_mask":
-            value = _REAL
-        elif name == "input_ids" and is_per_token:
-            value = torch.where(_NOT_PAD_ID, 3 + (pad_id == 3), max(pad_id or 0, 0))
-        elif name == "inputs_embeds" and is_per_token:
-            value = twin.normal(*_REAL.shape, x.shape[2])
-        elif name == "position_ids":
-            value = torch.arange(_REAL.shape[1]).expand(*x.shape[:-2], *_REAL.shape)
-        elif name in ("labels", "shift_labels") and x.shape == shape:
-            value = torch.where(_LABELLED, 0, IGNORED)
-        elif name in ("labels", "token_type_ids") or (name.endswith(("_label", "_positions")) and x.ndim == 1):
-            value = torch.zeros(*_REAL.shape[: 1 + is_per_token], *x.shape[1 + is_per_token :])
-        else:
-            value = torch.empty(x.shape, device="meta")
-        probe[name] = value.to(dtype, copy=True)
-    return probe
 
 
 def _layers_of(module: nn.Module) -> Iterator[nn.Module]:
@@ -126,28 +92,28 @@ def _leaves(value: object) -> list[object]:
     return [leaf for item in items for leaf in (_leaves(item) if isinstance(item, Mapping) else [item])]
 
 
-class _Trial:
+class _DryRun:
     def __init__(self, root: Root, model: nn.Module, kernels: Kernels, names: set[str]) -> None:
         """`model` is the root or a part of it, and holds the layers."""
-        self.root, self.kernels, self.twin = root, kernels, Twin(root.model)
+        self.root, self.kernels, self.cpu_model = root, kernels, CpuModel(root.model)
         self.pad_id = bodies.text_setting(model, "pad_token_id")
-        self.probe = _probe(root.arguments, self.twin, self.pad_id)
-        self.names, self.mode = names, Repeatable(self.twin)
-        self.calls: list[_Call] = []
-        self.at = 0  # counts the layers' calls in a run
-        self.padding: Padding | None = None  # None in the first run
+        self.arguments = self.cpu_model.short_arguments(root.arguments, self.pad_id)
+        self.names, self.mode = names, DryRunMode(self.cpu_model)
+        self.calls: list[_RecordedCall] = []
+        self.at = 0  # the number of layer calls so far in this run
+        self.padding: Padding | None = None  # It is None in the first run.
         self.has_scans, self.scans_ignore_padding = False, True
         self.functions: dict[object, tuple[dict, str, object]] = {}
-        self._buffers: list[tuple[Tensor, int]] = []  # as the first layer is called
+        self._buffers: list[tuple[Tensor, int]] = []  # the buffers' versions at the first layer's call
         self._foreign: Declined | None = None
         self._plans: dict[PatchedFunction, LayerPlans] = {}
         self._examples: dict[LayerPlan, tuple[object, list[Tensor]]] = {}
         self._latest: tuple[Tensor, int] | None = None  # the last layer's hidden states, and their version
         for layer in _layers_of(model):
-            vars(self.twin.of(layer))["forward"] = functools.partial(self._layer, layer)
+            vars(self.cpu_model.copy(layer))["forward"] = functools.partial(self._layer, layer)
         for module in filter(bodies.is_watched, root.model.modules()):
-            self.twin.of(module).register_forward_hook(self._require_upstream)
-        self.twin.of(model).register_forward_pre_hook(self._require_upstream)
+            self.cpu_model.copy(module).register_forward_hook(self._require_upstream)
+        self.cpu_model.copy(model).register_forward_pre_hook(self._require_upstream)
 
     def _require_upstream(self, module: nn.Module, *_: object) -> None:
         if self.at:
@@ -170,7 +136,7 @@ class _Trial:
             raise self._foreign
 
     def _layer(self, layer: nn.Module, /, *args: Any, **kwargs: Any) -> object:
-        sys.setprofile(None)  # a layer's code may be anyone's, since its plan shows all that it does
+        sys.setprofile(None)  # A layer's code may be anyone's, since its plan shows all that it does.
         if not self.at:
             self._buffers = self._buffer_versions()
         if self.padding is None:
@@ -178,14 +144,14 @@ class _Trial:
             self.calls.append(self._learn(layer, args, kwargs))
             del self.mode.terms[earlier:]  # Only the first run looks inside the layers.
         call, self.at = self.calls[self.at], self.at + 1
-        given = tensors_of(args, kwargs)
+        given = tensors_in((args, kwargs))
         result, routed = map_tensors((call.result, call.routed), Tensor.clone)
         if (padding := self.padding) is not None:
             if call.step.layer != id(layer) or not all(map(self._is_same_where_needed, given, call.given)):
                 raise Declined("the code between its layers mixes padding and real tokens")
             kept = tensors_in([result])[0] if call.step.stays_flat else None
             result = map_tensors(result, lambda x: padding.take(x) if x is kept else padding.fill(padding.take(x)))
-            routed = [padding.fill(padding.take(x.view(*_REAL.shape, -1))).view_as(x) for x in routed]
+            routed = [padding.fill(padding.take(x.view(*REAL.shape, -1))).view_as(x) for x in routed]
         bodies.collected_outputs().get(ROUTER_LOGITS, []).extend(routed)
         hidden = tensors_in([result])[0]
         self._latest = hidden, _torch.version_of(hidden)
@@ -194,67 +160,67 @@ class _Trial:
 
     def _is_same_where_needed(self, x: Tensor, before: Tensor) -> bool:
         assert self.padding is not None
-        if before.shape[:2] == _REAL.shape and not x.is_meta:
+        if before.shape[:2] == REAL.shape and not x.is_meta:
             x, before = (self.padding.take(y) if y.shape == before.shape else y for y in (x, before))
         return x.is_meta or torch.equal(x, before)
 
-    def _learn(self, layer: nn.Module, args: Args, kwargs: Kwargs) -> _Call:
-        patched, twin = _patched_forward(layer, self.kernels), self.twin.of(layer)
-        given, has_scans = [x.clone() for x in tensors_of(args, kwargs)], takes_documents(patched, layer)
-        kwargs = kwargs | {DOCUMENTS: row_numbers(_REAL)} if has_scans else kwargs
-        args, kwargs = install.bind(patched, (twin, *args), kwargs)
-        plan, form = find_form(self._plans.setdefault(patched, LayerPlans(patched.stock)), args, kwargs)
-        if args[1].shape[:2] != _REAL.shape:
+    def _learn(self, layer: nn.Module, args: Args, kwargs: Kwargs) -> _RecordedCall:
+        patched, copy = _patched_forward(layer, self.kernels), self.cpu_model.copy(layer)
+        given, has_scans = [x.clone() for x in tensors_in((args, kwargs))], takes_documents(patched, layer)
+        kwargs = kwargs | {DOCUMENTS: row_numbers(REAL)} if has_scans else kwargs
+        args, kwargs = install.bind(patched, (copy, *args), kwargs)
+        plan, spec = find_spec(self._plans.setdefault(patched, LayerPlans(patched.stock)), args, kwargs)
+        if args[1].shape[:2] != REAL.shape:
             raise Declined("its layers get other tokens than its mask describes")
-        for mask, is_mask in zip(tensors_of(args, kwargs), form.is_mask, strict=True):
-            if is_mask and ((mask if mask.dtype == torch.bool else mask == 0) & ~_REAL[:, None, None]).any():
+        for mask, is_mask in zip(tensors_in((args, kwargs)), spec.is_mask, strict=True):
+            if is_mask and ((mask if mask.dtype == torch.bool else mask == 0) & ~REAL[:, None, None]).any():
                 raise Declined("its mask does not hide the padding")
         if plan not in self._examples:
-            with self.twin.with_cheap_experts(twin):
-                self._examples[plan] = self._example(patched, form, args, kwargs)
+            with self.cpu_model.with_cheap_experts(copy):
+                self._examples[plan] = self._example(patched, spec, args, kwargs)
         if self._latest is not None and args[1] is self._latest[0] and _torch.version_of(args[1]) == self._latest[1]:
             self.calls[-1] = self.calls[-1]._replace(step=self.calls[-1].step._replace(stays_flat=True))
-        step = Step(id(layer), patched, list(self._examples).index(plan), has_scans, False)
-        return _Call(step, given, *map_tensors(self._examples[plan], self._random_like))
+        step = LayerStep(id(layer), patched, list(self._examples).index(plan), has_scans, False)
+        return _RecordedCall(step, given, *map_tensors(self._examples[plan], self._random_like))
 
     def _example(
-        self, patched: PatchedFunction, form: FlatForm, args: Args, kwargs: Kwargs
+        self, patched: PatchedFunction, spec: FlatSpec, args: Args, kwargs: Kwargs
     ) -> tuple[object, list[Tensor]]:
         """A layer's result and its router logits, from a real run that also tries its scans."""
 
         def run(**others: Tensor) -> object:
-            given, named = form.with_blank_cache(args, kwargs | others)
+            given, named = spec.with_blank_cache(args, kwargs | others)
             return patched.stock(*given, **named)
 
         routed, before = list[Tensor](), separated.calls
         with bodies.collecting({ROUTER_LOGITS: routed if ROUTER_LOGITS in bodies.collected_outputs() else None}):
             result = run()
-        if separated.calls - before < form.scans:
+        if separated.calls - before < spec.scans:
             raise Declined("its convolutions or scans cannot be told where a row ends")
-        if form.scans:
+        if spec.scans:
             with bodies.collecting({ROUTER_LOGITS: None}):
-                apart = run(**{DOCUMENTS: 2 * row_numbers(_REAL) + _REAL})  # Padding is a document of its own here.
-            ours, stock = (tensors_in([x])[0][_REAL] for x in (apart, result))
+                apart = run(**{DOCUMENTS: 2 * row_numbers(REAL) + REAL})  # Padding is a document of its own here.
+            ours, stock = (tensors_in([x])[0][REAL] for x in (apart, result))
             self.has_scans = True
             self.scans_ignore_padding &= bool(((ours - stock).norm(dim=1) <= _ROUNDING * stock.norm(dim=1)).all())
         return result, routed
 
     def _buffer_versions(self) -> list[tuple[Tensor, int]]:
-        return [(x, _torch.version_of(x)) for x in self.twin.of(self.root.model).buffers()]
+        return [(x, _torch.version_of(x)) for x in self.cpu_model.copy(self.root.model).buffers()]
 
     def _random_like(self, x: Tensor) -> Tensor:
-        return self.twin.normal(*x.shape) if x.is_floating_point() else torch.arange(x.numel()).view_as(x) % 2
+        return self.cpu_model.normal(*x.shape) if x.is_floating_point() else torch.arange(x.numel()).view_as(x) % 2
 
     def _run(self) -> list[object]:
-        """What the caller keeps."""
+        """Runs the model, and returns what its caller keeps."""
         self.at, self.mode.terms, state = 0, [], random.getstate()
         try:
             with self.mode:
                 sys.setprofile(self._require_library)
-                result = self.twin.of(self.root.model)(**map_tensors(self.probe, Tensor.clone))
+                result = self.cpu_model.copy(self.root.model)(**map_tensors(self.arguments, Tensor.clone))
         finally:
             sys.setprofile(None)
-        if self._foreign is not None:  # the model's code has caught it
+        if self._foreign is not None:  # The model's code has caught the exception.
             raise self._foreign
         if random.getstate() != state:
             random.setstate(state)
@@ -273,10 +239,10 @@ class _Trial:
             raise Declined(RETURNS_PADDING)
         tried: list[Tensor] = []
         for heads in _HEADS:
-            needed = needed_by(heads, _REAL, self.probe, self.pad_id)
+            needed = needed_by(heads, REAL, self.arguments, self.pad_id)
             if not any(torch.equal(needed, other) for other in tried):
                 tried.append(needed)
-                self.padding = Padding(_REAL, needed, _REAL.device)
+                self.padding = Padding(REAL, needed, REAL.device)
                 if _are_same(self._run(), kept):
                     steps = tuple(call.step for call in self.calls)
                     functions = tuple(found for found in self.functions.values() if found[2] is not None)
@@ -290,15 +256,10 @@ def _are_same(ours: Sequence[Any], stock: Sequence[Any]) -> bool:
     return len(ours) == len(stock) and all(torch.equal(a, b) if isinstance(b, Tensor) else a == b for a, b in pairs)
 
 
-def _prove_apart(root: Root, model: nn.Module, kernels: Kernels, names: set[str]) -> Proof:
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(checking.against_stock())
-        stack.enter_context(torch.no_grad())
-        stack.enter_context(torch.random.fork_rng([]))
-        if gc.isenabled():  # a finaliser would look like the model's own code
-            gc.disable()
-            stack.callback(gc.enable)
-        return _Trial(root, model, kernels, names).prove()
+def _prove_in_thread(root: Root, model: nn.Module, kernels: Kernels, names: set[str]) -> Proof:
+    # A finaliser that the garbage collector ran would look like the model's own code.
+    with checking.against_stock(), torch.no_grad(), torch.random.fork_rng([]), collector_paused():
+        return _DryRun(root, model, kernels, names).prove()
 
 
 def prove(root: Root, model: nn.Module, names: set[str]) -> Proof | str:
@@ -307,8 +268,8 @@ def prove(root: Root, model: nn.Module, names: set[str]) -> Proof | str:
     The names in the code that runs are added to `names`.
     """
     try:
-        return in_fresh_thread(functools.partial(_prove_apart, root, model, running.scope.kernels, names))
+        return in_fresh_thread(functools.partial(_prove_in_thread, root, model, running.scope.kernels, names))
     except Declined as reason:
         return str(reason)
-    except Exception as error:  # code unlike any that was foreseen must still train
-        return with_cause("its trial on a short batch failed", error)
+    except Exception as error:  # Training must go on, whatever the model's code has raised.
+        return with_cause("its dry run on a short batch failed", error)
