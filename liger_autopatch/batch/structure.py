@@ -71,10 +71,12 @@ def whole_rows(batch: int, length: int, device: torch.device) -> Documents:
     return Documents(torch.arange(0, (batch + 1) * length, length, dtype=torch.int32, device=device), length)
 
 
-def without_mask(batch: int, queries: int, keys: int, device: torch.device) -> Structure:
+def without_mask(batch: int, queries: int, keys: int, device: torch.device, is_causal: bool = False) -> Structure:
+    """A causal call must have as many keys as queries."""
     first = torch.zeros((batch, queries), dtype=torch.int32, device=device)
-    band = Band(whole_rows(batch, keys, device), None, None) if queries == keys else None
-    return Structure(KeyRanges(first, first + keys, keys, band), False, True)
+    end = first + (torch.arange(1, keys + 1, dtype=torch.int32, device=device) if is_causal else keys)
+    band = Band(whole_rows(batch, keys, device), None, 0 if is_causal else None) if queries == keys else None
+    return Structure(KeyRanges(first, end, keys, band), False, True)
 
 
 def _true_run(allowed: Tensor) -> tuple[Tensor, Tensor, Tensor]:

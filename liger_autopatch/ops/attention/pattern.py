@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import types
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -25,7 +26,7 @@ from liger_autopatch.core.tracing.probe import Probe
 from liger_autopatch.core.tracing.stand_in import follow
 from liger_autopatch.integrations.attention import has_interface, is_sdpa, keywords_read, why_sdpa_is_chosen
 from liger_autopatch.reporting import harmless
-from . import borrowed_keys, operation
+from . import borrowed_keys, operation, unmasked
 from .empty_rows import UNKNOWN, empty_rows_of_sdpa
 from .formula import Formula, find_formula
 from .operation import Options
@@ -84,23 +85,24 @@ class AttentionPlan(Replacement):
     def __init__(self, found: Formula, is_sdpa: bool) -> None:
         self.found, self.is_sdpa, self.formula = found, is_sdpa, found.describe()
 
-    def call(self, patched: PatchedFunction, args: Args, kwargs: Kwargs) -> object:
+    def call(self, patched: PatchedFunction, args: Args, kwargs: Kwargs, is_causal: bool = False) -> object:
+        """`is_causal` is for a call with no mask."""
         borrowed_keys.lend(args[2:4])
 
         def kernel(module: nn.Module, *data: Tensor) -> tuple[Tensor, Tensor | None]:
-            return self._compute(recompute.decide_by(self, self._decide, args, kwargs), module, *data)
+            return self._compute(recompute.decide_by(self, self._decide, args, kwargs, is_causal), module, *data)
 
         def stock(*given: object) -> object:
             return _run_stock(patched, (*given, *args[4:]), kwargs)
 
         def without_dropout(module: nn.Module, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            structure, options = self._decide(args, kwargs)
+            structure, options = self._decide(args, kwargs, is_causal)
             return operation.run(options._replace(dropout=0.0), q, k, v, structure.ranges, self._sinks(module))
 
         result = attempt(self.health, kernel, lambda *given: stock(*given)[0], args[:4], verified_as=without_dropout)  # type: ignore[index]
         return stock(*args[:4]) if result is None else result
 
-    def _decide(self, args: Args, kwargs: Kwargs) -> _AttentionDecision:
+    def _decide(self, args: Args, kwargs: Kwargs, is_causal: bool) -> _AttentionDecision:
         """A checkpoint's recomputation reuses this decision, since an offloaded mask comes back as a plain tensor."""
         (module, q, k, v, mask), options = args[:5], self.found.options
         require_launchable(q)
@@ -117,7 +119,7 @@ class AttentionPlan(Replacement):
         if options.dropout and selective.is_active():
             raise Declined("it has dropout, whose random numbers selective checkpointing must see")
         if mask is None:
-            return _AttentionDecision(without_mask(batch, queries, keys, q.device), options)
+            return _AttentionDecision(without_mask(batch, queries, keys, q.device, is_causal), options)
         if recipe is None:
             raise Declined(_why_unstructured(mask))
         if mask.shape != (batch, 1, queries, keys) or mask.device != q.device:
@@ -173,6 +175,25 @@ class _StockAttention(Replacement):
         return _run_stock(patched, args, kwargs) if is_flat else patched.stock(*args, **kwargs)
 
 
+class _UnmaskedSdpa(_StockAttention):
+    """It decides at each call, since a planned layer keeps its plans for all lengths."""
+
+    def __init__(self, patched: PatchedFunction, find_masked: Callable[[Args, Kwargs], Plan | None]) -> None:
+        super().__init__(patched, harmless("SDPA is faster where there is no mask"))
+        self._find_masked, self._shapes = find_masked, unmasked.SeenShapes()
+        self._names = patched.stock.__code__.co_varnames[: patched.arity]
+
+    def call(self, patched: PatchedFunction, args: Args, kwargs: Kwargs) -> object:
+        q, k = args[1:3]
+        if recompute.decide(self, unmasked.goes_to_cudnn(q)):
+            is_causal = unmasked.is_causal(self._names, args, kwargs)
+            if (not is_causal or q.shape[2] == k.shape[2]) and self._shapes.is_one_too_many(q, k, is_causal):
+                plan = self._find_masked((*args[:4], _BOOLEAN, *args[5:]), kwargs)
+                if isinstance(plan, AttentionPlan) and not plan.found.options.dropout:
+                    return plan.call(patched, args, kwargs, is_causal)
+        return super().call(patched, args, kwargs)
+
+
 class _AttentionFinder:
     def __init__(self, patched: PatchedFunction, pattern: Pattern) -> None:
         self.pattern, self._plans = pattern, PlanCache(patched, pattern)
@@ -180,7 +201,7 @@ class _AttentionFinder:
         self._patched = patched
         self._refused: dict[str, _StockAttention] = {}
         self._decoding = _StockAttention(patched, DECODING)
-        self._unmasked = _StockAttention(patched, harmless("SDPA is faster where there is no mask"))
+        self._unmasked = _UnmaskedSdpa(patched, self._find_masked)
 
     def __len__(self) -> int:
         return len(self._plans)
@@ -191,17 +212,20 @@ class _AttentionFinder:
             return None
         if q.shape[2] == 1 and not torch.is_grad_enabled():  # With gradients, a planned layer would cache this answer.
             return self._decoding
-        if self._keywords is not None:  # Keywords that it does not read may change with every batch.
-            kwargs = {name: kwargs[name] for name in self._keywords if name in kwargs}
         if mask is not None or not self._is_sdpa:
-            plan = self._plans.find(args, kwargs)
+            plan = self._find_masked(args, kwargs)
             if isinstance(plan, Refusal):
                 return self._refused.setdefault(plan.reason, _StockAttention(self._patched, plan.reason))
             return plan
         # transformers builds a mask for the same batch while a CUDA graph is captured, which is too late to probe.
         if q.is_cuda and not self._unmasked.health.entry.stock_calls:
-            self._plans.find((module, q, k, v, _BOOLEAN, *args[5:]), kwargs)
+            self._find_masked((module, q, k, v, _BOOLEAN, *args[5:]), kwargs)
         return self._unmasked
+
+    def _find_masked(self, args: Args, kwargs: Kwargs) -> Plan | None:
+        if self._keywords is not None:  # Keywords that it does not read may change with every batch.
+            kwargs = {name: kwargs[name] for name in self._keywords if name in kwargs}
+        return self._plans.find(args, kwargs)
 
 
 class AttentionPattern(Pattern):
