@@ -22,6 +22,8 @@ _NAMES_IN_TRAIN = frozenset(
     "super train training use_kernels set_use_kernels is_kernels_available kernels Mode kernels_mode INFERENCE "
     "TRAINING".split()
 )
+# `id` raises an audit event, and once filelock has been imported a hook written in Python gets each of those.
+_identity = object.__hash__
 _counts: weakref.WeakKeyDictionary[nn.Module, tuple[object, int]] = weakref.WeakKeyDictionary()
 
 
@@ -39,8 +41,8 @@ def _modules(model: nn.Module) -> list[nn.Module] | None:
     stack: list[nn.Module | None] = [model]
     while stack:
         module = stack.pop()
-        if module is not None and id(module) not in found:
-            found[id(module)], state = module, module.__dict__
+        if module is not None and (key := _identity(module)) not in found:
+            found[key], state = module, module.__dict__
             if "named_modules" in state or type(children := state["_modules"]) is not dict:
                 return None
             if children:
@@ -50,7 +52,8 @@ def _modules(model: nn.Module) -> list[nn.Module] | None:
 
 
 def _parameters_of(modules: list[nn.Module]) -> list[nn.Parameter]:
-    return list({id(x): x for module in modules for x in module._parameters.values() if x is not None}.values())
+    found = [x for module in modules for x in module._parameters.values() if x is not None]
+    return list(dict(zip(map(_identity, found), found, strict=True)).values())
 
 
 def parameters(model: nn.Module) -> list[nn.Parameter] | None:
@@ -80,12 +83,12 @@ def _only_sets_the_flag(kind: type[nn.Module]) -> bool:
 def train(model: nn.Module) -> bool:
     """Does `model.train()`. Only the modules in which that could have an effect are called."""
     plain: dict[type, bool] = {}
-    seen = {id(None)}
+    seen = {_identity(None)}
     stack = [model]
     while stack:
-        if id(module := stack.pop()) in seen:
+        if (key := _identity(module := stack.pop())) in seen:
             continue
-        seen.add(id(module))
+        seen.add(key)
         kind, state = type(module), module.__dict__
         if kind not in plain:
             plain[kind] = _only_sets_the_flag(kind)
