@@ -79,7 +79,9 @@ class LayerCall:
     `length` is the batch's own number of tokens in a row, and `size` is the graph's, which includes bucket padding.
     """
 
-    def __init__(self, spec: GraphSpec, kind: Kind, args: Args, kwargs: Kwargs, may_pad: bool = True) -> None:
+    def __init__(
+        self, spec: GraphSpec, kind: Kind, args: Args, kwargs: Kwargs, may_pad: bool = True, size: int = 0
+    ) -> None:
         # Later layers fill a cache or a dict with tensors whose autograd graph holds this call. Copies avoid a cycle.
         args, kwargs = spec.with_blank_cache(args, kwargs)
         if not _MUTABLE.isdisjoint(map(type, (*args, *kwargs.values()))):
@@ -92,7 +94,7 @@ class LayerCall:
         self.recipes = [recipe_of(x) for x in given]
         self.is_padded = may_pad and spec.why_exact is None and self._masks_hide_padding()
         self.length = hidden.shape[1]
-        self.size = policy.bucket(self.length) if self.is_padded else self.length
+        self.size = (size or policy.bucket(self.length)) if self.is_padded else self.length
         self.weights = spec.weights(self.layer)
         self.placement = self.find_placement()
 

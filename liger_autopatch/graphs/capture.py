@@ -64,6 +64,7 @@ class Capture:
 
     def __init__(self, pool: Pool, context: RerunContext, call: LayerCall, needs_warmup: bool) -> None:
         self.pool, self.context, self.kind, self.padding = pool, context, call.kind, pool.padding(call.size)
+        self.size = call.size
         self.inputs = [
             self._buffer(("range" if x.is_range else "input", at), x.value, x.token_dim, call)
             for at, x in enumerate(call.inputs)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from liger_autopatch import reporting
 from liger_autopatch.core.dispatch.patched import PatchedFunction
+from liger_autopatch.core.dispatch.scope import Args, Kwargs
 from liger_autopatch.core.dispatch.verify import WrongResult
 from liger_autopatch.core.runtime import Declined, KernelError
 from liger_autopatch.core.selection import selection
@@ -30,6 +31,8 @@ from .rerun import RerunContext, without_weights
 OTHER_STREAM = "it is called on another stream than the graphs' buffers belong to"
 _ALIGNMENT = 16  # Triton compiles another kernel for a pointer that is not aligned to this many bytes.
 _all: weakref.WeakSet[Captures] = weakref.WeakSet()
+_pace = policy.Pace()
+_LARGER_SIZES_TRIED = 2
 
 
 class Captures:
@@ -46,9 +49,29 @@ class Captures:
         history = self.histories.get(call.layer)
         return None if history is None else history.find((call.work, call.placement))
 
-    def demand_for(self, hidden: Tensor, kind: Kind) -> policy.Demand:
+    def find_larger(self, call: LayerCall, args: Args, kwargs: Kwargs) -> tuple[LayerCall, Capture] | None:
+        """A longer bucket's graphs, if they beat eager on this call and its own are not about to be captured."""
+        history, hidden = self.histories.get(call.layer), args[1]
+        if history is None or not call.is_padded:
+            return None
+        sizes = sorted({x.size for x in history.captures.values() if x.kind is call.kind and x.size > call.size})
+        for size in sizes[:_LARGER_SIZES_TRIED]:
+            demand = self.demand_for(hidden, call.kind, size)
+            if not demand.is_met or not demand.pays(call.length / size):
+                continue
+            padded = LayerCall(call.spec, call.kind, args, kwargs, size=size)
+            if (padded.work, padded.placement) in history.captures:
+                self.demand_for(hidden, call.kind).follow(demand)
+                capture = self.find(padded) if self._objection(history, call) else None
+                return None if capture is None else (padded, capture)
+        return None
+
+    def _objection(self, history: policy.History[Capture], call: LayerCall) -> str | None:
+        return history.objection((call.work, call.placement)) or _pace.objection(history, time.perf_counter())
+
+    def demand_for(self, hidden: Tensor, kind: Kind, size: int = 0) -> policy.Demand:
         length = max(hidden.shape[1], 1)
-        key = hidden.device, kind, policy.bucket(hidden.numel() // length * policy.bucket(length))
+        key = hidden.device, kind, policy.bucket(hidden.numel() // length * policy.bucket(size or length))
         return self.demands.get(key) or self.demands.setdefault(key, policy.Demand(kind))
 
     @contextlib.contextmanager
@@ -73,7 +96,7 @@ class Captures:
             self.histories[call.layer] = policy.History()
             raise Declined(policy.NEW)
         demand = self.demand_for(hidden, call.kind)
-        if objection := history.objection(key) or demand.objection():
+        if objection := self._objection(history, call) or demand.objection():
             if call.spec.why_exact and objection == policy.NEW:
                 objection += f", and each length needs its own graph: {call.spec.why_exact}"
             raise Declined(objection)
@@ -86,6 +109,7 @@ class Captures:
             history.give_up(key, policy.NO_ROOM)
             raise Declined(policy.NO_ROOM)
         history.note_attempt()
+        start = time.perf_counter()
         try:
             capture = self.capture(pool, plan, call, demand)
         except torch.OutOfMemoryError:
@@ -102,6 +126,7 @@ class Captures:
             if isinstance(error, WrongResult):
                 raise
             raise KernelError(reporting.with_cause("its capture failed", error)) from error
+        _pace.note_capture(start, time.perf_counter())
         history.keep(key, capture)
         self.entry.formula = "CUDA graphs of the whole layer"
         if call.kind is Kind.CHECKPOINTED:

@@ -127,6 +127,8 @@ class Replayer(Checkpointing):
         if captures.inexact and (spec, call.size) in captures.inexact:
             call = LayerCall(spec, kind, args, kwargs, may_pad=False)
         capture = captures.find(call)
+        if capture is None and (larger := captures.find_larger(call, args, kwargs)):
+            call, capture = larger
         if capture is None:
             if declined is None:
                 return None

@@ -28,9 +28,12 @@ FREE_CAPTURES = 16  # A layer gets this many captures, and then one more for eac
 REPLAYS_A_CAPTURE = 8
 MOST_CAPTURES = 48  # A layer with more captures drops the least recently used.
 MOST_REMEMBERED = 256  # A layer remembers the keys of this many calls.
+# After a layer's first replays, captures take at most this share of the time, so that a new length stalls no step.
+UNPACED_REPLAYS, CAPTURING_SHARE = 12, 0.1
 
 NEW = harmless("a size is replayed only once it has recurred")
 BUSY = harmless("the GPU is busy without it")
+PACED = harmless("its capture waits its turn, so that no step is stalled")
 NOT_RECURRING = "its sizes or its weights' addresses do not recur often enough to repay a capture"
 NO_ROOM = "the graphs have used up their share of the GPU's memory"
 
@@ -107,15 +110,33 @@ class Demand:
         self._refusals += is_skipped
         return is_skipped
 
-    def pays(self) -> bool:
+    def follow(self, larger: Demand) -> None:
+        """If graphs pay at a larger size, they pay at this one too, and need not be timed."""
+        if not self.is_met:
+            self.is_met, self.cpu_seconds, self.replay_seconds = True, larger.cpu_seconds, larger.replay_seconds
+
+    def pays(self, real_share: float | None = None) -> bool:
         """Whether replay is faster. A GPU that is rarely idle would lose more to padding and copies than it gains."""
         if self.replay_seconds is None:
             return True
         (on_cpu, on_gpu), cpu, replay = self.kind.value, statistics.median(self.cpu_seconds), self.replay_seconds
-        real = replay * self.real_share
+        real = replay * (real_share or self.real_share)
         eager = (real if self.is_forward_busy else cpu) + max(on_cpu * cpu, on_gpu * real)
         saving = SAVING_FOR_MANY if self.graph_bytes > MANY_BYTES else LEAST_SAVING
         return (1 + on_gpu) * replay <= (1 - saving) * eager
+
+
+class Pace:
+    """Spreads captures over steps. A whole model's take longer than two eager steps, and a layer's only a little."""
+
+    def __init__(self) -> None:
+        self._next = 0.0
+
+    def note_capture(self, start: float, end: float) -> None:
+        self._next = start + (end - start) / CAPTURING_SHARE
+
+    def objection(self, history: History, now: float) -> str | None:
+        return PACED if history.replays >= UNPACED_REPLAYS and now < self._next else None
 
 
 class History(Generic[G]):
@@ -124,7 +145,7 @@ class History(Generic[G]):
     def __init__(self) -> None:
         self.captures: collections.OrderedDict[Hashable, G] = collections.OrderedDict()
         self._seen: dict[Hashable, str | None] = {}  # A value says why that capture was given up.
-        self._attempts = self._replays = 0
+        self._attempts = self.replays = 0
 
     @property
     def is_fresh(self) -> bool:
@@ -134,7 +155,7 @@ class History(Generic[G]):
         capture = self.captures.get(key)
         if capture is not None:
             self.captures.move_to_end(key)
-            self._replays += 1
+            self.replays += 1
         return capture
 
     def objection(self, key: Hashable) -> str | None:
@@ -144,7 +165,7 @@ class History(Generic[G]):
                 del self._seen[next(iter(self._seen))]
             self._seen[key] = None
             return NEW
-        is_earned = self._attempts < FREE_CAPTURES + self._replays // REPLAYS_A_CAPTURE
+        is_earned = self._attempts < FREE_CAPTURES + self.replays // REPLAYS_A_CAPTURE
         return self._seen[key] or (None if is_earned else NOT_RECURRING)
 
     def note_attempt(self) -> None:

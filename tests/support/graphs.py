@@ -130,5 +130,6 @@ def forced_replay():
     """Each layer is captured at the third call that it could be replayed for. Yields the device, to be patched."""
     device = cuda.CudaDevice(torch.device("cuda", 0)) if DEVICE.type == "cuda" else EmulatedDevice()
     device.is_waiting, device.allocations, device.seconds = lambda: True, lambda: 0, lambda work: 0
-    with mock.patch.object(cuda, "open_device", lambda _: device), mock.patch.object(policy, "LEAST_CALLS", 1):
+    at_once = mock.patch.multiple(policy, LEAST_CALLS=1, CAPTURING_SHARE=1.0)
+    with mock.patch.object(cuda, "open_device", lambda _: device), at_once:
         yield device
