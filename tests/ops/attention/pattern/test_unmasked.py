@@ -5,6 +5,7 @@ import torch
 from transformers import BartConfig, BartForConditionalGeneration
 
 from liger_autopatch.ops.attention import unmasked
+from tests.graphs.harness import replays
 from tests.ops.attention.pattern.harness import assert_same_bits, calls, small
 from tests.support.activation import activate_afresh
 from tests.support.compare import DEVICE
@@ -71,13 +72,16 @@ def test_dropout_keeps_stocks_masks(cudnn):
     assert not calls()[0]
 
 
-def test_replayed_layers(cudnn):
-    activate_afresh()
-    model = small()
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_replayed_layers(cudnn, checkpointing):
+    activate_afresh("attention,replay")
+    model = small(num_hidden_layers=2)
+    if checkpointing:
+        model.gradient_checkpointing_enable()
     with forced_replay():
         for length in (4, 20, 36, 52, 50, 51, 52):
             assert_step_matches_stock(model, batch(length))
-    assert calls()[0]
+    assert calls()[0] and replays()
 
 
 @pytest.mark.gpu
