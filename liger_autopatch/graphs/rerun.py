@@ -11,7 +11,7 @@ from liger_autopatch.core.dispatch import exposure
 from liger_autopatch.core.dispatch.patched import PatchedFunction
 from liger_autopatch.core.module_copy import snapshot_of, with_tensors_replaced
 from liger_autopatch.core.runtime import PLAIN_TYPES
-from liger_autopatch.core.tracing.sandbox.cache import Answer
+from liger_autopatch.core.tracing.kv_cache import Answer
 from liger_autopatch.core.trees import tensors_in
 from liger_autopatch.layer import eager
 from liger_autopatch.layer.plan import LayerPlan, LayerPlans

@@ -1,9 +1,8 @@
-"""Runs a layer that has a plan. What its children decide is decided once.
+"""Runs a layer that has a plan. The dispatchers of its children cache their decisions.
 
-The recorded steps run in the place of a pre-norm layer's forward, each residual add fused with the norm after it.
-
-The plan shows that the script cannot reach a tensor inside the layer. So such a tensor need not get a gradient of its
-own: an add, the norm after it and the cast of the norm's output are one autograd node.
+In a pre-norm layer, the recorded steps replace `forward`, and each residual add is fused with the norm after it. The
+plan shows that the script cannot reach these tensors, so they need no gradients of their own: an add, its norm and the
+cast of the norm's output are one autograd node.
 """
 
 from __future__ import annotations
@@ -26,21 +25,19 @@ from liger_autopatch.core.dispatch.scope import Args, Callee, CallPosition, Kwar
 from liger_autopatch.core.selection import Kernels, selection
 from liger_autopatch.core.tracing import graph
 from liger_autopatch.core.tracing.graph import Node, Path
-from liger_autopatch.core.tracing.probe import Recording
-from liger_autopatch.core.tracing.stand_in import follow
+from liger_autopatch.core.tracing.modules import follow
+from liger_autopatch.core.tracing.recording import Recording
 from liger_autopatch.core.trees import leaves_of
 from .head_norms import HeadNormsCall, find_head_norms
 from .plan import LayerPlan
 from .residual import Fused, StreamNorm, add_and_norm, is_plain_stream, norms_on_the_stream
-
-_VIEWS = graph.SELECTING | graph.ARRANGING | {"cast", "permute"}
 
 
 def returns_what_it_reads(recording: Recording) -> bool:
     """Whether the caller gets a tensor, or a view of one, that the layer has gone on to compute with."""
     returned = [leaf for leaf in leaves_of(recording.output) if isinstance(leaf, Node)]
     for node in returned:
-        returned += [source for source in node.inputs[:1] if node.op in _VIEWS and source not in returned]
+        returned += [source for source in node.inputs[:1] if node.op in graph.VIEWS and source not in returned]
     made = [node for node in returned if node.op != "input"]
     return any(source in made for node in recording.nodes if node not in returned for source in node.inputs)
 
@@ -48,7 +45,7 @@ def returns_what_it_reads(recording: Recording) -> bool:
 def _is_launchable(args: Args, kwargs: Kwargs) -> bool:
     """Whether all that the layer reads is on one device that has kernels."""
     own = [x for module in args[0].modules() for x in (*module._parameters.values(), *module._buffers.values())]
-    given = (*leaves_of((args, tuple(kwargs.values()))), *own)
+    given = (*leaves_of((args, kwargs)), *own)
     data = [x for x in given if isinstance(x, Tensor) and x.is_floating_point() and type(x) is not DeferredMask]
     try:
         runtime.require_launchable(args[1], *data)
@@ -72,26 +69,27 @@ def _positions(recording: Recording) -> dict[Path, CallPosition]:
     places = {node: place for place, node in enumerate(recording.nodes)}
     return {
         call.owner: CallPosition(call.arguments[1], counts[places[call.nodes[0]]], counts[places[call.nodes[-1]] + 1])
-        for call in recording.calls  # of those in one module, its `forward` returns last
+        for call in recording.calls  # A module's `forward` returns after its helpers, so its entry wins.
         if len(call.arguments) > 1 and call.nodes and call.nodes[0] in places and call.nodes[-1] in places
     }
 
 
-class Program:
-    """What one plan allows, in every layer that has it."""
+class LayerProgram:
+    """The fusions that one plan allows, in every layer that has it."""
 
     def __init__(self, patched: PatchedFunction, plan: LayerPlan, args: Args, is_pre_norm: bool) -> None:
         recording, self.plan, steps, layer = plan.recording, plan, plan.steps or [], args[0]
         self.stays_launchable = _stays_launchable(recording, args[1].device)
         hidden = next((step for step in steps if step.op == "input" and step.target == 1), None)
-        self.steps = [step for step in steps if step.op != "input" or step is hidden]  # the caller holds the others
+        self.steps = [step for step in steps if step.op != "input" or step is hidden]  # The caller holds the others.
         norms = norms_on_the_stream(steps, hidden, layer) if is_pre_norm else []
         self.norms_by_input = {norm.input: norm for norm in norms}
         self.health = patched.health("residual_norm")
         if norms:
             self.health.entry.formula = f"residual add with {', '.join(norm.name for norm in norms)}"
         self.head_norms = find_head_norms(recording, layer)
-        self.edits_in_place = any(node.is_in_place for node in recording.nodes)
+        # The script can edit a shared tensor before backward, just as the layer could.
+        self.edits_in_place = recording.written is not None or any(node.is_in_place for node in recording.nodes)
         # What is called twice may be given other arguments the second time, and so decide otherwise.
         called = [(PATCHED[call.function], call.owner) for call in recording.calls if call.function in PATCHED]
         counts = collections.Counter((patched, owner if patched.is_method else None) for patched, owner in called)
@@ -112,11 +110,11 @@ class _Ready(NamedTuple):
 
 
 class PlannedLayer(Replacement):
-    """One layer with its program, for as long as the selection and the layer's descendants stay the same."""
+    """One layer with its program, for as long as the selection and the layer's submodules stay the same."""
 
     opens_scope = True
 
-    def __init__(self, program: Program, args: Args, kwargs: Kwargs) -> None:
+    def __init__(self, program: LayerProgram, args: Args, kwargs: Kwargs) -> None:
         self.program, self.version, layer = program, selection.version, args[0]
         self.includes = ("residual_norm",) if program.norms_by_input else ()
         callees = [(patched, None if path is None else follow(layer, path)) for patched, path in program.called_once]
@@ -128,7 +126,7 @@ class PlannedLayer(Replacement):
         self.facts = LayerFacts(keys, {}, set(), positions, is_launchable, program.edits_in_place)
 
     def is_current(self) -> bool:
-        """Descendants are known by their ids, which pass to other objects once they are gone."""
+        """Submodules are known by their ids, which pass to other objects once they are gone."""
         return self.version == selection.version and not self._gone
 
     def is_selected(self, kernels: Kernels) -> bool:

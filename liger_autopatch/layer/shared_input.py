@@ -1,8 +1,8 @@
-"""A block whose projections read one input: attention, in practice.
+"""`shared_input`: computes together the projections that read one input, such as attention's q, k and v.
 
-The block's own forward runs. When it calls the first projection, the others are computed too, and each is offered its
-result when it is called on that very tensor. A wrong guess only wastes the work. Dropout's masks cannot be drawn on a
-guess, so adapters that have it are computed together only where their layer's plan shows that it is right.
+The block's own forward runs. When it calls the first projection, the others are computed too, and each is overridden to
+return its result if it is called on the same tensor. A wrong guess only wastes the work. Dropout masks cannot be drawn
+on a guess, so adapters with dropout are computed together only where a layer plan shows the order of the calls.
 """
 
 from __future__ import annotations
@@ -21,7 +21,9 @@ from liger_autopatch.core.dispatch.plans import Pattern, Proceed, Wrapper
 from liger_autopatch.core.dispatch.scope import Args, Kwargs, Scope, require_launchable, running
 from liger_autopatch.core.runtime import Declined
 from liger_autopatch.core.tracing.graph import Node
-from liger_autopatch.core.tracing.probe import Probe, Recording, output_width
+from liger_autopatch.core.tracing.modules import output_width
+from liger_autopatch.core.tracing.probe import Probe, broadcast_rows
+from liger_autopatch.core.tracing.recording import Recording
 from liger_autopatch.integrations.peft import has_lora
 from liger_autopatch.ops.linear.children import count_adapters, have_dropout, linear_children, project, require_linears
 from liger_autopatch.ops.mlp.pattern import could_be_mlp, is_named_mlp
@@ -103,7 +105,7 @@ class SharedInputPattern(Pattern):
         return tuple(args[0]._modules), args[0].training, *[value is None for value in args]
 
     def recognise(self, patched: PatchedFunction, probe: Probe) -> SharedInputPlan | None:
-        recording = probe.record(same_rows=False, partial=True)
+        recording = probe.record(broadcast_rows, partial=True)
         # Attention's one packed projection of its input still gains, by not saving a norm's output.
         packed_input = None if could_be_mlp(patched, probe.module) else recording.inputs.get(1)
         groups = [

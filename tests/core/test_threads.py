@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from liger_autopatch.core.threads import in_fresh_thread
-from liger_autopatch.core.tracing.outside import collector_paused
+from liger_autopatch.core.tracing.isolation import collector_paused
 
 
 def test_the_work_sees_none_of_the_callers_modes():

@@ -10,7 +10,7 @@ from torch import Tensor
 from liger_autopatch.core.runtime import PLAIN_TYPES
 from .scope import Args, ScopeVar, running
 
-# Of all the tensors in a planned layer, the script can reach only these. Elsewhere it may reach any.
+# Of all the tensors in a layer with no hook inside, the script can reach only these. Elsewhere it may reach any.
 LAYER_ARGUMENTS = ScopeVar[Args | None](None)
 IS_IN_GRAPH = ScopeVar(False)  # The layer runs on a CUDA graph's own copies of its arguments.
 

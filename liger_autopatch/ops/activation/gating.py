@@ -21,7 +21,7 @@ _FUNCTIONS = [name for name, function in FUNCTIONS.items() if function.is_recogn
 class Gating(NamedTuple):
     variant: ActivationVariant
     product: Node
-    gate: Node  # the packed tensor, if the variant has one
+    gate: Node  # the gate, or the tensor that packs gate and up
     up: Node | None
 
     @property
