@@ -11,7 +11,7 @@ import types
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from liger_autopatch.core.tracing.trusted import home
+from liger_autopatch.core.tracing.library import home
 
 ANCHOR = "__liger_trainer_step__"  # Rewritten code finds this package by a global of this name.
 _originals: dict[types.FunctionType, types.CodeType] = {}

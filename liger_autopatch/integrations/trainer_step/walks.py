@@ -13,7 +13,7 @@ from collections.abc import Iterable
 from torch import nn
 
 from liger_autopatch.core import _torch
-from liger_autopatch.core.tracing.trusted import home
+from liger_autopatch.core.tracing.library import home
 
 _TORCH, _TRANSFORMERS = "torch.nn.modules.module", "transformers.modeling_utils"
 # An override of `train` in these modules is harmless if it uses only these names, most of which concern Hub kernels.
