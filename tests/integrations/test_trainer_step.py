@@ -78,6 +78,16 @@ def test_a_resumed_job(tmp_path):
     assert_same_with_and_without(job, 4)
 
 
+def test_a_trial_that_starts_without_a_model(tmp_path):
+    def job():
+        trainer = make_trainer(None, tmp_path, 0, {"model_init": lambda: llama()})
+        trainer.train()
+        trainer.model = trainer.model_wrapped = None  # as `hyperparameter_search` does between trials
+        return outcome(trainer)
+
+    assert_same_with_and_without(job, 4)
+
+
 def _add_an_adapter(model):
     model.add_adapter("second", peft.LoraConfig(r=8, target_modules=["up_proj"], init_lora_weights=False))
     model.base_model.set_adapter(["default", "second"])

@@ -100,6 +100,14 @@ def test_the_head_gives_stocks_logs_and_weights(tmp_path, name):
     assert "_softmax_rows" in launches and head_entry().kernel_calls >= 4 and not head_entry().stock_calls
 
 
+def test_a_trainer_whose_model_was_deleted_does_not_break_the_next(tmp_path):
+    activate_afresh("trainer")
+    first = made("SFT", tmp_path, max_steps=1)
+    first.train()
+    del first.model
+    assert made("SFT", tmp_path).evaluate()["eval_loss"] > 0
+
+
 def test_the_head_is_verified(tmp_path, monkeypatch):
     monkeypatch.setenv("LIGER_VERIFY", "2")
     activate_afresh("trainer")

@@ -74,7 +74,10 @@ def _has_kernels(trainer: Trainer) -> bool:
 
 
 def is_on(trainer: Trainer) -> bool:
-    return not selection.disabled and selection.is_chosen_for(trainer.model, _KERNELS) and _has_kernels(trainer)
+    model = getattr(trainer, "model", None)  # A hyperparameter search, or a script that frees memory, removes it.
+    if model is None or selection.disabled:
+        return False
+    return selection.is_chosen_for(model, _KERNELS) and _has_kernels(trainer)
 
 
 def add_to_logged_loss(trainer: Trainer, loss: object) -> bool:
