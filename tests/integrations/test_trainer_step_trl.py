@@ -108,6 +108,17 @@ def test_a_trainer_whose_model_was_deleted_does_not_break_the_next(tmp_path):
     assert made("SFT", tmp_path).evaluate()["eval_loss"] > 0
 
 
+def test_the_head_of_a_model_that_was_not_chosen_stays_trls(tmp_path):
+    la.deactivate()
+    chosen, other = made("SFT", tmp_path, max_steps=1), made("SFT", tmp_path, max_steps=1)
+    la.apply(chosen.model, kernels="trainer")
+    chosen.train()
+    calls = head_entry().kernel_calls
+    other.evaluate()
+    other.train()
+    assert head_entry().kernel_calls == calls > 0
+
+
 def test_the_head_is_verified(tmp_path, monkeypatch):
     monkeypatch.setenv("LIGER_VERIFY", "2")
     activate_afresh("trainer")

@@ -117,8 +117,8 @@ def install(trainer: Trainer) -> None:
         if names and kind.__module__.startswith("trl."):
             _try(kind, names[0], "trl", metrics.defer_logging)
     if any(kind.__module__.startswith("trl.") for kind in type(trainer).__mro__):
-        reference = weakref.ref(trainer)
-        head.install(lambda: (alive := reference()) is not None and is_on(alive))
+        reference = weakref.ref(trainer)  # All TRL's models share the head, so it is served only while this one trains.
+        head.install(lambda: (alive := reference()) is not None and alive.is_in_train and is_on(alive))
 
 
 def restore() -> None:
