@@ -119,6 +119,16 @@ def test_the_head_of_a_model_that_was_not_chosen_stays_trls(tmp_path):
     assert head_entry().kernel_calls == calls > 0
 
 
+def test_a_precomputed_reference_still_ties_with_the_untrained_model(tmp_path):
+    activate_afresh("trainer")
+    arguments = trl.DPOConfig(**settings(tmp_path, bf16=False, max_steps=1, precompute_ref_log_probs=True))
+    rows = dataset("prompt", "chosen", "rejected")
+    trainer = trl.DPOTrainer(llama(), args=arguments, processing_class=tokenizer(), train_dataset=rows)
+    trainer.train()
+    assert trainer.state.log_history[0]["rewards/margins"] == 0
+    assert "precomputed" in head_entry().reason and not head_entry().kernel_calls
+
+
 def test_the_head_is_verified(tmp_path, monkeypatch):
     monkeypatch.setenv("LIGER_VERIFY", "2")
     activate_afresh("trainer")

@@ -18,7 +18,7 @@ from torch import Tensor
 from liger_autopatch import reporting
 from liger_autopatch.core.dispatch import checking
 from liger_autopatch.core.dispatch.attempt import attempt
-from liger_autopatch.core.dispatch.health import health_of
+from liger_autopatch.core.dispatch.health import Health, health_of
 from liger_autopatch.core.runtime import Declined, matmul_dtype, require_launchable
 from liger_autopatch.core.threads import in_fresh_thread
 from liger_autopatch.core.trees import tensors_in
@@ -115,23 +115,27 @@ def _numbers_of(function: Callable[..., tuple]) -> Callable[..., tuple]:
     return lambda *args: function(*args)[: _OUTPUTS.index("is_top1")]
 
 
+def health() -> Health:
+    return health_of(_MODULE, _NAME, "trainer")
+
+
 def install(is_on: Callable[[], bool]) -> None:
     """Does nothing until the program has imported TRL's trainers."""
     restore()
     function = getattr(sys.modules.get(_MODULE), _NAME, None)
     if function is None:
         return
-    health, stock = health_of(_MODULE, _NAME, "trainer"), function.apply
+    stock = function.apply
     if reason := _why_unknown(function):
-        health.count_stock(f"no match: {reason}")
+        health().count_stock(f"no match: {reason}")
         return
-    health.entry.formula = "log-probabilities and entropy, without the full logits"
+    health().entry.formula = "log-probabilities and entropy, without the full logits"
 
     @functools.wraps(stock)
     def apply(*args: object) -> object:
         if torch.compiler.is_compiling() or len(args) != len(HeadCall._fields) or not is_on() or checking.is_on():
             return stock(*args)
-        result = attempt(health, _on_kernel, _numbers_of(stock), args, verified_as=_numbers_of(_on_kernel))
+        result = attempt(health(), _on_kernel, _numbers_of(stock), args, verified_as=_numbers_of(_on_kernel))
         return stock(*args) if result is None else result
 
     function.apply = staticmethod(apply)

@@ -98,6 +98,17 @@ def logs_later(trainer: Trainer) -> bool:
     return is_on(trainer) and trainer.accelerator.num_processes == 1
 
 
+def _serves_head(trainer: Trainer) -> bool:
+    """All TRL's models share one head function, so it is served only while this trainer trains."""
+    if not (trainer.is_in_train and is_on(trainer)):
+        return False
+    if getattr(trainer.args, "precompute_ref_log_probs", False):
+        # An untrained model ties with its reference. Other rounding would break the ties, and change the accuracy.
+        head.health().count_stock(harmless("TRL's own head has precomputed the reference's log-probabilities"))
+        return False
+    return True
+
+
 def _try(owner: type, name: str, package: str, change: Callable[[ast.FunctionDef], None]) -> None:
     try:
         rewrite(getattr(owner, name, None), package, change)
@@ -117,8 +128,8 @@ def install(trainer: Trainer) -> None:
         if names and kind.__module__.startswith("trl."):
             _try(kind, names[0], "trl", metrics.defer_logging)
     if any(kind.__module__.startswith("trl.") for kind in type(trainer).__mro__):
-        reference = weakref.ref(trainer)  # All TRL's models share the head, so it is served only while this one trains.
-        head.install(lambda: (alive := reference()) is not None and alive.is_in_train and is_on(alive))
+        reference = weakref.ref(trainer)
+        head.install(lambda: (alive := reference()) is not None and _serves_head(alive))
 
 
 def restore() -> None:
