@@ -233,6 +233,13 @@ def test_lines_that_may_do_more_than_log_are_not_deferred(line):
         metrics.defer_logging(method(line))
 
 
+def test_lines_that_log_nothing_are_not_deferred():
+    """GKD's last line frees memory for backward."""
+    [method] = ast.parse("def f(self, model):\n loss = model()\n empty_cache()\n return loss").body
+    with pytest.raises(NotRecognised):
+        metrics.defer_logging(method)
+
+
 def test_parameters_come_in_torchs_order_once_each():
     model = adapted()
     model.again, model.nothing = model.get_decoder().layers[0], None

@@ -58,7 +58,9 @@ def defer_logging(method: ast.FunctionDef) -> None:
     stored = _names(logging, ast.Store)
     outside_functions = [line for line in logging if not isinstance(line, ast.FunctionDef)]
     returns = any(isinstance(part, ast.Return) for line in outside_functions for part in ast.walk(line))
-    if not logging or returns or stored & _names(after) or not all(map(_only_logs, ast.walk(ast.Module(logging, [])))):
+    block = ast.Module(logging, [])
+    is_log = "self._metrics" in ast.unparse(block) and all(map(_only_logs, ast.walk(block)))
+    if not is_log or returns or stored & _names(after):
         raise NotRecognised("its metrics cannot be told apart from the rest of its code")
     shared = sorted(stored & (_names(before, ast.Store) | {argument.arg for argument in method.args.args}))
     closure = placed_at(logging[0], f"def log_metrics(): {'nonlocal ' + ', '.join(shared) if shared else 'pass'}")
