@@ -255,3 +255,9 @@ def test_a_module_with_its_own_walk_is_left_to_it():
 
     model = nn.Sequential(nn.Linear(2, 2), Hiding(2, 2))
     assert walks.parameters(model) is None and not walks.zero_grad(model)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*")
+def test_a_traced_module_is_left_to_torchs_walk():
+    model = nn.Sequential(nn.Linear(2, 2), torch.jit.trace(nn.Linear(2, 2), torch.ones(2)))
+    assert walks.parameters(model) is None and not walks.zero_grad(model)

@@ -43,7 +43,7 @@ def _modules(model: nn.Module) -> list[nn.Module] | None:
         module = stack.pop()
         if module is not None and (key := _identity(module)) not in found:
             found[key], state = module, module.__dict__
-            if "named_modules" in state or type(children := state["_modules"]) is not dict:
+            if "named_modules" in state or type(children := state.get("_modules")) is not dict:
                 return None
             if children:
                 stack += reversed(children.values())
