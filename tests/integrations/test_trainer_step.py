@@ -261,3 +261,14 @@ def test_a_module_with_its_own_walk_is_left_to_it():
 def test_a_traced_module_is_left_to_torchs_walk():
     model = nn.Sequential(nn.Linear(2, 2), torch.jit.trace(nn.Linear(2, 2), torch.ones(2)))
     assert walks.parameters(model) is None and not walks.zero_grad(model)
+
+
+def test_a_shared_module_gets_the_mode_that_its_last_parent_sets():
+    class Frozen(nn.Sequential):
+        def train(self, mode=True):
+            return super().train(False)
+
+    shared = nn.Dropout()
+    model = nn.Sequential(nn.Sequential(shared), Frozen(shared), nn.Sequential(shared))
+    assert model.train() and shared.training
+    assert walks.train(model) and shared.training

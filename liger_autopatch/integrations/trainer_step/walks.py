@@ -80,22 +80,23 @@ def _only_sets_the_flag(kind: type[nn.Module]) -> bool:
     )
 
 
-def train(model: nn.Module) -> bool:
-    """Does `model.train()`. Only the modules in which that could have an effect are called."""
-    plain: dict[type, bool] = {}
-    seen = {_identity(None)}
-    stack = [model]
-    while stack:
-        if (key := _identity(module := stack.pop())) in seen:
+def _train_each(modules: Iterable[nn.Module | None], plain: dict[type, bool], *mode: bool) -> None:
+    """As in torch, a module with several parents is visited for each, since one of them may put it in eval mode."""
+    for module in modules:
+        if module is None:
             continue
-        seen.add(key)
         kind, state = type(module), module.__dict__
         if kind not in plain:
             plain[kind] = _only_sets_the_flag(kind)
         if not plain[kind] or state.get("training") is not True or "train" in state or state.get("_use_kernels"):
-            module.train() if module is model else module.train(True)
+            module.train(*mode)
         elif children := state["_modules"]:
-            stack += reversed(children.values())
+            _train_each(dict.fromkeys(children.values()), plain, True)
+
+
+def train(model: nn.Module) -> bool:
+    """Does `model.train()`. Only the modules in which that could have an effect are called."""
+    _train_each([model], {})
     return True
 
 
