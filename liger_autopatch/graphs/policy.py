@@ -127,7 +127,7 @@ class Demand:
 
 
 class Pace:
-    """Spreads captures over steps. A whole model's take longer than two eager steps, and a layer's only a little."""
+    """Spreads captures over steps. Capturing all layers in one step would make it twice as long as an eager one."""
 
     def __init__(self) -> None:
         self._next = 0.0

@@ -272,3 +272,10 @@ def test_a_shared_module_gets_the_mode_that_its_last_parent_sets():
     model = nn.Sequential(nn.Sequential(shared), Frozen(shared), nn.Sequential(shared))
     assert model.train() and shared.training
     assert walks.train(model) and shared.training
+
+
+def test_a_model_that_was_given_to_apply_before_peft_wrapped_it(tmp_path):
+    activate_afresh("none")
+    la.apply(model := llama(), "trainer")
+    make_trainer(peft.get_peft_model(model, peft.LoraConfig(r=4)), tmp_path).train()
+    assert [entry.kernel_calls for entry in la.report().symbols if entry.kernel == "trainer"] == [2]

@@ -153,3 +153,11 @@ def test_a_head_that_computes_something_else_is_left_alone(tmp_path, monkeypatch
     activate_afresh("trainer")
     made("SFT", tmp_path).train()
     assert "its numbers differ" in head_entry().reason and "apply" not in vars(function)
+
+
+def test_a_weight_that_autocast_would_cast_is_left_to_trl(tmp_path):
+    activate_afresh("trainer")
+    trainer = made("SFT", tmp_path, max_steps=1)
+    with torch.autocast(trainer.args.device.type, torch.bfloat16):
+        trainer.train()
+    assert "cast whole" in head_entry().reason and not head_entry().kernel_calls

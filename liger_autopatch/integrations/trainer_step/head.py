@@ -74,10 +74,12 @@ def _on_kernel(*args: object) -> tuple[Tensor | None, ...]:
         raise Declined("its weight is partitioned by ZeRO 3")
     if not len(call.hidden) or call.targets.dtype != torch.int64 or call.targets.device != call.hidden.device:
         raise Declined(reporting.harmless("it has no labelled token, or its labels are not int64 beside them"))
+    dtype = matmul_dtype(call.hidden)
+    if call.weight.dtype != dtype:
+        raise Declined("its weight would have to be cast whole, which takes more memory than TRL's cast of each chunk")
     bias, [(hidden, weight)] = sinks = call.head()
-    dtype = matmul_dtype(hidden)
     with torch.no_grad():
-        values = Head(bias if bias is None else bias.to(dtype), (Term(hidden.to(dtype), weight.to(dtype)),))
+        values = Head(bias if bias is None else bias.to(dtype), (Term(hidden.to(dtype), weight),))
     return call.results(log_probs.run(Logits(values, call.transform()), sinks, call.targets.contiguous()))
 
 

@@ -77,7 +77,9 @@ def is_on(trainer: Trainer) -> bool:
     model = getattr(trainer, "model", None)  # A hyperparameter search, or a script that frees memory, removes it.
     if model is None or selection.disabled:
         return False
-    return selection.is_chosen_for(model, _KERNELS) and _has_kernels(trainer)
+    # `apply` may have been given the model before PEFT wrapped it.
+    inner = model.get_base_model() if type(model).__module__.startswith("peft.peft_model") else model
+    return any(selection.is_chosen_for(each, _KERNELS) for each in (model, inner)) and _has_kernels(trainer)
 
 
 def add_to_logged_loss(trainer: Trainer, loss: object) -> bool:
