@@ -99,7 +99,16 @@ def _compiling_the_body_alone(method: Callable[..., object]) -> Callable[..., ob
     return wrapper
 
 
-def watch() -> None:
+def _preceded_by(prepare: Callable[[object], None], train: Callable[..., object]) -> Callable[..., object]:
+    @functools.wraps(train)
+    def wrapper(self: object, *args: object, **kwargs: object) -> object:
+        prepare(self)
+        return train(self, *args, **kwargs)
+
+    return wrapper
+
+
+def watch(before_training: Callable[[object], None]) -> None:
     """Wraps Trainer's methods, once the program has imported it."""
     trainer = getattr(sys.modules.get(MODULE), "Trainer", None)
     if trainer is None or _stock:
@@ -116,6 +125,7 @@ def watch() -> None:
     trainer.__init__ = creating
     for name in _PREPARING:
         setattr(trainer, name, _compiling_the_body_alone(getattr(trainer, name)))
+    trainer.train = _preceded_by(before_training, trainer.train)
 
 
 def forget() -> None:

@@ -1,0 +1,112 @@
+"""Recompiles one method of a library from its source, with a small change. Its line numbers stay the same."""
+
+from __future__ import annotations
+import __future__
+
+import ast
+import inspect
+import sys
+import textwrap
+import types
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from liger_autopatch.core.tracing.library import home
+
+ANCHOR = "__liger_trainer_step__"  # Rewritten code finds this package by a global of this name.
+_originals: dict[types.FunctionType, types.CodeType] = {}
+
+
+class NotRecognised(Exception):
+    """The message completes "it is left alone: ..."."""
+
+
+class Shortcut(NamedTuple):
+    """It is tried first, and the library's own code runs if it gives a false value."""
+
+    code: str  # the library's call or `if` statement, which must have this very syntax tree
+    instead: str  # an expression, which may use the method's variables
+
+
+def placed_at(node: ast.AST, source: str) -> ast.stmt:
+    """A new statement, on the node's line."""
+    [statement] = ast.parse(source).body
+    for part in ast.walk(statement):
+        ast.copy_location(part, node)
+    return statement
+
+
+def _unwrapped(statement: ast.stmt) -> ast.AST:
+    return statement.value if isinstance(statement, ast.Expr) else statement
+
+
+class _Inserter(ast.NodeTransformer):
+    def __init__(self, shortcuts: Sequence[Shortcut]) -> None:
+        self.by_tree = {ast.dump(_unwrapped(ast.parse(textwrap.dedent(x.code)).body[0])): x for x in shortcuts}
+        self.unmatched = set(shortcuts)
+
+    def visit(self, node: ast.AST) -> ast.AST:
+        if not isinstance(node, (ast.Call, ast.If)) or (shortcut := self.by_tree.get(ast.dump(node))) is None:
+            return self.generic_visit(node)
+        self.unmatched.discard(shortcut)
+        instead = _unwrapped(placed_at(node, shortcut.instead))
+        assert isinstance(instead, ast.expr)
+        if isinstance(node, ast.Call):
+            return ast.copy_location(ast.BoolOp(ast.Or(), [instead, node]), node)
+        return ast.copy_location(ast.If(ast.UnaryOp(ast.Not(), instead), [node], []), node)
+
+
+def insert_shortcuts(shortcuts: Sequence[Shortcut], method: ast.FunctionDef) -> None:
+    inserter = _Inserter(shortcuts)
+    inserter.generic_visit(method)
+    if inserter.unmatched:
+        raise NotRecognised("this release has changed its code")
+
+
+def _compiled(method: ast.FunctionDef, like: types.FunctionType) -> types.CodeType:
+    """It is compiled inside its class, where `super()` works, and with the `__future__` imports of its file."""
+    module, code = ast.parse(f"class {like.__qualname__.partition('.')[0]}: pass"), like.__code__
+    module.body[0].body = [method]  # type: ignore[attr-defined]
+    flags = code.co_flags & __future__.annotations.compiler_flag
+    outer = compile(ast.fix_missing_locations(module), code.co_filename, "exec", flags, dont_inherit=True)
+    [owner] = [x for x in outer.co_consts if isinstance(x, types.CodeType)]
+    return next(x for x in owner.co_consts if isinstance(x, types.CodeType) and x.co_name == method.name)
+
+
+def _vocabulary(code: types.CodeType) -> object:
+    """Bytecode cannot be compared, since it also depends on the imports of the file around the method."""
+    numbers = [x for x in code.co_consts if isinstance(x, (int, float))]
+    return code.co_name, code.co_names, code.co_varnames, code.co_freevars, numbers
+
+
+def rewrite(function: object, package: str, change: Callable[[ast.FunctionDef], None]) -> None:
+    """Changes a method in place, if its code is that package's own. Raises NotRecognised otherwise."""
+    if not isinstance(function, types.FunctionType):
+        raise NotRecognised("this release does not have it")
+    function = inspect.unwrap(function)
+    if not f"{home(function)}.".startswith(f"{package}."):
+        raise NotRecognised(f"{home(function)} has replaced it")
+    if function in _originals:
+        return
+    try:
+        lines, first = inspect.getsourcelines(function.__code__)
+        [method] = ast.parse("if True:\n" + "".join(lines)).body[0].body  # type: ignore[attr-defined]
+        ast.increment_lineno(method, first - 2)
+        is_current = isinstance(method, ast.FunctionDef) and (
+            _vocabulary(_compiled(method, function)) == _vocabulary(function.__code__)
+        )
+        if not is_current:
+            raise NotRecognised("its source file is not the code that runs")
+        change(method)
+        code = _compiled(method, function)
+    except (OSError, SyntaxError, ValueError):
+        raise NotRecognised("its source cannot be read") from None
+    function.__globals__[ANCHOR] = sys.modules[__package__]
+    _originals[function], function.__code__ = function.__code__, code
+
+
+def restore() -> None:
+    """The global stays, since a callback may deactivate the kernels while rewritten code is running."""
+    while _originals:
+        function, code = _originals.popitem()
+        function.__code__ = code

@@ -1,0 +1,139 @@
+"""The places in Trainer's code that get a shortcut. Each gives exactly what the code that it skips would give."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from liger_autopatch.core import runtime
+from liger_autopatch.core.dispatch.health import Health, health_of
+from liger_autopatch.core.selection import selection
+from liger_autopatch.reporting import harmless
+from . import head, metrics, rewriting, walks  # noqa: F401  (the shortcuts use them)
+from .rewriting import ANCHOR, NotRecognised, Shortcut, insert_shortcuts, rewrite
+
+Trainer: TypeAlias = Any  # This package does not import transformers.
+_MODULE = "transformers.trainer"
+_KERNELS = frozenset({"trainer"})
+
+_NAN_FILTER = """
+if (
+    self.args.logging_nan_inf_filter
+    and not is_torch_xla_available()
+    and (torch.isnan(tr_loss_step) or torch.isinf(tr_loss_step))
+):
+    self._tr_loss += self._tr_loss / (1 + self.state.global_step - self._globalstep_last_logged)
+else:
+    if self._tr_loss.device != tr_loss_step.device:
+        raise ValueError(
+            f"Calculated loss must be on the original device: {self._tr_loss.device} but device in use is \
+{tr_loss_step.device}"
+        )
+    self._tr_loss += tr_loss_step
+"""
+
+
+def _shortcut(code: str, call: str) -> Shortcut:
+    return Shortcut(code, f"{ANCHOR}.shortcuts.is_on(self) and {ANCHOR}.{call}")
+
+
+_PARAMETERS = _shortcut("model.parameters()", "walks.parameters(model)")
+_SHORTCUTS = {  # by the name of Trainer's method
+    "_run_epoch": [
+        _shortcut(_NAN_FILTER, "shortcuts.add_to_logged_loss(self, tr_loss_step)"),
+        _shortcut("model.zero_grad()", "walks.zero_grad(model)"),
+    ],
+    "training_step": [
+        _shortcut("model.train()", "walks.train(model)"),
+        Shortcut(
+            "self.accelerator.backward(loss, **kwargs)",
+            f"{ANCHOR}.metrics.backward(self.accelerator.backward, loss, kwargs)",
+        ),
+    ],
+    "_clip_grad_norm": [_PARAMETERS],
+    "_get_grad_norm": [_PARAMETERS],
+    "floating_point_ops": [
+        _shortcut("self.model.num_parameters(exclude_embeddings=True)", "walks.count_outside_embeddings(self.model)")
+    ],
+}
+
+
+def _health() -> Health:
+    return health_of(_MODULE, "Trainer", "trainer")
+
+
+def _has_kernels(trainer: Trainer) -> bool:
+    return trainer.args.device.type == "cuda" or runtime.INTERPRETED
+
+
+def is_on(trainer: Trainer) -> bool:
+    model = getattr(trainer, "model", None)  # A hyperparameter search, or a script that frees memory, removes it.
+    if model is None or selection.disabled:
+        return False
+    # `apply` may have been given the model before PEFT wrapped it.
+    inner = model.get_base_model() if type(model).__module__.startswith("peft.peft_model") else model
+    return any(selection.is_chosen_for(each, _KERNELS) for each in (model, inner)) and _has_kernels(trainer)
+
+
+def add_to_logged_loss(trainer: Trainer, loss: object) -> bool:
+    """Trainer waits for backward to end in order to test the loss for NaN. This makes the same choice on the GPU."""
+    _health().count_kernel()
+    total = trainer._tr_loss
+    is_usual = type(loss) is Tensor and type(total) is Tensor and (loss.shape, loss.device) == ((), total.device)
+    if not is_usual or not trainer.args.logging_nan_inf_filter or sys.modules[_MODULE].is_torch_xla_available():
+        return False
+    assert isinstance(loss, Tensor)
+    mean = total / (1 + trainer.state.global_step - trainer._globalstep_last_logged)
+    total += torch.where(loss.isfinite(), loss, mean)
+    return True
+
+
+def logs_later(trainer: Trainer) -> bool:
+    """With several processes the metrics are gathered, and all ranks must do that at the same point."""
+    return is_on(trainer) and trainer.accelerator.num_processes == 1
+
+
+def _serves_head(trainer: Trainer) -> bool:
+    """All TRL's models share one head function, so it is served only while this trainer trains."""
+    if not (trainer.is_in_train and is_on(trainer)):
+        return False
+    if getattr(trainer.args, "precompute_ref_log_probs", False):
+        # An untrained model ties with its reference. Other rounding would break the ties, and change the accuracy.
+        head.health().count_stock(harmless("TRL's own head has precomputed the reference's log-probabilities"))
+        return False
+    return True
+
+
+def _try(owner: type, name: str, package: str, change: Callable[[ast.FunctionDef], None]) -> None:
+    try:
+        rewrite(getattr(owner, name, None), package, change)
+    except NotRecognised as reason:
+        _health().count_stock(harmless(f"{owner.__name__}.{name} is left alone: {reason}"))
+
+
+def install(trainer: Trainer) -> None:
+    """Call it before the trainer trains."""
+    if not is_on(trainer):
+        return
+    _health().entry.formula = "a step's walks over the model, and its waits for numbers that are only logged"
+    for name, shortcuts in _SHORTCUTS.items():
+        _try(sys.modules[_MODULE].Trainer, name, _MODULE, functools.partial(insert_shortcuts, shortcuts))
+    for kind in type(trainer).__mro__:
+        names = [name for name in ("_compute_loss", "compute_loss") if name in vars(kind)]
+        if names and kind.__module__.startswith("trl."):
+            _try(kind, names[0], "trl", metrics.defer_logging)
+    if any(kind.__module__.startswith("trl.") for kind in type(trainer).__mro__):
+        reference = weakref.ref(trainer)
+        head.install(lambda: (alive := reference()) is not None and _serves_head(alive))
+
+
+def restore() -> None:
+    rewriting.restore()
+    head.restore()
