@@ -10,6 +10,7 @@ import torch.nn.functional as F
 
 import liger_autopatch as la
 from liger_autopatch.core import runtime
+from liger_autopatch.graphs import policy
 from tests.habits.harness import LOSS, model_of, new_tensors, with_lora
 from tests.support.activation import activate_afresh
 from tests.support.blocks import ran
@@ -94,6 +95,12 @@ STEPS = {
 @pytest.fixture
 def _no_fallback_in_backward():
     """Overrides the fixture that forbids such a fallback, since these tests break kernels on purpose."""
+
+
+@pytest.fixture(autouse=True)
+def _no_captures(monkeypatch):
+    """On a GPU, timing could start a capture in any step, and its buffers are meant to outlive that step."""
+    monkeypatch.setattr(policy, "LEAST_CALLS", sys.maxsize)
 
 
 @pytest.fixture

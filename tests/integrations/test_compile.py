@@ -185,7 +185,9 @@ def test_trainer_compiles_the_body_alone_where_it_may(setting, tmp_path, monkeyp
     with mock.patch.dict(os.environ), counting_builds() as builds:
         trainer = make_trainer(model, tmp_path, torch_compile_backend="eager", bf16=is_fused, tf32=False)
         trainer.train()
-    assert kernel_calls(la.report()) == ({LOSS: 2} if is_fused else {}) and not builds.called
+    calls = kernel_calls(la.report())
+    assert calls.pop("trainer", 0) == (0 if setting == "no loss" else 2)
+    assert calls == ({LOSS: 2} if is_fused else {}) and not builds.called
     assert "torch.compile" in str(la.report())
     assert ("is compiled whole" in capsys.readouterr().err) == (setting == "fullgraph")
     assert model.model._compiled_call_impl is None and trainer.accelerator.state.dynamo_plugin.backend == "EAGER"

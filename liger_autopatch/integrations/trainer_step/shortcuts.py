@@ -10,13 +10,13 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from liger_autopatch.core import runtime
 from liger_autopatch.core.dispatch.health import Health, health_of
 from liger_autopatch.core.selection import selection
 from liger_autopatch.reporting import harmless
-from . import head, metrics, rewriting, walks  # noqa: F401  (the shortcuts use them)
+from . import head, metrics, rewriting, walks
 from .rewriting import ANCHOR, NotRecognised, Shortcut, insert_shortcuts, rewrite
 
 Trainer: TypeAlias = Any  # This package does not import transformers.
@@ -51,7 +51,7 @@ _SHORTCUTS = {  # by the name of Trainer's method
         _shortcut("model.zero_grad()", "walks.zero_grad(model)"),
     ],
     "training_step": [
-        _shortcut("model.train()", "walks.train(model)"),
+        _shortcut("model.train()", "shortcuts.begin_step(model)"),
         Shortcut(
             "self.accelerator.backward(loss, **kwargs)",
             f"{ANCHOR}.metrics.backward(self.accelerator.backward, loss, kwargs)",
@@ -82,9 +82,14 @@ def is_on(trainer: Trainer) -> bool:
     return any(selection.is_chosen_for(each, _KERNELS) for each in (model, inner)) and _has_kernels(trainer)
 
 
+def begin_step(model: nn.Module) -> bool:
+    """The step is counted before the model runs, so that the first summary line includes it."""
+    _health().count_kernel()
+    return walks.train(model)
+
+
 def add_to_logged_loss(trainer: Trainer, loss: object) -> bool:
     """Trainer waits for backward to end in order to test the loss for NaN. This makes the same choice on the GPU."""
-    _health().count_kernel()
     total = trainer._tr_loss
     is_usual = type(loss) is Tensor and type(total) is Tensor and (loss.shape, loss.device) == ((), total.device)
     if not is_usual or not trainer.args.logging_nan_inf_filter or sys.modules[_MODULE].is_torch_xla_available():
