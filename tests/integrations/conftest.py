@@ -1,6 +1,7 @@
 import sys
 
 import pytest
+import torch
 from huggingface_hub import constants
 
 
@@ -19,3 +20,10 @@ def _fresh_accelerate():
     if state := sys.modules.get("accelerate.state"):
         state.AcceleratorState._reset_state(reset_partial_state=True)
         state.GradientState._reset_state()
+
+
+@pytest.fixture(autouse=True)
+def _exact_fp32():
+    """accelerate turns TF32 on for the whole process when it compiles a model on a GPU."""
+    yield
+    torch.backends.cuda.matmul.allow_tf32 = False
