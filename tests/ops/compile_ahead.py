@@ -179,7 +179,7 @@ def launch_everything(dtype, thorough):
     backward(*statistics.run(Logits(logits, rows=torch.tensor([0, 2])), logits, labels[:2])[1:])
     for weight in (leaf(40001, 16), leaf(40001, 16).detach()):
         head = Head(None, (Term(leaf(3, 16), weight),))
-        backward(*log_probs.run(Logits(head), head, labels[:3])[:2])
+        backward(*log_probs.run(Logits(head), head, torch.arange(3))[:2])
     embedded, sink = embedding.run(index, leaf(32, 64), None)
     torch.autograd.backward((embedded, sink), (torch.zeros_like(embedded), torch.zeros(32, 64, dtype=dtype)))
     for rank in (16, 64):
