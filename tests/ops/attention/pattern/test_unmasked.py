@@ -23,7 +23,8 @@ def batch(length, source=None):
     def make(model, seed=0):
         generator = torch.Generator().manual_seed(seed)
         ids, labels = (torch.randint(4, 50, (2, n), generator=generator).to(DEVICE) for n in (source or length, length))
-        return {"input_ids": ids, "labels": labels, "use_cache": False}
+        # Without a mask of ones, transformers 4 builds a dense mask in case the rows are packed.
+        return {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": labels, "use_cache": False}
 
     return make
 
