@@ -195,7 +195,8 @@ class DryRunMode(KeepsPlans):
     def __torch_function__(self, func: Any, types: object, args: Args = (), kwargs: Kwargs | None = None) -> Any:
         name, kwargs, model = getattr(func, "__name__", ""), kwargs or {}, self.model
         if name.strip("_") in _SUMS:
-            self.terms += [x.clone() for x in args if isinstance(x, Tensor) and not x.ndim]
+            # Positions look like scalars under `vmap`, by which transformers 4 builds masks, but have no storage.
+            self.terms += [x.clone() for x in args if isinstance(x, Tensor) and not x.ndim and _torch.has_storage(x)]
         if func is F.dropout:
             return args[0]
         if func is torch.rand:  # A model that may drop a layer now drops them all, which the dry run notices.
