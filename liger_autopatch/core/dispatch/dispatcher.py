@@ -64,7 +64,8 @@ class Dispatcher:
         callee = patched, id(module)
         override = running.after_body.get(patched) if outer is OUTSIDE else outer.overrides.get(callee)
 
-        if (override is None and self._is_idle(module, outer)) or self._is_traced():
+        # Dynamo must see the stock code.
+        if (override is None and self._is_idle(module, outer)) or _torch.dynamo_callback():
             return patched.stock(*args, **kwargs)
 
         result = None if override is None or checking.is_on() else override.result_for(args, kwargs)
@@ -84,10 +85,6 @@ class Dispatcher:
         if claims.training if torch.is_grad_enabled() else claims.decoding if outer.is_decoding else claims.inference:
             return False
         return site.is_torch or selection.for_call(site, module, outer.kernels) is outer.kernels
-
-    def _is_traced(self) -> bool:
-        """Dynamo must see the stock code."""
-        return bool(_torch.dynamo_callback())
 
     def _route(self, outer: Scope, callee: Callee, args: Args, kwargs: Kwargs) -> Route | None:
         is_checking = checking.is_on()

@@ -26,12 +26,7 @@ from .scope import Args, Kwargs
 
 ANCHOR = "__liger_autopatch__"  # The generated code finds this module by a global of this name.
 
-DISPATCHING = (
-    Dispatcher.__call__.__code__,
-    Dispatcher._is_idle.__code__,
-    Dispatcher._is_traced.__code__,
-    Selection.for_call.__code__,
-)
+DISPATCHING = (Dispatcher.__call__.__code__, Dispatcher._is_idle.__code__, Selection.for_call.__code__)
 
 stocks: dict[str, types.FunctionType] = {}
 dispatchers: dict[str, Dispatcher] = {}
