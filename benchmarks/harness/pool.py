@@ -19,6 +19,7 @@ DEFAULTS = {
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # torch.cuda.is_available() then leaves CUDA uninitialised
     "TORCHINDUCTOR_COMPILE_THREADS": "3",  # many jobs compile at once
     "LIGER_LOG": "quiet",
+    "HF_HUB_OFFLINE": "1",  # TRL would otherwise send the Hub a usage report, and bitsandbytes fetch a kernel.
     "LIGER_FUSED_MOE_AUTOTUNE": "0",  # liger-kernel's own switch: its search takes minutes
 }
 
