@@ -12,7 +12,7 @@ from benchmarks.training.workloads import WORKLOADS
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = command.make_parser("benchmarks.first_step", __doc__)
-    choices = [name for name, workload in WORKLOADS.items() if workload.task != "sft"]
+    choices = [name for name, workload in WORKLOADS.items() if not workload.under_trainer]
     parser.add_argument("--workload", choices=choices, default="llama-1b", metavar="NAME", help=", ".join(choices))
     providers.add_option(parser, ["eager", "liger", "ours"])
     command.add_run_options(parser)

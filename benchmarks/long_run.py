@@ -12,7 +12,7 @@ LINE = "{total_s:.1f} s, of which captures {capture_s:.1f}; {graphs} graphs; pea
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = command.make_parser("benchmarks.long_run", __doc__)
-    add, choices = parser.add_argument, [name for name, workload in WORKLOADS.items() if workload.task != "sft"]
+    add, choices = parser.add_argument, [name for name, workload in WORKLOADS.items() if not workload.under_trainer]
     add("--workloads", nargs="+", choices=choices, default=["padded"], metavar="NAME", help=", ".join(choices))
     add("--steps", nargs="+", type=command.count, default=[50, 200], help="where to take totals (default: 50 200)")
     providers.add_option(parser, ["eager", "ours"])

@@ -1,10 +1,11 @@
 """Time and memory of whole steps: forward, backward and fused AdamW on seeded random weights and tokens.
 
 Each cell is its own process: three warm-up steps, then the median of ten. Where lengths vary it is the mean of five
-batches on their second pass, and under TRL the median of steps 31 to 50. Ours is the same script with LIGER_KERNELS
-set. The floor is the GPU time of eager's matmuls, attention and optimizer. Working memory is the peak, less
-what stays allocated between steps. first_step_s includes compiling, done beside other cells; benchmarks.first_step
-measures it undisturbed.
+batches on their second pass. Under a trainer every step has a new batch, and time_ms is the mean of steps 23 to 32, so
+that captures count; median_ms is their median. Ours is the same script with LIGER_KERNELS set. The floor is the GPU
+time of eager's matmuls, attention and optimizer. Idle time is an unprofiled step's time, less the GPU's busy time when
+its batch is repeated under the profiler. Working memory is the peak, less what stays allocated between steps.
+first_step_s includes compiling, done beside other cells; benchmarks.first_step measures it undisturbed.
 """
 
 import argparse
@@ -16,9 +17,10 @@ from benchmarks.harness.jobs import Job, Outcome
 from benchmarks.step_results import loss_disagreements
 from benchmarks.step_table import step_table
 from benchmarks.training import providers
-from benchmarks.training.workloads import WORKLOADS, Workload
+from benchmarks.training.workloads import WORKLOADS, TrainerSteps, Workload
 
 # Every cell has these. One that trains also has gradient_norm, and one that is profiled idle_ms and idle_share.
+# Under a trainer it also has median_ms.
 METRICS = (
     *("time_ms", "host_ms", "first_step_s"),
     *("peak_gib", "run_peak_gib", "resident_gib", "working_gib", "graph_gib"),
@@ -26,7 +28,8 @@ METRICS = (
 )
 TIMED_STEPS = 10
 TIMED_STEPS_WHEN_SMALL = 50
-TIMED_STEPS_OF_TRAINER = 20
+TRAINER_WARM_UP_STEPS = 22
+PROFILED_STEPS_OF_PEER = 2  # A peer launches so many kernels that a trace of every timed batch is slow to read.
 
 
 def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
@@ -43,13 +46,15 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
 
 def make_job(workload: Workload, provider: str, options: argparse.Namespace) -> Job:
     selection = providers.selection_of(provider)
-    if workload.task == "sft":
-        module, steps = "sft", 4 if options.tiny else TIMED_STEPS_OF_TRAINER
-    else:
-        module, steps = "cell", 1 if options.tiny else TIMED_STEPS_WHEN_SMALL if workload.small else TIMED_STEPS
-    arguments = (workload, provider, steps, selection is not None or not options.quick)
-    background = provider == "compile" or workload.task == "sft"
-    return Job(f"benchmarks.training.{module}:measure", arguments, selection, background=background)
+    profile = selection is not None or not options.quick
+    if workload.under_trainer:
+        warm_up, timed = (2, 2) if options.tiny else (TRAINER_WARM_UP_STEPS, TIMED_STEPS)
+        profiled = timed if selection else PROFILED_STEPS_OF_PEER if profile else 0
+        arguments = (workload, provider, TrainerSteps(warm_up, timed, profiled))
+        return Job("benchmarks.training.trainer_cell:measure", arguments, selection)
+    steps = 1 if options.tiny else TIMED_STEPS_WHEN_SMALL if workload.small else TIMED_STEPS
+    arguments = (workload, provider, steps, profile)
+    return Job("benchmarks.training.cell:measure", arguments, selection, background=provider == "compile")
 
 
 def make_jobs(options: argparse.Namespace) -> list[Job]:
@@ -73,7 +78,8 @@ def record(run: command.Run, workload: Workload, provider: str, outcome: Outcome
     run.record(Outcome("ok", note="; ".join(notes)), metrics, provider=provider, **key)
     if provider == "eager" and outcome.value.profile and workload.documents is None:
         run.record(Outcome("ok"), {"time_ms": outcome.value.profile.floor_ms}, provider="floor", **key)
-    line = "{time_ms:6.1f} ms (CPU {host_ms:.1f}), peak {peak_gib:.1f} GiB, first step {first_step_s:.1f} s, "
+    line = "{time_ms:6.1f} ms (" + "median {median_ms:.1f}, " * workload.under_trainer
+    line += "CPU {host_ms:.1f}), peak {peak_gib:.1f} GiB, first step {first_step_s:.1f} s, "
     line += "loss {first_loss:.4f} to {last_loss:.4f}"
     run.say(f"{workload.name:16} {provider:8} {line.format(**metrics)} {'; '.join(notes)}".rstrip())
     if outcome.value.reasons and not workload.small:

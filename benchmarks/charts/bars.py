@@ -17,9 +17,9 @@ KERNEL_UNITS = {"time_ms": ("ms", ".3g"), "peak_gib": ("extra GiB", ".2f"), "hos
 
 
 def draw_steps(rows: Sequence[Row], folder: Path) -> list[Path]:
-    """Training steps. The jobs as people run them come first, and one under a trainer before those."""
+    """Training steps. The jobs as people run them come first, led by those under a trainer."""
     measured = by_workload(row for row in rows if row.mode != "decode")
-    first = sorted(JOBS, key=lambda name: JOBS[name].task != "sft")
+    first = sorted(JOBS, key=lambda name: not JOBS[name].under_trainer)
     workloads = {name: measured[name] for name in (*first, *measured) if name in measured}
     present = {provider for cells in workloads.values() for provider in cells} - {"floor"}
     providers = [provider for provider in style.PROVIDERS if provider in present]

@@ -38,13 +38,14 @@ def make_config(shape: Shape, length: int) -> Any:
     return AutoConfig.for_model(shape.model_type, **fields | shape.settings)
 
 
-def lora_config(rank: int, adapts_experts: bool = False) -> Any:
+def lora_config(workload: Workload, **fields: Any) -> Any:
     from peft import LoraConfig
 
-    if adapts_experts:
+    fields |= {"r": workload.lora_rank, "lora_alpha": 2 * workload.lora_rank, "lora_dropout": workload.lora_dropout}
+    if workload.adapts_experts:
         stacked = ["experts.gate_up_proj", "experts.down_proj"]
-        return LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=[], target_parameters=stacked)
-    return LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear")
+        return LoraConfig(target_modules=[], target_parameters=stacked, **fields)
+    return LoraConfig(target_modules="all-linear", **fields)
 
 
 def build_model(workload: Workload) -> Any:
@@ -60,7 +61,7 @@ def build_model(workload: Workload) -> Any:
         if workload.lora_rank:
             from peft import get_peft_model
 
-            model = get_peft_model(model, lora_config(workload.lora_rank, workload.adapts_experts))
+            model = get_peft_model(model, lora_config(workload))
     return model.train(workload.task != "decode")
 
 

@@ -80,13 +80,13 @@ def summarise(events: list[Event]) -> Profile:
 
 
 @contextlib.contextmanager
-def profiled() -> Iterator[Profile]:
-    """The profile is filled in when the block ends."""
+def profiled(steps: int = 1) -> Iterator[Profile]:
+    """The profile is filled in when the block ends, with the mean of the `steps` steps that it took."""
     import torch
 
     profile = Profile()
     with traced(torch.cuda.is_available()) as events:
         yield profile
     found = summarise(events)
-    profile.milliseconds.update(found.milliseconds)
-    profile.launches.update(found.launches)
+    profile.milliseconds.update({name: total / steps for name, total in found.milliseconds.items()})
+    profile.launches.update({name: round(total / steps) for name, total in found.launches.items()})

@@ -52,7 +52,8 @@ def runnable(options: argparse.Namespace, workload: Workload | None = None) -> l
             "fla": provider == "fla",
             "peft": workload and workload.lora_rank,
             "bitsandbytes": workload and workload.quantised,
-            "trl": workload and workload.task == "sft",
+            "accelerate": workload and workload.under_trainer,
+            "trl": workload and workload.trainer.startswith("trl_"),
         }
         if missing := [name for name, wanted in needed.items() if wanted and not importlib.util.find_spec(name)]:
             say(f"{label}: not run, because {missing[0]} is not installed")

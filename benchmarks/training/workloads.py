@@ -13,6 +13,7 @@ TINY_SETTINGS = {
     "mamba_n_heads": 2,
     "mamba_d_state": 8,
     "mamba_chunk_size": 4,
+    "max_source_positions": 8,
 }
 
 
@@ -55,6 +56,19 @@ class Lengths:
 
 
 @dataclass(frozen=True)
+class TrainerSteps:
+    """How many steps a trainer takes in each phase, in order."""
+
+    warm_up: int
+    timed: int
+    profiled: int = 0  # These repeat the batches of the last timed steps.
+
+    @property
+    def last_timed(self) -> int:
+        return self.warm_up + self.timed
+
+
+@dataclass(frozen=True)
 class Target:
     peer: str
     speed_up: float
@@ -68,16 +82,19 @@ class Workload:
     shape: Shape
     batch: int
     length: int  # tokens per row; a padded batch is only as long as its longest document
-    task: str = "train"  # train, dpo, distill, decode, or sft for TRL's trainer
+    task: str = "train"  # A plain loop can do train, dpo, distill or decode. It is also the results' mode.
+    trainer: str = ""  # This names a function in trainers.py. Without one, the workload is a plain loop.
     dtype: str = "bfloat16"
     autocast: bool = False
     prompt_share: float = 0.0  # the leading part of each document that has no labels
     lora_rank: int = 0
+    lora_dropout: float = 0.0
     adapts_experts: bool = False  # LoRA goes on the experts, and not on the linear layers.
     quantised: bool = False
     checkpointing: bool = False
     keeps_outputs: bool = False  # the script holds more than the loss, so forward has to compute the padding
     documents: Lengths | None = None  # without these, every row is one document of the full length
+    answers: Lengths | None = None  # Where a trainer takes answers apart, the documents are their prompts.
     packed: bool = False  # documents follow each other in a row, instead of each being padded to one
     teacher: Shape | None = None
     small: bool = False  # It is CPU-bound, so stock code may rightly run, and timing needs more steps.
@@ -88,6 +105,10 @@ class Workload:
     def size(self) -> str:
         return f"{self.batch}x{self.length}"
 
+    @property
+    def under_trainer(self) -> bool:
+        return bool(self.trainer)
+
     def tiny(self) -> "Workload":
         return replace(
             self,
@@ -96,6 +117,7 @@ class Workload:
             batch=min(self.batch, 2),
             length=12 if self.documents else 6,
             documents=self.documents and Lengths(median=5, longest=12, shortest=3),
+            answers=self.answers and Lengths(median=3, longest=6, shortest=2),
         )
 
 
@@ -131,6 +153,7 @@ GRANITE_HYBRID = Shape(
         "mamba_n_heads": 48, "mamba_d_state": 128, "mamba_chunk_size": 256,
     },
 )  # fmt: skip
+WHISPER_SMALL = Shape("whisper", 768, 3072, 12, 12, 12, 64, 51865, settings={"max_source_positions": 1500})
 
 NO_SLOWER = Target("eager", 1.0)
 # torch.compile takes minutes, and is a peer only where there is a target against it.
@@ -178,6 +201,12 @@ def _job(name: str, shape: Shape, batch: int, length: int, target: Target, **fie
     return Workload(name, shape, batch, length, **{"prompt_share": 0.4, "peers": UNCOMPILED} | fields, target=target)
 
 
+def _trainer_job(name: str, shape: Shape, batch: int, length: int, target: Target, **fields: Any) -> Workload:
+    """Autocast and checkpointing are TRL's defaults."""
+    defaults = {"autocast": True, "checkpointing": True, "peers": ("eager",)}
+    return Workload(name, shape, batch, length, **defaults | fields, target=target)
+
+
 PADDED = _job(
     "padded", QWEN3_1_7B, 16, 2048, Target("eager", 3.3, peak_gib=17.8),
     documents=Lengths(400, 2048), checkpointing=True,
@@ -214,9 +243,22 @@ JOBS = {
             lora_rank=16, adapts_experts=True, peers=("eager",),
         ),
         _job("distill", QWEN3, 2, 2048, Target("eager", 2.5, 0.45), task="distill", teacher=QWEN3_1_7B),
-        _job(
-            "trl-sft", QWEN3_1_7B, 8, 1024, Target("eager", 4.0, peak_gib=6.1),
-            task="sft", documents=Lengths(400, 1024), lora_rank=16, peers=("eager",),
+        _trainer_job(
+            "trl-sft", QWEN3_1_7B, 8, 1024, Target("eager", 5.0, peak_gib=6.1),
+            trainer="trl_sft", task="sft", documents=Lengths(400, 1024), lora_rank=16,
+        ),
+        _trainer_job(
+            "trl-qlora", QWEN3_1_7B, 8, 1024, Target("eager", 4.0),
+            trainer="trl_sft", task="sft", documents=Lengths(400, 1024),
+            lora_rank=16, lora_dropout=0.05, quantised=True,
+        ),
+        _trainer_job(
+            "trl-dpo", QWEN3_1_7B, 4, 1024, Target("eager", 3.0),
+            trainer="trl_dpo", task="dpo", documents=Lengths(400, 700), answers=Lengths(150, 320), lora_rank=16,
+        ),
+        _trainer_job(
+            "whisper", WHISPER_SMALL, 16, 300, Target("eager", 3.0),
+            trainer="whisper", documents=Lengths(40, 300), dtype="float32",
         ),
     )
 }  # fmt: skip

@@ -117,12 +117,9 @@ def test_packing_records_each_size(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_trainer_and_a_padded_job_agree_with_eager(tmp_path):
-    pytest.importorskip("trl")
-    options = ["--tiny", "--workloads", "trl-sft", "padded", "--providers", "eager", "ours"]
+def test_a_padded_job_agrees_with_eager(tmp_path):
+    options = ["--tiny", "--workloads", "padded", "--providers", "eager", "ours"]
     assert steps.main([*options, "--csv", str(tmp_path / "r.csv")]) == 0
-    workloads = by_workload(results.read(tmp_path / "r.csv"))
-    for name in ("trl-sft", "padded"):
-        eager, ours = workloads[name]["eager"], workloads[name]["ours"]
-        assert set(ours) == {*steps.METRICS, "gradient_norm", "idle_ms", "idle_share"}
-        assert ours["gradient_norm"].value == pytest.approx(eager["gradient_norm"].value, rel=1e-2)
+    cells = by_workload(results.read(tmp_path / "r.csv"))["padded"]
+    assert set(cells["ours"]) == {*steps.METRICS, "gradient_norm", "idle_ms", "idle_share"}
+    assert cells["ours"]["gradient_norm"].value == pytest.approx(cells["eager"]["gradient_norm"].value, rel=1e-2)

@@ -14,7 +14,7 @@ from benchmarks.training.step import Step
 from benchmarks.training.workloads import WORKLOADS
 
 
-@pytest.mark.parametrize("name", [name for name in WORKLOADS if WORKLOADS[name].task != "sft"])
+@pytest.mark.parametrize("name", [name for name in WORKLOADS if not WORKLOADS[name].under_trainer])
 def test_every_workload_trains_or_decodes_repeatably(name):
     workload = WORKLOADS[name].tiny()
     if workload.lora_rank:

@@ -1,0 +1,132 @@
+"""Jobs under the trainers that people use, with their defaults.
+
+To add one, write a function from a workload and a `Budget` to a Trainer, and name it in the workload's `trainer`.
+A function whose name starts with `trl_` is run only where TRL is installed.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer, models, pre_tokenizers
+from torch.nn.utils.rnn import pad_sequence
+from transformers import AutoModelForSpeechSeq2Seq, PreTrainedTokenizerFast, Trainer, TrainingArguments, WhisperConfig
+
+from benchmarks.harness import device
+from benchmarks.training.batches import IGNORED, PAD_TOKEN, Batch, document_lengths, draw_documents
+from benchmarks.training.models import lora_config
+from benchmarks.training.step import seeded_model
+from benchmarks.training.workloads import Lengths, Workload
+
+END_TOKEN = 1
+WORDS = 90  # Texts use only this many token ids, which even a tiny vocabulary has.
+
+
+@dataclass(frozen=True)
+class Budget:
+    """What the benchmark gives a trainer."""
+
+    folder: str
+    steps: int
+    logging_steps: int
+
+
+def arguments(workload: Workload, budget: Budget) -> dict[str, Any]:
+    return {
+        "output_dir": budget.folder,
+        "max_steps": budget.steps,
+        "logging_steps": budget.logging_steps,
+        "per_device_train_batch_size": workload.batch,
+        "gradient_checkpointing": workload.checkpointing,
+        "bf16": workload.autocast,
+        "learning_rate": 1e-5,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+        "use_cpu": not device.on_gpu(),
+    }
+
+
+def draw_rows(workload: Workload, budget: Budget, lengths: Lengths | None, seed: int = 0) -> Sequence[torch.Tensor]:
+    """Enough rows of tokens for a new batch at every step."""
+    assert lengths is not None
+    sizes = list(itertools.islice(document_lengths(lengths, seed), budget.steps * workload.batch))
+    return draw_documents(sizes, workload.shape.vocabulary, torch.Generator().manual_seed(seed))
+
+
+def texts_of(rows: Sequence[torch.Tensor]) -> list[str]:
+    """Each token becomes a word, which `tokenizer` turns into one token again."""
+    return ["".join(f"w{token % WORDS} " for token in row.tolist()) for row in rows]
+
+
+def tokenizer() -> PreTrainedTokenizerFast:
+    vocabulary = {"<pad>": PAD_TOKEN, "<end>": END_TOKEN} | {f"w{word}": 2 + word for word in range(WORDS)}
+    words = Tokenizer(models.WordLevel(vocabulary, unk_token="<end>"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", eos_token="<end>")
+
+
+def lora_model(workload: Workload) -> Any:
+    """The adapters start as PEFT initialises them. The trainer turns checkpointing on."""
+    from peft import get_peft_model, prepare_model_for_kbit_training
+
+    model = seeded_model(replace(workload, lora_rank=0, checkpointing=False))
+    if workload.quantised:
+        model = prepare_model_for_kbit_training(model)
+    return get_peft_model(model, lora_config(workload, task_type="CAUSAL_LM"))
+
+
+def under_trl(name: str, workload: Workload, budget: Budget, columns: dict[str, list[Any]]) -> Trainer:
+    """`name` is the start of the names of TRL's classes, such as SFT."""
+    import datasets
+    import trl
+
+    datasets.disable_progress_bars()
+    return getattr(trl, f"{name}Trainer")(
+        lora_model(workload),
+        args=getattr(trl, f"{name}Config")(**arguments(workload, budget)),
+        train_dataset=datasets.Dataset.from_dict(columns),
+        processing_class=tokenizer(),
+    )
+
+
+def under_plain_trainer(
+    model: Any, workload: Workload, budget: Budget, rows: Sequence[Any], collate: Callable[[list[Any]], Batch]
+) -> Trainer:
+    return Trainer(model, TrainingArguments(**arguments(workload, budget), remove_unused_columns=False), collate, rows)
+
+
+def trl_sft(workload: Workload, budget: Budget) -> Trainer:
+    rows = draw_rows(workload, budget, workload.documents)
+    return under_trl("SFT", workload, budget, {"input_ids": [row.tolist() for row in rows]})
+
+
+def trl_dpo(workload: Workload, budget: Budget) -> Trainer:
+    lengths = {"prompt": workload.documents, "chosen": workload.answers, "rejected": workload.answers}
+    columns = {name: texts_of(draw_rows(workload, budget, lengths[name], seed)) for seed, name in enumerate(lengths)}
+    return under_trl("DPO", workload, budget, columns)
+
+
+def whisper(workload: Workload, budget: Budget) -> Trainer:
+    """Whisper pads all audio to 30 seconds, so only the transcripts differ between batches."""
+    shape = workload.shape
+    stack = {"layers": shape.layers, "attention_heads": shape.heads, "ffn_dim": shape.mlp}
+    config = WhisperConfig(
+        d_model=shape.hidden,
+        vocab_size=shape.vocabulary,
+        pad_token_id=PAD_TOKEN,
+        **dict.fromkeys(("bos_token_id", "eos_token_id", "decoder_start_token_id"), END_TOKEN),
+        **{f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in stack.items()},
+        **shape.settings,
+    )
+    torch.manual_seed(0)
+    audio = torch.randn(workload.batch, config.num_mel_bins, 2 * config.max_source_positions)
+    with torch.device(device.name()):
+        model = AutoModelForSpeechSeq2Seq.from_config(config, dtype=getattr(torch, workload.dtype))
+
+    def collate(transcripts: list[torch.Tensor]) -> Batch:
+        return {"input_features": audio, "labels": pad_sequence(transcripts, True, IGNORED)}
+
+    return under_plain_trainer(model, workload, budget, draw_rows(workload, budget, workload.documents), collate)

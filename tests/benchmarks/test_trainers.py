@@ -1,0 +1,104 @@
+"""The jobs under trainers: their models, their batches and how they are timed."""
+
+import itertools
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from benchmarks import results, steps
+from benchmarks.harness import device
+from benchmarks.step_results import LOSSES, by_workload
+from benchmarks.training import trainer_cell, trainers
+from benchmarks.training.workloads import JOBS, Lengths, TrainerSteps
+from tests.integrations.conftest import _fresh_accelerate, _offline  # noqa: F401
+
+pytest.importorskip("accelerate")
+NAMES = [name for name, workload in JOBS.items() if workload.under_trainer]
+
+
+def tiny(name):
+    if JOBS[name].trainer.startswith("trl_"):
+        pytest.importorskip("trl", minversion="1.20")
+    if JOBS[name].quantised:
+        pytest.importorskip("bitsandbytes")
+    return JOBS[name].tiny()
+
+
+def made(workload, folder):
+    return getattr(trainers, workload.trainer)(workload, trainers.Budget(str(folder), steps=2, logging_steps=1))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_every_step_has_a_new_batch_until_the_profiled_ones_repeat_the_timed_ones(name, monkeypatch):
+    batches, training_step = [], trainers.Trainer.training_step
+
+    def noted(self, model, inputs, *more):
+        batches.append(str(inputs.get("input_ids", inputs.get("labels")).tolist()))
+        return training_step(self, model, inputs, *more)
+
+    monkeypatch.setattr(trainers.Trainer, "training_step", noted)
+    cell = trainer_cell.measure(tiny(name), "eager", TrainerSteps(warm_up=1, timed=3, profiled=2))
+    assert len(set(batches[:4])) == 4 and batches[4:] == batches[2:4]
+    assert set(cell.metrics) == {*steps.METRICS, "median_ms", "gradient_norm", "idle_ms", "idle_share"}
+    assert cell.metrics["gradient_norm"] > 0
+
+
+def test_the_time_is_the_mean_and_idle_time_comes_from_unprofiled_steps(monkeypatch):
+    seconds = [900, 10, 20, 60, 500, 500]
+    # The clock is read at a step's start, when it is enqueued and at its end.
+    clock = itertools.chain.from_iterable((0, 1, each) for each in [*seconds, 0])
+    monkeypatch.setattr(trainer_cell, "time", SimpleNamespace(perf_counter=lambda: next(clock)))
+    cell = trainer_cell.measure(tiny("whisper"), "eager", TrainerSteps(warm_up=1, timed=3, profiled=2))
+    assert (cell.metrics["time_ms"], cell.metrics["median_ms"]) == (30_000, 20_000)
+    assert cell.metrics["idle_ms"] == pytest.approx(40_000 - cell.profile.busy_ms)
+
+
+def test_a_cell_without_a_profile_stops_after_the_timed_steps_with_the_same_losses(monkeypatch):
+    profiled = trainer_cell.measure(tiny("whisper"), "eager", TrainerSteps(2, 2, profiled=2)).metrics
+    step_ends = []
+    monkeypatch.setattr(device, "synchronize", lambda: step_ends.append(None))
+    quick = trainer_cell.measure(tiny("whisper"), "eager", TrainerSteps(2, 2)).metrics
+    assert len(step_ends) == 4 and "idle_ms" not in quick
+    assert [quick[name] for name in LOSSES] == [profiled[name] for name in LOSSES]
+
+
+def test_steps_23_to_32_are_timed():
+    options = steps.parse(["--workloads", "whisper", "--quick"])
+    assert [job.arguments[2] for job in steps.make_jobs(options)] == [TrainerSteps(22, 10, 0), TrainerSteps(22, 10, 10)]
+
+
+def test_qlora_follows_the_usual_recipe(tmp_path):
+    model = made(tiny("trl-qlora"), tmp_path).model
+    layer = model.get_decoder().layers[0]
+    assert type(layer.mlp.up_proj.base_layer).__name__ == "Linear4bit"
+    assert layer.mlp.up_proj.lora_dropout["default"].p == 0.05
+    assert layer.input_layernorm.weight.dtype == torch.float32 and model.is_gradient_checkpointing
+
+
+def test_dpo_texts_have_the_lengths_that_were_drawn(tmp_path):
+    workload = replace(tiny("trl-dpo"), documents=Lengths(9, 9, 9), answers=Lengths(4, 4, 4))
+    row = made(workload, tmp_path).train_dataset[0]
+    # TRL ends each answer with the end token.
+    assert [len(row[f"{name}_ids"]) for name in ("prompt", "chosen", "rejected")] == [9, 5, 5]
+    assert row["chosen_ids"] != row["rejected_ids"]
+
+
+def test_whisper_is_built_at_its_full_size_in_fp32(tmp_path, monkeypatch):
+    monkeypatch.setattr(device, "name", lambda: "meta")
+    monkeypatch.setattr(trainers, "under_plain_trainer", lambda model, *_: model)
+    model = made(JOBS["whisper"], tmp_path)
+    assert (round(model.num_parameters() / 1e6), model.dtype) == (242, torch.float32)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", NAMES)
+def test_ours_agrees_with_eager(name, tmp_path, monkeypatch):
+    tiny(name)
+    # Where padding is skipped, dropout draws other masks.
+    monkeypatch.setitem(steps.WORKLOADS, name, replace(JOBS[name], lora_dropout=0.0))
+    assert steps.main(["--tiny", "--workloads", name, "--csv", str(tmp_path / "r.csv")]) == 0
+    cells = by_workload(results.read(tmp_path / "r.csv"))[name]
+    assert set(cells["ours"]) == {*steps.METRICS, "median_ms", "gradient_norm", "idle_ms", "idle_share"}
+    assert cells["ours"]["gradient_norm"].value == pytest.approx(cells["eager"]["gradient_norm"].value, rel=1e-2)
