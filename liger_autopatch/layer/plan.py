@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -91,6 +91,12 @@ class LayerPlans:
     def holds(self, plan: LayerPlan, args: Sequence[object], kwargs: Mapping[str, object]) -> bool:
         """Whether this call has that plan. Nothing is recorded."""
         return any(found is plan and check(args, kwargs) for check, found in self._entries)
+
+    def holds_for_each(
+        self, plan: LayerPlan, layers: Iterable[nn.Module], args: Sequence[object], kwargs: Mapping[str, object]
+    ) -> bool:
+        """Whether each layer has that plan in place of `args[0]`. It must have just been found for this call."""
+        return all(self.holds(plan, (layer, *args[1:]), kwargs) for layer in layers)
 
     def _record(self, args: Sequence[object], kwargs: Mapping[str, object], is_cuda: bool) -> _Entry | NoPlan:
         if is_cuda and torch.cuda.is_current_stream_capturing():
