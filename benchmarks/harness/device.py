@@ -43,10 +43,11 @@ def allocated_gib() -> float:
 
 
 def _graph_memory() -> tuple[int, int]:
-    """Replay's buffers, which torch counts as allocated, and its scratch, which torch does not."""
+    """Replay's buffers and activations, which torch counts as allocated, and its scratch, which torch does not."""
     module = sys.modules.get("liger_autopatch.graphs.pool")  # the other providers never import the package
     pools = list(module.pools.values()) if module else []
-    return sum(pool.buffer_bytes for pool in pools), sum(pool.scratch.bytes for pool in pools)
+    counted = sum(x.buffer_bytes + x.scratch.held_bytes for x in pools)
+    return counted, sum(x.scratch.bytes - x.scratch.held_bytes for x in pools)
 
 
 def peak_gib() -> float:

@@ -1,4 +1,4 @@
-"""Finds the scratch memory that holds a graph's saved activations, to copy it out before it is overwritten."""
+"""Finds the memory that a graph's saved activations lie in, to hold it until backward or else to copy it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Splits a layer's call into the tensors that a graph reads, and a key for all that is fixed at capture."""
+"""Splits a run's call into the tensors that a graph reads, and a key for all that is fixed at capture."""
 
 from __future__ import annotations
 
@@ -23,7 +23,6 @@ from liger_autopatch.core.trees import map_tensors, tensors_in
 from liger_autopatch.integrations.attention import is_sdpa, sdpa_backends
 from liger_autopatch.layer.spec import LayerSpec, is_active_dropout
 from liger_autopatch.layer.tokens import TAKE_SHAPES
-from . import policy
 from .policy import Kind
 
 _matmul = torch.backends.cuda.matmul
@@ -74,28 +73,28 @@ def _backend_settings() -> Hashable:
 
 
 class LayerCall:
-    """Calls with equal `work` launch the same kernels. If their `placement` is equal too, they can share graphs.
+    """The call of a run of `layers`, with the arguments of the first. Each later one gets the result before it.
 
-    `length` is the batch's own number of tokens in a row, and `size` is the graph's, which includes bucket padding.
+    Calls with equal `work` launch the same kernels for each layer, apart from their weights, and from their `length` if
+    they can have bucket padding. If their `key` is equal too, they can share graphs.
     """
 
     def __init__(
-        self, spec: GraphSpec, kind: Kind, args: Args, kwargs: Kwargs, may_pad: bool = True, size: int = 0
+        self, spec: GraphSpec, kind: Kind, layers: Sequence[nn.Module], args: Args, kwargs: Kwargs, may_pad: bool
     ) -> None:
         # Later layers fill a cache or a dict with tensors whose autograd graph holds this call. Copies avoid a cycle.
         args, kwargs = spec.with_blank_cache(args, kwargs)
         if not _MUTABLE.isdisjoint(map(type, (*args, *kwargs.values()))):
             args, kwargs = tuple(map(_copy_if_mutable, args)), {name: _copy_if_mutable(x) for name, x in kwargs.items()}
-        self.spec, self.kind, self.args, self.kwargs = spec, kind, args, kwargs
-        self.layer: nn.Module = args[0]
+        self.spec, self.kind, self.layers, self.args, self.kwargs = spec, kind, layers, args, kwargs
         hidden, given = args[1], tensors_in((*args[1:], *kwargs.values()))
         if not hidden.is_contiguous():
             raise Declined("its hidden states are not contiguous, and its result might not be")
         self.recipes = [recipe_of(x) for x in given]
         self.is_padded = may_pad and spec.why_exact is None and self._masks_hide_padding()
         self.length = hidden.shape[1]
-        self.size = (size or policy.bucket(self.length)) if self.is_padded else self.length
-        self.weights = spec.weights(self.layer)
+        self.weights = [weight for layer in layers for weight in spec.weights(layer)]
+        self.trained = tuple([weight.requires_grad for weight in self.weights])
         self.placement = self.find_placement()
 
         self.inputs: list[GraphInput] = []
@@ -103,7 +102,7 @@ class LayerCall:
         for x, recipe, is_read, dims in zip(given, self.recipes, spec.is_read, spec.input_dims, strict=True):
             if not is_read:
                 continue
-            facts += (self._shape(x, dims), x.requires_grad)
+            facts += (self._shape(x, dims, 1), x.requires_grad)
             if recipe is not None:
                 ranges, dim = recipe.structure.ranges, 1 if self.is_padded else None
                 self.inputs += (GraphInput(ranges.first, dim, True), GraphInput(ranges.end, dim, True))
@@ -112,17 +111,12 @@ class LayerCall:
                 raise Declined("its mask may have been edited, or one of its arguments is on another device")
             else:
                 self.inputs.append(GraphInput(x, dims[0] if dims and self.is_padded else None))
-        trained = [weight.requires_grad for weight in self.weights]
-        self.work = (spec, kind, self.is_padded, running.scope.kernels, _backend_settings(), *trained, *facts)
-
-    @property
-    def elements(self) -> int:
-        """The number of values in the hidden states, with their bucket padding."""
-        return self.args[1].numel() // self.length * self.size
+        self.work = (spec, kind, self.is_padded, running.scope.kernels, _backend_settings(), *facts)
+        self.key = self.work, self.trained, self.placement
 
     def find_placement(self) -> Placement:
         packed: tuple[int, ...] = ()
-        if modules := self.spec.quantised(self.layer):
+        if modules := [module for layer in self.layers for module in self.spec.quantised(layer)]:
             with _torch.disable_torch_function():
                 packed = tuple([x.data_ptr() for module in modules for x in quantised.tensors_of(module)])
         return Placement(tuple(map(Tensor.data_ptr, self.weights)), tuple(map(Tensor.stride, self.weights)), packed)
@@ -132,17 +126,17 @@ class LayerCall:
         masks = [recipe for recipe, is_mask in zip(self.recipes, self.spec.is_mask, strict=True) if is_mask]
         return all(recipe is not None and not recipe.structure.has_empty_rows for recipe in masks)
 
-    def _shape(self, x: Tensor, dims: list[int]) -> tuple[int, ...]:
-        if self.size == self.length:
+    def _shape(self, x: Tensor, dims: list[int], size: int) -> tuple[int, ...]:
+        if not self.is_padded:
             return x.shape
         shape = [*x.shape]
         for dim in dims:
-            shape[dim] = shape[dim] // self.length * self.size
+            shape[dim] = shape[dim] // self.length * size
         return tuple(shape)
 
     def with_hidden(self, hidden: Tensor) -> LayerCall:
         other = object.__new__(LayerCall)
-        vars(other).update(vars(self), args=(self.layer, hidden, *self.args[2:]))
+        vars(other).update(vars(self), args=(self.args[0], hidden, *self.args[2:]))
         other.inputs = [GraphInput(hidden, self.inputs[0].token_dim), *self.inputs[1:]]
         return other
 
@@ -150,21 +144,21 @@ class LayerCall:
         """The inputs and then the weights. A gradient is identified by its index in this list."""
         return [*(x.value for x in self.inputs), *self.weights]
 
-    def with_inputs(self, inputs: Sequence[Tensor], is_static: bool) -> tuple[Args, Kwargs]:
-        """The call's arguments with other tensors. Static tensors are a graph's own, and have the graph's size."""
+    def with_inputs(self, inputs: Sequence[Tensor], size: int | None) -> tuple[Args, Kwargs]:
+        """The call's arguments with other tensors. With a `size`, they are a graph's own, and have that length."""
         supply = iter(inputs)
         described = zip(self.recipes, self.spec.is_read, self.spec.input_dims, strict=True)
 
         def replace(x: Tensor) -> Tensor:
             recipe, is_read, dims = next(described)
             if not is_read:  # Only the guards look at it.
-                return torch.empty(self._shape(x, dims), dtype=x.dtype, device=x.device) if is_static else x
+                return x if size is None else torch.empty(self._shape(x, dims, size), dtype=x.dtype, device=x.device)
             if recipe is None:
                 return next(supply)
             first, end, old = next(supply), next(supply), recipe.structure
-            if not is_static:
+            if size is None:
                 return x
-            ranges = KeyRanges(first, end, self._shape(x, dims)[3])
+            ranges = KeyRanges(first, end, self._shape(x, dims, size)[3])
             mask = MaskRecipe(Structure(ranges, old.has_empty_rows, False, is_unpadded=old.is_unpadded), recipe.fill)
             return defer(mask, x.dtype)
 

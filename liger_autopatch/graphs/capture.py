@@ -1,19 +1,20 @@
-"""One layer's forward and backward graphs for one size, and the copies into and out of them.
+"""A run's forward and backward graphs for one size, and the copies into and out of them.
 
-`Capture.inputs` and `grad_outputs` are static buffers, which graphs share. `outputs`, `gradients` and `saved` alias the
-shared scratch memory, so any other graph's replay overwrites them. The weights are read in place. The tensors that
-`forward` and `backward` return are copies, and alias nothing.
+`Capture.inputs` and `grad_outputs` are static buffers, which graphs share. `outputs`, `gradients` and `copied` alias
+shared memory, which any other graph's replay overwrites. `held` is the capture's own. The weights are read in place.
+The tensors that `forward` and `backward` return are copies, and alias nothing.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
-from torch.utils.checkpoint import checkpoint
+from torch import Tensor, nn
 
 from liger_autopatch.core import _torch
 from liger_autopatch.core.autograd.records import Gradient, gradients_of
@@ -23,18 +24,19 @@ from .activations import SavedActivations
 from .call import LayerCall
 from .counts import CallCounts, uncounted
 from .dropout import BufferedDropout, RandomInput
-from .policy import Kind
-from .pool import Buffer, Pool
-from .rerun import RerunContext, RerunResult, layer_with, leaf_like
+from .policy import NO_ROOM, Kind
+from .pool import Buffer, Pool, SavedMemory, copies_of
+from .rerun import RerunContext, RerunResult, checkpointed, layers_with, leaf_like
 
-# This many times the saved activations' bytes are reserved as one block. In dense and padded jobs, any factor from 1.5
-# to 2.5 made the scratch memory up to a quarter smaller.
-SCRATCH_TO_SAVED = 2
 _PLACEHOLDER = torch.empty(0, device="meta")  # It stands for a tensor in the layer's result.
 
 
 class NeedsExactSize(Declined):
     """The layer can be replayed, but not with bucket padding."""
+
+
+class TooLarge(Declined):
+    """The graphs would need more scratch memory than they may have."""
 
 
 class _GraphOutput(NamedTuple):
@@ -54,39 +56,40 @@ def gradients_here(outputs: Sequence[Tensor], leaves: Sequence[Tensor], grads: S
         return gradients_of(outputs, leaves, grads)
 
 
-def _copies(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Copies all the tensors with one kernel launch."""
-    return list(_torch.multiply_each(tensors, 1)) if tensors else []
-
-
 class Capture:
     """It holds the weights' addresses and not the weights, so it may be replayed only for a call with its placement."""
 
-    def __init__(self, pool: Pool, context: RerunContext, call: LayerCall, needs_warmup: bool) -> None:
-        self.pool, self.context, self.kind, self.padding = pool, context, call.kind, pool.padding(call.size)
-        self.size = call.size
+    def __init__(
+        self, pool: Pool, context: RerunContext, call: LayerCall, size: int, holds: bool, room: int | None
+    ) -> None:
+        """With `room`, it warms up first, and declines if it needs more bytes of scratch memory than that."""
+        self.pool, self.context, self.size, self.padding = pool, context, size, pool.padding(size)
+        self.kind, self.holds, self.order = call.kind, holds, next(pool.orders)
         self.inputs = [
-            self._buffer(("range" if x.is_range else "input", at), x.value, x.token_dim, call)
+            self._buffer(("range" if x.is_range else "input", at), x.value, x.token_dim)
             for at, x in enumerate(call.inputs)
         ]
-        self.outputs: list[_GraphOutput] = []
+        self.outputs: list[_GraphOutput] = []  # each layer's results and then its keys and values, layer by layer
         self.constant_outputs: list[int] = []  # the indices of the outputs that need no gradient
-        self.grad_outputs: dict[int, Buffer] = {}  # The key is the result's index.
+        self.grad_outputs: dict[int, Buffer] = {}  # The key is an index in `outputs`, of the last layer's.
         self.gradients: dict[int, _GraphOutput] = {}  # The key is an index in `LayerCall.differentiable()`.
-        self.result: object = None  # the layer's result, with placeholders
+        self.result: object = None  # a layer's result, with placeholders
         self.random_inputs: list[RandomInput] = []
-        self.saved: list[Tensor] = []
+        self.held: list[Tensor] = []  # Backward reads these and `copied`.
+        self.copied: list[Tensor] = []
         self.read_weights: list[int] = []  # `SavedActivations` explains this and `live_weights`.
         self.live_weights: list[int] = []
-        self._saved_bytes = 0  # The warm-up measures this.
+        self._scratch_bytes = 0  # The warm-up measures this.
         self.counts = CallCounts()
         self.graphs: list[torch.cuda.CUDAGraph] = []
-        if needs_warmup:
+        if room is not None:
             self._warm_up(call)
+            if self._scratch_bytes > room:
+                raise TooLarge(NO_ROOM)
         passes = self._passes(call)
         try:
             pool.may_allocate = False
-            self.graphs.append(pool.scratch.capture(lambda: next(passes)))
+            self.graphs.append(pool.scratch.capture(lambda: next(passes), holds))
             if self.grad_outputs:
                 self.graphs.append(pool.scratch.capture(lambda: next(passes)))
         finally:
@@ -102,13 +105,13 @@ class Capture:
         if not torch.equal(random_state, self.pool.device.generator.get_state()):
             raise Declined("it draws random numbers that would differ from eager's")
 
-    def _buffer(self, role: object, like: Tensor, dim: int | None, call: LayerCall) -> Buffer:
-        shape = [call.size if at == dim else size for at, size in enumerate(like.shape)]
+    def _buffer(self, role: object, like: Tensor, dim: int | None) -> Buffer:
+        shape = [self.size if at == dim else size for at, size in enumerate(like.shape)]
         return self.pool.buffer(role, shape, like.dtype, dim)
 
     def _passes(self, call: LayerCall) -> Iterator[None]:
-        """Runs the layer on the buffers. It yields after forward, and after backward if there is one."""
-        self.pool.scratch.reserve(SCRATCH_TO_SAVED * self._saved_bytes)
+        """Runs the layers on the buffers. It yields after forward, and after backward if there is one."""
+        self.pool.scratch.reserve(0 if self.holds else self._scratch_bytes)
         leaves = [
             buffer.tensor if x.is_range else self.padding.padded(buffer).requires_grad_(x.value.requires_grad)
             for buffer, x in zip(self.inputs, call.inputs, strict=True)
@@ -121,50 +124,58 @@ class Capture:
                 self._backward(call, leaves, ends)
             yield
 
-    def _forward(self, call: LayerCall, leaves: list[Tensor]) -> list[Tensor]:
-        spec, borrow, layer = call.spec, self.pool.scratch.borrow, layer_with(call, call.layer, leaves)
-        activations = None
-        if self.kind is Kind.SAVES_ACTIVATIONS or (self.kind is Kind.CHECKPOINTED and self.pool.may_allocate):
-            ranges = [leaf for leaf, x in zip(leaves, call.inputs, strict=False) if x.is_range]
-            activations = SavedActivations(self.pool.device.device, leaves[len(self.inputs) :], [leaves[0], *ranges])
-
-        def run() -> RerunResult | None:
-            dropout = BufferedDropout(self.pool, 1 if call.is_padded else None)
-            self.random_inputs = self.random_inputs or dropout.made
-            # A torch function mode doubles the time that a capture takes.
-            with dropout if spec.may_drop else contextlib.nullcontext():
-                return self.context.run(call, layer, leaves, self.kind is not Kind.NO_GRADIENTS, is_static=True)
-
-        with uncounted() as self.counts, activations or contextlib.nullcontext():
-            if activations is None and self.kind is Kind.CHECKPOINTED:
-                # The backward graph then holds the recomputation, which leaves out the layer's last matmul.
-                with torch.enable_grad():
-                    ran = checkpoint(run, use_reentrant=False, preserve_rng_state=False)
-            else:
-                ran = run()
+    def _run_layer(self, call: LayerCall, layer: nn.Module, inputs: Sequence[Tensor]) -> RerunResult:
+        dropout = BufferedDropout(self.pool, 1 if call.is_padded else None)
+        self.random_inputs = self.random_inputs or dropout.made
+        # A torch function mode doubles the time that a capture takes.
+        with dropout if call.spec.may_drop else contextlib.nullcontext():
+            ran = self.context.run(call, layer, inputs, self.size)
         if ran is None:
-            refusal = NeedsExactSize if call.size != call.length else Declined
+            refusal = NeedsExactSize if self.size != call.length else Declined
             raise refusal("its code takes another path on a graph's buffers")
-        if call.is_padded and spec.has_eager_attention and not self.counts.ran_only_on("attention"):
-            raise NeedsExactSize("its eager attention runs stock code")
         if not all(leaf is None or isinstance(leaf, Tensor) for leaf in leaves_of(ran.result)):
             raise Declined("it returns something besides tensors, which might change with the batch")
-        results = tensors_in(ran.result)
-        _require_own_memory(results, leaves, spec.results)
+        return ran
+
+    def _forward(self, call: LayerCall, leaves: list[Tensor]) -> list[Tensor]:
+        spec, scratch, is_warm_up = call.spec, self.pool.scratch, self.pool.may_allocate
+        (hidden, *others), weights = leaves[: len(self.inputs)], leaves[len(self.inputs) :]
+        ranges = [leaf for leaf, x in zip(leaves, call.inputs, strict=False) if x.is_range]
+        activations = SavedActivations(self.pool.device.device, weights, [hidden, *ranges])
+        outputs, between = list[Tensor](), list[Tensor]()
+        with uncounted() as self.counts:
+            for layer in layers_with(call, call.layers, leaves):
+                run = functools.partial(self._run_layer, call, layer, (hidden, *others))
+                between += [hidden] * bool(outputs)
+                # The warm-up measures the activations of one checkpointed layer.
+                if self.kind is Kind.CHECKPOINTED and (outputs or not is_warm_up):
+                    ran = checkpointed(run)
+                else:
+                    with activations:
+                        ran = run()
+                results = tensors_in(ran.result)
+                _require_own_memory(results, [hidden, *leaves], spec.results)
+                hidden, start = results[0], len(outputs)
+                outputs += (*results, *ran.stored)
+        saved = activations.finish()
+        if call.is_padded and spec.has_eager_attention and not self.counts.ran_only_on("attention"):
+            raise NeedsExactSize("its eager attention runs stock code")
         self.result = map_tensors(ran.result, lambda _: _PLACEHOLDER)
-        outputs = [*results, *ran.stored]
-        dims = spec.output_dims if call.is_padded else [None] * len(outputs)
-        self.outputs = [_GraphOutput(borrow(y), dim) for y, dim in zip(outputs, dims, strict=True)]
+        dims = spec.output_dims * len(call.layers) if call.is_padded else [None] * len(outputs)
+        self.outputs = [_GraphOutput(scratch.borrow(y), dim) for y, dim in zip(outputs, dims, strict=True)]
         self.constant_outputs = [at for at, y in enumerate(outputs) if not y.requires_grad]
         ends = {at: y for at, y in enumerate(results) if y.requires_grad}
-        self.grad_outputs = {at: self._buffer(("output gradient", at), y, dims[at], call) for at, y in ends.items()}
-        if activations is not None:
-            saved = activations.finish()
-            self._saved_bytes = sum(x.nbytes for x in saved)
-            if self.kind is Kind.SAVES_ACTIVATIONS:
-                self.saved = [borrow(memory) for memory in saved]
-                self.read_weights = sorted(activations.read_weights)
-                self.live_weights = sorted(activations.live_weights)
+        self.grad_outputs = {start + at: self._buffer(("output gradient", at), y, dims[at]) for at, y in ends.items()}
+        if is_warm_up:
+            # Besides what is saved, a layer needs about as much again. One block for all wastes up to a quarter less.
+            count = len(call.layers) if self.kind is Kind.SAVES_ACTIVATIONS else 1
+            self._scratch_bytes = sum(x.nbytes for x in saved) // count * (1 if self.holds else count + 1)
+        elif self.kind is Kind.CHECKPOINTED:
+            self.copied = [scratch.borrow(x) for x in between]
+        else:
+            self.held = [scratch.hold(x) for x in saved if self.holds and not self.pool.is_buffer(x)]
+            self.copied = [scratch.borrow(x) for x in saved if not self.holds or self.pool.is_buffer(x)]
+            self.read_weights, self.live_weights = sorted(activations.read_weights), sorted(activations.live_weights)
         return list(ends.values())
 
     def _backward(self, call: LayerCall, leaves: list[Tensor], ends: list[Tensor]) -> None:
@@ -196,23 +207,30 @@ class Capture:
             masks = [padding.real(x.buffer) for x in self.random_inputs]
             _torch.copy_each(masks, [x.make(mask.shape) for x, mask in zip(self.random_inputs, masks, strict=True)])
 
-    def forward(self, call: LayerCall) -> tuple[list[Tensor], list[Tensor]]:
-        """Copies of the outputs and of the saved activations. Call it without gradients."""
+    def forward(self, call: LayerCall) -> tuple[list[Tensor], SavedMemory]:
+        """Copies of the outputs, and the saved activations. Call it without gradients."""
         with self.pool.lock:
+            self.pool.vacate(self.order)
             self._load(call, True)
             self.graphs[0].replay()
-            return [output.copy_out(call.length) for output in self.outputs], _copies(self.saved)
+            saved = SavedMemory(self.copied, self.held)
+            if self.held:
+                self.pool.pending.append((self.order, weakref.ref(saved)))
+            return [output.copy_out(call.length) for output in self.outputs], saved
 
-    def backward(self, call: LayerCall, saved: Sequence[Tensor], grads: Sequence[Tensor]) -> list[Tensor]:
+    def backward(self, call: LayerCall, saved: SavedMemory, grads: Sequence[Tensor]) -> list[Tensor]:
         """Copies of `gradients`. Under checkpointing, the generator must be in the state that it had for forward."""
         recomputes, count = self.kind is Kind.CHECKPOINTED, len(self.inputs)
         with self.pool.lock:
+            if not _torch.is_graph_kept():  # This is their last use, and the graph may overwrite them.
+                saved.held = []
+            self.pool.vacate(self.order)
             self._load(call, recomputes, grads)
-            if saved:
-                _torch.copy_each(self.saved, saved)
+            if saved.copies:
+                _torch.copy_each(saved.memory, saved.copies)
             self.graphs[1].replay()
             found = [grad.copy_out(call.length) for at, grad in self.gradients.items() if at < count]
-            return found + _copies([grad.tensor for at, grad in self.gradients.items() if at >= count])
+            return found + copies_of([grad.tensor for at, grad in self.gradients.items() if at >= count])
 
     def as_result(self, outputs: Sequence[Tensor]) -> object:
         supply = iter(outputs)

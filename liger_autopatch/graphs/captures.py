@@ -1,19 +1,17 @@
-"""The captures of all the layers that have one `forward`, and the decision to make another."""
+"""The captures of all the layers that have one `forward`: making them as the policy says, and freeing them."""
 
 from __future__ import annotations
 
 import collections
-import contextlib
 import time
 import weakref
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 
 import torch
 from torch import Tensor, nn
 
 from liger_autopatch import reporting
 from liger_autopatch.core.dispatch.patched import PatchedFunction
-from liger_autopatch.core.dispatch.scope import Args, Kwargs
 from liger_autopatch.core.dispatch.verify import WrongResult
 from liger_autopatch.core.runtime import Declined, KernelError
 from liger_autopatch.core.selection import selection
@@ -22,104 +20,99 @@ from liger_autopatch.layer.eager import CallModes, drawing_from
 from liger_autopatch.layer.plan import LayerPlan, LayerPlans
 from . import cuda, policy
 from .call import GraphSpec, LayerCall
-from .capture import Capture, NeedsExactSize
+from .capture import Capture, NeedsExactSize, TooLarge
 from .check import NotNow, check
-from .policy import Kind
+from .policy import Choice, Demand, History, Kind, Request
 from .pool import Pool, pools
 from .rerun import RerunContext, without_weights
+from .runs import Run, Runs
 
 OTHER_STREAM = "it is called on another stream than the graphs' buffers belong to"
 _ALIGNMENT = 16  # Triton compiles another kernel for a pointer that is not aligned to this many bytes.
 _all: weakref.WeakSet[Captures] = weakref.WeakSet()
 _pace = policy.Pace()
-_LARGER_SIZES_TRIED = 2
 
 
 class Captures:
     def __init__(self, patched: PatchedFunction, plans: LayerPlans) -> None:
         self.patched, self.plans, self.entry = patched, plans, patched.health("replay").entry
-        self.histories: weakref.WeakKeyDictionary[nn.Module, policy.History[Capture]] = weakref.WeakKeyDictionary()
-        self.demands: dict[Hashable, policy.Demand] = {}
-        self.lengths = policy.Lengths()
+        self.runs = Runs(plans)
+        self.demands: dict[Hashable, Demand] = {}
         self.inexact: set[tuple[GraphSpec, int]] = set()  # the sizes at which bucket padding was refused
-        self.too_large = float("inf")  # Hidden states with this many values would not fit in a capture.
+        self.holding: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # Their graphs hold their activations.
+        self.releases = 0
         _all.add(self)
 
-    def find(self, call: LayerCall) -> Capture | None:
-        history = self.histories.get(call.layer)
-        return None if history is None else history.find((call.work, call.placement))
+    def all(self) -> list[Capture]:
+        return [capture for run in self.runs.all() for capture in run.history.captures()]
 
-    def find_larger(self, call: LayerCall, args: Args, kwargs: Kwargs) -> tuple[LayerCall, Capture] | None:
-        """A longer bucket's graphs, if they beat eager on this call and its own are not about to be captured."""
-        history, hidden = self.histories.get(call.layer), args[1]
-        if history is None or not call.is_padded:
+    def demand_for(self, hidden: Tensor, kind: Kind, lends_keys: bool) -> Demand:
+        key = hidden.device, hidden.shape[2:], kind, lends_keys
+        return self.demands.get(key) or self.demands.setdefault(key, Demand(kind, lends_keys))
+
+    def release(self, layer: nn.Module) -> bool:
+        """Frees the graphs if they hold this layer's activations, since another call of it needs that memory itself.
+
+        A pass without gradients in training mode, such as a reference pass, is part of the step and needs little.
+        """
+        is_needed = bool(self.holding) and layer in self.holding and (torch.is_grad_enabled() or not layer.training)
+        if is_needed:
+            self.releases += 1
+            free_graphs()
+        return is_needed
+
+    def find(
+        self, run: Run, plan: LayerPlan, call: LayerCall, demand: Demand, holds: bool, may_capture: bool
+    ) -> Capture | None:
+        """Raises Declined if the call stays eager. Unless it may capture, it returns None then, or if one is due."""
+        history, hidden = run.history, call.args[1]
+        holds = holds and history.replays >= self.releases * policy.REPLAYS_A_RELEASE
+        request = Request(call.key, hidden.shape[0], call.length, call.is_padded, holds)
+        choice = history.choose(request, demand, time.perf_counter() < _pace.next_capture)
+        if not (choice.capture and choice.capture.held) and self.release(call.layers[0]):
+            choice = Choice(None)
+        if not may_capture and (choice.due or choice.capture is None):
             return None
-        sizes = sorted({x.size for x in history.captures.values() if x.kind is call.kind and x.size > call.size})
-        for size in sizes[:_LARGER_SIZES_TRIED]:
-            demand = self.demand_for(hidden, call.kind, size)
-            if not demand.is_met or not demand.pays(call.length / size):
-                continue
-            padded = LayerCall(call.spec, call.kind, args, kwargs, size=size)
-            if (padded.work, padded.placement) in history.captures:
-                self.demand_for(hidden, call.kind).follow(demand)
-                capture = self.find(padded) if self._objection(history, call) else None
-                return None if capture is None else (padded, capture)
-        return None
+        history.note_call(request, choice)
+        if choice.due and run.is_too_long(hidden, holds):
+            self.runs.dissolve(run)
+        elif choice.due:
+            added = self._add(history, plan, call, request, choice.due, demand)
+            return choice.capture if choice.capture and choice.capture.size < added.size else added
+        if choice.capture is not None:
+            return choice.capture
+        is_exact = call.spec.why_exact and choice.reason == policy.NEW
+        raise Declined(choice.reason + f", and each length needs its own graph: {call.spec.why_exact}" * bool(is_exact))
 
-    def _objection(self, history: policy.History[Capture], call: LayerCall) -> str | None:
-        return history.objection((call.work, call.placement)) or _pace.objection(history, time.perf_counter())
-
-    def demand_for(self, hidden: Tensor, kind: Kind, size: int = 0) -> policy.Demand:
-        length = max(hidden.shape[1], 1)
-        key = hidden.device, kind, policy.bucket(hidden.numel() // length * policy.bucket(size or length))
-        return self.demands.get(key) or self.demands.setdefault(key, policy.Demand(kind))
-
-    @contextlib.contextmanager
-    def observing(self, call: LayerCall) -> Iterator[None]:
-        """Times an eager call. Calls that record a plan or allocate are left out, since they are slow in any job."""
-        demand, history = self.demand_for(call.args[1], call.kind), self.histories.get(call.layer)
-        if demand.is_met or history is None or history.is_fresh:
-            yield
-            return
-        device = cuda.open_device(call.args[1].device)
-        is_waiting, allocations, start = device.is_waiting(), device.allocations(), time.perf_counter()
-        yield
-        seconds = time.perf_counter() - start
-        if device.allocations() == allocations:
-            demand.is_forward_busy = call.spec.lends_keys
-            demand.observe(is_waiting or demand.is_forward_busy, seconds)
-
-    def add_if_due(self, device: cuda.CudaDevice, stream: int, plan: LayerPlan, call: LayerCall) -> Capture:
-        hidden, key = call.args[1], (call.work, call.placement)
-        history = self.histories.get(call.layer)
-        if history is None:
-            self.histories[call.layer] = policy.History()
-            raise Declined(policy.NEW)
-        demand = self.demand_for(hidden, call.kind)
-        if objection := self._objection(history, call) or demand.objection():
-            if call.spec.why_exact and objection == policy.NEW:
-                objection += f", and each length needs its own graph: {call.spec.why_exact}"
-            raise Declined(objection)
-        pool = pools.get(hidden.device) or pools.setdefault(hidden.device, Pool(device, stream))
-        if pool.stream != stream:
+    def _add(
+        self, history: History[Capture], plan: LayerPlan, call: LayerCall, request: Request, size: int, demand: Demand
+    ) -> Capture:
+        hidden, tokens = call.args[1], request.rows * size
+        device = cuda.open_device(hidden.device)
+        pool = pools.get(hidden.device) or pools.setdefault(hidden.device, Pool(device, device.stream()))
+        if pool.stream != device.stream():
             raise Declined(OTHER_STREAM)
-        if call.elements >= self.too_large or (
-            not demand.is_met and pool.bytes >= policy.memory_budget(*device.memory())
-        ):
-            history.give_up(key, policy.NO_ROOM)
-            raise Declined(policy.NO_ROOM)
+        memory, start = device.memory(), time.perf_counter()
+        holds = request.holds and pool.bytes < policy.holding_budget(*memory)
+        is_great = demand.saving(tokens, tokens, holds) >= policy.SAVING_FOR_MANY
+        room = policy.memory_budget(*memory) if is_great else min(policy.memory_budget(*memory), policy.MANY_BYTES)
         history.note_attempt()
-        start = time.perf_counter()
         try:
-            capture = self.capture(pool, plan, call, demand)
+            capture = self.capture(pool, self._context(history, plan, call), call, size, holds, room)
         except torch.OutOfMemoryError:
-            self._give_memory_back(call.elements)
+            # All graphs share their memory, so all must go.
+            demand.too_large = tokens / 2
+            free_graphs()
+            message = f"{self.patched.name} ran out of memory in a capture, so only smaller batches will be replayed"
+            reporting.warn_once("replay", message)
             raise Declined(policy.NO_ROOM) from None
         except Declined as reason:
             if isinstance(reason, NeedsExactSize):
-                self.inexact.add((call.spec, call.size))
-            elif not isinstance(reason, NotNow):
-                history.give_up(key, str(reason))
+                self.inexact.add((call.spec, size))
+            if isinstance(reason, TooLarge):
+                demand.too_large = tokens
+            if not isinstance(reason, NotNow):
+                history.give_up(request.key, size, str(reason))
             raise
         except Exception as error:  # Training must go on, whatever the layer's code has raised.
             free_graphs()
@@ -127,63 +120,51 @@ class Captures:
                 raise
             raise KernelError(reporting.with_cause("its capture failed", error)) from error
         _pace.note_capture(start, time.perf_counter())
-        history.keep(key, capture)
-        self.entry.formula = "CUDA graphs of the whole layer"
+        history.keep(request.key, size, capture)
+        self.holding.update(call.layers if capture.held else ())
+        demand.has_graphs, self.entry.formula = True, "CUDA graphs of whole layers"
         if call.kind is Kind.CHECKPOINTED:
             checkpoint.install_dispatcher()
         return capture
 
-    def capture(self, pool: Pool, plan: LayerPlan, call: LayerCall, demand: policy.Demand) -> Capture:
-        """Captures, checks and times a call. It leaves the script's gradients, hooks and random state as they were."""
-        device = pool.device
-        generator, modes = device.generator, CallModes.current(device.device.type)
-        context = RerunContext(self.patched, self.plans, plan, modes, self._snapshot(plan, call))
-        addresses, strides, packed = call.placement
-        chosen = [selection.own_choice(module) for module in call.layer.modules()] if selection.by_module else []
-        work = call.work, strides, *chosen, *[address % _ALIGNMENT for address in (*addresses, *packed)]
+    def capture(self, pool: Pool, context: RerunContext, call: LayerCall, size: int, holds: bool, room: int) -> Capture:
+        """Captures and checks a call. It leaves the script's gradients, hooks and random state as they were."""
+        generator, (addresses, strides, _) = pool.device.generator, call.placement
+        modules = [module for layer in call.layers for module in layer.modules()] if selection.by_module else []
+        misaligned = [(at, x % _ALIGNMENT) for at, x in enumerate((*addresses, *call.placement.quantised))]
+        weights = zip(strides, call.trained, strict=True)
+        # Runs of any length are alike if their layers are. Only the first of them is warmed up and checked.
+        count = max(len(addresses) // len(call.layers), 1)
+        layers = frozenset((at % count, weight) for at, weight in enumerate(weights))
+        work = call.work, size, layers, *map(selection.own_choice, modules), *[x for x in misaligned if x[1]]
         with pool.lock, torch.inference_mode(False), drawing_from(generator, generator.get_state()):
-            capture = Capture(pool, context, call, needs_warmup=work not in pool.checked)
+            capture = Capture(pool, context, call, size, holds, None if work in pool.checked else room)
             if work not in pool.checked:
                 check(capture, call)
                 pool.checked.add(work)
-            if not demand.is_met:
-                with torch.no_grad():
-                    demand.replay_seconds = device.seconds(lambda: capture.forward(call))
-                demand.real_share, demand.graph_bytes = call.length / call.size, pool.bytes
-                demand.is_met = demand.pays()
-        if not demand.is_met:
-            raise NotNow(policy.BUSY)
         return capture
 
-    def _snapshot(self, plan: LayerPlan, call: LayerCall) -> nn.Module | None:
-        """A layer's captures of all sizes share one snapshot."""
-        if call.kind is not Kind.SAVES_ACTIVATIONS:
-            return None
-        others = [x.context for x in self.histories[call.layer].captures.values() if x.kind is Kind.SAVES_ACTIVATIONS]
-        return next((other.snapshot for other in others if other.plan is plan), None) or without_weights(call.layer)
-
-    def _give_memory_back(self, elements: int) -> None:
-        """All graphs share their memory, so all must go. Sizes of under half as many tokens may be captured again."""
-        self.too_large = min(self.too_large, elements / 2)
-        free_graphs()
-        self.histories.clear()
-        self.demands.clear()
-        message = f"{self.patched.name} ran out of memory in a capture, so only smaller batches will be replayed"
-        reporting.warn_once("replay", message)
+    def _context(self, history: History[Capture], plan: LayerPlan, call: LayerCall) -> RerunContext:
+        """A run's captures of all sizes share their snapshots."""
+        snapshots = next((other.context.snapshots for other in history.captures()), [])
+        if call.kind is Kind.SAVES_ACTIVATIONS and not snapshots:
+            snapshots = [without_weights(layer) for layer in call.layers]
+        return RerunContext(self.patched, self.plans, plan, CallModes.current(call.args[1].device.type), snapshots)
 
 
 def free_graphs() -> None:
     """A backward pass that is still to come keeps the graphs that it needs."""
     for captures in list(_all):
-        for history in list(captures.histories.values()):
-            history.captures.clear()
+        captures.holding.clear()
+        for run in captures.runs.all():
+            run.history.clear()
     pools.clear()
 
 
 def _count_graphs() -> None:
     held: dict[reporting.Entry, list[Capture]] = collections.defaultdict(list)
     for captures in list(_all):
-        held[captures.entry] += [x for history in list(captures.histories.values()) for x in history.captures.values()]
+        held[captures.entry] += captures.all()
     for entry in reporting.entries():
         entry.graphs = sum(len(capture.graphs) for capture in held.get(entry, ()))
         entry.graph_bytes = sum(pool.bytes for pool in {capture.pool for capture in held.get(entry, ())})

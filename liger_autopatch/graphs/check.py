@@ -11,7 +11,6 @@ from liger_autopatch.core.runtime import Declined, matmul_dtype
 from .call import LayerCall
 from .capture import Capture, gradients_here
 from .counts import uncounted
-from .policy import Kind
 from .rerun import leaf_like
 
 # At another size a matmul may sum in another order, and a router may then break a tie the other way. A graph that has
@@ -48,10 +47,11 @@ def check(capture: Capture, call: LayerCall) -> None:
     generator, hidden = capture.pool.device.generator, call.args[1]
     dtype = matmul_dtype(hidden)
     tolerance = _TOLERANCE.get(torch.float16 if dtype is torch.float32 and allows_tf32() else dtype, 1e-6)
+    tolerance *= len(call.layers) ** 0.5  # Each layer adds rounding errors of its own.
     before = generator.get_state()
     leaves = [x.clone() if x.is_inference() else leaf_like(x) for x in call.differentiable()]
     with uncounted():
-        expected = capture.context.outputs(call, leaves, call.kind is not Kind.NO_GRADIENTS)
+        expected = capture.context.outputs(call, leaves)
     after = generator.get_state()
     generator.set_state(before)
     with torch.no_grad():

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import time
 import warnings
+import weakref
 from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 import torch
 
@@ -13,14 +16,16 @@ from liger_autopatch.core import _torch, runtime
 from liger_autopatch.core.runtime import Declined
 from liger_autopatch.core.tracing.isolation import collector_paused
 from liger_autopatch.ops.loss.logits.streams import reads_no_logits
-from .policy import memory_budget
+from .policy import Timing, memory_budget
+
+T = TypeVar("T")
+_STALL_CYCLES = 15_000_000  # This is about 8 ms, which is longer than a layer's Python takes.
 
 
 class CudaDevice:
     def __init__(self, device: torch.device) -> None:
         torch.cuda.init()
         self.device, self.generator = device, torch.cuda.default_generators[device.index]
-        self._last_call = torch.cuda.Event()
 
     def stream(self) -> int:
         """The current stream. Declines under a capture of the script's own."""
@@ -28,26 +33,26 @@ class CudaDevice:
             raise Declined("the script is capturing a CUDA graph of its own")
         return _torch.current_raw_stream(self.device.index)
 
-    def is_waiting(self) -> bool:
-        """Whether the GPU has done the work that was queued before the previous layer's call. A busy GPU has not."""
-        has_caught_up = self._last_call.query()
-        self._last_call.record(torch.cuda.current_stream(self.device))
-        return has_caught_up
-
     def allocations(self) -> int:
         """How often torch has asked the driver for memory."""
         return torch.cuda.memory_stats_as_nested_dict(self.device)["num_device_alloc"]
 
-    def seconds(self, work: Callable[[], object]) -> float:
-        """How long the GPU takes over `work`."""
-        stream = torch.cuda.current_stream(self.device)
+    def timed(self, work: Callable[[], T]) -> tuple[T, Timing | None]:
+        """Stalls the GPU while the CPU launches `work`. There is no timing if it allocates, which is slow only once."""
+        stream, allocations = torch.cuda.current_stream(self.device), self.allocations()
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        work()  # This keeps the GPU busy while the CPU launches the timed run.
+        stream.record_event().synchronize()  # A full queue of launches would hold the CPU up.
+        with torch.cuda.device(self.device):
+            _torch.stall_gpu(_STALL_CYCLES)
         start.record(stream)
-        work()
+        began = time.perf_counter()
+        result = work()
+        cpu_seconds = time.perf_counter() - began
         end.record(stream)
         end.synchronize()
-        return start.elapsed_time(end) / 1000
+        return result, Timing(
+            cpu_seconds, start.elapsed_time(end) / 1000
+        ) if self.allocations() == allocations else None
 
     def memory(self) -> tuple[int, int]:
         """The device's total bytes, and the sum of this process's peak and other processes' use."""
@@ -85,11 +90,22 @@ class Scratch:
         # A stream of its own puts cuBLAS's workspace in this memory. Elsewhere, freeing one graph could unmap it.
         self._stream = torch.cuda.Stream(device)
         self._first: torch.cuda.CUDAGraph | None = None  # torch cannot reuse a pool after its last graph is gone.
+        self._held: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
 
-    def capture(self, work: Callable[[], None]) -> torch.cuda.CUDAGraph:
+    @property
+    def held_bytes(self) -> int:
+        return sum(x.untyped_storage().nbytes() for x in list(self._held.values()))
+
+    def hold(self, x: torch.Tensor) -> torch.Tensor:
+        """Graphs that are captured later leave this memory alone, for as long as the result lives."""
+        self._held[x.data_ptr()] = x
+        return x
+
+    def capture(self, work: Callable[[], None], will_hold: bool = False) -> torch.cuda.CUDAGraph:
         """Records the kernels that `work` launches, without running them."""
         free, total = torch.cuda.mem_get_info(self.device)
-        if free < memory_budget(total, 0):  # A capture can neither use torch's cached memory nor release it.
+        # A capture can neither use torch's cached memory nor release it, and eager's activations have left much there.
+        if free < memory_budget(total, 0) or (will_hold and not self._held):
             runtime.empty_cache()
         graph, before = reads_no_logits(torch.cuda.CUDAGraph()), torch.cuda.memory_reserved(self.device)
         self._first = self._first or graph

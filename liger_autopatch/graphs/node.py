@@ -1,4 +1,4 @@
-"""A replayed layer as a node of the autograd graph. Gradients return through autograd, as any others do.
+"""A replayed run of layers as one node of the autograd graph. Gradients return through autograd, as any others do.
 
 In stock, attention reads the KV cache's own tensors, so their hooks see its gradient. A layer that fills a cache is
 therefore two nodes: one makes the keys and values, and the other takes the cache's tensors as inputs. Unless the script
@@ -23,6 +23,7 @@ from liger_autopatch.layer.eager import drawing_from
 from .call import LayerCall
 from .capture import Capture
 from .policy import Kind
+from .pool import SavedMemory
 
 _PLACEHOLDER = torch.empty(0, device="meta")
 
@@ -35,6 +36,8 @@ class KVCacheAccess(NamedTuple):
 class _PendingBackward:
     """A replay whose backward pass is still to come. Autograd holds its hidden states."""
 
+    saved: SavedMemory
+
     def __init__(self, capture: Capture, call: LayerCall, cache: KVCacheAccess | None) -> None:
         self.capture, self.call, self.generator = capture, call.with_hidden(_PLACEHOLDER), capture.pool.device.generator
         self.is_cache_read = cache.is_read if cache else bool
@@ -42,10 +45,10 @@ class _PendingBackward:
         self.versions = _torch.versions_of(self.call.differentiable()) if call.kind is Kind.SAVES_ACTIVATIONS else None
 
     def gradients(
-        self, hidden: Tensor, kept: Sequence[Tensor], cached: Sequence[Tensor], grads: Sequence[Gradient]
+        self, hidden: Tensor, weights: Sequence[Tensor], cached: Sequence[Tensor], grads: Sequence[Gradient]
     ) -> Sequence[Gradient]:
         """The capture's `gradients` in their order, and then the gradients of the `cached` keys and values."""
-        capture, call, count = self.capture, self.call.with_hidden(hidden), len(self.capture.saved)
+        capture, call = self.capture, self.call.with_hidden(hidden)
         grad_outputs = [
             x for at in capture.grad_outputs if type(x := grads[at]) in PLAIN_TYPES and _torch.has_storage(x)
         ]
@@ -58,8 +61,8 @@ class _PendingBackward:
                 return self._eager_gradients(call, cached, grads, has_moved)
             if call.kind is Kind.CHECKPOINTED:
                 capture.counts.count()  # An eager recomputation would be counted too.
-            with self._following_weights(kept[count:]) if has_moved else contextlib.nullcontext():
-                return [*capture.backward(call, kept[:count], grad_outputs), *[None] * len(cached)]  # type: ignore[arg-type]
+            with self._following_weights(weights) if has_moved else contextlib.nullcontext():
+                return [*capture.backward(call, self.saved, grad_outputs), *[None] * len(cached)]  # type: ignore[arg-type]
 
     @contextlib.contextmanager
     def _following_weights(self, old: Sequence[Tensor]) -> Iterator[None]:
@@ -78,8 +81,11 @@ class _PendingBackward:
     def _eager_gradients(
         self, call: LayerCall, cached: Sequence[Tensor], grads: Sequence[Gradient], has_moved: bool
     ) -> list[Gradient]:
-        """This serves a second derivative, batched gradients, an unused result, a read cache and moved weights."""
-        context, tensors = self.capture.context, call.differentiable()
+        """This serves second derivatives, batched gradients, unused results, read caches and moved weights."""
+        context, tensors, count = self.capture.context, call.differentiable(), 1
+        if len(call.layers) > 1:  # The loop may have ended early. Each layer has one output.
+            count = max(at for at, grad in enumerate(grads) if grad is not None) + 1
+            grads = grads[:count]
         if call.kind is Kind.SAVES_ACTIVATIONS and (
             has_moved or self.versions != _torch.versions_of(self.call.differentiable())
         ):
@@ -93,7 +99,7 @@ class _PendingBackward:
                 pairs = zip(states, xs[len(tensors) :], strict=True)
                 return tuple(joined(x.detach().to(stored.dtype), stored) for x, stored in pairs)
 
-            return context.outputs(call, xs[: len(tensors)], True, from_cache if cached else None)
+            return context.outputs(call, xs[: len(tensors)], count, from_cache if cached else None)
 
         needs = [at in self.capture.gradients for at in range(len(tensors))] + [x.requires_grad for x in cached]
         given = grads[: call.spec.results] if cached else grads
@@ -108,12 +114,12 @@ class _NodeOutputs(NamedTuple):
     outputs: Sequence[Tensor]
     places: range  # their indices in `outputs`
     hidden: Tensor
-    saved: Sequence[Tensor] = ()
+    weights: Sequence[Tensor] = ()
     cached: Sequence[Tensor] = ()
 
 
 class Replay(torch.autograd.Function):
-    """The node's outputs and saved activations are copies, so none of them aliases a graph's memory.
+    """The node's outputs are copies, so none of them aliases a graph's memory.
 
     Stock code mostly saves a cast of its input, which later edits do not reach. So without checkpointing this saves a
     clone of the input. The clone is also a last, hidden output, so that a second derivative can flow through it.
@@ -121,13 +127,13 @@ class Replay(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, part: _NodeOutputs, *_: Tensor) -> tuple[Tensor, ...]:
-        ctx.pending, made, ctx.places, hidden, saved, ctx.cached = part
+        ctx.pending, made, ctx.places, hidden, weights, ctx.cached = part
         capture, outputs = part.pending.capture, [made[at] for at in part.places]
         constants = [made[at] for at in capture.constant_outputs if at in part.places]
         if capture.kind is Kind.SAVES_ACTIVATIONS:
             outputs.append(hidden := hidden.detach())
             constants += [hidden] * (0 not in capture.gradients)
-        ctx.save_for_backward(hidden, *saved)
+        ctx.save_for_backward(hidden, *weights)
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*constants)
         return tuple(outputs)
@@ -136,11 +142,11 @@ class Replay(torch.autograd.Function):
     def backward(ctx: Any, *given: Gradient) -> tuple[Gradient, ...]:
         count, found = len(ctx.places), list[Gradient]([None] * (len(ctx.needs_input_grad) - 1))
         if any(grad is not None for grad in given):
-            (hidden, *kept), pending = ctx.saved_tensors, ctx.pending
+            (hidden, *weights), pending = ctx.saved_tensors, ctx.pending
             grads: list[Gradient] = [None] * len(pending.capture.outputs)
             grads[ctx.places.start : ctx.places.stop] = given[:count]
             if any(grad is not None for grad in grads):
-                found = list(pending.gradients(hidden, kept, ctx.cached, grads))
+                found = list(pending.gradients(hidden, weights, ctx.cached, grads))
             if len(given) > count and (of_snapshot := given[count]) is not None:
                 found[0] = of_snapshot if found[0] is None else found[0] + of_snapshot
             is_unused = [grad is None for grad in found[: len(pending.capture.gradients)]]
@@ -155,21 +161,19 @@ _apply = _torch.bare_apply(Replay)
 
 
 def replay(capture: Capture, call: LayerCall, cache: KVCacheAccess | None) -> Sequence[Tensor]:
-    """Returns the layer's results, and then any keys and values that `borrowed_keys` wants."""
+    """Returns the capture's outputs, less the keys and values that it has put in the cache itself."""
     pending = _PendingBackward(capture, call, cache) if capture.grad_outputs else None
     with torch.no_grad():
         outputs, saved = capture.forward(call)
         hidden = call.args[1].clone() if pending and call.kind is Kind.SAVES_ACTIVATIONS else call.args[1]
     capture.counts.count()
-    count = call.spec.results if cache else len(outputs)
     if pending is None:
-        if cache is not None:
-            cache.update(*outputs[count:])
-        return outputs[:count]
+        return outputs
+    pending.saved, count = saved, call.spec.results if cache else len(outputs)
     tensors = call.differentiable()
     tensors = [tensors[at] for at in capture.gradients]
     cached: Sequence[Tensor] = ()
     if cache is not None:
         cached = cache.update(*_apply(_NodeOutputs(pending, outputs, range(count, len(outputs)), hidden), *tensors)[:2])
-    saved += [call.weights[at].detach() for at in capture.read_weights]  # These keep the memory that the graph reads.
-    return _apply(_NodeOutputs(pending, outputs, range(count), hidden, saved, cached), *tensors, *cached)[:count]
+    weights = [call.weights[at].detach() for at in capture.read_weights]  # These keep the memory that the graph reads.
+    return _apply(_NodeOutputs(pending, outputs, range(count), hidden, weights, cached), *tensors, *cached)[:count]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -24,10 +25,19 @@ from liger_autopatch.layer.pattern import LayerFinder, SharingPlans
 from liger_autopatch.layer.plan import NoPlan
 from liger_autopatch.ops.attention import borrowed_keys
 from liger_autopatch.ops.attention.weights import ARE_ASKED_FOR, ASKED_FOR
-from . import cuda, node
+from . import cuda, node, policy, runs
 from .call import GraphSpec, LayerCall
 from .captures import OTHER_STREAM, Captures
-from .policy import BUSY, Kind
+from .policy import Demand, Kind
+from .pool import pools
+from .runs import Turn
+
+
+class _Seen:
+    """What was found out about a call before it was declined."""
+
+    demand: Demand | None = None
+    turn: Turn | None = None
 
 
 class Replayer(Checkpointing):
@@ -51,22 +61,27 @@ class Replayer(Checkpointing):
         return None if is_decoding and not torch.is_grad_enabled() else self
 
     def call(self, patched: PatchedFunction, args: Args, kwargs: Kwargs) -> object:
-        declined: list[LayerCall] = []
-        result = attempt(self.health, self._run, None, (args, kwargs, declined), counts=False)
+        seen = _Seen()
+        result = attempt(self.health, self._run, None, (args, kwargs, seen), counts=False)
         if result is not None:
             return result
-        if not declined:
-            return eager.run(patched, args, kwargs)
-        with self.captures.observing(declined[0]):
+        self.captures.release(args[0])
+        if seen.demand is not None and seen.demand.wants_timing(tokens := args[1].shape[:2].numel()):
+            result, timing = cuda.open_device(args[1].device).timed(lambda: eager.run(patched, args, kwargs))
+            seen.demand.note_timing(tokens, timing)
+        else:
             result = eager.run(patched, args, kwargs)
-        self._watch_cache(declined[0], args, kwargs)
+        if seen.turn is not None:
+            self._finish(seen.turn, args, kwargs, result)
         return result
 
-    def _watch_cache(self, call: LayerCall, args: Args, kwargs: Kwargs) -> None:
-        """A layer whose cache is read has to run its Python in backward, so it gains nothing by a replay."""
-        if call.spec.store is not None and call.kind is Kind.SAVES_ACTIVATIONS:
-            note = functools.partial(self._note_cache_read, weakref.ref(call.layer))
-            caches.on_first_read(call.spec.cache_in(args, kwargs), call.spec.cache_index(call.layer), note)
+    def _finish(self, turn: Turn, args: Args, kwargs: Kwargs, result: object, later: Sequence[Tensor] = ()) -> None:
+        runs.finish_turn(turn, args[1], result, later)
+        spec = turn.run.spec
+        # A layer whose cache is read has to run its Python in backward, so it gains nothing by a replay.
+        if spec.store is not None and turn.run.kind is Kind.SAVES_ACTIVATIONS:
+            note = functools.partial(self._note_cache_read, weakref.ref(args[0]))
+            caches.on_first_read(spec.cache_in(args, kwargs), spec.cache_index(args[0]), note)
 
     def _note_cache_read(self, reference: weakref.ref[nn.Module]) -> None:
         if (layer := reference()) is not None:
@@ -78,8 +93,7 @@ class Replayer(Checkpointing):
         return node.KVCacheAccess(lambda keys, values: cache.update(keys, values, index), is_read)
 
     def in_place_of_region(self, args: Args, kwargs: Kwargs) -> object:
-        history = self.captures.histories.get(args[0])
-        if history is None or not history.captures or self.health.failure is not None:
+        if not pools or self.health.failure is not None:
             return None
         try:
             require_eager()
@@ -87,61 +101,88 @@ class Replayer(Checkpointing):
         except Unsupported:  # The call will come again from inside the checkpoint, and be counted then.
             return None
 
-    def _run(self, args: Args, kwargs: Kwargs, declined: list[LayerCall]) -> object:
+    def _run(self, args: Args, kwargs: Kwargs, seen: _Seen) -> object:
         if selective.is_active():
             raise Declined(selective.CHOOSES)
         region = recompute.current_region()
         if region is None:
-            return self._replay(args, kwargs, Kind.SAVES_ACTIVATIONS, declined)
+            return self._replay(args, kwargs, Kind.SAVES_ACTIVATIONS, seen)
         # A replay keeps its input for backward. Only in transformers' own regions does the checkpoint keep it too.
         if not region.is_recomputing and not (args[0].training and getattr(args[0], "gradient_checkpointing", False)):
             raise Declined("it is checkpointed by other code than transformers' own")
         with outside_region():
             try:
-                return self._replay(args, kwargs, Kind.CHECKPOINTED, declined)
+                return self._replay(args, kwargs, Kind.CHECKPOINTED, seen)
             except (Declined, KernelError, WrongResult):
                 if not region.is_recomputing:
                     raise
             # Forward saved no tensors, so the recomputation must not save any.
             return eager.run(self.patched, args, kwargs)
 
-    def _replay(self, args: Args, kwargs: Kwargs, kind: Kind, declined: list[LayerCall] | None) -> object:
-        """A call with no capture is added to `declined`, and may be captured. If that is None, it returns None."""
+    def _replay(self, args: Args, kwargs: Kwargs, kind: Kind, seen: _Seen | None) -> object:
+        """Without `seen`, it returns None and notes nothing unless it can replay now. The call then comes again."""
         if self.revision != selection.revision:
             self.forget()
-        if len(args) < 2 or not isinstance(args[1], Tensor) or args[1].ndim < 2:
+        if len(args) < 2 or not isinstance(args[1], Tensor) or args[1].ndim < 2 or not args[1].numel():
             raise Declined("its first argument is not a tensor of hidden states")
-        captures, device = self.captures, cuda.open_device(args[1].device)
         kind = kind if torch.is_grad_enabled() else Kind.NO_GRADIENTS
-        if captures.demand_for(args[1], kind).skips_sampling():
-            raise Declined(BUSY)
-        stream, plan = device.stream(), self.layers.plans.find(args, kwargs)
+        turn = runs.expected_turn(args, kwargs, kind)
+        if turn is not None and turn.outputs:
+            return self._hand_over(turn, args, kwargs)
+        captures, (layer, hidden), lends_keys = self.captures, args[:2], borrowed_keys.are_wanted()
+        stream, demand = cuda.open_device(hidden.device).stream(), captures.demand_for(hidden, kind, lends_keys)
+        if seen is not None:
+            demand.note_call(hash(layer), hidden.shape[1])
+        is_steady = demand.is_steady(hidden.shape[1], hidden.numel())
+        # A reentrant checkpoint's activations are made in backward, and used at once.
+        holds = is_steady and kind is Kind.SAVES_ACTIVATIONS and _torch.current_backward() == -1
+        if seen is None and not demand.has_graphs:
+            return None
+        if seen is not None and demand.is_busy(hidden.shape[:2].numel(), holds):
+            seen.demand = demand
+            raise Declined(policy.BUSY)
+        plan = self.layers.plans.find(args, kwargs)
         if isinstance(plan, NoPlan):
             raise Declined(f"it has no plan: {plan.reason}")
-        spec = GraphSpec.of(plan, args[0], borrowed_keys.are_wanted())
-        _require_replayable(args[0], spec, kind)
-        if spec.store is not None and kind is Kind.SAVES_ACTIVATIONS and args[0] in self.with_read_caches:
+        spec = GraphSpec.of(plan, layer, lends_keys)
+        _require_replayable(layer, spec, kind)
+        if spec.store is not None and kind is Kind.SAVES_ACTIVATIONS and layer in self.with_read_caches:
             raise Declined("the script reads the KV cache of passes with gradients")
-        may_pad = args[1].ndim == 3 and captures.lengths.want_padding(kind, args[1].shape[1], args[1].numel())
-        call = LayerCall(spec, kind, args, kwargs, may_pad)
-        if captures.inexact and (spec, call.size) in captures.inexact:
-            call = LayerCall(spec, kind, args, kwargs, may_pad=False)
-        capture = captures.find(call)
-        if capture is None and (larger := captures.find_larger(call, args, kwargs)):
-            call, capture = larger
+        turn = captures.runs.first_turn(plan, spec, kind, args, kwargs)
+        if seen is not None:
+            seen.demand, seen.turn = demand, turn or captures.runs.place(spec, kind, args, kwargs, holds)
+            turn = seen.turn
+        if turn is None:
+            return None
+        if turn.at:
+            raise Declined(turn.run.reason)
+        may_pad = hidden.ndim == 3 and not is_steady and (spec, policy.bucket(hidden.shape[1])) not in captures.inexact
+        call = LayerCall(spec, kind, turn.layers[: len(turn.run.members)] or (layer,), args, kwargs, may_pad)
+        try:
+            capture = captures.find(turn.run, plan, call, demand, holds, may_capture=seen is not None)
+        except Declined as reason:
+            turn.run.reason = str(reason)
+            raise
         if capture is None:
-            if declined is None:
-                return None
-            declined.append(call)
-            capture = captures.add_if_due(device, stream, plan, call)
+            return None
         if capture.pool.stream != stream:
             raise Declined(OTHER_STREAM)
         outputs = node.replay(capture, call, self._cache(spec, args, kwargs) if spec.store else None)
-        self._watch_cache(call, args, kwargs)
-        borrowed_keys.lend(outputs[spec.results :])
+        return self._hand_over(turn._replace(capture=capture, outputs=outputs), args, kwargs)
+
+    def _hand_over(self, turn: Turn, args: Args, kwargs: Kwargs) -> object:
+        """Returns this layer's part of a replay's outputs."""
+        assert turn.capture is not None
+        spec, count = turn.run.spec, len(turn.outputs) // (len(turn.run.members) - turn.at)
+        result, keys = turn.capture.as_result(turn.outputs), turn.outputs[spec.results : count]
+        if spec.store is None:
+            borrowed_keys.lend(keys)
+        elif keys:
+            self._cache(spec, args, kwargs).update(*keys)
+        self._finish(turn, args, kwargs, result, turn.outputs[count:])
         self.health.count_kernel()
         self.layers.entry.planned_calls += 1
-        return capture.as_result(outputs)
+        return result
 
 
 def _require_replayable(layer: nn.Module, spec: GraphSpec, kind: Kind) -> None:

@@ -1,4 +1,7 @@
-"""When a graph is worth capturing, and how many are kept. Nothing here touches a tensor."""
+"""When a graph is worth capturing, and which one serves a call. Nothing here touches a tensor.
+
+Both are decided from timed eager calls, so no graph is captured only to be timed. All times are for one layer.
+"""
 
 from __future__ import annotations
 
@@ -6,30 +9,29 @@ import collections
 import enum
 import statistics
 from collections.abc import Hashable
-from typing import Generic, TypeVar
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
 
 from liger_autopatch.reporting import harmless
 
 G = TypeVar("G")
 
-BUCKETS_PER_DOUBLING = 4
+BUCKETS_PER_DOUBLING = 8
 SMALLEST_STEP = 16  # the tokens between two length buckets
-LEAST_CALLS = 8  # This many calls are sampled before the first capture.
-LEAST_WAITING = 0.75  # The GPU must be idle at this share of the sampled calls.
-MOST_CALLS = 256  # At this many samples, the counts are halved.
-TIMED_CALLS = 64  # The CPU times of this many recent eager calls are kept.
-LEAST_SAVING = 0.08  # A replay must save this share of eager's time, as `Demand.pays` estimates it.
-MANY_BYTES, SAVING_FOR_MANY = 2**31, 0.5  # Graphs that hold more bytes must save this larger share.
-# On a busy GPU, sample 16 calls and then skip 113. The sum is odd, so that every layer gets sampled.
-SAMPLED_CALLS, SKIPPED_CALLS = 16, 113
-FIRST_RETIMING = 1024  # A slow replay is timed again after this many refusals, and then after 4 times as many.
 CHEAP_TO_PAD = 2**20  # Below this many hidden values, bucket padding costs the GPU next to nothing.
-FREE_CAPTURES = 16  # A layer gets this many captures, and then one more for each `REPLAYS_A_CAPTURE` replays.
-REPLAYS_A_CAPTURE = 8
-MOST_CAPTURES = 48  # A layer with more captures drops the least recently used.
-MOST_REMEMBERED = 256  # A layer remembers the keys of this many calls.
-# After a layer's first replays, captures take at most this share of the time, so that a new length stalls no step.
-UNPACED_REPLAYS, CAPTURING_SHARE = 12, 0.1
+HEADROOM = 0.25  # The longest bucket is this much longer than the longest batch so far.
+TIMINGS = 5  # This many eager calls are timed for each doubling of the tokens.
+FIRST_RETIMING = 64  # A job with no graphs is timed again after this many passes, and then after 4 times as many.
+COPYING = 0.15  # Copying saved activations out of a graph and back adds this share to the GPU's time.
+LEAST_SAVING = 0.05  # A graph must save this share of eager's time.
+MANY_BYTES, SAVING_FOR_MANY = 2**31, 0.5  # A graph with more scratch memory must save this larger share.
+CAPTURE_COST = 3  # A capture takes about as long as the Python of this many eager calls, backward included.
+# In its first calls a job is expected to go on, and to repeat each call this often. Afterwards a size is captured only
+# once its lack has cost as much as its capture will, and captures take at most a share of the time.
+SETTLING_CALLS, EXPECTED_REPEATS, CAPTURING_SHARE = 18, 200, 0.1
+FREE_CAPTURES, REPLAYS_A_CAPTURE = 16, 8  # After its free captures, a run earns each with this many replays.
+REPLAYS_A_RELEASE = 100  # Graphs that had to give their memory back must have been replayed this often to get it again.
+MOST_CAPTURES, MOST_REMEMBERED = 48, 256  # A run with more captures or keys forgets the least recently used.
 
 NEW = harmless("a size is replayed only once it has recurred")
 BUSY = harmless("the GPU is busy without it")
@@ -42,139 +44,221 @@ class Kind(enum.Enum):
     """How a call's backward pass works. Each value is its cost to the CPU and to the GPU, in forward passes."""
 
     NO_GRADIENTS = 0, 0
-    SAVES_ACTIVATIONS = 1, 2  # Forward returns copies of the activations that it saves.
+    SAVES_ACTIVATIONS = 1, 2
     CHECKPOINTED = 2, 3  # The backward graph computes forward again.
 
     __hash__ = object.__hash__  # Enum's own hash is slower, since it runs Python.
 
 
+class Timing(NamedTuple):
+    """The seconds that the CPU and the GPU each need for an eager forward pass, when neither waits for the other."""
+
+    cpu: float
+    gpu: float
+
+
 def bucket(length: int) -> int:
-    """The length bucket: the padded length whose graphs serve this one."""
+    """The length bucket: the shortest padded length whose graphs can serve this one."""
     step = max(SMALLEST_STEP, (1 << max(length - 1, 1).bit_length() - 1) // BUCKETS_PER_DOUBLING)
     return -(-length // step) * step
 
 
 def memory_budget(total: int, peak: int) -> int:
-    """The bytes that graphs may hold on a device, given the most that the job itself has needed."""
-    return min(total // 16, (total - peak) // 4)
+    """The bytes of scratch memory that graphs may have, given the most that the job itself has needed."""
+    return min(total // 16, holding_budget(total, peak))
 
 
-class Lengths:
-    """A job that keeps to one length needs no bucket padding, and gets graphs of exactly that length."""
-
-    def __init__(self) -> None:
-        self._only: dict[Kind, int | None] = {}
-
-    def want_padding(self, kind: Kind, length: int, elements: int) -> bool:
-        if self._only.setdefault(kind, length) != length:
-            self._only[kind] = None
-        return self._only[kind] is None or elements < CHEAP_TO_PAD
+def holding_budget(total: int, peak: int) -> int:
+    """The same for graphs that hold their activations, which then take the place of eager's."""
+    return (total - peak) // 4
 
 
 class Demand:
-    """Samples whether the GPU is idle, waiting for the CPU, in calls of one size. Only then can graphs save time."""
+    """What the calls of one kind and width cost. It changes its estimates only between two passes over the layers."""
 
-    def __init__(self, kind: Kind) -> None:
-        self.kind = kind
-        self.calls = self.waits = 0
-        self._refusals = 0  # the calls in a row that were refused because the GPU was busy
-        self._retiming = FIRST_RETIMING
-        self.cpu_seconds: collections.deque[float] = collections.deque(maxlen=TIMED_CALLS)  # eager forward times
-        self.replay_seconds: float | None = None  # the GPU's time for one replayed forward pass
-        self.real_share = 1.0  # the share of that pass's tokens that were not bucket padding
-        self.graph_bytes = 0  # the memory that all graphs held at that time
-        self.is_forward_busy = False  # Forward also computes the padding, so the GPU waits only in backward.
-        self.is_met = False  # Graphs are in use. They keep the GPU busy, so further samples would say nothing.
+    def __init__(self, kind: Kind, is_forward_busy: bool = False) -> None:
+        self.kind, (self._on_cpu, self._on_gpu) = kind, kind.value
+        self.is_forward_busy = is_forward_busy  # Forward also computes the padding, so the GPU waits only in backward.
+        self.has_graphs = False
+        self.too_large = float("inf")  # Graphs for this many tokens would not fit.
+        self._length: int | None = None  # the length of all calls so far, or 0 if they differ
+        self._called: set[int] = set()
+        self._passes, self._tries, self._retiming = 0, 0, FIRST_RETIMING
+        self._timings: dict[int, list[Timing]] = collections.defaultdict(list)  # by the tokens' bit length
+        self._cpu, self._gpu_a_token = 0.0, dict[int, float]()
 
-    def observe(self, is_waiting: bool, cpu_seconds: float) -> None:
-        if self.calls >= MOST_CALLS:
-            self.calls, self.waits = self.calls // 2, self.waits // 2
-        self.calls += 1
-        self.waits += is_waiting
-        self.cpu_seconds.append(cpu_seconds)
+    def note_call(self, layer: int, length: int) -> None:
+        self._length = length if self._length in (None, length) else 0
+        if layer in self._called:
+            self._begin_pass()
+        self._called.add(layer)
 
-    def objection(self) -> str | None:
-        if self.is_met:
-            return None
-        if self.calls < LEAST_CALLS:
-            return NEW
-        if self._refusals >= self._retiming:  # Other work may have been on the GPU when it was timed.
-            self.replay_seconds, self._retiming = None, 4 * self._retiming
-        is_wanted = self.waits >= LEAST_WAITING * self.calls and self.pays()
-        self._refusals = 0 if is_wanted else self._refusals + 1
-        return None if is_wanted else BUSY
+    def _begin_pass(self) -> None:
+        if self._tries and (done := {bits: found for bits, found in self._timings.items() if len(found) >= TIMINGS}):
+            self._cpu = statistics.median(x.cpu for found in done.values() for x in found)
+            self._gpu_a_token = {bits: statistics.median(x.gpu for x in found) for bits, found in done.items()}
+        self._called, self._passes, self._tries = set(), self._passes + 1, 0
+        if self._passes == self._retiming and not self.has_graphs:  # Other programs may have come or gone.
+            self._retiming *= 4
+            self._timings.clear()
 
-    def skips_sampling(self) -> bool:
-        """Whether to refuse this call without a sample. Sampling costs CPU time, which a nearly idle GPU would lose."""
-        is_skipped = not self.is_met and self._refusals % (SAMPLED_CALLS + SKIPPED_CALLS) >= SAMPLED_CALLS
-        self._refusals += is_skipped
-        return is_skipped
+    def wants_timing(self, tokens: int) -> bool:
+        """The first pass is never timed, since it records plans and compiles kernels."""
+        return self._passes > 0 and self._tries < TIMINGS and len(self._timings[tokens.bit_length()]) < TIMINGS
 
-    def follow(self, larger: Demand) -> None:
-        """If graphs pay at a larger size, they pay at this one too, and need not be timed."""
-        if not self.is_met:
-            self.is_met, self.cpu_seconds, self.replay_seconds = True, larger.cpu_seconds, larger.replay_seconds
+    def note_timing(self, tokens: int, timing: Timing | None) -> None:
+        self._tries += 1
+        if timing is not None:
+            self._timings[tokens.bit_length()].append(Timing(timing.cpu, timing.gpu / tokens))
 
-    def pays(self, real_share: float | None = None) -> bool:
-        """Whether replay is faster. A GPU that is rarely idle would lose more to padding and copies than it gains."""
-        if self.replay_seconds is None:
-            return True
-        (on_cpu, on_gpu), cpu, replay = self.kind.value, statistics.median(self.cpu_seconds), self.replay_seconds
-        real = replay * (real_share or self.real_share)
-        eager = (real if self.is_forward_busy else cpu) + max(on_cpu * cpu, on_gpu * real)
-        saving = SAVING_FOR_MANY if self.graph_bytes > MANY_BYTES else LEAST_SAVING
-        return (1 + on_gpu) * replay <= (1 - saving) * eager
+    @property
+    def is_known(self) -> bool:
+        return bool(self._gpu_a_token)
+
+    @property
+    def capture_seconds(self) -> float:
+        return CAPTURE_COST * (1 + self._on_cpu) * self._cpu
+
+    def is_steady(self, length: int, elements: int) -> bool:
+        """A job that keeps to one length gets graphs of exactly that length, which can hold their activations."""
+        return self._length in (None, length) and elements >= CHEAP_TO_PAD
+
+    def _gpu(self, tokens: int) -> float:
+        rates, bits = self._gpu_a_token, tokens.bit_length()
+        return tokens * rates[bits if bits in rates else min(rates, key=lambda other: abs(other - bits))]
+
+    def eager_seconds(self, tokens: int) -> float:
+        cpu, gpu = self._cpu, self._gpu(tokens)
+        return (gpu if self.is_forward_busy else max(cpu, gpu)) + max(self._on_cpu * cpu, self._on_gpu * gpu)
+
+    def replay_seconds(self, tokens: int, holds: bool) -> float:
+        copies = self.kind is Kind.SAVES_ACTIVATIONS and not holds
+        return (1 + self._on_gpu) * self._gpu(tokens) * (1 + COPYING * copies)
+
+    def saving(self, tokens: int, padded: int, holds: bool) -> float:
+        """The share of eager's time that a graph for `padded` tokens would save."""
+        return 1 - self.replay_seconds(padded, holds) / self.eager_seconds(tokens)
+
+    def is_busy(self, tokens: int, holds: bool) -> bool:
+        return self.is_known and not self.has_graphs and self.saving(tokens, tokens, holds) < LEAST_SAVING
 
 
 class Pace:
-    """Spreads captures over steps. Capturing all layers in one step would make it twice as long as an eager one."""
+    """Spreads late captures over steps. Capturing all layers in one step makes it longer than an eager one."""
 
     def __init__(self) -> None:
-        self._next = 0.0
+        self.next_capture = 0.0
 
     def note_capture(self, start: float, end: float) -> None:
-        self._next = start + (end - start) / CAPTURING_SHARE
+        self.next_capture = start + (end - start) / CAPTURING_SHARE
 
-    def objection(self, history: History, now: float) -> str | None:
-        return PACED if history.replays >= UNPACED_REPLAYS and now < self._next else None
+
+class Request(NamedTuple):
+    """A call, as the policy sees it. Calls with one key can share graphs, if those are long enough."""
+
+    key: Hashable
+    rows: int
+    length: int
+    is_padded: bool
+    holds: bool  # Its graphs would keep their saved activations in their own memory.
+
+    @property
+    def size(self) -> int:
+        return bucket(self.length) if self.is_padded else self.length
+
+
+@dataclass(slots=True)
+class Choice(Generic[G]):
+    capture: G | None  # the best graphs so far, if they beat eager
+    due: int | None = None  # the size that should be captured now
+    loss: float = 0.0  # the seconds that graphs of the request's own size would have saved
+    reason: str = NEW  # why nothing is due
+
+
+class _Sizes(Generic[G]):
+    """What is known about one key, by the size of its graphs."""
+
+    def __init__(self) -> None:
+        self.captures: dict[int, G] = {}
+        self.losses: dict[int, float] = collections.defaultdict(float)
+        self.refusals: dict[int, str] = {}
 
 
 class History(Generic[G]):
-    """One layer's captures, and the calls that it has seen. A key holds all that a capture depends on."""
+    """One run's captures, and the calls that it has seen."""
 
     def __init__(self) -> None:
-        self.captures: collections.OrderedDict[Hashable, G] = collections.OrderedDict()
-        self._seen: dict[Hashable, str | None] = {}  # A value says why that capture was given up.
-        self._attempts = self.replays = 0
+        self.calls = self.replays = self._attempts = 0
+        self._known: collections.OrderedDict[Hashable, _Sizes[G]] = collections.OrderedDict()
+        self._most_tokens, self._is_capped = 0, False  # A longest batch that recurs is probably the data's limit.
 
-    @property
-    def is_fresh(self) -> bool:
-        return not self._seen
+    def captures(self) -> list[G]:
+        return [capture for sizes in list(self._known.values()) for capture in sizes.captures.values()]
 
-    def find(self, key: Hashable) -> G | None:
-        capture = self.captures.get(key)
-        if capture is not None:
-            self.captures.move_to_end(key)
-            self.replays += 1
-        return capture
+    def clear(self) -> None:
+        for sizes in list(self._known.values()):
+            sizes.captures.clear()
 
-    def objection(self, key: Hashable) -> str | None:
-        """Notes a call that has no capture, and says why it should not get one."""
-        if key not in self._seen:
-            if len(self._seen) >= MOST_REMEMBERED:
-                del self._seen[next(iter(self._seen))]
-            self._seen[key] = None
-            return NEW
+    def choose(self, request: Request, demand: Demand, is_paced: bool) -> Choice[G]:
+        """This changes nothing, so a call may ask twice."""
+        key, rows, length, _, holds = request
+        sizes, own = self._known.get(key), request.size
+        if sizes is None or not demand.is_known:
+            return Choice(None)
+        best, seconds = None, demand.eager_seconds(rows * length)
+        shortest = min([size for size in sizes.captures if size >= length], default=0)
+        if shortest and (replayed := demand.replay_seconds(rows * shortest, holds)) < seconds:
+            best, seconds = sizes.captures[shortest], replayed
+        is_settling = self.calls < SETTLING_CALLS
+        if is_settling and (longest := self._longest_size(request, sizes, demand)):
+            return Choice(best, longest)
+        loss = seconds - demand.replay_seconds(rows * own, holds)
+        if own == shortest or demand.saving(rows * length, rows * own, holds) < LEAST_SAVING:
+            return Choice(best, reason=BUSY)
+        reason = self._objection(sizes, own, rows, demand)
+        # Graphs that hold their activations must all be captured in one pass, in the order of their calls.
+        if sizes.losses[own] + loss * (EXPECTED_REPEATS if is_settling or holds else 1) < demand.capture_seconds:
+            reason = reason or NEW
+        if is_paced and not (is_settling or holds):
+            reason = reason or PACED
+        return Choice(best, None if reason else own, loss, reason or NEW)
+
+    def _objection(self, sizes: _Sizes[G], size: int, rows: int, demand: Demand) -> str | None:
+        if rows * size >= demand.too_large:
+            return NO_ROOM
         is_earned = self._attempts < FREE_CAPTURES + self.replays // REPLAYS_A_CAPTURE
-        return self._seen[key] or (None if is_earned else NOT_RECURRING)
+        return sizes.refusals.get(size) or (None if is_earned else NOT_RECURRING)
+
+    def _longest_size(self, request: Request, sizes: _Sizes[G], demand: Demand) -> int | None:
+        """A bucket for lengths that are still to come. Saved activations would grow with it, so they get none."""
+        rows, tokens = request.rows, request.rows * request.length
+        if not request.is_padded or demand.kind is Kind.SAVES_ACTIVATIONS:
+            return None
+        is_capped = tokens == self._most_tokens or (self._is_capped and tokens < self._most_tokens)
+        longest, headroom = max(tokens, self._most_tokens) // rows, 0 if is_capped else HEADROOM
+        size = bucket(int(longest * (1 + headroom)))
+        if max(sizes.captures, default=0) >= longest * (1 + headroom / 2) or self._objection(sizes, size, rows, demand):
+            return None
+        return size if demand.saving(rows * longest, rows * size, False) >= LEAST_SAVING else None
+
+    def note_call(self, request: Request, choice: Choice[G]) -> None:
+        self.calls += 1
+        self.replays += choice.capture is not None
+        if (tokens := request.rows * request.length) >= self._most_tokens:
+            self._most_tokens, self._is_capped = tokens, tokens == self._most_tokens
+        sizes = self._known[request.key] = self._known.pop(request.key, _Sizes())
+        sizes.losses[request.size] += choice.loss
+        if len(self._known) > MOST_REMEMBERED:
+            self._known.popitem(last=False)
 
     def note_attempt(self) -> None:
         self._attempts += 1
 
-    def give_up(self, key: Hashable, reason: str) -> None:
-        self._seen[key] = reason
+    def give_up(self, key: Hashable, size: int, reason: str) -> None:
+        self._known[key].refusals[size] = reason
 
-    def keep(self, key: Hashable, capture: G) -> None:
-        self.captures[key] = capture
-        if len(self.captures) > MOST_CAPTURES:
-            self.captures.popitem(last=False)
+    def keep(self, key: Hashable, size: int, capture: G) -> None:
+        self._known[key].captures[size], self._known[key].losses[size] = capture, 0.0
+        if len(self.captures()) > MOST_CAPTURES:
+            oldest = next(sizes.captures for sizes in self._known.values() if sizes.captures)
+            del oldest[min(oldest)]

@@ -5,6 +5,7 @@ Graphs read a `Buffer`'s tensor in place. It aliases every other buffer with its
 
 from __future__ import annotations
 
+import itertools
 import math
 import threading
 import weakref
@@ -14,6 +15,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from liger_autopatch.core import _torch
 from .cuda import CudaDevice
 
 
@@ -61,8 +63,29 @@ class BucketPadding:
         return whole if dim is None else whole.masked_fill(self.is_padding.view(-1, *[1] * (whole.ndim - dim - 1)), 0)
 
 
+class SavedMemory:
+    """What one replay has saved for backward: `copies` of the graph's `memory`, and what is still `held` there."""
+
+    def __init__(self, memory: list[Tensor], held: list[Tensor]) -> None:
+        self.memory, self.copies, self.held = memory, copies_of(memory), held
+
+    def move_out(self) -> None:
+        with torch.inference_mode(False):
+            self.copies += copies_of(self.held)
+        self.memory, self.held = self.memory + self.held, []
+
+
+def copies_of(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Copies all the tensors with one kernel launch."""
+    return list(_torch.multiply_each(tensors, 1)) if tensors else []
+
+
 class Pool:
-    """One device's shared memory. It lives for as long as a capture uses it."""
+    """One device's shared memory. It lives for as long as a capture uses it.
+
+    A graph never touches the memory that earlier captures hold, but its scratch may lie where later ones hold theirs.
+    That suits a training step, whose backward passes come in reverse. In any other order, activations are moved out.
+    """
 
     def __init__(self, device: CudaDevice, stream: int) -> None:
         self.device, self.stream, self.scratch = device, stream, device.new_scratch()
@@ -70,6 +93,8 @@ class Pool:
         self.buffer_bytes = 0
         self.may_allocate = True  # It is False in a capture, where new memory would be other graphs' scratch.
         self.checked: set[Hashable] = set()  # each `LayerCall.work` whose first replay has matched eager
+        self.orders = itertools.count()  # Each capture takes the next number.
+        self.pending: list[tuple[int, weakref.ref[SavedMemory]]] = []  # the held activations, by their capture's order
         self._memory: dict[Hashable, Tensor] = {}
         self._views: dict[Hashable, Tensor] = {}
         self._loaded: dict[Hashable, tuple[weakref.ref[Tensor], Tensor]] = {}  # each role's last source and target
@@ -78,6 +103,17 @@ class Pool:
     @property
     def bytes(self) -> int:
         return self.buffer_bytes + self.scratch.bytes
+
+    def vacate(self, order: int) -> None:
+        """Moves out the activations that a graph of this order could overwrite."""
+        while self.pending and self.pending[-1][0] >= order:
+            if (saved := self.pending[-1][1]()) is not None:
+                saved.move_out()
+            self.pending.pop()
+
+    def is_buffer(self, x: Tensor) -> bool:
+        address = x.untyped_storage().data_ptr()
+        return any(view.untyped_storage().data_ptr() == address for view in self._views.values())
 
     def padding(self, size: int) -> BucketPadding:
         if size not in self._paddings:
@@ -117,6 +153,6 @@ pools: weakref.WeakValueDictionary[torch.device, Pool] = weakref.WeakValueDictio
 
 
 def scratch_bytes(device: torch.device) -> int:
-    """The graphs' scratch memory, which `torch.cuda.max_memory_allocated` does not count."""
+    """The graphs' memory that `torch.cuda.max_memory_allocated` does not count."""
     pool = pools.get(device)
-    return 0 if pool is None else pool.scratch.bytes
+    return 0 if pool is None else pool.scratch.bytes - pool.scratch.held_bytes

@@ -1,11 +1,14 @@
-"""Runs a layer's Python again: to capture it, to check a capture, or for a backward pass that no graph covers."""
+"""Runs the layers' Python again: to capture it, to check a capture, or for a backward pass that no graph covers."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import NamedTuple
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
 
+import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from liger_autopatch.core.dispatch import exposure
 from liger_autopatch.core.dispatch.patched import PatchedFunction
@@ -17,6 +20,9 @@ from liger_autopatch.layer import eager
 from liger_autopatch.layer.plan import LayerPlan, LayerPlans
 from liger_autopatch.ops.attention import borrowed_keys
 from .call import LayerCall
+from .policy import Kind
+
+T = TypeVar("T")
 
 
 def leaf_like(x: Tensor) -> Tensor:
@@ -26,10 +32,16 @@ def leaf_like(x: Tensor) -> Tensor:
     return x.detach().requires_grad_(x.requires_grad)
 
 
-def layer_with(call: LayerCall, layer: nn.Module, tensors: Sequence[Tensor]) -> nn.Module:
-    """A copy of `layer` that has the weights among `tensors`, which stand for `call.differentiable()`."""
-    weights = zip(map(id, call.spec.weights(layer)), tensors[len(call.inputs) :], strict=True)
-    return with_tensors_replaced(layer, dict(weights))
+def layers_with(call: LayerCall, layers: Sequence[nn.Module], tensors: Sequence[Tensor]) -> list[nn.Module]:
+    """Copies of `layers` that have the weights among `tensors`, which stand for `call.differentiable()`."""
+    supply = iter(tensors[len(call.inputs) :])
+    return [with_tensors_replaced(x, {id(weight): next(supply) for weight in call.spec.weights(x)}) for x in layers]
+
+
+def checkpointed(run: Callable[[], T]) -> T:
+    """The recomputation leaves out the layer's last matmul. Dropout needs no saved state, as its masks are given."""
+    with torch.enable_grad():
+        return checkpoint(run, use_reentrant=False, preserve_rng_state=False)
 
 
 def without_weights(layer: nn.Module) -> nn.Module:
@@ -51,27 +63,33 @@ class RerunContext(NamedTuple):
     plans: LayerPlans
     plan: LayerPlan
     modes: eager.CallModes
-    # This has the layer's settings as they are in every call with this plan. A checkpointed layer has no snapshot,
-    # since stock's recomputation sees the settings of that later moment.
-    snapshot: nn.Module | None
+    # These have the layers' settings as they are in every call with this plan. Checkpointed layers have none, since
+    # stock's recomputation sees the settings of that later moment.
+    snapshots: list[nn.Module]
 
     def run(
-        self, call: LayerCall, layer: nn.Module, tensors: Sequence[Tensor], with_gradients: bool,
-        is_static: bool = False, answer: Answer | None = None,
+        self, call: LayerCall, layer: nn.Module, inputs: Sequence[Tensor], size: int | None = None,
+        answer: Answer | None = None,
     ) -> RerunResult | None:  # fmt: skip
-        """`tensors` stand for `call.differentiable()`. Returns None if the guards fail on a graph's static tensors."""
-        args, kwargs = call.spec.with_blank_cache(*call.with_inputs(tensors[: len(call.inputs)], is_static), answer)
-        args = (layer, *args[1:])
+        """Runs one layer. With a `size` the inputs are a graph's own, and None means that they fail the guards."""
+        args, kwargs = call.spec.with_blank_cache(*call.with_inputs(inputs, size), answer)
+        args, with_gradients = (layer, *args[1:]), call.kind is not Kind.NO_GRADIENTS
         with self.modes.entered(with_gradients), borrowed_keys.collecting(call.spec.lends_keys) as attended:
-            exposure.IS_IN_GRAPH.set(is_static)
-            if is_static and not self.plans.holds(self.plan, args, kwargs):
+            exposure.IS_IN_GRAPH.set(size is not None)
+            if size is not None and not self.plans.holds(self.plan, args, kwargs):
                 return None
             result = eager.run(self.patched, args, kwargs)
             attended = [x.contiguous() for x in attended]
         return RerunResult(result, call.spec.cache_in(args, kwargs).update.stored if call.spec.store else attended)
 
     def outputs(
-        self, call: LayerCall, tensors: Sequence[Tensor], with_gradients: bool, answer: Answer | None = None
+        self, call: LayerCall, tensors: Sequence[Tensor], count: int | None = None, answer: Answer | None = None
     ) -> list[Tensor]:
-        layer = layer_with(call, self.snapshot or call.layer, tensors)
-        return tensors_in(self.run(call, layer, tensors, with_gradients, answer=answer))
+        """The outputs of the first `count` layers. `tensors` stand for `call.differentiable()`."""
+        layers, outputs = layers_with(call, (self.snapshots or call.layers)[:count], tensors), list[Tensor]()
+        hidden, *others = tensors[: len(call.inputs)]
+        for layer in layers:
+            run = functools.partial(self.run, call, layer, (hidden, *others), None, answer)
+            found = tensors_in(checkpointed(run) if call.kind is Kind.CHECKPOINTED and len(layers) > 1 else run())
+            hidden, outputs = found[0], outputs + found
+        return outputs

@@ -100,7 +100,7 @@ def _no_fallback_in_backward():
 @pytest.fixture(autouse=True)
 def _no_captures(monkeypatch):
     """On a GPU, timing could start a capture in any step, and its buffers are meant to outlive that step."""
-    monkeypatch.setattr(policy, "LEAST_CALLS", sys.maxsize)
+    monkeypatch.setattr(policy, "TIMINGS", sys.maxsize)
 
 
 @pytest.fixture

@@ -2,11 +2,14 @@
 
 An emulated graph is the list of operators and kernel launches that its capture saw, each on the very memory that it
 had then. No Python of the layer runs in a replay, a capture that reads a tensor on the CPU fails, and whatever a graph
-has left in its scratch memory is overwritten once another forward graph runs.
+has left in its scratch memory is overwritten once another forward graph runs. Memory that a capture
+holds is overwritten by the graphs that were captured before it.
 """
 
 import contextlib
 import functools
+import itertools
+import weakref
 from unittest import mock
 
 import torch
@@ -38,7 +41,7 @@ def _storages(values):
 class Graph(TorchDispatchMode):
     def __init__(self, scratch):
         super().__init__()
-        self.scratch, self.work, self.made = scratch, [], {}
+        self.scratch, self.work, self.made, self.order = scratch, [], {}, next(scratch.orders)
         self.task, self.is_backward = torch._C._current_graph_task_id(), False
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
@@ -72,10 +75,14 @@ class Graph(TorchDispatchMode):
             interpret(kernel, grid, arguments)
 
     def spoil(self):
-        for x in self.made.values():
-            x.untyped_storage().fill_(255)
+        for address, x in self.made.items():
+            if address not in self.scratch.held:
+                x.untyped_storage().fill_(255)
 
     def replay(self):
+        for address, x in self.scratch.held.items():
+            if self.scratch.held_since[address] > self.order:
+                x.untyped_storage().fill_(255)
         if not self.is_backward:
             while self.scratch.in_use:
                 self.scratch.in_use.pop().spoil()
@@ -87,7 +94,13 @@ class Graph(TorchDispatchMode):
 
 class Scratch:
     def __init__(self):
-        self.bytes, self.in_use = 0, []
+        self.bytes, self.in_use, self.orders = 0, [], itertools.count()
+        self.held, self.held_since, self.held_bytes = weakref.WeakValueDictionary(), {}, 0
+
+    def hold(self, x):
+        address = x.untyped_storage().data_ptr()
+        self.held[address], self.held_since[address] = x, self.order
+        return x
 
     def reserve(self, count):
         pass
@@ -95,8 +108,9 @@ class Scratch:
     def borrow(self, x):
         return _same_memory(x)
 
-    def capture(self, work):
+    def capture(self, work, will_hold=False):
         graph, interpret, count = Graph(self), runtime.Kernel._interpret, _torch.count_dispatch_modes
+        self.order = graph.order
         with (
             mock.patch.object(runtime.Kernel, "_interpret", lambda *args: graph.launch(interpret, *args)),
             mock.patch.object(_torch, "count_dispatch_modes", lambda: count() - (graph in _modes())),
@@ -129,7 +143,7 @@ class EmulatedDevice:
 def forced_replay():
     """Each layer is captured at the third call that it could be replayed for. Yields the device, to be patched."""
     device = cuda.CudaDevice(torch.device("cuda", 0)) if DEVICE.type == "cuda" else EmulatedDevice()
-    device.is_waiting, device.allocations, device.seconds = lambda: True, lambda: 0, lambda work: 0
-    at_once = mock.patch.multiple(policy, LEAST_CALLS=1, CAPTURING_SHARE=1.0)
+    device.timed = lambda work: (work(), policy.Timing(cpu=1.0, gpu=1e-9))
+    at_once = mock.patch.multiple(policy, TIMINGS=1, CAPTURE_COST=0, CAPTURING_SHARE=1.0, HEADROOM=0)
     with mock.patch.object(cuda, "open_device", lambda _: device), at_once:
         yield device

@@ -25,6 +25,7 @@ from .plans import Pattern
 from .scope import Args, Kwargs
 
 ANCHOR = "__liger_autopatch__"  # The generated code finds this module by a global of this name.
+DISPATCHER_FILE = "<liger-autopatch dispatcher of"  # The generated code's file name begins like this.
 
 DISPATCHING = (Dispatcher.__call__.__code__, Dispatcher._is_idle.__code__, Selection.for_call.__code__)
 
@@ -85,7 +86,7 @@ def _dispatcher_code(code: types.CodeType, key: str) -> types.CodeType:
     )
     namespace: dict[str, Any] = {}
     # Dynamo decides by file and line which sizes are dynamic, so no two dispatchers may share them.
-    filename = f"<liger-autopatch dispatcher of {key.rpartition('@')[0]}>"
+    filename = f"{DISPATCHER_FILE} {key.rpartition('@')[0]}>"
     exec(compile(source, filename, "exec"), namespace)
     return namespace["enclosing"](*code.co_freevars).__code__.replace(co_name=code.co_name)
 
