@@ -50,9 +50,8 @@ class CudaDevice:
         cpu_seconds = time.perf_counter() - began
         end.record(stream)
         end.synchronize()
-        return result, Timing(
-            cpu_seconds, start.elapsed_time(end) / 1000
-        ) if self.allocations() == allocations else None
+        timing = Timing(cpu_seconds, start.elapsed_time(end) / 1000)
+        return result, timing if self.allocations() == allocations else None
 
     def memory(self) -> tuple[int, int]:
         """The device's total bytes, and the sum of this process's peak and other processes' use."""

@@ -77,13 +77,13 @@ def assert_close(ours, expected, tolerance, where="the result"):
 
 
 def assert_like_eager(script, model, replayed, kernels=LIGHT, tolerance=2e-5):
-    """`script(model)` returns tensors in lists and dicts. `replayed` layer calls must have been replays."""
+    """`script(model)` returns tensors in lists and dicts. `replayed` layer calls, or else some, must be replays."""
     __tracebackhide__ = True
     found = []
     for selection in (f"{kernels},-replay", kernels):
         activate_afresh(selection)
         torch.manual_seed(1)
         found.append([script(own := copy.deepcopy(model)), torch.rand(4, device=DEVICE)])
-    assert replays() == replayed, f"{replays()} replays: {reasons()}"
+    assert replays() if replayed is None else replays() == replayed, f"{replays()} replays: {reasons()}"
     assert_close(found[1], found[0], tolerance)
     return own

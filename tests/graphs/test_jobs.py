@@ -37,8 +37,8 @@ def changing_lengths(model):
 
 @CHECKPOINTING
 def test_changing_lengths_share_one_bucket(checkpointing):
-    model = assert_like_eager(changing_lengths, model_of(layers=2, checkpointing=checkpointing), 6, EVERYTHING)
-    assert graphs() == 2 * len(model.model.layers)
+    _kept = assert_like_eager(changing_lengths, model_of(layers=2, checkpointing=checkpointing), 6, EVERYTHING)
+    assert graphs() == 2
     assert {"rms_norm", "rope", "swiglu", "residual_norm"} <= set(kernel_calls(la.report()))
 
 
@@ -55,13 +55,13 @@ def test_a_recomputation_leaves_out_the_last_matmul():
 
 
 def test_reentrant_checkpointing_replays_both_of_its_runs():
-    assert_like_eager(changing_lengths, model_of(checkpointing=True), 7)
+    assert_like_eager(changing_lengths, model_of(checkpointing=True), 6)
 
 
 @pytest.mark.parametrize("checkpointing", [None, False, True])
 def test_lora_dropout_draws_the_same_numbers_as_eager(checkpointing):
     model = with_lora(model_of(layers=2, checkpointing=checkpointing), lora_dropout=0.3)
-    assert_like_eager(changing_lengths, model, 14 if checkpointing else 6, f"{LIGHT},lora,shared_input")
+    assert_like_eager(changing_lengths, model, 12 if checkpointing else 6, f"{LIGHT},lora,shared_input")
 
 
 @CHECKPOINTING

@@ -1,11 +1,15 @@
-"""Length buckets, the sampling of the GPU's idleness, and the limits on captures and memory."""
+"""Length buckets, the estimates from timed eager calls, and the limits on captures and memory."""
+
+import random
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from liger_autopatch.graphs import policy
-from liger_autopatch.graphs.policy import Demand, History, Kind, bucket
+from liger_autopatch.graphs.policy import Demand, History, Kind, Request, Timing, bucket
+
+LAYERS = range(8)
 
 
 @pytest.fixture
@@ -13,130 +17,174 @@ def device():
     """Overrides the fixture that forces replay, so that the policy has its own thresholds."""
 
 
-def test_there_are_four_length_buckets_for_each_doubling():
-    assert sorted({bucket(length) for length in range(257, 1025)}) == [320, 384, 448, 512, 640, 768, 896, 1024]
+def test_there_are_eight_length_buckets_for_each_doubling():
+    assert sorted({bucket(length) for length in range(513, 1025)}) == list(range(576, 1025, 64))
     assert [bucket(length) for length in (1, 16, 17, 64, 65)] == [16, 16, 32, 64, 80]
 
 
 @given(st.integers(1, 2**22))
 def test_a_bucket_holds_its_length_with_little_padding(length):
     size = bucket(length)
-    assert length <= size < length + max(length / 4, 16) and bucket(size) == size and size % 16 == 0
+    assert length <= size < length + max(length / 8, 16) and bucket(size) == size and size % 16 == 0
 
 
-def demand_after(answers):
-    demand = Demand(Kind.SAVES_ACTIVATIONS)
-    for is_waiting in answers:
-        demand.observe(is_waiting, 1.0)
-    return demand.objection()
+def one_pass(demand, timing, tokens=1000):
+    """Returns how many of its calls were timed."""
+    timed = 0
+    for layer in LAYERS:
+        demand.note_call(layer, tokens)
+        if demand.wants_timing(tokens):
+            demand.note_timing(tokens, timing)
+            timed += 1
+    return timed
 
 
-def test_only_a_gpu_that_mostly_waits_gets_graphs():
-    assert demand_after([True] * 7) == policy.NEW
-    assert demand_after([True] * 8) is None
-    assert demand_after(([True] * 2 + [False] * 14) * 10) == policy.BUSY  # The first layers are idle in any job.
+def timed_demand(cpu, kind=Kind.CHECKPOINTED, is_forward_busy=False):
+    """The GPU takes one second for 1,000 tokens."""
+    demand = Demand(kind, is_forward_busy)
+    for _ in range(3):
+        one_pass(demand, Timing(cpu, 1.0))
+    return demand
+
+
+def test_a_few_calls_of_the_second_pass_are_timed_and_count_from_the_third():
+    demand, found = Demand(Kind.CHECKPOINTED), []
+    for tokens in (1000, 1000, 900, 3000, 3000):
+        found.append((one_pass(demand, Timing(1.0, 1.0), tokens), demand.is_known))
+    assert found == [(0, False), (policy.TIMINGS, False), (0, True), (policy.TIMINGS, True), (0, True)]
+
+
+def test_calls_that_allocate_give_no_estimate_and_stall_the_gpu_only_a_few_times_a_pass():
+    demand = Demand(Kind.CHECKPOINTED)
+    assert [one_pass(demand, None) for _ in range(3)] == [0, policy.TIMINGS, policy.TIMINGS] and not demand.is_known
 
 
 @pytest.mark.parametrize(
-    ("kind", "cpu", "real_share", "pays"),
+    ("kind", "cpu", "holds", "is_busy"),
     [
-        (Kind.NO_GRADIENTS, 1.2, 1, True),
-        (Kind.NO_GRADIENTS, 1.0, 1, False),
-        (Kind.SAVES_ACTIVATIONS, 1.2, 1, False),
-        (Kind.SAVES_ACTIVATIONS, 1.4, 1, True),
-        (Kind.SAVES_ACTIVATIONS, 1.4, 0.8, False),
-        (Kind.CHECKPOINTED, 1.6, 0.8, True),
+        (Kind.NO_GRADIENTS, 1.1, False, False),
+        (Kind.NO_GRADIENTS, 1.0, False, True),
+        (Kind.SAVES_ACTIVATIONS, 1.2, True, False),
+        (Kind.SAVES_ACTIVATIONS, 1.2, False, True),
+        (Kind.SAVES_ACTIVATIONS, 1.7, False, False),
+        (Kind.CHECKPOINTED, 1.3, False, False),
+        (Kind.CHECKPOINTED, 0.5, False, True),
     ],
 )
-def test_a_replay_has_to_repay_its_bucket_padding_and_its_copies(kind, cpu, real_share, pays):
-    demand = Demand(kind)
-    for seconds in (cpu / 2, cpu, 100 * cpu) * policy.LEAST_CALLS:
-        demand.observe(True, seconds)
-    demand.replay_seconds, demand.real_share = 1.0, real_share
-    assert demand.objection() == (None if pays else policy.BUSY)
+def test_a_replay_has_to_repay_its_copies(kind, cpu, holds, is_busy):
+    assert timed_demand(cpu, kind).is_busy(1000, holds) == is_busy
 
 
-@pytest.mark.parametrize(("cpu", "pays"), [(1.6, False), (2.0, True)])
-def test_a_forward_that_keeps_the_gpu_busy_has_no_time_to_save(cpu, pays):
+@pytest.mark.parametrize(("cpu", "is_busy"), [(1.5, True), (2.0, False)])
+def test_a_forward_that_keeps_the_gpu_busy_has_no_time_to_save(cpu, is_busy):
+    assert timed_demand(cpu, is_forward_busy=True).is_busy(1000, False) == is_busy
+
+
+def test_a_job_with_no_graphs_is_timed_again_ever_more_rarely():
     demand = Demand(Kind.CHECKPOINTED)
-    demand.observe(True, cpu)
-    demand.replay_seconds, demand.real_share, demand.is_forward_busy = 1.0, 0.8, True
-    assert demand.pays() == pays
+    timed = [count for count in range(1100) if one_pass(demand, Timing(0.5 if count < 1000 else 3.0, 1.0))]
+    assert timed == [1, 64, 256, 1024] and not demand.is_busy(1000, False)
 
 
-@pytest.mark.parametrize(("cpu", "gib", "pays"), [(1.4, 2, True), (2.5, 3, False), (3.1, 3, True)])
-def test_graphs_that_hold_more_memory_have_to_save_more_time(cpu, gib, pays):
-    demand = Demand(Kind.SAVES_ACTIVATIONS)
-    demand.observe(True, cpu)
-    demand.replay_seconds, demand.graph_bytes = 1.0, gib * 2**30
-    assert demand.pays() == pays
+def test_only_a_large_job_of_one_length_is_steady():
+    demand, large = timed_demand(2.0), policy.CHEAP_TO_PAD
+    assert demand.is_steady(1000, large) and not demand.is_steady(1000, large - 1) and not demand.is_steady(9, large)
+    demand.note_call(0, 9)
+    assert not demand.is_steady(1000, large)
 
 
-def test_an_evaluation_of_other_lengths_gives_the_training_no_bucket_padding():
-    lengths, large = policy.Lengths(), policy.CHEAP_TO_PAD
-    assert [lengths.want_padding(Kind.NO_GRADIENTS, length, large) for length in (7, 9, 7)] == [False, True, True]
-    assert not lengths.want_padding(Kind.SAVES_ACTIVATIONS, 7, large)
-    assert lengths.want_padding(Kind.SAVES_ACTIVATIONS, 7, large - 1)
-
-
-def test_a_busy_gpu_is_sampled_now_and_then_until_it_waits():
-    demand = Demand(Kind.SAVES_ACTIVATIONS)
-
-    def call(is_waiting):
-        if demand.skips_sampling():
-            return "unseen"
-        objection = demand.objection()
-        demand.observe(is_waiting, 1.0)
-        return objection
-
-    busy, waiting = ([call(is_waiting) for _ in range(3000)] for is_waiting in (False, True))
-    assert 0.85 < busy.count("unseen") / 3000 < 0.9 and None not in busy and set(waiting[-500:]) == {None}
-
-
-def test_a_replay_that_was_too_slow_is_timed_again_ever_more_rarely():
-    demand, retimings = Demand(Kind.SAVES_ACTIVATIONS), []
-    demand.replay_seconds = 9.0
-    for call in range(30_000):
-        if not demand.skips_sampling():
-            demand.observe(True, 1.0)
-            if demand.objection() is None:
-                retimings.append(call)
-                demand.replay_seconds = 9.0
-    assert [round(call / policy.FIRST_RETIMING) for call in retimings] == [1, 5, 21]
-
-
-def test_a_job_that_stops_being_busy_is_noticed():
-    assert demand_after([False] * 100_000 + [True] * 400) is None
-
-
-def run(history, keys):
-    captured = 0
-    for key in keys:
-        if history.find(key) is None and history.objection(key) is None:
+def serve(history, demand, lengths, key=lambda length: None, is_padded=True, is_paced=False):
+    """For each call, the size that served it and the size that it captured. A capture is just its size."""
+    found = []
+    for length in lengths:
+        request = Request(key(length), 1, length, is_padded, False)
+        choice = history.choose(request, demand, is_paced)
+        history.note_call(request, choice)
+        if choice.due:
             history.note_attempt()
-            history.keep(key, object())
-            captured += 1
-    return captured
+            history.keep(request.key, choice.due, choice.due)
+        found.append((choice.capture, choice.due))
+    return found
 
 
-def test_a_size_is_captured_when_it_recurs():
-    assert run(History(), range(1000)) == 0
-    assert run(History(), [1, 2, 1, 1, 3, 2, 2]) == 2
+def captured(found):
+    return [due for _, due in found if due]
 
 
-def test_capturing_stops_when_graphs_are_not_replayed():
+@pytest.mark.parametrize("seed", range(5))
+def test_a_job_of_changing_lengths_is_settled_within_20_steps(seed):
+    """Each length is that of eight documents, and the CPU needs four times as long as the GPU."""
+    draw = random.Random(seed).lognormvariate
+    lengths = [sum(min(round(draw(4.6, 0.8)), 256) for _ in range(8)) for _ in range(220)]
+    found = serve(History(), timed_demand(4.0), lengths)
+    late = list(zip(found, lengths, strict=True))[20:]
+    assert sum(size is None for (size, _), _ in late) <= 2 and len(captured(found[20:])) <= 2
+    assert sum(size or length for (size, _), length in late) < 1.15 * sum(lengths[20:])
+
+
+def test_the_first_capture_leaves_room_for_longer_batches_unless_the_longest_recurs():
+    assert captured(serve(History(), timed_demand(4.0), [1000, 900])) == [1280]
+    assert captured(serve(History(), timed_demand(4.0), [1000, 1000, 1000])) == [1024]
+
+
+def test_saved_activations_get_no_longer_bucket_than_their_own():
+    assert captured(serve(History(), timed_demand(4.0, Kind.SAVES_ACTIVATIONS), [1000, 900])) == [960]
+
+
+def test_a_longer_bucket_that_is_slower_than_eager_is_not_used():
+    history, demand = History(), timed_demand(1.5)
+    assert serve(history, demand, [1000, 1000, 900, 100])[2:] == [(1024, None), (None, 112)]
+
+
+def settled(demand):
     history = History()
-    assert run(history, [key for key in range(500) for _ in range(2)]) == policy.FREE_CAPTURES
-    assert history.objection(499) == policy.NOT_RECURRING
+    serve(history, demand, [1000] * policy.SETTLING_CALLS)
+    return history
+
+
+def test_a_late_size_is_captured_once_its_lack_has_cost_as_much_as_the_capture():
+    demand = timed_demand(4.0)
+    found = serve(settled(demand), demand, [512] * 30)
+    loss = demand.replay_seconds(1024, False) - demand.replay_seconds(512, False)
+    assert found.index((1024, 512)) == demand.capture_seconds // loss and found[-1] == (512, None)
+
+
+def test_a_late_capture_waits_its_turn():
+    demand = timed_demand(4.0)
+    history = settled(demand)
+    assert not captured(serve(history, demand, [2000] * 30, is_paced=True))
+    assert history.choose(Request(None, 1, 2000, True, False), demand, True).reason == policy.PACED
+    assert captured(serve(history, demand, [2000])) == [2048]
+
+
+def test_captures_take_their_share_of_the_time():
+    pace = policy.Pace()
+    pace.note_capture(5.0, 6.0)
+    assert pace.next_capture == 15.0
+
+
+def serve_exactly(history, lengths):
+    return captured(serve(history, timed_demand(1e3), lengths, key=int, is_padded=False))
+
+
+def test_an_exact_size_is_captured_when_it_recurs():
+    assert serve_exactly(History(), range(1, 1000)) == []
+    assert serve_exactly(History(), [1, 2, 1, 1, 3, 2, 2]) == [1, 2]
+
+
+def test_capturing_stops_when_graphs_are_not_replayed(monkeypatch):
+    monkeypatch.setattr(policy, "CAPTURE_COST", 0)
+    history = History()
+    assert len(serve_exactly(history, [key for key in range(1, 500) for _ in range(2)])) == policy.FREE_CAPTURES
+    assert history.choose(Request(499, 1, 499, False, False), timed_demand(1e3), False).reason == policy.NOT_RECURRING
 
 
 def test_replays_earn_captures_and_the_least_recent_one_goes():
     history = History()
-    assert run(history, [key for new in range(1, 200) for key in [0, *[new] * 10]]) == 200
-    assert len(history.captures) == policy.MOST_CAPTURES and 0 in history.captures and 1 not in history.captures
+    assert len(serve_exactly(history, [key for new in range(2, 200) for key in [1, *[new] * 15]])) == 199
+    assert len(history.captures()) == policy.MOST_CAPTURES and 1 in history.captures() and 2 not in history.captures()
 
 
 def test_the_budget_leaves_the_job_its_room():
-    assert policy.memory_budget(80, 16) == 5
-    assert policy.memory_budget(80, 76) == 1
-    assert policy.memory_budget(80, 80) == 0
+    assert [policy.memory_budget(80, peak) for peak in (16, 76, 80)] == [5, 1, 0]
+    assert policy.holding_budget(80, 16) == 16

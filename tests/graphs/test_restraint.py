@@ -3,7 +3,6 @@
 import functools
 import gc
 import inspect
-import itertools
 import weakref
 
 import pytest
@@ -12,7 +11,7 @@ import torch.distributed as dist
 
 import liger_autopatch as la
 from liger_autopatch.core.dispatch.patched import PATCHED
-from liger_autopatch.graphs import capture, captures, pattern, policy
+from liger_autopatch.graphs import capture, captures, pattern, policy, runs
 from liger_autopatch.graphs.pool import pools
 from tests.graphs.harness import (
     LIGHT,
@@ -41,23 +40,17 @@ def test_it_can_be_left_out():
     assert not entries() and not pools
 
 
-def test_a_busy_gpu_gets_no_graph(device):
-    device.is_waiting = lambda: False
-    assert_like_eager(five_steps, model_of(), 0)
-    assert policy.BUSY in reasons() and not pools
-
-
 @pytest.mark.parametrize("checkpointing", [None, False])
-def test_most_calls_on_a_busy_gpu_are_refused_before_any_guard_is_checked(checkpointing, device, monkeypatch):
-    looks = []
-    device.is_waiting = lambda: looks.append(1) is not None
-    monkeypatch.setattr(policy, "SAMPLED_CALLS", 1)
+def test_a_busy_gpu_is_timed_once_and_then_refused_before_any_guard_is_checked(checkpointing, device, monkeypatch):
+    timed, planned, spec_of = [], [], pattern.GraphSpec.of
+    device.timed = lambda work: (timed.append(1) or work(), policy.Timing(cpu=1.0, gpu=2.0))
+    monkeypatch.setattr(pattern.GraphSpec, "of", lambda *args: planned.append(1) or spec_of(*args))
     assert_like_eager(five_steps, model_of(checkpointing=checkpointing), 0)
-    assert len(looks) == 2 and policy.BUSY in reasons()
+    assert (len(timed), len(planned)) == (1, 2) and policy.BUSY in reasons() and not pools
 
 
-def test_calls_that_take_new_memory_are_not_sampled(device):
-    device.allocations = itertools.count().__next__
+def test_calls_that_take_new_memory_give_no_timing(device):
+    device.timed = lambda work: (work(), None)
     assert_like_eager(five_steps, model_of(), 0)
     assert reasons() == policy.NEW
 
@@ -66,7 +59,7 @@ def test_calls_that_take_new_memory_are_not_sampled(device):
 def test_a_job_of_one_length_gets_no_bucket_padding_until_another_comes(checkpointing, monkeypatch):
     sizes, original = [], captures.Captures.capture
     monkeypatch.setattr(policy, "CHEAP_TO_PAD", 0)
-    monkeypatch.setattr(captures.Captures, "capture", lambda *args: sizes.append(args[3].size) or original(*args))
+    monkeypatch.setattr(captures.Captures, "capture", lambda *args: sizes.append(args[4]) or original(*args))
     lengths = (7, 7, 7, 7, 9, 11, 7)
     assert_like_eager(lambda m: [step(m, dense(n, n)) for n in lengths], model_of(checkpointing=checkpointing), 4)
     assert sizes == [7, 16]
@@ -84,8 +77,8 @@ def test_graphs_and_their_memory_level_off():
     for seed in range(40):
         step(model, dense(3 + seed * 7 % 45, seed))
         held.append((graphs(), entries()[0].graph_bytes))
-    assert held[15] == held[-1] and held[-1][0] == 3 * 2 * 2 and held[-1][1] > 0
-    assert "12 graphs in" in str(la.report())
+    assert held[15] == held[-1] and held[-1][0] == 3 * 2 and held[-1][1] > 0
+    assert "6 graphs in" in str(la.report())
 
 
 @pytest.mark.parametrize("checkpointing", [None, False])
@@ -138,7 +131,7 @@ def test_a_capture_that_fails_costs_one_warning(checkpointing, monkeypatch, caps
 
 def test_a_capture_that_runs_out_of_memory_leaves_the_smaller_sizes(monkeypatch, capsys):
     def fail(call):
-        if call.size > 16:
+        if call.length > 16:
             raise torch.OutOfMemoryError("out of memory")
 
     fail_captures(monkeypatch, fail)
@@ -157,17 +150,10 @@ def test_other_random_numbers_stay_eager():
     assert "random numbers" in reasons()
 
 
-def test_graphs_that_would_be_no_faster_are_dropped(device):
-    timed = []
-    device.seconds = lambda work: timed.append(work) or 1e3
-    assert_like_eager(five_steps, model_of(layers=2), 0)
-    gc.collect()
-    assert len(timed) == 1 and policy.BUSY in reasons() and graphs() == 0
-
-
 def test_only_the_first_layer_of_a_kind_is_warmed_up_and_checked(monkeypatch):
     checked = []
-    monkeypatch.setattr(captures, "check", lambda capture, call: checked.append(call.layer))
+    monkeypatch.setattr(captures, "check", lambda capture, call: checked.append(call.args[0]))
+    monkeypatch.setattr(runs, "MOST_LAYERS", 1)
     model = model_of(layers=3)
     model.model.layers[2].mlp.up_proj.requires_grad_(False)
     model = assert_like_eager(five_steps, model, 9)
@@ -227,18 +213,14 @@ def test_it_stands_aside_under_the_scripts_own_capture():
 
 
 @pytest.mark.gpu
-def test_a_real_gpu_shows_when_it_is_idle_and_when_it_allocates():
+def test_a_real_gpu_gives_a_timing_unless_the_work_allocates():
     from liger_autopatch.graphs.cuda import CudaDevice
 
     device = CudaDevice(torch.device("cuda", 0))
-    torch.cuda._sleep(2**31)
-    device.is_waiting()
-    assert not device.is_waiting()
-    torch.cuda.synchronize()
-    assert device.is_waiting()
+    gc.collect()
     torch.cuda.empty_cache()
-    counts = [torch.empty(size, device=DEVICE).numel() and device.allocations() for size in (1, 2**29, 2**29)]
-    assert counts[0] < counts[1] == counts[2]
+    found = [device.timed(lambda: torch.zeros(2**29, device=DEVICE).numel()) for _ in range(2)]
+    assert found[0] == (2**29, None) and found[1][0] == 2**29 and min(found[1][1]) > 0
 
 
 @pytest.mark.gpu

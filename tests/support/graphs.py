@@ -95,7 +95,11 @@ class Graph(TorchDispatchMode):
 class Scratch:
     def __init__(self):
         self.bytes, self.in_use, self.orders = 0, [], itertools.count()
-        self.held, self.held_since, self.held_bytes = weakref.WeakValueDictionary(), {}, 0
+        self.held, self.held_since = weakref.WeakValueDictionary(), {}
+
+    @property
+    def held_bytes(self):
+        return sum(x.nbytes for x in self.held.values())
 
     def hold(self, x):
         address = x.untyped_storage().data_ptr()

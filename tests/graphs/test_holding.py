@@ -1,0 +1,149 @@
+"""In a job of one length, saved activations stay in their graph's memory, and move out only if they are in the way."""
+
+import gc
+from unittest import mock
+
+import pytest
+import torch
+
+from liger_autopatch.graphs import policy, runs
+from liger_autopatch.graphs.pool import SavedMemory, pools
+from tests.graphs.harness import EVERYTHING, LIGHT, assert_like_eager, dense, gradients, model_of, step, warm_up
+from tests.habits.harness import with_lora
+
+
+@pytest.fixture(autouse=True)
+def moved(monkeypatch):
+    """Has an item for each replay whose activations were moved out. Three layers make two runs."""
+    monkeypatch.setattr(policy, "CHEAP_TO_PAD", 0)
+    monkeypatch.setattr(runs, "MOST_LAYERS", 2)
+    found, move_out = [], SavedMemory.move_out
+    with mock.patch.object(SavedMemory, "move_out", lambda self: found.extend(self.held[:1]) or move_out(self)):
+        yield found
+
+
+def is_holding():
+    gc.collect()
+    return any(pool.scratch.held_bytes for pool in pools.values())
+
+
+def after_warm_up(moved, script):
+    def whole(model):
+        warm_up(model)
+        moved.clear()
+        return script(model), gradients(model)
+
+    return whole
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: model_of(layers=3),
+        lambda: model_of("qwen3", layers=3, use_cache=True),
+        lambda: with_lora(model_of(layers=3), lora_dropout=0.2),
+    ],
+    ids=["runs", "a cache", "dropout"],
+)
+def test_a_training_step_moves_nothing(make, moved):
+    script = after_warm_up(moved, lambda model: [step(model, dense(seed=seed)) for seed in (5, 6)])
+    _kept = assert_like_eager(script, make(), 9, EVERYTHING)
+    assert is_holding() and not moved
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2), (2, 1, 0), (1, 2, 0)])
+def test_three_forward_passes_before_backward(order, moved):
+    def script(model):
+        losses = [model(**dense(seed=seed)).loss for seed in (5, 6, 7)]
+        return [torch.autograd.grad(losses[at], list(model.parameters())) for at in order]
+
+    assert_like_eager(after_warm_up(moved, script), model_of(layers=3), 12, f"{LIGHT},swiglu,rope")
+    assert len(moved) == (4 if order[0] == 2 else 6)
+
+
+def test_a_retained_graph_is_right_after_other_steps(moved):
+    def script(model):
+        loss = model(**dense(seed=5)).loss
+        loss.backward(retain_graph=True)
+        found = gradients(model), step(model, dense(seed=6))
+        loss.backward()
+        return found
+
+    assert_like_eager(after_warm_up(moved, script), model_of(layers=3), 9, f"{LIGHT},swiglu")
+    assert len(moved) == 2
+
+
+def test_a_forward_pass_that_is_dropped_moves_nothing(moved):
+    script = after_warm_up(moved, lambda model: [model(**dense(seed=seed)).loss.detach() for seed in (5, 6)])
+    assert_like_eager(script, model_of(layers=3), 9)
+    assert not moved
+
+
+def test_graphs_that_were_captured_earlier_run_between_forward_and_backward(moved):
+    def script(model):
+        with torch.no_grad():
+            for _ in range(3):
+                model(**dense())
+        warm_up(model)
+        moved.clear()
+        loss = model(**dense(seed=5)).loss
+        with torch.no_grad():
+            reference = model(**dense(seed=6)).loss
+        (loss * reference).backward()
+        return gradients(model)
+
+    _kept = assert_like_eager(script, model_of(layers=3), 12)
+    assert len(moved) == 2 and is_holding()
+
+
+def evaluate(model):
+    with torch.no_grad():
+        return model.eval()(**dense()).loss
+
+
+def with_a_hook(model):
+    with model.model.layers[0].mlp.register_forward_hook(lambda module, args, result: result * 2):
+        return step(model, dense())
+
+
+OTHER_CALLS = {
+    "another length": lambda model: step(model, dense(9)),
+    "fewer rows": lambda model: step(model, dense(rows=1)),
+    "a hook": with_a_hook,
+    "an evaluation": evaluate,
+}
+
+
+@pytest.mark.parametrize("name", OTHER_CALLS)
+def test_the_memory_is_given_back_for_a_call_that_needs_its_own(name):
+    def script(model):
+        warm_up(model)
+        loss = model(**dense(seed=5)).loss
+        other = OTHER_CALLS[name](model)
+        loss.backward()
+        return other, gradients(model)
+
+    _kept = assert_like_eager(script, model_of(layers=3), 6)
+    assert not is_holding()
+
+
+@pytest.mark.parametrize(("replays_a_release", "holds_again"), [(1, True), (100, False)])
+def test_graphs_hold_again_only_if_they_had_repaid_their_capture(replays_a_release, holds_again, monkeypatch):
+    def script(model):
+        return [step(model, dense(seed=seed, rows=1 if seed == 4 else 2)) for seed in range(7)]
+
+    monkeypatch.setattr(policy, "REPLAYS_A_RELEASE", replays_a_release)
+    _kept = assert_like_eager(script, model_of(layers=3), 12)
+    assert is_holding() == holds_again
+
+
+def test_a_reentrant_checkpoint_holds_nothing():
+    _kept = assert_like_eager(warm_up, model_of(layers=3, checkpointing=True), 6)
+    assert not is_holding()
+
+
+def test_activations_are_copied_where_the_gpu_has_no_room_to_hold_them(monkeypatch):
+    monkeypatch.setattr(policy, "holding_budget", lambda total, peak: 0)
+    monkeypatch.setattr(policy, "memory_budget", lambda total, peak: 2**30)
+    _kept = assert_like_eager(warm_up, model_of(layers=3), 3)
+    assert not is_holding()
