@@ -3,9 +3,11 @@
 import ast
 import collections
 import functools
+import gc
 import inspect
 import math
 import sys
+import weakref
 from unittest import mock
 
 import peft
@@ -15,7 +17,7 @@ from torch import nn
 from transformers import Trainer, TrainerCallback
 
 import liger_autopatch as la
-from liger_autopatch.integrations.trainer_step import metrics, rewriting, walks
+from liger_autopatch.integrations.trainer_step import metrics, reference_pass, rewriting, walks
 from liger_autopatch.integrations.trainer_step.rewriting import NotRecognised, Shortcut, insert_shortcuts, rewrite
 from tests.integrations.loops import llama
 from tests.integrations.trainers import make_trainer
@@ -240,7 +242,81 @@ def test_lines_that_log_nothing_are_not_deferred():
         metrics.defer_logging(method)
 
 
-def test_parameters_come_in_torchs_order_once_each():
+@pytest.fixture
+def in_epoch():
+    with walks.epoch(True):
+        yield
+
+
+def _move_to_the_end(model):
+    model[0].add_module("0", model[0]._modules.pop("0"))
+
+
+def _move_to_the_next_parent(model):
+    model[1]._modules = {"moved": model[0]._modules.pop("1"), **model[1]._modules}
+
+
+EDITS = {
+    "swapped": lambda model: model[0].__setitem__(0, nn.Linear(2, 2).eval()),
+    "deleted": lambda model: model[0].__delitem__(0),
+    "reordered": _move_to_the_end,
+    "moved": _move_to_the_next_parent,
+    "a leaf gets a child": lambda model: model[0][0].add_module("child", nn.Embedding(2, 2).eval()),
+    "parametrised": lambda model: nn.utils.parametrizations.weight_norm(model[0][0]),
+    "a new parameter": lambda model: setattr(model[1][0], "weight", nn.Parameter(torch.ones(2, 2))),
+    "a new class": lambda model: setattr(model[1][0], "__class__", nn.Embedding),
+    "a new dictionary": lambda model: setattr(model[1], "__dict__", vars(nn.Sequential(nn.Linear(2, 2)).eval())),
+    "its own walk": lambda model: setattr(model[1], "named_modules", lambda *args: iter(())),
+    "an attribute": lambda model: setattr(model[1][0], "flag", False),
+    "a buffer": lambda model: model[1][0].register_buffer("flag", None),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_the_flat_list_follows_the_model(in_epoch, edit):
+    model = nn.Sequential(*[nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)) for _ in range(2)])
+    assert walks.tree_of(model) is walks.tree_of(model) is not None
+    EDITS[edit](model)
+    assert [*map(id, walks.parameters(model) or model.parameters())] == [*map(id, model.parameters())]
+    for found, test in [
+        (walks.instances(model, nn.Embedding), lambda x: isinstance(x, nn.Embedding)),
+        (walks.having(model, "flag"), lambda x: hasattr(x, "flag")),
+    ]:
+        assert [*filter(test, found)] == [*filter(test, model.modules())]
+    assert walks.train(model) and all(x.training for x in model.modules())
+
+
+def test_no_module_is_kept_after_training(tmp_path):
+    activate_afresh("trainer")
+    trainer = make_trainer(adapted(), tmp_path)
+    trainer.train()
+    layer = weakref.ref(trainer.model.get_decoder().layers[0])
+    del trainer
+    gc.collect()
+    assert layer() is None
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "if isinstance(x, A): f(x)\n  else: g(x)",
+        "if isinstance(x, A): f(x)\n  g(x)",
+        "if isinstance(x, A) or x.flag: f(x)",
+        "if not isinstance(x, A): f(x)",
+        "if isinstance(model, A): f(x)",
+        "if isinstance(x, A): f(x)\n return x",
+    ],
+)
+def test_a_loop_that_may_need_other_modules_is_not_narrowed(body):
+    def function(body):
+        return ast.parse(f"def f(model):\n for x in model.modules():\n  {body}").body[0]
+
+    reference_pass.narrow_loops(function("if isinstance(x, A) and x.flag: f(x)"))
+    with pytest.raises(NotRecognised):
+        reference_pass.narrow_loops(function(body))
+
+
+def test_parameters_come_in_torchs_order_once_each(in_epoch):
     model = adapted()
     model.again, model.nothing = model.get_decoder().layers[0], None
     model.register_module("empty", None)
@@ -248,7 +324,7 @@ def test_parameters_come_in_torchs_order_once_each():
     assert [*map(id, walks.parameters(model))] == [*map(id, model.parameters())]
 
 
-def test_a_module_with_its_own_walk_is_left_to_it():
+def test_a_module_with_its_own_walk_is_left_to_it(in_epoch):
     class Hiding(nn.Linear):
         def named_modules(self, *args, **kwargs):
             return iter(())
@@ -258,12 +334,12 @@ def test_a_module_with_its_own_walk_is_left_to_it():
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.*")
-def test_a_traced_module_is_left_to_torchs_walk():
+def test_a_traced_module_is_left_to_torchs_walk(in_epoch):
     model = nn.Sequential(nn.Linear(2, 2), torch.jit.trace(nn.Linear(2, 2), torch.ones(2)))
     assert walks.parameters(model) is None and not walks.zero_grad(model)
 
 
-def test_a_shared_module_gets_the_mode_that_its_last_parent_sets():
+def test_a_shared_module_gets_the_mode_that_its_last_parent_sets(in_epoch):
     class Frozen(nn.Sequential):
         def train(self, mode=True):
             return super().train(False)

@@ -1,4 +1,4 @@
-"""Recompiles one method of a library from its source, with a small change. Its line numbers stay the same."""
+"""Recompiles one function of a library from its source, with a small change. Its line numbers stay the same."""
 
 from __future__ import annotations
 import __future__
@@ -64,12 +64,13 @@ def insert_shortcuts(shortcuts: Sequence[Shortcut], method: ast.FunctionDef) -> 
 
 
 def _compiled(method: ast.FunctionDef, like: types.FunctionType) -> types.CodeType:
-    """It is compiled inside its class, where `super()` works, and with the `__future__` imports of its file."""
-    module, code = ast.parse(f"class {like.__qualname__.partition('.')[0]}: pass"), like.__code__
-    module.body[0].body = [method]  # type: ignore[attr-defined]
+    """A method is compiled inside its class, where `super()` works, and with the `__future__` imports of its file."""
+    (name, is_method, _), code = like.__qualname__.partition("."), like.__code__
+    module = ast.parse(f"class {name}: pass")
+    (module.body[0] if is_method else module).body = [method]  # type: ignore[union-attr]
     flags = code.co_flags & __future__.annotations.compiler_flag
     outer = compile(ast.fix_missing_locations(module), code.co_filename, "exec", flags, dont_inherit=True)
-    [owner] = [x for x in outer.co_consts if isinstance(x, types.CodeType)]
+    [owner] = [x for x in outer.co_consts if isinstance(x, types.CodeType)] if is_method else [outer]
     return next(x for x in owner.co_consts if isinstance(x, types.CodeType) and x.co_name == method.name)
 
 
@@ -80,7 +81,7 @@ def _vocabulary(code: types.CodeType) -> object:
 
 
 def rewrite(function: object, package: str, change: Callable[[ast.FunctionDef], None]) -> None:
-    """Changes a method in place, if its code is that package's own. Raises NotRecognised otherwise."""
+    """Changes a function in place, if its code is that package's own. Raises NotRecognised otherwise."""
     if not isinstance(function, types.FunctionType):
         raise NotRecognised("this release does not have it")
     function = inspect.unwrap(function)
@@ -90,12 +91,13 @@ def rewrite(function: object, package: str, change: Callable[[ast.FunctionDef], 
         return
     try:
         lines, first = inspect.getsourcelines(function.__code__)
-        [method] = ast.parse("if True:\n" + "".join(lines)).body[0].body  # type: ignore[attr-defined]
+        opening = "if True:\n" if lines[0][0].isspace() else "\n"  # Dedenting would change its strings.
+        [statement] = ast.parse(opening + "".join(lines)).body
+        method = statement.body[0] if isinstance(statement, ast.If) else statement
         ast.increment_lineno(method, first - 2)
-        is_current = isinstance(method, ast.FunctionDef) and (
-            _vocabulary(_compiled(method, function)) == _vocabulary(function.__code__)
-        )
-        if not is_current:
+        if not isinstance(method, ast.FunctionDef) or (
+            _vocabulary(_compiled(method, function)) != _vocabulary(function.__code__)
+        ):
             raise NotRecognised("its source file is not the code that runs")
         change(method)
         code = _compiled(method, function)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import ast
-import functools
 import sys
 import weakref
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, TypeAlias
 
 import torch
@@ -16,8 +16,8 @@ from liger_autopatch.core import runtime
 from liger_autopatch.core.dispatch.health import Health, health_of
 from liger_autopatch.core.selection import selection
 from liger_autopatch.reporting import harmless
-from . import head, metrics, rewriting, walks
-from .rewriting import ANCHOR, NotRecognised, Shortcut, insert_shortcuts, rewrite
+from . import head, metrics, reference_pass, rewriting, walks
+from .rewriting import ANCHOR, NotRecognised, Shortcut, insert_shortcuts, placed_at, rewrite
 
 Trainer: TypeAlias = Any  # This package does not import transformers.
 _MODULE = "transformers.trainer"
@@ -116,11 +116,20 @@ def _serves_head(trainer: Trainer) -> bool:
     return True
 
 
-def _try(owner: type, name: str, package: str, change: Callable[[ast.FunctionDef], None]) -> None:
+def _try(owner: type | ModuleType, name: str, package: str, change: Callable[[ast.FunctionDef], None]) -> None:
+    function = getattr(owner, name, None)
     try:
-        rewrite(getattr(owner, name, None), package, change)
+        rewrite(function.fget if isinstance(function, property) else function, package, change)
     except NotRecognised as reason:
         _health().count_stock(harmless(f"{owner.__name__}.{name} is left alone: {reason}"))
+
+
+def _change_trainer(method: ast.FunctionDef) -> None:
+    insert_shortcuts(_SHORTCUTS[method.name], method)
+    if method.name == "_run_epoch":
+        block = placed_at(method, f"with {ANCHOR}.walks.epoch({ANCHOR}.shortcuts.is_on(self)): pass")
+        assert isinstance(block, ast.With)
+        block.body, method.body = method.body, [block]
 
 
 def install(trainer: Trainer) -> None:
@@ -128,13 +137,15 @@ def install(trainer: Trainer) -> None:
     if not is_on(trainer):
         return
     _health().entry.formula = "a step's walks over the model, and its waits for numbers that are only logged"
-    for name, shortcuts in _SHORTCUTS.items():
-        _try(sys.modules[_MODULE].Trainer, name, _MODULE, functools.partial(insert_shortcuts, shortcuts))
+    for name in _SHORTCUTS:
+        _try(sys.modules[_MODULE].Trainer, name, _MODULE, _change_trainer)
     for kind in type(trainer).__mro__:
         names = [name for name in ("_compute_loss", "compute_loss") if name in vars(kind)]
         if names and kind.__module__.startswith("trl."):
             _try(kind, names[0], "trl", metrics.defer_logging)
     if any(kind.__module__.startswith("trl.") for kind in type(trainer).__mro__):
+        for owner, name, package, change in reference_pass.changes():
+            _try(owner, name, package, change)
         reference = weakref.ref(trainer)
         head.install(lambda: (alive := reference()) is not None and _serves_head(alive))
 
