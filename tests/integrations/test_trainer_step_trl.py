@@ -1,16 +1,22 @@
 """TRL's trainers log the same figures with `trainer`, and compute them once backward has been launched."""
 
+import contextlib
 import functools
+import sys
+import warnings
 
+import peft
 import pytest
 import torch
 from peft import LoraConfig
+from transformers import TrainerCallback
 
 import liger_autopatch as la
 from liger_autopatch.integrations.trainer_step import head
+from liger_autopatch.ops.loss import log_probs
 from tests.integrations.loops import llama
 from tests.integrations.runs import compare
-from tests.integrations.test_trainer_step import TIMES, assert_same_with_and_without, outcome
+from tests.integrations.test_trainer_step import CHANGES, TIMES, assert_same_with_and_without, outcome
 from tests.integrations.test_trl import dataset, tokenizer
 from tests.integrations.trainers import results_of, settings
 from tests.ops.launches import recorded_launches
@@ -155,9 +161,103 @@ def test_a_head_that_computes_something_else_is_left_alone(tmp_path, monkeypatch
     assert "its numbers differ" in head_entry().reason and "apply" not in vars(function)
 
 
-def test_a_weight_that_autocast_would_cast_is_left_to_trl(tmp_path):
+@pytest.mark.parametrize(
+    ("is_frozen", "band", "reason"), [(True, 64, None), (False, 64, "it is trained"), (True, 32768, "less memory")]
+)
+def test_a_weight_that_autocast_would_cast(tmp_path, monkeypatch, is_frozen, band, reason):
+    monkeypatch.setenv("LIGER_VERIFY", "2")
+    monkeypatch.setattr(log_probs, "BAND", band)
     activate_afresh("trainer")
-    trainer = made("SFT", tmp_path, max_steps=1)
-    with torch.autocast(trainer.args.device.type, torch.bfloat16):
+    trainer = made("SFT", tmp_path)
+    trainer.model.get_output_embeddings().requires_grad_(not is_frozen)
+    with torch.autocast(trainer.args.device.type, torch.bfloat16, cache_enabled=False):
         trainer.train()
-    assert "cast whole" in head_entry().reason and not head_entry().kernel_calls
+    if reason is None:
+        assert head_entry().verified_calls == 2 and head_entry().reason is None
+    else:
+        assert reason in head_entry().reason and not head_entry().kernel_calls
+
+
+def _swap_a_projection(model):
+    attention = model.get_decoder().layers[0].self_attn
+    attention.q_proj = attention.q_proj.base_layer
+
+
+def _switch_to_a_reference_adapter(model):
+    model.add_adapter("ref", LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False))
+
+
+REFERENCE_CHANGES = CHANGES | {
+    "a module is swapped": _swap_a_projection,
+    "one adapter layer is disabled": lambda model: (
+        model.get_decoder().layers[0].self_attn.q_proj.enable_adapters(False)
+    ),
+    "the reference becomes an adapter": _switch_to_a_reference_adapter,
+    "checkpointing is turned off": lambda model: model.gradient_checkpointing_disable(),
+}
+
+
+def flags_of(model):
+    names = ("training", "gradient_checkpointing", "_disable_adapters", "_active_adapter")
+    modules = [(len(x._forward_hooks), *map(vars(x).get, names)) for x in model.modules()]
+    return modules, [x.requires_grad for x in model.parameters()]
+
+
+@pytest.mark.parametrize("change", REFERENCE_CHANGES)
+def test_both_passes_see_stocks_flags_and_hooks_when_the_model_changes(tmp_path, monkeypatch, change):
+    monkeypatch.setattr(head, "install", lambda is_on: None)
+
+    class Changing(TrainerCallback):
+        def on_step_end(self, args, state, control, model, **_):
+            if state.global_step == 2:
+                REFERENCE_CHANGES[change](model)
+
+    def job():
+        # PEFT undoes these two changes between forward and backward, on which stock's recomputation fails.
+        is_undone = change in ("a layer is frozen", "one adapter layer is disabled")
+        trainer, seen = made("DPO", tmp_path, max_steps=4, gradient_checkpointing=not is_undone), []
+        trainer.add_callback(Changing)
+        trainer.model.register_forward_pre_hook(lambda model, _: seen.append(flags_of(model)))
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            logs, _, weights = outcome(trainer)
+        warned = [(str(x.message), x.filename, x.lineno) for x in caught if "peft" in x.filename]
+        assert len(seen) == 8 and bool(warned) >= ("disabled" in change)
+        return logs, (seen, flags_of(trainer.model), warned), weights
+
+    assert_same_with_and_without(job, 4)
+
+
+def test_a_settled_reference_pass_makes_no_walk_of_torchs(tmp_path):
+    activate_afresh("trainer")
+    names, by_step = [], []
+
+    def profile(frame, event, _):
+        if event == "call" and frame.f_code.co_name in ("named_modules", "get_layer_status"):
+            is_late = frame.f_locals.get("prefix", "").endswith("layers.1")
+            names.extend([frame.f_code.co_name] if is_late or frame.f_code.co_name == "get_layer_status" else [])
+
+    class Counting(TrainerCallback):
+        def on_step_begin(self, *args, **kwargs):
+            names.clear()
+            sys.setprofile(profile)
+
+        def on_step_end(self, *args, **kwargs):
+            sys.setprofile(None)
+            by_step.append(set(names))
+
+    for context in (contextlib.nullcontext, la.disabled):
+        with context():
+            trainer = made("DPO", tmp_path)
+            trainer.add_callback(Counting)
+            trainer.train()
+    assert not by_step[1] and by_step[3] == {"named_modules", "get_layer_status"}
+
+
+def test_a_peft_that_finds_the_status_otherwise_is_left_alone_and_reported(tmp_path, monkeypatch):
+    stock = peft.peft_model.get_layer_status
+    monkeypatch.setattr(peft.peft_model, "get_layer_status", lambda model: stock(model))
+    activate_afresh("trainer")
+    made("DPO", tmp_path, max_steps=1).train()
+    [entry] = [entry for entry in la.report().symbols if entry.name == "Trainer"]
+    assert entry.reason == "PeftModel.disable_adapter is left alone: this release has changed its code"

@@ -76,7 +76,13 @@ def _on_kernel(*args: object) -> tuple[Tensor | None, ...]:
         raise Declined(reporting.harmless("it has no labelled token, or its labels are not int64 beside them"))
     dtype = matmul_dtype(call.hidden)
     if call.weight.dtype != dtype:
-        raise Declined("its weight would have to be cast whole, which takes more memory than TRL's cast of each chunk")
+        # In these cases backward needs the logits anyway, and TRL's way of casting is as good.
+        if call.weight.requires_grad or call.bias is not None or dtype == torch.float16:
+            raise Declined("its weight needs a cast, and it is trained, has a bias or runs in fp16")
+        # In rows of the cast weight: TRL's backward holds two chunks, and we hold one band and two more rows a token.
+        vocabulary = call.vocab_size or len(call.weight)
+        if log_probs.BAND + 2 * len(call.hidden) > min(vocabulary, 2 * call.chunk_size):
+            raise Declined("its weight needs a cast, and at this size TRL's own head takes less memory")
     bias, [(hidden, weight)] = sinks = call.head()
     with torch.no_grad():
         values = Head(bias if bias is None else bias.to(dtype), (Term(hidden.to(dtype), weight),))
