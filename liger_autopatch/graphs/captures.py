@@ -59,6 +59,8 @@ class Captures:
         if is_needed:
             self.releases += 1
             free_graphs()
+            for demand in self.demands.values():  # New graphs must be captured in the order of their calls.
+                demand.is_paused = True
         return is_needed
 
     def find(

@@ -19,16 +19,16 @@ G = TypeVar("G")
 BUCKETS_PER_DOUBLING = 8
 SMALLEST_STEP = 16  # the tokens between two length buckets
 CHEAP_TO_PAD = 2**20  # Below this many hidden values, bucket padding costs the GPU next to nothing.
-HEADROOM = 0.25  # The longest bucket is this much longer than the longest batch so far.
+HEADROOM = 0.2  # The longest bucket is this much longer than the longest batch so far.
 TIMINGS = 5  # This many eager calls are timed for each doubling of the tokens.
 FIRST_RETIMING = 64  # A job with no graphs is timed again after this many passes, and then after 4 times as many.
 COPYING = 0.15  # Copying saved activations out of a graph and back adds this share to the GPU's time.
 LEAST_SAVING = 0.05  # A graph must save this share of eager's time.
 MANY_BYTES, SAVING_FOR_MANY = 2**31, 0.5  # A graph with more scratch memory must save this larger share.
-CAPTURE_COST = 3  # A capture takes about as long as the Python of this many eager calls, backward included.
+CAPTURE_COST = 2  # A capture takes about as long as the Python of this many eager calls, backward included.
 # In its first calls a job is expected to go on, and to repeat each call this often. Afterwards a size is captured only
 # once its lack has cost as much as its capture will, and captures take at most a share of the time.
-SETTLING_CALLS, EXPECTED_REPEATS, CAPTURING_SHARE = 18, 200, 0.1
+SETTLING_CALLS, EXPECTED_REPEATS, CAPTURING_SHARE = 18, 128, 0.1
 FREE_CAPTURES, REPLAYS_A_CAPTURE = 16, 8  # After its free captures, a run earns each with this many replays.
 REPLAYS_A_RELEASE = 100  # Graphs that had to give their memory back must have been replayed this often to get it again.
 MOST_CAPTURES, MOST_REMEMBERED = 48, 256  # A run with more captures or keys forgets the least recently used.
@@ -80,6 +80,7 @@ class Demand:
         self.kind, (self._on_cpu, self._on_gpu) = kind, kind.value
         self.is_forward_busy = is_forward_busy  # Forward also computes the padding, so the GPU waits only in backward.
         self.has_graphs = False
+        self.is_paused = False  # Nothing is captured in the rest of this pass.
         self.too_large = float("inf")  # Graphs for this many tokens would not fit.
         self._length: int | None = None  # the length of all calls so far, or 0 if they differ
         self._called: set[int] = set()
@@ -97,7 +98,7 @@ class Demand:
         if self._tries and (done := {bits: found for bits, found in self._timings.items() if len(found) >= TIMINGS}):
             self._cpu = statistics.median(x.cpu for found in done.values() for x in found)
             self._gpu_a_token = {bits: statistics.median(x.gpu for x in found) for bits, found in done.items()}
-        self._called, self._passes, self._tries = set(), self._passes + 1, 0
+        self._called, self._passes, self._tries, self.is_paused = set(), self._passes + 1, 0, False
         if self._passes == self._retiming and not self.has_graphs:  # Other programs may have come or gone.
             self._retiming *= 4
             self._timings.clear()
@@ -203,13 +204,15 @@ class History(Generic[G]):
         """This changes nothing, so a call may ask twice."""
         key, rows, length, _, holds = request
         sizes, own = self._known.get(key), request.size
-        if sizes is None or not demand.is_known:
+        is_settling = self.calls < SETTLING_CALLS
+        if sizes is None and is_settling and 2 * self.replays > self.calls:  # This job may have two forms of batch.
+            return Choice(None, self._longest_size(request, _Sizes(), demand))
+        if sizes is None or not demand.is_known or demand.is_paused:
             return Choice(None)
         best, seconds = None, demand.eager_seconds(rows * length)
         shortest = min([size for size in sizes.captures if size >= length], default=0)
         if shortest and (replayed := demand.replay_seconds(rows * shortest, holds)) < seconds:
             best, seconds = sizes.captures[shortest], replayed
-        is_settling = self.calls < SETTLING_CALLS
         if is_settling and (longest := self._longest_size(request, sizes, demand)):
             return Choice(best, longest)
         loss = seconds - demand.replay_seconds(rows * own, holds)

@@ -23,15 +23,15 @@ from .call import GraphSpec
 from .capture import Capture
 from .policy import NEW, History, Kind
 
-# The GPU starts on a run only once all of its guards are checked, and DDP gets its gradients only when all are made.
-MOST_LAYERS = 8
-MOST_BYTES = 2**27  # This bounds what a run's layers pile up in the scratch memory.
+# The GPU starts on a run only once all of its guards are checked, so a loop's first runs are shorter.
+FIRST_LAYERS, MOST_LAYERS = 2, 8
+MOST_BYTES = 2**27  # This bounds the memory that a run's layers pile up, and the gradients that DDP gets at once.
 SAVED_TO_HIDDEN = 16  # A layer's saved activations are about this many times as large as its hidden states.
 
 
 class Run:
-    def __init__(self, layer: nn.Module, spec: GraphSpec, kind: Kind) -> None:
-        self.spec, self.kind, self.members = spec, kind, [weakref.ref(layer)]
+    def __init__(self, layer: nn.Module, spec: GraphSpec, kind: Kind, most_layers: int) -> None:
+        self.spec, self.kind, self.members, self.most_layers = spec, kind, [weakref.ref(layer)], most_layers
         self.history: History[Capture] = History()
         self.gradient_bytes = sum(x.nbytes for x in spec.weights(layer) if x.requires_grad)
         self.reason = NEW  # why its latest pass was not replayed
@@ -41,9 +41,11 @@ class Run:
         self.may_grow = spec.results == 1 and not spec.may_drop and not has_keys
 
     def layer_bytes(self, hidden: Tensor, holds: bool) -> int:
-        copies = self.kind is Kind.SAVES_ACTIVATIONS and not holds
-        gradients = 0 if self.kind is Kind.NO_GRADIENTS else self.gradient_bytes
-        return gradients + hidden.nbytes * (SAVED_TO_HIDDEN if copies else 1)
+        """A result is copied for the caller, and under checkpointing again for backward."""
+        if self.kind is Kind.NO_GRADIENTS:
+            return 2 * hidden.nbytes
+        copies = 3 if self.kind is Kind.CHECKPOINTED else 1 if holds else SAVED_TO_HIDDEN
+        return self.gradient_bytes + copies * hidden.nbytes
 
     def is_too_long(self, hidden: Tensor, holds: bool) -> bool:
         """Whether its batches have become much larger than the one that it was formed for."""
@@ -124,12 +126,13 @@ class Runs:
                 return turn
             self._single.update(self.dissolve(run))
         if turn is not None and turn.run.spec is spec and layer not in self._single:
-            run, count = turn.run, turn.at + 1
-            if len(run.members) == turn.at and count <= min(MOST_LAYERS, MOST_BYTES // run.layer_bytes(args[1], holds)):
+            run = turn.run
+            if len(run.members) == turn.at < min(run.most_layers, MOST_BYTES // run.layer_bytes(args[1], holds)):
                 run.members.append(weakref.ref(layer))
                 runs[spec, kind] = run
                 return turn
-        runs[spec, kind] = run = Run(layer, spec, kind)
+        most_layers = min(2 * turn.run.most_layers if turn else FIRST_LAYERS, MOST_LAYERS)
+        runs[spec, kind] = run = Run(layer, spec, kind, most_layers)
         return Turn(run, 0, () if layer in self._single else loop.layers_from(layer), _arguments(args, kwargs))
 
     def dissolve(self, run: Run) -> list[nn.Module]:

@@ -127,7 +127,7 @@ def test_a_reference_pass_with_the_adapters_disabled(checkpointing):
             found.append((loss.detach(), reference))
         return found, gradients(model)
 
-    assert_like_eager(script, with_lora(model_of(checkpointing=checkpointing), lora_dropout=0.2), 5, tolerance=2e-4)
+    assert_like_eager(script, with_lora(model_of(checkpointing=checkpointing), lora_dropout=0.2), 4, tolerance=2e-4)
 
 
 @CHECKPOINTING
@@ -141,7 +141,7 @@ def test_a_second_forward_of_another_size_before_backward(checkpointing):
         return gradients(model)
 
     model = with_lora(model_of(layers=2, checkpointing=checkpointing), lora_dropout=0.2)
-    assert_like_eager(script, model, 6)
+    assert_like_eager(script, model, 8)
 
 
 @CHECKPOINTING
@@ -171,9 +171,10 @@ def test_other_data_between_forward_and_backward(checkpointing):
 
 def test_an_input_is_not_kept_and_may_be_edited_before_backward():
     def script(model):
-        warm_up(model)
         given = []
         model.model.layers[1].register_forward_pre_hook(lambda layer, args: given.append(args[0]))
+        warm_up(model)
+        given.clear()
         loss = model(**dense(9)).loss
         given[0].data.zero_()
         reference = weakref.ref(given.pop())
@@ -317,7 +318,8 @@ def test_an_exception_in_the_middle_of_a_step(checkpointing):
         raise KeyboardInterrupt
 
     def script(model):
-        warm_up(model)
+        with model.model.layers[1].register_forward_pre_hook(lambda *_: None):
+            warm_up(model)
         with model.model.layers[1].register_forward_pre_hook(interrupt), pytest.raises(KeyboardInterrupt):
             step(model, dense(9))
         return step(model, dense(11))
@@ -369,7 +371,7 @@ def test_embeddings_that_change_without_a_trace_between_two_kinds_of_pass():
                 found.append(model(inputs_embeds=embeddings, labels=dense()["labels"]).loss)
         return found
 
-    assert_like_eager(script, model_of(), 5)
+    assert_like_eager(script, model_of(), 4)
 
 
 SURROUNDINGS = {

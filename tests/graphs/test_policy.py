@@ -127,13 +127,20 @@ def test_the_first_capture_leaves_room_for_longer_batches_unless_the_longest_rec
     assert captured(serve(History(), timed_demand(4.0), [1000, 1000, 1000])) == [1024]
 
 
+def test_a_second_form_of_batch_is_captured_at_first_sight_while_the_job_settles():
+    demand, history = timed_demand(4.0), History()
+    serve(history, demand, [1000] * 6)
+    assert captured(serve(history, demand, [300], key=int)) == [1024]
+    assert not captured(serve(settled(demand), demand, [300], key=int))
+
+
 def test_saved_activations_get_no_longer_bucket_than_their_own():
     assert captured(serve(History(), timed_demand(4.0, Kind.SAVES_ACTIVATIONS), [1000, 900])) == [960]
 
 
 def test_a_longer_bucket_that_is_slower_than_eager_is_not_used():
-    history, demand = History(), timed_demand(1.5)
-    assert serve(history, demand, [1000, 1000, 900, 100])[2:] == [(1024, None), (None, 112)]
+    history, demand = History(), timed_demand(1.3)
+    assert serve(history, demand, [1000, 1000, 1010, 100])[2:] == [(1024, None), (None, 112)]
 
 
 def settled(demand):

@@ -135,7 +135,7 @@ def test_a_capture_that_runs_out_of_memory_leaves_the_smaller_sizes(monkeypatch,
             raise torch.OutOfMemoryError("out of memory")
 
     fail_captures(monkeypatch, fail)
-    assert_like_eager(lambda model: [five_steps(model, length) for length in (7, 40, 7)], model_of(), 3 + 4)
+    assert_like_eager(lambda model: [five_steps(model, length) for length in (7, 40, 7)], model_of(), 3 + 5)
     assert capsys.readouterr().err.count("warning") == 1 and policy.NO_ROOM in reasons()
 
 

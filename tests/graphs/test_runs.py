@@ -27,8 +27,9 @@ CHECKPOINTING = pytest.mark.parametrize("checkpointing", [None, False], ids=["ke
 
 
 @pytest.fixture
-def lengths():
+def lengths(monkeypatch):
     """The number of layers in each run that is replayed. A capture's check replays it once more."""
+    monkeypatch.setattr(runs, "FIRST_LAYERS", runs.MOST_LAYERS)
     found, forward = [], capture.Capture.forward
     with mock.patch.object(
         capture.Capture, "forward", lambda *args: found.append(len(args[1].layers)) or forward(*args)
@@ -42,7 +43,7 @@ def last_steps(lengths, count=1, before=lambda model: None):
         before(model)
         for seed in range(count):
             lengths.clear()
-            found.append(step(model, dense(9 + seed, seed)))
+            found.append(step(model, dense(7, seed)))
         return found
 
     return script
@@ -56,7 +57,7 @@ def test_a_run_is_one_graph_for_each_direction(family, checkpointing, lengths):
 
 
 @CHECKPOINTING
-def test_a_run_is_one_autograd_node(checkpointing):
+def test_a_run_is_one_autograd_node(checkpointing, lengths):
     def script(model):
         warm_up(model)
         nodes, pending = set(), [model(**dense()).loss.grad_fn]
@@ -91,6 +92,10 @@ def test_runs_are_bounded_in_layers_and_in_bytes(lengths, monkeypatch):
     monkeypatch.setattr(runs, "MOST_LAYERS", 3)
     assert_like_eager(last_steps(lengths), model, 10)
     assert lengths == [3, 2]
+    monkeypatch.setattr(runs, "FIRST_LAYERS", 1)
+    assert_like_eager(last_steps(lengths), model, 10)
+    assert lengths == [1, 2, 2]
+    monkeypatch.setattr(runs, "FIRST_LAYERS", 3)
     monkeypatch.setattr(runs, "MOST_BYTES", 5 * sum(x.nbytes for x in model.model.layers[0].parameters()) // 2)
     assert_like_eager(last_steps(lengths), model, 10)
     assert lengths == [2, 2, 1]
@@ -101,8 +106,8 @@ def test_a_run_is_formed_again_for_much_larger_batches(lengths, monkeypatch):
         with torch.no_grad():
             return [model(**dense(length)).loss for length in (2, 48, 48, 48, 48, 48)]
 
-    monkeypatch.setattr(runs, "MOST_BYTES", 2**12)
-    assert_like_eager(script, model_of(layers=3), 2 * 2 + 1)
+    monkeypatch.setattr(runs, "MOST_BYTES", 2**13)
+    assert_like_eager(script, model_of(layers=3), 8)
     assert set(lengths) == {1}
 
 
@@ -161,7 +166,7 @@ def test_a_hook_sees_and_changes_what_passes_between_two_layers(checkpointing, l
 
         return last_steps(lengths, 3, lambda model: model.model.layers[1].register_forward_pre_hook(hook))(model), seen
 
-    assert_like_eager(script, model_of(layers=3, checkpointing=checkpointing), 3 + 3)
+    assert_like_eager(script, model_of(layers=3, checkpointing=checkpointing), 3 + 2 * 3)
     assert lengths == [1, 1, 1]
 
 
@@ -174,7 +179,7 @@ def test_a_loop_that_ends_in_the_middle_of_a_run(checkpointing, lengths):
         model.config.num_hidden_layers = 2
         return [step(model, dense(9, seed)) for seed in range(4)], len(calls)
 
-    assert_like_eager(script, model_of(layers=3, checkpointing=checkpointing), 3 + 2 + 2)
+    assert_like_eager(script, model_of(layers=3, checkpointing=checkpointing), 3 + 3 * 2)
     assert lengths[-2:] == [1, 1]
 
 
@@ -218,7 +223,7 @@ def test_a_container_that_runs_code_between_layers(lengths):
             model.model.layers = Streaming(model.model.layers)
             return found + [model(**dense()).loss for _ in range(3)]
 
-    assert_like_eager(script, model_of(layers=2), 2 + 2)
+    assert_like_eager(script, model_of(layers=2), 2 + 2 * 2)
     assert lengths[-2:] == [1, 1]
 
 
@@ -240,7 +245,7 @@ def test_a_loop_of_the_scripts_own_keeps_layers_single(lengths):
 def test_a_second_derivative_and_two_backward_passes(checkpointing, lengths):
     def script(model):
         warm_up(model)
-        loss, weights = model(**dense(9)).loss, list(model.model.layers.parameters())
+        loss, weights = model(**dense()).loss, list(model.model.layers.parameters())
         loss.backward(retain_graph=True)
         sum(grad.square().sum() for grad in torch.autograd.grad(loss, weights, create_graph=True)).backward()
         return gradients(model)
