@@ -139,7 +139,7 @@ def test_saved_activations_get_no_longer_bucket_than_their_own():
 
 
 def test_a_longer_bucket_that_is_slower_than_eager_is_not_used():
-    history, demand = History(), timed_demand(1.3)
+    history, demand = History(), timed_demand(1.35)
     assert serve(history, demand, [1000, 1000, 1010, 100])[2:] == [(1024, None), (None, 112)]
 
 
@@ -171,7 +171,7 @@ def test_captures_take_their_share_of_the_time():
 
 
 def serve_exactly(history, lengths):
-    return captured(serve(history, timed_demand(1e3), lengths, key=int, is_padded=False))
+    return captured(serve(history, timed_demand(1.35), lengths, key=int, is_padded=False))
 
 
 def test_an_exact_size_is_captured_when_it_recurs():
@@ -183,7 +183,7 @@ def test_capturing_stops_when_graphs_are_not_replayed(monkeypatch):
     monkeypatch.setattr(policy, "CAPTURE_COST", 0)
     history = History()
     assert len(serve_exactly(history, [key for key in range(1, 500) for _ in range(2)])) == policy.FREE_CAPTURES
-    assert history.choose(Request(499, 1, 499, False, False), timed_demand(1e3), False).reason == policy.NOT_RECURRING
+    assert history.choose(Request(499, 1, 499, False, False), timed_demand(1.35), False).reason == policy.NOT_RECURRING
 
 
 def test_replays_earn_captures_and_the_least_recent_one_goes():
