@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -14,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from liger_autopatch import reporting
 from liger_autopatch.core import _torch
 from liger_autopatch.core.tracing.graph import Node
-from liger_autopatch.core.tracing.guards import GuardFunction
+from liger_autopatch.core.tracing.guards import GuardFunction, Guards, GuardsForEach
 from liger_autopatch.core.tracing.library import has_base
 from liger_autopatch.core.tracing.modules import output_width
 from liger_autopatch.core.tracing.recording import Recording
@@ -23,7 +24,7 @@ from .steps import CompiledSteps, StepRun
 
 MOST_RECORDINGS = 256  # This is per `forward`. Layers that read their own index need one each.
 MOST_RECORDINGS_OF_A_LAYER = 32
-_MOST_LAYERS = 4096  # This many layers have their last plan remembered.
+_MOST_LAYERS = 4096  # This many layers have their last two plans remembered. DPO alternates between two.
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 
@@ -33,11 +34,15 @@ class NoPlan:
 
 
 class LayerPlan:
-    def __init__(self, recording: Recording, steps: CompiledSteps | None) -> None:
+    def __init__(self, recording: Recording, steps: CompiledSteps | None, guards: Guards) -> None:
         self.recording = recording  # every operation, including those inside the layer's children
         self.steps: list[Node] | None = steps.nodes if steps else None  # the layer's own forward only
         self.output: object = steps.output if steps else None  # steps, in the shape of the result
-        self._steps = steps
+        self._steps, self._guards = steps, guards
+
+    @functools.cached_property
+    def check_each(self) -> GuardsForEach:
+        return self._guards.compile_for_each()
 
     def start(self, args: Sequence[object], kwargs: Mapping[str, object]) -> StepRun:
         """Begin a call for which `LayerPlans.find` has just given this plan."""
@@ -65,7 +70,7 @@ class LayerPlans:
         self.recordings = 0
         self._entries: tuple[_Entry, ...] = ()
         # The key is a layer's id. If another layer takes the id over, the guards still decide.
-        self._last: dict[int, _Entry] = {}
+        self._last: dict[int, tuple[_Entry, ...]] = {}
         self._recordings_of: dict[int, int] = {}
         self._lock = threading.Lock()
 
@@ -73,19 +78,22 @@ class LayerPlans:
         """The plan for `function(*args, **kwargs)`, where `args[0]` is the layer."""
         if _is_intercepted():
             return _INTERCEPTED
-        last = self._last.get(id(args[0]))
-        if last is not None and last[0](args, kwargs):
-            return last[1]
+        last = self._last.get(key := id(args[0]), ())
+        for check, plan in last:
+            if check(args, kwargs):
+                if plan is not last[0][1]:
+                    self._last[key] = last[::-1]
+                return plan
         if len(args) < 2 or not isinstance(args[1], Tensor) or args[1].ndim < 2:
             return _NO_HIDDEN_STATES
         with self._lock:
-            entry = next((x for x in self._entries if x is not last and x[0](args, kwargs)), None)
+            entry = next((x for x in self._entries if x not in last and x[0](args, kwargs)), None)
             found = entry or self._record(args, kwargs, args[1].is_cuda)
             if isinstance(found, NoPlan):
                 return found
             if len(self._last) >= _MOST_LAYERS:
                 self._last.clear()
-            self._last[id(args[0])] = found
+            self._last[key] = found, *last[:1]
         return found[1]
 
     def holds(self, plan: LayerPlan, args: Sequence[object], kwargs: Mapping[str, object]) -> bool:
@@ -96,7 +104,7 @@ class LayerPlans:
         self, plan: LayerPlan, layers: Iterable[nn.Module], args: Sequence[object], kwargs: Mapping[str, object]
     ) -> bool:
         """Whether each layer has that plan in place of `args[0]`. It must have just been found for this call."""
-        return all(self.holds(plan, (layer, *args[1:]), kwargs) for layer in layers)
+        return plan.check_each(layers, args, kwargs)
 
     def _record(self, args: Sequence[object], kwargs: Mapping[str, object], is_cuda: bool) -> _Entry | NoPlan:
         if is_cuda and torch.cuda.is_current_stream_capturing():
@@ -113,7 +121,8 @@ class LayerPlans:
             weakref.finalize(args[0], self._recordings_of.pop, id(args[0]), None)
         if not outcome.check(args, kwargs):
             return _CHANGING
-        found = LayerPlan(outcome.recording, outcome.steps) if outcome.recording else NoPlan(outcome.reason)
+        recording, guards = outcome.recording, outcome.guards
+        found = LayerPlan(recording, outcome.steps, guards) if recording and guards else NoPlan(outcome.reason)
         reporting.debug(f"{type(args[0]).__name__} has {f'no plan: {outcome.reason}' if outcome.reason else 'a plan'}")
         self._entries = ((outcome.check, found), *self._entries)
         return self._entries[0]

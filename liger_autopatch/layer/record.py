@@ -34,6 +34,7 @@ class LayerOutcome(NamedTuple):
     recording: Recording | None = None
     steps: CompiledSteps | None = None
     reason: str = ""
+    guards: Guards | None = None  # It is set if there is a recording.
 
 
 def record_layer(function: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]) -> LayerOutcome:
@@ -61,7 +62,7 @@ def _attempt(
     sandbox = GuardingSandbox(guards, Recorder(guards, widths | weight_sizes(layer), hidden.device, None))
     found = session.run(sandbox, lambda: _record(session, sandbox, function, args, kwargs, guess))
     if not isinstance(found, Stopped):
-        return LayerOutcome(guards.compile(), *found), False
+        return LayerOutcome(guards.compile(), *found, guards=guards), False
     if found.detailed:
         reporting.debug(f"{type(layer).__name__} has no plan: {found.detailed}")
     may_depend_on_sizes = bool(found.detailed) or bool(sandbox.recorder.symbols.compared)

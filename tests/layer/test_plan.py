@@ -275,3 +275,56 @@ def test_a_wrapper_that_asks_whether_it_is_the_outermost(is_outermost):
     layer = type("Own", (Layer,), {"forward": forward} if is_outermost else {})().to(DEVICE)
     plan = LayerPlans(forward).find((layer, hidden()), {})
     assert (plan.recording.users(plan.recording.inputs[1])[0].op == "mul") == is_outermost
+
+
+CHANGES_OF_ONE_LAYER = {
+    "hook": lambda layer: layer.mlp.up_proj.lora_A["default"].register_forward_hook(lambda *_: None),
+    "backward hook": lambda layer: layer.mlp.register_full_backward_pre_hook(lambda *_: None),
+    "own forward": lambda layer: setattr(layer.mlp, "forward", layer.mlp.forward),
+    "setting": lambda layer: layer.self_attn.q_proj.scaling.update(default=3.0),
+    "adapter off": lambda layer: layer.self_attn.v_proj.enable_adapters(False),
+    "dtype": lambda layer: layer.input_layernorm.double(),
+    "child": lambda layer: setattr(layer.mlp, "act_fn", torch.nn.ReLU()),
+    "shared child": lambda layer: setattr(layer.mlp, "up_proj", layer.mlp.gate_proj),
+    "class": lambda layer: setattr(layer, "__class__", type("Other", (type(layer),), {})),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES_OF_ONE_LAYER)
+def test_a_plan_holds_for_several_layers_until_one_of_them_changes(change):
+    calls = layer_calls(with_lora(tiny_model("llama", num_hidden_layers=3)))
+    (function, args, kwargs), others = calls[0], [args[0] for _, args, _ in calls[1:]]
+    plans = LayerPlans(function)
+    plan = plans.find(args, kwargs)
+    assert plans.holds_for_each(plan, others, args, kwargs)
+    CHANGES_OF_ONE_LAYER[change](others[1])
+    assert plans.find(args, kwargs) is plan
+    assert plans.holds_for_each(plan, others[:1], args, kwargs)
+    assert not plans.holds_for_each(plan, others, args, kwargs)
+
+
+@pytest.mark.parametrize("use_cache", [False, True])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_checking_several_layers_agrees_with_checking_each(family, use_cache):
+    calls = layer_calls(tiny_model(family), use_cache=use_cache)
+    function, args, kwargs = calls[0]
+    cache = next((x for x in (*args, *kwargs.values()) if hasattr(x, "layers")), None)
+    if cache is not None:
+        cache.layers[0].keys = None  # Only the first layer's place is vacant.
+    plans = LayerPlans(function)
+    if isinstance(plan := plans.find(args, kwargs), NoPlan):
+        assert use_cache, plan
+        return
+    for _, (layer, *_), _ in calls:
+        assert plans.holds_for_each(plan, [layer], args, kwargs) == plans.holds(plan, (layer, *args[1:]), kwargs)
+
+
+def test_a_layer_that_alternates_between_plans_is_recorded_once_for_each():
+    plans, args, kwargs = first_layer(with_lora(tiny_model("llama")))
+    found = {}
+    for state in [(True, True), (False, True), (True, True), (False, False), (False, True), (True, True)] * 2:
+        args[0].mlp.up_proj.enable_adapters(state[0])
+        with torch.set_grad_enabled(state[1]):
+            plan = plans.find(args, kwargs)
+        assert found.setdefault(state, plan) is plan
+    assert plans.recordings == len(set(found.values())) == 3

@@ -42,7 +42,8 @@ def require_unhooked(sandbox: Sandbox, source: GuardSource) -> None:
     """Covers the module's own hooks. Global hooks are guarded once for the whole layer."""
     guards, own = sandbox.guards, vars(source.value)
     state = guards.bind(f"{source.variable}.__dict__")
-    is_hooked = guards.require(f"any({guards.constant(_torch.hooks_in)}({state}))", any(_torch.hooks_in(own)))
+    tables = " or ".join(f"{state}[{name!r}]" for name in _torch.HOOK_TABLES)
+    is_hooked = guards.require(tables, any(_torch.hooks_in(own)))
     if is_hooked and not guards.require(f"{guards.constant(_has_idle_hooks)}({state})", _has_idle_hooks(own)):
         raise Abort(f"{source.label} has a hook")
     if guards.require(f"'forward' in {state}", "forward" in own):

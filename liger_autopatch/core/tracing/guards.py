@@ -7,7 +7,7 @@ import keyword
 import numbers
 import re
 import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,11 +16,15 @@ from torch import Tensor, nn
 from .library import PLAIN
 
 GuardFunction = Callable[[Sequence[object], Mapping[str, object]], bool]
+GuardsForEach = Callable[[Iterable[nn.Module], Sequence[object], Mapping[str, object]], bool]
 _COMPARED_BY_VALUE = (numbers.Number, str, bytes, range, torch.device)
 _FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType, functools.partial)
 _ATOMS = frozenset({bool, int, float, str, type(None)})
+_VARIABLE = re.compile(r"\b[sv]\d+\b")
+_ASSIGNMENT = re.compile(r"([sv]\d+) = ")
+_READS_MODULE = re.compile(r"\bargs\b(?!\[[1-9])")
 _SOURCE = """
-def check(args, kwargs):
+def check({parameters}):
     try:
 {body}
         return True
@@ -86,9 +90,34 @@ class Guards:
         lines = [line for line in self._lines if with_sizes or line not in self._sizes]
         mentions = re.findall(r"\bs\d+\b", "\n".join(lines))
         unused = {line for name, line in self._optional.items() if mentions.count(name) == 1}
-        body = "".join(f"        {line}\n" for line in lines if line not in unused)
+        return self._function("args, kwargs", [line for line in lines if line not in unused])
+
+    def compile_for_each(self) -> GuardsForEach:
+        """Checks other modules in place of `args[0]`, given that all the guards have just held for `args`.
+
+        It leaves out the guards that cannot depend on the module, such as those on globals, classes and arguments.
+        """
+        of_module: set[str] = set()  # the variables whose values depend on the module
+        repeated, others = [], []
+        for line in self._lines:
+            assigned = _ASSIGNMENT.match(line)
+            if _READS_MODULE.search(line) or not of_module.isdisjoint(_VARIABLE.findall(line)):
+                repeated.append(line)
+                of_module.update(assigned.groups() if assigned else ())
+            elif assigned:
+                others.append((assigned[1], line))
+        needed, once = set(_VARIABLE.findall("\n".join(repeated))), list[str]()
+        for name, line in reversed(others):
+            if name in needed:
+                once.insert(0, line)
+                needed.update(_VARIABLE.findall(line))
+        loop = ["for module in modules:", *(f"    {line}" for line in ("args = module, *args[1:]", *repeated))]
+        return self._function("modules, args, kwargs", once + loop)
+
+    def _function(self, parameters: str, lines: Sequence[str]) -> Callable[..., bool]:
+        source = _SOURCE.format(parameters=parameters, body="".join(f"        {line}\n" for line in lines))
         scope: dict = dict(self._constants)
-        exec(compile(_SOURCE.format(body=body), "<guards of a recording>", "exec"), scope)
+        exec(compile(source, "<guards of a recording>", "exec"), scope)
         return scope.pop("check")
 
 

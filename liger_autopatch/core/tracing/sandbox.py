@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import collections
 import functools
-import operator
 import types
 from collections.abc import Callable
 
@@ -30,7 +29,6 @@ from .shared import SharedDicts, contents, is_unchanged
 from .sizes import Dim, Size
 from .traces import Trace, mark
 
-_kind_of = operator.attrgetter("dtype", "device", "layout")
 _LONGEST_CONTAINER = 512
 _ADDRESSES = range(1 << 32, 1 << 57, 8)  # where a Python object can be
 
@@ -158,8 +156,8 @@ class Sandbox(ProxyHandler):
     def require_plain(self, source: GuardSource, tensor: Tensor) -> None:
         if type(tensor) not in PLAIN_TYPES and type(tensor) is not DeferredMask:
             raise Abort(f"{source.label} is a {type(tensor).__name__}, not a plain tensor")
-        constant = self.guards.constant
-        self.guards.require(f"{constant(_kind_of)}({source.variable}) == {constant(_kind_of(tensor))}")
+        for name, test in (("dtype", "is"), ("device", "=="), ("layout", "is")):
+            self.guards.require(f"{source.variable}.{name} {test} {self.guards.constant(getattr(tensor, name))}")
         if tensor.layout is not torch.strided:
             raise Abort(f"{source.label} is not a dense tensor")
         if tensor.is_nested:  # A plain tensor needs no such guard, since a nested one has no shape to compare.
