@@ -27,7 +27,7 @@ _REQUIRED = frozenset({"torch", "transformers", "huggingface_hub", "numpy", "pac
 _OPTIONAL = frozenset({"peft", "trl", "accelerate", "deepspeed", "bitsandbytes", "kernels"})
 # These hooks gather weights or collect outputs, and show the script nothing.
 _HARMLESS_HOOKS = (FSDP, _torch.REPLICATE_MODULE, "deepspeed.runtime.zero", _CAPTURING)
-_NEVER_CALLED = frozenset({nn.ModuleDict, nn.ParameterDict, type(None)})
+_NEVER_CALLED = frozenset({nn.ModuleDict, nn.ParameterDict})
 _SETTINGS = (int, float, str, np.generic)
 _BLANK = nn.Module()  # Only a global hook applies to it.
 _OF_EVERY_MODULE = frozenset(vars(_BLANK))
@@ -94,27 +94,45 @@ def _setting(value: object) -> Hashable:
 
 def fingerprint(model: nn.Module, names: Set[str]) -> Hashable:
     """A hash of the model's modules and hooks, and, outside its layers, of its classes and the named attributes."""
-    outside, inside, configs = [model], list[Any](), {}
+    outside, configs = [model], {}
     losses = getattr(sys.modules.get("transformers.loss.loss_utils"), "LOSS_MAPPING", {})
     state: list[object] = [_torch.is_unhooked(_BLANK), *losses.values()]
     for module in outside:
-        (inside if type(module) is nn.ModuleList else outside).extend(module.children())
+        if type(module) is not nn.ModuleList:
+            outside += module.children()
         for table in (vars(module), module._buffers):
             state += [(name, _setting(table[name])) for name in (table.keys() & names) - _OF_EVERY_MODULE]
         if (config := vars(module).get("config")) is not None:
             configs[id(config)] = config
     for kind in dict.fromkeys(base for module in outside for base in type(module).__mro__[:-2]):
-        state += [id(value) for name, value in vars(kind).items() if name in names]
-    # A model with adapters has thousands of modules, and this runs at every call.
-    for module in inside:
-        if module is not None and module._modules:
-            inside += module._modules.values()
-    called = [module for module in (*outside, *inside) if type(module) not in _NEVER_CALLED]
-    kinds: tuple[Any, ...] = tuple(map(type, called))
-    state += kinds, *[kind.forward for kind in dict.fromkeys(kinds)]
-    for module in called:
+        members = vars(kind)
+        state += [(name, id(members[name])) for name in members.keys() & names]
+    return hash((*state, _modules_and_hooks(model), *map(settings_of, configs.values())))
+
+
+def _modules_and_hooks(model: nn.Module) -> Hashable:
+    """Adapters make thousands of modules, and the GPU waits for this loop, so it calls as little as it can.
+
+    The layers' guards cannot stand in for it: when a late layer's fail, the padding that a hook would see is gone.
+    """
+    modules: list[Any] = [model]
+    called, training, unusual = [], [], []
+    after, before, after_backward, before_backward = _torch.HOOK_TABLES
+    compiled = _torch.COMPILED_CALL
+    for module in modules:
+        if module is None:
+            continue
         own = module.__dict__
-        state += id(module), own["training"]
-        if any(_torch.hooks_in(own)) or "forward" in own or _torch.COMPILED_CALL in own:
-            state += is_watched(module), "forward" in own
-    return hash((*state, *map(settings_of, configs.values())))
+        if children := own["_modules"]:
+            modules += children.values()
+        if type(module) not in _NEVER_CALLED:
+            called.append(module)
+            training.append(own["training"])
+            is_hooked = own[after] or own[before] or own[after_backward] or own[before_backward]
+            if is_hooked or "forward" in own or compiled in own:
+                unusual.append((len(called), is_watched(module), "forward" in own))
+    kinds: tuple[Any, ...] = tuple(map(type, called))
+    distinct = dict.fromkeys(kinds)
+    # `id` runs every audit hook, and the default hash is as good.
+    identities = called if all(kind.__hash__ is object.__hash__ for kind in distinct) else map(id, called)
+    return tuple(identities), kinds, tuple(training), *unusual, *[kind.forward for kind in distinct]
