@@ -8,12 +8,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+_USUAL_LEAVES = frozenset({Tensor, type(None), bool, int})  # These need no recursive call.
+
 
 def leaves_of(tree: Any) -> list[Any]:
     kind = type(tree)
     if kind is not list and kind is not dict and not issubclass(kind, tuple):
         return [tree]
-    return [leaf for item in (tree.values() if kind is dict else tree) for leaf in leaves_of(item)]
+    leaves = []
+    for item in tree.values() if kind is dict else tree:
+        if type(item) in _USUAL_LEAVES:
+            leaves.append(item)
+        else:
+            leaves += leaves_of(item)
+    return leaves
 
 
 def map_leaves(tree: Any, replace: Callable[[Any], object]) -> Any:
