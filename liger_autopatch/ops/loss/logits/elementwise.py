@@ -32,6 +32,8 @@ MOST_DENSE = 4  # A chain may copy this many operands as large as the logits. `F
 _OVER_A_STACK = (aten.logsumexp.default, aten.sum.dim_IntList, aten.mean.dim)
 _ELEMENTWISE = frozenset(getattr(aten, name) for name in NAMES)
 _IN_PLACE = frozenset(getattr(aten, f"{name}_") for name in NAMES if name != "where" and hasattr(aten, f"{name}_"))
+_MOST_LAYOUTS = 1024
+_layouts: dict[tuple[object, ...], Tensor] = {}  # torch finds a meta result in Python, which is slow.
 
 
 def is_in_place(op: OpOverload) -> bool:
@@ -94,11 +96,20 @@ def _result_layout(op: OpOverload, args: Args, kwargs: Kwargs, x: RecordedLogits
     if op is _torch.aten_to_copy:
         moves = (kwargs.get("device") or x.device) != x.device or kwargs.get("pin_memory")
         return None if moves or kwargs.get("memory_format") else torch.empty_like(args[0], dtype=kwargs.get("dtype"))
-    try:
-        layout = op(*args, **kwargs)
-    except (RuntimeError, TypeError, ValueError, NotImplementedError):
-        return None
-    return layout.contiguous() if op in _OVER_A_STACK else layout
+    key = op, torch.get_default_dtype(), *kwargs, *map(_described, (*args, *kwargs.values()))
+    if (layout := _layouts.get(key)) is None:
+        try:
+            layout = op(*args, **kwargs)
+        except (RuntimeError, TypeError, ValueError, NotImplementedError):
+            return None
+        if len(_layouts) >= _MOST_LAYOUTS:
+            _layouts.clear()
+        _layouts[key] = layout
+    return layout_of(layout.contiguous() if op in _OVER_A_STACK else layout)
+
+
+def _described(arg: object) -> tuple[object, ...]:
+    return (arg.shape, arg.stride(), arg.dtype) if isinstance(arg, Tensor) else (type(arg), repr(arg))
 
 
 def _mapped(arg: object, axis: int, positions: torch.Size, device: torch.device) -> object:
