@@ -96,7 +96,7 @@ class Captures:
             raise Declined(OTHER_STREAM)
         memory, start = device.memory(), time.perf_counter()
         holds = request.holds and pool.bytes < policy.holding_budget(*memory)
-        is_great = demand.saving(tokens, tokens, holds) >= policy.SAVING_FOR_MANY
+        is_great = demand.saving(tokens, tokens, holds) >= policy.GREAT_SAVING
         room = policy.memory_budget(*memory) if is_great else min(policy.memory_budget(*memory), policy.MANY_BYTES)
         history.note_attempt()
         try:

@@ -24,10 +24,11 @@ TIMINGS = 5  # This many eager calls are timed for each doubling of the tokens.
 FIRST_RETIMING = 64  # A job with no graphs is timed again after this many passes, and then after 4 times as many.
 COPYING = 0.15  # Copying saved activations out of a graph and back adds this share to the GPU's time.
 LEAST_SAVING = 0.05  # A graph must save this share of eager's time.
-MANY_BYTES, SAVING_FOR_MANY = 2**31, 0.5  # A graph with more scratch memory must save this larger share.
+GREAT_SAVING = 0.5  # A late graph must save this share to be longer than its batch needs.
+MANY_BYTES = 2**31  # So must a graph with more scratch memory than this.
 CAPTURE_COST = 2  # A capture takes about as long as the Python of this many eager calls, backward included.
 # In its first calls a job is expected to go on, and to repeat each call this often. Afterwards a size is captured only
-# once its lack has cost as much as its capture will, and captures take at most a share of the time.
+# once its lack has cost as much as its capture will, and such captures take at most a share of the time.
 SETTLING_CALLS, EXPECTED_REPEATS, CAPTURING_SHARE = 18, 128, 0.1
 FREE_CAPTURES, REPLAYS_A_CAPTURE = 16, 8  # After its free captures, a run earns each with this many replays.
 REPLAYS_A_RELEASE = 100  # Graphs that had to give their memory back must have been replayed this often to get it again.
@@ -35,7 +36,6 @@ MOST_CAPTURES, MOST_REMEMBERED = 48, 256  # A run with more captures or keys for
 
 NEW = harmless("a size is replayed only once it has recurred")
 BUSY = harmless("the GPU is busy without it")
-PACED = harmless("its capture waits its turn, so that no step is stalled")
 NOT_RECURRING = "its sizes or its weights' addresses do not recur often enough to repay a capture"
 NO_ROOM = "the graphs have used up their share of the GPU's memory"
 
@@ -145,7 +145,7 @@ class Demand:
 
 
 class Pace:
-    """Spreads late captures over steps. Capturing all layers in one step makes it longer than an eager one."""
+    """Spreads captures over steps where longer graphs can serve meanwhile, so that none of those steps is stalled."""
 
     def __init__(self) -> None:
         self.next_capture = 0.0
@@ -172,7 +172,7 @@ class Request(NamedTuple):
 class Choice(Generic[G]):
     capture: G | None  # the best graphs so far, if they beat eager
     due: int | None = None  # the size that should be captured now
-    loss: float = 0.0  # the seconds that graphs of the request's own size would have saved
+    loss: tuple[int, float] = 0, 0.0  # a size that has no graphs, and the seconds that they would have saved
     reason: str = NEW  # why nothing is due
 
 
@@ -203,8 +203,7 @@ class History(Generic[G]):
     def choose(self, request: Request, demand: Demand, is_paced: bool) -> Choice[G]:
         """This changes nothing, so a call may ask twice."""
         key, rows, length, _, holds = request
-        sizes, own = self._known.get(key), request.size
-        is_settling = self.calls < SETTLING_CALLS
+        sizes, is_settling = self._known.get(key), self.calls < SETTLING_CALLS
         if sizes is None and is_settling and 2 * self.replays > self.calls:  # This job may have two forms of batch.
             return Choice(None, self._longest_size(request, _Sizes(), demand))
         if sizes is None or not demand.is_known or demand.is_paused:
@@ -213,18 +212,20 @@ class History(Generic[G]):
         shortest = min([size for size in sizes.captures if size >= length], default=0)
         if shortest and (replayed := demand.replay_seconds(rows * shortest, holds)) < seconds:
             best, seconds = sizes.captures[shortest], replayed
-        if is_settling and (longest := self._longest_size(request, sizes, demand)):
+        longest = self._longest_size(request, sizes, demand) if is_settling or not shortest else None
+        if longest and is_settling:
             return Choice(best, longest)
-        loss = seconds - demand.replay_seconds(rows * own, holds)
-        if own == shortest or demand.saving(rows * length, rows * own, holds) < LEAST_SAVING:
+        size = (
+            longest if longest and demand.saving(rows * length, rows * longest, holds) > GREAT_SAVING else request.size
+        )
+        if size == shortest or demand.saving(rows * length, rows * size, holds) < LEAST_SAVING:
             return Choice(best, reason=BUSY)
-        reason = self._objection(sizes, own, rows, demand)
+        loss, reason = seconds - demand.replay_seconds(rows * size, holds), self._objection(sizes, size, rows, demand)
         # Graphs that hold their activations must all be captured in one pass, in the order of their calls.
-        if sizes.losses[own] + loss * (EXPECTED_REPEATS if is_settling or holds else 1) < demand.capture_seconds:
+        if sizes.losses[size] + loss * (EXPECTED_REPEATS if is_settling or holds else 1) < demand.capture_seconds:
             reason = reason or NEW
-        if is_paced and not (is_settling or holds):
-            reason = reason or PACED
-        return Choice(best, None if reason else own, loss, reason or NEW)
+        is_due = not reason and not (is_paced and best is not None and not is_settling)
+        return Choice(best, size if is_due else None, (size, loss), reason or NEW)
 
     def _objection(self, sizes: _Sizes[G], size: int, rows: int, demand: Demand) -> str | None:
         if rows * size >= demand.too_large:
@@ -250,7 +251,7 @@ class History(Generic[G]):
         if (tokens := request.rows * request.length) >= self._most_tokens:
             self._most_tokens, self._is_capped = tokens, tokens == self._most_tokens
         sizes = self._known[request.key] = self._known.pop(request.key, _Sizes())
-        sizes.losses[request.size] += choice.loss
+        sizes.losses[choice.loss[0]] += choice.loss[1]
         if len(self._known) > MOST_REMEMBERED:
             self._known.popitem(last=False)
 

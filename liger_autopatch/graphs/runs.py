@@ -44,8 +44,9 @@ class Run:
         """A result is copied for the caller, and under checkpointing again for backward."""
         if self.kind is Kind.NO_GRADIENTS:
             return 2 * hidden.nbytes
-        copies = 3 if self.kind is Kind.CHECKPOINTED else 1 if holds else SAVED_TO_HIDDEN
-        return self.gradient_bytes + copies * hidden.nbytes
+        if holds:
+            return max(self.gradient_bytes, hidden.nbytes)
+        return self.gradient_bytes + hidden.nbytes * (3 if self.kind is Kind.CHECKPOINTED else SAVED_TO_HIDDEN)
 
     def is_too_long(self, hidden: Tensor, holds: bool) -> bool:
         """Whether its batches have become much larger than the one that it was formed for."""

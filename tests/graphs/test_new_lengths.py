@@ -3,7 +3,7 @@
 import pytest
 
 from liger_autopatch.graphs import captures, policy, runs
-from tests.graphs.harness import assert_like_eager, dense, graphs, model_of, reasons, step
+from tests.graphs.harness import assert_like_eager, dense, graphs, model_of, step
 
 
 @pytest.fixture(autouse=True)
@@ -36,15 +36,14 @@ def test_the_first_graphs_serve_a_longer_batch_too(monkeypatch):
     assert_like_eager(steps(40, 38, 39, 60), model_of(layers=2, checkpointing=False), replayed=4)
 
 
-@pytest.mark.parametrize(("length", "replayed"), [(5, 4 + 6), (60, 4 + 3)])
-def test_later_captures_wait_their_turn(monkeypatch, length, replayed):
+def test_later_captures_wait_their_turn(monkeypatch):
     def script(model):
         found = steps(40, 40, 40, 40)(model)
         with monkeypatch.context() as patch:
             patch.setattr(policy, "SETTLING_CALLS", 1)
             patch.setattr(policy, "CAPTURING_SHARE", 1e-9)
-            return found + steps(*[length] * 3)(model)
+            return found + steps(5, 5, 5)(model)
 
     monkeypatch.setattr(runs, "MOST_LAYERS", 1)
-    _kept = assert_like_eager(script, model_of(layers=2), replayed=replayed)
-    assert graphs() == 4 + 2 and (policy.PACED in reasons()) == (length == 60)
+    _kept = assert_like_eager(script, model_of(layers=2), replayed=4 + 6)
+    assert graphs() == 4 + 2

@@ -156,12 +156,18 @@ def test_a_late_size_is_captured_once_its_lack_has_cost_as_much_as_the_capture()
     assert found.index((1024, 512)) == demand.capture_seconds // loss and found[-1] == (512, None)
 
 
-def test_a_late_capture_waits_its_turn():
+def test_a_late_capture_waits_its_turn_only_if_other_graphs_serve_meanwhile():
     demand = timed_demand(4.0)
     history = settled(demand)
-    assert not captured(serve(history, demand, [2000] * 30, is_paced=True))
-    assert history.choose(Request(None, 1, 2000, True, False), demand, True).reason == policy.PACED
-    assert captured(serve(history, demand, [2000])) == [2048]
+    assert not captured(serve(history, demand, [512] * 30, is_paced=True))
+    assert captured(serve(history, demand, [512])) == [512]
+    assert captured(serve(history, demand, [2000] * 30, is_paced=True)) == [2048]
+
+
+def test_a_late_form_of_batch_gets_one_graph_for_all_its_lengths():
+    demand = timed_demand(4.0)
+    found = serve(settled(demand), demand, [300, 500, 400, 700, 600, 200], key=bool)
+    assert captured(found) == [1024] and found[-1] == (1024, None)
 
 
 def test_captures_take_their_share_of_the_time():
