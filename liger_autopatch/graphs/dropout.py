@@ -12,6 +12,7 @@ from torch import Tensor
 from liger_autopatch.core.runtime import Declined
 from liger_autopatch.layer.plan import KeepsPlans
 from liger_autopatch.ops.attention.operation import draw_seed
+from liger_autopatch.ops.common.dropout import draw_mask
 from .pool import Buffer, Pool
 
 
@@ -20,11 +21,11 @@ class RandomInput(NamedTuple):
     rate: float | None  # It is None for the seed of attention's dropout.
     dtype: torch.dtype  # The mask that a generator gives depends on the dtype of dropout's input.
 
-    def make(self, shape: torch.Size) -> Tensor:
-        device = self.buffer.tensor.device
+    def draw(self, out: Tensor) -> Tensor:
+        """The result may be `out` itself."""
         if self.rate is None:
-            return draw_seed(device)
-        return torch.native_dropout(torch.empty(shape, dtype=self.dtype, device=device), self.rate, True)[1]
+            return draw_seed(out.device)
+        return draw_mask(out.shape, self.dtype, out.device, self.rate, out)
 
 
 class BufferedDropout(KeepsPlans):

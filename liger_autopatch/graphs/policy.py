@@ -215,9 +215,9 @@ class History(Generic[G]):
         longest = self._longest_size(request, sizes, demand) if is_settling or not shortest else None
         if longest and is_settling:
             return Choice(best, longest)
-        size = (
-            longest if longest and demand.saving(rows * length, rows * longest, holds) > GREAT_SAVING else request.size
-        )
+        size = request.size
+        if longest and demand.saving(rows * length, rows * longest, holds) > GREAT_SAVING:
+            size = longest
         if size == shortest or demand.saving(rows * length, rows * size, holds) < LEAST_SAVING:
             return Choice(best, reason=BUSY)
         loss, reason = seconds - demand.replay_seconds(rows * size, holds), self._objection(sizes, size, rows, demand)

@@ -28,8 +28,10 @@ from liger_autopatch.ops.activation import operation as activations
 from liger_autopatch.ops.activation.functions import FUNCTIONS
 from liger_autopatch.ops.activation.kernels import ActivationVariant, GatePacking
 from liger_autopatch.ops.attention import operation as attention
+from liger_autopatch.ops.common import dropout
 from liger_autopatch.ops.common import matmul as gemm
 from liger_autopatch.ops.embedding import operation as embedding
+from liger_autopatch.ops.linear import masked
 from liger_autopatch.ops.loss import log_probs, statistics
 from liger_autopatch.ops.loss.launchers import Dense, Head, Logits, Term
 from liger_autopatch.ops.moe import grouped_matmul as grouped_gemm
@@ -184,6 +186,11 @@ def launch_everything(dtype, thorough):
     torch.autograd.backward((embedded, sink), (torch.zeros_like(embedded), torch.zeros(32, 64, dtype=dtype)))
     for rank in (16, 64):
         gemm.low_rank_gemm(torch.zeros(3, rank), torch.zeros(3, 64, dtype=dtype), torch.zeros(64, rank))
+        x, a, low_rank = (torch.zeros(size, dtype=dtype) for size in ((3, 512), (rank, 512), (3, rank)))
+        masked.low_rank(low_rank, x, x > 0, a, 1.0)
+        masked.gradient_of_a(x, x > 0, low_rank)
+        masked.add_gradient_of_x(masked.add_gradient_of_x(None, low_rank, a, x > 0), low_rank, a, x > 0)
+    dropout.fill(torch.zeros(64, dtype=torch.bool), 0.1, 0, 0, dropout.Dealing(2048, 8, 8))
 
 
 def main(names):
@@ -194,7 +201,7 @@ def main(names):
         seen = set()
         is_nvidia = name.startswith("sm_")
         gpu = runtime.DeviceProperties(1, is_nvidia, int(name[3:-1]) if is_nvidia else 9, SHARED_MEMORY[name])
-        for module in (runtime, attention.launchers, gemm, grouped_gemm, scan):
+        for module in (runtime, attention.launchers, gemm, grouped_gemm, masked, scan):
             module.describe_device = lambda device, gpu=gpu: gpu
         scan.tiling_for.cache_clear()
         attention.launchers._setup.cache_clear()

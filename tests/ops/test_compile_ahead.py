@@ -12,7 +12,7 @@ from tests.support.processes import REPOSITORY, output_of
 
 OTHERS = ("sm_75", "sm_80", "sm_100", "sm_120", "gfx942")
 # The kernels that a target leaves to stock code, by the start of their names.
-DECLINED = {"sm_75": ("attention_", "_rows_by_", "_sum_rows"), "sm_100": ("_rows_by_", "_sum_rows")}
+DECLINED = {"sm_75": ("attention_", "_masked_", "_rows_by_", "_sum_rows"), "sm_100": ("_rows_by_", "_sum_rows")}
 
 
 @pytest.mark.parametrize("target", ["sm_90", *(pytest.param(x, marks=pytest.mark.slow) for x in OTHERS)])

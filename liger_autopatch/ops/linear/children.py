@@ -20,6 +20,7 @@ from liger_autopatch.core.dispatch.scope import ScopeVar, running
 from liger_autopatch.core.runtime import PLAIN_TYPES, Declined, KernelError, Unsupported, cast, matmul_dtype
 from liger_autopatch.core.tracing import quantised
 from liger_autopatch.core.tracing.modules import output_width
+from liger_autopatch.ops.common.dropout import draw_mask
 from . import operation
 from .operation import NormSource, Projection
 
@@ -62,8 +63,8 @@ class Linear(NamedTuple):
         """
         if self.dropout is None:
             return self.projection
-        dropped = like.new_empty((*like.shape[:-1], self.projection.shape[1]), dtype=self.dropout.dtype)
-        return self.projection._replace(mask=torch.native_dropout(dropped, self.dropout.rate, True)[1])
+        shape = torch.Size((*like.shape[:-1], self.projection.shape[1]))
+        return self.projection._replace(mask=draw_mask(shape, self.dropout.dtype, like.device, self.dropout.rate))
 
 
 class LinearReplacement(Replacement):

@@ -2,8 +2,8 @@
 
 The matmuls accumulate in place, so neither an adapter's output nor one layer's part of the input gradient is ever
 materialized. The adapters' A matrices are stacked and applied together. Small models are CPU-bound here, so this code
-creates as few tensors and views as it can. Under dropout each adapter reads its own masked input, which backward
-recomputes.
+creates as few tensors and views as it can. Under dropout each adapter has a mask of its own, and `masked.py` does its
+matmuls.
 
 These matmuls use cuBLAS. A Triton matmul with the gated activation as its epilogue was 0.77 to 0.85 x as fast, or
 1.02 to 1.10 x with gate and up in one weight, which few models have.
@@ -23,6 +23,7 @@ from liger_autopatch.core.autograd.records import T
 from liger_autopatch.core.quantised.four_bit import Packed
 from liger_autopatch.core.runtime import cast, matmul_dtype
 from liger_autopatch.ops.common.matmul import gemm, low_rank_gemm, new_gemm
+from . import masked
 
 # Quantised weights are not among an operation's inputs: its Spec holds them, and their layers have no weight. Each pass
 # dequantises them for its own matmuls, so a dequantised weight is never saved for backward.
@@ -77,11 +78,6 @@ def _split(stacked: Tensor, layers: Sequence[Layer[Tensor]], axis: int) -> Seque
     return stacked.split_with_sizes([0 if layer.lora_b is None else layer.lora_b.shape[1] for layer in layers], axis)
 
 
-def masked(rows: Tensor, mask: Tensor | None) -> Tensor:
-    # This is one kernel that reads the booleans directly, whereas `rows * mask` would convert each of them.
-    return rows if mask is None else torch.ops.aten.native_dropout_backward(rows, mask.reshape(rows.shape), 1.0)
-
-
 def _has_masks(layers: Sequence[Layer[Tensor]]) -> bool:
     return bool([layer for layer in layers if layer.mask is not None])
 
@@ -92,7 +88,7 @@ def _low_rank(rows: Tensor, layers: Sequence[Layer[Tensor]], stacked: Tensor, sc
         return low_rank_gemm(found, rows, stacked.t(), scale)
     for layer, part, lora_a in zip(layers, _split(found, layers, 1), _split(stacked, layers, 0), strict=True):
         if layer.lora_a is not None:
-            low_rank_gemm(part, masked(rows, layer.mask), lora_a.t(), scale)
+            masked.low_rank(part, rows, layer.mask, lora_a, scale)
     return found
 
 
@@ -170,8 +166,7 @@ def _gradient_through_masks(layers: Sequence[Layer[Tensor]], grad_low_rank: Tens
     total = None
     for layer, part in zip(layers, _split(cast(grad_low_rank, dtype), layers, 1), strict=True):
         if layer.lora_a is not None:
-            term = masked(torch.mm(part, cast(layer.lora_a, dtype)), layer.mask)
-            total = term if total is None else total.add_(term)
+            total = masked.add_gradient_of_x(total, part, cast(layer.lora_a, dtype), layer.mask)
     assert total is not None
     return total
 
@@ -196,7 +191,10 @@ def reads_input(needs: Sequence[Layer[torch.dtype | None]]) -> bool:
     return any([need.weight or need.lora_a for need in needs])
 
 
-def _stacked_gradient(rows: Tensor, grad_low_rank: Tensor, dtype: torch.dtype) -> Tensor:
+def _stacked_gradient(rows: Tensor, grad_low_rank: Tensor, dtype: torch.dtype, mask: Tensor | None = None) -> Tensor:
+    if (fused := masked.gradient_of_a(rows, mask, grad_low_rank)) is not None:
+        return cast(fused, dtype)
+    rows = masked.apply(rows, mask)
     if rows.dtype == grad_low_rank.dtype:
         return new_gemm(grad_low_rank.t(), rows, dtype)
     found = grad_low_rank.new_empty((grad_low_rank.shape[1], rows.shape[1]))
@@ -214,7 +212,7 @@ def parameter_gradients(
         parts, dtypes = _split(low_rank, layers, 1), [need.lora_a for need in needs if need.lora_a]
         if dtypes and rows is not None and _has_masks(layers):
             grads_of_a = [
-                _stacked_gradient(masked(rows, layer.mask), part, need.lora_a) if need.lora_a else None
+                _stacked_gradient(rows, part, need.lora_a, layer.mask) if need.lora_a else None
                 for layer, need, part in zip(layers, needs, _split(grad_low_rank, layers, 1), strict=True)
             ]
         elif dtypes and rows is not None:

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import liger_autopatch as la
 from liger_autopatch.core import runtime
 from liger_autopatch.ops.activation import kernels as activations
-from liger_autopatch.ops.linear import matmuls
+from liger_autopatch.ops.linear import masked
 from liger_autopatch.ops.mlp import operation as mlp
 from liger_autopatch.ops.mlp import tiled as tiled_mlp
 from tests.habits import harness
@@ -128,9 +128,7 @@ def test_nothing_is_drawn_on_a_guess():
     assert "no layer plan shows the order" in row("Attention", "shared_input").reason
 
 
-@pytest.mark.parametrize(
-    "failing", [(matmuls, "low_rank_gemm"), (activations, "forward")], ids=["matmul", "activation"]
-)
+@pytest.mark.parametrize("failing", [(masked, "low_rank"), (activations, "forward")], ids=["matmul", "activation"])
 @pytest.mark.parametrize("kind", [GatedMLP, DropsItsResult])
 @pytest.mark.filterwarnings("ignore:liger-autopatch")
 def test_a_kernel_that_fails_does_not_draw_again(failing, kind, monkeypatch):
