@@ -66,6 +66,11 @@ def _copy_if_mutable(value: Any) -> object:
     return value.copy() if type(value) in _MUTABLE else value
 
 
+def is_dense(x: Tensor) -> bool:
+    """Whether it is contiguous in some order of its dimensions. A clone then has the same strides."""
+    return x.permute(sorted(range(x.ndim), key=x.stride, reverse=True)).is_contiguous()
+
+
 def _backend_settings() -> Hashable:
     """The global settings that make torch choose other kernels."""
     sums = _matmul.allow_bf16_reduced_precision_reduction, _matmul.allow_fp16_reduced_precision_reduction
@@ -88,10 +93,11 @@ class LayerCall:
             args, kwargs = tuple(map(_copy_if_mutable, args)), {name: _copy_if_mutable(x) for name, x in kwargs.items()}
         self.spec, self.kind, self.layers, self.args, self.kwargs = spec, kind, layers, args, kwargs
         hidden, given = args[1], tensors_in((*args[1:], *kwargs.values()))
-        if not hidden.is_contiguous():
-            raise Declined("its hidden states are not contiguous, and its result might not be")
+        self.strides = None if hidden.is_contiguous() else hidden.stride()  # The result's strides may follow them.
+        if self.strides and not is_dense(hidden):
+            raise Declined("its hidden states overlap or have gaps in memory")
         self.recipes = [recipe_of(x) for x in given]
-        self.is_padded = may_pad and spec.why_exact is None and self._masks_hide_padding()
+        self.is_padded = may_pad and spec.why_exact is None and not self.strides and self._masks_hide_padding()
         self.length = hidden.shape[1]
         self.weights = [weight for layer in layers for weight in spec.weights(layer)]
         self.trained = tuple([weight.requires_grad for weight in self.weights])
@@ -111,7 +117,7 @@ class LayerCall:
                 raise Declined("its mask may have been edited, or one of its arguments is on another device")
             else:
                 self.inputs.append(GraphInput(x, dims[0] if dims and self.is_padded else None))
-        self.work = (spec, kind, self.is_padded, running.scope.kernels, _backend_settings(), *facts)
+        self.work = (spec, kind, self.is_padded, self.strides, running.scope.kernels, _backend_settings(), *facts)
         self.key = self.work, self.trained, self.placement
 
     def find_placement(self) -> Placement:

@@ -21,7 +21,7 @@ from liger_autopatch.core.autograd.records import Gradient, gradients_of
 from liger_autopatch.core.runtime import Declined
 from liger_autopatch.core.trees import leaves_of, map_tensors, tensors_in
 from .activations import SavedActivations
-from .call import LayerCall
+from .call import LayerCall, is_dense
 from .counts import CallCounts, uncounted
 from .dropout import BufferedDropout, RandomInput
 from .policy import NO_ROOM, Kind
@@ -69,6 +69,9 @@ class Capture:
             self._buffer(("range" if x.is_range else "input", at), x.value, x.token_dim)
             for at, x in enumerate(call.inputs)
         ]
+        if call.strides:
+            role, tensor, _ = self.inputs[0]
+            self.inputs[0] = Buffer(role, tensor.as_strided(tensor.shape, call.strides), None)
         self.outputs: list[_GraphOutput] = []  # each layer's results and then its keys and values, layer by layer
         self.constant_outputs: list[int] = []  # the indices of the outputs that need no gradient
         self.grad_outputs: dict[int, Buffer] = {}  # The key is an index in `outputs`, of the last layer's.
@@ -154,7 +157,7 @@ class Capture:
                     with activations:
                         ran = run()
                 results = tensors_in(ran.result)
-                _require_own_memory(results, [hidden, *leaves], spec.results)
+                _require_own_memory(results, [hidden, *leaves], call)
                 hidden, start = results[0], len(outputs)
                 outputs += (*results, *ran.stored)
         saved = activations.finish()
@@ -238,9 +241,10 @@ class Capture:
         return next(supply) if self.result is _PLACEHOLDER else map_tensors(self.result, lambda _: next(supply))
 
 
-def _require_own_memory(outputs: list[Tensor], leaves: list[Tensor], count: int) -> None:
-    """A replay returns contiguous copies, which must pass for what the layer returns."""
-    if len(outputs) != count or not all(type(y) is Tensor and y.is_contiguous() for y in outputs):
+def _require_own_memory(outputs: list[Tensor], leaves: list[Tensor], call: LayerCall) -> None:
+    """A replay returns copies, which must pass for what the layer returns. Without bucket padding they keep strides."""
+    has_layout = Tensor.is_contiguous if call.is_padded else is_dense
+    if len(outputs) != call.spec.results or not all(type(y) is Tensor and has_layout(y) for y in outputs):
         raise Declined("it returns attention weights, or some other tensor that is not plain and contiguous")
     taken = {x.untyped_storage().data_ptr() for x in leaves}
     if len({y.untyped_storage().data_ptr() for y in outputs} - taken) != len(outputs):

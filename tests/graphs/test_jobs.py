@@ -7,6 +7,7 @@ import torch
 from transformers import ViTConfig, ViTModel
 
 import liger_autopatch as la
+from liger_autopatch.graphs import policy
 from tests.batch import harness as unpad
 from tests.graphs.harness import (
     EVERYTHING,
@@ -203,3 +204,20 @@ def test_eager_attention_with_no_mask(checkpointing):
 
     assert_like_eager(script, model, replayed=4, kernels="replay,attention")
     assert ran()["attention"]
+
+
+@CHECKPOINTING
+@pytest.mark.parametrize("is_steady", [False, True])
+def test_transposed_hidden_states_keep_their_strides(checkpointing, is_steady, monkeypatch):
+    """Whisper's encoder gets its hidden states from a convolution."""
+
+    def script(model):
+        found = []
+        for seed in range(4):
+            embedded = model.get_input_embeddings()(dense(seed=seed)["input_ids"]).mT.contiguous().mT
+            with model.model.norm.register_forward_pre_hook(lambda norm, args: found.append(args[0].stride())):
+                found.append(step(model, dense(seed=seed) | {"input_ids": None, "inputs_embeds": embedded}))
+        return found
+
+    monkeypatch.setattr(policy, "CHEAP_TO_PAD", 0 if is_steady else policy.CHEAP_TO_PAD)
+    assert_like_eager(script, model_of(layers=2, checkpointing=checkpointing), 4)
