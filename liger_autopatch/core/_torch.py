@@ -242,6 +242,7 @@ def gradient_dtypes(node: Any) -> list[torch.dtype]:
 # torch.compile.
 
 COMPILER_PACKAGE = "torch._dynamo"  # It defines the class of a compiled module.
+DISABLING_MODULES = "torch._compile", "torch._dynamo.eval_frame"  # Their wrappers keep dynamo out of `checkpoint`.
 dynamo_callback = _find("torch._C._dynamo.eval_frame.get_eval_frame_callback", Feature.KERNELS)
 _FrameStrategy = _find("torch._C._dynamo.eval_frame._FrameExecStrategy", Feature.KERNELS)
 _FrameAction = _find("torch._C._dynamo.eval_frame._FrameAction", Feature.KERNELS)

@@ -18,9 +18,8 @@ from liger_autopatch.core.dispatch.install import DISPATCHER_FILE
 
 # This code may stand between the loop and a layer. It passes arguments and results on, and may checkpoint the call.
 _PASS_THROUGH = (
-    "liger_autopatch.", "torch.nn.modules.module", "torch.utils.checkpoint", "torch._compile",
-    "torch._dynamo.eval_frame", "torch.autograd.function", "transformers.modeling_layers",
-    "transformers.utils.deprecation",
+    "liger_autopatch.", "torch.nn.modules.module", "torch.utils.checkpoint", *_torch.DISABLING_MODULES,
+    "torch.autograd.function", "transformers.modeling_layers", "transformers.utils.deprecation",
 )  # fmt: skip
 # Instructions whose names begin like this only look values up, choose among them, and arrange them as arguments.
 _LOOKING_UP = (

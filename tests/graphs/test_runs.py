@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from liger_autopatch.graphs import capture, loop, runs
+from liger_autopatch.graphs import capture, loop, policy, runs
 from tests.batch import harness as unpad
 from tests.graphs.harness import (
     EVERYTHING,
@@ -145,12 +145,14 @@ class _SecondLayer:
 
 @CHECKPOINTING
 @pytest.mark.parametrize("name", CHANGES)
-def test_a_change_in_the_middle_of_a_run(name, checkpointing, lengths):
+def test_a_change_in_the_middle_of_a_run(name, checkpointing, lengths, monkeypatch):
     def change(model):
         old.append([weight.data for weight in model.parameters()])
         CHANGES[name][0](_SecondLayer(model))
 
     old = []
+    if name == "to":  # In bf16, bucket padding would change the rounding.
+        monkeypatch.setattr(policy, "CHEAP_TO_PAD", 0)
     assert_like_eager(last_steps(lengths, 3, change), model_of(layers=3, checkpointing=checkpointing), None)
     assert sum(lengths) >= 2
 
