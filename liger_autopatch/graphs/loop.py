@@ -45,6 +45,8 @@ def _is_plain_loop(code: CodeType, offset: int) -> bool:
     body, store, jump = steps[start + 1 : call], steps[call + 1], steps[call + 2]
     if not jump.opname.startswith("JUMP") or not steps[start - 1].offset < jump.argval <= steps[start].offset:
         return False
+    if steps[start].argval > steps[call + 3].offset:  # The loop goes on after the call, with an `else` branch.
+        return False
     last_store = max(at for at, step in enumerate(body) if step.opname.startswith("STORE"))
     is_read_elsewhere = any(store.argval in _variables(step) for step in body[: last_store + 1])
     return not is_read_elsewhere and all(step.opname.startswith(_LOOKING_UP) or step.argrepr == "[]" for step in body)

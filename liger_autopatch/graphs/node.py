@@ -99,7 +99,8 @@ class _PendingBackward:
                 pairs = zip(states, xs[len(tensors) :], strict=True)
                 return tuple(joined(x.detach().to(stored.dtype), stored) for x, stored in pairs)
 
-            return context.outputs(call, xs[: len(tensors)], count, from_cache if cached else None)
+            between = self.saved.copies if call.kind is Kind.CHECKPOINTED else ()
+            return context.outputs(call, xs[: len(tensors)], count, from_cache if cached else None, between)
 
         needs = [at in self.capture.gradients for at in range(len(tensors))] + [x.requires_grad for x in cached]
         given = grads[: call.spec.results] if cached else grads

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from liger_autopatch.core.autograd.adapter import joined
 from liger_autopatch.core.dispatch import exposure
 from liger_autopatch.core.dispatch.patched import PatchedFunction
 from liger_autopatch.core.module_copy import snapshot_of, with_tensors_replaced
@@ -83,12 +84,18 @@ class RerunContext(NamedTuple):
         return RerunResult(result, call.spec.cache_in(args, kwargs).update.stored if call.spec.store else attended)
 
     def outputs(
-        self, call: LayerCall, tensors: Sequence[Tensor], count: int | None = None, answer: Answer | None = None
-    ) -> list[Tensor]:
-        """The outputs of the first `count` layers. `tensors` stand for `call.differentiable()`."""
+        self, call: LayerCall, tensors: Sequence[Tensor], count: int | None = None, answer: Answer | None = None,
+        between: Sequence[Tensor] = (),
+    ) -> list[Tensor]:  # fmt: skip
+        """The outputs of the first `count` layers. `tensors` stand for `call.differentiable()`.
+
+        `between` has the later layers' inputs as forward saved them. A checkpoint uses those even if weights change.
+        """
         layers, outputs = layers_with(call, (self.snapshots or call.layers)[:count], tensors), list[Tensor]()
         hidden, *others = tensors[: len(call.inputs)]
-        for layer in layers:
+        for at, layer in enumerate(layers):
+            if at and between:
+                hidden = joined(between[at - 1][:, : call.length], hidden)
             run = functools.partial(self.run, call, layer, (hidden, *others), None, answer)
             found = tensors_in(checkpointed(run) if call.kind is Kind.CHECKPOINTED and len(layers) > 1 else run())
             hidden, outputs = found[0], outputs + found

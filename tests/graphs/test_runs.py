@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from liger_autopatch.graphs import capture, loop, runs
+from liger_autopatch.graphs import capture, loop, policy, runs
 from tests.batch import harness as unpad
 from tests.graphs.harness import (
     EVERYTHING,
@@ -145,12 +145,14 @@ class _SecondLayer:
 
 @CHECKPOINTING
 @pytest.mark.parametrize("name", CHANGES)
-def test_a_change_in_the_middle_of_a_run(name, checkpointing, lengths):
+def test_a_change_in_the_middle_of_a_run(name, checkpointing, lengths, monkeypatch):
     def change(model):
         old.append([weight.data for weight in model.parameters()])
         CHANGES[name][0](_SecondLayer(model))
 
     old = []
+    if name == "to":  # With bucket padding, bf16 rounds differently by more than the tolerance.
+        monkeypatch.setattr(policy, "CHEAP_TO_PAD", 0)
     assert_like_eager(last_steps(lengths, 3, change), model_of(layers=3, checkpointing=checkpointing), None)
     assert sum(lengths) >= 2
 
@@ -254,6 +256,19 @@ def test_a_second_derivative_and_two_backward_passes(checkpointing, lengths):
     assert set(lengths) == {2}
 
 
+@pytest.mark.parametrize("is_replaced", [True, False], ids=["replaced", "edited before a second derivative"])
+def test_checkpointed_layers_are_recomputed_from_their_own_inputs_after_weights_change(is_replaced, lengths):
+    def script(model):
+        warm_up(model)
+        loss, weights = model(**dense()).loss, list(model.model.layers.parameters())
+        for weight in weights:
+            weight.data = weight.data * 1.5 if is_replaced else weight.data.mul_(1.5)
+        return torch.autograd.grad(loss, weights, create_graph=not is_replaced)
+
+    assert_like_eager(script, model_of(layers=3, checkpointing=False, attn_implementation="eager"), 6)
+    assert set(lengths) == {3}
+
+
 @CHECKPOINTING
 def test_forward_passes_of_two_sizes_before_backward(checkpointing, lengths):
     def script(model):
@@ -280,6 +295,7 @@ LOOPS = {
     "hidden = layer(hidden); len(kinds)": False,
     "layer.last = layer(hidden)": False,
     "hidden = layer(hidden)\n  if at: break": False,
+    "if at == 0: hidden = layer(hidden)\n  else: masks.append(hidden)": False,
     "if at: continue\n  hidden = layer(hidden)": False,
 }
 
