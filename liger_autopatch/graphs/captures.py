@@ -40,7 +40,8 @@ class Captures:
         self.demands: dict[Hashable, Demand] = {}
         self.inexact: set[tuple[GraphSpec, int]] = set()  # the sizes at which bucket padding was refused
         self.holding: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # Their graphs hold their activations.
-        self.releases = 0
+        # This counts how often each layer's graphs have had to give their memory back.
+        self.releases: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
         _all.add(self)
 
     def all(self) -> list[Capture]:
@@ -57,7 +58,7 @@ class Captures:
         """
         is_needed = bool(self.holding) and layer in self.holding and (torch.is_grad_enabled() or not layer.training)
         if is_needed:
-            self.releases += 1
+            self.releases.update({other: self.releases.get(other, 0) + 1 for other in self.holding})
             free_graphs()
             for demand in self.demands.values():  # New graphs must be captured in the order of their calls.
                 demand.is_paused = True
@@ -68,7 +69,7 @@ class Captures:
     ) -> Capture | None:
         """Raises Declined if the call stays eager. Unless it may capture, it returns None then, or if one is due."""
         history, hidden = run.history, call.args[1]
-        holds = holds and history.replays >= self.releases * policy.REPLAYS_A_RELEASE
+        holds = holds and history.may_hold(self.releases.get(call.layers[0], 0))
         request = Request(call.key, hidden.shape[0], call.length, call.is_padded, holds)
         choice = history.choose(request, demand, time.perf_counter() < _pace.next_capture)
         if not (choice.capture and choice.capture.held) and self.release(call.layers[0]):

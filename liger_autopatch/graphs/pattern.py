@@ -150,7 +150,8 @@ class Replayer(Checkpointing):
             raise Declined("the script reads the KV cache of passes with gradients")
         turn = captures.runs.first_turn(plan, spec, kind, args, kwargs)
         if seen is not None:
-            seen.demand, seen.turn = demand, turn or captures.runs.place(spec, kind, args, kwargs, holds)
+            will_hold = holds and layer not in captures.releases  # After a release, a new run starts with copies.
+            seen.demand, seen.turn = demand, turn or captures.runs.place(spec, kind, args, kwargs, will_hold)
             turn = seen.turn
         if turn is None:
             return None

@@ -200,6 +200,10 @@ class History(Generic[G]):
         for sizes in list(self._known.values()):
             sizes.captures.clear()
 
+    def may_hold(self, releases: int) -> bool:
+        """A job that gains only by holding earns no replays without it, so a long enough wait counts too."""
+        return self.replays >= releases * REPLAYS_A_RELEASE or self.calls >= 4**releases * REPLAYS_A_RELEASE
+
     def choose(self, request: Request, demand: Demand, is_paced: bool) -> Choice[G]:
         """This changes nothing, so a call may ask twice."""
         key, rows, length, _, holds = request

@@ -1,5 +1,6 @@
 """In a job of one length, saved activations stay in their graph's memory, and move out only if they are in the way."""
 
+import copy
 import gc
 from unittest import mock
 
@@ -8,7 +9,17 @@ import torch
 
 from liger_autopatch.graphs import policy, runs
 from liger_autopatch.graphs.pool import SavedMemory, pools
-from tests.graphs.harness import EVERYTHING, LIGHT, assert_like_eager, dense, gradients, model_of, step, warm_up
+from tests.graphs.harness import (
+    EVERYTHING,
+    LIGHT,
+    assert_like_eager,
+    dense,
+    gradients,
+    model_of,
+    replays,
+    step,
+    warm_up,
+)
 from tests.habits.harness import with_lora
 
 
@@ -135,6 +146,47 @@ def test_graphs_hold_again_only_if_they_had_repaid_their_capture(replays_a_relea
     monkeypatch.setattr(policy, "REPLAYS_A_RELEASE", replays_a_release)
     _kept = assert_like_eager(script, model_of(layers=3), 12)
     assert is_holding() == holds_again
+
+
+def test_a_job_that_gains_only_by_holding_is_replayed_again_after_an_early_evaluation(device, monkeypatch):
+    def script(model):
+        found = warm_up(model)
+        evaluate(model)
+        return found + [step(model.train(), dense(seed=seed)) for seed in range(7)]
+
+    device.timed = lambda work: (work(), policy.Timing(cpu=1.2, gpu=1.0))
+    monkeypatch.setattr(policy, "REPLAYS_A_RELEASE", 2)
+    _kept = assert_like_eager(script, model_of(layers=3), 3 + 2 * 3)
+    assert is_holding()
+
+
+def test_one_models_evaluation_does_not_stop_the_next_model_from_holding():
+    def script(model):
+        warm_up(first := copy.deepcopy(model))
+        evaluate(first)
+        return warm_up(model)
+
+    _kept = assert_like_eager(script, model_of(layers=3), None)
+    assert is_holding()
+
+
+def test_runs_that_may_no_longer_hold_are_formed_again_at_once(monkeypatch):
+    def script(model):
+        warm_up(model)
+        evaluate(model)
+        found = [step(model.train(), dense(seed=seed)) for seed in range(3)]
+        counts.append(replays())
+        found.append(step(model, dense()))
+        counts.append(replays())
+        return found
+
+    model, counts = model_of(layers=6), []
+    model.model.layers.requires_grad_(False)
+    monkeypatch.setattr(runs, "FIRST_LAYERS", 6)
+    monkeypatch.setattr(runs, "MOST_LAYERS", 6)
+    monkeypatch.setattr(runs, "MOST_BYTES", 6 * model.get_input_embeddings()(dense()["input_ids"]).nbytes)
+    assert_like_eager(script, model, None)
+    assert counts[-1] - counts[-2] == 6
 
 
 def test_a_reentrant_checkpoint_holds_nothing():
