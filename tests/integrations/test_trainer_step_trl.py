@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
+import gc
 import sys
 import warnings
+import weakref
 
 import peft
 import pytest
@@ -226,6 +228,22 @@ def test_both_passes_see_stocks_flags_and_hooks_when_the_model_changes(tmp_path,
         return logs, (seen, flags_of(trainer.model), warned), weights
 
     assert_same_with_and_without(job, 4)
+
+
+def test_a_model_that_a_callback_loads_and_drops_is_freed_at_once(tmp_path):
+    class Sampling(TrainerCallback):
+        def on_step_end(self, *args, **kwargs):
+            other = trainer.accelerator.unwrap_model(llama())
+            weight = weakref.ref(other.lm_head.weight)
+            del other
+            gc.collect()
+            freed.append(weight() is None)
+
+    activate_afresh("trainer")
+    trainer, freed = made("SFT", tmp_path, max_steps=2), []
+    trainer.add_callback(Sampling)
+    trainer.train()
+    assert freed == [True, True]
 
 
 def test_a_settled_reference_pass_makes_no_walk_of_torchs(tmp_path):

@@ -6,6 +6,7 @@ import ast
 import sys
 import weakref
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from types import ModuleType
 from typing import Any, TypeAlias
 
@@ -82,6 +83,11 @@ def is_on(trainer: Trainer) -> bool:
     return any(selection.is_chosen_for(each, _KERNELS) for each in (model, inner)) and _has_kernels(trainer)
 
 
+def epoch(trainer: Trainer) -> AbstractContextManager[None]:
+    models = [getattr(trainer, name, None) for name in ("model_wrapped", "model", "ref_model")]
+    return walks.epoch(is_on(trainer), *models)
+
+
 def begin_step(model: nn.Module) -> bool:
     """The step is counted before the model runs, so that the first summary line includes it."""
     _health().count_kernel()
@@ -127,7 +133,7 @@ def _try(owner: type | ModuleType, name: str, package: str, change: Callable[[as
 def _change_trainer(method: ast.FunctionDef) -> None:
     insert_shortcuts(_SHORTCUTS[method.name], method)
     if method.name == "_run_epoch":
-        block = placed_at(method, f"with {ANCHOR}.walks.epoch({ANCHOR}.shortcuts.is_on(self)): pass")
+        block = placed_at(method, f"with {ANCHOR}.shortcuts.epoch(self): pass")
         assert isinstance(block, ast.With)
         block.body, method.body = method.body, [block]
 

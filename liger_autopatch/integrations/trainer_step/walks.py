@@ -47,18 +47,21 @@ class Tree(NamedTuple):
 
 class _Epoch(threading.local):
     trees: dict[int, Tree] | None = None  # They hold their modules, so they are dropped when the epoch ends.
+    own: set[int] | None = None  # If it is set, only the modules with these identities get a tree.
 
 
 _epoch = _Epoch()
 
 
 @contextlib.contextmanager
-def epoch(is_on: bool) -> Iterator[None]:
-    outer, _epoch.trees = _epoch.trees, {} if is_on else None
+def epoch(is_on: bool, *models: object) -> Iterator[None]:
+    """`models` are the trainer's own. A tree of any other, such as a callback's copy, would keep that one alive."""
+    own = {_identity(x) for model in models if is_on and isinstance(model, nn.Module) for x in model.modules()}
+    outer, _epoch.trees, _epoch.own = (_epoch.trees, _epoch.own), {} if is_on else None, own if models else None
     try:
         yield
     finally:
-        _epoch.trees = outer
+        _epoch.trees, _epoch.own = outer
 
 
 def is_on() -> bool:
@@ -101,9 +104,11 @@ def _is_current(tree: Tree) -> bool:
 
 
 def tree_of(model: nn.Module) -> Tree | None:
-    """None outside an epoch, or if any module has its own way of listing modules."""
+    """None outside an epoch, for another model than the trainer's, or if a module lists modules in its own way."""
     trees = _epoch.trees
     if trees is None or selection.disabled or not isinstance(model, nn.Module) or not _has_torchs(model, "modules"):
+        return None
+    if _epoch.own is not None and _identity(model) not in _epoch.own:
         return None
     tree = trees.get(_identity(model))
     if tree is not None and not _is_current(tree):
