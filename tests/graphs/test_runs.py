@@ -256,6 +256,19 @@ def test_a_second_derivative_and_two_backward_passes(checkpointing, lengths):
     assert set(lengths) == {2}
 
 
+@pytest.mark.parametrize("is_replaced", [True, False], ids=["replaced", "edited before a second derivative"])
+def test_checkpointed_layers_are_recomputed_from_their_own_inputs_after_weights_change(is_replaced, lengths):
+    def script(model):
+        warm_up(model)
+        loss, weights = model(**dense()).loss, list(model.model.layers.parameters())
+        for weight in weights:
+            weight.data = weight.data * 1.5 if is_replaced else weight.data.mul_(1.5)
+        return torch.autograd.grad(loss, weights, create_graph=not is_replaced)
+
+    assert_like_eager(script, model_of(layers=3, checkpointing=False, attn_implementation="eager"), 6)
+    assert set(lengths) == {3}
+
+
 @CHECKPOINTING
 def test_forward_passes_of_two_sizes_before_backward(checkpointing, lengths):
     def script(model):
@@ -282,6 +295,7 @@ LOOPS = {
     "hidden = layer(hidden); len(kinds)": False,
     "layer.last = layer(hidden)": False,
     "hidden = layer(hidden)\n  if at: break": False,
+    "if at == 0: hidden = layer(hidden)\n  else: masks.append(hidden)": False,
     "if at: continue\n  hidden = layer(hidden)": False,
 }
 
