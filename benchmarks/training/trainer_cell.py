@@ -107,15 +107,17 @@ def measure(workload: Workload, provider: str, steps: TrainerSteps) -> Cell:
         trainer.add_callback(watch)
         trainer.train()
     logs = [log for log in trainer.state.log_history if "loss" in log and log["step"] <= steps.last_timed]
+    # Until it has learned something, DPO's loss is log 2 plus rounding noise, so its log-probabilities are compared.
+    losses = [-log["logps/chosen"] if "logps/chosen" in log else log["loss"] for log in logs]
     timed = slice(steps.warm_up, steps.last_timed)
     metrics = watch.metrics | {
         "time_ms": 1000 * statistics.fmean(watch.seconds[timed]),
         "median_ms": 1000 * statistics.median(watch.seconds[timed]),
         "host_ms": 1000 * statistics.fmean(watch.cpu_seconds[timed]),
         "first_step_s": watch.seconds[0],
-        "first_loss": logs[0]["loss"],
-        "mean_loss": statistics.fmean(log["loss"] for log in logs),
-        "last_loss": logs[-1]["loss"],
+        "first_loss": losses[0],
+        "mean_loss": statistics.fmean(losses),
+        "last_loss": losses[-1],
         "gradient_norm": logs[-1]["grad_norm"],
     }
     release(trainer.optimizer, trainer.model)

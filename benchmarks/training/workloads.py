@@ -174,7 +174,7 @@ DENSE = {
             prompt_share=0.5,
             target=Target("liger", 1.45, 0.95),
         ),
-        Workload("qwen3-0.6b", QWEN3, 4, 2048, target=Target("liger", 2.0, 0.95)),
+        Workload("qwen3-0.6b", QWEN3, 4, 2048, target=Target("liger", 2.3, 0.95)),
         Workload("gemma2-2b", GEMMA2, 2, 2048, target=Target("liger", 1.90, 0.95)),
         Workload("llama-8b-lora", LLAMA_8B, 2, 2048, autocast=True, lora_rank=16, target=Target("liger", 1.45, 0.75)),
         Workload("qwen3-moe", QWEN3_MOE, 4, 2048, target=Target("eager", 1.50, 0.50)),
@@ -225,7 +225,7 @@ JOBS = {
         PADDED_LORA,
         replace(PADDED_LORA, name="padded-lora-kept", keeps_outputs=True),
         _job(
-            "small-lora", QWEN3_1_7B, 2, 1024, Target("eager", 10.0, peak_gib=4.8),
+            "small-lora", QWEN3_1_7B, 2, 1024, Target("eager", 13.0, peak_gib=4.8),
             documents=Lengths(250, 1024), checkpointing=True, lora_rank=16, autocast=True,
         ),
         _job(

@@ -62,7 +62,7 @@ class Capture:
     def __init__(
         self, pool: Pool, context: RerunContext, call: LayerCall, size: int, holds: bool, room: int | None
     ) -> None:
-        """With `room`, it warms up first, and declines if it needs more bytes of scratch memory than that."""
+        """`room` is the scratch memory that it may need, which a warm-up measures. None skips the warm-up."""
         self.pool, self.context, self.size, self.padding = pool, context, size, pool.padding(size)
         self.kind, self.holds, self.order = call.kind, holds, next(pool.orders)
         self.inputs = [
@@ -74,7 +74,7 @@ class Capture:
             self.inputs[0] = Buffer(role, tensor.as_strided(tensor.shape, call.strides), None)
         self.outputs: list[_GraphOutput] = []  # each layer's results and then its keys and values, layer by layer
         self.constant_outputs: list[int] = []  # the indices of the outputs that need no gradient
-        self.grad_outputs: dict[int, Buffer] = {}  # The key is an index in `outputs`, of the last layer's.
+        self.grad_outputs: dict[int, Buffer] = {}  # The key is the index in `outputs` of a last layer's result.
         self.gradients: dict[int, _GraphOutput] = {}  # The key is an index in `LayerCall.differentiable()`.
         self.result: object = None  # a layer's result, with placeholders
         self.random_inputs: list[RandomInput] = []
@@ -170,7 +170,7 @@ class Capture:
         ends = {at: y for at, y in enumerate(results) if y.requires_grad}
         self.grad_outputs = {start + at: self._buffer(("output gradient", at), y, dims[at]) for at, y in ends.items()}
         if is_warm_up:
-            # Besides what is saved, a layer needs about as much again. One block for all wastes up to a quarter less.
+            # A layer needs about as much scratch again as it saves. Reserved as one block, it is up to a quarter less.
             count = len(call.layers) if self.kind is Kind.SAVES_ACTIVATIONS else 1
             self._scratch_bytes = sum(x.nbytes for x in saved) // count * (1 if self.holds else count + 1)
         elif self.kind is Kind.CHECKPOINTED:

@@ -67,7 +67,10 @@ class Captures:
     def find(
         self, run: Run, plan: LayerPlan, call: LayerCall, demand: Demand, holds: bool, may_capture: bool
     ) -> Capture | None:
-        """Raises Declined if the call stays eager. Unless it may capture, it returns None then, or if one is due."""
+        """The capture that serves the call, which may be new. Raises Declined if the call stays eager.
+
+        Without `may_capture`, it only looks for a capture that exists, and returns None if a better one is due.
+        """
         history, hidden = run.history, call.args[1]
         holds = holds and history.may_hold(self.releases.get(call.layers[0], 0))
         request = Request(call.key, hidden.shape[0], call.length, call.is_padded, holds)
@@ -136,10 +139,17 @@ class Captures:
         modules = [module for layer in call.layers for module in layer.modules()] if selection.by_module else []
         misaligned = [(at, x % _ALIGNMENT) for at, x in enumerate((*addresses, *call.placement.quantised))]
         weights = zip(strides, call.trained, strict=True)
-        # Runs of any length are alike if their layers are. Only the first of them is warmed up and checked.
+        # Runs of two or more are alike if their layers are. Only the first of them is warmed up and checked.
         count = max(len(addresses) // len(call.layers), 1)
         layers = frozenset((at % count, weight) for at, weight in enumerate(weights))
-        work = call.work, size, layers, *map(selection.own_choice, modules), *[x for x in misaligned if x[1]]
+        work = (
+            call.work,
+            size,
+            layers,
+            len(call.layers) > 1,
+            *map(selection.own_choice, modules),
+            *[x for x in misaligned if x[1]],
+        )
         with pool.lock, torch.inference_mode(False), drawing_from(generator, generator.get_state()):
             capture = Capture(pool, context, call, size, holds, None if work in pool.checked else room)
             if work not in pool.checked:

@@ -120,7 +120,10 @@ class Replayer(Checkpointing):
             return eager.run(self.patched, args, kwargs)
 
     def _replay(self, args: Args, kwargs: Kwargs, kind: Kind, seen: _Seen | None) -> object:
-        """Without `seen`, it returns None and notes nothing unless it can replay now. The call then comes again."""
+        """`seen` is None when this is asked ahead of a checkpoint.
+
+        If no graph is ready then, it changes nothing and returns None, and the call comes again inside the checkpoint.
+        """
         if self.revision != selection.revision:
             self.forget()
         if len(args) < 2 or not isinstance(args[1], Tensor) or args[1].ndim < 2 or not args[1].numel():

@@ -23,12 +23,13 @@ HEADROOM = 0.2  # The longest bucket is this much longer than the longest batch 
 TIMINGS = 5  # This many eager calls are timed for each doubling of the tokens.
 FIRST_RETIMING = 64  # A job with no graphs is timed again after this many passes, and then after 4 times as many.
 COPYING = 0.15  # Copying saved activations out of a graph and back adds this share to the GPU's time.
+CHECKPOINTING = 0.25  # Opening a checkpoint, which is not timed, adds this share to the CPU's time.
 LEAST_SAVING = 0.05  # A graph must save this share of eager's time.
-GREAT_SAVING = 0.5  # A late graph must save this share to be longer than its batch needs.
-MANY_BYTES = 2**31  # So must a graph with more scratch memory than this.
+# A graph must save half of eager's time if it has over 2 GiB of scratch memory, or is captured late with spare length.
+GREAT_SAVING, MANY_BYTES = 0.5, 2**31
 CAPTURE_COST = 2  # A capture takes about as long as the Python of this many eager calls, backward included.
-# In its first calls a job is expected to go on, and to repeat each call this often. Afterwards a size is captured only
-# once its lack has cost as much as its capture will, and such captures take at most a share of the time.
+# While a job settles, each size is expected to come this many more times. Afterwards a size is captured only when its
+# graphs would already have saved the time that capturing them takes, and `Pace` gives captures this share of the time.
 SETTLING_CALLS, EXPECTED_REPEATS, CAPTURING_SHARE = 18, 128, 0.1
 FREE_CAPTURES, REPLAYS_A_CAPTURE = 16, 8  # After its free captures, a run earns each with this many replays.
 REPLAYS_A_RELEASE = 100  # Graphs that had to give their memory back must have been replayed this often to get it again.
@@ -41,7 +42,7 @@ NO_ROOM = "the graphs have used up their share of the GPU's memory"
 
 
 class Kind(enum.Enum):
-    """How a call's backward pass works. Each value is its cost to the CPU and to the GPU, in forward passes."""
+    """How a call's backward pass works. A value is backward's cost to the CPU and to the GPU, in forward passes."""
 
     NO_GRADIENTS = 0, 0
     SAVES_ACTIVATIONS = 1, 2
@@ -78,7 +79,8 @@ class Demand:
 
     def __init__(self, kind: Kind, is_forward_busy: bool = False) -> None:
         self.kind, (self._on_cpu, self._on_gpu) = kind, kind.value
-        self.is_forward_busy = is_forward_busy  # Forward also computes the padding, so the GPU waits only in backward.
+        # Where padding is skipped in backward alone, computing it keeps the GPU busy throughout forward.
+        self.is_forward_busy = is_forward_busy
         self.has_graphs = False
         self.is_paused = False  # Nothing is captured in the rest of this pass.
         self.too_large = float("inf")  # Graphs for this many tokens would not fit.
@@ -95,11 +97,12 @@ class Demand:
         self._called.add(layer)
 
     def _begin_pass(self) -> None:
-        if self._tries and (done := {bits: found for bits, found in self._timings.items() if len(found) >= TIMINGS}):
+        if self._tries and (done := {bits: x for bits, x in list(self._timings.items()) if len(x) >= TIMINGS}):
             self._cpu = statistics.median(x.cpu for found in done.values() for x in found)
+            self._cpu *= 1 + CHECKPOINTING * (self.kind is Kind.CHECKPOINTED)
             self._gpu_a_token = {bits: statistics.median(x.gpu for x in found) for bits, found in done.items()}
         self._called, self._passes, self._tries, self.is_paused = set(), self._passes + 1, 0, False
-        if self._passes == self._retiming and not self.has_graphs:  # Other programs may have come or gone.
+        if self._passes == self._retiming and not self.has_graphs:  # The load on the CPU may have changed.
             self._retiming *= 4
             self._timings.clear()
 
@@ -186,7 +189,7 @@ class _Sizes(Generic[G]):
 
 
 class History(Generic[G]):
-    """One run's captures, and the calls that it has seen."""
+    """One run's captures, and the calls that it has seen. Threads may share it, so it iterates only over copies."""
 
     def __init__(self) -> None:
         self.calls = self.replays = self._attempts = 0
@@ -194,7 +197,7 @@ class History(Generic[G]):
         self._most_tokens, self._is_capped = 0, False  # A longest batch that recurs is probably the data's limit.
 
     def captures(self) -> list[G]:
-        return [capture for sizes in list(self._known.values()) for capture in sizes.captures.values()]
+        return [capture for sizes in list(self._known.values()) for capture in list(sizes.captures.values())]
 
     def clear(self) -> None:
         for sizes in list(self._known.values()):
@@ -208,14 +211,16 @@ class History(Generic[G]):
         """This changes nothing, so a call may ask twice."""
         key, rows, length, _, holds = request
         sizes, is_settling = self._known.get(key), self.calls < SETTLING_CALLS
-        if sizes is None and is_settling and 2 * self.replays > self.calls:  # This job may have two forms of batch.
+        # In a job that mostly replays, a new key will probably recur, as when only some batches skip their padding.
+        if sizes is None and is_settling and 2 * self.replays > self.calls:
             return Choice(None, self._longest_size(request, _Sizes(), demand))
         if sizes is None or not demand.is_known or demand.is_paused:
             return Choice(None)
         best, seconds = None, demand.eager_seconds(rows * length)
-        shortest = min([size for size in sizes.captures if size >= length], default=0)
+        captures = sizes.captures.copy()
+        shortest = min([size for size in captures if size >= length], default=0)
         if shortest and (replayed := demand.replay_seconds(rows * shortest, holds)) < seconds:
-            best, seconds = sizes.captures[shortest], replayed
+            best, seconds = captures[shortest], replayed
         longest = self._longest_size(request, sizes, demand) if is_settling or not shortest else None
         if longest and is_settling:
             return Choice(best, longest)
@@ -254,7 +259,8 @@ class History(Generic[G]):
         self.replays += choice.capture is not None
         if (tokens := request.rows * request.length) >= self._most_tokens:
             self._most_tokens, self._is_capped = tokens, tokens == self._most_tokens
-        sizes = self._known[request.key] = self._known.pop(request.key, _Sizes())
+        sizes = self._known.setdefault(request.key, _Sizes())
+        self._known.move_to_end(request.key)
         sizes.losses[choice.loss[0]] += choice.loss[1]
         if len(self._known) > MOST_REMEMBERED:
             self._known.popitem(last=False)
@@ -268,5 +274,5 @@ class History(Generic[G]):
     def keep(self, key: Hashable, size: int, capture: G) -> None:
         self._known[key].captures[size], self._known[key].losses[size] = capture, 0.0
         if len(self.captures()) > MOST_CAPTURES:
-            oldest = next(sizes.captures for sizes in self._known.values() if sizes.captures)
+            oldest = next(sizes.captures for sizes in list(self._known.values()) if sizes.captures)
             del oldest[min(oldest)]

@@ -83,8 +83,9 @@ def copies_of(tensors: Sequence[Tensor]) -> list[Tensor]:
 class Pool:
     """One device's shared memory. It lives for as long as a capture uses it.
 
-    A graph never touches the memory that earlier captures hold, but its scratch may lie where later ones hold theirs.
-    That suits a training step, whose backward passes come in reverse. In any other order, activations are moved out.
+    While a graph is captured, the activations that earlier captures hold are allocated, so it cannot touch those. But
+    later captures may hold theirs in its scratch memory. So a replay first moves out the pending activations of all
+    later captures. A training step has none, since its backward passes come in the reverse order of the captures.
     """
 
     def __init__(self, device: CudaDevice, stream: int) -> None:

@@ -36,12 +36,13 @@ class Run:
         self.gradient_bytes = sum(x.nbytes for x in spec.weights(layer) if x.requires_grad)
         self.reason = NEW  # why its latest pass was not replayed
         self.is_unfinished = False  # The latest pass has not reached its last layer.
-        # A mask drawn ahead would use up random numbers, and a cache's gradients must flow between the layers.
+        # If a loop ended early, the later layers' dropout would have used up random numbers. Keys and values that get
+        # gradients must be nodes of the autograd graph between the layers.
         has_keys = spec.lends_keys or (spec.store is not None and kind is not Kind.NO_GRADIENTS)
         self.may_grow = spec.results == 1 and not spec.may_drop and not has_keys
 
     def layer_bytes(self, hidden: Tensor, holds: bool) -> int:
-        """A result is copied for the caller, and under checkpointing again for backward."""
+        """The memory that each layer adds to a replay: its weights' gradients, and the copies of what it computes."""
         if self.kind is Kind.NO_GRADIENTS:
             return 2 * hidden.nbytes
         if holds:
@@ -68,7 +69,10 @@ _next_turns = WeakTensorKeyDictionary()  # The key is the result that the next l
 
 
 def _arguments(args: Args, kwargs: Kwargs) -> list[object]:
-    """They are held weakly, since a cache may lead to the result that a turn waits on. An object has one `ref`."""
+    """Weak references, which `is` can compare, since Python reuses an object's reference.
+
+    A strong one to a KV cache could reach the result through its autograd graph, and so keep both alive for good.
+    """
     given = running.scope.kernels, *kwargs, *leaves_of((args[2:], kwargs))
     return [weakref.ref(x) if type(x).__weakrefoffset__ else x for x in given]
 

@@ -113,7 +113,7 @@ def fingerprint(model: nn.Module, names: Set[str]) -> Hashable:
 def _modules_and_hooks(model: nn.Module) -> Hashable:
     """Adapters make thousands of modules, and the GPU waits for this loop, so it calls as little as it can.
 
-    The layers' guards cannot stand in for it: when a late layer's fail, the padding that a hook would see is gone.
+    The layers' guards would find a new hook too late, once the layers before it had already skipped the padding.
     """
     modules: list[Any] = [model]
     called, training, unusual = [], [], []

@@ -43,7 +43,7 @@ def timed_demand(cpu, kind=Kind.CHECKPOINTED, is_forward_busy=False):
     """The GPU takes one second for 1,000 tokens."""
     demand = Demand(kind, is_forward_busy)
     for _ in range(3):
-        one_pass(demand, Timing(cpu, 1.0))
+        one_pass(demand, Timing(cpu / (1 + policy.CHECKPOINTING * (kind is Kind.CHECKPOINTED)), 1.0))
     return demand
 
 

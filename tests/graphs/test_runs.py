@@ -1,5 +1,6 @@
 """Neighbouring layers are replayed as one run, unless anything could come between their calls."""
 
+import concurrent.futures
 import sys
 from unittest import mock
 
@@ -279,6 +280,22 @@ def test_forward_passes_of_two_sizes_before_backward(checkpointing, lengths):
 
     assert_like_eager(script, model_of(layers=3, checkpointing=checkpointing), 18)
     assert set(lengths) == {3}
+
+
+@CHECKPOINTING
+@pytest.mark.parametrize("is_steady", [False, True])
+def test_threads_share_a_run(checkpointing, is_steady, lengths, monkeypatch):
+    def of_batch(model, seed):
+        return torch.autograd.grad(model(**dense(seed=seed)).loss, list(model.parameters()))
+
+    def script(model):
+        warm_up(model)
+        with concurrent.futures.ThreadPoolExecutor(3) as threads:
+            return list(threads.map(of_batch, [model] * 12, range(12)))
+
+    monkeypatch.setattr(policy, "CHEAP_TO_PAD", 0 if is_steady else policy.CHEAP_TO_PAD)
+    assert_like_eager(script, model_of(layers=3, checkpointing=checkpointing), None, "replay")
+    assert 3 in lengths
 
 
 LOOPS = {

@@ -79,7 +79,7 @@ def _on_kernel(*args: object) -> tuple[Tensor | None, ...]:
         # In these cases backward needs the logits anyway, and TRL's way of casting is as good.
         if call.weight.requires_grad or call.bias is not None or dtype == torch.float16:
             raise Declined("its weight needs a cast, and it is trained, has a bias or runs in fp16")
-        # In rows of the cast weight: TRL's backward holds two chunks, and we hold one band and two more rows a token.
+        # TRL holds two cast chunks of the weight. We hold one band of it, and two vectors of its width for each token.
         vocabulary = call.vocab_size or len(call.weight)
         if log_probs.BAND + 2 * len(call.hidden) > min(vocabulary, 2 * call.chunk_size):
             raise Declined("its weight needs a cast, and at this size TRL's own head takes less memory")
