@@ -231,7 +231,8 @@ class History(Generic[G]):
             return Choice(best, reason=BUSY)
         loss, reason = seconds - demand.replay_seconds(rows * size, holds), self._objection(sizes, size, rows, demand)
         # Graphs that hold their activations must all be captured in one pass, in the order of their calls.
-        if sizes.losses[size] + loss * (EXPECTED_REPEATS if is_settling or holds else 1) < demand.capture_seconds:
+        repeats = EXPECTED_REPEATS if is_settling or holds else int(size in sizes.losses)
+        if sizes.losses.get(size, 0.0) + loss * repeats <= demand.capture_seconds:
             reason = reason or NEW
         is_due = not reason and not (is_paced and best is not None and not is_settling)
         return Choice(best, size if is_due else None, (size, loss), reason or NEW)

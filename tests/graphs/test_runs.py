@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 
+from liger_autopatch.core import _torch
 from liger_autopatch.graphs import capture, loop, policy, runs
 from tests.batch import harness as unpad
 from tests.graphs.harness import (
@@ -164,8 +165,9 @@ def test_a_hook_sees_and_changes_what_passes_between_two_layers(checkpointing, l
         seen = []
 
         def hook(layer, args):
-            args[0].data.mul_(2)
-            args[0].register_hook(seen.append)
+            if _torch.current_backward() == -1:  # Some releases of transformers run hooks again in a recomputation.
+                args[0].data.mul_(2)
+                args[0].register_hook(seen.append)
 
         return last_steps(lengths, 3, lambda model: model.model.layers[1].register_forward_pre_hook(hook))(model), seen
 
