@@ -87,7 +87,7 @@ class Capture:
         self.graphs: list[torch.cuda.CUDAGraph] = []
         if room is not None:
             self._warm_up(call)
-            if self._scratch_bytes > room:
+            if self._scratch_bytes + sum(x.nbytes for x in call.weights if x.requires_grad) > room:
                 raise TooLarge(NO_ROOM)
         passes = self._passes(call)
         try:

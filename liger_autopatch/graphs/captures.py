@@ -49,7 +49,9 @@ class Captures:
 
     def demand_for(self, hidden: Tensor, kind: Kind, lends_keys: bool) -> Demand:
         key = hidden.device, hidden.shape[2:], kind, lends_keys
-        return self.demands.get(key) or self.demands.setdefault(key, Demand(kind, lends_keys))
+        if key not in self.demands:
+            self.demands[key] = Demand(kind, cuda.open_device(hidden.device).peak, lends_keys)
+        return self.demands[key]
 
     def release(self, layer: nn.Module) -> bool:
         """Frees the graphs if they hold this layer's activations, since another call of it needs that memory itself.

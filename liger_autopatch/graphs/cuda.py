@@ -53,11 +53,17 @@ class CudaDevice:
         timing = Timing(cpu_seconds, start.elapsed_time(end) / 1000)
         return result, timing if self.allocations() == allocations else None
 
+    def allocated(self) -> int:
+        return torch.cuda.memory_allocated(self.device)
+
+    def peak(self) -> int:
+        return torch.cuda.max_memory_allocated(self.device)
+
     def memory(self) -> tuple[int, int]:
         """The device's total bytes, and the sum of this process's peak and other processes' use."""
         free, total = torch.cuda.mem_get_info(self.device)
         elsewhere = total - free - torch.cuda.memory_reserved(self.device)
-        return total, elsewhere + torch.cuda.max_memory_allocated(self.device)
+        return total, elsewhere + self.peak()
 
     @contextlib.contextmanager
     def refusing_syncs(self) -> Iterator[None]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -66,11 +66,8 @@ class Replayer(Checkpointing):
         if result is not None:
             return result
         self.captures.release(args[0])
-        if seen.demand is not None and seen.demand.wants_timing(tokens := args[1].shape[:2].numel()):
-            result, timing = cuda.open_device(args[1].device).timed(lambda: eager.run(patched, args, kwargs))
-            seen.demand.note_timing(tokens, timing)
-        else:
-            result = eager.run(patched, args, kwargs)
+        run = functools.partial(eager.run, patched, args, kwargs)
+        result = run() if seen.demand is None else _measured(seen.demand, run, *args[:2])
         if seen.turn is not None:
             self._finish(seen.turn, args, kwargs, result)
         return result
@@ -138,7 +135,7 @@ class Replayer(Checkpointing):
             demand.note_call(hash(layer), hidden.shape[1])
         is_steady = demand.is_steady(hidden.shape[1], hidden.numel())
         # A reentrant checkpoint's activations are made in backward, and used at once.
-        holds = is_steady and kind is Kind.SAVES_ACTIVATIONS and _torch.current_backward() == -1
+        holds = is_steady and demand.may_hold and _torch.current_backward() == -1
         if seen is None and not demand.has_graphs:
             return None
         if seen is not None and demand.is_busy(hidden.shape[:2].numel(), holds):
@@ -187,6 +184,20 @@ class Replayer(Checkpointing):
         self.health.count_kernel()
         self.layers.entry.planned_calls += 1
         return result
+
+
+def _measured(demand: Demand, run: Callable[[], object], layer: nn.Module, hidden: Tensor) -> object:
+    """Runs an eager call, and tells the policy what it wants to know of its time and memory."""
+    device, tokens = cuda.open_device(hidden.device), hidden.shape[:2].numel()
+    if demand.wants_timing(tokens):
+        result, timing = device.timed(run)
+        demand.note_timing(tokens, timing)
+    else:
+        result = run()
+    if demand.watches_memory:
+        trained = [x for x in layer.parameters() if x.requires_grad and (not x.is_leaf or x.grad is None)]
+        demand.note_memory(device.allocated(), sum(x.nbytes for x in trained))
+    return result
 
 
 def _require_replayable(layer: nn.Module, spec: GraphSpec, kind: Kind) -> None:

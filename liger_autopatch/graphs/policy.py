@@ -8,7 +8,7 @@ from __future__ import annotations
 import collections
 import enum
 import statistics
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
@@ -77,10 +77,13 @@ def holding_budget(total: int, peak: int) -> int:
 class Demand:
     """What the calls of one kind and width cost. It changes its estimates only between two passes over the layers."""
 
-    def __init__(self, kind: Kind, is_forward_busy: bool = False) -> None:
+    def __init__(self, kind: Kind, peak: Callable[[], int], is_forward_busy: bool = False) -> None:
+        """`peak` gives the most bytes that the job has had allocated."""
         self.kind, (self._on_cpu, self._on_gpu) = kind, kind.value
         # Where padding is skipped in backward alone, computing it keeps the GPU busy throughout forward.
         self.is_forward_busy = is_forward_busy
+        self.may_hold = kind is Kind.SAVES_ACTIVATIONS
+        self._peak, self._allocated, self._gradient_bytes = peak, 0, 0
         self.has_graphs = False
         self.is_paused = False  # Nothing is captured in the rest of this pass.
         self.too_large = float("inf")  # Graphs for this many tokens would not fit.
@@ -101,6 +104,10 @@ class Demand:
             self._cpu = statistics.median(x.cpu for found in done.values() for x in found)
             self._cpu *= 1 + CHECKPOINTING * (self.kind is Kind.CHECKPOINTED)
             self._gpu_a_token = {bits: statistics.median(x.gpu for x in found) for bits, found in done.items()}
+        # Eager's gradients reuse the memory of its activations. Beside held ones, they must fit below the same peak.
+        if self.watches_memory and self._allocated + self._gradient_bytes > self._peak():
+            self.may_hold = False
+        self._allocated = self._gradient_bytes = 0
         self._called, self._passes, self._tries, self.is_paused = set(), self._passes + 1, 0, False
         if self._passes == self._retiming and not self.has_graphs:  # The load on the CPU may have changed.
             self._retiming *= 4
@@ -114,6 +121,14 @@ class Demand:
         self._tries += 1
         if timing is not None:
             self._timings[tokens.bit_length()].append(Timing(timing.cpu, timing.gpu / tokens))
+
+    @property
+    def watches_memory(self) -> bool:
+        return self.may_hold and self._tries > 0
+
+    def note_memory(self, allocated: int, gradient_bytes: int) -> None:
+        """The bytes in use after an eager call, and those of the gradients that its layer has yet to allocate."""
+        self._allocated, self._gradient_bytes = allocated, self._gradient_bytes + gradient_bytes
 
     @property
     def is_known(self) -> bool:
@@ -175,8 +190,9 @@ class Request(NamedTuple):
 class Choice(Generic[G]):
     capture: G | None  # the best graphs so far, if they beat eager
     due: int | None = None  # the size that should be captured now
-    loss: tuple[int, float] = 0, 0.0  # a size that has no graphs, and the seconds that they would have saved
     reason: str = NEW  # why nothing is due
+    lacking: int | None = None  # a size that has no graphs
+    loss: float = 0.0  # the seconds that those would have saved
 
 
 class _Sizes(Generic[G]):
@@ -235,7 +251,7 @@ class History(Generic[G]):
         if sizes.losses.get(size, 0.0) + loss * repeats <= demand.capture_seconds:
             reason = reason or NEW
         is_due = not reason and not (is_paced and best is not None and not is_settling)
-        return Choice(best, size if is_due else None, (size, loss), reason or NEW)
+        return Choice(best, size if is_due else None, reason or NEW, size, loss)
 
     def _objection(self, sizes: _Sizes[G], size: int, rows: int, demand: Demand) -> str | None:
         if rows * size >= demand.too_large:
@@ -262,7 +278,7 @@ class History(Generic[G]):
             self._most_tokens, self._is_capped = tokens, tokens == self._most_tokens
         sizes = self._known.setdefault(request.key, _Sizes())
         self._known.move_to_end(request.key)
-        sizes.losses[choice.loss[0]] += choice.loss[1]
+        sizes.losses[choice.lacking or request.size] += choice.loss
         if len(self._known) > MOST_REMEMBERED:
             self._known.popitem(last=False)
 

@@ -199,3 +199,21 @@ def test_activations_are_copied_where_the_gpu_has_no_room_to_hold_them(monkeypat
     monkeypatch.setattr(policy, "memory_budget", lambda total, peak: 2**30)
     _kept = assert_like_eager(warm_up, model_of(layers=3), 3)
     assert not is_holding()
+
+
+@pytest.mark.parametrize(("spare", "accumulates", "holds"), [(0, False, True), (-1, False, False), (-1, True, True)])
+def test_activations_are_held_only_if_the_gradients_fit_beside_them(spare, accumulates, holds, device):
+    """Under accumulation the gradients are among what is allocated already."""
+
+    def script(model):
+        for seed in range(4):
+            if not accumulates:
+                model.zero_grad()
+            model(**dense(seed=seed)).loss.backward()
+        return gradients(model)
+
+    model = model_of(layers=3)
+    peak = 1000 + sum(x.nbytes for x in model.model.layers.parameters()) + spare
+    device.allocated, device.peak = lambda: 1000, lambda: peak
+    _kept = assert_like_eager(script, model, 6)
+    assert is_holding() == holds

@@ -41,21 +41,21 @@ def one_pass(demand, timing, tokens=1000):
 
 def timed_demand(cpu, kind=Kind.CHECKPOINTED, is_forward_busy=False):
     """The GPU takes one second for 1,000 tokens."""
-    demand = Demand(kind, is_forward_busy)
+    demand = Demand(kind, int, is_forward_busy)
     for _ in range(3):
         one_pass(demand, Timing(cpu / (1 + policy.CHECKPOINTING * (kind is Kind.CHECKPOINTED)), 1.0))
     return demand
 
 
 def test_a_few_calls_of_the_second_pass_are_timed_and_count_from_the_third():
-    demand, found = Demand(Kind.CHECKPOINTED), []
+    demand, found = Demand(Kind.CHECKPOINTED, int), []
     for tokens in (1000, 1000, 900, 3000, 3000):
         found.append((one_pass(demand, Timing(1.0, 1.0), tokens), demand.is_known))
     assert found == [(0, False), (policy.TIMINGS, False), (0, True), (policy.TIMINGS, True), (0, True)]
 
 
 def test_calls_that_allocate_give_no_estimate_and_stall_the_gpu_only_a_few_times_a_pass():
-    demand = Demand(Kind.CHECKPOINTED)
+    demand = Demand(Kind.CHECKPOINTED, int)
     assert [one_pass(demand, None) for _ in range(3)] == [0, policy.TIMINGS, policy.TIMINGS] and not demand.is_known
 
 
@@ -81,7 +81,7 @@ def test_a_forward_that_keeps_the_gpu_busy_has_no_time_to_save(cpu, is_busy):
 
 
 def test_a_job_with_no_graphs_is_timed_again_ever_more_rarely():
-    demand = Demand(Kind.CHECKPOINTED)
+    demand = Demand(Kind.CHECKPOINTED, int)
     timed = [count for count in range(1100) if one_pass(demand, Timing(0.5 if count < 1000 else 3.0, 1.0))]
     assert timed == [1, 64, 256, 1024] and not demand.is_busy(1000, False)
 

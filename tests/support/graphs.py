@@ -148,6 +148,7 @@ def forced_replay():
     """Each layer is captured at the third call that it could be replayed for. Yields the device, to be patched."""
     device = cuda.CudaDevice(torch.device("cuda", 0)) if DEVICE.type == "cuda" else EmulatedDevice()
     device.timed = lambda work: (work(), policy.Timing(cpu=1.0, gpu=1e-9))
+    device.allocated, device.peak = lambda: 0, lambda: 2**30
     at_once = mock.patch.multiple(policy, TIMINGS=1, CAPTURE_COST=0, CAPTURING_SHARE=1.0, HEADROOM=0)
     with mock.patch.object(cuda, "open_device", lambda _: device), at_once:
         yield device
