@@ -120,6 +120,16 @@ def empty_cache() -> None:
     torch.cuda.empty_cache()
 
 
+@contextlib.contextmanager
+def allowing_syncs() -> Iterator[None]:
+    """Hides a one-time check from torch's sync debug mode, with which scripts and replay look for their own waits."""
+    with contextlib.ExitStack() as stack:
+        if mode := torch.cuda.get_sync_debug_mode():
+            stack.callback(torch.cuda.set_sync_debug_mode, mode)
+            torch.cuda.set_sync_debug_mode(0)
+        yield
+
+
 def watch_functional(names: frozenset[str]) -> None:
     """Makes every kernel give way to stock code while one of these is replaced in `torch.nn.functional`."""
     global _get_functions

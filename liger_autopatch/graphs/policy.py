@@ -104,7 +104,8 @@ class Demand:
             self._cpu = statistics.median(x.cpu for found in done.values() for x in found)
             self._cpu *= 1 + CHECKPOINTING * (self.kind is Kind.CHECKPOINTED)
             self._gpu_a_token = {bits: statistics.median(x.gpu for x in found) for bits, found in done.items()}
-        # Eager's gradients reuse the memory of its activations. Beside held ones, they must fit below the same peak.
+        # In eager, the weights' gradients reuse the memory of freed activations. Held activations are never freed, so
+        # they are allowed only if both together fit below the job's peak. An optimizer's temporaries are not counted.
         if self.watches_memory and self._allocated + self._gradient_bytes > self._peak():
             self.may_hold = False
         self._allocated = self._gradient_bytes = 0

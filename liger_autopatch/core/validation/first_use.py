@@ -7,7 +7,6 @@ happens before the call has any effect, so that after a failure its caller can r
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import threading
 import traceback
@@ -96,11 +95,7 @@ def _first_verdict(subject: Subject, sample: Sample, device: torch.device) -> st
         return _check(subject, sample, device, key)
     if torch.cuda.is_current_stream_capturing():
         return _IN_CAPTURE
-    with contextlib.ExitStack() as stack:
-        # Replay uses this mode to find a layer's own synchronisations, and must not count the check's.
-        if mode := torch.cuda.get_sync_debug_mode():
-            stack.callback(torch.cuda.set_sync_debug_mode, mode)
-            torch.cuda.set_sync_debug_mode(0)
+    with runtime.allowing_syncs():
         verdict = _check(subject, sample, device, key)
         runtime.empty_cache()  # The check's cached blocks would fragment the job's memory.
     return verdict

@@ -76,7 +76,7 @@ def _on_kernel(*args: object) -> tuple[Tensor | None, ...]:
         raise Declined(reporting.harmless("it has no labelled token, or its labels are not int64 beside them"))
     dtype = matmul_dtype(call.hidden)
     if call.weight.dtype != dtype:
-        # In these cases backward needs the logits anyway, and TRL's way of casting is as good.
+        # These cases compute the logits again in backward, as TRL does, so the kernel would save no matmul.
         if call.weight.requires_grad or call.bias is not None or dtype == torch.float16:
             raise Declined("its weight needs a cast, and it is trained, has a bias or runs in fp16")
         # TRL holds two cast chunks of the weight. We hold one band of it, and two vectors of its width for each token.

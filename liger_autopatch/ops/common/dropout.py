@@ -1,8 +1,8 @@
 """Draws the mask that torch's dropout would draw, and advances the generator as it would.
 
 torch can give a mask only together with a dropped tensor, which moves 5 to 9 times as many bytes. Its kernel gives each
-of a fixed number of threads a Philox stream, and deals the elements out to them in groups. The groups' size differs
-between dtypes and releases, so it is found by comparing with torch. Where nothing matches, torch draws the mask.
+of a fixed number of threads a Philox stream, and the threads take turns at groups of adjacent elements. A group's size
+differs between dtypes and releases, so it is found by comparing with torch. If no size matches, torch draws the mask.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from liger_autopatch.core import _torch
+from liger_autopatch.core import _torch, runtime
 from liger_autopatch.core.runtime import Count, Kernel, KernelError, Pointer, Real, ceil_div, describe_device, tl
 
 LEAST_ELEMENTS = 2**21  # Smaller masks cost the GPU next to nothing, and torch uses fewer threads for the smallest.
@@ -22,9 +22,14 @@ _BLOCK = 512
 
 
 class Dealing(NamedTuple):
+    """How torch's kernel divides the elements among its threads."""
+
     threads: int
     group: int  # A thread takes this many adjacent elements at a time.
     step: int  # The generator's offset grows by a multiple of this.
+
+    def next_offset(self, offset: int, count: int) -> int:
+        return offset + ceil_div(count, self.threads * self.step) * self.step
 
 
 @Kernel
@@ -50,13 +55,11 @@ def _halves(value: int) -> list[int]:
     return [((value >> shift) + 2**31) % 2**32 - 2**31 for shift in (0, 32)]
 
 
-def fill(mask: Tensor, rate: float, seed: int, offset: int, dealing: Dealing) -> int:
-    """Returns the generator's next offset."""
-    (threads, group, step), count = dealing, mask.numel()
+def fill(mask: Tensor, rate: float, seed: int, offset: int, dealing: Dealing) -> None:
+    (threads, group, _), count = dealing, mask.numel()
     grid = ceil_div(threads * group // 4, _BLOCK), ceil_div(count, threads * group)
     scalars = count // 4, *_halves(seed), *_halves(offset // 4), 1.0 - rate
     _dropout_mask(grid, (mask.view(-1).view(torch.int32),), (), scalars, (threads, group // 4, _BLOCK), 4)
-    return offset + ceil_div(count, threads * step) * step
 
 
 @functools.cache
@@ -65,11 +68,13 @@ def dealing_of(device: torch.device, dtype: torch.dtype) -> Dealing | None:
     threads = properties.multi_processor_count * (properties.max_threads_per_multi_processor // 256 * 256)
     seed, offset = generator.initial_seed(), generator.get_offset()
     expected = torch.native_dropout(torch.empty(18 * threads, dtype=dtype, device=device), 0.3, True)[1]
-    next_offset, mask = generator.get_offset(), torch.empty_like(expected)
+    next_offset = generator.get_offset()
     generator.set_offset(offset)
-    with contextlib.suppress(KernelError):
+    mask = torch.empty_like(expected)
+    with contextlib.suppress(KernelError), runtime.allowing_syncs():
         for dealing in (Dealing(threads, 4, 4), Dealing(threads, 8, 4), Dealing(threads, 8, 8)):
-            if fill(mask, 0.3, seed, offset, dealing) == next_offset and torch.equal(mask, expected):
+            fill(mask, 0.3, seed, offset, dealing)
+            if dealing.next_offset(offset, len(mask)) == next_offset and torch.equal(mask, expected):
                 return dealing
     return None
 
@@ -80,12 +85,18 @@ def draw_mask(
     """The mask for a contiguous tensor of this shape and dtype. It may be written into `out`, or be a new tensor."""
     count = shape.numel()
     is_worth = LEAST_ELEMENTS <= count < 2**31 and not count % 8 and describe_device(device).is_nvidia
-    # A replay's own mode supplies the masks, and in a capture the generator's offset is not known.
+    # Replay intercepts `native_dropout` with a function mode, and under a capture the generator's offset is not known.
     is_eager = is_worth and not _torch.count_function_modes() and not torch.cuda.is_current_stream_capturing()
     dealing = dealing_of(device, dtype) if is_eager else None
-    if dealing is None:
-        return torch.native_dropout(torch.empty(shape, dtype=dtype, device=device), rate, True)[1]
-    mask = out if out is not None and out.is_contiguous() else torch.empty(shape, dtype=torch.bool, device=device)
-    generator = torch.cuda.default_generators[device.index]
-    generator.set_offset(fill(mask, rate, generator.initial_seed(), generator.get_offset(), dealing))
-    return mask
+    if dealing is not None:
+        mask = out if out is not None and out.is_contiguous() else torch.empty(shape, dtype=torch.bool, device=device)
+        generator = torch.cuda.default_generators[device.index]
+        seed, offset = generator.initial_seed(), generator.get_offset()
+        # The offset moves before the launch, during which another thread may draw.
+        generator.set_offset(dealing.next_offset(offset, count))
+        try:
+            fill(mask, rate, seed, offset, dealing)
+            return mask
+        except KernelError:
+            generator.set_offset(offset)
+    return torch.native_dropout(torch.empty(shape, dtype=dtype, device=device), rate, True)[1]

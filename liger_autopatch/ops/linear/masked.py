@@ -28,14 +28,14 @@ from liger_autopatch.core.runtime import (
 from liger_autopatch.ops.common.matmul import dot, low_rank_gemm
 
 MOST_RANK = 64
-_ROWS = 32  # With more rows in a tile, some compilers would use matmul instructions that race.
+_ROWS = 32  # Taller tiles would use instructions that race. See `DeviceProperties.has_racy_matmuls`.
 
 
 @jit
 def _masked(
     X: Pointer, MASK: Pointer, x_row: Stride, row: Tile, column: Tile, rows: Count, WIDTH: tl.constexpr
 ) -> Tile:
-    """It multiplies, so that a dropped NaN spreads as it does in stock."""
+    """Loads a tile of `x * mask`. It multiplies and does not select, so a dropped NaN spreads as in stock."""
     inside = (row < rows) & (column < WIDTH)
     x = tl.load(X + row * x_row + column, mask=inside, other=0.0)
     return (x.to(tl.float32) * load(MASK + row * WIDTH + column, inside)).to(x.dtype)
@@ -106,7 +106,7 @@ def apply(x: Tensor, mask: Tensor | None) -> Tensor:
 
 
 def low_rank(out: Tensor, x: Tensor, mask: Tensor | None, a: Tensor, scale: float) -> None:
-    """`out = scale * (x * mask) A'`. The rows of `out` may lie apart."""
+    """`out = scale * (x * mask) A'`. `out` may be a slice of a wider matrix's columns."""
     (rows, width), rank = x.shape, len(a)
     if mask is None or not _has_kernel(x, a, rank):
         low_rank_gemm(out, apply(x, mask), a.t(), scale)

@@ -99,7 +99,7 @@ def _run_band(
 
 
 def _shares(found: Tensor) -> tuple[Tensor, Tensor]:
-    """Each band's log-probability, and its part in the row's entropy for each unit of probability: (bands, rows)."""
+    """Each band's log-probability, and the expected `-log p` of a token within it. Both are (bands, rows)."""
     peak, log_sum, _, _, expected = found.unbind(2)
     log_share = (peak - peak.amax(0) + log_sum).log_softmax(0)
     return log_share, log_sum - expected - log_share

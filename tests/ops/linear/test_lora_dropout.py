@@ -139,6 +139,25 @@ def test_a_kernel_that_fails_does_not_draw_again(failing, kind, monkeypatch):
     assert failed.called and "kernel failed" in str(la.report())
 
 
+@pytest.mark.parametrize("failing", ["_masked_gradient_of_a", "_masked_gradient_of_x"])
+def test_a_masked_matmul_that_fails_in_backward(failing, masks_of_any_dtype):
+    model = adapted(Layer(), torch.bfloat16, narrow_adapters=True, lora_dropout=0.25)
+    with (
+        mock.patch.object(masked, failing, side_effect=runtime.KernelError("kernel failed")),
+        pytest.warns(UserWarning, match="using PyTorch for a backward pass"),
+    ):
+        assert_like_stock(model)
+
+
+def test_masked_matmuls_in_a_tiled_mlp(masks_of_any_dtype, monkeypatch):
+    model = adapted(GatedMLP(), torch.bfloat16, narrow_adapters=True, lora_dropout=0.25)
+    monkeypatch.setattr(tiled_mlp, "TILED_ABOVE", 0)
+    monkeypatch.setattr(tiled_mlp, "SLICE_BYTES", 3 * 2 * 2 * model.down.in_features)
+    with mock.patch.object(masked, "apply", side_effect=AssertionError):
+        assert_like_stock(model)
+    assert ran()["tiled_mlp"]
+
+
 def test_the_input_may_change_before_backward():
     model = adapted(GatedMLP(), lora_dropout=0.25)
 

@@ -1,10 +1,13 @@
 """An adapter's matmuls under dropout, and the masks that are drawn without torch's dropout."""
 
+import functools
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 
+from liger_autopatch.core.runtime import KernelError
 from liger_autopatch.ops.common import dropout
 from liger_autopatch.ops.linear import masked
 from tests.support.compare import DEVICE, assert_accurate
@@ -47,8 +50,69 @@ def test_a_mask_holds_philoxs_numbers():
     """Philox's published answer for a zero key and counter is 6627e8d5, e169c58d, bc57ac4c, 9b00dbd8."""
     mask = torch.empty(4096, dtype=torch.bool, device=DEVICE)
     for share, first in ((0.5, [1, 0, 0, 0]), (0.7, [1, 0, 0, 1]), (0.8, [1, 0, 1, 1])):
-        assert dropout.fill(mask, 1 - share, 0, 0, dropout.Dealing(256, 8, 4)) == 16
+        dropout.fill(mask, 1 - share, 0, 0, dropout.Dealing(256, 8, 4))
         assert mask[:4].tolist() == first and abs(mask.float().mean() - share) < 0.03
+
+
+@pytest.fixture
+def emulated(monkeypatch):
+    """Emulates the generator, the sync debug mode and torch's dropout on a GPU of 256 threads."""
+    if (device := torch.device(DEVICE)).type == "cuda":
+        pytest.skip("Triton's compiler needs the GPU's real properties")
+    state, fill, equal = SimpleNamespace(offset=0, mode=0, by_torch=0), dropout.fill, torch.equal
+
+    def native_dropout(x, rate, is_training):
+        fill(mask := torch.empty_like(x, dtype=torch.bool), rate, 7, state.offset, dropout.Dealing(256, 8, 4))
+        state.offset, state.by_torch = state.offset + -(-x.numel() // 1024) * 4, state.by_torch + 1
+        return None, mask
+
+    def synchronising_equal(a, b):
+        assert not state.mode, "called a synchronizing CUDA operation"
+        return equal(a, b)
+
+    generator = mock.Mock(initial_seed=lambda: 7, get_offset=lambda: state.offset)
+    generator.set_offset = lambda offset: setattr(state, "offset", offset)
+    properties = SimpleNamespace(multi_processor_count=1, max_threads_per_multi_processor=256)
+    monkeypatch.setattr(dropout, "LEAST_ELEMENTS", 0)
+    monkeypatch.setattr(dropout, "describe_device", lambda device: SimpleNamespace(is_nvidia=True))
+    monkeypatch.setattr(dropout, "dealing_of", functools.cache(dropout.dealing_of.__wrapped__))
+    monkeypatch.setattr(torch, "native_dropout", native_dropout)
+    monkeypatch.setattr(torch, "equal", synchronising_equal)
+    monkeypatch.setattr(torch.cuda, "default_generators", {device.index: generator})
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    monkeypatch.setattr(torch.cuda, "get_sync_debug_mode", lambda: state.mode)
+    monkeypatch.setattr(torch.cuda, "set_sync_debug_mode", lambda mode: setattr(state, "mode", mode))
+    state.expected = [native_dropout(torch.empty(4096, device=device), 0.5, True)[1].tolist() for _ in range(3)]
+    state.offset = state.by_torch = 0
+    state.draw = lambda: dropout.draw_mask(torch.Size([4096]), torch.bfloat16, device, 0.5).tolist()
+    return state
+
+
+def test_the_first_draw_is_allowed_under_sync_debug_mode(emulated):
+    emulated.mode = 2
+    assert [emulated.draw() for _ in range(3)] == emulated.expected
+    assert (emulated.offset, emulated.mode, emulated.by_torch) == (48, 2, 1)
+
+
+def test_torch_draws_the_mask_if_a_later_launch_fails(emulated):
+    first = emulated.draw()
+    with mock.patch.object(dropout, "fill", side_effect=KernelError):
+        second = emulated.draw()
+    assert [first, second, emulated.draw()] == emulated.expected and emulated.offset == 48
+
+
+def test_a_draw_during_another_threads_launch_gets_its_own_numbers(emulated):
+    first, fill, between = emulated.draw(), dropout.fill, []
+
+    def interrupted(*args):
+        with mock.patch.object(dropout, "fill", fill):
+            between.append(emulated.draw())
+        return fill(*args)
+
+    with mock.patch.object(dropout, "fill", interrupted):
+        second = emulated.draw()
+    assert [first, second, *between] == emulated.expected and emulated.offset == 48
 
 
 @pytest.mark.gpu
