@@ -24,6 +24,7 @@ TIMINGS = 5  # This many eager calls are timed for each doubling of the tokens.
 FIRST_RETIMING = 64  # A job with no graphs is timed again after this many passes, and then after 4 times as many.
 COPYING = 0.15  # Copying saved activations out of a graph and back adds this share to the GPU's time.
 CHECKPOINTING = 0.25  # Opening a checkpoint, which is not timed, adds this share to the CPU's time.
+PEAK_GROWTH = 0.05  # Holding activations may raise the job's peak memory by this share.
 LEAST_SAVING = 0.05  # A graph must save this share of eager's time.
 # A graph must save half of eager's time if it has over 2 GiB of scratch memory, or is captured late with spare length.
 GREAT_SAVING, MANY_BYTES = 0.5, 2**31
@@ -104,9 +105,9 @@ class Demand:
             self._cpu = statistics.median(x.cpu for found in done.values() for x in found)
             self._cpu *= 1 + CHECKPOINTING * (self.kind is Kind.CHECKPOINTED)
             self._gpu_a_token = {bits: statistics.median(x.gpu for x in found) for bits, found in done.items()}
-        # In eager, the weights' gradients reuse the memory of freed activations. Held activations are never freed, so
-        # they are allowed only if both together fit below the job's peak. An optimizer's temporaries are not counted.
-        if self.watches_memory and self._allocated + self._gradient_bytes > self._peak():
+        # In eager, the weights' gradients and an optimizer's temporaries, which may be as large, reuse the memory of
+        # freed activations. Held activations are never freed, so all three together must stay near the job's peak.
+        if self.watches_memory and self._allocated + 2 * self._gradient_bytes > (1 + PEAK_GROWTH) * self._peak():
             self.may_hold = False
         self._allocated = self._gradient_bytes = 0
         self._called, self._passes, self._tries, self.is_paused = set(), self._passes + 1, 0, False

@@ -201,8 +201,8 @@ def test_activations_are_copied_where_the_gpu_has_no_room_to_hold_them(monkeypat
     assert not is_holding()
 
 
-@pytest.mark.parametrize(("spare", "accumulates", "holds"), [(0, False, True), (-1, False, False), (-1, True, True)])
-def test_activations_are_held_only_if_the_gradients_fit_beside_them(spare, accumulates, holds, device):
+@pytest.mark.parametrize(("spare", "accumulates", "holds"), [(2, False, True), (-2, False, False), (-2, True, True)])
+def test_activations_are_held_only_if_gradients_and_an_optimizers_temporaries_fit(spare, accumulates, holds, device):
     """Under accumulation the gradients are among what is allocated already."""
 
     def script(model):
@@ -213,7 +213,7 @@ def test_activations_are_held_only_if_the_gradients_fit_beside_them(spare, accum
         return gradients(model)
 
     model = model_of(layers=3)
-    peak = 1000 + sum(x.nbytes for x in model.model.layers.parameters()) + spare
+    peak = (1000 + 2 * sum(x.nbytes for x in model.model.layers.parameters())) / 1.05 + spare
     device.allocated, device.peak = lambda: 1000, lambda: peak
     _kept = assert_like_eager(script, model, 6)
     assert is_holding() == holds
