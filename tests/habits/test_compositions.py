@@ -155,6 +155,10 @@ class Habits:
             model.zero_grad()
         for add, place in self.hooks:
             add(model.get_submodule(place), kept)
+        if self.is_replayed and self.hooks:  # A hook splits the layers' run, and they need a step to start afresh.
+            self.forward(run, [])[0].backward()
+            model.zero_grad()
+            kept.clear()
         if self.fails_at:
             self.fail(run, kept)
         with new_tensors() as alive:
@@ -195,6 +199,7 @@ class Habits:
             with contextlib.suppress(torch.OutOfMemoryError):
                 self.forward(run, kept)
             kept.clear()
+            vars(run.model.get_submodule(f"{LAYER}.self_attn")).pop("weights", None)  # They hold their graph.
             assert [activation() is None for activation in seen] == [True]
 
     def loss_of(self, run, kept):
