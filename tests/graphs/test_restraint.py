@@ -244,6 +244,7 @@ def test_the_trainer_is_replayed(tmp_path):
     def script(model):
         rows = [{name: x[0].cpu() for name, x in dense(5 + seed, seed).items()} for seed in range(8)]
         options = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 2, "gradient_checkpointing": True}
+        options["gradient_checkpointing_kwargs"] = {"use_reentrant": False}
         arguments = TrainingArguments(
             str(tmp_path), num_train_epochs=1, optim="sgd", learning_rate=0.1, save_strategy="no", **options
         )

@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
+import transformers
 from torch import nn
 
 from liger_autopatch.core import _torch
@@ -26,6 +27,7 @@ from tests.graphs.test_changes import CHANGES
 from tests.habits.harness import with_lora
 
 CHECKPOINTING = pytest.mark.parametrize("checkpointing", [None, False], ids=["kept", "checkpointed"])
+PLAIN_LOOP = pytest.mark.skipif(transformers.__version__ < "5", reason="this model's loop collects hidden states")
 
 
 @pytest.fixture
@@ -52,7 +54,7 @@ def last_steps(lengths, count=1, before=lambda model: None):
 
 
 @pytest.mark.parametrize("checkpointing", [None, False])
-@pytest.mark.parametrize("family", ["llama", "qwen3", "bert"])
+@pytest.mark.parametrize("family", ["llama", "qwen3", pytest.param("bert", marks=PLAIN_LOOP)])
 def test_a_run_is_one_graph_for_each_direction(family, checkpointing, lengths):
     _kept = assert_like_eager(last_steps(lengths), model_of(family, 3, checkpointing), 6, EVERYTHING)
     assert lengths == [3] and graphs() == 2
@@ -113,6 +115,7 @@ def test_a_run_is_formed_again_for_much_larger_batches(lengths, monkeypatch):
     assert set(lengths) == {1}
 
 
+@PLAIN_LOOP
 def test_layers_with_other_masks_are_in_other_runs(lengths):
     kinds = ["sliding_attention"] * 2 + ["full_attention"] * 2
     assert_like_eager(last_steps(lengths), model_of("gemma3_text", 4, layer_types=kinds), 8, f"{LIGHT},attention")
