@@ -45,9 +45,9 @@ def allocated_gib() -> float:
 def _graph_memory() -> tuple[int, int]:
     """Replay's buffers and activations, which torch counts as allocated, and its scratch, which torch does not."""
     module = sys.modules.get("liger_autopatch.graphs.pool")  # the other providers never import the package
-    pools = list(module.pools.values()) if module else []
-    counted = sum(x.buffer_bytes + x.scratch.held_bytes for x in pools)
-    return counted, sum(x.scratch.bytes - x.scratch.held_bytes for x in pools)
+    pools = dict(module.pools) if module else {}
+    scratch = sum(map(module.scratch_bytes, pools)) if module else 0
+    return sum(pool.bytes for pool in pools.values()) - scratch, scratch
 
 
 def peak_gib() -> float:

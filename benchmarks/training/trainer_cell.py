@@ -30,7 +30,7 @@ class Stopwatch(TrainerCallback):
 
     def __init__(self, steps: TrainerSteps, is_ours: bool) -> None:
         self.steps, self.is_ours = steps, is_ours
-        # These steps run while other jobs prepare. `replay` reads how busy the GPU is, so ours soon needs it alone.
+        # These steps run while other jobs prepare. `replay` times eager calls, so ours soon needs the GPU alone.
         self.shared_steps = COMPILING_STEPS if is_ours else steps.warm_up
         self.seconds: list[float] = []
         self.cpu_seconds: list[float] = []

@@ -206,10 +206,11 @@ class Capture:
                 targets.append(padding.real(buffer))
                 values.append(value)
         _torch.copy_each(targets, values)
-        masks = [padding.real(x.buffer) for x in self.random_inputs if runs_forward]
-        drawn = [(mask, x.draw(mask)) for x, mask in zip(self.random_inputs, masks, strict=False)]
-        if elsewhere := [(mask, value) for mask, value in drawn if value is not mask]:
-            _torch.copy_each(*zip(*elsewhere, strict=True))
+        if runs_forward and self.random_inputs:
+            masks = [padding.real(x.buffer) for x in self.random_inputs]
+            drawn = [(mask, x.draw(mask)) for x, mask in zip(self.random_inputs, masks, strict=True)]
+            if elsewhere := [(mask, value) for mask, value in drawn if value is not mask]:
+                _torch.copy_each(*zip(*elsewhere, strict=True))
 
     def forward(self, call: LayerCall) -> tuple[list[Tensor], SavedMemory]:
         """Copies of the outputs, and the saved activations. Call it without gradients."""

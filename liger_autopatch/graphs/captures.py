@@ -36,7 +36,7 @@ _pace = policy.Pace()
 class Captures:
     def __init__(self, patched: PatchedFunction, plans: LayerPlans) -> None:
         self.patched, self.plans, self.entry = patched, plans, patched.health("replay").entry
-        self.runs = Runs(plans)
+        self.runs = Runs()
         self.demands: dict[Hashable, Demand] = {}
         self.inexact: set[tuple[GraphSpec, int]] = set()  # the sizes at which bucket padding was refused
         self.holding: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # Their graphs hold their activations.

@@ -15,6 +15,7 @@ from torch import nn
 
 from liger_autopatch.core import _torch
 from liger_autopatch.core.dispatch.install import DISPATCHER_FILE
+from liger_autopatch.core.tracing.bytecode import instructions
 
 # This code may stand between the loop and a layer. It passes arguments and results on, and may checkpoint the call.
 _PASS_THROUGH = (
@@ -36,7 +37,7 @@ def _variables(step: dis.Instruction) -> tuple[str, ...]:
 @functools.lru_cache(maxsize=256)
 def _is_plain_loop(code: CodeType, offset: int) -> bool:
     """Whether the call at this offset is all that its loop does, and no other statement there reads its result."""
-    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    steps = instructions(code)
     call = max(at for at, step in enumerate(steps) if step.offset <= offset)
     start = max([at for at in range(call) if steps[at].opname == "FOR_ITER"], default=None)
     if start is None or not steps[call].opname.startswith("CALL") or steps[call + 1].opname != "STORE_FAST":

@@ -17,7 +17,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from liger_autopatch.core import _torch
 from liger_autopatch.core.dispatch.scope import Args, Kwargs, running
 from liger_autopatch.core.trees import leaves_of
-from liger_autopatch.layer.plan import LayerPlan, LayerPlans
+from liger_autopatch.layer.plan import LayerPlan
 from . import loop
 from .call import GraphSpec
 from .capture import Capture
@@ -100,8 +100,7 @@ def finish_turn(turn: Turn, hidden: Tensor, result: object, outputs: Sequence[Te
 class Runs:
     """The runs of all the layers that have one `forward`. A layer is in one run for each spec and kind of call."""
 
-    def __init__(self, plans: LayerPlans) -> None:
-        self.plans = plans
+    def __init__(self) -> None:
         self._runs: weakref.WeakKeyDictionary[nn.Module, dict[tuple[GraphSpec, Kind], Run]]
         self._runs = weakref.WeakKeyDictionary()
         self._single: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # These were in a run that broke.
@@ -119,7 +118,7 @@ class Runs:
         layers = loop.layers_from(args[0])[: len(run.members)]
         if run.is_unfinished or layers != [member() for member in run.members]:
             return None
-        is_intact = all(map(_torch.is_unhooked, layers)) and self.plans.holds_for_each(plan, layers[1:], args, kwargs)
+        is_intact = all(map(_torch.is_unhooked, layers)) and plan.holds_for_each(layers[1:], args, kwargs)
         return Turn(run, 0, layers, _arguments(args, kwargs)) if is_intact else None
 
     def place(self, spec: GraphSpec, kind: Kind, args: Args, kwargs: Kwargs, holds: bool) -> Turn:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -41,7 +41,8 @@ class LayerPlan:
         self._steps, self._guards = steps, guards
 
     @functools.cached_property
-    def check_each(self) -> GuardsForEach:
+    def holds_for_each(self) -> GuardsForEach:
+        """Tests whether other layers have this plan in place of `args[0]`, for which it has just been found."""
         return self._guards.compile_for_each()
 
     def start(self, args: Sequence[object], kwargs: Mapping[str, object]) -> StepRun:
@@ -99,12 +100,6 @@ class LayerPlans:
     def holds(self, plan: LayerPlan, args: Sequence[object], kwargs: Mapping[str, object]) -> bool:
         """Whether this call has that plan. Nothing is recorded."""
         return any(found is plan and check(args, kwargs) for check, found in self._entries)
-
-    def holds_for_each(
-        self, plan: LayerPlan, layers: Iterable[nn.Module], args: Sequence[object], kwargs: Mapping[str, object]
-    ) -> bool:
-        """Whether each layer has that plan in place of `args[0]`. It must have just been found for this call."""
-        return plan.check_each(layers, args, kwargs)
 
     def _record(self, args: Sequence[object], kwargs: Mapping[str, object], is_cuda: bool) -> _Entry | NoPlan:
         if is_cuda and torch.cuda.is_current_stream_capturing():

@@ -296,11 +296,11 @@ def test_a_plan_holds_for_several_layers_until_one_of_them_changes(change):
     (function, args, kwargs), others = calls[0], [args[0] for _, args, _ in calls[1:]]
     plans = LayerPlans(function)
     plan = plans.find(args, kwargs)
-    assert plans.holds_for_each(plan, others, args, kwargs)
+    assert plan.holds_for_each(others, args, kwargs)
     CHANGES_OF_ONE_LAYER[change](others[1])
     assert plans.find(args, kwargs) is plan
-    assert plans.holds_for_each(plan, others[:1], args, kwargs)
-    assert not plans.holds_for_each(plan, others, args, kwargs)
+    assert plan.holds_for_each(others[:1], args, kwargs)
+    assert not plan.holds_for_each(others, args, kwargs)
 
 
 @pytest.mark.parametrize("use_cache", [False, True])
@@ -316,7 +316,7 @@ def test_checking_several_layers_agrees_with_checking_each(family, use_cache):
         assert use_cache, plan
         return
     for _, (layer, *_), _ in calls:
-        assert plans.holds_for_each(plan, [layer], args, kwargs) == plans.holds(plan, (layer, *args[1:]), kwargs)
+        assert plan.holds_for_each([layer], args, kwargs) == plans.holds(plan, (layer, *args[1:]), kwargs)
 
 
 def test_a_layer_that_alternates_between_plans_is_recorded_once_for_each():

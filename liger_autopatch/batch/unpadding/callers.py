@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dis
 import functools
 import inspect
 import itertools
@@ -14,6 +13,7 @@ from torch import nn
 
 from liger_autopatch.core import _torch
 from liger_autopatch.core.dispatch.scope import Kwargs
+from liger_autopatch.core.tracing.bytecode import instructions
 from liger_autopatch.integrations import bodies, trainer
 from liger_autopatch.integrations.models import is_model_class
 
@@ -43,7 +43,7 @@ def _is_trainers(frame: FrameType | None, name: str) -> bool:
 @functools.lru_cache(maxsize=256)
 def _calls_for_loss(code: CodeType) -> list[range]:
     """The offsets of each call like `model(...).loss`, which gives its result no name."""
-    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    steps = instructions(code)
     return [
         range(call.offset, after.offset)
         for call, after in itertools.pairwise(steps)

@@ -8,6 +8,11 @@ import types
 from typing import NamedTuple
 
 
+def instructions(code: types.CodeType) -> list[dis.Instruction]:
+    """The code's own instructions, without the prefixes that only widen an argument."""
+    return [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+
+
 class Uses(NamedTuple):
     names: tuple[str, ...]  # globals, attributes, and strings that `getattr` could be given
     chains: tuple[tuple[str, ...], ...]  # a global, then each attribute read straight from it
@@ -18,7 +23,7 @@ def uses_of(code: types.CodeType) -> Uses:
     inner = [uses_of(constant) for constant in code.co_consts if isinstance(constant, types.CodeType)]
     chains: list[tuple[str, ...]] = []
     in_chain = False
-    for step in (step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"):
+    for step in instructions(code):
         if in_chain and step.opname in ("LOAD_ATTR", "LOAD_METHOD") and not step.is_jump_target:
             chains[-1] += (step.argval,)
         elif in_chain := step.opname == "LOAD_GLOBAL":
