@@ -29,6 +29,7 @@ KERNELS: dict[str, str] = {
     "attention": "masked or eager attention, computed from the mask's structure",
     "unpad": "layers skip a batch's padding wherever no result depends on it",
     "replay": "layers run as CUDA graphs where the GPU waits for Python",
+    "decode": "a model's one-token calls run as CUDA graphs, on a preallocated cache",
     "delta_rule": "the gated delta rule of linear-attention layers",
     "ssm_scan": "the scans of state-space layers",
     "causal_conv": "the short causal convolution before a scan",

@@ -19,6 +19,7 @@ from .core.selection import Kernels, selection
 from .core.tracing import quantised
 from .core.tracing.fallbacks import fallback_of, function_in
 from .graphs.captures import free_graphs
+from .graphs.decoding.pattern import free_decoding_graphs
 from .integrations import attention, experts, masks, replaced, trainer
 from .integrations.models import is_model_class
 from .integrations.patchers import patcher_of
@@ -53,6 +54,7 @@ def restore() -> None:
     shortcuts.restore()
     selection.clear()
     free_graphs()
+    free_decoding_graphs()
 
 
 def _patch(function: FunctionType, module: str, name: str, is_method: bool, is_watched: bool) -> PatchedFunction | None:

@@ -3,6 +3,7 @@
 from .batch.unpadding.backward import BackwardPattern
 from .batch.unpadding.pattern import UnpadPattern
 from .batch.unpadding.skipping import SkippingPattern
+from .graphs.decoding.pattern import DecodePattern
 from .graphs.pattern import ReplayPattern
 from .layer.pattern import LayerPattern
 from .layer.shared_input import SharedInputPattern
@@ -22,11 +23,11 @@ from .ops.scan.formulas import FORMULAS
 from .ops.scan.packed_hybrid import BoundariesPattern, PackedMaskPattern
 from .ops.scan.pattern import ScanPattern, WholeMixerPattern
 
-_LAYERS = LayerPattern()
+_LAYERS, _ATTENTION = LayerPattern(), AttentionPattern()
 
 PATTERNS = (
     # Replacements: the first that matches computes the call.
-    AttentionPattern(),
+    _ATTENTION,
     *map(ScanPattern, FORMULAS),
     WholeMixerPattern(),
     RopePattern(),
@@ -36,6 +37,7 @@ PATTERNS = (
     ActivationPattern(),
     NormPattern(),
     MlpPattern(),
+    DecodePattern(_LAYERS, _ATTENTION),
     SkippingPattern(),
     BackwardPattern(_LAYERS),
     ReplayPattern(_LAYERS),

@@ -32,6 +32,16 @@ def rounded(x: Tile, DTYPE: tl.constexpr) -> Tile:
 
 
 @jit
+def narrowed(x: Tile, DTYPE: tl.constexpr) -> Tile:
+    """`x` as an operand of a matmul in DTYPE. The interpreter multiplies in fp32, so there it is only rounded."""
+    if IN_INTERPRETER:
+        result = rounded(x.to(tl.float32), DTYPE)
+    else:
+        result = x.to(DTYPE)
+    return result
+
+
+@jit
 def load(pointers: Pointer, mask: Tile) -> Tile:
     return tl.load(pointers, mask=mask, other=0.0).to(tl.float32)
 

@@ -18,12 +18,17 @@ from .rerun import leaf_like
 _TOLERANCE = {torch.float32: 2e-3, torch.float16: 2e-2, torch.bfloat16: 8e-2}
 
 
+def tolerance_for(hidden: Tensor) -> float:
+    dtype = matmul_dtype(hidden)
+    return _TOLERANCE.get(torch.float16 if dtype is torch.float32 and allows_tf32() else dtype, 1e-6)
+
+
 def _norms(tensors: list[Tensor]) -> list[float]:
     wide = (x.to(torch.promote_types(x.dtype, torch.float32)) for x in tensors)
     return torch.stack([torch.linalg.vector_norm(x).double() for x in wide]).tolist()
 
 
-def _compare(what: str, ours: list[Tensor], expected: list[Tensor], tolerance: float) -> None:
+def compare(what: str, ours: list[Tensor], expected: list[Tensor], tolerance: float) -> None:
     if [(x.shape, x.dtype) for x in ours] != [(x.shape, x.dtype) for x in expected]:
         raise WrongResult(f"its first replay gave other {what}s than eager")
     differences = [a != b if a.dtype is torch.bool else a - b for a, b in zip(ours, expected, strict=True)]
@@ -45,9 +50,7 @@ class NotNow(Declined):
 def check(capture: Capture, call: LayerCall) -> None:
     """Raises WrongResult if they differ. The generator is left wherever the two runs have taken it."""
     generator, hidden = capture.pool.device.generator, call.args[1]
-    dtype = matmul_dtype(hidden)
-    tolerance = _TOLERANCE.get(torch.float16 if dtype is torch.float32 and allows_tf32() else dtype, 1e-6)
-    tolerance *= len(call.layers) ** 0.5  # Each layer adds rounding errors of its own.
+    tolerance = tolerance_for(hidden) * len(call.layers) ** 0.5  # Each layer adds rounding errors of its own.
     before = generator.get_state()
     leaves = [x.clone() if x.is_inference() else leaf_like(x) for x in call.differentiable()]
     with uncounted():
@@ -58,10 +61,10 @@ def check(capture: Capture, call: LayerCall) -> None:
         outputs, saved = capture.forward(call)
         if not torch.equal(after, generator.get_state()):
             raise WrongResult("its first replay drew other random numbers than eager")
-        _compare("result", outputs, expected, tolerance)
+        compare("result", outputs, expected, tolerance)
         if capture.grad_outputs:
             own, ends = torch.Generator(hidden.device).manual_seed(0), [expected[at] for at in capture.grad_outputs]
             grads = [torch.randn(y.shape, generator=own, dtype=y.dtype, device=y.device).div_(64) for y in ends]
             wanted = [grad for grad in gradients_here(ends, leaves, grads) if grad is not None]
             generator.set_state(before)
-            _compare("gradient", capture.backward(call, saved, grads), wanted, tolerance)
+            compare("gradient", capture.backward(call, saved, grads), wanted, tolerance)

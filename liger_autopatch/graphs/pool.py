@@ -100,6 +100,7 @@ class Pool:
         self._views: dict[Hashable, Tensor] = {}
         self._loaded: dict[Hashable, tuple[weakref.ref[Tensor], Tensor]] = {}  # each role's last source and target
         self._paddings: dict[int, BucketPadding] = {}
+        _all.add(self)
 
     @property
     def bytes(self) -> int:
@@ -150,10 +151,10 @@ class Pool:
         self._loaded[role] = last
 
 
-pools: weakref.WeakValueDictionary[torch.device, Pool] = weakref.WeakValueDictionary()
+_all: weakref.WeakSet[Pool] = weakref.WeakSet()
+pools: weakref.WeakValueDictionary[torch.device, Pool] = weakref.WeakValueDictionary()  # those of `replay`
 
 
 def scratch_bytes(device: torch.device) -> int:
     """The graphs' memory that `torch.cuda.max_memory_allocated` does not count."""
-    pool = pools.get(device)
-    return 0 if pool is None else pool.scratch.bytes - pool.scratch.held_bytes
+    return sum(pool.scratch.bytes - pool.scratch.held_bytes for pool in list(_all) if pool.device.device == device)

@@ -1,4 +1,4 @@
-"""Detects a read of the KV cache that a training call returns by default, which hardly any script reads."""
+"""transformers' KV cache: which entry is a layer's, and whether the script reads what a training call has put there."""
 
 from __future__ import annotations
 
@@ -6,8 +6,18 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-Cache: TypeAlias = Any  # This is transformers' class, which this package does not import.
+from torch import nn
+
+# These are transformers' classes, which this package does not import. An entry is one layer's part of a cache.
+Cache: TypeAlias = Any
+Entry: TypeAlias = Any
 _WITHHELD = "_liger_autopatch_withheld"
+
+
+def index_of(layer: nn.Module) -> int | None:
+    """The layer's probable place in a cache. Its recording shows whether it uses any other."""
+    found = [vars(module).get("layer_idx") for module in layer.modules()]
+    return next((index for index in reversed(found) if type(index) is int), None)
 
 
 @functools.cache

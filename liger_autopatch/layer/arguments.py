@@ -13,9 +13,9 @@ from torch import Tensor
 from liger_autopatch.batch.mask import DeferredMask
 from liger_autopatch.core import _torch
 from liger_autopatch.core.runtime import PLAIN_TYPES
-from liger_autopatch.core.tracing import kv_cache
+from liger_autopatch.core.tracing import decoding_cache, kv_cache
 from liger_autopatch.core.tracing.graph import Node
-from liger_autopatch.core.tracing.library import is_atom
+from liger_autopatch.core.tracing.library import is_among, is_atom
 from liger_autopatch.core.tracing.proxies import GuardSource, source_of
 from liger_autopatch.core.tracing.recording import Abort
 from liger_autopatch.core.tracing.sandbox import Sandbox
@@ -30,6 +30,7 @@ class SizeGuess(NamedTuple):
     first: int = 0  # the hidden states' batch dimension, which the length follows
     folds_batch: bool = False  # Another argument has a shape such as [batch * heads, ...].
     is_long: bool = False  # The stand-ins need more tokens to tell their sizes apart.
+    decoding: decoding_cache.OwnEntry | None = None  # With this, only the number of keys varies.
 
 
 class LayerArguments:
@@ -38,7 +39,7 @@ class LayerArguments:
         self.symbols = self.recorder.symbols
         self.guards.require(f"args[1].ndim == {hidden.ndim}")
         shape = self.guards.bind(f"{self.guards.bind('args[1]')}.shape")
-        dims = range(guess.first, min(guess.first + 2, hidden.ndim - 1))
+        dims = range(guess.first, min(guess.first + 2, hidden.ndim - 1) if guess.decoding is None else 0)
         self._leading = {
             dim: self.symbols.declare(f"{shape}[{dim}]", hidden.shape[dim], guess.is_long and dim == dims[-1])
             for dim in dims
@@ -122,7 +123,9 @@ class LayerArguments:
         return self.sandbox.make_stand_in(source, zeros, Trace(node, step, dims))
 
     def _admit_size(self, tensor: Tensor, dim: int, expression: str, is_hidden: bool) -> Dim:
-        symbols, real = self.symbols, tensor.shape[dim]
+        symbols, real, own = self.symbols, tensor.shape[dim], self.guess.decoding
+        if own is not None and dim == tensor.ndim - 1 and is_among(tensor, tuple(own.masks)):
+            return decoding_cache.key_count(self.sandbox).dim
         if not is_hidden and (length := self._length_before(tensor, dim)):
             self.guards.require_size(f"{expression} == {length} + 1")
             return Dim(symbols.primes[length] + 1, f"({length} + 1)")

@@ -68,6 +68,10 @@ class LayerFinder:
                 self._is_pre_norm = could_be_pre_norm(self.patched, args[0])
             return _UNPLANNED if self._is_pre_norm else None
         self.entry.planned_calls += 1
+        return self.planned(plan, args, kwargs)
+
+    def planned(self, plan: LayerPlan, args: Args, kwargs: Kwargs) -> PlannedLayer | None:
+        """The way to run a call that has this plan, or None if its stock code must run."""
         known = self._layers.get((id(args[0]), plan))
         return known if known is not None and known.is_current() else self._bind(plan, args, kwargs)
 

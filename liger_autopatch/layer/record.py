@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from liger_autopatch import reporting
 from liger_autopatch.core import _torch
+from liger_autopatch.core.tracing import decoding_cache
 from liger_autopatch.core.tracing.calls import GuardingSandbox
 from liger_autopatch.core.tracing.graph import VIEWS, Node
 from liger_autopatch.core.tracing.guards import GuardFunction, Guards
@@ -41,6 +42,8 @@ def record_layer(function: Callable[..., object], args: Sequence[object], kwargs
     """`args[1]` is a tensor. If no guess at the sizes works, the first one's reason is reported."""
     hidden, session, failures = args[1], Session(), []
     assert isinstance(hidden, Tensor)
+    if (own := decoding_cache.own_entry((*args, *kwargs.values()))) is not None:
+        return _attempt(session, function, args, kwargs, SizeGuess(decoding=own))[0]
     stacked = [SizeGuess(first=1)] if hidden.ndim > 3 else []
     for guess in (SizeGuess(), SizeGuess(folds_batch=True), *stacked, SizeGuess(is_long=True)):
         outcome, may_be_guess = _attempt(session, function, args, kwargs, guess)
@@ -58,6 +61,7 @@ def _attempt(
     layer, hidden = args[:2]
     assert isinstance(layer, nn.Module) and isinstance(hidden, Tensor)
     widths = {size for dim, size in enumerate(hidden.shape) if dim - guess.first not in (0, 1)} | {hidden.shape[-1]}
+    widths.update(hidden.shape if guess.decoding is not None else ())
     guards = Guards()
     sandbox = GuardingSandbox(guards, Recorder(guards, widths | weight_sizes(layer), hidden.device, None))
     found = session.run(sandbox, lambda: _record(session, sandbox, function, args, kwargs, guess))
@@ -79,6 +83,7 @@ def _record(
         raise Abort("a global hook is registered for all modules")
     session.modes.guard(guards)
     guards.require(f"len(args) == {len(args)} and [*kwargs] == {guards.constant(list(kwargs))}")
+    sandbox.states = None if guess.decoding is None else guess.decoding.states
     arguments = LayerArguments(sandbox, args[1], guess)
     code = function.__code__ if isinstance(function, types.FunctionType) else None
     names = dict(enumerate(code.co_varnames[: code.co_argcount])) if code else {}
@@ -87,6 +92,8 @@ def _record(
     named = {name: arguments.admit(value, name, f"its argument {name}") for name, value in kwargs.items()}
     result = session.call(sandbox, function, given, named)
     arguments.finish()
+    if guess.decoding is not None:
+        decoding_cache.require_any_length(sandbox)
     if sandbox.shared.collect_writes():  # Steps would skip a write by the layer's own forward.
         recorder.has_steps = False
     _require_only_attention_reads(sandbox.shared, recorder.nodes)

@@ -60,7 +60,7 @@ def could_be_pre_norm(patched: PatchedFunction, layer: nn.Module) -> bool:
 
 def is_plain_stream(x: object) -> bool:
     """The layer's input is replaced by an alias, which would lack any attributes that it has."""
-    return type(x) is Tensor and x.requires_grad and not x.__dict__
+    return type(x) is Tensor and (x.requires_grad or not torch.is_grad_enabled()) and not x.__dict__
 
 
 class Fused(NamedTuple):

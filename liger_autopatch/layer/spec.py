@@ -43,8 +43,8 @@ class LayerSpec:
             if not is_sdpa(function) and function.__name__ != "eager_attention_forward":
                 raise Declined(f"its attention is {function.__name__}, which may wait for the GPU")
         # Given a layer, these return the tensors of its own that it reads, and its quantised modules.
-        self.weights = _reader([node.target for node in nodes if node.op == "parameter"], layer)
-        self.quantised = _reader([node.target for node in nodes if node.op == quantised.OP], layer)
+        self.weights = reader_of([node.target for node in nodes if node.op == "parameter"], layer)
+        self.quantised = reader_of([node.target for node in nodes if node.op == quantised.OP], layer)
         self.cache_key, self.store = recording.cache_key, recording.store
         rates = [node.kwargs.get("dropout", len(node.args) > 5) for node in attentions]
         self.may_drop = any(rates) or any(map(is_active_dropout, nodes))
@@ -114,7 +114,7 @@ def is_active_dropout(node: Node) -> bool:
     return node.op.startswith("dropout") and bool(node.argument(1, "p", 0.5) and node.argument(2, "training", True))
 
 
-def _reader(paths: list[Path], layer: nn.Module) -> Callable[[nn.Module], list[Any]]:
+def reader_of(paths: list[Path], layer: nn.Module) -> Callable[[nn.Module], list[Any]]:
     """Compiles one expression for all the paths. The guards keep each name in the same table in every layer."""
 
     def spell(path: Path) -> str:

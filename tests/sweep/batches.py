@@ -39,7 +39,7 @@ def sweep_batches(model_type, dtype):
         return Outcome(model_type, NO_STOCK, " ".join(f"{type(error).__name__}: {error}".split())[:160])
     layouts = {name: layout for name, layout in LAYOUTS.items() if name not in failing}
     try:
-        has_interface = _uses_attention_interface(copies.stock, next(iter(layouts.values()))(copies.stock))
+        has_interface = uses_attention_interface(copies.stock, next(iter(layouts.values()))(copies.stock))
         activate_afresh()
         differences, skipped, uncomputed = _compare(copies, layouts)
     except Exception:
@@ -82,7 +82,7 @@ def _short_windows(config):
     return own | {name: overrides for name, overrides in nested.items() if overrides}
 
 
-def _uses_attention_interface(model, batch):
+def uses_attention_interface(model, batch):
     """Read from the code that stock runs, so that the count owes nothing to the patterns."""
     methods = (value for cls in called_classes(model, batch) for base in cls.__mro__ for value in vars(base).values())
     functions = map(inspect.unwrap, filter(inspect.isfunction, methods))

@@ -5,21 +5,23 @@ from pathlib import Path
 
 from liger_autopatch.config import KERNELS
 from tests.sweep.coverage import REQUIRED_PERCENT, coverages
-from tests.sweep.outcome import BATCHES, DENSE, NO_STOCK, SAME
+from tests.sweep.outcome import BATCHES, DECODE, DENSE, NO_STOCK, SAME
 
 PAGE = Path(__file__).parents[2] / "docs" / "models.md"
 MARKER = "<!-- `python -m tests.sweep --write-docs` writes everything below this line. -->"
 BATCHES_HEADING = "## Padded and packed batches"
+DECODE_HEADING = "## Decoding"
 
 
 def write_docs(outcomes, setting, page=PAGE, check=DENSE):
-    """Rewrites the sections of that check, and keeps the other's."""
+    """Rewrites the sections of that check, and keeps the others'."""
     introduction, marker, results = page.read_text(encoding="utf-8").partition(MARKER)
     if not marker:
         raise ValueError(f"{page} lacks the line {MARKER}")
-    dense, heading, rest = results.partition(BATCHES_HEADING)
-    parts = {DENSE: dense.strip(), BATCHES: (heading + rest).strip()}
-    parts[check] = (_dense_results if check == DENSE else _batch_results)(outcomes, setting)
+    results, decode_heading, decode = results.partition(DECODE_HEADING)
+    dense, heading, batches = results.partition(BATCHES_HEADING)
+    parts = {DENSE: dense.strip(), BATCHES: (heading + batches).strip(), DECODE: (decode_heading + decode).strip()}
+    parts[check] = {DENSE: _dense_results, BATCHES: _batch_results, DECODE: _decode_results}[check](outcomes, setting)
     page.write_text("\n\n".join(filter(None, [introduction + MARKER, *parts.values()])) + "\n", encoding="utf-8")
 
 
@@ -50,6 +52,25 @@ def _batch_results(outcomes, setting):
         sections += ["### Compared in part", _table(["Why", "Types"], _by_reason(partly))]
     failing = _list(outcome.model_type for outcome in outcomes if outcome.status == NO_STOCK)
     return "\n\n".join([*sections, "### Do not train on such batches, even unpatched", failing])
+
+
+def _decode_results(outcomes, setting):
+    ran = [outcome for outcome in outcomes if outcome.status != NO_STOCK]
+    same, (total,) = sum(outcome.status == SAME for outcome in ran), coverages(outcomes, DECODE)
+    sections = [
+        DECODE_HEADING,
+        f"Measured with {setting}. Of {len(outcomes)} causal-LM types, {len(ran)} generate unpatched from left-padded "
+        f"prompts, and {same} of those match stock. Of those that use transformers' attention interface, {total} run "
+        f"every layer from a graph; {_required(total.kind)} are required.",
+        "### Keep stock code in some or all layers",
+        _table(["Why", "Types"], _by_reason(total.misses)),
+        "### Do not use the attention interface",
+        "These still run every layer from a graph: " + _list(o.model_type for o in ran if not o.misses and o.kernels),
+        "These do not: " + _list(o.model_type for o in ran if not o.misses and not o.kernels),
+        "### Do not generate so, even unpatched",
+        _list(outcome.model_type for outcome in outcomes if outcome.status == NO_STOCK),
+    ]
+    return "\n\n".join(sections)
 
 
 def _list(names):

@@ -9,8 +9,9 @@ FUSED_LOSS, LAYER_PLANS = "fused loss", "layer plans"
 MASKED_ATTENTION, SKIPPED_PADDING = "masked attention", "skipped padding"
 UNCOMPUTED_PADDING = "padding never computed under Trainer"
 REPLAYED = "replayed layers"
-# One step with no mask; training on padded and packed batches; training with `replay` forced on.
-CHECKS = DENSE, BATCHES, REPLAY = "dense", "batches", "replay"
+DECODED = "decoding from graphs"
+# One step with no mask; training on padded and packed batches; training with `replay` forced on; generation.
+CHECKS = DENSE, BATCHES, REPLAY, DECODE = "dense", "batches", "replay", "decode"
 
 
 @dataclass

@@ -17,7 +17,7 @@ from . import checking
 from .cache import MOST_PLANS, PlanCache
 from .patched import PatchedFunction
 from .plans import Finder, Pattern, Plan, Proceed, Replacement, Wrapper
-from .scope import OUTSIDE, Args, Callee, Kwargs, Scope, running
+from .scope import DECODING_GRAPH, OUTSIDE, Args, Callee, Kwargs, Scope, running
 
 DISPATCHERS: dict[PatchedFunction, Dispatcher] = {}
 
@@ -82,7 +82,7 @@ class Dispatcher:
         claims, site = self._claims.get(type(module)), self.patched.site
         if claims is None or (module is None and not outer.is_decoding):
             return False
-        if claims.training if torch.is_grad_enabled() else claims.decoding if outer.is_decoding else claims.inference:
+        if claims.training if _asks_all_patterns() else claims.decoding if outer.is_decoding else claims.inference:
             return False
         return site.is_torch or selection.for_call(site, module, outer.kernels) is outer.kernels
 
@@ -102,7 +102,7 @@ class Dispatcher:
         if selection.disabled or not (kernels or enclosing):
             return None
         plans: tuple[Plan, ...] = ()
-        for finder in self.claims(module, torch.is_grad_enabled()):
+        for finder in self.claims(module, _asks_all_patterns()):
             if not kernels.isdisjoint(finder.pattern.kernels) and not (plans and _is_left_out(finder.pattern, plans)):
                 plan = finder.find(args, kwargs)
                 if plan is not None and plan.is_selected(kernels):
@@ -154,6 +154,10 @@ class Dispatcher:
             own = pattern.finder(self.patched)
             self.finders.setdefault(pattern, PlanCache(self.patched, pattern) if own is None else own)
         return self.finders[pattern]
+
+
+def _asks_all_patterns() -> bool:
+    return torch.is_grad_enabled() or DECODING_GRAPH.get() is not None
 
 
 def _is_left_out(pattern: Pattern, plans: tuple[Plan, ...]) -> bool:

@@ -114,6 +114,11 @@ class ScopeVar(Generic[T]):
         scope.variables = {**scope.variables, self: value}
 
 
+# This is set while a decoding step is captured. Python's time no longer counts there, so every fusion is worth making.
+# The tensor holds the counters that the kernels for few rows share.
+DECODING_GRAPH = ScopeVar[Tensor | None](None)
+
+
 def require_launchable(first: Tensor, *others: Tensor | None) -> None:
     """`runtime.require_launchable`, unless a layer's guards have seen to it."""
     layer = running.scope.layer

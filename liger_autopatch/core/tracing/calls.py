@@ -13,7 +13,7 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
-from . import blocks, children, kv_cache
+from . import blocks, children, decoding_cache, kv_cache
 from .attributes import MISSING, bind, class_member, look_up
 from .bytecode import has_handlers
 from .fallbacks import BOUNDARIES, IMPLEMENTATION, chosen_package, fallback_of
@@ -47,6 +47,8 @@ class GuardingSandbox(Sandbox):
         member = class_member(kind, method)
         if method == "__getitem__" and has_base(source.value, "ClassInstantier") and is_atom(args[0]):
             return _activation_from_table(self, source, args[0])
+        if method == "__getitem__" and kind is decoding_cache.OwnEntry:
+            return decoding_cache.item(self, source, args[0])
         if isinstance(member, types.FunctionType):
             return bind(self, source, kind, method, member)(*args)  # type: ignore[operator]
         if method == "__bool__" and member is MISSING:
@@ -63,6 +65,10 @@ class GuardingSandbox(Sandbox):
 def _special_attribute(sandbox: Sandbox, source: GuardSource, name: str) -> Callable[..., object] | None:
     """The sandbox's own version of a method whose real code must not run, or None."""
     value = source.value
+    if sandbox.states is not None and decoding_cache.own_entry([value]) is not None:
+        if name in decoding_cache.LENGTH_METHODS:
+            raise Abort(decoding_cache.READS_LENGTH)
+        return functools.partial(decoding_cache.update, sandbox, source) if name == "update" else None
     if kv_cache.is_cache(value) and name != "__class__":
         if name != "update":
             raise kv_cache.refusal(value)
@@ -181,7 +187,8 @@ def _call_function(
     sandbox: Sandbox, source: GuardSource, function: types.FunctionType, args: tuple, kwargs: dict
 ) -> object:
     recorder = sandbox.recorder
-    if recorder.limits is None and (block := blocks.block_for(function)) is not None:
+    block = blocks.block_for(function) if recorder.limits is None else None
+    if block is not None and not (block.op == "scan" and sandbox.states is not None):  # One token needs no loop.
         return blocks.record(sandbox, source, block, args, kwargs)
     if fallback_of(function) is not None and chosen_package(function) is None:
         return _call_fallback(sandbox, source, function, args, kwargs)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import collections
 import functools
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -20,7 +20,7 @@ from liger_autopatch.core.runtime import PLAIN_TYPES
 from .graph import Path
 from .guards import Guards
 from .identity import IdentityTests
-from .library import is_atom, is_harmless
+from .library import is_among, is_atom, is_harmless
 from .proxies import GuardSource, Proxy, ProxyHandler, StandIn, source_of
 from .recorder import Recorder
 from .recording import Abort
@@ -40,6 +40,7 @@ class Sandbox(ProxyHandler):
         self.identities: dict[int, object] = {}  # what `id` has answered
         self.identity_tests = IdentityTests()
         self.cache_key: int | str | None = None  # the argument that is a KV cache
+        self.states: Sequence[Tensor] | None = None  # In a decoding step, the code may edit these in place.
         self.shared = SharedDicts()
         self.globals: dict[int, dict[str, object]] = {}  # the code's view of each file's globals, by their id
         self._saw_address = False  # An outside container held a number that could be an object's id.
@@ -148,6 +149,13 @@ class Sandbox(ProxyHandler):
                 raise Abort(f"{source.label} is on {tensor.device}, and its input on {device}")
             if self.recorder.limits is not None and source.path is None:
                 raise Abort(f"it uses {source.label}, a tensor that is neither an argument nor its own")
+            if is_among(tensor, tuple(self.states or ())):
+                state = torch.zeros_like(tensor)
+                mark(
+                    state,
+                    Trace(self.recorder.add_node("state", None, state, (), {}), None, constant_shape(state.shape)),
+                )
+                return state
             zeros = torch.zeros((), dtype=tensor.dtype, device=device).expand(tensor.shape)
             node = self.recorder.add_node("parameter", source.path, zeros, (), {})
             step = self.recorder.add_step("parameter", source.path, zeros, (), {}) if source.path else None

@@ -203,7 +203,7 @@ class _UnmaskedSdpa(_StockAttention):
         return super().call(patched, args, kwargs)
 
 
-class _AttentionFinder:
+class AttentionFinder:
     def __init__(self, patched: PatchedFunction, pattern: Pattern) -> None:
         self.pattern, self._plans = pattern, PlanCache(patched, pattern)
         self._is_sdpa, self._keywords = is_sdpa(patched.stock), keywords_read(patched.stock)
@@ -231,6 +231,16 @@ class _AttentionFinder:
             self._find_masked((module, q, k, v, _BOOLEAN, *args[5:]), kwargs)
         return self._unmasked
 
+    def formula_of(self, args: Args, kwargs: Kwargs) -> AttentionFormula:
+        """What a call with one query a row computes. Raises Declined if that is not known."""
+        if reason := self._is_sdpa and why_sdpa_is_chosen():
+            raise Declined(reason)
+        mask = _BOOLEAN if args[4] is None and self._is_sdpa else args[4]
+        plan = self._find_masked((*args[:4], mask, *args[5:]), kwargs)
+        if not isinstance(plan, AttentionPlan):
+            raise Declined(f"its attention has no kernel ({plan.reason if isinstance(plan, Refusal) else 'no match'})")
+        return plan.found
+
     def _find_masked(self, args: Args, kwargs: Kwargs) -> Plan | None:
         if self._keywords is not None:  # Keywords that it does not read may change with every batch.
             kwargs = {name: kwargs[name] for name in self._keywords if name in kwargs}
@@ -245,8 +255,8 @@ class AttentionPattern(Pattern):
     def nominates(self, function: types.FunctionType) -> bool:
         return has_interface(function)
 
-    def finder(self, patched: PatchedFunction) -> _AttentionFinder:
-        return _AttentionFinder(patched, self)
+    def finder(self, patched: PatchedFunction) -> AttentionFinder:
+        return AttentionFinder(patched, self)
 
     def signature(self, args: Args, kwargs: Kwargs) -> object:
         module, q, k, v, mask = args[:5]

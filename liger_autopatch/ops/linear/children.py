@@ -16,12 +16,12 @@ from liger_autopatch.core.dispatch.children import plan_of_child
 from liger_autopatch.core.dispatch.health import Health
 from liger_autopatch.core.dispatch.patched import PATCHED
 from liger_autopatch.core.dispatch.plans import Replacement
-from liger_autopatch.core.dispatch.scope import ScopeVar, running
+from liger_autopatch.core.dispatch.scope import DECODING_GRAPH, ScopeVar, running
 from liger_autopatch.core.runtime import PLAIN_TYPES, Declined, KernelError, Unsupported, cast, matmul_dtype
 from liger_autopatch.core.tracing import quantised
 from liger_autopatch.core.tracing.modules import output_width
 from liger_autopatch.ops.common.dropout import draw_mask
-from . import operation
+from . import few_rows, operation
 from .operation import NormSource, Projection
 
 CALLED_APART = (
@@ -100,7 +100,8 @@ def plain_linear(child: object, x: Tensor) -> Projection | None:
 
 
 def _are_few_for_unpacking(x: Tensor) -> bool:
-    return runtime.THRESHOLDS and not torch.is_grad_enabled() and 0 < x.shape[:-1].numel() < UNPACKED_FROM
+    is_few = runtime.THRESHOLDS and not torch.is_grad_enabled() and 0 < x.shape[:-1].numel() < UNPACKED_FROM
+    return is_few and DECODING_GRAPH.get() is None
 
 
 def quantised_linear(child: nn.Module, x: Tensor) -> Projection | None:
@@ -208,7 +209,10 @@ def project(x: Tensor, layers: Sequence[Linear]) -> Sequence[Tensor]:
     given = [layer.drawn(x) for layer in layers]
     shared, source, is_copied = share(x, given)
     try:
-        outputs = operation.run(shared, given, source, is_copied)
+        if (counters := DECODING_GRAPH.get()) is not None and few_rows.suits(shared, given):
+            outputs: Sequence[Tensor] = few_rows.run(shared, given, counters)
+        else:
+            outputs = operation.run(shared, given, source, is_copied)
     except (Unsupported, KernelError) as failure:
         if not drops:
             raise

@@ -16,7 +16,7 @@ from liger_autopatch.core.dispatch.health import Health
 from liger_autopatch.core.dispatch.patched import PatchedFunction
 from liger_autopatch.core.dispatch.plans import Pattern, Replacement
 from liger_autopatch.core.dispatch.rerun import Rerun, require_rerunnable
-from liger_autopatch.core.dispatch.scope import require_launchable, running
+from liger_autopatch.core.dispatch.scope import DECODING_GRAPH, require_launchable, running
 from liger_autopatch.core.runtime import Declined, KernelError, Unsupported, cast, matmul_dtype
 from liger_autopatch.core.tracing import graph
 from liger_autopatch.core.tracing.graph import Mismatch, Node, without_casts
@@ -77,7 +77,7 @@ class MlpPlan(Replacement):
 
     def _plain_down(self, module: nn.Module, like: Tensor, dtype: torch.dtype) -> Linear | None:
         """The down projection of a `dtype` input, if it can be computed along with the activation."""
-        if self.down is None or selective.is_active():
+        if self.down is None or selective.is_active() or DECODING_GRAPH.get() is not None:
             return None
         layer = as_linear(follow(module, self.down.target), like, self.width, dtype)
         try:

@@ -15,7 +15,7 @@ from liger_autopatch.core import runtime
 from liger_autopatch.core.dispatch import checking
 from liger_autopatch.core.dispatch.patched import PatchedFunction
 from liger_autopatch.core.dispatch.plans import Pattern, Replacement
-from liger_autopatch.core.dispatch.scope import Args, Kwargs
+from liger_autopatch.core.dispatch.scope import DECODING_GRAPH, Args, Kwargs
 from liger_autopatch.core.tracing import graph
 from liger_autopatch.core.tracing.graph import Mismatch
 from liger_autopatch.core.tracing.guards import summarise
@@ -76,7 +76,7 @@ class ExpertsPlan(Replacement):
             raise runtime.Unsupported("the tokens, routing and weights do not fit each other")
         # With adapters, stock merges every expert for even one token.
         is_small = runtime.THRESHOLDS and index.numel() < 4 * len(down) and not (adapters or torch.is_grad_enabled())
-        if index.numel() == 0 or is_small:
+        if index.numel() == 0 or (is_small and DECODING_GRAPH.get() is None):
             raise runtime.Declined(harmless("there are too few tokens to gain from sorting them"))
         require_suitable(x.device)
         operation.require_fit(self.variant, x, gate_up, down)

@@ -1,0 +1,92 @@
+"""Finds the `generate` loop that a model call comes from, and whether any of the script's code runs in that loop.
+
+Checking the guards of all layers takes longer than a graph does. Where only the libraries' own code runs between two
+tokens, nothing can change the model there, so the guards are checked once for each call of `generate`.
+"""
+
+from __future__ import annotations
+
+import sys
+import types
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from liger_autopatch.core import _torch
+from liger_autopatch.core.tracing.library import home, is_transformers
+from liger_autopatch.integrations.bodies import is_library
+from liger_autopatch.integrations.patchers import function_of
+
+_MODULE, _LOOPS = "transformers.generation.utils", ("_sample", "_beam_search")
+_CALLED_BY_LOOP = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
+# The `forward` that these give a module only adds autocast. accelerate's other wrappers may move weights.
+_AUTOCASTING = ("accelerate.utils.operations", "torch.amp.autocast_mode")
+_CALLABLES = (types.FunctionType, types.MethodType)
+
+
+class Generation(NamedTuple):
+    remaining: int = 0  # At most this many tokens are still to come. It is 0 where that is not known.
+    identity: object = None  # It stands for one call of `generate`, and is None unless that runs only library code.
+
+
+def _is_library_code(value: object) -> bool:
+    return is_library(str(home(function_of(value))))
+
+
+def _are_library_objects(objects: Iterable[object]) -> bool:
+    """A processor of transformers' own may still hold a function of the script's."""
+    for value in objects:
+        held = [x for x in getattr(value, "__dict__", {}).values() if callable(x) and not isinstance(x, nn.Module)]
+        if not all(map(_is_library_code, (value, *held))):
+            return False
+    return True
+
+
+def _runs_library_code(module: nn.Module, is_known: Callable[[type], bool]) -> bool:
+    if _torch.is_unhooked(module):
+        return is_known(type(module))
+    own = vars(module)
+    hooks = [hook for table in _torch.hooks_in(own) for hook in table.values()]
+    is_plain = "forward" not in own or home(function_of(own["forward"])) in _AUTOCASTING
+    return is_plain and is_known(type(module)) and all(map(is_transformers, hooks))
+
+
+def _is_closed(variables: Mapping[str, Any]) -> bool:
+    """Whether the loop with these variables runs none of the script's code."""
+    model, kinds = variables["self"], dict[type, bool]()
+
+    def is_known(kind: Any) -> bool:
+        if kind not in kinds:
+            kinds[kind] = _is_library_code(kind) and _is_library_code(kind.forward)
+        return kinds[kind]
+
+    given = [*variables["logits_processor"], *variables["stopping_criteria"], variables.get("streamer")]
+    given += [getattr(model, name) for name in _CALLED_BY_LOOP]
+    is_plain = _are_library_objects([value for value in given if value is not None])
+    return is_plain and all(_runs_library_code(module, is_known) for module in model.modules())
+
+
+_identities: dict[int, object] = {}  # The key is the id of a call's list of stopping criteria, which each makes anew.
+
+
+def current_generation() -> Generation:
+    frame: types.FrameType | None = sys._getframe(1)
+    while frame is not None and is_library(module := frame.f_globals.get("__name__", "")):
+        if frame.f_code.co_name in _LOOPS and module == _MODULE:
+            return _generation_of(frame.f_locals)
+        frame = frame.f_back
+    return Generation()
+
+
+def _generation_of(variables: Mapping[str, Any]) -> Generation:
+    try:
+        criteria, length = variables["stopping_criteria"], variables.get("cur_len") or variables["input_ids"].shape[-1]
+        if id(criteria) not in _identities:
+            identity = object() if _is_closed(variables) else None
+            weakref.finalize(criteria, _identities.pop, id(criteria), None)
+            _identities[id(criteria)] = identity
+        return Generation(variables["generation_config"].max_length - length, _identities[id(criteria)])
+    except (LookupError, AttributeError, TypeError):  # This release's loop has other variables.
+        return Generation()

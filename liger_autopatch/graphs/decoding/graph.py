@@ -1,0 +1,170 @@
+"""The CUDA graph of a run of layers for one token: capturing it, loading its inputs and replaying it.
+
+Its inputs are static buffers, and its results are copied out at once, so nothing that the script sees aliases its
+memory. It writes each new key and value past the end of the cache's views, where they stay unseen until `commit`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from liger_autopatch.core import _torch
+from liger_autopatch.core.runtime import Declined, Unsupported
+from liger_autopatch.integrations.caches import Cache
+from liger_autopatch.ops.attention.decoding import TableRow
+from .. import policy
+from ..counts import uncounted
+from ..dropout import BufferedDropout, RandomInput
+from . import cache as caching
+from . import forms
+from .cache import Slab
+from .forms import Part, StepTensors, TensorForm
+from .member import Member
+
+_ROW = 8  # A table's rows have this many numbers, so that all are aligned alike.
+_NO_ROW = (0,) * _ROW
+_END_OF_ROW = _NO_ROW[len(TableRow._fields) :]
+
+
+class Launch(NamedTuple):
+    """One call's inputs to a graph."""
+
+    hidden: Tensor
+    tensors: Sequence[Tensor]  # the other arguments' tensors, by slot
+    cache: Cache
+    states: list[Tensor]  # the recurrent state of the run's first layer
+    slabs: list[Slab | None]  # for each layer
+    table: list[int]
+
+
+def prepare(
+    members: Sequence[Member], hidden: Tensor, given: StepTensors, cache: Cache, states: list[Tensor]
+) -> Launch | None:
+    """Makes room in the cache. Returns None if the later layers' entries or masks are not those that were captured."""
+    slabs: list[Slab | None] = []
+    table: list[int] = []
+    entries, device, mask_rows = cache.layers, hidden.device, dict[TensorForm | None, tuple[int, ...]]()
+    for member in members:
+        (_, index, entry, _, _), mask = member.form, member.mask
+        if index is None or entry is None or entry.keys is None:
+            if index is not None and member is not members[0] and caching.describe(entries[index], device)[0] != entry:
+                return None
+            slabs.append(None)
+            table += _NO_ROW
+            continue
+        slab = caching.slab_with_room(entries[index], entry, device)
+        if mask not in mask_rows:
+            mask_rows[mask] = _mask_row(None if mask is None else given.tensors[mask.slot])
+        keys, *mask_row = mask_rows[mask]
+        if slab is None or (mask is not None and keys != slab.length + 1):
+            return None
+        slabs.append(slab)
+        table += slab.key_address, slab.value_address, slab.capacity, slab.length, *mask_row, *_END_OF_ROW
+    return Launch(hidden, given.tensors, cache, states, slabs, table)
+
+
+def _mask_row(mask: Tensor | None) -> tuple[int, ...]:
+    """The mask's number of keys, and then its part of a `TableRow`."""
+    if mask is None:
+        return 0, 0, 0, 0
+    (rows, _, _, keys), strides = mask.shape, mask.stride()
+    if strides[3] != 1:
+        raise Declined("its mask's keys are not adjacent in memory")
+    return keys, mask.data_ptr(), strides[0] * (rows > 1), strides[1]
+
+
+class RunGraph:
+    """Call all of it under the pool's lock."""
+
+    def __init__(self, members: Sequence[Member], launch: Launch) -> None:
+        self.members, self.pool, first = members, members[0].pool, members[0]
+        inputs = {x: buffer for member in members for x, buffer in member.inputs.items() if not x.is_mask}
+        self._slots, self._buffers = [x.slot for x in inputs], [first.hidden, *first.states, *inputs.values()]
+        self._random: list[RandomInput] = []
+        self._outputs: list[Tensor] = []
+        self._result: Hashable = None  # the form of a single layer's result
+        self.unchecked = dict.fromkeys(range(len(members)), 0)  # how often each layer has differed from stock
+        device, scratch = self.pool.device, self.pool.scratch
+        with torch.inference_mode(False):
+            self._table = torch.zeros((len(members), _ROW), dtype=torch.int64, device=device.device)
+            self._load(launch)
+            random_state = device.generator.get_state()
+            with uncounted():
+                self._warm_up()
+            if not torch.equal(random_state, device.generator.get_state()):
+                device.generator.set_state(random_state)
+                first.spec.refusal = "it draws random numbers that would differ from stock's"
+                raise Declined(first.spec.refusal)
+            try:
+                self.pool.may_allocate = False
+                with uncounted() as self.counts:
+                    self._graph = scratch.capture(self._run_layers)
+            finally:
+                self.pool.may_allocate = True
+        if self.pool.bytes > policy.memory_budget(device.memory()[0], 0):
+            raise torch.OutOfMemoryError(policy.NO_ROOM)
+
+    def _warm_up(self) -> None:
+        """Compiles the kernels, and declines work that cannot be captured."""
+        for at, member in enumerate(self.members):
+            try:
+                with self.pool.device.refusing_syncs():
+                    self._run_layer(at, member.hidden)
+            except Unsupported as reason:
+                member.spec.refusal = str(reason)
+                raise
+
+    def _run_layer(self, at: int, hidden: Tensor) -> object:
+        member, dropout = self.members[at], BufferedDropout(self.pool, None)
+        self._random = dropout.made  # A layer with dropout is alone in its run.
+        with dropout if member.spec.may_drop else contextlib.nullcontext():
+            return member.run(hidden, self._table[at])
+
+    def _run_layers(self) -> None:
+        results: list = [self.members[0].hidden]
+        for at in range(len(self.members)):
+            results.append(self._run_layer(at, results[-1]))
+        if len(self.members) > 1:
+            self._outputs = [torch.stack(results[1:])]
+            return
+
+        def describe_other(value: object) -> Hashable:
+            if value is self.members[0].cache:
+                return Part.CACHE
+            if not isinstance(value, Tensor):
+                raise Declined(f"it returns a {type(value).__name__}")
+            self._outputs.append(value)
+            return TensorForm(len(self._outputs) - 1, (), value.dtype)
+
+        self._result = forms.describe(results[1], describe_other)
+
+    def _load(self, launch: Launch) -> None:
+        _torch.copy_each(self._buffers, [launch.hidden, *launch.states, *[launch.tensors[at] for at in self._slots]])
+        if any(launch.slabs):  # CUDA has read so small a source by the time that the call returns.
+            self._table.view(-1).copy_(torch.tensor(launch.table, dtype=torch.int64, device="cpu"), non_blocking=True)
+        if self._random:
+            masks = [x.buffer.tensor for x in self._random]
+            _torch.copy_each(masks, [x.draw(mask) for x, mask in zip(self._random, masks, strict=True)])
+
+    def replay(self, launch: Launch) -> Sequence[object]:
+        """Each layer's result. The first layer's new recurrent state is in its static buffers."""
+        self._load(launch)
+        self._graph.replay()
+        outputs = [x.clone() for x in self._outputs]
+        return outputs[0].unbind() if len(self.members) > 1 else [forms.build(self._result, outputs, launch.cache)]
+
+    def commit_state(self, launch: Launch) -> None:
+        if launch.states:
+            _torch.copy_each(launch.states, self.members[0].states)
+
+    def commit(self, launch: Launch, at: int) -> None:
+        """Updates one layer's keys and values, once the model has really called that layer. It needs no lock."""
+        member, slab = self.members[at], launch.slabs[at]
+        if slab is not None:
+            slab.advance(launch.cache.layers[member.form.place])
+        member.code.health.count_kernel()

@@ -1,0 +1,174 @@
+"""One layer's part in a graph: its guards, and its Python, which runs on static buffers and with fused kernels."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from liger_autopatch.core.dispatch import exposure
+from liger_autopatch.core.dispatch.children import patched_forward
+from liger_autopatch.core.dispatch.dispatcher import DISPATCHERS
+from liger_autopatch.core.dispatch.health import Health
+from liger_autopatch.core.dispatch.patched import PatchedFunction
+from liger_autopatch.core.dispatch.plans import Pattern
+from liger_autopatch.core.dispatch.scope import DECODING_GRAPH, Args, Kwargs, running
+from liger_autopatch.core.runtime import Declined, Unsupported, matmul_dtype, require_launchable
+from liger_autopatch.core.tracing import decoding_cache
+from liger_autopatch.core.tracing.modules import follow
+from liger_autopatch.integrations.caches import Cache
+from liger_autopatch.layer.eager import CallModes
+from liger_autopatch.layer.pattern import LayerFinder
+from liger_autopatch.layer.plan import LayerPlan, NoPlan
+from liger_autopatch.ops.attention import decoding as attention
+from liger_autopatch.ops.attention.pattern import AttentionFinder
+from liger_autopatch.ops.common.splitting import COUNTERS
+from liger_autopatch.ops.linear.children import as_linear, project
+from ..pool import Pool
+from . import cache as caching
+from .cache import EntryForm
+from .forms import CallForm, TensorForm, tensor_forms
+from .recording import DecodingSpec
+
+
+class LayerCode(NamedTuple):
+    """What the layers that share a `forward` have in common."""
+
+    patched: PatchedFunction
+    names: tuple[str, ...]  # those of its positional parameters
+    health: Health
+    finder: LayerFinder  # It has the plans for decoding steps alone.
+    attention: Pattern
+    specs: dict[LayerPlan, DecodingSpec]
+
+
+class StepForm(NamedTuple):
+    """All that a layer's graph depends on, besides the layer's own state."""
+
+    call: CallForm
+    place: int | None  # the layer's index in the cache
+    entry: EntryForm | None
+    entries: int
+    modes: CallModes
+
+
+class _NewToken:
+    """Takes the place of the cache's `update`. Attention's kernel appends the key and the value."""
+
+    def __init__(self) -> None:
+        self.given: list[Tensor] = []
+
+    def __call__(self, keys: Tensor, values: Tensor, *_: object, **__: object) -> tuple[Tensor, Tensor]:
+        self.given += keys, values
+        return keys, values
+
+
+def _project_alone(args: Args) -> Tensor | None:
+    """Serves a linear layer whose weight stock would first cast or dequantise."""
+    module, x = args[:2]
+    layer = as_linear(module, x) if type(x) is Tensor else None
+    if layer is None or (layer.projection.weight is not None and layer.projection.weight.dtype == matmul_dtype(x)):
+        return None
+    try:
+        return project(x, [layer])[0]
+    except Unsupported:
+        return None
+
+
+class Member:
+    """Raises Declined if no graph can serve the layer. It holds no reference to the layer, nor to a cache."""
+
+    def __init__(self, code: LayerCode, layer: nn.Module, form: StepForm, cache: Cache, pool: Pool) -> None:
+        self.code, self.layer, self.form, self.pool = code, weakref.ref(layer), form, pool
+        call, given = form.call, form.call.tensors()
+        with torch.inference_mode(False):
+            self.hidden = pool.buffer("hidden", call.shape, call.dtype).tensor
+            self.inputs = {x: self._buffer("argument", x) for x in given}
+            self.states = [self._buffer("state", x) for x in tensor_forms(form.entry and form.entry.attributes)]
+            self._counters = pool.buffer("counters", (COUNTERS,), torch.int32).tensor
+        entry = form.entry and caching.stand_in(form.entry, self.states)
+        masks = [buffer for x, buffer in self.inputs.items() if x.is_mask]
+        own = decoding_cache.OwnEntry(-1 if form.place is None else form.place, form.entries, entry, masks, self.states)
+        self._new_token = _NewToken()
+        self.cache = decoding_cache.stand_in(type(cache), own, self._new_token)
+        self._args, self._kwargs = call.arguments({x.slot: buffer for x, buffer in self.inputs.items()}, self.cache)
+
+        if isinstance(plan := self._find_plan(layer), NoPlan):
+            raise Declined(plan.reason)
+        self.plan = plan
+        if plan not in code.specs:
+            code.specs[plan] = DecodingSpec(plan.recording, layer, [False, *[x.is_mask for x in given]])
+        self.spec = spec = code.specs[plan]
+        if spec.refusal is not None:
+            raise Declined(spec.refusal)
+        if (spec.attention is None) != (form.entry is None or form.entry.keys is None):
+            raise Declined("it has cached keys without attending to them, or the reverse")
+        self.mask = None if spec.mask is None else given[spec.mask - 1]
+        self._placement = spec.placement(layer)
+
+    def _buffer(self, role: str, form: TensorForm) -> Tensor:
+        return self.pool.buffer((role, form.slot), form.shape, form.dtype).tensor
+
+    def _find_plan(self, layer: nn.Module) -> LayerPlan | NoPlan:
+        return self.code.finder.plans.find((layer, self.hidden, *self._args), self._kwargs)
+
+    def holds(self, cache: Cache) -> bool:
+        """Whether the layer would still do what the graph does."""
+        layer = self.layer()
+        if layer is None or self._find_plan(layer) is not self.plan or self.spec.placement(layer) != self._placement:
+            return False
+        return self.code.health.failure is None and caching.has_stock_code(cache, self.form.place)
+
+    def run(self, hidden: Tensor, table: Tensor) -> object:
+        """Runs the layer's Python. `table` will hold the `TableRow` for its attention."""
+        patched, finder, layer = self.code.patched, self.code.finder, self.layer()
+        assert layer is not None
+        args = layer, hidden, *self._args
+        with self.form.modes.entered(with_gradients=False):
+            scope = running.scope
+            DECODING_GRAPH.set(self._counters)
+            exposure.IS_IN_GRAPH.set(True)
+            for module in layer.modules():
+                if isinstance(module, nn.Linear):
+                    scope.override(patched_forward(module), module, _project_alone)
+            if self.spec.attention is not None:
+                scope.override(self.spec.attention, None, functools.partial(self._attend, table), takes_keywords=True)
+            planned = finder.planned(self.plan, args, self._kwargs)
+            try:
+                result = planned.call(patched, args, self._kwargs) if planned else patched.stock(*args, **self._kwargs)
+                if self._new_token.given:
+                    raise Declined("its attention did not reach the kernel")
+            finally:
+                self._new_token.given.clear()
+                scope.overrides.clear()
+        return result
+
+    def _attend(self, table: Tensor, args: Args, kwargs: Kwargs) -> Hashable:
+        assert self.spec.attention is not None and self.form.entry is not None and self.form.entry.keys is not None
+        finder, cached, (module, q) = (
+            DISPATCHERS[self.spec.attention].finder(self.code.attention),
+            self.form.entry.keys,
+            args[:2],
+        )
+        assert isinstance(finder, AttentionFinder)
+        formula, (k, v), mask = finder.formula_of(args, kwargs), self._new_token.given, self.mask
+        self._new_token.given.clear()
+        if formula.options.dropout:
+            raise Declined("its attention has dropout, which must draw stock's random numbers")
+        require_launchable(q, k, v)
+        types = attention.CacheTypes(cached.key_dtype, cached.value_dtype, mask and mask.dtype)
+        is_autocast = self.form.modes.autocast[2]
+        are_held = all(
+            kind == x.dtype or (is_autocast and kind == torch.float32) for kind, x in zip(types, (k, v), strict=False)
+        )
+        if not are_held or (k.shape[:2], k.shape[3], v.shape[3]) != cached[:3]:
+            raise Declined("its new keys and values differ from the cached ones in dtype or shape")
+        if mask is not None and any(size not in (1, full) for size, full in zip(mask.shape, q.shape[:3], strict=False)):
+            raise Declined("its mask was built for other queries")
+        sinks = None if formula.sinks is None else follow(module, formula.sinks).flatten().contiguous()
+        has_head_masks = mask is not None and mask.shape[1] > 1
+        return attention.run(formula.options, q, k, v, sinks, table, types, has_head_masks, self._counters), None

@@ -1,0 +1,154 @@
+"""Groups a model's layers into runs, each served by one graph, and decides when a graph is worth capturing.
+
+A run's first call replays all of its layers, and each later call is handed its result once its arguments have proved
+to be the expected ones. So a layer can join a run only if the model's loop does nothing before calling it, and if every
+tensor among its arguments was already given to an earlier layer.
+"""
+
+from __future__ import annotations
+
+import collections
+import weakref
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+
+from liger_autopatch.core import _torch
+from liger_autopatch.core.dispatch.scope import Args, Kwargs, running
+from liger_autopatch.core.runtime import Declined
+from liger_autopatch.integrations.caches import Cache
+from liger_autopatch.reporting import harmless
+from .. import loop
+from .forms import StepTensors
+from .generation import Generation, current_generation
+from .graph import Launch, RunGraph
+from .member import Member, StepForm
+
+# Recording, capturing and checking a graph take about as long as EARNING stock tokens. A call gets a graph once it has
+# come that often, or else after FIRST_CALLS if `generate` may go on for that many tokens more.
+FIRST_CALLS, EARNING = 4, 48
+MOST_FORMS, MOST_RUNS = 32, 3  # A layer remembers this many forms of its call, and this many runs for each.
+NEW = harmless("a graph is captured only once the tokens can repay it")
+
+# A run once guessed these layers' arguments wrongly, so each now begins a run.
+_unforeseen: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+
+
+class Step:
+    """What the layers of one model call have shown so far."""
+
+    def __init__(self) -> None:
+        self.given = StepTensors()
+        self.forming: DecodingRun | None = None  # the run that the latest layer has begun or joined
+        self.following: Sequence[nn.Module] = ()  # the layers that the model's loop calls after that one
+        self.latest: object = None  # that layer's result
+        self._generation: Generation | None = None
+
+    @property
+    def generation(self) -> Generation:
+        self._generation = self._generation or current_generation()
+        return self._generation
+
+
+class DecodingRun:
+    def __init__(self, first: Member, step: Step) -> None:
+        self.members, self.forms = [first], step.given.forms.copy()
+        self.graph: RunGraph | None = None
+        self.is_broken = False
+        self._checked_in: object = None  # the identity of the last generation in which the guards held
+
+    def accepts(self, member: Member, hidden: Tensor, step: Step) -> bool:
+        """A recurrent state or a random draw cannot be taken back, so only a run's first layer may have one."""
+        last, layer = self.members[-1], member.layer()
+        is_next = hidden is step.latest and step.following[:1] == [layer] and layer not in _unforeseen
+        is_simple = all(x.spec.keeps_form and not x.spec.may_drop for x in (last, member)) and not member.states
+        is_foreseen = len(step.given.forms) == len(self.forms) and member.form.modes == last.form.modes
+        return is_next and is_simple and is_foreseen and self.graph is None and bool(loop.layers_from(layer))  # type: ignore[arg-type]
+
+    def holds(self, layer: nn.Module, step: Step, cache: Cache) -> bool:
+        if self.is_broken or step.given.forms != self.forms:
+            return False
+        identity = step.generation.identity
+        if identity is not None and identity is self._checked_in:
+            return True
+        if len(self.members) > 1:
+            layers = loop.layers_from(layer)[: len(self.members)]
+            if layers != [member.layer() for member in self.members] or not all(map(_torch.is_unhooked, layers)):
+                return False
+        if not all(member.holds(cache) for member in self.members):
+            return False
+        self._checked_in = identity
+        return True
+
+
+class DecodingDemand:
+    """One form of one layer's call: how often it has come without a graph, and the runs that begin with it."""
+
+    def __init__(self) -> None:
+        self.calls, self.reason = 0, NEW
+        self.runs: list[DecodingRun] = []
+
+    def is_due(self, step: Step) -> bool:
+        return self.calls >= EARNING or (self.calls >= FIRST_CALLS and step.generation.remaining >= EARNING)
+
+    def postpone(self, reason: str) -> None:
+        self.calls, self.reason = -EARNING, reason
+
+    def place(self, member: Member, hidden: Tensor, step: Step, forming: DecodingRun | None) -> None:
+        """The layer joins the run of the layer before it, or begins one. The graph is captured at the next token."""
+        self.calls, self.reason = 0, NEW
+        if forming is not None and forming.accepts(member, hidden, step):
+            forming.members = [*forming.members, member]
+        else:
+            forming = DecodingRun(member, step)
+            self.runs = [forming, *[run for run in self.runs if not run.is_broken]][:MOST_RUNS]
+        step.forming, step.following = forming, loop.layers_from(member.layer())[1:]  # type: ignore[arg-type]
+
+
+class DecodingDemands:
+    """The demands of all the layers that have one `forward`."""
+
+    def __init__(self) -> None:
+        self._known: weakref.WeakKeyDictionary[nn.Module, collections.OrderedDict[StepForm, DecodingDemand]]
+        self._known = weakref.WeakKeyDictionary()
+
+    def of(self, layer: nn.Module, form: StepForm) -> DecodingDemand:
+        known = self._known.get(layer) or self._known.setdefault(layer, collections.OrderedDict())
+        demand = known.pop(form, None) or DecodingDemand()
+        known[form] = demand
+        if len(known) > MOST_FORMS:
+            known.popitem(last=False)
+        return demand
+
+    def graphs(self) -> list[RunGraph]:
+        demands = [demand for known in list(self._known.values()) for demand in list(known.values())]
+        return [run.graph for demand in demands for run in demand.runs if run.graph is not None]
+
+
+class Handover:
+    """Answers the calls of a run's later layers with the results of its replay."""
+
+    def __init__(self, run: DecodingRun, graph: RunGraph, launch: Launch, results: Sequence[object], step: Step):
+        self.run, self.graph, self.launch, self.results, self.step, self.at = run, graph, launch, results, step, 0
+
+    def next_result(self) -> object:
+        at, members = self.at, self.graph.members
+        self.graph.commit(self.launch, at)
+        self.at += 1
+        if self.at < len(members):
+            following = members[self.at]
+            running.scope.override(following.code.patched, following.layer(), self._answer, takes_keywords=True)
+        return self.results[at]
+
+    def _answer(self, args: Args, kwargs: Kwargs) -> object:
+        member = self.graph.members[self.at]
+        running.scope.overrides.pop((member.code.patched, id(args[0])), None)
+        try:
+            form = self.step.given.form_of(member.code.names, args, kwargs, self.launch.cache)
+        except Declined:
+            form = None
+        if args[1] is self.results[self.at - 1] and form == member.form.call:
+            return self.next_result()
+        _unforeseen.add(args[0])
+        self.run.is_broken, self.run.graph = True, None
+        return None
