@@ -4,6 +4,7 @@ The commands, each run as `python -m benchmarks.NAME` and each with its own --he
 
   steps        time and memory of whole steps, against eager, torch.compile and liger-kernel
   kernels      time and memory of each kernel
+  decoding     time of a token in `generate`, against eager and the static cache under torch.compile
   longest      the longest sequence that trains on one GPU
   packing      working memory against the number of packed tokens
   long_run     a job's start, captures included, and whether its graphs and memory level off

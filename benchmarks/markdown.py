@@ -10,6 +10,10 @@ def escape(text: str) -> str:
     return re.sub(r"([\\|`*<>\[\]&])", r"\\\1", text)
 
 
+def number(value: float | None, decimals: int = 2) -> str:
+    return "-" if value is None else f"{value:.{decimals}f}"
+
+
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     cells = [[escape(cell) for cell in row] for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]

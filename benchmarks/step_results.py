@@ -3,17 +3,17 @@
 from collections.abc import Iterable
 
 from benchmarks.results import Row
-from benchmarks.training.workloads import WORKLOADS
+from benchmarks.training.workloads import WORKLOADS, Target
 
 LOSS_TOLERANCE = 0.01
 LOSSES = ("first_loss", "mean_loss", "last_loss")
 Cells = dict[str, dict[str, Row]]  # by provider, then metric
 
 
-def by_workload(rows: Iterable[Row]) -> dict[str, Cells]:
-    workloads: dict[str, Cells] = {name: {} for name in WORKLOADS}
+def by_workload(rows: Iterable[Row], kernel: str = "step", order: Iterable[str] = WORKLOADS) -> dict[str, Cells]:
+    workloads: dict[str, Cells] = {name: {} for name in order}
     for row in rows:
-        if row.kernel == "step":
+        if row.kernel == kernel:
             workloads.setdefault(row.configuration, {}).setdefault(row.provider, {})[row.metric] = row
     return {name: cells for name, cells in workloads.items() if cells}
 
@@ -46,18 +46,23 @@ def loss_disagreements(rows: Iterable[Row]) -> list[str]:
 
 
 def verdict(name: str, cells: Cells, ours: str) -> tuple[str, str]:
+    return judge(WORKLOADS[name].target if name in WORKLOADS else None, cells, ours)
+
+
+def judge(target: Target | None, cells: Cells, ours: str) -> tuple[str, str]:
     """The target in words, and whether it was met."""
-    target = WORKLOADS[name].target if name in WORKLOADS else None
     if target is None or ours == target.peer:
         return "-", "-"
     text = f"{target.speed_up:.2f} x {target.peer}"
     text += f", memory {target.working_memory:.2f}" if target.working_memory else ""
+    text += f", peak {target.peak_share:.2f}" if target.peak_share else ""
     text += f", {target.peak_gib:.1f} GiB" if target.peak_gib else ""
     speed_up = ratio(cells, "time_ms", target.peer, ours)
     if speed_up is None:
         return text, "-"
     limits = [
         (ratio(cells, "working_gib", ours, target.peer), target.working_memory),
+        (ratio(cells, "peak_gib", ours, target.peer), target.peak_share),
         (value(cells, ours, "peak_gib"), target.peak_gib),
     ]
     too_large = any(used and limit and used > limit for used, limit in limits)

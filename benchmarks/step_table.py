@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from benchmarks import markdown
+from benchmarks.markdown import number
 from benchmarks.results import Row
 from benchmarks.step_results import LOSSES, Cells, baseline, by_workload, loss_disagreements, ratio, value, verdict
 from benchmarks.training.workloads import JOBS, PEERS
@@ -35,7 +36,7 @@ def _dense_tables(workloads: dict[str, Cells]) -> list[str]:
     ours = [provider for provider in present if provider not in (*PEERS, "floor")]
     providers = [provider for provider in PEERS if provider in present] + ours
     measurements = [
-        [name, *(_cell(cells, provider) for provider in providers), _number(value(cells, "floor", "time_ms"), 1)]
+        [name, *(_cell(cells, provider) for provider in providers), number(value(cells, "floor", "time_ms"), 1)]
         for name, cells in workloads.items()
     ]
     parts = ["Cells are ms a step / peak GiB.", markdown.table(["Workload", *providers, "Floor ms"], measurements)]
@@ -71,18 +72,14 @@ def _job_line(name: str, cells: Cells, provider: str) -> list[str]:
     return [
         name,
         provider,
-        "not run" if time is None else markdown.FAILURES.get(time.status) or _number(time.value, 1),
-        _number(ratio(cells, "time_ms", peer, provider)),
-        *(_number(value(cells, provider, metric), 1) for metric in ("peak_gib", "run_peak_gib", "working_gib")),
+        "not run" if time is None else markdown.FAILURES.get(time.status) or number(time.value, 1),
+        number(ratio(cells, "time_ms", peer, provider)),
+        *(number(value(cells, provider, metric), 1) for metric in ("peak_gib", "run_peak_gib", "working_gib")),
         "-" if idle is None else f"{idle:.0%}",
-        _number(max(differences, default=None), 4),
-        _number(ratio(cells, "gradient_norm", provider, peer), 3),
+        number(max(differences, default=None), 4),
+        number(ratio(cells, "gradient_norm", provider, peer), 3),
         *(("-", "-") if provider in PEERS else verdict(name, cells, provider)),
     ]
-
-
-def _number(number: float | None, decimals: int = 2) -> str:
-    return "-" if number is None else f"{number:.{decimals}f}"
 
 
 def _cell(cells: Cells, provider: str) -> str:
@@ -90,11 +87,11 @@ def _cell(cells: Cells, provider: str) -> str:
     if row is None:
         return "not run"
     peak = value(cells, provider, "peak_gib")
-    return markdown.FAILURES.get(row.status) or f"{_number(row.value, 1)} / {_number(peak, 1)}"
+    return markdown.FAILURES.get(row.status) or f"{number(row.value, 1)} / {number(peak, 1)}"
 
 
 def _comparison(name: str, cells: Cells, ours: str) -> list[str]:
     ratios = [ratio(cells, "time_ms", peer, ours) for peer in PEERS]
     ratios += [ratio(cells, "time_ms", ours, "floor")]
     ratios += [ratio(cells, "working_gib", ours, peer) for peer in ("liger", "eager")]
-    return [name if ours == "ours" else f"{name} {ours}", *map(_number, ratios), *verdict(name, cells, ours)]
+    return [name if ours == "ours" else f"{name} {ours}", *map(number, ratios), *verdict(name, cells, ours)]

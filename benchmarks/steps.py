@@ -6,6 +6,9 @@ that captures count; median_ms is their median. Ours is the same script with LIG
 time of eager's matmuls, attention and optimizer. Idle time is an unprofiled step's time, less the GPU's busy time when
 its batch is repeated under the profiler. Working memory is the peak, less what stays allocated between steps.
 first_step_s includes compiling, done beside other cells; benchmarks.first_step measures it undisturbed.
+
+trl-grpo takes seconds a step, so ours is timed on steps 7 to 12, and eager on steps 2 and 3. Each provider samples its
+own tokens, so nothing checks that they agree; benchmarks.decoding checks the logits.
 """
 
 import argparse
@@ -20,7 +23,7 @@ from benchmarks.training import providers
 from benchmarks.training.workloads import WORKLOADS, TrainerSteps, Workload
 
 # Every cell has these. One that trains also has gradient_norm, and one that is profiled idle_ms and idle_share.
-# Under a trainer it also has median_ms.
+# Under a trainer it also has median_ms. GRPO has completion_tokens in place of the losses and the gradient.
 METRICS = (
     *("time_ms", "host_ms", "first_step_s"),
     *("peak_gib", "run_peak_gib", "resident_gib", "working_gib", "graph_gib"),
@@ -44,13 +47,18 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     return parser.parse_args(arguments)
 
 
+def trainer_steps(workload: Workload, is_ours: bool, options: argparse.Namespace) -> TrainerSteps:
+    if not options.tiny and (chosen := workload.our_steps if is_ours else workload.peer_steps):
+        return chosen
+    warm_up, timed = (2, 2) if options.tiny else (TRAINER_WARM_UP_STEPS, TIMED_STEPS)
+    return TrainerSteps(warm_up, timed, timed if is_ours else 0 if options.quick else PROFILED_STEPS_OF_PEER)
+
+
 def make_job(workload: Workload, provider: str, options: argparse.Namespace) -> Job:
     selection = providers.selection_of(provider)
     profile = selection is not None or not options.quick
     if workload.under_trainer:
-        warm_up, timed = (2, 2) if options.tiny else (TRAINER_WARM_UP_STEPS, TIMED_STEPS)
-        profiled = timed if selection else PROFILED_STEPS_OF_PEER if profile else 0
-        arguments = (workload, provider, TrainerSteps(warm_up, timed, profiled))
+        arguments = (workload, provider, trainer_steps(workload, selection is not None, options))
         return Job("benchmarks.training.trainer_cell:measure", arguments, selection)
     steps = 1 if options.tiny else TIMED_STEPS_WHEN_SMALL if workload.small else TIMED_STEPS
     arguments = (workload, provider, steps, profile)
@@ -80,7 +88,7 @@ def record(run: command.Run, workload: Workload, provider: str, outcome: Outcome
         run.record(Outcome("ok"), {"time_ms": outcome.value.profile.floor_ms}, provider="floor", **key)
     line = "{time_ms:6.1f} ms (" + "median {median_ms:.1f}, " * workload.under_trainer
     line += "CPU {host_ms:.1f}), peak {peak_gib:.1f} GiB, first step {first_step_s:.1f} s, "
-    line += "loss {first_loss:.4f} to {last_loss:.4f}"
+    line += "loss {first_loss:.4f} to {last_loss:.4f}" if "last_loss" in metrics else "{completion_tokens:.1f} tokens"
     run.say(f"{workload.name:16} {provider:8} {line.format(**metrics)} {'; '.join(notes)}".rstrip())
     if outcome.value.reasons and not workload.small:
         command.say(f"         stock path: {'; '.join(outcome.value.reasons)[:400]}")

@@ -1,9 +1,10 @@
-"""Prints the step and kernel tables of a results file as Markdown."""
+"""Prints the step, decoding and kernel tables of a results file as Markdown."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks import command, markdown, results
+from benchmarks.decoding_table import decoding_table
 from benchmarks.kernel_table import MODE_NAMES, kernel_table
 from benchmarks.step_table import step_table
 
@@ -40,7 +41,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--mode", choices=MODE_NAMES, default="both", help="of the kernel table")
     options = parser.parse_args(arguments)
     for rows in results.read_by_gpu(options.csv).values():
-        tables = [step_table(rows), single_values_table(rows), kernel_table(rows, options.mode)]
+        tables = [step_table(rows), decoding_table(rows), single_values_table(rows), kernel_table(rows, options.mode)]
         print(f"### {markdown.escape(machine_line(rows))}", *filter(None, tables), sep="\n\n", end="\n\n")
     return 0
 

@@ -54,6 +54,15 @@ def peak_gib() -> float:
     return (torch.cuda.max_memory_allocated() + _graph_memory()[1]) / GIB if on_gpu() else 0.0
 
 
+def peak_with_all_graphs_gib() -> float:
+    """Also counts the scratch of CUDA graphs that `replay` does not own, such as torch.compile's."""
+    if not on_gpu():
+        return 0.0
+    private = [segment for segment in torch.cuda.memory_snapshot() if tuple(segment["segment_pool_id"]) != (0, 0)]
+    scratch = sum(segment["total_size"] - segment["allocated_size"] for segment in private)
+    return (torch.cuda.max_memory_allocated() + scratch) / GIB
+
+
 def memory_metrics(warm_up_peak_gib: float) -> dict[str, float]:
     """Read between steps, with the peak reset since the warm-up."""
     resident = allocated_gib() - _graph_memory()[0] / GIB  # graphs count as working memory

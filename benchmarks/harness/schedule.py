@@ -30,7 +30,7 @@ class Scheduler:
     wave: int = 9  # jobs that prepare at once; each holds a CUDA context until its turn
     lock: Path | None = None  # held through each job's turn, where other programs share the GPU
     locked: bool = field(default=False, init=False)
-    paused: float = field(default=0.0, init=False)
+    pauses: list[tuple[float, float]] = field(default_factory=list, init=False)  # Each is a start and an end.
 
     def run(self, jobs: Sequence[Job]) -> Iterator[tuple[Job, Outcome]]:
         """Every job with its outcome, as they finish."""
@@ -103,7 +103,7 @@ class Scheduler:
         finally:
             for other in others:
                 other.signal(signal.SIGCONT)
-            self.paused += time.monotonic() - start
+            self.pauses.append((start, time.monotonic()))
         worker.end(Outcome("error", note="the job has more than three stages"))
 
     def wait(self, worker: Worker, seconds: float) -> None:
@@ -113,4 +113,8 @@ class Scheduler:
 
     def clock(self) -> float:
         """Seconds in which jobs could prepare."""
-        return time.monotonic() - self.paused
+        return self.unpaused_seconds(0, time.monotonic())
+
+    def unpaused_seconds(self, start: float, end: float) -> float:
+        """How long a job that was preparing between these times could run."""
+        return end - start - sum(max(0.0, min(end, until) - max(start, since)) for since, until in self.pauses)

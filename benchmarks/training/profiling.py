@@ -67,12 +67,15 @@ class Cell:
         return "\n".join([*lines, self.profile.text() if self.profile else "no profile"])
 
 
-def summarise(events: list[Event]) -> Profile:
+def summarise(events: list[Event], by_name: bool = False) -> Profile:
+    """With `by_name`, the kernels of the floor's groups are kept apart too."""
     kernels = kernels_in(events)
     if not kernels:
         raise ValueError("the profiler recorded no kernel")
     profile = Profile()
     groups = {name: group_of(name) for name in {event["name"] for event in kernels}}
+    if by_name:
+        groups = {name: name[:150] if group in FLOOR_GROUPS else group for name, group in groups.items()}
     for event in kernels:
         profile.milliseconds[groups[event["name"]]] += event["dur"] / 1000
         profile.launches[groups[event["name"]]] += 1
@@ -80,13 +83,13 @@ def summarise(events: list[Event]) -> Profile:
 
 
 @contextlib.contextmanager
-def profiled(steps: int = 1) -> Iterator[Profile]:
+def profiled(steps: int = 1, by_name: bool = False) -> Iterator[Profile]:
     """The profile is filled in when the block ends, with the mean of the `steps` steps that it took."""
     import torch
 
     profile = Profile()
     with traced(torch.cuda.is_available()) as events:
         yield profile
-    found = summarise(events)
+    found = summarise(events, by_name)
     profile.milliseconds.update({name: total / steps for name, total in found.milliseconds.items()})
     profile.launches.update({name: round(total / steps) for name, total in found.launches.items()})

@@ -36,7 +36,8 @@ def add_option(parser: argparse.ArgumentParser, names: list[str]) -> None:
 
 def selection_of(provider: str) -> str | None:
     """The provider's LIGER_KERNELS."""
-    return None if provider in PEERS else provider.partition(":")[2] or "all"
+    name, _, selection = provider.partition(":")
+    return (selection or "all") if name == "ours" else None
 
 
 def runnable(options: argparse.Namespace, workload: Workload | None = None) -> list[str]:

@@ -95,6 +95,21 @@ def repeating(collate: Collator, steps: TrainerSteps) -> Collator:
     return collate_or_repeat
 
 
+def logged_metrics(workload: Workload, logs: list[dict[str, float]]) -> dict[str, float]:
+    """What the trainer's logs offer for comparing one provider with another."""
+    if workload.task == "grpo":
+        # Rounding changes the sampled tokens, so neither losses nor gradients compare. The amount of work does.
+        return {"completion_tokens": statistics.fmean(log["completions/mean_length"] for log in logs)}
+    # Until it has learned something, DPO's loss is log 2 plus rounding noise, so its log-probabilities are compared.
+    losses = [-log["logps/chosen"] if "logps/chosen" in log else log["loss"] for log in logs]
+    return {
+        "first_loss": losses[0],
+        "mean_loss": statistics.fmean(losses),
+        "last_loss": losses[-1],
+        "gradient_norm": logs[-1]["grad_norm"],
+    }
+
+
 def measure(workload: Workload, provider: str, steps: TrainerSteps) -> Cell:
     """The time is the timed steps' mean, so that captures count. Losses are the means that the trainer logs."""
     watch = Stopwatch(steps, is_ours=providers.selection_of(provider) is not None)
@@ -107,18 +122,13 @@ def measure(workload: Workload, provider: str, steps: TrainerSteps) -> Cell:
         trainer.add_callback(watch)
         trainer.train()
     logs = [log for log in trainer.state.log_history if "loss" in log and log["step"] <= steps.last_timed]
-    # Until it has learned something, DPO's loss is log 2 plus rounding noise, so its log-probabilities are compared.
-    losses = [-log["logps/chosen"] if "logps/chosen" in log else log["loss"] for log in logs]
     timed = slice(steps.warm_up, steps.last_timed)
     metrics = watch.metrics | {
         "time_ms": 1000 * statistics.fmean(watch.seconds[timed]),
         "median_ms": 1000 * statistics.median(watch.seconds[timed]),
         "host_ms": 1000 * statistics.fmean(watch.cpu_seconds[timed]),
         "first_step_s": watch.seconds[0],
-        "first_loss": losses[0],
-        "mean_loss": statistics.fmean(losses),
-        "last_loss": losses[-1],
-        "gradient_norm": logs[-1]["grad_norm"],
+        **logged_metrics(workload, logs),
     }
     release(trainer.optimizer, trainer.model)
     return Cell(metrics, watch.seconds[timed], *providers.kernel_use(provider), watch.profile, watch.notes)

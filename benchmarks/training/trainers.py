@@ -22,6 +22,9 @@ from benchmarks.training.workloads import Lengths, Workload
 
 END_TOKEN = 1
 WORDS = 90  # Texts use only this many token ids, which even a tiny vocabulary has.
+# A peer is timed on other steps of GRPO than ours is. This seed gives both a prompt of the greatest length, so their
+# peaks are comparable, and prompts of a similar mean length.
+GRPO_SEED = 46
 
 
 @dataclass(frozen=True)
@@ -78,17 +81,25 @@ def lora_model(workload: Workload) -> Any:
     return get_peft_model(model, lora_config(workload, task_type="CAUSAL_LM"))
 
 
-def under_trl(name: str, workload: Workload, budget: Budget, columns: dict[str, list[Any]]) -> Trainer:
-    """`name` is the start of the names of TRL's classes, such as SFT."""
+def under_trl(
+    name: str,
+    workload: Workload,
+    budget: Budget,
+    columns: dict[str, list[Any]],
+    settings: dict[str, Any] | None = None,
+    **more: Any,
+) -> Trainer:
+    """`name` starts the names of TRL's classes, such as SFT. `settings` go to its config, and `more` to its trainer."""
     import datasets
     import trl
 
     datasets.disable_progress_bars()
     return getattr(trl, f"{name}Trainer")(
         lora_model(workload),
-        args=getattr(trl, f"{name}Config")(**arguments(workload, budget)),
+        args=getattr(trl, f"{name}Config")(**arguments(workload, budget), **settings or {}),
         train_dataset=datasets.Dataset.from_dict(columns),
         processing_class=tokenizer(),
+        **more,
     )
 
 
@@ -107,6 +118,23 @@ def trl_dpo(workload: Workload, budget: Budget) -> Trainer:
     lengths = {"prompt": workload.documents, "chosen": workload.answers, "rejected": workload.answers}
     columns = {name: texts_of(draw_rows(workload, budget, lengths[name], seed)) for seed, name in enumerate(lengths)}
     return under_trl("DPO", workload, budget, columns)
+
+
+def toy_reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
+    """It varies within a group, so the advantages are not zero."""
+    return [float(sum(row) % 7) for row in completion_ids]
+
+
+def trl_grpo(workload: Workload, budget: Budget) -> Trainer:
+    """A batch is one prompt's completions. With random weights they all but never stop early."""
+    assert workload.answers is not None
+    prompts = texts_of(draw_rows(workload, budget, workload.documents, GRPO_SEED)[: budget.steps])
+    settings = {
+        "num_generations": workload.batch,
+        "max_completion_length": workload.answers.longest,
+        "shuffle_dataset": False,
+    }
+    return under_trl("GRPO", workload, budget, {"prompt": prompts}, settings, reward_funcs=toy_reward)
 
 
 def whisper(workload: Workload, budget: Budget) -> Trainer:

@@ -74,6 +74,7 @@ class Target:
     speed_up: float
     working_memory: float | None = None  # at most this share of the peer's
     peak_gib: float | None = None
+    peak_share: float | None = None  # Our peak is at most this multiple of the peer's.
 
 
 @dataclass(frozen=True)
@@ -98,6 +99,8 @@ class Workload:
     packed: bool = False  # documents follow each other in a row, instead of each being padded to one
     teacher: Shape | None = None
     small: bool = False  # It is CPU-bound, so stock code may rightly run, and timing needs more steps.
+    our_steps: TrainerSteps | None = None  # These replace the usual numbers of steps under a trainer.
+    peer_steps: TrainerSteps | None = None  # A slow peer may take fewer.
     peers: tuple[str, ...] = PEERS
     target: Target | None = None
 
@@ -253,8 +256,14 @@ JOBS = {
             lora_rank=16, lora_dropout=0.05, quantised=True,
         ),
         _trainer_job(
-            "trl-dpo", QWEN3_1_7B, 4, 1024, Target("eager", 3.0),
+            "trl-dpo", QWEN3_1_7B, 4, 1024, Target("eager", 3.8),
             trainer="trl_dpo", task="dpo", documents=Lengths(400, 700), answers=Lengths(150, 320), lora_rank=16,
+        ),
+        # Without `use_cache`, which checkpoints set and our training shapes do not, each token would be a whole pass.
+        _trainer_job(
+            "trl-grpo", replace(QWEN3, settings={"use_cache": True}), 8, 796, Target("eager", 10.0, peak_share=1.3),
+            trainer="trl_grpo", task="grpo", documents=Lengths(300, 700), answers=Lengths(96, 96), lora_rank=16,
+            our_steps=TrainerSteps(6, 6, profiled=1), peer_steps=TrainerSteps(1, 2),
         ),
         _trainer_job(
             "whisper", WHISPER_SMALL, 16, 300, Target("eager", 3.0),

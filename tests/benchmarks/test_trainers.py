@@ -1,6 +1,7 @@
 """The jobs under trainers: their models, their batches and how they are timed."""
 
 import itertools
+import statistics
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -9,13 +10,14 @@ import torch
 
 from benchmarks import results, steps
 from benchmarks.harness import device
-from benchmarks.step_results import LOSSES, by_workload
+from benchmarks.step_results import LOSSES, by_workload, verdict
 from benchmarks.training import trainer_cell, trainers
 from benchmarks.training.workloads import JOBS, Lengths, TrainerSteps
+from tests.benchmarks.rows import step_rows
 from tests.integrations.conftest import _fresh_accelerate, _offline  # noqa: F401
 
 pytest.importorskip("accelerate")
-NAMES = [name for name, workload in JOBS.items() if workload.under_trainer]
+NAMES = [name for name, workload in JOBS.items() if workload.under_trainer and workload.task != "grpo"]
 
 
 def tiny(name):
@@ -83,6 +85,42 @@ def test_dpo_texts_have_the_lengths_that_were_drawn(tmp_path):
     # TRL ends each answer with the end token.
     assert [len(row[f"{name}_ids"]) for name in ("prompt", "chosen", "rejected")] == [9, 5, 5]
     assert row["chosen_ids"] != row["rejected_ids"]
+
+
+def test_grpo_decodes_one_prompt_from_a_cache_and_compares_no_loss(monkeypatch):
+    inputs, lora_model = [], trainers.lora_model
+
+    def noted(workload):
+        model = lora_model(workload)
+        model.get_input_embeddings().register_forward_pre_hook(lambda _, args: inputs.append(args[0]))
+        return model
+
+    monkeypatch.setattr(trainers, "lora_model", noted)
+    metrics = trainer_cell.measure(tiny("trl-grpo"), "eager", TrainerSteps(warm_up=1, timed=2)).metrics
+    prompts, *tokens = inputs[:6]
+    assert torch.equal(*prompts) and [each.shape for each in tokens] == [(2, 1)] * 5
+    assert set(metrics) == {*steps.METRICS, "median_ms", "completion_tokens"} - set(LOSSES)
+
+
+def test_grpos_peer_takes_fewer_steps_on_comparable_prompts(tmp_path):
+    workload = replace(tiny("trl-grpo"), documents=JOBS["trl-grpo"].documents)
+    chosen = [job.arguments[2] for job in steps.make_jobs(steps.parse(["--workloads", "trl-grpo"]))]
+    assert chosen == [TrainerSteps(1, 2, 0), TrainerSteps(6, 6, 1)]
+
+    def timed_lengths(taken):
+        trainer = trainers.trl_grpo(workload, trainers.Budget(str(tmp_path), taken.last_timed + taken.timed, 1))
+        lengths = [len(rows[0]["prompt"].split()) for rows in trainer.get_train_dataloader()]
+        return lengths[taken.warm_up : taken.last_timed]
+
+    peers, ours = map(timed_lengths, chosen)
+    assert max(peers) == max(ours) and statistics.fmean(peers) == pytest.approx(statistics.fmean(ours), rel=0.1)
+
+
+@pytest.mark.parametrize(("peak_gib", "met"), [(2.5, "yes"), (2.7, "no: memory")])
+def test_grpos_peak_is_judged_against_eagers(peak_gib, met):
+    rows = step_rows("eager", "trl-grpo", time_ms=8000, peak_gib=2)
+    rows += step_rows("ours", "trl-grpo", time_ms=700, peak_gib=peak_gib)
+    assert verdict("trl-grpo", by_workload(rows)["trl-grpo"], "ours") == ("10.00 x eager, peak 1.30", met)
 
 
 def test_whisper_is_built_at_its_full_size_in_fp32(tmp_path, monkeypatch):
