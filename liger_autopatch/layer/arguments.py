@@ -51,7 +51,7 @@ class LayerArguments:
     def admit(self, value: object, key: int | str, label: str) -> object:
         """`key` is the argument's position or keyword."""
         expression = f"kwargs[{key!r}]" if isinstance(key, str) else f"args[{key}]"
-        if is_atom(value) and not (isinstance(key, str) and type(value) is int):
+        if is_atom(value) and not (isinstance(key, str) and type(value) is int and self.guess.decoding is None):
             return self.sandbox.admit(value, expression, label)
         step = self.recorder.add_step("input", key, None, (), {})
         if type(value) is int:  # A number such as `num_items_in_batch` is only passed on, and keeps changing.

@@ -93,7 +93,7 @@ def _record(
     result = session.call(sandbox, function, given, named)
     arguments.finish()
     if guess.decoding is not None:
-        decoding_cache.require_any_length(sandbox)
+        decoding_cache.require_no_branch_on_length(sandbox)
     if sandbox.shared.collect_writes():  # Steps would skip a write by the layer's own forward.
         recorder.has_steps = False
     _require_only_attention_reads(sandbox.shared, recorder.nodes)

@@ -51,12 +51,15 @@ def read_by_attention(node: Node) -> list[Any]:
 class Tokens:
     """Finds the token dimensions in the shapes of one recording."""
 
-    def __init__(self, recording: Recording) -> None:
+    def __init__(self, batch: int, length: int) -> None:
+        self.batch, self.length, self.count = batch, length, batch * length
+
+    @classmethod
+    def of(cls, recording: Recording) -> Tokens:
         shape = recording.inputs[1].value.shape
         if len(shape) != 3:
             raise MixesTokens("its hidden states are not rows of tokens")
-        self.batch, self.length = shape[:2]
-        self.count = self.batch * self.length
+        return cls(*shape[:2])
 
     def dims(self, value: object) -> list[int]:
         shape = value.shape if isinstance(value, Tensor) else ()
@@ -135,7 +138,7 @@ class Tokens:
 
 def require_tokens_apart(recording: Recording, layer: nn.Module) -> Tokens:
     """Raises MixesTokens if the layer can run only at the exact length of its batch."""
-    tokens = Tokens(recording)
+    tokens = Tokens.of(recording)
     for node in recording.nodes:
         if node.op == "attention":
             tokens.require_hidden(node, layer)

@@ -2,8 +2,8 @@
 
 The interpreter accepts code that the compiler rejects. Here each operation runs on CPU tensors, and each launch is
 compiled instead of executed. Prints `compiled TARGET KERNEL` for each variant. With `--tilings`, compiles only
-attention and the chunked scan, at every head size. Launches are chosen as under Triton 3.7, so that a newer Triton
-shows too that they avoid the instructions which race there.
+attention, the chunked scan and the matmul for few rows, at every tiling. Launches are chosen as under Triton 3.7, so
+that a newer Triton shows too that they avoid the instructions which race there.
 """
 
 import contextlib
@@ -27,11 +27,13 @@ from liger_autopatch.core.quantised import kernels as unpacking
 from liger_autopatch.ops.activation import operation as activations
 from liger_autopatch.ops.activation.functions import FUNCTIONS
 from liger_autopatch.ops.activation.kernels import ActivationVariant, GatePacking
+from liger_autopatch.ops.attention import decoding
 from liger_autopatch.ops.attention import operation as attention
 from liger_autopatch.ops.common import dropout
 from liger_autopatch.ops.common import matmul as gemm
 from liger_autopatch.ops.embedding import operation as embedding
-from liger_autopatch.ops.linear import masked
+from liger_autopatch.ops.linear import few_rows, masked
+from liger_autopatch.ops.linear.operation import Projection
 from liger_autopatch.ops.loss import log_probs, statistics
 from liger_autopatch.ops.loss.launchers import Dense, Head, Logits, Term
 from liger_autopatch.ops.moe import grouped_matmul as grouped_gemm
@@ -94,12 +96,30 @@ def attend(dtype, size, options, sinks=None):
         attention.run(options, q, k, k, ranges, sinks).float().sum().backward()
 
 
+def decode(dtype, size, rows=1, cached=None, mask=torch.bool, cap=None, sinks=None):
+    q, k = (torch.zeros(rows, heads, 1, size, dtype=dtype) for heads in (4, 1))
+    row, dtypes = torch.zeros(8, dtype=torch.int64), None if cached is False else (cached or dtype,) * 2
+    decoding.run(attention.Options(0.1, cap), q, k, k, sinks, decoding.Table(row, dtypes, mask, bool(cap)), row.int())
+
+
+def project_few_rows(dtype, rows, weights, rank, is_autocast):
+    x, weight = torch.zeros(rows, 2048, dtype=dtype), torch.zeros(32, 2048, dtype=weights)
+    adapter = (torch.zeros(rank, 2048), torch.zeros(32, rank), 2.0, x == 0) if rank else ()
+    with torch.autocast("cpu", dtype, is_autocast):
+        few_rows.run(x, [Projection(weight, weight[:, 0], *adapter)] * 2, torch.zeros(8, dtype=torch.int32))
+
+
 def attend_at_every_tiling():
     """What is at stake is shared memory, which `compile_launch` checks."""
     kinds = [(torch.bfloat16, "highest"), (torch.float32, "highest"), (torch.float32, "high")]
     for (dtype, precision), size in itertools.product(kinds, (64, 128, 256, 512)):
         torch.set_float32_matmul_precision(precision)
         attend(dtype, size, attention.Options(0.1, 30.0, 0.1, attention.EmptyRows.MEAN))
+    for size in (64, 128, 256, 512):
+        for dtype, cached in ((torch.bfloat16, None), (torch.bfloat16, torch.float32), (torch.float32, None)):
+            decode(dtype, size, cached=cached)
+    for rows, weights, rank in itertools.product((1, 32, 64), (torch.bfloat16, torch.float32), (0, 16, 64)):
+        project_few_rows(torch.bfloat16, rows, weights, rank, is_autocast=True)
 
 
 def scan_by_chunks(dtype, key, value, has_delta, has_extras=False):
@@ -148,8 +168,13 @@ def launch_everything(dtype, thorough):
     backward(*norm_rotary.run(plain, (dtype, dtype), *heads))
     backward(kernels.moe(leaf(3, 32), index, leaf(3, 2), *weights, variant=experts.ExpertsVariant(clamped)))
     attend(dtype, 64, attention.Options(0.1), leaf(4))
+    decode(dtype, 64)
     if not thorough:
         return
+    decode(dtype, 72, 3, torch.float32, dtype, 30.0, leaf(4).detach())
+    decode(dtype, 32, cached=False, mask=None)
+    project_few_rows(dtype, 3, dtype, 8, is_autocast=False)
+    project_few_rows(dtype, 100, torch.float32, 8, is_autocast=True)
     backward(*norm_rotary.run(plain, (dtype,), leaf(2, 4, 5, 256), None, leaf(256), None, cos[None], cos[None]))
     scan_by_chunks(dtype, 32, 16, has_delta=True, has_extras=True)
     x, into, documents = leaf(1, 32, 5), leaf(1, 16, 5), torch.zeros(1, 5, dtype=torch.int32)
@@ -200,8 +225,8 @@ def main(names):
     for name in [name for name in names if name != "--tilings"]:
         seen = set()
         is_nvidia = name.startswith("sm_")
-        gpu = runtime.DeviceProperties(1, is_nvidia, int(name[3:-1]) if is_nvidia else 9, SHARED_MEMORY[name])
-        for module in (runtime, attention.launchers, gemm, grouped_gemm, masked, scan):
+        gpu = runtime.DeviceProperties(8, is_nvidia, int(name[3:-1]) if is_nvidia else 9, SHARED_MEMORY[name])
+        for module in (runtime, attention.launchers, decoding, few_rows, gemm, grouped_gemm, masked, scan):
             module.describe_device = lambda device, gpu=gpu: gpu
         scan.tiling_for.cache_clear()
         attention.launchers._setup.cache_clear()

@@ -67,7 +67,7 @@ class FlatSpec(LayerSpec):
         super().__init__(recording, layer, lends_keys)
         if self.why_mixing is not None:
             raise Declined(self.why_mixing)
-        nodes, tokens = recording.nodes, Tokens(recording)
+        nodes, tokens = recording.nodes, Tokens.of(recording)
         self.scans = sum(node.op == "scan" for node in nodes)
         for node in nodes:
             _require_rows_apart(node, tokens)

@@ -1,13 +1,13 @@
 """The cache that a layer gets while its decoding step is recorded or captured. It has the layer's own entry alone.
 
-The recording has the call's real sizes, except for the number of keys. That must not matter outside attention, so that
-one graph serves all lengths. The layer may update its recurrent state in place.
+The recording has the call's real sizes, except for the number of keys. The code must not branch on that, so that
+one graph serves many lengths. The layer may update its recurrent state in place.
 """
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -45,9 +45,9 @@ class KeyCount(NamedTuple):
     dim: Dim
 
 
-def stand_in(kind: type, layers: OwnEntry, update: Callable[..., object]) -> object:
+def stand_in(kind: type, layers: OwnEntry) -> object:
     cache: object = object.__new__(kind)
-    vars(cache).update(layers=layers, update=update, offloading=False, layer_class_to_replicate=None)
+    vars(cache).update(layers=layers, offloading=False, layer_class_to_replicate=None)
     return cache
 
 
@@ -92,8 +92,7 @@ def update(sandbox: Sandbox, source: GuardSource, keys: Tensor, values: Tensor, 
         return with_earlier(keys), with_earlier(values)
 
 
-def require_any_length(sandbox: Sandbox) -> None:
-    name, recorder = key_count(sandbox).name, sandbox.recorder
-    is_compared = any(re.search(rf"\b{name}\b", condition) for condition in recorder.symbols.compared)
-    if is_compared or any(node.sized for node in recorder.nodes):
+def require_no_branch_on_length(sandbox: Sandbox) -> None:
+    name = key_count(sandbox).name
+    if any(re.search(rf"\b{name}\b", condition) for condition in sandbox.recorder.symbols.compared):
         raise Abort(READS_LENGTH)

@@ -42,11 +42,11 @@ def _stock(
 
 
 def _check_layer(graph: RunGraph, launch: Launch, results: Sequence, at: int) -> None:
-    member, slab, hidden = graph.members[at], launch.slabs[at], results[at - 1] if at else launch.hidden
+    member, hidden = graph.members[at], results[at - 1] if at else launch.hidden
     ours, cached = [*tensors_in(results[at]), *member.states], [] if at else list(launch.states)
-    if slab is not None:
+    if (keys := member.static_keys or launch.slabs[at]) is not None:
         entry = launch.cache.layers[member.form.place]
-        ours, cached = ours + slab.newest(entry), [*cached, entry.keys, entry.values]
+        ours, cached = ours + keys.newest(entry), [*cached, entry.keys, entry.values]
     stock, ours = functools.partial(_stock, member, launch), _floats(ours)
     args: tuple = member.layer(), hidden, list(launch.tensors), cached
     if at in graph.unchecked:

@@ -57,14 +57,19 @@ def prepare(
             slabs.append(None)
             table += _NO_ROW
             continue
-        slab = caching.slab_with_room(entries[index], entry, device)
+        if member.static_keys is not None:
+            slab, place = None, (0, 0, member.static_keys.capacity, entries[index].keys.shape[2])
+        elif (slab := caching.slab_with_room(entries[index], entry, device)) is not None:
+            place = slab.key_address, slab.value_address, slab.capacity, slab.length
+        else:
+            return None
         if mask not in mask_rows:
             mask_rows[mask] = _mask_row(None if mask is None else given.tensors[mask.slot])
         keys, *mask_row = mask_rows[mask]
-        if slab is None or (mask is not None and keys != slab.length + 1):
+        if mask is not None and keys != place[3] + 1:
             return None
         slabs.append(slab)
-        table += slab.key_address, slab.value_address, slab.capacity, slab.length, *mask_row, *_END_OF_ROW
+        table += *place, *mask_row, *_END_OF_ROW
     return Launch(hidden, given.tensors, cache, states, slabs, table)
 
 
@@ -145,7 +150,9 @@ class RunGraph:
 
     def _load(self, launch: Launch) -> None:
         _torch.copy_each(self._buffers, [launch.hidden, *launch.states, *[launch.tensors[at] for at in self._slots]])
-        if any(launch.slabs):  # CUDA has read so small a source by the time that the call returns.
+        if (first := self.members[0]).static_keys is not None:
+            first.static_keys.load(launch.cache.layers[first.form.place])
+        if any(launch.table):  # CUDA has read so small a source by the time that the call returns.
             self._table.view(-1).copy_(torch.tensor(launch.table, dtype=torch.int64, device="cpu"), non_blocking=True)
         if self._random:
             masks = [x.buffer.tensor for x in self._random]
@@ -158,9 +165,14 @@ class RunGraph:
         outputs = [x.clone() for x in self._outputs]
         return outputs[0].unbind() if len(self.members) > 1 else [forms.build(self._result, outputs, launch.cache)]
 
-    def commit_state(self, launch: Launch) -> None:
+    def commit_first(self, launch: Launch) -> None:
+        """Copies out what the first layer has left in static buffers."""
+        first = self.members[0]
+        if first.static_keys is not None:
+            entry = launch.cache.layers[first.form.place]
+            entry.update(*first.static_keys.newest(entry))
         if launch.states:
-            _torch.copy_each(launch.states, self.members[0].states)
+            _torch.copy_each(launch.states, first.states)
 
     def commit(self, launch: Launch, at: int) -> None:
         """Updates one layer's keys and values, once the model has really called that layer. It needs no lock."""

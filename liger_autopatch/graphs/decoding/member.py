@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Hashable
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -30,9 +30,10 @@ from liger_autopatch.ops.common.splitting import COUNTERS
 from liger_autopatch.ops.linear.children import as_linear, project
 from ..pool import Pool
 from . import cache as caching
-from .cache import EntryForm
+from .cache import EntryForm, KeysForm
 from .forms import CallForm, TensorForm, tensor_forms
 from .recording import DecodingSpec
+from .static_keys import StaticKeys, capacity_for
 
 
 class LayerCode(NamedTuple):
@@ -54,17 +55,6 @@ class StepForm(NamedTuple):
     entry: EntryForm | None
     entries: int
     modes: CallModes
-
-
-class _NewToken:
-    """Takes the place of the cache's `update`. Attention's kernel appends the key and the value."""
-
-    def __init__(self) -> None:
-        self.given: list[Tensor] = []
-
-    def __call__(self, keys: Tensor, values: Tensor, *_: object, **__: object) -> tuple[Tensor, Tensor]:
-        self.given += keys, values
-        return keys, values
 
 
 def _project_alone(args: Args) -> Tensor | None:
@@ -93,8 +83,7 @@ class Member:
         entry = form.entry and caching.stand_in(form.entry, self.states)
         masks = [buffer for x, buffer in self.inputs.items() if x.is_mask]
         own = decoding_cache.OwnEntry(-1 if form.place is None else form.place, form.entries, entry, masks, self.states)
-        self._new_token = _NewToken()
-        self.cache = decoding_cache.stand_in(type(cache), own, self._new_token)
+        self.cache = decoding_cache.stand_in(type(cache), own)
         self._args, self._kwargs = call.arguments({x.slot: buffer for x, buffer in self.inputs.items()}, self.cache)
 
         if isinstance(plan := self._find_plan(layer), NoPlan):
@@ -108,13 +97,25 @@ class Member:
         if (spec.attention is None) != (form.entry is None or form.entry.keys is None):
             raise Declined("it has cached keys without attending to them, or the reverse")
         self.mask = None if spec.mask is None else given[spec.mask - 1]
+        self.static_keys: StaticKeys | None = None
+        if spec.expands_keys:
+            with torch.inference_mode(False):
+                self.static_keys = StaticKeys(pool, self._cached, capacity_for(cache.layers[form.place]))
         self._placement = spec.placement(layer)
+
+    @property
+    def _cached(self) -> KeysForm:
+        assert self.form.entry is not None and self.form.entry.keys is not None
+        return self.form.entry.keys
 
     def _buffer(self, role: str, form: TensorForm) -> Tensor:
         return self.pool.buffer((role, form.slot), form.shape, form.dtype).tensor
 
     def _find_plan(self, layer: nn.Module) -> LayerPlan | NoPlan:
         return self.code.finder.plans.find((layer, self.hidden, *self._args), self._kwargs)
+
+    def fits(self, cache: Cache) -> bool:
+        return self.static_keys is None or self.static_keys.capacity == capacity_for(cache.layers[self.form.place])
 
     def holds(self, cache: Cache) -> bool:
         """Whether the layer would still do what the graph does."""
@@ -139,36 +140,36 @@ class Member:
                 scope.override(self.spec.attention, None, functools.partial(self._attend, table), takes_keywords=True)
             planned = finder.planned(self.plan, args, self._kwargs)
             try:
-                result = planned.call(patched, args, self._kwargs) if planned else patched.stock(*args, **self._kwargs)
-                if self._new_token.given:
-                    raise Declined("its attention did not reach the kernel")
+                vars(self.cache)["update"] = functools.partial(self._update, table)
+                return planned.call(patched, args, self._kwargs) if planned else patched.stock(*args, **self._kwargs)
             finally:
-                self._new_token.given.clear()
+                del vars(self.cache)["update"]
                 scope.overrides.clear()
-        return result
 
-    def _attend(self, table: Tensor, args: Args, kwargs: Kwargs) -> Hashable:
-        assert self.spec.attention is not None and self.form.entry is not None and self.form.entry.keys is not None
-        finder, cached, (module, q) = (
+    def _update(self, table: Tensor, keys: Tensor, values: Tensor, *_: object, **__: object) -> Sequence[Tensor]:
+        """Takes the place of the cache's `update`. Without static keys, attention's kernel does the appending."""
+        cached, is_autocast = self._cached, self.form.modes.autocast[2]
+        pairs = (cached.key_dtype, keys.dtype), (cached.value_dtype, values.dtype)
+        are_held = all(held == new or (is_autocast and held == torch.float32) for held, new in pairs)
+        if not are_held or (keys.shape[:2], keys.shape[3], values.shape[3]) != cached[:3]:
+            raise Declined("its new keys and values differ from the cached ones in dtype or shape")
+        return (keys, values) if self.static_keys is None else self.static_keys.with_new(keys, values, table)
+
+    def _attend(self, row: Tensor, args: Args, kwargs: Kwargs) -> tuple[Tensor, None]:
+        assert self.spec.attention is not None
+        finder, (module, q, k, v), mask = (
             DISPATCHERS[self.spec.attention].finder(self.code.attention),
-            self.form.entry.keys,
-            args[:2],
+            args[:4],
+            self.mask,
         )
         assert isinstance(finder, AttentionFinder)
-        formula, (k, v), mask = finder.formula_of(args, kwargs), self._new_token.given, self.mask
-        self._new_token.given.clear()
+        formula = finder.formula_of(args, kwargs)
         if formula.options.dropout:
             raise Declined("its attention has dropout, which must draw stock's random numbers")
         require_launchable(q, k, v)
-        types = attention.CacheTypes(cached.key_dtype, cached.value_dtype, mask and mask.dtype)
-        is_autocast = self.form.modes.autocast[2]
-        are_held = all(
-            kind == x.dtype or (is_autocast and kind == torch.float32) for kind, x in zip(types, (k, v), strict=False)
-        )
-        if not are_held or (k.shape[:2], k.shape[3], v.shape[3]) != cached[:3]:
-            raise Declined("its new keys and values differ from the cached ones in dtype or shape")
         if mask is not None and any(size not in (1, full) for size, full in zip(mask.shape, q.shape[:3], strict=False)):
             raise Declined("its mask was built for other queries")
         sinks = None if formula.sinks is None else follow(module, formula.sinks).flatten().contiguous()
-        has_head_masks = mask is not None and mask.shape[1] > 1
-        return attention.run(formula.options, q, k, v, sinks, table, types, has_head_masks, self._counters), None
+        dtypes = None if self.static_keys else (self._cached.key_dtype, self._cached.value_dtype)
+        table = attention.Table(row, dtypes, *((None, False) if mask is None else (mask.dtype, mask.shape[1] > 1)))
+        return attention.run(formula.options, q, k, v, sinks, table, self._counters), None

@@ -13,7 +13,7 @@ from liger_autopatch.core import recompute
 from liger_autopatch.core.dispatch.attempt import attempt
 from liger_autopatch.core.dispatch.patched import PatchedFunction
 from liger_autopatch.core.dispatch.plans import Pattern, Replacement
-from liger_autopatch.core.dispatch.scope import Args, Kwargs, ScopeVar
+from liger_autopatch.core.dispatch.scope import DECODING_GRAPH, Args, Kwargs, ScopeVar
 from liger_autopatch.core.dispatch.verify import WrongResult
 from liger_autopatch.core.runtime import Declined, KernelError, Unsupported
 from liger_autopatch.core.selection import selection
@@ -64,7 +64,9 @@ class Decoder(Replacement):
     def find(self, args: Args, kwargs: Kwargs) -> Decoder | None:
         if len(args) < 2 or type(hidden := args[1]) is not Tensor or 1 not in hidden.shape[1:-1]:
             return None
-        is_inference = not torch.is_grad_enabled() and recompute.current_region() is None
+        is_inference = (
+            not torch.is_grad_enabled() and recompute.current_region() is None and DECODING_GRAPH.get() is None
+        )
         return self if is_inference and _cache_in(args, kwargs) is not None else None
 
     def call(self, patched: PatchedFunction, args: Args, kwargs: Kwargs) -> object:
@@ -135,7 +137,7 @@ class Decoder(Replacement):
                 results = self._checked_replay(run, found, launch) if check.is_wanted(found) else found.replay(launch)
             except torch.OutOfMemoryError:
                 raise self._out_of_memory(cache) from None
-            found.commit_state(launch)
+            found.commit_first(launch)
         found.counts.count()
         return Handover(run, found, launch, results, step).next_result()
 

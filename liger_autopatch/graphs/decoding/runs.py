@@ -27,7 +27,7 @@ from .member import Member, StepForm
 # Recording, capturing and checking a graph take about as long as EARNING stock tokens. A call gets a graph once it has
 # come that often, or else after FIRST_CALLS if `generate` may go on for that many tokens more.
 FIRST_CALLS, EARNING = 4, 48
-MOST_FORMS, MOST_RUNS = 32, 3  # A layer remembers this many forms of its call, and this many runs for each.
+MOST_FORMS, MOST_RUNS = 32, 12  # A layer remembers this many forms of its call, and this many runs for each.
 NEW = harmless("a graph is captured only once the tokens can repay it")
 
 # A run once guessed these layers' arguments wrongly, so each now begins a run.
@@ -58,15 +58,16 @@ class DecodingRun:
         self._checked_in: object = None  # the identity of the last generation in which the guards held
 
     def accepts(self, member: Member, hidden: Tensor, step: Step) -> bool:
-        """A recurrent state or a random draw cannot be taken back, so only a run's first layer may have one."""
+        """Only a run's first layer may keep its state or keys in static buffers. Random draws cannot be taken back."""
         last, layer = self.members[-1], member.layer()
         is_next = hidden is step.latest and step.following[:1] == [layer] and layer not in _unforeseen
-        is_simple = all(x.spec.keeps_form and not x.spec.may_drop for x in (last, member)) and not member.states
+        is_simple = all(x.spec.keeps_form and not x.spec.may_drop for x in (last, member))
+        is_simple &= not member.states and member.static_keys is None
         is_foreseen = len(step.given.forms) == len(self.forms) and member.form.modes == last.form.modes
         return is_next and is_simple and is_foreseen and self.graph is None and bool(loop.layers_from(layer))  # type: ignore[arg-type]
 
     def holds(self, layer: nn.Module, step: Step, cache: Cache) -> bool:
-        if self.is_broken or step.given.forms != self.forms:
+        if self.is_broken or step.given.forms != self.forms or not self.members[0].fits(cache):
             return False
         identity = step.generation.identity
         if identity is not None and identity is self._checked_in:

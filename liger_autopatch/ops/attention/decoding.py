@@ -3,6 +3,8 @@
 `q` is (batch, heads, 1, size), `k` and `v` are (batch, key heads, 1, size), and the result is (batch, 1, heads, size).
 The kernel reads where the cache and the mask lie, and how many keys there are, from a table on the GPU. So one CUDA
 graph serves every length and every cache, and keeps no cache alive. There is no backward.
+
+It can also be given all the keys and values, with spare positions after the new token's. It then appends nothing.
 """
 
 from __future__ import annotations
@@ -51,12 +53,13 @@ class TableRow(NamedTuple):
     mask_head: int = 0
 
 
-class CacheTypes(NamedTuple):
-    """The dtypes of the tensors in the table."""
+class Table(NamedTuple):
+    """A tensor that holds a `TableRow` when the kernel runs, and what the compiler must know about that row."""
 
-    keys: torch.dtype
-    values: torch.dtype
-    mask: torch.dtype | None  # A mask is boolean, or is added to the scores.
+    row: Tensor
+    cache_dtypes: tuple[torch.dtype, torch.dtype] | None  # It is None if the call is given all keys and values.
+    mask_dtype: torch.dtype | None  # A mask is boolean, or is added to the scores.
+    has_head_masks: bool = False
 
 
 class DecodingTiling(NamedTuple):
@@ -67,13 +70,9 @@ class DecodingTiling(NamedTuple):
 
 
 @jit
-def _address(ENTRY: Pointer, LIKE: Pointer) -> Tile:
-    return tl.load(ENTRY).to(tl.pointer_type(LIKE.dtype.element_ty))
-
-
-@jit
-def _aligned(address: Tile, ALIGN: tl.constexpr) -> Tile:
-    return tl.multiple_of(address, ALIGN)
+def _address(ENTRY: Pointer, LIKE: Pointer, ALIGN: tl.constexpr) -> Tile:
+    """A pointer from the table, which is a multiple of ALIGN bytes. Only so does the compiler use wide loads."""
+    return tl.multiple_of(tl.load(ENTRY).to(tl.pointer_type(LIKE.dtype.element_ty)), ALIGN)
 
 
 @jit
@@ -97,7 +96,7 @@ def _masked(scores: Tile, MASK: Pointer, is_inside: Tile) -> Tile:
 @Kernel
 def _decoding_attention(
     Q: Pointer, K: Pointer, V: Pointer, SINKS: Pointer, OUT: Pointer, PARTIAL: Pointer, COUNTER: Pointer,
-    TABLE: Pointer, KEY_TYPE: Pointer, VALUE_TYPE: Pointer, MASK_TYPE: Pointer,
+    TABLE: Pointer, ALL_K: Pointer, ALL_V: Pointer, MASK_TYPE: Pointer,
     q_batch: Stride, q_head: Stride, k_batch: Stride, k_head: Stride, v_batch: Stride, v_head: Stride,
     scale: Real, cap: Real,
     KEY_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, SIZE_BLOCK: tl.constexpr, VALUE: tl.constexpr,
@@ -109,6 +108,10 @@ def _decoding_attention(
     TILES: tl.constexpr = (GROUP + QUERIES - 1) // QUERIES
     tile, split = tl.program_id(0), tl.program_id(1)
     length = tl.load(TABLE + 3).to(tl.int32)
+    if K is None:
+        length += 1
+    else:  # These two were given only for their dtypes.
+        ALL_K, ALL_V = _address(TABLE, ALL_K, ALIGN), _address(TABLE + 1, ALL_V, ALIGN)
     share = tl.cdiv(tl.maximum(length, 1), SPLITS * KEYS) * KEYS
     parts = tl.cdiv(tl.maximum(length, 1), share)
     if split < parts:
@@ -117,33 +120,34 @@ def _decoding_attention(
         head, is_head = key_head * GROUP + member, member < GROUP
         dim, value_dim = tl.arange(0, SIZE_BLOCK)[None, :], tl.arange(0, VALUE_BLOCK)[None, :]
         first = (batch * KEY_HEADS + key_head) * tl.load(TABLE + 2)
-        CACHED_K = _aligned(_address(TABLE, KEY_TYPE), ALIGN) + first * SIZE
-        CACHED_V = _aligned(_address(TABLE + 1, VALUE_TYPE), ALIGN) + first * VALUE
+        CACHED_K, CACHED_V = ALL_K + first * SIZE, ALL_V + first * VALUE
         if MASK_TYPE is not None:
-            MASK = _address(TABLE + 4, MASK_TYPE) + batch * tl.load(TABLE + 5)
+            MASK = _address(TABLE + 4, MASK_TYPE, 1) + batch * tl.load(TABLE + 5)
             if HAS_HEAD_MASKS:
                 MASK += tl.minimum(head, KEY_HEADS * GROUP - 1) * tl.load(TABLE + 6)
         q = narrowed(tl.load(Q + batch * q_batch + head * q_head + dim, mask=is_head & (dim < SIZE), other=0.0), DTYPE)
 
         peak, total = tl.full((QUERIES, 1), LOWEST, tl.float32), tl.zeros((QUERIES, 1), tl.float32)
         out = tl.zeros((QUERIES, VALUE_BLOCK), tl.float32)
-        if split == 0:  # The new token is read from the arguments, so no program waits for it to be stored.
-            new_k = load(K + batch * k_batch + key_head * k_head + dim, dim < SIZE)
-            new_v = load(V + batch * v_batch + key_head * v_head + value_dim, value_dim < VALUE)
-            if tile % TILES == 0:
-                store(CACHED_K + length * SIZE + dim, new_k, dim < SIZE)
-                store(CACHED_V + length * VALUE + value_dim, new_v, value_dim < VALUE)
-            own = tl.sum(q.to(tl.float32) * narrowed(new_k, DTYPE).to(tl.float32), 1)[:, None]
-            own = _finished(own, scale, cap, IS_CAPPED, PRECISE)
-            if MASK_TYPE is not None:
-                own = _masked(own, MASK + length + tl.zeros_like(member), is_head)
-            peak = tl.maximum(peak, own)
-            if SINKS is not None:
-                sink = load(SINKS + head, is_head)
-                peak = tl.maximum(peak, sink)
-                total = exp(sink - peak, PRECISE)
-            weight = exp(own - peak, PRECISE)
-            total, out = total + weight, weight * narrowed(new_v, DTYPE).to(tl.float32)
+        if SINKS is not None:
+            sink = tl.where(split == 0, load(SINKS + head, is_head), float("-inf"))
+            peak = tl.maximum(peak, sink)
+            total = exp(sink - peak, PRECISE)
+        if K is not None:  # noqa: SIM102  (The compiler must drop this branch.)
+            if split == 0:  # The new token is read from the arguments, so no program waits for it to be stored.
+                new_k = load(K + batch * k_batch + key_head * k_head + dim, dim < SIZE)
+                new_v = load(V + batch * v_batch + key_head * v_head + value_dim, value_dim < VALUE)
+                if tile % TILES == 0:
+                    store(CACHED_K + length * SIZE + dim, new_k, dim < SIZE)
+                    store(CACHED_V + length * VALUE + value_dim, new_v, value_dim < VALUE)
+                own = tl.sum(q.to(tl.float32) * narrowed(new_k, DTYPE).to(tl.float32), 1)[:, None]
+                own = _finished(own, scale, cap, IS_CAPPED, PRECISE)
+                if MASK_TYPE is not None:
+                    own = _masked(own, MASK + length + tl.zeros_like(member), is_head)
+                higher = tl.maximum(peak, own)
+                weight = exp(own - higher, PRECISE)
+                peak, total = higher, total * exp(peak - higher, PRECISE) + weight
+                out = weight * narrowed(new_v, DTYPE).to(tl.float32)
 
         end = tl.minimum((split + 1) * share, length)
         for start in range(bound(split * share), bound(end), KEYS):
@@ -195,31 +199,35 @@ def choose_tiling(tiles: int, key_bytes: int, gpu: DeviceProperties) -> Decoding
 
 
 def run(
-    options: Options, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, table: Tensor, types: CacheTypes,
-    has_head_masks: bool, counters: Tensor,
-) -> Tensor:  # fmt: skip
-    """`table` holds a `TableRow` when the kernel runs. `splitting.COUNTERS` describes `counters`."""
+    options: Options, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, table: Table, counters: Tensor
+) -> Tensor:
+    """`splitting.COUNTERS` describes `counters`."""
     (batch, heads, _, size), (_, key_heads, _, value_size) = q.shape, v.shape
     if max(size, value_size) > WIDEST_HEAD:
         raise Unsupported(f"its heads have {max(size, value_size)} values, and the kernel takes at most {WIDEST_HEAD}")
     q, k, v = (x if x.stride(3) == 1 else x.contiguous() for x in (q, k, v))
     group, (size_block, value_block) = heads // key_heads, (max(power_of_two(x), 16) for x in (size, value_size))
     tiles = batch * key_heads * ceil_div(group, _QUERIES)
-    key_bytes = size_block * types.keys.itemsize + value_block * types.values.itemsize
+    new: list[Tensor | None]
+    if table.cache_dtypes is None:
+        new, cached = [None, None], [k.contiguous(), v.contiguous()]
+    else:
+        new, cached = [k, v], [q.new_empty(1, dtype=dtype) for dtype in table.cache_dtypes]
+    key_bytes = size_block * cached[0].itemsize + value_block * cached[1].itemsize
     tiling = choose_tiling(tiles, key_bytes, describe_device(q.device))
     splits = tiling.splits if tiles <= COUNTERS else 1
     out = q.new_empty((batch, 1, heads, value_size), dtype=matmul_dtype(v))
     partial = q.new_empty((tiles, splits, _QUERIES, value_block + 16) if splits > 1 else 1, dtype=torch.float32)
-    # The kernel takes these tensors only for their dtypes.
-    kinds = [None if x is None else q.new_empty(1, dtype=torch.uint8 if x == torch.bool else x) for x in types]
-    align = math.gcd(16, size * types.keys.itemsize, value_size * types.values.itemsize)
+    mask_dtype = torch.uint8 if table.mask_dtype == torch.bool else table.mask_dtype
+    mask = None if mask_dtype is None else q.new_empty(1, dtype=mask_dtype)
+    align = math.gcd(16, size * cached[0].itemsize, value_size * cached[1].itemsize)
     sizes = key_heads, group, size, size_block, value_size, value_block
     _decoding_attention(
         (tiles, splits),
-        (q, k, v, sinks, out, partial, counters, table, *kinds),
+        (q, *new, sinks, out, partial, counters, table.row, *cached, mask),
         (*q.stride()[:2], *k.stride()[:2], *v.stride()[:2]),
         (float(options.scale), float(options.softcap or 1)),
-        (*sizes, options.softcap is not None, has_head_masks, align, _QUERIES, tiling.keys, splits),
+        (*sizes, options.softcap is not None, table.has_head_masks, align, _QUERIES, tiling.keys, splits),
         tiling.warps,
         tiling.stages,
     )

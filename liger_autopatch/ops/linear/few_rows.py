@@ -95,7 +95,7 @@ def _few_rows(
         total = dot(x, narrowed(w, DTYPE), total)
         if A0 is not None:
             if MASK0 is not None:
-                x = tl.where(tl.load(MASK + k[None, :], mask=is_read, other=0) != 0, x, tl.zeros_like(x))
+                x *= tl.load(MASK + k[None, :], mask=is_read, other=0).to(x.dtype)
             a = tl.load(A + k[:, None], mask=(rank[None, :] < RANK) & (k[:, None] < IN), other=0.0)
             high = narrowed(a, DTYPE)
             low = dot(x, high, low)
