@@ -8,7 +8,9 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import liger_autopatch as la
+from tests.support.activation import activate_afresh
 from tests.support.compare import DEVICE, error_norms, excess_error, kernel_calls, structural_difference
+from tests.support.decoding import decoded, forced_decoding, generate
 from tests.support.reference import fp64_tolerated, precise_copy
 from tests.support.steps import _require_agreement, run_step
 
@@ -85,3 +87,15 @@ def test_pretrained_model_gives_stock_loss_and_gradients(patched, folder, dtype,
     assert {"rms_norm", "rope", "swiglu", "fused_linear_cross_entropy"} <= set(kernel_calls(la.report())), la.report()
     opening = passages[:1]
     assert model(opening, labels=opening).loss < 4, "a trained model finds this text far likelier than chance"
+
+
+@pytest.mark.slow
+def test_pretrained_model_gives_stock_greedy_text(folder):
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).to(DEVICE)
+    tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="left")
+    batch = tokenizer(["The capital of France is", TEXT[:43]], return_tensors="pt", padding=True).to(DEVICE)
+    expected = tokenizer.batch_decode(generate(model, batch, 16))
+    activate_afresh("decode")
+    with forced_decoding():
+        assert tokenizer.batch_decode(generate(model, batch, 16)) == expected
+    assert "Paris" in expected[0] and decoded() == 14 * model.config.num_hidden_layers

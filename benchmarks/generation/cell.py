@@ -11,8 +11,8 @@ import torch
 import liger_autopatch
 from benchmarks.generation import floor
 from benchmarks.generation.measurement import NOT_DECODED, Measurement
-from benchmarks.generation.script import Generation, Script
-from benchmarks.generation.workloads import NO_CUDNN, Request, Schedule
+from benchmarks.generation.script import Generation, Observer, Script
+from benchmarks.generation.workloads import NO_CUDNN, WITH_PROCESSOR, Request, Schedule
 from benchmarks.harness import device
 from benchmarks.operations.timing import bytes_per_ms
 from benchmarks.training import providers
@@ -50,7 +50,7 @@ def profile_tokens(script: Script, timed: Request, count: int) -> Profile:
             elif index == first + count:
                 profiler.close()
 
-        script.generate(replace(timed, tokens=first + count + 1), on_token)
+        script.generate(replace(timed, tokens=first + count + 1), Observer(on_token))
     return profiles[0]
 
 
@@ -90,7 +90,7 @@ def measure(workload: Workload, provider: str, schedule: Schedule, profile: bool
 
     device.reset_peak()
     retries, calls = device.allocator_retries(), decode_calls(provider)
-    timed = script.generate(request)
+    timed = script.generate(request, Observer() if workload.name == WITH_PROCESSOR else None)
     prefill = timed.prefilled - timed.start
     metrics = {
         "time_ms": 1000 * timed.token_seconds,
@@ -109,6 +109,7 @@ def measure(workload: Workload, provider: str, schedule: Schedule, profile: bool
             notes.append(f"no profile: {error}")
         else:
             metrics |= kernels.idle(timed.token_seconds)
-    metrics["logit_error"], floor_ms = check_and_floor(script, timed, is_ours)
+    observed = script.generate(request if is_fast else Request(request.mean_context - 1, 2), Observer())
+    metrics["logit_error"], floor_ms = check_and_floor(script, observed, is_ours)
     steady = prefill + (tokens - 1) * timed.token_seconds
     return Measurement(metrics, first_call, steady, floor_ms, reasons, notes, kernels)

@@ -26,7 +26,7 @@ class Generation:
     tokens: int
     sequences: torch.Tensor  # [rows, prompt + tokens]
     mask: torch.Tensor  # [rows, prompt + tokens]
-    last_logits: torch.Tensor  # [rows, vocabulary]
+    last_logits: torch.Tensor | None  # [rows, vocabulary], if the call was observed
 
     @property
     def token_seconds(self) -> float:
@@ -34,18 +34,14 @@ class Generation:
 
 
 class Observer:
-    """A logits processor that changes nothing. It notes when the prefill ended, and keeps the latest logits."""
+    """A logits processor that changes nothing, and keeps the latest logits. GRPO has no processor of its own."""
 
-    def __init__(self, on_token: Callable[[int], None] | None) -> None:
-        self.on_token = on_token
-        self.seen = 0
+    def __init__(self, on_token: Callable[[int], None] = lambda _: None) -> None:
+        """`on_token` is given each token's index, between computing its logits and sampling it."""
+        self.on_token, self.seen = on_token, 0
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        if not self.seen:
-            device.synchronize()
-            self.prefilled = time.monotonic()
-        if self.on_token:
-            self.on_token(self.seen)
+        self.on_token(self.seen)
         self.seen += 1
         self.logits = scores
         return scores
@@ -87,22 +83,29 @@ class Script:
     def autocast(self) -> torch.autocast:
         return torch.autocast(device.name(), torch.bfloat16, enabled=self.workload.autocast)
 
-    def generate(self, request: Request, on_token: Callable[[int], None] | None = None) -> Generation:
-        """`on_token` is given each token's index, between computing its logits and sampling it."""
+    def generate(self, request: Request, observer: Observer | None = None) -> Generation:
         prompts = {name: value.to(device.name()) for name, value in draw_prompts(self.workload, request.prompt).items()}
-        observer = Observer(on_token)
-        options = self.options | {"max_new_tokens": request.tokens, "logits_processor": LogitsProcessorList([observer])}
+        processors, prefilled = LogitsProcessorList([observer] if observer else []), []
+
+        def note_prefill(*_: object) -> None:
+            hook.remove()
+            device.synchronize()
+            prefilled.append(time.monotonic())
+
+        hook = self.model.get_output_embeddings().register_forward_hook(note_prefill)
         torch.manual_seed(0)
         device.synchronize()
         start = time.monotonic()
         with torch.no_grad(), self.autocast():
-            sequences = self.model.generate(**prompts, **options)
+            sequences = self.model.generate(
+                **prompts, **self.options, max_new_tokens=request.tokens, logits_processor=processors
+            )
         device.synchronize()
         end = time.monotonic()
-        if observer.seen != request.tokens:
-            raise ValueError(f"generate stopped after {observer.seen} of {request.tokens} tokens")
+        if (tokens := sequences.shape[1] - request.prompt) != request.tokens:
+            raise ValueError(f"generate stopped after {tokens} of {request.tokens} tokens")
         mask = F.pad(prompts["attention_mask"], (0, request.tokens), value=1)
-        return Generation(start, observer.prefilled, end, request.tokens, sequences, mask, observer.logits)
+        return Generation(start, prefilled[0], end, tokens, sequences, mask, observer.logits if observer else None)
 
     def recompute(self, generation: Generation, rows: int) -> Any:
         """The model's outputs for the last token of the first rows, from one pass over all the tokens before it."""

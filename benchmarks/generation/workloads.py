@@ -9,6 +9,7 @@ from benchmarks.training.workloads import Shape, Target, Workload
 NO_CUDNN = "no-cudnn"  # This is eager without cuDNN's attention, which builds a plan for every new length.
 PEERS = ("eager", NO_CUDNN, "compile")
 PROMPT = 384
+WITH_PROCESSOR = "processor-8"  # This workload passes a logits processor of the script's own.
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,7 @@ DECODING = {
         _workload("qwen3-0.6b", shapes.QWEN3, 8, lora_rank=16, peers=PEERS, target=Target(NO_CUDNN, 20.0)),
         _workload("qwen3-1.7b", shapes.QWEN3_1_7B, 64, lora_rank=16, peers=PEERS, target=Target(NO_CUDNN, 12.0)),
         # Nothing is tuned on the rest.
+        _workload("processor", shapes.QWEN3, 8, lora_rank=16),
         _workload("llama-1b", shapes.LLAMA_1B, 1, task="decode", autocast=False, peers=PEERS),
         _workload("fp32", shapes.ODD, 5, dtype="float32"),
         _workload("qlora", shapes.QWEN3_1_7B, 8, lora_rank=16, quantised=True),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
+import traceback
 import types
 from collections.abc import Callable
 
@@ -16,6 +17,8 @@ _GROUPED = "grouped_mm"
 # Where `grouped_mm` is also the default, a configuration cannot say whether the user chose it. So it is given one of
 # two equal strings, told apart by identity. That survives a copy of the configuration, which is still saved as text.
 _CHOSEN, _DEFAULT = ("".join(list(_GROUPED)) for _ in range(2))
+# Some releases of `generate` switch to this one while they decode, which is no choice of the user's either.
+_SWITCHED, _SWITCH = "".join(list("batched_mm")), "_optimize_model_for_decode"
 _watched: list[tuple[type, Callable[..., str]]] = []
 
 
@@ -33,6 +36,8 @@ def watch_choices(module: types.ModuleType) -> None:
     @functools.wraps(resolve)
     def marking(self: object, requested_experts: str | None, *args: object, **kwargs: object) -> str:
         name = resolve(self, requested_experts, *args, **kwargs)
+        if any(frame.f_code.co_name == _SWITCH for frame, _ in traceback.walk_stack(None)):
+            return next((marked for marked in (_SWITCHED, requested_experts) if marked and marked == name), name)
         if name != _GROUPED:
             return name
         if requested_experts is None or requested_experts is _DEFAULT:
@@ -54,4 +59,4 @@ def chosen_implementation(module: nn.Module) -> str | None:
     """The implementation that the user asked for, if any."""
     name = module.config._experts_implementation  # type: ignore[union-attr]
     default = "auto" if "auto" in sys.modules[_IMPLEMENTATIONS].ALL_EXPERTS_FUNCTIONS else _GROUPED
-    return None if name is None or (name == default and name is not _CHOSEN) else str(name)
+    return None if name is None or name is _SWITCHED or (name == default and name is not _CHOSEN) else str(name)

@@ -42,7 +42,12 @@ def tiny(name):
 
 def noted_requests(monkeypatch):
     requests, generate = [], script.Script.generate
-    monkeypatch.setattr(script.Script, "generate", lambda self, each: requests.append(each) or generate(self, each))
+
+    def noting(self, request, observer=None):
+        requests.extend([request] * (observer is None))  # The observed call comes after the timed one.
+        return generate(self, request, observer)
+
+    monkeypatch.setattr(script.Script, "generate", noting)
     return requests
 
 
@@ -62,7 +67,7 @@ def test_a_cache_with_wrong_values_shows_in_the_logit_error():
         outputs.past_key_values.layers[0].values.zero_()
 
     sampler.model.register_forward_hook(spoil)
-    assert cell.check_and_floor(sampler, sampler.generate(TINY.long), is_ours=False)[0] > 0.1
+    assert cell.check_and_floor(sampler, sampler.generate(TINY.long, script.Observer()), is_ours=False)[0] > 0.1
 
 
 def test_prompts_are_padded_on_the_left():
@@ -79,7 +84,7 @@ def test_rows_go_on_after_the_models_own_end_token():
 
 def test_the_prefill_is_not_in_a_tokens_time(monkeypatch):
     sampler, elapsed = script.Script(tiny("fp32-5")), []
-    sampler.model.register_forward_hook(lambda *_: elapsed.append(3 if elapsed else 100))
+    sampler.model.register_forward_pre_hook(lambda *_: elapsed.append(3 if elapsed else 100))
     monkeypatch.setattr(script, "time", SimpleNamespace(monotonic=lambda: sum(elapsed)))
     generation = sampler.generate(Request(6, 5))
     assert (generation.prefilled - generation.start, generation.token_seconds) == (100, 3)

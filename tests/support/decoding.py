@@ -42,7 +42,8 @@ def forced_logits(model, batch, count=5, **options):
         return torch.zeros_like(scores).scatter_(1, tokens.to(scores.device), 1.0)
 
     found = []
-    hook = model.register_forward_hook(lambda _, __, outputs: found.append(outputs.logits[:, -1].clone()))
+    inner = model.get_base_model() if hasattr(model, "peft_config") else model
+    hook = inner.register_forward_hook(lambda _, __, outputs: found.append(outputs.logits[:, -1].clone()))
     with hook:
         generate(model, batch, count, logits_processor=[force], **options)
     return torch.stack(found)

@@ -184,9 +184,11 @@ def free_decoding_graphs() -> None:
 
 
 def _count_graphs() -> None:
+    """Replay's count, which comes first, has set every entry to zero."""
     for decoder in list(_decoders):
         graphs, entry = decoder.demands.graphs(), decoder.health.entry
-        entry.graphs, entry.graph_bytes = len(graphs), sum(pool.bytes for pool in {x.pool for x in graphs})
+        entry.graphs += len(graphs)
+        entry.graph_bytes += sum(pool.bytes for pool in {x.pool for x in graphs})
 
 
 reporting.before_reading.append(_count_graphs)

@@ -36,7 +36,6 @@ from liger_autopatch.ops.common.splitting import COUNTERS, is_last, load_partial
 from .operation import Options
 
 WIDEST_HEAD = 512
-_QUERIES = 16  # A program takes this many of the heads that share a key head.
 # fp32's lowest value is no higher than any additive mask's, and is finite, so that no row computes inf - inf.
 LOWEST = tl.constexpr(-3.4028234663852886e38)
 
@@ -63,6 +62,7 @@ class Table(NamedTuple):
 
 
 class DecodingTiling(NamedTuple):
+    queries: int  # A program takes this many of the heads that share a key head.
     keys: int
     splits: int  # At most this many programs share a head's keys.
     warps: int
@@ -73,6 +73,16 @@ class DecodingTiling(NamedTuple):
 def _address(ENTRY: Pointer, LIKE: Pointer, ALIGN: tl.constexpr) -> Tile:
     """A pointer from the table, which is a multiple of ALIGN bytes. Only so does the compiler use wide loads."""
     return tl.multiple_of(tl.load(ENTRY).to(tl.pointer_type(LIKE.dtype.element_ty)), ALIGN)
+
+
+@jit
+def _matmul(a: Tile, b: Tile, total: Tile, DTYPE: tl.constexpr) -> Tile:
+    """`total + a @ b`. In fp32, `tl.dot` would add term by term, with over twice the error of stock's sums."""
+    if tl.float32 == DTYPE:
+        total += tl.sum(a[:, :, None] * b[None, :, :], 1)
+    else:
+        total = dot(narrowed(a, DTYPE), narrowed(b, DTYPE), total)
+    return total
 
 
 @jit
@@ -155,7 +165,7 @@ def _decoding_attention(
             is_key, is_seen = key[:, None] < end, key[None, :] < end
             k = tl.load(CACHED_K + key[:, None] * SIZE + dim, mask=is_key & (dim < SIZE), other=0.0)
             v = tl.load(CACHED_V + key[:, None] * VALUE + value_dim, mask=is_key & (value_dim < VALUE), other=0.0)
-            scores = dot(q, tl.trans(narrowed(k, DTYPE)), tl.zeros((QUERIES, KEYS), tl.float32))
+            scores = _matmul(q, tl.trans(k), tl.zeros((QUERIES, KEYS), tl.float32), DTYPE)
             scores = _finished(scores, scale, cap, IS_CAPPED, PRECISE)
             if MASK_TYPE is not None:
                 scores = _masked(scores, MASK + key[None, :], is_seen)
@@ -163,7 +173,7 @@ def _decoding_attention(
             new_peak = tl.maximum(peak, tl.max(scores, 1)[:, None])
             weights, decay = exp(scores - new_peak, PRECISE), exp(peak - new_peak, PRECISE)
             peak, total = new_peak, total * decay + tl.sum(weights, 1)[:, None]
-            out = dot(narrowed(weights, DTYPE), narrowed(v, DTYPE), out * decay)
+            out = _matmul(weights, v, out * decay, DTYPE)
 
         is_done = parts == 1
         if SPLITS > 1:  # noqa: SIM102  (The compiler must drop this branch.)
@@ -191,11 +201,13 @@ def _decoding_attention(
             store(OUT + (batch * KEY_HEADS * GROUP + head) * VALUE + value_dim, out, is_head & (value_dim < VALUE))
 
 
-def choose_tiling(tiles: int, key_bytes: int, gpu: DeviceProperties) -> DecodingTiling:
-    """`key_bytes` is the size of one key and its value, as a program holds them."""
-    keys = min(max(power_of_two(gpu.shared_bytes // (4 * key_bytes) + 1) // 2, 16), 64)
-    splits = min(power_of_two(2 * gpu.processors // tiles + 1) // 2, 16)
-    return DecodingTiling(keys, max(splits, 1), 4, 3 if 4 * keys * key_bytes <= gpu.shared_bytes else 1)
+def choose_tiling(key_heads: int, group: int, key_bytes: int, is_fp32: bool, gpu: DeviceProperties) -> DecodingTiling:
+    """`key_heads` counts those of all rows. `key_bytes` is the size of one key and its value."""
+    queries = min(power_of_two(group), 2) if is_fp32 else 16
+    keys = min(max(power_of_two((2**15 if is_fp32 else gpu.shared_bytes // 4) // key_bytes + 1) // 2, 16), 64)
+    splits = min(power_of_two(2 * gpu.processors // (key_heads * ceil_div(group, queries)) + 1) // 2, 16)
+    stages = 3 if 4 * keys * key_bytes <= gpu.shared_bytes and not is_fp32 else 1
+    return DecodingTiling(queries, keys, max(splits, 1), 4, stages)
 
 
 def run(
@@ -207,17 +219,17 @@ def run(
         raise Unsupported(f"its heads have {max(size, value_size)} values, and the kernel takes at most {WIDEST_HEAD}")
     q, k, v = (x if x.stride(3) == 1 else x.contiguous() for x in (q, k, v))
     group, (size_block, value_block) = heads // key_heads, (max(power_of_two(x), 16) for x in (size, value_size))
-    tiles = batch * key_heads * ceil_div(group, _QUERIES)
     new: list[Tensor | None]
     if table.cache_dtypes is None:
         new, cached = [None, None], [k.contiguous(), v.contiguous()]
     else:
         new, cached = [k, v], [q.new_empty(1, dtype=dtype) for dtype in table.cache_dtypes]
     key_bytes = size_block * cached[0].itemsize + value_block * cached[1].itemsize
-    tiling = choose_tiling(tiles, key_bytes, describe_device(q.device))
-    splits = tiling.splits if tiles <= COUNTERS else 1
     out = q.new_empty((batch, 1, heads, value_size), dtype=matmul_dtype(v))
-    partial = q.new_empty((tiles, splits, _QUERIES, value_block + 16) if splits > 1 else 1, dtype=torch.float32)
+    tiling = choose_tiling(batch * key_heads, group, key_bytes, out.dtype == torch.float32, describe_device(q.device))
+    tiles = batch * key_heads * ceil_div(group, tiling.queries)
+    splits = tiling.splits if tiles <= COUNTERS else 1
+    partial = q.new_empty((tiles, splits, tiling.queries, value_block + 16) if splits > 1 else 1, dtype=torch.float32)
     mask_dtype = torch.uint8 if table.mask_dtype == torch.bool else table.mask_dtype
     mask = None if mask_dtype is None else q.new_empty(1, dtype=mask_dtype)
     align = math.gcd(16, size * cached[0].itemsize, value_size * cached[1].itemsize)
@@ -227,7 +239,7 @@ def run(
         (q, *new, sinks, out, partial, counters, table.row, *cached, mask),
         (*q.stride()[:2], *k.stride()[:2], *v.stride()[:2]),
         (float(options.scale), float(options.softcap or 1)),
-        (*sizes, options.softcap is not None, table.has_head_masks, align, _QUERIES, tiling.keys, splits),
+        (*sizes, options.softcap is not None, table.has_head_masks, align, tiling.queries, tiling.keys, splits),
         tiling.warps,
         tiling.stages,
     )

@@ -91,7 +91,7 @@ def test_masks_sinks_and_a_cap_with_keys_that_programs_share(mask, splits):
         torch.randn(2, 1, 1, 76, device=DEVICE).to(BF16).masked_fill(~seen[:, :1], torch.finfo(BF16).min)
     )
     arguments = q, k, v, masks[mask], Options(0.7, 2.0), torch.randn(4, device=DEVICE)
-    with mock.patch.object(decoding, "choose_tiling", lambda *_: decoding.DecodingTiling(16, splits, 4, 2)):
+    with mock.patch.object(decoding, "choose_tiling", lambda *_: decoding.DecodingTiling(16, 16, splits, 4, 2)):
         check(*arguments, is_given_all=True)
         first = check(*arguments)
         assert all(torch.equal(first, attend(*arguments)) for _ in range(100 * (DEVICE.type == "cuda")))
