@@ -28,6 +28,7 @@ KERNELS: dict[str, str] = {
     "tied_embedding": "the head's gradient is added straight into the tied embedding's",
     "attention": "masked or eager attention, computed from the mask's structure",
     "unpad": "layers skip a batch's padding wherever no result depends on it",
+    "shared_prefix": "rows that begin with the same tokens compute them once",
     "replay": "layers run as CUDA graphs where the GPU waits for Python",
     "delta_rule": "the gated delta rule of linear-attention layers",
     "ssm_scan": "the scans of state-space layers",

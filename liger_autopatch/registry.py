@@ -1,5 +1,6 @@
 """Every pattern. All that claim a class or function are asked about its calls, in this order."""
 
+from .batch.sharing.pattern import PrefixPattern
 from .batch.unpadding.backward import BackwardPattern
 from .batch.unpadding.pattern import UnpadPattern
 from .batch.unpadding.skipping import SkippingPattern
@@ -44,6 +45,7 @@ PATTERNS = (
     WeightsRequestPattern(),
     HeadPattern(),
     UnpadPattern(_LAYERS),
+    PrefixPattern(_LAYERS),
     LossPattern(),
     BoundariesPattern(),
     PackedMaskPattern(),

@@ -22,6 +22,7 @@ LAYERS = [
     ["live_model", "hook"],
     ["patcher"],
     ["registry"],
+    ["batch.sharing"],
     ["batch.unpadding", "integrations.trainer_step"],
     ["graphs"],
     ["layer"],

@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
+import numpy as np
+import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 # Where padding is skipped, layers pass this keyword on to tell scans and convolutions each token's row.
@@ -26,13 +29,49 @@ class Band(NamedTuple):
     after: int | None  # It is 0 in a causal mask.
 
 
+class KeyCopies(NamedTuple):
+    """Lists a flat row's keys in slots, with a shared prefix repeated for each row that continues it.
+
+    Every tensor is int32, and has the tokens in its second dimension, so that it can be padded to a length bucket.
+    """
+
+    sources: Tensor  # (1, tokens, slots for each token), the token in each slot; no query sees the spare slots
+    order: Tensor  # of the same shape, the slots sorted by their tokens
+    first: Tensor  # (1, tokens), where each token's slots begin in `order`
+    end: Tensor
+
+    @classmethod
+    def of(cls, sources: NDArray, tokens: int, device: torch.device) -> KeyCopies:
+        spare, counts = np.zeros(-len(sources) % tokens, int), np.bincount(sources, minlength=tokens)
+        parts = sources, spare, sources.argsort(kind="stable"), spare, counts.cumsum() - counts, counts.cumsum()
+        uploaded = torch.from_numpy(np.concatenate(parts, dtype=np.int32)).to(device, non_blocking=True)
+        slots, bounds = uploaded[: -2 * tokens].view(2, 1, tokens, -1), uploaded[-2 * tokens :].view(2, 1, tokens)
+        # Each is copied, because the kernels are compiled again for an address that is not aligned.
+        return cls(*(x.clone() for x in (*slots, *bounds)))
+
+    def to(self, device: torch.device) -> KeyCopies:
+        return KeyCopies(*(x.to(device) for x in self))
+
+
 class KeyRanges:
     """A mask in which each query sees the keys `first <= key < end`, and none if that is empty. It never changes."""
 
-    def __init__(self, first: Tensor, end: Tensor, keys: int, band: Band | None = None) -> None:
+    def __init__(
+        self, first: Tensor, end: Tensor, keys: int, band: Band | None = None, copies: KeyCopies | None = None
+    ) -> None:
         self.first, self.end = first.int().contiguous(), end.int().contiguous()  # (batch, queries), within [0, keys]
         self.keys = keys
         self.band = band  # the same mask, if it has the form that flash attention takes
+        self.copies = copies  # If it is set, the ranges count its slots and not the keys.
         # Ranges that a layer makes itself have this. In a CUDA graph they are overwritten before backward.
         self.remake: Callable[[], KeyRanges] | None = None
         self.derived: dict[Hashable, tuple[Tensor, ...]] = {}  # Kernels cache tables here for all the layers.
+        self._of_slots = None if copies is None else KeyRanges(first, end, copies.sources.numel())
+
+    @property
+    def of_slots(self) -> KeyRanges:
+        """The ranges for keys that have been gathered into their slots."""
+        return self._of_slots or self
+
+    def tensors(self) -> tuple[Tensor, ...]:
+        return self.first, self.end, *(self.copies or ())

@@ -24,6 +24,7 @@ class Padding:
     def __init__(self, real: Tensor, needed: Tensor, device: torch.device) -> None:
         """The masks are (rows, length), boolean and on the CPU. Nothing here waits for the GPU."""
         self.rows, self.length = real.shape
+        self.real_on_cpu, self.needed_on_cpu = real, needed
         # NumPy takes a fraction of torch's time for such small arrays, and the GPU is idle meanwhile.
         is_real, is_needed = real.numpy(), needed.numpy()
         lengths, first_real = is_needed.sum(1), is_real.argmax(1)
@@ -50,6 +51,7 @@ class Padding:
         # This holds if no skipped token precedes a needed one in its row.
         self.is_on_the_right = not (is_needed[:, 1:] > is_needed[:, :-1]).any()
         self.has_empty_rows = False  # It is set if a needed token sees no key under one of the batch's masks.
+        self.attends_in_rows = False  # It is set if such a token needs its whole row, as stock's attention gives it.
         # This maps the storage of each gradient that was made with zeros at the skipped positions to its state then.
         self.zero_gradients: weakref.WeakKeyDictionary[torch.UntypedStorage, object] = weakref.WeakKeyDictionary()
         self.hook_tables: list[dict] = []  # the hooks that a gradient passes between two layers
@@ -64,12 +66,15 @@ class Padding:
 
     def flat_ranges(self, ranges: KeyRanges, reach: Reach | None) -> KeyRanges:
         if ranges not in self._flat_ranges:
-            places, shifts = (x.to(ranges.first.device) for x in (self.needed, self._shifts))
-            bounds = torch.stack((ranges.first, ranges.end)).flatten(1)[:, None, places]
-            first, end = (bounds + shifts).clamp_(0, len(places)).int()
+            first, end = self._shifted(ranges, len(self.needed))
             band = Band(Documents(self._starts.int(), self._longest), *reach) if reach and self.needs_no_pad else None
-            self._flat_ranges[ranges] = KeyRanges(first, end, len(places), band)
+            self._flat_ranges[ranges] = KeyRanges(first, end, len(self.needed), band)
         return self._flat_ranges[ranges]
+
+    def _shifted(self, ranges: KeyRanges, keys: int) -> Tensor:
+        places, shifts = (x.to(ranges.first.device) for x in (self.needed, self._shifts))
+        bounds = torch.stack((ranges.first, ranges.end)).flatten(1)[:, None, places]
+        return (bounds + shifts).clamp_(0, keys).int()
 
     def take(self, x: Tensor, dim: int = 1) -> Tensor:
         """The flat row of the needed tokens. `x` has its rows in dimension 0 and its tokens in `dim`."""
@@ -97,6 +102,20 @@ class Padding:
 
     def gather(self, x: Tensor, with_skipped: bool) -> tuple[Tensor, ...]:
         return tuple(_gather(x, places) for places in (self.needed, self.skipped)[: 1 + with_skipped])
+
+    def spread(self, needed: Tensor, skipped: Tensor | None) -> Tensor:
+        """`merge` without autograd."""
+        batch = needed.new_empty((self.rows, self.length, *needed.shape[2:]))
+        if skipped is None:
+            batch.copy_(needed[:, :1])
+        else:
+            _scatter(batch, self.skipped, skipped)
+        _scatter(batch, self.needed, needed)
+        return batch
+
+    def collect(self, grad: Tensor) -> Tensor:
+        """The gradient of `spread` for the needed tokens."""
+        return _gather(grad, self.needed)
 
 
 def _gather(x: Tensor, places: Tensor) -> Tensor:
@@ -141,13 +160,7 @@ class _Merge(torch.autograd.Function):
     def forward(ctx: Any, padding: Padding, drops_zeros: bool, needed: Tensor, skipped: Tensor | None) -> Tensor:
         ctx.padding, ctx.drops_zeros = padding, drops_zeros
         ctx.set_materialize_grads(False)
-        batch = needed.new_empty((padding.rows, padding.length, *needed.shape[2:]))
-        if skipped is None:
-            batch.copy_(needed[:, :1])
-        else:
-            _scatter(batch, padding.skipped, skipped)
-        _scatter(batch, padding.needed, needed)
-        return batch
+        return padding.spread(needed, skipped)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -160,7 +173,7 @@ class _Merge(torch.autograd.Function):
             skipped = _gather(grad, padding.skipped)
             if may_drop and not skipped.any():  # This waits for the GPU, usually only in the last layer.
                 skipped = None
-        return None, None, _gather(grad, padding.needed), skipped
+        return None, None, padding.collect(grad), skipped
 
 
 def _released(ctx: Any) -> Padding:

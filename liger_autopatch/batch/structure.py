@@ -46,25 +46,32 @@ class Structure(NamedTuple):
     padding: Padding | None = None  # It is set if layers may skip the padding, all of which this mask hides.
     is_unpadded: bool = False  # It is True in a layer that does skip the padding.
     in_rows: Structure | None = None  # A flat row's mask keeps the batch's own mask here.
+    attends_in_rows: bool = False  # If True, attention must put a flat row back into the batch's rows.
 
     def allowed(self) -> Tensor:
         """The dense mask: (batch or 1, 1, queries, keys), bool."""
         rows = slice(1 if self.is_same_for_all_rows else None)
         first, end = self.ranges.first[rows, None, :, None], self.ranges.end[rows, None, :, None]
-        keys = torch.arange(self.ranges.keys, dtype=first.dtype, device=first.device)
-        return (keys >= first).logical_and_(keys < end)
+        keys = torch.arange(self.ranges.of_slots.keys, dtype=first.dtype, device=first.device)
+        allowed = (keys >= first).logical_and_(keys < end)
+        if (copies := self.ranges.copies) is None:
+            return allowed
+        counts = allowed.new_zeros((*allowed.shape[:3], self.ranges.keys), dtype=torch.uint8)
+        return counts.index_add_(3, copies.sources.flatten(), allowed.to(torch.uint8)).bool()
 
     def to(self, device: torch.device) -> Structure:
         ranges, band = self.ranges, self.ranges.band
         if band is not None:
             band = band._replace(documents=Documents(band.documents.starts.to(device), band.documents.longest))
-        return self._replace(ranges=KeyRanges(ranges.first.to(device), ranges.end.to(device), ranges.keys, band))
+        first, end, copies = ranges.first.to(device), ranges.end.to(device), ranges.copies and ranges.copies.to(device)
+        return self._replace(ranges=KeyRanges(first, end, ranges.keys, band, copies))
 
-    def for_needed_tokens(self) -> Structure:
+    def for_needed_tokens(self, padding: Padding | None = None) -> Structure:
         """The same mask for the flat row. Each query still sees only the keys of its own row."""
-        assert self.padding is not None
-        ranges = self.padding.flat_ranges(self.ranges, self.reach)
-        return Structure(ranges, self.padding.has_empty_rows, True, is_unpadded=True, in_rows=self)
+        padding = padding or self.padding
+        assert padding is not None
+        flat = Structure(padding.flat_ranges(self.ranges, self.reach), padding.has_empty_rows, True, is_unpadded=True)
+        return flat._replace(in_rows=self._replace(padding=padding), attends_in_rows=padding.attends_in_rows)
 
 
 def whole_rows(batch: int, length: int, device: torch.device) -> Documents:

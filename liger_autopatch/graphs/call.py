@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from liger_autopatch.batch.layout import KeyRanges
+from liger_autopatch.batch.layout import KeyCopies, KeyRanges
 from liger_autopatch.batch.mask import DeferredMask, MaskRecipe, defer, recipe_of
 from liger_autopatch.batch.structure import Structure
 from liger_autopatch.core import _torch
@@ -47,7 +47,7 @@ class GraphSpec(LayerSpec):
 
 
 class GraphInput(NamedTuple):
-    """A tensor to copy into a graph. A deferred mask makes two: the start and the end of each query's range of keys."""
+    """A tensor to copy into a graph. A deferred mask makes several, such as the ends of each query's range of keys."""
 
     value: Tensor
     token_dim: int | None
@@ -111,7 +111,10 @@ class LayerCall:
             facts += (self._shape(x, dims, 1), x.requires_grad)
             if recipe is not None:
                 ranges, dim = recipe.structure.ranges, 1 if self.is_padded else None
-                self.inputs += (GraphInput(ranges.first, dim, True), GraphInput(ranges.end, dim, True))
+                if recipe.structure.attends_in_rows:
+                    raise Declined("its attention puts the flat row back into the batch's rows")
+                self.inputs += [GraphInput(part, dim, True) for part in ranges.tensors()]
+                facts.append(ranges.copies and ranges.copies.sources.shape[2])
                 facts.append((recipe.fill, recipe.structure.has_empty_rows, recipe.structure.is_unpadded))
             elif type(x) is DeferredMask or x.device != hidden.device:
                 raise Declined("its mask may have been edited, or one of its arguments is on another device")
@@ -161,10 +164,11 @@ class LayerCall:
                 return x if size is None else torch.empty(self._shape(x, dims, size), dtype=x.dtype, device=x.device)
             if recipe is None:
                 return next(supply)
-            first, end, old = next(supply), next(supply), recipe.structure
+            old = recipe.structure
+            first, end, *copies = [next(supply) for _ in old.ranges.tensors()]
             if size is None:
                 return x
-            ranges = KeyRanges(first, end, self._shape(x, dims, size)[3])
+            ranges = KeyRanges(first, end, self._shape(x, dims, size)[3], copies=KeyCopies(*copies) if copies else None)
             mask = MaskRecipe(Structure(ranges, old.has_empty_rows, False, is_unpadded=old.is_unpadded), recipe.fill)
             return defer(mask, x.dtype)
 

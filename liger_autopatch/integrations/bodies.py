@@ -6,7 +6,7 @@ import contextlib
 import functools
 import importlib.metadata
 import sys
-from collections.abc import Hashable, Iterator, Mapping, Set
+from collections.abc import Callable, Hashable, Iterator, Mapping, Set
 from typing import Any
 
 import numpy as np
@@ -72,12 +72,13 @@ def text_setting(model: nn.Module, name: str) -> int | None:
     return found if type(found) is int else None
 
 
-def is_watched(module: nn.Module) -> bool:
+def is_watched(module: nn.Module, is_harmless: Callable[[object], bool] | None = None) -> bool:
     """Whether a hook or a compiler sees the module's tensors."""
     state = vars(module)
     if state.get(_torch.COMPILED_CALL) or type(module).__module__.startswith(_torch.COMPILER_PACKAGE):
         return True
     hooks = [hook for table in _torch.hooks_in(state) for hook in table.values()]
+    hooks = hooks if is_harmless is None else [hook for hook in hooks if not is_harmless(hook)]
     return not _torch.is_unhooked(_BLANK) or not all(is_defined_in(hook, _HARMLESS_HOOKS) for hook in hooks)
 
 

@@ -34,6 +34,7 @@ _SHOWN_BY_SHAPE = frozenset(
     "cos sin".split()
 )
 ALONG_A_DIMENSION = frozenset("softmax log_softmax cumsum sort gather scatter".split())
+NO_MASK = "its attention has no mask that could hide padding"
 
 
 class MixesTokens(Exception):
@@ -130,7 +131,7 @@ class Tokens:
         is_causal = node.kwargs.get("is_causal")
         is_causal = getattr(follow(layer, node.owner), "is_causal", True) if is_causal is None else is_causal
         if keys and not (is_sdpa(stock_of(node.target)) and len(node.args) <= 5 and is_causal is True):
-            raise MixesTokens("its attention has no mask that could hide padding")
+            raise MixesTokens(NO_MASK)
 
 
 def require_tokens_apart(recording: Recording, layer: nn.Module) -> Tokens:

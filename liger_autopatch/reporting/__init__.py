@@ -58,7 +58,7 @@ def reset() -> None:
     global has_news
     for record in _entries.values():
         record.kernel_calls = record.stock_calls = record.verified_calls = 0
-        record.tokens = record.skipped_tokens = record.uncomputed_tokens = 0
+        record.tokens = record.skipped_tokens = record.uncomputed_tokens = record.shared_tokens = 0
         record.reason = record.max_error = record.error = None
     for layer in _layers.values():
         layer.planned_calls, layer.unplanned_calls, layer.reason = 0, 0, None

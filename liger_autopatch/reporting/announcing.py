@@ -15,7 +15,7 @@ from pathlib import Path
 
 from liger_autopatch import reporting
 from liger_autopatch.config import KERNELS, rank
-from .records import Entry, Json, Report, describe_skipped, share_skipped
+from .records import Entry, Json, Report, describe_shared, describe_skipped, share_skipped
 
 FIRST_PAUSE, LONGEST_PAUSE = 1.0, 60.0  # The seconds between two writes of the file double within this range.
 SHARE_DRIFT = 0.03  # The summary is printed again at exit if the share of skipped tokens has moved by more than this.
@@ -52,7 +52,7 @@ def _summarise() -> None:
     if _state.told is not None and news <= _state.told:
         return
     _state.told, _state.share_told = news, share_skipped(entries)
-    parts = [f"running {', '.join(ran)}", skipped]
+    parts = [f"running {', '.join(ran)}", skipped, describe_shared(entries)]
     if fallen:
         names = [f"{kernel} (in part)" if kernel in ran else kernel for kernel in fallen]
         parts.append(f"fell back to stock code: {', '.join(names)}")

@@ -54,12 +54,13 @@ class Entry:
     formula: str | None = None
     max_error: float | None = None
     verified_calls: int = 0
-    tokens: int = 0  # `unpad` counts the positions of all the model's batches, padding included.
+    tokens: int = 0  # `unpad` and `shared_prefix` count the positions of all the model's batches, padding included.
     skipped_tokens: int = 0  # This much padding was skipped, at least in backward.
     uncomputed_tokens: int = 0  # This much of it was skipped in forward too.
     graphs: int = 0  # `replay` holds this many CUDA graphs now.
     graph_bytes: int = 0  # They share this memory with all other graphs on their devices.
     error: str | None = None  # the latest exception behind a reason
+    shared_tokens: int = 0  # `shared_prefix` took this many tokens' results from another row.
 
     @property
     def reasons(self) -> list[str]:
@@ -76,7 +77,16 @@ class Entry:
 
 
 def share_skipped(entries: Sequence[Entry]) -> float:
-    return sum(entry.skipped_tokens for entry in entries) / max(sum(entry.tokens for entry in entries), 1)
+    return sum(entry.skipped_tokens for entry in entries) / _tokens_seen(entries, "unpad")
+
+
+def _tokens_seen(entries: Sequence[Entry], kernel: str) -> int:
+    return max(sum(entry.tokens for entry in entries if entry.kernel == kernel), 1)
+
+
+def describe_shared(entries: Sequence[Entry]) -> str | None:
+    shared = sum(entry.shared_tokens for entry in entries)
+    return f"{shared / _tokens_seen(entries, 'shared_prefix'):.0%} of tokens shared between rows" if shared else None
 
 
 def describe_skipped(entries: Sequence[Entry]) -> str | None:
@@ -144,7 +154,8 @@ class Report:
         for entry in self.symbols:
             error = None if entry.max_error is None else f"largest error {entry.max_error:.1e}"
             graphs = f"{entry.graphs} graphs in {entry.graph_bytes / 2**20:.0f} MiB" if entry.graphs else None
-            note = "; ".join(filter(None, (describe_skipped([entry]), graphs, entry.reason, error)))
+            saved = describe_skipped([entry]) or describe_shared([entry])
+            note = "; ".join(filter(None, (saved, graphs, entry.reason, error)))
             rows.append((entry.name, entry.kernel, str(entry.kernel_calls), str(entry.stock_calls), note))
         name, kernel, ours, stock = (max(len(row[column]) for row in rows) for column in range(4))
         lines = [f"{a:<{name}}  {b:<{kernel}}  {c:>{ours}}  {d:>{stock}}  {e}".rstrip() for a, b, c, d, e in rows]

@@ -14,6 +14,7 @@ import warnings
 
 os.environ.pop("TRITON_INTERPRET", None)
 
+import numpy as np
 import torch
 import triton
 from torch.torch_version import TorchVersion
@@ -21,7 +22,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from liger_autopatch import kernels
-from liger_autopatch.batch.layout import KeyRanges
+from liger_autopatch.batch.layout import KeyCopies, KeyRanges
 from liger_autopatch.core import runtime
 from liger_autopatch.core.quantised import kernels as unpacking
 from liger_autopatch.ops.activation import operation as activations
@@ -94,6 +95,14 @@ def attend(dtype, size, options, sinks=None):
         attention.run(options, q, k, k, ranges, sinks).float().sum().backward()
 
 
+def attend_to_a_shared_prefix(dtype):
+    q, k = (torch.zeros(1, heads, 5, 64, dtype=dtype, requires_grad=True) for heads in (4, 2))
+    copies = KeyCopies.of(np.r_[:4, :2, 4], 5, q.device)
+    ranges = KeyRanges(*torch.zeros(2, 1, 5, dtype=torch.int32), 5, copies=copies)
+    with contextlib.suppress(runtime.Declined):
+        attention.run(attention.Options(0.1), q, k, k, ranges).float().sum().backward()
+
+
 def attend_at_every_tiling():
     """What is at stake is shared memory, which `compile_launch` checks."""
     kinds = [(torch.bfloat16, "highest"), (torch.float32, "highest"), (torch.float32, "high")]
@@ -164,6 +173,7 @@ def launch_everything(dtype, thorough):
     backward(kernels.fused_linear_kl_div(*sides), kernels.fused_linear_jsd(*sides, reduction="none"))
     backward(kernels.fused_linear_kl_div(*sides, reduction="none"), kernels.fused_linear_kl_div(*sides, reverse=True))
     attend(dtype, 72, attention.Options(0.1, 30.0, 0.1, attention.EmptyRows.MEAN))
+    attend_to_a_shared_prefix(dtype)
     backward(kernels.layer_norm(leaf(3, 20000), leaf(20000), leaf(20000)))
     backward(kernels.layer_norm(leaf(3, 100), leaf(100)))
     for first in (False, True):

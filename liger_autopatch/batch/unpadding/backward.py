@@ -181,6 +181,12 @@ class _LazyBackward(torch.autograd.Function):
         return None, None, None, *found
 
 
+def _noted(result: object, args: Args, kwargs: Kwargs) -> object:
+    if (batch := batch_of(args, kwargs)) is not None and batch.sharing is not None:
+        batch.sharing.note_split(args[0], result, batch.reason)
+    return result
+
+
 class Splitter(Checkpointing):
     """Splits calls into needed and skipped tokens, for all the layers that share a `forward`."""
 
@@ -197,7 +203,8 @@ class Splitter(Checkpointing):
 
     def call(self, patched: PatchedFunction, args: Args, kwargs: Kwargs) -> object:
         decision = recompute.decide_by(self, self._decide, args, kwargs)
-        return eager.run(patched, args, kwargs) if decision is None else self._run(decision, args, kwargs, False)
+        result = eager.run(patched, args, kwargs) if decision is None else self._run(decision, args, kwargs, False)
+        return _noted(result, args, kwargs)
 
     def in_place_of_region(self, args: Args, kwargs: Kwargs) -> object:
         """Only the needed tokens' run is checkpointed, so that backward repeats nothing else and can be replayed."""
@@ -205,7 +212,7 @@ class Splitter(Checkpointing):
         if not is_usual or any(map(is_cache, (*args, *kwargs.values()))):
             return None
         decision = self._decide(args, kwargs)
-        return decision and self._run(decision, args, kwargs, True)
+        return decision and _noted(self._run(decision, args, kwargs, True), args, kwargs)
 
     def _decide(self, args: Args, kwargs: Kwargs) -> _SplitDecision | None:
         """A layer with dropout is split in every call, since it would draw other masks if it were not."""
@@ -217,24 +224,30 @@ class Splitter(Checkpointing):
                 raise Declined("the script gets its router logits, so backward keeps its padding")
             plan, spec = find_spec(self.plans, args, kwargs)
             spec.patched_attention()
+            shared = batch.sharing and batch.sharing.batch_for_split(self.patched, self.plans, plan, args, kwargs)
             trains = torch.is_grad_enabled() and any(x.requires_grad for x in (*tensors, *spec.weights(layer)))
             expects_gradient = trains and self._expects_gradient(layer)
-            if not spec.may_drop and (expects_gradient or not trains):
+            if not (spec.may_drop or shared) and (expects_gradient or not trains):
                 raise Declined("a gradient reaches its padded positions" if trains else NO_BACKWARD)
             if spec.store is not None and recompute.current_region() is not None:
                 raise Declined("it is checkpointed with a KV cache, which a recomputation writes to again")
-            prove_call(self.patched, self.plans, plan, batch, args, kwargs, len(batch.needed), len(batch.skipped))
+            if shared is None:
+                prove_call(self.patched, self.plans, plan, batch, args, kwargs, len(batch.needed), len(batch.skipped))
         except Unsupported as reason:
             batch.reason = str(reason)
             return None
         if trains and not expects_gradient:
             batch.count_skipped(in_forward=False)
+        if batch.sharing is not None and shared is not None:
+            batch.sharing.count_use()
+            if not batch.is_skipped:
+                batch.reason = "a gradient reaches its padded positions" if trains else NO_BACKWARD
         mask = tensors[spec.is_mask.index(True)]
         recipe = recipe_of(mask)
         assert recipe is not None
         mask = defer(recipe._replace(structure=recipe.structure._replace(is_unpadded=True)), mask.dtype)
         seed = zlib.crc32(eager.generator_of(args[1]).get_state().numpy().data) if spec.may_drop else None
-        return _SplitDecision(spec, batch, mask, expects_gradient, seed)
+        return _SplitDecision(spec, shared or batch, mask, expects_gradient, seed)
 
     def _expects_gradient(self, layer: nn.Module) -> bool:
         """Expecting a gradient changes the rounding, so deterministic algorithms turn it off."""

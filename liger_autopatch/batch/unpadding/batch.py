@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import TypeAlias
+from typing import Protocol, TypeAlias
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from liger_autopatch import reporting
 from liger_autopatch.batch.mask import recipe_of
 from liger_autopatch.batch.padding import Padding
+from liger_autopatch.batch.structure import Structure
 from liger_autopatch.core import _torch
 from liger_autopatch.core.dispatch.health import Health
+from liger_autopatch.core.dispatch.patched import PatchedFunction
 from liger_autopatch.core.dispatch.scope import Args, Kwargs
 from liger_autopatch.integrations.sharding import FSDP, is_defined_in
+from liger_autopatch.layer.plan import LayerPlan, LayerPlans
 
 IGNORED = -100
 # Given the mask's shape, the model's arguments and the padding token's id, this finds the positions that a head reads.
@@ -56,6 +59,19 @@ def needed_by(heads: Iterable[Reads], real: Tensor, arguments: Mapping[str, obje
     return real
 
 
+class SharedPrefixes(Protocol):
+    """What `backward.py` needs from `batch/sharing/`."""
+
+    def batch_for_split(
+        self, patched: PatchedFunction, plans: LayerPlans, plan: LayerPlan, args: Args, kwargs: Kwargs
+    ) -> PaddedBatch | None:
+        """The batch with its prefixes shared, if this layer's call is proven to allow that."""
+
+    def count_use(self) -> None: ...
+
+    def note_split(self, layer: nn.Module, result: object, reason: str | None) -> None: ...
+
+
 class PaddedBatch(Padding):
     def __init__(
         self, real: Tensor, needed: Tensor, device: torch.device, health: Health, is_worth_splitting: bool
@@ -65,6 +81,11 @@ class PaddedBatch(Padding):
         self.is_worth_splitting = is_worth_splitting  # It is True if skipping in backward alone would save time.
         self.reason: str | None = None  # the reason why a layer kept its padding
         self.is_skipped = False
+        self.sharing: SharedPrefixes | None = None
+
+    def fits(self, structure: Structure) -> bool:
+        """Whether this mask can be moved to the flat row."""
+        return structure.padding is self
 
     def watch_hooks(self, x: Tensor) -> None:
         if x.requires_grad:

@@ -1,4 +1,4 @@
-"""Wrappers for torch's `checkpoint` inside a model that skips its padding."""
+"""Wrappers for torch's `checkpoint` inside a model that runs its layers on a flat row."""
 
 from __future__ import annotations
 
@@ -10,12 +10,16 @@ from liger_autopatch.batch.mask import recipe_of
 from liger_autopatch.core import _torch
 from liger_autopatch.core.dispatch.plans import OwnPlan, Proceed, Wrapper
 from liger_autopatch.core.dispatch.scope import Args, Kwargs
+from liger_autopatch.core.selection import Kernels
 from liger_autopatch.ops.attention.mask_pattern import CURRENT_PADDING
-from .skipping import current, run_flat_call
+from .skipping import KERNELS, current
 
 
 class _AroundCheckpoint(OwnPlan, Wrapper):
-    kernel, kernels, replaces = "unpad", ("unpad",), False
+    kernel, kernels, replaces = "unpad", KERNELS, False
+
+    def is_selected(self, kernels: Kernels) -> bool:
+        return True
 
     def nominates(self, function: Callable[..., object]) -> bool:
         return True
@@ -39,7 +43,7 @@ class FlatInputs(_AroundCheckpoint):
             return proceed((functools.partial(function.func, *function.args, **named), *given), kwargs)
 
         call = skipping.next_call(_layer_of(function), args[1:], function.keywords)
-        return run_flat_call(call, run, args[1:], function.keywords)
+        return call(run, args[1:], function.keywords)
 
 
 class MasksNotSaved(_AroundCheckpoint):
@@ -50,7 +54,7 @@ class MasksNotSaved(_AroundCheckpoint):
 
     def find(self, args: Args, kwargs: Kwargs) -> MasksNotSaved | None:
         is_at_risk = kwargs.get("use_reentrant") is not False and _torch.saved_tensors_hooks(True)
-        return self if is_at_risk and CURRENT_PADDING.get() is not None else None
+        return self if is_at_risk and (CURRENT_PADDING.get() or current.skipping) else None
 
     def call(self, proceed: Proceed, args: Args, kwargs: Kwargs) -> object:
         function, *given = args

@@ -78,11 +78,11 @@ def _layers_of(module: nn.Module) -> Iterator[nn.Module]:
         yield from [child] if is_layer(child) else _layers_of(child)
 
 
-def _patched_forward(layer: nn.Module, kernels: Kernels) -> PatchedFunction:
+def layer_forward(layer: nn.Module, kernels: Kernels, kernel: str) -> PatchedFunction:
     """The dispatcher that gets the layer's arguments as its caller gave them."""
     forward = inspect.unwrap(type(layer).forward, stop=lambda f: f in PATCHED or package_of(f) != "transformers")
     patched = PATCHED.get(forward)
-    if patched is None or "forward" in vars(layer) or "unpad" not in selection.for_call(patched.site, layer, kernels):
+    if patched is None or "forward" in vars(layer) or kernel not in selection.for_call(patched.site, layer, kernels):
         raise Declined(f"its {type(layer).__name__} has a `forward` that is not patched")
     return patched
 
@@ -165,7 +165,7 @@ class _DryRun:
         return x.is_meta or torch.equal(x, before)
 
     def _learn(self, layer: nn.Module, args: Args, kwargs: Kwargs) -> _RecordedCall:
-        patched, copy = _patched_forward(layer, self.kernels), self.cpu_model.copy(layer)
+        patched, copy = layer_forward(layer, self.kernels, "unpad"), self.cpu_model.copy(layer)
         given, has_scans = [x.clone() for x in tensors_in((args, kwargs))], takes_documents(patched, layer)
         kwargs = kwargs | {DOCUMENTS: row_numbers(REAL)} if has_scans else kwargs
         args, kwargs = install.bind(patched, (copy, *args), kwargs)

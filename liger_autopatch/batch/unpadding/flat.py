@@ -50,7 +50,7 @@ class FlatInput(NamedTuple):
         if self.is_mask:
             recipe = recipe_of(x)
             assert recipe is not None
-            mask = defer(recipe._replace(structure=recipe.structure.for_needed_tokens()), x.dtype)
+            mask = defer(recipe._replace(structure=recipe.structure.for_needed_tokens(batch)), x.dtype)
             return [mask, self.placeholder(x, len(batch.skipped))] if with_skipped else [mask]
         if not self.token_dims:
             return [x, x]
@@ -83,10 +83,12 @@ class FlatSpec(LayerSpec):
         if tensors[0].shape[:2] != (batch.rows, batch.length):
             raise Declined("its layers get other tokens than its mask describes")
         masks = [recipe_of(x) for x, is_mask in zip(tensors, self.is_mask, strict=True) if is_mask]
-        if any(mask is None or mask.structure.padding is not batch for mask in masks):
+        if any(mask is None or not batch.fits(mask.structure) for mask in masks):
             raise Declined("its mask is not one that transformers built from the batch's padding, or has been edited")
         if batch.has_empty_rows and not (self.attentions and all(_gives_zeros(x, tensors[0]) for x in self.attentions)):
-            raise Declined("a padded position that has a loss sees no key, and so attends to all the padding")
+            if len(batch.skipped):
+                raise Declined("a padded position that has a loss sees no key, and so attends to all the padding")
+            batch.attends_in_rows = True
 
     def parts(self, tensors: Sequence[Tensor], batch: PaddedBatch, with_skipped: bool) -> list[Sequence[Tensor]]:
         """A call's tensors for the needed tokens, and perhaps for the skipped ones."""
@@ -152,16 +154,25 @@ def row_numbers(mask: Tensor) -> Tensor:
     return torch.arange(len(mask), dtype=torch.int32, device=mask.device)[:, None].expand_as(mask)
 
 
-def find_spec(plans: LayerPlans, args: Args, kwargs: Kwargs) -> tuple[LayerPlan, FlatSpec]:
-    """The plan and spec for a call in the batch's own shape. The caller has to deal with router logits."""
+def find_plan(plans: LayerPlans, args: Args, kwargs: Kwargs) -> LayerPlan:
+    """The plan for a call in the batch's own shape. The caller has to deal with router logits."""
     with collecting({ROUTER_LOGITS: None}):
         plan = plans.find(args, kwargs)
     if isinstance(plan, NoPlan):
         raise Declined(f"its {type(args[0]).__name__} has no plan: {plan.reason}")
+    return plan
+
+
+def flat_spec(plan: LayerPlan, layer: nn.Module) -> FlatSpec:
     try:
-        return plan, FlatSpec.of(plan, args[0])
+        return FlatSpec.of(plan, layer)
     except Declined as reason:
-        raise Declined(f"in its {type(args[0]).__name__}, {reason}") from None
+        raise Declined(f"in its {type(layer).__name__}, {reason}") from None
+
+
+def find_spec(plans: LayerPlans, args: Args, kwargs: Kwargs) -> tuple[LayerPlan, FlatSpec]:
+    plan = find_plan(plans, args, kwargs)
+    return plan, flat_spec(plan, args[0])
 
 
 def prove_call(
@@ -188,6 +199,8 @@ def prove_call(
 
 def _verify(patched: PatchedFunction, spec: FlatSpec, batch: PaddedBatch, args: Args, kwargs: Kwargs) -> None:
     """For `LIGER_VERIFY`, compares stock's layer on the flat row with stock's layer on the batch."""
+    # A dense mask cannot say which keys a padded position needs if it sees none.
+    compared = (batch.real_on_cpu if batch.attends_in_rows else batch.needed_on_cpu).to(args[1].device)
 
     def run(layer: nn.Module, tensors: Sequence[Tensor]) -> Tensor:
         given, named = spec.with_blank_cache(*with_tensors(args, kwargs, tensors))
@@ -199,8 +212,8 @@ def _verify(patched: PatchedFunction, spec: FlatSpec, batch: PaddedBatch, args: 
             both = [[_dense(x) for x in tensors] for tensors in (spec.parts(padded, batch, False)[0], padded)]
             verify.check(
                 batch.health,
-                lambda layer, flat, _: run(layer, flat),
-                lambda layer, _, padded: batch.take(run(layer, padded)),
+                lambda layer, flat, _: batch.fill(run(layer, flat))[compared],
+                lambda layer, _, padded: run(layer, padded)[compared],
                 (args[0], *both),
             )
         return True

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from liger_autopatch.batch.padding import has_holes
 from liger_autopatch.core import recompute, runtime
+from liger_autopatch.core.dispatch.health import Health
 from liger_autopatch.core.dispatch.patched import PatchedFunction
 from liger_autopatch.core.dispatch.plans import Pattern, Proceed, Wrapper
 from liger_autopatch.core.dispatch.scope import Args, Kwargs, running
@@ -152,22 +153,9 @@ class ModelPlan(Wrapper):
         return found
 
     def _real_tokens(self, model: nn.Module, mask: Tensor) -> Tensor:
-        backend = getattr(getattr(model, "config", None), "_attn_implementation", None)
-        if self.health.failure is not None:
-            raise Declined(self.health.failure)
-        if "attention" not in running.scope.kernels:
-            raise Declined("it needs attention to be selected too")
-        if backend not in ("sdpa", "eager"):
-            raise Declined(f"its attention is {backend}, which was chosen for it")
-        if not mask.is_cuda and not (runtime.INTERPRETED and mask.is_cpu):
-            raise Declined(runtime.NOT_ON_GPU)
-        if runtime.THRESHOLDS and mask.numel() <= LEAST_TOKENS[_has_adapters(model)]:
+        require_flat_rows(model, mask, self.health)
+        if runtime.THRESHOLDS and mask.numel() <= least_tokens(model):
             raise Declined(_TOO_SMALL)
-        if mask.is_cuda and torch.cuda.is_current_stream_capturing():
-            raise Declined("a CUDA graph is being captured, and its shapes are fixed")
-        if recompute.current_region() is not None:
-            raise Declined("the whole model is checkpointed, and both of its runs must be alike")
-        runtime.require_eager()
         copy = mask.detach().cpu()  # This waits for the GPU, as stock does when it builds its mask.
         values = (copy.float() if copy.is_floating_point() else copy).numpy()
         real = torch.from_numpy(values != 0)
@@ -176,6 +164,28 @@ class ModelPlan(Wrapper):
         if (values != real.numpy()).any() or has_holes(real):
             raise Declined("its mask has holes, or other values than 0 and 1")
         return real
+
+
+def require_flat_rows(model: nn.Module, tokens: Tensor, health: Health) -> None:
+    """Raises Unsupported if no layer could run on a flat row. `tokens` is any tensor on the batch's device."""
+    backend = getattr(getattr(model, "config", None), "_attn_implementation", None)
+    if health.failure is not None:
+        raise Declined(health.failure)
+    if "attention" not in running.scope.kernels:
+        raise Declined("it needs attention to be selected too")
+    if backend not in ("sdpa", "eager"):
+        raise Declined(f"its attention is {backend}, which was chosen for it")
+    if not tokens.is_cuda and not (runtime.INTERPRETED and tokens.is_cpu):
+        raise Declined(runtime.NOT_ON_GPU)
+    if tokens.is_cuda and torch.cuda.is_current_stream_capturing():
+        raise Declined("a CUDA graph is being captured, and its shapes are fixed")
+    if recompute.current_region() is not None:
+        raise Declined("the whole model is checkpointed, and both of its runs must be alike")
+    runtime.require_eager()
+
+
+def least_tokens(model: nn.Module) -> int:
+    return LEAST_TOKENS[_has_adapters(model)] if runtime.THRESHOLDS else 1
 
 
 def _count_skipped(needed: Tensor) -> int:
@@ -188,8 +198,7 @@ def _has_adapters(model: nn.Module) -> bool:
 
 
 def _has_enough_padding(model: nn.Module, needed: Tensor) -> bool:
-    least = LEAST_TOKENS[_has_adapters(model)] if runtime.THRESHOLDS else 1
-    return _count_skipped(needed) >= max(LEAST_SHARE * needed.numel(), least)
+    return _count_skipped(needed) >= max(LEAST_SHARE * needed.numel(), least_tokens(model))
 
 
 def _is_worth_splitting(model: nn.Module, needed: Tensor) -> bool:

@@ -7,8 +7,9 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -21,12 +22,27 @@ from liger_autopatch.core.dispatch.patched import PatchedFunction
 from liger_autopatch.core.dispatch.plans import OwnPlan, Proceed, Replacement
 from liger_autopatch.core.dispatch.scope import Args, Kwargs
 from liger_autopatch.core.runtime import Declined, Unsupported, require_eager
+from liger_autopatch.core.selection import Kernels
 from liger_autopatch.core.trees import map_tensors, tensors_in
 from liger_autopatch.integrations.bodies import ROUTER_LOGITS, collected_outputs
 from liger_autopatch.layer.pattern import LayerPattern
 from liger_autopatch.layer.plan import is_layer
 from .batch import PaddedBatch
 from .flat import find_spec, prove_call, row_numbers, with_tensors
+
+KERNELS = ("unpad", "shared_prefix")  # Both run layers on a flat row.
+# This runs a layer's call through the function that it is given. The arguments begin with the hidden states.
+PreparedCall: TypeAlias = Callable[[Proceed, Args, Kwargs], object]
+
+
+class FlatLayers(Protocol):
+    """Prepares the layers' calls, in one call of a model."""
+
+    is_inside: bool  # It is True while a layer runs on the arguments that were prepared here.
+
+    def expects(self, layer: object) -> bool: ...
+
+    def next_call(self, layer: nn.Module, args: Args, kwargs: Kwargs) -> PreparedCall: ...
 
 
 class LayerStep(NamedTuple):
@@ -39,11 +55,26 @@ class LayerStep(NamedTuple):
     stays_flat: bool  # Only the next layer uses its hidden states.
 
 
-class _FlatCall(NamedTuple):
+@dataclass
+class FlatCall:
     batch: PaddedBatch
     others: Sequence[Tensor] | None  # the flat tensors after the hidden states, or None to keep the padding
     documents: Tensor | None
     stays_flat: bool
+
+    def __call__(self, proceed: Proceed, args: Args, kwargs: Kwargs) -> object:
+        batch, others, documents, hidden = self.batch, self.others, self.documents, args[0]
+        if others is None:
+            return run_as_it_is(proceed, (batch.fill(hidden) if is_flat(hidden, batch) else hidden, *args[1:]), kwargs)
+        args, kwargs = with_tensors(args, kwargs, [hidden if is_flat(hidden, batch) else batch.take(hidden), *others])
+        routed = collected_outputs().get(ROUTER_LOGITS, [])
+        earlier = len(routed)
+        result = run_as_it_is(proceed, args, kwargs if documents is None else kwargs | {DOCUMENTS: documents})
+        routed[earlier:] = [
+            batch.fill(x) if x.ndim > 2 else batch.fill(x[None]).flatten(0, 1) for x in routed[earlier:]
+        ]
+        kept = tensors_in(result)[0] if self.stays_flat else None
+        return map_tensors(result, lambda x: x if x is kept else batch.fill(x))
 
 
 class Skipping:
@@ -52,7 +83,7 @@ class Skipping:
     def __init__(self, batch: PaddedBatch, steps: Sequence[LayerStep], layers: LayerPattern) -> None:
         self.batch, self.steps, self.layers, self.at = batch, steps, layers, 0
         self.with_gradients = torch.is_grad_enabled()
-        self.is_inside = False  # It is True while a layer runs on the arguments that were prepared here.
+        self.is_inside = False
         # The key is a group and a tensor's id. The value is that tensor, which keeps the id taken, and its flat row.
         self._flat: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}
         self._refused: set[int] = set()
@@ -64,7 +95,7 @@ class Skipping:
     def _documents(self) -> Tensor:
         return row_numbers(self.batch.real)
 
-    def next_call(self, layer: nn.Module, args: Args, kwargs: Kwargs) -> _FlatCall:
+    def next_call(self, layer: nn.Module, args: Args, kwargs: Kwargs) -> PreparedCall:
         """`args` begin with the hidden states."""
         step, others = self.steps[self.at], tensors_in((args[1:], kwargs))
         self.at += 1
@@ -78,11 +109,11 @@ class Skipping:
                 self._refused.add(step.group)
                 self.steps = self.steps if self.batch.is_skipped else ()
         if step.group in self._refused:
-            return _FlatCall(self.batch, None, None, False)
+            return FlatCall(self.batch, None, None, False)
         self.batch.count_skipped(in_forward=True)
         flat = [self._flat[step.group, id(x)][1] for x in others]
         documents = flat.pop() if step.takes_documents else None
-        return _FlatCall(self.batch, flat, documents, step.stays_flat)
+        return FlatCall(self.batch, flat, documents, step.stays_flat)
 
     def _prove(self, step: LayerStep, layer: nn.Module, args: Args, kwargs: Kwargs) -> None:
         """The dry run could not know the batch's sizes, which may send a layer's code down another path."""
@@ -90,7 +121,7 @@ class Skipping:
         if torch.is_grad_enabled() != self.with_gradients:
             raise Declined("its layers are checkpointed by code that would not repeat the choice of tokens")
         batch, hidden, plans = self.batch, args[0], self.layers.finder_at(step.patched).plans
-        if _is_flat(hidden, batch):
+        if is_flat(hidden, batch):
             hidden = hidden[:, :1].expand(batch.rows, batch.length, -1)
         kwargs = kwargs | {DOCUMENTS: self._documents} if step.takes_documents else kwargs
         args, kwargs = install.bind(step.patched, (layer, hidden, *args[1:]), kwargs)
@@ -104,43 +135,33 @@ class Skipping:
 class _CurrentModelCall(threading.local):
     is_in_model = False
     mask: object = None  # the mask of the nearest enclosing model
-    skipping: Skipping | None = None
+    skipping: FlatLayers | None = None
 
 
 current = _CurrentModelCall()
 
 
-def _is_flat(hidden: Tensor, batch: PaddedBatch) -> bool:
+def is_flat(hidden: Tensor, batch: PaddedBatch) -> bool:
     return hidden.shape[:2] == (1, len(batch.needed))
 
 
-def run_flat_call(call: _FlatCall, proceed: Proceed, args: Args, kwargs: Kwargs) -> object:
-    """`args` begin with the hidden states."""
-    (batch, others, documents, stays_flat), hidden, skipping = call, args[0], current.skipping
-    if others is None:
-        args = (batch.fill(hidden) if _is_flat(hidden, batch) else hidden, *args[1:])
-    else:
-        args, kwargs = with_tensors(args, kwargs, [hidden if _is_flat(hidden, batch) else batch.take(hidden), *others])
-        kwargs = kwargs if documents is None else kwargs | {DOCUMENTS: documents}
-    routed = collected_outputs().get(ROUTER_LOGITS, [])
-    earlier = len(routed)
+def run_as_it_is(proceed: Proceed, args: Args, kwargs: Kwargs) -> object:
+    skipping = current.skipping
     try:
         if skipping is not None:  # A checkpoint's recomputation comes after the model's call.
             skipping.is_inside = True
-        result = proceed(args, kwargs)
+        return proceed(args, kwargs)
     finally:
         if skipping is not None:
             skipping.is_inside = False
-    if others is None:
-        return result
-    routed[earlier:] = [batch.fill(x) if x.ndim > 2 else batch.fill(x[None]).flatten(0, 1) for x in routed[earlier:]]
-    kept = tensors_in(result)[0] if stays_flat else None
-    return map_tensors(result, lambda x: x if x is kept else batch.fill(x))
 
 
 class SkippingPattern(OwnPlan, Replacement):
-    kernel, kernels, helps_decoding = "unpad", ("unpad",), False
+    kernel, kernels, helps_decoding = "unpad", KERNELS, False
     includes = ("residual_norm", "shared_input")  # The call that it makes gets these kernels.
+
+    def is_selected(self, kernels: Kernels) -> bool:
+        return True
 
     def claims(self, patched: PatchedFunction, module: nn.Module) -> bool:
         return is_layer(module)
@@ -152,4 +173,4 @@ class SkippingPattern(OwnPlan, Replacement):
         layer, skipping = args[0], current.skipping
         call = recompute.decide_by(self, lambda: skipping.next_call(layer, args[1:], kwargs) if skipping else None)
         assert call is not None
-        return run_flat_call(call, lambda given, named: DISPATCHERS[patched]((layer, *given), named), args[1:], kwargs)
+        return call(lambda given, named: DISPATCHERS[patched]((layer, *given), named), args[1:], kwargs)

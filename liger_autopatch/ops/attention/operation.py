@@ -6,23 +6,27 @@ more score for each head, which takes its share of the softmax and has no value.
 
 Saves what SDPA saves: the inputs, the output and each query's logsumexp. Backward recomputes the weights.
 Our kernel and torch's flash kernel save the same tensors, so each pass can choose between them independently.
+
+With shared prefixes, each pass first gathers the keys and values into the slots that the ranges count.
 """
 
 from __future__ import annotations
 
 from typing import Generic
 
+import numpy as np
 import torch
 from torch import Tensor
 from typing_extensions import NamedTuple
 
-from liger_autopatch.batch.layout import KeyRanges
+from liger_autopatch.batch.layout import KeyCopies, KeyRanges
 from liger_autopatch.core.autograd.adapter import Operation
 from liger_autopatch.core.autograd.records import Gradient, Need, T
 from liger_autopatch.core.runtime import Unsupported, cast, matmul_dtype, require_launchable
 from liger_autopatch.core.validation import samples
 from liger_autopatch.core.validation.samples import Sampler
 from . import flash, launchers
+from .key_copies import gathered, summed
 from .launchers import EmptyRows, Options, Setup
 
 _LOW_BITS = 2**32 - 1
@@ -102,6 +106,7 @@ def reference(
     seed: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     """Materializes the weights, so its memory grows with queries times keys."""
+    k, v, ranges = gathered(k, ranges.copies), gathered(v, ranges.copies), ranges.of_slots
     out = weights(options, q, k, ranges, sinks, seed) @ _for_each_head(v, q)
     return out.to(v.dtype).transpose(1, 2).contiguous()
 
@@ -111,7 +116,8 @@ def forward(spec: Spec, inputs: Inputs[Tensor], needs: Inputs[Need]) -> tuple[Te
     if ranges.band is not None and flash.serves(options, q, v):
         out, lse = flash.forward(options.scale, ranges.band, q, k, v, sinks)
     else:
-        out, lse = launchers.forward(setup, ranges, q, k, v, sinks, seed)
+        k, v = gathered(k, ranges.copies), gathered(v, ranges.copies)
+        out, lse = launchers.forward(setup, ranges.of_slots, q, k, v, sinks, seed)
     return out, Saved(inputs, out, lse)
 
 
@@ -128,7 +134,10 @@ def backward(spec: Spec, saved: Saved, grad: Tensor, needs: Inputs[Need]) -> Inp
     if ranges.band is not None and flash.serves(options, q, v):
         found = flash.backward(options.scale, ranges.band, q, k, v, out, lse, grad, bool(needs.sinks))
     else:
-        found = launchers.backward(setup, ranges, q, k, v, seed, out, lse, grad, bool(needs.k or needs.v))
+        k, v = gathered(k, ranges.copies), gathered(v, ranges.copies)
+        found = launchers.backward(setup, ranges.of_slots, q, k, v, seed, out, lse, grad, bool(needs.k or needs.v))
+        if ranges.copies is not None:
+            found = found._replace(k=summed(found.k, ranges.copies), v=summed(found.v, ranges.copies))
     grad_sinks = gradient_of_sinks(sinks if needs.sinks else None, lse, found.delta)
     return Inputs(found.q if needs.q else None, found.k if needs.k else None, found.v if needs.v else None, grad_sinks)
 
@@ -137,24 +146,37 @@ def _reference(spec: Spec, inputs: Inputs[Tensor]) -> Tensor:
     return reference(spec.options, inputs.q, inputs.k, inputs.v, spec.ranges, inputs.sinks, inputs.seed)
 
 
-def _describe(spec: Spec, inputs: Inputs[Tensor]) -> tuple[Options, Inputs] | None:
+class _SampleSpec(NamedTuple):
+    options: Options
+    has_copies: bool
+
+
+def _describe(spec: Spec, inputs: Inputs[Tensor]) -> tuple[_SampleSpec, Inputs] | None:
     (options, ranges, _), (q, k, v, sinks, seed) = spec, inputs
     if ranges.band is not None and flash.serves(options, q, v):
         return None
     options = Options(q.shape[3] ** -0.5, options.softcap and 4.0, 0.25 if options.dropout else 0.0, options.empty_rows)
-    queries, *others = (samples.blank_for(x, ((0, 2), (2, samples.LENGTH))) for x in (q, k, v))
+    sample = _SampleSpec(options, ranges.copies is not None)
+    queries, *others = (
+        samples.blank_for(x, ((0, 1 if sample.has_copies else 2), (2, samples.LENGTH))) for x in (q, k, v)
+    )
     # With one key, the gradients of queries and keys would be nothing but rounding errors.
     keys, values = (x._replace(shape=(*x.shape[:2], samples.LENGTH, x.shape[3])) for x in others)
-    return options, Inputs(queries, keys, values, samples.like(sinks), samples.like(seed, (), 0, 2**31))
+    return sample, Inputs(queries, keys, values, samples.like(sinks), samples.like(seed, (), 0, 2**31))
 
 
-def _complete(options: Options, inputs: Inputs[Tensor]) -> tuple[Spec, Inputs[Tensor]]:
+def _complete(sample: _SampleSpec, inputs: Inputs[Tensor]) -> tuple[Spec, Inputs[Tensor]]:
     """The mask is causal. The second row starts with padding, and each row ends with a second document."""
-    q, _, v, sinks, _ = inputs
+    (options, has_copies), (q, _, v, sinks, _) = sample, inputs
     (batch, _, queries, _), keys = q.shape, v.shape[2]
     end = (torch.arange(queries, device=q.device) + 1 + keys - queries).clamp(min=1).expand(batch, -1)
     first = torch.where(end > 200, 200, 9 * torch.arange(batch, device=q.device)[:, None]).clamp(max=keys)
     setup = launchers.setup(options, q, v, q.dtype, sinks is not None)
+    if has_copies:  # Here the second document continues the first 90 tokens.
+        copies = KeyCopies.of(np.r_[:200, :90, 200:keys], keys, q.device)
+        return Spec(
+            options, KeyRanges(first, torch.where(end > 200, end + 90, end), keys, copies=copies), setup
+        ), inputs
     return Spec(options, KeyRanges(first, end, keys), setup), inputs
 
 

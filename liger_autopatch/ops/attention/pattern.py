@@ -80,6 +80,13 @@ class _AttentionDecision(NamedTuple):
     options: Options
     is_causal: bool = False  # for a call with no mask
 
+    def run(self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
+        rows = self.structure.in_rows if self.structure is not None and self.structure.attends_in_rows else None
+        if rows is None or rows.padding is None:
+            return operation.run(self.options, q, k, v, self.ranges(q, k), sinks)
+        q, k, v = (rows.padding.fill(x, 2) for x in (q, k, v))
+        return rows.padding.take(operation.run(self.options, q, k, v, rows.ranges, sinks))
+
     def ranges(self, q: Tensor, k: Tensor) -> KeyRanges:
         """A recomputation makes an unmasked call's again. In a CUDA graph, forward's have been overwritten by then."""
         if self.structure is not None:
@@ -105,8 +112,7 @@ class AttentionPlan(Replacement):
 
         def without_dropout(module: nn.Module, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             decision = self._decide(args, kwargs, is_causal)
-            options = decision.options._replace(dropout=0.0)
-            return operation.run(options, q, k, v, decision.ranges(q, k), self._sinks(module))
+            return decision._replace(options=decision.options._replace(dropout=0.0)).run(q, k, v, self._sinks(module))
 
         result = attempt(self.health, kernel, lambda *given: stock(*given)[0], args[:4], verified_as=without_dropout)  # type: ignore[index]
         return stock(*args[:4]) if result is None else result
@@ -158,14 +164,15 @@ class AttentionPlan(Replacement):
     ) -> tuple[Tensor, Tensor | None]:
         if decision is None:
             raise Declined("its first run under checkpointing was stock's")
-        found, options, ranges = self.found, decision.options, decision.ranges(q, k)
+        found, (structure, options, _) = self.found, decision
         k, v, sinks = _safe_to_save(k), _safe_to_save(v), self._sinks(module)
-        output = operation.run(options, q, k, v, ranges, sinks)
+        output = decision.run(q, k, v, sinks)
         if not self.is_sdpa and output.requires_grad and exposure.may_change(None):
             output = output.clone()  # The kernel saves its result, and eager attention does not.
-        if found.weights_dtype is None:
+        # A layer's plan has shown that nothing reads the weights of a flat row.
+        if found.weights_dtype is None or (structure and (structure.ranges.copies or structure.attends_in_rows)):
             return output, None
-        inputs = operation.Inputs(q, k, v, sinks)
+        inputs, ranges = operation.Inputs(q, k, v, sinks), decision.ranges(q, k)
         return with_weights(output, module, options, ranges, inputs, found.are_weights_after_sinks, found.weights_dtype)
 
 
