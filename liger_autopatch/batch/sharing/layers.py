@@ -23,24 +23,12 @@ from liger_autopatch.core.dispatch.patched import PatchedFunction
 from liger_autopatch.core.dispatch.plans import Proceed
 from liger_autopatch.core.dispatch.scope import Args, Kwargs, running
 from liger_autopatch.core.runtime import Declined, Unsupported, require_eager
-from liger_autopatch.core.tracing import kv_cache
 from liger_autopatch.core.trees import map_leaves, map_tensors, tensors_in
 from liger_autopatch.layer.pattern import LayerPattern
 from liger_autopatch.layer.plan import LayerPlan
 from . import causal
-from .batch import SharedBatch
+from .cache import FlatCache
 from .proof import SCANS, Sharing
-
-
-class _CacheWriter:
-    """Takes a layer's flat keys and values, and stores every row's own in the script's KV cache."""
-
-    def __init__(self, cache: object, batch: SharedBatch) -> None:
-        self.cache, self.batch, self.index = cache, batch, 0
-
-    def __call__(self, keys: Tensor, values: Tensor) -> tuple[Tensor, ...]:
-        self.cache.update(self.batch.fill(keys, 2), self.batch.fill(values, 2), self.index)  # type: ignore[attr-defined]
-        return keys.contiguous(), values.contiguous()
 
 
 class _Proven(NamedTuple):
@@ -49,6 +37,7 @@ class _Proven(NamedTuple):
     given: list[Tensor]  # Holding these keeps their ids taken.
     flat: list[Tensor]
     add_mask: Callable[[Args, Kwargs], tuple[Args, Kwargs]] | None
+    plan: LayerPlan  # the plan of the call with its mask
     spec: FlatSpec
 
 
@@ -59,7 +48,7 @@ class SharingLayers:
         self._proven: dict[tuple, _Proven] = {}
         self._latest: tuple[Tensor, Tensor] | None = None  # the last layer's hidden states, in rows and flat
         self._mask: Tensor | None = None
-        self._cache: tuple[_CacheWriter, object] | None = None  # Replay needs the same cache in each layer's call.
+        self._cache: FlatCache | None = None
 
     def expects(self, layer: object) -> bool:
         if self.is_inside:
@@ -108,16 +97,19 @@ class SharingLayers:
             if takes_documents(patched, layer):
                 raise Declined(SCANS) from None
             raise
+        cache = None
+        if skipping is None and proven.spec.store is not None:
+            if recompute.current_region() is not None:
+                raise Declined("it is checkpointed with a KV cache, which a recomputation writes to again")
+            cache = self._cache_for(proven.spec, *install.bind(patched, (layer, *args), kwargs))
         sharing.count_use()
         if skipping is not None:
             skipping.at += 1
             skipping.batch.count_skipped(in_forward=True)
-        elif proven.spec.store is not None and not sharing.call.with_gradients:
-            self._direct_cache(proven.spec, layer, *install.bind(patched, (layer, *args), kwargs))
         # A checkpoint's recomputation repeats the call, which must then use nothing but its own arguments.
         latest = self._latest if recompute.current_region() is None else None
         flat = latest[1] if latest and args[0] is latest[0] and not _torch.gradient_hooks_of(args[0]) else None
-        return _SharedCall(self, proven, flat, step is not None and step.stays_flat)
+        return functools.partial(self._run, proven, flat, cache, step is not None and step.stays_flat)
 
     def _find(
         self, patched: PatchedFunction, group: int | None, layer: nn.Module, args: Args, kwargs: Kwargs
@@ -134,8 +126,9 @@ class SharingLayers:
 
         plan, add_mask = plan_for(args, kwargs), None
         key = (plan if group is None else group, *map(id, others))
-        if key in self._proven:
-            return self._proven[key]
+        known = self._proven.get(key)
+        if known is not None and (known.add_mask is None or plan_for(*known.add_mask(args, kwargs)) is known.plan):
+            return known
         if causal.lacks_mask(plan, layer):
             self._mask = causal.causal_mask(*self.shape, args[0].device) if self._mask is None else self._mask
             add_mask = functools.partial(causal.with_mask, patched, self._mask)
@@ -148,42 +141,40 @@ class SharingLayers:
         for x, use in zip(tensors_in(bound)[1:], spec.inputs[1:], strict=True):
             if use.is_read or id(x) not in flat:
                 flat[id(x)] = use.parts(x, self.sharing.batch, with_skipped=False)[0]
-        self._proven[key] = _Proven(others, [flat[id(x)] for x in tensors_in((args[1:], kwargs))], add_mask, spec)
+        self._proven[key] = _Proven(others, [flat[id(x)] for x in tensors_in((args[1:], kwargs))], add_mask, plan, spec)
         return self._proven[key]
 
-    def _direct_cache(self, spec: FlatSpec, layer: nn.Module, args: Args, kwargs: Kwargs) -> None:
+    def _cache_for(self, spec: FlatSpec, args: Args, kwargs: Kwargs) -> FlatCache:
+        """Replay needs the same cache in each layer's call."""
         cache = spec.cache_in(args, kwargs)
-        if self._cache is None or self._cache[0].cache is not cache:
-            writer = _CacheWriter(cache, self.sharing.batch)
-            self._cache = writer, kv_cache.blank(cache, writer)
-        self._cache[0].index = spec.cache_index(layer)
+        if self._cache is None or self._cache.stock is not cache:
+            self._cache = FlatCache(cache, self.sharing.batch)
+        self._cache.write_next_to(spec.cache_index(args[0]))
+        return self._cache
+
+    def _run(
+        self, proven: _Proven, earlier: Tensor | None, cache: FlatCache | None, stays_flat: bool, proceed: Proceed,
+        args: Args, kwargs: Kwargs,
+    ) -> object:  # fmt: skip
+        """`earlier` is the flat row from which the hidden states were just filled, if there is one."""
+        batch, args = self.sharing.batch, args if earlier is None else (earlier, *args[1:])
+        if proven.add_mask is not None:
+            args, kwargs = proven.add_mask(args, kwargs)
+        if cache is not None:
+            args, kwargs = map_leaves((args, kwargs), lambda x: cache.stand_in if x is cache.stock else x)
+        result = FlatCall(batch, proven.flat, None, stays_flat=True)(proceed, args, kwargs)
+        hidden = flat = tensors_in(result)[0]
+        if not stays_flat:
+            # An inference tensor has no version, which must show whether the model edits it before the next layer.
+            with torch.inference_mode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext():
+                hidden = batch.fill(flat)
+            result = map_tensors(result, lambda x: hidden if x is flat else x)
+        if self.sharing.call is not None:
+            self._latest = hidden, flat
+            self.sharing.note_result(hidden)
+        return result
 
     def finish(self) -> None:
         """Lets go of the call's tensors, since a checkpoint may keep this object until backward."""
         self._proven.clear()
         self._latest = self._cache = None
-
-
-class _SharedCall:
-    def __init__(self, layers: SharingLayers, proven: _Proven, flat: Tensor | None, stays_flat: bool) -> None:
-        self.layers, self.proven, self.flat, self.stays_flat = layers, proven, flat, stays_flat
-
-    def __call__(self, proceed: Proceed, args: Args, kwargs: Kwargs) -> object:
-        layers, proven, batch = self.layers, self.proven, self.layers.sharing.batch
-        if proven.add_mask is not None:
-            args, kwargs = proven.add_mask(args, kwargs)
-        if layers._cache is not None and proven.spec.store is not None:
-            cache, blank = layers._cache[0].cache, layers._cache[1]
-            args, kwargs = map_leaves((args, kwargs), lambda x: blank if x is cache else x)
-        args = args if self.flat is None else (self.flat, *args[1:])
-        result = FlatCall(batch, proven.flat, None, stays_flat=True)(proceed, args, kwargs)
-        hidden = flat = tensors_in(result)[0]
-        if not self.stays_flat:
-            # An inference tensor has no version, which must show whether the model edits it before the next layer.
-            with torch.inference_mode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext():
-                hidden = batch.fill(flat)
-            result = map_tensors(result, lambda x: hidden if x is flat else x)
-        if layers.sharing.call is not None:
-            layers._latest = hidden, flat
-            layers.sharing.note_result(hidden)
-        return result

@@ -9,6 +9,7 @@ import liger_autopatch as la
 from liger_autopatch import reporting
 from liger_autopatch.ops.mlp import tiled as tiled_mlp
 from tests.batch.harness import padded, trainers_loss
+from tests.batch.sharing.harness import PAIRS, batch_of
 from tests.graphs.harness import WARM_UP, dense, gradients, model_of, reasons, replays
 from tests.habits.harness import with_lora
 from tests.ops.scan.harness import hybrid
@@ -23,6 +24,11 @@ BF16 = torch.bfloat16
 JOBS = {
     "dense": (lambda: model_of(dtype=BF16, tie_word_embeddings=True), dense, {"swiglu", "replay"}),
     "padded": (lambda: model_of(dtype=BF16, checkpointing=False), padded, {"attention", "unpad", "replay"}),
+    "prefixes": (
+        lambda: model_of(dtype=BF16, checkpointing=False),
+        lambda seed: batch_of(PAIRS, seed),
+        {"attention", "shared_prefix", "replay"},
+    ),
     "lora": (lambda: with_lora(model_of(dtype=BF16), lora_dropout=0.1), padded, {"lora", "replay"}),
     "experts": (lambda: model_of("mixtral", dtype=BF16), dense, {"moe"}),
     "hybrid": (lambda: hybrid("qwen3_5_text", dtype=BF16), dense, {"delta_rule", "causal_conv"}),
