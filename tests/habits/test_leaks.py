@@ -30,6 +30,16 @@ def padded(model, batch):
     return model(batch["input_ids"], mask.long(), labels=batch["labels"].where(mask, -100)).loss
 
 
+def shared(model, batch):
+    batch["input_ids"][1, :5] = batch["input_ids"][0, :5]
+    return model(**batch).loss
+
+
+def padded_and_shared(model, batch):
+    batch["input_ids"][1, :3] = batch["input_ids"][0, :3]
+    return padded(model, batch)
+
+
 def packed(model, batch):
     positions = torch.arange(batch["labels"].numel(), device=DEVICE)[None] % 4
     return model(**{name: x.view(1, -1) for name, x in batch.items()}, position_ids=positions).loss
@@ -80,6 +90,8 @@ STEPS = {
     "hooked": (lambda: hooked(model_of()), own_loss, "cross_entropy"),
     "checkpointed": (lambda: checkpointed(model_of()), own_loss, LOSS),
     "padded": (lambda: model_of(layers=2), padded, "unpad"),
+    "shared": (lambda: model_of(layers=2), shared, "shared_prefix"),
+    "padded and shared": (lambda: checkpointed(model_of(layers=2)), padded_and_shared, "shared_prefix"),
     "packed": (model_of, packed, "attention"),
     "eager and capped": (lambda: model_of("gemma2", attn_implementation="eager"), own_loss, "attention"),
     "lora": (lambda: with_lora(model_of(), lora_dropout=0.1), own_loss, "lora"),

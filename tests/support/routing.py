@@ -12,6 +12,7 @@ from unittest import mock
 
 import torch
 
+from liger_autopatch.batch.prefixes import find_sources
 from liger_autopatch.layer.plan import KeepsPlans
 
 
@@ -26,13 +27,16 @@ class Routing:
 
         return _after_topk(record)
 
-    def replayed(self, padding_mask=None):
+    def replayed(self, padding_mask=None, ids=None):
         """With the batch's `padding_mask`, a layer that runs on its real tokens gets the choices for those.
 
-        If it then runs on the padding, it gets the rest of the same choices.
+        If it then runs on the padding, it gets the rest of the same choices. With the batch's `ids`, a layer
+        that shares prefixes gets the choices for the tokens that it computes.
         """
         choices, for_padding = iter(self._choices), collections.deque()
+        padding_mask = torch.ones_like(ids) if padding_mask is None and ids is not None else padding_mask
         real = None if padding_mask is None else padding_mask.flatten().bool()
+        flat_rows = [real] if ids is None else [real, real & (own := _not_copied(ids, padding_mask)), own]
 
         def replay(scores, dim, chosen):
             shape = chosen.indices.shape
@@ -41,15 +45,21 @@ class Routing:
             else:
                 indices = next(choices).clone()
             if real is not None and indices.shape != shape:
-                if indices.numel() * real.sum() == shape.numel() * len(real):
+                if fitting := [x for x in flat_rows if indices.numel() * x.sum() == shape.numel() * len(real)]:
                     for_padding.append(indices.reshape(len(real), -1)[~real])
-                    indices = indices.reshape(len(real), -1)[real].view(shape)
+                    indices = indices.reshape(len(real), -1)[fitting[0]].view(shape)
                 else:  # A choice that is not one for each token, such as of keys to attend to, stays the run's own.
                     indices = chosen.indices
             assert indices.shape == chosen.indices.shape, "the runs call topk in different orders"
             return torch.return_types.topk((scores.gather(dim, indices), indices))
 
         return _after_topk(replay) if real is None else _AfterTopk(replay)
+
+
+def _not_copied(ids, padding_mask):
+    tokens = torch.stack([ids.cpu(), torch.arange(ids.shape[1]).expand_as(ids)], 2).numpy()
+    sources = torch.from_numpy(find_sources(tokens, padding_mask.cpu().bool().numpy(), with_padding=False))
+    return (sources == torch.arange(len(sources))).to(ids.device)
 
 
 class _AfterTopk(KeepsPlans):

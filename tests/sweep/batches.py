@@ -1,8 +1,9 @@
-"""Trains one model type on padded and packed batches, and notes whether it skips its padding."""
+"""Trains one model type on padded, packed and shared batches, and notes whether it skips padding and copies."""
 
 import inspect
 import traceback
 
+import torch
 from transformers import PretrainedConfig
 
 import liger_autopatch as la
@@ -10,7 +11,7 @@ from liger_autopatch import reporting
 from tests.support.activation import activate_afresh
 from tests.support.compare import kernel_calls
 from tests.support.configs import tiny_config
-from tests.support.layouts import left_padded_batch, packed_batch, right_padded_batch
+from tests.support.layouts import left_padded_batch, packed_batch, padded_shared_batch, right_padded_batch, shared_batch
 from tests.support.models import tiny_model
 from tests.sweep.census import Symbol, called_classes
 from tests.sweep.one_model import require_tiny
@@ -20,6 +21,7 @@ from tests.sweep.outcome import (
     MASKED_ATTENTION,
     NO_STOCK,
     SAME,
+    SHARED_PREFIXES,
     SKIPPED_PADDING,
     UNCOMPUTED_PADDING,
     Outcome,
@@ -27,6 +29,7 @@ from tests.sweep.outcome import (
 from tests.sweep.training import Copies, StockFails
 
 LAYOUTS = {"right-padded": right_padded_batch, "left-padded": left_padded_batch, "packed": packed_batch}
+SHARED_LAYOUTS = {"sharing prefixes": shared_batch, "padded and sharing prefixes": padded_shared_batch}
 WINDOW = 5  # shorter than some documents, and longer than others
 
 
@@ -42,6 +45,8 @@ def sweep_batches(model_type, dtype):
         has_interface = _uses_attention_interface(copies.stock, next(iter(layouts.values()))(copies.stock))
         activate_afresh()
         differences, skipped, uncomputed = _compare(copies, layouts)
+        shared_differences, why_unshared = _compare_shared(copies)
+        differences |= shared_differences
     except Exception:
         return Outcome(model_type, CRASHED, traceback.format_exc(limit=-8))
     kernels, misses = set(kernel_calls(la.report())), {}
@@ -51,6 +56,7 @@ def sweep_batches(model_type, dtype):
             MASKED_ATTENTION: None if "attention" in kernels else reason_of("attention"),
             SKIPPED_PADDING: _why_padding_stays(skipped, failing),
             UNCOMPUTED_PADDING: _why_padding_stays(uncomputed, failing),
+            SHARED_PREFIXES: why_unshared,
         }
         misses = {Symbol(kind, model_class.__module__, model_class.__name__): why for kind, why in reasons.items()}
     lines = [f"{name}: {problem}" for name, problem in differences.items()]
@@ -106,6 +112,28 @@ def _compare(copies, layouts):
             skipped[layout], uncomputed[layout] = (None if has_grown else reason_of("unpad") for has_grown in grown)
         differences |= {f"{layout}, {name}": problem for name, problem in found.items()}
     return differences, skipped, uncomputed
+
+
+def _compare_shared(copies):
+    """What differs from stock, and why some layer has not shared under Trainer or without gradients, if so."""
+    differences, reasons = {}, []
+    for layout, make_batch in SHARED_LAYOUTS.items():
+        try:
+            copies.require_stock(make_batch(copies.stock))
+        except StockFails as error:
+            reasons.append(f"stock fails: {error}")
+            continue
+        found = copies.train(make_batch, 1)
+        entries = [entry for entry in reporting.entries() if entry.kernel == "shared_prefix"]
+        for entry in entries:
+            entry.reason, entry.shared_tokens = None, 0
+        found |= {f"under Trainer, {name}": x for name, x in copies.train(make_batch, 1, True).items()}
+        with torch.no_grad():
+            found |= copies.predict(make_batch(copies.ours, seed=1))
+        if any(entry.reason for entry in entries) or not any(entry.shared_tokens for entry in entries):
+            reasons.append(reason_of("shared_prefix"))
+        differences |= {f"{layout}, {name}": problem for name, problem in found.items()}
+    return differences, next(iter(reasons), None)
 
 
 def _skipped_tokens():

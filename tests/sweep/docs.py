@@ -26,7 +26,7 @@ def write_docs(outcomes, setting, page=PAGE, check=DENSE):
 def _batch_results(outcomes, setting):
     ran = [outcome for outcome in outcomes if outcome.status != NO_STOCK]
     same = sum(outcome.status == SAME for outcome in ran)
-    totals = attention, padding, uncomputed = list(coverages(outcomes, BATCHES))
+    totals = attention, padding, uncomputed, prefixes = list(coverages(outcomes, BATCHES))
     others = [outcome.model_type for outcome in ran if not outcome.misses]
     sections = [
         BATCHES_HEADING,
@@ -41,6 +41,8 @@ def _batch_results(outcomes, setting):
         ),
         "### Keep their padding",
         _table(["Why", "Types"], _by_reason(padding.misses)),
+        "### Compute a shared prefix in every row",
+        _table(["Why", "Types"], _by_reason(prefixes.misses)),
         "### Keep stock attention",
         _table(["Why", "Types"], _by_reason(attention.misses)),
         "### Do not use the attention interface",

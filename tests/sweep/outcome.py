@@ -8,6 +8,7 @@ SAME, DIFFERS, CRASHED, NO_STOCK = "same", "differs", "crashed", "does not run s
 FUSED_LOSS, LAYER_PLANS = "fused loss", "layer plans"
 MASKED_ATTENTION, SKIPPED_PADDING = "masked attention", "skipped padding"
 UNCOMPUTED_PADDING = "padding never computed under Trainer"
+SHARED_PREFIXES = "shared prefixes"
 REPLAYED = "replayed layers"
 # One step with no mask; training on padded and packed batches; training with `replay` forced on.
 CHECKS = DENSE, BATCHES, REPLAY = "dense", "batches", "replay"

@@ -43,7 +43,7 @@ class Copies:
             batch, routing = make_batch(self.ours, seed=seed), Routing()
             run = functools.partial(loss_and_gradients, batch=batch, under_trainer=under_trainer)
             stock, reference = self._run_stock(run, routing)
-            with routing.replayed(batch.get("attention_mask")):
+            with _replayed(routing, batch):
                 ours = run(self.ours)
             self._update(stock)
             return ours, stock, reference
@@ -57,7 +57,7 @@ class Copies:
         """The logits, if they break the rule at the real positions or at the padded ones."""
         routing, run = Routing(), functools.partial(_logits, batch=batch)
         stock, reference = self._run_stock(run, routing)
-        with routing.replayed(batch.get("attention_mask")):
+        with _replayed(routing, batch):
             return pooled_differences([(run(self.ours), stock, reference)])
 
     def _run_stock(self, run, routing):
@@ -73,6 +73,12 @@ class Copies:
                 weight -= STEP_SIZE * gradient.sign().to(weight.device)
                 self.ours.get_parameter(name).copy_(weight)
                 self.reference.get_parameter(name).copy_(weight)
+
+
+def _replayed(routing, batch):
+    ids = batch["input_ids"]
+    may_share = len(ids) > 1 and ids[0, 1] == ids[1, 1]
+    return routing.replayed(batch.get("attention_mask"), ids if may_share else None)
 
 
 def _as_trainer_would(model, batch):
