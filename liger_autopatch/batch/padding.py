@@ -71,10 +71,11 @@ class Padding:
             self._flat_ranges[ranges] = KeyRanges(first, end, len(self.needed), band)
         return self._flat_ranges[ranges]
 
-    def _shifted(self, ranges: KeyRanges, keys: int) -> Tensor:
+    def _shifted(self, ranges: KeyRanges, keys: int) -> list[Tensor]:
+        """Each bound gets memory of its own, because the kernels are compiled again for an unaligned address."""
         places, shifts = (x.to(ranges.first.device) for x in (self.needed, self._shifts))
         bounds = torch.stack((ranges.first, ranges.end)).flatten(1)[:, None, places]
-        return (bounds + shifts).clamp_(0, keys).int()
+        return [bound.int() for bound in (bounds + shifts).clamp_(0, keys)]
 
     def take(self, x: Tensor, dim: int = 1) -> Tensor:
         """The flat row of the needed tokens. `x` has its rows in dimension 0 and its tokens in `dim`."""

@@ -36,7 +36,7 @@ def shared(model, batch):
 
 
 def padded_and_shared(model, batch):
-    batch["input_ids"][1, :3] = batch["input_ids"][0, :3]
+    batch["input_ids"][1, :7] = batch["input_ids"][0, :7]
     return padded(model, batch)
 
 

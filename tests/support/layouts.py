@@ -48,10 +48,10 @@ def packed_batch(model, seed=0):
 
 
 def shared_batch(model, seed=0):
-    """Three rows with nested prefixes of 4 and 7 tokens, and no padding."""
+    """Three rows with nested prefixes of 5 and 8 tokens, and no padding."""
     tokens = tiny_batch(model, batch_size=3, length=WIDTH, seed=seed)["input_ids"]
-    tokens[1:, :4] = tokens[0, :4]
-    tokens[2, :7] = tokens[0, :7]
+    tokens[1:, :5] = tokens[0, :5]
+    tokens[2, :8] = tokens[0, :8]
     return {"input_ids": tokens, "labels": tokens.clone(), "use_cache": False}
 
 
@@ -59,5 +59,5 @@ def padded_shared_batch(model, seed=0):
     """The same prefixes, with padding before them and after them."""
     tokens = shared_batch(model, seed)["input_ids"].roll(1, 1)
     places = torch.arange(WIDTH, device=model.device) - 1
-    real = (places >= 0) & (places < torch.tensor([[WIDTH], [6], [9]], device=model.device))
+    real = (places >= 0) & (places < torch.tensor([[WIDTH], [7], [10]], device=model.device))
     return _with_padding(model, tokens, real, places) | {"use_cache": False}

@@ -37,6 +37,7 @@ LEAST_SHARE = 0.1  # Prefixes are shared only if that saves this share of the to
 TOO_LITTLE = harmless("its rows share too little to gain from it")
 _NO_IDS = harmless("it is given inputs_embeds, and only token ids can nominate a prefix")
 _CACHED = harmless("its KV cache holds earlier tokens, or is of a special kind")
+_NO_LAYERS = "none of its layers is patched and gets one hidden state for each token"
 _NOT_FOR_THE_LAYERS = ("attention_mask", "logits_to_keep", "cache_position")
 _IS_NOMINATED = ScopeVar(False)  # An enclosing model has already looked at this batch.
 
@@ -99,7 +100,7 @@ class PrefixPlan(Wrapper):
         if padded is not None and unshared is None:
             padded.reason = padded.reason or NO_BACKWARD
         if not sharing.is_used:
-            self.health.count_stock(sharing.reason or (padded and padded.reason) or "it has no patched layers")
+            self.health.count_stock(sharing.reason or (padded and padded.reason) or _NO_LAYERS)
             return result
         self.health.count_kernel()
         if sharing.reason is not None:

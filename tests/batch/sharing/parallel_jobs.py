@@ -1,4 +1,4 @@
-"""Jobs for two processes that share prefixes at different steps: `python -m tests.batch.sharing.parallel_jobs FOLDER`."""
+"""Jobs for two processes with different prefixes: `python -m tests.batch.sharing.parallel_jobs FOLDER`."""
 
 import sys
 from functools import partial

@@ -6,7 +6,6 @@ from tests.batch.harness import step, trainers_loss, with_logits
 from tests.batch.sharing.harness import batch_of, shared_tokens
 from tests.batch.sharing.test_generation import first_pass
 from tests.graphs.harness import LIGHT, assert_like_eager, model_of
-from tests.support.graphs import forced_replay
 
 KERNELS = f"{LIGHT},attention,unpad,shared_prefix"
 PADDED = [
@@ -17,12 +16,6 @@ PADDED = [
     ("abcdefg.", "abcz...."),
 ]
 UNPADDED = [("abcdefg", "abcdxyz"), ("abcdefg", "abcdexy"), ("abcdefg", "abcdxyz"), ("abcdefg", "abcdefx")]
-
-
-@pytest.fixture(autouse=True)
-def _replaying():
-    with forced_replay():
-        yield
 
 
 def steps(batches, script):
