@@ -62,8 +62,10 @@ class SharingLayers:
         sharing, skipping = self.sharing, self.skipping
         if sharing.call is not None:
             is_for_text = bool(args) and isinstance(args[0], Tensor) and args[0].shape[:2] == self.shape
-            if not (is_for_text or sharing.has_begun or sharing.call.with_gradients or skipping):
-                return run_as_it_is  # It may belong to a vision tower.
+            # It may be a vision tower's. Given images, rows share only if no gradient goes back to such a layer.
+            may_precede = sharing.call.unread or not sharing.call.with_gradients
+            if may_precede and not (is_for_text or sharing.has_begun or skipping):
+                return run_as_it_is
             try:
                 return self._shared_call(layer, args, kwargs)
             except Unsupported as reason:

@@ -133,7 +133,7 @@ class Sharing:
         observers.require_unreturned(call.model, call.arguments, may_show_gradients)
         if not self._layers:
             self._require_unobserved(call, args[0])
-        if call.with_gradients and call.unread and not self.has_begun and any(x.requires_grad for x in tensors):
+        if call.with_gradients and call.unread and any(x.requires_grad for x in tensors[self.has_begun :]):
             raise Declined(f"it is given {call.unread[0]}, for which each row may need its own gradient")
         self._require_alike(spec, tensors)
         if (unshared := self.batch.unshared) is not None and unshared.health.verified < reporting.settings.verify:

@@ -23,7 +23,7 @@ from tests.batch.sharing.harness import (
     without_gradients,
     without_mask,
 )
-from tests.support.activation import activate_afresh
+from tests.support.activation import activate_afresh, deterministic
 
 pytestmark = pytest.mark.usefixtures("quick_attention")
 CHECKPOINTING = pytest.mark.parametrize("reentrant", [None, False, True])
@@ -66,6 +66,29 @@ def test_with_unpad_excluded_the_padding_has_its_values_and_gradients(backend, r
     model = checkpointed(small(), reentrant)
     model.set_attn_implementation(backend)
     check(model, GROUPS, 11, loss_on_everything, KEPT, kernels="attention,shared_prefix")
+
+
+@CHECKPOINTING
+@pytest.mark.parametrize(("kernels", "mode"), [(KERNELS, BACKWARD), ("attention,shared_prefix", KEPT)])
+def test_offloaded_activations_with_a_mask_that_the_checkpoint_saves(kernels, mode, reentrant):
+    def offloading(model, batch):
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda x: torch.empty(x.shape, dtype=x.dtype).copy_(x), lambda x: x.to(model.device)
+        ):
+            return with_logits(model, batch)
+
+    model = checkpointed(small("gpt2"), reentrant)
+    model.set_attn_implementation("eager")
+    check(model, GROUPS, 11, offloading, mode, kernels=kernels)
+
+
+def test_the_kernel_gives_the_same_bits_in_every_run(monkeypatch):
+    monkeypatch.undo()  # This brings back attention's kernels.
+    model = small(dtype=torch.bfloat16, num_hidden_layers=1)
+    check(model, TREE, 15, trainers_loss, NEVER, kernels="all,-replay")
+    with deterministic():
+        first, second = (step(model, batch_of(TREE), trainers_loss) for _ in range(2))
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
 
 
 def test_a_gradient_that_reaches_skipped_padding():

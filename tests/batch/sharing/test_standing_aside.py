@@ -3,7 +3,7 @@
 import pytest
 import torch
 from torch import nn
-from transformers import AutoModel, AutoModelForMaskedLM
+from transformers import AutoModel, AutoModelForImageTextToText, AutoModelForMaskedLM
 
 from liger_autopatch.batch.sharing import proof
 from tests.batch import harness as unpad
@@ -22,6 +22,7 @@ from tests.batch.sharing.harness import (
     without_mask,
 )
 from tests.batch.test_layers import changed
+from tests.support import media
 from tests.support.activation import activate_afresh
 from tests.support.models import tiny_model
 
@@ -145,6 +146,47 @@ def test_positions_that_the_model_takes_from_the_columns():
         with_kwargs=True,
     )
     check(model, rows, 0, without_gradients, KEPT, "embeddings or positions differ", change=with_positions)
+
+
+def test_a_shifted_prefix_with_learned_positions():
+    rows = ("...abcdx", "abcdyzuv")
+    check(small("gpt2"), rows, 0, trainers_loss, NEVER, "different columns", change=with_positions)
+    check(small("gpt2"), rows, 4, without_gradients, KEPT, change=with_positions)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "make_batch", "is_same_image", "script", "is_shared", "reason"),
+    [
+        ("llava", media.placeholder_batch, True, without_gradients, True, ""),
+        ("llava", media.placeholder_batch, False, without_gradients, False, "embeddings or positions differ"),
+        ("llava", media.placeholder_batch, True, with_logits, False, "pixel_values"),
+        ("qwen3_vl", media.patch_grid_batch, True, without_gradients, True, "changed between two layers"),
+        ("qwen3_vl", media.patch_grid_batch, True, torch.inference_mode()(with_logits), True, "changed between"),
+    ],
+    ids=["one image", "two images", "training", "features added to later layers", "in place, in inference mode"],
+)
+def test_images(model_type, make_batch, is_same_image, script, is_shared, reason):
+    def add_in_place(hidden, places, features):
+        hidden[places] += features
+        return hidden
+
+    options = {"vision_config": {"deepstack_visual_indexes": [0]}} if model_type == "qwen3_vl" else {}
+    model = tiny_model(model_type, AutoModelForImageTextToText, **options).eval()
+    if options and script is not without_gradients:
+        model.model.language_model._deepstack_process = add_in_place
+
+    def sharing(seed):
+        batch = make_batch(model, seed=seed) | {"use_cache": False}
+        batch["input_ids"][1, :-3] = batch["input_ids"][0, :-3]
+        batch["input_ids"][:, -3] = torch.tensor([5, 6])
+        if is_same_image:
+            first, second = batch["pixel_values"].chunk(2)
+            second.copy_(first)
+        return batch
+
+    activate_afresh(KERNELS)
+    unpad.assert_stocks(model, sharing, script, KEPT)
+    assert_shared((sharing(0)["input_ids"].shape[1] - 3) * is_shared, reason)
 
 
 @pytest.mark.parametrize(("rows", "mode"), [(PAIRS, BACKWARD), (UNPADDED, KEPT)])
