@@ -10,7 +10,7 @@ import contextlib
 import functools
 import inspect
 import types
-from collections.abc import Container, Iterator
+from collections.abc import Container
 
 import torch
 import torch.utils.checkpoint
@@ -27,15 +27,13 @@ from liger_autopatch.core.tracing.library import closure_of, home, stock_of
 _MODULE, _MODULE_CALL = "torch.utils.checkpoint", nn.Module.__call__
 
 
-@contextlib.contextmanager
-def outside_region() -> Iterator[None]:
+def outside_region() -> contextlib.ExitStack:
     """Suspends the current region's hooks for saved tensors. A region that saves nothing is never recomputed."""
     hooks = torch.autograd.graph.saved_tensors_hooks(*_torch.saved_tensors_hooks(True))
+    restoring = contextlib.ExitStack()
+    restoring.callback(hooks.__enter__)
     hooks.__exit__()
-    try:
-        yield
-    finally:
-        hooks.__enter__()
+    return restoring
 
 
 class Checkpointing(Replacement):
