@@ -29,7 +29,7 @@ def everything(model, batch=None, count=5, **options):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"do_sample": True, "top_p": 0.9, "repetition_penalty": 1.2}, {"num_beams": 2}],
+    [{}, {"do_sample": True, "top_p": 0.9, "repetition_penalty": 1.2}, {"num_beams": 2, "pad_token_id": 1}],
     ids=["greedy", "sampled", "beams"],
 )
 def test_tokens_logits_and_the_returned_cache_are_stocks(options):
