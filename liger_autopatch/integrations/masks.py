@@ -108,6 +108,26 @@ def _term(function: object, batch: int, device: torch.device) -> Term:
     raise _MaskNeeded
 
 
+def padding_as_mask(named: Named) -> Tensor | None:
+    """The boolean mask, if it is a view of the padding: one query comes last, and its function hides no key."""
+    batch, padding, count = named["batch_size"], named["attention_mask"], named["kv_length"]
+    position, first = named.get("q_offset"), named["kv_offset"]
+    if not (type(position) is type(first) is type(count) is int) or (named["q_length"], position + 1) != (
+        1,
+        first + count,
+    ):
+        return None
+    if type(padding) is not Tensor or (padding.dtype, padding.shape) != (torch.bool, (batch, first + count)):
+        return None
+    try:
+        term = _term(named["mask_function"], batch, padding.device)
+    except _MaskNeeded:
+        return None
+    parts = term.terms if isinstance(term, Both) else (term,)
+    sees_all = all(isinstance(x, Reach) and (x.before is None or x.before >= count - 1) for x in parts)
+    return padding[:, None, None, first:] if sees_all and padding.device == device_of(named) else None
+
+
 def request_for(build: Build, named: Named) -> MaskRequest:
     batch, padding, offset = named["batch_size"], named["attention_mask"], named.get("q_offset")
     if offset is None:  # Before 5.4, transformers passes `cache_position` instead.

@@ -161,7 +161,12 @@ def slab_with_room(entry: Entry, form: EntryForm, device: torch.device) -> Slab 
     """Returns None if the entry does not have this form."""
     slab = _slabs.get(entry)
     is_usable = slab is not None and slab.room and slab.is_current(entry)
-    if slab is not None and is_usable and slab.form == form and not getattr(entry, "record_past", False):
+    if (
+        slab is not None
+        and is_usable
+        and (slab.form is form or slab.form == form)
+        and not getattr(entry, "record_past", False)
+    ):
         return slab
     if describe(entry, device)[0] != form:
         return None

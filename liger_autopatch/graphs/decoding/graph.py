@@ -7,6 +7,7 @@ memory. It writes each new key and value past the end of the cache's views, wher
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
@@ -93,6 +94,7 @@ class RunGraph:
         self._random: list[RandomInput] = []
         self._outputs: list[Tensor] = []
         self._result: Hashable = None  # the form of a single layer's result
+        self.repeats_arguments = [False, *[a.form.call == b.form.call for a, b in itertools.pairwise(members)]]
         self.unchecked = dict.fromkeys(range(len(members)), 0)  # how often each layer has differed from stock
         device, scratch = self.pool.device, self.pool.scratch
         with torch.inference_mode(False):

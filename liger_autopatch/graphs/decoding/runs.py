@@ -8,6 +8,7 @@ tensor among its arguments was already given to an earlier layer.
 from __future__ import annotations
 
 import collections
+import operator
 import weakref
 from collections.abc import Sequence
 
@@ -131,6 +132,7 @@ class Handover:
 
     def __init__(self, run: DecodingRun, graph: RunGraph, launch: Launch, results: Sequence[object], step: Step):
         self.run, self.graph, self.launch, self.results, self.step, self.at = run, graph, launch, results, step, 0
+        self._given: Args | None = None  # what the latest layer was given
 
     def next_result(self) -> object:
         at, members = self.at, self.graph.members
@@ -141,14 +143,22 @@ class Handover:
             running.scope.override(following.code.patched, following.layer(), self._answer, takes_keywords=True)
         return self.results[at]
 
+    def _is_foreseen(self, member: Member, args: Args, kwargs: Kwargs) -> bool:
+        """Most layers get the very objects that the layer before them got, which is quicker to see."""
+        given, before = (*args[2:], *kwargs, *kwargs.values()), self._given
+        self._given = given
+        is_repeated = before is not None and len(given) == len(before) and all(map(operator.is_, given, before))
+        if is_repeated and self.graph.repeats_arguments[self.at]:
+            return True
+        try:
+            return self.step.given.form_of(member.code.names, args, kwargs, self.launch.cache) == member.form.call
+        except Declined:
+            return False
+
     def _answer(self, args: Args, kwargs: Kwargs) -> object:
         member = self.graph.members[self.at]
         running.scope.overrides.pop((member.code.patched, id(args[0])), None)
-        try:
-            form = self.step.given.form_of(member.code.names, args, kwargs, self.launch.cache)
-        except Declined:
-            form = None
-        if args[1] is self.results[self.at - 1] and form == member.form.call:
+        if args[1] is self.results[self.at - 1] and self._is_foreseen(member, args, kwargs):
             return self.next_result()
         _unforeseen.add(args[0])
         self.run.is_broken, self.run.graph = True, None

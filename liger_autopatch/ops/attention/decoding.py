@@ -204,10 +204,13 @@ def _decoding_attention(
 def choose_tiling(key_heads: int, group: int, key_bytes: int, is_fp32: bool, gpu: DeviceProperties) -> DecodingTiling:
     """`key_heads` counts those of all rows. `key_bytes` is the size of one key and its value."""
     queries = min(power_of_two(group), 2) if is_fp32 else 16
-    keys = min(max(power_of_two((2**15 if is_fp32 else gpu.shared_bytes // 4) // key_bytes + 1) // 2, 16), 64)
-    splits = min(power_of_two(2 * gpu.processors // (key_heads * ceil_div(group, queries)) + 1) // 2, 16)
-    stages = 3 if 4 * keys * key_bytes <= gpu.shared_bytes and not is_fp32 else 1
-    return DecodingTiling(queries, keys, max(splits, 1), 4, stages)
+    tiles = key_heads * ceil_div(group, queries)
+    # On an H200, a few programs are fastest with long tiles of keys, and many with short ones.
+    most_keys, stages = (32, 3) if tiles > 2 * gpu.processors else (128, 2)
+    tile_bytes, stages = (2**15, 1) if is_fp32 else (gpu.shared_bytes // 3, stages)
+    keys = min(max(power_of_two(tile_bytes // key_bytes + 1) // 2, 16), most_keys)
+    splits = min(max(power_of_two(2 * gpu.processors // tiles + 1) // 2, 1), 16)
+    return DecodingTiling(queries, keys, splits, 4, stages if keys * key_bytes <= tile_bytes else 1)
 
 
 def run(

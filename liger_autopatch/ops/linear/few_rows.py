@@ -47,6 +47,14 @@ class FewRowsTiling(NamedTuple):
     stages: int
 
 
+class ValueSizes(NamedTuple):
+    """The bytes that a program loads for each inner index: for one row, for one column, and for the whole adapter."""
+
+    x: int
+    weight: int
+    adapter: int
+
+
 @jit
 def _pick(which: Tile, first: Tile, second: Tile, third: Tile) -> Tile:
     found = first
@@ -128,13 +136,17 @@ def _few_rows(
         store(_pick(which, Y0, Y1, Y2) + row * width + column, total, (row < rows) & (column < width))
 
 
-def choose_tiling(rows: int, inner: int, columns: int, value_bytes: int, gpu: DeviceProperties) -> FewRowsTiling:
-    """`value_bytes` is what a program reads for each inner index, with a tile of one row and one column."""
+def choose_tiling(rows: int, inner: int, columns: int, sizes: ValueSizes, gpu: DeviceProperties) -> FewRowsTiling:
+    """One wave of programs is fastest. A split costs 2 microseconds on an H200, so parts have 1,024 terms or more."""
     row_block = min(max(power_of_two(rows), 16), 32 if gpu.has_racy_matmuls else 64)
-    column_block = 32 if row_block == 16 else 64
-    tiles = ceil_div(rows, row_block) * ceil_div(columns, column_block)
-    splits = max(min(power_of_two(gpu.processors // tiles + 1) // 2, inner // 256, 8), 1)
-    return FewRowsTiling(row_block, column_block, 128 if row_block == 16 else 64, splits, 4, 4)
+    share = ceil_div(columns * ceil_div(rows, row_block), gpu.processors)
+    splits = max(min(power_of_two(inner // 1024 + 1) // 2, 64 // power_of_two(share), 4), 1)
+    column_block = min(max(power_of_two(share * splits), min(row_block, 32)), 128)
+    step_bytes = row_block * sizes.x + column_block * sizes.weight + sizes.adapter
+    stages = max(min(gpu.shared_bytes // (128 * step_bytes), 4), 1)
+    if stages >= 3:
+        return FewRowsTiling(row_block, column_block, 128, splits, 4, stages)
+    return FewRowsTiling(row_block, column_block, 32, splits, 4, 3)
 
 
 def suits(x: Tensor, layers: Sequence[Projection]) -> bool:
@@ -161,7 +173,9 @@ def _launch(x: Tensor, layers: Sequence[Projection], outputs: Sequence[Tensor], 
     rank = 0 if first.lora_a is None else len(first.lora_a)
     rank_block = max(power_of_two(rank), 16)
     is_wide = first.lora_a is not None and matmul_dtype(first.lora_a) != dtype
-    tiling = choose_tiling(rows, inner, sum(widths), 2, describe_device(x.device))
+    assert first.weight is not None
+    sizes = ValueSizes(x.itemsize + (first.mask is not None), first.weight.itemsize, 6 * rank_block * bool(rank))
+    tiling = choose_tiling(rows, inner, sum(widths), sizes, describe_device(x.device))
     tiles = ceil_div(rows, tiling.rows) * sum(ceil_div(width, tiling.columns) for width in widths)
     splits = tiling.splits if tiles <= COUNTERS else 1
     partial = x.new_empty((tiles, splits, tiling.rows, tiling.columns + rank_block), dtype=torch.float32)

@@ -7,7 +7,9 @@ import torch
 import transformers
 
 import liger_autopatch as la
+from liger_autopatch.core import runtime
 from liger_autopatch.graphs.decoding.member import Member
+from liger_autopatch.integrations import masks
 from tests.graphs.decoding.harness import (
     assert_like_stock,
     cache_keyword,
@@ -202,3 +204,23 @@ def test_excluding_it_or_disabling_the_kernels_runs_stock_code():
     activate_afresh("all,-decode")
     forced_logits(model, prompts(), 3)
     assert not decoded()
+
+
+@pytest.mark.parametrize("lengths", [(6, 4), (2, 2)])
+@pytest.mark.parametrize("window", [None, 4])
+def test_a_decoding_steps_mask_is_stocks(lengths, window, monkeypatch):
+    """Where it is only the padding, it is copied from that, and stock does not evaluate its function."""
+    as_mask, shortcuts = masks.padding_as_mask, []
+    monkeypatch.setattr(masks, "padding_as_mask", lambda named: shortcuts.append(as_mask(named)) or shortcuts[-1])
+
+    def script(model):
+        seen, runtime.THRESHOLDS = [], True
+        model.model.layers[0].register_forward_pre_hook(
+            lambda _, __, kwargs: seen.append(kwargs["attention_mask"]), with_kwargs=True
+        )
+        generate(model, prompts(lengths))
+        return seen[1:]
+
+    assert_like_stock(script, model_of("mistral", sliding_window=window), kernels="decode,attention")
+    if lengths == (6, 4) and hasattr(transformers.Cache, "get_query_offset"):
+        assert all(mask is not None for mask in shortcuts) and shortcuts

@@ -139,6 +139,8 @@ class HeadPlan(Wrapper):
         kernel, health = (self.kernel, self.health) if has_labels else ("fused_logprobs", self.unlabelled)
         if scope.is_outermost:
             running.after_body.clear()
+        if scope.is_decoding and not has_labels:  # Such logits are never deferred.
+            return proceed(args, kwargs)
         heads = head_layers(model) if kernel in scope.kernels else []
         patience = patience_with(model) if heads and not has_labels else None
         if scope.is_outermost and not heads and "fused_logprobs" in scope.kernels:
