@@ -17,6 +17,7 @@ from torch import Tensor
 from liger_autopatch.core import _torch
 from liger_autopatch.core.runtime import Declined, Unsupported
 from liger_autopatch.integrations.caches import Cache
+from liger_autopatch.layer.eager import drawing_from
 from liger_autopatch.ops.attention.decoding import TableRow
 from .. import policy
 from ..counts import uncounted
@@ -100,13 +101,8 @@ class RunGraph:
         with torch.inference_mode(False):
             self._table = torch.zeros((len(members), _ROW), dtype=torch.int64, device=device.device)
             self._load(launch)
-            random_state = device.generator.get_state()
             with uncounted():
                 self._warm_up()
-            if not torch.equal(random_state, device.generator.get_state()):
-                device.generator.set_state(random_state)
-                first.spec.refusal = "it draws random numbers that would differ from stock's"
-                raise Declined(first.spec.refusal)
             try:
                 self.pool.may_allocate = False
                 with uncounted() as self.counts:
@@ -117,11 +113,14 @@ class RunGraph:
             raise torch.OutOfMemoryError(policy.NO_ROOM)
 
     def _warm_up(self) -> None:
-        """Compiles the kernels, and declines work that cannot be captured."""
+        """Compiles the kernels, and declines work that cannot be captured. The random generator is left as it was."""
+        device, before = self.pool.device, self.pool.device.generator.get_state()
         for at, member in enumerate(self.members):
             try:
-                with self.pool.device.refusing_syncs():
+                with drawing_from(device.generator, before), device.refusing_syncs():
                     self._run_layer(at, member.hidden)
+                    if not torch.equal(before, device.generator.get_state()):
+                        raise Declined("it draws random numbers that would differ from stock's")
             except Unsupported as reason:
                 member.spec.refusal = str(reason)
                 raise

@@ -1,15 +1,18 @@
 """When a graph is captured, and what happens if it fails."""
 
+import contextlib
 from unittest import mock
 
 import pytest
 import torch
 
 import liger_autopatch as la
+from liger_autopatch.core.runtime import Declined
 from liger_autopatch.graphs.decoding import cache as caching
 from liger_autopatch.graphs.decoding import check, runs
 from liger_autopatch.ops.attention import decoding
 from tests.graphs.decoding.harness import Loop, assert_like_stock, contents, model_of
+from tests.graphs.decoding.test_models import require
 from tests.support.activation import activate_afresh
 from tests.support.decoding import decoded, entries, generate, graphs, prompts, reasons
 
@@ -75,6 +78,26 @@ def test_a_capture_that_fails_leaves_stock_code(monkeypatch):
     assert_like_stock(script, model_of(), served=0, reason="its capture failed")
 
 
+def test_a_warm_up_that_is_refused_gives_back_its_random_numbers(device, monkeypatch):
+    @contextlib.contextmanager
+    def having_waited():
+        with contextlib.suppress(Declined):
+            yield
+        raise Declined("it waits for the GPU")
+
+    require("mixtral", is_hybrid=True)
+    monkeypatch.setattr(device, "refusing_syncs", having_waited)
+    model = model_of("mixtral", router_jitter_noise=0.1).train()
+    assert_like_stock(script, model, served=0, reason="it waits for the GPU")
+
+
+def test_a_layer_that_draws_random_numbers_leaves_the_others_their_graphs():
+    require("mixtral", is_hybrid=True)
+    model = model_of("mixtral").train()
+    model.model.layers[1].mlp.jitter_noise = 0.1
+    assert_like_stock(script, model, reason="it draws random numbers")
+
+
 def scaled_attention(factor):
     run = decoding.run
     return mock.patch.object(decoding, "run", lambda *args: run(*args) * factor)
@@ -112,7 +135,7 @@ def test_verification_finds_an_error_that_the_first_replay_lets_through(monkeypa
 
 def test_without_cuda_graphs_the_report_says_why(device, monkeypatch):
     def refuse():
-        raise la.core.runtime.Declined("the script is capturing a CUDA graph of its own")
+        raise Declined("the script is capturing a CUDA graph of its own")
 
     monkeypatch.setattr(device, "stream", refuse)
     assert_like_stock(script, model_of(), served=0)
