@@ -149,7 +149,11 @@ class Decoder(Replacement):
             for member in members:
                 member.spec.refusal = NO_MEMORY
             raise
-        except (Unsupported, KernelError, WrongResult):
+        except Unsupported as reason:
+            if not any(member.spec.refusal for member in members):  # Otherwise the run would be captured again.
+                members[0].spec.refusal = str(reason)
+            raise
+        except (KernelError, WrongResult):
             raise
         except Exception as error:  # Generation must go on, whatever the layer's code has raised.
             raise KernelError(reporting.with_cause("its capture failed", error)) from error

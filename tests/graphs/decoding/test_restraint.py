@@ -78,6 +78,13 @@ def test_a_capture_that_fails_leaves_stock_code(monkeypatch):
     assert_like_stock(script, model_of(), served=0, reason="its capture failed")
 
 
+def test_a_capture_that_is_declined_is_not_tried_again(monkeypatch):
+    run = mock.Mock(side_effect=failing_after(decoding.run, 1, Declined("it returns a Result")))
+    monkeypatch.setattr(decoding, "run", run)
+    assert_like_stock(script, model_of(layers=1), served=0, reason="it returns a Result")
+    assert run.call_count == 2
+
+
 def test_a_warm_up_that_is_refused_gives_back_its_random_numbers(device, monkeypatch):
     @contextlib.contextmanager
     def having_waited():
