@@ -121,7 +121,9 @@ class Slab:
 
     def _with_room(self, x: Tensor) -> Tensor:
         """The room is zeroed, since saving a view saves all of its buffer."""
-        return x.new_zeros((*x.shape[:2], self.capacity, x.shape[3])).narrow(2, 0, self.length).copy_(x)
+        with torch.inference_mode(False):  # Later tokens may come outside inference mode.
+            buffer = x.new_zeros((*x.shape[:2], self.capacity, x.shape[3]))
+        return buffer.narrow(2, 0, self.length).copy_(x)
 
     def _show(self, entry: Entry, keys: Tensor, values: Tensor) -> None:
         entry.keys, entry.values = keys, values
@@ -132,7 +134,9 @@ class Slab:
         keys, values = self.keys(), self.values()
         if keys is None or values is None or keys is not entry.keys or values is not entry.values:
             return False
-        return keys.data_ptr() == self.key_address and values.data_ptr() == self.value_address  # `.data` may be set.
+        # The script may have set their `.data`.
+        is_in_place = keys.data_ptr() == self.key_address and values.data_ptr() == self.value_address
+        return is_in_place and keys.shape[2] == self.length
 
     def newest(self, entry: Entry) -> list[Tensor]:
         """The key and the value that a graph has just written."""

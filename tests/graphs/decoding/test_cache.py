@@ -60,6 +60,30 @@ def test_an_edit_between_two_tokens(edit):
     assert_like_stock(script, model_of(), served=2 * 5)
 
 
+def test_a_cache_that_is_cropped_through_data():
+    def script(model):
+        loop = Loop(model, prompts((5,)))
+        loop.logits()
+        for x in [x for layer in loop.cache.layers for x in (layer.keys, layer.values)]:
+            x.data = x.data[:, :, :-2]
+        loop.mask = loop.mask[:, :-2]
+        return loop.logits(), contents(loop.cache)
+
+    assert_like_stock(script, model_of(), served=2 * 5)
+
+
+def test_a_cache_can_be_edited_after_a_token_outside_inference_mode():
+    def script(model):
+        loop = Loop(model)
+        with torch.inference_mode():
+            loop.logits()
+        loop.logits(1)
+        loop.cache.layers[0].keys.mul_(2)
+        return loop.logits(1), contents(loop.cache)
+
+    assert_like_stock(script, model_of(), served=2 * 4)
+
+
 def test_two_caches_that_share_their_tensors_go_their_own_ways():
     def script(model):
         loop = Loop(model)
