@@ -139,6 +139,7 @@ class Decoder(Replacement):
                 raise self._out_of_memory(cache) from None
             found.commit_first(launch)
         found.counts.count()
+        run.earnings.tokens += 1
         return Handover(run, found, launch, results, step).next_result()
 
     def _capture(self, run: DecodingRun, launch: Launch) -> RunGraph:

@@ -11,6 +11,8 @@ import collections
 import operator
 import weakref
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
@@ -29,7 +31,10 @@ from .member import Member, StepForm
 # come that often, or else after FIRST_CALLS if `generate` may go on for that many tokens more.
 FIRST_CALLS, EARNING = 4, 48
 MOST_FORMS, MOST_RUNS = 32, 12  # A layer remembers this many forms of its call, and this many runs for each.
+# Of a layer's RECENT_RUNS latest runs, one may fail to repay its capture. Each further one doubles the next wait.
+RECENT_RUNS = 6
 NEW = harmless("a graph is captured only once the tokens can repay it")
+UNPAID = "its latest graphs did not repay their capture, as when sharding moves its weights or its rows keep changing"
 
 # A run once guessed these layers' arguments wrongly, so each now begins a run.
 _unforeseen: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -51,11 +56,20 @@ class Step:
         return self._generation
 
 
+@dataclass
+class Earnings:
+    """How many tokens a run has served. The count outlives the run."""
+
+    tokens: int = 0
+
+
 class DecodingRun:
+    """Neighbouring layers, and the graph that serves them once it has been captured."""
+
     def __init__(self, first: Member, step: Step) -> None:
         self.members, self.forms = [first], step.given.forms.copy()
         self.graph: RunGraph | None = None
-        self.is_broken = False
+        self.is_broken, self.earnings = False, Earnings()
         self._checked_in: object = None  # the identity of the last generation in which the guards held
 
     def accepts(self, member: Member, hidden: Tensor, step: Step) -> bool:
@@ -86,11 +100,18 @@ class DecodingRun:
 class DecodingDemand:
     """One form of one layer's call: how often it has come without a graph, and the runs that begin with it."""
 
-    def __init__(self) -> None:
+    def __init__(self, recent: collections.deque[Earnings]) -> None:
         self.calls, self.reason = 0, NEW
         self.runs: list[DecodingRun] = []
+        self._recent = recent  # All the forms of the layer's call share it.
+
+    def _unpaid(self) -> int:
+        """How many captures the layer's recent runs have left unpaid, between them."""
+        return len(self._recent) - sum([x.tokens for x in tuple(self._recent)]) // EARNING
 
     def is_due(self, step: Step) -> bool:
+        if (unpaid := self._unpaid()) > 1:
+            return self.calls >= EARNING * 2 ** (unpaid - 1)
         return self.calls >= EARNING or (self.calls >= FIRST_CALLS and step.generation.remaining >= EARNING)
 
     def postpone(self, reason: str) -> None:
@@ -99,31 +120,40 @@ class DecodingDemand:
     def place(self, member: Member, hidden: Tensor, step: Step, forming: DecodingRun | None) -> None:
         """The layer joins the run of the layer before it, or begins one. The graph is captured at the next token."""
         self.calls, self.reason = 0, NEW
+        if self._unpaid() > 1:  # Each run that is kept has its guards checked at every token.
+            self.reason, self.runs = UNPAID, [run for run in self.runs if run.earnings.tokens >= EARNING]
         if forming is not None and forming.accepts(member, hidden, step):
             forming.members = [*forming.members, member]
         else:
             forming = DecodingRun(member, step)
             self.runs = [forming, *[run for run in self.runs if not run.is_broken]][:MOST_RUNS]
+        self._recent.append(forming.earnings)
         step.forming, step.following = forming, loop.layers_from(member.layer())[1:]  # type: ignore[arg-type]
+
+
+class LayerDemands(NamedTuple):
+    by_form: collections.OrderedDict[StepForm, DecodingDemand]  # The form that came last is at the end.
+    recent: collections.deque[Earnings]  # what the latest runs with this layer in them have earned
 
 
 class DecodingDemands:
     """The demands of all the layers that have one `forward`."""
 
     def __init__(self) -> None:
-        self._known: weakref.WeakKeyDictionary[nn.Module, collections.OrderedDict[StepForm, DecodingDemand]]
-        self._known = weakref.WeakKeyDictionary()
+        self._known: weakref.WeakKeyDictionary[nn.Module, LayerDemands] = weakref.WeakKeyDictionary()
 
     def of(self, layer: nn.Module, form: StepForm) -> DecodingDemand:
-        known = self._known.get(layer) or self._known.setdefault(layer, collections.OrderedDict())
-        demand = known.pop(form, None) or DecodingDemand()
+        known, recent = self._known.get(layer) or self._known.setdefault(
+            layer, LayerDemands(collections.OrderedDict(), collections.deque(maxlen=RECENT_RUNS))
+        )
+        demand = known.pop(form, None) or DecodingDemand(recent)
         known[form] = demand
         if len(known) > MOST_FORMS:
             known.popitem(last=False)
         return demand
 
     def graphs(self) -> list[RunGraph]:
-        demands = [demand for known in list(self._known.values()) for demand in list(known.values())]
+        demands = [demand for known, _ in list(self._known.values()) for demand in list(known.values())]
         return [run.graph for demand in demands for run in demand.runs if run.graph is not None]
 
 

@@ -9,7 +9,7 @@ import torch
 import liger_autopatch as la
 from liger_autopatch.core.runtime import Declined
 from liger_autopatch.graphs.decoding import cache as caching
-from liger_autopatch.graphs.decoding import check, runs
+from liger_autopatch.graphs.decoding import check, pattern, runs
 from liger_autopatch.ops.attention import decoding
 from tests.graphs.decoding.harness import Loop, assert_like_stock, contents, model_of
 from tests.graphs.decoding.test_models import require
@@ -44,6 +44,55 @@ def test_a_loop_of_unknown_length_waits(earning):
     assert not graphs()
     loop.logits(2)
     assert decoded() == 2
+
+
+@pytest.fixture
+def captures(monkeypatch):
+    found, capture = [], pattern.RunGraph
+    monkeypatch.setattr(pattern, "RunGraph", lambda *args: found.append(None) or capture(*args))
+    return found
+
+
+def stopping_early(model, rows=1):
+    """It may go on for 20 tokens, but ends after the first pass and four more calls."""
+
+    def is_done(ids, *_, **__):
+        return torch.full((rows,), ids.shape[1] > 7, device=ids.device)
+
+    generate(model, prompts((3,) * rows), 20, stopping_criteria=[is_done])
+
+
+def move_weights(model, old):
+    for weight in model.parameters():
+        old.append(weight.data)  # No address is used twice.
+        weight.data = weight.data.clone()
+
+
+def test_weights_that_move_between_short_generations_are_captured_ever_more_rarely(earning, captures):
+    model, old = model_of(), []
+    for _ in range(12):
+        move_weights(model, old)
+        stopping_early(model)
+    assert len(captures) == 2 and runs.UNPAID in reasons()
+
+
+def test_short_generations_with_ever_other_rows_stop_capturing(earning, captures):
+    model = model_of(layers=1)
+    for rows in range(1, 6):
+        stopping_early(model, rows)
+    assert len(captures) == 2
+
+
+def test_a_graph_that_repays_its_capture_ends_the_waiting(earning, captures):
+    model, old = model_of(layers=1), []
+    for _ in range(2):
+        move_weights(model, old)
+        stopping_early(model)
+    for count, served in (34, 17), (12, 9), (12, 9):
+        move_weights(model, old)
+        before = decoded()
+        generate(model, prompts((3,)), count)
+        assert decoded() - before == served
 
 
 def script(model):
