@@ -1,7 +1,8 @@
 """Finds the `generate` loop that a model call comes from, and whether any of the script's code runs in that loop.
 
 Checking the guards of all layers takes longer than a graph does. Where only the libraries' own code runs between two
-tokens, nothing can change the model there, so the guards are checked once for each call of `generate`.
+tokens, only another thread could change the model, so the guards are checked once for each call of `generate`. The
+weights' memory is then held until that call ends, so that a graph never reads what such a thread has freed.
 """
 
 from __future__ import annotations
@@ -10,9 +11,9 @@ import sys
 import types
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
-from torch import nn
+from torch import UntypedStorage, nn
 
 from liger_autopatch.core import _torch
 from liger_autopatch.core.tracing.library import home, is_transformers
@@ -26,9 +27,13 @@ _AUTOCASTING = ("accelerate.utils.operations", "torch.amp.autocast_mode")
 _CALLABLES = (types.FunctionType, types.MethodType)
 
 
+# The runs whose guards have held in one call of `generate`, each with the memory of its weights.
+Checked: TypeAlias = dict[object, list[UntypedStorage]]
+
+
 class Generation(NamedTuple):
     remaining: int = 0  # At most this many tokens are still to come. It is 0 where that is not known.
-    identity: object = None  # It stands for one call of `generate`, and is None unless that runs only library code.
+    checked: Checked | None = None  # It is None unless the loop runs only library code.
 
 
 def _is_library_code(value: object) -> bool:
@@ -68,7 +73,7 @@ def _is_closed(variables: Mapping[str, Any]) -> bool:
     return is_plain and all(_runs_library_code(module, is_known) for module in model.modules())
 
 
-_identities: dict[int, object] = {}  # The key is the id of a call's list of stopping criteria, which each makes anew.
+_checked: dict[int, Checked | None] = {}  # The key is the id of the list of stopping criteria that each call makes.
 
 
 def current_generation() -> Generation:
@@ -83,10 +88,9 @@ def current_generation() -> Generation:
 def _generation_of(variables: Mapping[str, Any]) -> Generation:
     try:
         criteria, length = variables["stopping_criteria"], variables.get("cur_len") or variables["input_ids"].shape[-1]
-        if id(criteria) not in _identities:
-            identity = object() if _is_closed(variables) else None
-            weakref.finalize(criteria, _identities.pop, id(criteria), None)
-            _identities[id(criteria)] = identity
-        return Generation(variables["generation_config"].max_length - length, _identities[id(criteria)])
+        if id(criteria) not in _checked:
+            weakref.finalize(criteria, _checked.pop, id(criteria), None)
+            _checked[id(criteria)] = {} if _is_closed(variables) else None
+        return Generation(variables["generation_config"].max_length - length, _checked[id(criteria)])
     except (LookupError, AttributeError, TypeError):  # This release's loop has other variables.
         return Generation()

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
 
 from liger_autopatch.core.dispatch import exposure
 from liger_autopatch.core.dispatch.children import patched_forward
@@ -123,6 +123,11 @@ class Member:
         if layer is None or self._find_plan(layer) is not self.plan or self.spec.placement(layer) != self._placement:
             return False
         return self.code.health.failure is None and caching.has_stock_code(cache, self.form.place)
+
+    def memory(self) -> list[UntypedStorage]:
+        """The memory that the layer's weights have now."""
+        layer = self.layer()
+        return [] if layer is None else self.spec.memory(layer)
 
     def run(self, hidden: Tensor, table: Tensor) -> object:
         """Runs the layer's Python. `table` will hold the `TableRow` for its attention."""

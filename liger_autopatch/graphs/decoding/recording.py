@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
 
 from liger_autopatch.core import _torch
 from liger_autopatch.core.dispatch.patched import PATCHED, PatchedFunction
@@ -92,8 +92,15 @@ class DecodingSpec:
         self._quantised = reader_of([node.target for node in nodes if node.op == quantised.OP], layer)
         self.refusal: str | None = None  # It is set once a capture has shown that these layers cannot be served.
 
+    def _tensors(self, layer: nn.Module) -> list[Tensor]:
+        return self._weights(layer) + [x for module in self._quantised(layer) for x in quantised.tensors_of(module)]
+
+    def memory(self, layer: nn.Module) -> list[UntypedStorage]:
+        with _torch.disable_torch_function():
+            return list(map(Tensor.untyped_storage, self._tensors(layer)))
+
     def placement(self, layer: nn.Module) -> Hashable:
         """Where the layer's weights lie. A graph reads their values there at each replay."""
-        tensors = self._weights(layer) + [x for module in self._quantised(layer) for x in quantised.tensors_of(module)]
+        tensors = self._tensors(layer)
         with _torch.disable_torch_function():
             return *map(Tensor.data_ptr, tensors), *map(Tensor.stride, tensors)

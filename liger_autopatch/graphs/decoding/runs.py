@@ -70,7 +70,6 @@ class DecodingRun:
         self.members, self.forms = [first], step.given.forms.copy()
         self.graph: RunGraph | None = None
         self.is_broken, self.earnings = False, Earnings()
-        self._checked_in: object = None  # the identity of the last generation in which the guards held
 
     def accepts(self, member: Member, hidden: Tensor, step: Step) -> bool:
         """Only a run's first layer may keep its state or keys in static buffers. Random draws cannot be taken back."""
@@ -84,8 +83,8 @@ class DecodingRun:
     def holds(self, layer: nn.Module, step: Step, cache: Cache) -> bool:
         if self.is_broken or step.given.forms != self.forms or not self.members[0].fits(cache):
             return False
-        identity = step.generation.identity
-        if identity is not None and identity is self._checked_in:
+        checked = step.generation.checked
+        if checked is not None and self in checked:
             return True
         if len(self.members) > 1:
             layers = loop.layers_from(layer)[: len(self.members)]
@@ -93,7 +92,8 @@ class DecodingRun:
                 return False
         if not all(member.holds(cache) for member in self.members):
             return False
-        self._checked_in = identity
+        if checked is not None:
+            checked[self] = [x for member in self.members for x in member.memory()]
         return True
 
 

@@ -1,5 +1,6 @@
 """`generate`'s ways of decoding, and its options."""
 
+import gc
 import threading
 
 import pytest
@@ -8,6 +9,8 @@ import transformers
 
 import liger_autopatch as la
 from liger_autopatch.core import runtime
+from liger_autopatch.graphs.decoding import generation
+from liger_autopatch.graphs.decoding.graph import RunGraph
 from liger_autopatch.graphs.decoding.member import Member
 from liger_autopatch.integrations import masks
 from tests.graphs.decoding.harness import (
@@ -176,6 +179,23 @@ def test_guards_are_checked_once_a_call_where_none_of_the_scripts_code_runs(monk
     for _ in range(2):
         generate(model, prompts(), 6, do_sample=True)
     assert (len(checks), decoded()) == (2 * 2, 2 * (4 + 5))
+
+
+def test_weights_that_no_guard_watches_are_held_until_the_call_ends(monkeypatch):
+    """Another thread may replace them between two tokens, while a graph goes on reading their old memory."""
+    model, replay, held = model_of(), RunGraph.replay, []
+    addresses = {weight.untyped_storage().data_ptr() for weight in model.model.layers.parameters()}
+
+    def noting(*args):
+        (checked,) = generation._checked.values()
+        held.append({x.data_ptr() for memory in checked.values() for x in memory})
+        return replay(*args)
+
+    monkeypatch.setattr(RunGraph, "replay", noting)
+    activate_afresh("decode")
+    gc.collect()
+    generate(model, prompts())
+    assert held == [addresses] * 3 and not generation._checked
 
 
 def test_two_threads_generate_with_one_model():
