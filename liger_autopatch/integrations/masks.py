@@ -112,10 +112,8 @@ def padding_as_mask(named: Named) -> Tensor | None:
     """The boolean mask, if it is a view of the padding: one query comes last, and its function hides no key."""
     batch, padding, count = named["batch_size"], named["attention_mask"], named["kv_length"]
     position, first = named.get("q_offset"), named["kv_offset"]
-    if not (type(position) is type(first) is type(count) is int) or (named["q_length"], position + 1) != (
-        1,
-        first + count,
-    ):
+    are_ints = type(position) is type(first) is type(count) is int
+    if not are_ints or named["q_length"] != 1 or position != first + count - 1:
         return None
     if type(padding) is not Tensor or (padding.dtype, padding.shape) != (torch.bool, (batch, first + count)):
         return None

@@ -37,7 +37,7 @@ class OwnEntry:
         return self.count
 
     def __getitem__(self, index: int) -> object:
-        return self.entry  # The guards have seen to the index.
+        return self.entry  # The plan's guards have checked that the index is the layer's own.
 
 
 class KeyCount(NamedTuple):

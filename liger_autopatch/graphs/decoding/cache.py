@@ -1,8 +1,9 @@
 """Keeps transformers' dynamic cache as stock would, while graphs append to it.
 
 An entry's keys and values become views of a slab: a longer buffer, with room for the next tokens. Only those views keep
-a slab alive, and no position in it is written after it has become visible. If the script crops, reorders or replaces
-an entry's tensors, they are copied to a new slab.
+a slab alive, and a graph writes no position that has become visible. If the script crops, reorders or replaces an
+entry's tensors, they are copied to a new slab. Unlike stock's tensors, the views are not contiguous, and those of
+successive tokens share their memory.
 """
 
 from __future__ import annotations
@@ -57,7 +58,7 @@ def require_dynamic(cache: Cache) -> None:
 
 
 def has_stock_code(cache: Cache, index: int | None) -> bool:
-    """Some methods of compressing a cache replace its `update`."""
+    """Whether `update` is still transformers' own. Some libraries that compress a cache replace it."""
     owners = [cache] if index is None else [cache, cache.layers[index]]
     methods = [getattr(owner, "update", None) for owner in owners]
     return all([method is None or is_transformers(getattr(method, "__func__", method)) for method in methods])
@@ -120,7 +121,7 @@ class Slab:
         self._show(entry, *[self._with_room(x) for x in (entry.keys, entry.values)])
 
     def _with_room(self, x: Tensor) -> Tensor:
-        """The room is zeroed, since saving a view saves all of its buffer."""
+        """A copy of `x` in a longer buffer. The rest is zeroed, since `torch.save` writes a view's whole buffer."""
         with torch.inference_mode(False):  # Later tokens may come outside inference mode.
             buffer = x.new_zeros((*x.shape[:2], self.capacity, x.shape[3]))
         return buffer.narrow(2, 0, self.length).copy_(x)
@@ -162,15 +163,10 @@ _slabs: weakref.WeakKeyDictionary[Entry, Slab] = weakref.WeakKeyDictionary()
 
 
 def slab_with_room(entry: Entry, form: EntryForm, device: torch.device) -> Slab | None:
-    """Returns None if the entry does not have this form."""
+    """The entry's slab, which is made anew if it is full or stale. Returns None if the entry has another form."""
     slab = _slabs.get(entry)
-    is_usable = slab is not None and slab.room and slab.is_current(entry)
-    if (
-        slab is not None
-        and is_usable
-        and (slab.form is form or slab.form == form)
-        and not getattr(entry, "record_past", False)
-    ):
+    has_form = slab is not None and (slab.form is form or slab.form == form)
+    if slab and has_form and slab.room and slab.is_current(entry) and not getattr(entry, "record_past", False):
         return slab
     if describe(entry, device)[0] != form:
         return None

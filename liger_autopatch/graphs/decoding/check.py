@@ -57,7 +57,7 @@ def _check_layer(graph: RunGraph, launch: Launch, results: Sequence, at: int) ->
 
 
 def _is_due(member: Member) -> bool:
-    """Verification turns dropout off, which a graph cannot do."""
+    """Whether LIGER_VERIFY wants this call. It turns dropout off, which a graph cannot, so such layers are left out."""
     return verify.is_due(member.code.health) and not member.spec.may_drop
 
 

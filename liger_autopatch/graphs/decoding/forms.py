@@ -89,7 +89,10 @@ class StepTensors:
         self._known: dict[int, TensorForm] = {}
 
     def form_of(self, names: Sequence[str], args: Args, kwargs: Kwargs, cache: object) -> CallForm:
-        """`names` are those of the positional parameters. A name only nominates a mask, and the recording decides."""
+        """`names` are those of the positional parameters.
+
+        A 4D tensor with "mask" in its name is taken for a mask. `DecodingSpec` checks that only attention reads it.
+        """
         hidden, name, others = args[1], "", []
 
         def describe_other(value: object) -> Hashable:
@@ -97,7 +100,8 @@ class StepTensors:
                 return Part.CACHE
             if isinstance(value, Tensor) and type(value) in PLAIN_TYPES:
                 return self._known.get(id(value)) or self._add(value, name, hidden.device)
-            if isinstance(value, collections.UserDict):  # Layers share tensors in it. One that uses it is refused.
+            # Some models pass keys between layers in such a dictionary. A layer that uses it gets no plan.
+            if isinstance(value, collections.UserDict):
                 return ContainerForm(type(value), keys=())
             raise Declined(f"its argument {name} holds a {type(value).__name__}")
 

@@ -86,7 +86,7 @@ def _mask_row(mask: Tensor | None) -> tuple[int, ...]:
 
 
 class RunGraph:
-    """Call all of it under the pool's lock."""
+    """A run's captured graph. Hold the pool's lock for all of its methods but `commit`."""
 
     def __init__(self, members: Sequence[Member], launch: Launch) -> None:
         self.members, self.pool, first = members, members[0].pool, members[0]
@@ -96,7 +96,8 @@ class RunGraph:
         self._outputs: list[Tensor] = []
         self._result: Hashable = None  # the form of a single layer's result
         self.repeats_arguments = [False, *[a.form.call == b.form.call for a, b in itertools.pairwise(members)]]
-        self.unchecked = dict.fromkeys(range(len(members)), 0)  # how often each layer has differed from stock
+        # These are the layers that have yet to match stock, each with the number of times that it has differed.
+        self.unchecked = dict.fromkeys(range(len(members)), 0)
         device, scratch = self.pool.device, self.pool.scratch
         with torch.inference_mode(False):
             self._table = torch.zeros((len(members), _ROW), dtype=torch.int64, device=device.device)
@@ -153,7 +154,7 @@ class RunGraph:
         _torch.copy_each(self._buffers, [launch.hidden, *launch.states, *[launch.tensors[at] for at in self._slots]])
         if (first := self.members[0]).static_keys is not None:
             first.static_keys.load(launch.cache.layers[first.form.place])
-        if any(launch.table):  # CUDA has read so small a source by the time that the call returns.
+        if any(launch.table):  # CUDA stages unpinned memory before the call returns, so the source may be freed.
             self._table.view(-1).copy_(torch.tensor(launch.table, dtype=torch.int64, device="cpu"), non_blocking=True)
         if self._random:
             masks = [x.buffer.tensor for x in self._random]
@@ -176,7 +177,7 @@ class RunGraph:
             _torch.copy_each(launch.states, first.states)
 
     def commit(self, launch: Launch, at: int) -> None:
-        """Updates one layer's keys and values, once the model has really called that layer. It needs no lock."""
+        """Updates one layer's keys and values, once the model has really called that layer."""
         member, slab = self.members[at], launch.slabs[at]
         if slab is not None:
             slab.advance(launch.cache.layers[member.form.place])

@@ -115,6 +115,7 @@ class Member:
         return self.code.finder.plans.find((layer, self.hidden, *self._args), self._kwargs)
 
     def fits(self, cache: Cache) -> bool:
+        """Whether any static keys have the length bucket that this cache needs."""
         return self.static_keys is None or self.static_keys.capacity == capacity_for(cache.layers[self.form.place])
 
     def holds(self, cache: Cache) -> bool:
@@ -162,11 +163,8 @@ class Member:
 
     def _attend(self, row: Tensor, args: Args, kwargs: Kwargs) -> tuple[Tensor, None]:
         assert self.spec.attention is not None
-        finder, (module, q, k, v), mask = (
-            DISPATCHERS[self.spec.attention].finder(self.code.attention),
-            args[:4],
-            self.mask,
-        )
+        finder = DISPATCHERS[self.spec.attention].finder(self.code.attention)
+        (module, q, k, v), mask = args[:4], self.mask
         assert isinstance(finder, AttentionFinder)
         formula = finder.formula_of(args, kwargs)
         if formula.options.dropout:

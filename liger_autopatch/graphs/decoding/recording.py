@@ -18,7 +18,7 @@ from liger_autopatch.layer.tokens import MixesTokens, Tokens, read_by_attention
 
 
 def _origin(node: object) -> object:
-    """What the node is, but for steps that change nothing."""
+    """The node's source, behind any `contiguous` calls and casts to the same dtype."""
     while isinstance(node, Node) and node.op in ("cast", "contiguous") and node.value.dtype == node.args[0].value.dtype:
         node = node.args[0]
     return node

@@ -72,7 +72,11 @@ class DecodingRun:
         self.is_broken, self.earnings = False, Earnings()
 
     def accepts(self, member: Member, hidden: Tensor, step: Step) -> bool:
-        """Only a run's first layer may keep its state or keys in static buffers. Random draws cannot be taken back."""
+        """Whether the layer can join this run.
+
+        Only a run's first layer may keep its state or keys in static buffers. A layer with dropout stays alone, since
+        its draws could not be taken back if the model's loop did not call it.
+        """
         last, layer = self.members[-1], member.layer()
         is_next = hidden is step.latest and step.following[:1] == [layer] and layer not in _unforeseen
         is_simple = all(x.spec.keeps_form and not x.spec.may_drop for x in (last, member))
@@ -81,6 +85,7 @@ class DecodingRun:
         return is_next and is_simple and is_foreseen and self.graph is None and bool(loop.layers_from(layer))  # type: ignore[arg-type]
 
     def holds(self, layer: nn.Module, step: Step, cache: Cache) -> bool:
+        """Whether the run serves this call of its first layer."""
         if self.is_broken or step.given.forms != self.forms or not self.members[0].fits(cache):
             return False
         checked = step.generation.checked
@@ -115,6 +120,7 @@ class DecodingDemand:
         return self.calls >= EARNING or (self.calls >= FIRST_CALLS and step.generation.remaining >= EARNING)
 
     def postpone(self, reason: str) -> None:
+        """No graph can serve the layer now. That may change, as when a hook is removed, so it is tried again later."""
         self.calls, self.reason = -EARNING, reason
 
     def place(self, member: Member, hidden: Tensor, step: Step, forming: DecodingRun | None) -> None:

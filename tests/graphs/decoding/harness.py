@@ -3,7 +3,9 @@
 import copy
 import inspect
 
+import pytest
 import torch
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
 import liger_autopatch as la
 from tests.batch.harness import small
@@ -11,6 +13,13 @@ from tests.graphs.harness import assert_close
 from tests.support.activation import activate_afresh
 from tests.support.compare import DEVICE
 from tests.support.decoding import decoded, prompts, reasons
+
+
+def require(family, is_hybrid=False):
+    from transformers import cache_utils
+
+    if family not in CONFIG_MAPPING_NAMES or (is_hybrid and not hasattr(cache_utils, "LinearAttentionLayer")):
+        pytest.skip("this transformers lacks the model, or gives it a cache of its own")
 
 
 def model_of(family="llama", layers=2, **options):

@@ -5,11 +5,10 @@ import copy
 import pytest
 import torch
 from transformers import AutoModelForImageTextToText
-from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
 import liger_autopatch as la
 from liger_autopatch.graphs.decoding.runs import NEW
-from tests.graphs.decoding.harness import Loop, assert_like_stock, contents, model_of, with_lora
+from tests.graphs.decoding.harness import Loop, assert_like_stock, contents, model_of, require, with_lora
 from tests.support import media
 from tests.support.activation import activate_afresh
 from tests.support.compare import DEVICE, kernel_calls, pooled_differences
@@ -18,13 +17,6 @@ from tests.support.models import tiny_model
 from tests.support.quantised import dequantised, in_4_bits
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
-
-
-def require(family, is_hybrid=False):
-    from transformers import cache_utils
-
-    if family not in CONFIG_MAPPING_NAMES or (is_hybrid and not hasattr(cache_utils, "LinearAttentionLayer")):
-        pytest.skip("this transformers lacks the model, or gives it a cache of its own")
 
 
 @pytest.mark.parametrize(

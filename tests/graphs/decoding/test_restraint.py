@@ -6,13 +6,11 @@ from unittest import mock
 import pytest
 import torch
 
-import liger_autopatch as la
 from liger_autopatch.core.runtime import Declined
 from liger_autopatch.graphs.decoding import cache as caching
 from liger_autopatch.graphs.decoding import check, pattern, runs
 from liger_autopatch.ops.attention import decoding
-from tests.graphs.decoding.harness import Loop, assert_like_stock, contents, model_of
-from tests.graphs.decoding.test_models import require
+from tests.graphs.decoding.harness import Loop, assert_like_stock, contents, model_of, require
 from tests.support.activation import activate_afresh
 from tests.support.decoding import decoded, entries, generate, graphs, prompts, reasons
 
