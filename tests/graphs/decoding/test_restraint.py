@@ -134,13 +134,13 @@ def test_a_capture_that_is_declined_is_not_tried_again(monkeypatch):
 
 def test_a_warm_up_that_is_refused_gives_back_its_random_numbers(device, monkeypatch):
     @contextlib.contextmanager
-    def having_waited():
+    def having_waited(_):
         with contextlib.suppress(Declined):
             yield
         raise Declined("it waits for the GPU")
 
     require("mixtral", is_hybrid=True)
-    monkeypatch.setattr(device, "refusing_syncs", having_waited)
+    monkeypatch.setattr(type(device), "refusing_syncs", having_waited)  # A pool may still have an earlier device.
     model = model_of("mixtral", router_jitter_noise=0.1).train()
     assert_like_stock(script, model, served=0, reason="it waits for the GPU")
 
