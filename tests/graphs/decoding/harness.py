@@ -36,7 +36,11 @@ def cache_of(outputs):
 def contents(cache):
     """Copies of the cache's tensors, and its length."""
     names = ("keys", "values", "conv_states", "recurrent_states")
-    return [cache.get_seq_length(), *[copy.deepcopy(getattr(x, name, None)) for x in cache.layers for name in names]]
+    has_keys = any(hasattr(layer, "keys") for layer in cache.layers)
+    return [
+        has_keys and cache.get_seq_length(),
+        *[copy.deepcopy(getattr(x, name, None)) for x in cache.layers for name in names],
+    ]
 
 
 class Loop:

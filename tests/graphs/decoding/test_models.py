@@ -47,7 +47,7 @@ def test_windows_caps_sinks_experts_and_recurrent_states(family, options):
     def script(model):
         outputs = generate(model, prompts(), return_dict_in_generate=True, output_logits=True)
         cache = outputs.get("cache") or outputs.get("past_key_values")
-        return outputs.logits, cache and contents(cache)[1:]
+        return outputs.logits, cache and contents(cache)
 
     model = tiny_model(family, **options).eval()
     assert_like_stock(script, model, served=3 * model.config.num_hidden_layers)
