@@ -24,6 +24,7 @@ from liger_autopatch.core.dispatch.plans import Proceed
 from liger_autopatch.core.dispatch.scope import Args, Kwargs, running
 from liger_autopatch.core.runtime import Declined, Unsupported, require_eager
 from liger_autopatch.core.trees import map_leaves, map_tensors, tensors_in
+from liger_autopatch.integrations.bodies import collected_outputs
 from liger_autopatch.layer.pattern import LayerPattern
 from liger_autopatch.layer.plan import LayerPlan
 from . import causal
@@ -159,7 +160,9 @@ class SharingLayers:
         args: Args, kwargs: Kwargs,
     ) -> object:  # fmt: skip
         """`earlier` is the flat row from which the hidden states were just filled, if there is one."""
-        batch, args = self.sharing.batch, args if earlier is None else (earlier, *args[1:])
+        batch, given, args = self.sharing.batch, args[0], args if earlier is None else (earlier, *args[1:])
+        collected = collected_outputs().get("hidden_states", [])
+        count = len(collected)
         if proven.add_mask is not None:
             args, kwargs = proven.add_mask(args, kwargs)
         if cache is not None:
@@ -171,6 +174,10 @@ class SharingLayers:
             with torch.inference_mode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext():
                 hidden = batch.fill(flat)
             result = map_tensors(result, lambda x: hidden if x is flat else x)
+            # A hook inside a checkpoint has collected the flat result, and in the first layer the flat input before it.
+            for at in range(count, len(collected)):
+                if collected[at] is not None:
+                    collected[at] = hidden if at == len(collected) - 1 else given
         if self.sharing.call is not None:
             self._latest = hidden, flat
             self.sharing.note_result(hidden)

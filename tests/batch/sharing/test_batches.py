@@ -1,7 +1,10 @@
 """Rows that share a prefix get stock's values and gradients, however the batch is laid out and the model is called."""
 
+import functools
+
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from liger_autopatch.batch.sharing import pattern
 from liger_autopatch.core import runtime
@@ -102,6 +105,24 @@ def test_a_pass_without_gradients(rows, copies, backend):
     model = small()
     model.set_attn_implementation(backend)
     check(model, rows, copies, without_gradients, KEPT)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_hidden_states_that_are_collected_inside_a_checkpoint(monkeypatch, reentrant):
+    """Releases such as transformers 5.17 checkpoint a layer's `__call__`, hooks included, even without gradients."""
+
+    def call(layer, *args, **kwargs):
+        return checkpoint(functools.partial(super(kind, layer).__call__, **kwargs), *args, use_reentrant=reentrant)
+
+    @torch.no_grad()
+    def script(model, batch):
+        outputs = model(**batch, output_hidden_states=True)
+        return {"loss": outputs.loss} | {f"hidden states {at}": x for at, x in enumerate(outputs.hidden_states)}
+
+    model = small()
+    kind = type(model.model.layers[0])
+    monkeypatch.setattr(kind, "__call__", call)
+    check(model, GROUPS, 11, script, KEPT)
 
 
 def test_inference_mode():
