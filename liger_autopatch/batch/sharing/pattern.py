@@ -28,6 +28,7 @@ from liger_autopatch.integrations.models import is_model_class
 from liger_autopatch.layer import checkpoint
 from liger_autopatch.layer.pattern import LayerPattern
 from liger_autopatch.ops.attention.mask_pattern import CURRENT_PADDING
+from liger_autopatch.ops.attention.pattern import why_attention_is_small
 from liger_autopatch.reporting import harmless
 from .batch import SharedBatch
 from .layers import SharingLayers
@@ -120,6 +121,8 @@ class PrefixPlan(Wrapper):
         least = least_tokens(model)
         if ids.numel() - ids.shape[1] < least:
             raise Declined(TOO_LITTLE)
+        if why_attention_is_small(len(ids), ids.shape[1], ids.shape[1]):  # Its mask stays dense, which a flat row cannot use.
+            raise Declined(harmless("its rows are too short to gain from it"))
         try:
             require_flat_rows(model, ids, self.health)
         except Unsupported as reason:  # Most batches share nothing, so the summary line should not call this a loss.

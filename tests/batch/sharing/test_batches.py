@@ -213,6 +213,14 @@ def test_it_stands_aside_where_the_cpu_would_lose_more_than_the_gpu_gains(monkey
     assert shared_tokens() == 130
 
 
+def test_short_padded_rows_whose_mask_stays_stocks_are_no_fallback(monkeypatch):
+    activate_afresh(KERNELS)
+    monkeypatch.setattr(runtime, "THRESHOLDS", True)
+    step(small(), batch_of(["abcdefghijklx.", "abcdefghijklyz"] * 8), with_logits)
+    assert_shared(0, "too short")
+    assert not entries()[0].has_fallen_back
+
+
 def test_a_batch_that_shares_little_is_not_searched(monkeypatch):
     monkeypatch.setattr(pattern.prefixes, "find_sources", None)
     activate_afresh(KERNELS)
