@@ -39,7 +39,8 @@ TOO_LITTLE = harmless("its rows share too little to gain from it")
 _NO_IDS = harmless("it is given inputs_embeds, and only token ids can nominate a prefix")
 _CACHED = harmless("its KV cache holds earlier tokens, or is of a special kind")
 _NO_LAYERS = "none of its layers is patched and gets one hidden state for each token"
-_NOT_FOR_THE_LAYERS = ("attention_mask", "logits_to_keep", "cache_position")
+# These are compared in another way, or are the same for all rows.
+_NOT_FEATURES = ("input_ids", "attention_mask", "logits_to_keep", "cache_position", "num_items_in_batch")
 _IS_NOMINATED = ScopeVar(False)  # An enclosing model has already looked at this batch.
 
 
@@ -49,7 +50,7 @@ def _describe_tokens(ids: NDArray, arguments: Kwargs) -> tuple[NDArray, list[str
     if not isinstance(arguments.get("position_ids"), Tensor):
         features.append(np.arange(ids.shape[1])[None])
     for name, value in arguments.items():
-        if name in ("input_ids", *_NOT_FOR_THE_LAYERS) or "label" in name:
+        if name in _NOT_FEATURES or "label" in name:
             continue
         is_integer = type(value) is Tensor and not value.is_floating_point() and not value.is_complex()
         if is_integer and value.shape[-2:] in (ids.shape, (1, ids.shape[1])):

@@ -221,6 +221,15 @@ def test_short_padded_rows_whose_mask_stays_stocks_are_no_fallback(monkeypatch):
     assert not entries()[0].has_fallen_back
 
 
+def test_the_count_of_labels_that_trainer_gives_each_replica():
+    """Under DataParallel it is no scalar."""
+
+    def with_count(batch):
+        return batch | {"num_items_in_batch": batch["labels"].new_tensor([[18]])}
+
+    check(small(), UNPADDED, 6, with_logits, KEPT, change=with_count)
+
+
 def test_a_batch_that_shares_little_is_not_searched(monkeypatch):
     monkeypatch.setattr(pattern.prefixes, "find_sources", None)
     activate_afresh(KERNELS)
