@@ -4,6 +4,7 @@ import re
 import pytest
 
 import liger_autopatch as la
+from liger_autopatch import reporting
 from liger_autopatch.cli.check import check
 from liger_autopatch.config import KERNELS
 from tests.support.configs import tiny_config
@@ -170,7 +171,10 @@ def test_what_will_stay_slow(slow_parts):
     assert "it loops" not in slow_parts("qwen3_next")
 
 
-def test_every_kernel_is_in_some_list(capsys):
+def test_every_kernel_is_in_some_list(capsys, monkeypatch):
+    for entry in reporting.entries():
+        if entry.kernel == "replay":  # An entry keeps its formula once a test has captured a graph.
+            monkeypatch.setattr(entry, "formula", None)
     check("llama", KERNELS)
     text = capsys.readouterr().out
     assert set(KERNELS) <= set(re.findall(r"\w+", text)) and re.search("at run time: .*replay", text)
