@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 
 def could_save(ids: NDArray, real: NDArray, wanted: float) -> bool:
-    """A quick test, which most batches fail: whether shared prefixes could add up to `wanted` real tokens.
+    """Whether shared prefixes could add up to `wanted` real tokens. This quickly rules out most batches.
 
-    For that, some two rows must agree on their share of those tokens.
+    All rows but one may hold copies, so some row would need `wanted / (rows - 1)` of them.
     """
     depth = max(math.ceil(wanted / (len(ids) - 1)), 1)
     spans = zip(ids, real.argmax(1).tolist(), real.sum(1).tolist(), strict=True)

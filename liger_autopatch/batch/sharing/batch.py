@@ -27,7 +27,7 @@ class SharedBatch(PaddedBatch):
         """`unshared` is the same batch without sharing. If it is None, no padding is skipped."""
         wanted = torch.ones_like(real) if unshared is None else unshared.needed_on_cpu
         super().__init__(real, wanted, device, health, unshared is not None)
-        self._unshared = unshared and weakref.ref(unshared)  # It holds this batch.
+        self._unshared = unshared and weakref.ref(unshared)  # A strong one would make a cycle.
         is_wanted, places = wanted.numpy().ravel(), np.arange(len(sources))
         is_needed = is_wanted & (sources == places)
         needed, copies = np.flatnonzero(is_needed), np.flatnonzero(sources != places)
@@ -51,7 +51,7 @@ class SharedBatch(PaddedBatch):
         )
         uploaded = torch.from_numpy(np.concatenate(parts)).to(device, non_blocking=True).split([*map(len, parts)])
         self.needed, self._shifts, pairs, self._in_flat_row, self._users, self._first_user = uploaded
-        self.pairs = pairs.view(2, -1)  # the copies' places, and their sources'
+        self.pairs = pairs.view(2, -1)  # the copies' places, then their sources' places
         self.is_shifted = bool(((copies - sources[copies]) % self.length).any())  # Some copy is in another column.
 
     @property

@@ -1,7 +1,7 @@
 """Runs a model's layers on the flat row of a batch with shared prefixes.
 
-Where the padding is never computed, this follows the dry run's steps, and hands them back if a layer cannot share.
-Otherwise the flat row holds the padding too, and each layer's result is put back into the batch's rows.
+Where the padding is never computed, this follows the steps of `unpad`'s dry run. If a layer cannot share, `unpad`
+takes over. Otherwise the flat row holds the padding too, and each layer's result is put back into the batch's rows.
 """
 
 from __future__ import annotations
@@ -14,9 +14,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from liger_autopatch.batch.unpadding.backward import CHECKPOINTED_CACHE
 from liger_autopatch.batch.unpadding.dry_run import layer_forward
 from liger_autopatch.batch.unpadding.flat import FlatSpec, find_plan, flat_spec, takes_documents
-from liger_autopatch.batch.unpadding.skipping import FlatCall, PreparedCall, Skipping, is_flat, run_as_it_is
+from liger_autopatch.batch.unpadding.skipping import (
+    FOREIGN_CHECKPOINT,
+    FlatCall,
+    PreparedCall,
+    Skipping,
+    is_flat,
+    run_as_it_is,
+)
 from liger_autopatch.core import _torch, recompute
 from liger_autopatch.core.dispatch import install
 from liger_autopatch.core.dispatch.patched import PatchedFunction
@@ -63,7 +71,7 @@ class SharingLayers:
         sharing, skipping = self.sharing, self.skipping
         if sharing.call is not None:
             is_for_text = bool(args) and isinstance(args[0], Tensor) and args[0].shape[:2] == self.shape
-            # It may be a vision tower's. Given images, rows share only if no gradient goes back to such a layer.
+            # A vision tower's layers may come first. `admit` declines later if a gradient would flow back into them.
             may_precede = sharing.call.unread or not sharing.call.with_gradients
             if may_precede and not (is_for_text or sharing.has_begun or skipping):
                 return run_as_it_is
@@ -87,7 +95,7 @@ class SharingLayers:
         assert sharing.call is not None
         require_eager()
         if torch.is_grad_enabled() != sharing.call.with_gradients:
-            raise Declined("its layers are checkpointed by code that would not repeat the choice of tokens")
+            raise Declined(FOREIGN_CHECKPOINT)
         if not args or not isinstance(args[0], Tensor):
             raise Declined("its layers' first argument is not a tensor of hidden states")
         if not self._is_flat(args[0]):  # A flat row is passed on only where the dry run saw nothing touch it.
@@ -103,7 +111,7 @@ class SharingLayers:
         cache = None
         if skipping is None and proven.spec.store is not None:
             if recompute.current_region() is not None:
-                raise Declined("it is checkpointed with a KV cache, which a recomputation writes to again")
+                raise Declined(CHECKPOINTED_CACHE)
             cache = self._cache_for(proven.spec, *install.bind(patched, (layer, *args), kwargs))
         sharing.count_use()
         if skipping is not None:
@@ -148,7 +156,7 @@ class SharingLayers:
         return self._proven[key]
 
     def _cache_for(self, spec: FlatSpec, args: Args, kwargs: Kwargs) -> FlatCache:
-        """Replay needs the same cache in each layer's call."""
+        """All the layers get one stand-in, since replay compares their arguments by identity."""
         cache = spec.cache_in(args, kwargs)
         if self._cache is None or self._cache.stock is not cache:
             self._cache = FlatCache(cache, self.sharing.batch)

@@ -14,7 +14,7 @@ from liger_autopatch.batch.padding import has_holes
 from liger_autopatch.batch.unpadding.backward import NO_BACKWARD
 from liger_autopatch.batch.unpadding.batch import PaddedBatch
 from liger_autopatch.batch.unpadding.callers import find_root
-from liger_autopatch.batch.unpadding.pattern import least_tokens, require_flat_rows
+from liger_autopatch.batch.unpadding.pattern import IRREGULAR_MASK, least_tokens, require_flat_rows
 from liger_autopatch.batch.unpadding.skipping import Skipping, current
 from liger_autopatch.core.dispatch.patched import PatchedFunction
 from liger_autopatch.core.dispatch.plans import Pattern, Proceed, Wrapper
@@ -36,7 +36,7 @@ from .proof import ModelCall, Sharing
 
 LEAST_SHARE = 0.1  # Prefixes are shared only if that saves this share of the tokens that would be computed.
 TOO_LITTLE = harmless("its rows share too little to gain from it")
-_NO_IDS = harmless("it is given inputs_embeds, and only token ids can nominate a prefix")
+_NO_IDS = harmless("it is given inputs_embeds, and prefixes are found from token ids")
 _CACHED = harmless("its KV cache holds earlier tokens, or is of a special kind")
 _NO_LAYERS = "none of its layers is patched and gets one hidden state for each token"
 # These are compared in another way, or are the same for all rows.
@@ -122,7 +122,8 @@ class PrefixPlan(Wrapper):
         least = least_tokens(model)
         if ids.numel() - ids.shape[1] < least:
             raise Declined(TOO_LITTLE)
-        if why_attention_is_small(len(ids), ids.shape[1], ids.shape[1]):  # Its mask stays dense, which a flat row cannot use.
+        # A small mask is built densely, and a flat row cannot use that.
+        if why_attention_is_small(len(ids), ids.shape[1], ids.shape[1]):
             raise Declined(harmless("its rows are too short to gain from it"))
         try:
             require_flat_rows(model, ids, self.health)
@@ -132,26 +133,20 @@ class PrefixPlan(Wrapper):
                 str(reason) if is_plain else harmless(f"its rows are not compared, since {reason}")
             ) from None
 
-        # The first copy waits for the GPU, unless `unpad` just has. Stock waits here too, to build its mask.
+        # This waits for the GPU, as stock does when it builds a padding mask.
         values = ids.cpu().numpy()
         if unshared is not None:
             real, computed = unshared.real_on_cpu, len(unshared.needed)
         else:
-            real, computed = (
-                torch.from_numpy(np.ones(ids.shape, bool)) if mask is None else mask.cpu() != 0,
-                ids.numel(),
-            )
+            real = torch.from_numpy(np.ones(ids.shape, bool)) if mask is None else mask.cpu() != 0
+            computed = ids.numel()
         wanted = max(LEAST_SHARE * computed, least)
         # Equal rows share their padding too, if that is computed.
         padding = 0 if unshared is not None else computed - np.count_nonzero(real.numpy())
         if not prefixes.could_save(values, real.numpy(), wanted) and not (padding and _has_equal_rows(values)):
             raise Declined(TOO_LITTLE)
-        if (
-            unshared is None
-            and mask is not None
-            and (has_holes(real) or not torch.equal(mask.cpu(), real.to(mask.dtype)))
-        ):
-            raise Declined("its mask has holes, or other values than 0 and 1")
+        if unshared is None and mask is not None and not _is_regular(mask, real):
+            raise Declined(IRREGULAR_MASK)
         tokens, unread = _describe_tokens(values, arguments)
         sources = prefixes.find_sources(tokens, real.numpy(), with_padding=unshared is None)
         if np.count_nonzero(sources != np.arange(len(sources))) < wanted:
@@ -177,6 +172,10 @@ def _way_of_skipping(arguments: Kwargs) -> tuple[PaddedBatch | None, Skipping | 
 
 def _is_empty(cache: object) -> bool:
     return all(getattr(layer, "keys", None) is None for layer in vars(cache).get("layers", ()))
+
+
+def _is_regular(mask: Tensor, real: Tensor) -> bool:
+    return not has_holes(real) and torch.equal(mask.cpu(), real.to(mask.dtype))
 
 
 def _has_equal_rows(ids: NDArray) -> bool:

@@ -173,7 +173,10 @@ class Sharing:
     def batch_for_split(
         self, patched: PatchedFunction, plans: LayerPlans, plan: LayerPlan, args: Args, kwargs: Kwargs
     ) -> SharedBatch | None:
-        """For a layer that skips its padding in backward alone. A reentrant checkpoint asks again in backward."""
+        """The shared batch for a layer that skips its padding in backward alone, or None if the layer cannot share.
+
+        A reentrant checkpoint asks again in backward, after the model's call is over.
+        """
         try:
             if self.call is not None:
                 self.require_continued(args[1])
@@ -190,7 +193,7 @@ class Sharing:
         return None
 
     def note_split(self, layer: nn.Module, result: object, reason: str | None) -> None:
-        """Follows each layer's call in that way of skipping. `reason` says why the layer was not split, if so."""
+        """Records the result of a layer that has shared. After any other layer, sharing stops for this `reason`."""
         is_proven, self._is_splitting = self._is_splitting, False
         if is_proven and self.call is not None:
             self.note_result(tensors_in(result)[0])

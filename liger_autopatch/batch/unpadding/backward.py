@@ -38,11 +38,12 @@ from liger_autopatch.layer.pattern import SharingPlans
 from liger_autopatch.layer.plan import LayerPlans
 from liger_autopatch.ops.attention import borrowed_keys
 from liger_autopatch.reporting import harmless
-from .batch import PaddedBatch, batch_of
+from .batch import REACHES_PADDING, PaddedBatch, batch_of
 from .flat import FlatSpec, find_spec, prove_call, with_tensors
 
 EXPECTING_CALLS = 100  # After a gradient has reached its padding, a layer expects one for this many calls.
 NO_BACKWARD = harmless("the script gets the padded positions, and there is no backward pass in which to skip them")
+CHECKPOINTED_CACHE = "it is checkpointed with a KV cache, which a recomputation writes to again"
 _PLACEHOLDER = torch.empty(0, device="meta")
 
 
@@ -228,9 +229,9 @@ class Splitter(Checkpointing):
             trains = torch.is_grad_enabled() and any(x.requires_grad for x in (*tensors, *spec.weights(layer)))
             expects_gradient = trains and self._expects_gradient(layer)
             if not (spec.may_drop or shared) and (expects_gradient or not trains):
-                raise Declined("a gradient reaches its padded positions" if trains else NO_BACKWARD)
+                raise Declined(REACHES_PADDING if trains else NO_BACKWARD)
             if spec.store is not None and recompute.current_region() is not None:
-                raise Declined("it is checkpointed with a KV cache, which a recomputation writes to again")
+                raise Declined(CHECKPOINTED_CACHE)
             if shared is None:
                 prove_call(self.patched, self.plans, plan, batch, args, kwargs, len(batch.needed), len(batch.skipped))
         except Unsupported as reason:
@@ -241,7 +242,7 @@ class Splitter(Checkpointing):
         if batch.sharing is not None and shared is not None:
             batch.sharing.count_use()
             if not batch.is_skipped:
-                batch.reason = "a gradient reaches its padded positions" if trains else NO_BACKWARD
+                batch.reason = REACHES_PADDING if trains else NO_BACKWARD
         mask = tensors[spec.is_mask.index(True)]
         recipe = recipe_of(mask)
         assert recipe is not None

@@ -21,6 +21,7 @@ from liger_autopatch.integrations.sharding import FSDP, is_defined_in
 from liger_autopatch.layer.plan import LayerPlan, LayerPlans
 
 IGNORED = -100
+REACHES_PADDING = "a gradient reaches its padded positions"
 # Given the mask's shape, the model's arguments and the padding token's id, this finds the positions that a head reads.
 Reads: TypeAlias = Callable[[torch.Size, Mapping[str, object], int | None], Tensor]
 
@@ -107,7 +108,7 @@ class PaddedBatch(Padding):
     def count_differentiated(self) -> None:
         """A gradient has reached the padding after all."""
         entry = self.health.entry
-        entry.note("a gradient reaches its padded positions")
+        entry.note(REACHES_PADDING)
         if self.is_skipped:
             entry.skipped_tokens, self.is_skipped = max(entry.skipped_tokens - len(self.skipped), 0), False
 

@@ -41,6 +41,7 @@ LEAST_TOKENS = 128, 512  # Skipping costs the CPU 1.5 or 5 ms, and must leave ou
 LEAST_WORK_IN_BACKWARD = 6e10, 10e10
 LEAST_SHARE_IN_BACKWARD = 0.25
 MOST_DRY_RUNS = 32  # A model that changes at every call is left alone.
+IRREGULAR_MASK = "its mask has holes, or other values than 0 and 1"
 _TOO_SMALL = harmless("the batch has too little padding to gain from it")
 
 
@@ -162,7 +163,7 @@ class ModelPlan(Wrapper):
         if not values.any() or not _has_enough_padding(model, real):
             raise Declined(_TOO_SMALL)
         if (values != real.numpy()).any() or has_holes(real):
-            raise Declined("its mask has holes, or other values than 0 and 1")
+            raise Declined(IRREGULAR_MASK)
         return real
 
 

@@ -31,6 +31,7 @@ from .batch import PaddedBatch
 from .flat import find_spec, prove_call, row_numbers, with_tensors
 
 KERNELS = ("unpad", "shared_prefix")  # Both run layers on a flat row.
+FOREIGN_CHECKPOINT = "its layers are checkpointed by code that would not repeat the choice of tokens"
 # This runs a layer's call through the function that it is given. The arguments begin with the hidden states.
 PreparedCall: TypeAlias = Callable[[Proceed, Args, Kwargs], object]
 
@@ -119,7 +120,7 @@ class Skipping:
         """The dry run could not know the batch's sizes, which may send a layer's code down another path."""
         require_eager()
         if torch.is_grad_enabled() != self.with_gradients:
-            raise Declined("its layers are checkpointed by code that would not repeat the choice of tokens")
+            raise Declined(FOREIGN_CHECKPOINT)
         batch, hidden, plans = self.batch, args[0], self.layers.finder_at(step.patched).plans
         if is_flat(hidden, batch):
             hidden = hidden[:, :1].expand(batch.rows, batch.length, -1)
