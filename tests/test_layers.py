@@ -41,7 +41,7 @@ LAYERS = [
 ]
 DEPTH = {part: depth for depth, parts in enumerate(LAYERS) for part in parts}
 # Model types that are also plain words.
-WORDS = {"align", "bit", "clip", "encoder-decoder", "led"}
+WORDS = {"align", "beam", "bit", "clip", "encoder-decoder", "led"}
 
 
 def name_of(file):
