@@ -24,7 +24,7 @@ END_TOKEN = 1
 WORDS = 90  # Texts use only this many token ids, which even a tiny vocabulary has.
 # A peer is timed on other steps of GRPO than ours is. This seed gives both a prompt of the greatest length, so their
 # peaks are comparable, and prompts of a similar mean length.
-GRPO_SEED = 46
+GRPO_SEED = 14
 
 
 @dataclass(frozen=True)

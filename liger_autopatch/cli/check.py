@@ -20,7 +20,7 @@ from .skeleton import Skeleton, load
 # Whether these apply depends on the training script, or is decided only for tensors that a kernel can read.
 _NEED_A_REAL_RUN = {
     "cross_entropy", "fused_logprobs", "distillation", "lora", "qk_norm_rope", "tied_embedding", "unpad", "replay",
-    "tiled_mlp", "shared_prefix",
+    "tiled_mlp", "shared_prefix", "decode",
 }  # fmt: skip
 _HEAVY = {
     "attention": "attention",

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import liger_autopatch as la
+from liger_autopatch.graphs.decoding.member import Member
 from tests.batch.harness import small
 from tests.batch.test_trainers import texts
 from tests.integrations.test_trl import tokenizer
@@ -41,12 +42,15 @@ def rewards_in_training(folder):
     return means
 
 
-def test_the_reward_rises_as_stocks_does(tmp_path):
+def test_the_reward_rises_as_stocks_does(tmp_path, monkeypatch):
+    holds, checks = Member.holds, []
+    monkeypatch.setattr(Member, "holds", lambda *args: checks.append(None) or holds(*args))
     stock = rewards_in_training(tmp_path)
     activate_afresh(KERNELS)
     with forced_decoding():
         ours = rewards_in_training(tmp_path)
     assert {"decode", "shared_prefix"} <= set(kernel_calls(la.report())), la.report()
+    assert len(checks) <= STEPS  # The guards are checked once for each call of `generate`.
     assert ours[:SAME_STEPS] == stock[:SAME_STEPS]  # Later on, rounding may change a sampled token.
     start, (ours, stock) = (
         statistics.mean(stock[:SAME_STEPS]),

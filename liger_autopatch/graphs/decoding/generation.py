@@ -21,8 +21,8 @@ from liger_autopatch.integrations.patchers import function_of
 
 _MODULE, _LOOPS = "transformers.generation.utils", ("_sample", "_beam_search")
 _CALLED_BY_LOOP = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
-# The `forward` that these give a module only adds autocast. accelerate's other wrappers may move weights.
-_AUTOCASTING = ("accelerate.utils.operations", "torch.amp.autocast_mode")
+# The `forward` that these give a module adds autocast or TRL's head. accelerate's other wrappers may move weights.
+_WRAPPING = ("accelerate.utils.operations", "torch.amp.autocast_mode", "trl.trainer.utils")
 _CALLABLES = (types.FunctionType, types.MethodType)
 
 
@@ -49,7 +49,7 @@ def _runs_library_code(module: nn.Module, is_known: Callable[[type], bool]) -> b
         return is_known(type(module))
     own = vars(module)
     hooks = [hook for table in _torch.hooks_in(own) for hook in table.values()]
-    is_plain = "forward" not in own or home(function_of(own["forward"])) in _AUTOCASTING
+    is_plain = "forward" not in own or home(function_of(own["forward"])) in _WRAPPING
     return is_plain and is_known(type(module)) and all(map(is_transformers, hooks))
 
 

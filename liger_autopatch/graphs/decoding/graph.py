@@ -97,7 +97,7 @@ class RunGraph:
         self.repeats_arguments = [False, *[a.form.call == b.form.call for a, b in itertools.pairwise(members)]]
         self.unchecked = dict.fromkeys(range(len(members)), 0)  # how often each layer has differed from stock
         device, scratch = self.pool.device, self.pool.scratch
-        with torch.inference_mode(False):
+        with torch.inference_mode(False), torch.no_grad():
             self._table = torch.zeros((len(members), _ROW), dtype=torch.int64, device=device.device)
             self._load(launch)
             random_state = device.generator.get_state()

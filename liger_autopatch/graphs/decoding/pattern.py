@@ -81,6 +81,10 @@ class Decoder(Replacement):
         (layer, hidden), cache = args[:2], _cache_in(args, kwargs)
         device = cuda.open_device(hidden.device)
         stream = device.stream()
+        if torch.are_deterministic_algorithms_enabled():
+            raise Declined(
+                "deterministic algorithms are on, and a resumed run would use its graphs from another token on"
+            )
         caching.require_dynamic(cache)
         if cache in _without_room:
             raise Declined(NO_MEMORY)

@@ -135,6 +135,7 @@ def assert_accurate_logits(model, reference, autocast=None):
 def test_dtypes_and_unmerged_adapters_use_the_fused_kernels(weights, autocast, has_lora, launches):
     model = model_of("qwen3", layers=1, dtype=weights)
     model = (with_lora(model) if has_lora else model).train()
+    model.enable_input_require_grads()  # TRL does, so the hidden states require gradients even without grad mode.
     assert_accurate_logits(model, copy.deepcopy(model).float(), autocast)
     assert {"_few_rows", "_decoding_attention"} <= set(launches)
     assert {"residual_norm", "qk_norm_rope", "shared_input"} <= set(kernel_calls(la.report()))

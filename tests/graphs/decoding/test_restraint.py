@@ -10,7 +10,7 @@ from liger_autopatch.graphs.decoding import cache as caching
 from liger_autopatch.graphs.decoding import check, runs
 from liger_autopatch.ops.attention import decoding
 from tests.graphs.decoding.harness import Loop, assert_like_stock, contents, model_of
-from tests.support.activation import activate_afresh
+from tests.support.activation import activate_afresh, deterministic
 from tests.support.decoding import decoded, entries, generate, graphs, prompts, reasons
 
 
@@ -108,6 +108,11 @@ def test_verification_finds_an_error_that_the_first_replay_lets_through(monkeypa
     monkeypatch.setenv("LIGER_VERIFY", "100")
     with scaled_attention(1.0005):
         assert_like_stock(script, model_of(), served=0, reason="verification failed")
+
+
+def test_deterministic_algorithms_keep_stock_code():
+    with deterministic():
+        assert_like_stock(script, model_of(), served=0, reason="deterministic algorithms")
 
 
 def test_without_cuda_graphs_the_report_says_why(device, monkeypatch):
