@@ -22,7 +22,7 @@ def seeded_model(workload: Workload) -> Any:
 
 
 class Step:
-    """Forward, backward and fused AdamW, or the decoding of one token. A call returns the loss.
+    """Forward, backward and fused AdamW. A call returns the loss.
 
     Calls go round the workload's seeded batches.
     """
@@ -33,7 +33,6 @@ class Step:
         self.teacher = workload.teacher and seeded_model(replace(workload, shape=workload.teacher)).eval()
         self.trainable = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         self.optimizer = torch.optim.AdamW(self.trainable, lr=1e-5, fused=True)
-        self.cache: Any = None
         self.draw_batches(workload.length)
 
     def draw_batches(self, length: int, count: int = VARIED_BATCHES) -> None:
@@ -43,10 +42,9 @@ class Step:
 
     def __call__(self) -> torch.Tensor:
         loss = self.loss()
-        if self.workload.task != "decode":
-            loss.backward()
-            self.optimizer.step()
-            self.optimizer.zero_grad()
+        loss.backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
         return loss.detach()
 
     def loss(self) -> torch.Tensor:
@@ -54,8 +52,6 @@ class Step:
         batch = self.batches[self.taken % len(self.batches)]
         self.taken += 1
         with torch.autocast(device.name(), torch.bfloat16, enabled=self.workload.autocast):
-            if self.workload.task == "decode":
-                return self.decode(batch["input_ids"])
             if self.workload.task == "dpo":
                 return self.dpo_loss(batch)
             if self.workload.task == "distill":
@@ -81,12 +77,3 @@ class Step:
         with torch.no_grad():
             teacher = log_probabilities(self.teacher)
         return F.kl_div(log_probabilities(self.model), teacher, reduction="sum", log_target=True) / tokens.numel()
-
-    @torch.no_grad()
-    def decode(self, tokens: torch.Tensor) -> torch.Tensor:
-        """The logits' mean square stands in for the loss."""
-        if self.cache is None:
-            self.cache = self.model(input_ids=tokens[:, :-1], use_cache=True, logits_to_keep=1).past_key_values
-        logits = self.model(input_ids=tokens[:, -1:], past_key_values=self.cache, use_cache=True).logits
-        self.cache.crop(-1)
-        return logits[:, -1].float().square().mean()

@@ -83,7 +83,7 @@ class Workload:
     shape: Shape
     batch: int
     length: int  # tokens per row; a padded batch is only as long as its longest document
-    task: str = "train"  # A plain loop can do train, dpo, distill or decode. It is also the results' mode.
+    task: str = "train"  # A plain loop can do train, dpo or distill. It is also the results' mode.
     trainer: str = ""  # This names a function in trainers.py. Without one, the workload is a plain loop.
     dtype: str = "bfloat16"
     autocast: bool = False
@@ -158,7 +158,6 @@ GRANITE_HYBRID = Shape(
 )  # fmt: skip
 WHISPER_SMALL = Shape("whisper", 768, 3072, 12, 12, 12, 64, 51865, settings={"max_source_positions": 1500})
 
-NO_SLOWER = Target("eager", 1.0)
 # torch.compile takes minutes, and is a peer only where there is a target against it.
 UNCOMPILED = ("eager", "liger")
 STOCK_ATTENTION = "ours:all,-attention,-unpad,-replay"
@@ -195,7 +194,6 @@ DENSE = {
         ),
         Workload("qwen2-odd", ODD, 5, 1531),
         Workload("llama-1b-short", LLAMA_1B, 1, 128, small=True, peers=UNCOMPILED, target=Target("eager", 3.0)),
-        Workload("llama-1b-decode", LLAMA_1B, 1, 512, task="decode", small=True, peers=UNCOMPILED, target=NO_SLOWER),
     )
 }
 

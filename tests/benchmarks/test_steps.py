@@ -28,13 +28,10 @@ def test_every_workload_trains_or_decodes_repeatably(name):
     assert name != "gemma2-2b" or step.model.config.attn_logit_softcapping
     first = step().item()
     assert Step(workload)().item() == first
-    if workload.task == "decode":
-        assert step().item() == first
-    else:
-        step.optimizer.param_groups[0]["lr"] = 2e-4
-        while step.taken < 2 * len(step.batches):
-            step()
-        assert step().item() < first
+    step.optimizer.param_groups[0]["lr"] = 2e-4
+    while step.taken < 2 * len(step.batches):
+        step()
+    assert step().item() < first
 
 
 def test_a_model_built_in_shared_memory_gets_the_same_weights_afterwards():
