@@ -99,7 +99,7 @@ class RunGraph:
         # These are the layers that have yet to match stock, each with the number of times that it has differed.
         self.unchecked = dict.fromkeys(range(len(members)), 0)
         device, scratch = self.pool.device, self.pool.scratch
-        with torch.inference_mode(False):
+        with torch.inference_mode(False), torch.no_grad():
             self._table = torch.zeros((len(members), _ROW), dtype=torch.int64, device=device.device)
             self._load(launch)
             with uncounted():

@@ -1,7 +1,10 @@
 """Rows that share a prefix get stock's values and gradients, however the batch is laid out and the model is called."""
 
+import functools
+
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from liger_autopatch.batch.sharing import pattern
 from liger_autopatch.core import runtime
@@ -104,6 +107,24 @@ def test_a_pass_without_gradients(rows, copies, backend):
     check(model, rows, copies, without_gradients, KEPT)
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_hidden_states_that_are_collected_inside_a_checkpoint(monkeypatch, reentrant):
+    """Releases such as transformers 5.17 checkpoint a layer's `__call__`, hooks included, even without gradients."""
+
+    def call(layer, *args, **kwargs):
+        return checkpoint(functools.partial(super(kind, layer).__call__, **kwargs), *args, use_reentrant=reentrant)
+
+    @torch.no_grad()
+    def script(model, batch):
+        outputs = model(**batch, output_hidden_states=True)
+        return {"loss": outputs.loss} | {f"hidden states {at}": x for at, x in enumerate(outputs.hidden_states)}
+
+    model = small()
+    kind = type(model.model.layers[0])
+    monkeypatch.setattr(kind, "__call__", call)
+    check(model, GROUPS, 11, script, KEPT)
+
+
 def test_inference_mode():
     check(small(), PAIRS, 7, torch.inference_mode()(with_logits), KEPT)
     check(small(), PAIRS, 7, torch.inference_mode()(trainers_loss), NEVER)
@@ -190,6 +211,23 @@ def test_it_stands_aside_where_the_cpu_would_lose_more_than_the_gpu_gains(monkey
     assert_shared(0, "share too little")
     step(small(), batch_of(["a" * 130 + "b", "a" * 131]), with_logits)
     assert shared_tokens() == 130
+
+
+def test_short_padded_rows_whose_mask_stays_stocks_are_no_fallback(monkeypatch):
+    activate_afresh(KERNELS)
+    monkeypatch.setattr(runtime, "THRESHOLDS", True)
+    step(small(), batch_of(["abcdefghijklx.", "abcdefghijklyz"] * 8), with_logits)
+    assert_shared(0, "too short")
+    assert not entries()[0].has_fallen_back
+
+
+def test_the_count_of_labels_that_trainer_gives_each_replica():
+    """Under DataParallel it is no scalar."""
+
+    def with_count(batch):
+        return batch | {"num_items_in_batch": batch["labels"].new_tensor([[18]])}
+
+    check(small(), UNPADDED, 6, with_logits, KEPT, change=with_count)
 
 
 def test_a_batch_that_shares_little_is_not_searched(monkeypatch):
