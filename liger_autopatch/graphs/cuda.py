@@ -106,8 +106,13 @@ class Scratch:
         self._held[x.data_ptr()] = x
         return x
 
-    def capture(self, work: Callable[[], None], will_hold: bool = False) -> torch.cuda.CUDAGraph:
-        """Records the kernels that `work` launches, without running them."""
+    def capture(
+        self, work: Callable[[], None], will_hold: bool = False, lets_others_draw: bool = False
+    ) -> torch.cuda.CUDAGraph:
+        """Records the kernels that `work` launches, without running them.
+
+        With `lets_others_draw`, other threads may draw random numbers meanwhile, and `work` may not.
+        """
         free, total = torch.cuda.mem_get_info(self.device)
         # A capture can neither use torch's cached memory nor release it, and eager's activations have left much there.
         if free < memory_budget(total, 0) or (will_hold and not self._held):
@@ -115,7 +120,8 @@ class Scratch:
         graph, before = reads_no_logits(torch.cuda.CUDAGraph()), torch.cuda.memory_reserved(self.device)
         self._first = self._first or graph
         with self._on_own_stream(), collector_paused():  # Destroying an old graph would invalidate the capture.
-            graph.capture_begin(self._handle, capture_error_mode="thread_local")
+            with self._with_spare_generator() if lets_others_draw else contextlib.nullcontext():
+                graph.capture_begin(self._handle, capture_error_mode="thread_local")
             try:
                 work()
             finally:
@@ -150,6 +156,17 @@ class Scratch:
                 empty.capture_begin(capture_error_mode="thread_local")
                 empty.capture_end()
                 raise
+
+    @contextlib.contextmanager
+    def _with_spare_generator(self) -> Iterator[None]:
+        """A capture claims the default generator's state as it begins, and a draw in another thread then raises."""
+        generator = torch.cuda.default_generators[self.device.index]
+        state = generator.graphsafe_get_state()
+        generator.graphsafe_set_state(generator.clone_state())
+        try:
+            yield
+        finally:
+            generator.graphsafe_set_state(state)
 
     @contextlib.contextmanager
     def _on_own_stream(self) -> Iterator[None]:

@@ -112,7 +112,7 @@ class Scratch:
     def borrow(self, x):
         return _same_memory(x)
 
-    def capture(self, work, will_hold=False):
+    def capture(self, work, will_hold=False, lets_others_draw=False):
         graph, interpret, count = Graph(self), runtime.Kernel._interpret, _torch.count_dispatch_modes
         self.order = graph.order
         with (

@@ -107,7 +107,7 @@ class RunGraph:
             try:
                 self.pool.may_allocate = False
                 with uncounted() as self.counts:
-                    self._graph = scratch.capture(self._run_layers)
+                    self._graph = scratch.capture(self._run_layers, lets_others_draw=True)
             finally:
                 self.pool.may_allocate = True
         if self.pool.bytes > policy.memory_budget(device.memory()[0], 0):

@@ -122,6 +122,7 @@ class Decoder(Replacement):
                 return Member(self.code, layer, form, cache, pool)
         except Declined as reason:
             demand.postpone(str(reason))
+            self._indices.pop(layer, None)  # The script may have renumbered its layers.
             raise
         except torch.OutOfMemoryError:
             raise self._out_of_memory(cache) from None

@@ -8,7 +8,9 @@ from transformers import AutoModelForCausalLM, Qwen3Config
 
 import liger_autopatch as la
 from liger_autopatch.core import runtime
+from liger_autopatch.core.threads import in_fresh_thread
 from liger_autopatch.graphs.decoding import runs
+from liger_autopatch.ops.attention import decoding
 from tests.graphs.decoding.harness import Loop, assert_like_stock, cache_of, model_of
 from tests.support.compare import assert_accurate
 from tests.support.decoding import decoded, generate, graphs, prompts
@@ -80,6 +82,20 @@ def test_another_stream_runs_stock_code():
         return first, later
 
     assert_like_stock(script, model_of(), served=2 * 2, reason="another stream")
+
+
+def test_another_thread_may_draw_random_numbers_during_a_capture(monkeypatch):
+    run, drawn = decoding.run, []
+
+    def drawing_meanwhile(*args):
+        if torch.cuda.is_current_stream_capturing():
+            drawn.append(in_fresh_thread(lambda: torch.rand(3, device="cuda")))
+        return run(*args)
+
+    monkeypatch.setattr(decoding, "run", drawing_meanwhile)
+    la.activate("decode")
+    Loop(model_of()).logits()
+    assert decoded() and len(drawn) == 2 and not torch.equal(*drawn)
 
 
 def test_a_loop_that_runs_far_ahead_of_the_gpu():
