@@ -103,6 +103,7 @@ class LoraPlan(LinearReplacement):
 
 class LoraPattern(Pattern):
     kernels = ("lora",)
+    helps_decoding = False
     lookalike = ""
 
     def claims(self, patched: PatchedFunction, module: nn.Module) -> bool:

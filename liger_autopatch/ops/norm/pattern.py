@@ -132,6 +132,7 @@ def _rounds_first(norm: Norm, output: Node, leaves: _Leaves, values: dict[Node, 
 
 class NormPattern(Pattern):
     kernels = ("rms_norm", "layer_norm")
+    helps_decoding = False
     lookalike = r"RMSNorm|Norm(Gated|1P)?$"
 
     def claims(self, patched: PatchedFunction, module: nn.Module) -> bool:

@@ -131,6 +131,7 @@ def _spelling(node: object) -> object:
 
 class RopePattern(Pattern):
     kernels = ("rope",)
+    helps_decoding = False
     lookalike = r"apply.*(rotary|rope)"
 
     def nominates(self, function: types.FunctionType) -> bool:
