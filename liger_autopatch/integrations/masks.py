@@ -72,6 +72,14 @@ def is_skipped(build: Build, named: Named) -> bool:
         return False
 
 
+def is_skipped_in_decoding(build: Build, named: Named) -> bool:
+    """`is_skipped` for a padded batch. Stock rejects a missing mask function before it launches any kernel for it."""
+    try:
+        return bool(named.get("allow_is_causal_skip")) and build(**{**named, "mask_function": None}) is None
+    except (RuntimeError, TypeError):
+        return False
+
+
 def _term(function: object, batch: int, device: torch.device) -> Term:
     """transformers' mask functions are closures, known by the factory that made them."""
     if not isinstance(function, types.FunctionType) or function.__globals__.get("__name__") != MODULE:

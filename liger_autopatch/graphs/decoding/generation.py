@@ -11,7 +11,7 @@ import sys
 import types
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from torch import UntypedStorage, nn
 
@@ -27,13 +27,17 @@ _WRAPPING = ("accelerate.utils.operations", "torch.amp.autocast_mode", "trl.trai
 _CALLABLES = (types.FunctionType, types.MethodType)
 
 
-# The runs whose guards have held in one call of `generate`, each with the memory of its weights.
-Checked: TypeAlias = dict[object, list[UntypedStorage]]
+class ClosedLoop:
+    """What one call of `generate` remembers between tokens, if it runs only library code."""
+
+    def __init__(self) -> None:
+        self.checked: dict[object, list[UntypedStorage]] = {}  # the runs whose guards held, with their weights' memory
+        self.ahead: dict[nn.Module, Any] = {}  # what has been prepared for the next token, by a run's first layer
 
 
 class Generation(NamedTuple):
     remaining: int = 0  # At most this many tokens are still to come. It is 0 where that is not known.
-    checked: Checked | None = None  # It is None unless the loop runs only library code.
+    loop: ClosedLoop | None = None  # It is None unless the loop runs only library code.
 
 
 def _is_library_code(value: object) -> bool:
@@ -73,7 +77,7 @@ def _is_closed(variables: Mapping[str, Any]) -> bool:
     return is_plain and all(_runs_library_code(module, is_known) for module in model.modules())
 
 
-_checked: dict[int, Checked | None] = {}  # The key is the id of the list of stopping criteria that each call makes.
+_loops: dict[int, ClosedLoop | None] = {}  # The key is the id of the list of stopping criteria that each call makes.
 
 
 def current_generation() -> Generation:
@@ -88,9 +92,9 @@ def current_generation() -> Generation:
 def _generation_of(variables: Mapping[str, Any]) -> Generation:
     try:
         criteria, length = variables["stopping_criteria"], variables.get("cur_len") or variables["input_ids"].shape[-1]
-        if id(criteria) not in _checked:
-            weakref.finalize(criteria, _checked.pop, id(criteria), None)
-            _checked[id(criteria)] = {} if _is_closed(variables) else None
-        return Generation(variables["generation_config"].max_length - length, _checked[id(criteria)])
+        if id(criteria) not in _loops:
+            weakref.finalize(criteria, _loops.pop, id(criteria), None)
+            _loops[id(criteria)] = ClosedLoop() if _is_closed(variables) else None
+        return Generation(variables["generation_config"].max_length - length, _loops[id(criteria)])
     except (LookupError, AttributeError, TypeError):  # This release's loop has other variables.
         return Generation()

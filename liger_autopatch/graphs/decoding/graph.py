@@ -11,6 +11,7 @@ import itertools
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -29,8 +30,16 @@ from .forms import Part, StepTensors, TensorForm
 from .member import Member
 
 _ROW = 8  # A table's rows have this many numbers, so that all are aligned alike.
-_NO_ROW = (0,) * _ROW
-_END_OF_ROW = _NO_ROW[len(TableRow._fields) :]
+_MASK = TableRow._fields.index("mask")
+_END_OF_ROW = (0,) * (_ROW - _MASK)
+
+
+class Places(NamedTuple):
+    """Where a run's cached keys and values lie."""
+
+    slabs: list[Slab | None]  # for each layer
+    table: np.ndarray  # a `TableRow` for each layer, still without its mask
+    readers: dict[tuple[TensorForm, int], list[int]]  # the layers that read each mask, by its number of keys too
 
 
 class Launch(NamedTuple):
@@ -40,49 +49,44 @@ class Launch(NamedTuple):
     tensors: Sequence[Tensor]  # the other arguments' tensors, by slot
     cache: Cache
     states: list[Tensor]  # the recurrent state of the run's first layer
-    slabs: list[Slab | None]  # for each layer
-    table: list[int]
+    slabs: list[Slab | None]
+    table: np.ndarray
 
 
-def prepare(
-    members: Sequence[Member], hidden: Tensor, given: StepTensors, cache: Cache, states: list[Tensor]
-) -> Launch | None:
-    """Makes room in the cache. Returns None if the later layers' entries or masks are not those that were captured."""
+def locate(members: Sequence[Member], cache: Cache) -> Places | None:
+    """Makes room in the cache. Returns None if the later layers' entries are not like those that were captured."""
     slabs: list[Slab | None] = []
-    table: list[int] = []
-    entries, device, mask_rows = cache.layers, hidden.device, dict[TensorForm | None, tuple[int, ...]]()
-    for member in members:
-        (_, index, entry, _, _), mask = member.form, member.mask
+    readers: dict[tuple[TensorForm, int], list[int]] = {}
+    entries, device, table = cache.layers, members[0].form.call.device, list[int]()
+    for at, member in enumerate(members):
+        (_, index, entry, _, _), slab, row = member.form, None, (0, 0, 0, 0)
         if index is None or entry is None or entry.keys is None:
-            if index is not None and member is not members[0] and caching.describe(entries[index], device)[0] != entry:
+            if index is not None and at and caching.describe(entries[index], device)[0] != entry:
                 return None
-            slabs.append(None)
-            table += _NO_ROW
-            continue
-        if member.static_keys is not None:
-            slab, place = None, (0, 0, member.static_keys.capacity, entries[index].keys.shape[2])
+        elif member.static_keys is not None:
+            row = 0, 0, member.static_keys.capacity, entries[index].keys.shape[2]
         elif (slab := caching.slab_with_room(entries[index], entry, device)) is not None:
-            place = slab.key_address, slab.value_address, slab.capacity, slab.length
+            row = slab.key_address, slab.value_address, slab.capacity, slab.length
         else:
             return None
-        if mask not in mask_rows:
-            mask_rows[mask] = _mask_row(None if mask is None else given.tensors[mask.slot])
-        keys, *mask_row = mask_rows[mask]
-        if mask is not None and keys != place[3] + 1:
-            return None
         slabs.append(slab)
-        table += *place, *mask_row, *_END_OF_ROW
-    return Launch(hidden, given.tensors, cache, states, slabs, table)
+        table += row + _END_OF_ROW
+        if member.mask is not None:
+            readers.setdefault((member.mask, row[3] + 1), []).append(at)
+    return Places(slabs, np.array(table, np.int64).reshape(-1, _ROW), readers)
 
 
-def _mask_row(mask: Tensor | None) -> tuple[int, ...]:
-    """The mask's number of keys, and then its part of a `TableRow`."""
-    if mask is None:
-        return 0, 0, 0, 0
-    (rows, _, _, keys), strides = mask.shape, mask.stride()
-    if strides[3] != 1:
-        raise Declined("its mask's keys are not adjacent in memory")
-    return keys, mask.data_ptr(), strides[0] * (rows > 1), strides[1]
+def prepare(places: Places, hidden: Tensor, given: StepTensors, cache: Cache, states: list[Tensor]) -> Launch | None:
+    """Completes the table. Returns None if a mask does not have as many keys as its layers."""
+    for (form, keys), layers in places.readers.items():
+        mask = given.tensors[form.slot]
+        shape, strides = mask.shape, mask.stride()
+        if shape[3] != keys:
+            return None
+        if strides[3] != 1:
+            raise Declined("its mask's keys are not adjacent in memory")
+        places.table[layers, _MASK : _MASK + 3] = mask.data_ptr(), strides[0] * (shape[0] > 1), strides[1]
+    return Launch(hidden, given.tensors, cache, states, places.slabs, places.table)
 
 
 class RunGraph:
@@ -92,6 +96,7 @@ class RunGraph:
         self.members, self.pool, first = members, members[0].pool, members[0]
         inputs = {x: buffer for member in members for x, buffer in member.inputs.items() if not x.is_mask}
         self._slots, self._buffers = [x.slot for x in inputs], [first.hidden, *first.states, *inputs.values()]
+        self._attends = any(member.spec.attention for member in members)
         self._random: list[RandomInput] = []
         self._outputs: list[Tensor] = []
         self._result: Hashable = None  # the form of a single layer's result
@@ -154,8 +159,8 @@ class RunGraph:
         _torch.copy_each(self._buffers, [launch.hidden, *launch.states, *[launch.tensors[at] for at in self._slots]])
         if (first := self.members[0]).static_keys is not None:
             first.static_keys.load(launch.cache.layers[first.form.place])
-        if any(launch.table):  # CUDA stages unpinned memory before the call returns, so the source may be freed.
-            self._table.view(-1).copy_(torch.tensor(launch.table, dtype=torch.int64, device="cpu"), non_blocking=True)
+        if self._attends:  # CUDA stages unpinned memory before the call returns, so the source may be freed.
+            self._table.copy_(torch.from_numpy(launch.table), non_blocking=True)
         if self._random:
             masks = [x.buffer.tensor for x in self._random]
             _torch.copy_each(masks, [x.draw(mask) for x, mask in zip(self._random, masks, strict=True)])

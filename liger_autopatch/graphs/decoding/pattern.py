@@ -26,9 +26,9 @@ from ..captures import OTHER_STREAM
 from ..pool import Pool
 from . import cache as caching
 from . import check, graph
-from .graph import Launch, RunGraph
+from .graph import Launch, Places, RunGraph
 from .member import LayerCode, Member, StepForm
-from .runs import DecodingDemand, DecodingDemands, DecodingRun, Handover, Step
+from .runs import Ahead, DecodingDemand, DecodingDemands, DecodingRun, Handover, Step
 
 NO_MEMORY = "it ran out of memory"
 _STEP = ScopeVar[Step | None](None)
@@ -79,6 +79,13 @@ class Decoder(Replacement):
 
     def _serve(self, args: Args, kwargs: Kwargs, step: Step, forming: DecodingRun | None) -> object:
         (layer, hidden), cache = args[:2], _cache_in(args, kwargs)
+        closed = step.generation.loop
+        ahead: Ahead | None = None if closed is None else closed.ahead.pop(layer, None)
+        if ahead is not None and ahead.is_current(cache):
+            run, call = ahead.run, step.given.form_of(self.code.names, args, kwargs, cache)
+            is_same = call == run.members[0].form.call and step.given.forms == run.forms
+            if is_same and (result := self._replay(run, hidden, step, cache, [], ahead.places)) is not None:
+                return result
         device = cuda.open_device(hidden.device)
         stream = device.stream()
         if torch.are_deterministic_algorithms_enabled():
@@ -132,11 +139,19 @@ class Decoder(Replacement):
         reporting.warn_once("decode", f"{self.patched.name} goes on decoding with stock code: {NO_MEMORY}")
         return Declined(NO_MEMORY)
 
-    def _replay(self, run: DecodingRun, hidden: Tensor, step: Step, cache: Cache, states: list[Tensor]) -> object:
+    def _replay(
+        self,
+        run: DecodingRun,
+        hidden: Tensor,
+        step: Step,
+        cache: Cache,
+        states: list[Tensor],
+        places: Places | None = None,
+    ) -> object:
         with run.members[0].pool.lock:
-            members = run.members if run.graph is None else run.graph.members
             try:
-                if (launch := graph.prepare(members, hidden, step.given, cache, states)) is None:
+                places = places or graph.locate(run.members if run.graph is None else run.graph.members, cache)
+                if places is None or (launch := graph.prepare(places, hidden, step.given, cache, states)) is None:
                     return None
                 run.graph = found = run.graph or self._capture(run, launch)
                 results = self._checked_replay(run, found, launch) if check.is_wanted(found) else found.replay(launch)

@@ -24,7 +24,7 @@ from liger_autopatch.reporting import harmless
 from .. import loop
 from .forms import StepTensors
 from .generation import Generation, current_generation
-from .graph import Launch, RunGraph
+from .graph import Launch, Places, RunGraph, locate
 from .member import Member, StepForm
 
 # Recording, capturing and checking a graph take about as long as EARNING stock tokens. A call gets a graph once it has
@@ -88,7 +88,7 @@ class DecodingRun:
         """Whether the run serves this call of its first layer."""
         if self.is_broken or step.given.forms != self.forms or not self.members[0].fits(cache):
             return False
-        checked = step.generation.checked
+        checked = None if (closed := step.generation.loop) is None else closed.checked
         if checked is not None and self in checked:
             return True
         if len(self.members) > 1:
@@ -163,6 +163,20 @@ class DecodingDemands:
         return [run.graph for demand in demands for run in demand.runs if run.graph is not None]
 
 
+class Ahead(NamedTuple):
+    """A run's next token, prepared while the GPU still works on this one. The GPU waits for what is done later."""
+
+    run: DecodingRun
+    cache: Cache
+    places: Places
+
+    def is_current(self, cache: Cache) -> bool:
+        """`generate` reorders or crops all of a cache's entries alike, so the first one speaks for the others."""
+        slab, first = self.places.slabs[0], self.run.members[0]
+        is_served = self.run.graph is not None and cache is self.cache
+        return is_served and slab is not None and slab.is_current(cache.layers[first.form.place])
+
+
 class Handover:
     """Answers the calls of a run's later layers with the results of its replay."""
 
@@ -177,7 +191,15 @@ class Handover:
         if self.at < len(members):
             following = members[self.at]
             running.scope.override(following.code.patched, following.layer(), self._answer, takes_keywords=True)
+        else:
+            self._prepare_next_token()
         return self.results[at]
+
+    def _prepare_next_token(self) -> None:
+        closed, members, (_, _, cache, states, slabs, _) = self.step.generation.loop, self.graph.members, self.launch
+        is_worth = closed is not None and not states and all([slab and slab.room for slab in slabs])
+        if closed and is_worth and (layer := members[0].layer()) and (places := locate(members, cache)):
+            closed.ahead[layer] = Ahead(self.run, cache, places)
 
     def _is_foreseen(self, member: Member, args: Args, kwargs: Kwargs) -> bool:
         """Most layers get the very objects that the layer before them got, which is quicker to see."""

@@ -48,7 +48,7 @@ class MaskPlan(Wrapper):
         named, scope = dict(zip(self.names, args, strict=True), **kwargs), running.scope
         scope.kernels = NOTHING  # One builder calls another, which must stay stock.
         if scope.is_decoding and not self.is_additive and (padding := masks.padding_as_mask(named)) is not None:
-            return None if masks.is_skipped(self.build, named) else padding.clone()
+            return None if masks.is_skipped_in_decoding(self.build, named) else padding.clone()
         if not self._could_gain(named):
             return self.build(**named)
         if masks.is_skipped(self.build, named):

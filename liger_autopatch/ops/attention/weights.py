@@ -167,7 +167,7 @@ class WeightsRequestPattern(OwnPlan, Wrapper):
     """
 
     kernel, kernels = "attention", ("attention",)
-    replaces = False
+    replaces = helps_decoding = False
 
     def __init__(self, names: tuple[str, ...] = (), is_model: bool = False) -> None:
         super().__init__()

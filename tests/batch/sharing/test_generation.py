@@ -28,8 +28,9 @@ def contents(cache):
 
 @torch.no_grad()
 def first_pass(model, batch):
-    outputs = model(**inputs(batch), past_key_values=DynamicCache(config=model.config), use_cache=True)
-    return {"loss": outputs.logits + 0} | contents(cache_of(outputs))
+    cache = DynamicCache(config=model.config)  # Some releases leave it unfilled and unreturned under checkpointing.
+    outputs = model(**inputs(batch), past_key_values=cache, use_cache=True)
+    return {"loss": outputs.logits + 0} | (contents(cache) if cache.get_seq_length() else {})
 
 
 @pytest.mark.parametrize("backend", ["sdpa", "eager"])

@@ -189,15 +189,15 @@ def test_weights_that_no_guard_watches_are_held_until_the_call_ends(monkeypatch)
     addresses = {weight.untyped_storage().data_ptr() for weight in model.model.layers.parameters()}
 
     def noting(*args):
-        (checked,) = generation._checked.values()
-        held.append({x.data_ptr() for memory in checked.values() for x in memory})
+        (loop,) = generation._loops.values()
+        held.append({x.data_ptr() for memory in loop.checked.values() for x in memory})
         return replay(*args)
 
     monkeypatch.setattr(RunGraph, "replay", noting)
     activate_afresh("decode")
     gc.collect()
     generate(model, prompts())
-    assert held == [addresses] * 3 and not generation._checked
+    assert held == [addresses] * 3 and not generation._loops
 
 
 def test_two_threads_generate_with_one_model():

@@ -149,7 +149,7 @@ def test_a_layer_that_draws_random_numbers_leaves_the_others_their_graphs():
     require("mixtral", is_hybrid=True)
     model = model_of("mixtral").train()
     model.model.layers[1].mlp.jitter_noise = 0.1
-    assert_like_stock(script, model, reason="it draws random numbers")
+    assert_like_stock(script, model, reason="it draws random numbers", kernels="decode,moe")
 
 
 def scaled_attention(factor):

@@ -171,8 +171,7 @@ class HeadPlan(Wrapper):
 
 class HeadPattern(Pattern):
     kernels = tuple(KERNELS)  # Whichever kernels are on, the user is told what other patchers have done to the model.
-    replaces = False
-    probes = False
+    replaces = probes = helps_decoding = False
 
     def claims(self, patched: PatchedFunction, module: nn.Module) -> bool:
         is_model = patched.site.is_model or hasattr(module, "get_output_embeddings")
