@@ -18,7 +18,8 @@ KERNEL_UNITS = {"time_ms": ("ms", ".3g"), "peak_gib": ("extra GiB", ".2f"), "hos
 
 def draw_steps(rows: Sequence[Row], folder: Path) -> list[Path]:
     """Training steps. The jobs as people run them come first, led by those under a trainer."""
-    measured = by_workload(row for row in rows if row.mode != "decode")
+    # Steps that generate are on another scale, beside which the other bars would vanish.
+    measured = by_workload(row for row in rows if row.mode not in ("decode", "grpo"))
     first = sorted(JOBS, key=lambda name: not JOBS[name].under_trainer)
     workloads = {name: measured[name] for name in (*first, *measured) if name in measured}
     present = {provider for cells in workloads.values() for provider in cells} - {"floor"}
