@@ -19,6 +19,8 @@ from liger_autopatch.config import Settings
 from liger_autopatch.integrations.patchers import PATCHERS
 from .launch import BOOTSTRAP
 
+NO_GPU = "torch sees none, so models run stock code"
+
 
 class Finding(NamedTuple):
     level: Literal["ok", "note", "problem"]
@@ -29,15 +31,24 @@ class Finding(NamedTuple):
 
 def doctor() -> int:
     """Print every finding. The exit status is 1 if any is a problem."""
-    problems = 0
+    findings = []
     for examine in (versions, settings, start_up, triton_cache, other_patchers, device_and_kernel):
         for finding in examine():
             print(f"{finding.level:8}{finding.subject:16}{finding.text}", flush=True)
             if finding.remedy:
                 print(f"{'':24}-> {finding.remedy}", flush=True)
-            problems += finding.level == "problem"
-    print(f"\n{problems} problem(s) found." if problems else "\nNo problems found.")
-    return 1 if problems else 0
+            findings.append(finding)
+    print(f"\n{conclusion(findings)}")
+    return int(any(finding.level == "problem" for finding in findings))
+
+
+def conclusion(findings: list[Finding]) -> str:
+    """A missing GPU is not a fault of the installation, which may be checked on a login node or in an image's build."""
+    problems = sum(finding.level == "problem" for finding in findings)
+    if any(finding.text == NO_GPU for finding in findings):
+        rest = f"{problems} problem(s) found" if problems else "The rest of the installation works"
+        return f"{rest}. There is no GPU, so nothing will be faster on this machine."
+    return f"{problems} problem(s) found." if problems else "No problems found."
 
 
 def versions() -> Iterator[Finding]:
@@ -143,7 +154,7 @@ def device_and_kernel() -> Iterator[Finding]:
     else:
         has_gpu_build = torch.version.cuda or torch.version.hip
         remedy = "check the driver and CUDA_VISIBLE_DEVICES" if has_gpu_build else "install torch for CUDA or ROCm"
-        yield Finding("note", "GPU", "torch sees none, so models run stock code", f"if there is one, {remedy}")
+        yield Finding("note", "GPU", NO_GPU, f"if there is one, {remedy}")
         os.environ["TRITON_INTERPRET"] = "1"
     yield _try_kernel("cuda" if on_gpu else "cpu")
 

@@ -4,7 +4,7 @@ from liger_autopatch import kernels
 from liger_autopatch.cli import doctor
 from liger_autopatch.core import runtime
 from tests.support.compare import DEVICE
-from tests.support.processes import write_files
+from tests.support.processes import LIGER_RUN, run, write_files
 
 
 def problems(findings):
@@ -49,6 +49,18 @@ def test_a_working_kernel_passes_and_a_wrong_one_does_not(monkeypatch):
     monkeypatch.setattr(kernels, "rms_norm", lambda x, weight, eps: x * weight)
     (problem,) = problems([doctor._try_kernel(str(DEVICE))])
     assert "rms_norm failed" in problem
+
+
+def test_without_a_gpu_the_last_line_says_so():
+    result = run(*LIGER_RUN, "--doctor", CUDA_VISIBLE_DEVICES="")
+    assert "There is no GPU" in result.stdout.splitlines()[-1] and "No problems" not in result.stdout
+    assert result.returncode == ("\nproblem " in result.stdout)
+
+
+def test_with_a_gpu_the_last_line_counts_the_problems():
+    gpu, problem = doctor.Finding("ok", "GPU", "H100"), doctor.Finding("problem", "torch", "too old")
+    assert doctor.conclusion([gpu]) == "No problems found."
+    assert doctor.conclusion([gpu, problem]) == "1 problem(s) found."
 
 
 def test_a_missing_triton_fails_the_trial_though_the_function_would_fall_back(monkeypatch):
