@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import inspect
 import sys
 from collections.abc import Callable
@@ -11,6 +12,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+
+from liger_autopatch.batch.unpadding.dry_run import layers_of
+from liger_autopatch.core.dispatch.scope import Args, Kwargs
 
 _TOKENS = 8
 _VALUE_READERS: dict[str, Callable[[Tensor], Any]] = {
@@ -32,7 +36,7 @@ class _PlaceholderValues(TorchFunctionMode):
         super().__init__()
         self.operations = collections.Counter[tuple[str, str]]()  # by the module and the name of the code that ran them
 
-    def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:
         frame = sys._getframe(1)
         owner = frame.f_locals.get("self")
         name = type(owner).__name__ if isinstance(owner, nn.Module) else frame.f_code.co_name
@@ -62,11 +66,35 @@ def run_on_meta(model: nn.Module) -> MetaRun:
     return MetaRun(None, [place for place in long.operations - short.operations if place in short.operations])
 
 
-def _inputs(model: Any, length: int) -> dict[str, Any]:
-    tokens = torch.zeros(1, length, dtype=torch.long, device="meta")
+class MetaCall(NamedTuple):
+    layer: nn.Module
+    args: Args
+    kwargs: Kwargs
+
+
+def layer_calls(model: nn.Module, inputs: Kwargs) -> list[MetaCall]:
+    """The calls of the model's layers in one forward pass, as far as that gets without real values."""
+    calls: list[MetaCall] = []
+    with contextlib.ExitStack() as stack:
+        for layer in layers_of(model):
+            note = layer.register_forward_pre_hook(lambda *call: calls.append(MetaCall(*call)), with_kwargs=True)
+            stack.enter_context(note)
+        with contextlib.suppress(Exception), _PlaceholderValues():  # `run_on_meta` reports what stops a pass.
+            model(**inputs)
+    return calls
+
+
+def padded_inputs(model: nn.Module) -> Kwargs:
+    """The arguments of a training step on a batch with a padding mask."""
+    inputs = _inputs(model, _TOKENS, rows=2)
+    return inputs | {"attention_mask": torch.ones(2, _TOKENS, dtype=torch.long, device="meta")}
+
+
+def _inputs(model: Any, length: int, rows: int = 1) -> Kwargs:
+    tokens = torch.zeros(rows, length, dtype=torch.long, device="meta")
     accepted = inspect.signature(model.forward).parameters
-    inputs: dict[str, Any] = {"input_ids": tokens, "decoder_input_ids": tokens, "labels": tokens, "use_cache": False}
+    inputs: Kwargs = {"input_ids": tokens, "decoder_input_ids": tokens, "labels": tokens, "use_cache": False}
     if "input_ids" not in accepted and "encoder_outputs" in accepted:
-        hidden = torch.empty(1, length, model.config.hidden_size, dtype=model.dtype, device="meta")
+        hidden = torch.empty(rows, length, model.config.hidden_size, dtype=model.dtype, device="meta")
         inputs["encoder_outputs"] = (hidden,)
     return {name: value for name, value in inputs.items() if name in accepted}

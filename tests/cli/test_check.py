@@ -4,10 +4,12 @@ import re
 import pytest
 
 import liger_autopatch as la
-from liger_autopatch import reporting
 from liger_autopatch.cli.check import check
 from liger_autopatch.config import KERNELS
+from tests.batch.harness import padded
+from tests.support.activation import activate_afresh
 from tests.support.configs import tiny_config
+from tests.support.models import tiny_model
 
 REMOTE_CODE = """
 import pathlib
@@ -157,7 +159,7 @@ def test_attention_is_listed_with_its_formula(findings, tmp_path):
 def slow_parts(capsys):
     def run(model, kernels=KERNELS):
         assert check(str(model), kernels) == 0
-        return capsys.readouterr().out.partition("Will stay slow:\n")[2].partition("\nMasks and padding were not")[0]
+        return capsys.readouterr().out.partition("Will stay slow:\n")[2].partition("\nYour script's hooks")[0]
 
     return run
 
@@ -165,19 +167,57 @@ def slow_parts(capsys):
 def test_what_will_stay_slow(slow_parts):
     assert slow_parts("llama").strip() == "nothing that shows here"
     assert "what is not selected: attention" in slow_parts("llama", set(KERNELS) - {"attention"})
-    assert re.search("attention, in BloomAttention: it is written in.*\n  padded batches", slow_parts("bloom"))
+    assert "attention, in BloomAttention: it is written in" in slow_parts("bloom")
     assert "the scan, in RecurrentGemmaRglru: it loops" in slow_parts("recurrent_gemma")
     assert "the scan, in rwkv_linear_attention_cpu: it loops" in slow_parts("rwkv")
     assert "it loops" not in slow_parts("qwen3_next")
 
 
-def test_every_kernel_is_in_some_list(capsys, monkeypatch):
-    for entry in reporting.entries():
-        if entry.kernel == "replay":  # An entry keeps its formula once a test has captured a graph.
-            monkeypatch.setattr(entry, "formula", None)
+def test_every_kernel_is_in_some_list(capsys):
     check("llama", KERNELS)
-    text = capsys.readouterr().out
-    assert set(KERNELS) <= set(re.findall(r"\w+", text)) and re.search("at run time: .*replay", text)
+    assert set(KERNELS) <= set(re.findall(r"\w+", capsys.readouterr().out))
+
+
+@pytest.fixture
+def forecast(capsys, tmp_path):
+    def run(family, kernels=KERNELS, **settings):
+        tiny_config(family, **settings).save_pretrained(tmp_path)
+        assert check(str(tmp_path), kernels) == 0
+        return capsys.readouterr().out.partition("Padding and replay:\n")[2].partition("\n\n")[0]
+
+    return run
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral", "qwen3_next", "bloom"])
+def test_the_forecast_for_padding_is_what_a_job_gets(forecast, family):
+    said = forecast(family)
+    model = tiny_model(family, use_cache=False)
+    activate_afresh("attention,unpad")
+    loss = model(**padded()).loss
+    is_skipped = any(entry.uncomputed_tokens for entry in la.report().symbols)
+    assert loss.isfinite() and is_skipped == (family != "bloom")
+    assert ("padding would be skipped under Trainer" if is_skipped else "padding would be kept") in said
+
+
+def test_the_forecast_for_replay_counts_layers_and_gives_reasons(forecast):
+    assert "2 x LlamaDecoderLayer would be replayed" in forecast("llama")
+    assert "2 x MixtralDecoderLayer would be replayed" in forecast("mixtral")
+    assert re.search(r"2 x BloomBlock would not be replayed: \w", forecast("bloom"))
+
+
+def test_the_forecast_follows_the_selection(forecast):
+    assert not forecast("llama", {"rope"})
+    assert forecast("llama", {"unpad"}) == "  unpad   padding would be kept: it needs attention to be selected too"
+    assert "unpad" not in forecast("llama", {"replay"})
+
+
+def test_the_forecast_is_open_where_no_layer_is_reached(forecast):
+    assert forecast("vit").count("not known") == 2
+
+
+def test_the_forecast_with_an_adapter(adapter, capsys):
+    assert check(str(adapter(target_modules="all-linear")), KERNELS) == 0
+    assert re.search("padding would be skipped under.*\n.*would be replayed", capsys.readouterr().out)
 
 
 @pytest.fixture

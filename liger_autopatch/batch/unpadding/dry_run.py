@@ -36,14 +36,14 @@ from liger_autopatch.integrations.bodies import ROUTER_LOGITS
 from liger_autopatch.integrations.patchers import package_of
 from liger_autopatch.layer.plan import LayerPlan, LayerPlans, is_layer
 from liger_autopatch.ops.scan.pattern import separated
-from liger_autopatch.reporting import harmless, with_cause
+from liger_autopatch.reporting import with_cause
 from .batch import Reads, before_labelled, first_column, labelled, last_token, needed_by
 from .callers import Root
 from .cpu_model import REAL, CpuModel, DryRunMode
 from .flat import FlatSpec, find_spec, row_numbers, takes_documents
 from .skipping import LayerStep
 
-RETURNS_PADDING = harmless("the script gets its padded positions, so forward computes them")
+RETURNS_PADDING = "the script gets its padded positions, so forward computes them"
 _ROUNDING = 1e-5  # the relative error of one token after one layer in fp32
 _HEADS: tuple[tuple[Reads, ...], ...] = (
     (before_labelled,), (last_token,), (first_column,), (labelled,), (labelled, first_column),
@@ -73,9 +73,9 @@ class _RecordedCall(NamedTuple):
     routed: list[Tensor]
 
 
-def _layers_of(module: nn.Module) -> Iterator[nn.Module]:
+def layers_of(module: nn.Module) -> Iterator[nn.Module]:
     for child in module.children():
-        yield from [child] if is_layer(child) else _layers_of(child)
+        yield from [child] if is_layer(child) else layers_of(child)
 
 
 def layer_forward(layer: nn.Module, kernels: Kernels, kernel: str) -> PatchedFunction:
@@ -109,7 +109,7 @@ class _DryRun:
         self._plans: dict[PatchedFunction, LayerPlans] = {}
         self._examples: dict[LayerPlan, tuple[object, list[Tensor]]] = {}
         self._latest: tuple[Tensor, int] | None = None  # the last layer's hidden states, and their version
-        for layer in _layers_of(model):
+        for layer in layers_of(model):
             vars(self.cpu_model.copy(layer))["forward"] = functools.partial(self._layer, layer)
         for module in filter(bodies.is_watched, root.model.modules()):
             self.cpu_model.copy(module).register_forward_hook(self._require_upstream)

@@ -245,4 +245,6 @@ def _concrete(leaf: object) -> object:
 
 
 def _shares(op: str, source: Tensor, result: Tensor) -> bool:
+    if source.is_meta:  # Every meta tensor has the address 0.
+        return op in _MAY_ALIAS or source.untyped_storage() is result.untyped_storage()
     return op in _MAY_ALIAS or source.untyped_storage().data_ptr() == result.untyped_storage().data_ptr()
