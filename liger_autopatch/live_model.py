@@ -32,7 +32,7 @@ def _survey(
         if isinstance(plan, Refusal) and module is None:  # The function may match with the next example's arguments.
             continue
         if isinstance(plan, Refusal):
-            plan.health.entry.note(plan.reason)
+            plan.health.entry.note(plan.reason, calls=0)
         return plan.health.entry, not isinstance(plan, Refusal)
     return None
 

@@ -22,10 +22,13 @@ from .step_recorder import Record
 _OUT_OF_MEMORY = re.compile(
     r"^\w*MemoryError|out of memory|can't allocate memory|ALLOC_FAILED|No executable batch size", re.IGNORECASE
 )
+_UNCHECKPOINTED = "uncheckpointed"  # the name of the third run
 _FEWEST_TO_PROFILE = 3  # One step warms up, one is timed and one is profiled.
 _EARLY_PROFILE = 5  # This step is profiled too if the stock run failed, since the script may end early.
 # The tolerances are relative to stock's largest loss so far, since a loss near zero keeps the noise of earlier steps.
 HALF_PRECISION, FULL_PRECISION = 1e-2, 1e-3
+FULLEST_TO_TRY = 0.8  # A checkpointed job that fills more of its GPU than this is not tried without checkpointing.
+LEAST_GAIN = 0.03  # A smaller difference between two step times may be noise.
 NEAR_ZERO = 1e-2  # A loss such as GRPO's is a sum of larger terms that cancel, and has their rounding error.
 
 
@@ -42,7 +45,8 @@ class _NoSteps(Exception):
 def compare(command: list[str], steps: int, report_path: str | None, is_strict: bool) -> int:
     print(
         f"The script runs twice, stock and then patched, and is stopped after {steps} optimizer step(s) each time.\n"
-        "Whatever it writes or uploads before then, it does twice.",
+        "Whatever it writes or uploads before then, it does twice.\n"
+        "If it uses gradient checkpointing and leaves GPU memory free, it runs a third time, without checkpointing.",
         flush=True,
     )
     stock_failure = None
@@ -59,7 +63,8 @@ def compare(command: list[str], steps: int, report_path: str | None, is_strict: 
         print(f"\nliger-run: {failure}", file=sys.stderr)
         return 1
     verdict = judge(stock, patched)
-    ending = [*_notes(stock if stock_fits else None, patched, steps), patched.verification, verdict.text]
+    notes = _notes(stock if stock_fits else None, patched, steps)
+    ending = [*notes, _try_without_checkpointing(command, steps, patched), patched.verification, verdict.text]
     if stock_failure is not None:
         how, outcome = ("ran out of memory", "fits") if stock_failure.is_out_of_memory else ("failed", "runs")
         ending.append(
@@ -76,6 +81,36 @@ def compare(command: list[str], steps: int, report_path: str | None, is_strict: 
     return int(not stock_fits or (is_strict and verdict.differs))
 
 
+def _has_memory_to_spare(record: Record) -> bool:
+    return record.peak_bytes <= FULLEST_TO_TRY * record.gpu_capacity
+
+
+def _try_without_checkpointing(command: list[str], steps: int, patched: Record) -> str | None:
+    """Only a run can show that the job fits, and how much of the recomputation the GPU's idle time was hiding."""
+    if not (patched.is_checkpointed and _has_memory_to_spare(patched) and len(patched.step_ends) >= 2):
+        return None
+    try:
+        return _checkpointing_cost(patched, _run(_UNCHECKPOINTED, command, steps))
+    except (_RunFailed, _NoSteps) as failure:
+        if isinstance(failure, _RunFailed) and failure.is_out_of_memory:
+            return "The job needs gradient checkpointing: without it, it ran out of memory."
+        return f"What gradient checkpointing costs is unknown: {failure}"
+
+
+def _checkpointing_cost(patched: Record, without: Record) -> str:
+    # A script that catches a lack of memory may have stopped early, or gone on with smaller batches.
+    if len(without.losses) != len(patched.losses) or judge(patched, without).differs:
+        return "What gradient checkpointing costs is unknown: without it, the job took other steps or had other losses."
+    before, after = (_step_seconds(record, _warm_up_steps(record, record)) for record in (patched, without))
+    if after > before * (1 - LEAST_GAIN):
+        return f"Gradient checkpointing costs this job no time: a step without it takes {after * 1e3:.1f} ms."
+    return (
+        f"Gradient checkpointing costs {1 - after / before:.0%} of the patched step, and these steps fit without it: "
+        f"{after * 1e3:.1f} ms in {without.peak_bytes / 2**30:.2f} GiB of {patched.gpu_capacity / 2**30:.0f}.\n"
+        "If your longest batch fits too, set gradient_checkpointing=False."
+    )
+
+
 def _run(name: str, command: list[str], steps: int, profiled: Sequence[int] = ()) -> Record:
     print(f"\n--- {name} run: {shlex.join(command)}", file=sys.stderr, flush=True)
     environment = launch.environment()
@@ -83,6 +118,8 @@ def _run(name: str, command: list[str], steps: int, profiled: Sequence[int] = ()
     environment.pop("LIGER_REPORT", None)
     if name == "stock":
         del environment["LIGER_KERNELS"]
+    if name == _UNCHECKPOINTED:
+        environment[step_recorder.WITHOUT_CHECKPOINTING] = "1"
     environment[step_recorder.PROFILED_STEPS] = ",".join(map(str, profiled))
     with tempfile.TemporaryDirectory(prefix="liger-compare-") as folder:
         environment[step_recorder.VARIABLE] = f"{steps}:{folder}"

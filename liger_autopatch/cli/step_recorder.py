@@ -9,6 +9,7 @@ import os
 import random
 import sys
 import time
+import weakref
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -19,13 +20,15 @@ import wrapt
 
 from liger_autopatch import reporting
 from liger_autopatch.config import rank
-from liger_autopatch.reporting import announcing
+from liger_autopatch.reporting import announcing, verification
 from . import gpu_time
 
 VARIABLE = "_LIGER_COMPARE"  # "STEPS:FOLDER"
 PROFILED_STEPS = "_LIGER_PROFILED_STEPS"  # It holds step numbers, separated by commas.
+WITHOUT_CHECKPOINTING = "_LIGER_WITHOUT_CHECKPOINTING"
 _RECORD = "record.json"
 _ERROR = "error.txt"
+_checkpointed: weakref.WeakSet[Any] = weakref.WeakSet()  # These models have switched checkpointing on or off.
 
 
 @dataclass
@@ -44,6 +47,8 @@ class Record:
     has_half_precision: bool = False  # TF32 counts too.
     profile: dict[str, float] | None = None  # milliseconds, by `gpu_time`'s groups
     profiled_steps: list[int] = field(default_factory=list)  # The profiler slowed these down.
+    is_checkpointed: bool = False  # A transformers model has gradient checkpointing on.
+    gpu_capacity: int = 0  # the memory of the smallest GPU that the job uses
 
     @property
     def entries(self) -> list[dict[str, Any]]:
@@ -69,9 +74,26 @@ def start() -> None:
     wrapt.register_post_import_hook(lambda module: module.seed(rank()), "numpy.random")
     wrapt.register_post_import_hook(lambda torch: torch.manual_seed(rank()), "torch")
     wrapt.register_post_import_hook(lambda torch: _StepRecorder(torch, int(steps), Path(folder)).attach(), "torch")
+    wrapt.register_post_import_hook(_watch_checkpointing, "transformers.modeling_utils")
     if not os.environ.get("LIGER_KERNELS"):
         wrapt.register_post_import_hook(_do_without_liger_kernel, "transformers.trainer")
         wrapt.register_post_import_hook(_keep_kernels_off, "liger_autopatch.core.selection")
+
+
+def _watch_checkpointing(module: ModuleType) -> None:
+    """The public methods have been renamed between releases, and notice a wrapper. They all lead to this one."""
+
+    def switch(stock: Callable[..., None], model: object, args: tuple, kwargs: dict) -> None:
+        _checkpointed.add(model)
+        if not os.environ.get(WITHOUT_CHECKPOINTING):
+            stock(*args, **kwargs)
+
+    if hasattr(getattr(module, "PreTrainedModel", None), "_set_gradient_checkpointing"):
+        wrapt.wrap_function_wrapper(module.PreTrainedModel, "_set_gradient_checkpointing", switch)
+
+
+def _is_checkpointed() -> bool:
+    return any(vars(module).get("gradient_checkpointing") for model in _checkpointed for module in model.modules())
 
 
 def _keep_kernels_off(module: ModuleType) -> None:
@@ -203,10 +225,13 @@ class _StepRecorder:
         gpu_bytes = max((cuda.max_memory_allocated(gpu) + self._graph_scratch(gpu) for gpu in gpus), default=0)
         record.on_gpu = gpu_bytes > 0
         record.peak_bytes = max(record.peak_bytes, gpu_bytes or _peak_resident_bytes())
+        used = [cuda.get_device_properties(gpu).total_memory for gpu in gpus if cuda.max_memory_allocated(gpu)]
+        record.gpu_capacity = min(used, default=0)
+        record.is_checkpointed = _is_checkpointed()
         record.interpreted = os.environ.get("TRITON_INTERPRET") == "1"
         if os.environ.get("LIGER_KERNELS"):
             report = reporting.current()
-            record.verification = announcing.verdict(report) if reporting.settings.verify else None
+            record.verification = verification.verdict(report) if reporting.settings.verify else None
             record.report, record.report_table = report.as_dict(), str(report)
             progress = sum(x.kernel_calls > 0 for x in report.symbols), sum(x.graphs for x in report.symbols)
             record.warming_steps += [len(record.losses)] * (progress != self._progress)

@@ -38,7 +38,7 @@ def _note(module: str, name: str, reason: str) -> Entry | None:
     if kernel not in reporting.selected or kernel is None:
         return None
     entry = reporting.entry(module, name, kernel)
-    entry.note(reason)
+    entry.note(reason, calls=0)
     return entry
 
 
@@ -76,7 +76,7 @@ def note_own_attention(model: nn.Module) -> None:
         has_interface = "ALL_ATTENTION_FUNCTIONS" in names or "eager_attention_forward" in names
         if "attention" in reporting.selected and not has_interface and kind is not nn.MultiheadAttention:
             reason = "it is written in the module's own forward, not through transformers' attention interface"
-            reporting.entry(kind.__module__, kind.__name__, "attention").note(reason)
+            reporting.entry(kind.__module__, kind.__name__, "attention").note(reason, calls=0)
 
 
 def note_callers() -> None:

@@ -17,7 +17,7 @@ selected: set[str] = set()  # `core/selection.py` adds each kernel that is switc
 before_reading: list[Callable[[], None]] = []  # These add the facts that no call reports, such as replaced code.
 before_summary: list[Callable[[], None]] = []  # These do the same, but never synchronise the GPU.
 on_reset: list[Callable[[], None]] = []
-has_news = True  # The summary line may be out of date.
+has_news = True  # A kernel, a reason or a saving has appeared since a model last returned.
 
 _built: dict[tuple, LogitsEntry] = {}
 _layers: dict[tuple[str, str], LayerEntry] = {}
@@ -46,8 +46,8 @@ def logits_built() -> list[LogitsEntry]:
     return list(_built.values())
 
 
-def current() -> Report:
-    for complete in before_reading:
+def current(may_synchronise: bool = True) -> Report:
+    for complete in before_reading if may_synchronise else before_summary:
         complete()
     layers = [layer for layer in layer_entries() if layer.planned_calls or layer.unplanned_calls]
     symbols = [entry for entry in entries() if entry.kernel_calls or entry.reason]
@@ -59,9 +59,11 @@ def reset() -> None:
     for record in _entries.values():
         record.kernel_calls = record.stock_calls = record.verified_calls = 0
         record.tokens = record.skipped_tokens = record.uncomputed_tokens = record.shared_tokens = 0
-        record.reason = record.max_error = record.error = None
+        record.max_error = None
+        record.forget_reasons()
     for layer in _layers.values():
-        layer.planned_calls, layer.unplanned_calls, layer.reason = 0, 0, None
+        layer.planned_calls = layer.unplanned_calls = 0
+        layer.forget_reasons()
     for forget in on_reset:
         forget()
     _warnings.clear()

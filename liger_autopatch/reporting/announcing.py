@@ -1,4 +1,4 @@
-"""Prints the summary line, keeps the report's file up to date, and prints the verification result at exit."""
+"""Prints the summary, keeps the report's file up to date, and prints the verification result at exit."""
 
 from __future__ import annotations
 
@@ -9,23 +9,23 @@ import os
 import shutil
 import threading
 import time
-from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from liger_autopatch import reporting
-from liger_autopatch.config import KERNELS, rank
-from .records import Entry, Json, Report, describe_shared, describe_skipped, share_skipped
+from liger_autopatch.config import rank
+from .records import Json, Report
+from .summary import Settling, summarise
+from .verification import failed_entries, verdict
 
 FIRST_PAUSE, LONGEST_PAUSE = 1.0, 60.0  # The seconds between two writes of the file double within this range.
-SHARE_DRIFT = 0.03  # The summary is printed again at exit if the share of skipped tokens has moved by more than this.
 
 
 @dataclass
 class _Announced:
     rank: int | None = None  # It is read when a model first runs, since by exit the process group may be gone.
-    told: set[str] | None = None  # the facts in the last summary
-    share_told: float = 0.0  # the share of skipped tokens in the last summary
+    settling: Settling | None = None
+    is_summarised: bool = False
     next_write: float = 0.0
     pause: float = FIRST_PAUSE
 
@@ -33,43 +33,29 @@ class _Announced:
 _state = _Announced()
 
 
-def _names(entries: Iterable[Entry]) -> list[str]:
-    kernels = {entry.kernel for entry in entries}
-    return [kernel for kernel in KERNELS if kernel in kernels]
+def _summarise(report: Report) -> None:
+    """Prints the summary, unless that has been done or no kernel has run yet."""
+    if not _state.is_summarised and any(entry.kernel_calls for entry in report.symbols):
+        _state.is_summarised = True
+        if reporting.settings.log != "quiet" and _state.rank == 0:
+            reporting.say(summarise(report, reporting.settings.report_path))
 
 
-def _summarise() -> None:
-    """Prints once kernels run, and again when another kernel runs, padding is skipped, or more falls back."""
-    if not (ran := _names(entry for entry in reporting.entries() if entry.kernel_calls)):
-        return
-    for complete in reporting.before_summary:
-        complete()
-    entries = reporting.entries()
+def _summarise_if_settled(is_training: bool) -> None:
+    settling = _state.settling = _state.settling or Settling()
+    settling.note_pass(is_training, reporting.has_news)
     reporting.has_news = False
-    fallen, skipped = _names(entry for entry in entries if entry.has_fallen_back), describe_skipped(entries)
-    built = next(iter(reporting.logits_built()), None)
-    news = {*ran, *[f"-{kernel}" for kernel in fallen], *["skipped"] * bool(skipped), *["built"] * bool(built)}
-    if _state.told is not None and news <= _state.told:
-        return
-    _state.told, _state.share_told = news, share_skipped(entries)
-    parts = [f"running {', '.join(ran)}", skipped, describe_shared(entries)]
-    if fallen:
-        names = [f"{kernel} (in part)" if kernel in ran else kernel for kernel in fallen]
-        parts.append(f"fell back to stock code: {', '.join(names)}")
-    if built:
-        parts.append(f"the full logits were built for {built.cause}")
-    if fallen or built:
-        parts.append("the report says why" if reporting.settings.report_path else "set LIGER_REPORT=FILE to learn why")
-    if reporting.settings.log != "quiet" and _state.rank == 0:
-        reporting.say("; ".join(filter(None, parts)))
+    if settling.is_over():
+        _state.settling = None  # If no kernel has run, the wait starts again.
+        _summarise(reporting.current(may_synchronise=False))
 
 
-def model_ran() -> None:
-    """The dispatcher calls this as the outermost patched function returns."""
+def model_ran(is_training: bool = False) -> None:
+    """The dispatcher calls this as the outermost patched function returns. A recomputation is no training pass."""
     if _state.rank is None:
         _state.rank = rank()
-    if reporting.has_news:
-        _summarise()
+    if not _state.is_summarised:
+        _summarise_if_settled(is_training)
     if reporting.settings.report_path and (now := time.monotonic()) >= _state.next_write:
         _state.next_write, _state.pause = now + _state.pause, min(2 * _state.pause, LONGEST_PAUSE)
         with contextlib.suppress(OSError):  # `write_last` reports the error at exit.
@@ -112,29 +98,13 @@ def write_last(path: str, report: Json) -> None:
         reporting.say(f"cannot write the report to {path!r} ({error.strerror}), so here it is:\n{text}")
 
 
-def _failed(report: Report) -> list[Entry]:
-    return [entry for entry in report.symbols if reporting.VERIFICATION_FAILED in (entry.reason or "")]
-
-
-def verdict(report: Report) -> str:
-    """The one-line result of `LIGER_VERIFY`."""
-    checked = [entry for entry in report.symbols if entry.max_error is not None]
-    failed = _failed(report)
-    if not checked and not failed:
-        return "verification checked nothing: no kernel ran on a call that could be checked"
-    calls = sum(entry.verified_calls for entry in checked)
-    names = ", ".join(f"{entry.name} ({entry.kernel})" for entry in failed)
-    functions = len({(entry.module, entry.name) for entry in checked})
-    parts = [f"verification {f'FAILED for {names}' if failed else 'passed'}: {functions} function(s), {calls} call(s)"]
-    if checked:
-        worst = max(checked, key=lambda entry: entry.max_error or 0.0)
-        parts.append(f"the largest error is {worst.max_error:.1e}, in {worst.name} ({worst.kernel})")
-    ran = _names(entry for entry in report.symbols if entry.kernel_calls)
-    if unchecked := [kernel for kernel in ran if kernel not in _names([*checked, *failed])]:
-        parts.append(f"not checked: {', '.join(unchecked)}")
-    if partly := _names(entry for entry in checked if reporting.NOT_VERIFIED in (entry.reason or "")):
-        parts.append(f"some calls could not be checked: {', '.join(partly)}")
-    return "; ".join(parts)
+def _why_idle(report: Report) -> str:
+    tallies = [tally for entry in report.symbols for tally in entry.by_reason]
+    if not tallies:
+        return "nothing in it matches the selected kernels"
+    reasons = [tally.reason for tally in tallies]
+    commonest = max(tallies, key=lambda tally: reasons.count(tally.reason))
+    return f"{commonest.reason} (remedy: {commonest.remedy})"
 
 
 @atexit.register
@@ -144,14 +114,10 @@ def finish() -> None:
     report, settings = reporting.current(), reporting.settings
     if settings.report_path:
         write_last(_own_path(settings.report_path), report.as_dict())
-    if abs(share_skipped(reporting.entries()) - _state.share_told) > SHARE_DRIFT:
-        _state.told = None
-    _summarise()
+    _summarise(report)
     if _state.rank == 0 and not reporting.has_warned() and not any(entry.kernel_calls for entry in report.symbols):
-        reasons = [entry.reason for entry in report.symbols if entry.reason]
-        why = max(reasons, key=reasons.count) if reasons else "nothing in it matches the selected kernels"
-        reporting.warn_once("idle", f"a model ran, but no kernel did: {why}")
-    if settings.verify and settings.log != "quiet" and (_state.rank == 0 or _failed(report)):
+        reporting.warn_once("idle", f"a model ran, but no kernel did: {_why_idle(report)}")
+    if settings.verify and settings.log != "quiet" and (_state.rank == 0 or failed_entries(report)):
         reporting.say(verdict(report) if _state.rank == 0 else f"on rank {_state.rank}, {verdict(report)}")
 
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import re
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any, TypeAlias
 
 from liger_autopatch.config import KERNELS
+from .remedies import NOT_NEEDED, remedy_for
 
 FORMAT_VERSION = 1
 VERIFICATION_FAILED = "verification failed"
@@ -19,7 +21,7 @@ on_new_reason: list[Callable[[Entry | LayerEntry, str], None]] = []
 
 
 def harmless(reason: str) -> str:
-    """Marks a fallback reason that costs no speed, or only briefly, so that the summary line leaves it out."""
+    """Marks a fallback reason that costs no speed, or only briefly, so that the summary leaves it out."""
     _harmless.add(reason)
     return reason
 
@@ -29,16 +31,52 @@ def with_cause(reason: str, error: BaseException) -> str:
     return f"{reason}\n{type(error).__name__}: {' '.join(str(error).split())}"
 
 
-def _add_reason(record: Entry | LayerEntry, reason: str) -> None:
-    """Appends the reason's first line, unless an earlier reason differs from it only in its numbers."""
-    known, words = record.reason, reason.partition("\n")[0]
-    if known is not None and (
-        f" | {words} | " in f" | {known} | " or _NUMBER.sub("", words) in _NUMBER.sub("", known).split(" | ")
-    ):
-        return
-    record.reason = words if known is None else f"{known} | {words}"
-    for notify in on_new_reason:
-        notify(record, reason)
+@dataclass(eq=False)
+class Tally:
+    """One reason, and the number of calls in which it held."""
+
+    reason: str
+    calls: int = 0
+
+    @property
+    def is_harmless(self) -> bool:
+        return self.reason in _harmless
+
+    @property
+    def remedy(self) -> str:
+        return NOT_NEEDED if self.is_harmless else remedy_for(self.reason)
+
+
+@functools.lru_cache(maxsize=1024)
+def _without_numbers(reason: str) -> str:
+    return _NUMBER.sub("", reason.partition("\n")[0])
+
+
+class Tallies:
+    """A record's reasons, in the order in which they came. Those that differ only in their numbers share a tally."""
+
+    def __init__(self) -> None:
+        self._tallies: dict[str, Tally] = {}
+
+    def __iter__(self) -> Iterator[Tally]:
+        return iter(list(self._tallies.values()))  # Another thread may add one meanwhile.
+
+    def add(self, record: Entry | LayerEntry, reason: str, calls: int) -> None:
+        key = _without_numbers(reason)
+        if (tally := self._tallies.get(key)) is None:
+            tally = self._tallies.setdefault(key, Tally(reason.partition("\n")[0]))
+            record.reason = " | ".join(known.reason for known in self)
+            for notify in on_new_reason:
+                notify(record, reason)
+        tally.calls += calls
+
+    def as_json(self) -> list[Json]:
+        return [{"reason": tally.reason, "calls": tally.calls, "remedy": tally.remedy} for tally in self]
+
+    def lines(self) -> Iterator[str]:
+        for tally in sorted(self, key=lambda tally: -tally.calls):
+            start = f"    {tally.calls} x {tally.reason}" if tally.calls else f"    {tally.reason}"
+            yield f"{start} (needs no remedy)" if tally.is_harmless else f"{start}\n      remedy: {tally.remedy}"
 
 
 @dataclass(eq=False)
@@ -61,6 +99,7 @@ class Entry:
     graph_bytes: int = 0  # They share this memory with all other graphs on their devices.
     error: str | None = None  # the latest exception behind a reason
     shared_tokens: int = 0  # `shared_prefix` took this many tokens' results from another row.
+    by_reason: Tallies = field(default_factory=Tallies, repr=False)
 
     @property
     def reasons(self) -> list[str]:
@@ -70,10 +109,19 @@ class Entry:
     def has_fallen_back(self) -> bool:
         return not _harmless.issuperset(self.reasons)
 
-    def note(self, reason: str) -> None:
-        if reason != self.reason:
-            self.error = reason.partition("\n")[2] or self.error
-            _add_reason(self, reason)
+    def note(self, reason: str, calls: int = 1) -> None:
+        """Counts a reason. Pass `calls=0` for a fact about the code, which no call has shown."""
+        if "\n" in reason:
+            self.error = reason.partition("\n")[2]
+        self.by_reason.add(self, reason, calls)
+
+    def forget_reasons(self) -> None:
+        self.reason, self.error, self.by_reason = None, None, Tallies()
+
+
+def kernels_of(entries: Iterable[Entry]) -> list[str]:
+    kernels = {entry.kernel for entry in entries}
+    return [kernel for kernel in KERNELS if kernel in kernels]
 
 
 def share_skipped(entries: Sequence[Entry]) -> float:
@@ -105,11 +153,14 @@ class LayerEntry:
     planned_calls: int = 0
     unplanned_calls: int = 0
     reason: str | None = None
+    by_reason: Tallies = field(default_factory=Tallies, repr=False)
 
     def count_unplanned(self, reason: str) -> None:
         self.unplanned_calls += 1
-        if reason != self.reason:
-            _add_reason(self, reason)
+        self.by_reason.add(self, reason, 1)
+
+    def forget_reasons(self) -> None:
+        self.reason, self.by_reason = None, Tallies()
 
 
 @dataclass(eq=False)
@@ -129,6 +180,10 @@ class LogitsEntry:
         return f"{self.operation} at {places}" if places else self.operation
 
 
+def _as_json(record: Entry | LayerEntry) -> Json:
+    return {x.name: getattr(record, x.name) for x in fields(record)} | {"by_reason": record.by_reason.as_json()}
+
+
 class Report:
     """A live view of the records, which keep counting. It is true if anything was recognised."""
 
@@ -144,8 +199,13 @@ class Report:
         return any(entry.formula for entry in self.symbols) if self._matched is None else self._matched
 
     def as_dict(self) -> Json:
-        tables = {name: [asdict(x) for x in getattr(self, name)] for name in ("symbols", "layers", "full_logits")}
-        return {"version": FORMAT_VERSION, "selected": self.selected, **tables}
+        return {
+            "version": FORMAT_VERSION,
+            "selected": self.selected,
+            "symbols": [_as_json(entry) for entry in self.symbols],
+            "layers": [_as_json(layer) for layer in self.layers],
+            "full_logits": [asdict(built) for built in self.full_logits],
+        }
 
     def __str__(self) -> str:
         if not self.symbols:
@@ -155,13 +215,16 @@ class Report:
             error = None if entry.max_error is None else f"largest error {entry.max_error:.1e}"
             graphs = f"{entry.graphs} graphs in {entry.graph_bytes / 2**20:.0f} MiB" if entry.graphs else None
             saved = describe_skipped([entry]) or describe_shared([entry])
-            note = "; ".join(filter(None, (saved, graphs, entry.reason, error)))
+            note = "; ".join(filter(None, (saved, graphs, error)))
             rows.append((entry.name, entry.kernel, str(entry.kernel_calls), str(entry.stock_calls), note))
         name, kernel, ours, stock = (max(len(row[column]) for row in rows) for column in range(4))
-        lines = [f"{a:<{name}}  {b:<{kernel}}  {c:>{ours}}  {d:>{stock}}  {e}".rstrip() for a, b, c, d, e in rows]
+        table = [f"{a:<{name}}  {b:<{kernel}}  {c:>{ours}}  {d:>{stock}}  {e}".rstrip() for a, b, c, d, e in rows]
+        lines = table[:1]
+        for row, entry in zip(table[1:], self.symbols, strict=True):
+            lines += [row, *entry.by_reason.lines()]
         for layer in [layer for layer in self.layers if layer.unplanned_calls]:
             calls = f"{layer.unplanned_calls} of {layer.planned_calls + layer.unplanned_calls} calls"
-            lines.append(f"{layer.name} had no layer plan in {calls}: {layer.reason}")
+            lines += [f"{layer.name} had no layer plan in {calls}:", *layer.by_reason.lines()]
         for built in self.full_logits:
             times = f"{built.name} built its full logits {built.builds} time(s)"
             lines.append(f"{times} for {built.cause}. To avoid that, {built.advice}.")

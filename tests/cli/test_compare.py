@@ -2,6 +2,8 @@ import importlib
 import json
 import re
 import sys
+from dataclasses import replace
+from unittest import mock
 
 import pytest
 
@@ -205,6 +207,54 @@ def test_a_trainer_job_with_use_liger_kernel(tmp_path):
     result = run(*LIGER_RUN, "--compare", "--strict", "train.py", cwd=tmp_path, **variables)
     assert result.returncode == 0, result.stderr
     assert result.stdout.splitlines()[-1].startswith("The losses agree") and "LlamaRMSNorm" in result.stdout
+
+
+CHECKPOINTED = Record([1.0] * 4, [1.0, 2.0, 3.0, 4.0], peak_bytes=2**33, is_checkpointed=True, gpu_capacity=80 * 2**30)
+FASTER = Record([1.0] * 4, [1.0, 1.75, 2.5, 3.25], peak_bytes=20 * 2**30)
+
+
+@pytest.mark.parametrize(
+    ("outcome", "text"),
+    [
+        (FASTER, "costs 25% of the patched step, and these steps fit without it: 750.0 ms in 20.00 GiB of 80"),
+        (CHECKPOINTED, "costs this job no time"),
+        (replace(FASTER, losses=[2.0] * 4), "is unknown: without it, the job took other steps or had other losses"),
+        (replace(FASTER, losses=[1.0]), "is unknown"),
+        (compare._RunFailed("it failed", Record(), "OutOfMemoryError: CUDA out of memory"), "needs gradient check"),
+        (compare._RunFailed("it failed", Record(), "KeyError"), "is unknown: it failed"),
+    ],
+)
+def test_what_checkpointing_costs(monkeypatch, outcome, text):
+    monkeypatch.setattr(compare, "_run", mock.Mock(side_effect=[outcome]))
+    assert text in compare._try_without_checkpointing(["train"], 4, CHECKPOINTED)
+
+
+@pytest.mark.parametrize("change", [{"is_checkpointed": False}, {"peak_bytes": 70 * 2**30}, {"gpu_capacity": 0}])
+def test_only_a_checkpointed_job_with_gpu_memory_to_spare_runs_a_third_time(monkeypatch, change):
+    monkeypatch.setattr(compare, "_run", None)
+    assert compare._try_without_checkpointing(["train"], 4, replace(CHECKPOINTED, **change)) is None
+
+
+def test_the_third_run_has_kernels_and_no_checkpointing(tmp_path, monkeypatch, capfd):
+    script = """
+        import os, torch
+        from tests.integrations.loops import batch, llama
+        model = llama(num_hidden_layers=1).train()
+        model.gradient_checkpointing_enable()
+        print("run:", os.environ.get("LIGER_KERNELS"), model.model.layers[0].gradient_checkpointing)
+        optimizer = torch.optim.SGD(model.parameters())
+        for step in range(2):
+            model(**batch(step)).loss.backward()
+            optimizer.step()
+    """
+    write_files(tmp_path, {"train.py": script})
+    monkeypatch.setenv("LIGER_KERNELS", "rope")
+    monkeypatch.setenv("PYTHONPATH", search_path(REPOSITORY))
+    monkeypatch.setattr(compare, "_has_memory_to_spare", lambda record: True)
+    assert compare.compare([sys.executable, str(tmp_path / "train.py")], 2, None, True) == 0
+    out, err = capfd.readouterr()
+    assert re.findall("(?m)^run: (.*)", err) == ["None True", "rope True", "rope False"]
+    assert "Gradient checkpointing costs" in out and out.splitlines()[-1].startswith("The losses agree")
 
 
 def test_a_gpus_time_is_shared_out():

@@ -9,6 +9,7 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import liger_autopatch as la
+from liger_autopatch.reporting import announcing
 from tests.integrations.compiling import compiled_training
 from tests.integrations.loops import batch, llama, own_loss, train, written_loss
 from tests.integrations.runs import BODY, LOSS, compare
@@ -170,9 +171,10 @@ def test_that_advice_keeps_the_fused_loss(has_adapter, capsys):
     model.get_decoder().compile(backend="eager")
     activate_afresh()
     model(**batch(0)).loss.backward()
+    announcing.finish()
     said = capsys.readouterr().err
     assert kernel_calls(la.report()) == {LOSS: 1} and "compiled whole" not in said
-    assert re.search("fell back to stock code: rms_norm, .*attention", said)
+    assert re.search("misses attention, .*rms_norm.*torch.compile", said)
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,7 @@ def test_the_report_says_which_layers_have_no_plan_and_why(patched):
     (layer,) = la.report().as_dict()["layers"]
     assert (layer["name"], layer["planned_calls"], layer["unplanned_calls"]) == ("LlamaDecoderLayer", 3, 1)
     assert "up_proj" in layer["reason"] and "hook" in layer["reason"]
-    assert f"LlamaDecoderLayer had no layer plan in 1 of 4 calls: {layer['reason']}" in str(la.report())
+    assert f"LlamaDecoderLayer had no layer plan in 1 of 4 calls:\n    1 x {layer['reason']}" in str(la.report())
     assert "hooked" in row("LlamaMLP", "shared_input").reason
 
 

@@ -13,17 +13,17 @@ import liger_autopatch as la
 from liger_autopatch import reporting
 from liger_autopatch.core.dispatch import verify
 from liger_autopatch.ops.norm.pattern import NormPattern
-from liger_autopatch.reporting import announcing
-from tests.batch.harness import BACKWARD, MODES, NEVER, padded, small, step
+from liger_autopatch.reporting import announcing, remedies
 from tests.support.activation import activate_afresh
 from tests.support.blocks import GatedMLP, RMSNorm, applied, hidden, row
+from tests.support.compare import kernel_calls
 from tests.support.models import tiny_batch, tiny_model
 from tests.support.processes import run
 
 
 @pytest.fixture
 def program(monkeypatch, capsys):
-    """Two forward passes and the exit handler, under some variables. Returns the lines that were logged."""
+    """Two forward passes and the exit handler, under some variables. Returns the messages that were logged."""
 
     def run(kernels="rms_norm,swiglu", **variables):
         for name, value in variables.items():
@@ -33,30 +33,22 @@ def program(monkeypatch, capsys):
         for _ in range(2):
             model(**tiny_batch(model))
         announcing.finish()
-        return [line for line in capsys.readouterr().err.splitlines() if line.startswith("liger-autopatch")]
+        return re.findall(r"(?m)^liger-autopatch.*(?:\n  .*)*", capsys.readouterr().err)
 
     yield run
     reporting.reset()
 
 
-def test_the_default_is_one_line_once_kernels_run(program):
+def test_a_short_job_that_loses_nothing_gets_one_line_at_exit(program):
     assert program("rms_norm") == ["liger-autopatch: running rms_norm"]
 
 
-def test_the_summary_says_what_fell_back(program, tmp_path):
-    start = "liger-autopatch: running rms_norm; fell back to stock code: swiglu; "
-    assert program() == [start + "set LIGER_REPORT=FILE to learn why"]
-    assert program(LIGER_REPORT=tmp_path / "report.json") == [start + "the report says why"]
-
-
-def test_a_later_fallback_is_told_once_and_a_harmless_one_never(capsys):
-    model = tiny_model("llama", use_cache=False)
-    activate_afresh("rms_norm,attention")
-    for dtype in (torch.float32, torch.float32, torch.float64, torch.float64):
-        model.to(dtype)(tiny_batch(model)["input_ids"])
-    first, second = capsys.readouterr().err.splitlines()
-    assert first == "liger-autopatch: running rms_norm" and "stock code: rms_norm (in part); " in second
-    assert "SDPA is faster" in str(la.report())
+def test_the_summary_says_what_is_missed_and_where_to_read_more(program, tmp_path):
+    (summary,) = program()
+    running, missed, remedy, more = summary.splitlines()
+    assert running == "liger-autopatch: running rms_norm" and missed.startswith("  LlamaMLP misses swiglu: no match")
+    assert (remedy, more) == (f"    remedy: {remedies.NO_KERNEL}", "  LIGER_REPORT=FILE lists every reason")
+    assert program(LIGER_REPORT=tmp_path / "report.json")[0].endswith(f"every reason is in {tmp_path / 'report.json'}")
 
 
 def test_later_reasons_are_kept_but_not_those_that_differ_in_a_number():
@@ -64,6 +56,7 @@ def test_later_reasons_are_kept_but_not_those_that_differ_in_a_number():
     for reason in [*words, "it has 3 rows", "it has 45 rows", *words]:
         entry.note(reason)
     assert entry.reason.split(" | ") == [*words, "it has 3 rows"]
+    assert [tally.calls for tally in entry.by_reason] == [2] * 11
 
 
 def test_an_exception_is_kept_apart_from_the_reason(monkeypatch):
@@ -131,10 +124,14 @@ def test_an_mlp_whose_modules_all_have_hooks_is_named():
 
 def test_verification_ends_with_a_verdict(program, monkeypatch):
     *_, verdict = program("rms_norm,rope", LIGER_VERIFY=3)
-    assert re.search(r"passed: 2 function\(s\), 6 call\(s\); the largest error is \d.\de-0\d, in \w+ \(", verdict)
+    assert verdict.splitlines()[:2] == [
+        "liger-autopatch: verification passed: 6 call(s) checked",
+        "  by kernel: rms_norm 3, rope 3",
+    ]
+    assert re.search(r"the largest error is \d.\de-0\d, in \w+ \(", verdict)
     monkeypatch.setattr(verify, "relative_errors", lambda *compared: (0.5, 0.0))
     *_, verdict = program("rms_norm", LIGER_VERIFY=3)
-    assert "FAILED for LlamaRMSNorm (rms_norm): 1 function(s), 1 call(s); the largest error is 5.0e-01" in verdict
+    assert "FAILED for LlamaRMSNorm (rms_norm): 1 call(s)" in verdict and "error is 5.0e-01" in verdict
     assert "checked nothing" in program("swiglu", LIGER_VERIFY=3)[-1]
 
 
@@ -150,46 +147,22 @@ def test_a_call_that_could_not_be_verified_is_not_counted(program, monkeypatch):
     monkeypatch.setattr(verify, "_compare", tight)
     summary, verdict = program("rms_norm", LIGER_VERIFY=3)
     assert summary == "liger-autopatch: running rms_norm"
-    assert "1 function(s), 1 call(s)" in verdict and verdict.endswith("some calls could not be checked: rms_norm")
+    assert "1 call(s) checked" in verdict and "some calls could not be checked: rms_norm" in verdict
 
 
-def test_the_summary_is_given_again_for_a_kernel_that_starts_later(capsys):
-    model = tiny_model("llama")
-    activate_afresh("rms_norm,fused_logprobs")
-    for _ in range(3):
-        model(tiny_batch(model)["input_ids"]).logits.logsumexp(-1).sum().backward()
-    lines = capsys.readouterr().err.splitlines()
-    assert lines == ["liger-autopatch: running rms_norm", "liger-autopatch: running rms_norm, fused_logprobs"]
-
-
-def test_the_summary_at_exit_corrects_the_first_batchs_share(capsys):
-    model = small()
-    activate_afresh("attention,unpad")
-    for rows in (("1111", "1000"), ("1" * 12,) * 2):
-        step(model, padded(rows))
-    announcing.finish()
-    assert re.findall(r"(\d+)% of tokens", capsys.readouterr().err) == ["38", "9"]
-
-
-@pytest.mark.parametrize(
-    ("modes", "where"), [([NEVER], ""), ([BACKWARD], " in backward"), ([NEVER, BACKWARD], ", some only in backward")]
-)
-def test_the_summary_is_given_again_with_the_share_of_all_tokens_that_were_skipped(capsys, modes, where):
-    model = small()
-    activate_afresh("attention,unpad")
-    for mode in modes:
-        step(model, padded(("1" * 24, "1" * 23 + "0")))
-        step(model, padded(), MODES[mode])
-    share = f"11% of tokens skipped as padding{where}"
-    lines = [line for line in capsys.readouterr().err.splitlines() if line.startswith("liger-autopatch")]
-    assert lines[0] == "liger-autopatch: running attention" and len(lines) == 2
-    assert lines[1].startswith("liger-autopatch: running attention, unpad; 11% of tokens skipped as padding")
-    assert share in str(la.report())
+def test_the_verdicts_counts_add_up_and_name_every_kernel_that_ran(program):
+    *_, verdict = program("all", LIGER_VERIFY=1)
+    total = int(re.search(r"passed: (\d+) call", verdict)[1])
+    lists = dict(line.strip().split(": ") for line in verdict.replace("\n    ", " ").splitlines()[1:-1])
+    counts = dict(item.split() for item in lists.pop("by kernel").split(", "))
+    assert total == sum(map(int, counts.values())) == sum(entry.verified_calls for entry in la.report().symbols)
+    named = [*counts, *(name for names in lists.values() for name in names.split(", "))]
+    assert len(named) == len(set(named)) and set(named) >= set(kernel_calls(la.report()))
 
 
 def test_a_model_that_ran_no_kernel_gets_one_warning_with_the_reason(program):
     (line,) = program("swiglu")
-    assert "a model ran, but no kernel did: no match" in line
+    assert "a model ran, but no kernel did: no match" in line and "(remedy: " in line
 
 
 @pytest.mark.parametrize("kernels", ["rms_norm", "swiglu"])
@@ -291,6 +264,8 @@ def test_the_table(program):
     program()
     header, *rows = str(la.report()).splitlines()
     assert header.split()[:2] == ["name", "kernel"]
+    at = next(at for at, row in enumerate(rows) if row.startswith("LlamaMLP"))
+    assert rows.pop(at + 1).startswith("    4 x no match") and rows.pop(at + 1).startswith("      remedy: ")
     assert sorted(row.split()[:4] for row in rows) == [
         ["LlamaMLP", "swiglu", "0", "4"],
         ["LlamaRMSNorm", "rms_norm", "10", "0"],

@@ -106,7 +106,8 @@ def _compare(copies, layouts):
         found = copies.train(make_batch, 1) | copies.predict(make_batch(copies.ours, seed=1))
         if layout != "packed":
             for entry in la.report().symbols:  # The reasons that count are those that hold under Trainer too.
-                entry.reason = None if entry.kernel == "unpad" else entry.reason
+                if entry.kernel == "unpad":
+                    entry.forget_reasons()
             found |= {f"under Trainer, {name}": x for name, x in copies.train(make_batch, 1, True).items()}
             grown = [now > then for now, then in zip(_skipped_tokens(), before, strict=True)]
             skipped[layout], uncomputed[layout] = (None if has_grown else reason_of("unpad") for has_grown in grown)

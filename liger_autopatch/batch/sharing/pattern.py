@@ -127,7 +127,7 @@ class PrefixPlan(Wrapper):
             raise Declined(harmless("its rows are too short to gain from it"))
         try:
             require_flat_rows(model, ids, self.health)
-        except Unsupported as reason:  # Most batches share nothing, so the summary line should not call this a loss.
+        except Unsupported as reason:  # Most batches share nothing, so the summary should not call this a loss.
             is_plain = str(reason) in (NOT_ON_GPU, self.health.failure)
             raise Declined(
                 str(reason) if is_plain else harmless(f"its rows are not compared, since {reason}")

@@ -39,7 +39,7 @@ class Route(NamedTuple):
             running.scope = outer
             scope.overrides.clear()  # They form a cycle with the scope, which would keep their tensors alive.
             if not outer.kernels:
-                announcing.model_ran()
+                announcing.model_ran(_is_training_pass())
 
 
 class _Claims(NamedTuple):
@@ -154,6 +154,11 @@ class Dispatcher:
             own = pattern.finder(self.patched)
             self.finders.setdefault(pattern, PlanCache(self.patched, pattern) if own is None else own)
         return self.finders[pattern]
+
+
+def _is_training_pass() -> bool:
+    """A checkpoint's recomputation has gradients too, but runs inside backward."""
+    return torch.is_grad_enabled() and (_torch.Feature.REPLAY in _torch.missing or _torch.current_backward() == -1)
 
 
 def _asks_all_patterns() -> bool:

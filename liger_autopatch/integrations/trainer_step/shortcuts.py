@@ -89,7 +89,6 @@ def epoch(trainer: Trainer) -> AbstractContextManager[None]:
 
 
 def begin_step(model: nn.Module) -> bool:
-    """The step is counted before the model runs, so that the first summary line includes it."""
     _health().count_kernel()
     return walks.train(model)
 

@@ -1,0 +1,77 @@
+"""Each reason in the report has its own count and a remedy."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+import liger_autopatch as la
+from liger_autopatch import reporting
+from liger_autopatch.graphs.counts import uncounted
+from liger_autopatch.reporting import remedies
+from tests.support.blocks import RMSNorm, applied, hidden, row
+
+
+def counts(entry):
+    return {tally.reason: tally.calls for tally in entry.by_reason}
+
+
+def test_the_reasons_counts_add_up_to_the_stock_calls():
+    norm = applied(RMSNorm())
+    norm(hidden())
+    for _ in range(3):
+        norm(hidden().double())
+    with torch.overrides.BaseTorchFunctionMode():
+        norm(hidden())
+    (written,) = la.report().as_dict()["symbols"]
+    assert (written["kernel_calls"], written["stock_calls"]) == (1, 4)
+    assert written["by_reason"] == [
+        {"reason": "torch.float64 has no kernel", "calls": 3, "remedy": "use bf16, fp16 or fp32"},
+        {
+            "reason": "a TorchFunctionMode is active",
+            "calls": 1,
+            "remedy": "train outside the mode, tracer or transform",
+        },
+    ]
+    assert written["reason"] == " | ".join(item["reason"] for item in written["by_reason"])
+    reporting.reset()
+    assert not counts(reporting.entry(written["module"], written["name"], "rms_norm"))
+
+
+def test_a_capture_is_not_counted_and_each_replay_is():
+    norm = applied(RMSNorm())
+    with uncounted() as captured:
+        norm(hidden().double())
+    entry = row("RMSNorm", "rms_norm")
+    assert (entry.stock_calls, *counts(entry).values()) == (0, 0)
+    for _ in range(2):
+        captured.count()
+    assert (entry.stock_calls, *counts(entry).values()) == (2, 2)
+
+
+def test_reasons_that_differ_in_a_number_take_no_more_memory():
+    entry = reporting.Entry("module", "Name", "rope")
+    for rows in range(5000):
+        entry.note(f"it has {rows} rows")
+    assert counts(entry) == {"it has 0 rows": 5000}
+
+
+@pytest.mark.parametrize(
+    ("reason", "remedy"),
+    [
+        ("its Layer has no plan: self.mlp has a hook", "remove the hook"),
+        ("no match: its activation has a hook, as under DeepSpeed's ZeRO 3, and so must be called", "use ZeRO 2"),
+        ("no match: it also runs mish", remedies.NO_KERNEL),
+        ("it is checkpointed with a KV cache, which a recomputation writes to again", "use_cache=False"),
+        ("something unforeseen", remedies.UNKNOWN),
+    ],
+)
+def test_the_remedy_is_for_the_cause(reason, remedy):
+    assert remedy in remedies.remedy_for(reason)
+
+
+def test_every_phrase_with_a_remedy_is_in_some_reason():
+    """A reworded reason would otherwise lose its remedy unnoticed."""
+    files = [path for path in Path(la.__file__).parent.rglob("*.py") if path.name != "remedies.py"]
+    source = "".join(path.read_text("utf-8") for path in files)
+    assert not [phrase for phrases in remedies.REMEDIES for phrase in phrases.split("|") if phrase not in source]
