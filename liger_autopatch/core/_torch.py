@@ -185,6 +185,12 @@ def is_unhooked(module: nn.Module) -> bool:
     )
 
 
+def has_only_own_forward(module: nn.Module) -> bool:
+    """Whether the instance has a `forward` of its own, and nothing else that `is_unhooked` looks for."""
+    state = module.__dict__
+    return "forward" in state and not (any(hooks_in(state)) or state.get(COMPILED_CALL) or any(_GLOBAL_HOOKS))
+
+
 def backward_hook_tables(module: nn.Module) -> tuple[dict, ...]:
     return module._backward_hooks, module._backward_pre_hooks
 

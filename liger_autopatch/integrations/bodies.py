@@ -72,10 +72,18 @@ def text_setting(model: nn.Module, name: str) -> int | None:
     return found if type(found) is int else None
 
 
+def _is_custom(hook: object) -> bool:
+    """accelerate's own hooks only move tensors, but its wrapper runs any other that it is given."""
+    is_own = type(hook).__module__ == "accelerate.hooks"
+    return hook is not None and (not is_own or any(map(_is_custom, getattr(hook, "hooks", ()))))
+
+
 def is_watched(module: nn.Module, is_harmless: Callable[[object], bool] | None = None) -> bool:
     """Whether a hook or a compiler sees the module's tensors."""
     state = vars(module)
     if state.get(_torch.COMPILED_CALL) or type(module).__module__.startswith(_torch.COMPILER_PACKAGE):
+        return True
+    if "forward" in state and _is_custom(state.get("_hf_hook")):
         return True
     hooks = [hook for table in _torch.hooks_in(state) for hook in table.values()]
     hooks = hooks if is_harmless is None else [hook for hook in hooks if not is_harmless(hook)]

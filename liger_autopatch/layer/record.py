@@ -21,6 +21,7 @@ from liger_autopatch.core.tracing.sandbox import Sandbox
 from liger_autopatch.core.tracing.session import Session, Stopped
 from liger_autopatch.core.tracing.shared import SharedDicts
 from liger_autopatch.core.tracing.traces import map_scalars, node_of
+from liger_autopatch.core.tracing.wrappers import guard_wrapper
 from liger_autopatch.core.trees import leaves_of
 from .arguments import LayerArguments, SizeGuess
 from .steps import CompiledSteps
@@ -84,6 +85,7 @@ def _record(
     session.modes.guard(guards)
     guards.require(f"len(args) == {len(args)} and [*kwargs] == {guards.constant(list(kwargs))}")
     sandbox.states = None if guess.decoding is None else guess.decoding.states
+    sandbox.skips_wrapper = guard_wrapper
     arguments = LayerArguments(sandbox, args[1], guess)
     code = function.__code__ if isinstance(function, types.FunctionType) else None
     names = dict(enumerate(code.co_varnames[: code.co_argcount])) if code else {}

@@ -101,6 +101,8 @@ class SharingLayers:
         if not self._is_flat(args[0]):  # A flat row is passed on only where the dry run saw nothing touch it.
             sharing.require_continued(args[0])
         step = skipping.steps[skipping.at] if skipping else None
+        if step is None and "forward" in vars(layer):
+            raise Declined("a layer has a forward of its own, which may treat the rows differently")
         patched = step.patched if step else layer_forward(layer, running.scope.kernels, "shared_prefix")
         try:
             proven = self._find(patched, step.group if step else None, layer, args, kwargs)

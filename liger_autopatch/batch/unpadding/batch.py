@@ -114,7 +114,8 @@ class PaddedBatch(Padding):
 
 
 def batch_of(args: Args, kwargs: Kwargs) -> PaddedBatch | None:
+    """A layer on another device, as under a `device_map`, has none, since the batch's indices are not there."""
     for value in (*args[2:], *kwargs.values()):
         if (recipe := recipe_of(value)) is not None and isinstance(batch := recipe.structure.padding, PaddedBatch):
-            return batch
+            return batch if value.device == batch.real.device else None
     return None

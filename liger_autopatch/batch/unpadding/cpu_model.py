@@ -136,6 +136,8 @@ class CpuModel(ModuleCopier):
     def _function(self, function: Any) -> Any:
         """A `forward` from accelerate or TRL refers to the original module, so it is rebound to the copy."""
         while package_of(function) in ("accelerate", "torch") and hasattr(function, "__wrapped__"):
+            if isinstance(function, types.MethodType):  # Its `__wrapped__` would not be bound.
+                break
             function = function.__wrapped__  # These only cast and move tensors.
         if isinstance(function, types.MethodType):
             return self._value("", function)

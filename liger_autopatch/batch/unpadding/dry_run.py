@@ -30,8 +30,9 @@ from liger_autopatch.core.runtime import Declined
 from liger_autopatch.core.selection import Kernels, selection
 from liger_autopatch.core.threads import in_fresh_thread
 from liger_autopatch.core.tracing.isolation import collector_paused
+from liger_autopatch.core.tracing.wrappers import OriginalsWrapper, SkippedWrappers, check_for
 from liger_autopatch.core.trees import leaves_of, map_tensors, tensors_in
-from liger_autopatch.integrations import bodies
+from liger_autopatch.integrations import bodies, sharding
 from liger_autopatch.integrations.bodies import ROUTER_LOGITS
 from liger_autopatch.integrations.patchers import package_of
 from liger_autopatch.layer.plan import LayerPlan, LayerPlans, is_layer
@@ -44,6 +45,7 @@ from .flat import FlatSpec, find_spec, row_numbers, takes_documents
 from .skipping import LayerStep
 
 RETURNS_PADDING = harmless("the script gets its padded positions, so forward computes them")
+WRAPPED_LAYER = "a layer has a forward of its own, which may move, offload or read the padded positions"
 _ROUNDING = 1e-5  # the relative error of one token after one layer in fp32
 _HEADS: tuple[tuple[Reads, ...], ...] = (
     (before_labelled,), (last_token,), (first_column,), (labelled,), (labelled, first_column),
@@ -56,9 +58,11 @@ class Proof(NamedTuple):
     has_scans: bool
     scans_ignore_padding: bool  # The scans give a row's first real token the state of a new row.
     functions: tuple[tuple[dict, str, object], ...]  # the globals through which the dry run called its code
+    wrappers: SkippedWrappers  # A layer's own guards would notice a change only after others had skipped the padding.
 
     def holds(self) -> bool:
-        return all(scope.get(name) is function for scope, name, function in self.functions)
+        is_same_code = all(scope.get(name) is function for scope, name, function in self.functions)
+        return is_same_code and self.wrappers.still_pass()
 
     def covers(self, padding: Padding) -> bool:
         return not self.has_scans or padding.is_on_the_right or (self.scans_ignore_padding and padding.needs_no_pad)
@@ -82,7 +86,7 @@ def layer_forward(layer: nn.Module, kernels: Kernels, kernel: str) -> PatchedFun
     """The dispatcher that gets the layer's arguments as its caller gave them."""
     forward = inspect.unwrap(type(layer).forward, stop=lambda f: f in PATCHED or package_of(f) != "transformers")
     patched = PATCHED.get(forward)
-    if patched is None or "forward" in vars(layer) or kernel not in selection.for_call(patched.site, layer, kernels):
+    if patched is None or kernel not in selection.for_call(patched.site, layer, kernels):
         raise Declined(f"its {type(layer).__name__} has a `forward` that is not patched")
     return patched
 
@@ -109,11 +113,19 @@ class _DryRun:
         self._plans: dict[PatchedFunction, LayerPlans] = {}
         self._examples: dict[LayerPlan, tuple[object, list[Tensor]]] = {}
         self._latest: tuple[Tensor, int] | None = None  # the last layer's hidden states, and their version
+        self.wrappers = SkippedWrappers()
         for layer in _layers_of(model):
+            for inner in map(sharding.unwrapped, layer.modules()):
+                if "forward" in vars(inner):
+                    vars(self.cpu_model.copy(inner))["forward"] = self._wrapper_of(inner)
             vars(self.cpu_model.copy(layer))["forward"] = functools.partial(self._layer, layer)
         for module in filter(bodies.is_watched, root.model.modules()):
             self.cpu_model.copy(module).register_forward_hook(self._require_upstream)
         self.cpu_model.copy(model).register_forward_pre_hook(self._require_upstream)
+
+    def _wrapper_of(self, module: nn.Module) -> OriginalsWrapper:
+        device = self.root.arguments["attention_mask"].device
+        return OriginalsWrapper(module, self.cpu_model.copy(module), device, self.wrappers)
 
     def _require_upstream(self, module: nn.Module, *_: object) -> None:
         if self.at:
@@ -166,6 +178,10 @@ class _DryRun:
 
     def _learn(self, layer: nn.Module, args: Args, kwargs: Kwargs) -> _RecordedCall:
         patched, copy = layer_forward(layer, self.kernels, "unpad"), self.cpu_model.copy(layer)
+        if "forward" in vars(layer):
+            check = check_for(args, kwargs)
+            if check is None or not self._wrapper_of(layer).passes(check.call):
+                raise Declined(WRAPPED_LAYER)
         given, has_scans = [x.clone() for x in tensors_in((args, kwargs))], takes_documents(patched, layer)
         kwargs = kwargs | {DOCUMENTS: row_numbers(REAL)} if has_scans else kwargs
         args, kwargs = install.bind(patched, (copy, *args), kwargs)
@@ -246,7 +262,7 @@ class _DryRun:
                 if _are_same(self._run(), kept):
                     steps = tuple(call.step for call in self.calls)
                     functions = tuple(found for found in self.functions.values() if found[2] is not None)
-                    return Proof(steps, heads, self.has_scans, self.scans_ignore_padding, functions)
+                    return Proof(steps, heads, self.has_scans, self.scans_ignore_padding, functions, self.wrappers)
         raise Declined(RETURNS_PADDING)
 
 

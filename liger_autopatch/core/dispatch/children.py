@@ -5,6 +5,7 @@ from __future__ import annotations
 from torch import Tensor, nn
 
 from liger_autopatch.core import _torch, recompute
+from liger_autopatch.core.tracing.wrappers import is_only_wrapped
 from .dispatcher import DISPATCHERS
 from .patched import PATCHED, PatchedFunction
 from .plans import Replacement
@@ -22,7 +23,7 @@ def is_unhooked(module: nn.Module) -> bool:
 
 
 def _working_replacement(patched: PatchedFunction, args: Args) -> Replacement | None:
-    if patched.is_method and not _torch.is_unhooked(args[0]):
+    if patched.is_method and not (_torch.is_unhooked(args[0]) or is_only_wrapped(args[0], args[1:])):
         return None
     route = DISPATCHERS[patched].choose(patched.with_defaults(args), {}, running.scope.kernels)
     plan = route and route.replacement

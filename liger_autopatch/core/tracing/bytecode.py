@@ -40,3 +40,11 @@ def has_handlers(code: types.CodeType) -> bool:
     handlers = ("WITH_EXCEPT_START", "POP_EXCEPT", "SETUP_FINALLY")
     inner = (constant for constant in code.co_consts if isinstance(constant, types.CodeType))
     return any(step.opname in handlers for step in dis.get_instructions(code)) or any(map(has_handlers, inner))
+
+
+def is_in_handled_block(code: types.CodeType, offset: int) -> bool:
+    """Whether the instruction at this offset is inside a `with` or `try` block."""
+    if (entries := getattr(dis.Bytecode(code), "exception_entries", None)) is not None:
+        return any(entry.start <= offset < entry.end for entry in entries)
+    blocks = [step for step in instructions(code) if step.opname in ("SETUP_FINALLY", "SETUP_WITH")]  # Python 3.10
+    return any(step.offset < offset < step.argval for step in blocks)

@@ -1,20 +1,20 @@
 """What happens when sandboxed code calls a module.
 
-A layer's recording looks inside every child, and so allows no hooks. A pattern's treats a child with weights or hooks
-as opaque: the call is one node, and the pattern's plan makes the real call.
+A layer's recording looks inside every child, and so allows no hooks, and only wrappers that pass a call on.
+A pattern's treats a child with weights or hooks as opaque: the call is one node, and its plan makes the real call.
 """
 
 from __future__ import annotations
 
 import types
-from collections.abc import Callable
+from typing import Any
 
 from torch import Tensor, nn
 
 from liger_autopatch.core import _torch
 from liger_autopatch.core.runtime import matmul_dtype
 from liger_autopatch.core.trees import leaves_of
-from .attributes import class_member
+from .attributes import bind, class_member
 from .library import closure_of, home
 from .modules import WIDTH_NAMES, output_width
 from .proxies import GuardSource
@@ -38,16 +38,19 @@ def _has_idle_hooks(state: dict) -> bool:
     return not any(others)
 
 
-def require_unhooked(sandbox: Sandbox, source: GuardSource) -> None:
-    """Covers the module's own hooks. Global hooks are guarded once for the whole layer."""
+def require_unhooked(sandbox: Sandbox, source: GuardSource, call: tuple[tuple, dict] | None = None) -> None:
+    """Covers the module's own hooks, and allows a wrapper that passes `call` on. A layer guards global hooks once."""
     guards, own = sandbox.guards, vars(source.value)
     state = guards.bind(f"{source.variable}.__dict__")
     tables = " or ".join(f"{state}[{name!r}]" for name in _torch.HOOK_TABLES)
     is_hooked = guards.require(tables, any(_torch.hooks_in(own)))
     if is_hooked and not guards.require(f"{guards.constant(_has_idle_hooks)}({state})", _has_idle_hooks(own)):
         raise Abort(f"{source.label} has a hook")
-    if guards.require(f"'forward' in {state}", "forward" in own):
-        raise Abort(f"{source.label} has a forward of its own, as accelerate's hooks give it")
+    if "forward" in own and call is not None and sandbox.skips_wrapper is not None:
+        if not sandbox.skips_wrapper(sandbox, source, *call):
+            raise Abort(f"{source.label} has a forward of its own that does more than pass the call on")
+    elif guards.require(f"'forward' in {state}", "forward" in own):
+        raise Abort(f"{source.label} has a forward of its own")
     compiled = f"{_torch.COMPILED_CALL!r} in {state} and {state}[{_torch.COMPILED_CALL!r}]"
     if guards.require(compiled, bool(own.get(_torch.COMPILED_CALL))):
         raise Abort(f"{source.label} is compiled")
@@ -56,10 +59,10 @@ def require_unhooked(sandbox: Sandbox, source: GuardSource) -> None:
 def call_module(sandbox: Sandbox, source: GuardSource, args: tuple, kwargs: dict) -> object:
     recorder = sandbox.recorder
     if recorder.limits is None:
-        require_unhooked(sandbox, source)
+        require_unhooked(sandbox, source, (args, kwargs))
     elif not (isinstance(source.value, nn.Module) and _is_unhooked(sandbox, source, source.value)):
         raise Abort(f"{source.label} has a hook")
-    forward: Callable[..., object] = sandbox.read(source, "forward")  # type: ignore[assignment]
+    forward = _class_forward(sandbox, source)
     if recorder.limits or not source.path:  # It serves as a function, so its operations count as its caller's.
         return forward(*args, **kwargs)
     caller, recorder.owner = recorder.owner, source.path
@@ -77,6 +80,13 @@ def call_module(sandbox: Sandbox, source: GuardSource, args: tuple, kwargs: dict
     recorder.has_steps &= all(id(value) in recorder.passed for value, _ in given)
     recorder.has_steps &= class_member(type(source.value), "__call__") is MODULE_CALL
     return recorder.add_call(source.path, result, args, kwargs)
+
+
+def _class_forward(sandbox: Sandbox, source: GuardSource) -> Any:
+    kind = type(source.value)
+    if "forward" in vars(source.value):  # Its wrapper only passes the call on.
+        return bind(sandbox, source, kind, "forward", class_member(kind, "forward"))
+    return sandbox.read(source, "forward")
 
 
 def _is_unhooked(sandbox: Sandbox, source: GuardSource, module: nn.Module) -> bool:

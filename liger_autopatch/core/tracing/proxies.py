@@ -44,7 +44,7 @@ class GuardSource:
 
 
 def source_of(value: object) -> GuardSource | None:
-    return object.__getattribute__(value, "_source") if type(value) in (Proxy, StandIn) else None
+    return object.__getattribute__(value, "_source") if type(value) in (Proxy, StandIn, Opaque) else None
 
 
 def _refuse_write(self: object, name: str, *_: object) -> NoReturn:
@@ -81,6 +81,17 @@ def _operator(method: str) -> Callable[..., object]:
 
 for _name in "getitem setitem delitem iter next len contains bool eq enter exit repr".split():
     setattr(Proxy, f"__{_name}__", _operator(f"__{_name}__"))
+
+
+class Opaque(Proxy):
+    """Stands for a tensor or a number too, so arithmetic on it must not fail with an error that the code can catch."""
+
+    __slots__ = ()
+
+
+_BINARY = "add sub mul matmul truediv floordiv mod pow and or xor lshift rshift".split()
+for _name in (*_BINARY, *(f"r{x}" for x in _BINARY), *"neg pos abs invert lt le gt ge int float index".split()):
+    setattr(Opaque, f"__{_name}__", _operator(f"__{_name}__"))
 
 
 class StandIn(Tensor):

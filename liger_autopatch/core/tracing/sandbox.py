@@ -41,6 +41,8 @@ class Sandbox(ProxyHandler):
         self.identity_tests = IdentityTests()
         self.cache_key: int | str | None = None  # the argument that is a KV cache
         self.states: Sequence[Tensor] | None = None  # In a decoding step, the code may edit these in place.
+        # A layer's recording sets this. It says whether a child's call may skip its wrapper, and guards the answer.
+        self.skips_wrapper: Callable[[Sandbox, GuardSource, tuple, dict], bool] | None = None
         self.shared = SharedDicts()
         self.globals: dict[int, dict[str, object]] = {}  # the code's view of each file's globals, by their id
         self._saw_address = False  # An outside container held a number that could be an object's id.

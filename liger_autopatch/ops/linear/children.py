@@ -20,6 +20,7 @@ from liger_autopatch.core.dispatch.scope import DECODING_GRAPH, ScopeVar, runnin
 from liger_autopatch.core.runtime import PLAIN_TYPES, Declined, KernelError, Unsupported, cast, matmul_dtype
 from liger_autopatch.core.tracing import quantised
 from liger_autopatch.core.tracing.modules import output_width
+from liger_autopatch.core.tracing.wrappers import is_only_wrapped
 from liger_autopatch.ops.common.dropout import draw_mask
 from . import few_rows, operation
 from .operation import NormSource, Projection
@@ -85,7 +86,7 @@ def plain_linear(child: object, x: Tensor) -> Projection | None:
     if facts is not None and id(child) in facts.plain_linears:
         return Projection(own["weight"], own["bias"])
     patched, state = PATCHED.get(nn.Linear.forward), child.__dict__
-    if patched is None or not recompute.decide(id(child), _torch.is_unhooked(child)):
+    if patched is None or not recompute.decide(id(child), _torch.is_unhooked(child) or is_only_wrapped(child, (x,))):
         return None
     is_registered = "weight" in own and "bias" in own and "weight" not in state and "bias" not in state
     weight, bias = (own["weight"], own["bias"]) if is_registered else (child.weight, child.bias)
@@ -108,7 +109,8 @@ def quantised_linear(child: nn.Module, x: Tensor) -> Projection | None:
     dtype = matmul_dtype(x)
     if not isinstance(child, nn.Linear) or x.dtype not in (dtype, torch.float32) or _are_few_for_unpacking(x):
         return None
-    packed = quantised.packed_weight(child, dtype, x.device) if _torch.is_unhooked(child) else None
+    is_bare = _torch.is_unhooked(child) or is_only_wrapped(child, (x,))
+    packed = quantised.packed_weight(child, dtype, x.device) if is_bare else None
     bias = child._parameters.get("bias")
     is_usable = packed is not None and (bias is None or type(bias) in PLAIN_TYPES)
     found = Projection(None, bias, packed=packed) if is_usable else None
