@@ -13,24 +13,24 @@ from typing import NamedTuple
 from torch import nn
 
 
-class Verdict(NamedTuple):
+class WrapperVerdict(NamedTuple):
     holds: Callable[[Sequence[object], Mapping[str, object]], bool]  # the guards, whose only argument is the module
     passes_on: bool
 
 
 @dataclass
-class History:
-    latest: dict[Hashable, Verdict] = field(default_factory=dict)  # The key is a kind of call.
+class WrapperHistory:
+    latest: dict[Hashable, WrapperVerdict] = field(default_factory=dict)  # The key is a kind of call.
     recordings: int = 0
 
 
-histories: dict[int, History] = {}  # The key is a module's id.
+histories: dict[int, WrapperHistory] = {}  # The key is a module's id.
 
 
-def history_of(module: nn.Module) -> History:
+def history_of(module: nn.Module) -> WrapperHistory:
     if id(module) not in histories:
         weakref.finalize(module, histories.pop, id(module), None)
-    return histories.setdefault(id(module), History())
+    return histories.setdefault(id(module), WrapperHistory())
 
 
 def still_passes_on(module: nn.Module) -> bool:

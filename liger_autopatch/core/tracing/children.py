@@ -7,7 +7,7 @@ A pattern's treats a child with weights or hooks as opaque: the call is one node
 from __future__ import annotations
 
 import types
-from typing import Any
+from collections.abc import Callable
 
 from torch import Tensor, nn
 
@@ -62,7 +62,7 @@ def call_module(sandbox: Sandbox, source: GuardSource, args: tuple, kwargs: dict
         require_unhooked(sandbox, source, (args, kwargs))
     elif not (isinstance(source.value, nn.Module) and _is_unhooked(sandbox, source, source.value)):
         raise Abort(f"{source.label} has a hook")
-    forward = _class_forward(sandbox, source)
+    forward: Callable[..., object] = _class_forward(sandbox, source)  # type: ignore[assignment]
     if recorder.limits or not source.path:  # It serves as a function, so its operations count as its caller's.
         return forward(*args, **kwargs)
     caller, recorder.owner = recorder.owner, source.path
@@ -82,7 +82,7 @@ def call_module(sandbox: Sandbox, source: GuardSource, args: tuple, kwargs: dict
     return recorder.add_call(source.path, result, args, kwargs)
 
 
-def _class_forward(sandbox: Sandbox, source: GuardSource) -> Any:
+def _class_forward(sandbox: Sandbox, source: GuardSource) -> object:
     kind = type(source.value)
     if "forward" in vars(source.value):  # Its wrapper only passes the call on.
         return bind(sandbox, source, kind, "forward", class_member(kind, "forward"))

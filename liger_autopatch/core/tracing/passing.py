@@ -7,16 +7,17 @@ what it does holds for every dtype, shape and value. It may not ask for the grad
 from __future__ import annotations
 
 import enum
+import functools
 import sys
 from types import FrameType
-from typing import Any, NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
 
 from liger_autopatch import reporting
 from liger_autopatch.core import _torch
-from liger_autopatch.core.wrappers import Verdict
+from liger_autopatch.core.wrappers import WrapperVerdict
 from .bytecode import is_in_handled_block
 from .calls import GuardingSandbox
 from .functions import Globals, real
@@ -34,6 +35,7 @@ _MODES = (
     torch.enable_grad, torch.set_grad_enabled,
 )  # fmt: skip
 _CURRENT_ACCELERATOR = getattr(getattr(torch, "accelerator", None), "current_accelerator", None)
+_MEMOISED = type(functools.cache(len))
 _INSPECTS = "it looks into an argument or the result"
 
 
@@ -43,7 +45,7 @@ class Slot(enum.Enum):
     TENSOR, INTEGER, FLOAT, OBJECT = range(4)
 
 
-class Call(NamedTuple):
+class CallStructure(NamedTuple):
     """The structure of a call's arguments, all of whose tensors are on `device`."""
 
     device: torch.device
@@ -57,10 +59,14 @@ _NUMBERS = {Slot.INTEGER: 0, Slot.FLOAT: 0.0}
 _SHOWN = (type(None), bool, str, torch.dtype, torch.device)
 
 
-def described(value: Any) -> Any:
+def described(values: tuple) -> tuple:
+    return tuple(map(_slot_of, values))
+
+
+def _slot_of(value: object) -> object:
+    if type(value) is tuple:
+        return described(value)
     kind = type(value)
-    if kind is tuple:
-        return tuple(map(described, value))
     return Slot.TENSOR if issubclass(kind, Tensor) else value if kind in _SHOWN else _SLOTS.get(kind, Slot.OBJECT)
 
 
@@ -72,7 +78,7 @@ class _AnyObject:
     """It stands behind any other opaque object, whose class is not known."""
 
     @property  # type: ignore[misc]
-    def __class__(self) -> NoReturn:
+    def __class__(self) -> type:
         raise Abort(_INSPECTS)
 
 
@@ -80,7 +86,7 @@ class _OpaqueValues(ProxyHandler):
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
-    def make(self, slot: object) -> Any:
+    def make(self, slot: object) -> object:
         if type(slot) is tuple:
             return tuple(map(self.make, slot))
         if not isinstance(slot, Slot):
@@ -145,11 +151,12 @@ class _WrapperSandbox(GuardingSandbox):
         return super().read(source, name)
 
     def call(self, source: GuardSource, args: tuple, kwargs: dict) -> object:
-        function: Any = source.value
+        function = source.value
         if function is self.forward:
             return self._pass_on(source, args, kwargs)
         if (function is _CURRENT_ACCELERATOR or _is_memoised(function)) and not kwargs and all(map(is_atom, args)):
             # Code that resolves a device asks these. The guard asks again, which has no further effect.
+            assert callable(function)
             return self.admit(function(*args), f"{source.variable}(*{self.guards.constant(args)})", source.label)
         return super().call(source, args, kwargs)
 
@@ -166,29 +173,29 @@ class _WrapperSandbox(GuardingSandbox):
         return self.result
 
 
-def _is_memoised(function: Any) -> bool:
-    return type(function).__name__ == "_lru_cache_wrapper" and function.cache_info().maxsize != 0
+def _is_memoised(function: object) -> bool:
+    return type(function) is _MEMOISED and function.cache_info().maxsize != 0
 
 
-def _is_same(found: Any, given: Any) -> bool:
+def _is_same(found: object, given: object) -> bool:
     """A tuple may be rebuilt, since it cannot change."""
     if type(given) is tuple:
         return type(found) is tuple and len(found) == len(given) and all(map(_is_same, found, given))
     return found is given
 
 
-def _call_wrapper(module: Any, args: tuple, kwargs: dict) -> object:
+def _call_wrapper(module: nn.Module, args: tuple, kwargs: dict) -> object:
     return module.forward(*args, **kwargs)
 
 
-def record_wrapper(module: nn.Module, call: Call) -> Verdict:
+def record_wrapper(module: nn.Module, call: CallStructure) -> WrapperVerdict:
     values, session, forward = _OpaqueValues(call.device), Session(), type(module).forward
     sandbox = _WrapperSandbox(call.device, forward, values.make(Slot.OBJECT))
 
     def work() -> None:
         sandbox.guards.require_same("type(args[0]).forward", forward)
         own = sandbox.admit(module, "args[0]", "self", ())
-        args, named = values.make(call.args), values.make(call.values)
+        args, named = tuple(map(values.make, call.args)), tuple(map(values.make, call.values))
         kwargs = dict(zip(call.names, named, strict=True))
         result = session.call(sandbox, _call_wrapper, (own, args, kwargs), {})
         if len(sandbox.passed) != 1 or result is not sandbox.result:
@@ -204,4 +211,4 @@ def record_wrapper(module: nn.Module, call: Call) -> Verdict:
     stopped = session.run(sandbox, work)
     if isinstance(stopped, Stopped):
         reporting.debug(f"the wrapper of a {type(module).__name__} must run: {stopped.detailed or stopped.reason}")
-    return Verdict(sandbox.guards.compile(), stopped is None)
+    return WrapperVerdict(sandbox.guards.compile(), stopped is None)

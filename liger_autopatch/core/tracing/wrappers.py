@@ -9,15 +9,14 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from liger_autopatch.core import _torch, wrappers
 from liger_autopatch.core.trees import leaves_of
-from liger_autopatch.core.wrappers import Verdict
-from .passing import Call, described, record_wrapper
+from liger_autopatch.core.wrappers import WrapperVerdict
+from .passing import CallStructure, described, record_wrapper
 from .proxies import GuardSource
 from .sandbox import Sandbox
 
@@ -29,9 +28,9 @@ _NO_KWARGS: dict[str, object] = {}
 class CallCheck:
     """Asks of any module whether its wrapper passes on one kind of call."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: CallStructure) -> None:
         self.call = call
-        self._shared: tuple[Verdict, ...] = ()
+        self._shared: tuple[WrapperVerdict, ...] = ()
 
     def passes(self, module: nn.Module) -> bool:
         history, args = wrappers.histories.get(id(module)), (module,)
@@ -51,7 +50,7 @@ class CallCheck:
         history.latest[self] = verdict
         return verdict.passes_on
 
-    def _new_verdict(self, module: nn.Module, history: wrappers.History) -> Verdict:
+    def _new_verdict(self, module: nn.Module, history: wrappers.WrapperHistory) -> WrapperVerdict:
         if history.recordings < _MOST_RECORDINGS and not _torch.lacks(_torch.Feature.LAYERS):
             history.recordings += 1
             verdict = record_wrapper(module, self.call)
@@ -59,7 +58,7 @@ class CallCheck:
                 self._shared = (verdict, *self._shared)[:_MOST_SHARED]
                 return verdict
         history.recordings, key = 0, id(module.__dict__["forward"])  # Only another wrapper is examined again.
-        return Verdict(lambda args, _: id(vars(args[0]).get("forward")) == key, False)
+        return WrapperVerdict(lambda args, _: id(vars(args[0]).get("forward")) == key, False)
 
 
 _check_of = functools.lru_cache(maxsize=256)(CallCheck)
@@ -68,10 +67,10 @@ _check_of = functools.lru_cache(maxsize=256)(CallCheck)
 def check_for(args: Sequence[object], kwargs: Mapping[str, object]) -> CallCheck | None:
     """The check for a call with these arguments, or None unless its tensors are all on one device."""
     given, values = tuple(args), tuple(kwargs.values())
-    leaves: list[Any] = [leaf for leaf in leaves_of((given, values)) if issubclass(type(leaf), Tensor)]
+    leaves = [leaf for leaf in leaves_of((given, values)) if issubclass(type(leaf), Tensor)]
     if len(devices := {x.device for x in leaves}) != 1:
         return None
-    return _check_of(Call(devices.pop(), described(given), tuple(kwargs), described(values)))
+    return _check_of(CallStructure(devices.pop(), described(given), tuple(kwargs), described(values)))
 
 
 def is_only_wrapped(module: nn.Module, args: Sequence[object]) -> bool:
@@ -118,10 +117,11 @@ class OriginalsWrapper:
         self._original, self._copy, self._device, self._skipped = original, weakref.ref(copy), device, skipped
 
     def __call__(self, *args: object, **kwargs: object) -> object:
-        copy: Any = self._copy()
+        copy = self._copy()
+        assert copy is not None
         return type(copy).forward(copy, *args, **kwargs)
 
-    def passes(self, call: Call) -> bool:
+    def passes(self, call: CallStructure) -> bool:
         check = _check_of(call._replace(device=self._device))
         if passes := check.passes(self._original):
             self._skipped.add(self._original, check)

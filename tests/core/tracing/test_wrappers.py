@@ -12,7 +12,7 @@ from torch import nn
 
 from liger_autopatch.core.module_copy import snapshot_of, with_tensors_replaced
 from liger_autopatch.core.tracing import wrappers
-from liger_autopatch.core.tracing.passing import Call, Slot, record_wrapper
+from liger_autopatch.core.tracing.passing import CallStructure, Slot, record_wrapper
 from liger_autopatch.core.tracing.wrappers import check_for, is_only_wrapped
 from tests.support.compare import DEVICE
 from tests.support.wrappers import as_closure, as_method, as_switch
@@ -171,7 +171,7 @@ def test_a_device_map_names_a_gpu_by_its_number(index, monkeypatch):
     module = hooks.add_hook_to_module(nn.Identity(), hooks.AlignDevicesHook(index))
     if DEVICE.type != "cuda":
         monkeypatch.setattr(torch._C, "_accelerator_getAccelerator", lambda: torch.device("cuda"), raising=False)
-    verdict = record_wrapper(module, Call(torch.device("cuda", 0), (Slot.TENSOR,), (), ()))
+    verdict = record_wrapper(module, CallStructure(torch.device("cuda", 0), (Slot.TENSOR,), (), ()))
     assert verdict.passes_on == (index == 0) and verdict.holds((module,), {})
 
 
