@@ -16,14 +16,14 @@ def _replace(root, is_due, make):
                 setattr(parent, name, make(child))
 
 
-def in_4_bits(model, part=None, dtype=torch.float32, nested=True):
-    """Quantises the linear layers in `part`, or all of them, from `dtype` and for matmuls in it."""
+def in_4_bits(model, part=None, dtype=torch.float32, nested=True, stored=None):
+    """Quantises the linear layers in `part`, or all of them, for matmuls in `dtype`, and from it or from `stored`."""
     bnb = pytest.importorskip("bitsandbytes")
 
     def quantise(plain):
         sizes = plain.in_features, plain.out_features, plain.bias is not None
         layer = bnb.nn.Linear4bit(*sizes, dtype, compress_statistics=nested, quant_type="nf4")
-        weight = plain.weight.detach().to("cpu", dtype)
+        weight = plain.weight.detach().to("cpu", stored or dtype)
         layer.weight = bnb.nn.Params4bit(weight, False, compress_statistics=nested, quant_type="nf4", module=layer)
         layer.bias = None if plain.bias is None else nn.Parameter(plain.bias.detach().to(dtype))
         return layer.to(DEVICE)

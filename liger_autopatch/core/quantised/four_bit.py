@@ -5,6 +5,7 @@ The first weight of each format is unpacked both ways, and the kernel is used on
 
 from __future__ import annotations
 
+import copy
 import sys
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
@@ -21,7 +22,10 @@ _tables: dict[tuple, Tensor | None] = {}  # each format's 16 values, or None if 
 
 class Packed(NamedTuple):
     shape: torch.Size
-    unpack: Callable[[], Tensor]  # It gives the weight in the dtype of the matmuls.
+    unpack: Callable[[], Tensor]  # It gives the weight in the dtype of its matmul.
+    unpack_for_gradient: Callable[[], Tensor] | None = None  # It is set if backward reads other values.
+    is_apart: bool = False  # Its matmul has another dtype than its caller's, or backward reads other values.
+    least_rows: int = 0  # With fewer rows, the library may compute in a wider dtype.
 
 
 class QuantState(Protocol):
@@ -79,3 +83,15 @@ def unpack(data: Tensor, state: QuantState, dtype: torch.dtype) -> Tensor:
     if key not in _tables and not (data.is_cuda and torch.cuda.is_current_stream_capturing()):
         _tables[key] = _proven_table(data, state, dtype, weight)
     return weight
+
+
+def has_direct_forward() -> bool:
+    """Whether the library's forward pass dequantises straight to the matmul's dtype, as its `gemm_4bit` does."""
+    return hasattr(torch.ops.bitsandbytes, "gemm_4bit")
+
+
+def as_if_from(state: QuantState, dtype: torch.dtype) -> QuantState:
+    """The state of the same weight, had it been quantised from `dtype`."""
+    other = copy.copy(state)
+    other.dtype = dtype
+    return other

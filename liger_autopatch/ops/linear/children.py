@@ -17,6 +17,7 @@ from liger_autopatch.core.dispatch.health import Health
 from liger_autopatch.core.dispatch.patched import PATCHED
 from liger_autopatch.core.dispatch.plans import Replacement
 from liger_autopatch.core.dispatch.scope import DECODING_GRAPH, ScopeVar, running
+from liger_autopatch.core.quantised.four_bit import Packed
 from liger_autopatch.core.runtime import PLAIN_TYPES, Declined, KernelError, Unsupported, cast, matmul_dtype
 from liger_autopatch.core.tracing import quantised
 from liger_autopatch.core.tracing.modules import output_width
@@ -26,8 +27,8 @@ from . import few_rows, operation
 from .operation import NormSource, Projection
 
 CALLED_APART = (
-    "a projection must be called by itself, as when it is hooked or sharded, or is not a plain, LoRA or 4-bit layer in "
-    "the dtype of the matmuls"
+    "a projection must be called by itself, as when it is hooked or sharded, is not a plain, LoRA or 4-bit layer, or "
+    "computes in another half precision than autocast's"
 )
 UNPACKED_FROM = 256  # With fewer rows, bitsandbytes may have a faster matmul that reads the packed weight.
 
@@ -105,6 +106,12 @@ def _are_few_for_unpacking(x: Tensor) -> bool:
     return is_few and DECODING_GRAPH.get() is None
 
 
+def _are_too_few(packed: Packed, x: Tensor) -> bool:
+    if packed.is_apart and DECODING_GRAPH.get() is not None:  # `few_rows.py` has only one dtype for all matmuls.
+        return True
+    return packed.least_rows > 0 and 0 < x.shape[:-1].numel() < packed.least_rows
+
+
 def quantised_linear(child: nn.Module, x: Tensor) -> Projection | None:
     dtype = matmul_dtype(x)
     if not isinstance(child, nn.Linear) or x.dtype not in (dtype, torch.float32) or _are_few_for_unpacking(x):
@@ -112,7 +119,7 @@ def quantised_linear(child: nn.Module, x: Tensor) -> Projection | None:
     is_bare = _torch.is_unhooked(child) or is_only_wrapped(child, (x,))
     packed = quantised.packed_weight(child, dtype, x.device) if is_bare else None
     bias = child._parameters.get("bias")
-    is_usable = packed is not None and (bias is None or type(bias) in PLAIN_TYPES)
+    is_usable = packed is not None and not _are_too_few(packed, x) and (bias is None or type(bias) in PLAIN_TYPES)
     found = Projection(None, bias, packed=packed) if is_usable else None
     at_first = recompute.decide((quantised, id(child)), found)
     return at_first and (found or at_first)
@@ -138,7 +145,8 @@ def as_linear(child: nn.Module, x: Tensor, width: int | None = None, dtype: torc
     else:
         projection = quantised_linear(child, given)
         layer = projection and Linear(projection)
-    return None if layer and layer.projection.packed and _are_few_for_unpacking(x) else layer
+    packed = layer and layer.projection.packed
+    return None if packed and (_are_few_for_unpacking(x) or _are_too_few(packed, x)) else layer
 
 
 def require_linears(children: Sequence[nn.Module], x: Tensor) -> list[Linear]:

@@ -57,6 +57,8 @@ class LoraPlan(LinearReplacement):
             return None
         bias = base.bias
         if adapter.bias is not None:
+            if base.packed is not None and base.packed.is_apart:  # The sum would be rounded to the base's dtype.
+                return None
             bias = adapter.bias * self.scale if bias is None else bias + adapter.bias * self.scale
             bias = bias.to(runtime.matmul_dtype(x) if base.weight is None else base.weight.dtype)
         return Projection(base.weight, bias, adapter.lora_a, adapter.lora_b, self.scale, None, base.packed)

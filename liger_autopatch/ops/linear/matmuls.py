@@ -24,9 +24,11 @@ from liger_autopatch.core.quantised.four_bit import Packed
 from liger_autopatch.core.runtime import cast, matmul_dtype
 from liger_autopatch.ops.common.matmul import gemm, low_rank_gemm, new_gemm
 from . import masked
+from .own_matmul import OwnMatmul
 
 # Quantised weights are not among an operation's inputs: its Spec holds them, and their layers have no weight. Each pass
-# dequantises them for its own matmuls, so a dequantised weight is never saved for backward.
+# dequantises them for its own matmuls, so a dequantised weight is never saved for backward. During a pass, an
+# `OwnMatmul` may stand in the weight's place.
 Weights: TypeAlias = tuple[Packed | None, ...]  # It has an entry for each layer, or is empty if none is quantised.
 
 
@@ -44,11 +46,15 @@ class Projected(NamedTuple):
     low_rank: Tensor | None  # scale * x A', (rows, sum of the ranks)
 
 
+def _for_a_pass(packed: Packed) -> Tensor | OwnMatmul:
+    return OwnMatmul(packed) if packed.is_apart else packed.unpack()
+
+
 def unpacked(layers: Sequence[Layer], weights: Weights) -> tuple[Layer, ...]:
     if not weights:
         return tuple(layers)
     pairs = zip(layers, weights, strict=True)
-    return tuple([layer if packed is None else layer._replace(weight=packed.unpack()) for layer, packed in pairs])
+    return tuple([layer if packed is None else layer._replace(weight=_for_a_pass(packed)) for layer, packed in pairs])
 
 
 def matrix(tensor: Tensor) -> Tensor:
@@ -57,12 +63,20 @@ def matrix(tensor: Tensor) -> Tensor:
 
 def _as_read(weight: Tensor | None, dtype: torch.dtype) -> Tensor | None:
     """Returns what `F.linear` saves: a tensor that keeps this memory even if the parameter's `.data` is replaced."""
-    return None if weight is None else weight.detach() if weight.dtype is dtype else weight.to(dtype)
+    if weight is None or type(weight) is OwnMatmul:
+        return weight
+    return weight.detach() if weight.dtype is dtype else weight.to(dtype)
+
+
+def _in_dtype(weight: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    return weight if type(weight) is OwnMatmul else cast(weight, dtype)
 
 
 def _linear(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
     assert weight is not None
     # With a bias the output is a view, and autograd forbids in-place changes to a view that a Function returns.
+    if type(weight) is OwnMatmul:
+        return weight.output(x, bias).detach()
     return F.linear(x, weight) if bias is None else F.linear(x, weight, cast(bias, x.dtype)).detach()
 
 
@@ -113,7 +127,9 @@ def forward(x: Tensor, layers: Sequence[Layer[Tensor]], scale: float, base: Tens
             outputs.append(_linear(x, weight, layer.bias))
             kept.append(Layer(weight))
             continue
-        if weight is not None:
+        if type(weight) is OwnMatmul:
+            y = gemm(weight.output(rows, layer.bias), part, cast(lora_b, dtype).t(), True)
+        elif weight is not None:
             # The large matmul goes last, because its arithmetic hides the cost of reading the running sum.
             y = F.linear(part, cast(lora_b, dtype), cast(layer.bias, dtype)).addmm_(rows, weight.t())
         else:
@@ -144,7 +160,7 @@ def outputs_of(
     """Computes only the outputs, for calls that have no backward pass, as in decoding."""
     if [layer for layer in layers if layer.lora_a is not None]:
         return forward(x, layers, scale, base).outputs
-    return [_linear(x, cast(layer.weight, x.dtype), layer.bias) for layer in layers]
+    return [_linear(x, _in_dtype(layer.weight, x.dtype), layer.bias) for layer in layers]
 
 
 def low_rank_gradient(
@@ -180,7 +196,10 @@ def input_gradient(
     elif grad_low_rank is not None and (stacked := _stacked(layers)) is not None:
         total = torch.mm(cast(grad_low_rank, dtype), cast(stacked, dtype))
     for grad, layer in zip(grads, layers, strict=True):
-        if grad is not None and layer.weight is not None:
+        if grad is not None and type(layer.weight) is OwnMatmul:
+            term = layer.weight.input_gradient(grad)
+            total = cast(term, dtype) if total is None else total.add_(term)
+        elif grad is not None and layer.weight is not None:
             total = torch.mm(grad, layer.weight) if total is None else total.addmm_(grad, layer.weight)
     assert total is not None
     return total

@@ -29,6 +29,7 @@ from liger_autopatch.ops.norm import operation as norm_op
 from liger_autopatch.ops.norm.launchers import Norm
 from . import matmuls
 from .matmuls import Layer, Projected, Weights, matrix, unpacked
+from .own_matmul import OwnMatmul
 
 
 class Projection(NamedTuple):
@@ -100,7 +101,9 @@ class Saved(NamedTuple):
 
 
 def reference(x: Tensor, layer: Layer[Tensor], scale: float, base: Tensor | None = None) -> Tensor:
-    if layer.weight is not None:
+    if type(layer.weight) is OwnMatmul:
+        base = layer.weight.reference(x, layer.bias)
+    elif layer.weight is not None:
         base = F.linear(x, cast(layer.weight, x.dtype), cast(layer.bias, x.dtype))
     assert base is not None
     if layer.lora_a is None or layer.lora_b is None:
@@ -180,7 +183,7 @@ def _restore(spec: Spec, saved: Saved, grads: Sequence[Gradient], needs: Inputs[
     x, layers = restore_input(spec, saved), []
     for layer, grad, need in zip(unpacked(saved.inputs.layers, spec.packed), grads, needs.layers, strict=True):
         known = layer.weight if layer.lora_b is None else layer.lora_b
-        out = (used if grad is None else grad).shape[-1] if known is None else known.shape[0]
+        out = (used if grad is None else grad).shape[-1] if known is None else len(known)
         layers.append(restore_layer(layer, zeros, spec.shape[-1], out, need))
     base = zeros.new_zeros(used.shape, dtype=needs.base) if needs.base else None
     return Inputs(zeros if x is None else x, base, tuple(layers))
@@ -205,6 +208,7 @@ def sampled_layer(layer: Layer[Tensor], packed: Packed | None, dtype: torch.dtyp
     if packed is not None:
         bound = samples.bound_for(packed.shape[1])
         blank = Blank(tuple(packed.shape), dtype, -bound, bound)
+        bias = cast(bias, dtype) if packed.is_apart else bias
     return Layer(blank, samples.like(bias), samples.weight(lora_a), samples.weight(lora_b), samples.rows(mask, 0, 2))
 
 
@@ -255,7 +259,7 @@ def require_fit(layers: Sequence[Projection], width: int, dtype: torch.dtype) ->
             raise Unsupported(f"a quantised weight {tuple(packed.shape)} does not fit {width} values")
         if weight is not None and (weight.shape[-1] != width or weight.ndim != 2 or not _reads_as(weight, dtype)):
             raise Unsupported(f"a {weight.dtype} weight {tuple(weight.shape)} does not fit {width} values of {dtype}")
-        if bias is not None and not _reads_as(bias, dtype):
+        if bias is not None and not (_reads_as(bias, dtype) or (packed is not None and packed.is_apart)):
             raise Unsupported(f"a {bias.dtype} bias does not fit {dtype}")
         if lora_a is not None and lora_b is not None:
             adapter = adapter or (lora_a.dtype, lora_a.dtype, scale)

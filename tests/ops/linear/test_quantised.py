@@ -66,12 +66,6 @@ def test_biases_and_other_steps(make, setup):
     assert ran()["shared_input"]
 
 
-@pytest.mark.parametrize("setup", [(BF16, FP32, False), (FP32, BF16, False), (BF16, FP32, True)], ids=str)
-def test_matmuls_in_another_dtype_are_left_to_the_layer(setup):
-    assert_same_draws(qlora(GatedMLP(), setup), setup[0], 2e-2)
-    assert ran()["lora"] == 3 and "in the dtype of the matmuls" in row("GatedMLP", "shared_input").reason
-
-
 def test_a_weight_that_is_a_plain_attribute_as_under_fsdp_1():
     model = qlora(GatedMLP())
     layer = model.up.base_layer
