@@ -6,10 +6,13 @@ import torch
 import liger_autopatch as la
 from tests.batch.conftest import quick_attention  # noqa: F401
 from tests.batch.harness import BACKWARD, KEPT, MODES, NEVER, expecting, padded, step, trainers_loss
+from tests.batch.sharing import harness as sharing
 from tests.graphs import harness as graphs
+from tests.graphs.decoding import harness as decoding
 from tests.habits.harness import with_lora
 from tests.support.activation import activate_afresh
 from tests.support.blocks import ran
+from tests.support.decoding import forced_decoding
 from tests.support.graphs import forced_replay
 from tests.support.wrappers import adapters_of, as_closure, as_method, as_switch, dispatched, with_wrapped_adapters
 
@@ -138,3 +141,27 @@ def test_a_change_between_two_replays(change, is_before_backward):
     with forced_replay():
         graphs.assert_close(script(), expected, 2e-5)
     assert graphs.replays() >= 4, graphs.reasons()
+
+
+@pytest.mark.parametrize("has_adapters", [True, False], ids=["device checks", "device_map"])
+def test_decoding(has_adapters):
+    def script(model):
+        wrapped = with_wrapped_adapters(decoding.with_lora(model)) if has_adapters else dispatched(model)
+        loop = decoding.Loop(wrapped.eval())
+        before = loop.logits()
+        as_switch(last := model.model.layers[-1].mlp.up_proj)
+        last.factor = 2
+        return before, loop.logits()
+
+    with forced_decoding():
+        decoding.assert_like_stock(script, decoding.model_of())
+
+
+@pytest.mark.parametrize("setup", ["device checks", "device_map"])
+def test_shared_prefixes(setup):
+    activate_afresh(f"{UNPADDED},shared_prefix")
+    model, batch = model_of(SETUPS[setup]), sharing.batch_of(("abcdefg.", "abcdhi..", "abcdj..."))
+    with la.disabled():
+        expected = step(model, batch, trainers_loss)
+    graphs.assert_close(step(model, batch, trainers_loss), expected, 2e-5)
+    assert sharing.shared_tokens(), sharing.reasons()
