@@ -50,6 +50,8 @@ def _batch_results(outcomes, setting):
         "### Do not use the attention interface",
         _list(others),
     ]
+    if differing := {o.model_type: o.detail for o in ran if o.status != SAME}:
+        sections += ["### Miss the accuracy rule", _table(["Where", "Types"], _by_reason(differing))]
     if partly := {o.model_type: o.detail for o in ran if o.status == SAME and o.detail}:
         sections += ["### Compared in part", _table(["Why", "Types"], _by_reason(partly))]
     failing = _list(outcome.model_type for outcome in outcomes if outcome.status == NO_STOCK)
