@@ -60,6 +60,13 @@ def _run_stock(patched: PatchedFunction, args: Args, kwargs: Kwargs) -> object:
     return rows.padding.take(patched.stock(module, q, k, v, mask, *others, **kwargs)[0]), None
 
 
+def _with_flat_mask(args: Args) -> Args | None:
+    """The arguments, if they are a flat row's. A recomputation may get an offloaded mask back as a plain tensor."""
+    recipe = recipe_of(args[4])
+    first = recompute.decide(_with_flat_mask, recipe if recipe and recipe.structure.in_rows is not None else None)
+    return first and (args if recipe else (*args[:4], defer(first, args[4].dtype), *args[5:]))
+
+
 def _why_unstructured(mask: object) -> str:
     if type(mask) is DeferredMask:
         return "its mask was used in a way that could have edited it"
@@ -115,7 +122,7 @@ class AttentionPlan(Replacement):
             return decision._replace(options=decision.options._replace(dropout=0.0)).run(q, k, v, self._sinks(module))
 
         result = attempt(self.health, kernel, lambda *given: stock(*given)[0], args[:4], verified_as=without_dropout)  # type: ignore[index]
-        return stock(*args[:4]) if result is None else result
+        return _run_stock(patched, _with_flat_mask(args) or args, kwargs) if result is None else result
 
     def _decide(self, args: Args, kwargs: Kwargs, is_causal: bool) -> _AttentionDecision:
         """A checkpoint's recomputation reuses this decision, since an offloaded mask comes back as a plain tensor."""
@@ -187,8 +194,8 @@ class _StockAttention(Replacement):
     def call(self, patched: PatchedFunction, args: Args, kwargs: Kwargs) -> object:
         borrowed_keys.lend(args[2:4])
         self.health.count_stock(self.reason)
-        is_flat = (recipe := recipe_of(args[4])) is not None and recipe.structure.in_rows is not None
-        return _run_stock(patched, args, kwargs) if is_flat else patched.stock(*args, **kwargs)
+        flat = _with_flat_mask(args)
+        return patched.stock(*args, **kwargs) if flat is None else _run_stock(patched, flat, kwargs)
 
 
 class _UnmaskedSdpa(_StockAttention):

@@ -1,6 +1,7 @@
 """Rows that share a prefix get stock's values and gradients, however the batch is laid out and the model is called."""
 
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -8,7 +9,9 @@ from torch.utils.checkpoint import checkpoint
 
 from liger_autopatch.batch.sharing import pattern
 from liger_autopatch.core import runtime
-from liger_autopatch.ops.attention import operation
+from liger_autopatch.core.runtime import Declined
+from liger_autopatch.core.tracing.graph import Mismatch
+from liger_autopatch.ops.attention import operation, pattern
 from tests.batch.harness import BACKWARD, KEPT, MODES, NEVER, noise_like, step, trainers_loss, with_logits
 from tests.batch.sharing.harness import (
     GROUPS,
@@ -72,8 +75,17 @@ def test_with_unpad_excluded_the_padding_has_its_values_and_gradients(backend, r
 
 
 @CHECKPOINTING
-@pytest.mark.parametrize(("kernels", "mode"), [(KERNELS, BACKWARD), ("attention,shared_prefix", KEPT)])
-def test_offloaded_activations_with_a_mask_that_the_checkpoint_saves(kernels, mode, reentrant):
+@pytest.mark.parametrize(
+    ("kernels", "mode", "obstacle"),
+    [(KERNELS, BACKWARD, None), *[("attention,shared_prefix", KEPT, x) for x in (None, "formula", "call")]],
+)
+def test_offloaded_activations_with_a_mask_that_the_checkpoint_saves(kernels, mode, obstacle, reentrant, monkeypatch):
+    """With an obstacle, stock attention runs on the batch's rows."""
+    if obstacle == "formula":
+        monkeypatch.setattr(attention, "find_formula", mock.Mock(side_effect=Mismatch("it is another formula")))
+    if obstacle == "call":
+        monkeypatch.setattr(attention.AttentionPlan, "_compute", mock.Mock(side_effect=Declined("it is too wide")))
+
     def offloading(model, batch):
         with torch.autograd.graph.saved_tensors_hooks(
             lambda x: torch.empty(x.shape, dtype=x.dtype).copy_(x), lambda x: x.to(model.device)
