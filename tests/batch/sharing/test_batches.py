@@ -11,7 +11,8 @@ from liger_autopatch.batch.sharing import pattern
 from liger_autopatch.core import runtime
 from liger_autopatch.core.runtime import Declined
 from liger_autopatch.core.tracing.graph import Mismatch
-from liger_autopatch.ops.attention import operation, pattern
+from liger_autopatch.ops.attention import operation
+from liger_autopatch.ops.attention import pattern as attention
 from tests.batch.harness import BACKWARD, KEPT, MODES, NEVER, noise_like, step, trainers_loss, with_logits
 from tests.batch.sharing.harness import (
     GROUPS,
