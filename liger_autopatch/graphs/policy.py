@@ -59,9 +59,9 @@ class Timing(NamedTuple):
     gpu: float
 
 
-def bucket(length: int) -> int:
+def bucket(length: int, smallest_step: int = SMALLEST_STEP, per_doubling: int = BUCKETS_PER_DOUBLING) -> int:
     """The length bucket: the shortest padded length whose graphs can serve this one."""
-    step = max(SMALLEST_STEP, (1 << max(length - 1, 1).bit_length() - 1) // BUCKETS_PER_DOUBLING)
+    step = max(smallest_step, (1 << max(length - 1, 1).bit_length() - 1) // per_doubling)
     return -(-length // step) * step
 
 

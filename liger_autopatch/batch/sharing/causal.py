@@ -38,10 +38,10 @@ def lacks_mask(plan: LayerPlan, layer: nn.Module) -> bool:
 
 def with_mask(patched: PatchedFunction, mask: Tensor, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
     """`args` begin with the hidden states."""
-    names = patched.stock.__code__.co_varnames[1 : patched.arity][: len(args)]
+    names = patched.names[1 : 1 + len(args)]
     if (args[names.index(_NAME)] if _NAME in names else kwargs.get(_NAME)) is not None:
         raise Declined("its attention is not given the layer's mask")
-    if _NAME not in patched.stock.__code__.co_varnames[: patched.arity]:
+    if _NAME not in patched.names:
         raise Declined(f"its layers take no {_NAME}")
     if _NAME in names:
         return (*args[: names.index(_NAME)], mask, *args[names.index(_NAME) + 1 :]), kwargs

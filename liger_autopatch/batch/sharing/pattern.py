@@ -65,7 +65,7 @@ class PrefixPlan(Wrapper):
     formula = "layers on one row that holds each shared prefix once"
 
     def __init__(self, patched: PatchedFunction, layers: LayerPattern) -> None:
-        self.names, self.layers = patched.stock.__code__.co_varnames[1 : patched.arity], layers
+        self.names, self.layers = patched.names[1:], layers
 
     def call(self, proceed: Proceed, args: Args, kwargs: Kwargs) -> object:
         if _IS_NOMINATED.get():
@@ -138,7 +138,8 @@ class PrefixPlan(Wrapper):
         if unshared is not None:
             real, computed = unshared.real_on_cpu, len(unshared.needed)
         else:
-            real = torch.from_numpy(np.ones(ids.shape, bool)) if mask is None else mask.cpu() != 0
+            mask = None if mask is None else mask.cpu()
+            real = torch.from_numpy(np.ones(ids.shape, bool)) if mask is None else mask != 0
             computed = ids.numel()
         wanted = max(LEAST_SHARE * computed, least)
         # Equal rows share their padding too, if that is computed.
@@ -175,7 +176,7 @@ def _is_empty(cache: object) -> bool:
 
 
 def _is_regular(mask: Tensor, real: Tensor) -> bool:
-    return not has_holes(real) and torch.equal(mask.cpu(), real.to(mask.dtype))
+    return not has_holes(real) and torch.equal(mask, real.to(mask.dtype))
 
 
 def _has_equal_rows(ids: NDArray) -> bool:
@@ -195,8 +196,7 @@ class PrefixPattern(Pattern):
         self.layers = layers
 
     def claims(self, patched: PatchedFunction, module: nn.Module) -> bool:
-        names = patched.stock.__code__.co_varnames[: patched.arity]
-        return is_model_class(type(module)) and {"input_ids", "attention_mask"} <= set(names)
+        return is_model_class(type(module)) and {"input_ids", "attention_mask"} <= set(patched.names)
 
     def signature(self, args: Args, kwargs: Kwargs) -> None:
         return None

@@ -88,7 +88,7 @@ class ModelPlan(Wrapper):
     formula = "layers on one row of real tokens"
 
     def __init__(self, patched: PatchedFunction, layers: LayerPattern) -> None:
-        self.names, self.layers = patched.stock.__code__.co_varnames[1 : patched.arity], layers
+        self.names, self.layers = patched.names[1:], layers
         self.proofs: weakref.WeakKeyDictionary[nn.Module, _ProofCache] = weakref.WeakKeyDictionary()
 
     def call(self, proceed: Proceed, args: Args, kwargs: Kwargs) -> object:
@@ -219,7 +219,7 @@ class UnpadPattern(Pattern):
         checkpoint.wrappers += FlatInputs(), MasksNotSaved()
 
     def claims(self, patched: PatchedFunction, module: nn.Module) -> bool:
-        return is_model_class(type(module)) and "attention_mask" in patched.stock.__code__.co_varnames[: patched.arity]
+        return is_model_class(type(module)) and "attention_mask" in patched.names
 
     def signature(self, args: Args, kwargs: Kwargs) -> None:
         return None

@@ -17,6 +17,7 @@ class PatchedFunction:
         """`function` is the object that the model calls, and `stock` is a copy that keeps the original code."""
         self.module, self.name, self.function, self.stock, self.is_method = module, name, function, stock, is_method
         self.arity = function.__code__.co_argcount
+        self.names = stock.__code__.co_varnames[: self.arity]  # those of its positional parameters
         self.site = Site(module.rpartition(".")[0], is_torch=module.startswith("torch."))
 
     def health(self, kernel: str) -> Health:

@@ -40,7 +40,6 @@ class LayerCode(NamedTuple):
     """What the layers that share a `forward` have in common."""
 
     patched: PatchedFunction
-    names: tuple[str, ...]  # those of its positional parameters
     health: Health
     finder: LayerFinder  # It has the plans for decoding steps alone.
     attention: Pattern

@@ -57,8 +57,7 @@ class Decoder(Replacement):
 
     def forget(self) -> None:
         patched, finder = self.patched, LayerFinder(self.patched, self._layers)
-        names = patched.stock.__code__.co_varnames[: patched.arity]
-        self.code = LayerCode(patched, names, self.health, finder, self._attention, {})
+        self.code = LayerCode(patched, self.health, finder, self._attention, {})
         self.revision, self.demands = selection.revision, DecodingDemands()
 
     def find(self, args: Args, kwargs: Kwargs) -> Decoder | None:
@@ -82,7 +81,7 @@ class Decoder(Replacement):
         closed = step.generation.loop
         ahead: Ahead | None = None if closed is None else closed.ahead.pop(layer, None)
         if ahead is not None and ahead.is_current(cache):
-            run, call = ahead.run, step.given.form_of(self.code.names, args, kwargs, cache)
+            run, call = ahead.run, step.given.form_of(self.patched.names, args, kwargs, cache)
             is_same = call == run.members[0].form.call and step.given.forms == run.forms
             if is_same and (result := self._replay(run, hidden, step, cache, [], ahead.places)) is not None:
                 return result
@@ -118,7 +117,7 @@ class Decoder(Replacement):
         if index is not None and index >= len(entries):
             raise Declined(caching.EMPTY if cache.layer_class_to_replicate else "it has no part of the cache")
         entry, states = (None, []) if index is None else caching.describe(entries[index], device)
-        call = step.given.form_of(self.code.names, args, kwargs, cache)
+        call = step.given.form_of(self.patched.names, args, kwargs, cache)
         return StepForm(call, index, entry, len(entries), CallModes.current(device.type)), states
 
     def _member(self, demand: DecodingDemand, layer: nn.Module, form: StepForm, cache: Cache, pool: Pool) -> Member:

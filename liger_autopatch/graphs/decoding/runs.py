@@ -209,9 +209,10 @@ class Handover:
         if is_repeated and self.graph.repeats_arguments[self.at]:
             return True
         try:
-            return self.step.given.form_of(member.code.names, args, kwargs, self.launch.cache) == member.form.call
+            call = self.step.given.form_of(member.code.patched.names, args, kwargs, self.launch.cache)
         except Declined:
             return False
+        return call == member.form.call
 
     def _answer(self, args: Args, kwargs: Kwargs) -> object:
         member = self.graph.members[self.at]

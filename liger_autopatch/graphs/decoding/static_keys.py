@@ -10,6 +10,7 @@ from torch import Tensor
 
 from liger_autopatch.integrations.caches import Entry
 from liger_autopatch.ops.attention.decoding import TableRow
+from ..policy import bucket
 from ..pool import Pool
 from .cache import KeysForm
 
@@ -18,9 +19,7 @@ _LENGTH = TableRow._fields.index("length")
 
 
 def capacity_for(entry: Entry) -> int:
-    length = entry.keys.shape[2] + 1
-    step = max(SMALLEST_STEP, (1 << (length - 1).bit_length() - 1) // BUCKETS_PER_DOUBLING)
-    return -(-length // step) * step
+    return bucket(entry.keys.shape[2] + 1, SMALLEST_STEP, BUCKETS_PER_DOUBLING)
 
 
 class StaticKeys:

@@ -42,7 +42,7 @@ class MaskPlan(Wrapper):
 
     def __init__(self, patched: PatchedFunction, is_additive: bool) -> None:
         self.build, self.is_additive = patched.stock, is_additive
-        self.names = patched.stock.__code__.co_varnames[: patched.arity]
+        self.names = patched.names
 
     def call(self, proceed: Proceed, args: Args, kwargs: Kwargs) -> object:
         named, scope = dict(zip(self.names, args, strict=True), **kwargs), running.scope
@@ -121,7 +121,7 @@ class MaskPattern(Pattern):
             if patched.stock(torch.tensor([[3, 4, 0, 1, 1, 3, 4]])).tolist() != [[0, 0, 1, 1, 2, 3, 3]]:
                 raise Mismatch("it does not start a document wherever positions do not rise by one")
             return PackingPlan()
-        is_additive = "dtype" in patched.stock.__code__.co_varnames[: patched.arity]
+        is_additive = "dtype" in patched.names
         for named in masks.examples(patched.stock):
             stock = patched.stock(**named, **masks.NO_SKIP)
             ours = _deferred(learn(masks.request_for(patched.stock, named)), torch.float32 if is_additive else None)

@@ -204,7 +204,7 @@ class _UnmaskedSdpa(_StockAttention):
     def __init__(self, patched: PatchedFunction, find_masked: Callable[[Args, Kwargs], Plan | None]) -> None:
         super().__init__(patched, harmless("SDPA is faster where there is no mask"))
         self._find_masked, self._shapes = find_masked, unmasked.SeenShapes()
-        self._names = patched.stock.__code__.co_varnames[: patched.arity]
+        self._names = patched.names
 
     def call(self, patched: PatchedFunction, args: Args, kwargs: Kwargs) -> object:
         q, k = args[1:3]

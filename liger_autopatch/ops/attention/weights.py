@@ -178,7 +178,7 @@ class WeightsRequestPattern(OwnPlan, Wrapper):
         return patched.site.is_model or (holds_attention and not has_base(module, "GradientCheckpointingLayer"))
 
     def finder(self, patched: PatchedFunction) -> WeightsRequestPattern:
-        return WeightsRequestPattern(patched.stock.__code__.co_varnames[: patched.arity], patched.site.is_model)
+        return WeightsRequestPattern(patched.names, patched.site.is_model)
 
     def find(self, args: Args, kwargs: Kwargs) -> Wrapper | None:
         if not self.is_model:

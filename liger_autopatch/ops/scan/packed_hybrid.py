@@ -71,7 +71,7 @@ class PackedMaskPattern(_ForScans):
 class _PackedMask(_ForScans):
     def __init__(self, patched: PatchedFunction) -> None:
         super().__init__()
-        self.build, self.names = patched.stock, patched.stock.__code__.co_varnames[: patched.arity]
+        self.build, self.names = patched.stock, patched.names
 
     def find(self, args: Args, kwargs: Kwargs) -> Wrapper | None:
         return None if _BOUNDARIES.get() is None else self
