@@ -28,9 +28,13 @@ def small(model_type="llama", *args, **overrides):
 
 
 def padded(rows=RIGHT, seed=0, pad=0):
-    """No padded position has a loss: each row's first real token has no label either."""
     mask = torch.tensor([[int(digit) for digit in row] for row in rows])
     ids = torch.randint(4, FIRST_SPECIAL_TOKEN, mask.shape, generator=torch.Generator().manual_seed(seed))
+    return as_batch(ids, mask, pad)
+
+
+def as_batch(ids, mask, pad):
+    """No padded position has a loss: each row's first real token has no label either."""
     labels = ids.masked_fill((mask == 0) | (mask.cumsum(1) == 1), -100)
     batch = {"input_ids": ids.masked_fill(mask == 0, pad), "attention_mask": mask, "labels": labels}
     return {name: value.to(DEVICE) for name, value in batch.items()}

@@ -18,6 +18,7 @@ from benchmarks.step_results import by_workload
 from benchmarks.training import providers
 from tests.benchmarks.rows import step_rows, table_cells
 from tests.benchmarks.test_jobs import finish
+from tests.benchmarks.workloads import runnable
 
 needs_transformers_5 = pytest.mark.skipif(transformers.__version__.startswith("4."), reason="its caches differ")
 
@@ -30,14 +31,7 @@ def _restore_cudnn():
 
 
 def tiny(name):
-    workload = DECODING[name].tiny()
-    if workload.lora_rank:
-        pytest.importorskip("peft")
-    if workload.quantised:
-        pytest.importorskip("bitsandbytes")
-    if not providers.has_model(workload):
-        pytest.skip("this transformers lacks the model")
-    return workload
+    return runnable(DECODING[name].tiny())
 
 
 def noted_requests(monkeypatch):

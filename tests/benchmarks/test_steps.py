@@ -12,17 +12,12 @@ from benchmarks.training.models import build_model, draw_weights, sharing_memory
 from benchmarks.training.profiling import summarise
 from benchmarks.training.step import Step
 from benchmarks.training.workloads import WORKLOADS
+from tests.benchmarks.workloads import runnable
 
 
 @pytest.mark.parametrize("name", [name for name in WORKLOADS if not WORKLOADS[name].under_trainer])
 def test_every_workload_trains_or_decodes_repeatably(name):
-    workload = WORKLOADS[name].tiny()
-    if workload.lora_rank:
-        pytest.importorskip("peft")
-    if workload.quantised:
-        pytest.importorskip("bitsandbytes")
-    if not providers.has_model(workload):
-        pytest.skip("this transformers lacks the model")
+    workload = runnable(WORKLOADS[name].tiny())
     step = Step(workload)
     assert step.model.config._attn_implementation == ("eager" if name in ("sinks", "gemma2-2b") else "sdpa")
     assert name != "gemma2-2b" or step.model.config.attn_logit_softcapping

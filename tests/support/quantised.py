@@ -46,3 +46,9 @@ def dequantised(model):
     twin = copy.deepcopy(model)
     _replace(twin, lambda child: isinstance(child, bnb.nn.Linear4bit), unpack)
     return twin
+
+
+def curvature(model, x):
+    """Second derivatives, for the input and for each trained weight."""
+    (grad,) = torch.autograd.grad(model(x.requires_grad_()).square().sum(), x, create_graph=True)
+    return torch.autograd.grad(grad.square().sum(), [x, *[p for p in model.parameters() if p.requires_grad]])

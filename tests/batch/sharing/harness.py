@@ -5,7 +5,6 @@ import torch
 import liger_autopatch as la
 from tests.batch import harness as unpad
 from tests.support.activation import activate_afresh
-from tests.support.compare import DEVICE
 from tests.support.configs import FIRST_SPECIAL_TOKEN
 
 KERNELS = "attention,unpad,shared_prefix"
@@ -21,13 +20,10 @@ def small(model_type="llama", **overrides):
 
 
 def batch_of(rows, seed=0, pad=0):
-    """No padded position has a loss: each row's first real token has no label either."""
     table = 4 + torch.randperm(FIRST_SPECIAL_TOKEN - 4, generator=torch.Generator().manual_seed(seed))
     mask = torch.tensor([[letter != "." for letter in row] for row in rows]).long()
     ids = table[torch.tensor([[max(ord(letter) - ord("a"), 0) for letter in row] for row in rows])]
-    labels = ids.masked_fill((mask == 0) | (mask.cumsum(1) == 1), -100)
-    batch = {"input_ids": ids.masked_fill(mask == 0, pad), "attention_mask": mask, "labels": labels}
-    return {name: value.to(DEVICE) for name, value in batch.items()}
+    return unpad.as_batch(ids, mask, pad)
 
 
 def without_mask(batch):

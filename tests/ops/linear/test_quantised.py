@@ -19,7 +19,7 @@ from tests.support.activation import activate_afresh
 from tests.support.blocks import GatedMLP, Layer, applied, assert_like_stock, assert_same_draws, hidden, ran, row
 from tests.support.compare import DEVICE
 from tests.support.models import tiny_batch
-from tests.support.quantised import dequantised, in_4_bits
+from tests.support.quantised import curvature, dequantised, in_4_bits
 
 bnb = pytest.importorskip("bitsandbytes")
 FP32, BF16 = torch.float32, torch.bfloat16
@@ -112,15 +112,9 @@ def test_second_derivative(is_tiled, monkeypatch):
     monkeypatch.setattr(tiled_mlp, "TILED_ABOVE", 0)
     model = qlora(biased())
     la.apply(model, "all" if is_tiled else "all,-tiled_mlp")
-
-    def curvature():
-        x = hidden().requires_grad_()
-        (grad,) = torch.autograd.grad(model(x).square().sum(), x, create_graph=True)
-        return torch.autograd.grad(grad.square().sum(), [x, *[p for p in model.parameters() if p.requires_grad]])
-
     with la.disabled():
-        expected = curvature()
-    for ours, stock in zip(curvature(), expected, strict=True):
+        expected = curvature(model, hidden())
+    for ours, stock in zip(curvature(model, hidden()), expected, strict=True):
         assert (ours - stock).norm() <= 1e-5 * stock.norm()
     assert ran()["shared_input"]
 

@@ -17,7 +17,7 @@ from tests.support.activation import activate_afresh
 from tests.support.blocks import GatedMLP, Layer, applied, assert_like_stock, assert_same_draws, hidden, ran, row
 from tests.support.compare import DEVICE
 from tests.support.graphs import forced_replay
-from tests.support.quantised import dequantised, in_4_bits
+from tests.support.quantised import curvature, dequantised, in_4_bits
 
 bnb = pytest.importorskip("bitsandbytes")
 FP32, BF16, FP16 = torch.float32, torch.bfloat16, torch.float16
@@ -88,15 +88,9 @@ def test_an_fp32_adapter_keeps_a_small_update():
 def test_second_derivative(is_tiled, monkeypatch):
     monkeypatch.setattr(tiled_mlp, "TILED_ABOVE", 0 if is_tiled else 2**40)
     model = qlora(biased(), IN_FP32)
-
-    def curvature():
-        x = hidden().requires_grad_()
-        (grad,) = torch.autograd.grad(model(x).square().sum(), x, create_graph=True)
-        return torch.autograd.grad(grad.square().sum(), [x, *[p for p in model.parameters() if p.requires_grad]])
-
     with la.disabled():
-        expected = curvature()
-    graphs.assert_close(curvature(), expected, 1e-5)
+        expected = curvature(model, hidden())
+    graphs.assert_close(curvature(model, hidden()), expected, 1e-5)
     assert ran()["shared_input"]
 
 
