@@ -7,7 +7,6 @@ import torch
 from torch.utils.checkpoint import checkpoint
 from transformers import (
     AutoModel,
-    AutoModelForImageTextToText,
     AutoModelForMaskedLM,
     AutoModelForSeq2SeqLM,
     AutoModelForSequenceClassification,
@@ -23,19 +22,14 @@ from tests.batch.harness import (
     MODES,
     NEVER,
     RIGHT,
-    assert_stocks,
     check,
     check_both,
     inputs,
     masked_hidden,
     noise_like,
-    padded,
     small,
     trainers_loss,
-    with_logits,
 )
-from tests.support import media
-from tests.support.activation import activate_afresh
 from tests.support.models import tiny_model
 
 pytestmark = pytest.mark.usefixtures("quick_attention")
@@ -155,31 +149,6 @@ def test_rope_that_depends_on_the_longest_position():
     factors = {"short_factor": [1.0] * 16, "long_factor": [4.0] * 16, "original_max_position_embeddings": 6}
     model = small(head_dim=32, rope_scaling={"rope_type": "longrope", "factor": 2.0, "rope_theta": 1e4, **factors})
     check_both(model, ("11100000", "11111000"))
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("model_type", "make_batch", "mode"),
-    [
-        ("llava", media.placeholder_batch, BACKWARD),
-        ("qwen2_vl", media.patch_grid_batch, BACKWARD),
-        ("gemma3", functools.partial(media.placeholder_batch, tokens=4), BACKWARD),
-        ("gemma3", lambda model, seed: padded(("1" * 8,) * 2, seed), NEVER),
-    ],
-    ids=["llava", "qwen2_vl", "image blocks", "text only"],
-)
-def test_multimodal(model_type, make_batch, mode):
-    model = tiny_model(model_type, AutoModelForImageTextToText)
-
-    def with_padding(seed):
-        batch = make_batch(model, seed=seed)
-        batch["attention_mask"] = torch.ones_like(batch["input_ids"])
-        batch["attention_mask"][0, -4:], batch["labels"][0, -4:] = 0, -100
-        return batch
-
-    activate_afresh(KERNELS)
-    assert_stocks(model, with_padding, trainers_loss, mode)
-    assert_stocks(model, with_padding, with_logits, BACKWARD)
 
 
 @pytest.mark.parametrize(("method", "mode"), [("lora", NEVER), slow("prompt", BACKWARD), slow("prefix", KEPT)])

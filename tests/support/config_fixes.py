@@ -33,6 +33,7 @@ FIXES = {
     "Mamba2Config": {"num_heads": 8},
     "MllamaVisionConfig": {"intermediate_layers_indices": [0], "vision_output_dim": 128},
     "Qwen2VLTextConfig": {"rope_scaling": _ROPE | {"mrope_section": [2, 3, 3]}},
+    "Qwen3VLVisionConfig": {"deepstack_visual_indexes": [0]},
     "ReformerConfig": {"is_decoder": True, "axial_pos_embds": False, "hash_seed": 0},
     "xLSTMConfig": {"qk_dim_factor": 1.0, "use_cache": False, "chunk_size": 4},
     "ZayaConfig": {"num_experts_per_tok": 1},

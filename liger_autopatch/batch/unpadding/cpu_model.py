@@ -22,8 +22,7 @@ from liger_autopatch.core import _torch
 from liger_autopatch.core.dispatch.children import patched_forward
 from liger_autopatch.core.dispatch.scope import Args, Kwargs
 from liger_autopatch.core.module_copy import TENSOR_TABLES, ModuleCopier
-from liger_autopatch.core.runtime import Declined
-from liger_autopatch.core.trees import tensors_in
+from liger_autopatch.core.trees import map_tensors
 from liger_autopatch.integrations import experts, sharding
 from liger_autopatch.integrations.attention import only_collects_outputs
 from liger_autopatch.integrations.patchers import package_of
@@ -59,12 +58,11 @@ class CpuModel(ModuleCopier):
         return torch.randn(shape, generator=self.generator, dtype=torch.float32)
 
     def short_arguments(self, arguments: Kwargs, pad_id: int | None) -> Kwargs:
-        """A short call like this one. A tensor whose meaning is not known has no values, so that using it fails."""
+        """A short call like this one. A tensor whose meaning is not known has no values."""
         shape, short = arguments["attention_mask"].shape, dict(arguments)
         for name, x in arguments.items():
             if not isinstance(x, Tensor):
-                if tensors_in(x):
-                    raise Declined(f"it is given {name}, which is not one value for each token")
+                short[name] = map_tensors(x, lambda item: torch.empty_like(item, device="meta"))
                 continue
             is_per_token, dtype = x.shape[:2] == shape, torch.float32 if x.is_floating_point() else x.dtype
             if not x.ndim:
@@ -79,7 +77,9 @@ class CpuModel(ModuleCopier):
                 value = torch.arange(REAL.shape[1]).expand(*x.shape[:-2], *REAL.shape)
             elif name in ("labels", "shift_labels") and x.shape == shape:
                 value = torch.where(_LABELLED, 0, IGNORED)
-            elif name in ("labels", "token_type_ids") or (name.endswith(("_label", "_positions")) and x.ndim == 1):
+            elif name.endswith("token_type_ids") and is_per_token:
+                value = torch.zeros(*REAL.shape, *x.shape[2:])
+            elif name == "labels" or (name.endswith(("_label", "_positions")) and x.ndim == 1):
                 value = torch.zeros(*REAL.shape[: 1 + is_per_token], *x.shape[1 + is_per_token :])
             else:
                 value = torch.empty(x.shape, device="meta")

@@ -5,6 +5,7 @@ Then it runs again with those results as `skipping.py` would pass them on. If wh
 the code around the layers ignores the padding. The layers' plans show that they keep it from the real tokens.
 
 A short batch stands for all others only in the libraries' own code, so any other code ends the dry run.
+`media.py` extends the proof to calls with images or audio.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ import functools
 import inspect
 import random
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -38,6 +39,7 @@ from liger_autopatch.integrations.patchers import package_of
 from liger_autopatch.layer.plan import LayerPlan, LayerPlans, is_layer
 from liger_autopatch.ops.scan.pattern import separated
 from liger_autopatch.reporting import with_cause
+from . import media
 from .batch import Reads, before_labelled, first_column, labelled, last_token, needed_by
 from .callers import Root
 from .cpu_model import REAL, CpuModel, DryRunMode
@@ -59,6 +61,7 @@ class Proof(NamedTuple):
     scans_ignore_padding: bool  # The scans give a row's first real token the state of a new row.
     functions: tuple[tuple[dict, str, object], ...]  # the globals through which the dry run called its code
     wrappers: SkippedWrappers  # A layer's own guards would notice a change only after others had skipped the padding.
+    lacks_media: bool  # It left some arguments out, so it must be repeated once the real call reaches its layers.
 
     def holds(self) -> bool:
         is_same_code = all(scope.get(name) is function for scope, name, function in self.functions)
@@ -97,11 +100,15 @@ def _leaves(value: object) -> list[object]:
 
 
 class _DryRun:
-    def __init__(self, root: Root, model: nn.Module, kernels: Kernels, names: set[str]) -> None:
-        """`model` is the root or a part of it, and holds the layers."""
+    def __init__(
+        self, root: Root, model: nn.Module, kernels: Kernels, names: set[str], real: list[media.RunningFunction] | None
+    ) -> None:
+        """`model` is the root or a part of it, and holds the layers. `real` describes the real call's first layer."""
         self.root, self.kernels, self.cpu_model = root, kernels, CpuModel(root.model)
         self.pad_id = bodies.text_setting(model, "pad_token_id")
-        self.arguments = self.cpu_model.short_arguments(root.arguments, self.pad_id)
+        short = self.cpu_model.short_arguments(root.arguments, self.pad_id)
+        self.arguments = {name: x for name, x in short.items() if not any(y.is_meta for y in tensors_in(x))}
+        self.real, self.lacks_media = real, real is None and len(self.arguments) < len(short)
         self.names, self.mode = names, DryRunMode(self.cpu_model)
         self.calls: list[_RecordedCall] = []
         self.at = 0  # the number of layer calls so far in this run
@@ -151,6 +158,8 @@ class _DryRun:
         sys.setprofile(None)  # A layer's code may be anyone's, since its plan shows all that it does.
         if not self.at:
             self._buffers = self._buffer_versions()
+            if self.real is not None:
+                media.hand_over(self.real, self.cpu_model.copy(self.root.model))
         if self.padding is None:
             earlier = len(self.mode.terms)
             self.calls.append(self._learn(layer, args, kwargs))
@@ -262,7 +271,8 @@ class _DryRun:
                 if _are_same(self._run(), kept):
                     steps = tuple(call.step for call in self.calls)
                     functions = tuple(found for found in self.functions.values() if found[2] is not None)
-                    return Proof(steps, heads, self.has_scans, self.scans_ignore_padding, functions, self.wrappers)
+                    scans = self.has_scans, self.scans_ignore_padding
+                    return Proof(steps, heads, *scans, functions, self.wrappers, self.lacks_media)
         raise Declined(RETURNS_PADDING)
 
 
@@ -272,19 +282,22 @@ def _are_same(ours: Sequence[Any], stock: Sequence[Any]) -> bool:
     return len(ours) == len(stock) and all(torch.equal(a, b) if isinstance(b, Tensor) else a == b for a, b in pairs)
 
 
-def _prove_in_thread(root: Root, model: nn.Module, kernels: Kernels, names: set[str]) -> Proof:
+def _prove_in_thread(start: Callable[[], _DryRun]) -> Proof:
     # A finaliser that the garbage collector ran would look like the model's own code.
     with checking.against_stock(), torch.no_grad(), torch.random.fork_rng([]), collector_paused():
-        return _DryRun(root, model, kernels, names).prove()
+        return start().prove()
 
 
-def prove(root: Root, model: nn.Module, names: set[str]) -> Proof | str:
+def prove(root: Root, model: nn.Module, names: set[str], is_at_layer: bool = False) -> Proof | str:
     """How calls like this one can do without their padding, or why they cannot. No other rank takes part.
 
-    The names in the code that runs are added to `names`.
+    The names in the code that runs are added to `names`. `is_at_layer` says that the real call has reached its first
+    layer, so that what it has made of its media is known.
     """
     try:
-        return in_fresh_thread(functools.partial(_prove_in_thread, root, model, running.scope.kernels, names))
+        functions = media.running_functions(root.model, root.arguments["attention_mask"].shape) if is_at_layer else None
+        start = functools.partial(_DryRun, root, model, running.scope.kernels, names, functions)
+        return in_fresh_thread(functools.partial(_prove_in_thread, start))
     except Declined as reason:
         return str(reason)
     except Exception as error:  # Training must go on, whatever the model's code has raised.

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from numbers import Number
 
 import numpy as np
@@ -31,7 +32,7 @@ from . import dry_run
 from .batch import PaddedBatch, before_labelled, labelled, needed_by
 from .callers import Root, find_root
 from .checkpoints import FlatInputs, MasksNotSaved
-from .skipping import Skipping, current
+from .skipping import LayerStep, Skipping, current
 
 LEAST_SHARE = 0.05  # Padding is skipped only if it is at least this share of the batch.
 # Adapters multiply a model's modules, and so the CPU's work. Each pair is for a model without them, and with them.
@@ -81,6 +82,16 @@ class _ProofCache:
             if proof == dry_run.RETURNS_PADDING:
                 self.returning_padding.add(kind)
         return proof
+
+    def complete(self, proof: dry_run.Proof, root: Root, model: nn.Module, batch: PaddedBatch) -> Sequence[LayerStep]:
+        """Replaces a proof that lacks the media, when the real call reaches its first layer. It may raise Declined."""
+        whole = dry_run.prove(root, model, self.names, is_at_layer=True)
+        self.proofs.update({key: whole for key, known in self.proofs.items() if known is proof})
+        if isinstance(whole, str):
+            raise Declined(whole)
+        if whole.heads != proof.heads or whole.steps[0].layer != proof.steps[0].layer or not whole.covers(batch):
+            raise Declined("it reads other positions when it is given images or audio")
+        return whole.steps
 
 
 class ModelPlan(Wrapper):
@@ -139,7 +150,10 @@ class ModelPlan(Wrapper):
         batch = PaddedBatch(real, needed, mask.device, self.health, is_worth_splitting)
         if proof is not None and not proof.covers(batch):
             batch.reason, proof = "its convolutions or scans read the padding before a token that is needed", None
-        return batch, proof and Skipping(batch, proof.steps, self.layers)
+        skipping = proof and Skipping(batch, proof.steps, self.layers)
+        if root and skipping and proof and proof.lacks_media:
+            skipping.find_steps = functools.partial(self.proofs[root.model].complete, proof, root, model, batch)
+        return batch, skipping
 
     def _proof(self, root: Root | None, model: nn.Module, mask: Tensor) -> dry_run.Proof | None:
         if root is None:

@@ -88,6 +88,8 @@ class Skipping:
         # The key is a group and a tensor's id. The value is that tensor, which keeps the id taken, and its flat row.
         self._flat: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}
         self._refused: set[int] = set()
+        # If it is set, the steps are a guess. It gives the proven ones at the first layer, or raises Declined.
+        self.find_steps: Callable[[], Sequence[LayerStep]] | None = None
 
     def expects(self, layer: object) -> bool:
         return not self.is_inside and self.at < len(self.steps) and self.steps[self.at].layer == id(layer)
@@ -98,6 +100,13 @@ class Skipping:
 
     def next_call(self, layer: nn.Module, args: Args, kwargs: Kwargs) -> PreparedCall:
         """`args` begin with the hidden states."""
+        if (find_steps := self.find_steps) is not None:
+            self.find_steps = None
+            try:
+                self.steps = find_steps()
+            except Declined as reason:
+                self.batch.reason, self.steps = str(reason), ()
+                return FlatCall(self.batch, None, None, False)
         step, others = self.steps[self.at], tensors_in((args[1:], kwargs))
         self.at += 1
         others += [self._documents] * step.takes_documents

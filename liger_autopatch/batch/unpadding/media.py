@@ -1,0 +1,121 @@
+"""Lets a dry run stand for a call with images, video or audio, none of which fit into its short batch.
+
+Only the code that runs from the first text layer on could read skipped padding, and it knows of the media only through
+its local variables. So the dry run starts with text alone. At its first layer, each of the model's functions that is
+still running is given the variables that it has at that point of the real call, cut down to the short batch.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+from collections.abc import Iterator
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from liger_autopatch.core import _torch
+from liger_autopatch.core.dispatch.install import DISPATCHER_FILE
+from liger_autopatch.core.runtime import Declined
+from liger_autopatch.core.tracing.library import has_base, is_atom
+from liger_autopatch.core.trees import map_tensors, tensors_in
+from .cpu_model import REAL
+
+# A mask of the media's tokens also marks one padded position, so that any result that is read through it differs.
+_MARKED = torch.tensor([[0, 1, 0, 0, 0, 1, 0], [0, 0, 0, 1, 0, 0, 0], [0, 0, 0, 0, 0, 0, 0]], device="cpu").bool()
+_MODEL_CODE = ("transformers.models.", "peft.", "trl.")
+_MOST_VALUES = 2**20  # A tensor with more values for each token gets none.
+_UNKNOWN = object()  # Any use of this stand-in fails, and so ends the dry run.
+_OWN = object()  # The dry run's own value is the right one.
+
+
+class RunningFunction(NamedTuple):
+    code: CodeType
+    line: int
+    variables: dict[str, object]  # stand-ins for its local variables
+
+
+def _frames_inside(model: nn.Module) -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and not (frame.f_code is _torch.MODULE_CALL_CODE and frame.f_locals["self"] is model):
+        is_dispatcher = frame.f_code.co_filename.startswith(DISPATCHER_FILE)
+        if frame.f_globals.get("__name__", "").startswith(_MODEL_CODE) and not is_dispatcher:
+            yield frame
+        frame = frame.f_back
+
+
+class _StandIns:
+    """Tensors with a value for each token, or for each marked token, become short. The others get no values."""
+
+    def __init__(self, shape: torch.Size, variables: list[dict[str, object]]) -> None:
+        self.shape, self.generator = shape, torch.Generator().manual_seed(0)
+        masks = {id(x): x for x in tensors_in(variables) if x.dtype == torch.bool and x.shape[:2] == shape}
+        self.counts = {int(x.reshape(shape.numel(), -1).any(1).sum()) for x in masks.values()}
+
+    def of(self, value: Any) -> object:
+        kind = type(value)
+        if isinstance(value, Tensor):
+            return self._of_tensor(value)
+        if kind is torch.Size or (kind is int and value in self.shape):
+            return _OWN
+        if kind is dict:
+            return {key: self.of(item) for key, item in value.items()}
+        if kind in (list, tuple):
+            return kind(map(self.of, value))
+        if has_base(value, "ModelOutput"):
+            return kind(**{name: self.of(item) for name, item in value.items()})
+        return value if is_atom(value) else _UNKNOWN
+
+    def _of_tensor(self, x: Tensor) -> Tensor:
+        is_per_token = x.shape[:2] == self.shape
+        rest = x.shape[1 + is_per_token :]
+        if is_per_token and x.dtype == torch.bool:
+            return _MARKED.view(*REAL.shape, *[1] * len(rest)).expand(*REAL.shape, *rest)
+        are_features = x.is_floating_point() and x.ndim > 1 and rest.numel() <= _MOST_VALUES
+        if are_features and (is_per_token or len(x) in self.counts):
+            tokens = REAL.shape if is_per_token else (int(_MARKED.sum()),)
+            return torch.randn((*tokens, *rest), generator=self.generator, dtype=torch.float32, device="cpu")
+        return torch.empty((*REAL.shape, *rest) if is_per_token else x.shape, dtype=x.dtype, device="meta")
+
+
+def running_functions(model: nn.Module, shape: torch.Size) -> list[RunningFunction]:
+    """The model's functions that lead to this point, innermost first. `shape` is the mask's. It waits for the GPU."""
+    frames = list(_frames_inside(model))
+    variables = [dict(frame.f_locals) for frame in frames]
+    stand_ins = _StandIns(shape, variables)
+    return [
+        RunningFunction(frame.f_code, frame.f_lineno, {name: stand_ins.of(x) for name, x in own.items()})
+        for frame, own in zip(frames, variables, strict=True)
+    ]
+
+
+def _merged(real: Any, own: Any) -> object:
+    """The dry run's own value, as far as it is of the same kind as the real call's."""
+    if real is _OWN or (real is _UNKNOWN and own is not None):
+        return real if own is None else own
+    if isinstance(real, Tensor) and isinstance(own, Tensor) and real.ndim == own.ndim:
+        return own
+    if type(real) is type(own) is dict:  # A layer may already hold it, so it is changed in place.
+        own.update({key: _merged(item, own.get(key)) for key, item in real.items()})
+        return own
+    if type(real) is type(own) and type(real) in (list, tuple) and len(real) == len(own):
+        items = list(map(_merged, real, own))
+        return own if all(a is b for a, b in zip(items, own, strict=True)) else type(own)(items)
+    if has_base(real, "ModelOutput") and own is not None:
+        return own
+    return map_tensors(real, Tensor.clone)
+
+
+def hand_over(functions: list[RunningFunction], copy: nn.Module) -> None:
+    """Sets the variables of the functions that are running in `copy`, the dry run's model."""
+    frames = list(_frames_inside(copy))
+    if [(frame.f_code, frame.f_lineno) for frame in frames] != [function[:2] for function in functions]:
+        raise Declined("it reaches its layers by another path when it is given images or audio")
+    for frame, function in zip(frames, functions, strict=True):
+        own = frame.f_locals
+        for name, real in function.variables.items():
+            own[name] = _merged(real, own.get(name))
+        if sys.version_info < (3, 13):  # Until then `f_locals` was a copy.
+            ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
