@@ -20,6 +20,9 @@ def measured():
 
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_every_workload_has_its_measured_time(measured, name):
+    if name not in measured:
+        assert re.search(rf"(?m)^Not measured yet: .*\b{re.escape(name)}\b", BENCHMARKS)
+        return
     time = f"{value(measured[name], 'ours', 'time_ms'):.1f}"
     before = r"ours +\| " if name in JOBS else r".*\| "
     assert re.search(rf"(?m)^\| {re.escape(name)} +\| {before}{re.escape(time)} ", BENCHMARKS)

@@ -4,6 +4,7 @@ To add one, write a function from a workload and a `Budget` to a Trainer, and na
 A function whose name starts with `trl_` is run only where TRL is installed.
 """
 
+import contextlib
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -12,11 +13,22 @@ from typing import Any
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoModelForSpeechSeq2Seq, PreTrainedTokenizerFast, Trainer, TrainingArguments, WhisperConfig
+from transformers import (
+    AutoConfig,
+    AutoModelForImageTextToText,
+    AutoModelForSeq2SeqLM,
+    AutoModelForSpeechSeq2Seq,
+    PreTrainedTokenizerFast,
+    Trainer,
+    TrainingArguments,
+    WhisperConfig,
+)
 
 from benchmarks.harness import device
-from benchmarks.training.batches import IGNORED, PAD_TOKEN, Batch, document_lengths, draw_documents
-from benchmarks.training.models import lora_config
+from benchmarks.training import torch_flash
+from benchmarks.training.batches import IGNORED, PAD_TOKEN, Batch, document_lengths, draw_documents, padded
+from benchmarks.training.models import lora_config, make_config
+from benchmarks.training.sharded_loop import ShardedLoop
 from benchmarks.training.step import seeded_model
 from benchmarks.training.workloads import Lengths, Workload
 
@@ -44,6 +56,7 @@ def arguments(workload: Workload, budget: Budget) -> dict[str, Any]:
         "per_device_train_batch_size": workload.batch,
         "gradient_checkpointing": workload.checkpointing,
         "bf16": workload.autocast,
+        "neftune_noise_alpha": workload.neftune_alpha,
         "learning_rate": 1e-5,
         "save_strategy": "no",
         "report_to": "none",
@@ -75,10 +88,18 @@ def lora_model(workload: Workload) -> Any:
     """The adapters start as PEFT initialises them. The trainer turns checkpointing on."""
     from peft import get_peft_model, prepare_model_for_kbit_training
 
-    model = seeded_model(replace(workload, lora_rank=0, checkpointing=False))
+    # transformers keeps the flash functions that it loads here. They are torch's, so the figures need no other package.
+    is_flash = workload.shape.settings.get("attn_implementation") == "flash_attention_2"
+    with torch_flash.installed() if is_flash else contextlib.nullcontext():
+        model = seeded_model(replace(workload, lora_rank=0, checkpointing=False))
     if workload.quantised:
         model = prepare_model_for_kbit_training(model)
     return get_peft_model(model, lora_config(workload, task_type="CAUSAL_LM"))
+
+
+def from_config(auto_class: Any, config: Any, workload: Workload) -> Any:
+    with torch.device(device.name()):
+        return auto_class.from_config(config, dtype=getattr(torch, workload.dtype))
 
 
 def under_trl(
@@ -151,10 +172,77 @@ def whisper(workload: Workload, budget: Budget) -> Trainer:
     )
     torch.manual_seed(0)
     audio = torch.randn(workload.batch, config.num_mel_bins, 2 * config.max_source_positions)
-    with torch.device(device.name()):
-        model = AutoModelForSpeechSeq2Seq.from_config(config, dtype=getattr(torch, workload.dtype))
+    model = from_config(AutoModelForSpeechSeq2Seq, config, workload)
 
     def collate(transcripts: list[torch.Tensor]) -> Batch:
         return {"input_features": audio, "labels": pad_sequence(transcripts, True, IGNORED)}
 
     return under_plain_trainer(model, workload, budget, draw_rows(workload, budget, workload.documents), collate)
+
+
+def t5(workload: Workload, budget: Budget) -> Trainer:
+    """Summarisation, with T5's own dropout. The documents go to the encoder, and the answers are the labels."""
+    shape = workload.shape
+    sizes = {"d_model": shape.hidden, "d_ff": shape.mlp, "d_kv": shape.head_size, "vocab_size": shape.vocabulary}
+    config = AutoConfig.for_model(
+        "t5",
+        num_layers=shape.layers,
+        num_heads=shape.heads,
+        decoder_start_token_id=PAD_TOKEN,
+        **sizes,
+        **shape.settings,
+    )
+    torch.manual_seed(0)
+    model = from_config(AutoModelForSeq2SeqLM, config, workload)
+
+    def collate(pairs: list[tuple[torch.Tensor, torch.Tensor]]) -> Batch:
+        documents, summaries = zip(*pairs, strict=True)
+        return padded(documents, 0) | {"labels": pad_sequence(list(summaries), True, IGNORED)}
+
+    columns = [draw_rows(workload, budget, x, seed) for seed, x in enumerate((workload.documents, workload.answers))]
+    return under_plain_trainer(model, workload, budget, list(zip(*columns, strict=True)), collate)
+
+
+def vlm(workload: Workload, budget: Budget) -> Trainer:
+    """Each row has one image and then its text. LoRA is on the text decoder alone."""
+    from peft import get_peft_model
+
+    shape, settings = workload.shape, workload.shape.settings
+    image, video, start, end = range(shape.vocabulary - 4, shape.vocabulary)
+    rope = {"rope_type": "default", "rope_theta": 5e6, "mrope_interleaved": True}
+    text = {"rope_parameters": rope | {"mrope_section": settings["mrope_section"]}, "use_cache": True}
+    config = AutoConfig.for_model(
+        shape.model_type,
+        text_config=make_config(replace(shape, model_type="qwen3_vl_text", settings=text), workload.length).to_dict(),
+        vision_config=settings["vision_config"] | {"out_hidden_size": shape.hidden},
+        image_token_id=image, video_token_id=video, vision_start_token_id=start, vision_end_token_id=end,
+    )  # fmt: skip
+    torch.manual_seed(0)
+    adapters = lora_config(workload, task_type="CAUSAL_LM")
+    adapters.target_modules = {f"{name}_proj" for name in "q k v o gate up down".split()}
+    model = get_peft_model(from_config(AutoModelForImageTextToText, config, workload), adapters)
+
+    vision, (least, most), generator = config.vision_config, settings["image_sides"], torch.Generator().manual_seed(0)
+    merged, width = vision.spatial_merge_size, vision.in_channels * vision.temporal_patch_size * vision.patch_size**2
+    pixels = torch.randn(workload.batch * (most * merged) ** 2, width, generator=generator).to(model.dtype)
+    rows = []
+    for words in draw_rows(workload, budget, workload.documents):
+        high, wide = torch.randint(least, most + 1, (2,), generator=generator).tolist()
+        tokens = torch.cat([torch.tensor([END_TOKEN, start, *[image] * (high * wide), end]), words % image])
+        rows.append(((1, merged * high, merged * wide), tokens))
+
+    def collate(chosen: list[tuple[tuple[int, ...], torch.Tensor]]) -> Batch:
+        grids, batch = torch.tensor([grid for grid, _ in chosen]), padded([tokens for _, tokens in chosen], 0)
+        return batch | {
+            "labels": batch["labels"].masked_fill(batch["input_ids"] >= image, IGNORED),
+            "mm_token_type_ids": (batch["input_ids"] == image).int(),
+            "pixel_values": pixels[: int(grids.prod(1).sum())],
+            "image_grid_thw": grids,
+        }
+
+    return under_plain_trainer(model, workload, budget, rows, collate)
+
+
+def fsdp(workload: Workload, budget: Budget) -> ShardedLoop:
+    rows = draw_rows(workload, budget, workload.documents)
+    return ShardedLoop(seeded_model(workload), rows, workload.batch, budget.logging_steps)

@@ -14,6 +14,15 @@ TINY_SETTINGS = {
     "mamba_d_state": 8,
     "mamba_chunk_size": 4,
     "max_source_positions": 8,
+    "mrope_section": [6, 5, 5],
+    "vision_config": {
+        "hidden_size": 64,
+        "intermediate_size": 64,
+        "depth": 2,
+        "num_heads": 2,
+        "deepstack_visual_indexes": [0],
+    },
+    "image_sides": (1, 2),
 }
 
 
@@ -92,6 +101,7 @@ class Workload:
     lora_dropout: float = 0.0
     adapts_experts: bool = False  # LoRA goes on the experts, and not on the linear layers.
     quantised: bool = False
+    neftune_alpha: float | None = None
     checkpointing: bool = False
     keeps_outputs: bool = False  # the script holds more than the loss, so forward has to compute the padding
     documents: Lengths | None = None  # without these, every row is one document of the full length
@@ -157,6 +167,15 @@ GRANITE_HYBRID = Shape(
     },
 )  # fmt: skip
 WHISPER_SMALL = Shape("whisper", 768, 3072, 12, 12, 12, 64, 51865, settings={"max_source_positions": 1500})
+# An image is this many tokens high and wide, at least and at most.
+QWEN3_VL = replace(QWEN3_1_7B, model_type="qwen3_vl", settings={
+    "vision_config": {
+        "hidden_size": 1024, "intermediate_size": 4096, "depth": 24, "num_heads": 16,
+        "deepstack_visual_indexes": [5, 11, 17],
+    },
+    "mrope_section": [24, 20, 20], "image_sides": (8, 20),
+})  # fmt: skip
+FLAN_T5_BASE = Shape("t5", 768, 2048, 12, 12, 12, 64, 32128, settings={"feed_forward_proj": "gated-gelu"})
 
 # torch.compile takes minutes, and is a peer only where there is a target against it.
 UNCOMPILED = ("eager", "liger")
@@ -216,6 +235,10 @@ PADDED_LORA = _job(
     "padded-lora", LLAMA_8B, 8, 2048, Target("liger", 2.4, peak_gib=23.5),
     documents=Lengths(400, 2048), checkpointing=True, lora_rank=16, autocast=True,
 )  # fmt: skip
+TRL_SFT = _trainer_job(
+    "trl-sft", QWEN3_1_7B, 8, 1024, Target("eager", 5.0, peak_gib=6.1),
+    trainer="trl_sft", task="sft", documents=Lengths(400, 1024), lora_rank=16,
+)  # fmt: skip
 # Jobs as people run them. A peak's limit is 1 GiB above what the job took with stock attention and its padding.
 JOBS = {
     workload.name: workload
@@ -244,9 +267,12 @@ JOBS = {
             lora_rank=16, adapts_experts=True, peers=("eager",),
         ),
         _job("distill", QWEN3, 2, 2048, Target("eager", 2.5, 0.45), task="distill", teacher=QWEN3_1_7B),
-        _trainer_job(
-            "trl-sft", QWEN3_1_7B, 8, 1024, Target("eager", 5.0, peak_gib=6.1),
-            trainer="trl_sft", task="sft", documents=Lengths(400, 1024), lora_rank=16,
+        TRL_SFT,
+        replace(TRL_SFT, name="trl-neftune", neftune_alpha=5.0, target=Target("eager", 4.5)),
+        # Ours should be within 5% of its time on trl-sft. Eager is another program here, so there is no ratio to meet.
+        replace(
+            TRL_SFT, name="trl-flash", target=None,
+            shape=replace(QWEN3_1_7B, settings={"attn_implementation": "flash_attention_2"}),
         ),
         _trainer_job(
             "trl-qlora", QWEN3_1_7B, 8, 1024, Target("eager", 4.0),
@@ -266,6 +292,17 @@ JOBS = {
         _trainer_job(
             "whisper", WHISPER_SMALL, 16, 300, Target("eager", 3.0),
             trainer="whisper", documents=Lengths(40, 300), dtype="float32",
+        ),
+        _trainer_job(
+            "vlm", QWEN3_VL, 8, 1427, Target("eager", 4.0), trainer="vlm", documents=Lengths(200, 1024), lora_rank=16
+        ),
+        _trainer_job(
+            "t5", FLAN_T5_BASE, 16, 1024, Target("eager", 2.5),
+            trainer="t5", documents=Lengths(300, 1024), answers=Lengths(60, 200), dtype="float32", checkpointing=False,
+        ),
+        _trainer_job(
+            "fsdp", QWEN3_1_7B, 8, 1024, Target("eager", 2.5),
+            trainer="fsdp", documents=Lengths(400, 1024), autocast=False
         ),
     )
 }  # fmt: skip

@@ -8,16 +8,19 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+import liger_autopatch
 from benchmarks import results, steps
 from benchmarks.harness import device
 from benchmarks.step_results import LOSSES, by_workload, verdict
 from benchmarks.training import trainer_cell, trainers
 from benchmarks.training.workloads import JOBS, Lengths, TrainerSteps
 from tests.benchmarks.rows import step_rows
+from tests.benchmarks.workloads import runnable
 from tests.integrations.conftest import _fresh_accelerate, _offline  # noqa: F401
 
 pytest.importorskip("accelerate")
 NAMES = [name for name, workload in JOBS.items() if workload.under_trainer and workload.task != "grpo"]
+UNDER_TRAINER = [name for name in NAMES if name != "fsdp"]
 
 
 def tiny(name):
@@ -25,14 +28,16 @@ def tiny(name):
         pytest.importorskip("trl", minversion="1.20")
     if JOBS[name].quantised:
         pytest.importorskip("bitsandbytes")
-    return JOBS[name].tiny()
+    if name == "trl-flash":
+        pytest.importorskip("transformers", minversion="5.17")
+    return runnable(JOBS[name].tiny())
 
 
 def made(workload, folder):
     return getattr(trainers, workload.trainer)(workload, trainers.Budget(str(folder), steps=2, logging_steps=1))
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", UNDER_TRAINER)
 def test_every_step_has_a_new_batch_until_the_profiled_ones_repeat_the_timed_ones(name, monkeypatch):
     batches, training_step = [], trainers.Trainer.training_step
 
@@ -45,6 +50,24 @@ def test_every_step_has_a_new_batch_until_the_profiled_ones_repeat_the_timed_one
     assert len(set(batches[:4])) == 4 and batches[4:] == batches[2:4]
     assert set(cell.metrics) == {*steps.METRICS, "median_ms", "gradient_norm", "idle_ms", "idle_share"}
     assert cell.metrics["gradient_norm"] > 0
+
+
+def test_the_sharded_loop_is_timed_and_logged_as_a_trainer_is():
+    cell = trainer_cell.measure(tiny("fsdp"), "eager", TrainerSteps(warm_up=1, timed=2, profiled=1))
+    assert set(cell.metrics) == {*steps.METRICS, "median_ms", "gradient_norm", "idle_ms", "idle_share"}
+    assert cell.metrics["gradient_norm"] > 0 and not torch.distributed.is_initialized()
+
+
+def test_the_variants_of_sft_have_their_settings(tmp_path):
+    assert made(tiny("trl-neftune"), tmp_path).args.neftune_noise_alpha == 5
+    assert made(tiny("trl-flash"), tmp_path).model.config._attn_implementation == "flash_attention_2"
+
+
+def test_neftune_skips_its_padding_and_keeps_its_plans(patched):
+    trainer_cell.measure(tiny("trl-neftune"), "ours", TrainerSteps(warm_up=1, timed=1))
+    report = liger_autopatch.report()
+    assert sum(entry.uncomputed_tokens for entry in report.symbols)
+    assert [(bool(entry.planned_calls), entry.unplanned_calls) for entry in report.layers] == [(True, 0)]
 
 
 def test_the_time_is_the_mean_and_idle_time_comes_from_unprofiled_steps(monkeypatch):
@@ -123,11 +146,12 @@ def test_grpos_peak_is_judged_against_eagers(peak_gib, met):
     assert verdict("trl-grpo", by_workload(rows)["trl-grpo"], "ours") == ("10.00 x eager, peak 1.30", met)
 
 
-def test_whisper_is_built_at_its_full_size_in_fp32(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("name", "millions"), [("whisper", 242), ("t5", 223)])
+def test_encoder_decoders_are_built_at_their_full_size_in_fp32(name, millions, tmp_path, monkeypatch):
     monkeypatch.setattr(device, "name", lambda: "meta")
     monkeypatch.setattr(trainers, "under_plain_trainer", lambda model, *_: model)
-    model = made(JOBS["whisper"], tmp_path)
-    assert (round(model.num_parameters() / 1e6), model.dtype) == (242, torch.float32)
+    model = made(JOBS[name], tmp_path)
+    assert (round(model.num_parameters() / 1e6), model.dtype) == (millions, torch.float32)
 
 
 @pytest.mark.slow
@@ -135,7 +159,9 @@ def test_whisper_is_built_at_its_full_size_in_fp32(tmp_path, monkeypatch):
 def test_ours_agrees_with_eager(name, tmp_path, monkeypatch):
     tiny(name)
     # Where padding is skipped, dropout draws other masks.
-    monkeypatch.setitem(steps.WORKLOADS, name, replace(JOBS[name], lora_dropout=0.0))
+    shape = JOBS[name].shape
+    shape = replace(shape, settings=shape.settings | {"dropout_rate": 0.0}) if name == "t5" else shape
+    monkeypatch.setitem(steps.WORKLOADS, name, replace(JOBS[name], shape=shape, lora_dropout=0.0))
     assert steps.main(["--tiny", "--workloads", name, "--csv", str(tmp_path / "r.csv")]) == 0
     cells = by_workload(results.read(tmp_path / "r.csv"))[name]
     assert set(cells["ours"]) == {*steps.METRICS, "median_ms", "gradient_norm", "idle_ms", "idle_share"}
