@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -53,16 +53,25 @@ class KeyCopies(NamedTuple):
         return KeyCopies(*(x.to(device) for x in self))
 
 
+class FlatRows(NamedTuple):
+    """Tells attention with a bias where a flat row's tokens were in the batch. Both are int32, (1, tokens)."""
+
+    origins: Tensor  # a token's place in the flat row, less its column in the batch
+    ends: Tensor  # where its row ends in the flat row
+
+
 class KeyRanges:
     """A mask in which each query sees the keys `first <= key < end`, and none if that is empty. It never changes."""
 
     def __init__(
-        self, first: Tensor, end: Tensor, keys: int, band: Band | None = None, copies: KeyCopies | None = None
-    ) -> None:
+        self, first: Tensor, end: Tensor, keys: int, band: Band | None = None, copies: KeyCopies | None = None,
+        rows: FlatRows | None = None,
+    ) -> None:  # fmt: skip
         self.first, self.end = first.int().contiguous(), end.int().contiguous()  # (batch, queries), within [0, keys]
         self.keys = keys
         self.band = band  # the same mask, if it has the form that flash attention takes
         self.copies = copies  # If it is set, the ranges count its slots and not the keys.
+        self.rows = rows  # If it is set, a bias has the batch's own shape, and not the flat row's.
         # Ranges that a layer makes itself have this. In a CUDA graph they are overwritten before backward.
         self.remake: Callable[[], KeyRanges] | None = None
         self.derived: dict[Hashable, tuple[Tensor, ...]] = {}  # Kernels cache tables here for all the layers.
@@ -74,4 +83,9 @@ class KeyRanges:
         return self._of_slots or self
 
     def tensors(self) -> tuple[Tensor, ...]:
-        return self.first, self.end, *(self.copies or ())
+        return self.first, self.end, *(self.copies or self.rows or ())
+
+    def with_tensors(self, tensors: Sequence[Tensor], keys: int) -> KeyRanges:
+        """Ranges of the same form, with these in place of `tensors()`."""
+        first, end, *others = tensors
+        return KeyRanges(first, end, keys, None, self.copies and KeyCopies(*others), self.rows and FlatRows(*others))

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from liger_autopatch.core import _torch
 from liger_autopatch.core.autograd.adapter import SECOND_BACKWARD
-from .layout import Band, Documents, KeyRanges
+from .layout import Band, Documents, FlatRows, KeyRanges
 from .terms import Reach, Span
 
 
@@ -52,6 +52,8 @@ class Padding:
         self.is_on_the_right = not (is_needed[:, 1:] > is_needed[:, :-1]).any()
         self.has_empty_rows = False  # It is set if a needed token sees no key under one of the batch's masks.
         self.attends_in_rows = False  # It is set if such a token needs its whole row, as stock's attention gives it.
+        # It is set once an encoder's dropout has left stock's random numbers, so that the rest of the model may too.
+        self.redraws_dropout = False
         # This maps the storage of each gradient that was made with zeros at the skipped positions to its state then.
         self.zero_gradients: weakref.WeakKeyDictionary[torch.UntypedStorage, object] = weakref.WeakKeyDictionary()
         self.hook_tables: list[dict] = []  # the hooks that a gradient passes between two layers
@@ -70,6 +72,16 @@ class Padding:
             band = Band(Documents(self._starts.int(), self._longest), *reach) if reach and self.needs_no_pad else None
             self._flat_ranges[ranges] = KeyRanges(first, end, len(self.needed), band)
         return self._flat_ranges[ranges]
+
+    def with_rows(self, flat: KeyRanges) -> KeyRanges:
+        """Flat ranges for attention with a bias. Each row's needed tokens must be adjacent."""
+        if flat not in self._flat_ranges:
+            ends = self._starts[
+                torch.searchsorted(self._starts, torch.arange(flat.keys, device=self._starts.device), right=True)
+            ]
+            rows = FlatRows(*(x[None].to(flat.first.device, torch.int32) for x in (self._shifts, ends)))
+            self._flat_ranges[flat] = KeyRanges(flat.first, flat.end, flat.keys, rows=rows)
+        return self._flat_ranges[flat]
 
     def _shifted(self, ranges: KeyRanges, keys: int) -> list[Tensor]:
         """Each bound gets memory of its own, because the kernels are compiled again for an unaligned address."""

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .layout import Band, Documents, KeyRanges
+from .layout import Band, Documents, FlatRows, KeyRanges
 from .padding import Padding
 from .terms import Chunks, NeedsEvaluation, PackedDocuments, Reach, Repositioned, Span, Spans, Term, factors, tighter
 
@@ -44,7 +44,7 @@ class Structure(NamedTuple):
     is_same_for_all_rows: bool
     reach: Reach | None = None  # It is set if only these distances and the padding limit a query.
     padding: Padding | None = None  # It is set if layers may skip the padding, all of which this mask hides.
-    is_unpadded: bool = False  # It is True in a layer that does skip the padding.
+    is_unpadded: bool = False  # It is True in a layer that does skip the padding, and in a decoder after it.
     in_rows: Structure | None = None  # A flat row's mask keeps the batch's own mask here.
     attends_in_rows: bool = False  # If True, attention must put a flat row back into the batch's rows.
 
@@ -64,13 +64,16 @@ class Structure(NamedTuple):
         if band is not None:
             band = band._replace(documents=Documents(band.documents.starts.to(device), band.documents.longest))
         first, end, copies = ranges.first.to(device), ranges.end.to(device), ranges.copies and ranges.copies.to(device)
-        return self._replace(ranges=KeyRanges(first, end, ranges.keys, band, copies))
+        rows = ranges.rows and FlatRows(*(x.to(device) for x in ranges.rows))
+        return self._replace(ranges=KeyRanges(first, end, ranges.keys, band, copies, rows))
 
-    def for_needed_tokens(self, padding: Padding | None = None) -> Structure:
+    def for_needed_tokens(self, padding: Padding | None = None, has_bias: bool = False) -> Structure:
         """The same mask for the flat row. Each query still sees only the keys of its own row."""
         padding = padding or self.padding
         assert padding is not None
-        flat = Structure(padding.flat_ranges(self.ranges, self.reach), padding.has_empty_rows, True, is_unpadded=True)
+        ranges = padding.flat_ranges(self.ranges, self.reach)
+        ranges = padding.with_rows(ranges) if has_bias else ranges
+        flat = Structure(ranges, padding.has_empty_rows, True, is_unpadded=True)
         return flat._replace(in_rows=self._replace(padding=padding), attends_in_rows=padding.attends_in_rows)
 
 

@@ -22,7 +22,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from liger_autopatch import kernels
-from liger_autopatch.batch.layout import KeyCopies, KeyRanges
+from liger_autopatch.batch.layout import FlatRows, KeyCopies, KeyRanges
 from liger_autopatch.core import runtime
 from liger_autopatch.core.quantised import kernels as unpacking
 from liger_autopatch.ops.activation import operation as activations
@@ -69,7 +69,7 @@ TYPES = {
 def compile_launch(name, seen, kernel, grid, pointers, strides, scalars, constants, warps, stages=1):
     types = [None if pointer is None else f"*{TYPES[pointer.dtype]}" for pointer in pointers]
     types += [None if stride == 1 else "i32" for stride in strides]
-    types += ["fp32" if isinstance(scalar, float) else "i32" for scalar in scalars] + [None] * len(constants)
+    types += [{float: "fp32", int: "i32"}.get(type(scalar)) for scalar in scalars] + [None] * len(constants)
     values, names = (*pointers, *strides, *scalars, *constants), kernel.function.arg_names
     fixed = {name: value for name, value, kind in zip(names, values, types, strict=True) if kind is None}
     if (key := repr((kernel.name, types, fixed))) in seen:
@@ -90,11 +90,13 @@ def compile_launch(name, seen, kernel, grid, pointers, strides, scalars, constan
     print("compiled", name, kernel.name, flush=True)
 
 
-def attend(dtype, size, options, sinks=None):
+def attend(dtype, size, options, sinks=None, bias=None, is_flat=False):
     q, k = (torch.zeros(2, heads, 5, size, dtype=dtype, requires_grad=True) for heads in (4, 2))
     ranges = KeyRanges(*torch.zeros(2, 2, 5, dtype=torch.int32), 5)
+    ranges.rows = FlatRows(ranges.first, ranges.end) if is_flat else None
+    bias = bias and torch.zeros(1, 4, 5, 5, dtype=bias, requires_grad=True)
     with contextlib.suppress(runtime.Declined):
-        attention.run(options, q, k, k, ranges, sinks).float().sum().backward()
+        attention.run(options, q, k, k, ranges, sinks, bias).float().sum().backward()
 
 
 def decode(dtype, size, rows=1, cached=None, mask=torch.bool, cap=None, sinks=None):
@@ -124,6 +126,7 @@ def attend_at_every_tiling():
     for (dtype, precision), size in itertools.product(kinds, (64, 128, 256, 512)):
         torch.set_float32_matmul_precision(precision)
         attend(dtype, size, attention.Options(0.1, 30.0, 0.1, attention.EmptyRows.MEAN))
+        attend(dtype, size, attention.Options(0.1, dropout=0.1), bias=torch.float32, is_flat=True)
     for size in (64, 128, 256, 512):
         for dtype, cached in ((torch.bfloat16, None), (torch.bfloat16, torch.float32), (torch.float32, None)):
             decode(dtype, size, cached=cached)
@@ -198,6 +201,8 @@ def launch_everything(dtype, thorough):
     backward(kernels.fused_linear_kl_div(*sides), kernels.fused_linear_jsd(*sides, reduction="none"))
     backward(kernels.fused_linear_kl_div(*sides, reduction="none"), kernels.fused_linear_kl_div(*sides, reverse=True))
     attend(dtype, 72, attention.Options(0.1, 30.0, 0.1, attention.EmptyRows.MEAN))
+    attend(dtype, 64, attention.Options(1.0, dropout=0.1), bias=torch.float32, is_flat=True)
+    attend(dtype, 64, attention.Options(1.0), bias=dtype)
     attend_to_a_shared_prefix(dtype)
     backward(kernels.layer_norm(leaf(3, 20000), leaf(20000), leaf(20000)))
     backward(kernels.layer_norm(leaf(3, 100), leaf(100)))

@@ -13,9 +13,12 @@ from liger_autopatch.core.runtime import Count, Kernel, Pointer, Real, Stride, t
 from .tiles import (
     FAR,
     SEE_NOTHING,
+    biased,
     in_base,
     is_kept,
     key_span,
+    load_bias,
+    load_origins,
     load_ranges,
     load_tile,
     locate,
@@ -57,10 +60,12 @@ def attention_query_spans(
 @Kernel
 def attention_backward_queries(
     Q: Pointer, K: Pointer, V: Pointer, FIRST: Pointer, END: Pointer, SEED: Pointer, GRAD: Pointer, SHIFT: Pointer,
-    DELTA: Pointer, LSE: Pointer, OUT: Pointer, GRAD_Q: Pointer, q_batch: Stride, q_head: Stride, q_token: Stride,
+    DELTA: Pointer, LSE: Pointer, OUT: Pointer, GRAD_Q: Pointer, BIAS: Pointer, ORIGINS: Pointer,
+    q_batch: Stride, q_head: Stride, q_token: Stride,
     k_batch: Stride, k_head: Stride, k_token: Stride, v_batch: Stride, v_head: Stride, v_token: Stride,
     grad_batch: Stride, grad_token: Stride, grad_head: Stride, batches: Count, queries: Count, keys: Count,
     threshold: Count, inner_scale: Real, outer_scale: Real, kept_scale: Real,
+    bias_batch: Count, bias_head: Count, bias_query: Count, bias_queries: Count, bias_keys: Count,
     HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, SIZE_BLOCK: tl.constexpr, VALUE: tl.constexpr,
     VALUE_BLOCK: tl.constexpr, IS_CAPPED: tl.constexpr, EMPTY: tl.constexpr, PRECISION: tl.constexpr,
     ALIGN: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr, BALANCES: tl.constexpr,
@@ -83,7 +88,9 @@ def attention_backward_queries(
     first, end, is_empty = load_ranges(FIRST + batch * queries, END + batch * queries, query, queries, keys, EMPTY)
     low, high, inner_low, inner_high = key_span(first, end, is_empty, query < queries)
     k_offset, v_offset = batch * k_batch + head // GROUP * k_head, batch * v_batch + head // GROUP * v_head
-    factor = in_base(outer_scale, PRECISION)
+    factor = in_base(outer_scale if BIAS is None else 1.0, PRECISION)
+    if BIAS is not None:
+        biases, origin = BIAS + batch * bias_batch + head * bias_head, load_origins(ORIGINS, query, queries)[:, None]
 
     grad_q, excess = tl.zeros((QUERIES, SIZE_BLOCK), tl.float32), tl.zeros((QUERIES,), tl.float32)
     for at in range(bound(low), bound(high), KEYS):
@@ -93,6 +100,9 @@ def attention_backward_queries(
         unmasked = scores_of(q, k, inner_scale, IS_CAPPED, PRECISION)
         grad_weights = matmul(grad, tl.trans(v), None, PRECISION)
         scores = unmasked
+        if BIAS is not None:
+            bias = load_bias(biases, query[:, None] - origin, key - origin, bias_query, bias_queries, bias_keys)
+            scores = biased(scores, outer_scale, bias)
         if (at < inner_low) | (at + KEYS > inner_high):
             scores = masked(scores, key, first[:, None], end[:, None], is_empty[:, None], EMPTY)
         if SEED is not None:
@@ -111,10 +121,12 @@ def attention_backward_queries(
 @Kernel
 def attention_backward_keys(
     Q: Pointer, K: Pointer, V: Pointer, FIRST: Pointer, END: Pointer, SEED: Pointer, GRAD: Pointer, SHIFT: Pointer,
-    DELTA: Pointer, SPANS: Pointer, GRAD_K: Pointer, GRAD_V: Pointer, q_batch: Stride, q_head: Stride, q_token: Stride,
+    DELTA: Pointer, SPANS: Pointer, GRAD_K: Pointer, GRAD_V: Pointer, BIAS: Pointer, ORIGINS: Pointer,
+    q_batch: Stride, q_head: Stride, q_token: Stride,
     k_batch: Stride, k_head: Stride, k_token: Stride, v_batch: Stride, v_head: Stride, v_token: Stride,
     grad_batch: Stride, grad_token: Stride, grad_head: Stride, batches: Count, queries: Count, keys: Count,
     threshold: Count, inner_scale: Real, outer_scale: Real, kept_scale: Real,
+    bias_batch: Count, bias_head: Count, bias_query: Count, bias_queries: Count, bias_keys: Count,
     HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, SIZE_BLOCK: tl.constexpr, VALUE: tl.constexpr,
     VALUE_BLOCK: tl.constexpr, IS_CAPPED: tl.constexpr, EMPTY: tl.constexpr, PRECISION: tl.constexpr,
     ALIGN: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr, PAD: tl.constexpr, SHARE: tl.constexpr,
@@ -130,7 +142,7 @@ def attention_backward_keys(
         grad_v = tl.zeros((KEYS, VALUE_BLOCK), tl.float32)
     span = SPANS + (tl.program_id(0) // (HEADS // SHARE)).to(tl.int64) * 4
     low, high, inner_low, inner_high = tl.load(span), tl.load(span + 1), tl.load(span + 2), tl.load(span + 3)
-    factor = in_base(outer_scale, PRECISION)
+    factor = in_base(outer_scale if BIAS is None else 1.0, PRECISION)
     padded = tl.cdiv(queries, PAD) * PAD
 
     # The tiles of queries and the heads share one loop, so that its pipeline fills once.
@@ -147,6 +159,13 @@ def attention_backward_keys(
             delta = tl.load(DELTA + row + tl.arange(0, QUERIES))
             grad_weights = matmul(v, tl.trans(grad), None, PRECISION)
         scores = unmasked
+        if BIAS is not None:
+            biases, origin = (
+                BIAS + batch * bias_batch + head * bias_head,
+                load_origins(ORIGINS, query, queries)[None, :],
+            )
+            bias = load_bias(biases, query[None, :] - origin, key - origin, bias_query, bias_queries, bias_keys)
+            scores = biased(scores, outer_scale, bias)
         if (at < inner_low) | (at + QUERIES > inner_high):
             first, end = tl.load(FIRST + batch * padded + query), tl.load(END + batch * padded + query)
             is_empty = first >= end

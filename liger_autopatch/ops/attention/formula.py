@@ -21,10 +21,10 @@ from .launchers import kept_scale
 from .operation import EmptyRows, Options
 
 SDPA = "scaled_dot_product_attention"
-# `max` is not smooth, but a softmax may subtract each row's maximum.
-_OWN = frozenset({"matmul", "bmm", "einsum", "permute", "softmax", "logsumexp", "max", "amax", SDPA})
+# `max` is not smooth, but a softmax may subtract each row's maximum. The only condition for `where` is the mask.
+_OWN = frozenset({"matmul", "bmm", "einsum", "permute", "softmax", "logsumexp", "max", "amax", "where", SDPA})
 _OPERATIONS = graph.SMOOTH | graph.SELECTING | graph.ARRANGING | _OWN | {"sum", "dropout"}
-_HAS_BIAS = "it adds a bias to its scores, or takes another tensor"
+_TAKES_MORE = "it takes another tensor than a bias for its scores"
 
 
 class AttentionFormula(NamedTuple):
@@ -34,12 +34,14 @@ class AttentionFormula(NamedTuple):
     weights_dtype: torch.dtype | None  # None if it returns no weights
     are_weights_after_sinks: bool
     calls_sdpa: bool
+    bias: int | None = None  # the position of the argument that it adds to the scores
 
     def describe(self) -> str:
         options = self.options
         details = (
             options.softcap and f"cap {options.softcap:g}",
             self.sinks and "sinks",
+            self.bias and "bias",
             options.dropout and "dropout",
         )
         return f"attention({', '.join([f'scale {options.scale:.4g}', *filter(None, details)])})"  # type: ignore[list-item]
@@ -53,13 +55,15 @@ def _record(probe: Probe) -> Recording:
     def shape_of(x: Tensor, position: int | None) -> list[int | Varying]:
         if position in (1, 2, 3):
             return [batch, x.shape[1], queries if position == 1 else keys, x.shape[3]]
-        return [batch, 1, queries, keys] if position == 4 else [1] * x.ndim  # A bias broadcasts in this shape.
+        if position == 4 or x.ndim == 4:
+            return [batch, 1 if position == 4 else probe.args[1].shape[1], queries, keys]
+        return [1] * x.ndim
 
     try:
         return probe.record(shape_of, operations=graph.KNOWN | _OWN)
     except Mismatch:
         if tensors_in((probe.args[5:], probe.kwargs)):
-            raise Mismatch(_HAS_BIAS) from None
+            raise Mismatch(_TAKES_MORE) from None
         raise
 
 
@@ -84,13 +88,14 @@ class _RecordedAttention:
             is_stray_dropout = node.op == "dropout" and node not in self.nodes
             if is_stray_dropout or (node.op == "max" and type(node.argument(1, "dim")) is not int):
                 raise Mismatch(f"it also runs {node.op}")
-        if any(node.op == "input" and node.target > 4 for node in self.nodes):
-            raise Mismatch(_HAS_BIAS)
-        dtypes = {node.value.dtype for node in self.inputs} | {probe.autocast or torch.float32}
+        self.biases = [node for node in self.nodes if node.op == "input" and node.target > 4]
+        if [(x.value.ndim, x.value.is_floating_point()) for x in self.biases] not in ([], [(4, True)]):
+            raise Mismatch(_TAKES_MORE)
+        dtypes = {node.value.dtype for node in (*self.inputs, *self.biases)} | {probe.autocast or torch.float32}
         self.parameters = [node for node in self.nodes if node.op == "parameter"]
         graph.require_only(self.nodes, _OPERATIONS, dtypes | {node.value.dtype for node in self.parameters})
         self.values = {node: graph.random_like(node.value, probe.generator) for node in self.inputs[:3]}
-        self.values |= {node: graph.random_like(node.value, probe.generator) for node in self.parameters}
+        self.values |= {node: graph.random_like(node.value, probe.generator) for node in self.parameters + self.biases}
         self.seed = torch.tensor([1, 2])
 
     def ranges(self, has_empty_rows: bool) -> KeyRanges:
@@ -122,18 +127,22 @@ class _RecordedAttention:
     def sinks(self) -> Tensor | None:
         return self.values[self.parameters[0]].flatten() if self.parameters else None
 
+    @property
+    def bias(self) -> Tensor | None:
+        return self.values[self.biases[0]] if self.biases else None
+
     def agrees(self, options: Options, has_empty_rows: bool = False) -> bool:
         ranges, (q, k, v) = self.ranges(has_empty_rows), (self.values[node] for node in self.inputs[:3])
         if not any(node.op == "dropout" for node in self.nodes):
             options = options._replace(dropout=0.0)  # SDPA's own dropout is not evaluated.
-        ours = operation.reference(options, q, k, v, ranges, self.sinks, self.seed)
+        ours = operation.reference(options, q, k, v, ranges, self.sinks, self.bias, self.seed)
         return graph.agree(ours, self.stock(self.output, ranges))
 
     def weights_agree(self, options: Options, sinks: Tensor | None) -> bool:
         assert self.weights is not None
         ranges, (q, k) = self.ranges(False), (self.values[node] for node in self.inputs[:2])
         stock = self.stock(self.weights, ranges)
-        ours = operation.weights(options, q, k, ranges, sinks, self.seed)
+        ours = operation.weights(options, q, k, ranges, sinks, self.seed, self.bias)
         return ours.shape == stock.shape and torch.allclose(ours, stock, rtol=graph.TOLERANCE, atol=0)
 
 
@@ -160,8 +169,10 @@ def find_formula(probe: Probe) -> AttentionFormula:
         raise Mismatch("it has parameters other than one sink for each head, or shares its keys unevenly")
     options = next(filter(recorded.agrees, _candidates(recorded)), None)
     if options is None:
-        raise Mismatch("its numbers differ from those of attention with a scale, a cap and sinks")
-    empty_rows = next((x for x in EmptyRows if recorded.agrees(options._replace(empty_rows=x), True)), None)
+        raise Mismatch("its numbers differ from those of attention with a scale, a cap, a bias and sinks")
+    # With a bias, what a query that sees no key gets comes from rounding, and depends on the backend.
+    bias, kinds = (recorded.biases[0].target, []) if recorded.biases else (None, list(EmptyRows))
+    empty_rows = next((x for x in kinds if recorded.agrees(options._replace(empty_rows=x), True)), None)
     options = options if empty_rows is None else options._replace(empty_rows=empty_rows)
     is_after_sinks = recorded.weights is None or recorded.weights_agree(options, recorded.sinks)
     if not is_after_sinks and not recorded.weights_agree(options, None):
@@ -169,4 +180,4 @@ def find_formula(probe: Probe) -> AttentionFormula:
     sinks = recorded.parameters[0].target if recorded.parameters else None
     weights_dtype = None if recorded.weights is None else recorded.weights.value.dtype
     calls_sdpa = any(node.op == SDPA for node in recorded.nodes)
-    return AttentionFormula(options, sinks, empty_rows is not None, weights_dtype, is_after_sinks, calls_sdpa)
+    return AttentionFormula(options, sinks, empty_rows is not None, weights_dtype, is_after_sinks, calls_sdpa, bias)

@@ -6,9 +6,12 @@ from liger_autopatch.core.arithmetic import bound, divide
 from liger_autopatch.core.runtime import Count, Kernel, Pointer, Real, Stride, tl
 from .tiles import (
     LOG2_E,
+    biased,
     in_base,
     is_kept,
     key_span,
+    load_bias,
+    load_origins,
     load_ranges,
     load_tile,
     locate,
@@ -25,9 +28,11 @@ LOWEST = tl.constexpr(-1e38)  # It is finite, so that a query that has seen no k
 @Kernel
 def attention_forward(
     Q: Pointer, K: Pointer, V: Pointer, FIRST: Pointer, END: Pointer, SEED: Pointer, SINKS: Pointer, OUT: Pointer,
-    LSE: Pointer, q_batch: Stride, q_head: Stride, q_token: Stride, k_batch: Stride, k_head: Stride, k_token: Stride,
+    LSE: Pointer, BIAS: Pointer, ORIGINS: Pointer,
+    q_batch: Stride, q_head: Stride, q_token: Stride, k_batch: Stride, k_head: Stride, k_token: Stride,
     v_batch: Stride, v_head: Stride, v_token: Stride, batches: Count, queries: Count, keys: Count, threshold: Count,
     inner_scale: Real, outer_scale: Real, kept_scale: Real,
+    bias_batch: Count, bias_head: Count, bias_query: Count, bias_queries: Count, bias_keys: Count,
     HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, SIZE_BLOCK: tl.constexpr, VALUE: tl.constexpr,
     VALUE_BLOCK: tl.constexpr, IS_CAPPED: tl.constexpr, EMPTY: tl.constexpr, PRECISION: tl.constexpr,
     ALIGN: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
@@ -38,7 +43,9 @@ def attention_forward(
     first, end, is_empty = load_ranges(FIRST + batch * queries, END + batch * queries, query, queries, keys, EMPTY)
     low, high, inner_low, inner_high = key_span(first, end, is_empty, query < queries)
     k_offset, v_offset = batch * k_batch + head // GROUP * k_head, batch * v_batch + head // GROUP * v_head
-    factor = in_base(outer_scale, PRECISION)
+    factor = in_base(outer_scale if BIAS is None else 1.0, PRECISION)
+    if BIAS is not None:
+        biases, origin = BIAS + batch * bias_batch + head * bias_head, load_origins(ORIGINS, query, queries)[:, None]
 
     peak = tl.full((QUERIES,), LOWEST, tl.float32)
     total = tl.zeros((QUERIES,), tl.float32)
@@ -52,6 +59,9 @@ def attention_forward(
         key = at + tl.arange(0, KEYS)[None, :]
         k = load_tile(K, k_offset, k_token, at, high, KEYS, SIZE, SIZE_BLOCK, ALIGN)
         scores = scores_of(q, k, inner_scale, IS_CAPPED, PRECISION)
+        if BIAS is not None:
+            bias = load_bias(biases, query[:, None] - origin, key - origin, bias_query, bias_queries, bias_keys)
+            scores = biased(scores, outer_scale, bias)
         if (at < inner_low) | (at + KEYS > inner_high):
             scores = masked(scores, key, first[:, None], end[:, None], is_empty[:, None], EMPTY)
         new_peak = tl.maximum(peak, tl.max(scores, 1) * factor)

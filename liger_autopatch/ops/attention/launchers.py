@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,11 +23,13 @@ from liger_autopatch.core.runtime import (
 )
 from . import tiling
 from .backward_kernels import attention_backward_keys, attention_backward_queries, attention_query_spans
+from .bias_kernel import attention_backward_bias
 from .forward_kernel import attention_forward
 from .tiling import SMALLEST, Tilings
 
 LARGEST_HEAD = 512
 DROPOUT_LEVELS = 2**24
+LARGEST_BIAS = 2**31  # Its strides are int32.
 _LARGEST_TOKEN_STRIDE = 2**23  # Offsets inside a tile are int32.
 
 
@@ -68,7 +70,7 @@ def kept_scale(rate: float) -> float:
 @functools.lru_cache(maxsize=256)
 def _setup(
     options: Options, device: torch.device, dtype: torch.dtype, heads: int, key_heads: int, size: int, value_size: int,
-    has_sinks: bool, is_tf32: bool,
+    has_sinks: bool, is_tf32: bool, has_bias: bool,
 ) -> Setup:  # fmt: skip
     scale, softcap, dropout, empty_rows = options
     if not (0 < size <= LARGEST_HEAD and 0 < value_size <= LARGEST_HEAD):
@@ -78,7 +80,7 @@ def _setup(
     require_tensor_cores(device)
     gpu = describe_device(device)
     size_block, value_block = max(power_of_two(size), SMALLEST), max(power_of_two(value_size), SMALLEST)
-    tilings = tiling.choose(gpu, max(size_block, value_block), dtype.itemsize)
+    tilings = tiling.choose(gpu, max(size_block, value_block), dtype.itemsize, has_bias)
     if tilings is None:
         raise Declined(f"heads of {max(size, value_size)} in {dtype} do not fit this GPU's shared memory")
     precision = "half" if dtype.itemsize == 2 else "tf32" if is_tf32 and gpu.is_nvidia else "ieee"
@@ -94,11 +96,11 @@ def _setup(
     )
 
 
-def setup(options: Options, q: Tensor, v: Tensor, dtype: torch.dtype, has_sinks: bool) -> Setup:
+def setup(options: Options, q: Tensor, v: Tensor, dtype: torch.dtype, has_sinks: bool, has_bias: bool = False) -> Setup:
     """Raises `Unsupported` if there is no kernel for such a call."""
     (_, heads, _, size), (_, key_heads, _, value_size) = q.shape, v.shape
     is_tf32 = dtype is torch.float32 and _torch.allows_tf32()
-    return _setup(options, q.device, dtype, heads, key_heads, size, value_size, has_sinks, is_tf32)
+    return _setup(options, q.device, dtype, heads, key_heads, size, value_size, has_sinks, is_tf32, has_bias)
 
 
 def _readable(x: Tensor, token_dim: int = 2) -> tuple[Tensor, tuple[int, ...]]:
@@ -120,20 +122,54 @@ def _aligned(strides: tuple[int, ...], size: int, value_size: int) -> tuple[tupl
     return strides if align == 16 else tuple(stride * 16 // align for stride in strides), align
 
 
+class _BiasArguments(NamedTuple):
+    """Without a bias all are None, which Triton leaves out of the compiled kernel."""
+
+    pointers: tuple[Tensor | None, ...] = (None, None)  # the bias, and the origins of a flat row's tokens
+    counts: tuple[Any, ...] = (None,) * 5  # its three strides, which follow the length, and its queries and keys
+
+    @classmethod
+    def of(cls, bias: Tensor | None, q: Tensor, ranges: KeyRanges) -> _BiasArguments:
+        if bias is None:
+            return _NO_BIAS
+        sizes = bias.shape[2:] if ranges.rows else (q.shape[2], ranges.keys)
+        bias = bias.expand(*bias.shape[:3], sizes[1])
+        if bias.stride(3) != 1 or max(bias.stride(2) * sizes[0], *bias.stride()) >= LARGEST_BIAS:
+            bias = bias.contiguous()
+        strides = bias.expand(*q.shape[:2], *sizes).stride()[:3]
+        return cls((bias, ranges.rows and ranges.rows.origins), (*strides, *sizes))
+
+
+_NO_BIAS = _BiasArguments()
+
+
 def forward(
-    setup: Setup, ranges: KeyRanges, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, seed: Tensor | None
-) -> tuple[Tensor, Tensor]:
+    setup: Setup, ranges: KeyRanges, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, seed: Tensor | None,
+    bias: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
     """The result, and each query's logsumexp as (heads, batch, queries), which is flash attention's layout too."""
     (q, q_strides), (k, k_strides), (v, v_strides) = _readable(q), _readable(k), _readable(v)
     (batch, heads, queries, size), value_size = q.shape, v.shape[3]
     out = q.new_empty((batch, queries, heads, value_size))
     lse = q.new_empty((heads, batch, queries), dtype=torch.float32)
     (strides, align), sizes = _aligned(q_strides + k_strides + v_strides, size, value_size), setup.tilings.forward
+    added = _BiasArguments.of(bias, q, ranges)
     attention_forward(
         (batch * heads * ceil_div(queries, sizes.held), 1),
-        (q, k, v, ranges.first, ranges.end, seed, None if sinks is None else sinks.contiguous(), out, lse),
+        (
+            q,
+            k,
+            v,
+            ranges.first,
+            ranges.end,
+            seed,
+            None if sinks is None else sinks.contiguous(),
+            out,
+            lse,
+            *added.pointers,
+        ),
         strides,
-        (batch, queries, ranges.keys, *setup.scalars),
+        (batch, queries, ranges.keys, *setup.scalars, *added.counts),
         (*setup.constants, align, sizes.held, sizes.streamed),
         sizes.warps,
         sizes.stages,
@@ -166,11 +202,12 @@ class AttentionGradients(NamedTuple):
     k: Tensor | None
     v: Tensor | None
     delta: Tensor | None  # each query's `sum(grad * out)`, laid out like the logsumexp but with padded rows
+    bias: Tensor | None = None
 
 
 def backward(
     setup: Setup, ranges: KeyRanges, q: Tensor, k: Tensor, v: Tensor, seed: Tensor | None, out: Tensor, lse: Tensor,
-    grad: Tensor, for_keys: bool,
+    grad: Tensor, for_keys: bool, bias: Tensor | None = None, for_bias: bool = False,
 ) -> AttentionGradients:  # fmt: skip
     """The gradients are token-major in memory, which is the layout that the projections' backward needs."""
     (q, q_strides), (k, k_strides), (v, v_strides) = _readable(q), _readable(k), _readable(v)
@@ -182,19 +219,36 @@ def backward(
     grad_q, delta = q.new_empty((batch, queries, heads, size)), lse.new_empty((heads, batch, padded))
     shift = torch.empty_like(delta)
     strides, align = _aligned(q_strides + k_strides + v_strides + grad_strides, size, value_size)
-    scalars, constants = (batch, queries, keys, *setup.scalars), (*setup.constants, align)
+    added = _BiasArguments.of(bias, q, ranges)
+    scalars, constants = (batch, queries, keys, *setup.scalars, *added.counts), (*setup.constants, align)
     sizes = setup.tilings.queries
     attention_backward_queries(
         (batch * heads * ceil_div(queries, sizes.held), 1),
-        (q, k, v, ranges.first, ranges.end, seed, grad, shift, delta, lse, out, grad_q),
+        (q, k, v, ranges.first, ranges.end, seed, grad, shift, delta, lse, out, grad_q, *added.pointers),
         strides,
         scalars,
         (*constants, sizes.held, sizes.streamed, setup.balances),
         sizes.warps,
         sizes.stages,
     )
+    grad_bias = None
+    if bias is not None and for_bias:
+        owners, (bias_queries, bias_keys) = len(bias), added.counts[3:]
+        # A bias that is broadcast over heads, queries or keys needs a further sum, which is in fp32.
+        shape = owners, heads, bias_queries, bias_keys
+        grad_bias = bias.new_empty(shape, dtype=bias.dtype if shape == bias.shape else torch.float32)
+        attention_backward_bias(
+            (owners * heads * ceil_div(bias_queries, sizes.held), ceil_div(bias_keys, sizes.streamed)),
+            (q, k, v, ranges.first, ranges.end, seed, grad, shift, delta, grad_bias, *added.pointers,
+             ranges.rows and ranges.rows.ends),
+            strides,
+            (*scalars, batch // owners, padded),
+            (*constants, sizes.held, sizes.streamed),
+            sizes.warps,
+        )  # fmt: skip
+        grad_bias = grad_bias.sum_to_size(bias.shape).to(bias.dtype)
     if not for_keys:
-        return AttentionGradients(grad_q.transpose(1, 2), None, None, delta)
+        return AttentionGradients(grad_q.transpose(1, 2), None, None, delta, grad_bias)
 
     parts, sizes = heads // setup.share, setup.tilings.keys
     dtype = q.dtype if parts == key_heads else torch.float32
@@ -204,7 +258,7 @@ def backward(
     for written in ((grad_k, None), (None, grad_v)) if setup.tilings.splits_kv else ((grad_k, grad_v),):
         attention_backward_keys(
             (batch * parts * ceil_div(keys, sizes.held), 1),
-            (q, k, v, first, end, seed, grad, shift, delta, spans, *written),
+            (q, k, v, first, end, seed, grad, shift, delta, spans, *written, *added.pointers),
             strides,
             scalars,
             (*constants, sizes.streamed, sizes.held, pad, setup.share),
@@ -213,4 +267,4 @@ def backward(
         )
     if parts > key_heads:
         grad_k, grad_v = (x.unflatten(2, (key_heads, -1)).sum(3).to(q.dtype) for x in (grad_k, grad_v))
-    return AttentionGradients(grad_q.transpose(1, 2), grad_k.transpose(1, 2), grad_v.transpose(1, 2), delta)
+    return AttentionGradients(grad_q.transpose(1, 2), grad_k.transpose(1, 2), grad_v.transpose(1, 2), delta, grad_bias)

@@ -51,9 +51,11 @@ class MaskPlan(Wrapper):
             return None if masks.is_skipped_in_decoding(self.build, named) else padding.clone()
         if not self._could_gain(named):
             return self.build(**named)
-        if masks.is_skipped(self.build, named):
+        # A decoder's attention may draw its own dropout once the encoder has, and learns that from its mask.
+        follows_flat_rows = (batch := CURRENT_PADDING.get()) is not None and batch.redraws_dropout
+        if not follows_flat_rows and masks.is_skipped(self.build, named):
             return None
-        mask = attempt(self.health, self._defer, None, (named,), counts=False)
+        mask = attempt(self.health, self._defer, None, (named, follows_flat_rows), counts=False)
         return self.build(**{**named, **masks.NO_SKIP}) if mask is None else mask
 
     def _could_gain(self, named: masks.Named) -> bool:
@@ -67,14 +69,18 @@ class MaskPlan(Wrapper):
             return False
         return not why_attention_is_small(named["batch_size"], masks.query_count(named), named["kv_length"])
 
-    def _defer(self, named: masks.Named) -> Tensor:
+    def _defer(self, named: masks.Named, follows_flat_rows: bool) -> Tensor:
         if reason := dense.why_unavailable():
             raise runtime.Declined(reason)
         if exposure.IS_IN_GRAPH.get():  # Backward reads the ranges, and a graph keeps only those that it was given.
             raise runtime.Declined("it is built inside a replayed layer")
         request = masks.request_for(self.build, named)
         try:
-            structure = learn(request, CURRENT_PADDING.get())
+            structure = (
+                learn(request)._replace(is_unpadded=True)
+                if follows_flat_rows
+                else learn(request, CURRENT_PADDING.get())
+            )
         except Unstructured as reason:
             raise runtime.Declined(str(reason)) from None
         is_capturing = request.queries.is_cuda and torch.cuda.is_current_stream_capturing()

@@ -1,8 +1,9 @@
-"""Attention in which each query sees one range of keys: `out = dropout(softmax(cap(scale * q @ k.T))) @ v`.
+"""Attention in which each query sees one range of keys: `out = dropout(softmax(cap(scale * q @ k.T) + bias)) @ v`.
 
 `q` is (batch, heads, queries, size). `k` and `v` are (batch, key heads, keys, size), and a key head serves consecutive
 query heads. The values' size may differ. `out` is contiguous, (batch, queries, heads, value size). `sinks` holds one
-more score for each head, which takes its share of the softmax and has no value.
+more score for each head, which takes its share of the softmax and has no value. `bias` broadcasts to (batch,
+heads, queries, keys). On a flat row it is (1, heads, length, length), and is read at the tokens' columns in the batch.
 
 Saves what SDPA saves: the inputs, the output and each query's logsumexp. Backward recomputes the weights.
 Our kernel and torch's flash kernel save the same tensors, so each pass can choose between them independently.
@@ -19,10 +20,10 @@ import torch
 from torch import Tensor
 from typing_extensions import NamedTuple
 
-from liger_autopatch.batch.layout import KeyCopies, KeyRanges
+from liger_autopatch.batch.layout import FlatRows, KeyCopies, KeyRanges
 from liger_autopatch.core.autograd.adapter import Operation
 from liger_autopatch.core.autograd.records import Gradient, Need, T
-from liger_autopatch.core.runtime import Unsupported, cast, matmul_dtype, require_launchable
+from liger_autopatch.core.runtime import Declined, Unsupported, cast, matmul_dtype, require_launchable
 from liger_autopatch.core.validation import samples
 from liger_autopatch.core.validation.samples import Sampler
 from . import flash, launchers
@@ -44,6 +45,7 @@ class Inputs(NamedTuple, Generic[T]):
     v: T
     sinks: T | None = None  # (heads,)
     seed: T | None = None  # two integers that decide dropout
+    bias: T | None = None
 
 
 class Saved(NamedTuple):
@@ -76,14 +78,24 @@ def _for_each_head(x: Tensor, q: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32)).repeat_interleave(q.shape[1] // x.shape[1], 1)
 
 
+def _for_flat_row(bias: Tensor, rows: FlatRows) -> Tensor:
+    """A query's entries are right for the keys of its own row, which are all that it sees."""
+    token, origin = torch.arange(rows.origins.shape[1], device=bias.device), rows.origins[0, :, None]
+    query, key = (token[:, None] - origin).clamp(0, bias.shape[2] - 1), (token - origin).clamp(0, bias.shape[3] - 1)
+    return bias[:, :, query, key]
+
+
 def weights(
-    options: Options, q: Tensor, k: Tensor, ranges: KeyRanges, sinks: Tensor | None = None, seed: Tensor | None = None
-) -> Tensor:
+    options: Options, q: Tensor, k: Tensor, ranges: KeyRanges, sinks: Tensor | None = None, seed: Tensor | None = None,
+    bias: Tensor | None = None,
+) -> Tensor:  # fmt: skip
     """The attention weights after dropout: (batch, heads, queries, keys), in at least fp32."""
     k = _for_each_head(k, q)
     scores = q.to(k.dtype) @ k.mT * options.scale
     if options.softcap is not None:
         scores = torch.tanh(scores / options.softcap) * options.softcap
+    if bias is not None:
+        scores = scores + (_for_flat_row(bias, ranges.rows) if ranges.rows else bias).to(scores.dtype)
     key = torch.arange(ranges.keys, device=q.device)
     first, end = ranges.first[:, None, :, None], ranges.end[:, None, :, None]
     is_empty, masked = first >= end, scores.masked_fill((key < first) | (key >= end), -torch.inf)
@@ -103,21 +115,21 @@ def weights(
 
 def reference(
     options: Options, q: Tensor, k: Tensor, v: Tensor, ranges: KeyRanges, sinks: Tensor | None = None,
-    seed: Tensor | None = None,
+    bias: Tensor | None = None, seed: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     """Materializes the weights, so its memory grows with queries times keys."""
     k, v, ranges = gathered(k, ranges.copies), gathered(v, ranges.copies), ranges.of_slots
-    out = weights(options, q, k, ranges, sinks, seed) @ _for_each_head(v, q)
+    out = weights(options, q, k, ranges, sinks, seed, bias) @ _for_each_head(v, q)
     return out.to(v.dtype).transpose(1, 2).contiguous()
 
 
 def forward(spec: Spec, inputs: Inputs[Tensor], needs: Inputs[Need]) -> tuple[Tensor, Saved]:
-    (options, ranges, setup), (q, k, v, sinks, seed) = spec, inputs
-    if ranges.band is not None and flash.serves(options, q, v):
+    (options, ranges, setup), (q, k, v, sinks, seed, bias) = spec, inputs
+    if ranges.band is not None and bias is None and flash.serves(options, q, v):
         out, lse = flash.forward(options.scale, ranges.band, q, k, v, sinks)
     else:
         k, v = gathered(k, ranges.copies), gathered(v, ranges.copies)
-        out, lse = launchers.forward(setup, ranges.of_slots, q, k, v, sinks, seed)
+        out, lse = launchers.forward(setup, ranges.of_slots, q, k, v, sinks, seed, bias)
     return out, Saved(inputs, out, lse)
 
 
@@ -129,49 +141,57 @@ def gradient_of_sinks(sinks: Tensor | None, lse: Tensor, delta: Tensor | None) -
 
 
 def backward(spec: Spec, saved: Saved, grad: Tensor, needs: Inputs[Need]) -> Inputs[Gradient]:
-    (options, ranges, setup), ((q, k, v, sinks, seed), out, lse) = spec, saved
+    (options, ranges, setup), ((q, k, v, sinks, seed, bias), out, lse) = spec, saved
     ranges = ranges if ranges.remake is None else ranges.remake()
-    if ranges.band is not None and flash.serves(options, q, v):
+    if ranges.band is not None and bias is None and flash.serves(options, q, v):
         found = flash.backward(options.scale, ranges.band, q, k, v, out, lse, grad, bool(needs.sinks))
     else:
         k, v = gathered(k, ranges.copies), gathered(v, ranges.copies)
-        found = launchers.backward(setup, ranges.of_slots, q, k, v, seed, out, lse, grad, bool(needs.k or needs.v))
+        wanted = bool(needs.k or needs.v), bias, bool(needs.bias)
+        found = launchers.backward(setup, ranges.of_slots, q, k, v, seed, out, lse, grad, *wanted)
         if ranges.copies is not None:
             found = found._replace(k=summed(found.k, ranges.copies), v=summed(found.v, ranges.copies))
     grad_sinks = gradient_of_sinks(sinks if needs.sinks else None, lse, found.delta)
-    return Inputs(found.q if needs.q else None, found.k if needs.k else None, found.v if needs.v else None, grad_sinks)
+    grad_q, grad_k, grad_v = found.q if needs.q else None, found.k if needs.k else None, found.v if needs.v else None
+    return Inputs(grad_q, grad_k, grad_v, grad_sinks, None, found.bias)
 
 
 def _reference(spec: Spec, inputs: Inputs[Tensor]) -> Tensor:
-    return reference(spec.options, inputs.q, inputs.k, inputs.v, spec.ranges, inputs.sinks, inputs.seed)
+    return reference(spec.options, inputs.q, inputs.k, inputs.v, spec.ranges, inputs.sinks, inputs.bias, inputs.seed)
 
 
 class _SampleSpec(NamedTuple):
     options: Options
     has_copies: bool
+    has_rows: bool
 
 
 def _describe(spec: Spec, inputs: Inputs[Tensor]) -> tuple[_SampleSpec, Inputs] | None:
-    (options, ranges, _), (q, k, v, sinks, seed) = spec, inputs
-    if ranges.band is not None and flash.serves(options, q, v):
+    (options, ranges, _), (q, k, v, sinks, seed, bias) = spec, inputs
+    if ranges.band is not None and bias is None and flash.serves(options, q, v):
         return None
     options = Options(q.shape[3] ** -0.5, options.softcap and 4.0, 0.25 if options.dropout else 0.0, options.empty_rows)
-    sample = _SampleSpec(options, ranges.copies is not None)
-    queries, *others = (
-        samples.blank_for(x, ((0, 1 if sample.has_copies else 2), (2, samples.LENGTH))) for x in (q, k, v)
-    )
+    sample = _SampleSpec(options, ranges.copies is not None, bias is not None and ranges.rows is not None)
+    batch = 0, 1 if sample.has_copies else 2
+    queries, *others = (samples.blank_for(x, (batch, (2, samples.LENGTH))) for x in (q, k, v))
     # With one key, the gradients of queries and keys would be nothing but rounding errors.
     keys, values = (x._replace(shape=(*x.shape[:2], samples.LENGTH, x.shape[3])) for x in others)
-    return sample, Inputs(queries, keys, values, samples.like(sinks), samples.like(seed, (), 0, 2**31))
+    added = samples.like(bias, (batch, (2, samples.LENGTH), (3, samples.LENGTH)))
+    # A bias's strides select no variant, and their alignment changes with every length.
+    added = added and added._replace(arrangement=samples.Arrangement((), added.arrangement.is_aligned))
+    return sample, Inputs(queries, keys, values, samples.like(sinks), samples.like(seed, (), 0, 2**31), added)
 
 
 def _complete(sample: _SampleSpec, inputs: Inputs[Tensor]) -> tuple[Spec, Inputs[Tensor]]:
     """The mask is causal. The second row starts with padding, and each row ends with a second document."""
-    (options, has_copies), (q, _, v, sinks, _) = sample, inputs
+    (options, has_copies, has_rows), (q, _, v, sinks, _, bias) = sample, inputs
     (batch, _, queries, _), keys = q.shape, v.shape[2]
     end = (torch.arange(queries, device=q.device) + 1 + keys - queries).clamp(min=1).expand(batch, -1)
     first = torch.where(end > 200, 200, 9 * torch.arange(batch, device=q.device)[:, None]).clamp(max=keys)
-    setup = launchers.setup(options, q, v, q.dtype, sinks is not None)
+    setup = launchers.setup(options, q, v, q.dtype, sinks is not None, bias is not None)
+    if has_rows:  # The two documents are rows of the batch, and the second had padding on its left.
+        rows = FlatRows(torch.where(end > 200, 170, 0).int(), torch.where(end > 200, keys, 200).int())
+        return Spec(options, KeyRanges(first, end, keys, rows=rows), setup), inputs
     if has_copies:  # Here the second document continues the first 90 tokens.
         copies = KeyCopies.of(np.r_[:200, :90, 200:keys], keys, q.device)
         return Spec(
@@ -202,13 +222,33 @@ def _require_fit(q: Tensor, k: Tensor, v: Tensor, ranges: KeyRanges, sinks: Tens
     raise Unsupported(f"attention's inputs {shapes} do not fit each other or a mask {mask_shape}")
 
 
-def run(options: Options, q: Tensor, k: Tensor, v: Tensor, ranges: KeyRanges, sinks: Tensor | None = None) -> Tensor:
+def _require_bias_fits(bias: Tensor, q: Tensor, ranges: KeyRanges, options: Options) -> None:
+    whole = (*q.shape[:2], *bias.shape[2:]) if ranges.rows else (*q.shape[:3], ranges.keys)
+    is_square = not ranges.rows or bias.shape[2:3] == bias.shape[3:]
+    if (
+        bias.ndim != 4
+        or not is_square
+        or any(size not in (1, full) for size, full in zip(bias.shape, whole, strict=True))
+    ):
+        raise Unsupported(f"a bias of shape {tuple(bias.shape)} does not fit scores of shape {whole}")
+    if ranges.copies is not None or options.empty_rows is not EmptyRows.ZERO:
+        raise Declined("it adds a bias, and some query sees no key or a shared prefix")
+    if bias.shape[1] * whole[2] * whole[3] >= launchers.LARGEST_BIAS:
+        raise Declined("one row's bias has more than 2**31 values")
+
+
+def run(
+    options: Options, q: Tensor, k: Tensor, v: Tensor, ranges: KeyRanges, sinks: Tensor | None = None,
+    bias: Tensor | None = None,
+) -> Tensor:  # fmt: skip
     """Follows autocast as SDPA does, and never waits for the GPU. Raises `Unsupported` before it has any effect."""
-    require_launchable(q, k, v, sinks)
+    require_launchable(q, k, v, sinks, bias)
     _require_fit(q, k, v, ranges, sinks)
+    if bias is not None:
+        _require_bias_fits(bias, q, ranges, options)
     dtype = matmul_dtype(q)
     if not q.dtype == k.dtype == v.dtype and not dtype == matmul_dtype(k) == matmul_dtype(v):
         raise Unsupported(f"queries, keys and values are {q.dtype}, {k.dtype} and {v.dtype}")
-    spec = Spec(options, ranges, launchers.setup(options, q, v, dtype, sinks is not None))
+    spec = Spec(options, ranges, launchers.setup(options, q, v, dtype, sinks is not None, bias is not None))
     seed = draw_seed(q.device) if options.dropout else None
-    return _operation(spec, Inputs(cast(q, dtype), cast(k, dtype), cast(v, dtype), sinks, seed))
+    return _operation(spec, Inputs(cast(q, dtype), cast(k, dtype), cast(v, dtype), sinks, seed, bias))

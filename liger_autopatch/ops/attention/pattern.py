@@ -53,6 +53,8 @@ def _run_stock(patched: PatchedFunction, args: Args, kwargs: Kwargs) -> object:
     """Stock attention is quadratic in a row's length, so unpadded tokens are first put back into the batch's rows."""
     module, q, k, v, mask, *others = args
     recipe = recipe_of(mask)
+    if recipe is not None and recipe.structure.ranges.rows is not None and recipe.structure.in_rows is None:
+        raise Declined("its stock attention cannot add a bias to a flat row")  # Only a graph has such a mask.
     if recipe is None or (rows := recipe.structure.in_rows) is None or rows.padding is None:
         return patched.stock(module, q, k, v, plain(mask), *others, **kwargs)
     q, k, v = (rows.padding.fill(x, 2) for x in (q, k, v))
@@ -87,12 +89,12 @@ class _AttentionDecision(NamedTuple):
     options: Options
     is_causal: bool = False  # for a call with no mask
 
-    def run(self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
+    def run(self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, bias: Tensor | None) -> Tensor:
         rows = self.structure.in_rows if self.structure is not None and self.structure.attends_in_rows else None
         if rows is None or rows.padding is None:
-            return operation.run(self.options, q, k, v, self.ranges(q, k), sinks)
+            return operation.run(self.options, q, k, v, self.ranges(q, k), sinks, bias)
         q, k, v = (rows.padding.fill(x, 2) for x in (q, k, v))
-        return rows.padding.take(operation.run(self.options, q, k, v, rows.ranges, sinks))
+        return rows.padding.take(operation.run(self.options, q, k, v, rows.ranges, sinks, bias))
 
     def ranges(self, q: Tensor, k: Tensor) -> KeyRanges:
         """A recomputation makes an unmasked call's again. In a CUDA graph, forward's have been overwritten by then."""
@@ -110,18 +112,22 @@ class AttentionPlan(Replacement):
     def call(self, patched: PatchedFunction, args: Args, kwargs: Kwargs, is_causal: bool = False) -> object:
         """`is_causal` is for a call with no mask."""
         borrowed_keys.lend(args[2:4])
+        at = self.found.bias
 
         def kernel(module: nn.Module, *data: Tensor) -> tuple[Tensor, Tensor | None]:
             return self._compute(recompute.decide_by(self, self._decide, args, kwargs, is_causal), module, *data)
 
         def stock(*given: object) -> object:
-            return _run_stock(patched, (*given, *args[4:]), kwargs)
+            others = args[4:] if at is None else (*args[4:at], given[4], *args[at + 1 :])
+            return _run_stock(patched, (*given[:4], *others), kwargs)
 
-        def without_dropout(module: nn.Module, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        def without_dropout(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Tensor:
             decision = self._decide(args, kwargs, is_causal)
-            return decision._replace(options=decision.options._replace(dropout=0.0)).run(q, k, v, self._sinks(module))
+            decision = decision._replace(options=decision.options._replace(dropout=0.0))
+            return decision.run(q, k, v, self._sinks(module), bias)
 
-        result = attempt(self.health, kernel, lambda *given: stock(*given)[0], args[:4], verified_as=without_dropout)  # type: ignore[index]
+        inputs = args[:4] if at is None else (*args[:4], args[at])
+        result = attempt(self.health, kernel, lambda *given: stock(*given)[0], inputs, verified_as=without_dropout)  # type: ignore[index]
         return _run_stock(patched, _with_flat_mask(args) or args, kwargs) if result is None else result
 
     def _decide(self, args: Args, kwargs: Kwargs, is_causal: bool) -> _AttentionDecision:
@@ -130,6 +136,8 @@ class AttentionPlan(Replacement):
         require_launchable(q)
         (batch, _, queries, _), keys, recipe = q.shape, k.shape[2], recipe_of(mask)
         is_unpadded = recipe is not None and recipe.structure.is_unpadded
+        if self.found.bias is not None and recipe is not None and recipe.structure.padding is not None:
+            is_unpadded |= recipe.structure.padding.redraws_dropout
         if not is_unpadded and (reason := why_attention_is_small(batch, queries, keys)):
             raise Declined(reason)
         if kwargs.get("output_attentions"):
@@ -167,19 +175,22 @@ class AttentionPlan(Replacement):
         return None if self.found.sinks is None else follow(module, self.found.sinks).flatten().clone()
 
     def _compute(
-        self, decision: _AttentionDecision | None, module: nn.Module, q: Tensor, k: Tensor, v: Tensor
-    ) -> tuple[Tensor, Tensor | None]:
+        self, decision: _AttentionDecision | None, module: nn.Module, q: Tensor, k: Tensor, v: Tensor,
+        bias: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
         if decision is None:
             raise Declined("its first run under checkpointing was stock's")
         found, (structure, options, _) = self.found, decision
         k, v, sinks = _safe_to_save(k), _safe_to_save(v), self._sinks(module)
-        output = decision.run(q, k, v, sinks)
+        if isinstance(bias, nn.Parameter) and torch.is_grad_enabled():
+            bias = bias.clone()  # Stock saves no bias, so the script may change this one before backward.
+        output = decision.run(q, k, v, sinks, bias)
         if not self.is_sdpa and output.requires_grad and exposure.may_change(None):
             output = output.clone()  # The kernel saves its result, and eager attention does not.
         # A layer's plan has shown that nothing reads the weights of a flat row.
         if found.weights_dtype is None or (structure and (structure.ranges.copies or structure.attends_in_rows)):
             return output, None
-        inputs, ranges = operation.Inputs(q, k, v, sinks), decision.ranges(q, k)
+        inputs, ranges = operation.Inputs(q, k, v, sinks, None, bias), decision.ranges(q, k)
         return with_weights(output, module, options, ranges, inputs, found.are_weights_after_sinks, found.weights_dtype)
 
 
@@ -205,14 +216,17 @@ class _UnmaskedSdpa(_StockAttention):
         super().__init__(patched, harmless("SDPA is faster where there is no mask"))
         self._find_masked, self._shapes = find_masked, unmasked.SeenShapes()
         self._names = patched.names
+        self._bias = next((at for at, name in enumerate(self._names) if name.endswith("bias")), None)
 
     def call(self, patched: PatchedFunction, args: Args, kwargs: Kwargs) -> object:
         q, k = args[1:3]
-        if recompute.decide(self, unmasked.goes_to_cudnn(q)):
+        has_bias = self._bias is not None and args[self._bias] is not None  # SDPA would then get a dense mask.
+        if has_bias or recompute.decide(self, unmasked.goes_to_cudnn(q)):
             is_causal = unmasked.is_causal(self._names, args, kwargs)
-            if (not is_causal or q.shape[2] == k.shape[2]) and self._shapes.is_one_too_many(q, k, is_causal):
+            is_square = not is_causal or q.shape[2] == k.shape[2]
+            if is_square and (has_bias or self._shapes.is_one_too_many(q, k, is_causal)):
                 plan = self._find_masked((*args[:4], _BOOLEAN, *args[5:]), kwargs)
-                if isinstance(plan, AttentionPlan) and not plan.found.options.dropout:
+                if isinstance(plan, AttentionPlan) and (has_bias or not plan.found.options.dropout):
                     return plan.call(patched, args, kwargs, is_causal)
         return super().call(patched, args, kwargs)
 
@@ -253,6 +267,8 @@ class AttentionFinder:
         plan = self._find_masked((*args[:4], mask, *args[5:]), kwargs)
         if not isinstance(plan, AttentionPlan):
             raise Declined(f"its attention has no kernel ({plan.reason if isinstance(plan, Refusal) else 'no match'})")
+        if plan.found.bias is not None:
+            raise Declined("its attention adds a bias")
         return plan.found
 
     def _find_masked(self, args: Args, kwargs: Kwargs) -> Plan | None:

@@ -9,6 +9,10 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 FAR = tl.constexpr(2**31 - 1)
 SEE_NOTHING, AVERAGE = tl.constexpr(0), tl.constexpr(1)  # These are the values of `EmptyRows.ZERO` and `.MEAN`.
 
+# A bias below ABSORBING is a mask, to which adding a score changes nothing. Such scores become HIDDEN, which is small
+# enough that a logsumexp can still tell how many of them a query sees.
+ABSORBING, HIDDEN = tl.constexpr(-1e30), tl.constexpr(-8192.0)
+
 
 @jit
 def locate(tokens: Tile, heads: Tile, BLOCK: tl.constexpr, IS_REVERSED: tl.constexpr) -> Tile:
@@ -29,6 +33,21 @@ def load_tile(
         offset, stride = offset // 16 * ALIGN, stride // 16 * ALIGN
     row, column = tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK)[None, :]
     mask = row < stop - start
+    if SIZE < BLOCK:
+        mask = mask & (column < SIZE)
+    return tl.load(X + (offset + tl.cast(start, tl.int64) * stride) + (row * stride + column), mask=mask, other=0.0)
+
+
+@jit
+def tile_between(
+    X: Pointer, offset: Tile, stride: Tile, start: Tile, low: Tile, high: Tile, ROWS: tl.constexpr, SIZE: tl.constexpr,
+    BLOCK: tl.constexpr, ALIGN: tl.constexpr,
+) -> Tile:  # fmt: skip
+    """Like `load_tile`, with zeros before `low` too."""
+    if ALIGN < 16:
+        offset, stride = offset // 16 * ALIGN, stride // 16 * ALIGN
+    row, column = tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK)[None, :]
+    mask = (row >= low - start) & (row < high - start)
     if SIZE < BLOCK:
         mask = mask & (column < SIZE)
     return tl.load(X + (offset + tl.cast(start, tl.int64) * stride) + (row * stride + column), mask=mask, other=0.0)
@@ -114,6 +133,30 @@ def scores_of(a: Tile, b: Tile, inner_scale: Tile, IS_CAPPED: tl.constexpr, PREC
     if IS_CAPPED:
         scores = tanh(scores * inner_scale, PRECISION == "ieee")
     return scores
+
+
+@jit
+def load_origins(ORIGINS: Pointer, query: Tile, queries: Tile) -> Tile:
+    """Where column 0 of each query's row would lie in the flat row."""
+    if ORIGINS is None:
+        origin = tl.zeros_like(query)
+    else:
+        origin = tl.load(ORIGINS + query, mask=query < queries, other=0)
+    return origin
+
+
+@jit
+def load_bias(BIAS: Pointer, query: Tile, key: Tile, stride: Tile, queries: Tile, keys: Tile) -> Tile:
+    """`query` and `key` count from the start of their row. Outside the bias, as for bucket padding, it gives zeros."""
+    is_inside = (query >= 0) & (query < queries) & (key >= 0) & (key < keys)
+    return tl.load(BIAS + (query * stride + key), mask=is_inside, other=0.0)
+
+
+@jit
+def biased(scores: Tile, outer_scale: Tile, bias: Tile) -> Tile:
+    """The whole scores, with `outer_scale` applied."""
+    bias = bias.to(tl.float32)
+    return tl.where((bias < ABSORBING) & (bias > float("-inf")), HIDDEN, scores * outer_scale + bias)
 
 
 @jit

@@ -42,19 +42,24 @@ def _default_tilings(device: DeviceProperties, width: int, itemsize: int) -> Til
     return Tilings(tiling, tiling, tiling, splits_kv=width > 128)
 
 
-def _shared_bytes(device: DeviceProperties, tiling: AttnTiling, held_tensors: int, row_bytes: int) -> int:
+def _shared_bytes(
+    device: DeviceProperties, tiling: AttnTiling, held_tensors: int, row_bytes: int, has_bias: bool
+) -> int:
     """An upper estimate of what Triton allocates without Hopper's matmuls. On AMD, held tiles do not stay there."""
     held, streamed, _, stages = tiling
     if device.is_nvidia:
         rows = held_tensors * held + 2 * streamed * max(stages - 1, 1)
     else:
         rows = max(held, streamed * stages)
-    return rows * row_bytes + 4 * held * streamed
+    return rows * row_bytes + 4 * held * streamed * (1 + has_bias * stages)
 
 
-def _fitted(device: DeviceProperties, tiling: AttnTiling, held_tensors: int, row_bytes: int) -> AttnTiling | None:
+def _fitted(
+    device: DeviceProperties, tiling: AttnTiling, held_tensors: int, row_bytes: int, has_bias: bool
+) -> AttnTiling | None:
     """Shrinks the tiles, and then the number of stages, until they fit in shared memory."""
-    while _shared_bytes(device, tiling, held_tensors, row_bytes) > max(device.shared_bytes, _LEAST_SHARED_BYTES):
+    limit = max(device.shared_bytes, _LEAST_SHARED_BYTES)
+    while _shared_bytes(device, tiling, held_tensors, row_bytes, has_bias) > limit:
         if tiling.streamed > SMALLEST:
             tiling = tiling._replace(streamed=tiling.streamed // 2)
         elif tiling.held > SMALLEST:
@@ -66,13 +71,13 @@ def _fitted(device: DeviceProperties, tiling: AttnTiling, held_tensors: int, row
     return tiling
 
 
-def choose(device: DeviceProperties, width: int, itemsize: int) -> Tilings | None:
+def choose(device: DeviceProperties, width: int, itemsize: int, has_bias: bool = False) -> Tilings | None:
     """`width` is a tile's columns, a power of two. Returns None if even the smallest tiles overflow shared memory."""
-    if device.is_nvidia and device.major == 9 and itemsize == 2:
+    if device.is_nvidia and device.major == 9 and itemsize == 2 and not (has_bias and width > 64):
         return _HOPPER[max(width, 64)]
     wanted = _default_tilings(device, width, itemsize)
-    forward = _fitted(device, wanted.forward, 1, width * itemsize)
-    backward = _fitted(device, wanted.queries, 2, width * itemsize)
+    forward = _fitted(device, wanted.forward, 1, width * itemsize, has_bias)
+    backward = _fitted(device, wanted.queries, 2, width * itemsize, has_bias)
     return Tilings(forward, backward, backward, wanted.splits_kv) if forward and backward else None
 
 

@@ -69,7 +69,9 @@ class _WeightsRecipe:
         if link := self.link():
             link.kept = self
 
-    def weights(self, q: Tensor, k: Tensor, sinks: Tensor | None, after_sinks: bool = False) -> Tensor:
+    def weights(
+        self, q: Tensor, k: Tensor, sinks: Tensor | None, bias: Tensor | None, after_sinks: bool = False
+    ) -> Tensor:
         self.keep_for_backward()
         if _torch.versions_of(self.inputs) != self.versions:
             raise RuntimeError(
@@ -81,14 +83,16 @@ class _WeightsRecipe:
         with _torch.disable_autocast():
             q, k = q.to(self.working_dtype), k.to(self.working_dtype)
             sinks = sinks if self.are_after_sinks or after_sinks else None
-            return operation.weights(self.options, q, k, self.ranges, sinks, self.seed).to(self.dtype)
+            return operation.weights(self.options, q, k, self.ranges, sinks, self.seed, bias).to(self.dtype)
 
     def compute(self, like: Tensor) -> Tensor:
-        return self.weights(self.inputs.q, self.inputs.k, self.inputs.sinks).contiguous()
+        return self.weights(self.inputs.q, self.inputs.k, self.inputs.sinks, self.inputs.bias).contiguous()
 
-    def output(self, weights: Tensor, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
+    def output(
+        self, weights: Tensor, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, bias: Tensor | None
+    ) -> Tensor:
         if not self.are_after_sinks:
-            weights = weights * self.weights(q, k, sinks, after_sinks=True).sum(-1, keepdim=True)
+            weights = weights * self.weights(q, k, sinks, bias, after_sinks=True).sum(-1, keepdim=True)
         v = v.repeat_interleave(q.shape[1] // v.shape[1], 1)
         return (weights.to(self.working_dtype) @ v.to(self.working_dtype)).transpose(1, 2)
 
@@ -110,7 +114,7 @@ class DeferredWeights(DeferredDense):
 
 class _Weights(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, link: _Link, recipe: _WeightsRecipe, q: Tensor, k: Tensor, sinks: Tensor | None) -> Tensor:
+    def forward(ctx: Any, link: _Link, recipe: _WeightsRecipe, q: Tensor, k: Tensor, *_: Tensor | None) -> Tensor:
         ctx.link = link
         ctx.set_materialize_grads(False)
         return DeferredWeights(DenseState(recipe), (*q.shape[:3], k.shape[2]), None, recipe.dtype, q.device)
@@ -118,10 +122,10 @@ class _Weights(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Gradient, ...]:
         if grad is None:
-            return (None,) * 5
+            return (None,) * 6
         recipe = ctx.link.recipe()
-        q, k, _, sinks, _ = recipe.inputs
-        found = differentiate(recipe.weights, (q, k, sinks), ctx.needs_input_grad[2:], (grad,))
+        q, k, _, sinks, _, bias = recipe.inputs
+        found = differentiate(recipe.weights, (q, k, sinks, bias), ctx.needs_input_grad[2:], (grad,))
         if not _torch.is_graph_kept():  # The node lives for as long as the script keeps its loss.
             ctx.link.kept = None
         return None, None, *found
@@ -140,9 +144,9 @@ class _Output(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Gradient, ...]:
         recipe = ctx.link.recipe()
         if recipe is None or grad is None:
-            return None, grad, *[None] * 5
-        q, k, v, sinks, _ = recipe.inputs
-        tensors = recipe.weights(q, k, sinks), q, k, v, sinks
+            return None, grad, *[None] * 6
+        q, k, v, sinks, _, bias = recipe.inputs
+        tensors = recipe.weights(q, k, sinks, bias), q, k, v, sinks, bias
         return None, None, *differentiate(recipe.output, tensors, ctx.needs_input_grad[2:], (grad,))
 
 
@@ -153,10 +157,10 @@ def with_weights(
     output: Tensor, module: nn.Module, options: operation.Options, ranges: KeyRanges, inputs: operation.Inputs,
     are_after_sinks: bool, dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    recipe, (q, k, v, sinks, _) = _WeightsRecipe(module, options, ranges, inputs, are_after_sinks, dtype), inputs
-    weights = _weights_of(link := _Link(recipe), recipe, q, k, sinks)
+    recipe, (q, k, v, sinks, _, bias) = _WeightsRecipe(module, options, ranges, inputs, are_after_sinks, dtype), inputs
+    weights = _weights_of(link := _Link(recipe), recipe, q, k, sinks, bias)
     if weights.requires_grad and not options.dropout:  # With dropout, a layer's plan shows them to be unused.
-        output = _output_of(link, output, weights, q, k, v, sinks)
+        output = _output_of(link, output, weights, q, k, v, sinks, bias)
     return output, weights
 
 

@@ -59,11 +59,13 @@ def repeated(x, heads):
     return x.repeat_interleave(heads // x.shape[1], 1)
 
 
-def eager(options, q, k, v, ranges, sinks=None):
+def eager(options, q, k, v, ranges, sinks=None, bias=None):
     """Eager attention, as transformers' models write it."""
     scores = q @ repeated(k, q.shape[1]).mT * options.scale
     if options.softcap is not None:
         scores = torch.tanh(scores / options.softcap) * options.softcap
+    if bias is not None:
+        scores = scores + bias
     scores = scores + torch.where(dense(ranges), q.new_zeros(()), torch.finfo(q.dtype).min)
     if sinks is None:
         weights = scores.softmax(-1, dtype=torch.float32).to(q.dtype)

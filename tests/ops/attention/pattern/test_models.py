@@ -94,12 +94,6 @@ def test_cross_attention(backend):
     assert_step_matches_stock(model, batch)
 
 
-def test_a_bias_stays_stock():
-    model = tiny_model("t5", AutoModelForSeq2SeqLM)
-    assert_same_bits(model, batches("right")(model))
-    assert calls()[0] == 0 and (calls()[1] == 0 or "bias" in reasons())
-
-
 @pytest.mark.parametrize("model_type", ["llama", "mistral"])
 def test_queries_that_follow_a_cache(model_type):
     model = small(model_type, **({"sliding_window": 4} if model_type == "mistral" else {}))
