@@ -4,6 +4,8 @@ from .batch.sharing.pattern import PrefixPattern
 from .batch.unpadding.backward import BackwardPattern
 from .batch.unpadding.pattern import UnpadPattern
 from .batch.unpadding.skipping import SkippingPattern
+from .graphs.decoding.lengths import HiddenMaskPattern
+from .graphs.decoding.model_pattern import ModelDecodePattern
 from .graphs.decoding.pattern import DecodePattern
 from .graphs.pattern import ReplayPattern
 from .layer.pattern import LayerPattern
@@ -44,6 +46,8 @@ PATTERNS = (
     ReplayPattern(_LAYERS),
     _LAYERS,
     # Wrappers: all that match run, the first outermost.
+    ModelDecodePattern(),
+    HiddenMaskPattern(),
     WeightsRequestPattern(),
     HeadPattern(),
     UnpadPattern(_LAYERS),

@@ -6,16 +6,21 @@ from unittest import mock
 import torch
 
 import liger_autopatch as la
-from liger_autopatch.graphs.decoding import runs
+from liger_autopatch.core.dispatch.dispatcher import DISPATCHERS
+from liger_autopatch.graphs.decoding import model_pattern, runs
+from liger_autopatch.registry import PATTERNS
 from tests.support.compare import DEVICE
 from tests.support.configs import FIRST_SPECIAL_TOKEN
 from tests.support.graphs import forced_replay
 
+[_WHOLE_CALLS] = (x for x in PATTERNS if isinstance(x, model_pattern.ModelDecodePattern))
+
 
 @contextlib.contextmanager
 def forced_decoding():
-    """Runs are formed at a call's first token, and captured at its second."""
-    with forced_replay() as device, mock.patch.object(runs, "EARNING", 1):
+    """Runs are formed at a call's first token, and captured at its second. Its fifth may be replayed whole."""
+    at_once = mock.patch.object(runs, "EARNING", 1), mock.patch.object(model_pattern, "LEAST_TOKENS", 0)
+    with forced_replay() as device, at_once[0], at_once[1]:
         yield device
 
 
@@ -49,8 +54,16 @@ def forced_logits(model, batch, count=5, **options):
     return torch.stack(found)
 
 
-def entries():
-    return [entry for entry in la.report().symbols if entry.kernel == "decode"]
+def entries(of_models=False):
+    """The layers' entries, or else those of the models around them."""
+    models = {(x.patched.module, x.patched.name) for x in DISPATCHERS.values() if x.finders.get(_WHOLE_CALLS)}
+    found = [entry for entry in la.report().symbols if entry.kernel == "decode"]
+    return [entry for entry in found if ((entry.module, entry.name) in models) == of_models]
+
+
+def whole_calls():
+    """How many calls of a model ran none of its Python."""
+    return sum(entry.kernel_calls for entry in entries(of_models=True))
 
 
 def decoded():
@@ -62,5 +75,5 @@ def graphs():
     return sum(entry.graphs for entry in entries())
 
 
-def reasons():
-    return " | ".join(f"{entry.reason} {entry.error or ''}".strip() for entry in entries() if entry.reason)
+def reasons(of_models=False):
+    return " | ".join(f"{entry.reason} {entry.error or ''}".strip() for entry in entries(of_models) if entry.reason)

@@ -1,1 +1,1 @@
-"""`decode`: runs the layers of a one-token call as CUDA graphs. The rest of the model, and `generate`, stay stock."""
+"""`decode`: runs a model's one-token calls as CUDA graphs. `generate` itself stays stock."""

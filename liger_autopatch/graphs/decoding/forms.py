@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import enum
 from collections.abc import Callable, Hashable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from liger_autopatch.core.runtime import PLAIN_TYPES, Declined
 from liger_autopatch.core.tracing.library import is_atom
 
 _USUAL_ATOMS = frozenset({type(None), bool, int})
+BySlot: TypeAlias = Sequence[Tensor] | dict[int, Tensor]
 
 
 class Part(enum.Enum):
@@ -48,13 +49,28 @@ def describe(value: object, describe_other: Callable[[object], Hashable]) -> Has
     return value if kind is not Tensor and is_atom(value) else describe_other(value)
 
 
-def build(form: Hashable, tensors: Sequence[Tensor] | dict[int, Tensor], cache: object = None) -> object:
+def build(form: Hashable, tensors: BySlot, cache: object = None) -> object:
     if type(form) is TensorForm:
         return tensors[form.slot]
     if type(form) is ContainerForm:
         items = [build(item, tensors, cache) for item in form.items]
         return form.kind(items if form.keys is None else zip(form.keys, items, strict=True))
     return cache if form is Part.CACHE else form
+
+
+def of_results(results: object, cache: object) -> tuple[Hashable, list[Tensor]]:
+    """The form of what a captured call has returned, and its tensors."""
+    tensors: list[Tensor] = []
+
+    def describe_other(value: object) -> Hashable:
+        if value is cache:
+            return Part.CACHE
+        if not isinstance(value, Tensor) or type(value) not in PLAIN_TYPES:
+            raise Declined(f"it returns a {type(value).__name__}")
+        tensors.append(value)
+        return TensorForm(len(tensors) - 1, (), value.dtype)
+
+    return describe(results, describe_other), tensors
 
 
 def tensor_forms(form: Hashable) -> list[TensorForm]:
@@ -73,7 +89,7 @@ class CallForm(NamedTuple):
     def tensors(self) -> list[TensorForm]:
         return [found for form in self.others for found in tensor_forms(form)]
 
-    def arguments(self, tensors: Sequence[Tensor] | dict[int, Tensor], cache: object) -> tuple[Args, Kwargs]:
+    def arguments(self, tensors: BySlot, cache: object) -> tuple[Args, Kwargs]:
         """The arguments after the hidden states."""
         values = [build(form, tensors, cache) for form in self.others]
         count = len(values) - len(self.keywords)

@@ -33,6 +33,7 @@ class ClosedLoop:
     def __init__(self) -> None:
         self.checked: dict[object, list[UntypedStorage]] = {}  # the runs whose guards held, with their weights' memory
         self.ahead: dict[nn.Module, Any] = {}  # what has been prepared for the next token, by a run's first layer
+        self.models: dict[tuple[nn.Module, int], Any] = {}  # the graphs of whole calls, by the model and its cache's id
 
 
 class Generation(NamedTuple):

@@ -26,12 +26,13 @@ from ..dropout import BufferedDropout, RandomInput
 from . import cache as caching
 from . import forms
 from .cache import Slab
-from .forms import Part, StepTensors, TensorForm
+from .forms import BySlot, Part, TensorForm
 from .member import Member
 
 _ROW = 8  # A table's rows have this many numbers, so that all are aligned alike.
 _MASK = TableRow._fields.index("mask")
 _END_OF_ROW = (0,) * (_ROW - _MASK)
+_captures = itertools.count()
 
 
 class Places(NamedTuple):
@@ -46,7 +47,7 @@ class Launch(NamedTuple):
     """One call's inputs to a graph."""
 
     hidden: Tensor
-    tensors: Sequence[Tensor]  # the other arguments' tensors, by slot
+    tensors: BySlot  # the other arguments' tensors
     cache: Cache
     states: list[Tensor]  # the recurrent state of the run's first layer
     slabs: list[Slab | None]
@@ -76,17 +77,17 @@ def locate(members: Sequence[Member], cache: Cache) -> Places | None:
     return Places(slabs, np.array(table, np.int64).reshape(-1, _ROW), readers)
 
 
-def prepare(places: Places, hidden: Tensor, given: StepTensors, cache: Cache, states: list[Tensor]) -> Launch | None:
+def prepare(places: Places, hidden: Tensor, tensors: BySlot, cache: Cache, states: list[Tensor]) -> Launch | None:
     """Completes the table. Returns None if a mask does not have as many keys as its layers."""
     for (form, keys), layers in places.readers.items():
-        mask = given.tensors[form.slot]
+        mask = tensors[form.slot]
         shape, strides = mask.shape, mask.stride()
         if shape[3] != keys:
             return None
         if strides[3] != 1:
             raise Declined("its mask's keys are not adjacent in memory")
         places.table[layers, _MASK : _MASK + 3] = mask.data_ptr(), strides[0] * (shape[0] > 1), strides[1]
-    return Launch(hidden, given.tensors, cache, states, places.slabs, places.table)
+    return Launch(hidden, tensors, cache, states, places.slabs, places.table)
 
 
 class RunGraph:
@@ -115,6 +116,8 @@ class RunGraph:
                     self._graph = scratch.capture(self._run_layers, lets_others_draw=True)
             finally:
                 self.pool.may_allocate = True
+        # Graphs that are captured later leave these alone, but an earlier one may overwrite them.
+        self._outputs, self.order = [scratch.hold(x) for x in self._outputs], next(_captures)
         if self.pool.bytes > policy.memory_budget(device.memory()[0], 0):
             raise torch.OutOfMemoryError(policy.NO_ROOM)
 
@@ -143,34 +146,43 @@ class RunGraph:
             results.append(self._run_layer(at, results[-1]))
         if len(self.members) > 1:
             self._outputs = [torch.stack(results[1:])]
-            return
+        else:
+            self._result, self._outputs = forms.of_results(results[1], self.members[0].cache)
 
-        def describe_other(value: object) -> Hashable:
-            if value is self.members[0].cache:
-                return Part.CACHE
-            if not isinstance(value, Tensor):
-                raise Declined(f"it returns a {type(value).__name__}")
-            self._outputs.append(value)
-            return TensorForm(len(self._outputs) - 1, (), value.dtype)
-
-        self._result = forms.describe(results[1], describe_other)
+    def load_inputs(self, hidden: Tensor, tensors: BySlot, states: Sequence[Tensor] = ()) -> None:
+        _torch.copy_each(self._buffers, [hidden, *states, *[tensors[at] for at in self._slots]])
 
     def _load(self, launch: Launch) -> None:
-        _torch.copy_each(self._buffers, [launch.hidden, *launch.states, *[launch.tensors[at] for at in self._slots]])
+        self.load_inputs(launch.hidden, launch.tensors, launch.states)
         if (first := self.members[0]).static_keys is not None:
             first.static_keys.load(launch.cache.layers[first.form.place])
+        self._load_table_and_masks(launch.table)
+
+    def _load_table_and_masks(self, table: np.ndarray) -> None:
         if self._attends:  # CUDA stages unpinned memory before the call returns, so the source may be freed.
-            self._table.copy_(torch.from_numpy(launch.table), non_blocking=True)
+            self._table.copy_(torch.from_numpy(table), non_blocking=True)
         if self._random:
             masks = [x.buffer.tensor for x in self._random]
             _torch.copy_each(masks, [x.draw(mask) for x, mask in zip(self._random, masks, strict=True)])
+
+    def _results(self, outputs: list[Tensor], cache: object) -> Sequence[object]:
+        return outputs[0].unbind() if len(self.members) > 1 else [forms.build(self._result, outputs, cache)]
+
+    @property
+    def static_results(self) -> Sequence[object]:
+        """Each layer's result in the graph's own memory, with `Part.CACHE` for the cache."""
+        return self._results(self._outputs, Part.CACHE)
 
     def replay(self, launch: Launch) -> Sequence[object]:
         """Each layer's result. The first layer's new recurrent state is in its static buffers."""
         self._load(launch)
         self._graph.replay()
-        outputs = [x.clone() for x in self._outputs]
-        return outputs[0].unbind() if len(self.members) > 1 else [forms.build(self._result, outputs, launch.cache)]
+        return self._results([x.clone() for x in self._outputs], launch.cache)
+
+    def replay_loaded(self, table: np.ndarray) -> None:
+        """For a caller that has loaded the inputs, and that reads `static_results`."""
+        self._load_table_and_masks(table)
+        self._graph.replay()
 
     def commit_first(self, launch: Launch) -> None:
         """Copies out what the first layer has left in static buffers."""

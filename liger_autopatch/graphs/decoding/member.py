@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -68,6 +68,12 @@ def _project_alone(args: Args) -> Tensor | None:
         return None
 
 
+def serve_linear_layers(modules: Iterable[nn.Module]) -> None:
+    for module in modules:
+        if isinstance(module, nn.Linear):
+            running.scope.override(patched_forward(module), module, _project_alone)
+
+
 class Member:
     """Raises Declined if no graph can serve the layer. It holds no reference to the layer, nor to a cache."""
 
@@ -78,7 +84,7 @@ class Member:
             self.hidden = pool.buffer("hidden", call.shape, call.dtype).tensor
             self.inputs = {x: self._buffer("argument", x) for x in given}
             self.states = [self._buffer("state", x) for x in tensor_forms(form.entry and form.entry.attributes)]
-            self._counters = pool.buffer("counters", (COUNTERS,), torch.int32).tensor
+            self.counters = pool.buffer("counters", (COUNTERS,), torch.int32).tensor
         entry = form.entry and caching.stand_in(form.entry, self.states)
         masks = [buffer for x, buffer in self.inputs.items() if x.is_mask]
         own = decoding_cache.OwnEntry(-1 if form.place is None else form.place, form.entries, entry, masks, self.states)
@@ -136,11 +142,9 @@ class Member:
         args = layer, hidden, *self._args
         with self.form.modes.entered(with_gradients=False):
             scope = running.scope
-            DECODING_GRAPH.set(self._counters)
+            DECODING_GRAPH.set(self.counters)
             exposure.IS_IN_GRAPH.set(True)
-            for module in layer.modules():
-                if isinstance(module, nn.Linear):
-                    scope.override(patched_forward(module), module, _project_alone)
+            serve_linear_layers(layer.modules())
             if self.spec.attention is not None:
                 scope.override(self.spec.attention, None, functools.partial(self._attend, table), takes_keywords=True)
             planned = finder.planned(self.plan, args, self._kwargs)
@@ -174,4 +178,4 @@ class Member:
         sinks = None if formula.sinks is None else follow(module, formula.sinks).flatten().contiguous()
         dtypes = None if self.static_keys else (self._cached.key_dtype, self._cached.value_dtype)
         table = attention.Table(row, dtypes, *((None, False) if mask is None else (mask.dtype, mask.shape[1] > 1)))
-        return attention.run(formula.options, q, k, v, sinks, table, self._counters), None
+        return attention.run(formula.options, q, k, v, sinks, table, self.counters), None

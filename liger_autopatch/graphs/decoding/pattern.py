@@ -150,15 +150,15 @@ class Decoder(Replacement):
         with run.members[0].pool.lock:
             try:
                 places = places or graph.locate(run.members if run.graph is None else run.graph.members, cache)
-                if places is None or (launch := graph.prepare(places, hidden, step.given, cache, states)) is None:
+                launch = places and graph.prepare(places, hidden, step.given.tensors, cache, states)
+                if launch is None:
                     return None
                 run.graph = found = run.graph or self._capture(run, launch)
                 results = self._checked_replay(run, found, launch) if check.is_wanted(found) else found.replay(launch)
             except torch.OutOfMemoryError:
                 raise self._out_of_memory(cache) from None
             found.commit_first(launch)
-        found.counts.count()
-        run.earnings.tokens += 1
+        run.count_token()
         return Handover(run, found, launch, results, step).next_result()
 
     def _capture(self, run: DecodingRun, launch: Launch) -> RunGraph:

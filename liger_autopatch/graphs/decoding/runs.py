@@ -23,7 +23,7 @@ from liger_autopatch.integrations.caches import Cache
 from liger_autopatch.reporting import harmless
 from .. import loop
 from .forms import StepTensors
-from .generation import Generation, current_generation
+from .generation import ClosedLoop, Generation, current_generation
 from .graph import Launch, Places, RunGraph, locate
 from .member import Member, StepForm
 
@@ -100,6 +100,17 @@ class DecodingRun:
         if checked is not None:
             checked[self] = [x for member in self.members for x in member.memory()]
         return True
+
+    def count_token(self) -> None:
+        self.earnings.tokens += 1
+        if self.graph is not None:
+            self.graph.counts.count()
+
+    def prepare_next_token(self, closed: ClosedLoop | None, launch: Launch) -> None:
+        members, cache = self.members[: len(launch.slabs)], launch.cache
+        is_worth = closed is not None and not launch.states and all([slab and slab.room for slab in launch.slabs])
+        if closed and is_worth and (layer := members[0].layer()) and (places := locate(members, cache)):
+            closed.ahead[layer] = Ahead(self, cache, places)
 
 
 class DecodingDemand:
@@ -192,14 +203,8 @@ class Handover:
             following = members[self.at]
             running.scope.override(following.code.patched, following.layer(), self._answer, takes_keywords=True)
         else:
-            self._prepare_next_token()
+            self.run.prepare_next_token(self.step.generation.loop, self.launch)
         return self.results[at]
-
-    def _prepare_next_token(self) -> None:
-        closed, members, (_, _, cache, states, slabs, _) = self.step.generation.loop, self.graph.members, self.launch
-        is_worth = closed is not None and not states and all([slab and slab.room for slab in slabs])
-        if closed and is_worth and (layer := members[0].layer()) and (places := locate(members, cache)):
-            closed.ahead[layer] = Ahead(self.run, cache, places)
 
     def _is_foreseen(self, member: Member, args: Args, kwargs: Kwargs) -> bool:
         """Most layers get the very objects that the layer before them got, which is quicker to see."""
