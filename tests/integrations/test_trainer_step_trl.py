@@ -6,6 +6,7 @@ import gc
 import sys
 import warnings
 import weakref
+from unittest import mock
 
 import peft
 import pytest
@@ -87,6 +88,52 @@ def test_a_backward_that_fails_leaves_the_metrics_logged(tmp_path):
     with pytest.raises(torch.OutOfMemoryError):
         trainer.train()
     assert len(trainer._metrics["train"]["entropy"]) == 1
+
+
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
+    """TRL leaves the unlabelled positions out only there."""
+    monkeypatch.setattr(trl.trainer.utils, "_use_triton", lambda device: True)
+
+
+@pytest.mark.parametrize("name", ["SFT", "DPO", "GRPO"])
+def test_labelled_positions_are_found_without_a_boolean_index(tmp_path, monkeypatch, as_on_a_gpu, name):
+    monkeypatch.setattr(head, "install", lambda is_on: None)
+    waits = []
+
+    def counting(method):
+        def counted(x, index, *rest):
+            is_trls = sys._getframe(1).f_code.co_name in ("_fused_forward", "<genexpr>", "select", "scatter")
+            waits[-1] += is_trls and isinstance(index, torch.Tensor) and index.dtype == torch.bool
+            return method(x, index, *rest)
+
+        return counted
+
+    def job():
+        waits.append(0)
+        with contextlib.ExitStack() as patches:
+            for method in ("__getitem__", "masked_scatter"):
+                patches.enter_context(mock.patch.object(torch.Tensor, method, counting(getattr(torch.Tensor, method))))
+            return outcome(made(name, tmp_path, max_steps=2))
+
+    assert_same_with_and_without(job, 2)
+    assert sorted(map(bool, waits)) == [False, True]
+
+
+def test_labels_that_a_hook_edits_are_read_again(tmp_path, monkeypatch, as_on_a_gpu):
+    monkeypatch.setattr(head, "install", lambda is_on: None)
+
+    def job():
+        trainer, given = made("SFT", tmp_path, max_steps=2), []
+        trainer.model.register_forward_pre_hook(lambda _, __, kwargs: given.append(kwargs["labels"]), with_kwargs=True)
+
+        def drop_a_row(*_):
+            given[-1][0] = -100
+
+        trainer.model.get_base_model().model.register_forward_hook(drop_a_row)
+        return outcome(trainer)
+
+    assert_same_with_and_without(job, 2)
 
 
 def head_entry():

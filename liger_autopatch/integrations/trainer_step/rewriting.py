@@ -8,13 +8,14 @@ import inspect
 import sys
 import textwrap
 import types
+import weakref
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from liger_autopatch.core.tracing.library import home
 
 ANCHOR = "__liger_trainer_step__"  # Rewritten code finds this package by a global of this name.
-_originals: dict[types.FunctionType, types.CodeType] = {}
+_originals: weakref.WeakKeyDictionary[types.FunctionType, types.CodeType] = weakref.WeakKeyDictionary()
 
 
 class NotRecognised(Exception):
@@ -64,13 +65,14 @@ def insert_shortcuts(shortcuts: Sequence[Shortcut], method: ast.FunctionDef) -> 
 
 
 def _compiled(method: ast.FunctionDef, like: types.FunctionType) -> types.CodeType:
-    """A method is compiled inside its class, where `super()` works, and with the `__future__` imports of its file."""
-    (name, is_method, _), code = like.__qualname__.partition("."), like.__code__
-    module = ast.parse(f"class {name}: pass")
-    (module.body[0] if is_method else module).body = [method]  # type: ignore[union-attr]
+    """It is compiled in a class or a function like the one around it, and with the `__future__` imports of its file."""
+    (name, is_nested, _), code = like.__qualname__.partition("."), like.__code__
+    is_closure = code.co_flags & inspect.CO_NESTED
+    module = ast.parse(f"def outer({', '.join(code.co_freevars)}): pass" if is_closure else f"class {name}: pass")
+    (module.body[0] if is_nested else module).body = [method]  # type: ignore[union-attr]
     flags = code.co_flags & __future__.annotations.compiler_flag
     outer = compile(ast.fix_missing_locations(module), code.co_filename, "exec", flags, dont_inherit=True)
-    [owner] = [x for x in outer.co_consts if isinstance(x, types.CodeType)] if is_method else [outer]
+    [owner] = [x for x in outer.co_consts if isinstance(x, types.CodeType)] if is_nested else [outer]
     return next(x for x in owner.co_consts if isinstance(x, types.CodeType) and x.co_name == method.name)
 
 
@@ -80,11 +82,11 @@ def _vocabulary(code: types.CodeType) -> object:
     return code.co_name, code.co_names, code.co_varnames, code.co_freevars, numbers
 
 
-def rewrite(function: object, package: str, change: Callable[[ast.FunctionDef], None]) -> None:
+def rewrite(function: object, package: str, change: Callable[[ast.FunctionDef], None], unwraps: bool = True) -> None:
     """Changes a function in place, if its code is that package's own. Raises NotRecognised otherwise."""
     if not isinstance(function, types.FunctionType):
         raise NotRecognised("this release does not have it")
-    function = inspect.unwrap(function)
+    function = inspect.unwrap(function) if unwraps else function
     if not f"{home(function)}.".startswith(f"{package}."):
         raise NotRecognised(f"{home(function)} has replaced it")
     if function in _originals:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import sys
 import weakref
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any, TypeAlias
 
@@ -17,7 +17,7 @@ from liger_autopatch.core import runtime
 from liger_autopatch.core.dispatch.health import Health, health_of
 from liger_autopatch.core.selection import selection
 from liger_autopatch.reporting import harmless
-from . import head, metrics, reference_pass, rewriting, walks
+from . import head, labelled, metrics, reference_pass, rewriting, walks
 from .rewriting import ANCHOR, NotRecognised, Shortcut, insert_shortcuts, placed_at, rewrite
 
 Trainer: TypeAlias = Any  # This package does not import transformers.
@@ -83,7 +83,7 @@ def is_on(trainer: Trainer) -> bool:
     return any(selection.is_chosen_for(each, _KERNELS) for each in (model, inner)) and _has_kernels(trainer)
 
 
-def epoch(trainer: Trainer) -> AbstractContextManager[None]:
+def epoch(trainer: Trainer) -> contextlib.AbstractContextManager[None]:
     models = [getattr(trainer, name, None) for name in ("model_wrapped", "model", "ref_model")]
     return walks.epoch(is_on(trainer), *models)
 
@@ -121,12 +121,18 @@ def _serves_head(trainer: Trainer) -> bool:
     return True
 
 
+@contextlib.contextmanager
+def _reporting(name: str) -> Iterator[None]:
+    try:
+        yield
+    except NotRecognised as reason:
+        _health().count_stock(harmless(f"{name} is left alone: {reason}"))
+
+
 def _try(owner: type | ModuleType, name: str, package: str, change: Callable[[ast.FunctionDef], None]) -> None:
     function = getattr(owner, name, None)
-    try:
+    with _reporting(f"{owner.__name__}.{name}"):
         rewrite(function.fget if isinstance(function, property) else function, package, change)
-    except NotRecognised as reason:
-        _health().count_stock(harmless(f"{owner.__name__}.{name} is left alone: {reason}"))
 
 
 def _change_trainer(method: ast.FunctionDef) -> None:
@@ -151,6 +157,10 @@ def install(trainer: Trainer) -> None:
     if any(kind.__module__.startswith("trl.") for kind in type(trainer).__mro__):
         for owner, name, package, change in reference_pass.changes():
             _try(owner, name, package, change)
+        for model in (trainer.model, getattr(trainer, "ref_model", None)):
+            if (forward := labelled.forward_of(model)) is not None:
+                with _reporting("TRL's forward"):
+                    rewrite(forward, labelled.MODULE, labelled.change, unwraps=False)
         reference = weakref.ref(trainer)
         head.install(lambda: (alive := reference()) is not None and _serves_head(alive))
 
