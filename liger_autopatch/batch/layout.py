@@ -42,7 +42,9 @@ class KeyCopies(NamedTuple):
 
     @classmethod
     def of(cls, sources: NDArray, tokens: int, device: torch.device) -> KeyCopies:
-        spare, counts = np.zeros(-len(sources) % tokens, int), np.bincount(sources, minlength=tokens)
+        # Each number of slots for a token needs CUDA graphs of its own, so it is rounded up to a power of two.
+        spare = np.zeros((tokens << ((len(sources) - 1) // tokens).bit_length()) - len(sources), int)
+        counts = np.bincount(sources, minlength=tokens)
         parts = sources, spare, sources.argsort(kind="stable"), spare, counts.cumsum() - counts, counts.cumsum()
         uploaded = torch.from_numpy(np.concatenate(parts, dtype=np.int32)).to(device, non_blocking=True)
         slots, bounds = uploaded[: -2 * tokens].view(2, 1, tokens, -1), uploaded[-2 * tokens :].view(2, 1, tokens)

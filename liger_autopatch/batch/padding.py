@@ -51,7 +51,10 @@ class Padding:
         # This holds if no skipped token precedes a needed one in its row.
         self.is_on_the_right = not (is_needed[:, 1:] > is_needed[:, :-1]).any()
         self.has_empty_rows = False  # It is set if a needed token sees no key under one of the batch's masks.
-        self.attends_in_rows = False  # It is set if such a token needs its whole row, as stock's attention gives it.
+        # Where stock's attention gives such a token its whole row, one of these is set. Either the token's range in the
+        # flat row becomes that row, or attention runs on the batch's own rows.
+        self.widens_empty_rows = self.attends_in_rows = False
+        self.empty_rows: set[object] = set()  # what the layers' attention has given such a token so far
         # It is set once an encoder's dropout has left stock's random numbers, so that the rest of the model may too.
         self.redraws_dropout = False
         # This maps the storage of each gradient that was made with zeros at the skipped positions to its state then.
@@ -65,6 +68,10 @@ class Padding:
     def note_ranges(self, ranges: KeyRanges, has_empty_rows: bool, sees_itself: bool) -> None:
         if has_empty_rows and not (self.needs_no_pad and sees_itself):
             self.has_empty_rows |= bool((ranges.first == ranges.end).flatten()[self.needed].any())
+
+    @property
+    def has_flat_ranges(self) -> bool:
+        return bool(self._flat_ranges)
 
     def flat_ranges(self, ranges: KeyRanges, reach: Reach | None) -> KeyRanges:
         if ranges not in self._flat_ranges:
@@ -87,6 +94,10 @@ class Padding:
         """Each bound gets memory of its own, because the kernels are compiled again for an unaligned address."""
         places, shifts = (x.to(ranges.first.device) for x in (self.needed, self._shifts))
         bounds = torch.stack((ranges.first, ranges.end)).flatten(1)[:, None, places]
+        if self.widens_empty_rows:
+            is_empty = bounds[0] >= bounds[1]
+            bounds[0].masked_fill_(is_empty, 0)
+            bounds[1].masked_fill_(is_empty, self.length)
         return [bound.int() for bound in (bounds + shifts).clamp_(0, keys)]
 
     def take(self, x: Tensor, dim: int = 1) -> Tensor:

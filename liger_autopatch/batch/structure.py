@@ -73,7 +73,8 @@ class Structure(NamedTuple):
         assert padding is not None
         ranges = padding.flat_ranges(self.ranges, self.reach)
         ranges = padding.with_rows(ranges) if has_bias else ranges
-        flat = Structure(ranges, padding.has_empty_rows, True, is_unpadded=True)
+        has_empty_rows = padding.has_empty_rows and (padding.attends_in_rows or not padding.widens_empty_rows)
+        flat = Structure(ranges, has_empty_rows, True, is_unpadded=True)
         return flat._replace(in_rows=self._replace(padding=padding), attends_in_rows=padding.attends_in_rows)
 
 

@@ -85,10 +85,8 @@ class FlatSpec(LayerSpec):
         masks = [recipe_of(x) for x, is_mask in zip(tensors, self.is_mask, strict=True) if is_mask]
         if any(mask is None or not batch.fits(mask.structure) for mask in masks):
             raise Declined("its mask is not one that transformers built from the batch's padding, or has been edited")
-        if batch.has_empty_rows and not (self.attentions and all(_gives_zeros(x, tensors[0]) for x in self.attentions)):
-            if len(batch.skipped):
-                raise Declined("a padded position that has a loss sees no key, and so attends to all the padding")
-            batch.attends_in_rows = True
+        if batch.has_empty_rows:
+            _serve_empty_rows(batch, {_empty_rows_of(x, tensors[0]) for x in self.attentions} or {None})
 
     def parts(self, tensors: Sequence[Tensor], batch: PaddedBatch, with_skipped: bool) -> list[Sequence[Tensor]]:
         """A call's tensors for the needed tokens, and perhaps for the skipped ones."""
@@ -129,13 +127,24 @@ def _require_rows_apart(node: Node, tokens: Tokens) -> None:
             raise Declined(f"its {node.op} works across rows")
 
 
-def _gives_zeros(attention: Node, hidden: Tensor) -> bool:
-    """Whether a query that sees no key gets zeros, with gradients or without."""
+def _empty_rows_of(attention: Node, hidden: Tensor) -> EmptyRows | None:
+    """What SDPA gives a query that sees no key, with gradients or without. Returns None for any other attention."""
     q, k, v = (x.value for x in read_by_attention(attention)[1:4])
     with torch.enable_grad():
         like = [torch.empty(0, 0, 0, x.shape[3], dtype=x.dtype, device=hidden.device) for x in (q, k, v)]
         kinds = {empty_rows_of_sdpa(like[0].requires_grad_(trains), *like[1:]) for trains in (False, True)}
-    return is_sdpa(stock_of(attention.target)) and kinds == {EmptyRows.ZERO}
+    return kinds.pop() if is_sdpa(stock_of(attention.target)) and len(kinds) == 1 else None
+
+
+def _serve_empty_rows(batch: PaddedBatch, kinds: set[EmptyRows | None]) -> None:
+    """A flat row's ranges serve all the layers, so they are widened only if every layer so far wants that."""
+    if kinds != {EmptyRows.ZERO} and len(batch.skipped):
+        raise Declined("a padded position that has a loss sees no key, and so attends to all the padding")
+    batch.empty_rows |= kinds
+    if batch.empty_rows == {EmptyRows.ALL} and not batch.has_flat_ranges:
+        batch.widens_empty_rows = True
+    elif batch.empty_rows != {EmptyRows.ALL if batch.widens_empty_rows else EmptyRows.ZERO}:
+        batch.attends_in_rows = True
 
 
 def with_tensors(args: Args, kwargs: Kwargs, tensors: Sequence[Tensor]) -> tuple[Args, Kwargs]:

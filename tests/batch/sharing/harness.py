@@ -40,6 +40,11 @@ def without_gradients(model, batch):
         return unpad.with_logits(model, batch)
 
 
+def loss_on_everything(model, batch):
+    logits = model(**batch).logits
+    return {"loss": (logits * unpad.noise_like(logits)).sum(), "logits": logits + 0}
+
+
 def entries():
     return [entry for entry in la.report().symbols if entry.kernel == "shared_prefix"]
 

@@ -13,7 +13,7 @@ from liger_autopatch.core.runtime import Declined
 from liger_autopatch.core.tracing.graph import Mismatch
 from liger_autopatch.ops.attention import operation
 from liger_autopatch.ops.attention import pattern as attention
-from tests.batch.harness import BACKWARD, KEPT, MODES, NEVER, noise_like, step, trainers_loss, with_logits
+from tests.batch.harness import BACKWARD, KEPT, MODES, NEVER, step, trainers_loss, with_logits
 from tests.batch.sharing.harness import (
     GROUPS,
     KERNELS,
@@ -24,6 +24,7 @@ from tests.batch.sharing.harness import (
     batch_of,
     check,
     entries,
+    loss_on_everything,
     shared_tokens,
     small,
     with_positions,
@@ -60,11 +61,6 @@ def test_checkpointing(model_type, mode, reentrant):
 @pytest.mark.parametrize("model_type", ["llama", "gpt2"])
 def test_no_padding(model_type, change, reentrant):
     check(checkpointed(small(model_type), reentrant), UNPADDED, 6, with_logits, KEPT, change=change)
-
-
-def loss_on_everything(model, batch):
-    logits = model(**batch).logits
-    return {"loss": (logits * noise_like(logits)).sum(), "logits": logits + 0}
 
 
 @CHECKPOINTING

@@ -1,13 +1,30 @@
 """`generate`'s first pass computes a shared prompt once, and leaves stock's KV cache for every row."""
 
+from unittest import mock
+
 import pytest
 import torch
+import torch.nn.functional as F
 from transformers import DynamicCache
 
 import liger_autopatch as la
-from tests.batch.harness import KEPT, inputs
-from tests.batch.sharing.harness import KERNELS, assert_shared, batch_of, check, small, with_positions
+from liger_autopatch.batch.unpadding import pattern as unpadding
+from liger_autopatch.ops.attention import empty_rows
+from liger_autopatch.ops.attention.operation import EmptyRows
+from tests.batch.harness import KEPT, inputs, step
+from tests.batch.sharing.harness import (
+    KERNELS,
+    assert_shared,
+    batch_of,
+    check,
+    loss_on_everything,
+    small,
+    with_positions,
+)
+from tests.graphs.harness import assert_close
 from tests.support.activation import activate_afresh
+from tests.support.compare import kernel_calls
+from tests.support.graphs import forced_replay
 
 pytestmark = pytest.mark.usefixtures("quick_attention")
 # The numbers count the copies. Equal rows share their padding too.
@@ -40,6 +57,29 @@ def test_the_cache_holds_stocks_values_at_padded_positions_too(name, window, bac
     model = small("mistral", sliding_window=window).eval()
     model.set_attn_implementation(backend)
     check(model, *PROMPTS[name], first_pass, KEPT, change=with_positions)
+
+
+def like_cudnn(q, k, v, attn_mask=None, sdpa=F.scaled_dot_product_attention, **options):
+    """A query that sees no key attends to its whole row."""
+    return sdpa(q, k, v, attn_mask if attn_mask is None else attn_mask | ~attn_mask.any(-1, keepdim=True), **options)
+
+
+@pytest.mark.parametrize("script", [first_pass, loss_on_everything])
+@pytest.mark.parametrize("name", PROMPTS)
+def test_padding_that_attends_to_its_whole_row_is_replayed(monkeypatch, name, script):
+    rows, copies = PROMPTS[name]
+    model, batch = small(), with_positions(batch_of(rows))
+    with mock.patch.object(F, "scaled_dot_product_attention", like_cudnn):
+        stock = step(model, batch, script)
+    monkeypatch.setattr(empty_rows, "_found", {})
+    monkeypatch.setattr(empty_rows, "_try", lambda _: EmptyRows.ALL)
+    monkeypatch.setattr(unpadding, "LEAST_SHARE", 1.0)
+    activate_afresh(f"{KERNELS},replay")
+    with forced_replay():
+        for _ in range(4):
+            assert_close(step(model, batch, script), stock, 2e-5)
+    assert_shared(copies)
+    assert kernel_calls(la.report())["replay"] >= 2
 
 
 @pytest.mark.gpu
