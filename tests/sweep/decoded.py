@@ -33,8 +33,19 @@ def _trials(model, reference):
 
 
 def _sampled(model):
+    """No code of the script's runs in this loop, so its last tokens may be replayed whole."""
     torch.manual_seed(0)
-    return generate(model, prompts(seed=1), do_sample=True, top_k=0).tolist()
+    outputs = generate(
+        model, prompts(seed=1), 8, do_sample=True, top_k=0, return_dict_in_generate=True, output_logits=True
+    )
+    return outputs.sequences.tolist(), torch.stack(outputs.logits).nan_to_num(neginf=0.0)
+
+
+def _sampling_faults(model, tokens, logits):
+    ours = _sampled(model)
+    if ours[0] != tokens:
+        return ["sampling in fp32 gives other tokens"]
+    return ["sampling in fp32 gives other logits"] * bool((ours[1] - logits).norm() > 1e-4 * logits.norm())
 
 
 def _why_missed():
@@ -63,7 +74,7 @@ def sweep_decoded(model_type, dtype):
         with forced_decoding():
             lines = [f"{name}: {problem}" for name, problem in pooled_differences(_trials(model, reference)).items()]
             miss = _why_missed()
-            lines += ["sampling in fp32 gives other tokens"] * (_sampled(in_fp32) != expected)
+            lines += _sampling_faults(in_fp32, *expected)
         lines += [reason for entry in entries() for reason in entry.reasons if any(x in reason for x in FAULTS)]
     except Exception:
         return Outcome(model_type, CRASHED, traceback.format_exc(limit=-8))
