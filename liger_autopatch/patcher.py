@@ -48,10 +48,10 @@ def select(kernels: Kernels, package: str | None = None) -> None:
 
 def restore() -> None:
     replaced.note_all()
+    shortcuts.restore()  # This comes first, since the stock code behind a dispatcher may have been rewritten too.
     install.restore_all()
     experts.forget_choices()
     trainer.forget()
-    shortcuts.restore()
     selection.clear()
     free_graphs()
     free_decoding_graphs()

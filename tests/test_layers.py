@@ -22,7 +22,7 @@ LAYERS = [
     ["live_model", "hook"],
     ["patcher"],
     ["registry"],
-    ["batch.sharing"],
+    ["batch.sharing", "batch.segments"],
     ["batch.unpadding", "integrations.trainer_step"],
     ["graphs"],
     ["layer"],

@@ -157,7 +157,8 @@ def _has_layer_structure(module: nn.Module) -> bool:
     blocks = [child for child in others if _count_projections(child) >= 2]
     if _is_norm(module) or any(map(output_width, others)) or not any(map(_is_norm, module.children())):
         return False
-    return len(blocks) > 1 or len(blocks) == len(others) == 1
+    # A norm before a plain sequence of projections is a tower's projector, which runs once.
+    return len(blocks) > 1 or (len(blocks) == len(others) == 1 and type(blocks[0]) is not nn.Sequential)
 
 
 def _count_projections(module: nn.Module) -> int:

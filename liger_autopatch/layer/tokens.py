@@ -7,6 +7,7 @@ token by itself, except for attention, whose mask hides the padding, and scans, 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -49,6 +50,11 @@ def read_by_attention(node: Node) -> list[Any]:
     return found + [x for name, x in node.kwargs.items() if name not in named and (others is None or name in others)]
 
 
+def rows_and_length(shape: Sequence[int]) -> tuple[int, int]:
+    """Reads the shape of hidden states. A tower's may be a single row of all its images, with no batch dimension."""
+    return (1, shape[0]) if len(shape) == 2 else (shape[0], shape[1])
+
+
 class Tokens:
     """Finds the token dimensions in the shapes of one recording."""
 
@@ -58,9 +64,9 @@ class Tokens:
     @classmethod
     def of(cls, recording: Recording) -> Tokens:
         shape = recording.inputs[1].value.shape
-        if len(shape) != 3:
+        if len(shape) not in (2, 3):
             raise MixesTokens("its hidden states are not rows of tokens")
-        return cls(*shape[:2])
+        return cls(*rows_and_length(shape))
 
     def dims(self, value: object) -> list[int]:
         shape = value.shape if isinstance(value, Tensor) else ()

@@ -1,6 +1,9 @@
 """What `configs` cannot tell from a field's name, by configuration class."""
 
 _ROPE = {"rope_type": "default", "rope_theta": 10000.0}
+_MROPE = {"rope_scaling": _ROPE | {"mrope_section": [2, 3, 3]}}
+_ONE_TILE = {"image_grid_pinpoints": [[16, 16]]}
+_QUERIES = {"num_query_tokens": 4, "image_token_index": 130}
 
 FIXES = {
     # Hybrids whose first layers would otherwise all be of one kind.
@@ -32,11 +35,40 @@ FIXES = {
     "Kolibri1_1Config": {"index_num_heads": 2, "mlp_only_layers": [0]},
     "Mamba2Config": {"num_heads": 8},
     "MllamaVisionConfig": {"intermediate_layers_indices": [0], "vision_output_dim": 128},
-    "Qwen2VLTextConfig": {"rope_scaling": _ROPE | {"mrope_section": [2, 3, 3]}},
-    "Qwen3VLVisionConfig": {"deepstack_visual_indexes": [0]},
     "ReformerConfig": {"is_decoder": True, "axial_pos_embds": False, "hash_seed": 0},
     "xLSTMConfig": {"qk_dim_factor": 1.0, "use_cache": False, "chunk_size": 4},
     "ZayaConfig": {"num_experts_per_tok": 1},
+    # Image-text types: positions on several axes, tiles, and the tower's layers that the text reads.
+    **dict.fromkeys(["Qwen2VLTextConfig", "Qwen2_5_VLTextConfig", "Qwen2_5OmniTextConfig", "Glm4vTextConfig"], _MROPE),
+    **dict.fromkeys(
+        ["GlmOcrTextConfig", "PaddleOCRTextConfig", "Cosmos3EdgeTextConfig", "HunYuanVLTextConfig"], _MROPE
+    ),
+    **dict.fromkeys(["LlavaNextConfig", "LlavaNextVideoConfig", "LlavaOnevisionConfig"], _ONE_TILE),
+    **dict.fromkeys(["Blip2Config", "InstructBlipConfig"], _QUERIES),
+    **dict.fromkeys(["Qwen3VLVisionConfig", "Qwen3VLMoeVisionConfig"], {"deepstack_visual_indexes": [0]}),
+    **dict.fromkeys(["Blip2QFormerConfig", "InstructBlipQFormerConfig"], {"encoder_hidden_size": 64}),
+    "AriaConfig": {"projector_patch_to_query_dict": {16: 4}},
+    "Ernie4_5_VLMoeTextConfig": {
+        "rope_scaling": _ROPE | {"mrope_section": [3, 3, 2]},
+        "moe_intermediate_size": [96, 96],
+    },
+    "Glm4vMoeTextConfig": {"rope_scaling": _ROPE | {"mrope_section": [2, 1, 1], "partial_rotary_factor": 0.5}},
+    "HunYuanVLVisionConfig": {"text_hidden_size": 64},
+    "HYV4VLTextConfig": {"rope_scaling": _ROPE | {"mrope_section": [2, 1, 1]}},
+    "Inkling2VisionConfig": {"text_hidden_size": 64},
+    "JanusVQVAEConfig": {"base_channels": 32, "channel_multiplier": [1], "num_embeddings": 16, "latent_channels": 32},
+    "Kimi_K25Config": {"projection_hidden_size": 64},
+    "Llama4VisionConfig": {"intermediate_size": 256},
+    "MiniCPMV4_6Config": {"image_token_id": 130, "insert_layer_id": 0},
+    "MuseGlimmerConfig": {"out_hidden_size": 256},
+    "QianfanOCRVisionConfig": {"image_size": [16, 16], "patch_size": [4, 4]},
+    "Qwen2_5_VLVisionConfig": {"window_size": 8, "fullatt_block_indexes": [1]},
+    "Qwen2_5OmniThinkerConfig": {"vision_start_token_id": 140},
+    "Qwen3OmniMoeThinkerConfig": {"vision_start_token_id": 140},
+    "Qwen3OmniMoeVisionEncoderConfig": {"deepstack_visual_indexes": [0]},
+    "Step3p7TextConfig": {"sliding_window": 5},
+    "T5Gemma2EncoderConfig": {"mm_tokens_per_image": 4},
+    "VipLlavaConfig": {"vision_feature_layer": [-2, -1]},
     # Defaults that do not run as they are.
     "BigBirdConfig": {"attention_type": "original_full"},
     "BltConfig": {"use_cache": False},

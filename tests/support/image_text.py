@@ -6,11 +6,13 @@ import itertools
 import re
 
 import torch
+from transformers import CONFIG_MAPPING, AutoModelForImageTextToText
 
 import liger_autopatch as la
-from tests.support.configs import IMAGE, PATCH
+from tests.support.configs import IMAGE, PATCH, tiny_config
 from tests.support.layouts import IGNORED, left_padded_batch, right_padded_batch
 from tests.support.media import GRID
+from tests.support.models import tiny_model
 from tests.support.steps import dense
 
 ROWS = 3
@@ -37,6 +39,7 @@ def _formats(config):
         yield (ROWS, *leading, 3, IMAGE, IMAGE), integers
     for patch in dict.fromkeys([(frames * values,), (values,), (2 * values,), (3, PATCH, PATCH)]):
         yield (ROWS * patches, *patch), grids
+    yield (1, ROWS * patches, 3, PATCH, PATCH), grids
     yield (ROWS, patches, values), in_patches
     yield (1, 3, PATCH, ROWS * patches * PATCH), in_patches
 
@@ -55,11 +58,14 @@ def _with_images(model, seed=0, *, layout, image_format, tokens, image_seed=0):
         pieces = [(row[:at], row.new_full((tokens,), value), row[at:]) for row, at in zip(rows, starts, strict=True)]
         return torch.stack([torch.cat(row) for row in pieces])
 
+    text["input_ids"][range(ROWS), [at - 1 for at in starts]] = getattr(model.config, "vision_start_token_id", 5)
     values = {"input_ids": _placeholder(model.config) or 0, "attention_mask": 1, "labels": IGNORED}
     batch = {name: inserted(text[name], value) for name, value in values.items()}
     is_image = inserted(torch.zeros_like(text["input_ids"]), 1)
     others = {name: torch.tensor(x, device=model.device) for name, x in integers.items()}
-    others |= {"token_type_ids": is_image, "mm_token_type_ids": is_image, "qformer_input_ids": text["input_ids"]}
+    # PaliGemma's types mark the text after its prompt, and those of the others mark the image.
+    types = (batch["labels"] != IGNORED).long() if model.config.model_type == "paligemma" else is_image
+    others |= {"token_type_ids": types, "mm_token_type_ids": is_image, "qformer_input_ids": text["input_ids"]}
     if "aspect_ratio_mask" in others:
         others["cross_attention_mask"] = batch["attention_mask"][..., None, None] * others["aspect_ratio_mask"][:, None]
     pixels = torch.randn(shape, generator=torch.Generator().manual_seed(seed + image_seed))
@@ -79,6 +85,15 @@ def _require_images_read(model, make):
         batches = [make(model, layout=right_padded_batch, image_seed=seed) for seed in (0, 1)]
         if torch.equal(*(dense(model(**batch, use_cache=False).logits) for batch in batches)):
             raise ValueError("it ignores the images")
+
+
+def tiny_image_model(model_type, dtype=torch.float32):
+    """Some types have no tower unless they are given one."""
+    config, towers = CONFIG_MAPPING[model_type](), {}
+    kind = getattr(config, "sub_configs", {}).get("vision_config")
+    if kind is not None and config.vision_config is None:
+        towers["vision_config"] = tiny_config(kind.model_type, pooling_kernel_size=2).to_dict()
+    return tiny_model(model_type, AutoModelForImageTextToText, dtype, **towers)
 
 
 def image_layouts(model):

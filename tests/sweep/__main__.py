@@ -11,28 +11,33 @@ from tests.support.compare import DEVICE
 from tests.sweep import journal
 from tests.sweep.coverage import coverages, failures
 from tests.sweep.docs import write_docs
-from tests.sweep.outcome import CHECKS, REPLAY, SAME
+from tests.sweep.outcome import CHECKS, IMAGES, REPLAY, SAME
 from tests.sweep.workers import run_all
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 
 def main():
-    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-
-    options = _parse(known=sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES))
-    model_types = options.types or sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+    options = _parse()
     hardware = torch.cuda.get_device_name() if DEVICE.type == "cuda" else "a CPU under Triton's interpreter"
     versions = ", ".join(f"{name} {version(name)}" for name in ("transformers", "torch", "triton"))
     setting = f"{versions}, in {options.dtype} on {hardware}"
-    problems = [
-        f"{check}: {problem}" for check in options.checks for problem in _run(check, model_types, setting, options)
-    ]
+    problems = [f"{check}: {problem}" for check in options.checks for problem in _run(check, setting, options)]
     print(f"FAILED: {'; '.join(problems)}" if problems else "PASSED")
     return 1 if problems else 0
 
 
-def _run(check, model_types, setting, options):
+def _types_of(check):
+    from transformers.models.auto import modeling_auto
+
+    task = {IMAGES: "IMAGE_TEXT_TO_TEXT"}.get(check, "CAUSAL_LM")
+    return sorted(getattr(modeling_auto, f"MODEL_FOR_{task}_MAPPING_NAMES"))
+
+
+def _run(check, setting, options):
+    model_types = [name for name in _types_of(check) if not options.types or name in options.types]
+    if not model_types:
+        return []
     print(f"{check}: {len(model_types)} model types with {setting}", flush=True)
     known = journal.read(options.journal, check, setting) if options.journal else {}
     outcomes = [known[model_type] for model_type in model_types if model_type in known]
@@ -57,9 +62,9 @@ def _run(check, model_types, setting, options):
     return failures(outcomes, complete=not options.types, check=check)
 
 
-def _parse(known):
+def _parse():
     on_gpu = DEVICE.type == "cuda"
-    parser = argparse.ArgumentParser("python -m tests.sweep", description="Compare every causal-LM type with stock.")
+    parser = argparse.ArgumentParser("python -m tests.sweep", description="Compare every model type with stock.")
     parser.add_argument("--dtype", choices=DTYPES, default="bf16" if on_gpu else "fp32", help="default: %(default)s")
     parser.add_argument("--types", nargs="+", metavar="TYPE", help="only these; coverage is then not judged")
     parser.add_argument("--checks", nargs="+", choices=CHECKS, default=CHECKS, help="default: all")
@@ -68,8 +73,9 @@ def _parse(known):
     parser.add_argument("--timeout", type=int, default=90 if on_gpu else 900, help="seconds a type may take")
     parser.add_argument("--write-docs", action="store_true", help="rewrite the tables in docs/models.md")
     options = parser.parse_args()
+    known = {name for check in options.checks for name in _types_of(check)}
     if unknown := [name for name in options.types or () if name not in known]:
-        parser.error(f"not a causal-LM type in this transformers: {', '.join(unknown)}")
+        parser.error(f"not a type that these checks have in this transformers: {', '.join(unknown)}")
     if options.workers < 1 or options.timeout < 1:
         parser.error("--workers and --timeout must be at least 1")
     if options.types and options.write_docs:

@@ -37,14 +37,15 @@ def sweep_batches(model_type, dtype):
     la.deactivate()
     try:
         require_tiny(model_type)
-        copies, failing = _copies(model_type, dtype)
+        model = tiny_model(model_type, dtype=dtype, **_short_windows(tiny_config(model_type)))
+        copies, failing = copies_for(model, LAYOUTS)
     except Exception as error:
         return Outcome(model_type, NO_STOCK, " ".join(f"{type(error).__name__}: {error}".split())[:160])
     layouts = {name: layout for name, layout in LAYOUTS.items() if name not in failing}
     try:
         has_interface = uses_attention_interface(copies.stock, next(iter(layouts.values()))(copies.stock))
         activate_afresh()
-        differences, skipped, uncomputed = _compare(copies, layouts)
+        differences, skipped, uncomputed = compare_layouts(copies, layouts)
         shared_differences, why_unshared = _compare_shared(copies)
         differences |= shared_differences
     except Exception:
@@ -54,8 +55,8 @@ def sweep_batches(model_type, dtype):
         model_class = type(copies.stock)
         reasons = {
             MASKED_ATTENTION: None if "attention" in kernels else reason_of("attention"),
-            SKIPPED_PADDING: _why_padding_stays(skipped, failing),
-            UNCOMPUTED_PADDING: _why_padding_stays(uncomputed, failing),
+            SKIPPED_PADDING: why_padding_stays(skipped, failing),
+            UNCOMPUTED_PADDING: why_padding_stays(uncomputed, failing),
             SHARED_PREFIXES: why_unshared,
         }
         misses = {Symbol(kind, model_class.__module__, model_class.__name__): why for kind, why in reasons.items()}
@@ -64,18 +65,17 @@ def sweep_batches(model_type, dtype):
     return Outcome(model_type, DIFFERS if differences else SAME, "\n".join(lines), kernels, misses)
 
 
-def _copies(model_type, dtype):
-    """The model, and the layouts that it cannot be compared on, with why."""
-    model = tiny_model(model_type, dtype=dtype, **_short_windows(tiny_config(model_type)))
+def copies_for(model, layouts):
+    """The model's copies, and the layouts that it cannot be compared on, with why."""
     # A few models draw noise in training, which the wider run cannot repeat.
     for training in (True, False):
         copies, failing = Copies(model.train(training)), {}
-        for name, make_batch in LAYOUTS.items():
+        for name, make_batch in layouts.items():
             try:
                 copies.require_stock(make_batch(model))
             except StockFails as error:
                 failing[name] = error
-        if len(failing) < len(LAYOUTS):
+        if len(failing) < len(layouts):
             return copies, failing
     raise next(iter(failing.values()))
 
@@ -98,7 +98,7 @@ def uses_attention_interface(model, batch):
     )
 
 
-def _compare(copies, layouts):
+def compare_layouts(copies, layouts):
     """What differs from stock, and for each padded layout why its padding was not skipped, or not in forward too."""
     differences, skipped, uncomputed = {}, {}, {}
     for layout, make_batch in layouts.items():
@@ -143,7 +143,7 @@ def _skipped_tokens():
     ]
 
 
-def _why_padding_stays(skipped, failing):
+def why_padding_stays(skipped, failing):
     """None if it was skipped on every side that stock can be padded on."""
     if not skipped:
         return f"stock fails on padded batches: {failing['right-padded']}"

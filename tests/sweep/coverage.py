@@ -10,14 +10,18 @@ from tests.sweep.outcome import (
     DENSE,
     DIFFERS,
     FUSED_LOSS,
+    IMAGES,
     LAYER_PLANS,
     MASKED_ATTENTION,
     NO_STOCK,
+    PLANS_WITH_IMAGES,
     REPLAY,
     REPLAYED,
     SHARED_PREFIXES,
     SKIPPED_PADDING,
+    SKIPPED_WITH_IMAGES,
     UNCOMPUTED_PADDING,
+    UNCOMPUTED_WITH_IMAGES,
 )
 
 REQUIRED_PERCENT = {
@@ -34,16 +38,22 @@ REQUIRED_PERCENT = {
     SHARED_PREFIXES: 0,
     REPLAYED: 0,
     DECODED: 80,
+    SKIPPED_WITH_IMAGES: 70,
+    UNCOMPUTED_WITH_IMAGES: 0,
+    PLANS_WITH_IMAGES: 0,
 }
 KINDS = {
     BATCHES: (MASKED_ATTENTION, SKIPPED_PADDING, UNCOMPUTED_PADDING, SHARED_PREFIXES),
     REPLAY: (REPLAYED,),
     DECODE: (DECODED,),
+    IMAGES: (SKIPPED_WITH_IMAGES, UNCOMPUTED_WITH_IMAGES, PLANS_WITH_IMAGES),
 }
-KINDS[DENSE] = tuple(kind for kind in REQUIRED_PERCENT if kind not in (*KINDS[BATCHES], REPLAYED, DECODED))
-COUNTED_BY_TYPE = (FUSED_LOSS, LAYER_PLANS, *KINDS[BATCHES], REPLAYED, DECODED)
+_NOT_DENSE = [kind for kinds in KINDS.values() for kind in kinds]
+KINDS[DENSE] = tuple(kind for kind in REQUIRED_PERCENT if kind not in _NOT_DENSE)
+COUNTED_BY_TYPE = (FUSED_LOSS, LAYER_PLANS, *_NOT_DENSE)
 # Coverage is counted over the types that run stock, so it must not rise by losing types.
 REQUIRED_PERCENT_RUNNING = 85
+REQUIRED_PERCENT_RUNNING_IN = {IMAGES: 60}  # Many of these need inputs or packages of their own.
 
 
 @dataclass
@@ -86,7 +96,8 @@ def failures(outcomes, complete, check=DENSE):
     not_running = [outcome.model_type for outcome in outcomes if outcome.status == NO_STOCK]
     if not complete:
         return found + [f"{model_type} {NO_STOCK}" for model_type in not_running]
-    if 100 * (1 - len(not_running) / len(outcomes)) < REQUIRED_PERCENT_RUNNING:
-        found.append(f"under {REQUIRED_PERCENT_RUNNING}% of the types run stock")
+    required = REQUIRED_PERCENT_RUNNING_IN.get(check, REQUIRED_PERCENT_RUNNING)
+    if 100 * (1 - len(not_running) / len(outcomes)) < required:
+        found.append(f"under {required}% of the types run stock")
     short = [total for total in coverages(outcomes, check) if total.percent < REQUIRED_PERCENT[total.kind]]
     return found + [f"{coverage.kind}: {coverage}, under {REQUIRED_PERCENT[coverage.kind]}%" for coverage in short]

@@ -5,12 +5,13 @@ from pathlib import Path
 
 from liger_autopatch.config import KERNELS
 from tests.sweep.coverage import REQUIRED_PERCENT, coverages
-from tests.sweep.outcome import BATCHES, DECODE, DENSE, NO_STOCK, SAME
+from tests.sweep.outcome import BATCHES, DECODE, DENSE, IMAGES, NO_STOCK, SAME
 
 PAGE = Path(__file__).parents[2] / "docs" / "models.md"
 MARKER = "<!-- `python -m tests.sweep --write-docs` writes everything below this line. -->"
 BATCHES_HEADING = "## Padded and packed batches"
 DECODE_HEADING = "## Decoding"
+IMAGES_HEADING = "## Images"
 
 
 def write_docs(outcomes, setting, page=PAGE, check=DENSE):
@@ -18,11 +19,17 @@ def write_docs(outcomes, setting, page=PAGE, check=DENSE):
     introduction, marker, results = page.read_text(encoding="utf-8").partition(MARKER)
     if not marker:
         raise ValueError(f"{page} lacks the line {MARKER}")
-    results, decode_heading, decode = results.partition(DECODE_HEADING)
-    dense, heading, batches = results.partition(BATCHES_HEADING)
-    parts = {DENSE: dense.strip(), BATCHES: (heading + batches).strip(), DECODE: (decode_heading + decode).strip()}
-    parts[check] = {DENSE: _dense_results, BATCHES: _batch_results, DECODE: _decode_results}[check](outcomes, setting)
-    page.write_text("\n\n".join(filter(None, [introduction + MARKER, *parts.values()])) + "\n", encoding="utf-8")
+    later = {
+        BATCHES: (BATCHES_HEADING, _batch_results),
+        DECODE: (DECODE_HEADING, _decode_results),
+        IMAGES: (IMAGES_HEADING, _image_results),
+    }
+    parts = []
+    for other, (heading, write) in reversed(later.items()):
+        results, found, text = results.partition(heading)
+        parts.insert(0, write(outcomes, setting) if other == check else (found + text).strip())
+    dense = _dense_results(outcomes, setting) if check == DENSE else results.strip()
+    page.write_text("\n\n".join(filter(None, [introduction + MARKER, dense, *parts])) + "\n", encoding="utf-8")
 
 
 def _batch_results(outcomes, setting):
@@ -75,6 +82,31 @@ def _decode_results(outcomes, setting):
         _list(outcome.model_type for outcome in outcomes if outcome.status == NO_STOCK),
     ]
     return "\n\n".join(sections)
+
+
+def _image_results(outcomes, setting):
+    ran = [outcome for outcome in outcomes if outcome.status != NO_STOCK]
+    same = sum(outcome.status == SAME for outcome in ran)
+    totals = padding, uncomputed, plans = list(coverages(outcomes, IMAGES))
+    in_backward = {x: why for x, why in uncomputed.misses.items() if x not in padding.misses}
+    sections = [
+        IMAGES_HEADING,
+        f"Measured with {setting}. Of {len(outcomes)} image-text types, {len(ran)} train unpatched on padded batches "
+        f"with an image in each row, and {same} of those match stock.",
+        _table(["What", "Types", "Required"], [[c.kind, c, _required(c.kind)] for c in totals]),
+        "### Never compute their padding under Trainer",
+        _list(o.model_type for o in ran if o.misses and o.model_type not in padding.misses | uncomputed.misses),
+        "### Skip their padding in backward alone",
+        _table(["Why", "Types"], _by_reason(in_backward)),
+        "### Keep their padding",
+        _table(["Why", "Types"], _by_reason(padding.misses)),
+        "### Have layers without a plan",
+        _table(["Why", "Types"], _by_reason(plans.misses)),
+    ]
+    if differing := {o.model_type: o.detail for o in ran if o.status != SAME}:
+        sections += ["### Miss the accuracy rule", _table(["Where", "Types"], _by_reason(differing))]
+    failing = _list(outcome.model_type for outcome in outcomes if outcome.status == NO_STOCK)
+    return "\n\n".join([*sections, "### Do not train on the sweep's images, even unpatched", failing])
 
 
 def _list(names):

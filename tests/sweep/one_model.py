@@ -3,6 +3,7 @@
 import traceback
 
 import torch
+from transformers import AutoModelForCausalLM
 
 import liger_autopatch as la
 from tests.support.activation import activate_afresh
@@ -42,12 +43,12 @@ def sweep_model(model_type, dtype):
     return Outcome(model_type, DIFFERS if differences else SAME, detail, set(kernel_calls(la.report())), misses)
 
 
-def require_tiny(model_type):
+def require_tiny(model_type, auto_class=AutoModelForCausalLM):
     """A new type may have sizes under names that the builder does not know; building it could exhaust memory."""
     config = tiny_config(model_type)
     try:
         with torch.device("meta"):
-            size = build(config).num_parameters()
+            size = build(config, auto_class).num_parameters()
     except NotImplementedError:  # Its constructor reads a tensor's value.
         return
     if size > _MAX_PARAMETERS:

@@ -11,8 +11,12 @@ UNCOMPUTED_PADDING = "padding never computed under Trainer"
 SHARED_PREFIXES = "shared prefixes"
 REPLAYED = "replayed layers"
 DECODED = "decoding from graphs"
-# One step with no mask; training on padded and packed batches; training with `replay` forced on; generation.
-CHECKS = DENSE, BATCHES, REPLAY, DECODE = "dense", "batches", "replay", "decode"
+SKIPPED_WITH_IMAGES = "skipped padding, with images"
+UNCOMPUTED_WITH_IMAGES = "padding never computed under Trainer, with images"
+PLANS_WITH_IMAGES = "layer plans, the tower's included"
+# One step with no mask; training on padded and packed batches; training with `replay` forced on; generation; training
+# the image-text types on padded batches with images.
+CHECKS = DENSE, BATCHES, REPLAY, DECODE, IMAGES = "dense", "batches", "replay", "decode", "images"
 
 
 @dataclass

@@ -15,8 +15,9 @@ from tests.sweep import journal
 from tests.sweep.census import Symbol, called_symbols
 from tests.sweep.coverage import failures
 from tests.sweep.docs import MARKER, write_docs
+from tests.sweep.images import sweep_images
 from tests.sweep.one_model import sweep_model
-from tests.sweep.outcome import BATCHES, CRASHED, DENSE, FUSED_LOSS, NO_STOCK, SAME, SKIPPED_PADDING, Outcome
+from tests.sweep.outcome import BATCHES, CRASHED, DENSE, FUSED_LOSS, IMAGES, NO_STOCK, SAME, SKIPPED_PADDING, Outcome
 from tests.sweep.training import Copies
 
 
@@ -90,6 +91,16 @@ def test_four_fifths_of_the_models_with_the_interface_must_skip_their_padding():
     without_interface = [Outcome("other", SAME)]
     assert failures(_padding_outcomes(kept=2) + without_interface, True, BATCHES) == []
     assert failures(_padding_outcomes(kept=3), True, BATCHES) == ["skipped padding: 7 of 10 (70.0%), under 80%"]
+
+
+@pytest.mark.slow
+def test_an_image_text_type_has_no_miss(tmp_path):
+    outcome, page = sweep_images("qwen3_vl", torch.float32), tmp_path / "models.md"
+    assert (outcome.status, *outcome.misses.values()) == (SAME, None, None, None), outcome
+    page.write_text(MARKER)
+    write_docs([outcome], "a test", page, IMAGES)
+    write_docs(_padding_outcomes(kept=2), "a test", page, BATCHES)
+    assert "| skipped padding, with images | 1 of 1 (100.0%) | 70% |" in page.read_text()
 
 
 def test_each_check_rewrites_only_its_own_part_of_the_docs(tmp_path):

@@ -8,7 +8,7 @@ import threading
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 
-from tests.sweep.outcome import BATCHES, CRASHED, DECODE, DENSE, NO_STOCK, REPLAY, Outcome
+from tests.sweep.outcome import BATCHES, CRASHED, DECODE, DENSE, IMAGES, NO_STOCK, REPLAY, Outcome
 
 
 def run_all(check, model_types, dtype, workers, timeout):
@@ -45,6 +45,7 @@ def _in_worker(check, model_type, dtype, timeout):
     from tests.support.interpreter import quicker_interpreter
     from tests.sweep.batches import sweep_batches
     from tests.sweep.decoded import sweep_decoded
+    from tests.sweep.images import sweep_images
     from tests.sweep.one_model import sweep_model
     from tests.sweep.replayed import sweep_replayed
 
@@ -53,7 +54,13 @@ def _in_worker(check, model_type, dtype, timeout):
     faulthandler.enable()
     faulthandler.dump_traceback_later(timeout, exit=True)
     with quicker_interpreter():
-        sweeps = {DENSE: sweep_model, BATCHES: sweep_batches, REPLAY: sweep_replayed, DECODE: sweep_decoded}
+        sweeps = {
+            DENSE: sweep_model,
+            BATCHES: sweep_batches,
+            REPLAY: sweep_replayed,
+            DECODE: sweep_decoded,
+            IMAGES: sweep_images,
+        }
         outcome = sweeps[check](model_type, dtype)
     faulthandler.cancel_dump_traceback_later()
     return outcome, outcome.status not in (CRASHED, NO_STOCK) or _gpu_is_usable()
