@@ -1,5 +1,6 @@
 """Every pattern. All that claim a class or function are asked about its calls, in this order."""
 
+from .batch.segments.pattern import SegmentsPattern
 from .batch.sharing.pattern import PrefixPattern
 from .batch.unpadding.backward import BackwardPattern
 from .batch.unpadding.pattern import UnpadPattern
@@ -41,6 +42,7 @@ PATTERNS = (
     NormPattern(),
     MlpPattern(),
     DecodePattern(_LAYERS, _ATTENTION),
+    SegmentsPattern(_LAYERS),
     SkippingPattern(),
     BackwardPattern(_LAYERS),
     ReplayPattern(_LAYERS),

@@ -10,7 +10,19 @@ from torch import Tensor
 
 from .layout import Band, Documents, FlatRows, KeyRanges
 from .padding import Padding
-from .terms import Chunks, NeedsEvaluation, PackedDocuments, Reach, Repositioned, Span, Spans, Term, factors, tighter
+from .terms import (
+    Chunks,
+    NeedsEvaluation,
+    PackedDocuments,
+    Reach,
+    Repositioned,
+    Span,
+    Spans,
+    Term,
+    factors,
+    has_blocks,
+    tighter,
+)
 
 _SCANNED_AT_ONCE = 2**24  # A mask whose terms are unknown is evaluated this many entries at a time.
 
@@ -211,12 +223,18 @@ def learn(request: MaskRequest, padding: Padding | None = None) -> Structure:
     """The mask's structure, which keeps `padding` if it hides that. Raises Unstructured if it has none."""
     if request.padding is not None and request.padding.shape[1] <= request.first_key:
         raise Unstructured("its padding mask ends before its keys begin")
-    learning = _Learning(request)
+    known = padding if padding is not None and request.hides(padding) else None
     try:
-        if request.term is None:
-            raise NeedsEvaluation
-        learning.add_terms(request.term)
+        if request.term is not None:
+            learning = _Learning(request)
+            learning.add_terms(request.term)
+            return learning.finish(known)
     except NeedsEvaluation:
-        learning = _Learning(request._replace(padding=None))  # `evaluate` applies the padding itself
-        learning.scan()
-    return learning.finish(padding if padding is not None and request.hides(padding) else None)
+        pass
+    except Unstructured:
+        # A tokenizer may give the padding the id of a prompt's block, whose real keys are still adjacent.
+        if request.padding is None or request.term is None or not has_blocks(request.term):
+            raise
+    learning = _Learning(request._replace(padding=None))  # `evaluate` applies the padding itself
+    learning.scan()
+    return learning.finish(known)

@@ -83,6 +83,10 @@ def factors(term: Term) -> list[Term]:
     return [term]
 
 
+def has_blocks(term: Term) -> bool:
+    return any(map(has_blocks, term.terms)) if isinstance(term, (Both, Either)) else isinstance(term, Blocks)
+
+
 class Spans:
     """Finds the spans of terms without a GPU sync. They are right if every one of `conditions` is true."""
 

@@ -2,6 +2,7 @@
 
 _ROPE = {"rope_type": "default", "rope_theta": 10000.0}
 _MROPE = {"rope_scaling": _ROPE | {"mrope_section": [2, 3, 3]}}
+_DEEPSTACK = {"deepstack_visual_indexes": [0]}
 _ONE_TILE = {"image_grid_pinpoints": [[16, 16]]}
 _QUERIES = {"num_query_tokens": 4, "image_token_index": 130}
 
@@ -45,8 +46,7 @@ FIXES = {
     ),
     **dict.fromkeys(["LlavaNextConfig", "LlavaNextVideoConfig", "LlavaOnevisionConfig"], _ONE_TILE),
     **dict.fromkeys(["Blip2Config", "InstructBlipConfig"], _QUERIES),
-    **dict.fromkeys(["Qwen3VLVisionConfig", "Qwen3VLMoeVisionConfig"], {"deepstack_visual_indexes": [0]}),
-    **dict.fromkeys(["Blip2QFormerConfig", "InstructBlipQFormerConfig"], {"encoder_hidden_size": 64}),
+    **dict.fromkeys(["Qwen3VLVisionConfig", "Qwen3VLMoeVisionConfig", "Qwen3OmniMoeVisionEncoderConfig"], _DEEPSTACK),
     "AriaConfig": {"projector_patch_to_query_dict": {16: 4}},
     "Ernie4_5_VLMoeTextConfig": {
         "rope_scaling": _ROPE | {"mrope_section": [3, 3, 2]},
@@ -59,13 +59,12 @@ FIXES = {
     "JanusVQVAEConfig": {"base_channels": 32, "channel_multiplier": [1], "num_embeddings": 16, "latent_channels": 32},
     "Kimi_K25Config": {"projection_hidden_size": 64},
     "Llama4VisionConfig": {"intermediate_size": 256},
-    "MiniCPMV4_6Config": {"image_token_id": 130, "insert_layer_id": 0},
+    **{f"MiniCPM{x}Config": {"image_token_id": 130, "insert_layer_id": 0} for x in ("V4_6", "V4_7")},
     "MuseGlimmerConfig": {"out_hidden_size": 256},
     "QianfanOCRVisionConfig": {"image_size": [16, 16], "patch_size": [4, 4]},
     "Qwen2_5_VLVisionConfig": {"window_size": 8, "fullatt_block_indexes": [1]},
     "Qwen2_5OmniThinkerConfig": {"vision_start_token_id": 140},
     "Qwen3OmniMoeThinkerConfig": {"vision_start_token_id": 140},
-    "Qwen3OmniMoeVisionEncoderConfig": {"deepstack_visual_indexes": [0]},
     "Step3p7TextConfig": {"sliding_window": 5},
     "T5Gemma2EncoderConfig": {"mm_tokens_per_image": 4},
     "VipLlavaConfig": {"vision_feature_layer": [-2, -1]},

@@ -103,7 +103,7 @@ class SegmentMasking(Checkpointing):
         """The name of the layer's attention module, and why that cannot take a mask."""
         if type(layer) not in self._children:
             name, patched = _looping_child(layer) or ("", None)
-            self._children[type(layer)] = name, patched and loop.why_no_mask(patched.stock)
+            self._children[type(layer)] = name, loop.why_no_mask(patched.stock) if patched else None
         return self._children[type(layer)]
 
     def _backend(self, layer: nn.Module) -> str | None:

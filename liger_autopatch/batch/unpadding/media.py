@@ -11,7 +11,7 @@ import ctypes
 import sys
 from collections.abc import Iterator
 from types import CodeType, FrameType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -54,18 +54,17 @@ class _StandIns:
         masks = {id(x): x for x in tensors_in(variables) if x.dtype == torch.bool and x.shape[:2] == shape}
         self.counts = {int(x.reshape(shape.numel(), -1).any(1).sum()) for x in masks.values()}
 
-    def of(self, value: Any) -> object:
-        kind = type(value)
+    def of(self, value: object) -> object:
         if isinstance(value, Tensor):
             return self._of_tensor(value)
-        if kind is torch.Size or (kind is int and value in self.shape):
+        if type(value) is torch.Size or (type(value) is int and value in self.shape):
             return _OWN
-        if kind is dict:
+        if type(value) is dict:
             return {key: self.of(item) for key, item in value.items()}
-        if kind in (list, tuple):
-            return kind(map(self.of, value))
-        if has_base(value, "ModelOutput"):
-            return kind(**{name: self.of(item) for name, item in value.items()})
+        if type(value) is list or type(value) is tuple:
+            return type(value)(map(self.of, value))
+        if isinstance(value, dict) and has_base(value, "ModelOutput"):
+            return type(value)(**{name: self.of(item) for name, item in value.items()})
         return value if is_atom(value) else _UNKNOWN
 
     def _of_tensor(self, x: Tensor) -> Tensor:
@@ -91,18 +90,18 @@ def running_functions(model: nn.Module, shape: torch.Size) -> list[RunningFuncti
     ]
 
 
-def _merged(real: Any, own: Any) -> object:
+def _merged(real: object, own: object) -> object:
     """The dry run's own value, as far as it is of the same kind as the real call's."""
     if real is _OWN or (real is _UNKNOWN and own is not None):
         return real if own is None else own
     if isinstance(real, Tensor) and isinstance(own, Tensor) and real.ndim == own.ndim:
         return own
-    if type(real) is type(own) is dict:  # A layer may already hold it, so it is changed in place.
+    if type(real) is dict and type(own) is dict:  # A layer may already hold it, so it is changed in place.
         own.update({key: _merged(item, own.get(key)) for key, item in real.items()})
         return own
-    if type(real) is type(own) and type(real) in (list, tuple) and len(real) == len(own):
+    if isinstance(real, (list, tuple)) and isinstance(own, (list, tuple)) and len(real) == len(own):
         items = list(map(_merged, real, own))
-        return own if all(a is b for a, b in zip(items, own, strict=True)) else type(own)(items)
+        return own if all(a is b for a, b in zip(items, own, strict=True)) else type(real)(items)
     if has_base(real, "ModelOutput") and own is not None:
         return own
     return map_tensors(real, Tensor.clone)

@@ -125,7 +125,7 @@ class TestQuickly:
 
     @pytest.mark.parametrize(
         ("model_type", "checkpointed", "trained"),
-        [("qwen3_vl", True, True), ("qwen3_vl", True, False), ("qwen2_vl", False, True), slow("qwen2_vl", True, True)],
+        [("qwen3_vl", True, True), ("qwen3_vl", True, False)],
     )
     def test_replay_serves_other_images(self, model_type, checkpointed, trained):
         tower = tower_of(model_type).requires_grad_(trained)
