@@ -86,7 +86,7 @@ def test_a_cache_that_outgrows_its_buffers(monkeypatch):
 
 def test_a_model_with_images():
     model = tiny_model("llava", AutoModelForImageTextToText).eval()
-    batch = {name: value for name, value in media.merged_batch(model).items() if name != "labels"}
+    batch = {name: value for name, value in media.placeholder_batch(model).items() if name != "labels"}
     assert_replayed(sampling(batch | {"attention_mask": torch.ones_like(batch["input_ids"])}), model)
 
 
