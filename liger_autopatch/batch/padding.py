@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from typing import Any
 
@@ -119,10 +120,10 @@ class Padding:
         """Undoes `split`. With `drops_zeros`, a gradient of `skipped` that is all zeros becomes None."""
         if skipped is not None and skipped.dtype != needed.dtype:  # Under autocast, a KV cache widens the values.
             skipped = skipped.to(needed.dtype)
+        merge = functools.partial(_Merge.apply, self, drops_zeros) if torch.is_grad_enabled() else self.spread
         if dim == 1:
-            return _Merge.apply(self, drops_zeros, needed, skipped)
-        skipped = None if skipped is None else skipped.transpose(1, dim)
-        return _Merge.apply(self, drops_zeros, needed.transpose(1, dim), skipped).transpose(1, dim)
+            return merge(needed, skipped)
+        return merge(needed.transpose(1, dim), None if skipped is None else skipped.transpose(1, dim)).transpose(1, dim)
 
     def gather(self, x: Tensor, with_skipped: bool) -> tuple[Tensor, ...]:
         return tuple(_gather(x, places) for places in (self.needed, self.skipped)[: 1 + with_skipped])

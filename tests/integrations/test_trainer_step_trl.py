@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import importlib
 import sys
 import warnings
 import weakref
@@ -197,7 +198,7 @@ def test_an_output_that_the_kernel_lacks_is_left_to_trl(tmp_path):
 
 
 def test_a_head_that_computes_something_else_is_left_alone(tmp_path, monkeypatch):
-    function = trl.kernels.ChunkedLogProbFunction
+    function = importlib.import_module("trl.kernels").ChunkedLogProbFunction
     stock = function.forward
 
     @functools.wraps(stock)

@@ -78,13 +78,16 @@ class ModelDecoder(Wrapper):
     def __init__(self, patched: PatchedFunction, pattern: Pattern) -> None:
         self.patched, self.pattern = patched, pattern
         self._cache_at = [at for at, name in enumerate(patched.names) if name in CACHE_NAMES]
+        self._tokens_at = [at for at, name in enumerate(patched.names) if name in ("input_ids", "inputs_embeds")]
 
     def _cache_in(self, args: Args) -> Cache | None:
         return next((args[at] for at in self._cache_at if kv_cache.is_dynamic(args[at])), None)
 
     def find(self, args: Args, kwargs: Kwargs) -> ModelDecoder | None:
-        is_asked = not (torch.is_grad_enabled() or _IS_INSIDE.get() or DECODING_GRAPH.get() is not None)
-        return self if is_asked and self._cache_in(args) is not None else None
+        if torch.is_grad_enabled() or _IS_INSIDE.get() or DECODING_GRAPH.get() is not None:
+            return None
+        lengths = [args[at].shape[1:2] for at in self._tokens_at if isinstance(args[at], Tensor)]
+        return self if lengths == [(1,)] and self._cache_in(args) is not None else None
 
     def call(self, proceed: Proceed, args: Args, kwargs: Kwargs) -> object:
         _IS_INSIDE.set(True)

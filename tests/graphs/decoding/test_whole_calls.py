@@ -115,6 +115,14 @@ def test_the_scripts_own_code_in_the_loop_keeps_the_models_python():
     assert_replayed(sampling(logits_processor=[lambda _, scores: scores]), model_of(), calls=0)
 
 
+def test_a_hook_that_only_the_first_pass_has_does_not_count():
+    def script(model):
+        hook = model.lm_head.register_forward_hook(lambda *_: hook.remove())
+        return sampling()(model)
+
+    assert_replayed(script, model_of())
+
+
 def as_library_code(function):
     """A copy that passes for transformers' own, as the code of some other model would."""
     return types.FunctionType(function.__code__, {**globals(), "__name__": "transformers.models.other"})
