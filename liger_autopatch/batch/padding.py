@@ -56,8 +56,9 @@ class Padding:
         # flat row becomes that row, or attention runs on the batch's own rows.
         self.widens_empty_rows = self.attends_in_rows = False
         self.empty_rows: set[object] = set()  # what the layers' attention has given such a token so far
-        # It is set once an encoder's dropout has left stock's random numbers, so that the rest of the model may too.
-        self.redraws_dropout = False
+        # Dropout on a flat row leaves stock's random numbers, so the rest of the model's attention may draw its own.
+        self.redraws_with_bias = False  # This is for the layer that makes the bias, which keeps its padding.
+        self.redraws_in_decoder = False  # It is set once such dropout has run in an encoder.
         # This maps the storage of each gradient that was made with zeros at the skipped positions to its state then.
         self.zero_gradients: weakref.WeakKeyDictionary[torch.UntypedStorage, object] = weakref.WeakKeyDictionary()
         self.hook_tables: list[dict] = []  # the hooks that a gradient passes between two layers

@@ -67,6 +67,14 @@ def collecting(lists: Mapping[str, list[Tensor] | None]) -> Iterator[None]:
         _collector().reset(token)
 
 
+def encoder_of(model: nn.Module) -> nn.Module | None:
+    """The part of an encoder-decoder that its `attention_mask` is for, or None for any other model."""
+    if not getattr(vars(model).get("config"), "is_encoder_decoder", False):
+        return None
+    encoder = model.get_encoder()  # type: ignore[operator]
+    return None if encoder is model else encoder
+
+
 def text_setting(model: nn.Module, name: str) -> int | None:
     found = getattr(text_config(model), name, None)
     return found if type(found) is int else None

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from liger_autopatch.batch.mask import DeferredMask
+from liger_autopatch.batch.mask import DeferredMask, recipe_of
 from liger_autopatch.core import _torch
 from liger_autopatch.core.runtime import PLAIN_TYPES
 from liger_autopatch.core.tracing import decoding_cache, kv_cache
@@ -22,6 +22,10 @@ from liger_autopatch.core.tracing.sandbox import Sandbox
 from liger_autopatch.core.tracing.sizes import Dim, Size
 from liger_autopatch.core.tracing.traces import Trace, node_of
 from liger_autopatch.core.trees import leaves_of, tensors_in
+from .biases import is_only_a_bias
+
+# A decoder and its layers get an encoder's states under the first name, and cross attention alone under the second.
+ENCODER_STATES, CROSS_STATES = "encoder_hidden_states", "key_value_states"
 
 
 class SizeGuess(NamedTuple):
@@ -31,6 +35,7 @@ class SizeGuess(NamedTuple):
     folds_batch: bool = False  # Another argument has a shape such as [batch * heads, ...].
     is_long: bool = False  # The stand-ins need more tokens to tell their sizes apart.
     decoding: decoding_cache.OwnEntry | None = None  # With this, only the number of keys varies.
+    encoder_states: str | None = None  # the argument that has an encoder's length, as its mask and its bias do
 
 
 class LayerArguments:
@@ -47,18 +52,27 @@ class LayerArguments:
         self.guards.require(f"0 in {shape}", 0 in hidden.shape)
         self._is_in_shared = False
         self._broadcast: list[str] = []  # first sizes that may be 1 or the batch size
+        self._name, self._encoder = "", ""  # the argument that is being admitted, and the symbol of an encoder's length
+        self._has_flat_rows = False  # A mask has said that a bias will have the batch's length, and not the row's.
+        self._squares: list[tuple[Node, str]] = []  # what may be a bias, and the guard that it has the layer's length
 
-    def admit(self, value: object, key: int | str, label: str) -> object:
+    @property
+    def encoder_length(self) -> int | None:
+        return self.symbols.primes.get(self._encoder)
+
+    def admit(self, value: object, key: int | str, name: str) -> object:
         """`key` is the argument's position or keyword."""
+        self._name, label = name, f"its argument {name}"
+        self._has_flat_rows |= (recipe := recipe_of(value)) is not None and recipe.structure.ranges.rows is not None
         expression = f"kwargs[{key!r}]" if isinstance(key, str) else f"args[{key}]"
         if is_atom(value) and not (isinstance(key, str) and type(value) is int and self.guess.decoding is None):
             return self.sandbox.admit(value, expression, label)
         step = self.recorder.add_step("input", key, None, (), {})
         if type(value) is int:  # A number such as `num_items_in_batch` is only passed on, and keeps changing.
-            name = self.guards.bind(expression)
-            self.guards.require(f"type({name}) is int")
-            self.symbols.real[name] = value
-            return Size(self.symbols, Dim(value, name), step)
+            number = self.guards.bind(expression)
+            self.guards.require(f"type({number}) is int")
+            self.symbols.real[number] = value
+            return Size(self.symbols, Dim(value, number), step)
         return self._admit(value, expression, label, key, step)
 
     def _admit(self, value: object, expression: str, label: str, key: int | str | None, step: Node | None) -> object:
@@ -74,7 +88,8 @@ class LayerArguments:
         if isinstance(value, Tensor):
             return self._admit_tensor(source, value, key, step)
         if kv_cache.is_cache(value):
-            if key is None or self.sandbox.cache_key is not None or not kv_cache.is_dynamic(value):
+            is_known = kv_cache.is_dynamic(value) or kv_cache.is_pair(value)
+            if key is None or self.sandbox.cache_key is not None or not is_known:
                 raise kv_cache.refusal(value)
             self.sandbox.cache_key = key
         if type(value) in (tuple, list, dict):
@@ -115,12 +130,31 @@ class LayerArguments:
         self.sandbox.require_plain(source, tensor)
         shape = self.guards.bind(f"{source.variable}.shape")
         self.guards.require(f"len({shape}) == {tensor.ndim}")
-        dims = tuple(self._admit_size(tensor, dim, f"{shape}[{dim}]", key == 1) for dim in range(tensor.ndim))
+        length = self._side_of_square(tensor) if key != 1 else None
+        own = range(1 if length else tensor.ndim)
+        dims = tuple(self._admit_size(tensor, dim, f"{shape}[{dim}]", key == 1) for dim in own)
+        if length:
+            self.guards.require_size(f"{shape}[1] == {tensor.shape[1]} and {shape}[2] == {shape}[3]")
+            dims += Dim.constant(tensor.shape[1]), *[self.symbols.product(self.symbols.primes[length])] * 2
         zeros = torch.zeros([dim.size for dim in dims], dtype=tensor.dtype, device=tensor.device)
         node = self.recorder.add_node("input", key, zeros, (), {})
+        if length:
+            self._squares.append((node, f"{shape}[3] == {length}"))
         if step is not None:
             step.value = node.value
         return self.sandbox.make_stand_in(source, zeros, Trace(node, step, dims))
+
+    def _side_of_square(self, tensor: Tensor) -> str | None:
+        """The length's symbol, if this could be a bias with a value for each head, query and key."""
+        length = next(reversed(self._leading.values()), None)
+        if length is None or "bias" not in self._name or self._is_encoders() or not tensor.is_floating_point():
+            return None
+        is_square = tensor.ndim == 4 and tensor.shape[2] == tensor.shape[3]
+        return length if is_square and (self._has_flat_rows or tensor.shape[3] == self.symbols.real[length]) else None
+
+    def _is_encoders(self) -> bool:
+        states = self.guess.encoder_states
+        return states == CROSS_STATES or (states == ENCODER_STATES and self._name.startswith("encoder_"))
 
     def _admit_size(self, tensor: Tensor, dim: int, expression: str, is_hidden: bool) -> Dim:
         symbols, real, own = self.symbols, tensor.shape[dim], self.guess.decoding
@@ -156,12 +190,18 @@ class LayerArguments:
         batch, length = names[0], names[-1]
         if dim == 0 and tensor.ndim > 1 and size == real[batch]:
             return batch
+        if self._is_encoders() and (tensor.ndim, dim) == (
+            (3, 1) if self._name == self.guess.encoder_states else (4, 3)
+        ):
+            self._encoder = self._encoder or self.symbols.declare(expression, size)
+            if size == real[self._encoder]:
+                return self._encoder
         if self._is_in_shared and dim != tensor.ndim - 2:  # Keys and values are [batch, heads, length, width].
             return None
         # The last size of a (length, width) or (batch, length, width) table is a width, even if it equals the length.
         is_last_of_table = is_data and tensor.ndim in (2, 3) and dim == tensor.ndim - 1
         is_width = is_last_of_table and real[length] > 1 and tensor.shape[dim - 1] == real[length]
-        is_head = size == 1 and (tensor.ndim, dim) == (4, 1)
+        is_head = (size == 1 or self._is_encoders()) and (tensor.ndim, dim) == (4, 1)
         if size == real[length] and not is_width and not is_head:
             return length
         if dim == 0 and self.guess.folds_batch and size > 1 and size % real[batch] == 0:
@@ -171,7 +211,11 @@ class LayerArguments:
         return None
 
     def finish(self) -> None:
-        """A size of 1 that was taken for the batch size must really be it, if the code compared batch sizes."""
+        """Adds the guards that depend on what the code did."""
+        for node, has_length in self._squares:  # On a flat row, attention's bias keeps the batch's own length.
+            if node in self.recorder.measured or not is_only_a_bias(node, self.recorder.nodes):
+                self.guards.require_size(has_length)
+        # A size of 1 that was taken for the batch size must really be it, if the code compared batch sizes.
         batch = self._leading.get(self.guess.first)
         if batch and any(re.search(rf"\b{batch}\b", condition) for condition in self.symbols.compared):
             for condition in self._broadcast:

@@ -23,7 +23,7 @@ from liger_autopatch.core.tracing.shared import SharedDicts
 from liger_autopatch.core.tracing.traces import map_scalars, node_of
 from liger_autopatch.core.tracing.wrappers import guard_wrapper
 from liger_autopatch.core.trees import leaves_of
-from .arguments import LayerArguments, SizeGuess
+from .arguments import CROSS_STATES, ENCODER_STATES, LayerArguments, SizeGuess
 from .steps import CompiledSteps
 
 _BARE_MODULE = nn.Module()  # Only global hooks can reach it.
@@ -46,12 +46,21 @@ def record_layer(function: Callable[..., object], args: Sequence[object], kwargs
     if (own := decoding_cache.own_entry((*args, *kwargs.values()))) is not None:
         return _attempt(session, function, args, kwargs, SizeGuess(decoding=own))[0]
     stacked = [SizeGuess(first=1)] if hidden.ndim > 3 else []
-    for guess in (SizeGuess(), SizeGuess(folds_batch=True), *stacked, SizeGuess(is_long=True)):
+    given = {**{name: args[at] for at, name in _names_of(function).items() if at < len(args)}, **kwargs}
+    decoder = [SizeGuess(encoder_states=x) for x in (ENCODER_STATES, CROSS_STATES) if isinstance(given.get(x), Tensor)]
+    for guess in (*decoder, SizeGuess(), SizeGuess(folds_batch=True), *stacked, SizeGuess(is_long=True)):
         outcome, may_be_guess = _attempt(session, function, args, kwargs, guess)
+        if guess.encoder_states and outcome.recording is None:  # Its code may need the encoder's length as a number.
+            continue
         if not may_be_guess:
             return outcome
         failures.append(outcome)
     return failures[0]._replace(check=lambda args, kwargs: all(x.check(args, kwargs) for x in failures))
+
+
+def _names_of(function: Callable[..., object]) -> dict[int, str]:
+    code = function.__code__ if isinstance(function, types.FunctionType) else None
+    return dict(enumerate(code.co_varnames[: code.co_argcount])) if code else {}
 
 
 def _attempt(
@@ -87,11 +96,10 @@ def _record(
     sandbox.states = None if guess.decoding is None else guess.decoding.states
     sandbox.skips_wrapper = guard_wrapper
     arguments = LayerArguments(sandbox, args[1], guess)
-    code = function.__code__ if isinstance(function, types.FunctionType) else None
-    names = dict(enumerate(code.co_varnames[: code.co_argcount])) if code else {}
+    names = _names_of(function)
     given = [sandbox.admit(args[0], "args[0]", "self", ())]
-    given += [arguments.admit(args[i], i, f"its argument {names.get(i, i)}") for i in range(1, len(args))]
-    named = {name: arguments.admit(value, name, f"its argument {name}") for name, value in kwargs.items()}
+    given += [arguments.admit(args[i], i, names.get(i, str(i))) for i in range(1, len(args))]
+    named = {name: arguments.admit(value, name, name) for name, value in kwargs.items()}
     result = session.call(sandbox, function, given, named)
     arguments.finish()
     if guess.decoding is not None:
@@ -107,7 +115,7 @@ def _record(
     inputs = {node.target: node for node in recorder.nodes if node.op == "input" and isinstance(node.target, int)}
     recording = Recording(
         recorder.nodes, inputs, output, calls=recorder.calls, cache_key=sandbox.cache_key, store=recorder.store,
-        written=sandbox.shared.label,
+        written=sandbox.shared.label, encoder_length=arguments.encoder_length,
     )  # fmt: skip
     returned = recorder.as_steps(result)
     return recording, CompiledSteps(recorder.steps, returned) if recorder.has_steps else None

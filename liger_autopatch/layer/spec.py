@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from typing_extensions import Self
 
 from liger_autopatch.core.dispatch.scope import Args, Kwargs
@@ -15,9 +16,11 @@ from liger_autopatch.core.tracing import kv_cache, quantised
 from liger_autopatch.core.tracing.graph import Node, Path
 from liger_autopatch.core.tracing.library import stock_of
 from liger_autopatch.core.tracing.modules import follow
-from liger_autopatch.core.tracing.recording import Recording
-from liger_autopatch.core.trees import leaves_of
+from liger_autopatch.core.tracing.recording import CacheEntry, Recording
+from liger_autopatch.core.trees import leaves_of, map_tensors, tensors_in
 from liger_autopatch.integrations.attention import is_sdpa
+from liger_autopatch.integrations.caches import Cache
+from .biases import MAKES_BIAS, is_only_a_bias, makes_bias
 from .plan import LayerPlan
 from .program import returns_what_it_reads
 from .tokens import MixesTokens, read_by_attention, require_tokens_apart
@@ -33,6 +36,8 @@ class LayerSpec:
     """
 
     def __init__(self, recording: Recording, layer: nn.Module, lends_keys: bool) -> None:
+        if makes_bias(recording):
+            raise Declined(MAKES_BIAS)
         if returns_what_it_reads(recording):
             raise Declined("it returns a tensor that it has gone on to compute with")
         if recording.written is not None:
@@ -46,12 +51,19 @@ class LayerSpec:
         self.weights = reader_of([node.target for node in nodes if node.op == "parameter"], layer)
         self.quantised = reader_of([node.target for node in nodes if node.op == quantised.OP], layer)
         self.cache_key, self.store = recording.cache_key, recording.store
+        if self.store is not None and not self.store.entries:
+            raise Declined("it marks an entry of its KV cache without filling one")
         rates = [node.kwargs.get("dropout", len(node.args) > 5) for node in attentions]
         self.may_drop = any(rates) or any(map(is_active_dropout, nodes))
 
         inputs = [node for node in nodes if node.op == "input"]
         outputs = [leaf for leaf in leaves_of(recording.output) if isinstance(leaf, Node)]
-        if any(node.op in ("input", "parameter") for node in outputs):
+        self.is_bias = [is_only_a_bias(node, nodes) for node in inputs]
+        biases = [node for node, is_bias in zip(inputs, self.is_bias, strict=True) if is_bias]
+        # It returns these biases as they are. The key counts the result's tensors, and the value the inputs.
+        self.passed_on = {at: inputs.index(node) for at, node in enumerate(outputs) if node in biases}
+        outputs = [node for node in outputs if node not in biases]
+        if not outputs or 0 in self.passed_on or any(node.op in ("input", "parameter") for node in outputs):
             raise Declined("it returns one of its arguments or weights")
         self.results = len(outputs)  # Any outputs after these are keys and values.
         outputs += self.store.values if self.store else ()
@@ -65,13 +77,14 @@ class LayerSpec:
 
         masks = {mask for node in attentions if isinstance(mask := read_by_attention(node)[4], Node)}
         self.is_mask = [node in masks for node in inputs]
+        self.input_values, self.output_values = ([node.value for node in x] for x in (inputs, outputs))
         self.input_dims: list[list[int]] = [[] for _ in inputs]  # each input's token dimensions
         self.output_dims: list[int | None] = [None] * len(outputs)
         self.why_mixing: str | None = None  # It is set if tokens may interact outside attention and scans.
         try:
             tokens = require_tokens_apart(recording, layer)
             for node in inputs:
-                if node in read and node not in masks:
+                if node in read and node not in masks and node not in biases:
                     tokens.own_dim(node.value)
             self.output_dims = [tokens.own_dim(node.value) for node in outputs]
             self.input_dims = [tokens.dims(node.value) for node in inputs]
@@ -107,7 +120,35 @@ class LayerSpec:
 
     def cache_index(self, layer: nn.Module) -> int:
         assert self.store is not None
-        return self.store.place if isinstance(self.store.place, int) else follow(layer, self.store.place)
+        return _index_of(self.store.entries[0], layer)
+
+    def cache_entries(self, cache: object, layer: nn.Module) -> list[tuple[Cache, int]]:
+        """Each `DynamicCache` that the layer fills, with the layer's index in it."""
+        assert self.store is not None
+        return [(kv_cache.part_of(cache, entry), _index_of(entry, layer)) for entry in self.store.entries]
+
+    def fill_cache(self, cache: object, layer: nn.Module, *states: Tensor) -> list[Tensor]:
+        """Writes what the layer would, given each entry's keys and values. Returns the cache's own tensors for them."""
+        assert self.store is not None
+        entries = enumerate(self.cache_entries(cache, layer))
+        stored = [x for at, (part, index) in entries for x in part.update(*states[2 * at : 2 * at + 2], index)]
+        for flag in self.store.flags:
+            kv_cache.part_of(cache, flag)[_index_of(flag, layer)] = True
+        return stored
+
+    def own_results(self, result: object) -> list[Tensor]:
+        """The tensors in a layer's result that it has computed."""
+        return [x for at, x in enumerate(tensors_in(result)) if at not in self.passed_on]
+
+    def with_results(self, like: object, own: Sequence[Tensor], inputs: Sequence[Tensor]) -> object:
+        """Undoes `own_results`, for a result of the same form as `like`. `inputs` are all of the call's tensors."""
+        supply, places = iter(own), itertools.count()
+        passed_on = {at: inputs[source] for at, source in self.passed_on.items()}
+        return map_tensors(like, lambda _: passed_on[at] if (at := next(places)) in passed_on else next(supply))
+
+
+def _index_of(entry: CacheEntry, layer: nn.Module) -> int:
+    return entry.place if isinstance(entry.place, int) else follow(layer, entry.place)
 
 
 def is_active_dropout(node: Node) -> bool:

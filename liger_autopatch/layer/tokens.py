@@ -20,6 +20,7 @@ from liger_autopatch.core.tracing.recording import Recording
 from liger_autopatch.core.trees import leaves_of, tensors_in
 from liger_autopatch.integrations.attention import is_sdpa, keywords_read
 from liger_autopatch.ops.activation import functions
+from .biases import biases_of
 
 RESHAPING = frozenset("view reshape flatten unflatten".split())
 TAKE_SHAPES = RESHAPING | frozenset("expand zeros ones new_zeros new_ones new_empty".split())
@@ -127,7 +128,8 @@ class Tokens:
     def require_hidden(self, node: Node, layer: nn.Module) -> None:
         """Requires that attention cannot see the padding. The caller must check that any mask does hide it."""
         _, q, k, v, mask, *rest = read_by_attention(node)
-        others = [x for x in leaves_of(rest) if isinstance(x, Node)]
+        biases = [x for x in biases_of(node) if x.op == "input" and self.dims(x.value) in ([2], [2, 3])]
+        others = [x for x in leaves_of(rest) if isinstance(x, Node) and x not in biases]
         if not all(isinstance(x, Node) for x in (q, k, v)) or any(self.dims(x.value) for x in others):
             raise MixesTokens("its attention takes more for each token than queries, keys and values")
         keys = self.dims(k.value)

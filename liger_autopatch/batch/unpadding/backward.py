@@ -33,13 +33,14 @@ from liger_autopatch.core.tracing.kv_cache import is_cache
 from liger_autopatch.core.trees import map_tensors, tensors_in
 from liger_autopatch.integrations.bodies import ROUTER_LOGITS, collected_outputs
 from liger_autopatch.layer import eager
+from liger_autopatch.layer.biases import MAKES_BIAS, makes_bias
 from liger_autopatch.layer.checkpoint import Checkpointing
 from liger_autopatch.layer.pattern import SharingPlans
 from liger_autopatch.layer.plan import LayerPlans
 from liger_autopatch.ops.attention import borrowed_keys
 from liger_autopatch.reporting import harmless
 from .batch import REACHES_PADDING, PaddedBatch, batch_of
-from .flat import FlatSpec, find_spec, prove_call, with_tensors
+from .flat import FlatSpec, find_plan, flat_spec, prove_call, with_tensors
 
 EXPECTING_CALLS = 100  # After a gradient has reached its padding, a layer expects one for this many calls.
 NO_BACKWARD = harmless("the script gets the padded positions, and there is no backward pass in which to skip them")
@@ -91,7 +92,7 @@ class _PaddingRun:
         with self.modes.entered(with_gradients), eager.drawing_from(eager.generator_of(args[1]), seed):
             running.scope.override(self.attention, None, functools.partial(self._attend, iter(attended)), True)
             try:
-                return tensors_in(eager.run(self.splitter.patched, (layer, *args[1:]), kwargs))
+                return spec.own_results(eager.run(self.splitter.patched, (layer, *args[1:]), kwargs))
             except _KeysFound as found:
                 return list(found.args)
 
@@ -223,7 +224,11 @@ class Splitter(Checkpointing):
             require_eager()
             if ROUTER_LOGITS in collected_outputs():  # A merged copy of them would not get the layer's own gradient.
                 raise Declined("the script gets its router logits, so backward keeps its padding")
-            plan, spec = find_spec(self.plans, args, kwargs)
+            plan = find_plan(self.plans, args, kwargs)
+            if makes_bias(plan.recording):
+                batch.redraws_with_bias = True
+                raise Declined(MAKES_BIAS)
+            spec = flat_spec(plan, layer)
             spec.patched_attention()
             shared = batch.sharing and batch.sharing.batch_for_split(self.patched, self.plans, plan, args, kwargs)
             trains = torch.is_grad_enabled() and any(x.requires_grad for x in (*tensors, *spec.weights(layer)))
@@ -243,6 +248,7 @@ class Splitter(Checkpointing):
             batch.sharing.count_use()
             if not batch.is_skipped:
                 batch.reason = REACHES_PADDING if trains else NO_BACKWARD
+        batch.redraws_in_decoder |= batch.feeds_decoder and spec.may_drop
         mask = tensors[spec.is_mask.index(True)]
         recipe = recipe_of(mask)
         assert recipe is not None
@@ -286,12 +292,12 @@ class Splitter(Checkpointing):
         if is_checkpointed:
             run.key_source = _KeySource(attended, needed[spec.is_mask.index(True)], state)
             attended = [args[1].new_empty(0) if is_mask else x for x, is_mask in zip(needed, spec.is_mask, strict=True)]
-        others = iter(recompute.run_sparingly(_LazyBackward, functools.partial(run.outputs, [*skipped, *attended])))
-        result = map_tensors(result, lambda x: merge(x, next(others)))
+        others = recompute.run_sparingly(_LazyBackward, functools.partial(run.outputs, [*skipped, *attended]))
+        merged = list(map(merge, spec.own_results(result), others))
         batch.hook_tables += _torch.backward_hook_tables(args[0])
-        for x in (args[1], *tensors_in(result)):
+        for x in (args[1], *merged):
             batch.watch_hooks(x)
-        return result
+        return spec.with_results(result, merged, tensors)
 
 
 class BackwardPattern(SharingPlans):

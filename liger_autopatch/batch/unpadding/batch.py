@@ -83,6 +83,7 @@ class PaddedBatch(Padding):
         self.reason: str | None = None  # the reason why a layer kept its padding
         self.is_skipped = False
         self.sharing: SharedPrefixes | None = None
+        self.feeds_decoder = False  # It is an encoder's batch, and the same model call goes on to a decoder.
 
     def fits(self, structure: Structure) -> bool:
         """Whether this mask can be moved to the flat row."""

@@ -33,6 +33,7 @@ from .batch import IGNORED
 REAL = torch.tensor([[1, 1, 1, 0, 0, 0, 0], [0, 0, 1, 1, 0, 0, 0], [1, 1, 0, 0, 0, 0, 0]], device="cpu").bool()
 _LABELLED = torch.tensor([[0, 1, 1, 0, 0, 0, 0], [0, 0, 1, 1, 0, 0, 0], [0, 1, 0, 0, 1, 0, 0]], device="cpu").bool()
 _NOT_PAD_ID = torch.tensor([[1, 1, 1, 0, 0, 0, 0], [0, 0, 1, 1, 0, 1, 0], [1, 1, 0, 0, 0, 0, 0]], device="cpu").bool()
+_TARGETS = torch.tensor([[1, 1, 1, 1, 1], [1, 1, 1, 0, 0], [1, 1, 1, 1, 0]], device="cpu").bool()  # a decoder's tokens
 RANK = 32
 _SUMS = frozenset({"add", "radd", "iadd", "sub", "rsub", "isub"})
 _MATMULS = frozenset({"mm", "addmm", "matmul", "__matmul__"})
@@ -57,7 +58,7 @@ class CpuModel(ModuleCopier):
     def normal(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self.generator, dtype=torch.float32)
 
-    def short_arguments(self, arguments: Kwargs, pad_id: int | None) -> Kwargs:
+    def short_arguments(self, arguments: Kwargs, pad_id: int | None, has_decoder: bool) -> Kwargs:
         """A short call like this one. A tensor whose meaning is not known has no values."""
         shape, short = arguments["attention_mask"].shape, dict(arguments)
         for name, x in arguments.items():
@@ -67,6 +68,8 @@ class CpuModel(ModuleCopier):
             is_per_token, dtype = x.shape[:2] == shape, torch.float32 if x.is_floating_point() else x.dtype
             if not x.ndim:
                 value = torch.ones(())
+            elif has_decoder and x.ndim > 1 and (name == "labels" or name.startswith("decoder_")):
+                value = self._for_decoder(name, x)
             elif name == "attention_mask":
                 value = REAL
             elif name == "input_ids" and is_per_token:
@@ -85,6 +88,18 @@ class CpuModel(ModuleCopier):
                 value = torch.empty(x.shape, device="meta")
             short[name] = value.to(dtype, copy=True)
         return short
+
+    def _for_decoder(self, name: str, x: Tensor) -> Tensor:
+        """The decoder's tokens are fewer than the encoder's, so that neither can be taken for the other."""
+        if name == "decoder_inputs_embeds":
+            return self.normal(*_TARGETS.shape, x.shape[2])
+        known = {
+            "labels": torch.where(_TARGETS, 3, IGNORED),
+            "decoder_input_ids": torch.full(_TARGETS.shape, 3),
+            "decoder_attention_mask": _TARGETS,
+            "decoder_position_ids": torch.arange(_TARGETS.shape[1]).expand_as(_TARGETS),
+        }
+        return known[name] if name in known and x.ndim == 2 else torch.empty(x.shape, device="meta")
 
     def _random(self, count: int, scale: float, offset: int) -> Tensor:
         known = self._numbers.get(scale, _NO_NUMBERS)
@@ -201,6 +216,8 @@ class DryRunMode(KeepsPlans):
             self.terms += [x.clone() for x in args if isinstance(x, Tensor) and not x.ndim and _torch.has_storage(x)]
         if func is F.dropout:
             return args[0]
+        if func is F.scaled_dot_product_attention and "dropout_p" in kwargs:
+            kwargs = kwargs | {"dropout_p": 0.0}
         if func is torch.rand:  # A model that may drop a layer now drops them all, which the dry run notices.
             return func(*args, **kwargs).zero_()
         if func is F.linear and len(args) > 1 and model.is_fake_weight(args[1]):

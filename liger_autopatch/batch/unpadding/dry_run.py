@@ -5,6 +5,7 @@ Then it runs again with those results as `skipping.py` would pass them on. If wh
 the code around the layers ignores the padding. The layers' plans show that they keep it from the real tokens.
 
 A short batch stands for all others only in the libraries' own code, so any other code ends the dry run.
+In an encoder-decoder only the encoder's layers are replaced, and the decoder is part of the code around them.
 `media.py` extends the proof to calls with images or audio.
 """
 
@@ -36,6 +37,7 @@ from liger_autopatch.core.trees import leaves_of, map_tensors, tensors_in
 from liger_autopatch.integrations import bodies, sharding
 from liger_autopatch.integrations.bodies import ROUTER_LOGITS
 from liger_autopatch.integrations.patchers import package_of
+from liger_autopatch.layer.biases import makes_bias
 from liger_autopatch.layer.plan import LayerPlan, LayerPlans, is_layer
 from liger_autopatch.ops.scan.pattern import separated
 from liger_autopatch.reporting import with_cause
@@ -43,7 +45,7 @@ from . import media
 from .batch import Reads, before_labelled, first_column, labelled, last_token, needed_by
 from .callers import Root
 from .cpu_model import REAL, CpuModel, DryRunMode
-from .flat import FlatSpec, find_spec, row_numbers, takes_documents
+from .flat import FlatSpec, find_plan, find_spec, row_numbers, takes_documents
 from .skipping import LayerStep
 
 RETURNS_PADDING = "the script gets its padded positions, so forward computes them"
@@ -61,6 +63,7 @@ class Proof(NamedTuple):
     scans_ignore_padding: bool  # The scans give a row's first real token the state of a new row.
     functions: tuple[tuple[dict, str, object], ...]  # the globals through which the dry run called its code
     wrappers: SkippedWrappers  # A layer's own guards would notice a change only after others had skipped the padding.
+    makes_bias: bool  # The layer before the first step keeps its padding, because it makes the others' bias.
     lacks_media: bool  # It left some arguments out, so it must be repeated once the real call reaches its layers.
 
     def holds(self) -> bool:
@@ -106,7 +109,8 @@ class _DryRun:
         """`model` is the root or a part of it, and holds the layers. `real` describes the real call's first layer."""
         self.root, self.kernels, self.cpu_model = root, kernels, CpuModel(root.model)
         self.pad_id = bodies.text_setting(model, "pad_token_id")
-        short = self.cpu_model.short_arguments(root.arguments, self.pad_id)
+        self.encoder = bodies.encoder_of(model)
+        short = self.cpu_model.short_arguments(root.arguments, self.pad_id, self.encoder is not None)
         self.arguments = {name: x for name, x in short.items() if not any(y.is_meta for y in tensors_in(x))}
         self.real, self.lacks_media = real, real is None and len(self.arguments) < len(short)
         self.names, self.mode = names, DryRunMode(self.cpu_model)
@@ -121,7 +125,12 @@ class _DryRun:
         self._examples: dict[LayerPlan, tuple[object, list[Tensor]]] = {}
         self._latest: tuple[Tensor, int] | None = None  # the last layer's hidden states, and their version
         self.wrappers = SkippedWrappers()
-        for layer in layers_of(model):
+        self._bias_maker: nn.Module | None = None
+        layers = list(layers_of(self.encoder or model))
+        self._unseen = {self.cpu_model.copy(layer) for layer in layers_of(model) if layer not in layers}
+        for layer in self._unseen:
+            layer.register_forward_pre_hook(lambda layer, _: self._unseen.discard(layer))
+        for layer in layers:
             for inner in map(sharding.unwrapped, layer.modules()):
                 if "forward" in vars(inner):
                     vars(self.cpu_model.copy(inner))["forward"] = self._wrapper_of(inner)
@@ -134,8 +143,10 @@ class _DryRun:
         device = self.root.arguments["attention_mask"].device
         return OriginalsWrapper(module, self.cpu_model.copy(module), device, self.wrappers)
 
-    def _require_upstream(self, module: nn.Module, *_: object) -> None:
-        if self.at:
+    def _require_upstream(self, module: nn.Module, *seen: object) -> None:
+        if self.at and isinstance(module, nn.Embedding) and seen[0]:  # Checkpointing hooks a decoder's embedding.
+            self.mode.terms += [x.clone() for x in tensors_in(seen)]
+        elif self.at:
             raise Declined(f"a hook or a compiler on its {type(module).__name__} would see the padded positions")
 
     def _require_library(self, frame: FrameType, event: str, _: object) -> None:
@@ -156,6 +167,10 @@ class _DryRun:
 
     def _layer(self, layer: nn.Module, /, *args: Any, **kwargs: Any) -> object:
         sys.setprofile(None)  # A layer's code may be anyone's, since its plan shows all that it does.
+        if not self.at and self._makes_bias(layer, args, kwargs):  # No padding has been skipped before it.
+            result = type(layer).forward(self.cpu_model.copy(layer), *args, **kwargs)
+            sys.setprofile(self._require_library)
+            return result
         if not self.at:
             self._buffers = self._buffer_versions()
             if self.real is not None:
@@ -170,14 +185,27 @@ class _DryRun:
         if (padding := self.padding) is not None:
             if call.step.layer != id(layer) or not all(map(self._is_same_where_needed, given, call.given)):
                 raise Declined("the code between its layers mixes padding and real tokens")
-            kept = tensors_in(result)[0] if call.step.stays_flat else None
-            result = map_tensors(result, lambda x: padding.take(x) if x is kept else padding.fill(padding.take(x)))
+            own = [x for at, x in enumerate(tensors_in(result)) if at not in call.step.passed_on]
+            flat = {id(x): padding.take(x) for x in own}
+            flat |= {id(x): padding.fill(flat[id(x)]) for x in own[call.step.stays_flat :]}
+            result = map_tensors(result, lambda x: flat.get(id(x), x))
             routed = [padding.fill(padding.take(x.view(*REAL.shape, -1))).view_as(x) for x in routed]
         bodies.collected_outputs().get(ROUTER_LOGITS, []).extend(routed)
         hidden = tensors_in(result)[0]
         self._latest = hidden, _torch.version_of(hidden)
         sys.setprofile(self._require_library)
         return result
+
+    def _makes_bias(self, layer: nn.Module, args: Args, kwargs: Kwargs) -> bool:
+        """Only the first layer may. Any other would have to keep its padding too."""
+        if self.padding is None and self._bias_maker is None and "forward" not in vars(layer):
+            patched = layer_forward(layer, self.kernels, "unpad")
+            plans = self._plans.setdefault(patched, LayerPlans(patched.stock))
+            if makes_bias(
+                find_plan(plans, *install.bind(patched, (self.cpu_model.copy(layer), *args), kwargs)).recording
+            ):
+                self._bias_maker = layer
+        return layer is self._bias_maker
 
     def _is_same_where_needed(self, x: Tensor, before: Tensor) -> bool:
         assert self.padding is not None
@@ -205,7 +233,7 @@ class _DryRun:
                 self._examples[plan] = self._example(patched, spec, args, kwargs)
         if self._latest is not None and args[1] is self._latest[0] and _torch.version_of(args[1]) == self._latest[1]:
             self.calls[-1] = self.calls[-1]._replace(step=self.calls[-1].step._replace(stays_flat=True))
-        step = LayerStep(id(layer), patched, list(self._examples).index(plan), has_scans, False)
+        step = LayerStep(id(layer), patched, list(self._examples).index(plan), has_scans, False, spec.passed_on)
         return _RecordedCall(step, given, *map_tensors(self._examples[plan], self._random_like))
 
     def _example(
@@ -252,6 +280,8 @@ class _DryRun:
             raise Declined("it draws random numbers in Python, and so may take another path at every call")
         if not self.at or self.at != len(self.calls):
             raise Declined("it has no stack of layers that it always runs")
+        if self._unseen and self.encoder is not None:
+            raise Declined("its decoder does not always run all of its layers")
         if [(id(x), at) for x, at in self._buffers] != [(id(x), at) for x, at in self._buffer_versions()]:
             raise Declined("it keeps statistics in a buffer, and those may count the padding")
         if self.root.keeps_only_loss:
@@ -263,7 +293,7 @@ class _DryRun:
         if any(not isinstance(x, Tensor | int | float | None) for x in kept):
             raise Declined(RETURNS_PADDING)
         tried: list[Tensor] = []
-        for heads in _HEADS:
+        for heads in _HEADS if self.encoder is None else [()]:
             needed = needed_by(heads, REAL, self.arguments, self.pad_id)
             if not any(torch.equal(needed, other) for other in tried):
                 tried.append(needed)
@@ -272,7 +302,9 @@ class _DryRun:
                     steps = tuple(call.step for call in self.calls)
                     functions = tuple(found for found in self.functions.values() if found[2] is not None)
                     scans = self.has_scans, self.scans_ignore_padding
-                    return Proof(steps, heads, *scans, functions, self.wrappers, self.lacks_media)
+                    return Proof(
+                        steps, heads, *scans, functions, self.wrappers, self._bias_maker is not None, self.lacks_media
+                    )
         raise Declined(RETURNS_PADDING)
 
 

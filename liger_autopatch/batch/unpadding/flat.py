@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -36,6 +37,7 @@ class FlatInput(NamedTuple):
     has_rows: bool  # Its first dimension counts the batch's rows.
     is_read: bool
     is_mask: bool
+    has_bias: bool  # The layer is given a bias, which keeps the batch's own shape.
 
     def placeholder(self, x: Tensor, tokens: int) -> Tensor:
         """A tensor with the flat shape and no values, for the plan's guards to look at."""
@@ -50,7 +52,7 @@ class FlatInput(NamedTuple):
         if self.is_mask:
             recipe = recipe_of(x)
             assert recipe is not None
-            mask = defer(recipe._replace(structure=recipe.structure.for_needed_tokens(batch)), x.dtype)
+            mask = defer(recipe._replace(structure=recipe.structure.for_needed_tokens(batch, self.has_bias)), x.dtype)
             return [mask, self.placeholder(x, len(batch.skipped))] if with_skipped else [mask]
         if not self.token_dims:
             return [x, x]
@@ -73,15 +75,23 @@ class FlatSpec(LayerSpec):
             _require_rows_apart(node, tokens)
         if self.output_dims != [1] * self.results + [2] * (len(self.output_dims) - self.results):
             raise Declined("it returns something that is not one value for each token")
-        values = [node.value for node in nodes if node.op == "input"]
-        described = zip(values, self.input_dims, self.is_read, self.is_mask, strict=True)
-        self.inputs = [FlatInput(dims, x.shape[:1] == (tokens.batch,), *use) for x, dims, *use in described]
-        if any(x.is_read and not x.token_dims and value.ndim for x, value in zip(self.inputs, values, strict=True)):
-            raise Declined("it reads an argument that is not one value for each token, such as an encoder's states")
+        self.inputs: list[FlatInput] = []
+        described = zip(self.input_values, self.input_dims, self.is_bias, self.is_read, self.is_mask, strict=True)
+        for x, dims, is_bias, is_read, is_mask in described:
+            if is_read and not dims and x.ndim:
+                raise Declined("it reads an argument that is not one value for each token, such as an encoder's states")
+            has_rows = not is_bias and x.shape[:1] == (tokens.batch,)
+            self.inputs.append(FlatInput([] if is_bias else dims, has_rows, is_read, is_mask, any(self.is_bias)))
+        if self.store is not None and self.store.entries[0].part is not None:
+            raise Declined("it is given an encoder-decoder's cache")
 
     def require_fit(self, tensors: Sequence[Tensor], batch: PaddedBatch) -> None:
         if tensors[0].shape[:2] != (batch.rows, batch.length):
             raise Declined("its layers get other tokens than its mask describes")
+        for bias in itertools.compress(tensors, self.is_bias):
+            has_whole_rows = batch.needs_no_pad and len(batch.needed) + len(batch.skipped) == batch.rows * batch.length
+            if not has_whole_rows or (len(bias), *bias.shape[2:]) != (1, batch.length, batch.length):
+                raise Declined("its attention's bias differs by row, or more than each row's real tokens are needed")
         masks = [recipe_of(x) for x, is_mask in zip(tensors, self.is_mask, strict=True) if is_mask]
         if any(mask is None or not batch.fits(mask.structure) for mask in masks):
             raise Declined("its mask is not one that transformers built from the batch's padding, or has been edited")

@@ -25,6 +25,7 @@ from liger_autopatch.integrations import bodies
 from liger_autopatch.integrations.models import is_model_class
 from liger_autopatch.integrations.peft import has_lora
 from liger_autopatch.layer import checkpoint
+from liger_autopatch.layer.arguments import ENCODER_STATES
 from liger_autopatch.layer.pattern import LayerPattern
 from liger_autopatch.ops.attention.mask_pattern import CURRENT_PADDING
 from liger_autopatch.reporting import harmless
@@ -107,7 +108,11 @@ class ModelPlan(Wrapper):
         mask, outer = arguments["attention_mask"], (current.is_in_model, current.mask, current.skipping)
         has_mask = type(mask) is Tensor and mask.ndim == 2
         is_generating = any(arguments.get(name) is not None for name in bodies.CACHE_NAMES)
-        if is_generating or (outer[0] and (mask is outer[1] or not has_mask)):
+        is_decoder = arguments.get(ENCODER_STATES) is not None
+        # With `encoder_outputs`, no layer runs on the tokens that the mask describes.
+        if is_generating or arguments.get("encoder_outputs") is not None:
+            return proceed(args, kwargs)
+        if outer[0] and (mask is outer[1] or not has_mask or is_decoder):
             return proceed(args, kwargs)
         tokens = [x for name in ("input_ids", "inputs_embeds") if isinstance(x := arguments.get(name), Tensor)]
         self.health.entry.tokens += mask.numel() if has_mask else sum(x.shape[:2].numel() for x in tokens)
@@ -139,7 +144,8 @@ class ModelPlan(Wrapper):
         root = find_root()
         proof = self._proof(root, model, mask)
         # Without a proof this is a guess at where gradients will come, and a wrong one only costs time.
-        heads = (labelled, before_labelled) if proof is None else proof.heads
+        feeds_decoder = bodies.encoder_of(model) is not None
+        heads = proof.heads if proof else () if feeds_decoder else (labelled, before_labelled)
         pad_id = bodies.text_setting(model, "pad_token_id")
         needed = needed_by(heads, real, root.arguments if root else arguments, pad_id)
         is_worth_splitting = _is_worth_splitting(model, needed)
@@ -150,6 +156,7 @@ class ModelPlan(Wrapper):
         batch = PaddedBatch(real, needed, mask.device, self.health, is_worth_splitting)
         if proof is not None and not proof.covers(batch):
             batch.reason, proof = "its convolutions or scans read the padding before a token that is needed", None
+        batch.feeds_decoder, batch.redraws_with_bias = feeds_decoder, proof is not None and proof.makes_bias
         skipping = proof and Skipping(batch, proof.steps, self.layers)
         if root and skipping and proof and proof.lacks_media:
             skipping.find_steps = functools.partial(self.proofs[root.model].complete, proof, root, model, batch)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeAlias
 
@@ -54,6 +54,7 @@ class LayerStep(NamedTuple):
     group: int  # Layers that share a plan have the same group.
     takes_documents: bool
     stays_flat: bool  # Only the next layer uses its hidden states.
+    passed_on: Container[int]  # These of its result's tensors are arguments that it returns, such as a bias.
 
 
 @dataclass
@@ -62,6 +63,7 @@ class FlatCall:
     others: Sequence[Tensor] | None  # the flat tensors after the hidden states, or None to keep the padding
     documents: Tensor | None
     stays_flat: bool
+    passed_on: Container[int] = ()
 
     def __call__(self, proceed: Proceed, args: Args, kwargs: Kwargs) -> object:
         batch, others, documents, hidden = self.batch, self.others, self.documents, args[0]
@@ -74,8 +76,10 @@ class FlatCall:
         routed[earlier:] = [
             batch.fill(x) if x.ndim > 2 else batch.fill(x[None]).flatten(0, 1) for x in routed[earlier:]
         ]
-        kept = tensors_in(result)[0] if self.stays_flat else None
-        return map_tensors(result, lambda x: x if x is kept else batch.fill(x))
+        kept = {
+            id(x) for at, x in enumerate(tensors_in(result)) if at in self.passed_on or (self.stays_flat and not at)
+        }
+        return map_tensors(result, lambda x: x if id(x) in kept else batch.fill(x))
 
 
 class Skipping:
@@ -123,7 +127,7 @@ class Skipping:
         self.batch.count_skipped(in_forward=True)
         flat = [self._flat[step.group, id(x)][1] for x in others]
         documents = flat.pop() if step.takes_documents else None
-        return FlatCall(self.batch, flat, documents, step.stays_flat)
+        return FlatCall(self.batch, flat, documents, step.stays_flat, step.passed_on)
 
     def _prove(self, step: LayerStep, layer: nn.Module, args: Args, kwargs: Kwargs) -> None:
         """The dry run could not know the batch's sizes, which may send a layer's code down another path."""
@@ -137,6 +141,7 @@ class Skipping:
         args, kwargs = install.bind(step.patched, (layer, hidden, *args[1:]), kwargs)
         plan, spec = find_spec(plans, args, kwargs)
         prove_call(step.patched, plans, plan, batch, args, kwargs, len(batch.needed))
+        batch.redraws_in_decoder |= batch.feeds_decoder and spec.may_drop
         for x, use in zip(tensors_in((args, kwargs))[1:], spec.inputs[1:], strict=True):
             if (step.group, id(x)) not in self._flat:
                 self._flat[step.group, id(x)] = x, use.parts(x, batch, with_skipped=False)[0]

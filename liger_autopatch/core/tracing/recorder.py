@@ -47,6 +47,7 @@ class Recorder(TorchFunctionMode):
         self.calls: list[FunctionCall] = []
         self.has_index = False  # See `Sandbox._admit_index`.
         self.store: CacheWrite | None = None
+        self.measured: set[Node] = set()  # The code has read a size of these.
         self.has_steps = limits is None  # It turns False if `forward` does something that steps cannot express.
         self.modes: CallerModes | None = None  # None until the recording starts
         self.owner: Path = ()  # the submodule that is running
@@ -224,6 +225,7 @@ class Recorder(TorchFunctionMode):
 
     def _size(self, tensor: Tensor, dim: int) -> int | Size:
         found = trace_of(tensor).shape[dim]
+        self.measured.add(trace_of(tensor).node)
         if found.is_constant:
             return found.size
         return Size(self.symbols, found, self.add_size_step(Tensor.size, (tensor, dim)))

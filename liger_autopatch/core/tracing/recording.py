@@ -33,11 +33,17 @@ class FunctionCall(NamedTuple):
     result: Node | None
 
 
-class CacheWrite(NamedTuple):
-    """A layer's write to its KV cache."""
-
+class CacheEntry(NamedTuple):
+    part: str | None  # the attribute of an encoder-decoder's cache that holds it, or None for the cache itself
     place: Path | int  # the layer's index in the cache, or the attribute that holds it
-    values: list[Node]  # the keys and the values
+
+
+class CacheWrite(NamedTuple):
+    """A layer's writes to its KV cache. A decoder layer with cross attention has two entries."""
+
+    entries: list[CacheEntry]
+    values: list[Node]  # each entry's keys and values
+    flags: list[CacheEntry]  # the items that it sets to True
 
 
 @dataclass
@@ -54,6 +60,7 @@ class Recording:
     cache_key: int | str | None = None  # the argument that is a KV cache
     store: CacheWrite | None = None
     written: str | None = None  # a dict among the arguments through which layers share tensors
+    encoder_length: int | None = None  # the stand-ins' length of an encoder's states, if it varies
 
     def users(self, node: Node) -> list[Node]:
         return [other for other in self.nodes if node in other.inputs]

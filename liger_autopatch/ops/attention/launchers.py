@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -126,7 +126,7 @@ class _BiasArguments(NamedTuple):
     """Without a bias all are None, which Triton leaves out of the compiled kernel."""
 
     pointers: tuple[Tensor | None, ...] = (None, None)  # the bias, and the origins of a flat row's tokens
-    counts: tuple[Any, ...] = (None,) * 5  # its three strides, which follow the length, and its queries and keys
+    counts: tuple = (None,) * 5  # its three strides, which follow the length, and its queries and keys
 
     @classmethod
     def of(cls, bias: Tensor | None, q: Tensor, ranges: KeyRanges) -> _BiasArguments:

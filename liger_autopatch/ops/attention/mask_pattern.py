@@ -52,7 +52,7 @@ class MaskPlan(Wrapper):
         if not self._could_gain(named):
             return self.build(**named)
         # A decoder's attention may draw its own dropout once the encoder has, and learns that from its mask.
-        follows_flat_rows = (batch := CURRENT_PADDING.get()) is not None and batch.redraws_dropout
+        follows_flat_rows = (batch := CURRENT_PADDING.get()) is not None and batch.redraws_in_decoder
         if not follows_flat_rows and masks.is_skipped(self.build, named):
             return None
         mask = attempt(self.health, self._defer, None, (named, follows_flat_rows), counts=False)

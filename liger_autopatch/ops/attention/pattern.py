@@ -137,7 +137,7 @@ class AttentionPlan(Replacement):
         (batch, _, queries, _), keys, recipe = q.shape, k.shape[2], recipe_of(mask)
         is_unpadded = recipe is not None and recipe.structure.is_unpadded
         if self.found.bias is not None and recipe is not None and recipe.structure.padding is not None:
-            is_unpadded |= recipe.structure.padding.redraws_dropout
+            is_unpadded |= recipe.structure.padding.redraws_with_bias
         if not is_unpadded and (reason := why_attention_is_small(batch, queries, keys)):
             raise Declined(reason)
         if kwargs.get("output_attentions"):
