@@ -24,10 +24,11 @@ from .integrations import attention, experts, masks, replaced, trainer
 from .integrations.models import is_model_class
 from .integrations.patchers import patcher_of
 from .integrations.trainer_step import shortcuts
+from .ops.vision import positions
 from .registry import PATTERNS
 
 # torch's own layers get their kernels only from an enclosing model.
-SHARED_LAYERS = (nn.Linear, nn.Embedding, nn.LayerNorm, nn.RMSNorm, nn.CrossEntropyLoss)
+SHARED_LAYERS = (nn.Linear, nn.Embedding, nn.LayerNorm, nn.RMSNorm, nn.Conv3d, nn.CrossEntropyLoss)
 # So do the functions that all of transformers' models share, since a script may also call them directly.
 SHARED_MODULES = (masks.MODULE, attention.SDPA_MODULE)
 
@@ -96,6 +97,9 @@ def _patch_class(cls: type, is_watched: bool) -> PatchedFunction | None:
     patched = _patch(function, cls.__module__, cls.__name__, True, is_watched)
     if patched is not None:
         patched.site.is_model = is_model_class(cls)
+        _patch_function(
+            cls.__module__, f"{cls.__name__}.{positions.METHOD}", vars(cls).get(positions.METHOD), is_watched
+        )
     return patched
 
 

@@ -26,6 +26,8 @@ from .ops.rope.pattern import RopePattern
 from .ops.scan.formulas import FORMULAS
 from .ops.scan.packed_hybrid import BoundariesPattern, PackedMaskPattern
 from .ops.scan.pattern import ScanPattern, WholeMixerPattern
+from .ops.vision.patches import PatchEmbeddingPattern
+from .ops.vision.positions import PositionsPattern
 
 _LAYERS, _ATTENTION = LayerPattern(), AttentionPattern()
 
@@ -41,6 +43,8 @@ PATTERNS = (
     ActivationPattern(),
     NormPattern(),
     MlpPattern(),
+    PatchEmbeddingPattern(),
+    PositionsPattern(),
     DecodePattern(_LAYERS, _ATTENTION),
     SegmentsPattern(_LAYERS),
     SkippingPattern(),

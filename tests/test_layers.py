@@ -27,7 +27,7 @@ LAYERS = [
     ["graphs"],
     ["layer"],
     ["ops.mlp", "ops.moe", "ops.attention", "ops.scan", "ops.loss"],
-    ["ops.linear", "ops.rope", "ops.embedding"],
+    ["ops.linear", "ops.rope", "ops.embedding", "ops.vision"],
     ["ops.norm"],
     ["ops.activation"],
     ["ops"],

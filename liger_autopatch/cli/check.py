@@ -21,7 +21,7 @@ from .skeleton import Skeleton, load
 # Whether these apply depends on the training script, or is decided only for tensors that a kernel can read.
 _NEED_A_REAL_RUN = {
     "cross_entropy", "fused_logprobs", "distillation", "lora", "qk_norm_rope", "tied_embedding", "tiled_mlp",
-    "shared_prefix", "decode",
+    "shared_prefix", "decode", "vision",
 }  # fmt: skip
 _FORECAST = {"unpad", "replay"}  # These have a section of their own.
 _HEAVY = {

@@ -22,7 +22,8 @@ def forward_afresh(model, batch, seed=0, call=lambda model, batch: model(**batch
     torch.manual_seed(seed)
     # A recurrent model may keep its last state in a module, which would join this step to the next.
     unset = [(module, name) for module in model.modules() for name, value in vars(module).items() if value is None]
-    outputs = call(model, copy.deepcopy(batch))
+    batch = {name: x.to(model.dtype) if name == "pixel_values" else x for name, x in copy.deepcopy(batch).items()}
+    outputs = call(model, batch)
     for module, name in unset:
         if torch.is_tensor(vars(module).get(name)):
             setattr(module, name, None)

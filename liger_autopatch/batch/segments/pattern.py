@@ -73,10 +73,11 @@ def _looping_child(layer: nn.Module) -> tuple[str, PatchedFunction] | None:
     return next(((name, patched) for name, patched in found if patched and loop.may_loop(patched.stock)), None)
 
 
-def _why_unfit(plan: LayerPlan, position: int) -> str | None:
-    """`position` is that of the mask among the layer's arguments."""
+def _why_unfit(plan: LayerPlan, key: int | str) -> str | None:
+    """`key` is the mask's position among the layer's arguments, or its keyword."""
     recording = plan.recording
-    mask, attentions = recording.inputs[position], [node for node in recording.nodes if node.op == "attention"]
+    [mask] = [node for node in recording.nodes if node.op == "input" and node.target == key]
+    attentions = [node for node in recording.nodes if node.op == "attention"]
     readers = [node for node in recording.nodes if mask in node.inputs]
     if len(attentions) != 1 or readers != attentions or read_by_attention(attentions[0])[4] is not mask:
         return "more than its attention reads its segments' boundaries"
@@ -94,7 +95,7 @@ class SegmentMasking(Checkpointing):
 
     def __init__(self, patched: PatchedFunction, pattern: Pattern, plans: LayerPlans) -> None:
         self.patched, self.pattern, self.plans = patched, pattern, plans
-        self.position = patched.names.index(loop.BOUNDARIES)
+        self.position = patched.names.index(loop.BOUNDARIES) if loop.BOUNDARIES in patched.names else None
         self._children: weakref.WeakKeyDictionary[type, tuple[str, str | None]] = weakref.WeakKeyDictionary()
         self._unfit: dict[LayerPlan, str | None] = {}
         self._is_served = True
@@ -111,7 +112,7 @@ class SegmentMasking(Checkpointing):
         return getattr(config, "_attn_implementation", None)
 
     def find(self, args: Args, kwargs: Kwargs) -> SegmentMasking | None:
-        boundaries = args[self.position]
+        boundaries = self._boundaries(args, kwargs)
         if eager.inside.layer or type(boundaries) is not Tensor or boundaries.ndim != 1:
             return None
         return self if self._backend(args[0]) in ("sdpa", "eager") else None  # Flash attention has no such loop.
@@ -120,21 +121,26 @@ class SegmentMasking(Checkpointing):
         mask = recompute.decide_by(self, self._decide, args, kwargs)
         if mask is None:
             return eager.run(patched, args, kwargs)
-        result = DISPATCHERS[patched](self._with_mask(args, mask), kwargs)
+        result = DISPATCHERS[patched](*self._with_mask(args, kwargs, mask))
         self._is_served &= mask.state.value is None
         return result
 
     def in_place_of_region(self, args: Args, kwargs: Kwargs) -> object:
         try:
-            args = self._with_mask(args, self._proven_mask(args, kwargs))
+            args, kwargs = self._with_mask(args, kwargs, self._proven_mask(args, kwargs))
         except Unsupported:  # The call will come again from inside the checkpoint, and be counted then.
             return None
         route = DISPATCHERS[self.patched].choose(args, kwargs, running.scope.kernels)
         inner = None if route is None or route.needs_scope else route.replacement
         return inner.in_place_of_region(args, kwargs) if isinstance(inner, Checkpointing) else None
 
-    def _with_mask(self, args: Args, mask: Tensor) -> Args:
-        return *args[: self.position], mask, *args[self.position + 1 :]
+    def _boundaries(self, args: Args, kwargs: Kwargs) -> Tensor:
+        return kwargs.get(loop.BOUNDARIES) if self.position is None else args[self.position]  # type: ignore[return-value]
+
+    def _with_mask(self, args: Args, kwargs: Kwargs, mask: Tensor) -> tuple[Args, Kwargs]:
+        if self.position is None:
+            return args, kwargs | {loop.BOUNDARIES: mask}
+        return (*args[: self.position], mask, *args[self.position + 1 :]), kwargs
 
     def _decide(self, args: Args, kwargs: Kwargs) -> DeferredMask | None:
         try:
@@ -144,7 +150,9 @@ class SegmentMasking(Checkpointing):
             return None
 
     def _proven_mask(self, args: Args, kwargs: Kwargs) -> DeferredMask:
-        (layer, hidden), boundaries = args[:2], args[self.position]
+        (layer, hidden), boundaries = args[:2], self._boundaries(args, kwargs)
+        if hidden.shape[:-2].numel() != 1:
+            raise Declined("its segments are not in a single row")
         is_sdpa, tokens = self._backend(layer) == "sdpa", hidden.shape[:-1].numel()
         runtime.require_eager()
         runtime.require_launchable(hidden)
@@ -153,11 +161,11 @@ class SegmentMasking(Checkpointing):
         if boundaries.device != hidden.device or (hidden.is_cuda and torch.cuda.is_current_stream_capturing()):
             raise Declined("its segments' boundaries are on another device, or a CUDA graph is being captured")
         mask = _mask_for(boundaries, layer, tokens, torch.bool if is_sdpa else hidden.dtype)
-        plan = self.plans.find(self._with_mask(args, mask), kwargs)
+        plan = self.plans.find(*self._with_mask(args, kwargs, mask))
         if isinstance(plan, NoPlan):
             raise Declined(f"it has no plan: {plan.reason}")
         if plan not in self._unfit:
-            self._unfit[plan] = _why_unfit(plan, self.position)
+            self._unfit[plan] = _why_unfit(plan, self.position or loop.BOUNDARIES)
         if reason := self._unfit[plan]:
             raise Declined(reason)
         return mask
@@ -177,7 +185,7 @@ class SegmentsPattern(SharingPlans):
     kernels = ("attention",)
 
     def claims(self, patched: PatchedFunction, module: nn.Module) -> bool:
-        return loop.BOUNDARIES in patched.names[2:] and is_layer(module) and _looping_child(module) is not None
+        return _looping_child(module) is not None and is_layer(module)
 
     def finder(self, patched: PatchedFunction) -> SegmentMasking:
         return SegmentMasking(patched, self, self.layers.finder_at(patched).plans)

@@ -1,0 +1,51 @@
+"""A patch embedding runs as a matmul, and the positions of a multi-axis rope are computed on the CPU."""
+
+import pytest
+import torch
+from torch import nn
+
+import liger_autopatch as la
+from tests.batch.harness import KEPT, assert_stocks, noise_like, own_loss
+from tests.support.activation import activate_afresh
+from tests.support.compare import DEVICE
+from tests.support.image_text import image_layouts, tiny_image_model
+
+
+def calls(name):
+    return sum(x.kernel_calls for x in la.report().symbols if x.kernel == "vision" and name in x.name)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_model_with_images(dtype):
+    model = tiny_image_model("qwen3_vl", dtype)
+    make_batch = image_layouts(model)["left-padded"]
+    activate_afresh("vision")
+    for _ in range(2):
+        assert_stocks(model, lambda seed: make_batch(model, seed), own_loss, KEPT)
+    assert calls("Conv3d") == calls("get_rope_index") >= 2
+
+
+@pytest.mark.parametrize(
+    ("options", "side", "is_matmul"),
+    [({}, 2, True), ({"bias": False}, 2, True), ({}, 4, False), ({"padding": 1}, 2, False), ({"groups": 2}, 2, False)],
+)
+def test_only_a_convolution_over_the_whole_input_is_a_matmul(options, side, is_matmul):
+    activate_afresh("vision")
+    layer = nn.Conv3d(4, 6, 2, **options).to(DEVICE)
+    x = noise_like(torch.empty(5, 4, side, side, side, device=DEVICE))
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        stock = layer(x)  # A layer outside a model keeps its own code.
+        la.apply(layer, "vision")
+        torch.testing.assert_close(layer(x), stock)
+    assert calls("Conv3d") == is_matmul
+
+
+def test_positions_for_a_wrong_batch_raise_stocks_error():
+    model = tiny_image_model("qwen3_vl")
+    batch = image_layouts(model)["right-padded"](model)
+    activate_afresh("vision")
+    batch["mm_token_type_ids"][0, -1] = 2  # There is no video.
+    batch["attention_mask"][0] = 1
+    with pytest.raises(TypeError, match="not an iterator"):
+        model(**batch)
+    assert not calls("get_rope_index")
