@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 _WATCHED = frozenset(
     {
         "transformers.activations",
+        "transformers.integrations.flash_attention",
         "transformers.integrations.sdpa_attention",
         "transformers.loss.loss_utils",
         "transformers.masking_utils",

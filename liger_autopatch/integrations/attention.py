@@ -13,6 +13,7 @@ from torch import nn
 
 from liger_autopatch.core.tracing.bytecode import uses_of
 from liger_autopatch.core.tracing.library import home
+from . import flash
 
 SDPA_MODULE = "transformers.integrations.sdpa_attention"
 _COLLECTORS = ("transformers.utils.output_capturing", "transformers.utils.generic")
@@ -40,6 +41,8 @@ def keywords_read(function: types.FunctionType) -> tuple[str, ...] | None:
         return None
     if not code.co_flags & inspect.CO_VARKEYWORDS:
         return ()
+    if flash.is_flash(function):
+        return flash.keywords_read()
     if is_sdpa(function):
         return tuple(value for value in code.co_consts if isinstance(value, str) and value.isidentifier())
     name = code.co_varnames[code.co_argcount]

@@ -32,10 +32,14 @@ def is_builder(function: types.FunctionType) -> bool:
     return is_named and {"batch_size", "kv_length", "mask_function"} <= set(code.co_varnames[: code.co_argcount])
 
 
+def is_flash_builder(function: types.FunctionType) -> bool:
+    return function.__module__ == MODULE and function.__code__.co_name == "flash_attention_mask"
+
+
 def backend_of(function: types.FunctionType) -> str | None:
-    """The attention backend that this builder serves, if it is one that only a user chooses."""
+    """The attention backend that this builder serves, if it is one that no kernel here replaces."""
     backend, _, rest = function.__code__.co_name.partition("_")
-    return backend if function.__module__ == MODULE and rest == "attention_mask" else None
+    return backend if function.__module__ == MODULE and rest == "attention_mask" and backend != "flash" else None
 
 
 def finds_packing(function: types.FunctionType) -> bool:

@@ -18,6 +18,7 @@ from liger_autopatch.core.tracing.library import stock_of
 from liger_autopatch.core.tracing.modules import follow
 from liger_autopatch.core.tracing.recording import Recording
 from liger_autopatch.core.trees import leaves_of, tensors_in
+from liger_autopatch.integrations import flash
 from liger_autopatch.integrations.attention import is_sdpa, keywords_read
 from liger_autopatch.ops.activation import functions
 from .biases import biases_of
@@ -54,6 +55,17 @@ def read_by_attention(node: Node) -> list[Any]:
 def rows_and_length(shape: Sequence[int]) -> tuple[int, int]:
     """Reads the shape of hidden states. A tower's may be a single row of all its images, with no batch dimension."""
     return (1, shape[0]) if len(shape) == 2 else (shape[0], shape[1])
+
+
+def is_flash(attention: Node) -> bool:
+    return flash.is_flash(stock_of(attention.target))
+
+
+def is_causal(attention: Node, layer: nn.Module) -> bool:
+    """Whether SDPA or flash attention is known to be asked for causality."""
+    chosen = attention.kwargs.get("is_causal")
+    chosen = getattr(follow(layer, attention.owner), "is_causal", True) if chosen is None else chosen
+    return len(attention.args) <= 5 and chosen is True
 
 
 class Tokens:
@@ -135,13 +147,15 @@ class Tokens:
         keys = self.dims(k.value)
         if self.dims(q.value) != [2] or keys not in ([], [2]) or self.dims(v.value) != keys:
             raise MixesTokens("its attention does not run along the rows")
+        if is_flash(node) and not keys and (is_causal(node, layer) or node.kwargs.get("sliding_window") is not None):
+            raise MixesTokens("its attention lines its last query up with another sequence's last key")
         if mask is not None:
-            if not isinstance(mask, Node) or mask.op != "input" or self.dims(mask.value) != [2, 3][: 1 + len(keys)]:
+            is_padding = is_flash(node) and isinstance(mask, Node) and mask.value.ndim == 2
+            expected = [1] * len(keys) if is_padding else [2, 3][: 1 + len(keys)]
+            if not isinstance(mask, Node) or mask.op != "input" or self.dims(mask.value) != expected:
                 raise MixesTokens("its attention's mask is made inside the layer")
             return
-        is_causal = node.kwargs.get("is_causal")
-        is_causal = getattr(follow(layer, node.owner), "is_causal", True) if is_causal is None else is_causal
-        if keys and not (is_sdpa(stock_of(node.target)) and len(node.args) <= 5 and is_causal is True):
+        if keys and not ((is_sdpa(stock_of(node.target)) or is_flash(node)) and is_causal(node, layer)):
             raise MixesTokens(NO_MASK)
 
 

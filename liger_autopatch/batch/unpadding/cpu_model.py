@@ -145,7 +145,9 @@ class CpuModel(ModuleCopier):
         if type(value) in (list, tuple, set):
             return type(value)(self._value(name, item) for item in value)  # type: ignore[attr-defined, call-arg]
         if name == "config":
-            return self.copies.setdefault(id(value), copy.copy(value))
+            config = self.copies.setdefault(id(value), copy.copy(value))
+            getattr(config, "__dict__", {}).pop("_is_quantized", None)  # Flash attention would cast fp32 inputs.
+            return config
         return value
 
     def _function(self, function: Any) -> Any:

@@ -39,6 +39,7 @@ from liger_autopatch.integrations.bodies import ROUTER_LOGITS
 from liger_autopatch.integrations.patchers import package_of
 from liger_autopatch.layer.biases import makes_bias
 from liger_autopatch.layer.plan import LayerPlan, LayerPlans, is_layer
+from liger_autopatch.ops.attention.flash_rows import flash_as_formula
 from liger_autopatch.ops.scan.pattern import separated
 from liger_autopatch.reporting import with_cause
 from . import media
@@ -226,6 +227,7 @@ class _DryRun:
         if args[1].shape[:2] != REAL.shape:
             raise Declined("its layers get other tokens than its mask describes")
         for mask, is_mask in zip(tensors_in((args, kwargs)), spec.is_mask, strict=True):
+            mask = mask[:, None, None] if is_mask and mask.ndim == 2 else mask  # Flash attention's is only the padding.
             if is_mask and ((mask if mask.dtype == torch.bool else mask == 0) & ~REAL[:, None, None]).any():
                 raise Declined("its mask does not hide the padding")
         if plan not in self._examples:
@@ -316,7 +318,7 @@ def _are_same(ours: Sequence[Any], stock: Sequence[Any]) -> bool:
 
 def _prove_in_thread(start: Callable[[], _DryRun]) -> Proof:
     # A finaliser that the garbage collector ran would look like the model's own code.
-    with checking.against_stock(), torch.no_grad(), torch.random.fork_rng([]), collector_paused():
+    with checking.against_stock(), flash_as_formula(), torch.no_grad(), torch.random.fork_rng([]), collector_paused():
         return start().prove()
 
 

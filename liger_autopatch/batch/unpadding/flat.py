@@ -22,12 +22,14 @@ from liger_autopatch.core.tracing.graph import Node
 from liger_autopatch.core.tracing.library import stock_of
 from liger_autopatch.core.tracing.recording import Recording
 from liger_autopatch.core.trees import map_tensors, tensors_in
+from liger_autopatch.integrations import flash
 from liger_autopatch.integrations.attention import is_sdpa
 from liger_autopatch.integrations.bodies import ROUTER_LOGITS, collecting
 from liger_autopatch.layer.plan import LayerPlan, LayerPlans, NoPlan
 from liger_autopatch.layer.spec import LayerSpec
-from liger_autopatch.layer.tokens import ALONG_A_DIMENSION, RESHAPING, Tokens, read_by_attention
+from liger_autopatch.layer.tokens import ALONG_A_DIMENSION, RESHAPING, Tokens, is_causal, is_flash, read_by_attention
 from liger_autopatch.ops.attention.empty_rows import empty_rows_of_sdpa
+from liger_autopatch.ops.attention.flash_rows import flash_as_formula
 from liger_autopatch.ops.attention.operation import EmptyRows
 from .batch import PaddedBatch
 
@@ -71,6 +73,7 @@ class FlatSpec(LayerSpec):
             raise Declined(self.why_mixing)
         nodes, tokens = recording.nodes, Tokens.of(recording)
         self.scans = sum(node.op == "scan" for node in nodes)
+        self.flash_looks_ahead = any(is_flash(node) and not is_causal(node, layer) for node in self.attentions)
         for node in nodes:
             _require_rows_apart(node, tokens)
         if self.output_dims != [1] * self.results + [2] * (len(self.output_dims) - self.results):
@@ -95,6 +98,8 @@ class FlatSpec(LayerSpec):
         masks = [recipe_of(x) for x, is_mask in zip(tensors, self.is_mask, strict=True) if is_mask]
         if any(mask is None or not batch.fits(mask.structure) for mask in masks):
             raise Declined("its mask is not one that transformers built from the batch's padding, or has been edited")
+        if self.flash_looks_ahead and any(mask and mask.flash and mask.flash.reach.after == 0 for mask in masks):
+            raise Declined("its mask was built to be causal, but its flash attention is not")
         if batch.has_empty_rows:
             _serve_empty_rows(batch, {_empty_rows_of(x, tensors[0]) for x in self.attentions} or {None})
 
@@ -114,8 +119,10 @@ class FlatSpec(LayerSpec):
 def _require_rows_apart(node: Node, tokens: Tokens) -> None:
     """`LayerSpec` has shown that positions do not mix. A flat row also needs the batch's rows not to mix."""
     if node.op == "attention":
-        if not isinstance(read_by_attention(node)[4], Node):
+        if not isinstance(mask := read_by_attention(node)[4], Node):
             raise Declined("its attention is not given the padding mask")
+        if is_flash(node) and mask.value.ndim == 4 and node.kwargs.get(flash.STARTS) is not None:
+            raise Declined("its rows hold packed documents")  # Only `batch/sharing/` gives flash such a mask.
     elif node.op == "scan" and DOCUMENTS not in node.kwargs:
         raise Declined("its convolutions or scans cannot be told where a row ends")
 
@@ -138,7 +145,9 @@ def _require_rows_apart(node: Node, tokens: Tokens) -> None:
 
 
 def _empty_rows_of(attention: Node, hidden: Tensor) -> EmptyRows | None:
-    """What SDPA gives a query that sees no key, with gradients or without. Returns None for any other attention."""
+    """What SDPA or flash gives a query that sees no key, with gradients or without. It is None for the others."""
+    if is_flash(attention):
+        return EmptyRows.ZERO
     q, k, v = (x.value for x in read_by_attention(attention)[1:4])
     with torch.enable_grad():
         like = [torch.empty(0, 0, 0, x.shape[3], dtype=x.dtype, device=hidden.device) for x in (q, k, v)]
@@ -226,9 +235,11 @@ def _verify(patched: PatchedFunction, spec: FlatSpec, batch: PaddedBatch, args: 
         return tensors_in(patched.stock(layer, *given[1:], **named))[0]
 
     def check() -> bool:
-        with torch.no_grad():
+        with torch.no_grad(), flash_as_formula():
             padded = tensors_in((args, kwargs))
-            both = [[_dense(x) for x in tensors] for tensors in (spec.parts(padded, batch, False)[0], padded)]
+            both = [spec.parts(padded, batch, False)[0], padded]
+            if not any(map(is_flash, spec.attentions)):
+                both = [[_dense(x) for x in tensors] for tensors in both]
             verify.check(
                 batch.health,
                 lambda layer, flat, _: batch.fill(run(layer, flat))[compared],

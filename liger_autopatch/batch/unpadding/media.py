@@ -16,6 +16,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from liger_autopatch.batch.mask import recipe_of
 from liger_autopatch.core import _torch
 from liger_autopatch.core.dispatch.install import DISPATCHER_FILE
 from liger_autopatch.core.runtime import Declined
@@ -52,7 +53,8 @@ class _StandIns:
     def __init__(self, shape: torch.Size, variables: list[dict[str, object]]) -> None:
         self.shape, self.generator = shape, torch.Generator().manual_seed(0)
         masks = {id(x): x for x in tensors_in(variables) if x.dtype == torch.bool and x.shape[:2] == shape}
-        self.counts = {int(x.reshape(shape.numel(), -1).any(1).sum()) for x in masks.values()}
+        marks = [x for x in masks.values() if recipe_of(x) is None]  # A view of a deferred mask would lose its ranges.
+        self.counts = {int(x.reshape(shape.numel(), -1).any(1).sum()) for x in marks}
 
     def of(self, value: object) -> object:
         if isinstance(value, Tensor):

@@ -21,7 +21,7 @@ from liger_autopatch.core.dispatch.scope import Args, Kwargs, running
 from liger_autopatch.core.runtime import Declined, Unsupported
 from liger_autopatch.core.selection import selection
 from liger_autopatch.core.tracing.probe import Probe
-from liger_autopatch.integrations import bodies
+from liger_autopatch.integrations import bodies, flash
 from liger_autopatch.integrations.models import is_model_class
 from liger_autopatch.integrations.peft import has_lora
 from liger_autopatch.layer import checkpoint
@@ -195,7 +195,7 @@ def require_flat_rows(model: nn.Module, tokens: Tensor, health: Health) -> None:
         raise Declined(health.failure)
     if "attention" not in running.scope.kernels:
         raise Declined("it needs attention to be selected too")
-    if backend not in ("sdpa", "eager"):
+    if backend not in ("sdpa", "eager") and not flash.is_chosen(backend):
         raise Declined(f"its attention is {backend}, which was chosen for it")
     if not tokens.is_cuda and not (runtime.INTERPRETED and tokens.is_cpu):
         raise Declined(runtime.NOT_ON_GPU)

@@ -8,13 +8,19 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
+from typing import TypeAlias
 
 from liger_autopatch.reporting import Entry
+from .patched import PatchedFunction
+from .scope import Args, Kwargs
+
+Substitutes: TypeAlias = Mapping[PatchedFunction, Callable[[Args, Kwargs], object]]
 
 
 class _Mode(threading.local):
     kernels_run: list[Entry] | None = None  # None outside the mode
+    substitutes: Substitutes | None = None
 
 
 mode = _Mode()
@@ -29,6 +35,17 @@ def against_stock() -> Iterator[list[Entry]]:
         yield kernels_run
     finally:
         mode.kernels_run = outer
+
+
+@contextlib.contextmanager
+def substituting(substitutes: Substitutes) -> Iterator[None]:
+    """While the mode is on, these run in the place of stock code that cannot serve as a reference."""
+    outer = mode.substitutes
+    try:
+        mode.substitutes = substitutes
+        yield
+    finally:
+        mode.substitutes = outer
 
 
 def is_on() -> bool:

@@ -93,7 +93,10 @@ class Dispatcher:
                 if finder.pattern.forced_by in kwargs and (plan := finder.find(args, kwargs)):
                     kernels = NOTHING if is_checking else selection.for_call(self.patched.site, None, outer.kernels)
                     return self._route_of(kernels, (plan,))
-        return None if is_checking else outer.decide(self, callee, self.choose, args, kwargs, outer.kernels)
+        if is_checking:
+            substitute = (checking.mode.substitutes or {}).get(self.patched)
+            return None if substitute is None else Route(outer.kernels, None, substitute, False)
+        return outer.decide(self, callee, self.choose, args, kwargs, outer.kernels)
 
     def choose(self, args: Args, kwargs: Kwargs, enclosing: Kernels) -> Route | None:
         """Asks each selected pattern for a plan. Returns None if neither this call nor its caller has kernels."""

@@ -5,6 +5,7 @@ These blocks are trusted to have no side effect, and are not run. All that their
 
 from __future__ import annotations
 
+import functools
 import inspect
 import operator
 import types
@@ -17,11 +18,12 @@ from torch import Tensor, nn
 from liger_autopatch.core import _torch
 from liger_autopatch.core.runtime import matmul_dtype
 from liger_autopatch.core.trees import leaves_of
-from . import quantised
+from . import flash_loader, quantised
 from .attributes import MISSING, class_member
 from .bytecode import uses_of
 from .children import require_unhooked
 from .graph import Node
+from .guards import Guards
 from .library import has_base, home, is_atom, is_pythons, is_transformers, stock_of
 from .proxies import GuardSource, source_of
 from .recorder import Recorder
@@ -42,6 +44,14 @@ def _attention(values: list, named: dict) -> object:
     query, value = values[1], values[3]  # [batch, heads, length, width]
     shape = (query.shape[0], query.shape[2], query.shape[1], value.shape[3])
     return query.new_zeros(shape, dtype=matmul_dtype(value)), None
+
+
+def _flash_attention(find_dtype: Callable | None, values: list, named: dict) -> object:
+    """Flash ignores autocast, except that it casts fp32 inputs, and it does that without autocast too."""
+    module, query, value = source_of(values[0]), values[1], values[3]
+    dtype = find_dtype(query, module.value) if find_dtype and module else None
+    shape = (query.shape[0], query.shape[2], query.shape[1], value.shape[3])
+    return query.new_zeros(shape, dtype=dtype or query.dtype), None
 
 
 def _experts(values: list, named: dict) -> object:
@@ -84,6 +94,8 @@ _SCANS = {  # Each key is the end of a function's name.
 def block_for(function: types.FunctionType) -> Block | None:
     module, name = str(home(function)), stock_of(function).__code__.co_name
     if module.startswith("transformers.integrations.") and not name.startswith("flex") and "paged" not in name:
+        if name == "flash_attention_forward":
+            return Block("attention", functools.partial(_flash_attention, function.__globals__.get("get_target_dtype")))
         if name.endswith("_attention_forward"):
             return Block("attention", _attention)
         if name.endswith("_experts_forward"):
@@ -97,7 +109,9 @@ def record(sandbox: Sandbox, source: GuardSource, block: Block, args: tuple, kwa
     function = source.value
     assert isinstance(function, types.FunctionType)
     modules = [found for value in (*args, *kwargs.values()) if (found := source_of(value)) and not node_of(value)]
-    names = _guard_code(sandbox, function, set())
+    names = guard_code(sandbox.guards, function, set())
+    if function.__name__ == "flash_attention_forward":
+        names.discard("layer_idx")  # It is only passed on. A guard on it would give each layer a plan of its own.
     for module in modules:
         _guard_attributes(sandbox, module, names)
     sandbox.recorder.has_steps &= bool(sandbox.recorder.owner)
@@ -120,9 +134,9 @@ def record_quantised(sandbox: Sandbox, function: types.FunctionType, module: obj
         return recorder.add(quantised.OP, source.path, x.new_zeros((*x.shape[:-1], width)), (x, bias), {})  # type: ignore[arg-type]
 
 
-def _guard_code(sandbox: Sandbox, function: types.FunctionType, seen: set[object]) -> set[str]:
+def guard_code(guards: Guards, function: types.FunctionType, seen: set[object]) -> set[str]:
     """Guard the globals that the function and its helpers name. Returns every name in their code."""
-    function, guards = stock_of(function), sandbox.guards
+    function = stock_of(function)
     module = str(home(function))
     if function in seen or module.startswith("transformers.utils") or is_pythons(module):
         return set()
@@ -132,6 +146,9 @@ def _guard_code(sandbox: Sandbox, function: types.FunctionType, seen: set[object
         raise Abort(f"transformers' code is patched to call {function.__name__} of {module}, which cannot be watched")
     seen.add(function)
     guards.require_same(f"{guards.constant(function)}.__code__", function.__code__)
+    if flash_loader.is_loader(function):
+        flash_loader.guard_kernels(guards, function)
+        return set()
     uses = uses_of(function.__code__)
     names = set(uses.names)
     for root, *path in uses.chains:
@@ -144,7 +161,7 @@ def _guard_code(sandbox: Sandbox, function: types.FunctionType, seen: set[object
                 break
             guards.require_same(f"{guards.constant(vars(value))}[{name!r}]", value := vars(value)[name])
         if isinstance(value, types.FunctionType):
-            names |= _guard_code(sandbox, value, seen)
+            names |= guard_code(guards, value, seen)
         elif callable(value) and not (isinstance(value, (type, types.BuiltinFunctionType)) or _is_trusted(value)):
             raise Abort(f"transformers' code is patched to call a {type(value).__name__}, which cannot be watched")
     return names
@@ -181,7 +198,7 @@ def _guard_attributes(sandbox: Sandbox, source: GuardSource, names: set[str]) ->
         if is_atom(found) or inner is None or isinstance(inner.value, (Tensor, types.BuiltinFunctionType)):
             continue
         if isinstance(inner.value, types.FunctionType):
-            waiting += sorted(_guard_code(sandbox, inner.value, set()) - set(waiting))
+            waiting += sorted(guard_code(sandbox.guards, inner.value, set()) - set(waiting))
         elif isinstance(inner.value, nn.Module):
             require_unhooked(sandbox, inner)
             own = uses_of(stock_of(type(inner.value).forward).__code__).names  # type: ignore[arg-type]

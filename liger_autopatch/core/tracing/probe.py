@@ -103,6 +103,7 @@ class Probe:
         first = next(iter(tensors_in((args, kwargs))), None)
         self.device = first.device if type(first) is Tensor and first.is_cuda else torch.device("cpu")
         self.autocast = self._session.modes.autocast[self.device.type]
+        self.has_gradients = torch.is_grad_enabled()
         self.generator = torch.Generator().manual_seed(0)
 
     def record(

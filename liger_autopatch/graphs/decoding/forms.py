@@ -107,7 +107,8 @@ class StepTensors:
     def form_of(self, names: Sequence[str], args: Args, kwargs: Kwargs, cache: object) -> CallForm:
         """`names` are those of the positional parameters.
 
-        A 4D tensor with "mask" in its name is taken for a mask. `DecodingSpec` checks that only attention reads it.
+        A 4D tensor with "mask" in its name is taken for a mask, and so is flash attention's, which is 2D and boolean.
+        `DecodingSpec` checks that only attention reads it.
         """
         hidden, name, others = args[1], "", []
 
@@ -130,8 +131,8 @@ class StepTensors:
     def _add(self, x: Tensor, name: str, device: torch.device) -> TensorForm:
         if x.device != device or x.layout is not torch.strided or x.is_nested:
             raise Declined(f"its argument {name} is not a dense tensor on {device}")
-        is_mask = "mask" in name and x.ndim == 4
-        shape = (*x.shape[:3], 1) if is_mask else tuple(x.shape)
+        is_mask = "mask" in name and (x.ndim == 4 or (x.ndim == 2 and x.dtype == torch.bool and x.shape[1] > 1))
+        shape = (*x.shape[:-1], 1) if is_mask else tuple(x.shape)
         form = self._known[id(x)] = TensorForm(len(self.tensors), shape, x.dtype, is_mask)
         self.tensors.append(x)
         self.forms.append(form)

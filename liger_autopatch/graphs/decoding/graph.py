@@ -82,9 +82,9 @@ def prepare(places: Places, hidden: Tensor, tensors: BySlot, cache: Cache, state
     for (form, keys), layers in places.readers.items():
         mask = tensors[form.slot]
         shape, strides = mask.shape, mask.stride()
-        if shape[3] != keys:
+        if shape[-1] != keys:
             return None
-        if strides[3] != 1:
+        if strides[-1] != 1:
             raise Declined("its mask's keys are not adjacent in memory")
         places.table[layers, _MASK : _MASK + 3] = mask.data_ptr(), strides[0] * (shape[0] > 1), strides[1]
     return Launch(hidden, tensors, cache, states, places.slabs, places.table)

@@ -128,7 +128,8 @@ class HiddenLength:
         assert term is not None
         windows = [x.before + 1 for x in factors(term) if isinstance(x, Reach) and x.before is not None]
         stock = build(**named if given is None else padded)
-        if stock is not None and not torch.equal(stock, mask_for(self._padding, stock.shape[-1], stock.dtype)):
+        dense = stock[:, None, None] if stock is not None and stock.ndim == 2 else stock  # Flash attention's is 2D.
+        if dense is not None and not torch.equal(dense, mask_for(self._padding, dense.shape[-1], dense.dtype)):
             raise Declined(_UNKNOWN_MASK)
         return BuiltMask(stock, min(windows, default=math.inf))
 
@@ -158,7 +159,7 @@ class HiddenMaskPattern(Pattern):
     replaces = helps_decoding = False
 
     def nominates(self, function: types.FunctionType) -> bool:
-        return masks.is_builder(function)
+        return masks.is_builder(function) or masks.is_flash_builder(function)
 
     def finder(self, patched: PatchedFunction) -> _MaskAnswer:
         return _MaskAnswer(patched, self)

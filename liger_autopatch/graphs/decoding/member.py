@@ -25,6 +25,7 @@ from liger_autopatch.layer.eager import CallModes
 from liger_autopatch.layer.pattern import LayerFinder
 from liger_autopatch.layer.plan import LayerPlan, NoPlan
 from liger_autopatch.ops.attention import decoding as attention
+from liger_autopatch.ops.attention.flash_pattern import FlashFinder
 from liger_autopatch.ops.attention.pattern import AttentionFinder
 from liger_autopatch.ops.common.splitting import COUNTERS
 from liger_autopatch.ops.linear.children import as_linear, project
@@ -106,7 +107,11 @@ class Member:
         if spec.expands_keys:
             with torch.inference_mode(False):
                 self.static_keys = StaticKeys(pool, self._cached, capacity_for(cache.layers[form.place]))
-        self._placement = spec.placement(layer)
+        self._placement, self._window = spec.placement(layer), self._window_of(cache)
+
+    def _window_of(self, cache: Cache) -> int | None:
+        """The most keys that the layer's entry gives its attention. Flash attention's mask has no window."""
+        return None if self.spec.attention is None else getattr(cache.layers[self.form.place], "sliding_window", None)
 
     @property
     def _cached(self) -> KeysForm:
@@ -127,6 +132,8 @@ class Member:
         """Whether the layer would still do what the graph does."""
         layer = self.layer()
         if layer is None or self._find_plan(layer) is not self.plan or self.spec.placement(layer) != self._placement:
+            return False
+        if self._window is not None and self._window_of(cache) != self._window:
             return False
         return self.code.health.failure is None and caching.has_stock_code(cache, self.form.place)
 
@@ -166,16 +173,22 @@ class Member:
 
     def _attend(self, row: Tensor, args: Args, kwargs: Kwargs) -> tuple[Tensor, None]:
         assert self.spec.attention is not None
-        finder = DISPATCHERS[self.spec.attention].finder(self.code.attention)
+        dispatcher = DISPATCHERS[self.spec.attention]
         (module, q, k, v), mask = args[:4], self.mask
-        assert isinstance(finder, AttentionFinder)
-        formula = finder.formula_of(args, kwargs)
-        if formula.options.dropout:
+        flash = next((x for x in dispatcher.claims(None) if isinstance(x, FlashFinder)), None)
+        if flash is not None:
+            options, sinks = flash.decoding_step(args, kwargs, self._window)
+        else:
+            finder = dispatcher.finder(self.code.attention)
+            assert isinstance(finder, AttentionFinder)
+            formula = finder.formula_of(args, kwargs)
+            options = formula.options
+            sinks = None if formula.sinks is None else follow(module, formula.sinks).flatten().contiguous()
+        if options.dropout:
             raise Declined("its attention has dropout, which must draw stock's random numbers")
         require_launchable(q, k, v)
         if mask is not None and any(size not in (1, full) for size, full in zip(mask.shape, q.shape[:3], strict=False)):
             raise Declined("its mask was built for other queries")
-        sinks = None if formula.sinks is None else follow(module, formula.sinks).flatten().contiguous()
         dtypes = None if self.static_keys else (self._cached.key_dtype, self._cached.value_dtype)
         table = attention.Table(row, dtypes, *((None, False) if mask is None else (mask.dtype, mask.shape[1] > 1)))
-        return attention.run(formula.options, q, k, v, sinks, table, self.counters), None
+        return attention.run(options, q, k, v, sinks, table, self.counters), None

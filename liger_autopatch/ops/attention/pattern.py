@@ -69,7 +69,7 @@ def _with_flat_mask(args: Args) -> Args | None:
     return first and (args if recipe else (*args[:4], defer(first, args[4].dtype), *args[5:]))
 
 
-def _why_unstructured(mask: object) -> str:
+def why_unstructured(mask: object) -> str:
     if type(mask) is DeferredMask:
         return "its mask was used in a way that could have edited it"
     return (
@@ -78,7 +78,7 @@ def _why_unstructured(mask: object) -> str:
     )
 
 
-def _safe_to_save(x: Tensor) -> Tensor:
+def safe_to_save(x: Tensor) -> Tensor:
     """Copies a static cache's buffer, which will be overwritten before backward. Stock saves a repeated copy too."""
     is_buffer = x.is_contiguous() and not x.is_inference() and _torch.version_of(x)
     return x.clone() if is_buffer and torch.is_grad_enabled() else x
@@ -151,7 +151,7 @@ class AttentionPlan(Replacement):
         if mask is None:
             return _AttentionDecision(None, options, is_causal)
         if recipe is None:
-            raise Declined(_why_unstructured(mask))
+            raise Declined(why_unstructured(mask))
         if mask.shape != (batch, 1, queries, keys) or mask.device != q.device:
             raise Declined("its mask was built for other queries or keys")
         if recipe.structure.has_empty_rows:
@@ -181,7 +181,7 @@ class AttentionPlan(Replacement):
         if decision is None:
             raise Declined("its first run under checkpointing was stock's")
         found, (structure, options, _) = self.found, decision
-        k, v, sinks = _safe_to_save(k), _safe_to_save(v), self._sinks(module)
+        k, v, sinks = safe_to_save(k), safe_to_save(v), self._sinks(module)
         if isinstance(bias, nn.Parameter) and torch.is_grad_enabled():
             bias = bias.clone()  # Stock saves no bias, so the script may change this one before backward.
         output = decision.run(q, k, v, sinks, bias)

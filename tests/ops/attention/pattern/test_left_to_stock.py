@@ -14,6 +14,7 @@ from tests.ops.attention.pattern.harness import (
     assert_same_bits,
     assert_stock_because,
     batches,
+    build,
     calls,
     inside_a_model,
     masks_given_to,
@@ -89,11 +90,9 @@ def test_a_replaced_sdpa_is_kept(monkeypatch):
 
 
 def test_another_backend_is_named_in_the_report():
-    from transformers.masking_utils import flash_attention_mask
-
     with inside_a_model():
-        assert flash_attention_mask(2, torch.arange(4), 4) is None
-    assert "flash attention backend was chosen" in reasons()
+        build(kind="flex_attention")
+    assert "flex attention backend was chosen" in reasons()
 
 
 def test_small_sizes_stay_stock(monkeypatch):
