@@ -1,14 +1,36 @@
 """Calls with images or audio never compute their padding, unless what the model makes of those could read it."""
 
 import functools
+import inspect
 
+import peft
 import pytest
+import torch
+import transformers
 from transformers import AutoModelForImageTextToText
 from transformers.models.llava import modeling_llava
 
-from tests.batch.harness import BACKWARD, KEPT, KERNELS, NEVER, assert_stocks, padded, trainers_loss, with_logits
+from tests.batch.harness import (
+    BACKWARD,
+    KEPT,
+    KERNELS,
+    NEVER,
+    assert_stocks,
+    noise_like,
+    padded,
+    skips,
+    step,
+    trainers_loss,
+    unpad_entries,
+    with_logits,
+)
+from tests.graphs import harness as graphs
 from tests.support.activation import activate_afresh
-from tests.support.image_text import image_layouts
+from tests.support.compare import DEVICE
+from tests.support.configs import AUDIO_FRAMES, FIRST_SPECIAL_TOKEN, MEL_BINS, tiny_config
+from tests.support.graphs import forced_replay
+from tests.support.image_text import ROWS, image_layouts, with_placeholders
+from tests.support.layouts import right_padded_batch
 from tests.support.models import tiny_model
 
 pytestmark = pytest.mark.usefixtures("quick_attention")
@@ -37,6 +59,50 @@ def test_features_that_are_added_between_checkpointed_layers(reentrant):
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     assert_stocks(model, make_batch, trainers_loss, NEVER)
     assert_stocks(model, padded, trainers_loss, NEVER)
+
+
+# Each has the model's class, its settings, and the frames and tokens of one clip.
+AUDIO = {
+    "qwen2_audio": ("Qwen2AudioForConditionalGeneration", {}, AUDIO_FRAMES, 8),
+    "voxtral": ("VoxtralForConditionalGeneration", {"intermediate_size": 256}, AUDIO_FRAMES, 4),
+    "qwen3_asr": ("Qwen3ASRForConditionalGeneration", {"output_dim": 64, "downsample_hidden_size": 8}, 100, 13),
+}
+
+
+@pytest.mark.parametrize("model_type", ["qwen2_audio", slow("voxtral"), slow("qwen3_asr")])
+def test_audio(model_type):
+    name, settings, frames, tokens = AUDIO[model_type]
+    if not hasattr(transformers, name):
+        pytest.skip(f"this transformers has no {name}")
+    config = tiny_config(model_type, audio_config=settings, audio_token_id=FIRST_SPECIAL_TOKEN)
+    model = getattr(transformers, name)(config).to(DEVICE).train()
+    masks = {"feature_attention_mask", "input_features_mask"} & set(inspect.signature(model.forward).parameters)
+
+    def make_batch(seed):
+        batch = with_placeholders(right_padded_batch(model, seed), FIRST_SPECIAL_TOKEN, tokens)[0]
+        batch["input_features"] = noise_like(torch.empty(ROWS, MEL_BINS, frames, device=DEVICE))
+        return batch | {name: torch.ones(ROWS, frames, dtype=torch.long, device=DEVICE) for name in masks}
+
+    activate_afresh(KERNELS)
+    assert_stocks(model, make_batch, trainers_loss, NEVER)
+    assert_stocks(model, make_batch, with_logits, BACKWARD)
+
+
+def test_layers_and_tower_are_replayed_under_lora():
+    model, make_batch = with_images("qwen3_vl")
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj", "up_proj"], init_lora_weights=False))
+
+    def script(own):
+        return [step(own, make_batch(seed=seed), trainers_loss) for seed in range(5)]
+
+    with forced_replay():
+        graphs.assert_like_eager(script, model, None, f"{KERNELS},replay")
+    assert {entry.name for entry in graphs.entries() if entry.kernel_calls} == {
+        "Qwen3VLTextDecoderLayer",
+        "Qwen3VLVisionBlock",
+    }
+    assert all(entry.uncomputed_tokens == entry.skipped_tokens for entry in unpad_entries()) and skips() == 5
 
 
 # Each reads the padding only in a call with images, which a dry run on text alone would not show.

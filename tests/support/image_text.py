@@ -49,19 +49,22 @@ def _placeholder(config):
     return next((token for token in found if isinstance(token, int)), None)
 
 
-def _with_images(model, seed=0, *, layout, image_format, tokens, image_seed=0):
-    """Each row's placeholders follow its first real token."""
-    (shape, integers), text, accepted = image_format, layout(model, seed), inspect.signature(model.forward).parameters
+def with_placeholders(text, token, count):
+    """The batch with `count` placeholders after each row's first real token, and a tensor of ones where they are."""
     starts = (text["attention_mask"].argmax(1) + 1).tolist()
 
     def inserted(rows, value):
-        pieces = [(row[:at], row.new_full((tokens,), value), row[at:]) for row, at in zip(rows, starts, strict=True)]
+        pieces = [(row[:at], row.new_full((count,), value), row[at:]) for row, at in zip(rows, starts, strict=True)]
         return torch.stack([torch.cat(row) for row in pieces])
 
-    text["input_ids"][range(ROWS), [at - 1 for at in starts]] = getattr(model.config, "vision_start_token_id", 5)
-    values = {"input_ids": _placeholder(model.config) or 0, "attention_mask": 1, "labels": IGNORED}
-    batch = {name: inserted(text[name], value) for name, value in values.items()}
-    is_image = inserted(torch.zeros_like(text["input_ids"]), 1)
+    values = {"input_ids": token, "attention_mask": 1, "labels": IGNORED}
+    return {name: inserted(text[name], x) for name, x in values.items()}, inserted(0 * text["input_ids"], 1)
+
+
+def _with_images(model, seed=0, *, layout, image_format, tokens, image_seed=0):
+    (shape, integers), text, accepted = image_format, layout(model, seed), inspect.signature(model.forward).parameters
+    text["input_ids"][range(ROWS), text["attention_mask"].argmax(1)] = getattr(model.config, "vision_start_token_id", 5)
+    batch, is_image = with_placeholders(text, _placeholder(model.config) or 0, tokens)
     others = {name: torch.tensor(x, device=model.device) for name, x in integers.items()}
     # PaliGemma's types mark the text after its prompt, and those of the others mark the image.
     types = (batch["labels"] != IGNORED).long() if model.config.model_type == "paligemma" else is_image
