@@ -20,7 +20,7 @@ from .core.tracing import quantised
 from .core.tracing.fallbacks import fallback_of, function_in
 from .graphs.captures import free_graphs
 from .graphs.decoding.pattern import free_decoding_graphs
-from .integrations import attention, experts, masks, replaced, trainer
+from .integrations import attention, experts, flash, masks, replaced, trainer
 from .integrations.models import is_model_class
 from .integrations.patchers import patcher_of
 from .integrations.trainer_step import shortcuts
@@ -30,7 +30,7 @@ from .registry import PATTERNS
 # torch's own layers get their kernels only from an enclosing model.
 SHARED_LAYERS = (nn.Linear, nn.Embedding, nn.LayerNorm, nn.RMSNorm, nn.Conv3d, nn.CrossEntropyLoss)
 # So do the functions that all of transformers' models share, since a script may also call them directly.
-SHARED_MODULES = (masks.MODULE, attention.SDPA_MODULE)
+SHARED_MODULES = (masks.MODULE, attention.SDPA_MODULE, flash.MODULE)
 
 
 def read_settings() -> None:

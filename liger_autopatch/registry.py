@@ -12,6 +12,8 @@ from .graphs.pattern import ReplayPattern
 from .layer.pattern import LayerPattern
 from .layer.shared_input import SharedInputPattern
 from .ops.activation.pattern import ActivationPattern
+from .ops.attention.flash_mask_pattern import FlashMaskPattern
+from .ops.attention.flash_pattern import FlashPattern
 from .ops.attention.mask_pattern import MaskPattern
 from .ops.attention.pattern import AttentionPattern
 from .ops.attention.weights import WeightsRequestPattern
@@ -34,6 +36,7 @@ _LAYERS, _ATTENTION = LayerPattern(), AttentionPattern()
 PATTERNS = (
     # Replacements: the first that matches computes the call.
     _ATTENTION,
+    FlashPattern(),
     *map(ScanPattern, FORMULAS),
     WholeMixerPattern(),
     RopePattern(),
@@ -62,5 +65,6 @@ PATTERNS = (
     BoundariesPattern(),
     PackedMaskPattern(),
     MaskPattern(),
+    FlashMaskPattern(),
     SharedInputPattern(),
 )

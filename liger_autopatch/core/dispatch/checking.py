@@ -12,10 +12,8 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import TypeAlias
 
 from liger_autopatch.reporting import Entry
-from .patched import PatchedFunction
-from .scope import Args, Kwargs
 
-Substitutes: TypeAlias = Mapping[PatchedFunction, Callable[[Args, Kwargs], object]]
+Substitutes: TypeAlias = Mapping[object, Callable[[tuple, dict], object]]  # by `PatchedFunction`
 
 
 class _Mode(threading.local):

@@ -266,4 +266,6 @@ class FlashPattern(Pattern):
             dtype = dtype_of(module, data[0])
         like = [torch.empty(0, x.shape[1], 0, x.shape[3], dtype=dtype, device=x.device) for x in data]
         given = FlashArguments.of(patched.names, tuple(probe.args), dict(probe.kwargs))
-        return FlashPlan(patched, find_formula(patched.stock, (module, *like), given, probe.has_gradients))
+        # A reentrant checkpoint may ask from the GPU's own backward thread, which is then waiting for this one.
+        with torch.autograd.set_multithreading_enabled(False):
+            return FlashPlan(patched, find_formula(patched.stock, (module, *like), given, probe.has_gradients))
