@@ -148,6 +148,13 @@ def checkpoint_frame(pack: Callable[..., object]) -> tuple[object | None, bool]:
     return cells["frame"].cell_contents if "frame" in cells else None, False
 
 
+def checkpointed_function(pack: Callable[..., object]) -> object:
+    """The function that the pack hook's region was given, or None if this torch keeps it elsewhere."""
+    rerun = getattr(checkpoint_frame(pack)[0], "recompute_fn", None)
+    names = rerun.__code__.co_freevars if isinstance(rerun, types.FunctionType) else ()
+    return rerun.__closure__[names.index("fn")].cell_contents if "fn" in names else None  # type: ignore[union-attr, index]
+
+
 SELECTIVE_MODES = tuple(
     _find(f"torch.utils.checkpoint._{run}TorchDispatchMode", Feature.SELECTIVE) for run in ("Caching", "Cached")
 )

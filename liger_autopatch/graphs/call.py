@@ -26,6 +26,7 @@ from liger_autopatch.layer.tokens import TAKE_SHAPES
 from .policy import Kind
 
 _matmul = torch.backends.cuda.matmul
+_ALIGNMENT = 16  # Triton compiles another kernel for a pointer that is not aligned to this many bytes.
 _MUTABLE = frozenset({list, dict, collections.OrderedDict, collections.UserDict})
 # transformers hands these numbers to every layer, for the loss and for flash attention. They change with each batch.
 _PASSED_THROUGH = frozenset({"num_items_in_batch", "max_length_q", "max_length_k"})
@@ -55,7 +56,10 @@ class GraphInput(NamedTuple):
 
 
 class Placement(NamedTuple):
-    """The weights' addresses and strides, which are fixed at capture."""
+    """The weights' addresses and strides, which are fixed at capture.
+
+    Staged weights have no address of their own. Each has a number in its place, which tied weights share.
+    """
 
     addresses: tuple[int, ...]
     strides: tuple[tuple[int, ...], ...]
@@ -82,6 +86,9 @@ class LayerCall:
 
     Calls with equal `work` launch the same kernels for each layer, apart from their weights, and from their `length` if
     they can have bucket padding. If their `key` is equal too, they can share graphs.
+
+    FSDP gathers a layer's weights into new memory for each pass. They are *staged*: copied into static buffers before
+    each replay, as the inputs are. The key then names no address, and so is the same for all layers with one plan.
     """
 
     def __init__(
@@ -101,6 +108,9 @@ class LayerCall:
         self.length = hidden.shape[1]
         self.weights = [weight for layer in layers for weight in spec.weights(layer)]
         self.trained = tuple([weight.requires_grad for weight in self.weights])
+        self.is_staged = _torch.is_managed_by_fsdp(layers[0])
+        if self.is_staged and (spec.quantised(layers[0]) or any([x.device != hidden.device for x in self.weights])):
+            raise Declined("its weights are sharded, and some are quantised or on another device")
         self.placement = self.find_placement()
 
         self.inputs: list[GraphInput] = []
@@ -124,11 +134,23 @@ class LayerCall:
         self.key = self.work, self.trained, self.placement
 
     def find_placement(self) -> Placement:
+        if self.is_staged:
+            numbers: dict[int, int] = {}
+            return Placement(tuple([numbers.setdefault(id(x), len(numbers)) for x in self.weights]), (), ())
         packed: tuple[int, ...] = ()
         if modules := [module for layer in self.layers for module in self.spec.quantised(layer)]:
             with _torch.disable_torch_function():
                 packed = tuple([x.data_ptr() for module in modules for x in quantised.tensors_of(module)])
         return Placement(tuple(map(Tensor.data_ptr, self.weights)), tuple(map(Tensor.stride, self.weights)), packed)
+
+    def weight_layouts(self) -> Hashable:
+        """What a kernel may be specialised on: each weight's strides and alignment. Layers that are alike count once."""
+        if self.is_staged:
+            return self.trained, self.placement
+        addresses, strides, packed = self.placement
+        count, weights = max(len(addresses) // len(self.layers), 1), zip(strides, self.trained, strict=True)
+        misaligned = [(at, x % _ALIGNMENT) for at, x in enumerate((*addresses, *packed)) if x % _ALIGNMENT]
+        return frozenset((at % count, weight) for at, weight in enumerate(weights)), *misaligned
 
     def _masks_hide_padding(self) -> bool:
         """A query that sees no key may attend to all of them, and so to the padding."""

@@ -1,8 +1,9 @@
 """A run's forward and backward graphs for one size, and the copies into and out of them.
 
 `Capture.inputs` and `grad_outputs` are static buffers, which graphs share. `outputs`, `gradients` and `copied` alias
-shared memory, which any other graph's replay overwrites. `held` is the capture's own. The weights are read in place.
-The tensors that `forward` and `backward` return are copies, and alias nothing.
+shared memory, which any other graph's replay overwrites. `held` is the capture's own. The weights are read in place,
+unless they are `staged` in static buffers. The tensors that `forward` and `backward` return are copies, and alias
+nothing.
 """
 
 from __future__ import annotations
@@ -72,6 +73,8 @@ class Capture:
         if call.strides:
             role, tensor, _ = self.inputs[0]
             self.inputs[0] = Buffer(role, tensor.as_strided(tensor.shape, call.strides), None)
+        weights = enumerate(call.weights if call.is_staged else ())
+        self.staged = [self._buffer(("weight", at), x, None).tensor for at, x in weights]
         self.outputs: list[_GraphOutput] = []  # each layer's results and then its keys and values, layer by layer
         self.constant_outputs: list[int] = []  # the indices of the outputs that need no gradient
         self.grad_outputs: dict[int, Buffer] = {}  # The key is the index in `outputs` of a last layer's result.
@@ -87,7 +90,8 @@ class Capture:
         self.graphs: list[torch.cuda.CUDAGraph] = []
         if room is not None:
             self._warm_up(call)
-            if self._scratch_bytes + sum(x.nbytes for x in call.weights if x.requires_grad) > room:
+            gradients = [x for x in call.weights if x.requires_grad]
+            if self._scratch_bytes + sum(x.nbytes for x in (*gradients, *self.staged)) > room:
                 raise TooLarge(NO_ROOM)
         passes = self._passes(call)
         try:
@@ -101,7 +105,7 @@ class Capture:
     def _warm_up(self, call: LayerCall) -> None:
         """Compiles the kernels, allocates the buffers, and declines work that cannot be captured."""
         with torch.no_grad():
-            self._load(call, True)
+            self._load(call, call.weights, True)
         random_state = self.pool.device.generator.get_state()
         with self.pool.device.refusing_syncs():
             list(self._passes(call))
@@ -119,7 +123,7 @@ class Capture:
             buffer.tensor if x.is_range else self.padding.padded(buffer).requires_grad_(x.value.requires_grad)
             for buffer, x in zip(self.inputs, call.inputs, strict=True)
         ]
-        leaves += map(leaf_like, call.weights)
+        leaves += map(leaf_like, call.weights, self.staged or call.weights)
         ends = self._forward(call, leaves)
         yield
         if ends:
@@ -194,9 +198,11 @@ class Capture:
         dims = dict(enumerate(buffer.token_dim for buffer in self.inputs))
         self.gradients = {at: _GraphOutput(self.pool.scratch.borrow(grad), dims.get(at)) for at, grad in grads.items()}
 
-    def _load(self, call: LayerCall, runs_forward: bool, grads: Sequence[Tensor] = ()) -> None:
+    def _load(self, call: LayerCall, weights: list[Tensor], runs_forward: bool, grads: Sequence[Tensor] = ()) -> None:
         """Copies the inputs in. Backward gets the hidden states and attention's ranges here, so they are not saved."""
         padding, values = self.padding, [*grads]
+        if self.staged:
+            _torch.copy_each(self.staged, weights)
         padding.move_to(call.length)
         targets = [padding.real(buffer) for buffer in self.grad_outputs.values()] if grads else []
         for buffer, (value, _, is_range) in zip(self.inputs, call.inputs, strict=True):
@@ -216,21 +222,26 @@ class Capture:
         """Copies of the outputs, and the saved activations. Call it without gradients."""
         with self.pool.lock:
             self.pool.vacate(self.order)
-            self._load(call, True)
+            self._load(call, call.weights, True)
             self.graphs[0].replay()
             saved = SavedMemory(self.copied, self.held)
             if self.held:
                 self.pool.pending.append((self.order, weakref.ref(saved)))
             return [output.copy_out(call.length) for output in self.outputs], saved
 
-    def backward(self, call: LayerCall, saved: SavedMemory, grads: Sequence[Tensor]) -> list[Tensor]:
-        """Copies of `gradients`. Under checkpointing, the generator must be in the state that it had for forward."""
+    def backward(
+        self, call: LayerCall, saved: SavedMemory, grads: Sequence[Tensor], weights: list[Tensor]
+    ) -> list[Tensor]:
+        """Copies of `gradients`. Under checkpointing, the generator must be in the state that it had for forward.
+
+        `weights` are the values to stage, if the call's weights are staged.
+        """
         recomputes, count = self.kind is Kind.CHECKPOINTED, len(self.inputs)
         with self.pool.lock:
             if not _torch.is_graph_kept():  # This is their last use, and the graph may overwrite them.
                 saved.held = []
             self.pool.vacate(self.order)
-            self._load(call, recomputes, grads)
+            self._load(call, weights, recomputes, grads)
             if saved.copies:
                 _torch.copy_each(saved.memory, saved.copies)
             self.graphs[1].replay()

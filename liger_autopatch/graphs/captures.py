@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from liger_autopatch import reporting
+from liger_autopatch.core import _torch
 from liger_autopatch.core.dispatch.patched import PatchedFunction
 from liger_autopatch.core.dispatch.verify import WrongResult
 from liger_autopatch.core.runtime import Declined, KernelError
@@ -28,7 +29,6 @@ from .rerun import RerunContext, without_weights
 from .runs import Run, Runs
 
 OTHER_STREAM = "it is called on another stream than the graphs' buffers belong to"
-_ALIGNMENT = 16  # Triton compiles another kernel for a pointer that is not aligned to this many bytes.
 _all: weakref.WeakSet[Captures] = weakref.WeakSet()
 _pace = policy.Pace()
 
@@ -45,10 +45,10 @@ class Captures:
         _all.add(self)
 
     def all(self) -> list[Capture]:
-        return [capture for run in self.runs.all() for capture in run.history.captures()]
+        return [capture for history in self.runs.histories() for capture in history.captures()]
 
-    def demand_for(self, hidden: Tensor, kind: Kind, lends_keys: bool) -> Demand:
-        key = hidden.device, hidden.shape[2:], kind, lends_keys
+    def demand_for(self, layer: nn.Module, hidden: Tensor, kind: Kind, lends_keys: bool) -> Demand:
+        key = hidden.device, hidden.shape[2:], kind, lends_keys, _torch.is_managed_by_fsdp(layer)
         if key not in self.demands:
             self.demands[key] = Demand(kind, cuda.open_device(hidden.device).peak, lends_keys)
         return self.demands[key]
@@ -75,6 +75,10 @@ class Captures:
         """
         history, hidden = run.history, call.args[1]
         holds = holds and history.may_hold(self.releases.get(call.layers[0], 0))
+        if call.is_staged:
+            demand.staged_bytes = sum([x.nbytes for x in call.weights])
+            # Layers cannot share graphs that hold their activations, or if each may have other kernels.
+            history = history if holds or selection.by_module else self.runs.shared_history(run)
         request = Request(call.key, hidden.shape[0], call.length, call.is_padded, holds)
         choice = history.choose(request, demand, time.perf_counter() < _pace.next_capture)
         if not (choice.capture and choice.capture.held) and self.release(call.layers[0]):
@@ -137,21 +141,10 @@ class Captures:
 
     def capture(self, pool: Pool, context: RerunContext, call: LayerCall, size: int, holds: bool, room: int) -> Capture:
         """Captures and checks a call. It leaves the script's gradients, hooks and random state as they were."""
-        generator, (addresses, strides, _) = pool.device.generator, call.placement
+        generator = pool.device.generator
         modules = [module for layer in call.layers for module in layer.modules()] if selection.by_module else []
-        misaligned = [(at, x % _ALIGNMENT) for at, x in enumerate((*addresses, *call.placement.quantised))]
-        weights = zip(strides, call.trained, strict=True)
         # Runs of two or more are alike if their layers are. Only the first of them is warmed up and checked.
-        count = max(len(addresses) // len(call.layers), 1)
-        layers = frozenset((at % count, weight) for at, weight in enumerate(weights))
-        work = (
-            call.work,
-            size,
-            layers,
-            len(call.layers) > 1,
-            *map(selection.own_choice, modules),
-            *[x for x in misaligned if x[1]],
-        )
+        work = call.work, size, call.weight_layouts(), len(call.layers) > 1, *map(selection.own_choice, modules)
         with pool.lock, torch.inference_mode(False), drawing_from(generator, generator.get_state()):
             capture = Capture(pool, context, call, size, holds, None if work in pool.checked else room)
             if work not in pool.checked:
@@ -163,7 +156,7 @@ class Captures:
         """A run's captures of all sizes share their snapshots."""
         snapshots = next((other.context.snapshots for other in history.captures()), [])
         if call.kind is Kind.SAVES_ACTIVATIONS and not snapshots:
-            snapshots = [without_weights(layer) for layer in call.layers]
+            snapshots = [without_weights(layer, call.spec.weights(layer)) for layer in call.layers]
         return RerunContext(self.patched, self.plans, plan, CallModes.current(call.args[1].device.type), snapshots)
 
 
@@ -171,8 +164,8 @@ def free_graphs() -> None:
     """A backward pass that is still to come keeps the graphs that it needs."""
     for captures in list(_all):
         captures.holding.clear()
-        for run in captures.runs.all():
-            run.history.clear()
+        for history in captures.runs.histories():
+            history.clear()
     pools.clear()
 
 

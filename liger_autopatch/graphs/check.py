@@ -52,7 +52,7 @@ def check(capture: Capture, call: LayerCall) -> None:
     generator, hidden = capture.pool.device.generator, call.args[1]
     tolerance = tolerance_for(hidden) * len(call.layers) ** 0.5  # Each layer adds rounding errors of its own.
     before = generator.get_state()
-    leaves = [x.clone() if x.is_inference() else leaf_like(x) for x in call.differentiable()]
+    leaves = [x.clone() if x.is_inference() else leaf_like(x, x) for x in call.differentiable()]
     with uncounted():
         expected = capture.context.outputs(call, leaves)
     after = generator.get_state()
@@ -67,4 +67,4 @@ def check(capture: Capture, call: LayerCall) -> None:
             grads = [torch.randn(y.shape, generator=own, dtype=y.dtype, device=y.device).div_(64) for y in ends]
             wanted = [grad for grad in gradients_here(ends, leaves, grads) if grad is not None]
             generator.set_state(before)
-            compare("gradient", capture.backward(call, saved, grads), wanted, tolerance)
+            compare("gradient", capture.backward(call, saved, grads, call.weights), wanted, tolerance)

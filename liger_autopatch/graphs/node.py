@@ -52,6 +52,11 @@ class _PendingBackward:
         grad_outputs = [
             x for at in capture.grad_outputs if type(x := grads[at]) in PLAIN_TYPES and _torch.has_storage(x)
         ]
+        if call.is_staged and not all([x.untyped_storage().nbytes() >= x.nbytes for x in call.weights]):
+            raise RuntimeError(
+                f"The backward pass has reached {capture.context.patched.name}, but FSDP has not gathered its weights. "
+                "FSDP gathers them when a gradient reaches the output of the unit that holds them."
+            )
         placement = call.find_placement()
         has_moved = placement != call.placement
         is_usual = len(grad_outputs) == len(capture.grad_outputs) == sum([grad is not None for grad in grads])
@@ -62,7 +67,18 @@ class _PendingBackward:
             if call.kind is Kind.CHECKPOINTED:
                 capture.counts.count()  # An eager recomputation would be counted too.
             with self._following_weights(weights) if has_moved else contextlib.nullcontext():
-                return [*capture.backward(call, self.saved, grad_outputs), *[None] * len(cached)]  # type: ignore[arg-type]
+                found = capture.backward(call, self.saved, grad_outputs, self._weights_to_stage(weights))  # type: ignore[arg-type]
+        return [*found, *[None] * len(cached)]
+
+    def _weights_to_stage(self, saved: Sequence[Tensor]) -> list[Tensor]:
+        """After `weight.data = ...` eager reads the old values wherever it has saved a view of the weight."""
+        capture = self.capture
+        if not capture.staged:
+            return []
+        weights = [*self.call.weights]
+        for x, at in zip(saved, capture.read_weights, strict=True):
+            weights[at] = weights[at] if at in capture.live_weights else x
+        return weights
 
     @contextlib.contextmanager
     def _following_weights(self, old: Sequence[Tensor]) -> Iterator[None]:

@@ -104,8 +104,7 @@ class Replayer(Checkpointing):
         region = recompute.current_region()
         if region is None:
             return self._replay(args, kwargs, Kind.SAVES_ACTIVATIONS, seen)
-        # A replay keeps its input for backward. Only in transformers' own regions does the checkpoint keep it too.
-        if not region.is_recomputing and not (args[0].training and getattr(args[0], "gradient_checkpointing", False)):
+        if not region.is_recomputing and not _is_whole_region(args[0]):
             raise Declined("it is checkpointed by other code than transformers' own")
         with outside_region():
             try:
@@ -130,7 +129,7 @@ class Replayer(Checkpointing):
         if turn is not None and turn.outputs:
             return self._hand_over(turn, args, kwargs)
         captures, (layer, hidden), lends_keys = self.captures, args[:2], borrowed_keys.are_wanted()
-        stream, demand = cuda.open_device(hidden.device).stream(), captures.demand_for(hidden, kind, lends_keys)
+        stream, demand = cuda.open_device(hidden.device).stream(), captures.demand_for(layer, hidden, kind, lends_keys)
         if seen is not None:
             demand.note_call(hash(layer), hidden.shape[1])
         is_steady = demand.is_steady(hidden.shape[1], hidden.numel())
@@ -186,6 +185,13 @@ class Replayer(Checkpointing):
         return result
 
 
+def _is_whole_region(layer: nn.Module) -> bool:
+    """A replay keeps its input for backward. The checkpoint keeps it too only if it is around this layer alone."""
+    if layer.training and getattr(layer, "gradient_checkpointing", False):
+        return True
+    return _torch.checkpointed_function(_torch.saved_tensors_hooks(True)[0]) is layer
+
+
 def _measured(demand: Demand, run: Callable[[], object], layer: nn.Module, hidden: Tensor) -> object:
     """Runs an eager call, and tells the policy what it wants to know of its time and memory."""
     device, tokens = cuda.open_device(hidden.device), hidden.shape[:2].numel()
@@ -205,8 +211,6 @@ def _require_replayable(layer: nn.Module, spec: GraphSpec, kind: Kind) -> None:
         raise Declined("its saved tensors go to hooks, as in offloading or nested checkpointing")
     if kind is Kind.CHECKPOINTED and spec.store is not None:
         raise Declined("it is checkpointed with a KV cache, which a recomputation writes to again")
-    if _torch.is_managed_by_fsdp(layer):
-        raise Declined("its weights are sharded")
     if ARE_ASKED_FOR.get():
         raise Declined(ASKED_FOR)
     if torch.are_deterministic_algorithms_enabled():

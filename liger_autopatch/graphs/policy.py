@@ -23,12 +23,14 @@ HEADROOM = 0.2  # The longest bucket is this much longer than the longest batch 
 TIMINGS = 5  # This many eager calls are timed for each doubling of the tokens.
 FIRST_RETIMING = 64  # A job with no graphs is timed again after this many passes, and then after 4 times as many.
 COPYING = 0.15  # Copying saved activations out of a graph and back adds this share to the GPU's time.
+STAGING_RATE = 1e12  # Staged weights are copied at about this many bytes a second.
 CHECKPOINTING = 0.25  # Opening a checkpoint, which is not timed, adds this share to the CPU's time.
 PEAK_GROWTH = 0.05  # Holding activations may raise the job's peak memory by this share.
 LEAST_SAVING = 0.05  # A graph must save this share of eager's time.
 # A graph must save half of eager's time if it has over 2 GiB of scratch memory, or is captured late with spare length.
 GREAT_SAVING, MANY_BYTES = 0.5, 2**31
 CAPTURE_COST = 2  # A capture takes about as long as the Python of this many eager calls, backward included.
+CHECKING_COST = 3  # A warm-up and a check make it this many times as long. Only the first capture of a size has them.
 # While a job settles, each size is expected to come this many more times. Afterwards a size is captured only when its
 # graphs would already have saved the time that capturing them takes, and `Pace` gives captures this share of the time.
 SETTLING_CALLS, EXPECTED_REPEATS, CAPTURING_SHARE = 18, 128, 0.1
@@ -86,6 +88,7 @@ class Demand:
         self.may_hold = kind is Kind.SAVES_ACTIVATIONS
         self._peak, self._allocated, self._gradient_bytes = peak, 0, 0
         self.has_graphs = False
+        self.staged_bytes = 0  # A replay copies this much of a layer's weights in, for each of its passes.
         self.is_paused = False  # Nothing is captured in the rest of this pass.
         self.too_large = float("inf")  # Graphs for this many tokens would not fit.
         self._length: int | None = None  # the length of all calls so far, or 0 if they differ
@@ -154,7 +157,8 @@ class Demand:
 
     def replay_seconds(self, tokens: int, holds: bool) -> float:
         copies = self.kind is Kind.SAVES_ACTIVATIONS and not holds
-        return (1 + self._on_gpu) * self._gpu(tokens) * (1 + COPYING * copies)
+        staging = (1 + bool(self._on_gpu)) * self.staged_bytes / STAGING_RATE
+        return (1 + self._on_gpu) * self._gpu(tokens) * (1 + COPYING * copies) + staging
 
     def saving(self, tokens: int, padded: int, holds: bool) -> float:
         """The share of eager's time that a graph for `padded` tokens would save."""
@@ -209,7 +213,8 @@ class _Sizes(Generic[G]):
 class History(Generic[G]):
     """One run's captures, and the calls that it has seen. Threads may share it, so it iterates only over copies."""
 
-    def __init__(self) -> None:
+    def __init__(self, runs: int = 1) -> None:
+        self.runs = runs  # Layers with staged weights share one history, and so their graphs.
         self.calls = self.replays = self._attempts = 0
         self._known: collections.OrderedDict[Hashable, _Sizes[G]] = collections.OrderedDict()
         self._most_tokens, self._is_capped = 0, False  # A longest batch that recurs is probably the data's limit.
@@ -228,7 +233,7 @@ class History(Generic[G]):
     def choose(self, request: Request, demand: Demand, is_paced: bool) -> Choice[G]:
         """This changes nothing, so a call may ask twice."""
         key, rows, length, _, holds = request
-        sizes, is_settling = self._known.get(key), self.calls < SETTLING_CALLS
+        sizes, is_settling = self._known.get(key), self.calls < SETTLING_CALLS * self.runs
         # In a job that mostly replays, a new key will probably recur, as when only some batches skip their padding.
         if sizes is None and is_settling and 2 * self.replays > self.calls:
             return Choice(None, self._longest_size(request, _Sizes(), demand))
@@ -250,7 +255,8 @@ class History(Generic[G]):
         loss, reason = seconds - demand.replay_seconds(rows * size, holds), self._objection(sizes, size, rows, demand)
         # Graphs that hold their activations must all be captured in one pass, in the order of their calls.
         repeats = EXPECTED_REPEATS if is_settling or holds else int(size in sizes.losses)
-        if sizes.losses.get(size, 0.0) + loss * repeats <= demand.capture_seconds:
+        cost = demand.capture_seconds * min(self.runs, CHECKING_COST)
+        if sizes.losses.get(size, 0.0) + loss * repeats * self.runs <= cost:
             reason = reason or NEW
         is_due = not reason and not (is_paced and best is not None and not is_settling)
         return Choice(best, size if is_due else None, reason or NEW, size, loss)

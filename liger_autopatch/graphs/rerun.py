@@ -26,11 +26,14 @@ from .policy import Kind
 T = TypeVar("T")
 
 
-def leaf_like(x: Tensor) -> Tensor:
-    """An alias of `x` without its hooks, and outside the script's autograd graph, which belongs to another stream."""
+def leaf_like(x: Tensor, memory: Tensor) -> Tensor:
+    """An alias of `memory` that stands for `x`.
+
+    It has no hooks, and is outside the script's autograd graph, which belongs to another stream.
+    """
     if type(x) is nn.Parameter:
-        return nn.Parameter(x.detach(), x.requires_grad)
-    return x.detach().requires_grad_(x.requires_grad)
+        return nn.Parameter(memory.detach(), x.requires_grad)
+    return memory.detach().requires_grad_(x.requires_grad)
 
 
 def layers_with(call: LayerCall, layers: Sequence[nn.Module], tensors: Sequence[Tensor]) -> list[nn.Module]:
@@ -45,9 +48,12 @@ def checkpointed(run: Callable[[], T]) -> T:
         return checkpoint(run, use_reentrant=False, preserve_rng_state=False)
 
 
-def without_weights(layer: nn.Module) -> nn.Module:
-    """A snapshot that does not keep the layer's weights alive. Its own have their shapes, and take no memory."""
-    plain = [x for x in (*layer.parameters(), *layer.buffers()) if type(x) in PLAIN_TYPES]
+def without_weights(layer: nn.Module, read: Sequence[Tensor]) -> nn.Module:
+    """A snapshot that does not keep the layer's weights alive. Its own have their shapes, and take no memory.
+
+    `read` are the weights that the layer reads, which under FSDP 1 are not parameters.
+    """
+    plain = [x for x in (*layer.parameters(), *layer.buffers(), *read) if type(x) in PLAIN_TYPES]
     empty = {id(x): nn.Parameter(x.new_empty(()).expand_as(x), x.requires_grad) for x in plain}
     return with_tensors_replaced(snapshot_of(layer), empty)
 

@@ -33,6 +33,7 @@ class Run:
     def __init__(self, layer: nn.Module, spec: GraphSpec, kind: Kind, most_layers: int) -> None:
         self.spec, self.kind, self.members, self.most_layers = spec, kind, [weakref.ref(layer)], most_layers
         self.history: History[Capture] = History()
+        self.shared_history: History[Capture] | None = None  # See `Runs.shared_history`.
         self.gradient_bytes = sum(x.nbytes for x in spec.weights(layer) if x.requires_grad)
         self.reason = NEW  # why its latest pass was not replayed
         self.is_unfinished = False  # The latest pass has not reached its last layer.
@@ -40,6 +41,7 @@ class Run:
         # gradients must be nodes of the autograd graph between the layers.
         has_keys = spec.lends_keys or (spec.store is not None and kind is not Kind.NO_GRADIENTS)
         self.may_grow = spec.results == 1 and not spec.may_drop and not has_keys
+        self.may_grow &= not _torch.is_managed_by_fsdp(layer)  # The next layer's weights may not be gathered yet.
 
     def layer_bytes(self, hidden: Tensor, holds: bool) -> int:
         """The memory that each layer adds to a replay: its weights' gradients, and the copies of what it computes."""
@@ -104,9 +106,19 @@ class Runs:
         self._runs: weakref.WeakKeyDictionary[nn.Module, dict[tuple[GraphSpec, Kind], Run]]
         self._runs = weakref.WeakKeyDictionary()
         self._single: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # These were in a run that broke.
+        self._shared: weakref.WeakValueDictionary[tuple[GraphSpec, Kind], History[Capture]]
+        self._shared = weakref.WeakValueDictionary()
 
-    def all(self) -> set[Run]:
-        return {run for runs in list(self._runs.values()) for run in list(runs.values())}
+    def histories(self) -> list[History[Capture]]:
+        runs = {run for runs in list(self._runs.values()) for run in list(runs.values())}
+        return [*(run.history for run in runs), *list(self._shared.values())]
+
+    def shared_history(self, run: Run) -> History[Capture]:
+        """The history of all the runs like this one whose weights are staged. It lives as long as any of them."""
+        if run.shared_history is None:
+            run.shared_history = self._shared.setdefault((run.spec, run.kind), History(runs=0))
+            run.shared_history.runs += 1
+        return run.shared_history
 
     def first_turn(self, plan: LayerPlan, spec: GraphSpec, kind: Kind, args: Args, kwargs: Kwargs) -> Turn | None:
         """The call's turn, if it begins a run whose other layers pass the plan's guards and are next in its loop."""

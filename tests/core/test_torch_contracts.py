@@ -179,6 +179,17 @@ def test_a_checkpoints_two_runs_share_a_frame():
     assert seen == [("torch.utils.checkpoint", frame, False), ("torch.utils.checkpoint", frame, True)]
 
 
+def test_a_region_knows_its_function():
+    seen = []
+
+    def region(x):
+        seen.append(_torch.checkpointed_function(_torch.saved_tensors_hooks(True)[0]))
+        return x.sin()
+
+    checkpoint(region, torch.ones((), requires_grad=True), use_reentrant=False)
+    assert seen == [region]
+
+
 @pytest.mark.parametrize("stops_early", [False, True])
 def test_a_recomputation_ends_as_it_saves_its_last_tensor(stops_early):
     seen = []

@@ -7,7 +7,6 @@ import weakref
 
 import pytest
 import torch
-import torch.distributed as dist
 
 import liger_autopatch as la
 from liger_autopatch.core.dispatch.patched import PATCHED
@@ -173,29 +172,12 @@ def test_a_replayed_layer_opens_no_checkpointed_region(options, regions, monkeyp
     assert inspect.unwrap(torch.utils.checkpoint.checkpoint, stop=lambda f: f in PATCHED) not in PATCHED
 
 
-@pytest.fixture
-def one_rank():
-    dist.init_process_group("nccl" if DEVICE.type == "cuda" else "gloo", store=dist.HashStore(), rank=0, world_size=1)
-    yield
-    dist.destroy_process_group()
-
-
 @pytest.mark.parametrize("checkpointing", [None, False])
 def test_ddp(one_rank, checkpointing):
     def script(model):
         return five_steps(torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True))
 
     assert_like_eager(script, model_of(checkpointing=checkpointing), 3)
-
-
-def test_it_stands_aside_for_sharded_weights(one_rank):
-    from torch.distributed.fsdp import fully_shard
-
-    activate_afresh(LIGHT)
-    model = model_of()
-    fully_shard(model, mesh=dist.init_device_mesh(DEVICE.type, (1,)))
-    five_steps(model)
-    assert replays() == 0 and "sharded" in reasons()
 
 
 @pytest.mark.gpu
