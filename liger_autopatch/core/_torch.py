@@ -192,6 +192,14 @@ def is_unhooked(module: nn.Module) -> bool:
     )
 
 
+def is_unhooked_but_for(module: nn.Module, is_allowed: Callable[[object], bool]) -> bool:
+    """Like `is_unhooked`, except that the module may have such hooks."""
+    state = module.__dict__
+    if "forward" in state or state.get(COMPILED_CALL) or any(_GLOBAL_HOOKS):
+        return False
+    return all([is_allowed(hook) for table in hooks_in(state) for hook in table.values()])
+
+
 def has_only_own_forward(module: nn.Module) -> bool:
     """Whether the instance has a `forward` of its own, and nothing else that `is_unhooked` looks for."""
     state = module.__dict__

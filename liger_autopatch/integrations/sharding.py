@@ -28,6 +28,10 @@ def is_sharding_code(function: object) -> bool:
     return is_defined_in(function, ("torch.distributed", "deepspeed"))
 
 
+def has_only_fsdp_hooks(module: nn.Module) -> bool:
+    return _torch.is_unhooked_but_for(module, lambda hook: is_defined_in(hook, FSDP))
+
+
 def only_passes_gradients(node_name: str) -> bool:
     """Whether this autograd node is there only to learn when backward reaches it."""
     return _PASSING_NODES.fullmatch(node_name) is not None

@@ -2,6 +2,9 @@
 
 A region is one call of `checkpoint`. A replayed layer needs none, since its backward graph recomputes forward. A layer
 that skips its padding in backward needs one only around the real tokens.
+
+Some releases of transformers put the region around a layer's hooks too. FSDP's hooks must run in any case, so the
+region is first moved inside them, where later releases have it.
 """
 
 from __future__ import annotations
@@ -11,6 +14,7 @@ import functools
 import inspect
 import types
 from collections.abc import Container
+from typing import cast
 
 import torch
 import torch.utils.checkpoint
@@ -23,8 +27,10 @@ from liger_autopatch.core.dispatch.patched import PATCHED, PatchedFunction
 from liger_autopatch.core.dispatch.plans import OwnPlan, Pattern, Replacement
 from liger_autopatch.core.dispatch.scope import Args, Kwargs, running
 from liger_autopatch.core.tracing.library import closure_of, home, stock_of
+from liger_autopatch.integrations.sharding import has_only_fsdp_hooks
 
 _MODULE, _MODULE_CALL = "torch.utils.checkpoint", nn.Module.__call__
+_DECORATORS = ("transformers.utils.deprecation", "transformers.modeling_layers")
 
 
 def outside_region() -> contextlib.ExitStack:
@@ -44,14 +50,39 @@ class Checkpointing(Replacement):
         raise NotImplementedError
 
 
-def _beneath_renaming(function: object, keywords: Container[str]) -> object:
-    """Unwraps transformers' decorators that rename a keyword, if they would leave these keywords unchanged."""
-    while type(function) is types.FunctionType and home(function) == "transformers.utils.deprecation":
+def _beneath_decorators(function: object, layer: object, keywords: Container[str]) -> PatchedFunction | None:
+    """The patched function under those of transformers' decorators that would only pass this call on.
+
+    One renames a keyword. Another checkpoints, but only if it is outermost, which it is not in FSDP 2's subclass.
+    """
+    while type(function) is types.FunctionType and home(function) in _DECORATORS:
         cells = closure_of(function)
-        if "old_name" not in cells or cells["old_name"].cell_contents in keywords:
+        if "old_name" in cells and cells["old_name"].cell_contents not in keywords:
+            function = cells["func"].cell_contents
+        elif "forward_with_checkpointing" in cells and function is not getattr(type(layer), "forward", function):
+            function = cells["forward"].cell_contents
+        else:
             break
-        function = cells["func"].cell_contents
-    return function
+    is_patched = type(function) is types.FunctionType and function in PATCHED and stock_of(function) is not function
+    return PATCHED[function] if is_patched else None  # type: ignore[index]
+
+
+def _inside_hooks(function: functools.partial, layer: nn.Module, args: Args) -> object:
+    """Calls a layer whose only hooks are FSDP's, with a region around its `forward` alone. Otherwise returns None."""
+    scope, patched = running.scope, _beneath_decorators(type(layer).forward, layer, function.keywords)
+    if patched is None or not scope.kernels or not has_only_fsdp_hooks(layer) or _torch.saved_tensors_hooks(True):
+        return None
+
+    def in_region(given: Args, named: Kwargs) -> object:
+        del running.scope.overrides[patched, id(layer)]
+        forward = functools.partial(patched.function, layer, **named)
+        return torch.utils.checkpoint.checkpoint(forward, *given[1:], use_reentrant=False)
+
+    try:
+        scope.override(patched, layer, in_region, takes_keywords=True)
+        return function(*args)
+    finally:
+        scope.overrides.pop((patched, id(layer)), None)
 
 
 def _without_region(function: object, args: Args) -> object:
@@ -59,13 +90,16 @@ def _without_region(function: object, args: Args) -> object:
     if type(function) is not functools.partial:
         return None
     callee: object = function.func
-    args = (*function.args, *args)
-    if type(callee) is types.MethodType and callee.__func__ is _MODULE_CALL and _torch.is_unhooked(callee.__self__):  # type: ignore[arg-type]
-        callee, args = type(callee.__self__).forward, (callee.__self__, *args)  # type: ignore[attr-defined]
-    callee = _beneath_renaming(callee, function.keywords)
-    if type(callee) is not types.FunctionType or callee not in PATCHED or stock_of(callee) is callee:
+    if type(callee) is types.MethodType and callee.__func__ is _MODULE_CALL:
+        layer = cast(nn.Module, callee.__self__)
+        if not _torch.is_unhooked(layer):
+            return _inside_hooks(function, layer, args)
+        callee, args = type(layer).forward, (layer, *function.args, *args)
+    else:
+        args = (*function.args, *args)
+    patched, kernels = _beneath_decorators(callee, args[0] if args else None, function.keywords), running.scope.kernels
+    if patched is None:
         return None
-    patched, kernels = PATCHED[callee], running.scope.kernels
     args, kwargs = install.bind(patched, args, function.keywords)
     route = DISPATCHERS[patched].choose(args, kwargs, kernels) if patched.is_method else None
     if route is None or route.needs_scope or route.kernels != kernels:

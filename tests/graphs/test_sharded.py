@@ -13,7 +13,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
-from liger_autopatch.graphs import policy
+from liger_autopatch.graphs import pattern, policy
 from liger_autopatch.graphs.pool import pools
 from tests.batch.harness import padded, skips, with_logits
 from tests.graphs.harness import EVERYTHING, LIGHT, assert_like_eager, dense, graphs, model_of, reasons, replays
@@ -91,11 +91,32 @@ def test_a_checkpoint_around_several_layers_keeps_its_memory_saving():
     assert not replays() and "checkpointed by other code" in reasons()
 
 
-@pytest.mark.parametrize("loss_of", [only_loss, lambda *args: (with_logits(*args)["loss"], None)], ids=["never", "backward"])
+@pytest.mark.parametrize(
+    "loss_of", [only_loss, lambda *args: (with_logits(*args)["loss"], None)], ids=["never", "backward"]
+)
 def test_skipped_padding(loss_of):
     script = training(fsdp2, loss_of, lambda step: padded(seed=step))
     assert_like_eager(script, model_of(layers=2, checkpointing=False), None, f"{LIGHT},attention,unpad")
     assert skips()
+
+
+@pytest.mark.parametrize("shard", [fsdp1, fsdp2])
+def test_a_replayed_layer_opens_no_checkpointed_region(shard, monkeypatch):
+    activate_afresh(f"{LIGHT},attention,unpad")
+    model, opened, original = shard(model_of(layers=2, checkpointing=False)), [], pattern.outside_region
+    training(lambda model: model, make_batch=lambda step: padded(seed=step))(model)
+    monkeypatch.setattr(pattern, "outside_region", lambda: opened.append(1) or original())
+    before = replays()
+    model(**padded()).loss.backward()
+    assert (replays() - before, len(opened)) == (2, 0) and skips()
+
+
+def test_a_hook_beside_fsdps():
+    def hooked(model):
+        fsdp2(model).model.layers[0].register_forward_pre_hook(lambda _, args: (2 * args[0], *args[1:]))
+        return model
+
+    assert_like_eager(training(hooked), model_of(checkpointing=False), STEPS - 2)
 
 
 def test_a_kv_cache_and_layers_of_two_kinds():

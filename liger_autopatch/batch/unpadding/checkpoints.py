@@ -32,8 +32,9 @@ class FlatInputs(_AroundCheckpoint):
         skipping = current.skipping
         if skipping is None or len(args) < 2 or not skipping.expects(layer := _layer_of(args[0])):
             return None
-        # Some releases of transformers gather a sharded layer's weights only inside the checkpoint.
-        return None if _torch.is_managed_by_fsdp(layer) and kwargs.get("use_reentrant") is False else self
+        # Some releases of transformers gather a sharded layer's weights only inside the checkpoint, in its hooks.
+        gathers_later = not args[0].args and _torch.is_managed_by_fsdp(layer) and not _torch.is_unhooked(layer)
+        return None if gathers_later and kwargs.get("use_reentrant") is False else self
 
     def call(self, proceed: Proceed, args: Args, kwargs: Kwargs) -> object:
         function, skipping = args[0], current.skipping
