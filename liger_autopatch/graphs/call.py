@@ -144,7 +144,7 @@ class LayerCall:
         return Placement(tuple(map(Tensor.data_ptr, self.weights)), tuple(map(Tensor.stride, self.weights)), packed)
 
     def weight_layouts(self) -> Hashable:
-        """What a kernel may be specialised on: each weight's strides and alignment. Layers that are alike count once."""
+        """The weights' strides and alignment, on which kernels are specialised. Layers that are alike count once."""
         if self.is_staged:
             return self.trained, self.placement
         addresses, strides, packed = self.placement

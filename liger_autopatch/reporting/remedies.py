@@ -20,7 +20,6 @@ REMEDIES = {
     # Other code is in the way.
     "has replaced it|is installed": "to get this kernel there instead, switch that package's own off",
     "under torch.compile| is compiled": "try the job without torch.compile, and keep the faster of the two",
-    "as under DeepSpeed's ZeRO 3": "remove the hook; if it is ZeRO 3's and the model fits on each GPU, use ZeRO 2",
     "ZeRO 3|weights are sharded": "if the model fits on each GPU, use DDP or ZeRO 2",
     "has a forward of its own": "remove that wrapper; if it is accelerate's, load the whole model on one GPU",
     "tensors are on both": "if the model fits on one GPU, load it without offloading",

@@ -1,6 +1,6 @@
 """Under FSDP a graph reads copies of the gathered weights, so all layers share it. These tests have one rank.
 
-FSDP 2 frees and gathers weights there as on many ranks. `tests/integrations/test_replayed_ranks.py` has two.
+FSDP 2 frees and gathers weights there as on many ranks. `tests/integrations/test_nccl.py` has two.
 """
 
 import gc

@@ -1,6 +1,6 @@
-"""What each of two ranks on one GPU runs: `python -m tests.integrations.nccl_jobs FOLDER JOB...`.
+"""What each of two ranks runs, on one GPU or the CPU: `python -m tests.integrations.nccl_jobs FOLDER JOB...`.
 
-Every rank has its own lengths and padding, and trains for long enough to be replayed where it can be.
+Every rank has its own lengths and padding, and trains for long enough to be replayed.
 """
 
 import sys
@@ -10,7 +10,13 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp import (
+    FullyShardedDataParallel,
+    MixedPrecision,
+    MixedPrecisionPolicy,
+    ShardingStrategy,
+    fully_shard,
+)
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
@@ -42,29 +48,56 @@ def batches():
         yield {name: value.to(DEVICE, non_blocking=True) for name, value in inputs.items()}
 
 
-def _llama(is_checkpointed):
+def _llama(is_checkpointed, adapt, is_mixed=False):
+    """Under mixed precision the weights are fp64, so that the layers compute in fp32 and keep to its tolerance."""
     model = llama().train()
     if is_checkpointed:
         model.gradient_checkpointing_enable({"use_reentrant": False})
+    return adapt(model).to(torch.float64 if is_mixed else torch.float32)
+
+
+def _as_it_is(model):
     return model
 
 
-def ddp(loss_of, is_checkpointed=False, adapt=lambda model: model):
-    return train(DistributedDataParallel(adapt(_llama(is_checkpointed))), loss_of, batches())
+def _counting_collectives(model, loss_of, **options):
+    """The results include how many collectives had been made as each forward pass began and ended."""
+    count, counts = dist.group.WORLD._get_sequence_number_for_group, []
+
+    def counted(model, inputs):
+        counts.append(count())
+        result = loss_of(model, inputs)
+        counts.append(count())
+        return result
+
+    results = train(model, counted, batches(), **options)
+    return results | {"collectives": torch.tensor(counts).diff()}
 
 
-def fsdp1(loss_of, is_checkpointed=False):
-    model = _llama(is_checkpointed)
-    options = {"auto_wrap_policy": ModuleWrapPolicy({type(model.model.layers[0])}), "use_orig_params": True}
+def ddp(loss_of, is_checkpointed=False, adapt=_as_it_is):
+    return train(DistributedDataParallel(_llama(is_checkpointed, adapt)), loss_of, batches())
+
+
+def fsdp1(loss_of, is_checkpointed=False, adapt=_as_it_is, is_mixed=False, **options):
+    model = _llama(is_checkpointed, adapt, is_mixed)
+    options["auto_wrap_policy"] = ModuleWrapPolicy({type(model.model.layers[0])})
+    options["mixed_precision"] = MixedPrecision(torch.float32, torch.float64) if is_mixed else None
     model = FullyShardedDataParallel(model, device_id=next(model.parameters()).device, **options)
-    return train(model, loss_of, batches(), weights=gathered_weights)
+    return _counting_collectives(model, loss_of, weights=gathered_weights)
 
 
-def fsdp2(loss_of, is_checkpointed=False):
-    model = _llama(is_checkpointed)
+def fsdp2(loss_of, is_checkpointed=False, adapt=_as_it_is, is_mixed=False):
+    model = _llama(is_checkpointed, adapt, is_mixed)
+    precision = MixedPrecisionPolicy(torch.float32, torch.float64) if is_mixed else MixedPrecisionPolicy()
     for unit in (*model.model.layers, model):
-        fully_shard(unit)
-    return train(model, loss_of, batches())
+        fully_shard(unit, mp_policy=precision)
+    return _counting_collectives(model, loss_of)
+
+
+def replayed_on_one_rank(model, inputs):
+    """Nothing is replayed under anomaly detection."""
+    with torch.autograd.set_detect_anomaly(dist.get_rank() == 1, check_nan=False):
+        return only_loss(model, inputs)
 
 
 def under_trainer(**options):
@@ -78,10 +111,15 @@ def under_trainer(**options):
 JOBS = {
     "ddp": partial(ddp, only_loss),
     "ddp-lora-checkpointed": partial(ddp, own_loss, True, with_lora),
-    "fsdp1": partial(fsdp1, own_loss),
-    "fsdp1-checkpointed": partial(fsdp1, only_loss, True),
+    "fsdp1": partial(fsdp1, only_loss),
+    "fsdp1-checkpointed": partial(fsdp1, own_loss, True, use_orig_params=True),
+    "fsdp1-gradients-only": partial(fsdp1, only_loss, sharding_strategy=ShardingStrategy.SHARD_GRAD_OP),
+    "fsdp1-mixed-lora": partial(fsdp1, only_loss, True, with_lora, True, use_orig_params=True),
+    "fsdp1-one-rank": partial(fsdp1, replayed_on_one_rank, True),
     "fsdp2": partial(fsdp2, only_loss),
     "fsdp2-checkpointed": partial(fsdp2, own_loss, True),
+    "fsdp2-mixed-lora": partial(fsdp2, only_loss, True, with_lora, True),
+    "fsdp2-one-rank": partial(fsdp2, replayed_on_one_rank, True),
     "ddp-trainer": partial(under_trainer, gradient_checkpointing=True),
     "fsdp2-trainer": partial(under_trainer, fsdp=True),
 }

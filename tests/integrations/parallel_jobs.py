@@ -1,5 +1,6 @@
 """Training jobs for two processes on the CPU. Nothing here knows of the kernels."""
 
+import contextlib
 from functools import partial
 
 import torch
@@ -10,6 +11,7 @@ from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
+from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForCausalLM
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
@@ -28,6 +30,7 @@ from tests.integrations.loops import (
     written_loss,
 )
 from tests.integrations.trainers import make_trainer, results_of
+from tests.support.models import tiny_model
 
 
 def padded_batches(sides):
@@ -48,14 +51,16 @@ def own_batches(unlabelled=False, sides=None):
     return batches
 
 
-def _model(tied=False, checkpointing=False, lora=False):
-    model = llama(tie_word_embeddings=tied)
+def _model(tied=False, checkpointing=False, lora=False, family="llama"):
+    """`lora` may be a dict of further settings for the adapters."""
+    model = tiny_model(family, use_cache=False, tie_word_embeddings=tied).train()
     if checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})
     if lora:
         import peft
 
-        peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False))
+        options = {"r": 16, "target_modules": "all-linear", "init_lora_weights": False}
+        peft.get_peft_model(model, peft.LoraConfig(**options, **lora if isinstance(lora, dict) else {}))
     return model
 
 
@@ -110,11 +115,12 @@ def transformers_tensor_parallel():
     return train(AutoModelForCausalLM.from_pretrained(_checkpoint(), tp_plan="auto").train(), read_logits=True)
 
 
-def _zero_config(stage):
+def _zero_config(stage, prefetches=False):
     sharding = {"stage": stage, "reduce_bucket_size": 10**5, "allgather_bucket_size": 10**5}
     if stage == 3:  # by default it leaves weights as small as these whole, and keeps them between their uses
         limits = ("param_persistence_threshold", "max_reuse_distance", "max_live_parameters", "prefetch_bucket_size")
         sharding |= {f"stage3_{limit}": 0 for limit in limits}
+        sharding |= {"stage3_max_live_parameters": 10**5, "stage3_prefetch_bucket_size": 10**4} if prefetches else {}
     return {
         "train_micro_batch_size_per_gpu": 2,
         "zero_optimization": sharding,
@@ -132,14 +138,27 @@ def _loaded_in_parts(config):
     return model.train()
 
 
-def zero(stage, loss_of=own_loss, unlabelled=False, read_logits=False, model=None, loaded_in_parts=False):
+class _Watching(TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        return function(*args, **kwargs or {})
+
+
+def watched_on_one_rank(model, inputs):
+    """No kernel runs under a mode."""
+    with _Watching() if dist.get_rank() else contextlib.nullcontext():
+        return own_loss(model, inputs)
+
+
+def zero(
+    stage, loss_of=own_loss, unlabelled=False, read_logits=False, model=None, loaded_in_parts=False, prefetches=False
+):
     import deepspeed
 
     def whole_weights():
         with deepspeed.zero.GatheredParameters(list(model.parameters())):
             return weights_of(model)
 
-    config = _zero_config(stage)
+    config = _zero_config(stage, prefetches)
     model = _loaded_in_parts(config) if loaded_in_parts else _model(**model or {})
     before, losses = whole_weights(), []
     optimizer = torch.optim.SGD([weight for weight in model.parameters() if weight.requires_grad], LEARNING_RATE)
@@ -151,11 +170,18 @@ def zero(stage, loss_of=own_loss, unlabelled=False, read_logits=False, model=Non
         losses.append(loss.detach())
     results = {"losses": torch.stack(losses)} | ({"logits": outputs.logits.detach() + 0} if read_logits else {})
     results |= changes(before, whole_weights())
+    if stage == 3:  # It prefetches by the order in which it has seen modules, forward and backward.
+        places = {id(module): at for at, module in enumerate(model.modules())}
+        seen = (
+            engine.optimizer.parameter_offload.get_param_coordinator()._PartitionedParameterCoordinator__submodule_order
+        )
+        results |= {f"module {at} in ZeRO's trace": 1 + places[id(module)] for at, module in enumerate(seen)}
     engine.destroy()
     return results
 
 
 TIED = {"tied": True, "checkpointing": True}
+ADAPTERS = {"lora_dropout": 0.2, "lora_alpha": 24}
 _VARIANTS = {
     "": {},
     "-tied-checkpointed": {"model": TIED},
@@ -196,6 +222,9 @@ JOBS = {
     "fsdp2-head-apart": partial(fsdp2, head_apart=True),
     "fsdp2-head-apart-written-loss": partial(fsdp2, written_loss, head_apart=True),
     "zero3-lora": partial(zero, 3, model={"lora": True}),
+    "zero3-dropout-checkpointed-lora": partial(zero, 3, model={"lora": ADAPTERS, **TIED}, prefetches=True),
+    "zero3-packed-mlp": partial(zero, 3, model={"family": "phi3"}, prefetches=True),
+    "zero3-stock-rank": partial(zero, 3, watched_on_one_rank, model={"lora": ADAPTERS}, prefetches=True),
     "zero3-init": partial(zero, 3, loaded_in_parts=True),  # the last of its launch: it replaces F.linear for good
     "tp": tensor_parallel,
     "tp-split-head": partial(tensor_parallel, split_head=True),

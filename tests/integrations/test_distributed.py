@@ -1,6 +1,7 @@
 """Two processes under torchrun, over gloo, with only `LIGER_KERNELS` set. One launch serves many tests."""
 
 import importlib.util
+import re
 import sys
 
 import pytest
@@ -58,16 +59,12 @@ def ranks(request, tmp_path_factory):
     return comparisons
 
 
-@pytest.mark.parametrize("name", _cases(name for name in JOBS if not name.startswith("tp") and "-padded" not in name))
+@pytest.mark.parametrize("name", _cases(name for name in JOBS if not re.search("^tp|-padded|-stock-rank", name)))
 def test_data_parallel_training_keeps_the_loss_fused(ranks, name):
     kernels = {*BODY, LOGPROBS if name.endswith("-loss") else LOSS, *["lora"] * name.endswith("-lora")}
-    # ZeRO-3 hooks every module, and an activation or an adapter with hooks has to be called.
-    hooked = kernels & {"swiglu", "lora"} if name.startswith("zero3") else set()
     for rank in ranks(name):
         rank.assert_same()
-        assert all(rank.reasons(kernel) for kernel in hooked)
-        assert ("ZeRO 3" in rank.reasons("swiglu")) == bool(hooked)
-        rank.assert_ran(*kernels - hooked)
+        rank.assert_ran(*kernels)
         assert len(rank.full_logits) == name.endswith("-late-logits")
 
 
@@ -83,6 +80,15 @@ def test_each_rank_skips_its_own_padding(ranks, name):
         assert not kernel_calls(second.report)["unpad"]
     else:
         second.assert_skipped_padding()
+
+
+@pytest.mark.parametrize("name", _cases(name for name in JOBS if name.endswith("-stock-rank")))
+def test_zero_3_stays_in_step_if_one_rank_runs_stock_code(ranks, name):
+    first, second = ranks(name)
+    first.assert_same()
+    second.assert_same()
+    first.assert_ran("swiglu", "lora")
+    assert all("TorchFunctionMode" in second.reasons(kernel) for kernel in ("swiglu", "lora"))
 
 
 @pytest.mark.parametrize("name", _cases(["tp"]))

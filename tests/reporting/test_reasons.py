@@ -60,7 +60,7 @@ def test_reasons_that_differ_in_a_number_take_no_more_memory():
     ("reason", "remedy"),
     [
         ("its Layer has no plan: self.mlp has a hook", "remove the hook"),
-        ("no match: its activation has a hook, as under DeepSpeed's ZeRO 3, and so must be called", "use ZeRO 2"),
+        ("no match: its activation has a hook, and so must be called", "remove the hook"),
         ("no match: it also runs mish", remedies.NO_KERNEL),
         ("it is checkpointed with a KV cache, which a recomputation writes to again", "use_cache=False"),
         ("something unforeseen", remedies.UNKNOWN),

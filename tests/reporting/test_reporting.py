@@ -119,7 +119,7 @@ def test_an_mlp_whose_modules_all_have_hooks_is_named():
     for module in mlp.modules():
         module.register_forward_pre_hook(lambda *_: None)
     applied(mlp)(hidden())
-    assert "its activation has a hook, as under DeepSpeed's ZeRO 3" in row("GatedMLP", "swiglu").reason
+    assert "its activation has a hook" in row("GatedMLP", "swiglu").reason
 
 
 def test_verification_ends_with_a_verdict(program, monkeypatch):

@@ -12,9 +12,12 @@ from liger_autopatch.core.tracing.graph import Mismatch, Node
 from liger_autopatch.core.tracing.modules import follow
 from liger_autopatch.core.tracing.recording import Recording
 from liger_autopatch.core.trees import map_leaves
+from liger_autopatch.core.zero_hooks import between_hooks
 from . import selective
 from .patched import PatchedFunction
 from .scope import Args, Kwargs
+
+_IN_ORDER = frozenset({"call", "hooks", "dropout", "parameter"})  # Under ZeRO-3, even reading a weight may gather it.
 
 
 def require_rerunnable(patched: PatchedFunction, recording: Recording) -> None:
@@ -33,6 +36,8 @@ class Rerun:
             return follow(self.module, node.target)
         if node.op == "call":
             return selective.in_view(follow(self.module, node.target), *args, **kwargs)
+        if node.op == "hooks":
+            return between_hooks(follow(self.module, node.target), *args)
         if node.op == "dropout":
             return selective.in_view(node.target, *args, **kwargs)
         return node.target(*args, **kwargs)
@@ -40,11 +45,18 @@ class Rerun:
     def value(self, node: Node) -> Tensor:
         return graph.evaluate(node, self.known, self._compute)
 
+    def up_to(self, last: Node) -> Tensor:
+        """The value of `last`, once every earlier step has run in stock's order."""
+        for node in self.recording.nodes[: self.recording.nodes.index(last)]:
+            if node.op in _IN_ORDER:
+                self.value(node)
+        return self.value(last)
+
     def finish(self, at: Node | None = None, then: Callable[[], None] | None = None) -> object:
         """Computes the result. Children and dropouts run in stock's order, and `then` runs at the place of `at`."""
         for node in self.recording.nodes:
             if node is at and then is not None:
                 then()
-            elif node.op in ("call", "dropout"):
+            elif node.op in _IN_ORDER:
                 self.value(node)
         return map_leaves(self.recording.output, lambda leaf: self.value(leaf) if type(leaf) is Node else leaf)

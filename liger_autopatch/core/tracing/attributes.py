@@ -104,7 +104,9 @@ def _registered(sandbox: Sandbox, source: GuardSource, name: str) -> object:
     path = None if source.path is None else (*source.path, name)
     for registry in _REGISTRIES:
         if name in (members := vars(source.value)[registry]):
-            return sandbox.admit(members[name], f"{state}[{registry!r}][{name!r}]", f"{source.label}.{name}", path)
+            # ZeRO-3's table of parameters gathers a weight from all ranks when it is indexed, but not in `get`.
+            item = f"[{name!r}]" if type(members) is dict else f".get({name!r})"
+            return sandbox.admit(members.get(name), f"{state}[{registry!r}]{item}", f"{source.label}.{name}", path)
     guards.require(" or ".join(f"{name!r} in {state}[{registry!r}]" for registry in _REGISTRIES), False)
     _require_not_in_class(sandbox, type(source.value), name)
     return MISSING

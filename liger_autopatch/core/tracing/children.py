@@ -2,6 +2,7 @@
 
 A layer's recording looks inside every child, and so allows no hooks, and only wrappers that pass a call on.
 A pattern's treats a child with weights or hooks as opaque: the call is one node, and its plan makes the real call.
+It does look inside a child without state whose only hooks are ZeRO-3's. Those hooks are then a node of their own.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 from liger_autopatch.core import _torch
 from liger_autopatch.core.runtime import matmul_dtype
 from liger_autopatch.core.trees import leaves_of
+from liger_autopatch.core.zero_hooks import has_only_zero_hooks
 from .attributes import bind, class_member
 from .library import closure_of, home
 from .modules import WIDTH_NAMES, output_width
@@ -99,8 +101,11 @@ def is_opaque(sandbox: Sandbox, source: GuardSource) -> bool:
     module = source.value
     if sandbox.recorder.limits is None or not source.path or not isinstance(module, nn.Module):
         return False
-    has_state = module._parameters or module._buffers or module._modules or hasattr(module, "weight")
-    return bool(has_state and type(module) not in _CONTAINERS) or not _is_unhooked(sandbox, source, module)
+    return (_has_state(module) and type(module) not in _CONTAINERS) or not _is_unhooked(sandbox, source, module)
+
+
+def _has_state(module: nn.Module) -> bool:
+    return bool(module._parameters or module._buffers or module._modules or hasattr(module, "weight"))
 
 
 def call_opaque(sandbox: Sandbox, source: GuardSource, args: tuple, kwargs: dict) -> object:
@@ -109,6 +114,12 @@ def call_opaque(sandbox: Sandbox, source: GuardSource, args: tuple, kwargs: dict
     assert isinstance(child, nn.Module)
     if not isinstance(x, Tensor):
         raise Abort(f"it calls {source.label} without a tensor")
+    if len(args) == 1 and args[0] is x and not kwargs and not _has_state(child):
+        condition = f"{sandbox.guards.constant(has_only_zero_hooks)}({source.variable})"
+        if sandbox.guards.require(condition, has_only_zero_hooks(child)):
+            with _torch.disable_torch_function():
+                hooked = sandbox.recorder.add("hooks", source.path, x.new_zeros(x.shape), args, kwargs)
+            return _class_forward(sandbox, source)(hooked)  # type: ignore[operator]
     for name in (name for name in WIDTH_NAMES if hasattr(child, name)):
         sandbox.guards.require_same(f"{source.variable}.{name}", getattr(child, name))
     with _torch.disable_torch_function():

@@ -34,7 +34,10 @@ class Mismatch(Exception):
 
 @dataclass(eq=False)
 class Node:
-    """A tensor, or a tuple of them. `op` is a torch operation's name, "input", "parameter" or "call" (of a child)."""
+    """A tensor, or a tuple of them. `op` is a torch operation's name, "input", "parameter" or "call" (of a child).
+
+    It may also be "hooks": those that ZeRO-3 has put on a child, which pass the tensor on.
+    """
 
     op: str
     target: Any  # the torch function; an input's position; or the path to a parameter or child

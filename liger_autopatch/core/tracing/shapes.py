@@ -38,7 +38,7 @@ def result_shape(
         return constant_shape(sizes)
     if name in _SAME_SHAPE and len(inputs) == 1:
         return inputs[0]
-    if name == "call":  # An opaque child changes at most the width.
+    if name in ("call", "hooks"):  # An opaque child changes at most the width.
         return inputs[0] if sizes[-1] == inputs[0][-1].size else (*inputs[0][:-1], Dim.constant(sizes[-1]))
     if name == "getitem":
         index = args[1] if type(args[1]) is tuple else (args[1],)

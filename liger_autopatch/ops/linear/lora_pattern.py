@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from liger_autopatch.core import recompute, runtime
 from liger_autopatch.core.dispatch import checking, selective
 from liger_autopatch.core.dispatch.attempt import Finished
-from liger_autopatch.core.dispatch.patched import PatchedFunction
+from liger_autopatch.core.dispatch.patched import PATCHED, PatchedFunction
 from liger_autopatch.core.dispatch.plans import Pattern, Replacement
 from liger_autopatch.core.dispatch.rerun import Rerun, require_rerunnable
 from liger_autopatch.core.dispatch.scope import require_launchable
@@ -20,10 +20,13 @@ from liger_autopatch.core.tracing.graph import Mismatch, Node, without_casts
 from liger_autopatch.core.tracing.modules import follow
 from liger_autopatch.core.tracing.probe import Probe
 from liger_autopatch.core.tracing.recording import Recording
+from liger_autopatch.core.zero_hooks import between_hooks, has_only_zero_hooks
 from liger_autopatch.integrations.peft import adapts_a_parameter, has_lora
 from . import operation
 from .children import Dropout, Linear, LinearReplacement, base_linear, needs_copy, plain_linear, project
 from .operation import Projection
+
+_OTHER_RESULT = "the base layer returned another shape or dtype than its kind suggests"
 
 
 def _as_mask(node: Node) -> Dropout | None:
@@ -41,12 +44,13 @@ class LoraPlan(LinearReplacement):
         self.base, self.first, self.second = calls
         self.dropout = next((node for node in recording.nodes if node.op == "dropout"), None)
         self.mask = _as_mask(self.dropout) if self.dropout else None
+        self.has_hooks = any(node.op == "hooks" for node in recording.nodes)  # Only a rerun calls them.
         self.formula = f"base(x) + scale * B(A({'dropout(x)' if self.dropout else 'x'}))"
 
     def adapter(self, module: nn.Module, x: Tensor) -> Projection | None:
         first = plain_linear(follow(module, self.first.target), x)
         second = plain_linear(follow(module, self.second.target), x)
-        if first is None or second is None or first.bias is not None:
+        if first is None or second is None or first.bias is not None or self.has_hooks:
             return None
         return Projection(None, second.bias, first.weight, second.weight, self.scale)
 
@@ -76,6 +80,26 @@ class LoraPlan(LinearReplacement):
         """With dropout it is stock's own tensor, cast included: the mask that a seed gives depends on the dtype."""
         return rerun.value(self.dropout or self.recording.inputs[1])
 
+    def _run_under_zero(self, *args: Any) -> Tensor:
+        """ZeRO-3 has only one layer's weights whole at a time. So the base and A are called, and B adds to the base."""
+        second = follow(args[0], self.second.target)
+        is_plain = type(second) is nn.Linear and nn.Linear.forward in PATCHED and has_only_zero_hooks(second)
+        if not recompute.decide((has_only_zero_hooks, id(second)), is_plain):
+            raise Declined("the adapter's own layers are hooked, sharded or not plain nn.Linear")
+        rerun = Rerun(self.recording, args)
+        low_rank, base = rerun.up_to(self.first), rerun.value(self.base)
+        try:
+            require_launchable(base, low_rank)
+            if base.shape != (*low_rank.shape[:-1], second.out_features) or base.dtype != runtime.matmul_dtype(base):
+                raise Declined(_OTHER_RESULT)
+            if base.dtype == torch.float16 and low_rank.dtype != base.dtype:
+                raise Declined(operation.TOO_WIDE_FOR_FP16)
+        except Unsupported as failure:
+            raise Finished(rerun.finish(), failure) from None
+        return between_hooks(
+            second, low_rank, lambda x: operation.add_expanded(base, x, second.weight, second.bias, self.scale)
+        )
+
     def run(self, *args: Any) -> Tensor:
         module, x = args[:2]
         require_launchable(x)
@@ -86,7 +110,7 @@ class LoraPlan(LinearReplacement):
                 raise Finished(finished.result[0], finished.cause) from None
         adapter = self.adapter(module, x)
         if adapter is None:
-            raise Declined("the adapter's own layers are hooked, sharded or not plain nn.Linear")
+            return self._run_under_zero(*args)
         dtype = runtime.matmul_dtype(x if self.dropout is None else x.new_empty(0, dtype=self.dropout.value.dtype))
         operation.require_fit([adapter._replace(bias=None)], x.shape[-1], dtype)
         rerun = Rerun(self.recording, args)
@@ -94,7 +118,7 @@ class LoraPlan(LinearReplacement):
         try:
             require_launchable(x, base)
             if base.shape != (*x.shape[:-1], self.base.value.shape[-1]) or base.dtype not in (x.dtype, dtype):
-                raise Declined("the base layer returned another shape or dtype than its kind suggests")
+                raise Declined(_OTHER_RESULT)
             y = operation.add_adapter(
                 base, self.adapter_input(rerun), adapter, not self.dropout and needs_copy(x, [adapter])
             )
@@ -125,7 +149,9 @@ class LoraPattern(Pattern):
         base, first, second = calls
         feed = graph.ancestors(first)[1:]
         is_chain = all(len(call.leaves()) == 1 for call in calls) and base.inputs == [x] and second.inputs == [first]
-        is_chain &= all(node is x or node.op == "dropout" or without_casts(node) is not node for node in feed)
+        is_chain &= all(
+            node is x or node.op in ("dropout", "hooks") or without_casts(node) is not node for node in feed
+        )
         dropouts = [node for node in recording.nodes if node.op == "dropout"]
         if not is_chain or len(dropouts) > 1 or any(node not in feed for node in dropouts):
             raise Mismatch("its adapter is not two layers in a row")

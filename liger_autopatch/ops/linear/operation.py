@@ -31,6 +31,8 @@ from . import matmuls
 from .matmuls import Layer, Projected, Weights, matrix, unpacked
 from .own_matmul import OwnMatmul
 
+TOO_WIDE_FOR_FP16 = "without autocast, an fp32 adapter's values may not fit in its base layer's fp16"
+
 
 class Projection(NamedTuple):
     """A layer as callers pass it: the tensors of a `Layer`, plus the values that go into the Spec."""
@@ -266,7 +268,7 @@ def require_fit(layers: Sequence[Projection], width: int, dtype: torch.dtype) ->
             if lora_a.shape[-1] != width or not (lora_a.dtype == torch.float32 or _reads_as(lora_a, dtype)):
                 raise Unsupported(f"a {lora_a.dtype} adapter {tuple(lora_a.shape)} does not fit {width} x {dtype}")
             if dtype == torch.float16 and not _reads_as(lora_a, dtype):
-                raise Declined("without autocast, an fp32 adapter's values may not fit in its base layer's fp16")
+                raise Declined(TOO_WIDE_FOR_FP16)
             if adapter != (lora_a.dtype, lora_b.dtype, scale):
                 raise Declined("the adapters' dtypes or scales differ")
 
@@ -311,6 +313,12 @@ def add_adapter(base: Tensor, x: Tensor, adapter: Projection, copies_input: bool
     """Adds the adapter's output to `base`, the output of any base layer. The caller has checked `require_fit`."""
     layers = [adapter._replace(weight=None, bias=None)]
     return _run(*prepare(cast(x, matmul_dtype(x)), layers, None, copies_input, base))[0]
+
+
+def add_expanded(base: Tensor, low_rank: Tensor, lora_b: Tensor, bias: Tensor | None, scale: float) -> Tensor:
+    """`base + scale * (low_rank B' + bias)`, where the matmul itself scales and adds, forward and backward."""
+    y = torch.addmm(matrix(base), matrix(cast(low_rank, base.dtype)), cast(lora_b, base.dtype).t(), alpha=scale)
+    return (y if bias is None else y.add_(bias, alpha=scale)).view(base.shape)
 
 
 @or_reference

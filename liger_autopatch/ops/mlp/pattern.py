@@ -227,7 +227,7 @@ class MlpPattern(Pattern):
         if gating is None or 1 not in recording.inputs:
             stateless = [child for child in probe.module.children() if next(child.parameters(), None) is None]
             if not all(map(_torch.is_unhooked, stateless)):
-                raise Mismatch("its activation has a hook, as under DeepSpeed's ZeRO 3, and so must be called")
+                raise Mismatch("its activation has a hook, and so must be called")
             raise Mismatch("it has no product of a known activation and another value")
         fused = graph.ancestors(gating.product, stop=tuple(node for node in (gating.gate, gating.up) if node))
         outside = graph.ancestors(recording.only_output(), stop=(gating.product,)) + graph.ancestors(gating.gate)
