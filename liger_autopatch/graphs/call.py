@@ -143,7 +143,7 @@ class LayerCall:
                 packed = tuple([x.data_ptr() for module in modules for x in quantised.tensors_of(module)])
         return Placement(tuple(map(Tensor.data_ptr, self.weights)), tuple(map(Tensor.stride, self.weights)), packed)
 
-    def weight_layouts(self) -> Hashable:
+    def weight_layouts(self) -> tuple[object, ...]:
         """The weights' strides and alignment, on which kernels are specialised. Layers that are alike count once."""
         if self.is_staged:
             return self.trained, self.placement
