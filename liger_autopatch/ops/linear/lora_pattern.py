@@ -13,7 +13,7 @@ from liger_autopatch.core.dispatch.attempt import Finished
 from liger_autopatch.core.dispatch.patched import PATCHED, PatchedFunction
 from liger_autopatch.core.dispatch.plans import Pattern, Replacement
 from liger_autopatch.core.dispatch.rerun import Rerun, require_rerunnable
-from liger_autopatch.core.dispatch.scope import require_launchable
+from liger_autopatch.core.dispatch.scope import Args, require_launchable
 from liger_autopatch.core.runtime import Declined, KernelError, Unsupported
 from liger_autopatch.core.tracing import graph
 from liger_autopatch.core.tracing.graph import Mismatch, Node, without_casts
@@ -80,7 +80,7 @@ class LoraPlan(LinearReplacement):
         """With dropout it is stock's own tensor, cast included: the mask that a seed gives depends on the dtype."""
         return rerun.value(self.dropout or self.recording.inputs[1])
 
-    def _run_under_zero(self, *args: Any) -> Tensor:
+    def _run_under_zero(self, args: Args) -> Tensor:
         """ZeRO-3 has only one layer's weights whole at a time. So the base and A are called, and B adds to the base."""
         second = follow(args[0], self.second.target)
         is_plain = type(second) is nn.Linear and nn.Linear.forward in PATCHED and has_only_zero_hooks(second)
@@ -110,7 +110,7 @@ class LoraPlan(LinearReplacement):
                 raise Finished(finished.result[0], finished.cause) from None
         adapter = self.adapter(module, x)
         if adapter is None:
-            return self._run_under_zero(*args)
+            return self._run_under_zero(args)
         dtype = runtime.matmul_dtype(x if self.dropout is None else x.new_empty(0, dtype=self.dropout.value.dtype))
         operation.require_fit([adapter._replace(bias=None)], x.shape[-1], dtype)
         rerun = Rerun(self.recording, args)
