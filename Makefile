@@ -24,7 +24,12 @@ VERSION_TESTS := tests/test_api.py tests/test_hook.py tests/test_layers.py tests
     tests/graphs/test_bucket_padding.py tests/graphs/test_changes.py \
     "tests/ops/test_compile_ahead.py::test_every_kernel_compiles[sm_90]"
 
-.PHONY: demo test checkstyle sweep test-scans test-compile test-convergence test-integration test-versions benchmarks
+# `make test-recipes` keeps an environment of about 2.5 GB for each of RECIPES in RECIPES_DIR.
+RECIPES_DIR := .venv-recipes
+RECIPES := llamafactory swift
+RECIPES_TORCH := torch==2.13.0
+
+.PHONY: demo test checkstyle sweep test-scans test-compile test-convergence test-integration test-recipes test-versions benchmarks
 
 demo: $(RUNTIME)
 	@$(PYTHON) -c "import sys, torch; sys.exit(not torch.cuda.is_available())" || { \
@@ -55,6 +60,9 @@ test-convergence: $(DEVELOPMENT)
 test-integration: $(DEVELOPMENT)
 	$(PYTHON) -m pytest tests/integrations -m "slow or not slow" $(ARGS)
 
+test-recipes: $(DEVELOPMENT) $(RECIPES:%=$(RECIPES_DIR)/%/.ready)
+	RECIPES_DIR=$(RECIPES_DIR) OMP_NUM_THREADS=1 $(PYTHON) -m pytest tests/recipes -m slow $(ARGS)
+
 # One end's failure does not hide the other's.
 test-versions:
 	@status=0; for end in $(ENDS); do \
@@ -77,4 +85,15 @@ $(VENV)/.development: $(VENV)/.runtime
 
 $(VENV)/.peers: $(VENV)/.development
 	$(VENV)/bin/python -m pip install liger-kernel
+	touch $@
+
+# LLaMA-Factory imports torchaudio, whose compiled libraries need CUDA. It loads without them, and text never uses it.
+$(RECIPES_DIR)/llamafactory/.ready: FINISH = $(@D)/bin/python -m pip install --no-deps llamafactory==0.9.5 && \
+    rm -r $(@D)/lib/python*/site-packages/torchaudio/lib
+
+$(RECIPES_DIR)/%/.ready: tests/recipes/%.txt pyproject.toml setup.py liger_autopatch.pth
+	python3 -m venv --clear $(@D)
+	$(@D)/bin/python -m pip install --no-compile "$(RECIPES_TORCH)"
+	$(@D)/bin/python -m pip install --no-compile "$(RECIPES_TORCH)" -r $< -e .
+	$(FINISH)
 	touch $@

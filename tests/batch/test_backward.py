@@ -31,8 +31,12 @@ from tests.batch.harness import (
     noise_like,
     own_loss,
     padded,
+    reasons,
     small,
     step,
+    trainers_loss,
+    unpad_entries,
+    with_logits,
 )
 from tests.habits.harness import new_tensors
 from tests.support.activation import activate_afresh
@@ -116,6 +120,22 @@ def test_a_checkpointed_layer_saves_only_its_inputs(family, floats_a_token):
 
     activate_afresh(f"{KERNELS},replay")
     assert saved_bytes(3) - saved_bytes(2) <= padded()["input_ids"].numel() * floats_a_token * 4
+
+
+def test_a_reentrant_checkpoints_call_is_counted_when_backward_skips_its_padding():
+    activate_afresh(KERNELS)
+    step(two_layers(True), padded(), with_logits)
+    (entry,) = [entry for entry in unpad_entries() if entry.tokens]
+    assert (entry.kernel_calls, entry.stock_calls) == (1, 0) and "no backward pass" not in entry.reason
+
+
+@pytest.mark.parametrize(("script", "reason"), [(with_logits, "gets its padded"), (trainers_loss, "labels are cut")])
+def test_labels_that_are_cut_to_the_kept_logits(script, reason):
+    def cut(batch):
+        return batch | {"labels": batch["labels"][:, -6:].contiguous(), "logits_to_keep": 6}
+
+    check(small(), script=script, reason=reason, change=cut)
+    assert "dry run" not in reasons()
 
 
 def test_a_kept_loss_holds_no_gradients_under_reentrant_checkpointing():

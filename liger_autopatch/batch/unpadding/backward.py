@@ -240,7 +240,7 @@ class Splitter(Checkpointing):
             if shared is None:
                 prove_call(self.patched, self.plans, plan, batch, args, kwargs, len(batch.needed), len(batch.skipped))
         except Unsupported as reason:
-            batch.reason = str(reason)
+            batch.note_kept(str(reason))
             return None
         if trains and not expects_gradient:
             batch.count_skipped(in_forward=False)

@@ -82,6 +82,7 @@ class PaddedBatch(Padding):
         self.is_worth_splitting = is_worth_splitting  # It is True if skipping in backward alone would save time.
         self.reason: str | None = None  # the reason why a layer kept its padding
         self.is_skipped = False
+        self.awaits_rerun = False  # A reentrant checkpoint decides in backward, and the call is counted only then.
         self.sharing: SharedPrefixes | None = None
         self.feeds_decoder = False  # It is an encoder's batch, and the same model call goes on to a decoder.
 
@@ -105,6 +106,15 @@ class PaddedBatch(Padding):
             reporting.has_news |= not entry.skipped_tokens
             entry.skipped_tokens += len(self.skipped)
             entry.uncomputed_tokens += len(self.skipped) * in_forward
+        if self.awaits_rerun:
+            self.awaits_rerun = False
+            self.health.count_kernel()
+
+    def note_kept(self, reason: str) -> None:
+        self.reason = reason
+        if self.awaits_rerun:
+            self.awaits_rerun = False
+            self.health.count_stock(reason)
 
     def count_differentiated(self) -> None:
         """A gradient has reached the padding after all."""

@@ -30,6 +30,7 @@ from liger_autopatch.layer.pattern import LayerPattern
 from liger_autopatch.ops.attention.mask_pattern import CURRENT_PADDING
 from liger_autopatch.reporting import harmless
 from . import dry_run
+from .backward import NO_BACKWARD
 from .batch import PaddedBatch, before_labelled, labelled, needed_by
 from .callers import Root, find_root
 from .checkpoints import FlatInputs, MasksNotSaved
@@ -44,6 +45,7 @@ LEAST_WORK_IN_BACKWARD = 6e10, 10e10
 LEAST_SHARE_IN_BACKWARD = 0.25
 MOST_DRY_RUNS = 32  # A model that changes at every call is left alone.
 IRREGULAR_MASK = "its mask has holes, or other values than 0 and 1"
+CUT_LABELS = "its labels are cut to fit logits_to_keep, so forward computes the padding"
 _TOO_SMALL = harmless("the batch has too little padding to gain from it")
 
 
@@ -53,6 +55,12 @@ def _kind(name: str, value: object, shape: torch.Size) -> Hashable:
         return value.ndim, value.is_floating_point(), value.shape[:2] == shape
     is_setting = isinstance(value, Number | str | slice) and name != "num_items_in_batch"
     return repr(value) if is_setting else type(value).__name__
+
+
+def _has_cut_labels(arguments: Kwargs, mask: Tensor) -> bool:
+    """ms-swift cuts them to fit `logits_to_keep`, at another column in each batch. No short batch stands for that."""
+    labels, kept = arguments.get("labels"), arguments.get("logits_to_keep")
+    return isinstance(labels, Tensor) and labels.shape != mask.shape and (isinstance(kept, Tensor) or bool(kept))
 
 
 class _ProofCache:
@@ -66,6 +74,8 @@ class _ProofCache:
     def find(self, root: Root, model: nn.Module, mask: Tensor) -> dry_run.Proof | str:
         if root.arguments.get("attention_mask") is not mask:
             return "the mask that it is given is not the one that its layers get"
+        if _has_cut_labels(root.arguments, mask):
+            return CUT_LABELS if root.keeps_only_loss else dry_run.RETURNS_PADDING
         kinds = [(name, _kind(name, value, mask.shape)) for name, value in root.arguments.items()]
         kind = id(model), root.keeps_only_loss, bodies.settings_of(model.config), *kinds
         if kind in self.returning_padding:
@@ -130,6 +140,8 @@ class ModelPlan(Wrapper):
             self.health.count_kernel()
             if batch.reason is not None:
                 self.health.entry.note(batch.reason)
+        elif batch is not None and batch.reason == NO_BACKWARD and _will_run_again(args[0]):
+            batch.awaits_rerun = True
         elif batch is not None:
             self.health.count_stock(batch.reason or "its layers do not get a mask that transformers built")
         return result
@@ -186,6 +198,11 @@ class ModelPlan(Wrapper):
         if (values != real.numpy()).any() or has_holes(real):
             raise Declined(IRREGULAR_MASK)
         return real
+
+
+def _will_run_again(model: nn.Module) -> bool:
+    """For a call whose layers had no gradients: whether that was a reentrant checkpoint's first run."""
+    return torch.is_grad_enabled() and model.training and getattr(model, "is_gradient_checkpointing", False)
 
 
 def require_flat_rows(model: nn.Module, tokens: Tensor, health: Health) -> None:
