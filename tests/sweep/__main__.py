@@ -11,7 +11,7 @@ from tests.support.compare import DEVICE
 from tests.sweep import journal
 from tests.sweep.coverage import coverages, failures
 from tests.sweep.docs import write_docs
-from tests.sweep.outcome import CHECKS, IMAGES, REPLAY, SAME
+from tests.sweep.outcome import CHECKS, IMAGES, REPLAY, SAME, SEQ2SEQ
 from tests.sweep.workers import run_all
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
@@ -30,7 +30,7 @@ def main():
 def _types_of(check):
     from transformers.models.auto import modeling_auto
 
-    task = {IMAGES: "IMAGE_TEXT_TO_TEXT"}.get(check, "CAUSAL_LM")
+    task = {IMAGES: "IMAGE_TEXT_TO_TEXT", SEQ2SEQ: "SEQ_TO_SEQ_CAUSAL_LM"}.get(check, "CAUSAL_LM")
     return sorted(getattr(modeling_auto, f"MODEL_FOR_{task}_MAPPING_NAMES"))
 
 

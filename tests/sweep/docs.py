@@ -5,13 +5,14 @@ from pathlib import Path
 
 from liger_autopatch.config import KERNELS
 from tests.sweep.coverage import REQUIRED_PERCENT, coverages
-from tests.sweep.outcome import BATCHES, DECODE, DENSE, IMAGES, NO_STOCK, SAME
+from tests.sweep.outcome import BATCHES, DECODE, DENSE, IMAGES, NO_STOCK, SAME, SEQ2SEQ
 
 PAGE = Path(__file__).parents[2] / "docs" / "models.md"
 MARKER = "<!-- `python -m tests.sweep --write-docs` writes everything below this line. -->"
 BATCHES_HEADING = "## Padded and packed batches"
 DECODE_HEADING = "## Decoding"
 IMAGES_HEADING = "## Images"
+SEQ2SEQ_HEADING = "## Sequence to sequence"
 
 
 def write_docs(outcomes, setting, page=PAGE, check=DENSE):
@@ -23,6 +24,7 @@ def write_docs(outcomes, setting, page=PAGE, check=DENSE):
         BATCHES: (BATCHES_HEADING, _batch_results),
         DECODE: (DECODE_HEADING, _decode_results),
         IMAGES: (IMAGES_HEADING, _image_results),
+        SEQ2SEQ: (SEQ2SEQ_HEADING, _seq2seq_results),
     }
     parts = []
     for other, (heading, write) in reversed(later.items()):
@@ -85,14 +87,22 @@ def _decode_results(outcomes, setting):
 
 
 def _image_results(outcomes, setting):
+    return _padding_results(outcomes, setting, IMAGES, IMAGES_HEADING, "image-text", " with an image in each row")
+
+
+def _seq2seq_results(outcomes, setting):
+    return _padding_results(outcomes, setting, SEQ2SEQ, SEQ2SEQ_HEADING, "sequence-to-sequence")
+
+
+def _padding_results(outcomes, setting, check, heading, kind, extras=""):
     ran = [outcome for outcome in outcomes if outcome.status != NO_STOCK]
     same = sum(outcome.status == SAME for outcome in ran)
-    totals = padding, uncomputed, plans = list(coverages(outcomes, IMAGES))
+    totals = padding, uncomputed, plans = list(coverages(outcomes, check))
     in_backward = {x: why for x, why in uncomputed.misses.items() if x not in padding.misses}
     sections = [
-        IMAGES_HEADING,
-        f"Measured with {setting}. Of {len(outcomes)} image-text types, {len(ran)} train unpatched on padded batches "
-        f"with an image in each row, and {same} of those match stock.",
+        heading,
+        f"Measured with {setting}. Of {len(outcomes)} {kind} types, {len(ran)} train unpatched on padded batches"
+        f"{extras}, and {same} of those match stock.",
         _table(["What", "Types", "Required"], [[c.kind, c, _required(c.kind)] for c in totals]),
         "### Never compute their padding under Trainer",
         _list(o.model_type for o in ran if o.misses and o.model_type not in padding.misses | uncomputed.misses),

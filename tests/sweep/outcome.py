@@ -14,9 +14,12 @@ DECODED = "decoding from graphs"
 SKIPPED_WITH_IMAGES = "skipped padding, with images"
 UNCOMPUTED_WITH_IMAGES = "padding never computed under Trainer, with images"
 PLANS_WITH_IMAGES = "layer plans, the tower's included"
+SKIPPED_IN_SEQ2SEQ = "skipped padding, in sequence-to-sequence types"
+UNCOMPUTED_IN_SEQ2SEQ = "padding never computed under Trainer, in sequence-to-sequence types"
+PLANS_IN_SEQ2SEQ = "layer plans, the decoder's included"
 # One step with no mask; training on padded and packed batches; training with `replay` forced on; generation; training
-# the image-text types on padded batches with images.
-CHECKS = DENSE, BATCHES, REPLAY, DECODE, IMAGES = "dense", "batches", "replay", "decode", "images"
+# the image-text types on padded batches with images; training the sequence-to-sequence types on padded batches.
+CHECKS = DENSE, BATCHES, REPLAY, DECODE, IMAGES, SEQ2SEQ = "dense", "batches", "replay", "decode", "images", "seq2seq"
 
 
 @dataclass

@@ -95,7 +95,7 @@ def loss_and_gradients(model, batch, under_trainer=False):
 
 def _logits(model, batch):
     logits = dense(forward_afresh(model, batch)["logits"]).cpu()
-    if "attention_mask" not in batch:
+    if "attention_mask" not in batch or "decoder_input_ids" in batch:
         return {"logits": logits}
     real = batch["attention_mask"].bool().cpu()
     return {"logits": logits[real], "padded positions' logits": logits[~real]}

@@ -8,7 +8,7 @@ import threading
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 
-from tests.sweep.outcome import BATCHES, CRASHED, DECODE, DENSE, IMAGES, NO_STOCK, REPLAY, Outcome
+from tests.sweep.outcome import BATCHES, CRASHED, DECODE, DENSE, IMAGES, NO_STOCK, REPLAY, SEQ2SEQ, Outcome
 
 
 def run_all(check, model_types, dtype, workers, timeout):
@@ -48,6 +48,7 @@ def _in_worker(check, model_type, dtype, timeout):
     from tests.sweep.images import sweep_images
     from tests.sweep.one_model import sweep_model
     from tests.sweep.replayed import sweep_replayed
+    from tests.sweep.seq2seq import sweep_seq2seq
 
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
@@ -60,6 +61,7 @@ def _in_worker(check, model_type, dtype, timeout):
             REPLAY: sweep_replayed,
             DECODE: sweep_decoded,
             IMAGES: sweep_images,
+            SEQ2SEQ: sweep_seq2seq,
         }
         outcome = sweeps[check](model_type, dtype)
     faulthandler.cancel_dump_traceback_later()
