@@ -14,6 +14,7 @@ from .layer.shared_input import SharedInputPattern
 from .ops.activation.pattern import ActivationPattern
 from .ops.attention.flash_mask_pattern import FlashMaskPattern
 from .ops.attention.flash_pattern import FlashPattern
+from .ops.attention.inline_pattern import InlineAttentionPattern
 from .ops.attention.mask_pattern import MaskPattern
 from .ops.attention.pattern import AttentionPattern
 from .ops.attention.weights import WeightsRequestPattern
@@ -67,4 +68,5 @@ PATTERNS = (
     MaskPattern(),
     FlashMaskPattern(),
     SharedInputPattern(),
+    InlineAttentionPattern(),
 )

@@ -1,4 +1,4 @@
-"""Causal attention over documents and windows. Eager is what transformers runs: SDPA, or plain code for sinks."""
+"""Attention over documents and windows, or with a bias. Eager is what transformers runs: SDPA, or plain code."""
 
 import functools
 import warnings
@@ -63,6 +63,13 @@ def operations_per_ms() -> float:
     return 2 * side**3 / gpu_ms(lambda: x @ x)
 
 
+def floor_of(ranges: KeyRanges, q: Tensor, k: Tensor) -> tuple[float, float]:
+    """Two matmuls forward and four backward over the pairs that are seen, or the bytes if they take longer."""
+    product_ms = 2 * int((ranges.end - ranges.first).sum()) * q.shape[1] * q.shape[3] / operations_per_ms()
+    forward_ms = max(2 * product_ms, 2 * (q.nbytes + k.nbytes) / bytes_per_ms())
+    return forward_ms, 2 * forward_ms
+
+
 def attention(
     batch: int, length: int, heads: int, key_heads: int, size: int, median: int, window: int, has_sinks: int
 ) -> Case:
@@ -98,12 +105,6 @@ def attention(
             out = out * (lse - sinks[:, None]).sigmoid().to(out.dtype)[..., None]
         return out.transpose(1, 2).contiguous()
 
-    def floor() -> tuple[float, float]:
-        """Two matmuls forward and four backward over the pairs that are seen, or the bytes if they take longer."""
-        product_ms = 2 * int((ranges.end - ranges.first).sum()) * heads * size / operations_per_ms()
-        forward_ms = max(2 * product_ms, 2 * (q.nbytes + k.nbytes) / bytes_per_ms())
-        return forward_ms, 2 * forward_ms
-
     providers: Providers = {
         "eager": eager,
         "ours": lambda q, k, v, sinks=None: operation.run(operation.Options(size**-0.5), q, k, v, ranges, sinks),
@@ -112,4 +113,27 @@ def attention(
         "flash": lambda q, k, v, sinks=None: Flash.apply(ranges.band, q, k, v, sinks),
         "flex": with_flex,
     }
-    return Case(inputs, providers, floor, gpu_providers)
+    return Case(inputs, providers, functools.partial(floor_of, ranges, q, k), gpu_providers)
+
+
+def with_bias(batch: int, length: int, heads: int, size: int, median: int, is_learned: int) -> Case:
+    """T5's encoder on right-padded rows, or a decoder with ALiBi. Eager gives SDPA the bias and the mask as one."""
+    q, k, v = (random(batch, length, heads, size).detach().transpose(1, 2).requires_grad_() for _ in range(3))
+    key, lengths = torch.arange(length, device=q.device), torch.full((batch, 1), length)
+    if median:
+        noise = torch.randn(batch, 1, generator=torch.Generator().manual_seed(0))
+        lengths = ((0.8 * noise).exp() * median).clamp(1, length).long()
+    end = lengths.to(q.device).expand(batch, length) if is_learned else (key + 1).expand(batch, length)
+    ranges, mask = KeyRanges(torch.zeros_like(end), end, length), (key < end[..., None])[:, None]
+    slopes = 2 ** (-8 * torch.arange(1, heads + 1, device=q.device) / heads)
+    alibi = (slopes.view(1, -1, 1, 1) * (key - length + 1)).to(q.dtype)
+
+    def eager(q: Tensor, k: Tensor, v: Tensor, bias: Tensor = alibi) -> Tensor:
+        both = torch.where(mask, bias, torch.finfo(q.dtype).min)
+        return F.scaled_dot_product_attention(q, k, v, both).transpose(1, 2).contiguous()
+
+    def ours(q: Tensor, k: Tensor, v: Tensor, bias: Tensor = alibi) -> Tensor:
+        return operation.run(operation.Options(size**-0.5), q, k, v, ranges, None, bias)
+
+    inputs = (q, k, v, *[random(1, heads, length, length)] * is_learned)
+    return Case(inputs, {"eager": eager, "ours": ours}, functools.partial(floor_of, ranges, q, k))

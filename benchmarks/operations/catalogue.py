@@ -158,6 +158,14 @@ BENCHMARKS = {
         (),
         gpu_peers=("fla",),
     ),
+    "attention_bias": Benchmark(
+        "attention:with_bias",
+        "bf16 batch x length x heads x head size x median row x learned bias (0 is causal ALiBi)",
+        ((16, 1024, 12, 64, 300, 1), (8, 512, 32, 64, 0, 1), (4, 2048, 16, 128, 0, 0)),
+        (2, 20, 2, 16, 6, 1),
+        (),
+        compiles=False,
+    ),
     "attention_host": Benchmark(
         "attention:attention",
         ATTENTION,

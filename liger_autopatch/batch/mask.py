@@ -37,8 +37,17 @@ class MaskRecipe(NamedTuple):
         return torch.where(allowed, torch.zeros((), dtype=like.dtype, device=like.device), self.fill)
 
 
+class HiddenKeys(NamedTuple):
+    """An additive mask that has been cast to bool, for `masked_fill`. It is true where a key is hidden."""
+
+    structure: Structure
+
+    def compute(self, like: Tensor) -> Tensor:
+        return ~self.structure.allowed().expand(like.shape)
+
+
 class DeferredMask(DeferredDense):
-    state: DenseState[MaskRecipe]
+    state: DenseState[MaskRecipe | HiddenKeys]
 
     @classmethod
     def defer(cls, op: OpOverload, args: tuple, kwargs: dict) -> DeferredDense | None:
@@ -48,13 +57,15 @@ class DeferredMask(DeferredDense):
                 "Stock flash attention was given the mask of a batch whose padding is skipped, since the kernels have "
                 "been switched after its forward pass. Switch them after backward."
             )
-        if op not in (_torch.aten_to_copy, aten.clone.default) or args[0].state.recipe is None:
+        if op not in (_torch.aten_to_copy, aten.clone.default) or type(args[0].state.recipe) is not MaskRecipe:
             return super().defer(op, args, kwargs)
         mask = args[0]
         structure, fill, flash = mask.state.recipe
         dtype, device = kwargs.get("dtype") or mask.dtype, kwargs.get("device") or mask.device
         if kwargs.get("pin_memory") or kwargs.get("memory_format") not in (None, torch.preserve_format):
             return None
+        if fill is not None and (dtype, device) == (torch.bool, mask.device):
+            return defer(HiddenKeys(structure), dtype)
         if dtype != mask.dtype:
             if fill is None or not dtype.is_floating_point:
                 return None
@@ -68,18 +79,23 @@ def _is_flat_for_flash(mask: object) -> bool:
     return recipe is not None and recipe.flash is not None and recipe.structure.in_rows is not None
 
 
-def defer(recipe: MaskRecipe, dtype: torch.dtype, is_shared: bool = False) -> DeferredMask:
+def defer(recipe: MaskRecipe | HiddenKeys, dtype: torch.dtype, is_shared: bool = False) -> DeferredMask:
     """With `is_shared` the batch's rows have the same memory, as in stock's boolean masks when they are all alike."""
     first, keys = recipe.structure.ranges.first, recipe.structure.ranges.keys
     batch, queries = first.shape
-    if recipe.flash is not None:
+    if isinstance(recipe, MaskRecipe) and recipe.flash is not None:
         return DeferredMask(DenseState(recipe), (batch, keys), None, dtype, first.device)
     strides = (0, queries * keys, keys, 1) if is_shared and batch > 1 else None
     return DeferredMask(DenseState(recipe), (batch, 1, queries, keys), strides, dtype, first.device)
 
 
 def recipe_of(mask: object) -> MaskRecipe | None:
-    return mask.state.recipe if type(mask) is DeferredMask and not mask.requires_grad else None
+    recipe = mask.state.recipe if type(mask) is DeferredMask and not mask.requires_grad else None
+    return recipe if type(recipe) is MaskRecipe else None
+
+
+def hidden_keys_of(mask: object) -> HiddenKeys | None:
+    return mask.state.recipe if type(mask) is DeferredMask and type(mask.state.recipe) is HiddenKeys else None
 
 
 def plain(mask: object) -> object:

@@ -14,16 +14,16 @@ from tests.sweep.outcome import (
     LAYER_PLANS,
     MASKED_ATTENTION,
     NO_STOCK,
-    PLANS_WITH_IMAGES,
     PLANS_IN_SEQ2SEQ,
-    SEQ2SEQ,
-    SKIPPED_IN_SEQ2SEQ,
-    UNCOMPUTED_IN_SEQ2SEQ,
+    PLANS_WITH_IMAGES,
     REPLAY,
     REPLAYED,
+    SEQ2SEQ,
     SHARED_PREFIXES,
+    SKIPPED_IN_SEQ2SEQ,
     SKIPPED_PADDING,
     SKIPPED_WITH_IMAGES,
+    UNCOMPUTED_IN_SEQ2SEQ,
     UNCOMPUTED_PADDING,
     UNCOMPUTED_WITH_IMAGES,
 )
@@ -61,7 +61,7 @@ KINDS[DENSE] = tuple(kind for kind in REQUIRED_PERCENT if kind not in _NOT_DENSE
 COUNTED_BY_TYPE = (FUSED_LOSS, LAYER_PLANS, *_NOT_DENSE)
 # Coverage is counted over the types that run stock, so it must not rise by losing types.
 REQUIRED_PERCENT_RUNNING = 85
-REQUIRED_PERCENT_RUNNING_IN = {IMAGES: 60}  # Many of these need inputs or packages of their own.
+REQUIRED_PERCENT_RUNNING_IN = {IMAGES: 60, SEQ2SEQ: 75}  # Many of these need inputs or packages of their own.
 
 
 @dataclass

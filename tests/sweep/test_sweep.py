@@ -17,7 +17,19 @@ from tests.sweep.coverage import failures
 from tests.sweep.docs import MARKER, write_docs
 from tests.sweep.images import sweep_images
 from tests.sweep.one_model import sweep_model
-from tests.sweep.outcome import BATCHES, CRASHED, DENSE, FUSED_LOSS, IMAGES, NO_STOCK, SAME, SKIPPED_PADDING, Outcome
+from tests.sweep.outcome import (
+    BATCHES,
+    CRASHED,
+    DENSE,
+    FUSED_LOSS,
+    IMAGES,
+    NO_STOCK,
+    SAME,
+    SEQ2SEQ,
+    SKIPPED_PADDING,
+    Outcome,
+)
+from tests.sweep.seq2seq import sweep_seq2seq
 from tests.sweep.training import Copies
 
 
@@ -101,6 +113,15 @@ def test_an_image_text_type_has_no_miss(tmp_path):
     write_docs([outcome], "a test", page, IMAGES)
     write_docs(_padding_outcomes(kept=2), "a test", page, BATCHES)
     assert "| skipped padding, with images | 1 of 1 (100.0%) | 70% |" in page.read_text()
+
+
+@pytest.mark.slow
+def test_a_sequence_to_sequence_type_has_no_miss(tmp_path):
+    outcome, page = sweep_seq2seq("bart", torch.float32), tmp_path / "models.md"
+    assert (outcome.status, *outcome.misses.values()) == (SAME, None, None, None), outcome
+    page.write_text(MARKER)
+    write_docs([outcome], "a test", page, SEQ2SEQ)
+    assert "| skipped padding, in sequence-to-sequence types | 1 of 1 (100.0%) | 70% |" in page.read_text()
 
 
 def test_each_check_rewrites_only_its_own_part_of_the_docs(tmp_path):

@@ -231,7 +231,7 @@ def _require_bias_fits(bias: Tensor, q: Tensor, ranges: KeyRanges, options: Opti
         or any(size not in (1, full) for size, full in zip(bias.shape, whole, strict=True))
     ):
         raise Unsupported(f"a bias of shape {tuple(bias.shape)} does not fit scores of shape {whole}")
-    if ranges.copies is not None or options.empty_rows is not EmptyRows.ZERO:
+    if ranges.copies is not None or (bias.requires_grad and options.empty_rows is not EmptyRows.ZERO):
         raise Declined("it adds a bias, and some query sees no key or a shared prefix")
     if bias.shape[1] * whole[2] * whole[3] >= launchers.LARGEST_BIAS:
         raise Declined("one row's bias has more than 2**31 values")

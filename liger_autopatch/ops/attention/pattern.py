@@ -31,10 +31,10 @@ from . import borrowed_keys, operation, unmasked
 from .empty_rows import UNKNOWN, empty_rows_of_sdpa
 from .formula import AttentionFormula, find_formula
 from .operation import Options
+from .scores import ABSORBING, DRAWS
 from .weights import ASKED_FOR, why_wanted, with_weights
 
 _BOOLEAN = torch.empty(0, dtype=torch.bool, device="cpu")  # a placeholder for the mask that SDPA would get
-_ABSORBING = -1e30  # Adding a score to a mask value below this leaves the value unchanged.
 DECODING = harmless("it is a decoding step")
 FEWEST_QUERIES = 16
 FEWEST_SCORES = 2**14  # for each head
@@ -145,7 +145,7 @@ class AttentionPlan(Replacement):
         if reason := why_sdpa_is_chosen() if self.is_sdpa else self._why_weights_are_needed(module):
             raise Declined(reason)
         if options.dropout and not is_unpadded:
-            raise Declined("it has dropout, which must draw stock's random numbers")
+            raise Declined(DRAWS)
         if options.dropout and selective.is_active():
             raise Declined("it has dropout, whose random numbers selective checkpointing must see")
         if mask is None:
@@ -168,7 +168,7 @@ class AttentionPlan(Replacement):
         fill = recipe.fill
         if fill is None or not self.found.knows_empty_rows:
             return self.found.knows_empty_rows
-        return not self.found.calls_sdpa and fill > -math.inf and (fill < _ABSORBING or self.found.sinks is not None)
+        return not self.found.calls_sdpa and fill > -math.inf and (fill < ABSORBING or self.found.sinks is not None)
 
     def _sinks(self, module: nn.Module) -> Tensor | None:
         """Stock saves only a copy of the sinks, so the script may change the parameter before backward."""

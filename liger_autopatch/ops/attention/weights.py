@@ -39,10 +39,10 @@ def why_wanted(module: nn.Module) -> str | None:
         return ASKED_FOR
     if _readers and module in _readers and not torch.are_deterministic_algorithms_enabled():
         return "its attention weights have been read"
-    return "a hook on its module can read the attention weights" if _is_watched(module) else None
+    return "a hook on its module can read the attention weights" if is_watched(module) else None
 
 
-def _is_watched(module: nn.Module) -> bool:
+def is_watched(module: nn.Module) -> bool:
     """Whether the script's own code gets the module's results."""
     state = module.__dict__
     if "forward" in state and package_of(state["forward"]) not in ("accelerate", "transformers"):
@@ -186,7 +186,7 @@ class WeightsRequestPattern(OwnPlan, Wrapper):
 
     def find(self, args: Args, kwargs: Kwargs) -> Wrapper | None:
         if not self.is_model:
-            return self if _is_watched(args[0]) else None
+            return self if is_watched(args[0]) else None
         named = dict(zip(self.names, args, strict=False), **kwargs)
         return self if asks_for_weights(args[0], named) else None
 
