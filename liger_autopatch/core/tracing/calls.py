@@ -62,7 +62,7 @@ class GuardingSandbox(Sandbox):
         raise Abort(f"it uses {source.label}, whose state cannot be watched")
 
 
-def _special_attribute(sandbox: Sandbox, source: GuardSource, name: str) -> Callable[..., object] | None:
+def _special_attribute(sandbox: Sandbox, source: GuardSource, name: str) -> object:
     """The sandbox's own version of a method whose real code must not run, or None."""
     value = source.value
     if sandbox.states is not None and decoding_cache.own_entry([value]) is not None:
@@ -70,9 +70,7 @@ def _special_attribute(sandbox: Sandbox, source: GuardSource, name: str) -> Call
             raise Abort(decoding_cache.READS_LENGTH)
         return functools.partial(decoding_cache.update, sandbox, source) if name == "update" else None
     if kv_cache.is_cache(value) and name != "__class__":
-        if name != "update":
-            raise kv_cache.refusal(value)
-        return functools.partial(kv_cache.update, sandbox, source)
+        return kv_cache.attribute(sandbox, source, name)
     if isinstance(value, logging.Logger):
         return _logger_method(sandbox, source, value, name)
     if value is os.environ and name == "get":
