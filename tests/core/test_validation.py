@@ -16,6 +16,7 @@ from liger_autopatch.core.validation import comparison, first_use, samples, verd
 from liger_autopatch.ops.activation.kernels import ActivationVariant
 from liger_autopatch.ops.loss import launchers
 from tests.ops.accuracy import assert_same_bits, check, random_like, step
+from tests.ops.attention import bias_cases as biases
 from tests.ops.attention import cases as attention
 from tests.ops.catalogue import OPERATIONS
 from tests.ops.loss import cases as losses
@@ -67,6 +68,8 @@ def test_a_right_operation_passes_on_the_variants_that_it_launches(checks, name,
         attention.attention(BF16, softcap=30.0, dropout=0.1, size=72, value_size=16),
         attention.attention(BF16, rows=(2, 1), keys=1, dropout=0.1, stock=attention.sdpa),
         attention.attention(FP32, rows=(1, 9), stock=attention.like_cudnn),
+        biases.biased(BF16),
+        biases.flat(BF16, dropout=0.1),
         losses.fused_loss(BF16, softcap=30.0, label_smoothing=0.1, has_bias=True),
         losses.fused_loss(FP32, reduction="none", label_smoothing=0.1).but(autocast=BF16),
         mlp.whole_mlp(BF16, is_normed=True),

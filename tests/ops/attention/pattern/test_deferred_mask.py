@@ -33,7 +33,7 @@ READS = {
     "slice": lambda m: m[:, :, 2:, :5],
     "views": lambda m: m.squeeze(1).transpose(1, 2).expand(3, -1, -1, -1),
     "cat": lambda m: torch.cat([m, m], -1),
-    "cast": lambda m: m.to(torch.int8 if m.dtype == torch.bool else torch.bool),
+    "cast": lambda m: m.to(torch.int8) if m.dtype == torch.bool else m.bool().to(torch.int8),
     "repr": repr,
     "format": lambda m: f"{m} {m[0, 0, 0, 0]}",
     "list": lambda m: m.tolist(),
@@ -96,6 +96,11 @@ def test_what_wrappers_do_to_a_layers_arguments_builds_nothing(mode):
             moved = move(ours)
             assert recipe_of(moved) is not None and ours.state.value is None and moved.state.value is None
             assert moved.device == move(stock).device and torch.equal(moved, move(stock))
+
+
+def test_an_additive_mask_as_bool_is_not_taken_for_the_keys_that_are_seen():
+    ours, stock = (mask.bool() for mask in ours_and_stock(None, padding("left"), "eager"))
+    assert ours.state.value is None and recipe_of(ours) is None and torch.equal(ours, stock)
 
 
 def test_a_copy_is_edited_alone():

@@ -1,5 +1,7 @@
 """Models that write their attention out in the module, with ALiBi as its bias."""
 
+import dataclasses
+
 import pytest
 import torch
 
@@ -52,7 +54,7 @@ def test_under_checkpointing(is_reentrant):
 
 def test_verification_compares_it_with_the_modules_own_steps(monkeypatch):
     model = alibi_model()
-    monkeypatch.setattr(reporting.settings, "verify", 1)
+    monkeypatch.setattr(reporting, "settings", dataclasses.replace(reporting.settings, verify=1))
     model(**batches("left")(model)).loss.backward()
     assert_only_the_kernel_ran()
     assert any(entry.verified for entry in la.report().symbols if entry.name == "BloomAttention")
