@@ -1,9 +1,12 @@
 """TRL's trainers log the same figures with `trainer`, and compute them once backward has been launched."""
 
+import ast
 import contextlib
+import copy
 import functools
 import gc
 import importlib
+import inspect
 import sys
 import warnings
 import weakref
@@ -16,7 +19,8 @@ from peft import LoraConfig
 from transformers import TrainerCallback
 
 import liger_autopatch as la
-from liger_autopatch.integrations.trainer_step import head
+from liger_autopatch.integrations.trainer_step import head, labelled
+from liger_autopatch.integrations.trainer_step.rewriting import NotRecognised
 from liger_autopatch.ops.loss import log_probs
 from tests.integrations.loops import llama
 from tests.integrations.runs import compare
@@ -135,6 +139,16 @@ def test_labels_that_a_hook_edits_are_read_again(tmp_path, monkeypatch, as_on_a_
         return outcome(trainer)
 
     assert_same_with_and_without(job, 2)
+
+
+@pytest.mark.parametrize("edit", ["mask[:, 0] = False", "mask.logical_and_(other)", "mask, other = other, mask"])
+def test_a_release_that_edits_its_mask_is_left_alone(edit):
+    function = ast.parse(inspect.getsource(trl.trainer.utils.add_fused_lm_head)).body[0]
+    [forward] = [x for x in function.body if getattr(x, "name", None) == labelled.NAME]
+    labelled.change(copy.deepcopy(forward))
+    forward.body.insert(-1, ast.parse(edit).body[0])
+    with pytest.raises(NotRecognised):
+        labelled.change(forward)
 
 
 def head_entry():

@@ -42,7 +42,10 @@ class Generation(NamedTuple):
 
 
 def _is_library_code(value: object) -> bool:
-    return is_library(str(home(function_of(value))))
+    """A library's decorator, such as `torch.no_grad`, may wrap a function of the script's."""
+    function = function_of(value)
+    wrapped = getattr(function, "__dict__", {}).get("__wrapped__")
+    return is_library(str(home(function))) and (wrapped is None or _is_library_code(wrapped))
 
 
 def _are_library_objects(objects: Iterable[object]) -> bool:
@@ -59,7 +62,8 @@ def _runs_library_code(module: nn.Module, is_known: Callable[[type], bool]) -> b
         return is_known(type(module))
     own = vars(module)
     hooks = [hook for table in _torch.hooks_in(own) for hook in table.values()]
-    is_plain = "forward" not in own or home(function_of(own["forward"])) in _WRAPPING
+    forward = own.get("forward")
+    is_plain = forward is None or (home(function_of(forward)) in _WRAPPING and _is_library_code(forward))
     return is_plain and is_known(type(module)) and all(map(is_transformers, hooks))
 
 

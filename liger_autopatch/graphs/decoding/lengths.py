@@ -28,7 +28,8 @@ from liger_autopatch.integrations.caches import Cache
 
 HIDDEN_LENGTH = ScopeVar["HiddenLength | None"](None)
 _UNKNOWN_MASK = "its mask is more than the padding of the tokens in its cache"
-_WITHOUT_VALUES = (Tensor.shape.__get__, Tensor.ndim.__get__)  # type: ignore[attr-defined]
+_WITHOUT_LENGTH = (Tensor.ndim.__get__, Tensor.dim)  # type: ignore[attr-defined]
+_FOR_BUILDERS = (Tensor.shape.__get__, Tensor.to)  # type: ignore[attr-defined]
 
 
 class BuiltMask(NamedTuple):
@@ -62,11 +63,13 @@ def _hidden_length() -> HiddenLength:
 class _HiddenMask(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, _: object, args: Sequence = (), kwargs: Kwargs | None = None) -> object:
-        if _is_building_a_mask() and (func in _WITHOUT_VALUES or func is Tensor.to):
-            with _torch.disable_torch_function():
+        with _torch.disable_torch_function():
+            if func is Tensor.view and args[0].ndim == 2 and args[1:] == (len(args[0]), -1):
+                return args[0]
+            if func in _WITHOUT_LENGTH or (func in _FOR_BUILDERS and _is_building_a_mask()):
                 result = func(*args, **kwargs or {})
-            if result is args[0] or not isinstance(result, Tensor):
-                return result
+                if result is args[0] or not isinstance(result, Tensor):
+                    return result
         _hidden_length().refuse("mask")
 
 

@@ -25,7 +25,8 @@ from liger_autopatch.core.runtime import Declined
 from liger_autopatch.core.tracing.library import is_transformers
 from liger_autopatch.core.trees import map_leaves
 from liger_autopatch.integrations.caches import Cache
-from liger_autopatch.layer.eager import CallModes, drawing_from
+from liger_autopatch.layer.eager import CallModes
+from .. import policy
 from ..counts import uncounted
 from . import forms, graph
 from .forms import Part, StepTensors, TensorForm
@@ -35,6 +36,7 @@ from .member import serve_linear_layers
 
 _PADDING = "attention_mask"
 _MOST_BYTES = 2**20  # The arguments are copied at every token.
+_COPIES_OF_RESULTS = 4  # Scaling or capping the logits makes about this many tensors of their size.
 
 
 class ModelCall(NamedTuple):
@@ -176,14 +178,13 @@ class ModelGraphs:
 
     def _warm_up(self, rehearsal: _Rehearsal) -> None:
         """Stock's mask builders wait for the GPU, so only the second run, which skips them, is watched for that."""
-        device, before = self.pool.device, self.pool.device.generator.get_state()
-        versions = [_torch.version_of(x) for x in self._inputs]
-        with drawing_from(device.generator, before):
+        device, versions = self.pool.device, [_torch.version_of(x) for x in self._inputs]
+        self._keep(rehearsal.run(), rehearsal.length.cache)
+        # The pool keeps this memory after `generate` has returned.
+        if _COPIES_OF_RESULTS * sum(x.nbytes for x in self._outputs) > policy.memory_budget(device.memory()[0], 0):
+            raise Declined("its logits would take too much of the graphs' memory")
+        with device.refusing_syncs():
             rehearsal.run()
-            with device.refusing_syncs():
-                rehearsal.run()
-            if not torch.equal(before, device.generator.get_state()):
-                raise Declined("it draws random numbers outside its layers")
         if versions != [_torch.version_of(x) for x in self._inputs]:
             raise Declined("it edits its arguments")
 

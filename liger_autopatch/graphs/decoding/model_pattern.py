@@ -1,7 +1,7 @@
 """Serves a model's whole one-token call from graphs, in a `generate` loop that runs only library code.
 
-Once graphs serve all of the layers, one more token shows that the model's code changes none of its modules. The next
-token captures that code, and compares the graphs' results with its own. The tokens after that are replayed.
+Once graphs serve all of the layers, one more token shows that the model changes none of its modules and draws no random
+numbers. The next token captures its code, and compares the graphs' results with that code's. Later tokens are replayed.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from liger_autopatch.core.dispatch.verify import WrongResult
 from liger_autopatch.core.runtime import Declined, Unsupported
 from liger_autopatch.core.tracing import kv_cache
 from liger_autopatch.core.trees import tensors_in
-from liger_autopatch.integrations.bodies import CACHE_NAMES
+from liger_autopatch.integrations.bodies import CACHE_NAMES, collected_outputs
 from liger_autopatch.integrations.caches import Cache
 from liger_autopatch.integrations.models import is_model_class
 from ..check import compare, tolerance_for
@@ -60,7 +60,15 @@ class _Progress:
         self.layers: list[RunGraph] = [run.graph for run in runs if run.graph is not None]
         self.snapshot = _Snapshot(modules_around(model, self.layers))
         self.graphs: ModelGraphs | None = None
-        self.is_declined = False
+        self.is_declined = self.has_drawn = False
+
+    def watch(self, proceed: Proceed, args: Args, kwargs: Kwargs) -> object:
+        """Runs a token, and notes whether it draws random numbers. LayerDrop draws them on the CPU."""
+        generators = self.runs[0].members[0].pool.device.generator, torch.default_generator
+        before = [x.get_state() for x in generators]
+        results = proceed(args, kwargs)
+        self.has_drawn = not all(map(torch.equal, before, [x.get_state() for x in generators]))
+        return results
 
     def decline(self, cause: object) -> str:
         """Returns the reason for the report."""
@@ -98,7 +106,8 @@ class ModelDecoder(Wrapper):
         runs = [ahead.run for ahead in loop.ahead.values() if ahead.cache is cache]
         if runs and (progress is None or runs != progress.runs):
             if len(runs) <= MOST_RUNS and remaining >= LEAST_TOKENS * len(runs):
-                loop.models[model, id(cache)] = _Progress(model, runs)
+                loop.models[model, id(cache)] = progress = _Progress(model, runs)
+                return progress.watch(proceed, args, kwargs)
             return proceed(args, kwargs)
         if progress is None or progress.is_declined or not progress.is_usable():
             return proceed(args, kwargs)
@@ -111,11 +120,9 @@ class ModelDecoder(Wrapper):
         try:
             call = ModelCall.of(arguments, cache)
             with progress.layers[0].pool.lock:
-                if progress.graphs is None:
-                    progress.graphs = self._capture(progress, args[0], call)
-                    ours = self._replay(progress, loop, call, commits=False)
-                else:
+                if progress.graphs is not None:
                     return self._replay(progress, loop, call, commits=True)
+                ours = self._capture(progress, loop, args[0], call)
         except Unsupported as reason:
             raise Declined(progress.decline(reason)) from None
         except torch.OutOfMemoryError:
@@ -124,11 +131,17 @@ class ModelDecoder(Wrapper):
         self._compare(progress, ours, results)
         return results
 
-    def _capture(self, progress: _Progress, model: nn.Module, call: ModelCall) -> ModelGraphs:
+    def _capture(self, progress: _Progress, loop: ClosedLoop, model: nn.Module, call: ModelCall) -> object:
+        """Returns the new graphs' results for this token, and leaves the cache as it was."""
         if not progress.snapshot.is_current():
             raise Declined("its code changes its modules")
+        if progress.has_drawn:
+            raise Declined("it draws random numbers")
+        if collected_outputs():  # A decorator around this `forward` would miss what its hooks collect.
+            raise Declined("its layers' outputs are collected outside its own code")
         try:
-            return ModelGraphs(self.patched, model, call, progress.layers)
+            progress.graphs = ModelGraphs(self.patched, model, call, progress.layers)
+            return self._replay(progress, loop, call, commits=False)
         except (Unsupported, torch.OutOfMemoryError):
             raise
         except Exception as error:  # Generation must go on, whatever the model's code has made of the stand-ins.
@@ -163,6 +176,8 @@ class ModelDecoder(Wrapper):
             self.health.entry.formula = "CUDA graphs of one token's whole call"
         except (WrongResult, Declined):
             self.health.count_stock(progress.decline("graphs of its own code did not match that code"))
+        except torch.OutOfMemoryError:
+            self.health.count_stock(progress.decline(NO_MEMORY))
 
 
 class ModelDecodePattern(Pattern):

@@ -78,10 +78,17 @@ class _Indexing(ast.NodeTransformer):
 
 
 def _writes(node: ast.AST) -> bool:
+    """Whether the node may replace or edit the labels or their mask."""
     match node:
         case ast.Assign(targets=targets):
-            return any(isinstance(x, ast.Name) and x.id in ("labels", "shift_labels", "mask") for x in targets)
-    return isinstance(node, ast.AugAssign)
+            changed = [x for target in targets for x in ast.walk(target)]
+        case ast.AugAssign(target=target) | ast.AnnAssign(target=target) | ast.NamedExpr(target=target):
+            changed = [*ast.walk(target)]
+        case ast.Call(ast.Attribute(owner, method)) if method.endswith("_"):
+            changed = [*ast.walk(owner)]
+        case _:
+            return False
+    return any(isinstance(x, ast.Name) and x.id in ("labels", "shift_labels", "mask") for x in changed)
 
 
 def change(function: ast.FunctionDef) -> None:

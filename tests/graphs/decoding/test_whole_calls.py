@@ -3,16 +3,19 @@
 import gc
 import types
 import weakref
+from unittest import mock
 
 import pytest
 import torch
 from transformers import AutoModelForImageTextToText
 
 import liger_autopatch as la
+from liger_autopatch.graphs import cuda, policy
 from liger_autopatch.graphs.decoding import cache as caching
-from liger_autopatch.graphs.decoding import model_pattern
+from liger_autopatch.graphs.decoding import model_graphs, model_pattern
 from liger_autopatch.graphs.decoding.model_graphs import ModelGraphs
 from tests.graphs.decoding.harness import assert_like_stock, cache_of, contents, model_of, require, with_lora
+from tests.graphs.harness import assert_close
 from tests.support import media
 from tests.support.activation import activate_afresh
 from tests.support.compare import DEVICE
@@ -51,6 +54,7 @@ def test_padded_and_unpadded_rows(backend, lengths):
         ("gemma3_text", {"sliding_window": 4}),
         ("mistral", {"sliding_window": 9}),
         ("mixtral", {}),
+        ("gpt2", {}),
         ("llama", {"num_hidden_layers": 1}),
     ],
 )
@@ -123,6 +127,50 @@ def test_a_hook_that_only_the_first_pass_has_does_not_count():
     assert_replayed(script, model_of())
 
 
+@pytest.mark.parametrize("is_on_the_class", [True, False])
+def test_the_scripts_code_under_a_librarys_decorator_keeps_running(monkeypatch, is_on_the_class):
+    model, seen = model_of(), []
+    stock = type(model.model.rotary_emb).forward
+
+    def recording(module, x, position_ids):
+        seen.append(position_ids.clone())
+        return stock(module, x, position_ids)
+
+    def script(model):
+        rope = model.model.rotary_emb
+        if not is_on_the_class:
+            rope.forward = torch.autocast(DEVICE.type, enabled=False)(types.MethodType(recording, rope))
+        seen.clear()
+        return sampling()(model), list(seen)
+
+    if is_on_the_class:
+        monkeypatch.setattr(type(model.model.rotary_emb), "forward", torch.no_grad()(recording))
+    assert_replayed(script, model, calls=0)
+
+
+def test_a_global_hook_sees_every_token():
+    def script(model):
+        seen = []
+        hook = torch.nn.modules.module.register_module_forward_hook
+        with hook(lambda module, _, y: seen.append(y + 0) if module is model.lm_head else None):
+            return sampling()(model), seen
+
+    assert_replayed(script, model_of(), calls=0, served=0)
+
+
+def test_hidden_states_where_only_the_body_has_kernels():
+    model, script = model_of(), sampling(output_hidden_states=True, do_sample=False)
+    la.deactivate()
+    stock = script(model)
+    la.apply(model.model, "decode")
+    assert_close(script(model), stock, 2e-5)
+
+
+def test_dropout_on_adapters_draws_stocks_numbers():
+    model = with_lora(model_of(), lora_dropout=0.3).train()
+    assert_replayed(sampling(), model, calls=0, reason="draws random numbers")
+
+
 def as_library_code(function):
     """A copy that passes for transformers' own, as the code of some other model would."""
     return types.FunctionType(function.__code__, {**globals(), "__name__": "transformers.models.other"})
@@ -169,6 +217,31 @@ def test_code_that_differs_between_tokens_keeps_running(change, reason):
     assert_replayed(sampling(), model, calls=0, reason=reason, served=2 * (TOKENS - 2))
 
 
+def by_layer_drop(module, args, kwargs):
+    torch.rand([])
+
+
+def test_a_draw_on_the_cpu_is_not_lost(monkeypatch):
+    if DEVICE.type == "cpu":  # As on a GPU, the device gets a generator that is not the CPU's.
+        monkeypatch.setattr(cuda.open_device(DEVICE), "generator", torch.Generator())
+    model = model_of()
+    model.model.register_forward_pre_hook(as_library_code(by_layer_drop), with_kwargs=True)
+    assert_replayed(lambda own: (sampling()(own), torch.rand(4)), model, calls=0, reason="draws random numbers")
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"), [(ModelGraphs, "_capture"), (ModelGraphs, "replay"), (model_pattern, "compare")]
+)
+def test_running_out_of_memory_leaves_the_layers_their_graphs(monkeypatch, owner, name):
+    monkeypatch.setattr(owner, name, mock.Mock(side_effect=torch.OutOfMemoryError))
+    assert_replayed(sampling(), model_of(), calls=0, reason="out of memory", served=2 * (TOKENS - 2))
+
+
+def test_large_logits_stay_out_of_the_graphs_memory(monkeypatch):
+    monkeypatch.setattr(model_graphs, "policy", mock.Mock(policy, memory_budget=lambda *_: 64))
+    assert_replayed(sampling(), model_of(), calls=0, reason="too much of the graphs' memory")
+
+
 def test_graphs_that_differ_from_the_code_are_not_used(monkeypatch):
     replay = ModelGraphs.replay
 
@@ -186,13 +259,16 @@ def test_a_short_generation_captures_only_its_layers(monkeypatch):
     assert_replayed(sampling(), model_of(), calls=0)
 
 
-def test_the_cache_is_freed_when_generate_returns():
+@pytest.mark.parametrize("is_refused", [False, True])
+def test_the_cache_is_freed_when_generate_returns(is_refused):
     activate_afresh("decode")
     model = model_of()
+    if is_refused:
+        model.model.register_forward_pre_hook(as_library_code(by_mask_length), with_kwargs=True)
     gc.disable()
     try:
         keys = weakref.ref(cache_of(generate(model, prompts(), TOKENS, return_dict_in_generate=True)).layers[0].keys)
-        assert keys() is None and whole_calls() == REPLAYED
+        assert keys() is None and whole_calls() == (0 if is_refused else REPLAYED)
     finally:
         gc.enable()
 
