@@ -22,7 +22,7 @@ from liger_autopatch.core.tracing.recording import Recording
 from liger_autopatch.core.trees import map_tensors, tensors_in
 from liger_autopatch.integrations.attention import is_sdpa, sdpa_backends
 from liger_autopatch.layer.spec import LayerSpec, is_active_dropout
-from liger_autopatch.layer.tokens import TAKE_SHAPES
+from liger_autopatch.layer.tokens import TAKE_SHAPES, rows_and_length
 from .policy import Kind
 
 _matmul = torch.backends.cuda.matmul
@@ -42,8 +42,8 @@ class GraphSpec(LayerSpec):
         uses_sizes = any(x.sized and x.op not in TAKE_SHAPES and x.op != "attention" for x in recording.nodes)
         self.unread_numbers = frozenset() if uses_sizes else _PASSED_THROUGH
         self.why_exact = self.why_mixing  # If it is set, batches cannot be padded to a length bucket.
-        size, dropouts = recording.inputs[1].value.shape[:2], filter(is_active_dropout, recording.nodes)
-        if self.why_exact is None and any(node.value.shape[:2] != size for node in dropouts):
+        shape, dropouts = recording.inputs[1].value.shape, filter(is_active_dropout, recording.nodes)
+        if self.why_exact is None and any(len(shape) < 3 or x.value.shape[:2] != shape[:2] for x in dropouts):
             self.why_exact = "its dropout is not on rows of tokens, so a mask drawn for the real ones would not fit"
 
 
@@ -105,7 +105,7 @@ class LayerCall:
             raise Declined("its hidden states overlap or have gaps in memory")
         self.recipes = [recipe_of(x) for x in given]
         self.is_padded = may_pad and spec.why_exact is None and not self.strides and self._masks_hide_padding()
-        self.length = hidden.shape[1]
+        self.rows, self.length = rows_and_length(hidden.shape)
         self.weights = [weight for layer in layers for weight in spec.weights(layer)]
         self.trained = tuple([weight.requires_grad for weight in self.weights])
         self.is_staged = _torch.is_managed_by_fsdp(layers[0])

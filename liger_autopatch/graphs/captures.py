@@ -48,7 +48,13 @@ class Captures:
         return [capture for history in self.runs.histories() for capture in history.captures()]
 
     def demand_for(self, layer: nn.Module, hidden: Tensor, kind: Kind, lends_keys: bool) -> Demand:
-        key = hidden.device, hidden.shape[2:], kind, lends_keys, _torch.is_managed_by_fsdp(layer)
+        if (
+            not hidden.requires_grad
+            and kind is not Kind.NO_GRADIENTS
+            and not any(x.requires_grad for x in layer.parameters())
+        ):
+            kind = Kind.NO_GRADIENTS  # A frozen tower has no backward pass to pay for.
+        key = hidden.device, hidden.shape[min(2, hidden.ndim - 1) :], kind, lends_keys, _torch.is_managed_by_fsdp(layer)
         if key not in self.demands:
             self.demands[key] = Demand(kind, cuda.open_device(hidden.device).peak, lends_keys)
         return self.demands[key]
@@ -79,7 +85,7 @@ class Captures:
             demand.staged_bytes = sum([x.nbytes for x in call.weights])
             # Layers cannot share graphs that hold their activations, or if each may have other kernels.
             history = history if holds or selection.by_module else self.runs.shared_history(run)
-        request = Request(call.key, hidden.shape[0], call.length, call.is_padded, holds)
+        request = Request(call.key, call.rows, call.length, call.is_padded, holds)
         choice = history.choose(request, demand, time.perf_counter() < _pace.next_capture)
         if not (choice.capture and choice.capture.held) and self.release(call.layers[0]):
             choice = Choice(None)

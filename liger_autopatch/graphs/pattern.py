@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import weakref
 from collections.abc import Callable, Sequence
 
@@ -23,6 +24,7 @@ from liger_autopatch.layer import eager
 from liger_autopatch.layer.checkpoint import Checkpointing, outside_region
 from liger_autopatch.layer.pattern import LayerFinder, SharingPlans
 from liger_autopatch.layer.plan import NoPlan
+from liger_autopatch.layer.tokens import rows_and_length
 from liger_autopatch.ops.attention import borrowed_keys
 from liger_autopatch.ops.attention.weights import ARE_ASKED_FOR, ASKED_FOR
 from . import cuda, node, policy, runs
@@ -130,14 +132,15 @@ class Replayer(Checkpointing):
             return self._hand_over(turn, args, kwargs)
         captures, (layer, hidden), lends_keys = self.captures, args[:2], borrowed_keys.are_wanted()
         stream, demand = cuda.open_device(hidden.device).stream(), captures.demand_for(layer, hidden, kind, lends_keys)
+        rows, length = rows_and_length(hidden.shape)
         if seen is not None:
-            demand.note_call(hash(layer), hidden.shape[1])
-        is_steady = demand.is_steady(hidden.shape[1], hidden.numel())
+            demand.note_call(hash(layer), length)
+        is_steady = demand.is_steady(length, hidden.numel())
         # A reentrant checkpoint's activations are made in backward, and used at once.
         holds = is_steady and demand.may_hold and _torch.current_backward() == -1
         if seen is None and not demand.has_graphs:
             return None
-        if seen is not None and demand.is_busy(hidden.shape[:2].numel(), holds):
+        if seen is not None and demand.is_busy(rows * length, holds):
             seen.demand = demand
             raise Declined(policy.BUSY)
         plan = self.layers.plans.find(args, kwargs)
@@ -156,7 +159,7 @@ class Replayer(Checkpointing):
             return None
         if turn.at:
             raise Declined(turn.run.reason)
-        may_pad = hidden.ndim == 3 and not is_steady and (spec, policy.bucket(hidden.shape[1])) not in captures.inexact
+        may_pad = hidden.ndim <= 3 and not is_steady and (spec, policy.bucket(length)) not in captures.inexact
         call = LayerCall(spec, kind, turn.layers[: len(turn.run.members)] or (layer,), args, kwargs, may_pad)
         try:
             capture = captures.find(turn.run, plan, call, demand, holds, may_capture=seen is not None)
@@ -194,7 +197,7 @@ def _is_whole_region(layer: nn.Module) -> bool:
 
 def _measured(demand: Demand, run: Callable[[], object], layer: nn.Module, hidden: Tensor) -> object:
     """Runs an eager call, and tells the policy what it wants to know of its time and memory."""
-    device, tokens = cuda.open_device(hidden.device), hidden.shape[:2].numel()
+    device, tokens = cuda.open_device(hidden.device), math.prod(rows_and_length(hidden.shape))
     if demand.wants_timing(tokens):
         result, timing = device.timed(run)
         demand.note_timing(tokens, timing)

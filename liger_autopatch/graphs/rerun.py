@@ -101,7 +101,7 @@ class RerunContext(NamedTuple):
         hidden, *others = tensors[: len(call.inputs)]
         for at, layer in enumerate(layers):
             if at and between:
-                hidden = joined(between[at - 1][:, : call.length], hidden)
+                hidden = joined(between[at - 1].narrow(min(1, hidden.ndim - 2), 0, call.length), hidden)
             run = functools.partial(self.run, call, layer, (hidden, *others), None, answer)
             found = tensors_in(checkpointed(run) if call.kind is Kind.CHECKPOINTED and len(layers) > 1 else run())
             hidden, outputs = found[0], outputs + found

@@ -97,10 +97,13 @@ def _without_region(function: object, args: Args) -> object:
         callee, args = type(layer).forward, (layer, *function.args, *args)
     else:
         args = (*function.args, *args)
-    patched, kernels = _beneath_decorators(callee, args[0] if args else None, function.keywords), running.scope.kernels
-    if patched is None:
-        return None
-    args, kwargs = install.bind(patched, args, function.keywords)
+    patched = _beneath_decorators(callee, args[0] if args else None, function.keywords)
+    return patched and in_place_of_region(patched, *install.bind(patched, args, function.keywords))
+
+
+def in_place_of_region(patched: PatchedFunction, args: Args, kwargs: Kwargs) -> object:
+    """The result, if the call's replacement can do without the region around it. Otherwise None."""
+    kernels = running.scope.kernels
     route = DISPATCHERS[patched].choose(args, kwargs, kernels) if patched.is_method else None
     if route is None or route.needs_scope or route.kernels != kernels:
         return None

@@ -67,6 +67,7 @@ REMEDIES = {
     "share of the GPU's memory|ran out of memory": "leave more of the GPU's memory free, as with a smaller batch",
     "keep changing": "do not change the model's attributes or hooks at every step",
     "it logs|issues a warning": "remove that call from the forward, or use warning_once",
+    "called once for each image|would need a dense mask": 'try attn_implementation="flash_attention_2"',
     "no match|written in the module's own forward|loops over the tokens": NO_KERNEL,
 }
 _PATTERNS = [(re.compile("|".join(map(re.escape, phrases.split("|")))), text) for phrases, text in REMEDIES.items()]

@@ -23,11 +23,11 @@ from liger_autopatch.core.dispatch.children import patched_forward
 from liger_autopatch.core.dispatch.dispatcher import DISPATCHERS
 from liger_autopatch.core.dispatch.patched import PatchedFunction
 from liger_autopatch.core.dispatch.plans import Pattern
-from liger_autopatch.core.dispatch.scope import Args, Kwargs, running
+from liger_autopatch.core.dispatch.scope import Args, Kwargs
 from liger_autopatch.core.runtime import Declined, Unsupported
 from liger_autopatch.integrations.attention import why_sdpa_is_chosen
 from liger_autopatch.layer import eager
-from liger_autopatch.layer.checkpoint import Checkpointing
+from liger_autopatch.layer.checkpoint import Checkpointing, in_place_of_region
 from liger_autopatch.layer.pattern import SharingPlans
 from liger_autopatch.layer.plan import LayerPlan, LayerPlans, NoPlan, is_layer
 from liger_autopatch.layer.tokens import read_by_attention
@@ -130,9 +130,7 @@ class SegmentMasking(Checkpointing):
             args, kwargs = self._with_mask(args, kwargs, self._proven_mask(args, kwargs))
         except Unsupported:  # The call will come again from inside the checkpoint, and be counted then.
             return None
-        route = DISPATCHERS[self.patched].choose(args, kwargs, running.scope.kernels)
-        inner = None if route is None or route.needs_scope else route.replacement
-        return inner.in_place_of_region(args, kwargs) if isinstance(inner, Checkpointing) else None
+        return in_place_of_region(self.patched, args, kwargs)
 
     def _boundaries(self, args: Args, kwargs: Kwargs) -> Tensor:
         return kwargs.get(loop.BOUNDARIES) if self.position is None else args[self.position]  # type: ignore[return-value]

@@ -21,7 +21,7 @@ from tests.support.models import tiny_model
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 LAYERS = 2
 # Each has an image's frames, height and width, in patches.
-GRIDS = [[(1, 2, 4), (2, 2, 2), (1, 4, 4)], [(1, 4, 6), (1, 2, 2)], [(1, 2, 2)] * 5, [(1, 2, 6), (1, 4, 4)]]
+GRIDS = [[(1, 2, 4), (2, 2, 2), (1, 4, 4)], [(1, 4, 6), (1, 2, 2)], [(1, 2, 2)] * 5, [(1, 2, 4), (1, 4, 4)]]
 
 
 def tower_of(model_type="qwen3_vl", backend="sdpa", **options):
@@ -78,6 +78,11 @@ class TestQuickly:
     def test_bf16(self):
         assert kernel_calls(check(tower_of(dtype=torch.bfloat16)))["attention"]
 
+    def test_verification(self, monkeypatch):
+        monkeypatch.setenv("LIGER_VERIFY", "1")
+        entries = [entry for entry in check(tower_of()).symbols if entry.kernel == "attention"]
+        assert any(entry.verified for entry in entries) and not any(entry.stock_calls for entry in entries)
+
     def test_a_hook_inside_a_layer_sees_the_boundaries(self):
         tower, seen = tower_of(), set()
         tower.blocks[0].attn.register_forward_pre_hook(
@@ -125,7 +130,14 @@ class TestQuickly:
 
     @pytest.mark.parametrize(
         ("model_type", "checkpointed", "trained"),
-        [("qwen3_vl", True, True), ("qwen3_vl", True, False)],
+        [
+            ("qwen3_vl", True, True),
+            ("qwen3_vl", True, False),
+            ("qwen2_vl", False, True),
+            ("qwen2_vl", True, True),
+            slow("qwen2_5_vl", True, True),
+            slow("qwen2_vl", False, False),
+        ],
     )
     def test_replay_serves_other_images(self, model_type, checkpointed, trained):
         tower = tower_of(model_type).requires_grad_(trained)
@@ -140,8 +152,11 @@ class TestQuickly:
                 if trained:
                     found[-1]["loss"].backward()
                     found.append(graphs.gradients(own))
+            if trained:  # No graph has a second derivative, so the layers run again.
+                loss = features(own, images(1))["loss"]
+                found.append(torch.autograd.grad(loss, own.patch_embed.proj.weight, create_graph=True))
             return found
 
         with forced_replay():
             graphs.assert_like_eager(script, tower, None, "attention,replay,residual_norm")
-        assert graphs.replays() >= 5 * LAYERS, graphs.reasons()
+        assert graphs.replays() >= 6 * LAYERS and graphs.graphs() <= 2 * LAYERS, graphs.reasons()
