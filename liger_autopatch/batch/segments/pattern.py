@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from liger_autopatch import reporting
 from liger_autopatch.batch import dense
 from liger_autopatch.batch.layout import Band, Documents, KeyRanges
 from liger_autopatch.batch.mask import DeferredMask, MaskRecipe, defer
@@ -122,7 +123,8 @@ class SegmentMasking(Checkpointing):
         if mask is None:
             return eager.run(patched, args, kwargs)
         result = DISPATCHERS[patched](*self._with_mask(args, kwargs, mask))
-        self._is_served &= mask.state.value is None
+        # Only stock attention builds the dense mask, which verification runs too.
+        self._is_served &= mask.state.value is None or bool(reporting.settings.verify)
         return result
 
     def in_place_of_region(self, args: Args, kwargs: Kwargs) -> object:

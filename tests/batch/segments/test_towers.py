@@ -81,7 +81,7 @@ class TestQuickly:
     def test_verification(self, monkeypatch):
         monkeypatch.setenv("LIGER_VERIFY", "1")
         entries = [entry for entry in check(tower_of()).symbols if entry.kernel == "attention"]
-        assert any(entry.verified for entry in entries) and not any(entry.stock_calls for entry in entries)
+        assert any(entry.verified_calls for entry in entries) and not any(entry.stock_calls for entry in entries)
 
     def test_a_hook_inside_a_layer_sees_the_boundaries(self):
         tower, seen = tower_of(), set()
