@@ -10,10 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from liger_autopatch.batch.layout import KeyCopies, KeyRanges
-from liger_autopatch.batch.mask import DeferredMask, MaskRecipe, defer, recipe_of
+from liger_autopatch.batch.mask import DeferredMask, defer, recipe_of
 from liger_autopatch.batch.structure import Structure
 from liger_autopatch.core import _torch
 from liger_autopatch.core._torch import allows_tf32
+from liger_autopatch.core.dispatch.patched import PATCHED
 from liger_autopatch.core.dispatch.scope import Args, Kwargs, running
 from liger_autopatch.core.runtime import Declined
 from liger_autopatch.core.tracing import quantised
@@ -22,7 +23,8 @@ from liger_autopatch.core.tracing.recording import Recording
 from liger_autopatch.core.trees import map_tensors, tensors_in
 from liger_autopatch.integrations.attention import is_sdpa, sdpa_backends
 from liger_autopatch.layer.spec import LayerSpec, is_active_dropout
-from liger_autopatch.layer.tokens import TAKE_SHAPES, rows_and_length
+from liger_autopatch.layer.tokens import TAKE_SHAPES, is_flash, rows_and_length
+from .documents import PackedCall, packing_places
 from .policy import Kind
 
 _matmul = torch.backends.cuda.matmul
@@ -38,7 +40,10 @@ class GraphSpec(LayerSpec):
     def __init__(self, recording: Recording, layer: nn.Module, lends_keys: bool) -> None:
         super().__init__(recording, layer, lends_keys)
         # Eager attention is recorded as one node, whose formula is known only if the kernel takes it.
-        self.has_eager_attention = not all(is_sdpa(stock_of(node.target)) for node in self.attentions)
+        self.has_eager_attention = not all(is_sdpa(stock_of(x.target)) or is_flash(x) for x in self.attentions)
+        self.packing_places, self.has_flash = packing_places(recording), any(map(is_flash, self.attentions))
+        if any(is_flash(x) and x.target not in PATCHED for x in self.attentions):
+            raise Declined("its attention is flash_attention_forward, which may wait for the GPU")
         uses_sizes = any(x.sized and x.op not in TAKE_SHAPES and x.op != "attention" for x in recording.nodes)
         self.unread_numbers = frozenset() if uses_sizes else _PASSED_THROUGH
         self.why_exact = self.why_mixing  # If it is set, batches cannot be padded to a length bucket.
@@ -123,6 +128,9 @@ class LayerCall:
                 ranges, dim = recipe.structure.ranges, 1 if self.is_padded else None
                 if recipe.structure.attends_in_rows:
                     raise Declined("its attention puts the flat row back into the batch's rows")
+                if recipe.flash is not None and not spec.has_flash:
+                    raise Declined("it reads flash attention's mask outside attention")
+                facts.append(recipe.flash and recipe.flash.reach)
                 self.inputs += [GraphInput(part, dim, True) for part in ranges.tensors()]
                 facts.append(ranges.copies and ranges.copies.sources.shape[2])
                 facts.append((recipe.fill, recipe.structure.has_empty_rows, recipe.structure.is_unpadded))
@@ -130,6 +138,12 @@ class LayerCall:
                 raise Declined("its mask may have been edited, or one of its arguments is on another device")
             else:
                 self.inputs.append(GraphInput(x, dims[0] if dims and self.is_padded else None))
+        if spec.has_flash and "attention" not in running.scope.kernels:
+            raise Declined("stock flash attention waits for the GPU, so it needs attention to be selected too")
+        self.packed = PackedCall(spec.packing_places, given) if spec.packing_places else None
+        if self.packed is not None:
+            self.inputs += [GraphInput(x, 1 if self.is_padded else None, True) for x in self.packed.bounds]
+            facts.append(bool(self.packed.bounds))
         self.work = (spec, kind, self.is_padded, self.strides, running.scope.kernels, _backend_settings(), *facts)
         self.key = self.work, self.trained, self.placement
 
@@ -153,9 +167,9 @@ class LayerCall:
         return frozenset((at % count, weight) for at, weight in enumerate(weights)), *misaligned
 
     def _masks_hide_padding(self) -> bool:
-        """A query that sees no key may attend to all of them, and so to the padding."""
+        """A query that sees no key may attend to all of them, and so to the padding. Under flash it gets zeros."""
         masks = [recipe for recipe, is_mask in zip(self.recipes, self.spec.is_mask, strict=True) if is_mask]
-        return all(recipe is not None and not recipe.structure.has_empty_rows for recipe in masks)
+        return all(x is not None and (x.flash is not None or not x.structure.has_empty_rows) for x in masks)
 
     def _shape(self, x: Tensor, dims: list[int], size: int) -> tuple[int, ...]:
         if not self.is_padded:
@@ -190,8 +204,12 @@ class LayerCall:
             first, end, *copies = [next(supply) for _ in old.ranges.tensors()]
             if size is None:
                 return x
-            ranges = KeyRanges(first, end, self._shape(x, dims, size)[3], copies=KeyCopies(*copies) if copies else None)
-            mask = MaskRecipe(Structure(ranges, old.has_empty_rows, False, is_unpadded=old.is_unpadded), recipe.fill)
-            return defer(mask, x.dtype)
+            ranges = KeyRanges(
+                first, end, self._shape(x, dims, size)[-1], copies=KeyCopies(*copies) if copies else None
+            )
+            structure = Structure(ranges, old.has_empty_rows, False, is_unpadded=old.is_unpadded)
+            return defer(recipe._replace(structure=structure), x.dtype)
 
+        if (packed := self.packed) is not None and size is not None:
+            return map_tensors((self.args, self.kwargs), lambda x: packed.marked(x, replace(x), inputs))
         return map_tensors((self.args, self.kwargs), replace)

@@ -10,7 +10,7 @@ from liger_autopatch.batch import varlen
 from liger_autopatch.core.tracing.graph import Node
 from liger_autopatch.core.tracing.recording import Recording
 from liger_autopatch.integrations import flash
-from liger_autopatch.layer.tokens import is_flash, read_by_attention
+from liger_autopatch.layer.tokens import is_flash, read_by_attention, rows_and_length
 
 
 def packing_places(recording: Recording) -> list[int | None]:
@@ -28,8 +28,7 @@ class PackedCall:
 
     def __init__(self, places: Sequence[int | None], given: Sequence[Tensor]) -> None:
         arguments = varlen.PackingArguments(*[None if at is None else given[at] for at in places])
-        # Vision towers have no dimension for rows, and give their attention one row.
-        rows, length = given[0].shape[:2] if given[0].ndim > 2 else (1, len(given[0]))
+        rows, length = rows_and_length(given[0].shape)
         self.source = arguments.source(rows)
         packing = varlen.packing_of(arguments, rows, length, given[0].device)
         self.bounds = () if packing is None else (packing.first, packing.end)

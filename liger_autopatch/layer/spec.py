@@ -20,6 +20,7 @@ from liger_autopatch.core.tracing.recording import CacheEntry, Recording
 from liger_autopatch.core.trees import leaves_of, map_tensors, tensors_in
 from liger_autopatch.integrations.attention import is_sdpa
 from liger_autopatch.integrations.caches import Cache
+from liger_autopatch.integrations.flash import is_flash
 from .biases import MAKES_BIAS, is_only_a_bias, makes_bias
 from .plan import LayerPlan
 from .program import returns_what_it_reads
@@ -45,7 +46,7 @@ class LayerSpec:
         nodes = recording.nodes
         self.attentions = attentions = [node for node in nodes if node.op == "attention"]
         for function in (stock_of(node.target) for node in attentions):
-            if not is_sdpa(function) and function.__name__ != "eager_attention_forward":
+            if not (is_sdpa(function) or is_flash(function)) and function.__name__ != "eager_attention_forward":
                 raise Declined(f"its attention is {function.__name__}, which may wait for the GPU")
         # Given a layer, these return the tensors of its own that it reads, and its quantised modules.
         self.weights = reader_of([node.target for node in nodes if node.op == "parameter"], layer)
@@ -76,6 +77,8 @@ class LayerSpec:
             raise Declined("it does not read its hidden states")
 
         masks = {mask for node in attentions if isinstance(mask := read_by_attention(node)[4], Node)}
+        if any(x in masks and x.value.ndim == 2 for node in nodes if node.op != "attention" for x in node.inputs):
+            raise Declined("it reads flash attention's mask outside attention")
         self.is_mask = [node in masks for node in inputs]
         self.input_values, self.output_values = ([node.value for node in x] for x in (inputs, outputs))
         self.input_dims: list[list[int]] = [[] for _ in inputs]  # each input's token dimensions

@@ -53,9 +53,14 @@ REMEDIES = {
     "did not run nn.Linear's forward|head's weight is parametrised": "use a plain nn.Linear or LoRA layer as the head",
     "head's dtype": "give the head the dtype of the hidden states, or use autocast",
     # A setting of the model or its adapter has no kernel.
-    "which was chosen for it|which may wait for the GPU|only SDPA and eager": (
+    "which was chosen for it|which may wait for the GPU|only SDPA, flash and eager": (
         'load the model with attn_implementation="sdpa"'
     ),
+    "not flash-attn's own|not the one that its mask was built for|its flash attention is not": (
+        'load the model with attn_implementation="sdpa"'
+    ),
+    "cu_seq_lens": "pass all of cu_seq_lens_q, cu_seq_lens_k, max_length_q and max_length_k, or only position_ids",
+    "keys' padding to the queries": "upgrade transformers, since stock's results are wrong there",
     "backend of SDPA was chosen": "leave the choice of SDPA's backend to torch",
     "experts implementation was chosen": "load the model without experts_implementation",
     "it has dropout|adapters have dropout": "set that dropout to 0, if the job can do without it",

@@ -34,7 +34,7 @@ def _require_plain_attention(recording: Recording, node: Node, keys: Tokens) -> 
         if item.args[1] == 1 and (recording.users(item) or item in leaves_of(recording.output)):
             raise Declined("it uses or returns its attention's weights")
     if node.target not in PATCHED:
-        raise Declined(f"its attention is {node.target.__name__}, and only SDPA and eager attention are served")
+        raise Declined(f"its attention is {node.target.__name__}, and only SDPA, flash and eager attention are served")
 
 
 def _require_keys_apart(recording: Recording, cached: list[Node], attentions: list[Node]) -> None:

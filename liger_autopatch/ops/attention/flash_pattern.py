@@ -53,11 +53,8 @@ def _ranges_under(recipe: MaskRecipe, reach: Reach) -> Callable[[], KeyRanges]:
         built, reach = (Reach(*[None if x and x >= longest - 1 else x for x in one]) for one in (built, reach))
     if built == reach:
         return lambda: structure.ranges
-    if (
-        built.after == reach.after == 0
-        and reach.before is not None
-        and tighter(min, built.before, reach.before) == reach.before
-    ):
+    is_narrower = tighter(min, built.before, reach.before) == reach.before
+    if built.after == reach.after == 0 and reach.before is not None and is_narrower:
         return functools.partial(varlen.with_window, structure.ranges, reach.before, is_in_graph)
     raise Declined("its window or causality is not the one that its mask was built for")
 
@@ -78,7 +75,6 @@ class _FlashDecision(NamedTuple):
         ranges = self.ranges()
         if self.is_deterministic and ranges.band is not None:  # The backward of torch's flash kernel is not.
             ranges = _without_band(ranges)
-        # Stock saves only copies of the sinks, and of a padded batch's tensors.
         sinks = None if sinks is None else sinks.to(q.dtype, copy=True)
         q, k, v = (x if x.dtype == self.dtype else x.to(self.dtype) for x in (q, k, v))
         with contextlib.nullcontext() if runtime.matmul_dtype(q) == self.dtype else _torch.disable_autocast():
@@ -102,17 +98,19 @@ class FlashPlan(Replacement):
         # A recomputation may get an offloaded mask back as a plain tensor.
         recipe = recompute.decide(FlashPlan, recipe_of(args[4]))
 
+        def own(x: Tensor) -> Tensor:
+            """With a mask, stock saves only copies of its inputs and its result, so the script may change those."""
+            return x.clone() if recipe and torch.is_grad_enabled() and exposure.may_change(x) else x
+
         def kernel(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
             try:
                 decision = recompute.decide_by(self, self._decide, given, recipe, args, kwargs)
                 if decision is None:
                     raise Declined("its first run under checkpointing was stock's")
-                output = decision.run(q, k, v, sinks)
+                return own(decision.run(own(q), own(k), own(v), sinks))
             except runtime.Unsupported as reason:
                 refusals.append(str(reason))
                 raise
-            # The kernel saves its result. With a mask, stock returns a copy of the one that it saves.
-            return output.clone() if recipe and output.requires_grad and exposure.may_change(None) else output
 
         def without_dropout(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
             return self._decide(given._replace(dropout=0.0), recipe, args, kwargs).run(q, k, v, sinks)
@@ -189,9 +187,8 @@ class FlashPlan(Replacement):
                 raise Declined("its documents' queries and keys differ in number")
             return lambda: packing.ranges(reach)
         if runtime.THRESHOLDS and q.is_cuda:
-            is_as_fast = flash.uses_hopper(flash.implementation_of(module)) or is_faster(
-                runtime.describe_device(device)
-            )
+            gpu = runtime.describe_device(device)
+            is_as_fast = is_faster(gpu) or flash.uses_hopper(flash.implementation_of(module))
             if reason := _AS_FAST if is_as_fast else why_attention_is_small(rows, queries, keys):
                 raise Declined(reason)
         return lambda: varlen.unmasked(rows, queries, keys, reach, device)
@@ -266,6 +263,7 @@ class FlashPattern(Pattern):
             dtype = dtype_of(module, data[0])
         like = [torch.empty(0, x.shape[1], 0, x.shape[3], dtype=dtype, device=x.device) for x in data]
         given = FlashArguments.of(patched.names, tuple(probe.args), dict(probe.kwargs))
+        syncs = runtime.allowing_syncs() if data[0].is_cuda else contextlib.nullcontext()
         # A reentrant checkpoint may ask from the GPU's own backward thread, which is then waiting for this one.
-        with torch.autograd.set_multithreading_enabled(False):
+        with torch.autograd.set_multithreading_enabled(False), syncs:
             return FlashPlan(patched, find_formula(patched.stock, (module, *like), given, probe.has_gradients))

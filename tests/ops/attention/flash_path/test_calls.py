@@ -133,6 +133,23 @@ def test_padded_positions_are_zero():
     assert_only_the_kernel_ran()
 
 
+def test_a_padded_calls_tensors_may_be_changed_before_backward():
+    from transformers.integrations.flash_attention import flash_attention_forward
+
+    def gradient():
+        x = torch.randn(2, 2, 12, 16, generator=torch.Generator().manual_seed(0)).to(DEVICE).requires_grad_()
+        with inside_a_model():
+            q, mask = x / 2, build(None, padding("right"), TWO)
+            output, _ = flash_attention_forward(module_of(TWO, True, x.dtype), q, q, q, mask)
+        q.detach().zero_()
+        return torch.autograd.grad(output.mul_(3).sum(), x)
+
+    with la.disabled():
+        stock = gradient()
+    torch.testing.assert_close(gradient(), stock)
+    assert_only_the_kernel_ran()
+
+
 def test_cross_attention_follows_the_release_of_transformers():
     from transformers.modeling_flash_attention_utils import _upad_input
 
