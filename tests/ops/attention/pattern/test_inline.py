@@ -57,7 +57,7 @@ def test_verification_compares_it_with_the_modules_own_steps(monkeypatch):
     monkeypatch.setattr(reporting, "settings", dataclasses.replace(reporting.settings, verify=1))
     model(**batches("left")(model)).loss.backward()
     assert_only_the_kernel_ran()
-    assert any(entry.verified for entry in la.report().symbols if entry.name == "BloomAttention")
+    assert any(entry.verified_calls for entry in la.report().symbols if entry.name == "BloomAttention")
 
 
 def test_dropout_draws_stocks_numbers():
