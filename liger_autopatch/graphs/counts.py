@@ -27,21 +27,26 @@ class CallCounts:
         return bool(found) and not any(stock for _, stock in found)
 
 
+def _entries() -> list[Entry]:
+    """`decode` never runs inside a capture, so what it counts meanwhile is another thread's generation."""
+    return [entry for entry in reporting.entries() if entry.kernel != "decode"]
+
+
 def _reason_counts() -> dict[Tally, int]:
-    tables = [entry.by_reason for entry in reporting.entries()] + [x.by_reason for x in reporting.layer_entries()]
+    tables = [entry.by_reason for entry in _entries()] + [x.by_reason for x in reporting.layer_entries()]
     return {tally: tally.calls for table in tables for tally in table}
 
 
 @contextlib.contextmanager
 def uncounted() -> Iterator[CallCounts]:
     """Keeps the block's calls out of the report, and collects them in the object that it yields."""
-    counts, before = CallCounts(), {entry: (entry.kernel_calls, entry.stock_calls) for entry in reporting.entries()}
+    counts, before = CallCounts(), {entry: (entry.kernel_calls, entry.stock_calls) for entry in _entries()}
     layers = [(layer, layer.planned_calls, layer.unplanned_calls) for layer in reporting.layer_entries()]
     reasons = _reason_counts()
     try:
         yield counts
     finally:
-        for entry in reporting.entries():
+        for entry in _entries():
             ours, stock = before.get(entry, (0, 0))
             if (entry.kernel_calls, entry.stock_calls) != (ours, stock):
                 counts.calls.append((entry, entry.kernel_calls - ours, entry.stock_calls - stock))

@@ -10,6 +10,7 @@ import torch
 from transformers import AutoModelForImageTextToText
 
 import liger_autopatch as la
+from liger_autopatch import reporting
 from liger_autopatch.graphs import cuda, policy
 from liger_autopatch.graphs.decoding import cache as caching
 from liger_autopatch.graphs.decoding import model_graphs, model_pattern
@@ -19,7 +20,7 @@ from tests.graphs.harness import assert_close
 from tests.support import media
 from tests.support.activation import activate_afresh
 from tests.support.compare import DEVICE
-from tests.support.decoding import generate, prompts, reasons, whole_calls
+from tests.support.decoding import decoded, generate, prompts, reasons, whole_calls
 from tests.support.models import tiny_model
 
 TOKENS, REPLAYED = 8, 3  # The first pass and four calls come before the first replay.
@@ -252,6 +253,20 @@ def test_graphs_that_differ_from_the_code_are_not_used(monkeypatch):
 
     monkeypatch.setattr(ModelGraphs, "replay", wrong)
     assert_replayed(sampling(), model_of(), calls=0, reason="did not match")
+
+
+def test_a_capture_leaves_another_threads_counts_alone(monkeypatch):
+    capture, captures = ModelGraphs._capture, []
+
+    def interrupted(graphs, work):
+        captures.append(None)
+        layers = next(x for x in reporting.entries() if x.kernel == "decode" and "Layer" in x.name)
+        layers.kernel_calls += 1
+        return capture(graphs, work)
+
+    monkeypatch.setattr(ModelGraphs, "_capture", interrupted)
+    assert_replayed(sampling(), model_of())
+    assert decoded() == 2 * (TOKENS - 2) + len(captures)
 
 
 def test_a_short_generation_captures_only_its_layers(monkeypatch):
