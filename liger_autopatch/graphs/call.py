@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Hashable, Sequence
+import contextlib
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from liger_autopatch.batch.layout import KeyCopies, KeyRanges
 from liger_autopatch.batch.mask import DeferredMask, defer, recipe_of
 from liger_autopatch.batch.structure import Structure
 from liger_autopatch.core import _torch
@@ -22,13 +22,16 @@ from liger_autopatch.core.tracing.library import stock_of
 from liger_autopatch.core.tracing.recording import Recording
 from liger_autopatch.core.trees import map_tensors, tensors_in
 from liger_autopatch.integrations.attention import is_sdpa, sdpa_backends
+from liger_autopatch.layer.encoder_states import encoder_tokens
 from liger_autopatch.layer.spec import LayerSpec, is_active_dropout
-from liger_autopatch.layer.tokens import TAKE_SHAPES, is_flash, rows_and_length
+from liger_autopatch.layer.tokens import TAKE_SHAPES, MixesTokens, is_flash, rows_and_length
+from .corners import Axes
 from .documents import PackedCall, packing_places
 from .policy import Kind
 
 _matmul = torch.backends.cuda.matmul
 _ALIGNMENT = 16  # Triton compiles another kernel for a pointer that is not aligned to this many bytes.
+_EXACT = Axes()
 _MUTABLE = frozenset({list, dict, collections.OrderedDict, collections.UserDict})
 # transformers hands these numbers to every layer, for the loss and for flash attention. They change with each batch.
 _PASSED_THROUGH = frozenset({"num_items_in_batch", "max_length_q", "max_length_k"})
@@ -50,6 +53,14 @@ class GraphSpec(LayerSpec):
         shape, dropouts = recording.inputs[1].value.shape, filter(is_active_dropout, recording.nodes)
         if self.why_exact is None and any(len(shape) < 3 or x.value.shape[:2] != shape[:2] for x in dropouts):
             self.why_exact = "its dropout is not on rows of tokens, so a mask drawn for the real ones would not fit"
+        self.own_axes = [Axes(dims) for dims in self.input_dims]
+        # If an encoder's states may be padded, these are the dimensions that count them in each input and output.
+        self.encoder_dims: list[list[int]] | None = None
+        self.output_encoder_dims: list[list[int]] = []
+        with contextlib.suppress(MixesTokens):
+            tokens = encoder_tokens(recording)
+            self.encoder_dims = [*map(tokens.dims, self.input_values)]
+            self.output_encoder_dims = [*map(tokens.dims, self.output_values)]
 
 
 class GraphInput(NamedTuple):
@@ -58,6 +69,7 @@ class GraphInput(NamedTuple):
     value: Tensor
     token_dim: int | None
     is_range: bool = False
+    axes: Axes | None = None  # If it is set, the value fills only a corner of its buffer.
 
 
 class Placement(NamedTuple):
@@ -97,8 +109,10 @@ class LayerCall:
     """
 
     def __init__(
-        self, spec: GraphSpec, kind: Kind, layers: Sequence[nn.Module], args: Args, kwargs: Kwargs, may_pad: bool
-    ) -> None:
+        self, spec: GraphSpec, kind: Kind, layers: Sequence[nn.Module], args: Args, kwargs: Kwargs, may_pad: bool,
+        size_for: Callable[[int], int],
+    ) -> None:  # fmt: skip
+        """`size_for` gives the size to which a second length is padded."""
         # Later layers fill a cache or a dict with tensors whose autograd graph holds this call. Copies avoid a cycle.
         args, kwargs = spec.with_blank_cache(args, kwargs)
         if not _MUTABLE.isdisjoint(map(type, (*args, *kwargs.values()))):
@@ -111,6 +125,10 @@ class LayerCall:
         self.recipes = [recipe_of(x) for x in given]
         self.is_padded = may_pad and spec.why_exact is None and not self.strides and self._masks_hide_padding()
         self.rows, self.length = rows_and_length(hidden.shape)
+        # The second length is that of an encoder's states, or that of the batch from which a flat row's bias comes.
+        self.axes = self._find_axes()
+        others = [x.shape[axes.other[0]] for x, axes in zip(given, self.axes, strict=True) if axes.other]
+        self.other_length, self.other_size = (others[0], size_for(others[0])) if others else (0, 0)
         self.weights = [weight for layer in layers for weight in spec.weights(layer)]
         self.trained = tuple([weight.requires_grad for weight in self.weights])
         self.is_staged = _torch.is_managed_by_fsdp(layers[0])
@@ -120,10 +138,12 @@ class LayerCall:
 
         self.inputs: list[GraphInput] = []
         facts: list[Hashable] = [x for n, x in kwargs.items() if type(x) is int and n not in spec.unread_numbers]
-        for x, recipe, is_read, dims in zip(given, self.recipes, spec.is_read, spec.input_dims, strict=True):
+        for x, recipe, is_read, is_bias, axes in zip(
+            given, self.recipes, spec.is_read, spec.is_bias, self.axes, strict=True
+        ):
             if not is_read:
                 continue
-            facts += (self._shape(x, dims, 1), x.requires_grad)
+            facts += (self._shape(x, axes, 1), x.requires_grad)
             if recipe is not None:
                 ranges, dim = recipe.structure.ranges, 1 if self.is_padded else None
                 if recipe.structure.attends_in_rows:
@@ -132,12 +152,14 @@ class LayerCall:
                     raise Declined("it reads flash attention's mask outside attention")
                 facts.append(recipe.flash and recipe.flash.reach)
                 self.inputs += [GraphInput(part, dim, True) for part in ranges.tensors()]
-                facts.append(ranges.copies and ranges.copies.sources.shape[2])
+                facts += (ranges.copies and ranges.copies.sources.shape[2], ranges.rows is None)
                 facts.append((recipe.fill, recipe.structure.has_empty_rows, recipe.structure.is_unpadded))
             elif type(x) is DeferredMask or x.device != hidden.device:
                 raise Declined("its mask may have been edited, or one of its arguments is on another device")
+            elif is_bias or axes.other:
+                self.inputs.append(GraphInput(x, None, axes=axes))
             else:
-                self.inputs.append(GraphInput(x, dims[0] if dims and self.is_padded else None))
+                self.inputs.append(GraphInput(x, axes.own[0] if axes.own else None))
         if spec.has_flash and "attention" not in running.scope.kernels:
             raise Declined("stock flash attention waits for the GPU, so it needs attention to be selected too")
         self.packed = PackedCall(spec.packing_places, given) if spec.packing_places else None
@@ -171,12 +193,22 @@ class LayerCall:
         masks = [recipe for recipe, is_mask in zip(self.recipes, self.spec.is_mask, strict=True) if is_mask]
         return all(x is not None and (x.flash is not None or not x.structure.has_empty_rows) for x in masks)
 
-    def _shape(self, x: Tensor, dims: list[int], size: int) -> tuple[int, ...]:
-        if not self.is_padded:
-            return x.shape
+    def _find_axes(self) -> Sequence[Axes]:
+        """The dimensions of each of the call's tensors that are padded."""
+        spec = self.spec
+        axes = spec.own_axes if self.is_padded else [_EXACT] * len(spec.own_axes)
+        if spec.encoder_dims is not None and self._masks_hide_padding():
+            return [Axes(x.own, dims) for x, dims in zip(axes, spec.encoder_dims, strict=True)]
+        if True in spec.is_bias and any(recipe and recipe.structure.ranges.rows for recipe in self.recipes):
+            return [Axes((), (2, 3)) if is_bias else x for x, is_bias in zip(axes, spec.is_bias, strict=True)]
+        return axes
+
+    def _shape(self, x: Tensor, axes: Axes, size: int) -> tuple[int, ...]:
         shape = [*x.shape]
-        for dim in dims:
+        for dim in axes.own:
             shape[dim] = shape[dim] // self.length * size
+        for dim in axes.other:
+            shape[dim] = self.other_size
         return tuple(shape)
 
     def with_hidden(self, hidden: Tensor) -> LayerCall:
@@ -192,21 +224,19 @@ class LayerCall:
     def with_inputs(self, inputs: Sequence[Tensor], size: int | None) -> tuple[Args, Kwargs]:
         """The call's arguments with other tensors. With a `size`, they are a graph's own, and have that length."""
         supply = iter(inputs)
-        described = zip(self.recipes, self.spec.is_read, self.spec.input_dims, strict=True)
+        described = zip(self.recipes, self.spec.is_read, self.axes, strict=True)
 
         def replace(x: Tensor) -> Tensor:
-            recipe, is_read, dims = next(described)
+            recipe, is_read, axes = next(described)
             if not is_read:  # Only the guards look at it.
-                return x if size is None else torch.empty(self._shape(x, dims, size), dtype=x.dtype, device=x.device)
+                return x if size is None else torch.empty(self._shape(x, axes, size), dtype=x.dtype, device=x.device)
             if recipe is None:
                 return next(supply)
             old = recipe.structure
-            first, end, *copies = [next(supply) for _ in old.ranges.tensors()]
+            tables = [next(supply) for _ in old.ranges.tensors()]
             if size is None:
                 return x
-            ranges = KeyRanges(
-                first, end, self._shape(x, dims, size)[-1], copies=KeyCopies(*copies) if copies else None
-            )
+            ranges = old.ranges.with_tensors(tables, self._shape(x, axes, size)[-1])
             structure = Structure(ranges, old.has_empty_rows, False, is_unpadded=old.is_unpadded)
             return defer(recipe._replace(structure=structure), x.dtype)
 

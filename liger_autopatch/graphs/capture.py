@@ -21,8 +21,10 @@ from liger_autopatch.core import _torch
 from liger_autopatch.core.autograd.records import Gradient, gradients_of
 from liger_autopatch.core.runtime import Declined
 from liger_autopatch.core.trees import leaves_of, map_tensors, tensors_in
+from . import corners
 from .activations import SavedActivations
-from .call import LayerCall, is_dense
+from .call import GraphSpec, LayerCall, is_dense
+from .corners import Axes
 from .counts import CallCounts, uncounted
 from .dropout import BufferedDropout, RandomInput
 from .policy import NO_ROOM, Kind
@@ -45,10 +47,13 @@ class _GraphOutput(NamedTuple):
 
     tensor: Tensor
     token_dim: int | None
+    axes: Axes | None = None  # If it is set, only a corner of the tensor is real.
 
-    def copy_out(self, length: int) -> Tensor:
-        tensor, dim = self
-        return tensor.clone() if dim is None else torch.narrow_copy(tensor, dim, 0, length)
+    def copy_out(self, call: LayerCall) -> Tensor:
+        tensor, dim, axes = self
+        if axes is not None:
+            return corners.copy_out(tensor, axes.shape(tensor, call.length, call.other_length))
+        return tensor.clone() if dim is None else torch.narrow_copy(tensor, dim, 0, call.length)
 
 
 def gradients_here(outputs: Sequence[Tensor], leaves: Sequence[Tensor], grads: Sequence[Tensor]) -> list[Gradient]:
@@ -68,6 +73,8 @@ class Capture:
         self.kind, self.holds, self.order = call.kind, holds, next(pool.orders)
         self.inputs = [
             self._buffer(("range" if x.is_range else "input", at), x.value, x.token_dim)
+            if x.axes is None
+            else pool.buffer(("input", at), x.axes.shape(x.value, size, call.other_size), x.value.dtype)
             for at, x in enumerate(call.inputs)
         ]
         if call.strides:
@@ -160,16 +167,23 @@ class Capture:
                 else:
                     with activations:
                         ran = run()
-                results = tensors_in(ran.result)
+                results = spec.own_results(ran.result)
                 _require_own_memory(results, [hidden, *leaves], call)
                 hidden, start = results[0], len(outputs)
                 outputs += (*results, *ran.stored)
         saved = activations.finish()
-        if call.is_padded and spec.has_eager_attention and not self.counts.ran_only_on("attention"):
+        if (
+            (call.is_padded or call.other_size)
+            and spec.has_eager_attention
+            and not self.counts.ran_only_on("attention")
+        ):
             raise NeedsExactSize("its eager attention runs stock code")
         self.result = map_tensors(ran.result, lambda _: _PLACEHOLDER)
         dims = spec.output_dims * len(call.layers) if call.is_padded else [None] * len(outputs)
         self.outputs = [_GraphOutput(scratch.borrow(y), dim) for y, dim in zip(outputs, dims, strict=True)]
+        for at, other in enumerate(spec.output_encoder_dims * len(call.layers) if call.other_size else ()):
+            if other:
+                self.outputs[at] = self.outputs[at]._replace(axes=Axes((), other))
         self.constant_outputs = [at for at, y in enumerate(outputs) if not y.requires_grad]
         ends = {at: y for at, y in enumerate(results) if y.requires_grad}
         self.grad_outputs = {start + at: self._buffer(("output gradient", at), y, dims[at]) for at, y in ends.items()}
@@ -195,8 +209,9 @@ class Capture:
             raise Declined("one of its gradients is sparse")
         # Hold every gradient until the last is made, or a later one could reuse an earlier one's memory.
         grads = {at: grad.contiguous() for at, grad in enumerate(found) if grad is not None}
-        dims = dict(enumerate(buffer.token_dim for buffer in self.inputs))
-        self.gradients = {at: _GraphOutput(self.pool.scratch.borrow(grad), dims.get(at)) for at, grad in grads.items()}
+        dims = {at: (self.inputs[at].token_dim, x.axes) for at, x in enumerate(call.inputs)}
+        borrow = self.pool.scratch.borrow
+        self.gradients = {at: _GraphOutput(borrow(grad), *dims.get(at, (None, None))) for at, grad in grads.items()}
 
     def _load(self, call: LayerCall, weights: list[Tensor], runs_forward: bool, grads: Sequence[Tensor] = ()) -> None:
         """Copies the inputs in. Backward gets the hidden states and attention's ranges here, so they are not saved."""
@@ -205,9 +220,11 @@ class Capture:
             _torch.copy_each(self.staged, weights)
         padding.move_to(call.length)
         targets = [padding.real(buffer) for buffer in self.grad_outputs.values()] if grads else []
-        for buffer, (value, _, is_range) in zip(self.inputs, call.inputs, strict=True):
+        for buffer, (value, _, is_range, axes) in zip(self.inputs, call.inputs, strict=True):
             if is_range:
                 self.pool.load_constant(buffer, value, padding)
+            elif runs_forward and axes is not None:
+                corners.load(buffer.tensor, value)
             elif runs_forward or buffer is self.inputs[0]:
                 targets.append(padding.real(buffer))
                 values.append(value)
@@ -227,7 +244,7 @@ class Capture:
             saved = SavedMemory(self.copied, self.held)
             if self.held:
                 self.pool.pending.append((self.order, weakref.ref(saved)))
-            return [output.copy_out(call.length) for output in self.outputs], saved
+            return [output.copy_out(call) for output in self.outputs], saved
 
     def backward(
         self, call: LayerCall, saved: SavedMemory, grads: Sequence[Tensor], weights: list[Tensor]
@@ -245,12 +262,13 @@ class Capture:
             if saved.copies:
                 _torch.copy_each(saved.memory, saved.copies)
             self.graphs[1].replay()
-            found = [grad.copy_out(call.length) for at, grad in self.gradients.items() if at < count]
+            found = [grad.copy_out(call) for at, grad in self.gradients.items() if at < count]
             return found + copies_of([grad.tensor for at, grad in self.gradients.items() if at >= count])
 
-    def as_result(self, outputs: Sequence[Tensor]) -> object:
-        supply = iter(outputs)
-        return next(supply) if self.result is _PLACEHOLDER else map_tensors(self.result, lambda _: next(supply))
+    def as_result(self, spec: GraphSpec, outputs: Sequence[Tensor], arguments: object) -> object:
+        if self.result is _PLACEHOLDER:
+            return outputs[0]
+        return spec.with_results(self.result, outputs, tensors_in(arguments) if spec.passed_on else ())
 
 
 def _require_own_memory(outputs: list[Tensor], leaves: list[Tensor], call: LayerCall) -> None:

@@ -29,7 +29,7 @@ _PLACEHOLDER = torch.empty(0, device="meta")
 
 
 class KVCacheAccess(NamedTuple):
-    update: Callable[[Tensor, Tensor], Sequence[Tensor]]
+    update: Callable[..., Sequence[Tensor]]  # It takes the keys and values of each of the layer's entries.
     is_read: Callable[[], bool]  # A script that has read the cache may be watching its gradient.
 
 
@@ -111,8 +111,10 @@ class _PendingBackward:
             )
 
         def run(*xs: Tensor) -> list[Tensor]:
+            in_cache = iter(xs[len(tensors) :])
+
             def from_cache(*states: Tensor) -> tuple[Tensor, ...]:
-                pairs = zip(states, xs[len(tensors) :], strict=True)
+                pairs = zip(states, in_cache, strict=False)
                 return tuple(joined(x.detach().to(stored.dtype), stored) for x, stored in pairs)
 
             between = self.saved.copies if call.kind is Kind.CHECKPOINTED else ()
@@ -191,6 +193,7 @@ def replay(capture: Capture, call: LayerCall, cache: KVCacheAccess | None) -> Se
     tensors = [tensors[at] for at in capture.gradients]
     cached: Sequence[Tensor] = ()
     if cache is not None:
-        cached = cache.update(*_apply(_NodeOutputs(pending, outputs, range(count, len(outputs)), hidden), *tensors)[:2])
+        places = range(count, len(outputs))
+        cached = cache.update(*_apply(_NodeOutputs(pending, outputs, places, hidden), *tensors)[: len(places)])
     weights = [call.weights[at].detach() for at in capture.read_weights]  # These keep the memory that the graph reads.
     return _apply(_NodeOutputs(pending, outputs, range(count), hidden, weights, cached), *tensors, *cached)[:count]

@@ -80,16 +80,16 @@ class Replayer(Checkpointing):
         # A layer whose cache is read has to run its Python in backward, so it gains nothing by a replay.
         if spec.store is not None and turn.run.kind is Kind.SAVES_ACTIVATIONS:
             note = functools.partial(self._note_cache_read, weakref.ref(args[0]))
-            caches.on_first_read(spec.cache_in(args, kwargs), spec.cache_index(args[0]), note)
+            for cache, index in spec.cache_entries(spec.cache_in(args, kwargs), args[0]):
+                caches.on_first_read(cache, index, note)
 
     def _note_cache_read(self, reference: weakref.ref[nn.Module]) -> None:
         if (layer := reference()) is not None:
             self.with_read_caches.add(layer)
 
     def _cache(self, spec: GraphSpec, args: Args, kwargs: Kwargs) -> node.KVCacheAccess:
-        cache, index = spec.cache_in(args, kwargs), spec.cache_index(args[0])
         is_read = functools.partial(self.with_read_caches.__contains__, args[0])
-        return node.KVCacheAccess(lambda keys, values: cache.update(keys, values, index), is_read)
+        return node.KVCacheAccess(functools.partial(spec.fill_cache, spec.cache_in(args, kwargs), args[0]), is_read)
 
     def in_place_of_region(self, args: Args, kwargs: Kwargs) -> object:
         if not pools or self.health.failure is not None:
@@ -160,7 +160,8 @@ class Replayer(Checkpointing):
         if turn.at:
             raise Declined(turn.run.reason)
         may_pad = hidden.ndim <= 3 and not is_steady and (spec, policy.bucket(length)) not in captures.inexact
-        call = LayerCall(spec, kind, turn.layers[: len(turn.run.members)] or (layer,), args, kwargs, may_pad)
+        layers = turn.layers[: len(turn.run.members)] or (layer,)
+        call = LayerCall(spec, kind, layers, args, kwargs, may_pad, turn.run.size_for)
         try:
             capture = captures.find(turn.run, plan, call, demand, holds, may_capture=seen is not None)
         except Declined as reason:
@@ -177,7 +178,7 @@ class Replayer(Checkpointing):
         """Returns this layer's part of a replay's outputs."""
         assert turn.capture is not None
         spec, count = turn.run.spec, len(turn.outputs) // (len(turn.run.members) - turn.at)
-        result, keys = turn.capture.as_result(turn.outputs), turn.outputs[spec.results : count]
+        result, keys = turn.capture.as_result(spec, turn.outputs, (args, kwargs)), turn.outputs[spec.results : count]
         if spec.store is None:
             borrowed_keys.lend(keys)
         elif keys:

@@ -16,7 +16,6 @@ from liger_autopatch.core.dispatch.patched import PatchedFunction
 from liger_autopatch.core.module_copy import snapshot_of, with_tensors_replaced
 from liger_autopatch.core.runtime import PLAIN_TYPES
 from liger_autopatch.core.tracing.kv_cache import Answer
-from liger_autopatch.core.trees import tensors_in
 from liger_autopatch.layer import eager
 from liger_autopatch.layer.plan import LayerPlan, LayerPlans
 from liger_autopatch.ops.attention import borrowed_keys
@@ -103,6 +102,7 @@ class RerunContext(NamedTuple):
             if at and between:
                 hidden = joined(between[at - 1].narrow(min(1, hidden.ndim - 2), 0, call.length), hidden)
             run = functools.partial(self.run, call, layer, (hidden, *others), None, answer)
-            found = tensors_in(checkpointed(run) if call.kind is Kind.CHECKPOINTED and len(layers) > 1 else run())
+            ran = checkpointed(run) if call.kind is Kind.CHECKPOINTED and len(layers) > 1 else run()
+            found = call.spec.own_results(ran)
             hidden, outputs = found[0], outputs + found
         return outputs

@@ -21,7 +21,7 @@ from liger_autopatch.layer.plan import LayerPlan
 from . import loop
 from .call import GraphSpec
 from .capture import Capture
-from .policy import NEW, History, Kind
+from .policy import NEW, History, Kind, bucket
 
 # The GPU starts on a run only once all of its guards are checked, so a loop's first runs are shorter.
 FIRST_LAYERS, MOST_LAYERS = 2, 8
@@ -37,11 +37,17 @@ class Run:
         self.gradient_bytes = sum(x.nbytes for x in spec.weights(layer) if x.requires_grad)
         self.reason = NEW  # why its latest pass was not replayed
         self.is_unfinished = False  # The latest pass has not reached its last layer.
+        self._other_length: int | None = None  # the second length of all calls so far, or 0 if they differ
         # If a loop ended early, the later layers' dropout would have used up random numbers. Keys and values that get
         # gradients must be nodes of the autograd graph between the layers.
         has_keys = spec.lends_keys or (spec.store is not None and kind is not Kind.NO_GRADIENTS)
-        self.may_grow = spec.results == 1 and not spec.may_drop and not has_keys
+        self.may_grow = spec.results == 1 and not spec.may_drop and not has_keys and not spec.passed_on
         self.may_grow &= not _torch.is_managed_by_fsdp(layer)  # The next layer's weights may not be gathered yet.
+
+    def size_for(self, other_length: int) -> int:
+        """Pads a second length that varies to a power of two, since each of its sizes needs a whole set of graphs."""
+        self._other_length = other_length if self._other_length in (None, other_length) else 0
+        return self._other_length or bucket(other_length, per_doubling=1)
 
     def layer_bytes(self, hidden: Tensor, holds: bool) -> int:
         """The memory that each layer adds to a replay: its weights' gradients, and the copies of what it computes."""

@@ -7,7 +7,7 @@ import torch
 
 import liger_autopatch as la
 from liger_autopatch.ops.attention import operation as attention
-from tests.batch.harness import BACKWARD, KEPT, KERNELS, NEVER, assert_stocks, expecting, step, trainers_loss
+from tests.batch.harness import BACKWARD, KEPT, KERNELS, NEVER, assert_stocks, expecting, reasons, step, trainers_loss
 from tests.support.activation import activate_afresh
 from tests.support.seq2seq import needs_t5_interface, seq2seq_batch, tiny_seq2seq
 
@@ -41,6 +41,19 @@ def test_under_checkpointing(is_reentrant):
     model.gradient_checkpointing_enable({"use_reentrant": is_reentrant})
     check(model, trainers_loss, NEVER)
     check(model, everything, BACKWARD)
+
+
+def test_with_lora():
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(task_type="SEQ_2_SEQ_LM", target_modules=["q", "k", "v"], init_lora_weights=False)
+    check(peft.get_peft_model(tiny_seq2seq("t5"), config), trainers_loss, NEVER)
+
+
+def test_a_decoder_that_may_drop_its_layers_proves_nothing():
+    activate_afresh(KERNELS)
+    with expecting(BACKWARD):
+        step(tiny_seq2seq("bart", 1, 1, decoder_layerdrop=1e-9), seq2seq_batch(), trainers_loss)
+    assert "does not always run all of its layers" in reasons()
 
 
 def test_a_decoder_with_a_mask_and_the_encoders_length():
