@@ -64,7 +64,7 @@ REMEDIES = {
     "backend of SDPA was chosen": "leave the choice of SDPA's backend to torch",
     "experts implementation was chosen": "load the model without experts_implementation",
     "it has dropout|adapters have dropout": "set that dropout to 0, if the job can do without it",
-    "several adapters are active|merged, disabled or absent": "keep one adapter active, and unmerged",
+    "several adapters are active": "keep only one adapter active",
     "may not fit in its base layer's fp16": "train under autocast, or in bf16",
     "only a DynamicCache|cache is offloaded": "generate with the default cache",
     "needs attention to be selected": "add attention to LIGER_KERNELS",

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 
 import liger_autopatch as la
 from liger_autopatch import reporting
@@ -114,6 +115,16 @@ def entry(kernel, kernel_calls=0, **stock_calls):
 def causes(*entries, **tables):
     lines = summary.summarise(Report([entry("rope", 1), *entries], (), **tables), None).splitlines()
     return [line.strip() for line in lines[1:-1:2]]
+
+
+def test_a_reference_pass_without_adapters_is_not_called_a_loss(said):
+    model = get_peft_model(tiny_model("llama", num_hidden_layers=1), LoraConfig(r=4, target_modules="all-linear"))
+    activate_afresh("lora")
+    model(**tiny_batch(model))
+    with model.disable_adapter():
+        model(**tiny_batch(model))
+    announcing.finish()
+    assert said() == ["running lora"] and "disabled" in str(la.report())
 
 
 def test_only_the_two_largest_costs_are_named():

@@ -7,15 +7,18 @@ weights' memory is then held until that call ends, so that a graph never reads w
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import types
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from torch import UntypedStorage, nn
 
 from liger_autopatch.core import _torch
+from liger_autopatch.core.runtime import Declined
+from liger_autopatch.core.tracing.isolation import collector_paused
 from liger_autopatch.core.tracing.library import home, is_transformers
 from liger_autopatch.integrations.bodies import is_library
 from liger_autopatch.integrations.patchers import function_of
@@ -24,7 +27,7 @@ _MODULE, _LOOPS = "transformers.generation.utils", ("_sample", "_beam_search")
 _CALLED_BY_LOOP = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
 # The `forward` that these give a module adds autocast or TRL's head. accelerate's other wrappers may move weights.
 _WRAPPING = ("accelerate.utils.operations", "torch.amp.autocast_mode", "trl.trainer.utils")
-_CALLABLES = (types.FunctionType, types.MethodType)
+_OWN = __name__.partition(".")[0]
 
 
 class ClosedLoop:
@@ -80,6 +83,33 @@ def _is_closed(variables: Mapping[str, Any]) -> bool:
     given += [getattr(model, name) for name in _CALLED_BY_LOOP]
     is_plain = _are_library_objects([value for value in given if value is not None])
     return is_plain and all(_runs_library_code(module, is_known) for module in model.modules())
+
+
+@contextlib.contextmanager
+def refusing_script_code() -> Iterator[None]:
+    """Declines before transformers calls a function of the script's, such as one that replaces a helper of its own."""
+    if sys.getprofile() is not None:
+        raise Declined("a Python profiler is running")
+    refusals: list[Declined] = []
+
+    def check(frame: types.FrameType, event: str, _: object) -> None:
+        if event != "call" or is_library(module := frame.f_globals.get("__name__", "")):
+            return
+        caller = frame.f_back
+        while caller is not None and not caller.f_globals.get("__name__", "").startswith(("transformers.", _OWN)):
+            caller = caller.f_back
+        if caller is not None and not caller.f_globals["__name__"].startswith(_OWN):
+            refusals.append(Declined(f"it runs {frame.f_code.co_name} of {module}, which must run at every token"))
+            raise refusals[0]
+
+    with collector_paused():  # A finalizer would look like such a function.
+        sys.setprofile(check)
+        try:
+            yield
+        finally:
+            sys.setprofile(None)
+    if refusals:  # The model's code has caught the exception.
+        raise refusals[0]
 
 
 _loops: dict[int, ClosedLoop | None] = {}  # The key is the id of the list of stopping criteria that each call makes.

@@ -30,6 +30,7 @@ from .. import policy
 from ..counts import uncounted
 from . import forms, graph
 from .forms import Part, StepTensors, TensorForm
+from .generation import refusing_script_code
 from .graph import Places, RunGraph
 from .lengths import HiddenLength, mask_for
 from .member import serve_linear_layers
@@ -179,7 +180,8 @@ class ModelGraphs:
     def _warm_up(self, rehearsal: _Rehearsal) -> None:
         """Stock's mask builders wait for the GPU, so only the second run, which skips them, is watched for that."""
         device, versions = self.pool.device, [_torch.version_of(x) for x in self._inputs]
-        self._keep(rehearsal.run(), rehearsal.length.cache)
+        with refusing_script_code():
+            self._keep(rehearsal.run(), rehearsal.length.cache)
         # The pool keeps this memory after `generate` has returned.
         if _COPIES_OF_RESULTS * sum(x.nbytes for x in self._outputs) > policy.memory_budget(device.memory()[0], 0):
             raise Declined("its logits would take too much of the graphs' memory")

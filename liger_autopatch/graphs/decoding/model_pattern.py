@@ -73,7 +73,8 @@ class _Progress:
     def decline(self, cause: object) -> str:
         """Returns the reason for the report."""
         self.is_declined, self.graphs = True, None
-        return reporting.harmless(f"only its layers are captured, since {cause}")
+        reason, line_break, error = f"only its layers are captured, since {cause}".partition("\n")
+        return reporting.harmless(reason) + line_break + error
 
     def is_usable(self) -> bool:
         """The layers go their own way while a graph of theirs is being checked against stock."""
@@ -145,7 +146,7 @@ class ModelDecoder(Wrapper):
         except (Unsupported, torch.OutOfMemoryError):
             raise
         except Exception as error:  # Generation must go on, whatever the model's code has made of the stand-ins.
-            raise Declined(f"its code raised a {type(error).__name__} when it was captured") from error
+            raise Declined(reporting.with_cause("its own code could not be captured", error)) from error
 
     def _replay(self, progress: _Progress, loop: ClosedLoop, call: ModelCall, commits: bool) -> object:
         """Without `commits`, the cache stays as it was."""

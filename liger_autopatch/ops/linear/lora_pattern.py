@@ -22,9 +22,13 @@ from liger_autopatch.core.tracing.probe import Probe
 from liger_autopatch.core.tracing.recording import Recording
 from liger_autopatch.core.zero_hooks import between_hooks, has_only_zero_hooks
 from liger_autopatch.integrations.peft import adapts_a_parameter, has_lora
+from liger_autopatch.reporting import harmless
 from . import operation
 from .children import Dropout, Linear, LinearReplacement, base_linear, needs_copy, plain_linear, project
 from .operation import Projection
+
+NO_ADAPTER = "its adapter is merged, disabled or absent"
+harmless(f"no match: {NO_ADAPTER}")  # There is then no adapter to compute, as in a reference pass.
 
 _OTHER_RESULT = "the base layer returned another shape or dtype than its kind suggests"
 
@@ -144,7 +148,7 @@ class LoraPattern(Pattern):
         calls = [node for node in recording.nodes if node.op == "call"]
         if len(calls) != 3:
             many = "several adapters are active, or the adapter has more than its two layers"
-            raise Mismatch("its adapter is merged, disabled or absent" if len(calls) < 3 else many)
+            raise Mismatch(NO_ADAPTER if len(calls) < 3 else many)
         require_rerunnable(patched, recording)
         base, first, second = calls
         feed = graph.ancestors(first)[1:]

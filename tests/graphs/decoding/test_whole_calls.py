@@ -1,6 +1,7 @@
 """In a `generate` loop of library code, graphs also replace the model's own code around its layers."""
 
 import gc
+import sys
 import types
 import weakref
 from unittest import mock
@@ -172,6 +173,17 @@ def test_dropout_on_adapters_draws_stocks_numbers():
     assert_replayed(sampling(), model, calls=0, reason="draws random numbers")
 
 
+def test_a_helper_that_the_script_replaces_runs_once_for_each_token(monkeypatch):
+    def script(model):
+        modeling, calls = sys.modules[type(model).__module__], []
+        create = modeling.create_causal_mask
+        with monkeypatch.context() as patches:
+            patches.setattr(modeling, "create_causal_mask", lambda **named: calls.append(0) or create(**named))
+            return sampling()(model), torch.tensor(len(calls))
+
+    assert_replayed(script, model_of(), calls=0, reason="must run at every token")
+
+
 def as_library_code(function):
     """A copy that passes for transformers' own, as the code of some other model would."""
     return types.FunctionType(function.__code__, {**globals(), "__name__": "transformers.models.other"})
@@ -208,7 +220,7 @@ def by_chance(module, args, kwargs):
         (by_mask_length, "reads its mask"),
         (by_cache_length, "reads its cache"),
         (by_a_counter, "changes its modules"),
-        (by_a_value, "waits for the GPU" if DEVICE.type == "cuda" else "raised a RuntimeError"),
+        (by_a_value, "waits for the GPU" if DEVICE.type == "cuda" else "could not be captured"),
         (by_chance, "draws random numbers"),
     ],
 )
