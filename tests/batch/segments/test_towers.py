@@ -10,11 +10,12 @@ from transformers import AutoModelForImageTextToText
 from transformers.models.qwen3_vl import modeling_qwen3_vl
 
 import liger_autopatch as la
-from tests.batch.harness import KEPT, assert_stocks, noise_like
+from tests.batch.harness import KEPT, assert_stocks, noise_like, step
 from tests.graphs import harness as graphs
 from tests.support.activation import activate_afresh
 from tests.support.compare import DEVICE, kernel_calls
 from tests.support.configs import PATCH
+from tests.support.flash import flash_attn, with_flash  # noqa: F401
 from tests.support.graphs import forced_replay
 from tests.support.models import tiny_model
 
@@ -160,3 +161,15 @@ class TestQuickly:
         with forced_replay():
             graphs.assert_like_eager(script, tower, None, "attention,replay,residual_norm")
         assert graphs.replays() >= 6 * LAYERS and graphs.graphs() <= 2 * LAYERS, graphs.reasons()
+
+    @pytest.mark.usefixtures("flash_attn")
+    def test_replay_under_flash_attention(self):
+        tower = with_flash(tower_of(dtype=torch.bfloat16 if DEVICE.type == "cuda" else torch.float32))
+        tower.gradient_checkpointing_enable({"use_reentrant": False})
+
+        def script(own):  # Each batch has two images. They differ in their sizes, and so in the longest one.
+            return [step(own, images(seed), features) for seed in (1, 3, 1, 3, 1, 3)]
+
+        with forced_replay():
+            graphs.assert_like_eager(script, tower, None, "attention,replay", 2e-2 if DEVICE.type == "cuda" else 2e-5)
+        assert graphs.replays() >= 4 * LAYERS and graphs.graphs() <= 2 * LAYERS, graphs.reasons()
