@@ -34,7 +34,7 @@ _ALIGNMENT = 16  # Triton compiles another kernel for a pointer that is not alig
 _EXACT = Axes()
 _MUTABLE = frozenset({list, dict, collections.OrderedDict, collections.UserDict})
 # transformers hands these numbers to every layer, for the loss and for flash attention. They change with each batch.
-_PASSED_THROUGH = frozenset({"num_items_in_batch", "max_length_q", "max_length_k"})
+_PASSED_THROUGH = frozenset({"num_items_in_batch", "max_length_q", "max_length_k", "max_seqlen"})
 
 
 class GraphSpec(LayerSpec):
