@@ -10,6 +10,7 @@ from torch import nn
 
 import liger_autopatch as la
 from liger_autopatch import reporting
+from liger_autopatch.core import runtime
 from tests.ops.attention.pattern.harness import (
     assert_only_the_kernel_ran,
     assert_stock_because,
@@ -234,3 +235,12 @@ def test_verification_compares_with_flash(monkeypatch):
     attend(padded="left", has_sinks=True, implementation=THREE)
     assert_only_the_kernel_ran()
     assert sum(entry.verified_calls for entry in attention_rows()) == 1
+
+
+@pytest.mark.gpu
+def test_version_3_keeps_the_calls_without_a_mask(monkeypatch):
+    monkeypatch.setattr(runtime, "THRESHOLDS", True)
+    attend(implementation=THREE)
+    assert_stock_because("as fast where there is no mask")
+    attend(implementation=THREE, padded="right")
+    assert calls() == (1, 1)

@@ -258,3 +258,10 @@ def test_an_encoder_decoder_is_replayed():
     pytest.importorskip("transformers", minversion="5.27")
     assert_replayed(with_flash(tiny_model("bart", AutoModelForSeq2SeqLM)), translation, REPLAY)
     assert {entry.name for entry in replay.entries() if entry.kernel_calls} == {"BartEncoderLayer", "BartDecoderLayer"}
+
+
+@pytest.mark.slow
+def test_a_tower_with_cu_seq_lens_is_replayed():
+    model = with_flash(tiny_model("qwen3_vl", AutoModelForImageTextToText))
+    assert_replayed(model, lambda seed: image_layouts(model)["right-padded"](model, seed=seed), REPLAY)
+    assert "Qwen3VLVisionBlock" in {entry.name for entry in replay.entries() if entry.kernel_calls}
