@@ -33,6 +33,7 @@ from tests.support.image_text import ROWS, image_layouts, with_placeholders
 from tests.support.layouts import right_padded_batch
 from tests.support.models import tiny_model
 
+pytest.importorskip("transformers", minversion="5.17")  # Older releases take and return images in other forms.
 pytestmark = pytest.mark.usefixtures("quick_attention")
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 

@@ -19,6 +19,7 @@ from tests.support.flash import flash_attn, with_flash  # noqa: F401
 from tests.support.graphs import forced_replay
 from tests.support.models import tiny_model
 
+pytest.importorskip("transformers", minversion="5.17")  # Older releases take and return images in other forms.
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 LAYERS = 2
 # Each has an image's frames, height and width, in patches.

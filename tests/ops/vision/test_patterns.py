@@ -10,6 +10,8 @@ from tests.support.activation import activate_afresh
 from tests.support.compare import DEVICE
 from tests.support.image_text import image_layouts, tiny_image_model
 
+pytest.importorskip("transformers", minversion="5.17")  # Older releases take and return images in other forms.
+
 
 def calls(name):
     return sum(x.kernel_calls for x in la.report().symbols if x.kernel == "vision" and name in x.name)
