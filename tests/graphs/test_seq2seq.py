@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from transformers import AutoModelForSpeechSeq2Seq
 
 import liger_autopatch as la
 from liger_autopatch.core import runtime
@@ -9,6 +10,8 @@ from liger_autopatch.ops.attention import operation as attention
 from tests.batch.harness import trainers_loss
 from tests.graphs.harness import LIGHT, assert_like_eager, gradients, reasons
 from tests.support.activation import activate_afresh
+from tests.support.configs import AUDIO_FRAMES, MEL_BINS
+from tests.support.models import tiny_model
 from tests.support.seq2seq import needs_t5_interface, seq2seq_batch, tiny_seq2seq
 
 pytestmark = needs_t5_interface
@@ -94,6 +97,15 @@ def test_evaluation_fills_the_cache_that_generation_goes_on_with():
 
     assert_like_eager(generating, tiny_seq2seq("t5").eval(), None, WITH_ATTENTION)
     assert replays_of("T5Block") >= 4, reasons()
+
+
+def test_a_decoder_that_reads_audio_is_replayed_with_its_cache():
+    def from_audio(model, batch):
+        sound = torch.randn(2, MEL_BINS, AUDIO_FRAMES, generator=torch.Generator().manual_seed(0)).to(model.device)
+        return {"loss": model(input_features=sound, labels=batch["labels"]).loss}
+
+    assert_like_eager(lambda model: training(model, from_audio), tiny_model("whisper", AutoModelForSpeechSeq2Seq), None)
+    assert replays_of("WhisperDecoderLayer") >= 4, reasons()
 
 
 def test_t5_under_checkpointing():

@@ -49,6 +49,8 @@ class GuardingSandbox(Sandbox):
             return _activation_from_table(self, source, args[0])
         if method == "__getitem__" and kind is decoding_cache.OwnEntry:
             return decoding_cache.item(self, source, args[0])
+        if method == "__bool__" and kv_cache.is_dynamic(source.value) and self.states is None:
+            return kv_cache.truth(self, source)
         if isinstance(member, types.FunctionType):
             return bind(self, source, kind, method, member)(*args)  # type: ignore[operator]
         if method == "__bool__" and member is MISSING:

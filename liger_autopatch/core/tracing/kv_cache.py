@@ -52,7 +52,7 @@ def blank(cache: object, answer: Answer | None = None) -> Any:
         vars(empty)[_FLAGS] = {}
         for name in _PARTS:
             vars(empty)[name] = part = object.__new__(type(vars(cache)[name]))
-            vars(part).update(update=collector, get_seq_length=_no_tokens)
+            vars(part).update(update=collector, get_seq_length=_no_tokens, layers=[None] * len(vars(cache)[name]))
     return empty
 
 
@@ -152,6 +152,14 @@ def _length(sandbox: Sandbox, source: GuardSource, layer_idx: object = None) -> 
     is_vacant = _is_vacant(source.value, index.size)
     guards.require(f"{guards.constant(_is_vacant)}({source.variable}, {index.formula})", is_vacant)
     return 0 if is_vacant and not _is_written(sandbox, entry) else _UnknownLength()
+
+
+def truth(sandbox: Sandbox, source: GuardSource) -> bool:
+    """Records `if cache:` on one of a pair, which asks whether it has any entries. The layer's write could add one."""
+    part = source.label.rpartition(".")[2]
+    if part not in _PARTS or _is_written(sandbox, CacheEntry(part, 0)):
+        raise refusal(source.value)
+    return sandbox.guards.require(source.variable, bool(source.value))
 
 
 def _is_unset(cache: object, index: int) -> bool:
