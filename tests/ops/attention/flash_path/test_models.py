@@ -265,3 +265,15 @@ def test_a_tower_with_cu_seq_lens_is_replayed():
     model = with_flash(tiny_model("qwen3_vl", AutoModelForImageTextToText))
     assert_replayed(model, lambda seed: image_layouts(model)["right-padded"](model, seed=seed), REPLAY)
     assert "Qwen3VLVisionBlock" in {entry.name for entry in replay.entries() if entry.kernel_calls}
+
+
+def test_a_flash_attention_class_of_the_models_own_reads_stocks_mask():
+    from transformers.modeling_flash_attention_utils import lazy_import_flash_attention
+    from transformers.models.falcon import modeling_falcon
+
+    if not hasattr(modeling_falcon, "FalconFlashAttention2"):
+        pytest.skip("this transformers gives Falcon the shared function")
+    model = with_flash(unpad.small("falcon"))
+    model.transformer.h[0].self_attention = modeling_falcon.FalconFlashAttention2(model.config, 0).to(DEVICE)
+    lazy_import_flash_attention("flash_attention_2")
+    unpad.check(model, unpad.BOTH, unpad.trainers_loss, unpad.KEPT, "has no plan")
