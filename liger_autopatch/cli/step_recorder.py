@@ -182,7 +182,7 @@ class _StepRecorder:
     def _is_scalar(self, value: object) -> bool:
         return isinstance(value, self._torch.Tensor) and value.numel() == 1
 
-    def _backward(self, backward: Callable[..., Any], _instance: object, args: tuple, kwargs: dict) -> Any:
+    def _backward(self, backward: Callable[..., object], _instance: object, args: tuple, kwargs: dict) -> object:
         self._backward_is_new = True
         # Reentrant checkpointing calls backward too, but with a list of tensors.
         if args and self._is_scalar(args[0]):
@@ -192,12 +192,12 @@ class _StepRecorder:
                 self._record.has_half_precision = _has_half_precision(args[0])
         return backward(*args, **kwargs)
 
-    def _scale(self, scale: Callable[..., Any], _instance: object, args: tuple, kwargs: dict) -> Any:
+    def _scale(self, scale: Callable[..., object], _instance: object, args: tuple, kwargs: dict) -> object:
         if args and self._is_scalar(args[0]):
             self._unscaled_loss = args[0].detach().clone()
         return scale(*args, **kwargs)
 
-    def _update_scale(self, update: Callable[..., Any], _instance: object, args: tuple, kwargs: dict) -> Any:
+    def _update_scale(self, update: Callable[..., object], _instance: object, args: tuple, kwargs: dict) -> object:
         self._losses.clear()  # Any that are left belong to a step that the scaler skipped.
         return update(*args, **kwargs)
 

@@ -107,7 +107,7 @@ class Scratch:
         return x
 
     def capture(
-        self, work: Callable[[], None], will_hold: bool = False, lets_others_draw: bool = False
+        self, work: Callable[[], object], will_hold: bool = False, lets_others_draw: bool = False
     ) -> torch.cuda.CUDAGraph:
         """Records the kernels that `work` launches, without running them.
 

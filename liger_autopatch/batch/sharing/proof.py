@@ -134,7 +134,7 @@ class Sharing:
         if not self._layers:
             self._require_unobserved(call, args[0])
         if call.with_gradients and call.unread and any(x.requires_grad for x in tensors[self.has_begun :]):
-            raise Declined(f"it is given {call.unread[0]}, for which each row may need its own gradient")
+            raise Declined(harmless(f"it is given {call.unread[0]}, for which each row may need its own gradient"))
         self._require_alike(spec, tensors)
         if (unshared := self.batch.unshared) is not None and unshared.health.verified < reporting.settings.verify:
             prove_call(patched, plans, plan, unshared, args, kwargs)

@@ -11,12 +11,13 @@ import contextlib
 import sys
 import types
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from torch import UntypedStorage, nn
 
 from liger_autopatch.core import _torch
+from liger_autopatch.core.dispatch.scope import Kwargs
 from liger_autopatch.core.runtime import Declined
 from liger_autopatch.core.tracing.isolation import collector_paused
 from liger_autopatch.core.tracing.library import home, is_transformers
@@ -60,7 +61,7 @@ def _are_library_objects(objects: Iterable[object]) -> bool:
     return True
 
 
-def _runs_library_code(module: nn.Module, is_known: Callable[[type], bool]) -> bool:
+def _runs_library_code(module: nn.Module, is_known: Callable[[type[nn.Module]], bool]) -> bool:
     if _torch.is_unhooked(module):
         return is_known(type(module))
     own = vars(module)
@@ -70,11 +71,11 @@ def _runs_library_code(module: nn.Module, is_known: Callable[[type], bool]) -> b
     return is_plain and is_known(type(module)) and all(map(is_transformers, hooks))
 
 
-def _is_closed(variables: Mapping[str, Any]) -> bool:
+def _is_closed(variables: Kwargs) -> bool:
     """Whether the loop with these variables runs none of the script's code."""
     model, kinds = variables["self"], dict[type, bool]()
 
-    def is_known(kind: Any) -> bool:
+    def is_known(kind: type[nn.Module]) -> bool:
         if kind not in kinds:
             kinds[kind] = _is_library_code(kind) and _is_library_code(kind.forward)
         return kinds[kind]
@@ -124,7 +125,7 @@ def current_generation() -> Generation:
     return Generation()
 
 
-def _generation_of(variables: Mapping[str, Any]) -> Generation:
+def _generation_of(variables: Kwargs) -> Generation:
     try:
         criteria, length = variables["stopping_criteria"], variables.get("cur_len") or variables["input_ids"].shape[-1]
         if id(criteria) not in _loops:

@@ -11,7 +11,7 @@ import math
 import sys
 import types
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -62,7 +62,7 @@ def _hidden_length() -> HiddenLength:
 
 class _HiddenMask(Tensor):
     @classmethod
-    def __torch_function__(cls, func: Any, _: object, args: Sequence = (), kwargs: Kwargs | None = None) -> object:
+    def __torch_function__(cls, func: Callable, _: object, args: Sequence = (), kwargs: Kwargs | None = None) -> object:
         with _torch.disable_torch_function():
             if func is Tensor.view and args[0].ndim == 2 and args[1:] == (len(args[0]), -1):
                 return args[0]
@@ -137,7 +137,7 @@ class HiddenLength:
         return BuiltMask(stock, min(windows, default=math.inf))
 
     def revealed(self, value: object) -> object:
-        """Stock's mask in place of its stand-in. Any other value is returned as it is."""
+        """Stock's mask in place of its stand-in. Other values are returned as they are."""
         pairs = zip(self._stand_ins, self.built, strict=True)
         return next((built.stock for stand_in, built in pairs if stand_in is value), value)
 

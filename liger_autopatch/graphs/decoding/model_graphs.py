@@ -12,10 +12,11 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
+from torch.cuda import CUDAGraph
 
 from liger_autopatch.core import _torch
 from liger_autopatch.core.dispatch import exposure
@@ -40,7 +41,7 @@ _MOST_BYTES = 2**20  # The arguments are copied at every token.
 _COPIES_OF_RESULTS = 4  # Scaling or capping the logits makes about this many tensors of their size.
 
 
-class ModelCall(NamedTuple):
+class TokenCall(NamedTuple):
     """The arguments of a model's one-token call."""
 
     form: Hashable  # It describes all but the padding mask, and the cache's contents.
@@ -49,7 +50,7 @@ class ModelCall(NamedTuple):
     cache: Cache
 
     @classmethod
-    def of(cls, arguments: Kwargs, cache: Cache) -> ModelCall:
+    def of(cls, arguments: Kwargs, cache: Cache) -> TokenCall:
         tensors, padding = list[Tensor](), arguments.get(_PADDING)
         if padding is not None and (type(padding) is not Tensor or padding.ndim != 2):
             raise Declined("its mask is not one value for each token")
@@ -73,14 +74,14 @@ class _InputsLoaded(BaseException):
 
 class _Stage(NamedTuple):
     run: RunGraph
-    loader: Any  # the graph that fills the run's inputs
+    loader: CUDAGraph  # the graph that fills the run's inputs
     most_keys: dict[TensorForm, float]  # for each of the run's masks
 
 
 class _Rehearsal:
     """Runs the model's code on static buffers, with its layers answered by their runs' outputs."""
 
-    def __init__(self, patched: PatchedFunction, model: nn.Module, call: ModelCall, runs: Sequence[RunGraph]) -> None:
+    def __init__(self, patched: PatchedFunction, model: nn.Module, call: TokenCall, runs: Sequence[RunGraph]) -> None:
         self.patched, self.model, self.call, self.runs = patched, model, call, runs
         self.first = first = runs[0].members[0]
         if any(x.device != first.hidden.device for x in (*call.tensors, call.padding) if x is not None):
@@ -92,7 +93,7 @@ class _Rehearsal:
 
     def run(self, until: RunGraph | None = None) -> object:
         """Returns the model's results, or else stops once it has loaded the inputs of `until`."""
-        arguments: Any = forms.build(self.call.form, self.inputs, self.length.cache)
+        arguments = cast(Kwargs, forms.build(self.call.form, self.inputs, self.length.cache))
         arguments[_PADDING] = self.length.mask if arguments[_PADDING] else None
         if self.call.padding is None and _PADDING not in self.patched.names:
             del arguments[_PADDING]
@@ -138,7 +139,7 @@ class _Rehearsal:
         return {form: built[identity] for form, identity in masks.items()}
 
 
-def _as_boolean(call: ModelCall, hidden: Tensor) -> Tensor:
+def _as_boolean(call: TokenCall, hidden: Tensor) -> Tensor:
     if call.padding is not None:
         return call.padding.bool()
     return hidden.new_ones((len(hidden), call.cache.get_seq_length() + 1), dtype=torch.bool)
@@ -156,7 +157,7 @@ def modules_around(model: nn.Module, runs: Sequence[RunGraph]) -> list[nn.Module
 class ModelGraphs:
     """Raises Declined unless the model's code is the same for every token. Hold the pool's lock for its methods."""
 
-    def __init__(self, patched: PatchedFunction, model: nn.Module, call: ModelCall, runs: Sequence[RunGraph]) -> None:
+    def __init__(self, patched: PatchedFunction, model: nn.Module, call: TokenCall, runs: Sequence[RunGraph]) -> None:
         self.form, self.pool, self._hidden = call.form, runs[0].pool, runs[0].members[0].hidden
         self._outputs: list[Tensor] = []
         if any(a.order > b.order for a, b in itertools.pairwise(runs)):
@@ -190,7 +191,7 @@ class ModelGraphs:
         if versions != [_torch.version_of(x) for x in self._inputs]:
             raise Declined("it edits its arguments")
 
-    def _capture(self, work: Callable[[], Any]) -> Any:
+    def _capture(self, work: Callable[[], object]) -> CUDAGraph:
         try:
             self.pool.may_allocate = False
             return self.pool.scratch.capture(work, lets_others_draw=True)
@@ -202,7 +203,7 @@ class ModelGraphs:
             raise Declined(f"it returns a {type(results).__name__}")
         self._kind, (self._result, self._outputs) = type(results), forms.of_results(dict(results), cache)
 
-    def _launches(self, call: ModelCall, places: Sequence[Places], padding: Tensor) -> list[graph.Launch] | None:
+    def _launches(self, call: TokenCall, places: Sequence[Places], padding: Tensor) -> list[graph.Launch] | None:
         launches = []
         for stage, found in zip(self._stages, places, strict=True):
             if any(keys > stage.most_keys[form] for form, keys in found.readers):
@@ -213,7 +214,7 @@ class ModelGraphs:
             launches.append(launch)
         return launches
 
-    def replay(self, call: ModelCall, places: Sequence[Places]) -> tuple[object, list[graph.Launch]] | None:
+    def replay(self, call: TokenCall, places: Sequence[Places]) -> tuple[object, list[graph.Launch]] | None:
         """The model's results, and what each run must commit. Returns None if the graphs do not fit this token."""
         tokens, given = call.cache.get_seq_length() + 1, call.padding
         if call.form != self.form or tokens > self._most_tokens:
@@ -231,5 +232,5 @@ class ModelGraphs:
                 stage.loader.replay()
             stage.run.replay_loaded(launch.table)
         self._last.replay()
-        results: Any = forms.build(self._result, [x.clone() for x in self._outputs], call.cache)
+        results = cast(Kwargs, forms.build(self._result, [x.clone() for x in self._outputs], call.cache))
         return self._kind(**results), launches

@@ -28,7 +28,7 @@ from ..check import compare, tolerance_for
 from . import check, graph
 from .generation import ClosedLoop, current_generation
 from .graph import Places, RunGraph
-from .model_graphs import ModelCall, ModelGraphs, modules_around
+from .model_graphs import ModelGraphs, TokenCall, modules_around
 from .pattern import NO_MEMORY
 from .runs import DecodingRun
 
@@ -38,7 +38,7 @@ MOST_RUNS = 4  # Each run costs the CPU a share of what the model's own code wou
 _IS_INSIDE = ScopeVar(False)  # An enclosing model has been asked already.
 
 
-class _Snapshot:
+class _ModuleState:
     """It goes stale when a module's attribute or buffer is set, its container grows, or its tensor is edited."""
 
     def __init__(self, modules: Sequence[nn.Module]) -> None:
@@ -48,7 +48,7 @@ class _Snapshot:
         self.counts += [_torch.version_of(x) for x in self.values if isinstance(x, Tensor) and not x.is_inference()]
 
     def is_current(self) -> bool:
-        now = _Snapshot(self.modules)
+        now = _ModuleState(self.modules)
         return now.counts == self.counts and list(map(id, now.values)) == list(map(id, self.values))
 
 
@@ -58,7 +58,7 @@ class _Progress:
     def __init__(self, model: nn.Module, runs: list[DecodingRun]) -> None:
         self.runs = runs
         self.layers: list[RunGraph] = [run.graph for run in runs if run.graph is not None]
-        self.snapshot = _Snapshot(modules_around(model, self.layers))
+        self.snapshot = _ModuleState(modules_around(model, self.layers))
         self.graphs: ModelGraphs | None = None
         self.is_declined = self.has_drawn = False
 
@@ -119,7 +119,7 @@ class ModelDecoder(Wrapper):
     def _serve(self, progress: _Progress, loop: ClosedLoop, proceed: Proceed, args: Args, kwargs: Kwargs) -> object:
         arguments, cache = dict(zip(self.patched.names[1:], args[1:], strict=True), **kwargs), self._cache_in(args)
         try:
-            call = ModelCall.of(arguments, cache)
+            call = TokenCall.of(arguments, cache)
             with progress.layers[0].pool.lock:
                 if progress.graphs is not None:
                     return self._replay(progress, loop, call, commits=True)
@@ -132,7 +132,7 @@ class ModelDecoder(Wrapper):
         self._compare(progress, ours, results)
         return results
 
-    def _capture(self, progress: _Progress, loop: ClosedLoop, model: nn.Module, call: ModelCall) -> object:
+    def _capture(self, progress: _Progress, loop: ClosedLoop, model: nn.Module, call: TokenCall) -> object:
         """Returns the new graphs' results for this token, and leaves the cache as it was."""
         if not progress.snapshot.is_current():
             raise Declined("its code changes its modules")
@@ -148,7 +148,7 @@ class ModelDecoder(Wrapper):
         except Exception as error:  # Generation must go on, whatever the model's code has made of the stand-ins.
             raise Declined(reporting.with_cause("its own code could not be captured", error)) from error
 
-    def _replay(self, progress: _Progress, loop: ClosedLoop, call: ModelCall, commits: bool) -> object:
+    def _replay(self, progress: _Progress, loop: ClosedLoop, call: TokenCall, commits: bool) -> object:
         """Without `commits`, the cache stays as it was."""
         assert progress.graphs is not None
         places: list[Places] = []
