@@ -122,9 +122,10 @@ def test_a_checkpointed_layer_saves_only_its_inputs(family, floats_a_token):
     assert saved_bytes(3) - saved_bytes(2) <= padded()["input_ids"].numel() * floats_a_token * 4
 
 
-def test_a_reentrant_checkpoints_call_is_counted_when_backward_skips_its_padding():
+@pytest.mark.parametrize("rate", [0.0, 0.2])
+def test_a_reentrant_checkpoints_call_is_counted_when_backward_skips_its_padding(rate):
     activate_afresh(KERNELS)
-    step(two_layers(True), padded(), with_logits)
+    step(two_layers(True, attention_dropout=rate).train(), padded(), with_logits)
     (entry,) = [entry for entry in unpad_entries() if entry.tokens]
     assert (entry.kernel_calls, entry.stock_calls) == (1, 0) and "no backward pass" not in entry.reason
 

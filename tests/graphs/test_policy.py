@@ -156,6 +156,20 @@ def test_a_late_size_is_captured_once_its_lack_has_cost_as_much_as_the_capture()
     assert found.index((1024, 512)) == demand.capture_seconds // loss and found[-1] == (512, None)
 
 
+def test_layers_that_share_a_history_settle_in_as_many_steps_as_one():
+    demand, history = timed_demand(4.0), History(runs=28)
+    serve(history, demand, [1000] * 28 * (policy.SETTLING_CALLS - 1))
+    assert serve(history, demand, [900] * 28)[:2] == [(1024, 960), (960, None)]
+    assert not captured(serve(history, demand, [800] * 28))
+
+
+def test_a_replay_has_to_repay_the_copies_of_staged_weights():
+    demand = timed_demand(1.35)
+    assert not demand.is_busy(1000, False)
+    demand.staged_bytes = int(policy.STAGING_RATE / 4)
+    assert demand.is_busy(1000, False)
+
+
 def test_a_late_capture_waits_its_turn_only_if_other_graphs_serve_meanwhile():
     demand = timed_demand(4.0)
     history = settled(demand)

@@ -102,7 +102,11 @@ def test_it_gives_stocks_losses_and_keeps_the_fast_path(recipe, is_exact, files,
     if is_exact:
         torch.testing.assert_close(ours["grad_norm"], stock["grad_norm"], rtol=TOLERANCE, atol=0)
     outcome = Comparison(stock, ours, json.loads(report.read_text()), [])
-    outcome.assert_ran(*BODY, "lora", "unpad")
+    outcome.assert_ran(*BODY, "lora")
+    # Only a batch whose rows are about equally long may keep its padding.
+    (unpad,) = [row for row in outcome.rows("unpad") if row["tokens"]]
+    too_little = sum(tally["calls"] for tally in unpad["by_reason"] if "too little padding" in tally["reason"])
+    assert unpad["kernel_calls"] and unpad["stock_calls"] == too_little and "dry run" not in outcome.reasons("unpad")
     outcome.assert_skipped_padding()
     layers = outcome.report["layers"]
     assert layers and all(layer["planned_calls"] and not layer["unplanned_calls"] for layer in layers), layers

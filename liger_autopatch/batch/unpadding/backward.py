@@ -244,10 +244,10 @@ class Splitter(Checkpointing):
             return None
         if trains and not expects_gradient:
             batch.count_skipped(in_forward=False)
+        elif not batch.is_skipped:
+            batch.note_kept(REACHES_PADDING if trains else NO_BACKWARD)
         if batch.sharing is not None and shared is not None:
             batch.sharing.count_use()
-            if not batch.is_skipped:
-                batch.reason = REACHES_PADDING if trains else NO_BACKWARD
         batch.redraws_in_decoder |= batch.feeds_decoder and spec.may_drop
         mask = tensors[spec.is_mask.index(True)]
         recipe = recipe_of(mask)
