@@ -40,6 +40,7 @@ REMEDIES = {
     "attention weights are asked for|weights have been read": "leave output_attentions off",
     "gets its router logits": "turn output_router_logits off, unless the auxiliary loss is needed",
     "gets its padded positions": "if only the loss is needed, write loss = model(**batch).loss",
+    "labels are cut": "pass whole labels, without logits_to_keep; the fused loss builds no logits either way",
     "gradient reaches its padded": "mask the padded positions out of the loss",
     "padded position that has a loss": "set the label of each row's first real token to -100, or pad on the right",
     "read the padding before a token": "pad on the right",
