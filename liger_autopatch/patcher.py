@@ -11,6 +11,7 @@ from typing import Any
 from torch import nn
 
 from . import reporting
+from .batch.segments import loop
 from .config import Settings
 from .core import _torch
 from .core.dispatch import install
@@ -49,7 +50,9 @@ def select(kernels: Kernels, package: str | None = None) -> None:
 
 def restore() -> None:
     replaced.note_all()
-    shortcuts.restore()  # This comes first, since the stock code behind a dispatcher may have been rewritten too.
+    # These two come first, since the stock code behind a dispatcher may have been rewritten too.
+    shortcuts.restore()
+    loop.rewrites.restore()
     install.restore_all()
     experts.forget_choices()
     trainer.forget()

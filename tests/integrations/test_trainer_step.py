@@ -17,8 +17,9 @@ from torch import nn
 from transformers import Trainer, TrainerCallback
 
 import liger_autopatch as la
-from liger_autopatch.integrations.trainer_step import metrics, reference_pass, rewriting, walks
-from liger_autopatch.integrations.trainer_step.rewriting import NotRecognised, Shortcut, insert_shortcuts, rewrite
+from liger_autopatch.core.dispatch.rewriting import NotRecognised, Rewrites
+from liger_autopatch.integrations.trainer_step import metrics, reference_pass, walks
+from liger_autopatch.integrations.trainer_step.inserting import Shortcut, insert_shortcuts
 from tests.integrations.loops import llama
 from tests.integrations.trainers import make_trainer
 from tests.support.activation import activate_afresh
@@ -182,8 +183,9 @@ class Owner(Base):
 
 @pytest.fixture
 def rewritten():
-    yield lambda *shortcuts: rewrite(Owner.value, __name__, functools.partial(insert_shortcuts, shortcuts))
-    rewriting.restore()
+    rewrites = Rewrites()
+    yield lambda *shortcuts: rewrites.rewrite(Owner.value, __name__, functools.partial(insert_shortcuts, shortcuts))
+    rewrites.restore()
 
 
 def test_a_shortcut_keeps_the_rest_of_the_code_and_its_lines(rewritten):

@@ -19,8 +19,8 @@ from peft import LoraConfig
 from transformers import TrainerCallback
 
 import liger_autopatch as la
+from liger_autopatch.core.dispatch.rewriting import NotRecognised
 from liger_autopatch.integrations.trainer_step import head, labelled
-from liger_autopatch.integrations.trainer_step.rewriting import NotRecognised
 from liger_autopatch.ops.loss import log_probs
 from tests.integrations.loops import llama
 from tests.integrations.runs import compare

@@ -10,9 +10,10 @@ import ast
 import re
 import types
 
+from liger_autopatch.core.dispatch.rewriting import NotRecognised, Rewrites, placed_at
 from liger_autopatch.core.tracing.bytecode import uses_of
-from liger_autopatch.integrations.trainer_step import rewriting
 
+rewrites = Rewrites()
 BOUNDARIES = "cu_seqlens"
 _SPLITTING = (
     rf"lengths = {BOUNDARIES}\[1:\] - {BOUNDARIES}\[:-1\]\n"
@@ -48,17 +49,17 @@ def _add_branch(method: ast.FunctionDef) -> None:
         if found := next(filter(None, (loop.fullmatch(text) for loop in _LOOPS)), None):
             masked = found["loop"].replace("attention_mask=None", f"attention_mask={BOUNDARIES}")
             lines = [f"splits = [(tensor,) for tensor in {found['whole']}]", *masked.splitlines()]
-            branch = rewriting.placed_at(block[0], "\n    ".join([f"if {BOUNDARIES}.ndim == 4:", *lines]))
+            branch = placed_at(block[0], "\n    ".join([f"if {BOUNDARIES}.ndim == 4:", *lines]))
             assert isinstance(branch, ast.If)
             branch.orelse, block[:] = block.copy(), [branch]
             return
-    raise rewriting.NotRecognised("its loop is not transformers' usual one")
+    raise NotRecognised("its loop is not transformers' usual one")
 
 
 def why_no_mask(function: types.FunctionType) -> str | None:
     """Makes the function take a mask, or returns why it cannot."""
     try:
-        rewriting.rewrite(function, "transformers", _add_branch)
-    except rewriting.NotRecognised as reason:
+        rewrites.rewrite(function, "transformers", _add_branch)
+    except NotRecognised as reason:
         return f"its attention is called once for each image or segment: {reason}"
     return None

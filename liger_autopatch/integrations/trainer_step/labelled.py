@@ -15,10 +15,11 @@ import torch
 from torch import Tensor, nn
 
 from liger_autopatch.core import _torch
+from liger_autopatch.core.dispatch.rewriting import NotRecognised, placed_at
 from liger_autopatch.core.tracing.library import home
 from liger_autopatch.integrations.patchers import function_of
 from . import walks
-from .rewriting import ANCHOR, NotRecognised, placed_at
+from .inserting import ANCHOR
 
 MODULE, NAME = "trl.trainer.utils", "_fused_forward"
 _FOUND = "__liger_labelled__"

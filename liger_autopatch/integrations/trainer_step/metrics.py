@@ -16,7 +16,8 @@ from types import FrameType
 
 import torch
 
-from .rewriting import ANCHOR, NotRecognised, placed_at
+from liger_autopatch.core.dispatch.rewriting import NotRecognised, placed_at
+from .inserting import ANCHOR
 
 # Logging code may assign to these attributes of the trainer, and call only these methods of it.
 _LOGS = ("self._metrics", "self._total_train_tokens")

@@ -16,9 +16,10 @@ from typing import NamedTuple
 
 from torch import nn
 
+from liger_autopatch.core.dispatch.rewriting import NotRecognised, placed_at
 from liger_autopatch.core.tracing.library import home
 from . import walks
-from .rewriting import ANCHOR, NotRecognised, Shortcut, insert_shortcuts, placed_at
+from .inserting import ANCHOR, Shortcut, insert_shortcuts
 
 _MODEL, _TUNERS, _OTHER = "peft.peft_model", "peft.tuners.tuners_utils", "peft.utils.other"
 _WALKS = {"isinstance": "instances", "hasattr": "having"}  # by the test with which a loop begins

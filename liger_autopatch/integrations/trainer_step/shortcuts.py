@@ -15,14 +15,16 @@ from torch import Tensor, nn
 
 from liger_autopatch.core import runtime
 from liger_autopatch.core.dispatch.health import Health, health_of
+from liger_autopatch.core.dispatch.rewriting import NotRecognised, Rewrites, placed_at
 from liger_autopatch.core.selection import selection
 from liger_autopatch.reporting import harmless
-from . import head, labelled, metrics, reference_pass, rewriting, walks
-from .rewriting import ANCHOR, NotRecognised, Shortcut, insert_shortcuts, placed_at, rewrite
+from . import head, labelled, metrics, reference_pass, walks
+from .inserting import ANCHOR, Shortcut, insert_shortcuts
 
 Trainer: TypeAlias = Any  # This package does not import transformers.
 _MODULE = "transformers.trainer"
 _KERNELS = frozenset({"trainer"})
+_rewrites = Rewrites({ANCHOR: sys.modules[__package__]})
 
 _NAN_FILTER = """
 if (
@@ -132,7 +134,7 @@ def _reporting(name: str) -> Iterator[None]:
 def _try(owner: type | ModuleType, name: str, package: str, change: Callable[[ast.FunctionDef], None]) -> None:
     function = getattr(owner, name, None)
     with _reporting(f"{owner.__name__}.{name}"):
-        rewrite(function.fget if isinstance(function, property) else function, package, change)
+        _rewrites.rewrite(function.fget if isinstance(function, property) else function, package, change)
 
 
 def _change_trainer(method: ast.FunctionDef) -> None:
@@ -160,11 +162,11 @@ def install(trainer: Trainer) -> None:
         for model in (trainer.model, getattr(trainer, "ref_model", None)):
             if (forward := labelled.forward_of(model)) is not None:
                 with _reporting("TRL's forward"):
-                    rewrite(forward, labelled.MODULE, labelled.change, unwraps=False)
+                    _rewrites.rewrite(forward, labelled.MODULE, labelled.change, unwraps=False)
         reference = weakref.ref(trainer)
         head.install(lambda: (alive := reference()) is not None and _serves_head(alive))
 
 
 def restore() -> None:
-    rewriting.restore()
+    _rewrites.restore()
     head.restore()

@@ -10,6 +10,8 @@ from transformers import AutoModelForImageTextToText
 from transformers.models.qwen3_vl import modeling_qwen3_vl
 
 import liger_autopatch as la
+from liger_autopatch.integrations.trainer_step import shortcuts
+from liger_autopatch.integrations.trainer_step.inserting import ANCHOR
 from tests.batch.harness import KEPT, assert_stocks, noise_like, step
 from tests.graphs import harness as graphs
 from tests.support.activation import activate_afresh
@@ -122,6 +124,15 @@ class TestQuickly:
         boundaries[2] = 11
         with pytest.raises(RuntimeError, match="split_with_sizes"):
             run()
+
+    def test_restoring_trainers_code_leaves_the_tower_alone(self):
+        tower = tower_of()
+        before = kernel_calls(check(tower))["attention"]
+        shortcuts.restore()
+        with sdpa_kernel(SDPBackend.MATH):
+            stock = features(tower, images())
+        torch.testing.assert_close(features(tower, images()), stock, atol=1e-4, rtol=1e-4)
+        assert kernel_calls(la.report())["attention"] > before and ANCHOR not in vars(modeling_qwen3_vl)
 
     def test_deactivation_restores_the_code(self):
         la.deactivate()
