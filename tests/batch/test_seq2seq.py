@@ -1,11 +1,13 @@
 """Encoder-decoders skip their encoder's padding, which the decoder's cross attention is shown not to read."""
 
+import dataclasses
 import functools
 
 import pytest
 import torch
 
 import liger_autopatch as la
+from liger_autopatch import reporting
 from liger_autopatch.ops.attention import operation as attention
 from tests.batch.harness import BACKWARD, KEPT, KERNELS, NEVER, assert_stocks, expecting, reasons, step, trainers_loss
 from tests.support.activation import activate_afresh
@@ -41,6 +43,27 @@ def test_under_checkpointing(is_reentrant):
     model.gradient_checkpointing_enable({"use_reentrant": is_reentrant})
     check(model, trainers_loss, NEVER)
     check(model, everything, BACKWARD)
+
+
+def test_verification_compares_the_flat_row_and_its_attention(monkeypatch):
+    activate_afresh(KERNELS)
+    monkeypatch.setattr(reporting, "settings", dataclasses.replace(reporting.settings, verify=9))
+    with expecting(NEVER):
+        step(tiny_seq2seq("t5", 2, 1), seq2seq_batch(), trainers_loss)
+    assert {entry.kernel for entry in la.report().symbols if entry.verified_calls} == {"unpad", "attention"}
+    assert reporting.NOT_VERIFIED not in str(la.report())
+
+
+def test_rows_with_one_task_prefix_share_nothing():
+    def with_prefix(seed):
+        batch = seq2seq_batch((9, 6, 7), seed=seed)
+        batch["input_ids"][:, :5] = batch["input_ids"][0, :5]
+        return batch
+
+    activate_afresh(f"{KERNELS},shared_prefix")
+    for script, mode in ((trainers_loss, NEVER), (everything, BACKWARD)):
+        assert_stocks(tiny_seq2seq("t5", 2, 1), with_prefix, script, mode)
+    assert not any(entry.shared_tokens for entry in la.report().symbols)
 
 
 def test_with_lora():

@@ -30,7 +30,7 @@ from liger_autopatch.layer.spec import LayerSpec
 from liger_autopatch.layer.tokens import ALONG_A_DIMENSION, RESHAPING, Tokens, is_causal, is_flash, read_by_attention
 from liger_autopatch.ops.attention.empty_rows import empty_rows_of_sdpa
 from liger_autopatch.ops.attention.flash_rows import flash_as_formula
-from liger_autopatch.ops.attention.operation import EmptyRows
+from liger_autopatch.ops.attention.operation import EmptyRows, bias_for_flat_row
 from .batch import PaddedBatch
 
 
@@ -237,7 +237,7 @@ def _verify(patched: PatchedFunction, spec: FlatSpec, batch: PaddedBatch, args: 
     def check() -> bool:
         with torch.no_grad(), flash_as_formula():
             padded = tensors_in((args, kwargs))
-            both = [spec.parts(padded, batch, False)[0], padded]
+            both = [_with_flat_biases(spec, spec.parts(padded, batch, False)[0]), padded]
             if not any(map(is_flash, spec.attentions)):
                 both = [[_dense(x) for x in tensors] for tensors in both]
             verify.check(
@@ -250,6 +250,14 @@ def _verify(patched: PatchedFunction, spec: FlatSpec, batch: PaddedBatch, args: 
 
     if not attempt(batch.health, check, None, (), counts=False):
         raise Declined(batch.health.failure or reporting.NOT_VERIFIED)
+
+
+def _with_flat_biases(spec: FlatSpec, flat: Sequence[Tensor]) -> list[Tensor]:
+    """Stock attention needs a bias with a value for each pair of tokens in the flat row."""
+    rows = next((recipe.structure.ranges.rows for recipe in map(recipe_of, flat) if recipe is not None), None)
+    return [
+        bias_for_flat_row(x, rows) if rows and is_bias else x for x, is_bias in zip(flat, spec.is_bias, strict=True)
+    ]
 
 
 def _dense(x: Tensor) -> Tensor:

@@ -78,7 +78,7 @@ def _for_each_head(x: Tensor, q: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32)).repeat_interleave(q.shape[1] // x.shape[1], 1)
 
 
-def _for_flat_row(bias: Tensor, rows: FlatRows) -> Tensor:
+def bias_for_flat_row(bias: Tensor, rows: FlatRows) -> Tensor:
     """A query's entries are right for the keys of its own row, which are all that it sees."""
     token, origin = torch.arange(rows.origins.shape[1], device=bias.device), rows.origins[0, :, None]
     query, key = (token[:, None] - origin).clamp(0, bias.shape[2] - 1), (token - origin).clamp(0, bias.shape[3] - 1)
@@ -95,7 +95,7 @@ def weights(
     if options.softcap is not None:
         scores = torch.tanh(scores / options.softcap) * options.softcap
     if bias is not None:
-        scores = scores + (_for_flat_row(bias, ranges.rows) if ranges.rows else bias).to(scores.dtype)
+        scores = scores + (bias_for_flat_row(bias, ranges.rows) if ranges.rows else bias).to(scores.dtype)
     key = torch.arange(ranges.keys, device=q.device)
     first, end = ranges.first[:, None, :, None], ranges.end[:, None, :, None]
     is_empty, masked = first >= end, scores.masked_fill((key < first) | (key >= end), -torch.inf)
