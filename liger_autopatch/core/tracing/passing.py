@@ -9,7 +9,7 @@ from __future__ import annotations
 import enum
 import functools
 import sys
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import NamedTuple, NoReturn
 
 import torch
@@ -23,7 +23,7 @@ from .calls import GuardingSandbox
 from .functions import Globals, real
 from .graph import Path
 from .guards import Guards
-from .library import is_among, is_atom
+from .library import home, is_among, is_atom
 from .proxies import GuardSource, Opaque, ProxyHandler
 from .recorder import Recorder
 from .recording import Abort
@@ -154,6 +154,9 @@ class _WrapperSandbox(GuardingSandbox):
         function = source.value
         if function is self.forward:
             return self._pass_on(source, args, kwargs)
+        if _only_disables_the_compiler(function):
+            self.guards.require_same(source.variable, function)
+            return self.read(source, "__wrapped__")(*args, **kwargs)  # type: ignore[operator]
         if (function is _CURRENT_ACCELERATOR or _is_memoised(function)) and not kwargs and all(map(is_atom, args)):
             # Code that resolves a device asks these. The guard asks again, which has no further effect.
             assert callable(function)
@@ -171,6 +174,13 @@ class _WrapperSandbox(GuardingSandbox):
             frame = frame.f_back
         self.passed.append(_Passed(args, kwargs))
         return self.result
+
+
+def _only_disables_the_compiler(function: object) -> bool:
+    """Up to accelerate 1.15, a lazy `torch.compiler.disable` decorates the hooks. It has no effect on eager code."""
+    if not isinstance(function, FunctionType) or home(function) != "accelerate.hooks":
+        return False
+    return function.__code__.co_freevars == ("fn", "wrapper") and "disable" in function.__code__.co_names
 
 
 def _is_memoised(function: object) -> bool:

@@ -15,7 +15,7 @@ from liger_autopatch.core.tracing import wrappers
 from liger_autopatch.core.tracing.passing import CallStructure, Slot, record_wrapper
 from liger_autopatch.core.tracing.wrappers import check_for, is_only_wrapped
 from tests.support.compare import DEVICE
-from tests.support.wrappers import as_closure, as_method, as_switch
+from tests.support.wrappers import _scaled_on_demand, as_closure, as_method, as_switch
 
 LOG, SEEN, VARIABLE = logging.getLogger(__name__), [], contextvars.ContextVar("variable")
 
@@ -163,6 +163,16 @@ def test_accelerates_hooks(options, expected):
     kwargs = {"tables": (x, x), "mask": None, "longest": 3, "dropout": 0.0, "use_cache": False}
     assert check_for((x,), kwargs).passes(module) == expected
     assert not check_for((x,), {"states": [x]}).passes(module)  # It would hand on a copy of the list.
+
+
+@pytest.mark.parametrize("factor", [None, 2])
+def test_accelerates_decorator_that_disables_the_compiler(factor):
+    hooks = pytest.importorskip("accelerate.hooks")
+    if not hasattr(hooks, "_compiler_disable"):
+        pytest.skip("this accelerate has no such decorator")
+    module = linear(as_method, hooks._compiler_disable(_scaled_on_demand))
+    module.factor = factor
+    assert passes(module) == (factor is None)
 
 
 @pytest.mark.parametrize("index", [0, 1])
