@@ -28,8 +28,9 @@ def test_documents_train_as_they_would_apart(family, kernels, without, capsys):
     assert "warning" not in capsys.readouterr().err
 
 
-def test_two_rows_of_documents():
-    model = with_flash(hybrid("lfm2"))
+@pytest.mark.parametrize("family", ["lfm2", "qwen3_5_text"])
+def test_two_rows_of_documents(family):
+    model = with_flash(hybrid(family))
     tokens = tiny_batch(model, 2, 5)["input_ids"]
     apart = torch.cat([model(part[None]).logits for part in tokens.flatten().split((2, 3, 4, 1))], 1)
     activate_afresh(f"{SCANS},attention")
