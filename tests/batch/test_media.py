@@ -10,6 +10,7 @@ import transformers
 from transformers import AutoModelForImageTextToText
 from transformers.models.llava import modeling_llava
 
+from liger_autopatch.batch.unpadding import dry_run
 from tests.batch.harness import (
     BACKWARD,
     KEPT,
@@ -111,26 +112,86 @@ READERS = {
     "by a branch": "if pixel_values is not None: outputs.loss = outputs.loss + outputs.logits.square().mean()",
     "by a mask": "if is_read is not None: outputs.loss = outputs.loss + outputs.logits[is_read].square().mean()",
     "by a count": "outputs.loss = outputs.loss + count * outputs.logits.square().mean()",
+    "by a mask that is empty without images": "outputs.loss = outputs.loss + outputs.logits[is_marked].square().sum()",
 }
 MODEL = """
 class Reading(LlavaForConditionalGeneration):
     def forward(self, input_ids, attention_mask, labels, pixel_values=None):
-        is_read, count = (None, 0) if pixel_values is None else (input_ids < 10, 2 * len(pixel_values) + 1)
+        is_read, count = (None, 0) if pixel_values is None else (input_ids < 10, len(pixel_values))
+        is_marked = (input_ids < 10) & (count > 0)
+        is_bright = pixel_values is not None and bool(pixel_values.mean() > 1)
         outputs = super().forward(input_ids, pixel_values, attention_mask, labels=labels)
         {}
         return outputs
 """
 
 
-@pytest.mark.parametrize("reader", READERS)
-def test_a_loss_that_reads_the_padding_only_with_images(reader):
+def reading(line):
+    """A model with this line at the end of its `forward`, and a maker of its batches with an image in each row."""
     model, make_batch = with_images("llava")
     scope = dict(vars(modeling_llava))  # Only transformers' own code gets a dry run.
-    exec(MODEL.format(READERS[reader]), scope)
+    exec(MODEL.format(line), scope)
     model.__class__ = scope["Reading"]
 
     def make_plain_batch(seed):
         return {name: x for name, x in make_batch(seed=seed).items() if name != "image_sizes"}
 
+    return model, make_plain_batch
+
+
+@pytest.mark.parametrize("reader", READERS)
+def test_a_loss_that_reads_the_padding_only_with_images(reader):
+    model, make_batch = reading(READERS[reader])
     assert_stocks(model, padded, trainers_loss, NEVER)
-    assert_stocks(model, make_plain_batch, trainers_loss, KEPT)
+    assert_stocks(model, make_batch, trainers_loss, KEPT)
+
+
+def test_a_proof_does_not_cover_images_that_take_another_branch():
+    model, make_batch = reading("if is_bright: outputs.loss = outputs.loss + outputs.logits.square().mean()")
+
+    def make_bright_batch(seed):
+        batch = make_batch(seed)
+        return batch | {"pixel_values": batch["pixel_values"] + 2}
+
+    for _ in range(2):
+        assert_stocks(model, make_batch, trainers_loss, NEVER)
+    assert_stocks(model, make_bright_batch, trainers_loss, KEPT)
+
+
+def test_images_videos_and_text_in_turn_repeat_no_dry_run(monkeypatch):
+    model, make_batch = with_images("qwen3_vl", "left-padded")
+
+    def make_video_batch(seed):
+        batch = make_batch(seed=seed)
+        batch["input_ids"][batch["mm_token_type_ids"] == 1] = model.config.video_token_id
+        batch["mm_token_type_ids"] *= 2
+        batch["pixel_values_videos"], batch["video_grid_thw"] = batch.pop("pixel_values"), batch.pop("image_grid_thw")
+        return batch
+
+    makers = make_batch, make_video_batch, padded
+    for make in 2 * makers:
+        step(model, make(seed=0), trainers_loss)
+    monkeypatch.delattr(dry_run, "prove")
+    for make in makers:
+        assert_stocks(model, make, trainers_loss, NEVER)
+
+
+def test_features_that_the_script_computed_after_a_call_without_any():
+    model, make_batch = with_images("qwen3_vl")
+    if "mm_encoder_outputs" not in inspect.signature(model.forward).parameters:
+        pytest.skip("this transformers takes no precomputed features")
+
+    def with_features(model, batch):
+        pixels = batch.pop("pixel_values")
+        has_images = bool(batch["mm_token_type_ids"].any())
+        found = {"image": model.model.get_image_features(pixels, batch["image_grid_thw"])} if has_images else {}
+        return trainers_loss(model, batch | {"mm_encoder_outputs": found})
+
+    def make_text_batch(seed):
+        batch = make_batch(seed=seed)
+        batch["input_ids"][batch["mm_token_type_ids"] == 1] = 7
+        return batch | {"mm_token_type_ids": 0 * batch["mm_token_type_ids"]}
+
+    for _ in range(2):
+        assert_stocks(model, make_text_batch, with_features, NEVER)
+    assert_stocks(model, make_batch, with_features, NEVER)

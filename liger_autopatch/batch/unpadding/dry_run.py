@@ -15,7 +15,7 @@ import functools
 import inspect
 import random
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -32,6 +32,7 @@ from liger_autopatch.core.runtime import Declined
 from liger_autopatch.core.selection import Kernels, selection
 from liger_autopatch.core.threads import in_fresh_thread
 from liger_autopatch.core.tracing.isolation import collector_paused
+from liger_autopatch.core.tracing.library import has_base
 from liger_autopatch.core.tracing.wrappers import OriginalsWrapper, SkippedWrappers, check_for
 from liger_autopatch.core.trees import leaves_of, map_tensors, tensors_in
 from liger_autopatch.integrations import bodies, sharding
@@ -65,7 +66,8 @@ class Proof(NamedTuple):
     functions: tuple[tuple[dict, str, object], ...]  # the globals through which the dry run called its code
     wrappers: SkippedWrappers  # A layer's own guards would notice a change only after others had skipped the padding.
     makes_bias: bool  # The layer before the first step keeps its padding, because it makes the others' bias.
-    lacks_media: bool  # It left some arguments out, so it must be repeated once the real call reaches its layers.
+    # This is None for text alone. A call with media also needs the proof for its `media.outline` at the first layer.
+    by_outline: dict[Hashable, Proof] | None
 
     def holds(self) -> bool:
         is_same_code = all(scope.get(name) is function for scope, name, function in self.functions)
@@ -103,6 +105,11 @@ def _leaves(value: object) -> list[object]:
     return [leaf for item in items for leaf in (_leaves(item) if isinstance(item, Mapping) else [item])]
 
 
+def _is_media(value: object) -> bool:
+    """Whether the short batch has no values for it. A `ModelOutput` holds features that the script has computed."""
+    return value.is_meta if isinstance(value, Tensor) else has_base(value, "ModelOutput")
+
+
 class _DryRun:
     def __init__(
         self, root: Root, model: nn.Module, kernels: Kernels, names: set[str], real: list[media.RunningFunction] | None
@@ -112,8 +119,8 @@ class _DryRun:
         self.pad_id = bodies.text_setting(model, "pad_token_id")
         self.encoder = bodies.encoder_of(model)
         short = self.cpu_model.short_arguments(root.arguments, self.pad_id, self.encoder is not None)
-        self.arguments = {name: x for name, x in short.items() if not any(y.is_meta for y in tensors_in(x))}
-        self.real, self.lacks_media = real, real is None and len(self.arguments) < len(short)
+        self.arguments = {name: x for name, x in short.items() if not any(map(_is_media, leaves_of(x)))}
+        self.real, self.has_media = real, len(self.arguments) < len(short)
         self.names, self.mode = names, DryRunMode(self.cpu_model)
         self.calls: list[_RecordedCall] = []
         self.at = 0  # the number of layer calls so far in this run
@@ -304,9 +311,8 @@ class _DryRun:
                     steps = tuple(call.step for call in self.calls)
                     functions = tuple(found for found in self.functions.values() if found[2] is not None)
                     scans = self.has_scans, self.scans_ignore_padding
-                    return Proof(
-                        steps, heads, *scans, functions, self.wrappers, self._bias_maker is not None, self.lacks_media
-                    )
+                    bias = self._bias_maker is not None
+                    return Proof(steps, heads, *scans, functions, self.wrappers, bias, {} if self.has_media else None)
         raise Declined(RETURNS_PADDING)
 
 

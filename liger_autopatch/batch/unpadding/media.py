@@ -3,13 +3,16 @@
 Only the code that runs from the first text layer on could read skipped padding, and it knows of the media only through
 its local variables. So the dry run starts with text alone. At its first layer, each of the model's functions that is
 still running is given the variables that it has at that point of the real call, cut down to the short batch.
+
+Other media may send the code another way. So each later call compares the `outline` of those variables with the proven
+ones, and a new outline gets a new dry run.
 """
 
 from __future__ import annotations
 
 import ctypes
 import sys
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from types import CodeType, FrameType
 from typing import NamedTuple
 
@@ -24,12 +27,17 @@ from liger_autopatch.core.tracing.library import has_base, is_atom
 from liger_autopatch.core.trees import map_tensors, tensors_in
 from .cpu_model import REAL
 
-# A mask of the media's tokens also marks one padded position, so that any result that is read through it differs.
+# This stands for a mask of the media's tokens. It also marks a padded position, so a result read through it differs.
 _MARKED = torch.tensor([[0, 1, 0, 0, 0, 1, 0], [0, 0, 0, 1, 0, 0, 0], [0, 0, 0, 0, 0, 0, 0]], device="cpu").bool()
 _MODEL_CODE = ("transformers.models.", "peft.", "trl.")
-_MOST_VALUES = 2**20  # A tensor with more values for each token gets none.
+_MOST_VALUES = 2**20  # A tensor with more values than this for each token goes to `meta`.
 _UNKNOWN = object()  # Any use of this stand-in fails, and so ends the dry run.
-_OWN = object()  # The dry run's own value is the right one.
+
+
+class _Size(NamedTuple):
+    """A shape, or a number that equals the batch's rows or its length. The short batch has other sizes."""
+
+    value: int | torch.Size
 
 
 class RunningFunction(NamedTuple):
@@ -47,8 +55,24 @@ def _frames_inside(model: nn.Module) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def outline_of(value: object) -> Hashable:
+    """What code usually branches on: types, flags, keys, and whether a thing is empty or zero. It reads no tensor."""
+    if isinstance(value, Tensor):
+        return value.ndim, value.dtype, not value.numel()
+    if isinstance(value, dict):
+        return frozenset((key, outline_of(item)) for key, item in value.items())
+    if isinstance(value, (list, tuple)):  # Their length is often the number of images.
+        return frozenset(map(outline_of, value))
+    return type(value).__name__, isinstance(value, (int, float, str)) and bool(value)
+
+
+def outline(model: nn.Module) -> Hashable:
+    """The model's functions that lead to this point, with the outlines of their variables."""
+    return tuple((frame.f_code, frame.f_lineno, outline_of(dict(frame.f_locals))) for frame in _frames_inside(model))
+
+
 class _StandIns:
-    """Tensors with a value for each token, or for each marked token, become short. The others get no values."""
+    """Tensors with a value for each token, or each marked token, become short and random. Others go to `meta`."""
 
     def __init__(self, shape: torch.Size, variables: list[dict[str, object]]) -> None:
         self.shape, self.generator = shape, torch.Generator().manual_seed(0)
@@ -60,7 +84,7 @@ class _StandIns:
         if isinstance(value, Tensor):
             return self._of_tensor(value)
         if type(value) is torch.Size or (type(value) is int and value in self.shape):
-            return _OWN
+            return _Size(value)
         if type(value) is dict:
             return {key: self.of(item) for key, item in value.items()}
         if type(value) is list or type(value) is tuple:
@@ -94,10 +118,15 @@ def running_functions(model: nn.Module, shape: torch.Size) -> list[RunningFuncti
 
 def _merged(real: object, own: object) -> object:
     """The dry run's own value, as far as it is of the same kind as the real call's."""
-    if real is _OWN or (real is _UNKNOWN and own is not None):
-        return real if own is None else own
-    if isinstance(real, Tensor) and isinstance(own, Tensor) and real.ndim == own.ndim:
+    if isinstance(real, _Size):
+        if type(own) is int and own not in REAL.shape:  # It counts something else, such as one image in each row.
+            return real.value
+        return _UNKNOWN if own is None else own
+    if real is _UNKNOWN and own is not None:
         return own
+    if isinstance(real, Tensor) and isinstance(own, Tensor) and real.ndim == own.ndim:
+        is_mask = real.dtype == own.dtype == torch.bool and real.shape == own.shape and not real.is_meta
+        return real.clone() if is_mask and not own.is_meta and not own.any() else own  # Text alone marks no token.
     if type(real) is dict and type(own) is dict:  # A layer may already hold it, so it is changed in place.
         own.update({key: _merged(item, own.get(key)) for key, item in real.items()})
         return own

@@ -29,7 +29,7 @@ from liger_autopatch.layer.arguments import ENCODER_STATES
 from liger_autopatch.layer.pattern import LayerPattern
 from liger_autopatch.ops.attention.mask_pattern import CURRENT_PADDING
 from liger_autopatch.reporting import harmless
-from . import dry_run
+from . import dry_run, media
 from .backward import NO_BACKWARD
 from .batch import PaddedBatch, before_labelled, labelled, needed_by
 from .callers import Root, find_root
@@ -46,6 +46,7 @@ LEAST_SHARE_IN_BACKWARD = 0.25
 MOST_DRY_RUNS = 32  # A model that changes at every call is left alone.
 IRREGULAR_MASK = "its mask has holes, or other values than 0 and 1"
 CUT_LABELS = "its labels are cut to fit logits_to_keep, so forward computes the padding"
+_CHANGING = "its settings keep changing"
 _TOO_SMALL = harmless("the batch has too little padding to gain from it")
 
 
@@ -53,6 +54,8 @@ def _kind(name: str, value: object, shape: torch.Size) -> Hashable:
     """Calls whose arguments have the same kinds share a dry run."""
     if isinstance(value, Tensor):
         return value.ndim, value.is_floating_point(), value.shape[:2] == shape
+    if isinstance(value, dict | list | tuple):  # It may hold media in one call, and none in the next.
+        return media.outline_of(value)
     is_setting = isinstance(value, Number | str | slice) and name != "num_items_in_batch"
     return repr(value) if is_setting else type(value).__name__
 
@@ -87,7 +90,7 @@ class _ProofCache:
         proof = self.proofs.get(key())
         if proof is None or (isinstance(proof, dry_run.Proof) and not proof.holds()):
             if len(self.proofs) >= MOST_DRY_RUNS:
-                return "its settings keep changing"
+                return _CHANGING
             proof = dry_run.prove(root, model, self.names)
             self.proofs[key()] = proof
             if proof == dry_run.RETURNS_PADDING:
@@ -95,11 +98,18 @@ class _ProofCache:
         return proof
 
     def complete(self, proof: dry_run.Proof, root: Root, model: nn.Module, batch: PaddedBatch) -> Sequence[LayerStep]:
-        """Replaces a proof that lacks the media, when the real call reaches its first layer. It may raise Declined."""
-        whole = dry_run.prove(root, model, self.names, is_at_layer=True)
-        self.proofs.update({key: whole for key, known in self.proofs.items() if known is proof})
-        if isinstance(whole, str):
-            raise Declined(whole)
+        """The proven steps of a call with media, which has reached its first layer. It may raise Declined."""
+        known, outline = proof.by_outline, media.outline(root.model)
+        assert known is not None
+        whole = known.get(outline)
+        if whole is None or not whole.holds():
+            is_full = len(known) >= MOST_DRY_RUNS
+            found = _CHANGING if is_full else dry_run.prove(root, model, self.names, is_at_layer=True)
+            found = found if isinstance(found, str) else found._replace(by_outline=known)
+            self.proofs.update({key: found for key, old in self.proofs.items() if old is proof})
+            if isinstance(found, str):
+                raise Declined(found)
+            whole = known[outline] = found
         if whole.heads != proof.heads or whole.steps[0].layer != proof.steps[0].layer or not whole.covers(batch):
             raise Declined("it reads other positions when it is given images or audio")
         return whole.steps
@@ -170,7 +180,7 @@ class ModelPlan(Wrapper):
             batch.reason, proof = "its convolutions or scans read the padding before a token that is needed", None
         batch.feeds_decoder, batch.redraws_with_bias = feeds_decoder, proof is not None and proof.makes_bias
         skipping = proof and Skipping(batch, proof.steps, self.layers)
-        if root and skipping and proof and proof.lacks_media:
+        if root and skipping and proof and proof.by_outline is not None:
             skipping.find_steps = functools.partial(self.proofs[root.model].complete, proof, root, model, batch)
         return batch, skipping
 

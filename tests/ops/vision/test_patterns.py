@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import liger_autopatch as la
+from liger_autopatch.ops.vision.positions import why_bound_to_device
 from tests.batch.harness import KEPT, assert_stocks, noise_like, own_loss
 from tests.support.activation import activate_afresh
 from tests.support.compare import DEVICE
@@ -51,3 +52,37 @@ def test_positions_for_a_wrong_batch_raise_stocks_error():
     with pytest.raises(TypeError, match="not an iterator"):
         model(**batch)
     assert not calls("get_rope_index")
+
+
+@pytest.mark.parametrize(
+    ("model_type", "name", "reason"),
+    [
+        ("qwen2_vl", "Qwen2VLModel", None),
+        ("qwen2_5_vl", "Qwen2_5_VLModel", None),
+        ("qwen3_5", "Qwen3_5Model", None),
+        ("glm4v", "Glm4vModel", None),
+        ("glm_image", "GlmImageModel", "stores"),  # Decoding reads positions that it has left on the model.
+        ("minicpmv4_7", "MiniCPMV4_7Model", "round"),  # A helper rounds the result of `linspace`.
+    ],
+)
+def test_only_exact_code_without_side_effects_may_run_on_the_cpu(model_type, name, reason):
+    kind = getattr(pytest.importorskip(f"transformers.models.{model_type}.modeling_{model_type}"), name)
+    found = why_bound_to_device(kind.get_rope_index, kind)
+    assert found is None if reason is None else reason in found
+
+
+def test_a_scripts_own_helper_gets_stocks_tensors(monkeypatch):
+    model = tiny_image_model("qwen3_vl")
+    batch, seen = image_layouts(model)["right-padded"](model), []
+    activate_afresh("vision")
+    model(**batch)
+    stock = model.model.get_vision_position_ids
+
+    def noting(start, grid, *args, **kwargs):
+        seen.append(grid.untyped_storage().data_ptr())
+        return stock(start, grid, *args, **kwargs)
+
+    monkeypatch.setattr(model.model, "get_vision_position_ids", noting)
+    model(**batch)
+    assert seen == [batch["image_grid_thw"].untyped_storage().data_ptr()] * len(batch["input_ids"])
+    assert calls("get_rope_index") == 1
