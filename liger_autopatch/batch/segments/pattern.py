@@ -123,7 +123,7 @@ class SegmentMasking(Checkpointing):
         if mask is None:
             return eager.run(patched, args, kwargs)
         result = DISPATCHERS[patched](*self._with_mask(args, kwargs, mask))
-        # Only stock attention builds the dense mask, which verification runs too.
+        # A dense mask means that the kernel refused the call, so the loop is cheaper. Verification builds one too.
         self._is_served &= mask.state.value is None or bool(reporting.settings.verify)
         return result
 

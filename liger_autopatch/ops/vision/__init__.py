@@ -1,1 +1,1 @@
-"""The work around a vision tower for which the GPU waits: its patch embedding, and the positions of its tokens."""
+"""`vision`: a faster patch embedding for a vision tower, and a faster way to find its tokens' rotary positions."""
