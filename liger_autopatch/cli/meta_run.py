@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from liger_autopatch.batch.unpadding.dry_run import layers_of
 from liger_autopatch.core.dispatch.scope import Args, Kwargs
+from liger_autopatch.integrations.bodies import CACHE_NAMES
 
 _TOKENS = 8
 _VALUE_READERS: dict[str, Callable[[Tensor], Any]] = {
@@ -92,7 +93,9 @@ def padded_inputs(model: nn.Module) -> Kwargs:
 
 def _inputs(model: Any, length: int, rows: int = 1) -> Kwargs:
     tokens = torch.zeros(rows, length, dtype=torch.long, device="meta")
-    accepted = inspect.signature(model.forward).parameters
+    accepted = set(inspect.signature(model.forward).parameters)
+    if "kwargs" in accepted and not accepted.isdisjoint(CACHE_NAMES):  # It hands the keyword on to its text model.
+        accepted.add("use_cache")
     inputs: Kwargs = {"input_ids": tokens, "decoder_input_ids": tokens, "labels": tokens, "use_cache": False}
     if "input_ids" not in accepted and "encoder_outputs" in accepted:
         hidden = torch.empty(rows, length, model.config.hidden_size, dtype=model.dtype, device="meta")

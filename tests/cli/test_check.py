@@ -205,6 +205,10 @@ def test_the_forecast_for_replay_counts_layers_and_gives_reasons(forecast):
     assert re.search(r"2 x BloomBlock would not be replayed: \w", forecast("bloom"))
 
 
+def test_the_forecast_for_a_model_that_takes_use_cache_among_its_keywords(forecast):
+    assert "Qwen3VLTextDecoderLayer would be replayed" in forecast("qwen3_vl")
+
+
 def test_the_forecast_follows_the_selection(forecast):
     assert not forecast("llama", {"rope"})
     assert forecast("llama", {"unpad"}) == "  unpad   padding would be kept: it needs attention to be selected too"
