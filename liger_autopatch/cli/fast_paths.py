@@ -69,6 +69,8 @@ def _padding(model: nn.Module, calls: list[MetaCall], kernels: Kernels, attentio
         return "padding would be kept: it needs attention to be selected too"
     if "attention_mask" not in inspect.signature(model.forward).parameters:
         return "padding would be kept: the model takes no attention_mask"
+    if "encoder_outputs" in padded_inputs(model):
+        return "not known, since its encoder takes no tokens"
     if attention_obstacle is not None:
         return f"padding would be kept, since attention stays stock: {attention_obstacle}"
     proof = _prove(model, kernels)

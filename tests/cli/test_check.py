@@ -152,7 +152,7 @@ def test_attention_is_listed_with_its_formula(findings, tmp_path):
     tiny_config("gpt_oss").save_pretrained(tmp_path / "sinks")
     assert "eager_attention_forward: attention(scale 0.25, sinks)" in findings(tmp_path / "sinks", ["attention"])[0]
     tiny_config("t5").save_pretrained(tmp_path / "bias")
-    assert not findings(tmp_path / "bias", ["attention"])[0]
+    assert "attention(scale 1, bias)" in findings(tmp_path / "bias", ["attention"])[0]
 
 
 @pytest.fixture
@@ -217,6 +217,10 @@ def test_the_forecast_follows_the_selection(forecast):
 
 def test_the_forecast_is_open_where_no_layer_is_reached(forecast):
     assert forecast("vit").count("not known") == 2
+
+
+def test_the_forecast_for_padding_is_open_where_the_encoder_takes_audio(forecast):
+    assert "unpad   not known" in forecast("whisper")
 
 
 def test_the_forecast_with_an_adapter(adapter, capsys):
