@@ -65,6 +65,12 @@ def _pick(which: Tile, first: Tile, second: Tile, third: Tile) -> Tile:
     return found
 
 
+@jit
+def _rounded_off(x: Tile, DTYPE: tl.constexpr) -> Tile:
+    """What `narrowed` takes from an fp32 value. As a second term, it keeps an fp32 adapter's precision."""
+    return narrowed(x - narrowed(x, DTYPE).to(tl.float32), DTYPE)
+
+
 @Kernel
 def _few_rows(
     X: Pointer, PARTIAL: Pointer, COUNTER: Pointer,
@@ -95,6 +101,7 @@ def _few_rows(
         MASK = _pick(which, MASK0, MASK1, MASK2) + row * IN
 
     total, low = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, RANK_BLOCK), tl.float32)
+    rest = tl.zeros_like(low)
     for step in range(STEPS):
         k = (split * STEPS + step) * INNER + tl.arange(0, INNER)
         is_read = (row < rows) & (k[None, :] < IN)
@@ -105,10 +112,10 @@ def _few_rows(
             if MASK0 is not None:
                 x *= tl.load(MASK + k[None, :], mask=is_read, other=0).to(x.dtype)
             a = tl.load(A + k[:, None], mask=(rank[None, :] < RANK) & (k[:, None] < IN), other=0.0)
-            high = narrowed(a, DTYPE)
-            low = dot(x, high, low)
-            if IS_ADAPTER_WIDE:  # A second term holds what rounding took from the fp32 adapter.
-                low = dot(x, narrowed(a - high.to(tl.float32), DTYPE), low)
+            low = dot(x, narrowed(a, DTYPE), low)
+            if IS_ADAPTER_WIDE:  # This has a sum of its own, so that it need not wait for the matmul before it.
+                rest = dot(x, _rounded_off(a, DTYPE), rest)
+    low += rest
 
     is_done = True
     if SPLITS > 1:
@@ -127,10 +134,15 @@ def _few_rows(
                     low += load_partial(low_at + part * ROWS * SIZE, row < rows, 0.0)
     if is_done:
         if A0 is not None:
-            if IS_ADAPTER_WIDE:
-                total += scale * dot(low, b, tl.zeros_like(total))
+            update = tl.zeros_like(total)
+            if IS_ADAPTER_WIDE and tl.float16 == DTYPE:  # The low-rank values could overflow fp16.
+                update = dot(low, b, update)
             else:
-                total += scale * dot(narrowed(low, DTYPE), narrowed(b, DTYPE), tl.zeros_like(total))
+                if IS_ADAPTER_WIDE:
+                    update = dot(_rounded_off(low, DTYPE), narrowed(b, DTYPE), update)
+                    update = dot(narrowed(low, DTYPE), _rounded_off(b, DTYPE), update)
+                update = dot(narrowed(low, DTYPE), narrowed(b, DTYPE), update)
+            total += scale * update
         if BIAS0 is not None:
             total += load(_pick(which, BIAS0, BIAS1, BIAS2) + column, column < width)
         store(_pick(which, Y0, Y1, Y2) + row * width + column, total, (row < rows) & (column < width))
