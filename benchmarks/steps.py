@@ -7,7 +7,7 @@ time of eager's matmuls, attention and optimizer. Idle time is an unprofiled ste
 its batch is repeated under the profiler. Working memory is the peak, less what stays allocated between steps.
 first_step_s includes compiling, done beside other cells; benchmarks.first_step measures it undisturbed.
 
-trl-grpo takes seconds a step, so eager is timed on steps 4 and 5. Each provider samples its own tokens, so nothing
+trl-grpo takes seconds a step, so eager is timed on steps 5 and 6. Each provider samples its own tokens, so nothing
 checks that they agree; benchmarks.decoding checks the logits.
 """
 

@@ -287,7 +287,7 @@ JOBS = {
         _trainer_job(
             "trl-grpo", replace(QWEN3, settings={"use_cache": True}), 8, 796, Target("eager", 10.0, peak_share=1.3),
             trainer="trl_grpo", task="grpo", documents=Lengths(300, 700), answers=Lengths(96, 96), lora_rank=16,
-            our_steps=TrainerSteps(22, 10, profiled=1), peer_steps=TrainerSteps(3, 2),
+            our_steps=TrainerSteps(22, 10, profiled=1), peer_steps=TrainerSteps(4, 2),
         ),
         _trainer_job(
             "whisper", WHISPER_SMALL, 16, 300, Target("eager", 3.0),

@@ -128,7 +128,7 @@ def test_grpo_decodes_one_prompt_from_a_cache_and_compares_no_loss(monkeypatch):
 def test_grpos_peer_takes_fewer_steps_on_comparable_prompts(tmp_path):
     workload = replace(tiny("trl-grpo"), documents=JOBS["trl-grpo"].documents)
     chosen = [job.arguments[2] for job in steps.make_jobs(steps.parse(["--workloads", "trl-grpo"]))]
-    assert chosen == [TrainerSteps(3, 2, 0), TrainerSteps(22, 10, 1)]
+    assert chosen == [TrainerSteps(4, 2, 0), TrainerSteps(22, 10, 1)]
 
     def timed_lengths(taken):
         trainer = trainers.trl_grpo(workload, trainers.Budget(str(tmp_path), taken.last_timed + taken.timed, 1))
