@@ -135,14 +135,10 @@ def _few_rows(
     if is_done:
         if A0 is not None:
             update = tl.zeros_like(total)
-            if IS_ADAPTER_WIDE and tl.float16 == DTYPE:  # The low-rank values could overflow fp16.
-                update = dot(low, b, update)
-            else:
-                if IS_ADAPTER_WIDE:
-                    update = dot(_rounded_off(low, DTYPE), narrowed(b, DTYPE), update)
-                    update = dot(narrowed(low, DTYPE), _rounded_off(b, DTYPE), update)
-                update = dot(narrowed(low, DTYPE), narrowed(b, DTYPE), update)
-            total += scale * update
+            if IS_ADAPTER_WIDE:
+                update = dot(_rounded_off(low, DTYPE), narrowed(b, DTYPE), update)
+                update = dot(narrowed(low, DTYPE), _rounded_off(b, DTYPE), update)
+            total += scale * dot(narrowed(low, DTYPE), narrowed(b, DTYPE), update)
         if BIAS0 is not None:
             total += load(_pick(which, BIAS0, BIAS1, BIAS2) + column, column < width)
         store(_pick(which, Y0, Y1, Y2) + row * width + column, total, (row < rows) & (column < width))
