@@ -25,7 +25,7 @@ from .integrations import attention, experts, flash, masks, replaced, trainer
 from .integrations.models import is_model_class
 from .integrations.patchers import patcher_of
 from .integrations.trainer_step import shortcuts
-from .ops.vision import positions
+from .ops.vision import indexing, positions
 from .registry import PATTERNS
 
 # torch's own layers get their kernels only from an enclosing model.
@@ -100,9 +100,9 @@ def _patch_class(cls: type, is_watched: bool) -> PatchedFunction | None:
     patched = _patch(function, cls.__module__, cls.__name__, True, is_watched)
     if patched is not None:
         patched.site.is_model = is_model_class(cls)
-        _patch_function(
-            cls.__module__, f"{cls.__name__}.{positions.METHOD}", vars(cls).get(positions.METHOD), is_watched
-        )
+        for name, method in list(vars(cls).items()):
+            if name == positions.METHOD or (patched.site.is_model and indexing.writes_by_mask(method)):
+                _patch_function(cls.__module__, f"{cls.__name__}.{name}", method, is_watched)
     return patched
 
 

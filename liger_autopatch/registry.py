@@ -29,6 +29,7 @@ from .ops.rope.pattern import RopePattern
 from .ops.scan.formulas import FORMULAS
 from .ops.scan.packed_hybrid import BoundariesPattern, PackedMaskPattern
 from .ops.scan.pattern import ScanPattern, WholeMixerPattern
+from .ops.vision.indexing import MaskIndexingPattern
 from .ops.vision.patches import PatchEmbeddingPattern
 from .ops.vision.positions import PositionsPattern
 
@@ -49,6 +50,7 @@ PATTERNS = (
     MlpPattern(),
     PatchEmbeddingPattern(),
     PositionsPattern(),
+    MaskIndexingPattern(),
     DecodePattern(_LAYERS, _ATTENTION),
     SegmentsPattern(_LAYERS),
     SkippingPattern(),

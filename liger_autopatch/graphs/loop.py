@@ -16,6 +16,7 @@ from torch import nn
 from liger_autopatch.core import _torch
 from liger_autopatch.core.dispatch.install import DISPATCHER_FILE
 from liger_autopatch.core.tracing.bytecode import instructions
+from . import branches
 
 # This code may stand between the loop and a layer. It passes arguments and results on, and may checkpoint the call.
 _PASS_THROUGH = (
@@ -62,13 +63,27 @@ def _caller() -> FrameType | None:
     return frame
 
 
+def _model_frame(layer: nn.Module) -> FrameType | None:
+    frame = _caller() if _torch.is_unhooked(layer) else None
+    return frame if frame and frame.f_globals.get("__name__", "").startswith("transformers.models.") else None
+
+
+def _rest_of_stack(frame: FrameType, layer: nn.Module) -> list[nn.Module]:
+    for child in getattr(frame.f_locals.get("self"), "_modules", {}).values():
+        if type(child) is nn.ModuleList and layer in (layers := list(child._modules.values())):
+            return layers[layers.index(layer) :]
+    return []
+
+
 def layers_from(layer: nn.Module) -> list[nn.Module]:
     """This layer and those after it, if it has no hooks and such a loop of transformers' is calling it. Else none."""
-    frame = _caller() if _torch.is_unhooked(layer) else None
-    if frame is None or not frame.f_globals.get("__name__", "").startswith("transformers.models."):
+    frame = _model_frame(layer)
+    return _rest_of_stack(frame, layer) if frame and _is_plain_loop(frame.f_code, frame.f_lasti) else []
+
+
+def layers_in_a_row(layer: nn.Module, most: int) -> list[nn.Module]:
+    """Like `layers_from`, but it also takes a loop with branches, and then stops at the next one that is taken."""
+    if (frame := _model_frame(layer)) is None:
         return []
-    if _is_plain_loop(frame.f_code, frame.f_lasti):
-        for child in getattr(frame.f_locals.get("self"), "_modules", {}).values():
-            if type(child) is nn.ModuleList and layer in (layers := list(child._modules.values())):
-                return layers[layers.index(layer) :]
-    return []
+    count = most if _is_plain_loop(frame.f_code, frame.f_lasti) else branches.calls_in_a_row(frame, most)
+    return _rest_of_stack(frame, layer)[:count] if count else []

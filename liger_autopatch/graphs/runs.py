@@ -55,6 +55,8 @@ class Run:
             return 2 * hidden.nbytes
         if holds:
             return max(self.gradient_bytes, hidden.nbytes)
+        if not (self.gradient_bytes or hidden.requires_grad):  # A frozen tower saves nothing for backward.
+            return 2 * hidden.nbytes
         return self.gradient_bytes + hidden.nbytes * (3 if self.kind is Kind.CHECKPOINTED else SAVED_TO_HIDDEN)
 
     def is_too_long(self, hidden: Tensor, holds: bool) -> bool:
@@ -67,7 +69,7 @@ class Turn(NamedTuple):
 
     run: Run
     at: int  # the layer's place in the run
-    layers: Sequence[nn.Module]  # what `loop.layers_from` gives
+    layers: Sequence[nn.Module]  # what `loop.layers_in_a_row` gives
     arguments: list[object]  # all that the layer gets besides its hidden states
     capture: Capture | None = None
     outputs: Sequence[Tensor] = ()  # those of this layer and of the later ones, if the run has been replayed
@@ -92,7 +94,7 @@ def expected_turn(args: Args, kwargs: Kwargs, kind: Kind) -> Turn | None:
         return None
     given = _arguments(args, kwargs)
     is_same = len(given) == len(turn.arguments) and all(map(operator.is_, given, turn.arguments))
-    return turn if is_same and loop.layers_from(args[0]) else None
+    return turn if is_same and loop.layers_in_a_row(args[0], 1) else None
 
 
 def finish_turn(turn: Turn, hidden: Tensor, result: object, outputs: Sequence[Tensor] = ()) -> None:
@@ -133,7 +135,7 @@ class Runs:
             return None
         if len(run.members) == 1:
             return Turn(run, 0, (), [])
-        layers = loop.layers_from(args[0])[: len(run.members)]
+        layers = loop.layers_in_a_row(args[0], len(run.members))
         if run.is_unfinished or layers != [member() for member in run.members]:
             return None
         is_intact = all(map(_torch.is_unhooked, layers)) and plan.holds_for_each(layers[1:], args, kwargs)
@@ -155,7 +157,9 @@ class Runs:
                 return turn
         most_layers = min(2 * turn.run.most_layers if turn else FIRST_LAYERS, MOST_LAYERS)
         runs[spec, kind] = run = Run(layer, spec, kind, most_layers)
-        return Turn(run, 0, () if layer in self._single else loop.layers_from(layer), _arguments(args, kwargs))
+        # The layer after a full run gets a turn too, from which it learns that its own run may be longer.
+        layers = () if layer in self._single else loop.layers_in_a_row(layer, most_layers + 1)
+        return Turn(run, 0, layers, _arguments(args, kwargs))
 
     def dissolve(self, run: Run) -> list[nn.Module]:
         """Forgets a run and its graphs, and returns its layers."""

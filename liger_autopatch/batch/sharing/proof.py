@@ -131,10 +131,10 @@ class Sharing:
         if spec.store is not None and may_show_gradients:
             raise Declined("the script gets its KV cache, with each row's own gradient (pass use_cache=False)")
         observers.require_unreturned(call.model, call.arguments, may_show_gradients)
-        if not self._layers:
-            self._require_unobserved(call, args[0])
         if call.with_gradients and call.unread and any(x.requires_grad for x in tensors[self.has_begun :]):
             raise Declined(harmless(f"it is given {call.unread[0]}, for which each row may need its own gradient"))
+        if not self._layers:  # This walks the model and builds the batch, so the cheap tests come first.
+            self._require_unobserved(call, args[0])
         self._require_alike(spec, tensors)
         if (unshared := self.batch.unshared) is not None and unshared.health.verified < reporting.settings.verify:
             prove_call(patched, plans, plan, unshared, args, kwargs)

@@ -86,3 +86,24 @@ def test_a_scripts_own_helper_gets_stocks_tensors(monkeypatch):
     model(**batch)
     assert seen == [batch["image_grid_thw"].untyped_storage().data_ptr()] * len(batch["input_ids"])
     assert calls("get_rope_index") == 1
+
+
+def test_features_are_added_between_layers_without_a_mask_in_backward():
+    def run():
+        hidden, features = (noise_like(torch.empty(*x, 4, device=DEVICE)).requires_grad_() for x in ((2, 3), (3,)))
+        saved = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.dtype) or x, lambda x: x):
+            result = model._deepstack_process(hidden, mask, features)
+        return [result, *torch.autograd.grad(result.sin().sum(), (hidden, features))], set(saved)
+
+    model = tiny_image_model("qwen3_vl").model.language_model
+    mask = torch.tensor([[0, 1, 1], [1, 0, 0]], device=DEVICE).bool()
+    activate_afresh("rms_norm")
+    stock, stock_saves = run()
+    activate_afresh("vision")
+    ours, saves = run()
+    assert all(map(torch.equal, ours, stock)) and calls("_deepstack_process") == 1
+    assert (stock_saves, saves) == ({torch.bool}, {torch.int64})
+    mask = mask[:, :2]
+    with pytest.raises(IndexError, match="shape of the mask"):
+        run()
