@@ -29,7 +29,7 @@ KERNELS: dict[str, str] = {
     "attention": "masked or eager attention, computed from the mask's structure",
     "unpad": "layers skip a batch's padding wherever no result depends on it",
     "shared_prefix": "rows that begin with the same tokens compute them once",
-    "vision": "a tower's patch embedding as a matmul, and multi-axis positions on the CPU",
+    "vision": "a tower's patch embedding as a matmul, and fewer waits for the GPU around images",
     "replay": "layers run as CUDA graphs where the GPU waits for Python",
     "decode": "a model's one-token calls run as CUDA graphs, on a preallocated cache",
     "delta_rule": "the gated delta rule of linear-attention layers",

@@ -23,7 +23,7 @@ from liger_autopatch.core.tracing.library import is_transformers
 
 
 def writes_by_mask(function: object) -> bool:
-    """Whether this is a method that takes a mask and assigns to items. It must not use `self`, so it calls no module."""
+    """Whether this method takes a mask and assigns to items. It must not use `self`, so it calls no module."""
     if not isinstance(function, types.FunctionType) or function.__name__ == "forward":
         return False
     code = function.__code__

@@ -189,6 +189,17 @@ def test_images(model_type, make_batch, is_same_image, script, is_shared, reason
     assert_shared((sharing(0)["input_ids"].shape[1] - 3) * is_shared, reason)
 
 
+def test_training_on_images_is_declined_before_the_model_is_walked(monkeypatch):
+    model, walks = tiny_model("llava", AutoModelForImageTextToText), []
+    batch = media.placeholder_batch(model, seed=0) | {"use_cache": False}
+    batch["input_ids"][1, :-3] = batch["input_ids"][0, :-3]
+    monkeypatch.setattr(proof.observers, "require_unobserved", lambda *args: walks.append(args))
+    activate_afresh(KERNELS)
+    model(**batch)
+    assert_shared(0, "pixel_values")
+    assert not walks
+
+
 @pytest.mark.parametrize(("rows", "mode"), [(PAIRS, BACKWARD), (UNPADDED, KEPT)])
 def test_the_gradient_of_returned_hidden_states(rows, mode):
     def script(model, batch):
