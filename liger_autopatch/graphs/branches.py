@@ -14,17 +14,16 @@ import ast
 import functools
 import linecache
 import operator
-from collections.abc import Callable, Iterator, Mapping, Set
+from collections.abc import Callable, Iterator, Mapping, Set, Sized
 from types import CodeType, FrameType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
-_Value = Callable[[Mapping[str, Any]], Any]  # It takes a function's variables.
+_Value = Callable[[Mapping[str, object]], object]  # It takes a function's variables.
 _ATOMS = frozenset({int, bool, str, type(None)})
 _BUILTINS = frozenset({"enumerate", "len", "range"})
-_SEQUENCES = (list, tuple, range)
-_COMPARISONS: dict[type, Callable[[Any, Any], bool]] = {
+_COMPARISONS: dict[type, Callable[..., bool]] = {
     ast.Eq: operator.eq, ast.NotEq: operator.ne, ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt,
     ast.GtE: operator.ge, ast.In: lambda x, xs: x in xs, ast.NotIn: lambda x, xs: x not in xs,
 }  # fmt: skip
@@ -41,7 +40,7 @@ class _Loop(NamedTuple):
     after: list[_Value]
 
 
-def _plain(value: object) -> Any:
+def _plain(value: object) -> object:
     """A value that can be tested and compared without running a method written in Python."""
     if type(value) in _ATOMS or type(value) is range:
         return value
@@ -50,8 +49,16 @@ def _plain(value: object) -> Any:
     raise _Unforeseeable
 
 
-def _length(value: Any) -> int:
-    return len(value if type(value) in _SEQUENCES or type(value) is Tensor else _plain(value))
+def _length(value: object) -> int:
+    if isinstance(value, Sized) and type(value) in (list, tuple, range, Tensor):
+        return len(value)
+    raise _Unforeseeable
+
+
+def _range(end: object) -> range:
+    if type(end) is not int:
+        raise _Unforeseeable
+    return range(end)
 
 
 def _attribute(owner: object, name: str) -> object:
@@ -86,7 +93,7 @@ def _compile(node: ast.expr, changing: Set[str]) -> _Value:
             return lambda given: _length(x(given))
         case ast.Call(ast.Name("range"), [argument], []):
             x = part(argument)
-            return lambda given: range(_plain(x(given)))
+            return lambda given: _range(x(given))
     raise _Unforeseeable
 
 

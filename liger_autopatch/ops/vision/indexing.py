@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import types
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -42,7 +41,9 @@ class _ByPositions(TorchFunctionMode):
         super().__init__()
         self.latest: tuple[Tensor, int, tuple[Tensor, ...]] | None = None  # a mask, its version and its positions
 
-    def __torch_function__(self, func: Callable[..., Any], types: object, args: Args = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., object], types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         # A single value is written by `masked_fill`, which does not wait.
         if func is Tensor.__getitem__ or (
             func is Tensor.__setitem__ and type(args[2]) is Tensor and args[2].numel() > 1
