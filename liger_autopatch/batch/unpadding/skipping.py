@@ -135,6 +135,8 @@ class Skipping:
         if torch.is_grad_enabled() != self.with_gradients:
             raise Declined(FOREIGN_CHECKPOINT)
         batch, hidden, plans = self.batch, args[0], self.layers.finder_at(step.patched).plans
+        if batch.feeds_decoder and not batch.real_on_cpu.numpy().any(1).all():
+            raise Declined("one row is all padding, which the decoder's cross attention may then read")
         if is_flat(hidden, batch):
             hidden = hidden[:, :1].expand(batch.rows, batch.length, -1)
         kwargs = kwargs | {DOCUMENTS: self._documents} if step.takes_documents else kwargs
