@@ -24,7 +24,7 @@ class RandomInput(NamedTuple):
     def draw(self, out: Tensor) -> Tensor:
         """The result may be `out` itself."""
         if self.rate is None:
-            return draw_seed(out.device)
+            return draw_seed(out.device, out)
         return draw_mask(out.shape, self.dtype, out.device, self.rate, out)
 
 

@@ -230,7 +230,8 @@ def launch_everything(dtype, thorough):
         masked.low_rank(low_rank, x, x > 0, a, 1.0)
         masked.gradient_of_a(x, x > 0, low_rank)
         masked.add_gradient_of_x(masked.add_gradient_of_x(None, low_rank, a, x > 0), low_rank, a, x > 0)
-    dropout.fill(torch.zeros(64, dtype=torch.bool), 0.1, 0, 0, dropout.Dealing(2048, 8, 8))
+    for length in (4, 3):
+        dropout.fill(torch.zeros(2, 4, 8, dtype=torch.bool)[:, :length], 0.1, 0, 0, dropout.Dealing(2048, 8, 8))
 
 
 def main(names):

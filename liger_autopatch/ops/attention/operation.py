@@ -54,9 +54,9 @@ class Saved(NamedTuple):
     lse: Tensor  # (heads, batch, queries), sinks included
 
 
-def draw_seed(device: torch.device) -> Tensor:
+def draw_seed(device: torch.device, out: Tensor | None = None) -> Tensor:
     """Draws from the device's generator, which checkpointing rewinds and a CUDA graph advances."""
-    return torch.randint(2**31, (2,), device=device)
+    return torch.randint(2**31, (2,), device=device, out=out)
 
 
 def _scrambled(x: Tensor) -> Tensor:

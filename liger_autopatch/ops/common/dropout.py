@@ -35,7 +35,8 @@ class Dealing(NamedTuple):
 @Kernel
 def _dropout_mask(
     MASK: Pointer, words: Count, seed_low: Count, seed_high: Count, start_low: Count, start_high: Count, share: Real,
-    THREADS: tl.constexpr, DRAWS: tl.constexpr, BLOCK: tl.constexpr,
+    row_words: Count, gap_words: Count, THREADS: tl.constexpr, DRAWS: tl.constexpr, BLOCK: tl.constexpr,
+    HAS_GAPS: tl.constexpr,
 ) -> None:  # fmt: skip
     """One Philox draw gives four booleans, which are stored as one word. A group takes `DRAWS` of them."""
     place, turn = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.program_id(1)
@@ -47,7 +48,10 @@ def _dropout_mask(
     for at in tl.static_range(4):
         word |= (draws[at].to(tl.float32) * 2.0**-32 + 2.0**-33 < share).to(tl.int32) << 8 * at
     index = turn * (THREADS * DRAWS) + place
-    tl.store(MASK + index, word, mask=(index < words) & (place < THREADS * DRAWS))
+    address = MASK + index
+    if HAS_GAPS:
+        address += index // row_words * gap_words
+    tl.store(address, word, mask=(index < words) & (place < THREADS * DRAWS))
 
 
 def _halves(value: int) -> list[int]:
@@ -55,11 +59,22 @@ def _halves(value: int) -> list[int]:
     return [((value >> shift) + 2**31) % 2**32 - 2**31 for shift in (0, 32)]
 
 
+def _can_fill(mask: Tensor) -> bool:
+    """There may be whole words between its rows, as in the real part of a graph's buffer."""
+    if mask.is_contiguous():
+        return True
+    shape, strides = mask.shape, mask.stride()
+    return strides[1:] == (shape[-1], 1) and not shape[-1] % 4 and shape[0] * strides[0] < 2**31
+
+
 def fill(mask: Tensor, rate: float, seed: int, offset: int, dealing: Dealing) -> None:
     (threads, group, _), count = dealing, mask.numel()
+    rows = mask.view(1 if mask.is_contiguous() else mask.shape[0], -1).view(torch.int32)
+    row_words = rows.shape[1]
+    gap_words = rows.stride(0) - row_words
     grid = ceil_div(threads * group // 4, _BLOCK), ceil_div(count, threads * group)
-    scalars = count // 4, *_halves(seed), *_halves(offset // 4), 1.0 - rate
-    _dropout_mask(grid, (mask.view(-1).view(torch.int32),), (), scalars, (threads, group // 4, _BLOCK), 4)
+    scalars = count // 4, *_halves(seed), *_halves(offset // 4), 1.0 - rate, row_words, gap_words
+    _dropout_mask(grid, (rows,), (), scalars, (threads, group // 4, _BLOCK, gap_words != 0), 4)
 
 
 @functools.cache
@@ -89,7 +104,7 @@ def draw_mask(
     is_eager = is_worth and not _torch.count_function_modes() and not torch.cuda.is_current_stream_capturing()
     dealing = dealing_of(device, dtype) if is_eager else None
     if dealing is not None:
-        mask = out if out is not None and out.is_contiguous() else torch.empty(shape, dtype=torch.bool, device=device)
+        mask = out if out is not None and _can_fill(out) else torch.empty(shape, dtype=torch.bool, device=device)
         generator = torch.cuda.default_generators[device.index]
         seed, offset = generator.initial_seed(), generator.get_offset()
         # The offset moves before the launch, during which another thread may draw.

@@ -54,6 +54,13 @@ def test_a_mask_holds_philoxs_numbers():
         assert mask[:4].tolist() == first and abs(mask.float().mean() - share) < 0.03
 
 
+def test_a_mask_with_gaps_between_its_rows_gets_the_same_numbers():
+    whole, dense = (torch.zeros(3, length, 40, dtype=torch.bool, device=DEVICE) for length in (48, 37))
+    for mask in (whole[:, :37], dense):
+        dropout.fill(mask, 0.3, 5, 8, dropout.Dealing(256, 8, 4))
+    assert dense.any() and torch.equal(whole[:, :37], dense) and not whole[:, 37:].any()
+
+
 @pytest.fixture
 def emulated(monkeypatch):
     """Emulates the generator, the sync debug mode and torch's dropout on a GPU of 256 threads."""
@@ -93,6 +100,13 @@ def test_the_first_draw_is_allowed_under_sync_debug_mode(emulated):
     emulated.mode = 2
     assert [emulated.draw() for _ in range(3)] == emulated.expected
     assert (emulated.offset, emulated.mode, emulated.by_torch) == (48, 2, 1)
+
+
+@pytest.mark.parametrize(("shape", "is_in_place"), [((4, 16, 64), True), ((4, 512, 2), False), ((4, 2, 8, 64), False)])
+def test_a_mask_is_drawn_into_a_longer_buffer(emulated, shape, is_in_place):
+    out = torch.zeros(shape[0], shape[1] + 1, *shape[2:], dtype=torch.bool)[:, :-1]
+    mask = dropout.draw_mask(out.shape, torch.bfloat16, out.device, 0.5, out)
+    assert (mask is out) == is_in_place and mask.flatten().tolist() == emulated.expected[0]
 
 
 def test_torch_draws_the_mask_if_a_later_launch_fails(emulated):
