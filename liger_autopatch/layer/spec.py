@@ -18,8 +18,8 @@ from liger_autopatch.core.tracing.library import stock_of
 from liger_autopatch.core.tracing.modules import follow
 from liger_autopatch.core.tracing.recording import CacheEntry, Recording
 from liger_autopatch.core.trees import leaves_of, map_tensors, tensors_in
+from liger_autopatch.integrations import caches
 from liger_autopatch.integrations.attention import is_sdpa
-from liger_autopatch.integrations.caches import Cache
 from liger_autopatch.integrations.flash import is_flash
 from .biases import MAKES_BIAS, is_only_a_bias, makes_bias
 from .plan import LayerPlan
@@ -125,7 +125,7 @@ class LayerSpec:
         assert self.store is not None
         return _index_of(self.store.entries[0], layer)
 
-    def cache_entries(self, cache: object, layer: nn.Module) -> list[tuple[Cache, int]]:
+    def cache_entries(self, cache: object, layer: nn.Module) -> list[tuple[caches.Cache, int]]:
         """Each `DynamicCache` that the layer fills, with the layer's index in it."""
         assert self.store is not None
         return [(kv_cache.part_of(cache, entry), _index_of(entry, layer)) for entry in self.store.entries]
@@ -134,7 +134,7 @@ class LayerSpec:
         """Writes what the layer would, given each entry's keys and values. Returns the cache's own tensors for them."""
         assert self.store is not None
         entries = enumerate(self.cache_entries(cache, layer))
-        stored = [x for at, (part, index) in entries for x in part.update(*states[2 * at : 2 * at + 2], index)]
+        stored = [x for at, (part, index) in entries for x in caches.fill(part, index, *states[2 * at : 2 * at + 2])]
         for flag in self.store.flags:
             kv_cache.part_of(cache, flag)[_index_of(flag, layer)] = True
         return stored
