@@ -21,7 +21,7 @@ from liger_autopatch.core import _torch
 from liger_autopatch.core.autograd.records import Gradient, gradients_of
 from liger_autopatch.core.runtime import Declined
 from liger_autopatch.core.trees import leaves_of, map_tensors, tensors_in
-from . import corners
+from . import corners, loop
 from .activations import SavedActivations
 from .call import GraphSpec, LayerCall, is_dense
 from .corners import Axes
@@ -80,6 +80,7 @@ class Capture:
         if call.strides:
             role, tensor, _ = self.inputs[0]
             self.inputs[0] = Buffer(role, tensor.as_strided(tensor.shape, call.strides), None)
+        self.corners = [buffer.tensor for buffer, x in zip(self.inputs, call.inputs, strict=True) if x.axes is not None]
         weights = enumerate(call.weights if call.is_staged else ())
         self.staged = [self._buffer(("weight", at), x, None).tensor for at, x in weights]
         self.outputs: list[_GraphOutput] = []  # each layer's results and then its keys and values, layer by layer
@@ -88,8 +89,9 @@ class Capture:
         self.gradients: dict[int, _GraphOutput] = {}  # The key is an index in `LayerCall.differentiable()`.
         self.result: object = None  # a layer's result, with placeholders
         self.random_inputs: list[RandomInput] = []
-        self.held: list[Tensor] = []  # Backward reads these and `copied`.
+        self.held: list[Tensor] = []  # Backward reads these, `copied` and `saved_corners`.
         self.copied: list[Tensor] = []
+        self.saved_corners: list[Tensor] = []
         self.read_weights: list[int] = []  # `SavedActivations` explains this and `live_weights`.
         self.live_weights: list[int] = []
         self._scratch_bytes = 0  # The warm-up measures this.
@@ -194,6 +196,9 @@ class Capture:
         elif self.kind is Kind.CHECKPOINTED:
             self.copied = [scratch.borrow(x) for x in between]
         else:
+            shared = {x.untyped_storage().data_ptr() for x in self.corners}
+            self.saved_corners = [x for x in saved if x.untyped_storage().data_ptr() in shared]
+            saved = [x for x in saved if x.untyped_storage().data_ptr() not in shared]
             self.held = [scratch.hold(x) for x in saved if self.holds and not self.pool.is_buffer(x)]
             self.copied = [scratch.borrow(x) for x in saved if not self.holds or self.pool.is_buffer(x)]
             self.read_weights, self.live_weights = sorted(activations.read_weights), sorted(activations.live_weights)
@@ -213,9 +218,12 @@ class Capture:
         borrow = self.pool.scratch.borrow
         self.gradients = {at: _GraphOutput(borrow(grad), *dims.get(at, (None, None))) for at, grad in grads.items()}
 
-    def _load(self, call: LayerCall, weights: list[Tensor], runs_forward: bool, grads: Sequence[Tensor] = ()) -> None:
+    def _load(
+        self, call: LayerCall, weights: list[Tensor], runs_forward: bool, grads: Sequence[Tensor] = (),
+        has_corners: bool = False,
+    ) -> None:  # fmt: skip
         """Copies the inputs in. Backward gets the hidden states and attention's ranges here, so they are not saved."""
-        padding, values = self.padding, [*grads]
+        padding, values, self.pool.corners = self.padding, [*grads], None
         if self.staged:
             _torch.copy_each(self.staged, weights)
         padding.move_to(call.length)
@@ -224,7 +232,8 @@ class Capture:
             if is_range:
                 self.pool.load_constant(buffer, value, padding)
             elif runs_forward and axes is not None:
-                corners.load(buffer.tensor, value)
+                if not has_corners:
+                    corners.load(buffer.tensor, value)
             elif runs_forward or buffer is self.inputs[0]:
                 targets.append(padding.real(buffer))
                 values.append(value)
@@ -239,12 +248,29 @@ class Capture:
         """Copies of the outputs, and the saved activations. Call it without gradients."""
         with self.pool.lock:
             self.pool.vacate(self.order)
-            self._load(call, call.weights, True)
+            loaded = self._load_forward(call)
             self.graphs[0].replay()
             saved = SavedMemory(self.copied, self.held)
             if self.held:
                 self.pool.pending.append((self.order, weakref.ref(saved)))
-            return [output.copy_out(call) for output in self.outputs], saved
+            outputs = [output.copy_out(call) for output in self.outputs]
+            if loaded is not None:
+                saved.add(self.saved_corners, [*map(loaded.copy_of, self.saved_corners)])
+                if loaded.is_in_stack:
+                    loaded.result = weakref.ref(outputs[-len(outputs) // len(call.layers)])
+                    self.pool.corners = loaded
+            return outputs, saved
+
+    def _load_forward(self, call: LayerCall) -> corners.Loaded | None:
+        """Keeps the corners that the layer before has loaded, if they are this call's too."""
+        if not self.corners:
+            self._load(call, call.weights, True)
+            return None
+        values, last = [x.value for x in call.inputs if x.axes is not None], self.pool.corners
+        is_in_stack = loop.is_called_by_model(call.layers[0])
+        kept = last if is_in_stack and last is not None and last.serves(call.args[1], self.corners, values) else None
+        self._load(call, call.weights, True, has_corners=kept is not None)
+        return kept or corners.Loaded(self.corners, values, is_in_stack)
 
     def backward(
         self, call: LayerCall, saved: SavedMemory, grads: Sequence[Tensor], weights: list[Tensor]

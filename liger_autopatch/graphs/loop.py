@@ -68,6 +68,11 @@ def _model_frame(layer: nn.Module) -> FrameType | None:
     return frame if frame and frame.f_globals.get("__name__", "").startswith("transformers.models.") else None
 
 
+def is_called_by_model(layer: nn.Module) -> bool:
+    """Whether it has no hooks, and the code of one of transformers' models is calling it."""
+    return _model_frame(layer) is not None
+
+
 def _rest_of_stack(frame: FrameType, layer: nn.Module) -> list[nn.Module]:
     for child in getattr(frame.f_locals.get("self"), "_modules", {}).values():
         if type(child) is nn.ModuleList and layer in (layers := list(child._modules.values())):

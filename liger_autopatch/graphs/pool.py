@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from liger_autopatch.core import _torch
+from .corners import Loaded
 from .cuda import CudaDevice
 
 
@@ -69,10 +70,13 @@ class SavedMemory:
     def __init__(self, memory: list[Tensor], held: list[Tensor]) -> None:
         self.memory, self.copies, self.held = memory, copies_of(memory), held
 
+    def add(self, memory: list[Tensor], copies: list[Tensor]) -> None:
+        self.memory, self.copies = self.memory + memory, self.copies + copies
+
     def move_out(self) -> None:
         with torch.inference_mode(False):
-            self.copies += copies_of(self.held)
-        self.memory, self.held = self.memory + self.held, []
+            self.add(self.held, copies_of(self.held))
+        self.held = []
 
 
 def copies_of(tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -96,6 +100,7 @@ class Pool:
         self.checked: set[Hashable] = set()  # each `LayerCall.work` whose first replay has matched eager
         self.orders = itertools.count()  # Each capture takes the next number.
         self.pending: list[tuple[int, weakref.ref[SavedMemory]]] = []  # the held activations, by their capture's order
+        self.corners: Loaded | None = None  # It is set only from one forward replay until any other is loaded.
         self._memory: dict[Hashable, Tensor] = {}
         self._views: dict[Hashable, Tensor] = {}
         self._loaded: dict[Hashable, tuple[weakref.ref[Tensor], Tensor]] = {}  # each role's last source and target

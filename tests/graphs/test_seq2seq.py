@@ -1,11 +1,14 @@
 """Encoder-decoders are replayed with their KV cache, on batches whose two lengths both change."""
 
+from unittest import mock
+
 import pytest
 import torch
 from transformers import AutoModelForSpeechSeq2Seq
 
 import liger_autopatch as la
 from liger_autopatch.core import runtime
+from liger_autopatch.graphs import corners
 from liger_autopatch.ops.attention import operation as attention
 from tests.batch.harness import trainers_loss
 from tests.graphs.harness import LIGHT, assert_like_eager, gradients, reasons
@@ -77,6 +80,48 @@ def test_the_cache_holds_stocks_keys_and_values(model_type):
     model = tiny_seq2seq(model_type, 1, 2)
     assert_like_eager(lambda model: training(model, with_cache), model, None, WITH_ATTENTION)
     assert replays_of("T5Block" if model_type == "t5" else "BartDecoderLayer") >= 2, reasons()
+
+
+def test_the_cache_keeps_a_replays_keys_without_another_copy():
+    model, batch = tiny_seq2seq("t5", 1, 2), seq2seq_batch()
+    activate_afresh(WITH_ATTENTION)
+    for _ in range(4):
+        outputs = model(**batch)
+    cache = next(x for x in outputs.values() if hasattr(x, "is_updated"))
+    keys = cache.cross_attention_cache.layers[1].keys
+    assert keys.is_contiguous() and "Replay" in keys.grad_fn.name(), reasons()
+
+
+def test_a_stacks_layers_share_one_copy_of_the_encoders_states():
+    """T5's first layer makes the two biases, and its other three each get them and the states."""
+    own = assert_like_eager(training, tiny_seq2seq("t5", 1, 4), None, WITH_ATTENTION)
+    before = replays_of("T5Block")
+    with mock.patch.object(corners, "load", wraps=corners.load) as load:
+        own(**batches()[-1])
+    assert (replays_of("T5Block") - before, load.call_count) == (3, 3)
+
+
+@pytest.mark.slow
+def test_a_stacks_layers_save_one_copy_of_the_bias():
+    copies, copy_of = [], corners.Loaded.copy_of
+    with mock.patch.object(corners.Loaded, "copy_of", lambda *args: copies.append(copy_of(*args)) or copies[-1]):
+        model = tiny_seq2seq("t5", 3, 1, dropout_rate=0.1)
+        assert_like_eager(lambda model: training(model, trainers_loss), model, None, f"{WITH_ATTENTION},unpad")
+    assert copies[-1] is copies[-2]
+
+
+@pytest.mark.parametrize("hook", ["register_forward_pre_hook", "register_forward_hook"])
+def test_a_hook_may_edit_the_encoders_states_between_two_layers(hook):
+    def halve(layer, args, kwargs, *_):
+        next(x for x in (*args[1:], *kwargs.values()) if torch.is_tensor(x) and x.ndim == 3).data.mul_(0.5)
+
+    def evaluating(model):
+        getattr(model.model.decoder.layers[1], hook)(halve, with_kwargs=True)
+        with torch.no_grad():
+            return [model(**batch).logits for batch in batches()]
+
+    assert_like_eager(evaluating, tiny_seq2seq("bart", 1, 3, dropout=0.1), None, WITH_ATTENTION)
+    assert replays_of("BartDecoderLayer") >= 3, reasons()
 
 
 def test_a_second_derivative_runs_the_layers_again():
