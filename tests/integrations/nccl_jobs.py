@@ -3,6 +3,8 @@
 Every rank has its own lengths and padding, and trains for long enough to be replayed.
 """
 
+import faulthandler
+import signal
 import sys
 import tempfile
 from functools import partial
@@ -109,14 +111,14 @@ def under_trainer(**options):
 
 
 JOBS = {
-    "ddp": partial(ddp, only_loss),
+    "ddp-plain": partial(ddp, only_loss),
     "ddp-lora-checkpointed": partial(ddp, own_loss, True, with_lora),
-    "fsdp1": partial(fsdp1, only_loss),
+    "fsdp1-plain": partial(fsdp1, only_loss),
     "fsdp1-checkpointed": partial(fsdp1, own_loss, True, use_orig_params=True),
     "fsdp1-gradients-only": partial(fsdp1, only_loss, sharding_strategy=ShardingStrategy.SHARD_GRAD_OP),
     "fsdp1-mixed-lora": partial(fsdp1, only_loss, True, with_lora, True, use_orig_params=True),
     "fsdp1-one-rank": partial(fsdp1, replayed_on_one_rank, True),
-    "fsdp2": partial(fsdp2, only_loss),
+    "fsdp2-plain": partial(fsdp2, only_loss),
     "fsdp2-checkpointed": partial(fsdp2, own_loss, True),
     "fsdp2-mixed-lora": partial(fsdp2, only_loss, True, with_lora, True),
     "fsdp2-one-rank": partial(fsdp2, replayed_on_one_rank, True),
@@ -125,6 +127,7 @@ JOBS = {
 }
 
 if __name__ == "__main__":
+    faulthandler.register(signal.SIGTERM, chain=True)
     ignore_speed_thresholds()
     ranks.JOBS.update(JOBS)
     with forced_replay():

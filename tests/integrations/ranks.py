@@ -27,7 +27,9 @@ def main(folder, names, backend="gloo"):
             outcome = compare_active(JOBS[name])
         except Exception:
             outcome = traceback.format_exc()
-        torch.save(outcome, folder / f"{name}.{dist.get_rank()}.pt")
+        unfinished = folder / f"{name}.{dist.get_rank()}.part"  # A test may be waiting for the whole file.
+        torch.save(outcome, unfinished)
+        unfinished.rename(unfinished.with_suffix(".pt"))
         dist.barrier()
     dist.destroy_process_group()
 
