@@ -39,5 +39,16 @@ def tensors_in(tree: object) -> list[Tensor]:
     return [leaf for leaf in leaves_of(tree) if isinstance(leaf, Tensor)]
 
 
-def map_tensors(tree: object, replace: Callable[[Tensor], object]) -> Any:
-    return map_leaves(tree, lambda leaf: replace(leaf) if isinstance(leaf, Tensor) else leaf)
+def map_tensors(tree: Any, replace: Callable[[Tensor], object]) -> Any:
+    kind = type(tree)
+    if kind is not tuple and kind is not list and kind is not dict:
+        if not issubclass(kind, tuple):
+            return replace(tree) if isinstance(tree, Tensor) else tree
+        return map_leaves(tree, lambda leaf: replace(leaf) if isinstance(leaf, Tensor) else leaf)
+    items = []  # A layer's arguments are mapped on every call, so the usual ones avoid a recursive call.
+    for item in tree.values() if kind is dict else tree:
+        if type(item) is Tensor:
+            items.append(replace(item))
+        else:
+            items.append(item if type(item) in _USUAL_LEAVES else map_tensors(item, replace))
+    return dict(zip(tree, items, strict=True)) if kind is dict else kind(items)

@@ -82,7 +82,8 @@ class Captures:
         history, hidden = run.history, call.args[1]
         holds = holds and history.may_hold(self.releases.get(call.layers[0], 0))
         if call.is_staged:
-            demand.staged_bytes = sum([x.nbytes for x in call.weights])
+            if may_capture:
+                demand.staged_bytes = sum([x.nbytes for x in call.weights])
             # Layers cannot share graphs that hold their activations, or if each may have other kernels.
             history = history if holds or selection.by_module else self.runs.shared_history(run)
         request = Request(call.key, call.rows, call.length, call.is_padded, holds)
@@ -159,8 +160,8 @@ class Captures:
         return capture
 
     def _context(self, history: History[Capture], plan: LayerPlan, call: LayerCall) -> RerunContext:
-        """A run's captures of all sizes share their snapshots."""
-        snapshots = next((other.context.snapshots for other in history.captures()), [])
+        """A run's captures share their snapshots. Staged ones may be of other layers, whose weights differ in ties."""
+        snapshots = [] if call.is_staged else next((other.context.snapshots for other in history.captures()), [])
         if call.kind is Kind.SAVES_ACTIVATIONS and not snapshots:
             snapshots = [without_weights(layer, call.spec.weights(layer)) for layer in call.layers]
         return RerunContext(self.patched, self.plans, plan, CallModes.current(call.args[1].device.type), snapshots)

@@ -218,11 +218,15 @@ class History(Generic[G]):
         self.calls = self.replays = self._attempts = 0
         self._known: collections.OrderedDict[Hashable, _Sizes[G]] = collections.OrderedDict()
         self._most_tokens, self._is_capped = 0, False  # A longest batch that recurs is probably the data's limit.
+        # Layers that share this history ask the same question in a row. The first one's answer serves the others.
+        self._answered: tuple[Request, Choice[G]] | None = None
+        self._answered_until = 0  # It is forgotten once there have been this many calls.
 
     def captures(self) -> list[G]:
         return [capture for sizes in list(self._known.values()) for capture in list(sizes.captures.values())]
 
     def clear(self) -> None:
+        self._answered = None
         for sizes in list(self._known.values()):
             sizes.captures.clear()
 
@@ -232,6 +236,8 @@ class History(Generic[G]):
 
     def choose(self, request: Request, demand: Demand, is_paced: bool) -> Choice[G]:
         """This changes nothing, so a call may ask twice."""
+        if (last := self._answered) and last[0] == request:
+            return last[1]
         key, rows, length, _, holds = request
         sizes, is_settling = self._known.get(key), self.calls < SETTLING_CALLS * self.runs
         # In a job that mostly replays, a new key will probably recur, as when only some batches skip their padding.
@@ -284,7 +290,14 @@ class History(Generic[G]):
         self.replays += choice.capture is not None
         if (tokens := request.rows * request.length) >= self._most_tokens:
             self._most_tokens, self._is_capped = tokens, tokens == self._most_tokens
-        sizes = self._known.setdefault(request.key, _Sizes())
+        if (last := self._answered) and last[1] is choice:
+            self._answered = last if self.calls < self._answered_until else None
+            if not choice.loss:
+                return
+        elif self.runs > 1:
+            self._answered = (request, choice) if choice.capture is not None and not choice.due else None
+            self._answered_until = self.calls + self.runs - 1
+        sizes = self._known.get(request.key) or self._known.setdefault(request.key, _Sizes())
         self._known.move_to_end(request.key)
         sizes.losses[choice.lacking or request.size] += choice.loss
         if len(self._known) > MOST_REMEMBERED:
@@ -297,6 +310,7 @@ class History(Generic[G]):
         self._known[key].refusals[size] = reason
 
     def keep(self, key: Hashable, size: int, capture: G) -> None:
+        self._answered = None
         self._known[key].captures[size], self._known[key].losses[size] = capture, 0.0
         if len(self.captures()) > MOST_CAPTURES:
             oldest = next(sizes.captures for sizes in list(self._known.values()) if sizes.captures)

@@ -51,9 +51,10 @@ class Checkpointing(Replacement):
 
 
 def _beneath_decorators(function: object, layer: object, keywords: Container[str]) -> PatchedFunction | None:
-    """The patched function under those of transformers' decorators that would only pass this call on.
+    """Unwraps those of transformers' decorators that would only pass this call on, to find a patched function.
 
-    One renames a keyword. Another checkpoints, but only if it is outermost, which it is not in FSDP 2's subclass.
+    One decorator renames a keyword, and so passes on a call without it. The other checkpoints, but only if it is the
+    `forward` of the layer's own class. FSDP 2 gives each layer a subclass, which has a `forward` of its own.
     """
     while type(function) is types.FunctionType and home(function) in _DECORATORS:
         cells = closure_of(function)
@@ -67,7 +68,7 @@ def _beneath_decorators(function: object, layer: object, keywords: Container[str
     return PATCHED[function] if is_patched else None  # type: ignore[index]
 
 
-def _inside_hooks(function: functools.partial, layer: nn.Module, args: Args) -> object:
+def _inside_hooks(checkpoint: PatchedFunction, function: functools.partial, layer: nn.Module, args: Args) -> object:
     """Calls a layer whose only hooks are FSDP's, with a region around its `forward` alone. Otherwise returns None."""
     scope, patched = running.scope, _beneath_decorators(type(layer).forward, layer, function.keywords)
     if patched is None or not scope.kernels or not has_only_fsdp_hooks(layer) or _torch.saved_tensors_hooks(True):
@@ -76,7 +77,7 @@ def _inside_hooks(function: functools.partial, layer: nn.Module, args: Args) -> 
     def in_region(given: Args, named: Kwargs) -> object:
         del running.scope.overrides[patched, id(layer)]
         forward = functools.partial(patched.function, layer, **named)
-        return torch.utils.checkpoint.checkpoint(forward, *given[1:], use_reentrant=False)
+        return checkpoint.function(forward, *given[1:], use_reentrant=False)
 
     try:
         scope.override(patched, layer, in_region, takes_keywords=True)
@@ -85,7 +86,7 @@ def _inside_hooks(function: functools.partial, layer: nn.Module, args: Args) -> 
         scope.overrides.pop((patched, id(layer)), None)
 
 
-def _without_region(function: object, args: Args) -> object:
+def _without_region(checkpoint: PatchedFunction, function: object, args: Args) -> object:
     """The result, if `function` only calls a layer whose replacement can do without the region. Otherwise None."""
     if type(function) is not functools.partial:
         return None
@@ -93,7 +94,7 @@ def _without_region(function: object, args: Args) -> object:
     if type(callee) is types.MethodType and callee.__func__ is _MODULE_CALL:
         layer = cast(nn.Module, callee.__self__)
         if not _torch.is_unhooked(layer):
-            return _inside_hooks(function, layer, args)
+            return _inside_hooks(checkpoint, function, layer, args)
         callee, args = type(layer).forward, (layer, *function.args, *args)
     else:
         args = (*function.args, *args)
@@ -126,7 +127,7 @@ class _Shortcut(OwnPlan, Replacement):
         return self if kwargs == self.usual else None
 
     def call(self, patched: PatchedFunction, args: Args, kwargs: Kwargs) -> object:
-        result = _without_region(args[0], args[1:])
+        result = _without_region(patched, args[0], args[1:])
         return patched.stock(*args, **kwargs) if result is None else result
 
 

@@ -215,3 +215,18 @@ def test_replays_earn_captures_and_the_least_recent_one_goes():
 def test_the_budget_leaves_the_job_its_room():
     assert [policy.memory_budget(80, peak) for peak in (16, 76, 80)] == [5, 1, 0]
     assert policy.holding_budget(80, 16) == 16
+
+
+def test_layers_that_share_a_history_share_an_answer_until_its_graphs_go():
+    history, demand, request = History(runs=len(LAYERS)), timed_demand(cpu=4.0), Request("key", 1, 1000, False, False)
+    history.note_call(request, history.choose(request, demand, False))
+    history.keep("key", 1000, "graphs")
+    answers = []
+    for _ in range(len(LAYERS) + 1):
+        answers.append(history.choose(request, demand, False))
+        history.note_call(request, answers[-1])
+    assert [x is answers[0] for x in answers] == [True] * len(LAYERS) + [False]
+    assert answers[-1].capture == "graphs" and history.replays == len(answers)
+    assert history.choose(request._replace(key="other"), demand, False).capture is None
+    history.clear()
+    assert history.choose(request, demand, False).capture is None

@@ -131,6 +131,24 @@ def test_a_frozen_layer_among_trained_ones():
     assert_like_eager(training(fsdp2), model, REPLAYS)
 
 
+@pytest.mark.parametrize("tied", [0, 1])
+def test_a_layer_with_tied_weights_among_others(tied):
+    model = model_of(layers=2)
+    mlp = model.model.layers[tied].mlp
+    mlp.up_proj.weight = mlp.gate_proj.weight
+    assert_like_eager(training(fsdp2), model, 2 * (STEPS - 2))
+
+
+def test_a_checkpoint_function_that_transformers_does_not_call_is_not_called(monkeypatch):
+    activate_afresh(LIGHT)
+    model, calls = fsdp2(model_of(checkpointing=False)), []
+    training(lambda model: model)(model)
+    monkeypatch.setattr(torch.utils.checkpoint, "checkpoint", lambda *args, **kwargs: calls.append(args))
+    before = replays()
+    model(**dense()).loss.backward()
+    assert replays() == before + 1 and not calls
+
+
 @pytest.mark.parametrize("checkpointing", [None, False])
 def test_two_passes_and_an_evaluation_before_one_backward(checkpointing):
     def loss_of(model, batch):
