@@ -107,6 +107,7 @@ def under_trainer(**options):
         sizes = {"max_steps": STEPS, "per_device_train_batch_size": ROWS, "dataloader_num_workers": 1}
         arguments = settings(folder, **sizes, dataloader_pin_memory=True, ddp_backend=dist.get_backend(), **options)
         trainer = Trainer(llama(), TrainingArguments(**arguments), train_dataset=examples(0) + examples(1))
+        assert trainer.is_fsdp_enabled == ("fsdp" in options)
         return results_of(trainer)
 
 
@@ -123,8 +124,9 @@ JOBS = {
     "fsdp2-mixed-lora": partial(fsdp2, only_loss, True, with_lora, True),
     "fsdp2-one-rank": partial(fsdp2, replayed_on_one_rank, True),
     "ddp-trainer": partial(under_trainer, gradient_checkpointing=True),
-    "fsdp2-trainer": partial(under_trainer, fsdp=True),
 }
+if DEVICE.type == "cuda":  # On a CPU, Trainer ignores the flag and uses DDP.
+    JOBS["fsdp2-trainer"] = partial(under_trainer, fsdp=True)
 
 if __name__ == "__main__":
     faulthandler.register(signal.SIGTERM, chain=True)
