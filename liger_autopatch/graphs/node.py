@@ -52,7 +52,7 @@ class _PendingBackward:
         grad_outputs = [
             x for at in capture.grad_outputs if type(x := grads[at]) in PLAIN_TYPES and _torch.has_storage(x)
         ]
-        if call.is_staged and not all([x.untyped_storage().nbytes() >= x.nbytes for x in call.weights]):
+        if call.is_staged and not all([x.untyped_storage().nbytes() or not x.numel() for x in call.weights]):
             raise RuntimeError(
                 f"The backward pass has reached {capture.context.patched.name}, but FSDP has not gathered its weights. "
                 "FSDP gathers them when a gradient reaches the output of the unit that holds them."

@@ -139,6 +139,14 @@ def test_a_layer_with_tied_weights_among_others(tied):
     assert_like_eager(training(fsdp2), model, 2 * (STEPS - 2))
 
 
+def test_a_buffer_with_less_memory_than_elements():
+    model = model_of(layers=2)
+    for at, layer in enumerate(model.model.layers):
+        norm, scale = layer.input_layernorm, torch.tensor(1.0 + at, device=DEVICE)
+        norm.register_buffer("weight", scale.expand_as(norm._parameters.pop("weight")))
+    assert_like_eager(training(fsdp2), model, 2 * (STEPS - 2))
+
+
 def test_a_checkpoint_function_that_transformers_does_not_call_is_not_called(monkeypatch):
     activate_afresh(LIGHT)
     model, calls = fsdp2(model_of(checkpointing=False)), []
