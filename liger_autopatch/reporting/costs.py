@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from .records import Entry, Report, Tally
-from .remedies import NO_KERNEL, UNKNOWN
+from .remedies import NOTHING_TO_DO, UNKNOWN
 
 LOSSES = ("fused_linear_cross_entropy", "fused_logprobs", "distillation")
 # These order the kernels by what a typical job gains from each. They are ranks, and not measurements of this job.
@@ -51,7 +51,7 @@ def _losses(report: Report) -> Iterator[_Loss]:
         is_out_of_reach = not entry.kernel_calls + entry.stock_calls  # Compiled code, for one, is never counted.
         for tally in entry.by_reason:
             share = 1.0 if is_out_of_reach else min(tally.calls / calls[entry.kernel], 1.0)
-            if share and not tally.is_harmless and not tally.reason.startswith(_LEFT_TO_ANOTHER):
+            if share and tally.remedy not in NOTHING_TO_DO and not tally.reason.startswith(_LEFT_TO_ANOTHER):
                 yield _Loss(WEIGHTS.get(entry.kernel, OTHER_WEIGHT) * share, entry, tally)
 
 
@@ -66,12 +66,11 @@ def _cost_of(losses: list[_Loss], ran: set[str]) -> Cost:
 
 
 def costs_of(report: Report) -> list[Cost]:
-    """The causes that are worth a user's time, the most costly first. Reasons that share a remedy are one cause."""
+    """The causes that a user can act on, the most costly first. Reasons that share a remedy are one cause."""
     causes: dict[str, list[_Loss]] = collections.defaultdict(list)
     for loss in _losses(report):
         remedy = loss.tally.remedy
-        has_remedy = remedy not in (UNKNOWN, NO_KERNEL)
-        causes[remedy if has_remedy else _NO_PLAN.sub("", loss.tally.reason)].append(loss)
+        causes[_NO_PLAN.sub("", loss.tally.reason) if remedy == UNKNOWN else remedy].append(loss)
     ran = {entry.kernel for entry in report.symbols if entry.kernel_calls}
     costs = [_cost_of(losses, ran) for losses in causes.values()]
     if report.full_logits:  # Even one build sets the job's peak memory.

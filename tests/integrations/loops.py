@@ -45,6 +45,11 @@ def own_loss(model, inputs):
     return outputs.loss, outputs
 
 
+def only_loss(model, inputs):
+    """The script drops the other outputs, as Trainer does."""
+    return model(**inputs).loss, None
+
+
 def written_loss(model, inputs):
     """Cross entropy in the script, which gives the model no labels."""
     outputs = model(**_unlabelled(inputs))

@@ -1,4 +1,4 @@
-"""Training jobs for two processes on the CPU. Nothing here knows of the kernels."""
+"""Training jobs for two processes on the CPU."""
 
 import contextlib
 from functools import partial
@@ -22,6 +22,7 @@ from tests.integrations.loops import (
     batch,
     changes,
     llama,
+    only_loss,
     own_loss,
     padded,
     preference_loss,
@@ -30,6 +31,7 @@ from tests.integrations.loops import (
     written_loss,
 )
 from tests.integrations.trainers import make_trainer, results_of
+from tests.support.graphs import forced_replay
 from tests.support.models import tiny_model
 
 
@@ -39,6 +41,11 @@ def padded_batches(sides):
     batches = [batch(10 * rank + step) for step in range(PADDED_STEPS)]
     lengths = [(8, 8 if sides[rank] is None else 2 + (step + 2 * rank) % 5) for step in range(PADDED_STEPS)]
     return [padded(*rows, on_left=sides[rank] == "left") for rows in zip(batches, lengths, strict=True)]
+
+
+def same_batches(side):
+    """Every step has the same lengths, on every rank."""
+    return [padded(batch(step), (8, 3), on_left=side == "left") for step in range(PADDED_STEPS)]
 
 
 def own_batches(unlabelled=False, sides=None):
@@ -94,13 +101,14 @@ def fsdp2(loss_of=own_loss, unlabelled=False, read_logits=False, model=None, sid
     return train(model, loss_of, own_batches(unlabelled, sides), read_logits)
 
 
-def tensor_parallel(split_head=False):
+def tensor_parallel(loss_of=own_loss, split_head=False, sides=None):
     model = llama()
     plan = {f"model.layers.*.*.{name}_proj": ColwiseParallel() for name in ("q", "k", "v", "gate", "up")}
     plan |= {f"model.layers.*.*.{name}_proj": RowwiseParallel() for name in ("o", "down")}
     if split_head:
         plan["lm_head"] = ColwiseParallel(output_layouts=Replicate())
-    return train(parallelize_module(model, init_device_mesh("cpu", (2,)), plan), read_logits=True)
+    model, batches = parallelize_module(model, init_device_mesh("cpu", (2,)), plan), sides and same_batches(sides[0])
+    return train(model, loss_of, batches, read_logits=not sides)
 
 
 def _checkpoint():
@@ -150,7 +158,14 @@ def watched_on_one_rank(model, inputs):
 
 
 def zero(
-    stage, loss_of=own_loss, unlabelled=False, read_logits=False, model=None, loaded_in_parts=False, prefetches=False
+    stage,
+    loss_of=own_loss,
+    unlabelled=False,
+    read_logits=False,
+    model=None,
+    loaded_in_parts=False,
+    prefetches=False,
+    sides=None,
 ):
     import deepspeed
 
@@ -163,7 +178,7 @@ def zero(
     before, losses = whole_weights(), []
     optimizer = torch.optim.SGD([weight for weight in model.parameters() if weight.requires_grad], LEARNING_RATE)
     engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
-    for inputs in own_batches(unlabelled):
+    for inputs in own_batches(unlabelled, sides):
         loss, outputs = loss_of(engine, inputs)
         engine.backward(loss)
         engine.step()
@@ -178,6 +193,12 @@ def zero(
         results |= {f"module {at} in ZeRO's trace": 1 + places[id(module)] for at, module in enumerate(seen)}
     engine.destroy()
     return results
+
+
+def replayed(job, **options):
+    """The job on padded batches, with the emulated graphs that a CPU needs."""
+    with forced_replay():
+        return job(loss_of=only_loss, sides=("right", "right"), **options)
 
 
 TIED = {"tied": True, "checkpointing": True}
@@ -208,6 +229,10 @@ JOBS = {
         for variant, options in _VARIANTS.items()
     },
     **{f"{stack}-late-logits": partial(job, read_logits=True) for stack, job in _SHARDED.items()},
+    **{
+        f"{stack}-features": partial(replayed, job, model={"lora": True})
+        for stack, job in {"ddp": ddp, **_SHARDED, "fsdp1": partial(fsdp1, use_orig_params=True)}.items()
+    },
     "ddp-find-unused": partial(ddp, find_unused_parameters=True),
     "ddp-find-unused-written-loss": partial(ddp, written_loss, find_unused_parameters=True),
     "ddp-static-graph": partial(ddp, static_graph=True, model=TIED),
@@ -227,6 +252,7 @@ JOBS = {
     "zero3-stock-rank": partial(zero, 3, watched_on_one_rank, model={"lora": ADAPTERS}, prefetches=True),
     "zero3-init": partial(zero, 3, loaded_in_parts=True),  # the last of its launch: it replaces F.linear for good
     "tp": tensor_parallel,
+    "tp-features": partial(replayed, tensor_parallel),
     "tp-split-head": partial(tensor_parallel, split_head=True),
     "tp-transformers": transformers_tensor_parallel,
 }

@@ -7,6 +7,7 @@ import sys
 import pytest
 import torch
 
+from tests.integrations.features import ON_TWO_RANKS, assert_as_in_the_table
 from tests.integrations.parallel_jobs import JOBS
 from tests.integrations.runs import BODY, LOGPROBS, LOSS
 from tests.support.compare import kernel_calls
@@ -59,7 +60,9 @@ def ranks(request, tmp_path_factory):
     return comparisons
 
 
-@pytest.mark.parametrize("name", _cases(name for name in JOBS if not re.search("^tp|-padded|-stock-rank", name)))
+@pytest.mark.parametrize(
+    "name", _cases(name for name in JOBS if not re.search("^tp|-padded|-stock-rank|-features", name))
+)
 def test_data_parallel_training_keeps_the_loss_fused(ranks, name):
     kernels = {*BODY, LOGPROBS if name.endswith("-loss") else LOSS, *["lora"] * name.endswith("-lora")}
     for rank in ranks(name):
@@ -106,3 +109,10 @@ def test_tensor_parallel_with_a_split_head(ranks, name):
         rank.assert_ran(*BODY, "cross_entropy")
         assert not kernel_calls(rank.report)[LOSS]
         assert rank.reasons(LOSS)
+
+
+@pytest.mark.parametrize("name", _cases(ON_TWO_RANKS))
+def test_a_row_of_the_table_says_what_runs(ranks, name):
+    for rank in ranks(name):
+        rank.assert_same()
+        assert_as_in_the_table(ON_TWO_RANKS[name], rank.report)

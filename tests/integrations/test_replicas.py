@@ -23,14 +23,15 @@ def _copies_on_one_device(monkeypatch):
     monkeypatch.setattr(replication, "_broadcast_coalesced_reshape", broadcast)
 
 
-def replicated_loss(model, inputs):
+def replicated_loss(model, inputs, penalty=0.1):
     def forward(replica, index):
         return replica(**{name: values.chunk(2)[index] for name, values in inputs.items()})
 
     with ThreadPoolExecutor(2) as pool:
         outputs = list(pool.map(forward, replication.replicate(model, [0, 1]), range(2)))
     logits = torch.cat([output.logits for output in outputs])
-    return sum(output.loss for output in outputs) / 2 + 0.1 * logits.square().mean(), SimpleNamespace(logits=logits)
+    loss = sum(output.loss for output in outputs) / 2
+    return loss + penalty * logits.square().mean() if penalty else loss, SimpleNamespace(logits=logits)
 
 
 def train_replicas(model):

@@ -13,6 +13,7 @@ import tokenizers
 import torch
 import transformers
 
+from tests.integrations.features import RECIPES, assert_as_in_the_table
 from tests.integrations.runs import BODY, TOLERANCE, Comparison
 from tests.support.processes import REPOSITORY, run
 
@@ -82,7 +83,7 @@ def train(recipe, files, output, is_exact, **variables):
     folder, (program, *arguments) = ENVIRONMENTS / recipe.__name__ / "bin", recipe(files, output, is_exact)
     if not folder.exists() and "RECIPES_DIR" not in os.environ:
         pytest.skip("needs the environments that `make test-recipes` makes")
-    variables |= OFFLINE_ON_CPU | {"PATH": f"{folder}{os.pathsep}{os.environ['PATH']}", "PYTHONPATH": ""}
+    variables = OFFLINE_ON_CPU | {"PATH": f"{folder}{os.pathsep}{os.environ['PATH']}", "PYTHONPATH": ""} | variables
     caches = {"HF_HOME": files / "hub", "MODELSCOPE_CACHE": files / "modelscope"}
     process = run(folder / program, *arguments, cwd=output.parent, **variables, **caches)
     assert process.returncode == 0, process.stdout[-2000:] + process.stderr[-4000:]
@@ -110,3 +111,10 @@ def test_it_gives_stocks_losses_and_keeps_the_fast_path(recipe, is_exact, files,
     outcome.assert_skipped_padding()
     layers = outcome.report["layers"]
     assert layers and all(layer["planned_calls"] and not layer["unplanned_calls"] for layer in layers), layers
+
+
+@pytest.mark.parametrize("recipe", [llamafactory, swift])
+def test_its_row_in_the_table_says_what_runs(recipe, files, tmp_path):
+    report, path = tmp_path / "report.json", f"{Path(__file__).parent / 'replaying'}{os.pathsep}{REPOSITORY}"
+    train(recipe, files, tmp_path / "ours", True, LIGER_KERNELS="all", LIGER_REPORT=report, PYTHONPATH=path)
+    assert_as_in_the_table(RECIPES[recipe.__name__], json.loads(report.read_text()))

@@ -9,6 +9,7 @@ import liger_autopatch as la
 from liger_autopatch import reporting
 from liger_autopatch.graphs.counts import uncounted
 from liger_autopatch.reporting import remedies
+from tests.reporting.source_reasons import reasons_in_the_package, reasons_of
 from tests.support.blocks import RMSNorm, applied, hidden, row
 
 
@@ -75,3 +76,22 @@ def test_every_phrase_with_a_remedy_is_in_some_reason():
     files = [path for path in Path(la.__file__).parent.rglob("*.py") if path.name != "remedies.py"]
     source = "".join(path.read_text("utf-8") for path in files)
     assert not [phrase for phrases in remedies.REMEDIES for phrase in phrases.split("|") if phrase not in source]
+
+
+def test_every_reason_in_the_source_has_a_remedy():
+    reasons = reasons_in_the_package()
+    assert len(reasons) > 300
+    assert not sorted(reason for reason in reasons if remedies.remedy_for(reason) == remedies.UNKNOWN)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "raise Declined(f'it hums {tune} aloud')",
+        "def why(): return f'it hums {tune} aloud'",
+        "WHY = f'it hums {tune} aloud'\nhealth.count_stock(WHY)",
+    ],
+)
+def test_a_new_reason_is_collected_and_has_no_remedy(source):
+    (reason,) = reasons_of(source)
+    assert remedies.remedy_for(reason) == remedies.UNKNOWN

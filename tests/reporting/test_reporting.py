@@ -25,11 +25,13 @@ from tests.support.processes import run
 def program(monkeypatch, capsys):
     """Two forward passes and the exit handler, under some variables. Returns the messages that were logged."""
 
-    def run(kernels="rms_norm,swiglu", **variables):
+    def run(kernels="rms_norm,swiglu", is_hooked=False, **variables):
         for name, value in variables.items():
             monkeypatch.setenv(name, str(value))
         activate_afresh(kernels)
-        model = tiny_model("llama", hidden_act="linear")  # No kernel will ever match the identity.
+        model = tiny_model("llama", hidden_act="silu" if is_hooked else "linear")  # No kernel matches the identity.
+        if is_hooked:
+            model.model.layers[0].mlp.act_fn.register_forward_hook(lambda *_: None)
         for _ in range(2):
             model(**tiny_batch(model))
         announcing.finish()
@@ -43,12 +45,22 @@ def test_a_short_job_that_loses_nothing_gets_one_line_at_exit(program):
     assert program("rms_norm") == ["liger-autopatch: running rms_norm"]
 
 
+def test_the_summary_leaves_out_what_the_user_cannot_change(program):
+    assert program() == ["liger-autopatch: running rms_norm"]
+    assert remedies.NO_KERNEL in str(la.report())
+
+
 def test_the_summary_says_what_is_missed_and_where_to_read_more(program, tmp_path):
-    (summary,) = program()
+    (summary,) = program(is_hooked=True)
     running, missed, remedy, more = summary.splitlines()
-    assert running == "liger-autopatch: running rms_norm" and missed.startswith("  LlamaMLP misses swiglu: no match")
-    assert (remedy, more) == (f"    remedy: {remedies.NO_KERNEL}", "  LIGER_REPORT=FILE lists every reason")
-    assert program(LIGER_REPORT=tmp_path / "report.json")[0].endswith(f"every reason is in {tmp_path / 'report.json'}")
+    assert running == "liger-autopatch: running rms_norm, swiglu"
+    assert missed.startswith("  LlamaMLP misses swiglu (in part): no match")
+    assert (remedy, more) == (
+        "    remedy: remove the hook when it is not needed",
+        "  LIGER_REPORT=FILE lists every reason",
+    )
+    path = tmp_path / "report.json"
+    assert program(is_hooked=True, LIGER_REPORT=path)[0].endswith(f"every reason is in {path}")
 
 
 def test_later_reasons_are_kept_but_not_those_that_differ_in_a_number():
