@@ -29,7 +29,7 @@ REMEDIES = {
     "has a forward of its own": "remove that wrapper; if it is accelerate's, load the whole model on one GPU",
     "tensors are on both": "if the model fits on one GPU, load it without offloading",
     "has a hook|global hook|backward hook|a hook on its": "remove the hook when it is not needed",
-    "a hook or a compiler": "remove the hook, or try the job without torch.compile",
+    "a hook or a compiler": "remove the hook, try without torch.compile, or use DDP or FSDP in place of DeepSpeed",
     "layers do not get a mask": "let the model build its mask from a 2D attention_mask, outside torch.compile",
     "hooked or sharded|hooked, sharded": "use plain, LoRA or 4-bit layers of one dtype, with no hooks",
     "saved tensors go to hooks": "turn activation offloading off, and do not nest checkpoints",

@@ -195,10 +195,10 @@ def zero(
     return results
 
 
-def replayed(job, **options):
+def replayed(job, sides=("right", "right"), **options):
     """The job on padded batches, with the emulated graphs that a CPU needs."""
     with forced_replay():
-        return job(loss_of=only_loss, sides=("right", "right"), **options)
+        return job(loss_of=only_loss, sides=sides, **options)
 
 
 TIED = {"tied": True, "checkpointing": True}
@@ -233,6 +233,8 @@ JOBS = {
         f"{stack}-features": partial(replayed, job, model={"lora": True})
         for stack, job in {"ddp": ddp, **_SHARDED, "fsdp1": partial(fsdp1, use_orig_params=True)}.items()
     },
+    # A batch whose padding is skipped in backward alone is not replayed, so one rank has none.
+    "zero2-features": partial(replayed, partial(zero, 2), ("right", None), model={"lora": True}),
     "ddp-find-unused": partial(ddp, find_unused_parameters=True),
     "ddp-find-unused-written-loss": partial(ddp, written_loss, find_unused_parameters=True),
     "ddp-static-graph": partial(ddp, static_graph=True, model=TIED),

@@ -113,6 +113,8 @@ def test_tensor_parallel_with_a_split_head(ranks, name):
 
 @pytest.mark.parametrize("name", _cases(ON_TWO_RANKS))
 def test_a_row_of_the_table_says_what_runs(ranks, name):
-    for rank in ranks(name):
-        rank.assert_same()
-        assert_as_in_the_table(ON_TWO_RANKS[name], rank.report)
+    first, second = ranks(name)
+    first.assert_same()
+    second.assert_same()
+    both = {part: first.report[part] + second.report[part] for part in ("symbols", "layers")}
+    assert_as_in_the_table(ON_TWO_RANKS[name], both)

@@ -185,7 +185,9 @@ def device_map(folder):
 @slow_row("device_map with offloading")
 def offloading(folder):
     """Offloaded weights cannot be trained, so only the other layer has adapters."""
-    in_a_loop(with_lora(load_offloaded(folder, "disk", use_cache=False).train(), PROJECTIONS, layers_to_transform=[0]))
+    model = with_lora(load_offloaded(folder, "disk", use_cache=False).train(), PROJECTIONS, layers_to_transform=[0])
+    in_a_loop(model)
+    in_a_loop(model, batch(0))  # A batch whose padding is skipped in backward alone is not replayed.
 
 
 @slow_row("DataParallel")
@@ -193,7 +195,7 @@ def data_parallel(folder):
     train(
         adapted(),
         partial(test_replicas.replicated_loss, penalty=0),
-        [padded(batch(0, rows=4), (8, 3, 8, 3))] * PADDED_STEPS,
+        [padded(batch(0, rows=4), (8, 3, 8, 3)), *[batch(0, rows=4)] * PADDED_STEPS],
     )
 
 
