@@ -233,7 +233,7 @@ JOBS = {
         f"{stack}-features": partial(replayed, job, model={"lora": True})
         for stack, job in {"ddp": ddp, **_SHARDED, "fsdp1": partial(fsdp1, use_orig_params=True)}.items()
     },
-    # A batch whose padding is skipped in backward alone is not replayed, so one rank has none.
+    # Only the rank without padding could replay, and ZeRO would then sum gradients of different weights.
     "zero2-features": partial(replayed, partial(zero, 2), ("right", None), model={"lora": True}),
     "ddp-find-unused": partial(ddp, find_unused_parameters=True),
     "ddp-find-unused-written-loss": partial(ddp, written_loss, find_unused_parameters=True),
