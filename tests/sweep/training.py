@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 
 import torch
 
@@ -36,21 +37,25 @@ class Copies:
             raise StockFails("its loss or gradients are not finite")
 
     def train(self, make_batch, steps, under_trainer=False):
-        """The losses and gradients that break the rule."""
+        """The losses and gradients that break the rule.
 
-        @functools.cache
+        A step's pooled trials all have the same weights. An update can shrink a gradient tenfold, and its error too, so
+        that the first trial would outweigh all the others.
+        """
+
         def trial(seed):
             batch, routing = make_batch(self.ours, seed=seed), Routing()
             run = functools.partial(loss_and_gradients, batch=batch, under_trainer=under_trainer)
             stock, reference = self._run_stock(run, routing)
             with _replayed(routing, batch):
                 ours = run(self.ours)
-            self._update(stock)
             return ours, stock, reference
 
         for step in range(steps):
-            if differences := pooled_differences(map(trial, range(step, step + MAX_BATCHES))):
+            first, later = trial(step), map(trial, range(step + 1, step + MAX_BATCHES))
+            if differences := pooled_differences(itertools.chain([first], later)):
                 return {f"step {step + 1}, {name}": problem for name, problem in differences.items()}
+            self._update(first[1])
         return {}
 
     def predict(self, batch):
