@@ -126,6 +126,9 @@ class Sharing:
         if spec.scans:
             raise Declined(SCANS)
         if spec.may_drop:
+            reaches = [recipe.structure.reach for x in tensors if (recipe := recipe_of(x)) is not None]
+            if any(reach is not None and reach.after != 0 for reach in reaches):  # Without dropout it would not share.
+                raise Declined(BIDIRECTIONAL)
             raise Declined("it has dropout, which draws other masks in each row")
         may_show_gradients = call.with_gradients and not call.drops_inner_results
         if spec.store is not None and may_show_gradients:

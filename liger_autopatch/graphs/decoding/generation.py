@@ -23,6 +23,7 @@ from liger_autopatch.core.tracing.isolation import collector_paused
 from liger_autopatch.core.tracing.library import home, is_transformers
 from liger_autopatch.integrations.bodies import is_library
 from liger_autopatch.integrations.patchers import function_of
+from liger_autopatch.integrations.sharding import is_sharding_code
 
 _MODULE, _LOOPS = "transformers.generation.utils", ("_sample", "_beam_search")
 _CALLED_BY_LOOP = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
@@ -77,7 +78,9 @@ def _is_closed(variables: Kwargs) -> bool:
 
     def is_known(kind: type[nn.Module]) -> bool:
         if kind not in kinds:
-            kinds[kind] = _is_library_code(kind) and _is_library_code(kind.forward)
+            # FSDP 1's wrapper is torch's code, but at every token it frees weights and waits for the other ranks.
+            is_sharding = is_sharding_code(kind.forward)
+            kinds[kind] = _is_library_code(kind) and _is_library_code(kind.forward) and not is_sharding
         return kinds[kind]
 
     given = [*variables["logits_processor"], *variables["stopping_criteria"], variables.get("streamer")]
