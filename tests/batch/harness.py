@@ -114,7 +114,9 @@ def expecting(mode):
     before = counts()
     yield
     uncomputed, skipped = (now > then for now, then in zip(counts(), before, strict=True))
-    assert (NEVER if uncomputed else BACKWARD if skipped else KEPT) == mode, reasons()
+    assert (NEVER if uncomputed else BACKWARD if skipped else KEPT) in (mode if type(mode) is set else {mode}), (
+        reasons()
+    )
 
 
 def assert_stocks(model, make_batch=padded, script=with_logits, mode=BACKWARD, reason=""):

@@ -82,7 +82,8 @@ def test_a_decoder_that_may_drop_its_layers_proves_nothing():
 @pytest.mark.parametrize(("model_type", "backend"), [("t5", "sdpa"), ("bart", "eager")])
 def test_a_row_with_no_source_lets_the_decoder_read_the_padding(model_type, backend):
     model = tiny_seq2seq(model_type, 2, 1, attn_implementation=backend)
-    check(model, trainers_loss, KEPT, "one row is all padding", sources=(9, 0, 5))
+    # Whether a gradient then reaches the padding depends on SDPA's backend.
+    check(model, trainers_loss, {KEPT, BACKWARD}, "one row is all padding", sources=(9, 0, 5))
 
 
 def test_a_decoder_with_a_mask_and_the_encoders_length():

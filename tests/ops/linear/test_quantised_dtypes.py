@@ -74,14 +74,24 @@ def test_biases_dropout_and_checkpointing(setup, is_tiled, monkeypatch):
 def test_an_fp32_adapter_keeps_a_small_update():
     """It would be lost if the sum were rounded to the base's bf16."""
     model, x = qlora(GatedMLP(), SETUPS["prepared"]), hidden()
-    for name, weight in model.named_parameters():
-        weight.data *= 1e-4 if "lora_B" in name else 1
+    weight = model.up.lora_B["default"].weight
+    small = weight.data * 1e-4
+
+    def update():
+        """On a GPU, bitsandbytes rounds the base's own result in another way."""
+        weight.data.zero_()
+        base = model.up(x)
+        weight.data.copy_(small)
+        return base, model.up(x)
+
     with la.disabled():
-        expected = model.up(x)
-    torch.testing.assert_close(model.up(x), expected, rtol=1e-6, atol=1e-7)
+        stock_base, stock = update()
+    base, ours = update()
+    assert (stock != stock_base).float().mean() > 0.9
+    torch.testing.assert_close(ours, base + (stock - stock_base), rtol=1e-6, atol=1e-7)
     with mock.patch.object(bnb, "matmul_4bit") as matmul:
         model.up(x)
-    assert ran()["lora"] == 2 and not matmul.called
+    assert ran()["lora"] == 3 and not matmul.called
 
 
 @pytest.mark.parametrize("is_tiled", [False, True])
