@@ -12,6 +12,7 @@ from .core.dispatch.patched import PatchedFunction
 from .core.dispatch.plans import Finder, Refusal
 from .core.selection import Kernels, selection
 from .integrations import replaced
+from .integrations.zero import optimizers
 from .ops.loss.head.pattern import HeadPlan
 from .reporting import Entry, Report
 
@@ -43,6 +44,7 @@ def apply(model: nn.Module, kernels: Kernels) -> Report:
         selection.choose_for(module, kernels)
     if not kernels:
         return Report((), kernels)
+    optimizers.watch()
     for name in (_LOSSES, *patcher.SHARED_MODULES):
         if name in sys.modules:
             patcher.patch_module(sys.modules[name])

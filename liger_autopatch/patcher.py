@@ -25,6 +25,7 @@ from .integrations import attention, experts, flash, masks, replaced, trainer
 from .integrations.models import is_model_class
 from .integrations.patchers import patcher_of
 from .integrations.trainer_step import shortcuts
+from .integrations.zero import optimizers
 from .ops.vision import indexing, positions
 from .registry import PATTERNS
 
@@ -46,6 +47,7 @@ def select(kernels: Kernels, package: str | None = None) -> None:
     """Use `kernels` in every watched module, or in those of one package, in place of the last such choice."""
     read_settings()  # This comes first, so that a bad variable changes nothing.
     selection.choose(kernels, package)
+    optimizers.watch()
 
 
 def restore() -> None:
@@ -56,6 +58,7 @@ def restore() -> None:
     install.restore_all()
     experts.forget_choices()
     trainer.forget()
+    optimizers.forget()
     selection.clear()
     free_graphs()
     free_decoding_graphs()

@@ -16,7 +16,6 @@ from liger_autopatch.core.dispatch.patched import PatchedFunction
 from liger_autopatch.core.dispatch.verify import WrongResult
 from liger_autopatch.core.runtime import Declined, KernelError
 from liger_autopatch.core.selection import selection
-from liger_autopatch.integrations import sharding
 from liger_autopatch.layer import checkpoint
 from liger_autopatch.layer.eager import CallModes, drawing_from
 from liger_autopatch.layer.plan import LayerPlan, LayerPlans
@@ -149,9 +148,6 @@ class Captures:
 
     def capture(self, pool: Pool, context: RerunContext, call: LayerCall, size: int, holds: bool, room: int) -> Capture:
         """Captures and checks a call. It leaves the script's gradients, hooks and random state as they were."""
-        # A replay gives its gradients in another order than eager, and each rank decides by itself what to replay.
-        if call.kind is not Kind.NO_GRADIENTS and any(map(sharding.is_reduced_in_arrival_order, call.weights)):
-            raise Declined("ZeRO 1 and 2 need every rank's gradients in the same order")
         generator = pool.device.generator
         modules = [module for layer in call.layers for module in layer.modules()] if selection.by_module else []
         # Runs of two or more are alike if their layers are. Only the first of them is warmed up and checked.

@@ -42,11 +42,6 @@ def may_release_weights() -> bool:
     return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
-def is_reduced_in_arrival_order(weight: Tensor) -> bool:
-    """ZeRO 1 and 2 mark the weights that they train, and fill their buckets in the order in which gradients come."""
-    return hasattr(weight, "param_idx_in_group")
-
-
 def _is_fsdp(module: nn.Module) -> bool:
     return isinstance(module, getattr(sys.modules.get(FSDP), "FullyShardedDataParallel", ()))
 

@@ -25,8 +25,8 @@ REMEDIES = {
     # Other code is in the way.
     "has replaced it|is installed": "to get this kernel there instead, switch that package's own off",
     "under torch.compile| is compiled": "try the job without torch.compile, and keep the faster of the two",
-    "ZeRO 1 and 2": "use DDP or FSDP in place of DeepSpeed",
-    "ZeRO 3|weights are sharded": "if the model fits on each GPU, use DDP",
+    "this release of DeepSpeed": "install DeepSpeed 0.20, or use DDP or FSDP",
+    "ZeRO 3|weights are sharded": "if the model fits on each GPU, use DDP or ZeRO 2",
     "has a forward of its own": "remove that wrapper; if it is accelerate's, load the whole model on one GPU",
     "tensors are on both": "if the model fits on one GPU, load it without offloading",
     "has a hook|global hook|backward hook|a hook on its": "remove the hook when it is not needed",

@@ -2,6 +2,7 @@
 
 import contextlib
 from functools import partial
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -15,6 +16,8 @@ from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForCausalLM
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
+from liger_autopatch.core.selection import selection
+from liger_autopatch.integrations.zero import optimizers
 from tests.integrations.loops import (
     LEARNING_RATE,
     PADDED_STEPS,
@@ -62,7 +65,7 @@ def _model(tied=False, checkpointing=False, lora=False, family="llama"):
     """`lora` may be a dict of further settings for the adapters."""
     model = tiny_model(family, use_cache=False, tie_word_embeddings=tied).train()
     if checkpointing:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        model.gradient_checkpointing_enable({"use_reentrant": checkpointing == "reentrant"})
     if lora:
         import peft
 
@@ -151,10 +154,31 @@ class _Watching(TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
-def watched_on_one_rank(model, inputs):
+def watched_on_one_rank(model, inputs, loss_of=own_loss):
     """No kernel runs under a mode."""
     with _Watching() if dist.get_rank() else contextlib.nullcontext():
-        return own_loss(model, inputs)
+        return loss_of(model, inputs)
+
+
+def _engine(model, optimizer, config):
+    """The reference run, which is under `disabled()`, gets DeepSpeed as it is."""
+    import deepspeed
+
+    with mock.patch.object(optimizers, "adopt") if selection.disabled else contextlib.nullcontext():
+        return deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+
+
+def _log_collectives(engine):
+    """Lists each weight as ZeRO 3 puts it in a bucket, and each module as its weights are gathered."""
+    log, coordinator = [], engine.optimizer.parameter_offload.get_param_coordinator()
+    names = {id(part): name for name, part in (*engine.named_modules(), *engine.named_parameters())}
+
+    def logging(method):
+        return lambda part, *args, **kwargs: (log.append(names[id(part)]), method(part, *args, **kwargs))[1]
+
+    coordinator.fetch_sub_module = logging(coordinator.fetch_sub_module)
+    engine.optimizer._add_grad_to_ipg_bucket = logging(engine.optimizer._add_grad_to_ipg_bucket)
+    return log
 
 
 def zero(
@@ -166,6 +190,8 @@ def zero(
     loaded_in_parts=False,
     prefetches=False,
     sides=None,
+    accumulation=1,
+    **sharding,
 ):
     import deepspeed
 
@@ -173,11 +199,13 @@ def zero(
         with deepspeed.zero.GatheredParameters(list(model.parameters())):
             return weights_of(model)
 
-    config = _zero_config(stage, prefetches)
+    config = _zero_config(stage, prefetches) | {"gradient_accumulation_steps": accumulation}
+    config["zero_optimization"] |= sharding
     model = _loaded_in_parts(config) if loaded_in_parts else _model(**model or {})
     before, losses = whole_weights(), []
     optimizer = torch.optim.SGD([weight for weight in model.parameters() if weight.requires_grad], LEARNING_RATE)
-    engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+    engine = _engine(model, optimizer, config)
+    log, logs = _log_collectives(engine) if stage == 3 else [], [None, None]
     for inputs in own_batches(unlabelled, sides):
         loss, outputs = loss_of(engine, inputs)
         engine.backward(loss)
@@ -185,6 +213,8 @@ def zero(
         losses.append(loss.detach())
     results = {"losses": torch.stack(losses)} | ({"logits": outputs.logits.detach() + 0} if read_logits else {})
     results |= changes(before, whole_weights())
+    dist.all_gather_object(logs, log)
+    assert logs[0] == logs[1], next(pair for pair in zip(*logs, strict=True) if pair[0] != pair[1])
     if stage == 3:  # It prefetches by the order in which it has seen modules, forward and backward.
         places = {id(module): at for at, module in enumerate(model.modules())}
         seen = (
@@ -216,7 +246,22 @@ _PADDINGS = {
     "-padded-one-rank": {"sides": ("right", None)},
     "-padded-written-loss": {"sides": ("right", "right"), "loss_of": written_loss},
 }
+# One rank runs stock code, and a bucket holds only a few weights.
+_apart = partial(zero, loss_of=watched_on_one_rank, reduce_bucket_size=3000)
+_APART = {
+    "zero1": partial(_apart, 1),
+    "zero1-overlapped": partial(_apart, 1, overlap_comm=True, accumulation=2, sides=("right", None)),
+    "zero2": partial(_apart, 2),
+    "zero2-one-bucket": partial(zero, 2, watched_on_one_rank),
+    "zero2-lora": partial(_apart, 2, model={"lora": True}, accumulation=2, sides=("right", None)),
+    "zero2-reentrant": partial(_apart, 2, model={"tied": True, "checkpointing": "reentrant"}, overlap_comm=True),
+    "zero3": partial(_apart, 3),
+    "zero3-biases": partial(_apart, 3, model={"family": "starcoder2"}, reduce_bucket_size=1),
+    "zero3-written-loss": partial(_apart, 3, loss_of=partial(watched_on_one_rank, loss_of=written_loss)),
+    "zero3-tied-lora": partial(_apart, 3, model={"lora": True, **TIED}, prefetches=True),
+}
 JOBS = {
+    **{f"{name}-ranks-differ": job for name, job in _APART.items()},
     **{
         job.__name__ + variant: partial(job, **options)
         for job in (ddp, fsdp1, fsdp2)
@@ -233,7 +278,7 @@ JOBS = {
         f"{stack}-features": partial(replayed, job, model={"lora": True})
         for stack, job in {"ddp": ddp, **_SHARDED, "fsdp1": partial(fsdp1, use_orig_params=True)}.items()
     },
-    # Only the rank without padding could replay, and ZeRO would then sum gradients of different weights.
+    # Only the rank without padding replays, so the ranks' gradients arrive in different orders.
     "zero2-features": partial(replayed, partial(zero, 2), ("right", None), model={"lora": True}),
     "ddp-find-unused": partial(ddp, find_unused_parameters=True),
     "ddp-find-unused-written-loss": partial(ddp, written_loss, find_unused_parameters=True),

@@ -61,7 +61,7 @@ def ranks(request, tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "name", _cases(name for name in JOBS if not re.search("^tp|-padded|-stock-rank|-features", name))
+    "name", _cases(name for name in JOBS if not re.search("^tp|-padded|-stock-rank|-ranks-differ|-features", name))
 )
 def test_data_parallel_training_keeps_the_loss_fused(ranks, name):
     kernels = {*BODY, LOGPROBS if name.endswith("-loss") else LOSS, *["lora"] * name.endswith("-lora")}
@@ -92,6 +92,15 @@ def test_zero_3_stays_in_step_if_one_rank_runs_stock_code(ranks, name):
     second.assert_same()
     first.assert_ran("swiglu", "lora")
     assert all("TorchFunctionMode" in second.reasons(kernel) for kernel in ("swiglu", "lora"))
+
+
+@pytest.mark.parametrize("name", _cases(name for name in JOBS if name.endswith("-ranks-differ")))
+def test_zero_sums_the_same_weights_whatever_each_rank_runs(ranks, name):
+    first, second = ranks(name)
+    first.assert_same()
+    second.assert_same()
+    first.assert_ran(LOGPROBS if "-loss" in name else LOSS, "layer_norm" if "-biases" in name else "swiglu")
+    assert not any(kernel_calls(second.report)[kernel] for kernel in (LOSS, LOGPROBS, "layer_norm"))
 
 
 @pytest.mark.parametrize("name", _cases(["tp"]))
