@@ -160,6 +160,11 @@ def watched_on_one_rank(model, inputs, loss_of=own_loss):
         return loss_of(model, inputs)
 
 
+def disabled_on_one_rank(model, inputs):
+    with selection.suspended() if dist.get_rank() else contextlib.nullcontext():
+        return own_loss(model, inputs)
+
+
 def _engine(model, optimizer, config):
     """The reference run, which is under `disabled()`, gets DeepSpeed as it is."""
     import deepspeed
@@ -257,6 +262,9 @@ _APART = {
     "zero2-reentrant": partial(_apart, 2, model={"tied": True, "checkpointing": "reentrant"}, overlap_comm=True),
     "zero3": partial(_apart, 3),
     "zero3-biases": partial(_apart, 3, model={"family": "starcoder2"}, reduce_bucket_size=1),
+    "zero3-experts": partial(_apart, 3, model={"family": "mixtral"}, reduce_bucket_size=1),
+    "zero3-reentrant": partial(_apart, 3, model={"tied": True, "checkpointing": "reentrant"}, accumulation=3),
+    "zero3-disabled": partial(_apart, 3, loss_of=disabled_on_one_rank, model={"lora": True}, prefetches=True),
     "zero3-written-loss": partial(_apart, 3, loss_of=partial(watched_on_one_rank, loss_of=written_loss)),
     "zero3-tied-lora": partial(_apart, 3, model={"lora": True, **TIED}, prefetches=True),
 }

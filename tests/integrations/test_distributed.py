@@ -29,7 +29,10 @@ VARIABLES = {
 
 
 def _launch_of(name):
-    return "ci" if name in IN_CI else "deepspeed" if name.startswith("zero") else "torch"
+    """ZeRO 3 has a launch of its own, since it replaces `F.linear` for good."""
+    if name.startswith("zero"):
+        return "deepspeed-3" if name.startswith("zero3") else "deepspeed"
+    return "ci" if name in IN_CI else "torch"
 
 
 def _cases(names):
@@ -44,7 +47,7 @@ def ranks(request, tmp_path_factory):
 
     def comparisons(name):
         kind = _launch_of(name)
-        if kind == "deepspeed" and not importlib.util.find_spec("deepspeed"):
+        if kind.startswith("deepspeed") and not importlib.util.find_spec("deepspeed"):
             pytest.skip("needs deepspeed")
         if kind not in launches:
             jobs = [job for job in selected if _launch_of(job) == kind]
@@ -99,7 +102,8 @@ def test_zero_sums_the_same_weights_whatever_each_rank_runs(ranks, name):
     first, second = ranks(name)
     first.assert_same()
     second.assert_same()
-    first.assert_ran(LOGPROBS if "-loss" in name else LOSS, "layer_norm" if "-biases" in name else "swiglu")
+    in_layers = {"zero3-biases-ranks-differ": "layer_norm", "zero3-experts-ranks-differ": "moe"}.get(name, "swiglu")
+    first.assert_ran(LOGPROBS if "-loss" in name else LOSS, in_layers)
     assert not any(kernel_calls(second.report)[kernel] for kernel in (LOSS, LOGPROBS, "layer_norm"))
 
 

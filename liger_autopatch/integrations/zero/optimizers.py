@@ -44,8 +44,7 @@ def _has_several_ranks() -> bool:
 
 def _method(owner: object, name: str, *parameters: str) -> Callable[..., Any]:
     method = getattr(owner, name)
-    if tuple(inspect.signature(method).parameters) != parameters:
-        raise TypeError(f"{name} takes other arguments")
+    inspect.signature(method).bind(**dict.fromkeys(parameters))  # It raises TypeError for other parameters.
     return method
 
 
