@@ -52,4 +52,8 @@ def head_layers(model: nn.Module) -> list[nn.Module]:
 
 def stored_weight(module: nn.Module) -> Tensor | None:
     """The weight, or None if reading it would run a parametrisation, which may draw random numbers or change state."""
-    return None if "parametrizations" in module._modules else getattr(module, "weight", None)
+    if "parametrizations" in module._modules:
+        return None
+    weight = module._parameters.get("weight")
+    # ZeRO 3 would gather the weight, on this rank alone, if it were read as an attribute.
+    return weight if hasattr(weight, "ds_id") else getattr(module, "weight", None)

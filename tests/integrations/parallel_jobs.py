@@ -61,16 +61,18 @@ def own_batches(unlabelled=False, sides=None):
     return batches
 
 
-def _model(tied=False, checkpointing=False, lora=False, family="llama"):
+def _model(tied=False, checkpointing=False, lora=False, family="llama", unused=False):
     """`lora` may be a dict of further settings for the adapters."""
     model = tiny_model(family, use_cache=False, tie_word_embeddings=tied).train()
+    if unused:
+        model.unused = torch.nn.Linear(4, 4)
     if checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": checkpointing == "reentrant"})
     if lora:
         import peft
 
         options = {"r": 16, "target_modules": "all-linear", "init_lora_weights": False}
-        peft.get_peft_model(model, peft.LoraConfig(**options, **lora if isinstance(lora, dict) else {}))
+        peft.get_peft_model(model, peft.LoraConfig(**options | (lora if isinstance(lora, dict) else {})))
     return model
 
 
@@ -160,9 +162,9 @@ def watched_on_one_rank(model, inputs, loss_of=own_loss):
         return loss_of(model, inputs)
 
 
-def disabled_on_one_rank(model, inputs):
+def disabled_on_one_rank(model, inputs, loss_of=own_loss):
     with selection.suspended() if dist.get_rank() else contextlib.nullcontext():
-        return own_loss(model, inputs)
+        return loss_of(model, inputs)
 
 
 def _engine(model, optimizer, config):
@@ -226,6 +228,8 @@ def zero(
             engine.optimizer.parameter_offload.get_param_coordinator()._PartitionedParameterCoordinator__submodule_order
         )
         results |= {f"module {at} in ZeRO's trace": 1 + places[id(module)] for at, module in enumerate(seen)}
+        # A weight that is read outside its own module's call is gathered on the spot, and noted there.
+        results["weights read from outside"] = [len(module._external_params) for module in model.modules()]
     engine.destroy()
     return results
 
@@ -238,6 +242,7 @@ def replayed(job, sides=("right", "right"), **options):
 
 TIED = {"tied": True, "checkpointing": True}
 ADAPTERS = {"lora_dropout": 0.2, "lora_alpha": 24}
+ADAPTED_HEAD = {"target_modules": ["up_proj", "lm_head"]}
 _VARIANTS = {
     "": {},
     "-tied-checkpointed": {"model": TIED},
@@ -257,6 +262,7 @@ _APART = {
     "zero1": partial(_apart, 1),
     "zero1-overlapped": partial(_apart, 1, overlap_comm=True, accumulation=2, sides=("right", None)),
     "zero2": partial(_apart, 2),
+    "zero2-unused-weights": partial(_apart, 2, model={"unused": True}, contiguous_gradients=False),
     "zero2-one-bucket": partial(zero, 2, watched_on_one_rank),
     "zero2-lora": partial(_apart, 2, model={"lora": True}, accumulation=2, sides=("right", None)),
     "zero2-reentrant": partial(_apart, 2, model={"tied": True, "checkpointing": "reentrant"}, overlap_comm=True),
@@ -265,6 +271,9 @@ _APART = {
     "zero3-experts": partial(_apart, 3, model={"family": "mixtral"}, reduce_bucket_size=1),
     "zero3-reentrant": partial(_apart, 3, model={"tied": True, "checkpointing": "reentrant"}, accumulation=3),
     "zero3-disabled": partial(_apart, 3, loss_of=disabled_on_one_rank, model={"lora": True}, prefetches=True),
+    "zero3-adapted-head": partial(
+        _apart, 3, loss_of=partial(disabled_on_one_rank, loss_of=written_loss), model={"lora": ADAPTED_HEAD}
+    ),
     "zero3-written-loss": partial(_apart, 3, loss_of=partial(watched_on_one_rank, loss_of=written_loss)),
     "zero3-tied-lora": partial(_apart, 3, model={"lora": True, **TIED}, prefetches=True),
 }

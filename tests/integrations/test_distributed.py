@@ -103,7 +103,7 @@ def test_zero_sums_the_same_weights_whatever_each_rank_runs(ranks, name):
     first.assert_same()
     second.assert_same()
     in_layers = {"zero3-biases-ranks-differ": "layer_norm", "zero3-experts-ranks-differ": "moe"}.get(name, "swiglu")
-    first.assert_ran(LOGPROBS if "-loss" in name else LOSS, in_layers)
+    first.assert_ran(in_layers, *[] if "-adapted-head" in name else [LOGPROBS if "-loss" in name else LOSS])
     assert not any(kernel_calls(second.report)[kernel] for kernel in (LOSS, LOGPROBS, "layer_norm"))
 
 

@@ -18,12 +18,12 @@ from . import operation
 
 def find_tied_table(model: nn.Module, heads: list[nn.Module]) -> nn.Embedding | None:
     table = embeddings(model, "input")
-    if not isinstance(table, nn.Embedding) or stored_weight(table) is None or not table.weight.requires_grad:
+    if not isinstance(table, nn.Embedding) or (weight := stored_weight(table)) is None or not weight.requires_grad:
         return None
     # A forward hook, such as checkpointing adds, still sees the lookup's output. Other hooks may swap the weight.
     if _torch.has_pre_hooks(table) or _torch.has_node_hooks(table) or "forward" in vars(table):
         return None
-    return table if any(stored_weight(head) is table.weight and is_unhooked(head) for head in heads) else None
+    return table if any(stored_weight(head) is weight and is_unhooked(head) for head in heads) else None
 
 
 def _look_up(table: nn.Embedding, ids: Tensor) -> tuple[Tensor, Tensor]:
