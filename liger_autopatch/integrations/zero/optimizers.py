@@ -14,7 +14,7 @@ import sys
 import weakref
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 import torch.distributed as dist
@@ -24,6 +24,7 @@ from liger_autopatch import reporting
 from liger_autopatch.core.selection import selection
 from .queues import AgreeingQueue, SortingQueue
 
+Optimizer: TypeAlias = Any  # This package does not import DeepSpeed.
 UNKNOWN = "this release of DeepSpeed cannot be made to take every rank's gradients in one order"
 _CLASSES = {
     "deepspeed.runtime.zero.stage_1_and_2": "DeepSpeedZeroOptimizer",
@@ -35,14 +36,14 @@ _GATHER = "pre_sub_module_backward_function"
 
 _awaited: set[str] = set()
 _stock: dict[type, Callable[..., None]] = {}
-_adopted: weakref.WeakSet[Any] = weakref.WeakSet()
+_adopted: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
 
 def _has_several_ranks() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
-def _method(owner: object, name: str, *parameters: str) -> Callable[..., Any]:
+def _method(owner: object, name: str, *parameters: str) -> Callable:
     method = getattr(owner, name)
     inspect.signature(method).bind(**dict.fromkeys(parameters))  # It raises TypeError for other parameters.
     return method
@@ -71,7 +72,7 @@ def _hold(queue: SortingQueue, number: int, weight: Tensor, grad: Tensor | None,
     queue.add(number, release)
 
 
-def _order_stage_1_or_2(optimizer: Any) -> None:
+def _order_stage_1_or_2(optimizer: Optimizer) -> None:
     if not (optimizer.partition_gradients or optimizer.overlap_comm):
         return  # It reduces after backward, in the order of its own lists.
     reduce, epilogue = _method(optimizer, _REDUCE, "param", "i"), _method(optimizer, _EPILOGUE)
@@ -94,7 +95,7 @@ def _order_stage_1_or_2(optimizer: Any) -> None:
     setattr(optimizer, _EPILOGUE, _after(queue.flush, epilogue))
 
 
-def _order_stage_3(optimizer: Any) -> None:
+def _order_stage_3(optimizer: Optimizer) -> None:
     """Its reductions must also keep their places among the gathers, so they run just before a module's gather.
 
     All ranks reach those with the same gradients, because ZeRO 3's hooks run where they do in stock code.
@@ -110,7 +111,7 @@ def _order_stage_3(optimizer: Any) -> None:
     setattr(optimizer.parameter_offload, _GATHER, _after(queue.flush, gather))
 
 
-def adopt(optimizer: Any, is_stage_3: bool) -> None:
+def adopt(optimizer: Optimizer, is_stage_3: bool) -> None:
     if optimizer in _adopted or not _has_several_ranks():
         return
     _adopted.add(optimizer)

@@ -24,7 +24,7 @@ ROWS = samples.SHORT_LENGTH
 _NARROW = 272  # A wider head changes no constant of `matmul.rescale`, the one kernel that reads its gradients.
 
 
-class Outline(NamedTuple):
+class SampleForm(NamedTuple):
     """What a sample keeps of `Logits`, besides their operands."""
 
     dtype: torch.dtype  # the operands' dtype
@@ -48,10 +48,12 @@ def _for_sink(blank: Blank | None, sink: Tensor | None, dtype: torch.dtype | Non
     return blank._replace(dtype=dtype or sink.dtype, requires_grad=True)
 
 
-def described(logits: Logits, sinks: Operands[Tensor | None], count: int) -> tuple[Outline, Operands]:
+def described(logits: Logits, sinks: Operands[Tensor | None], count: int) -> tuple[SampleForm, Operands]:
     """Describes the sample for a loss over `count` rows of detached operands."""
     operands, vocabulary, dtype = logits.operands, logits.width, launchers.by_row(logits.operands).dtype
-    outline = Outline(dtype, logits.transform.cap is not None, isinstance(operands, Dense) and logits.rows is not None)
+    outline = SampleForm(
+        dtype, logits.transform.cap is not None, isinstance(operands, Dense) and logits.rows is not None
+    )
     if isinstance(operands, Dense):
         blank = Blank((ROWS, vocabulary), dtype, -8, 8, arrangement=samples.arrangement_of(operands.logits))
         return outline, Dense(_for_sink(blank, sinks[0]))
