@@ -10,7 +10,6 @@ import inspect
 import sys
 import warnings
 import weakref
-from unittest import mock
 
 import peft
 import pytest
@@ -106,20 +105,18 @@ def test_labelled_positions_are_found_without_a_boolean_index(tmp_path, monkeypa
     monkeypatch.setattr(head, "install", lambda is_on: None)
     waits = []
 
-    def counting(method):
-        def counted(x, index, *rest):
+    class CountingWaits(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
             is_trls = sys._getframe(1).f_code.co_name in ("_fused_forward", "<genexpr>", "select", "scatter")
-            waits[-1] += is_trls and isinstance(index, torch.Tensor) and index.dtype == torch.bool
-            return method(x, index, *rest)
-
-        return counted
+            if is_trls and func.__name__ in ("__getitem__", "masked_scatter"):
+                waits[-1] += isinstance(args[1], torch.Tensor) and args[1].dtype == torch.bool
+            return func(*args, **kwargs or {})
 
     def job():
         waits.append(0)
-        with contextlib.ExitStack() as patches:
-            for method in ("__getitem__", "masked_scatter"):
-                patches.enter_context(mock.patch.object(torch.Tensor, method, counting(getattr(torch.Tensor, method))))
-            return outcome(made(name, tmp_path, max_steps=2))
+        trainer = made(name, tmp_path, max_steps=2)
+        with CountingWaits():
+            return outcome(trainer)
 
     assert_same_with_and_without(job, 2)
     assert sorted(map(bool, waits)) == [False, True]
