@@ -127,7 +127,8 @@ def _compare_shared(copies):
         found = copies.train(make_batch, 1)
         entries = [entry for entry in reporting.entries() if entry.kernel == "shared_prefix"]
         for entry in entries:
-            entry.reason, entry.shared_tokens = None, 0
+            entry.forget_reasons()
+            entry.shared_tokens = 0
         found |= {f"under Trainer, {name}": x for name, x in copies.train(make_batch, 1, True).items()}
         with torch.no_grad():
             found |= copies.predict(make_batch(copies.ours, seed=1))
