@@ -103,13 +103,9 @@ class Capture:
             if self._scratch_bytes + sum(x.nbytes for x in (*gradients, *self.staged)) > room:
                 raise TooLarge(NO_ROOM)
         passes = self._passes(call)
-        try:
-            pool.may_allocate = False
-            self.graphs.append(pool.scratch.capture(lambda: next(passes), holds))
-            if self.grad_outputs:
-                self.graphs.append(pool.scratch.capture(lambda: next(passes)))
-        finally:
-            pool.may_allocate = True
+        self.graphs.append(pool.capture(lambda: next(passes), holds))
+        if self.grad_outputs:
+            self.graphs.append(pool.capture(lambda: next(passes)))
 
     def _warm_up(self, call: LayerCall) -> None:
         """Compiles the kernels, allocates the buffers, and declines work that cannot be captured."""

@@ -9,7 +9,7 @@ import itertools
 import math
 import threading
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -110,6 +110,16 @@ class Pool:
     @property
     def bytes(self) -> int:
         return self.buffer_bytes + self.scratch.bytes
+
+    def capture(
+        self, work: Callable[[], object], will_hold: bool = False, lets_others_draw: bool = False
+    ) -> torch.cuda.CUDAGraph:
+        """Captures `work` in the scratch memory, and allows no new buffer meanwhile."""
+        try:
+            self.may_allocate = False
+            return self.scratch.capture(work, will_hold, lets_others_draw)
+        finally:
+            self.may_allocate = True
 
     def vacate(self, order: int) -> None:
         """Moves out the activations that a graph of this order could overwrite."""

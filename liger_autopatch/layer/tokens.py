@@ -155,8 +155,8 @@ class Tokens:
             if not isinstance(mask, Node) or mask.op != "input" or self.dims(mask.value) != expected:
                 raise MixesTokens("its attention's mask is made inside the layer")
             return
-        starts = node.kwargs.get("cu_seq_lens_q") if is_flash(node) else None
-        if isinstance(starts, Node) and starts.op == "input" and starts is node.kwargs.get("cu_seq_lens_k"):
+        starts = node.kwargs.get(flash.STARTS) if is_flash(node) else None
+        if isinstance(starts, Node) and starts.op == "input" and starts is node.kwargs.get(flash.KEY_STARTS):
             return  # Each query sees only its own document, and the last of those ends before any bucket padding.
         if keys and not ((is_sdpa(stock_of(node.target)) or is_flash(node)) and is_causal(node, layer)):
             raise MixesTokens(NO_MASK)

@@ -44,23 +44,15 @@ def _batch_results(outcomes, setting):
         f"Measured with {setting}. Of {len(outcomes)} causal-LM types, {len(ran)} train unpatched on such batches, and "
         f"{same} of those match stock. The counts are over those that use transformers' attention interface.",
         _table(["What", "Types", "Required"], [[c.kind, c, _required(c.kind)] for c in totals]),
-        "### Never compute their padding under Trainer",
-        _list(o.model_type for o in ran if o.misses and o.model_type not in padding.misses | uncomputed.misses),
-        "### Skip their padding in backward alone",
-        _table(
-            ["Why", "Types"], _by_reason({x: why for x, why in uncomputed.misses.items() if x not in padding.misses})
-        ),
-        "### Keep their padding",
-        _table(["Why", "Types"], _by_reason(padding.misses)),
+        *_padding_sections(ran, padding, uncomputed),
         "### Compute a shared prefix in every row",
         _table(["Why", "Types"], _by_reason(prefixes.misses)),
         "### Keep stock attention",
         _table(["Why", "Types"], _by_reason(attention.misses)),
         "### Do not use the attention interface",
         _list(others),
+        *_differing_section(ran),
     ]
-    if differing := {o.model_type: o.detail for o in ran if o.status != SAME}:
-        sections += ["### Miss the accuracy rule", _table(["Where", "Types"], _by_reason(differing))]
     if partly := {o.model_type: o.detail for o in ran if o.status == SAME and o.detail}:
         sections += ["### Compared in part", _table(["Why", "Types"], _by_reason(partly))]
     failing = _list(outcome.model_type for outcome in outcomes if outcome.status == NO_STOCK)
@@ -98,25 +90,35 @@ def _padding_results(outcomes, setting, check, heading, kind, extras=""):
     ran = [outcome for outcome in outcomes if outcome.status != NO_STOCK]
     same = sum(outcome.status == SAME for outcome in ran)
     totals = padding, uncomputed, plans = list(coverages(outcomes, check))
-    in_backward = {x: why for x, why in uncomputed.misses.items() if x not in padding.misses}
     sections = [
         heading,
         f"Measured with {setting}. Of {len(outcomes)} {kind} types, {len(ran)} train unpatched on padded batches"
         f"{extras}, and {same} of those match stock.",
         _table(["What", "Types", "Required"], [[c.kind, c, _required(c.kind)] for c in totals]),
+        *_padding_sections(ran, padding, uncomputed),
+        "### Have layers without a plan",
+        _table(["Why", "Types"], _by_reason(plans.misses)),
+        *_differing_section(ran),
+    ]
+    failing = _list(outcome.model_type for outcome in outcomes if outcome.status == NO_STOCK)
+    return "\n\n".join([*sections, "### Do not train on such batches, even unpatched", failing])
+
+
+def _padding_sections(ran, padding, uncomputed):
+    in_backward = {x: why for x, why in uncomputed.misses.items() if x not in padding.misses}
+    return [
         "### Never compute their padding under Trainer",
         _list(o.model_type for o in ran if o.misses and o.model_type not in padding.misses | uncomputed.misses),
         "### Skip their padding in backward alone",
         _table(["Why", "Types"], _by_reason(in_backward)),
         "### Keep their padding",
         _table(["Why", "Types"], _by_reason(padding.misses)),
-        "### Have layers without a plan",
-        _table(["Why", "Types"], _by_reason(plans.misses)),
     ]
-    if differing := {o.model_type: o.detail for o in ran if o.status != SAME}:
-        sections += ["### Miss the accuracy rule", _table(["Where", "Types"], _by_reason(differing))]
-    failing = _list(outcome.model_type for outcome in outcomes if outcome.status == NO_STOCK)
-    return "\n\n".join([*sections, "### Do not train on the sweep's images, even unpatched", failing])
+
+
+def _differing_section(ran):
+    differing = {o.model_type: o.detail for o in ran if o.status != SAME}
+    return ["### Miss the accuracy rule", _table(["Where", "Types"], _by_reason(differing))] if differing else []
 
 
 def _list(names):

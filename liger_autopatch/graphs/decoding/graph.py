@@ -110,12 +110,8 @@ class RunGraph:
             self._load(launch)
             with uncounted():
                 self._warm_up()
-            try:
-                self.pool.may_allocate = False
-                with uncounted() as self.counts:
-                    self._graph = scratch.capture(self._run_layers, lets_others_draw=True)
-            finally:
-                self.pool.may_allocate = True
+            with uncounted() as self.counts:
+                self._graph = self.pool.capture(self._run_layers, lets_others_draw=True)
         # Graphs that are captured later leave these alone, but an earlier one may overwrite them.
         self._outputs, self.order = [scratch.hold(x) for x in self._outputs], next(_captures)
         if self.pool.bytes > policy.memory_budget(device.memory()[0], 0):

@@ -97,7 +97,7 @@ class HiddenLength:
         self.cache: Cache = object.__new__(_hidden_class(cache.__class__))
         object.__setattr__(self.cache, "__dict__", dict(vars(cache)))
         self.built: list[BuiltMask] = []
-        self.needs_mask = False  # A mask builder has read the cache, and has not been answered yet.
+        self.needs_mask = False  # A mask builder has read the cache.
         self._stand_ins: list[Tensor | None] = []
         self._calls = 0
         self._refusal: str | None = None

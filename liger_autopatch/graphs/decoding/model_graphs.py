@@ -81,8 +81,15 @@ class _Stage(NamedTuple):
 class _Rehearsal:
     """Runs the model's code on static buffers, with its layers answered by their runs' outputs."""
 
-    def __init__(self, patched: PatchedFunction, model: nn.Module, call: TokenCall, runs: Sequence[RunGraph]) -> None:
-        self.patched, self.model, self.call, self.runs = patched, model, call, runs
+    def __init__(
+        self,
+        patched: PatchedFunction,
+        model: nn.Module,
+        call: TokenCall,
+        runs: Sequence[RunGraph],
+        around: list[nn.Module],
+    ) -> None:
+        self.patched, self.model, self.call, self.runs, self.around = patched, model, call, runs, around
         self.first = first = runs[0].members[0]
         if any(x.device != first.hidden.device for x in (*call.tensors, call.padding) if x is not None):
             raise Declined("it is given tensors on another device than its layers'")
@@ -102,7 +109,7 @@ class _Rehearsal:
             scope = running.scope
             DECODING_GRAPH.set(self.first.counters)
             exposure.IS_IN_GRAPH.set(True)
-            serve_linear_layers(modules_around(self.model, self.runs))
+            serve_linear_layers(self.around)
             answers = [(run, at, result) for run in self.runs for at, result in enumerate(run.static_results)]
             for turn, (run, at, result) in enumerate(answers):
                 answer = functools.partial(self._answer, turn, None if at else run, until, result)
@@ -166,7 +173,7 @@ class ModelGraphs:
         weights = [x for module in around for x in (*module.parameters(False), *module.buffers(False))]
         self._memory = [x.untyped_storage() for x in weights]  # Another thread could free what the graphs read.
         with torch.inference_mode(False), torch.no_grad():
-            rehearsal = _Rehearsal(patched, model, call, runs)
+            rehearsal = _Rehearsal(patched, model, call, runs, around)
             self._inputs = rehearsal.inputs
             with uncounted():
                 self._warm_up(rehearsal)
@@ -180,7 +187,7 @@ class ModelGraphs:
 
     def _warm_up(self, rehearsal: _Rehearsal) -> None:
         """Stock's mask builders wait for the GPU, so only the second run, which skips them, is watched for that."""
-        device, versions = self.pool.device, [_torch.version_of(x) for x in self._inputs]
+        device, versions = self.pool.device, _torch.versions_of(self._inputs)
         with refusing_script_code():
             self._keep(rehearsal.run(), rehearsal.length.cache)
         # The pool keeps this memory after `generate` has returned.
@@ -188,15 +195,11 @@ class ModelGraphs:
             raise Declined("its logits would take too much of the graphs' memory")
         with device.refusing_syncs():
             rehearsal.run()
-        if versions != [_torch.version_of(x) for x in self._inputs]:
+        if versions != _torch.versions_of(self._inputs):
             raise Declined("it edits its arguments")
 
     def _capture(self, work: Callable[[], object]) -> CUDAGraph:
-        try:
-            self.pool.may_allocate = False
-            return self.pool.scratch.capture(work, lets_others_draw=True)
-        finally:
-            self.pool.may_allocate = True
+        return self.pool.capture(work, lets_others_draw=True)
 
     def _keep(self, results: object, cache: Cache) -> None:
         if not (isinstance(results, dict) and is_transformers(type(results))):

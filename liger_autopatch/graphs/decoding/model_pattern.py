@@ -45,7 +45,7 @@ class _ModuleState:
         self.modules = modules
         self.values = [x for module in modules for table in (vars(module), module._buffers) for x in table.values()]
         self.counts = [len(x) for x in self.values if isinstance(x, list | dict | set)]
-        self.counts += [_torch.version_of(x) for x in self.values if isinstance(x, Tensor) and not x.is_inference()]
+        self.counts += _torch.versions_of(x for x in self.values if isinstance(x, Tensor))
 
     def is_current(self) -> bool:
         now = _ModuleState(self.modules)

@@ -17,7 +17,7 @@ from liger_autopatch.batch.layout import KeyRanges
 from liger_autopatch.batch.mask import MaskRecipe, recipe_of
 from liger_autopatch.batch.terms import Reach, tighter
 from liger_autopatch.core import _torch, recompute, runtime
-from liger_autopatch.core.dispatch import exposure, modes, selective
+from liger_autopatch.core.dispatch import exposure, modes
 from liger_autopatch.core.dispatch.attempt import attempt
 from liger_autopatch.core.dispatch.cache import PlanCache
 from liger_autopatch.core.dispatch.patched import PatchedFunction
@@ -35,7 +35,7 @@ from .flash import is_faster
 from .flash_formula import FlashArguments, FlashFormula, dtype_of, find_formula, packing_arguments
 from .flash_rows import in_rows
 from .operation import Options
-from .pattern import DECODING, safe_to_save, why_attention_is_small, why_unstructured
+from .pattern import DECODING, require_servable_dropout, safe_to_save, why_attention_is_small, why_unstructured
 
 _UNDERSTOOD = frozenset({*FlashArguments._fields, "deterministic"})
 _AS_FAST = harmless("flash attention is as fast where there is no mask")
@@ -152,10 +152,7 @@ class FlashPlan(Replacement):
             raise Declined(DECODING)
         if q.dtype != torch.float32 and not q.dtype == k.dtype == v.dtype:
             raise Declined(f"queries, keys and values are {q.dtype}, {k.dtype} and {v.dtype}")
-        if options.dropout and not is_unpadded:
-            raise Declined("it has dropout, which must draw stock's random numbers")
-        if options.dropout and selective.is_active():
-            raise Declined("it has dropout, whose random numbers selective checkpointing must see")
+        require_servable_dropout(options, is_unpadded)
         if queries != keys and reach != varlen.EVERYTHING and (queries > keys or not given.is_causal):
             raise Declined("its window or causality depends on how queries and keys of different lengths line up")
         if mask is None:

@@ -49,6 +49,13 @@ def why_attention_is_small(batch: int, queries: int, keys: int) -> str | None:
     return None
 
 
+def require_servable_dropout(options: Options, is_unpadded: bool) -> None:
+    if options.dropout and not is_unpadded:
+        raise Declined(DRAWS)
+    if options.dropout and selective.is_active():
+        raise Declined("it has dropout, whose random numbers selective checkpointing must see")
+
+
 def _run_stock(patched: PatchedFunction, args: Args, kwargs: Kwargs) -> object:
     """Stock attention is quadratic in a row's length, so unpadded tokens are first put back into the batch's rows."""
     module, q, k, v, mask, *others = args
@@ -144,10 +151,7 @@ class AttentionPlan(Replacement):
             raise Declined(ASKED_FOR)
         if reason := why_sdpa_is_chosen() if self.is_sdpa else self._why_weights_are_needed(module):
             raise Declined(reason)
-        if options.dropout and not is_unpadded:
-            raise Declined(DRAWS)
-        if options.dropout and selective.is_active():
-            raise Declined("it has dropout, whose random numbers selective checkpointing must see")
+        require_servable_dropout(options, is_unpadded)
         if mask is None:
             return _AttentionDecision(None, options, is_causal)
         if recipe is None:

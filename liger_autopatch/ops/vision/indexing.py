@@ -15,10 +15,11 @@ from torch.overrides import TorchFunctionMode
 
 from liger_autopatch.core import _torch, runtime
 from liger_autopatch.core.dispatch.patched import PatchedFunction
-from liger_autopatch.core.dispatch.plans import Finder, OwnPlan, Replacement
+from liger_autopatch.core.dispatch.plans import Replacement
 from liger_autopatch.core.dispatch.scope import Args, Kwargs
 from liger_autopatch.core.tracing.bytecode import instructions
 from liger_autopatch.core.tracing.library import is_transformers
+from .pattern import VisionPattern
 
 
 def writes_by_mask(function: object) -> bool:
@@ -63,17 +64,12 @@ class _ByPositions(TorchFunctionMode):
         return *self.latest[2], *rest
 
 
-class MaskIndexingPattern(OwnPlan, Replacement):
-    kernel, kernels, helps_decoding, needs_gradients = "vision", ("vision",), False, True
+class MaskIndexingPattern(VisionPattern):
+    formula = "indexing by a mask's positions"
+    needs_gradients = True
 
     def nominates(self, function: types.FunctionType) -> bool:
         return writes_by_mask(function)
-
-    def finder(self, patched: PatchedFunction) -> Finder:
-        own = MaskIndexingPattern()
-        own.pattern, own.health = self, patched.health(self.kernel)
-        own.health.entry.formula = "indexing by a mask's positions"
-        return own
 
     def find(self, args: Args, kwargs: Kwargs) -> Replacement | None:
         return self if torch.is_grad_enabled() else None

@@ -10,21 +10,16 @@ from torch import Tensor, nn
 
 from liger_autopatch.core import runtime
 from liger_autopatch.core.dispatch.patched import PatchedFunction
-from liger_autopatch.core.dispatch.plans import Finder, OwnPlan, Replacement
+from liger_autopatch.core.dispatch.plans import Replacement
 from liger_autopatch.core.dispatch.scope import Args, Kwargs
+from .pattern import VisionPattern
 
 
-class PatchEmbeddingPattern(OwnPlan, Replacement):
-    kernel, kernels, helps_decoding = "vision", ("vision",), False
+class PatchEmbeddingPattern(VisionPattern):
+    formula = "a convolution over whole patches, as a matmul"
 
     def claims(self, patched: PatchedFunction, module: nn.Module) -> bool:
         return type(module) is nn.Conv3d
-
-    def finder(self, patched: PatchedFunction) -> Finder:
-        own = PatchEmbeddingPattern()
-        own.pattern, own.health = self, patched.health(self.kernel)
-        own.health.entry.formula = "a convolution over whole patches, as a matmul"
-        return own
 
     def find(self, args: Args, kwargs: Kwargs) -> Replacement | None:
         module, x = args

@@ -17,13 +17,14 @@ from torch import Tensor
 from liger_autopatch.core import _torch, runtime
 from liger_autopatch.core.dispatch.attempt import attempt
 from liger_autopatch.core.dispatch.patched import PatchedFunction
-from liger_autopatch.core.dispatch.plans import Finder, OwnPlan, Replacement
+from liger_autopatch.core.dispatch.plans import Replacement
 from liger_autopatch.core.dispatch.scope import Args, Kwargs
 from liger_autopatch.core.runtime import Declined
 from liger_autopatch.core.tracing.bytecode import instructions, uses_of
 from liger_autopatch.core.tracing.library import is_transformers
 from liger_autopatch.core.trees import leaves_of, map_tensors, tensors_in
 from liger_autopatch.reporting import harmless
+from .pattern import VisionPattern
 
 METHOD = "get_rope_index"
 _NEEDS_GPU = "its positions cannot be computed on the CPU"
@@ -70,8 +71,8 @@ def _are_same(ours: object, stock: object) -> bool:
     return facts(ours) == facts(stock)
 
 
-class PositionsPattern(OwnPlan, Replacement):
-    kernel, kernels, helps_decoding = "vision", ("vision",), False
+class PositionsPattern(VisionPattern):
+    formula = "the tokens' positions, on the CPU"
 
     def __init__(self) -> None:
         super().__init__()
@@ -80,12 +81,6 @@ class PositionsPattern(OwnPlan, Replacement):
 
     def nominates(self, function: types.FunctionType) -> bool:
         return function.__name__ == METHOD and is_transformers(function)
-
-    def finder(self, patched: PatchedFunction) -> Finder:
-        own = PositionsPattern()
-        own.pattern, own.health = self, patched.health(self.kernel)
-        own.health.entry.formula = "the tokens' positions, on the CPU"
-        return own
 
     def find(self, args: Args, kwargs: Kwargs) -> Replacement:
         return self
