@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from liger_autopatch.core import _torch
 from liger_autopatch.core._torch import version_of
+from liger_autopatch.core.parallelism import parallelism_of
 from liger_autopatch.core.tracing.library import is_pythons
 from .models import text_config
 from .patchers import function_of
@@ -96,6 +97,11 @@ def is_watched(module: nn.Module, is_harmless: Callable[[object], bool] | None =
     hooks = [hook for table in _torch.hooks_in(state) for hook in table.values()]
     hooks = hooks if is_harmless is None else [hook for hook in hooks if not is_harmless(hook)]
     return not _torch.is_unhooked(_BLANK) or not all(is_defined_in(hook, _HARMLESS_HOOKS) for hook in hooks)
+
+
+def watching_parallelism(module: nn.Module) -> str:
+    """`parallelism_of`, for the hooks that `is_watched` counts."""
+    return parallelism_of(module, _HARMLESS_HOOKS)
 
 
 def settings_of(config: object) -> Hashable:

@@ -26,14 +26,22 @@ REMEDIES = {
     "has replaced it|is installed": "to get this kernel there instead, switch that package's own off",
     "under torch.compile| is compiled": "try the job without torch.compile, and keep the faster of the two",
     "this release of DeepSpeed": "install DeepSpeed 0.20, or use DDP or FSDP",
-    "ZeRO 3|weights are sharded": "if the model fits on each GPU, use DDP or ZeRO 2",
+    "under tensor parallel|under expert parallel|DTensor": (
+        "if each layer fits on one GPU, use FSDP or DDP in place of tensor or expert parallel"
+    ),
+    "under DeepSpeed|ZeRO 3": "use FSDP in place of DeepSpeed, or DDP if the model fits on each GPU",
+    "under FSDP": "give FSDP whole layers to shard, and not their parts",
+    "weights are sharded": "if the model fits on each GPU, use DDP",
     "has a forward of its own": "remove that wrapper; if it is accelerate's, load the whole model on one GPU",
     "tensors are on both": "if the model fits on one GPU, load it without offloading",
     "has a hook|global hook|backward hook|a hook on its": "remove the hook when it is not needed",
-    "a hook or a compiler": "remove the hook, try without torch.compile, or use DDP or FSDP in place of DeepSpeed",
+    "a hook or a compiler": "remove the hook, or try without torch.compile",
     "layers do not get a mask": "let the model build its mask from a 2D attention_mask, outside torch.compile",
-    "hooked or sharded|hooked, sharded": "use plain, LoRA or 4-bit layers of one dtype, with no hooks",
+    "hooked or sharded|hooked, sharded": (
+        "use plain, LoRA or 4-bit layers of one dtype, with no hooks; under ZeRO 3 or tensor parallel there is none"
+    ),
     "saved tensors go to hooks": "turn activation offloading off, and do not nest checkpoints",
+    "a torch mode or a tracer": "checkpoint whole layers, with no policy, and train outside any torch mode or tracer",
     "selective checkpointing": "checkpoint whole layers, with no policy",
     "checkpointed by|whole model is checkpointed": "use transformers' own gradient checkpointing instead",
     "being traced|TorchFunctionMode is active|torch.func transform": "train outside the mode, tracer or transform",
@@ -42,7 +50,9 @@ REMEDIES = {
     "graph was being captured|while a CUDA graph is captured": "run one step before the job's own capture",
     "Python profiler": "time the job without the profiler",
     "is a tensor subclass|not a plain tensor": "if the job can do without them, use plain tensors and weights",
+    "may have been edited, or": "let the model build its mask, and keep the model and its inputs on one GPU",
     "and its input on|queries are on|on another device": "keep the model and its inputs on one GPU",
+    "keys' padding to the queries": "upgrade transformers, since stock's results are wrong there",
     "this release|source file is not|source cannot be read|cannot be told apart": (
         "install a release of that library that docs/stacks.md lists as tested, with its source files"
     ),
@@ -52,7 +62,7 @@ REMEDIES = {
     "anomaly detection": "turn torch.autograd.set_detect_anomaly off",
     # The script asks for something that a kernel cannot give.
     "use_cache=False|checkpointed with a KV cache|reads the KV cache"
-    "|KV cache holds earlier|entry of its KV cache": "pass use_cache=False when training",
+    "|KV cache holds earlier|entry of its KV cache": "pass use_cache=False when training, if the job can do without",
     "attention weights are asked for|weights have been read": "leave output_attentions off",
     "gets its router logits": "turn output_router_logits off, unless the auxiliary loss is needed",
     "gets its padded positions": (
@@ -64,7 +74,7 @@ REMEDIES = {
     "read the padding before a token": "pad on the right",
     "mask has holes": "pass a mask of zeros and ones, with padding only at the ends of each row",
     "that transformers built|did not build|not the one that its layers get"
-    "|may have been edited|could have edited it|mask has no known structure": (
+    "|could have edited it|mask has no known structure": (
         "pass a 2D attention_mask, or position_ids for packed documents, and let the model build its mask"
     ),
     "is called directly": "call model(...), and not model.forward(...)",
@@ -74,7 +84,7 @@ REMEDIES = {
     "head's dtype": "give the head the dtype of the hidden states, or use autocast",
     "the script gets its|the script gets results": "leave output_hidden_states and output_attentions off",
     "prefix lies in different columns": "pad on the right, or freeze the position embeddings",
-    "rows hold packed documents": "pack the documents into one row, with no padding",
+    "row is all padding": "leave empty examples out of the data",
     "logits themselves|checkpointed apart from the head": "take the loss beside the head, with no hook on the logits",
     "logits went through|logits were written to|combined with the logits|logits are reduced|ties between rows"
     "|the index is|the index does not|no token is asked": "reduce the logits first, as cross_entropy and gather do",
@@ -92,7 +102,6 @@ REMEDIES = {
         'load the model with attn_implementation="sdpa"'
     ),
     "cu_seq_lens": "pass all of cu_seq_lens_q, cu_seq_lens_k, max_length_q and max_length_k, or only position_ids",
-    "keys' padding to the queries": "upgrade transformers, since stock's results are wrong there",
     "backend of SDPA was chosen": "leave the choice of SDPA's backend to torch",
     "experts implementation was chosen": "load the model without experts_implementation",
     "has dropout|have dropout|adapters' dropout|its dropout": "set that dropout to 0, if the job can do without it",
@@ -118,12 +127,13 @@ REMEDIES = {
     "share of the GPU's memory|much of the graphs' memory|ran out of memory": (
         "leave more of the GPU's memory free, as with a smaller batch"
     ),
+    "did not repay their capture": "generate longer texts at one batch size, on a model that is not sharded",
     "keep changing": "do not change the model's attributes or hooks at every step",
     "it logs|it prints|issues a warning": "remove that call from the forward, or use warning_once",
     "called once for each image|would need a dense mask": 'try attn_implementation="flash_attention_2"',
     # Nothing is lost: there is no work, or the call follows a choice whose own reason is reported.
     "batch is empty|rows are empty|inside a replayed layer|first run under checkpointing|call is over"
-    "|merged, disabled or absent|first layer cannot share": NOT_NEEDED,
+    "|merged, disabled or absent|first layer cannot share|rows hold packed documents": NOT_NEEDED,
     # The kernels compute other things.
     "no match|written in the module's own forward|loops over the tokens|has no kernel|its numbers differ|it also runs"
     "|not the known ones|usual one|not the default one|not two matmuls|than a bias|only flash attention takes"

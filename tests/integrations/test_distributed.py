@@ -39,6 +39,12 @@ def _cases(names):
     return [pytest.param(name, marks=() if name in IN_CI else pytest.mark.slow) for name in names]
 
 
+def _assert_nothing_is_to_be_removed(report):
+    """These jobs have no hooks or wrappers but those that their parallelism needs."""
+    tallies = [tally for row in report["symbols"] + report["layers"] for tally in row["by_reason"]]
+    assert not [tally for tally in tallies if "remove" in tally["remedy"]]
+
+
 @pytest.fixture(scope="module")
 def ranks(request, tmp_path_factory):
     """A job's comparison on each rank. Its first use launches it, along with the other selected jobs of its kind."""
@@ -120,6 +126,7 @@ def test_tensor_parallel_with_a_split_head(ranks, name):
     for rank in ranks(name):
         rank.assert_same()
         rank.assert_ran(*BODY, "cross_entropy")
+        _assert_nothing_is_to_be_removed(rank.report)
         assert not kernel_calls(rank.report)[LOSS]
         assert rank.reasons(LOSS)
 
@@ -131,3 +138,4 @@ def test_a_row_of_the_table_says_what_runs(ranks, name):
     second.assert_same()
     both = {part: first.report[part] + second.report[part] for part in ("symbols", "layers")}
     assert_as_in_the_table(ON_TWO_RANKS[name], both)
+    _assert_nothing_is_to_be_removed(both)

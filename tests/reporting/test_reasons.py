@@ -8,9 +8,12 @@ import torch
 import liger_autopatch as la
 from liger_autopatch import reporting
 from liger_autopatch.graphs.counts import uncounted
+from liger_autopatch.graphs.decoding.runs import UNPAID
 from liger_autopatch.reporting import remedies
 from tests.reporting.source_reasons import reasons_in_the_package, reasons_of
+from tests.support.activation import activate_afresh
 from tests.support.blocks import RMSNorm, applied, hidden, row
+from tests.support.models import tiny_batch, tiny_model
 
 
 def counts(entry):
@@ -64,6 +67,9 @@ def test_reasons_that_differ_in_a_number_take_no_more_memory():
         ("no match: its activation has a hook, and so must be called", "remove the hook"),
         ("no match: it also runs mish", remedies.NO_KERNEL),
         ("it is checkpointed with a KV cache, which a recomputation writes to again", "use_cache=False"),
+        ("this release of transformers applies the keys' padding to the queries too", "upgrade transformers"),
+        ("one row is all padding, which the decoder's cross attention may then read", "empty examples"),
+        (UNPAID, "generate longer texts"),
         ("something unforeseen", remedies.UNKNOWN),
     ],
 )
@@ -76,6 +82,41 @@ def test_every_phrase_with_a_remedy_is_in_some_reason():
     files = [path for path in Path(la.__file__).parent.rglob("*.py") if path.name != "remedies.py"]
     source = "".join(path.read_text("utf-8") for path in files)
     assert not [phrase for phrases in remedies.REMEDIES for phrase in phrases.split("|") if phrase not in source]
+
+
+def test_no_remedy_is_hidden_by_an_earlier_row():
+    reasons = reasons_in_the_package()
+    for phrases, remedy in remedies.REMEDIES.items():
+        fitting = [reason for reason in reasons if any(phrase in reason for phrase in phrases.split("|"))]
+        assert not fitting or remedy in map(remedies.remedy_for, fitting), fitting
+
+
+@pytest.mark.parametrize(
+    ("package", "remedy"),
+    [
+        ("torch.distributed.tensor._api", "in place of tensor or expert parallel"),
+        ("transformers.distributed.expert_parallel", "in place of tensor or expert parallel"),
+        ("deepspeed.runtime.zero.parameter_offload", "in place of DeepSpeed"),
+        ("torch.distributed.fsdp._fully_shard._fsdp_state", "give FSDP whole layers"),
+        ("__main__", "remove th"),
+    ],
+)
+@pytest.mark.parametrize("is_hook", [True, False])
+def test_only_the_scripts_own_hooks_and_wrappers_are_to_be_removed(package, remedy, is_hook):
+    model = tiny_model("llama", num_hidden_layers=1, use_cache=False)
+    projection, batch = model.model.layers[0].mlp.up_proj, tiny_batch(model)
+    forward = projection.forward
+    added = (lambda *_: None) if is_hook else (lambda x: 2 * forward(x))
+    added.__module__ = package
+    if is_hook:
+        projection.register_forward_hook(added)
+    else:
+        projection.forward = added
+    expected = model(**batch).loss
+    activate_afresh()
+    torch.testing.assert_close(model(**batch).loss, expected)
+    ((tally,),) = [layer.by_reason for layer in la.report().layers]
+    assert remedy in tally.remedy and row("LlamaMLP", "swiglu").kernel_calls
 
 
 def test_every_reason_in_the_source_has_a_remedy():

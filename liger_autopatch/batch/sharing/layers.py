@@ -30,6 +30,7 @@ from liger_autopatch.core.dispatch import install
 from liger_autopatch.core.dispatch.patched import PatchedFunction
 from liger_autopatch.core.dispatch.plans import Proceed
 from liger_autopatch.core.dispatch.scope import Args, Kwargs, running
+from liger_autopatch.core.parallelism import parallelism_of
 from liger_autopatch.core.runtime import Declined, Unsupported, require_eager
 from liger_autopatch.core.trees import map_leaves, map_tensors, tensors_in
 from liger_autopatch.integrations.bodies import collected_outputs
@@ -102,7 +103,8 @@ class SharingLayers:
             sharing.require_continued(args[0])
         step = skipping.steps[skipping.at] if skipping else None
         if step is None and "forward" in vars(layer):
-            raise Declined("a layer has a forward of its own, which may treat the rows differently")
+            under = parallelism_of(layer)
+            raise Declined(f"a layer has a forward of its own, which may treat the rows differently{under}")
         patched = step.patched if step else layer_forward(layer, running.scope.kernels, "shared_prefix")
         try:
             proven = self._find(patched, step.group if step else None, layer, args, kwargs)

@@ -47,10 +47,10 @@ def require_unobserved(model: nn.Module, with_gradients: bool) -> Surroundings:
         for at, child in enumerate(module.children()):
             inner = sharding.unwrapped(child)
             is_stacked = isinstance(module, nn.ModuleList) and is_layer(inner)
-            if (with_gradients or is_stacked) and any(
-                bodies.is_watched(x, _only_requires_gradients) for x in {child, inner}
-            ):
-                raise Declined(f"a hook or a compiler on its {type(inner).__name__} may treat the rows differently")
+            for part in dict.fromkeys((inner, child)) if with_gradients or is_stacked else ():
+                if bodies.is_watched(part, _only_requires_gradients):
+                    name, under = type(inner).__name__, bodies.watching_parallelism(part)
+                    raise Declined(f"a hook or a compiler on its {name} may treat the rows differently{under}")
             if not is_stacked:
                 modules.append(child)
             elif not at:

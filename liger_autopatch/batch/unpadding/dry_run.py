@@ -28,6 +28,7 @@ from liger_autopatch.core import _torch
 from liger_autopatch.core.dispatch import checking, install
 from liger_autopatch.core.dispatch.patched import PATCHED, PatchedFunction
 from liger_autopatch.core.dispatch.scope import Args, Kwargs, running
+from liger_autopatch.core.parallelism import parallelism_of
 from liger_autopatch.core.runtime import Declined
 from liger_autopatch.core.selection import Kernels, selection
 from liger_autopatch.core.threads import in_fresh_thread
@@ -144,18 +145,19 @@ class _DryRun:
                     vars(self.cpu_model.copy(inner))["forward"] = self._wrapper_of(inner)
             vars(self.cpu_model.copy(layer))["forward"] = functools.partial(self._layer, layer)
         for module in filter(bodies.is_watched, root.model.modules()):
-            self.cpu_model.copy(module).register_forward_hook(self._require_upstream)
-        self.cpu_model.copy(model).register_forward_pre_hook(self._require_upstream)
+            self.cpu_model.copy(module).register_forward_hook(functools.partial(self._require_upstream, module))
+        self.cpu_model.copy(model).register_forward_pre_hook(functools.partial(self._require_upstream, model))
 
     def _wrapper_of(self, module: nn.Module) -> OriginalsWrapper:
         device = self.root.arguments["attention_mask"].device
         return OriginalsWrapper(module, self.cpu_model.copy(module), device, self.wrappers)
 
-    def _require_upstream(self, module: nn.Module, *seen: object) -> None:
+    def _require_upstream(self, module: nn.Module, _copy: nn.Module, *seen: object) -> None:
         if self.at and isinstance(module, nn.Embedding) and seen[0]:  # Checkpointing hooks a decoder's embedding.
             self.mode.terms += [x.clone() for x in tensors_in(seen)]
         elif self.at:
-            raise Declined(f"a hook or a compiler on its {type(module).__name__} would see the padded positions")
+            name, under = type(module).__name__, bodies.watching_parallelism(module)
+            raise Declined(f"a hook or a compiler on its {name} would see the padded positions{under}")
 
     def _require_library(self, frame: FrameType, event: str, _: object) -> None:
         """Python calls this before it runs any function."""
@@ -226,7 +228,7 @@ class _DryRun:
         if "forward" in vars(layer):
             check = check_for(args, kwargs)
             if check is None or not self._wrapper_of(layer).passes(check.call):
-                raise Declined(WRAPPED_LAYER)
+                raise Declined(WRAPPED_LAYER + parallelism_of(layer))
         given, has_scans = [x.clone() for x in tensors_in((args, kwargs))], takes_documents(patched, layer)
         kwargs = kwargs | {DOCUMENTS: row_numbers(REAL)} if has_scans else kwargs
         args, kwargs = install.bind(patched, (copy, *args), kwargs)

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from torch import Tensor, nn
 
 from liger_autopatch.core import _torch
+from liger_autopatch.core.parallelism import parallelism_of
 from liger_autopatch.core.runtime import matmul_dtype
 from liger_autopatch.core.trees import leaves_of
 from liger_autopatch.core.zero_hooks import has_only_zero_hooks
@@ -47,12 +48,13 @@ def require_unhooked(sandbox: Sandbox, source: GuardSource, call: tuple[tuple, d
     tables = " or ".join(f"{state}[{name!r}]" for name in _torch.HOOK_TABLES)
     is_hooked = guards.require(tables, any(_torch.hooks_in(own)))
     if is_hooked and not guards.require(f"{guards.constant(_has_idle_hooks)}({state})", _has_idle_hooks(own)):
-        raise Abort(f"{source.label} has a hook")
+        raise Abort(f"{source.label} has a hook{parallelism_of(source.value)}")
     if "forward" in own and call is not None and sandbox.skips_wrapper is not None:
         if not sandbox.skips_wrapper(sandbox, source, *call):
-            raise Abort(f"{source.label} has a forward of its own that does more than pass the call on")
+            under = parallelism_of(source.value)
+            raise Abort(f"{source.label} has a forward of its own that does more than pass the call on{under}")
     elif guards.require(f"'forward' in {state}", "forward" in own):
-        raise Abort(f"{source.label} has a forward of its own")
+        raise Abort(f"{source.label} has a forward of its own{parallelism_of(source.value)}")
     compiled = f"{_torch.COMPILED_CALL!r} in {state} and {state}[{_torch.COMPILED_CALL!r}]"
     if guards.require(compiled, bool(own.get(_torch.COMPILED_CALL))):
         raise Abort(f"{source.label} is compiled")
