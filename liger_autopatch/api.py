@@ -39,7 +39,11 @@ def activate(kernels: str | Iterable[str] = "all") -> None:
 
 
 def deactivate() -> None:
-    """Restore stock code everywhere, including in models given to `apply`. The report keeps its counts."""
+    """Restore stock code everywhere, including in models given to `apply`. The report keeps its counts.
+
+    If a checkpointed forward pass still awaits its backward, that pass ends on the kernels. The patches then stay in
+    place, and run stock code, until the next call of this function.
+    """
     with _lock:
         hook.uninstall()
         if f"{__package__}.patcher" in sys.modules:

@@ -13,7 +13,7 @@ from torch import nn
 from . import reporting
 from .batch.segments import loop
 from .config import Settings
-from .core import _torch
+from .core import _torch, recompute
 from .core.dispatch import install
 from .core.dispatch.patched import PATCHED, PatchedFunction
 from .core.selection import Kernels, selection
@@ -52,10 +52,11 @@ def select(kernels: Kernels, package: str | None = None) -> None:
 
 def restore() -> None:
     replaced.note_all()
-    # These two come first, since the stock code behind a dispatcher may have been rewritten too.
+    # Rewrites are undone first, since the stock code behind a dispatcher may have been rewritten too.
     shortcuts.restore()
-    loop.rewrites.restore()
-    install.restore_all()
+    if not recompute.is_pending():  # A recomputation needs the dispatchers. Other calls pass through them to stock.
+        loop.rewrites.restore()
+        install.restore_all()
     experts.forget_choices()
     trainer.forget()
     optimizers.forget()

@@ -11,6 +11,8 @@ A question is any hashable that names the decision. One that is asked several ti
 from __future__ import annotations
 
 import collections
+import gc
+import weakref
 from collections.abc import Callable, Hashable
 from typing import ParamSpec, TypeVar, cast
 
@@ -21,6 +23,7 @@ from . import _torch
 T = TypeVar("T")
 P = ParamSpec("P")
 _KEY = "liger_autopatch_region"
+_frames: weakref.WeakSet[object] = weakref.WeakSet()  # Autograd keeps each alive until its backward pass has run.
 
 
 class Region:
@@ -29,6 +32,7 @@ class Region:
     def __init__(self, frame: object, is_recomputing: bool) -> None:
         journal: list[tuple[Hashable, object]] = vars(frame).setdefault(_KEY, [])
         self.journal, self.is_recomputing = journal, is_recomputing
+        _frames.add(frame)
         self.saved, self.stops_early = _torch.saved_by_frame(frame), _torch.stops_early(frame)
         self._answers: dict[Hashable, collections.deque[object]] = collections.defaultdict(collections.deque)
         for question, answer in journal if is_recomputing else ():
@@ -65,6 +69,13 @@ def current_region() -> Region | None:
         frame, is_recomputing = _torch.checkpoint_frame(hooks[0])
         known[_KEY] = None if frame is None else Region(frame, is_recomputing)
     return known[_KEY]
+
+
+def is_pending() -> bool:
+    """Whether a backward pass may still recompute a region that has a journal."""
+    if _frames:
+        gc.collect()  # A failed step leaves its autograd graph in a cycle.
+    return bool(_frames)
 
 
 def decide(question: Hashable, answer: T) -> T:

@@ -13,11 +13,13 @@ from transformers import AutoModelForSpeechSeq2Seq
 
 import liger_autopatch as la
 from liger_autopatch.core import recompute
+from liger_autopatch.core.dispatch.patched import PATCHED
 from liger_autopatch.ops.linear import matmuls
 from tests.habits.harness import BODY, LOSS, Run, assert_like_stock, model_of, offloading, with_lora
 from tests.support import blocks
 from tests.support.activation import activate_afresh
 from tests.support.configs import AUDIO_FRAMES, MEL_BINS
+from tests.support.graphs import forced_replay
 from tests.support.models import tiny_batch, tiny_model
 
 recomputed = functools.partial(checkpoint, use_reentrant=False)
@@ -117,6 +119,46 @@ def test_the_selection_changes_between_forward_and_backward(change, around):
         found = torch.autograd.grad(loss, list(model.parameters()))
     torch.testing.assert_close(found, expected)
     assert blocks.ran()["rope"] == 2 * calls["rope"] and (around == "forward" or calls["rope"])
+
+
+@pytest.mark.parametrize("is_activated_again", [False, True])
+@pytest.mark.parametrize("is_replayed", [False, True])
+@pytest.mark.parametrize("is_padded", [False, True])
+def test_deactivation_between_forward_and_backward(is_padded, is_replayed, is_activated_again):
+    model = checkpointed(model_of("qwen3", 2))
+    batch, weights = tiny_batch(model), list(model.parameters())
+    if is_padded:
+        batch["attention_mask"] = torch.ones_like(batch["input_ids"])
+        batch["attention_mask"][0, 3:], batch["labels"] = 0, batch["labels"].clone()
+        batch["labels"][0, 3:] = -100
+    expected = torch.autograd.grad(model(**batch).loss, weights)
+    activate_afresh()
+    with forced_replay() if is_replayed else contextlib.nullcontext():
+        for _ in range(3 * is_replayed):
+            torch.autograd.grad(model(**batch).loss, weights)
+        loss = model(**batch).loss
+        la.deactivate()
+        calls = blocks.ran()
+        assert calls["rope"] and bool(calls["replay"]) == is_replayed and bool(calls["unpad"]) == is_padded
+        torch.testing.assert_close(torch.autograd.grad(model(**batch).loss, weights), expected, rtol=0, atol=0)
+        assert blocks.ran() == calls
+        if is_activated_again:
+            la.activate()
+        torch.testing.assert_close(torch.autograd.grad(loss, weights), expected)
+    la.deactivate()
+    assert not PATCHED
+
+
+@pytest.mark.parametrize("is_replayed", [False, True])
+def test_deactivation_after_backward_leaves_no_patch(is_replayed):
+    model = checkpointed(model_of("qwen3", 2))
+    activate_afresh()
+    with forced_replay() if is_replayed else contextlib.nullcontext():
+        for _ in range(3):
+            outputs = model(**tiny_batch(model))
+            outputs.loss.backward()
+        la.deactivate()
+    assert bool(blocks.ran()["replay"]) == is_replayed and not PATCHED
 
 
 def test_a_function_that_only_apply_reaches_is_checkpointed_apart_from_its_module():
