@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from torch import nn
+
 from . import _torch
 
 _TENSOR_PARALLEL = (
@@ -17,6 +19,12 @@ _PACKAGES = {
 }
 
 
+class ForOriginal:
+    """A hook or wrapper on a module's copy, which stands for those of the module itself."""
+
+    original: nn.Module
+
+
 def _homes(function: object) -> tuple[str, str]:
     """`functools.wraps` makes the two differ. Either the wrapper or the function inside it may be the library's."""
     function = getattr(function, "func", function)
@@ -30,5 +38,7 @@ def parallelism_of(module: object, ignored: tuple[str, ...] = ()) -> str:
     """
     state = vars(module)
     functions = [*(hook for table in _torch.hooks_in(state) for hook in table.values()), state.get("forward")]
+    if stand_ins := [function for function in functions if isinstance(function, ForOriginal)]:
+        return parallelism_of(stand_ins[0].original, ignored)
     homes = [home for both in map(_homes, functions) if not both[0].startswith(ignored) for home in both]
     return next((text for text, packages in _PACKAGES.items() if any(x.startswith(packages) for x in homes)), "")

@@ -10,6 +10,7 @@ from liger_autopatch import reporting
 from liger_autopatch.graphs.counts import uncounted
 from liger_autopatch.graphs.decoding.runs import UNPAID
 from liger_autopatch.reporting import remedies
+from tests.integrations.loops import padded
 from tests.reporting.source_reasons import reasons_in_the_package, reasons_of
 from tests.support.activation import activate_afresh
 from tests.support.blocks import RMSNorm, applied, hidden, row
@@ -104,7 +105,7 @@ def test_no_remedy_is_hidden_by_an_earlier_row():
 @pytest.mark.parametrize("is_hook", [True, False])
 def test_only_the_scripts_own_hooks_and_wrappers_are_to_be_removed(package, remedy, is_hook):
     model = tiny_model("llama", num_hidden_layers=1, use_cache=False)
-    projection, batch = model.model.layers[0].mlp.up_proj, tiny_batch(model)
+    projection, batch = model.model.layers[0].mlp.up_proj, padded(tiny_batch(model, length=8), (8, 3))
     forward = projection.forward
     added = (lambda *_: None) if is_hook else (lambda x: 2 * forward(x))
     added.__module__ = package
@@ -114,9 +115,11 @@ def test_only_the_scripts_own_hooks_and_wrappers_are_to_be_removed(package, reme
         projection.forward = added
     expected = model(**batch).loss
     activate_afresh()
-    torch.testing.assert_close(model(**batch).loss, expected)
-    ((tally,),) = [layer.by_reason for layer in la.report().layers]
-    assert remedy in tally.remedy and row("LlamaMLP", "swiglu").kernel_calls
+    loss = model(**batch).loss
+    torch.testing.assert_close(loss, expected)
+    tallies = [*la.report().layers[0].by_reason, *row("LlamaForCausalLM", "unpad").by_reason]
+    assert len(tallies) > 1 and all(remedy in tally.remedy for tally in tallies), tallies
+    assert row("LlamaMLP", "swiglu").kernel_calls
 
 
 def test_every_reason_in_the_source_has_a_remedy():

@@ -28,7 +28,7 @@ from liger_autopatch.core import _torch
 from liger_autopatch.core.dispatch import checking, install
 from liger_autopatch.core.dispatch.patched import PATCHED, PatchedFunction
 from liger_autopatch.core.dispatch.scope import Args, Kwargs, running
-from liger_autopatch.core.parallelism import parallelism_of
+from liger_autopatch.core.parallelism import ForOriginal, parallelism_of
 from liger_autopatch.core.runtime import Declined
 from liger_autopatch.core.selection import Kernels, selection
 from liger_autopatch.core.threads import in_fresh_thread
@@ -76,6 +76,16 @@ class Proof(NamedTuple):
 
     def covers(self, padding: Padding) -> bool:
         return not self.has_scans or padding.is_on_the_right or (self.scans_ignore_padding and padding.needs_no_pad)
+
+
+class _OriginalsHook(ForOriginal):
+    """Calls `hook` as if it were on the original module."""
+
+    def __init__(self, original: nn.Module, hook: Callable[..., None]) -> None:
+        self.original, self._hook = original, hook
+
+    def __call__(self, _copy: nn.Module, *seen: object) -> None:
+        self._hook(self.original, *seen)
 
 
 class _RecordedCall(NamedTuple):
@@ -145,14 +155,14 @@ class _DryRun:
                     vars(self.cpu_model.copy(inner))["forward"] = self._wrapper_of(inner)
             vars(self.cpu_model.copy(layer))["forward"] = functools.partial(self._layer, layer)
         for module in filter(bodies.is_watched, root.model.modules()):
-            self.cpu_model.copy(module).register_forward_hook(functools.partial(self._require_upstream, module))
-        self.cpu_model.copy(model).register_forward_pre_hook(functools.partial(self._require_upstream, model))
+            self.cpu_model.copy(module).register_forward_hook(_OriginalsHook(module, self._require_upstream))
+        self.cpu_model.copy(model).register_forward_pre_hook(_OriginalsHook(model, self._require_upstream))
 
     def _wrapper_of(self, module: nn.Module) -> OriginalsWrapper:
         device = self.root.arguments["attention_mask"].device
         return OriginalsWrapper(module, self.cpu_model.copy(module), device, self.wrappers)
 
-    def _require_upstream(self, module: nn.Module, _copy: nn.Module, *seen: object) -> None:
+    def _require_upstream(self, module: nn.Module, *seen: object) -> None:
         if self.at and isinstance(module, nn.Embedding) and seen[0]:  # Checkpointing hooks a decoder's embedding.
             self.mode.terms += [x.clone() for x in tensors_in(seen)]
         elif self.at:

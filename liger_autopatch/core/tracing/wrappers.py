@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from liger_autopatch.core import _torch, wrappers
+from liger_autopatch.core.parallelism import ForOriginal
 from liger_autopatch.core.trees import leaves_of
 from liger_autopatch.core.wrappers import WrapperVerdict
 from .passing import CallStructure, described, record_wrapper
@@ -110,11 +111,11 @@ class SkippedWrappers:
         return True
 
 
-class OriginalsWrapper:
+class OriginalsWrapper(ForOriginal):
     """The `forward` of a wrapped module's copy on another device. Questions about it are put to the original."""
 
     def __init__(self, original: nn.Module, copy: nn.Module, device: torch.device, skipped: SkippedWrappers) -> None:
-        self._original, self._copy, self._device, self._skipped = original, weakref.ref(copy), device, skipped
+        self.original, self._copy, self._device, self._skipped = original, weakref.ref(copy), device, skipped
 
     def __call__(self, *args: object, **kwargs: object) -> object:
         copy = self._copy()
@@ -123,6 +124,6 @@ class OriginalsWrapper:
 
     def passes(self, call: CallStructure) -> bool:
         check = _check_of(call._replace(device=self._device))
-        if passes := check.passes(self._original):
-            self._skipped.add(self._original, check)
+        if passes := check.passes(self.original):
+            self._skipped.add(self.original, check)
         return passes
