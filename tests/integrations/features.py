@@ -5,6 +5,7 @@ from tests.support.compare import kernel_calls
 from tests.support.processes import REPOSITORY
 
 IN_LAYERS = ("rope", "swiglu", "residual_norm", "layer_norm")  # `rms_norm` also runs after the last layer.
+LAYER_KERNELS = ("rms_norm", "layer_norm", "rope", "swiglu", "geglu", "moe")
 ABSENT = "n/a"  # The job has nothing for the feature to act on, so it must not run.
 
 
@@ -28,24 +29,27 @@ ON_TWO_RANKS = {
 RECIPES = {"llamafactory": "LLaMA-Factory", "swift": "ms-swift"}
 
 
-def _cell(is_there):
-    return "yes" if is_there else "no"
+def _cell(is_there, has_gaps=False):
+    return "no" if not is_there else "in part" if has_gaps else "yes"
 
 
 def features_in(report):
     calls, rows = kernel_calls(report), report["symbols"]
     skipped, uncomputed = (sum(row[name] for row in rows) for name in ("skipped_tokens", "uncomputed_tokens"))
+    planned, unplanned = (sum(row[name] for row in report["layers"]) for name in ("planned_calls", "unplanned_calls"))
     trls_head = any(
         row["kernel_calls"] for row in rows if row["kernel"] == "trainer" and "entropy" in str(row["formula"])
     )
+    declined = {row["kernel"] for row in rows if row["stock_calls"]}
+    is_backward_only = bool(skipped and not uncomputed)
     return {
-        "Layer kernels": _cell(any(calls[kernel] for kernel in IN_LAYERS)),
-        "LoRA": _cell(calls["lora"]),
+        "Layer kernels": _cell(any(calls[kernel] for kernel in IN_LAYERS), declined.intersection(LAYER_KERNELS)),
+        "LoRA": _cell(calls["lora"], "lora" in declined),
         "Attention": _cell(calls["attention"]),
-        "Fused loss": _cell(calls[LOSS] or calls[LOGPROBS] or calls["distillation"] or trls_head),
-        "Skipped padding": "backward" if skipped and not uncomputed else _cell(skipped),
-        "Plans": _cell(any(layer["planned_calls"] for layer in report["layers"])),
-        "Replay": _cell(calls["replay"]),
+        "Fused loss": _cell(calls[LOSS] or calls[LOGPROBS] or calls["distillation"] or trls_head, LOSS in declined),
+        "Skipped padding": "backward" if is_backward_only else _cell(skipped),
+        "Plans": _cell(planned, unplanned),
+        "Replay": _cell(calls["replay"], is_backward_only),
     }
 
 

@@ -230,6 +230,7 @@ def test_a_row_says_what_runs(setup, job, tmp_path, request):
     with mock.patch.dict(os.environ), forced_replay():
         job(tmp_path)
     assert_as_in_the_table(setup, la.report().as_dict())
+    assert bool(la.report().full_logits) == (job is data_parallel)
 
 
 def test_every_row_has_a_job():
