@@ -54,7 +54,7 @@ def restore() -> None:
     replaced.note_all()
     # Rewrites are undone first, since the stock code behind a dispatcher may have been rewritten too.
     shortcuts.restore()
-    if not recompute.is_pending():  # A recomputation needs the dispatchers. Other calls pass through them to stock.
+    if not recompute.take_pending():  # A recomputation needs the dispatchers. Other calls then run stock code.
         loop.rewrites.restore()
         install.restore_all()
     experts.forget_choices()

@@ -27,6 +27,7 @@ def _isolated():
     ignore_speed_thresholds()
     yield
     la.deactivate()
+    la.deactivate()  # The first call leaves the patches in place if a checkpoint's backward may still come.
 
 
 @pytest.fixture

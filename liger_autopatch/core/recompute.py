@@ -32,7 +32,8 @@ class Region:
     def __init__(self, frame: object, is_recomputing: bool) -> None:
         journal: list[tuple[Hashable, object]] = vars(frame).setdefault(_KEY, [])
         self.journal, self.is_recomputing = journal, is_recomputing
-        _frames.add(frame)
+        if not is_recomputing:
+            _frames.add(frame)
         self.saved, self.stops_early = _torch.saved_by_frame(frame), _torch.stops_early(frame)
         self._answers: dict[Hashable, collections.deque[object]] = collections.defaultdict(collections.deque)
         for question, answer in journal if is_recomputing else ():
@@ -71,11 +72,16 @@ def current_region() -> Region | None:
     return known[_KEY]
 
 
-def is_pending() -> bool:
-    """Whether a backward pass may still recompute a region that has a journal."""
+def take_pending() -> bool:
+    """Whether a backward pass may still recompute a region that has begun since the last call.
+
+    Each counts only once, since a hook that keeps a layer's output can keep its region alive for good.
+    """
     if _frames:
         gc.collect()  # A failed step leaves its autograd graph in a cycle.
-    return bool(_frames)
+    is_pending = bool(_frames)
+    _frames.clear()
+    return is_pending
 
 
 def decide(question: Hashable, answer: T) -> T:

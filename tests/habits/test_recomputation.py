@@ -161,6 +161,16 @@ def test_deactivation_after_backward_leaves_no_patch(is_replayed):
     assert bool(blocks.ran()["replay"]) == is_replayed and not PATCHED
 
 
+def test_a_backward_that_never_comes_delays_restoring_only_once():
+    model = checkpointed(model_of())
+    activate_afresh()
+    loss = model(**tiny_batch(model)).loss
+    la.deactivate()
+    assert PATCHED
+    la.deactivate()
+    assert loss.requires_grad and not PATCHED
+
+
 def test_a_function_that_only_apply_reaches_is_checkpointed_apart_from_its_module():
     class Apart(blocks.Attention):
         def forward(self, x):
