@@ -8,6 +8,7 @@ if not MISSING_TRITON:
     from triton.language.extra import libdevice
 
 IN_INTERPRETER = tl.constexpr(INTERPRETED)
+LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @jit
@@ -55,10 +56,12 @@ def store(pointers: Pointer, x: Tile, mask: Tile) -> None:
 
 @jit
 def exp(x: Tile, PRECISE: tl.constexpr) -> Tile:
-    if PRECISE and not IN_INTERPRETER:
-        result = libdevice.exp(x)
-    else:
+    if IN_INTERPRETER:
         result = tl.exp(x)
+    elif PRECISE:
+        result = libdevice.exp(x)
+    else:  # `tl.exp` would spend three more instructions on results below 1e-38.
+        result = tl.exp2(x * LOG2_E)
     return result
 
 
@@ -74,13 +77,13 @@ def divide(numerator: Tile, denominator: Tile, PRECISE: tl.constexpr) -> Tile:
 @jit
 def sigmoid(x: Tile, PRECISE: tl.constexpr) -> Tile:
     """The value `s` and the derivative `s * (1 - s)`."""
-    one = tl.full(x.shape, 1.0, tl.float32)
     if PRECISE:  # This avoids 1 - s, which cancels for a large x.
         decay = exp(-tl.abs(x), PRECISE)
-        upper = divide(one, 1.0 + decay, PRECISE)
+        upper = divide(tl.full(x.shape, 1.0, tl.float32), 1.0 + decay, PRECISE)
         value, slope = tl.where(x < 0, decay * upper, upper), decay * upper * upper
     else:
-        value = one / (1.0 + tl.exp(-x))
+        root = tl.rsqrt(1.0 + exp(-x, PRECISE))  # A division would take three more instructions.
+        value = root * root
         slope = value * (1.0 - value)
     return value, slope
 

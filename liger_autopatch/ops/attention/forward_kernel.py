@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from liger_autopatch.core.arithmetic import bound, divide
+from liger_autopatch.core.arithmetic import LOG2_E, bound, divide
 from liger_autopatch.core.runtime import Count, Kernel, Pointer, Real, Stride, tl
 from .tiles import (
-    LOG2_E,
     biased,
     in_base,
     is_kept,

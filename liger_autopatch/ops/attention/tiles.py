@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from liger_autopatch.core.arithmetic import IN_INTERPRETER, exp, rounded, store, tanh
+from liger_autopatch.core.arithmetic import IN_INTERPRETER, LOG2_E, exp, rounded, store, tanh
 from liger_autopatch.core.runtime import Pointer, Tile, jit, tl
 
-LOG2_E = tl.constexpr(1.4426950408889634)
 FAR = tl.constexpr(2**31 - 1)
 SEE_NOTHING, AVERAGE = tl.constexpr(0), tl.constexpr(1)  # These are the values of `EmptyRows.ZERO` and `.MEAN`.
 
