@@ -1,8 +1,7 @@
 """Cross entropy of logits that never exist in fp32, or never exist at all.
 
-A summed or averaged loss over a head, or in a model, runs `weighted.py`, which computes its gradients during forward.
-Otherwise the gradient's scale is not yet known (a loss per token, or fp16 under a loss scaler), and the loss is built
-from `statistics.py`.
+A summed or averaged loss runs `weighted.py`, which computes its gradients during forward. Otherwise the gradient's
+scale is not yet known (a loss per token, or fp16 under a loss scaler), and the loss is built from `statistics.py`.
 """
 
 from __future__ import annotations
@@ -65,9 +64,7 @@ def _loss(
 
     trains = torch.is_grad_enabled() and any(sink is not None and sink.requires_grad for sink in leaves_of(sinks))
     scale_is_known = options.reduction != "none" and by_row(logits.operands).dtype != torch.float16
-    # A model's own loss leaves its dense logits free to be changed before backward, so they must not be saved.
-    spares_logits = trains and is_deferred and isinstance(logits.operands, Dense)
-    if trains and scale_is_known and count and is_early and (spares_logits or isinstance(logits.operands, Head)):
+    if trains and scale_is_known and count and is_early:
         # A sum is mostly divided by the number of labels afterwards, which then leaves nothing to rescale.
         mass: Tensor | int = count
         if is_mean and shares is not None:
@@ -81,7 +78,8 @@ def _loss(
             loss = loss + (mass / mass - 1)  # With no label, stock's mean is NaN and its gradients are zero.
         return loss if is_mean else loss * mass
 
-    if spares_logits:
+    # A model's own loss leaves its dense logits free to be changed before backward, so they must not be saved.
+    if trains and is_deferred and isinstance(logits.operands, Dense):
         logits = logits._replace(operands=map_record(Tensor.clone, logits.operands))
     found = statistics.run_in_range(logits, sinks, targets, smoothing > 0)
     losses = weighted.row_losses(found, smoothing, logits.width)

@@ -14,6 +14,8 @@ from torch import Tensor
 from liger_autopatch.core.arithmetic import divide, exp, load, store, tanh
 from liger_autopatch.core.runtime import Count, Kernel, Pointer, Real, Stride, Tile, ceil_div, jit, power_of_two, tl
 
+VECTOR = tl.constexpr(8)  # A thread loads this many 16-bit values at once, from an aligned address.
+
 
 class Transform(NamedTuple):
     scale: float = 1.0
@@ -107,27 +109,42 @@ def _per_row(VALUES: Pointer, row: Tile, live: Tile) -> Tile:
     return values
 
 
+@jit
+def _aligned(offset: Tile) -> Tile:
+    return (offset + (VECTOR - 1)) // VECTOR * VECTOR
+
+
 @Kernel
 def _softmax_rows(
     X: Pointer, GRAD: Pointer, SOURCE_ROW: Pointer, TARGET: Pointer, STATISTICS: Pointer, GRAD_LOG_SUM: Pointer,
     GRAD_PICKED: Pointer, GRAD_TOTAL: Pointer, GRAD_EXPECTED: Pointer, IS_TOP: Pointer, x_stride: Stride,
     grad_stride: Stride, rows: Count, scale: Real, cap: Real, WIDTH: tl.constexpr, ROWS: tl.constexpr,
-    BLOCK: tl.constexpr, CAPPED: tl.constexpr, MOMENTS: tl.constexpr,
+    BLOCK: tl.constexpr, BODY: tl.constexpr, TAIL: tl.constexpr, REALIGNS: tl.constexpr, CAPPED: tl.constexpr,
+    MOMENTS: tl.constexpr,
 ) -> None:  # fmt: skip
+    """A row's body is BODY columns, which are read as vectors: whole blocks, and then one tile of TAIL columns.
+
+    The few others, its edges, follow the body. With REALIGNS, as many come before it as it takes to align its start.
+    """
     PRECISE: tl.constexpr = X.dtype.element_ty == tl.float32
     RANKED: tl.constexpr = IS_TOP is not None
-    WHOLE: tl.constexpr = WIDTH // BLOCK * BLOCK  # Full tiles need no mask, so their loads are vectorised.
+    WHOLE: tl.constexpr = BODY // BLOCK * BLOCK
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     if ROWS == 1:
         live = tl.full((1, 1), True, tl.int1)
     else:
         live = row < rows
-    lane = tl.arange(0, BLOCK)[None, :]
-    tail = live & (WHOLE + lane < WIDTH)
     source = row
     if SOURCE_ROW is not None:
         source = tl.load(SOURCE_ROW + row, mask=live, other=0)
-    x = X + source * x_stride
+    x, lead = X + source * x_stride, 0
+    body = x
+    if REALIGNS:
+        body, lead = X + _aligned(source * x_stride), (_aligned(source * x_stride) - source * x_stride).to(tl.int32)
+    lane, tail = tl.arange(0, BLOCK)[None, :], WHOLE + tl.arange(0, TAIL)[None, :]
+    edge = tl.arange(0, 2 * VECTOR)[None, :]
+    edge += tl.where(edge < lead, 0, BODY)
+    in_tail, in_edge = live & (tail < BODY), live & (edge < WIDTH)
     target = tl.load(TARGET + row, mask=live, other=0).to(tl.int32)
     at_target = load(x + target, live)
     picked, _ = transformed(at_target, scale, cap, CAPPED, PRECISE)
@@ -136,9 +153,11 @@ def _softmax_rows(
     lowest = zero - 3.4028234663852886e38  # A peak of -inf would make a masked tile NaN.
     state = (lowest, zero, zero, zero, zero, lowest)
     for start in range(0, WHOLE, BLOCK):
-        state = _read_tile(x, start + lane, live, state, target, scale, cap, CAPPED, MOMENTS, RANKED, PRECISE)
-    if WHOLE < WIDTH:
-        state = _read_tile(x, WHOLE + lane, tail, state, target, scale, cap, CAPPED, MOMENTS, RANKED, PRECISE)
+        state = _read_tile(body, start + lane, live, state, target - lead, scale, cap, CAPPED, MOMENTS, RANKED, PRECISE)
+    if WHOLE < BODY:
+        state = _read_tile(body, tail, in_tail, state, target - lead, scale, cap, CAPPED, MOMENTS, RANKED, PRECISE)
+    if BODY < WIDTH:
+        state = _read_tile(x, edge, in_edge, state, target, scale, cap, CAPPED, MOMENTS, RANKED, PRECISE)
     peak, mass, total, moment, others, earlier = state
     inverse_mass = divide(zero + 1.0, mass, PRECISE)
     expected = moment * inverse_mass
@@ -160,12 +179,16 @@ def _softmax_rows(
             _per_row(GRAD_EXPECTED, row, live) * inverse_mass,
         )  # fmt: skip
         grad = GRAD + source * grad_stride
+        grad_body = GRAD + _aligned(source * grad_stride) if REALIGNS else grad
         EXPECTED: tl.constexpr = GRAD_EXPECTED is not None
         # This runs backwards, because what was read last is the likeliest to be cached.
-        if WHOLE < WIDTH:
-            _write_tile(x, grad, WHOLE + lane, tail, known, scale, cap, CAPPED, EXPECTED, PRECISE)
+        if BODY < WIDTH:
+            _write_tile(x, grad, edge, in_edge, known, scale, cap, CAPPED, EXPECTED, PRECISE)
+        if WHOLE < BODY:
+            _write_tile(body, grad_body, tail, in_tail, known, scale, cap, CAPPED, EXPECTED, PRECISE)
         for done in range(0, WHOLE, BLOCK):
-            _write_tile(x, grad, WHOLE - BLOCK - done + lane, live, known, scale, cap, CAPPED, EXPECTED, PRECISE)
+            column = WHOLE - BLOCK - done + lane
+            _write_tile(body, grad_body, column, live, known, scale, cap, CAPPED, EXPECTED, PRECISE)
         tl.debug_barrier()  # The target's entry is written again, which spares a comparison for each column.
         grad_picked = _per_row(GRAD_PICKED, row, live)
         own = _gradient(at_target, known, grad_picked, scale, cap, CAPPED, EXPECTED, PRECISE)
@@ -197,12 +220,19 @@ def launch(
     the target is the argmax. With it, `log_sum` and the target's gradient stay precise as its probability nears 1.
     """
     rows, width, factors = targets.shape[0], x.shape[1], factors or StatisticsGradients()
-    tile_rows, block, warps = tiling(width, transform.cap is not None)
+    is_capped = transform.cap is not None
+    tile_rows, block, warps = tiling(width, is_capped)
+    # Triton takes a stride to be aligned only if 16 divides it. The gradient's rows must be misaligned as those of x.
+    vector, strides = VECTOR.value, (x.stride(0), x.stride(0) if grad is None else grad.stride(0))
+    is_long = tile_rows == 1
+    realigns = is_long and strides[0] % 16 != 0 and (strides[0] - strides[1]) % vector == 0
+    body = (width - realigns * (vector - 1)) // vector * vector if is_long else width
+    tail = max(power_of_two(body % block), min(block, 32 * warps))
     _softmax_rows(
         (ceil_div(rows, tile_rows), 1),
         (x, grad, source_rows, targets, statistics, *factors, is_top),
-        (x.stride(0), 0 if grad is None else grad.stride(0)),
+        strides,
         (rows, float(transform.scale), float(transform.cap or 0.0)),
-        (width, tile_rows, block, transform.cap is not None, moments or factors.expected is not None),
+        (width, tile_rows, block, body, tail, realigns, is_capped, moments or factors.expected is not None),
         warps,
     )

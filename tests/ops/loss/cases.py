@@ -28,6 +28,10 @@ def stock_loss(logits, target, class_weight=None, **options):
     return loss.view(leading) if options.get("reduction") == "none" else loss
 
 
+def _in_backward(dtype, options):
+    return ["_softmax_rows" if dtype == FP16 or options.get("reduction") == "none" else "_rescale"]
+
+
 def cross_entropy(dtype, rows=ROWS, width=VOCABULARY, ignored=0.3, class_weights=False, **options):
     def stock(logits, **labels):
         return stock_loss(logits, **labels, **options)
@@ -39,7 +43,7 @@ def cross_entropy(dtype, rows=ROWS, width=VOCABULARY, ignored=0.3, class_weights
         logits = normal(*rows, width, dtype=dtype, deviation=3)
         return {"logits": logits} | _labels(rows, width, ignored, class_weights, **options)
 
-    return Case(inputs, ours, stock, stock, ["_softmax_rows"], ["_softmax_rows"], frozen=["class_weight"])
+    return Case(inputs, ours, stock, stock, ["_softmax_rows"], _in_backward(dtype, options), frozen=["class_weight"])
 
 
 def head_inputs(dtype, rows=ROWS, width=VOCABULARY, has_bias=False):
@@ -61,13 +65,12 @@ def fused_loss(
         logits = statistics.reference_logits(Logits(operands, transform))
         return stock_loss(logits.view(*rows, width), **labels, **options)
 
-    recomputes = dtype == FP16 or options.get("reduction") == "none"
     return Case(
         lambda: head_inputs(dtype, rows, width, has_bias) | _labels(rows, width, ignored, class_weights, **options),
         lambda **tensors: kernels.fused_linear_cross_entropy(**tensors, scale=scale, softcap=softcap, **options),
         stock,
         reference,
         forward=["_softmax_rows"],
-        backward=["_softmax_rows" if recomputes else "_rescale"],
+        backward=_in_backward(dtype, options),
         frozen=["class_weight"],
     )

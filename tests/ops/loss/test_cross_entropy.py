@@ -50,5 +50,19 @@ def test_vocabularies_that_fill_their_block(width):
     check(cross_entropy(BF16, width=width))
 
 
+@pytest.mark.parametrize("width", [2049, 4100, 4104, 16391, 16399])
+@pytest.mark.parametrize("options", [{}, {"reduction": "none", "label_smoothing": 0.1}], ids=["mean", "smoothed"])
+def test_long_rows_that_start_at_every_alignment(width, options):
+    """The labels lie on the edges, which are read apart from the rest of the row."""
+    case = cross_entropy(BF16, rows=(8,), width=width, **options)
+    check(case.changing(target=lambda target: target.new_tensor([0, 0, 1, 6, -1, -7, -1, -9]) % width))
+
+
+def test_long_rows_whose_gradient_has_another_alignment():
+    check(cross_entropy(BF16, rows=(5,), width=4103, ignored=0).changing(
+        logits=lambda logits: logits[:, 1:-2], target=lambda target: target.clamp(max=4099)
+    ))  # fmt: skip
+
+
 def test_shifted_logits_and_labels():
     check(cross_entropy(BF16).changing(logits=lambda logits: logits[:, :-1], target=lambda target: target[:, 1:]))
