@@ -11,6 +11,7 @@ import itertools
 import os
 import sys
 import warnings
+from unittest import mock
 
 os.environ.pop("TRITON_INTERPRET", None)
 
@@ -42,7 +43,7 @@ from liger_autopatch.ops.moe import operation as experts
 from liger_autopatch.ops.norm import operation as norms
 from liger_autopatch.ops.norm import residual as residual_norm
 from liger_autopatch.ops.rope import norm_rope as norm_rotary
-from liger_autopatch.ops.scan.chunked import launchers as scan
+from liger_autopatch.ops.scan.chunked import tiling as scan
 from tests.ops.accuracy import listed
 
 TARGETS = {
@@ -83,7 +84,8 @@ def compile_launch(name, seen, kernel, grid, pointers, strides, scalars, constan
         source, target=TARGETS[name], options={"num_warps": warps, "num_stages": stages, **runtime.OPTIONS}
     )
     assert binary.metadata.shared <= SHARED_MEMORY[name], f"{kernel.name} needs {binary.metadata.shared} shared bytes"
-    assert not (kernel.name.startswith("scan_") and "wgmma" in binary.asm.get("ptx", "")), "see scan.tiling_for"
+    if kernel.name.startswith("scan_") and "wgmma" in binary.asm.get("ptx", ""):
+        assert scan.has_sound_wgmma(scan.describe_device(None)), f"{kernel.name} uses wgmma"
     assert "tcgen05" not in binary.asm.get("ptx", ""), (
         f"{kernel.name} uses tcgen05: see DeviceProperties.has_racy_matmuls"
     )
@@ -150,6 +152,10 @@ def scan_by_chunks(dtype, key, value, has_delta, has_extras=False):
 def scan_at_every_tiling():
     for dtype, size, has_delta in itertools.product(runtime.DTYPES, (16, 32, 64, 128, 256), (True, False)):
         scan_by_chunks(dtype, size, size, has_delta, has_extras=size == 128)
+    scan.tiling_for.cache_clear()
+    with mock.patch.object(scan, "has_sound_wgmma", lambda gpu: gpu.is_nvidia and gpu.major == 9):
+        for dtype, has_delta in itertools.product((torch.bfloat16, torch.float16), (True, False)):
+            scan_by_chunks(dtype, 128, 64, has_delta)
 
 
 def launch_everything(dtype, thorough):

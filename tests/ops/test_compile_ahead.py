@@ -31,4 +31,4 @@ def test_every_tiling_fits_shared_memory(target):
     output = output_of(*command, cwd=REPOSITORY, TRITON_INTERPRET=0)
     attention = output.count(f"{target} attention_forward")
     assert attention == 0 if target == "sm_75" else attention >= 8
-    assert output.count(f"{target} scan_backward") == 30
+    assert output.count(f"{target} scan_backward") == 34

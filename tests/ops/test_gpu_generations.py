@@ -13,6 +13,7 @@ from liger_autopatch.ops.attention import tiling as attention_tiling
 from liger_autopatch.ops.common import matmul as gemm
 from liger_autopatch.ops.moe import grouped_matmul as grouped_gemm
 from liger_autopatch.ops.scan.chunked import launchers as scan
+from liger_autopatch.ops.scan.chunked import tiling as scan_tiling
 from tests.ops.accuracy import check, check_without_kernels
 from tests.ops.attention import cases as attention_cases
 from tests.ops.catalogue import lora
@@ -30,7 +31,7 @@ def present(monkeypatch):
 
     def present(gpu, triton="3.6.0"):
         monkeypatch.setattr(runtime, "TRITON_VERSION", TorchVersion(triton))
-        for module in (attention, gemm, grouped_gemm, scan):
+        for module in (attention, gemm, grouped_gemm, scan_tiling):
             monkeypatch.setattr(module, "describe_device", lambda _: gpu)
         for module, name in ((attention, "_setup"), (scan, "tiling_for"), (grouped_gemm, "_has_torchs")):
             monkeypatch.setattr(module, name, functools.cache(getattr(module, name).__wrapped__))
@@ -63,8 +64,18 @@ def test_experts_on_blackwell_need_triton_3_8(present):
 @pytest.mark.parametrize(("build", "dtype"), [(delta_rule, FP16), (ssm_scan, BF16)])
 def test_scans_without_tensor_cores_take_the_fp32_tiling(present, build, dtype):
     present(T4)
-    assert scan.tiling_for(DEVICE, dtype, 256, 128) == scan.tiling_for(DEVICE, torch.float32, 256, 128)
+    assert scan.tiling_for(DEVICE, dtype, 256, 128, True) == scan.tiling_for(DEVICE, torch.float32, 256, 128, True)
     check(build(dtype, rows=(1, 37), has_state=True, starts=(20,)))
+
+
+@pytest.mark.parametrize(("ptxas", "values"), [("12.8", 32), ("13.1", 32), ("13.3", 64), ("14.0", 64)])
+def test_scans_hold_64_values_only_where_wgmma_is_assembled_correctly(present, monkeypatch, ptxas, values):
+    from triton.backends.nvidia import compiler
+
+    present(runtime.DeviceProperties(132, True, 9, 227 * 1024))
+    monkeypatch.setattr(runtime, "INTERPRETED", False)
+    monkeypatch.setattr(compiler, "get_ptxas", lambda _: mock.Mock(version=ptxas))
+    assert scan_tiling.tiling_for(DEVICE, BF16, 128, 128, True).along_row.values == values
 
 
 def test_every_gpu_in_use_is_idle_before_the_cache_is_emptied(monkeypatch):

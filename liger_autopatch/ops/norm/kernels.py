@@ -163,7 +163,7 @@ def norm_backward(
                 level += _mean(part, WIDTH)
         else:
             if CENTERED:
-                x = tl.where(mask, x - _mean(x, WIDTH), 0.0)
+                x = tl.where(lane < WIDTH, x - _mean(x, WIDTH), 0.0)
                 level = _mean(weighted, WIDTH)
             # Joining the two sums makes them one reduction, so the threads synchronise once.
             mean_square, along = tl.split(_mean(tl.join(x * x, weighted * x), WIDTH))

@@ -170,6 +170,5 @@ def launch(
         (*tilings, *widths, norm.variant.weight_offset, norm.variant.round_first),
         WARPS,
     )
-    return [
-        SideResult(out, add_up(total, side.weight_dtype)) for side, out, total in zip(sides, outs, sums, strict=True)
-    ]
+    totals = add_up(*zip(sums, [side.weight_dtype for side in sides], strict=True))
+    return list(map(SideResult, outs, totals))

@@ -47,8 +47,8 @@ def forward(variant: ConvVariant, inputs: Inputs[Tensor], needs: Inputs[Need]) -
 
 
 def backward(variant: ConvVariant, saved: Saved, grad: Tensor, needs: Inputs[Need]) -> Inputs[Gradient]:
-    d_x, d_weight, d_bias = convolution_kernels.backward(variant, saved.inputs, grad, bool(needs.weight or needs.bias))
-    return Inputs(d_x if needs.x else None, d_weight if needs.weight else None, d_bias if needs.bias else None, None)
+    d_x, d_weight, d_bias = convolution_kernels.backward(variant, saved.inputs, grad, needs.weight, needs.bias)
+    return Inputs(d_x if needs.x else None, d_weight, d_bias, None)
 
 
 def _describe(variant: ConvVariant, inputs: Inputs[Tensor]) -> tuple[ConvVariant, Inputs]:

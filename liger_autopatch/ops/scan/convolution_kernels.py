@@ -1,6 +1,7 @@
 """The short depthwise causal convolution. Tensors are (batch, channels, length), with any strides.
 
 Triton specialises on a stride of 1 and lays its threads along that dimension, so one kernel serves both layouts.
+Where channels are adjacent, a thread takes a run of consecutive tokens, so that it loads each input once.
 """
 
 # The kernels grow tuples in static loops, and cannot annotate them, because Triton would evaluate the annotation.
@@ -36,7 +37,8 @@ class Inputs(NamedTuple, Generic[T]):
 
 class ConvTiling(NamedTuple):
     span: int  # A program takes this many tokens, and loads the filter and reduces its gradient once for them all.
-    tokens: int
+    runs: int  # the rows of a tile
+    run: int  # Each row stands for this many consecutive tokens, which share what they load.
     channels: int
     warps: int
 
@@ -60,41 +62,52 @@ def _filter(WEIGHT: Pointer, BIAS: Pointer, channel: Tile, CHANNELS: tl.constexp
 
 
 @jit
-def _reaches(DOCUMENTS: Pointer, token: Tile, length: Tile, DISTANCE: tl.constexpr) -> Tile:
-    """Whether the token DISTANCE back exists and is in the same document."""
-    reaches = (token >= DISTANCE) & (token < length)
-    if DOCUMENTS is not None:
-        own = tl.load(DOCUMENTS + token, reaches, 0)
-        for back in tl.static_range(1, DISTANCE + 1):
-            reaches &= tl.load(DOCUMENTS + token - back, reaches, 0) == own
-    return reaches
-
-
-@jit
 def _neighbours(
-    X: Pointer, x_token: Tile, token: Tile, is_channel: Tile, length: Tile, BACK: tl.constexpr, AHEAD: tl.constexpr,
+    X: Pointer, x_token: Tile, token: Tile, is_channel: Tile, length: Tile, FIRST: tl.constexpr, END: tl.constexpr,
     DILATION: tl.constexpr,
 ) -> Tile:  # fmt: skip
-    """One tile for each step from BACK before the token to AHEAD after it."""
-    tiles = ()
-    for step in tl.static_range(BACK + 1 + AHEAD):
-        source = token + (step - BACK) * DILATION
-        tiles += (load(X + source * x_token, (source >= 0) & (source < length) & is_channel),)
+    """One tile for each step from FIRST until END, counted from `token`."""
+    tiles, own = (), X + token.to(tl.int64) * x_token
+    for step in tl.static_range(FIRST, END):
+        source = token + step * DILATION
+        is_inside = source >= 0 if step < 0 else source < length
+        tiles += (load(own + step * DILATION * tl.cast(x_token, tl.int64), is_inside & (token < length) & is_channel),)
     return tiles
 
 
 @jit
-def _seen(
-    neighbours: Tile, DOCUMENTS: Pointer, reader: Tile, length: Tile, FIRST: tl.constexpr, TAPS: tl.constexpr,
-    DILATION: tl.constexpr,
-) -> Tile:  # fmt: skip
-    """The input that each tap multiplies for the token `reader`. The first tap reads `neighbours[FIRST]`."""
+def _links(
+    DOCUMENTS: Pointer, token: Tile, length: Tile, FIRST: tl.constexpr, END: tl.constexpr, DILATION: tl.constexpr
+) -> Tile:
+    """For each of those neighbours but the last, whether no document starts between it and the next one."""
+    links = ()
+    for step in tl.static_range(FIRST, END - 1):
+        link = tl.full(token.shape, True, tl.int1)
+        if DOCUMENTS is not None:
+            for gap in tl.static_range(DILATION):
+                at = tl.minimum(tl.maximum(token + (step * DILATION + gap), 0), length - 1)
+                link &= tl.load(DOCUMENTS + at) == tl.load(DOCUMENTS + tl.minimum(at + 1, length - 1))
+        links += (link,)
+    return links
+
+
+@jit
+def _within_document(x: Tile, links: Tile, FROM: tl.constexpr, TO: tl.constexpr) -> Tile:
+    """`x`, or zero if a document starts between two neighbours."""
+    if FROM < TO:
+        is_linked = links[FROM]
+        for step in tl.static_range(FROM + 1, TO):
+            is_linked &= links[step]
+        x = tl.where(is_linked, x, 0.0)
+    return x
+
+
+@jit
+def _seen(neighbours: Tile, links: Tile, FIRST: tl.constexpr, TAPS: tl.constexpr) -> Tile:
+    """The input that each tap multiplies for one token. The first tap reads `neighbours[FIRST]`."""
     seen = ()
     for tap in tl.static_range(TAPS):
-        x = neighbours[FIRST + tap]
-        if DOCUMENTS is not None:
-            x = tl.where(_reaches(DOCUMENTS, reader, length, (TAPS - 1 - tap) * DILATION), x, 0.0)
-        seen += (x,)
+        seen += (_within_document(neighbours[FIRST + tap], links, FIRST + tap, FIRST + TAPS - 1),)
     return seen
 
 
@@ -120,7 +133,7 @@ def conv_forward(
     X: Pointer, WEIGHT: Pointer, BIAS: Pointer, DOCUMENTS: Pointer, Y: Pointer, x_batch: Stride, x_channel: Stride,
     x_token: Stride, y_batch: Stride, y_channel: Stride, y_token: Stride, length: Count, CHANNELS: tl.constexpr,
     TAPS: tl.constexpr, HAS_SILU: tl.constexpr, DILATION: tl.constexpr, PRECISE: tl.constexpr, SPAN: tl.constexpr,
-    TOKENS: tl.constexpr, BLOCK: tl.constexpr,
+    RUNS: tl.constexpr, RUN: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     batch, start, count, channel = _locate(length, SPAN, BLOCK)
     is_channel = channel < CHANNELS
@@ -129,24 +142,26 @@ def conv_forward(
     if DOCUMENTS is not None:
         DOCUMENTS += batch * length
     taps, bias = _filter(WEIGHT, BIAS, channel, CHANNELS, TAPS)
-    for done in range(0, bound(count), TOKENS):
-        token = (start + done + tl.arange(0, TOKENS)[:, None]).to(tl.int64)
-        neighbours = _neighbours(X, x_token, token, is_channel, length, TAPS - 1, 0, DILATION)
-        y = _convolved(_seen(neighbours, DOCUMENTS, token, length, 0, TAPS, DILATION), taps, bias, TAPS)
-        if HAS_SILU:
-            y *= sigmoid(y, PRECISE)[0]
-        store(Y + token * y_token, y, (token < length) & is_channel)
+    for done in range(0, bound(count), RUNS * RUN):
+        token = start + done + tl.arange(0, RUNS)[:, None] * RUN
+        neighbours = _neighbours(X, x_token, token, is_channel, length, 1 - TAPS, RUN, DILATION)
+        links = _links(DOCUMENTS, token, length, 1 - TAPS, RUN, DILATION)
+        for step in tl.static_range(RUN):
+            y = _convolved(_seen(neighbours, links, step, TAPS), taps, bias, TAPS)
+            if HAS_SILU:
+                y *= sigmoid(y, PRECISE)[0]
+            store(Y + (token.to(tl.int64) + step) * y_token, y, (token + step < length) & is_channel)
 
 
 @Kernel
 def conv_backward(
-    X: Pointer, WEIGHT: Pointer, BIAS: Pointer, DOCUMENTS: Pointer, D_Y: Pointer, D_X: Pointer, PARTIAL: Pointer,
-    x_batch: Stride, x_channel: Stride, x_token: Stride, y_batch: Stride, y_channel: Stride, y_token: Stride,
-    d_batch: Stride, d_channel: Stride, d_token: Stride, length: Count, CHANNELS: tl.constexpr, TAPS: tl.constexpr,
-    HAS_SILU: tl.constexpr, DILATION: tl.constexpr, PRECISE: tl.constexpr, SPAN: tl.constexpr, TOKENS: tl.constexpr,
-    BLOCK: tl.constexpr,
+    X: Pointer, WEIGHT: Pointer, BIAS: Pointer, DOCUMENTS: Pointer, D_Y: Pointer, D_X: Pointer, PARTIAL_WEIGHT: Pointer,
+    PARTIAL_BIAS: Pointer, x_batch: Stride, x_channel: Stride, x_token: Stride, y_batch: Stride, y_channel: Stride,
+    y_token: Stride, d_batch: Stride, d_channel: Stride, d_token: Stride, length: Count, CHANNELS: tl.constexpr,
+    TAPS: tl.constexpr, HAS_SILU: tl.constexpr, DILATION: tl.constexpr, PRECISE: tl.constexpr, SPAN: tl.constexpr,
+    RUNS: tl.constexpr, RUN: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """PARTIAL gets a row for each span of tokens: the gradient of each tap, and then the bias's."""
+    """Each partial sum gets a row for each span of tokens."""
     batch, start, count, channel = _locate(length, SPAN, BLOCK)
     is_channel = channel < CHANNELS
     X += batch * x_batch + channel * x_channel
@@ -157,29 +172,35 @@ def conv_backward(
     taps, bias = _filter(WEIGHT, BIAS, channel, CHANNELS, TAPS)
     d_filter = ()
     for _ in tl.static_range(TAPS + 1):
-        d_filter += (tl.zeros((TOKENS, BLOCK), tl.float32),)
-    for done in range(0, bound(count), TOKENS):
-        token = (start + done + tl.arange(0, TOKENS)[:, None]).to(tl.int64)
-        neighbours = _neighbours(X, x_token, token, is_channel, length, TAPS - 1, TAPS - 1, DILATION)
-        d_results = _neighbours(D_Y, y_token, token, is_channel, length, 0, TAPS - 1, DILATION)
-        d_x = tl.zeros((TOKENS, BLOCK), tl.float32)
-        for step in tl.static_range(TAPS):
-            reader, d_sum = token + step * DILATION, d_results[step]
-            seen = _seen(neighbours, DOCUMENTS, reader, length, step, TAPS, DILATION)
+        d_filter += (tl.zeros((RUNS, BLOCK), tl.float32),)
+    BACK: tl.constexpr = TAPS - 1
+    for done in range(0, bound(count), RUNS * RUN):
+        token = start + done + tl.arange(0, RUNS)[:, None] * RUN
+        neighbours = _neighbours(X, x_token, token, is_channel, length, -BACK, RUN + BACK, DILATION)
+        d_results = _neighbours(D_Y, y_token, token, is_channel, length, 0, RUN + BACK, DILATION)
+        links = _links(DOCUMENTS, token, length, -BACK, RUN + BACK, DILATION)
+        d_sums = ()
+        for step in tl.static_range(RUN + BACK):
+            seen, d_sum = _seen(neighbours, links, step, TAPS), d_results[step]
             if HAS_SILU:
                 total = _convolved(seen, taps, bias, TAPS)
                 value, derivative = sigmoid(total, PRECISE)
                 d_sum *= value + total * derivative
-            if step == 0 and PARTIAL is not None:
+            if step < RUN:
                 d_filter = _accumulate_filter_gradient(d_filter, d_sum, seen, TAPS)
-            if DOCUMENTS is not None:
-                d_sum = tl.where(_reaches(DOCUMENTS, reader, length, step * DILATION), d_sum, 0.0)
-            d_x += taps[TAPS - 1 - step] * d_sum
-        store(D_X + token * d_token, d_x, (token < length) & is_channel)
-    if PARTIAL is not None:
-        PARTIAL += tl.program_id(0).to(tl.int64) * ((TAPS + 1) * CHANNELS) + channel
-        for row in tl.static_range(TAPS + 1):
-            tl.store(PARTIAL + row * CHANNELS, tl.sum(d_filter[row], 0, keep_dims=True), is_channel)
+            d_sums += (d_sum,)
+            if step >= BACK:  # This is the last token that reads the one BACK before it.
+                d_x = taps[0] * _within_document(d_sum, links, step, step + BACK)
+                for tap in tl.static_range(1, TAPS):
+                    d_x += taps[tap] * _within_document(d_sums[step - tap], links, step, step + BACK - tap)
+                own = token + (step - BACK)
+                store(D_X + own.to(tl.int64) * d_token, d_x, (own < length) & is_channel)
+    part = tl.program_id(0).to(tl.int64) * CHANNELS + channel
+    if PARTIAL_WEIGHT is not None:
+        for tap in tl.static_range(TAPS):
+            tl.store(PARTIAL_WEIGHT + part * TAPS + tap, tl.sum(d_filter[tap], 0, keep_dims=True), is_channel)
+    if PARTIAL_BIAS is not None:
+        tl.store(PARTIAL_BIAS + part, tl.sum(d_filter[TAPS], 0, keep_dims=True), is_channel)
 
 
 def require_fit(variant: ConvVariant, x: Tensor, weight: Tensor) -> None:
@@ -204,16 +225,21 @@ def _launch(
     kernel: Kernel, variant: ConvVariant, inputs: Inputs[Tensor], strided: tuple[Tensor, ...], *rest: Tensor | None
 ) -> None:
     x, weight = inputs[:2]
-    (batch, channels, length), (span, tokens, block, warps) = x.shape, _tiling(x)
+    (batch, channels, length), (span, runs, run, block, warps) = x.shape, _tiling(variant, x)
     pointers = (x, *[None if given is None else given.contiguous() for given in inputs[1:]], *strided, *rest)
     strides = tuple(y.stride(dim) * (y.shape[dim] > 1) for y in (x, *strided) for dim in range(3))
-    constants = (channels, weight.shape[1], *variant, x.dtype == torch.float32, span, tokens, block)
+    constants = (channels, weight.shape[1], *variant, x.dtype == torch.float32, span, runs, run, block)
     kernel((batch * ceil_div(length, span), ceil_div(channels, block)), pointers, strides, (length,), constants, warps)
 
 
-def _tiling(x: Tensor) -> ConvTiling:
-    """A thread gets only four values, since backward holds about twenty tiles in registers."""
-    return ConvTiling(64, 8, 64, 4) if has_channels_last(x) else ConvTiling(1024, 128, 4, 4)
+def _tiling(variant: ConvVariant, x: Tensor) -> ConvTiling:
+    """Backward holds about forty tiles in registers, so in a run a thread gets only two channels.
+
+    Without runs, backward computes each activation once for every tap, and takes 2.5 to 3 x as long on an H200.
+    """
+    if not has_channels_last(x):
+        return ConvTiling(1024, 128, 1, 4, 4)
+    return ConvTiling(64, 8, 1, 64, 4) if variant.dilation > 1 else ConvTiling(64, 1, 16, 128, 2)
 
 
 def forward(variant: ConvVariant, inputs: Inputs[Tensor]) -> Tensor:
@@ -224,14 +250,14 @@ def forward(variant: ConvVariant, inputs: Inputs[Tensor]) -> Tensor:
 
 
 def backward(
-    variant: ConvVariant, inputs: Inputs[Tensor], d_y: Tensor, trains_filter: bool
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    x, weight, bias, _ = inputs
-    (batch, channels, length), taps, d_x, partial = x.shape, weight.shape[1], _empty_like(x), None
-    if trains_filter:
-        partial = x.new_empty(batch * ceil_div(length, _tiling(x).span), (taps + 1) * channels, dtype=torch.float32)
-    _launch(conv_backward, variant, inputs, (d_y, d_x), partial)
-    if (total := add_up(partial, torch.float32)) is None:
-        return d_x, None, None
-    total = total.view(taps + 1, channels)
-    return d_x, total[:taps].t().to(weight.dtype).contiguous(), None if bias is None else total[taps].to(bias.dtype)
+    variant: ConvVariant, inputs: Inputs[Tensor], d_y: Tensor, weight_dtype: torch.dtype | None,
+    bias_dtype: torch.dtype | None,
+) -> tuple[Tensor, Tensor | None, Tensor | None]:  # fmt: skip
+    """A parameter gets a gradient if its dtype is given."""
+    x, weight = inputs[:2]
+    d_x, spans = _empty_like(x), len(x) * ceil_div(x.shape[2], _tiling(variant, x).span)
+    weight_sums = x.new_empty(spans, weight.numel(), dtype=torch.float32) if weight_dtype else None
+    bias_sums = x.new_empty(spans, len(weight), dtype=torch.float32) if bias_dtype else None
+    _launch(conv_backward, variant, inputs, (d_y, d_x), weight_sums, bias_sums)
+    d_weight, d_bias = add_up((weight_sums, weight_dtype), (bias_sums, bias_dtype))
+    return d_x, None if d_weight is None else d_weight.view(weight.shape), d_bias

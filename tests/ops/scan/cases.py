@@ -16,7 +16,7 @@ from tests.ops.tensors import FP32, normal
 ROWS = (1, 7)
 CHUNKED = {
     "forward": ["scan_prepare", "scan_forward"],
-    "backward": ["scan_forward", "scan_backward", "scan_through_states", "scan_through_pairs", "scan_finish"],
+    "backward": ["scan_backward", "scan_gradients"],
 }
 
 

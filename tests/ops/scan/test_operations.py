@@ -90,12 +90,25 @@ def test_head_sizes(build, key, width):
     check(build(BF16, rows=(1, 66), key=key, width=width, heads=(1, 1)))
 
 
+@chunked
+@pytest.mark.parametrize("group", [3, 8])
+@pytest.mark.parametrize("dtype", [BF16, FP32])
+def test_heads_that_share_their_keys_add_up_their_gradients(build, group, dtype):
+    check(build(dtype, rows=(1, 35), key=48, heads=(2, 2 * group)))
+
+
+@chunked
+def test_square_tiles_of_values_and_tokens(build):
+    """Here a matmul of one term by two has the same shapes as one of two by one, which a compiler can confuse."""
+    check(build(BF16, rows=(1, 70), key=32, width=32, has_state=True))
+
+
 @slow
 @chunked
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("key", "width"), list(itertools.product((16, 32, 64, 128, 256), (16, 128))))
 def test_every_tile_shape(build, dtype, key, width):
-    """Triton 3.4 to 3.7 miscompiles some tiles of such kernels on Hopper, which `scan.tiling_for` keeps clear of."""
+    """Some releases of ptxas miscompile such kernels on Hopper. `tiling.has_sound_wgmma` says which."""
     check(build(dtype, rows=(2, 150), key=key, width=width, heads=(2, 4), has_state=True, starts=(70,)))
 
 
@@ -123,6 +136,17 @@ def test_only_the_final_state_is_used(build):
 @pytest.mark.parametrize(("taps", "dilation", "activation"), [(1, 1, None), (3, 1, None), (2, 3, "silu")])
 def test_other_filters(taps, dilation, activation):
     check(causal_conv(BF16, taps=taps, dilation=dilation, activation=activation, starts=(3,)))
+
+
+@pytest.mark.parametrize("starts", [(), (15, 16, 18, 63, 64, 65)])
+@pytest.mark.parametrize("taps", [2, 4])
+def test_the_convolution_across_its_runs_and_spans(starts, taps):
+    check(causal_conv(BF16, rows=(1, 83), taps=taps, starts=starts))
+
+
+@pytest.mark.parametrize("frozen", ["weight", "bias"])
+def test_a_convolution_that_trains_one_parameter(frozen):
+    check(causal_conv(BF16).freezing(frozen))
 
 
 @pytest.mark.parametrize("has_channels_last", [True, False])

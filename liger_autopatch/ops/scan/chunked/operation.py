@@ -1,11 +1,11 @@
 """The gated delta rule, and Mamba-2's scan, which is the same without the delta. For each head and token:
 
-    S = exp(log_decay) S
+    S = exp(log_decay) S, or without the delta S = exp(log_decay strength) S
     S += k (strength (v - k S))^T, or without the delta S += k (strength v)^T
     out = q S + skip v
 
-`launchers.Inputs` lists the shapes, and `out` is shaped like `v`. A document starts from S = 0. Saves its inputs and a
-few numbers for each token. Backward recomputes the states.
+`launchers.Inputs` lists the shapes, and `out` is shaped like `v`. A document starts from S = 0. Saves its inputs, and
+for the delta rule each chunk's inverse. Backward recomputes the states.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ from liger_autopatch.ops.scan.documents import (
     with_sorted_documents,
 )
 from . import launchers
-from .launchers import ChunkedLauncher, Inputs, Prepared, ScanVariant
+from .launchers import ChunkedLauncher, Inputs, ScanVariant
 
 
 class Spec(NamedTuple):
@@ -50,7 +50,7 @@ class Outputs(NamedTuple, Generic[T]):
 
 class Saved(NamedTuple):
     inputs: Inputs[Tensor]
-    prepared: Prepared
+    inverse: Tensor | None
 
 
 def reference(spec: Spec, inputs: Inputs[Tensor]) -> Outputs[Tensor]:
@@ -59,7 +59,7 @@ def reference(spec: Spec, inputs: Inputs[Tensor]) -> Outputs[Tensor]:
     if eps is not None:
         q, k = (x * torch.rsqrt(x.square().sum(-1, keepdim=True) + eps) for x in (q, k))
     q, k = (x.repeat_interleave(v.shape[2] // x.shape[2], 2)[..., None] for x in (q * scale, k))
-    decay = log_decay.exp() * continues(inputs.documents, v)[..., None]
+    decay = (log_decay if has_delta else log_decay * strength).exp() * continues(inputs.documents, v)[..., None]
     initial, outs = inputs.initial, []
     state = v.new_zeros(len(v), v.shape[2], k.shape[3], v.shape[3]) if initial is None else initial.to(wide)
     for query, key, value, kept, beta in zip(*(x.unbind(1) for x in (q, k, v, decay, strength)), strict=True):
@@ -76,12 +76,13 @@ def reference(spec: Spec, inputs: Inputs[Tensor]) -> Outputs[Tensor]:
 def forward(spec: Spec, inputs: Inputs[Tensor], needs: Inputs[Need] | None) -> tuple[Outputs[Tensor], Saved]:
     scan = ChunkedLauncher(spec.variant, inputs)
     prepared = scan.prepare()
-    return Outputs(*scan.forward(prepared, spec.dtype, spec.with_final)), Saved(inputs, prepared)
+    return Outputs(*scan.forward(prepared, spec.dtype, spec.with_final)), Saved(inputs, prepared.inverse)
 
 
 def backward(spec: Spec, saved: Saved, grads: Outputs[Gradient], needs: Inputs[Need]) -> Inputs[Gradient]:
     d_out = torch.zeros_like(saved.inputs.v) if grads.out is None else grads.out
-    found = ChunkedLauncher(spec.variant, saved.inputs).backward(saved.prepared, d_out, grads.final)
+    scan = ChunkedLauncher(spec.variant, saved.inputs)
+    found = scan.backward(scan.prepare(True, saved.inverse), d_out, grads.final)
     if grads.out is None:
         needs = needs._replace(q=None, skip=None)
     return Inputs(*[None if need is None else grad for grad, need in zip(found, needs, strict=True)])
@@ -97,7 +98,7 @@ def _describe(spec: Spec, inputs: Inputs[Tensor]) -> tuple[Spec, Inputs]:
     q, k, v, log_decay, strength, skip, initial, documents = inputs
     bound, like, tokens = samples.bound_for(k.shape[3]) / 2, samples.like, token_sizes(q, k, v)
     sequences = like(q, tokens), like(k, tokens, -bound, bound), like(v, tokens)
-    steps = like(log_decay, tokens, -0.125, 0), like(strength, tokens, 0, 1)
+    steps = like(log_decay, tokens if spec.variant.has_delta else (), -0.125, 0), like(strength, tokens, 0, 1)
     return spec, Inputs(*sequences, *steps, like(skip), like(initial, tokens[:1]), like(documents, tokens, 0, 2))
 
 
@@ -177,8 +178,7 @@ def ssm_inputs(
     initial: Tensor | None, documents: Tensor | None,
 ) -> Inputs[Tensor]:  # fmt: skip
     """Mamba-2's states are (batch, heads, head size, state size), which is the transpose of ours."""
-    dt = steps.apply(dt)
-    return Inputs(c, b, x, dt * a, dt, skip, None if initial is None else initial.transpose(2, 3), documents)
+    return Inputs(c, b, x, a, steps.apply(dt), skip, None if initial is None else initial.transpose(2, 3), documents)
 
 
 def ssm_scan(
