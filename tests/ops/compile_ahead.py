@@ -2,8 +2,8 @@
 
 The interpreter accepts code that the compiler rejects. Here each operation runs on CPU tensors, and each launch is
 compiled instead of executed. Prints `compiled TARGET KERNEL` for each variant. With `--tilings`, compiles only
-attention, the chunked scan and the matmul for few rows, at every tiling. Launches are chosen as under Triton 3.7, so
-that a newer Triton shows too that they avoid the instructions which race there.
+attention, the chunked scan, the masked matmuls and the matmul for few rows, at every tiling. Launches are chosen as
+under Triton 3.7, so that a newer Triton shows too that they avoid the instructions which race there.
 """
 
 import contextlib
@@ -33,7 +33,7 @@ from liger_autopatch.ops.attention import operation as attention
 from liger_autopatch.ops.common import dropout
 from liger_autopatch.ops.common import matmul as gemm
 from liger_autopatch.ops.embedding import operation as embedding
-from liger_autopatch.ops.linear import few_rows, masked
+from liger_autopatch.ops.linear import bit_masks, few_rows, masked
 from liger_autopatch.ops.linear.operation import Projection
 from liger_autopatch.ops.loss import log_probs, statistics
 from liger_autopatch.ops.loss.launchers import Dense, Head, Logits, Term
@@ -110,6 +110,22 @@ def project_few_rows(dtype, rows, weights, rank, is_autocast):
     adapter = (torch.zeros(rank, 2048), torch.zeros(32, rank), 2.0, x == 0) if rank else ()
     with torch.autocast("cpu", dtype, is_autocast):
         few_rows.run(x, [Projection(weight, weight[:, 0], *adapter)] * 2, torch.zeros(8, dtype=torch.int32))
+
+
+def drop_adapters_input(dtype, rank, masks, is_added):
+    ranks = rank * len(masks)
+    x, a, low_rank = (torch.zeros(size, dtype=dtype) for size in ((3, 2048), (ranks, 2048), (3, ranks)))
+    masked.low_rank(low_rank, x, masks, a, 1.0)
+    masked.gradient_of_a(x, masks, low_rank)
+    masked.add_gradient_of_x(x if is_added else None, low_rank, a.split(rank), masks)
+
+
+def drop_at_every_tiling():
+    masks = torch.zeros(3, 2048, dtype=torch.bool), torch.zeros(3, 64, dtype=torch.int32)
+    for mask, (rank, count) in itertools.product(
+        masks, ((16, 1), (16, 2), (16, 3), (32, 1), (32, 2), (32, 3), (64, 1))
+    ):
+        drop_adapters_input(torch.bfloat16, rank, [mask] * count, is_added=count == 1)
 
 
 def attend_to_a_shared_prefix(dtype):
@@ -226,10 +242,10 @@ def launch_everything(dtype, thorough):
     torch.autograd.backward((embedded, sink), (torch.zeros_like(embedded), torch.zeros(32, 64, dtype=dtype)))
     for rank in (16, 64):
         gemm.low_rank_gemm(torch.zeros(3, rank), torch.zeros(3, 64, dtype=dtype), torch.zeros(64, rank))
-        x, a, low_rank = (torch.zeros(size, dtype=dtype) for size in ((3, 512), (rank, 512), (3, rank)))
-        masked.low_rank(low_rank, x, x > 0, a, 1.0)
-        masked.gradient_of_a(x, x > 0, low_rank)
-        masked.add_gradient_of_x(masked.add_gradient_of_x(None, low_rank, a, x > 0), low_rank, a, x > 0)
+    bits = bit_masks.draw(labels, labels, 0, 2048, 0.1)
+    masked.apply(torch.zeros(3, 2048, dtype=dtype), bits)
+    drop_adapters_input(dtype, 16, [bits] * 3, is_added=False)
+    drop_adapters_input(dtype, 64, [torch.zeros(3, 2048, dtype=torch.bool)], is_added=True)
     for length in (4, 3):
         dropout.fill(torch.zeros(2, 4, 8, dtype=torch.bool)[:, :length], 0.1, 0, 0, dropout.Dealing(2048, 8, 8))
 
@@ -250,6 +266,7 @@ def main(names):
         if "--tilings" in names:
             attend_at_every_tiling()
             scan_at_every_tiling()
+            drop_at_every_tiling()
             continue
         for dtype in (torch.bfloat16, torch.float32, torch.float16):
             launch_everything(dtype, thorough=dtype == torch.bfloat16)

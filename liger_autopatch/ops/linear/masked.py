@@ -1,90 +1,48 @@
-"""An adapter's three matmuls under dropout: `(x * mask) A'`, and the gradients of `x` and of `A`.
+"""Adapters' three matmuls under dropout: `(x * mask) A'`, and the gradients of `x` and of `A`.
 
-`x` and `mask` are (rows, width), and `A` is (rank, width). The kernels apply the mask as they read or write, so the
-masked tensors are never materialized. Other dtypes and ranks go through cuBLAS. At rank 16 on an H100, the kernels take
-0.4 to 0.7 x the time of a masking kernel and cuBLAS.
+`x` is (rows, width), and each `A` is (rank, width). A mask has a boolean for each element of `x`, or a bit, as in
+`bit_masks.py`. The kernels apply it as they read or write, so the masked tensors are never materialized. Adapters that
+`can_share` make one pass over `x` or its gradient, with their ranks side by side. Other dtypes and ranks go through
+cuBLAS, one adapter at a time.
 """
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias
+
 import torch
 from torch import Tensor
 
-from liger_autopatch.core.arithmetic import bound, load, store
-from liger_autopatch.core.runtime import (
-    Count,
-    Kernel,
-    Pointer,
-    Real,
-    Stride,
-    Tile,
-    as_rows,
-    ceil_div,
-    describe_device,
-    jit,
-    power_of_two,
-    tl,
-)
-from liger_autopatch.ops.common.matmul import dot, low_rank_gemm
+from liger_autopatch.core.runtime import as_rows, ceil_div, describe_device, power_of_two
+from liger_autopatch.ops.common.matmul import low_rank_gemm
+from . import masked_kernels as kernels
+from .bit_masks import WORD
 
 MOST_RANK = 64
-_ROWS = 32  # Taller tiles would use instructions that race. See `DeviceProperties.has_racy_matmuls`.
+MOST_SHARED_RANK = 32
+MOST_ADAPTERS = 3
+Masks: TypeAlias = Sequence[Tensor | None]  # There are several only if `can_share` allows it.
 
 
-@jit
-def _masked(
-    X: Pointer, MASK: Pointer, x_row: Stride, row: Tile, column: Tile, rows: Count, WIDTH: tl.constexpr
-) -> Tile:
-    """Loads a tile of `x * mask`. It multiplies and does not select, so a dropped NaN spreads as in stock."""
-    inside = (row < rows) & (column < WIDTH)
-    x = tl.load(X + row * x_row + column, mask=inside, other=0.0)
-    return (x.to(tl.float32) * load(MASK + row * WIDTH + column, inside)).to(x.dtype)
+class Tiling(NamedTuple):
+    rows: int  # With more than 32, a matmul could use instructions that race. See `DeviceProperties.has_racy_matmuls`.
+    warps: int  # Each has 32 columns.
+    stages: int
+    programs: int = 1  # A gradient's kernel launches this many on each multiprocessor.
 
 
-@Kernel
-def _masked_low_rank(
-    X: Pointer, MASK: Pointer, A: Pointer, OUT: Pointer, x_row: Stride, out_row: Stride, rows: Count, scale: Real,
-    WIDTH: tl.constexpr, RANK: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, RANKS: tl.constexpr,
-) -> None:  # fmt: skip
-    row, rank = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, RANKS)[None, :]
-    total = tl.zeros((ROWS, RANKS), tl.float32)
-    for start in range(0, WIDTH, COLUMNS):
-        column = start + tl.arange(0, COLUMNS)
-        a = tl.load(A + rank * WIDTH + column[:, None], mask=(rank < RANK) & (column[:, None] < WIDTH), other=0.0)
-        total = dot(_masked(X, MASK, x_row, row, column[None, :], rows, WIDTH), a, total)
-    store(OUT + row * out_row + rank, total * scale, (row < rows) & (rank < RANK))
+def _forward_tiling(rows: int, ranks: int, masks: Masks, device: torch.device) -> Tiling:
+    return Tiling(32, 8, 3)
 
 
-@Kernel
-def _masked_gradient_of_a(
-    X: Pointer, MASK: Pointer, GRAD: Pointer, PARTIAL: Pointer, x_row: Stride, grad_row: Stride, rows: Count,
-    WIDTH: tl.constexpr, RANK: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, RANKS: tl.constexpr,
-) -> None:  # fmt: skip
-    column, part = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :], tl.program_id(1) // tl.cdiv(RANK, RANKS)
-    rank = tl.program_id(1) % tl.cdiv(RANK, RANKS) * RANKS + tl.arange(0, RANKS)[:, None]
-    total, step = tl.zeros((RANKS, COLUMNS), tl.float32), tl.num_programs(1) // tl.cdiv(RANK, RANKS) * ROWS
-    for start in range(bound(part * ROWS), bound(rows), bound(step)):
-        row = start + tl.arange(0, ROWS).to(tl.int64)
-        grad = tl.load(GRAD + row[None, :] * grad_row + rank, mask=(row[None, :] < rows) & (rank < RANK), other=0.0)
-        total = dot(grad, _masked(X, MASK, x_row, row[:, None], column, rows, WIDTH), total)
-    store(PARTIAL + (part * RANK + rank) * WIDTH + column, total, (rank < RANK) & (column < WIDTH))
+def _tiling_for_a(ranks: int, masks: Masks) -> Tiling:
+    return Tiling(32, 4, 3, 3)
 
 
-@Kernel
-def _masked_gradient_of_x(
-    GRAD: Pointer, A: Pointer, MASK: Pointer, EARLIER: Pointer, OUT: Pointer, grad_row: Stride, rows: Count,
-    WIDTH: tl.constexpr, RANK: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, RANKS: tl.constexpr,
-) -> None:  # fmt: skip
-    ACROSS: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
-    row = (tl.program_id(0) // ACROSS).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    column, rank = tl.program_id(0) % ACROSS * COLUMNS + tl.arange(0, COLUMNS)[None, :], tl.arange(0, RANKS)
-    grad = tl.load(GRAD + row * grad_row + rank[None, :], mask=(row < rows) & (rank[None, :] < RANK), other=0.0)
-    a = tl.load(A + rank[:, None] * WIDTH + column, mask=(rank[:, None] < RANK) & (column < WIDTH), other=0.0)
-    at, inside = row * WIDTH + column, (row < rows) & (column < WIDTH)
-    total = dot(grad, a, tl.zeros((ROWS, COLUMNS), tl.float32)) * load(MASK + at, inside)
-    if EARLIER is not None:
-        total += load(EARLIER + at, inside)
-    store(OUT + at, total, inside)
+def _tiling_for_x(ranks: int, masks: Masks) -> Tiling:
+    return Tiling(32, 4, 3, 4)
 
 
 def _has_kernel(wide: Tensor, narrow: Tensor, rank: int) -> bool:
@@ -92,53 +50,91 @@ def _has_kernel(wide: Tensor, narrow: Tensor, rank: int) -> bool:
     return is_half and rank <= MOST_RANK and not describe_device(wide.device).lacks_tensor_cores
 
 
-def _as_bytes(mask: Tensor) -> Tensor:
-    return mask.contiguous().view(torch.uint8)
+def can_share(masks: Masks, ranks: Sequence[int], wide: Tensor, narrow: Tensor) -> bool:
+    """Whether one launch can serve these adapters. `wide` and `narrow` have the dtypes of the matmul's operands."""
+    kinds = {(None if mask is None else mask.dtype, rank) for mask, rank in zip(masks, ranks, strict=True)}
+    is_alike = len(kinds) == 1 and masks[0] is not None and len(masks) <= MOST_ADAPTERS
+    return is_alike and ranks[0] <= MOST_SHARED_RANK and _has_kernel(wide, narrow, ranks[0])
+
+
+@functools.cache
+def _powers_of_two(device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return 1 << torch.arange(WORD, dtype=torch.int32, device=device)
+
+
+def _three(tensors: Sequence[Tensor | None]) -> list[Tensor | None]:
+    return [None if x is None else x.contiguous() for x in tensors] + [None] * (MOST_ADAPTERS - len(tensors))
+
+
+def _mask_pointers(masks: Masks) -> list[Tensor | None]:
+    first = masks[0]
+    if first is not None and first.dtype is torch.int32:
+        return [*_three(masks), _powers_of_two(first.device)]
+    return [*[None if mask is None else mask.view(torch.uint8) for mask in _three(masks)], None]
 
 
 def _ranks(rank: int) -> int:
     return max(power_of_two(rank), 16)
 
 
+def _parts(tiling: Tiling, tiles: int, most: int, device: torch.device) -> int:
+    """There are too few tiles of columns to fill the GPU, so the rows are split among programs too."""
+    return max(min(tiling.programs * describe_device(device).processors // tiles, most), 1)
+
+
 def apply(x: Tensor, mask: Tensor | None) -> Tensor:
-    # This is one kernel that reads the booleans directly, whereas `x * mask` would convert each of them.
-    return x if mask is None else torch.ops.aten.native_dropout_backward(x, mask.reshape(x.shape), 1.0)
+    if mask is None:
+        return x
+    if mask.dtype is torch.bool:
+        # This is one kernel that reads the booleans directly, whereas `x * mask` would convert each of them.
+        return torch.ops.aten.native_dropout_backward(x, mask.reshape(x.shape), 1.0)
+    (rows, width), (x, x_row), out = x.shape, as_rows(x), x.new_empty(x.shape)
+    kernels.masked_input((rows, ceil_div(width, 1024)), (x, mask.contiguous(), out), (x_row,), (), (width, 1024), 4)
+    return out
 
 
-def low_rank(out: Tensor, x: Tensor, mask: Tensor | None, a: Tensor, scale: float) -> None:
-    """`out = scale * (x * mask) A'`. `out` may be a slice of a wider matrix's columns."""
-    (rows, width), rank = x.shape, len(a)
-    if mask is None or not _has_kernel(x, a, rank):
-        low_rank_gemm(out, apply(x, mask), a.t(), scale)
+def low_rank(out: Tensor, x: Tensor, masks: Masks, a: Tensor, scale: float) -> None:
+    """`out = scale * (x * mask) A'`, where `a` stacks the matrices. `out` may be a slice of a wider matrix's columns."""
+    (rows, width), rank = x.shape, len(a) // len(masks)
+    if masks[0] is None or not _has_kernel(x, a, rank):
+        low_rank_gemm(out, apply(x, masks[0]), a.t(), scale)
         return
-    x, x_row = as_rows(x)
-    pointers, tiles = (x, _as_bytes(mask), a.contiguous(), out), (width, rank, 16, 4096 // _ranks(rank), _ranks(rank))
-    _masked_low_rank((ceil_div(rows, 16), 1), pointers, (x_row, out.stride(0)), (rows, float(scale)), tiles, 2, 4)
+    (x, x_row), tiling = as_rows(x), _forward_tiling(rows, _ranks(rank), masks, x.device)
+    kernels.masked_low_rank(
+        (ceil_div(rows, tiling.rows), 1), (x, *_mask_pointers(masks), a.contiguous(), out), (x_row, out.stride(0)),
+        (rows, float(scale)), (width, rank, _ranks(rank), tiling.rows, tiling.warps), tiling.warps, tiling.stages,
+    )  # fmt: skip
 
 
-def gradient_of_a(x: Tensor, mask: Tensor | None, grad: Tensor) -> Tensor | None:
-    """`grad' (x * mask)` in fp32, or None if there is no kernel for it. `grad` is (rows, rank)."""
-    (rows, width), rank = x.shape, grad.shape[1]
-    if mask is None or not _has_kernel(x, grad, rank):
+def gradient_of_a(x: Tensor, masks: Masks, grad: Tensor) -> Tensor | None:
+    """`grad' (x * mask)` in fp32, or None if there is no kernel for it. `grad` is (rows, sum of the ranks)."""
+    (rows, width), rank = x.shape, grad.shape[1] // len(masks)
+    if masks[0] is None or not _has_kernel(x, grad, rank):
         return None
-    (x, x_row), ranks = as_rows(x), min(_ranks(rank), _ROWS)
-    across, down = ceil_div(width, 128), ceil_div(rank, ranks)
-    # The result has too few tiles to fill the GPU, so the rows are split among programs too.
-    parts = max(min(2 * describe_device(x.device).processors // (across * down), rows // 128), 1)
-    partial = x.new_empty((parts, rank, width), dtype=torch.float32)
-    pointers, tiles = (x, _as_bytes(mask), grad, partial), (width, rank, 64, 128, ranks)
-    _masked_gradient_of_a((across, parts * down), pointers, (x_row, grad.stride(0)), (rows,), tiles, 4, 3)
+    (x, x_row), ranks = as_rows(x), min(_ranks(rank), 32)
+    tiling = _tiling_for_a(ranks, masks)
+    tiles = ceil_div(width, WORD * tiling.warps) * ceil_div(rank, ranks)
+    parts = _parts(tiling, tiles, rows // 128, x.device)
+    partial = x.new_empty((parts, grad.shape[1], width), dtype=torch.float32)
+    kernels.masked_gradient_of_a(
+        (tiles, parts), (x, *_mask_pointers(masks), grad, partial), (x_row, grad.stride(0), partial.stride(0)), (rows,),
+        (width, rank, ranks, tiling.rows, tiling.warps), tiling.warps, tiling.stages,
+    )  # fmt: skip
     return partial.sum(0)
 
 
-def add_gradient_of_x(total: Tensor | None, grad: Tensor, a: Tensor, mask: Tensor | None) -> Tensor:
-    """`(grad A) * mask`, added in place to a contiguous `total` if there is one."""
-    (rows, rank), width = grad.shape, a.shape[1]
-    if mask is None or not _has_kernel(grad, a, rank):
-        term = apply(torch.mm(grad, a), mask)
+def add_gradient_of_x(total: Tensor | None, grad: Tensor, matrices: Sequence[Tensor], masks: Masks) -> Tensor:
+    """The sum of `(grad A) * mask` over the adapters, added in place to a contiguous `total` if there is one."""
+    rows, (rank, width) = len(grad), matrices[0].shape
+    if masks[0] is None or not _has_kernel(grad, matrices[0], rank):
+        term = apply(torch.mm(grad, matrices[0]), masks[0])
         return term if total is None else total.add_(term)
-    out = grad.new_empty((rows, width)) if total is None else total
-    pointers, tiles = (grad, a.contiguous(), _as_bytes(mask), total, out), (width, rank, _ROWS, 128, _ranks(rank))
-    grid = ceil_div(rows, _ROWS) * ceil_div(width, 128), 1
-    _masked_gradient_of_x(grid, pointers, (grad.stride(0),), (rows,), tiles, 4)
+    out, tiling = grad.new_empty((rows, width)) if total is None else total, _tiling_for_x(_ranks(rank), masks)
+    tiles = ceil_div(width, WORD * tiling.warps)
+    kernels.masked_gradient_of_x(
+        (tiles, _parts(tiling, tiles, ceil_div(rows, tiling.rows), out.device)),
+        (grad, *_three(matrices), *_mask_pointers(masks)[:-1], total, out), (grad.stride(0),), (rows,),
+        (width, rank, _ranks(rank), tiling.rows, tiling.warps, tiling.stages), tiling.warps, tiling.stages,
+    )  # fmt: skip
     return out

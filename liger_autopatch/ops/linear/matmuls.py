@@ -11,6 +11,7 @@ These matmuls use cuBLAS. A Triton matmul with the gated activation as its epilo
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Generic, TypeAlias
 
@@ -30,6 +31,7 @@ from .own_matmul import OwnMatmul
 # dequantises them for its own matmuls, so a dequantised weight is never saved for backward. During a pass, an
 # `OwnMatmul` may stand in the weight's place.
 Weights: TypeAlias = tuple[Packed | None, ...]  # It has an entry for each layer, or is empty if none is quantised.
+_ALL = slice(None)
 
 
 class Layer(NamedTuple, Generic[T]):
@@ -37,7 +39,8 @@ class Layer(NamedTuple, Generic[T]):
     bias: T | None = None  # (out,)
     lora_a: T | None = None  # (rank, in)
     lora_b: T | None = None  # (out, rank)
-    mask: T | None = None  # (..., in). It is true where the adapter's dropout keeps a value. The caller rescales.
+    # It is true where the adapter's dropout keeps a value: (..., in) booleans, or `bit_masks`. The caller rescales.
+    mask: T | None = None
 
 
 class Projected(NamedTuple):
@@ -96,13 +99,35 @@ def _has_masks(layers: Sequence[Layer[Tensor]]) -> bool:
     return bool([layer for layer in layers if layer.mask is not None])
 
 
+class _Group(NamedTuple):
+    """Adapters under dropout that one call of `masked.py` serves."""
+
+    masks: masked.Masks
+    matrices: list[Tensor]  # their A matrices
+    ranks: slice  # their part of all the adapters' ranks
+
+
+def _groups(layers: Sequence[Layer[Tensor]], wide: Tensor, narrow: Tensor) -> list[_Group]:
+    """All the adapters together if they are alike, and otherwise each by itself."""
+    masks = [layer.mask for layer in layers if layer.lora_a is not None]
+    matrices = [layer.lora_a for layer in layers if layer.lora_a is not None]
+    ranks = [a.shape[0] for a in matrices]
+    if len(ranks) == 1 or masked.can_share(masks, ranks, wide, narrow):
+        return [_Group(masks, matrices, _ALL)]
+    spans = itertools.pairwise(itertools.accumulate(ranks, initial=0))
+    return [_Group([mask], [a], slice(*span)) for mask, a, span in zip(masks, matrices, spans, strict=True)]
+
+
+def _part(stacked: Tensor, group: _Group, axis: int) -> Tensor:
+    return stacked if group.ranks is _ALL else stacked[:, group.ranks] if axis else stacked[group.ranks]
+
+
 def _low_rank(rows: Tensor, layers: Sequence[Layer[Tensor]], stacked: Tensor, scale: float) -> Tensor:
     found = stacked.new_empty((rows.shape[0], stacked.shape[0]))
     if not _has_masks(layers):
         return low_rank_gemm(found, rows, stacked.t(), scale)
-    for layer, part, lora_a in zip(layers, _split(found, layers, 1), _split(stacked, layers, 0), strict=True):
-        if layer.lora_a is not None:
-            masked.low_rank(part, rows, layer.mask, lora_a, scale)
+    for group in _groups(layers, rows, stacked):
+        masked.low_rank(_part(found, group, 1), rows, group.masks, _part(stacked, group, 0), scale)
     return found
 
 
@@ -179,10 +204,10 @@ def low_rank_gradient(
 
 
 def _gradient_through_masks(layers: Sequence[Layer[Tensor]], grad_low_rank: Tensor, dtype: torch.dtype) -> Tensor:
-    total = None
-    for layer, part in zip(layers, _split(cast(grad_low_rank, dtype), layers, 1), strict=True):
-        if layer.lora_a is not None:
-            total = masked.add_gradient_of_x(total, part, cast(layer.lora_a, dtype), layer.mask)
+    total, grad = None, cast(grad_low_rank, dtype)
+    for group in _groups(layers, grad, grad):
+        matrices = [cast(a, dtype) for a in group.matrices]
+        total = masked.add_gradient_of_x(total, _part(grad, group, 1), matrices, group.masks)
     assert total is not None
     return total
 
@@ -210,10 +235,10 @@ def reads_input(needs: Sequence[Layer[torch.dtype | None]]) -> bool:
     return any([need.weight or need.lora_a for need in needs])
 
 
-def _stacked_gradient(rows: Tensor, grad_low_rank: Tensor, dtype: torch.dtype, mask: Tensor | None = None) -> Tensor:
-    if (fused := masked.gradient_of_a(rows, mask, grad_low_rank)) is not None:
+def _stacked_gradient(rows: Tensor, grad_low_rank: Tensor, dtype: torch.dtype, masks: masked.Masks) -> Tensor:
+    if (fused := masked.gradient_of_a(rows, masks, grad_low_rank)) is not None:
         return cast(fused, dtype)
-    rows = masked.apply(rows, mask)
+    rows = masked.apply(rows, masks[0])
     if rows.dtype == grad_low_rank.dtype:
         return new_gemm(grad_low_rank.t(), rows, dtype)
     found = grad_low_rank.new_empty((grad_low_rank.shape[1], rows.shape[1]))
@@ -229,13 +254,15 @@ def parameter_gradients(
     parts: Sequence[Tensor | None] = grads_of_a
     if low_rank is not None and grad_low_rank is not None:
         parts, dtypes = _split(low_rank, layers, 1), [need.lora_a for need in needs if need.lora_a]
-        if dtypes and rows is not None and _has_masks(layers):
+        groups = _groups(layers, rows, grad_low_rank) if dtypes and rows is not None and _has_masks(layers) else []
+        if rows is not None and len(groups) > 1:
             grads_of_a = [
-                _stacked_gradient(rows, part, need.lora_a, layer.mask) if need.lora_a else None
+                _stacked_gradient(rows, part, need.lora_a, [layer.mask]) if need.lora_a else None
                 for layer, need, part in zip(layers, needs, _split(grad_low_rank, layers, 1), strict=True)
             ]
         elif dtypes and rows is not None:
-            grads_of_a = _split(_stacked_gradient(rows, grad_low_rank, dtypes[0]), layers, 0)
+            masks = groups[0].masks if groups else [None]
+            grads_of_a = _split(_stacked_gradient(rows, grad_low_rank, dtypes[0], masks), layers, 0)
     found: list[Layer[Tensor]] = []
     for grad, need, grad_a, part in zip(grads, needs, grads_of_a, parts, strict=True):
         if grad is None:

@@ -28,6 +28,7 @@ from liger_autopatch.ops.norm import launchers as norm_launchers
 from liger_autopatch.ops.norm import operation as norm_op
 from liger_autopatch.ops.norm.launchers import Norm
 from . import matmuls
+from .bit_masks import as_booleans
 from .matmuls import Layer, Projected, Weights, matrix, unpacked
 from .own_matmul import OwnMatmul
 
@@ -110,7 +111,8 @@ def reference(x: Tensor, layer: Layer[Tensor], scale: float, base: Tensor | None
     assert base is not None
     if layer.lora_a is None or layer.lora_b is None:
         return base
-    low_rank = F.linear((x if layer.mask is None else x * layer.mask).to(layer.lora_a.dtype), layer.lora_a)
+    kept = x if layer.mask is None else x * as_booleans(layer.mask, x.shape[-1])
+    low_rank = F.linear(kept.to(layer.lora_a.dtype), layer.lora_a)
     return (base + F.linear(low_rank, layer.lora_b) * scale).to(base.dtype)
 
 
@@ -211,7 +213,8 @@ def sampled_layer(layer: Layer[Tensor], packed: Packed | None, dtype: torch.dtyp
         bound = samples.bound_for(packed.shape[1])
         blank = Blank(tuple(packed.shape), dtype, -bound, bound)
         bias = cast(bias, dtype) if packed.is_apart else bias
-    return Layer(blank, samples.like(bias), samples.weight(lora_a), samples.weight(lora_b), samples.rows(mask, 0, 2))
+    values = (-(2**31), 2**31) if mask is not None and mask.dtype is torch.int32 else (0, 2)
+    return Layer(blank, samples.like(bias), samples.weight(lora_a), samples.weight(lora_b), samples.rows(mask, *values))
 
 
 def sampled(spec: Spec, inputs: Inputs[Tensor]) -> tuple[tuple, Inputs]:

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import liger_autopatch as la
 from liger_autopatch.core import runtime
 from liger_autopatch.ops.activation import kernels as activations
-from liger_autopatch.ops.linear import masked
+from liger_autopatch.ops.linear import masked, masked_kernels
 from liger_autopatch.ops.mlp import operation as mlp
 from liger_autopatch.ops.mlp import tiled as tiled_mlp
 from tests.habits import harness
@@ -139,11 +139,11 @@ def test_a_kernel_that_fails_does_not_draw_again(failing, kind, monkeypatch):
     assert failed.called and "kernel failed" in str(la.report())
 
 
-@pytest.mark.parametrize("failing", ["_masked_gradient_of_a", "_masked_gradient_of_x"])
+@pytest.mark.parametrize("failing", ["masked_gradient_of_a", "masked_gradient_of_x"])
 def test_a_masked_matmul_that_fails_in_backward(failing, masks_of_any_dtype):
     model = adapted(Layer(), torch.bfloat16, narrow_adapters=True, lora_dropout=0.25)
     with (
-        mock.patch.object(masked, failing, side_effect=runtime.KernelError("kernel failed")),
+        mock.patch.object(masked_kernels, failing, side_effect=runtime.KernelError("kernel failed")),
         pytest.warns(UserWarning, match="using PyTorch for a backward pass"),
     ):
         assert_like_stock(model)

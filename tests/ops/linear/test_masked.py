@@ -9,41 +9,67 @@ import torch
 
 from liger_autopatch.core.runtime import KernelError
 from liger_autopatch.ops.common import dropout
-from liger_autopatch.ops.linear import masked
+from liger_autopatch.ops.linear import bit_masks, masked
 from tests.support.compare import DEVICE, assert_accurate
 
-SHAPES = [(1, 8, 1), (37, 200, 8), (130, 256, 16), (70, 136, 24), (33, 520, 64)]
-SHAPES += [
-    pytest.param(4301, width, rank, marks=pytest.mark.gpu) for width, rank in ((2048, 16), (6144, 32), (896, 64))
-]
+SHAPES = [(1, 8, 1, 1), (37, 200, 8, 3), (260, 256, 16, 2), (70, 136, 24, 3), (33, 520, 64, 1)]
+LARGE = [(2048, 16, 1), (2048, 16, 2), (2048, 16, 3), (6144, 32, 1), (1024, 32, 2), (1024, 32, 3), (896, 64, 1)]
+SHAPES += [pytest.param(4301, *sizes, marks=pytest.mark.gpu) for sizes in LARGE]
+kinds = pytest.mark.parametrize("kind", ["bytes", "bits"])
 
 
+def masks_of(kind, count, rows, width):
+    """The masks as the kernels get them, and as booleans."""
+    given = torch.tensor([3, 5], device=DEVICE), torch.arange(rows, device=DEVICE)
+    booleans = [bit_masks.reference(*given, at, width, 0.25) for at in range(count)]
+    return [bit_masks.draw(*given, at, width, 0.25) for at in range(count)] if kind == "bits" else booleans, booleans
+
+
+@kinds
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize(("rows", "width", "rank"), SHAPES)
-def test_the_three_matmuls(rows, width, rank, dtype):
+@pytest.mark.parametrize(("rows", "width", "rank", "count"), SHAPES)
+def test_the_three_matmuls(rows, width, rank, count, kind, dtype):
     torch.manual_seed(0)
     x, earlier = torch.randn(2, rows, width + 8, device=DEVICE).to(dtype)[..., :width]
-    a, grad = (torch.randn(size, device=DEVICE).to(dtype) / 8 for size in ((rank, width), (rows, 2 * rank)))
-    mask, grad, out = torch.rand(rows, width, device=DEVICE) > 0.25, grad[:, rank:], grad.new_zeros(rows, 3 * rank)
+    ranks, (masks, booleans) = count * rank, masks_of(kind, count, rows, width)
+    a, grad = (torch.randn(size, device=DEVICE).to(dtype) / 8 for size in ((ranks, width), (rows, 2 * ranks)))
+    grad, out = grad[:, ranks:], grad.new_zeros(rows, 3 * ranks)
 
     def formulas(x, a, grad, earlier):
-        return (x * mask) @ a.t() * 0.5, grad.t() @ (x * mask), grad @ a * mask, grad @ a * mask + earlier
+        adapters = list(zip(booleans, a.split(rank), grad.split(rank, 1), strict=True))
+        low_rank = torch.cat([(x * mask) @ a.t() * 0.5 for mask, a, _ in adapters], 1)
+        of_x = sum(grad @ a * mask for mask, a, grad in adapters)
+        return low_rank, torch.cat([grad.t() @ (x * mask) for mask, _, grad in adapters]), of_x, of_x + earlier
 
     with mock.patch.object(masked, "apply", side_effect=AssertionError):
-        masked.low_rank(out[:, rank : 2 * rank], x, mask, a, 0.5)
-        of_x = [masked.add_gradient_of_x(total, grad, a, mask) for total in (None, earlier.contiguous().clone())]
-        ours = out[:, rank : 2 * rank], masked.gradient_of_a(x, mask, grad).to(dtype), *of_x
+        masked.low_rank(out[:, ranks : 2 * ranks], x, masks, a, 0.5)
+        totals = None, earlier.contiguous().clone()
+        of_x = [masked.add_gradient_of_x(total, grad, a.split(rank), masks) for total in totals]
+        ours = out[:, ranks : 2 * ranks], masked.gradient_of_a(x, masks, grad).to(dtype), *of_x
     exact = formulas(*(y.double() for y in (x, a, grad, earlier)))
     for at, results in enumerate(zip(ours, formulas(x, a, grad, earlier), exact, strict=True)):
         assert_accurate(*results, f"result {at}")
-    assert not out[:, :rank].any() and not out[:, 2 * rank :].any()
+    assert not out[:, :ranks].any() and not out[:, 2 * ranks :].any()
 
 
-def test_a_dropped_nan_spreads_as_in_stock():
-    x, a, out = (torch.ones(size, dtype=torch.bfloat16, device=DEVICE) for size in ((2, 32), (4, 32), (2, 4)))
+@kinds
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_dropped_nan_spreads_as_in_stock(kind, dtype):
+    x, a, out = (torch.ones(size, dtype=dtype, device=DEVICE) for size in ((2, 32), (4, 32), (2, 4)))
     x[0, 3] = torch.nan
-    masked.low_rank(out, x, x == 1, a, 1.0)
+    masks = [x == 1 if kind == "bytes" else torch.tensor([[~8], [-1]], dtype=torch.int32, device=DEVICE)]
+    masked.low_rank(out, x, masks, a, 1.0)
     assert out[0].isnan().all() and (out[1] == 32).all()
+    of_x = masked.add_gradient_of_x(None, out, [a], masks)
+    assert of_x[0].isnan().all() and (of_x[1] == 128).all()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("width", [8, 200, 1100])
+def test_bits_are_applied_where_cublas_does_the_matmuls(width, dtype):
+    (bits,), (booleans,) = masks_of("bits", 1, 5, width)
+    x = torch.randn(5, width + 8, device=DEVICE).to(dtype)[:, :width]
+    assert torch.equal(masked.apply(x, bits), x * booleans)
 
 
 def test_a_mask_holds_philoxs_numbers():
