@@ -3,6 +3,7 @@
 from .batch.segments.pattern import SegmentsPattern
 from .batch.sharing.pattern import PrefixPattern
 from .batch.unpadding.backward import BackwardPattern
+from .batch.unpadding.dropout import FlatDropoutPattern
 from .batch.unpadding.pattern import UnpadPattern
 from .batch.unpadding.skipping import SkippingPattern
 from .graphs.decoding.lengths import HiddenMaskPattern
@@ -69,6 +70,7 @@ PATTERNS = (
     PackedMaskPattern(),
     MaskPattern(),
     FlashMaskPattern(),
+    FlatDropoutPattern(),
     SharedInputPattern(),
     InlineAttentionPattern(),
 )

@@ -71,6 +71,11 @@ class Padding:
         if has_empty_rows and not (self.needs_no_pad and sees_itself):
             self.has_empty_rows |= bool((ranges.first == ranges.end).flatten()[self.needed].any())
 
+    @functools.cached_property
+    def places(self) -> Tensor:
+        """`needed` as a flat row. All layers get this one object, so their graphs load it once."""
+        return self.needed[None]
+
     @property
     def has_flat_ranges(self) -> bool:
         return bool(self._flat_ranges)

@@ -59,6 +59,7 @@ class Structure(NamedTuple):
     is_unpadded: bool = False  # It is True in a layer that does skip the padding, and in a decoder after it.
     in_rows: Structure | None = None  # A flat row's mask keeps the batch's own mask here.
     attends_in_rows: bool = False  # If True, attention must put a flat row back into the batch's rows.
+    places: Tensor | None = None  # A flat row has each token's index in the flattened batch here, (1, tokens).
 
     def allowed(self) -> Tensor:
         """The dense mask: (batch or 1, 1, queries, keys), bool."""
@@ -77,7 +78,8 @@ class Structure(NamedTuple):
             band = band._replace(documents=Documents(band.documents.starts.to(device), band.documents.longest))
         first, end, copies = ranges.first.to(device), ranges.end.to(device), ranges.copies and ranges.copies.to(device)
         rows = ranges.rows and FlatRows(*(x.to(device) for x in ranges.rows))
-        return self._replace(ranges=KeyRanges(first, end, ranges.keys, band, copies, rows))
+        places = None if self.places is None else self.places.to(device)
+        return self._replace(ranges=KeyRanges(first, end, ranges.keys, band, copies, rows), places=places)
 
     def for_needed_tokens(self, padding: Padding | None = None, has_bias: bool = False) -> Structure:
         """The same mask for the flat row. Each query still sees only the keys of its own row."""
@@ -86,7 +88,7 @@ class Structure(NamedTuple):
         ranges = padding.flat_ranges(self.ranges, self.reach)
         ranges = padding.with_rows(ranges) if has_bias else ranges
         has_empty_rows = padding.has_empty_rows and (padding.attends_in_rows or not padding.widens_empty_rows)
-        flat = Structure(ranges, has_empty_rows, True, is_unpadded=True)
+        flat = Structure(ranges, has_empty_rows, True, is_unpadded=True, places=padding.places)
         return flat._replace(in_rows=self._replace(padding=padding), attends_in_rows=padding.attends_in_rows)
 
 

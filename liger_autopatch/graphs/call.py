@@ -172,7 +172,9 @@ class Outline:
             raise Declined("it reads flash attention's mask outside attention")
         self.facts += (recipe.flash and recipe.flash.reach, ranges.copies and ranges.copies.sources.shape[2])
         self.facts += (ranges.rows is None, recipe.fill, structure.has_empty_rows, structure.is_unpadded)
-        return [GraphInput(part, 1 if self.is_padded else None, True) for part in ranges.tensors()]
+        places = [structure.places] if self.spec.may_drop and structure.places is not None else []
+        self.facts.append(len(places))
+        return [GraphInput(part, 1 if self.is_padded else None, True) for part in (*ranges.tensors(), *places)]
 
     def _masks_hide_padding(self) -> bool:
         """A query that sees no key may attend to all of them, and so to the padding. Under flash it gets zeros."""
@@ -285,10 +287,11 @@ class LayerCall:
                 return next(supply)
             old = recipe.structure
             tables = [next(supply) for _ in old.ranges.tensors()]
+            places = next(supply) if self.spec.may_drop and old.places is not None else None
             if size is None:
                 return x
             ranges = old.ranges.with_tensors(tables, outline.shape(x, axes, size)[-1])
-            structure = Structure(ranges, old.has_empty_rows, False, is_unpadded=old.is_unpadded)
+            structure = Structure(ranges, old.has_empty_rows, False, is_unpadded=old.is_unpadded, places=places)
             return defer(recipe._replace(structure=structure), x.dtype)
 
         if (packed := self.packed) is not None and size is not None:

@@ -1,4 +1,4 @@
-"""Dropout in a graph. Masks are drawn before each replay, at the batch's own shape, so that they equal eager's."""
+"""Dropout in a graph. Seeds and masks are drawn before each replay, at the batch's own shape, to equal eager's."""
 
 from __future__ import annotations
 
@@ -11,14 +11,13 @@ from torch import Tensor
 
 from liger_autopatch.core.runtime import Declined
 from liger_autopatch.layer.plan import KeepsPlans
-from liger_autopatch.ops.attention.operation import draw_seed
-from liger_autopatch.ops.common.dropout import draw_mask
+from liger_autopatch.ops.common.dropout import draw_mask, draw_seed
 from .pool import Buffer, Pool
 
 
 class RandomInput(NamedTuple):
     buffer: Buffer
-    rate: float | None  # It is None for the seed of attention's dropout.
+    rate: float | None  # It is None for a seed, from which kernels in the graph make their own masks.
     dtype: torch.dtype  # The mask that a generator gives depends on the dtype of dropout's input.
 
     def draw(self, out: Tensor) -> Tensor:

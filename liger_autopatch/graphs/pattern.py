@@ -46,7 +46,7 @@ class Replayer(Checkpointing):
     """Serves all the layers that share a `forward`. A call that it does not replay is dispatched again without it."""
 
     kernel = "replay"
-    includes = ("residual_norm", "shared_input")
+    includes = ("residual_norm", "shared_input", "lora")
 
     def __init__(self, patched: PatchedFunction, pattern: Pattern, layers: LayerFinder) -> None:
         self.patched, self.pattern, self.layers, self.health = patched, pattern, layers, patched.health("replay")

@@ -8,6 +8,7 @@ from transformers import ViTConfig, ViTModel
 
 import liger_autopatch as la
 from liger_autopatch.graphs import policy
+from liger_autopatch.graphs.dropout import RandomInput
 from tests.batch import harness as unpad
 from tests.graphs.harness import (
     EVERYTHING,
@@ -63,6 +64,21 @@ def test_reentrant_checkpointing_replays_both_of_its_runs():
 def test_lora_dropout_draws_the_same_numbers_as_eager(checkpointing):
     model = with_lora(model_of(layers=2, checkpointing=checkpointing), lora_dropout=0.3)
     assert_like_eager(changing_lengths, model, 12 if checkpointing else 6, f"{LIGHT},lora,shared_input")
+
+
+@pytest.mark.parametrize(
+    ("mode", "checkpointing"), [(unpad.NEVER, None), (unpad.NEVER, False), (unpad.NEVER, True), (unpad.BACKWARD, False)]
+)
+def test_on_a_flat_row_a_graph_makes_eagers_bit_masks_from_one_seed(mode, checkpointing):
+    batches = [("11111111", "0" * (5 - more) + "111" + "1" * more) for more in (0, 1, 3, 2)]
+
+    def script(model):
+        return [unpad.step(model, unpad.padded(rows, seed), unpad.MODES[mode]) for seed, rows in enumerate(batches)]
+
+    model = with_lora(model_of(checkpointing=checkpointing), lora_dropout=0.3)
+    with mock.patch.object(RandomInput, "draw", autospec=True, side_effect=RandomInput.draw) as draw:
+        assert_like_eager(script, model, None, f"{LIGHT},attention,unpad,lora,shared_input,swiglu")
+    assert {(call.args[0].rate, call.args[0].buffer.role) for call in draw.call_args_list} == {(None, ("seed", 0))}
 
 
 @CHECKPOINTING

@@ -38,6 +38,7 @@ from liger_autopatch.layer.checkpoint import Checkpointing
 from liger_autopatch.layer.pattern import SharingPlans
 from liger_autopatch.layer.plan import LayerPlans
 from liger_autopatch.ops.attention import borrowed_keys
+from liger_autopatch.ops.linear.flat_dropout import LAYER_MASKS, LayerMasks
 from liger_autopatch.reporting import harmless
 from .batch import REACHES_PADDING, PaddedBatch, batch_of
 from .flat import FlatSpec, find_plan, flat_spec, prove_call, with_tensors
@@ -91,6 +92,7 @@ class _PaddingRun:
         args, kwargs = spec.with_blank_cache(*with_tensors(*self.call, tensors), None if attended else _stop_at_cache)
         with self.modes.entered(with_gradients), eager.drawing_from(eager.generator_of(args[1]), seed):
             running.scope.override(self.attention, None, functools.partial(self._attend, iter(attended)), True)
+            LAYER_MASKS.set(LayerMasks(self.decision.batch.skipped[None]))
             try:
                 return spec.own_results(eager.run(self.splitter.patched, (layer, *args[1:]), kwargs))
             except _KeysFound as found:
@@ -193,7 +195,7 @@ class Splitter(Checkpointing):
     """Splits calls into needed and skipped tokens, for all the layers that share a `forward`."""
 
     kernel = "unpad"
-    includes = ("residual_norm", "shared_input")  # The calls that it makes get these kernels.
+    includes = ("residual_norm", "shared_input", "lora")  # The calls that it makes get these kernels.
 
     def __init__(self, patched: PatchedFunction, pattern: Pattern, plans: LayerPlans) -> None:
         self.patched, self.pattern, self.plans = patched, pattern, plans

@@ -175,7 +175,7 @@ def run_as_it_is(proceed: Proceed, args: Args, kwargs: Kwargs) -> object:
 
 class SkippingPattern(OwnPlan, Replacement):
     kernel, kernels, helps_decoding = "unpad", KERNELS, False
-    includes = ("residual_norm", "shared_input")  # The call that it makes gets these kernels.
+    includes = ("residual_norm", "shared_input", "lora")  # The call that it makes gets these kernels.
 
     def is_selected(self, kernels: Kernels) -> bool:
         return True

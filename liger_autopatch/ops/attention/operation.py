@@ -26,6 +26,7 @@ from liger_autopatch.core.autograd.records import Gradient, Need, T
 from liger_autopatch.core.runtime import Declined, Unsupported, cast, matmul_dtype, require_launchable
 from liger_autopatch.core.validation import samples
 from liger_autopatch.core.validation.samples import Sampler
+from liger_autopatch.ops.common.dropout import draw_seed
 from . import flash, launchers
 from .key_copies import gathered, summed
 from .launchers import EmptyRows, Options, Setup
@@ -52,11 +53,6 @@ class Saved(NamedTuple):
     inputs: Inputs[Tensor]
     out: Tensor
     lse: Tensor  # (heads, batch, queries), sinks included
-
-
-def draw_seed(device: torch.device, out: Tensor | None = None) -> Tensor:
-    """Draws from the device's generator, which checkpointing rewinds and a CUDA graph advances."""
-    return torch.randint(2**31, (2,), device=device, out=out)
 
 
 def _scrambled(x: Tensor) -> Tensor:

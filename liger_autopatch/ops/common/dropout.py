@@ -94,6 +94,11 @@ def dealing_of(device: torch.device, dtype: torch.dtype) -> Dealing | None:
     return None
 
 
+def draw_seed(device: torch.device, out: Tensor | None = None) -> Tensor:
+    """A seed for masks that need not be stock's. Checkpointing rewinds the generator, and a CUDA graph advances it."""
+    return torch.randint(2**31, (2,), device=device, out=out)
+
+
 def draw_mask(
     shape: torch.Size, dtype: torch.dtype, device: torch.device, rate: float, out: Tensor | None = None
 ) -> Tensor:

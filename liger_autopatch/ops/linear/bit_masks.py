@@ -90,7 +90,7 @@ def as_booleans(mask: Tensor, width: int) -> Tensor:
     if mask.dtype is torch.bool:
         return mask
     shifts = torch.arange(8, dtype=torch.uint8, device=mask.device)
-    return (mask.contiguous().view(torch.uint8)[..., None] >> shifts & 1).flatten(-2)[..., :width].bool()
+    return (mask.contiguous().view(torch.uint8)[..., None] >> shifts & 1).flatten(-2)[..., :width].view(torch.bool)
 
 
 @functools.cache

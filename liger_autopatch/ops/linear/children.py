@@ -24,6 +24,7 @@ from liger_autopatch.core.tracing.modules import output_width
 from liger_autopatch.core.tracing.wrappers import is_only_wrapped
 from liger_autopatch.ops.common.dropout import draw_mask
 from . import few_rows, operation
+from .flat_dropout import masks_for
 from .operation import NormSource, Projection
 
 CALLED_APART = (
@@ -59,12 +60,14 @@ class Linear(NamedTuple):
         return computed_in if self.projection.packed is None else dtype
 
     def drawn(self, like: Tensor) -> Projection:
-        """The projection, with the mask that stock would draw now.
+        """The projection, with the mask that stock would draw now, or with a bit mask where padding is skipped.
 
         After this the call must not fall back to stock, whose second draw a checkpoint's recomputation would lack.
         """
         if self.dropout is None:
             return self.projection
+        if (masks := masks_for(like)) is not None:
+            return self.projection._replace(mask=masks.draw(like, self.projection.shape[1], self.dropout.rate))
         shape = torch.Size((*like.shape[:-1], self.projection.shape[1]))
         return self.projection._replace(mask=draw_mask(shape, self.dropout.dtype, like.device, self.dropout.rate))
 

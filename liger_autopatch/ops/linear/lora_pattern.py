@@ -24,7 +24,9 @@ from liger_autopatch.core.zero_hooks import between_hooks, has_only_zero_hooks
 from liger_autopatch.integrations.peft import adapts_a_parameter, has_lora
 from liger_autopatch.reporting import harmless
 from . import operation
+from .bit_masks import as_booleans
 from .children import Dropout, Linear, LinearReplacement, base_linear, needs_copy, plain_linear, project
+from .flat_dropout import masks_for
 from .operation import Projection
 
 NO_ADAPTER = "its adapter is merged, disabled or absent"
@@ -84,13 +86,22 @@ class LoraPlan(LinearReplacement):
         """With dropout it is stock's own tensor, cast included: the mask that a seed gives depends on the dtype."""
         return rerun.value(self.dropout or self.recording.inputs[1])
 
+    def _rerun(self, args: Args) -> Rerun:
+        """On a flat row it drops what `project` would, since a pass without gradients may take only this path."""
+        rerun, masks = Rerun(self.recording, args), masks_for(args[1])
+        if self.dropout is not None and self.mask is not None and masks is not None and not checking.is_on():
+            x, rate = rerun.up_to(self.dropout.inputs[0]), self.mask.rate
+            kept = as_booleans(masks.draw(x, x.shape[-1], rate), x.shape[-1])
+            rerun.known[self.dropout] = torch.ops.aten.native_dropout_backward(x, kept, 1 / (1 - rate))
+        return rerun
+
     def _run_under_zero(self, args: Args) -> Tensor:
         """ZeRO-3 has only one layer's weights whole at a time. So the base and A are called, and B adds to the base."""
         second = follow(args[0], self.second.target)
         is_plain = type(second) is nn.Linear and nn.Linear.forward in PATCHED and has_only_zero_hooks(second)
         if not recompute.decide((has_only_zero_hooks, id(second)), is_plain):
             raise Declined("the adapter's own layers are hooked, sharded or not plain nn.Linear")
-        rerun = Rerun(self.recording, args)
+        rerun = self._rerun(args)
         low_rank, base = rerun.up_to(self.first), rerun.value(self.base)
         try:
             require_launchable(base, low_rank)
@@ -117,7 +128,7 @@ class LoraPlan(LinearReplacement):
             return self._run_under_zero(args)
         dtype = runtime.matmul_dtype(x if self.dropout is None else x.new_empty(0, dtype=self.dropout.value.dtype))
         operation.require_fit([adapter._replace(bias=None)], x.shape[-1], dtype)
-        rerun = Rerun(self.recording, args)
+        rerun = self._rerun(args)
         base = rerun.value(self.base)
         try:
             require_launchable(x, base)

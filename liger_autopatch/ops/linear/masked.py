@@ -68,10 +68,11 @@ def _three(tensors: Sequence[Tensor | None]) -> list[Tensor | None]:
 
 
 def _mask_pointers(masks: Masks) -> list[Tensor | None]:
-    first = masks[0]
-    if first is not None and first.dtype is torch.int32:
-        return [*_three(masks), _powers_of_two(first.device)]
-    return [*[None if mask is None else mask.view(torch.uint8) for mask in _three(masks)], None]
+    return [mask.view(torch.uint8) if mask is not None and mask.dtype is torch.bool else mask for mask in _three(masks)]
+
+
+def _bits_pointer(mask: Tensor) -> Tensor | None:
+    return None if mask.dtype is torch.bool else _powers_of_two(mask.device)
 
 
 def _ranks(rank: int) -> int:
@@ -95,15 +96,16 @@ def apply(x: Tensor, mask: Tensor | None) -> Tensor:
 
 
 def low_rank(out: Tensor, x: Tensor, masks: Masks, a: Tensor, scale: float) -> None:
-    """`out = scale * (x * mask) A'`, where `a` stacks the matrices. `out` may be a slice of a wider matrix's columns."""
+    """`out = scale * (x * mask) A'`, where `a` stacks the matrices. `out` may be some columns of a wider matrix."""
     (rows, width), rank = x.shape, len(a) // len(masks)
     if masks[0] is None or not _has_kernel(x, a, rank):
         low_rank_gemm(out, apply(x, masks[0]), a.t(), scale)
         return
     (x, x_row), tiling = as_rows(x), _forward_tiling(rows, _ranks(rank), masks, x.device)
     kernels.masked_low_rank(
-        (ceil_div(rows, tiling.rows), 1), (x, *_mask_pointers(masks), a.contiguous(), out), (x_row, out.stride(0)),
-        (rows, float(scale)), (width, rank, _ranks(rank), tiling.rows, tiling.warps), tiling.warps, tiling.stages,
+        (ceil_div(rows, tiling.rows), 1), (x, *_mask_pointers(masks), _bits_pointer(masks[0]), a.contiguous(), out),
+        (x_row, out.stride(0)), (rows, float(scale)), (width, rank, _ranks(rank), tiling.rows, tiling.warps),
+        tiling.warps, tiling.stages,
     )  # fmt: skip
 
 
@@ -118,8 +120,9 @@ def gradient_of_a(x: Tensor, masks: Masks, grad: Tensor) -> Tensor | None:
     parts = _parts(tiling, tiles, rows // 128, x.device)
     partial = x.new_empty((parts, grad.shape[1], width), dtype=torch.float32)
     kernels.masked_gradient_of_a(
-        (tiles, parts), (x, *_mask_pointers(masks), grad, partial), (x_row, grad.stride(0), partial.stride(0)), (rows,),
-        (width, rank, ranks, tiling.rows, tiling.warps), tiling.warps, tiling.stages,
+        (tiles, parts), (x, *_mask_pointers(masks), _bits_pointer(masks[0]), grad, partial),
+        (x_row, grad.stride(0), partial.stride(0)), (rows,), (width, rank, ranks, tiling.rows, tiling.warps),
+        tiling.warps, tiling.stages,
     )  # fmt: skip
     return partial.sum(0)
 
@@ -134,7 +137,7 @@ def add_gradient_of_x(total: Tensor | None, grad: Tensor, matrices: Sequence[Ten
     tiles = ceil_div(width, WORD * tiling.warps)
     kernels.masked_gradient_of_x(
         (tiles, _parts(tiling, tiles, ceil_div(rows, tiling.rows), out.device)),
-        (grad, *_three(matrices), *_mask_pointers(masks)[:-1], total, out), (grad.stride(0),), (rows,),
+        (grad, *_three(matrices), *_mask_pointers(masks), total, out), (grad.stride(0),), (rows,),
         (width, rank, _ranks(rank), tiling.rows, tiling.warps, tiling.stages), tiling.warps, tiling.stages,
     )  # fmt: skip
     return out

@@ -1,8 +1,9 @@
 """The kernels of `masked.py`. Each serves one to three adapters, and the pointers of absent ones are None.
 
 A tile is (warps, rows, 32). Each warp has the columns of one word of a bit mask, and its own matmul, so no two warps
-mask the same element. `BITS` holds the 32 powers of two, or is None if the masks have a byte an element. Loading them
-lets Triton apply a mask in the tensor cores' registers. If they are computed, each tile goes through shared memory again.
+mask the same element. `BITS` holds the 32 powers of two, or is None if the masks have a byte an element. Triton masks a
+matmul's operand in its registers only if every term is loaded. With computed powers, the operand would go through
+shared memory again.
 """
 
 from __future__ import annotations

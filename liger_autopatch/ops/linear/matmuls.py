@@ -2,7 +2,7 @@
 
 The matmuls accumulate in place, so neither an adapter's output nor one layer's part of the input gradient is ever
 materialized. The adapters' A matrices are stacked and applied together. Small models are CPU-bound here, so this code
-creates as few tensors and views as it can. Under dropout each adapter has a mask of its own, and `masked.py` does its
+creates as few tensors and views as it can. Under dropout each adapter has a mask of its own, and `masked.py` does their
 matmuls.
 
 These matmuls use cuBLAS. A Triton matmul with the gated activation as its epilogue was 0.77 to 0.85 x as fast, or
