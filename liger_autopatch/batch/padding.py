@@ -76,6 +76,11 @@ class Padding:
         """`needed` as a flat row. All layers get this one object, so their graphs load it once."""
         return self.needed[None]
 
+    @functools.cached_property
+    def skipped_places(self) -> Tensor:
+        """This is a copy, because the kernels are compiled again for an unaligned address."""
+        return self.skipped[None].clone()
+
     @property
     def has_flat_ranges(self) -> bool:
         return bool(self._flat_ranges)

@@ -12,7 +12,8 @@ from tests.support.processes import REPOSITORY, output_of
 
 OTHERS = ("sm_75", "sm_80", "sm_100", "sm_120", "gfx942")
 # The kernels that a target leaves to stock code, by the start of their names.
-DECLINED = {"sm_75": ("attention_", "_masked_", "_rows_by_", "_sum_rows"), "sm_100": ("_rows_by_", "_sum_rows")}
+DECLINED = {"sm_100": ("_rows_by_", "_sum_rows")}
+DECLINED["sm_75"] = ("attention_", "masked_low_rank", "masked_gradient_", *DECLINED["sm_100"])
 
 
 @pytest.mark.parametrize("target", ["sm_90", *(pytest.param(x, marks=pytest.mark.slow) for x in OTHERS)])

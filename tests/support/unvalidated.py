@@ -2,12 +2,14 @@
 
 import contextlib
 import dataclasses
+import functools
 import inspect
 import os
 from unittest import mock
 
 from liger_autopatch.core import runtime
 from liger_autopatch.core.validation import first_use, verdicts
+from liger_autopatch.ops.linear import bit_masks
 
 
 @dataclasses.dataclass
@@ -51,6 +53,11 @@ def unvalidated(cache):
             checks.faults.append((subject.name, fault := find_fault(subject, *rest)))
         return fault
 
+    @functools.cache
+    def comparing_bits(device, can_draw=bit_masks.can_draw.__wrapped__):
+        with mock.patch.object(checks, "is_comparing", True):
+            return can_draw(device)
+
     def own_folder(device):
         with mock.patch.dict(os.environ, TRITON_CACHE_DIR=str(cache)):
             return folder(device)
@@ -58,6 +65,7 @@ def unvalidated(cache):
     with (
         mock.patch.object(first_use, "VALIDATED", set()),
         mock.patch.object(first_use, "find_fault", comparing),
+        mock.patch.object(bit_masks, "can_draw", comparing_bits),
         mock.patch.object(verdicts, "_folder", own_folder),
         mock.patch.object(runtime.Kernel, "__call__", launching),
     ):

@@ -92,7 +92,8 @@ class _PaddingRun:
         args, kwargs = spec.with_blank_cache(*with_tensors(*self.call, tensors), None if attended else _stop_at_cache)
         with self.modes.entered(with_gradients), eager.drawing_from(eager.generator_of(args[1]), seed):
             running.scope.override(self.attention, None, functools.partial(self._attend, iter(attended)), True)
-            LAYER_MASKS.set(LayerMasks(self.decision.batch.skipped[None]))
+            if spec.may_drop:
+                LAYER_MASKS.set(LayerMasks(self.decision.batch.skipped_places))
             try:
                 return spec.own_results(eager.run(self.splitter.patched, (layer, *args[1:]), kwargs))
             except _KeysFound as found:
