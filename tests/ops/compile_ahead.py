@@ -113,6 +113,8 @@ def project_few_rows(dtype, rows, weights, rank, is_autocast):
 
 
 def drop_adapters_input(dtype, rank, masks, is_added):
+    like = torch.zeros(0, dtype=dtype)
+    masks = masks if masked.can_share(masks, [rank] * len(masks), like, like) else masks[:1]
     ranks = rank * len(masks)
     x, a, low_rank = (torch.zeros(size, dtype=dtype) for size in ((3, 2048), (ranks, 2048), (3, ranks)))
     masked.low_rank(low_rank, x, masks, a, 1.0)

@@ -2,8 +2,8 @@
 
 `x` is (rows, width), and each `A` is (rank, width). A mask has a boolean for each element of `x`, or a bit, as in
 `bit_masks.py`. The kernels apply it as they read or write, so the masked tensors are never materialized. Adapters that
-`can_share` make one pass over `x` or its gradient, with their ranks side by side. Other dtypes and ranks go through
-cuBLAS, one adapter at a time.
+`can_share` make one pass over `x` or its gradient, with their ranks side by side, except in a forward pass with
+booleans. Other dtypes and ranks go through cuBLAS, one adapter at a time.
 """
 
 from __future__ import annotations
@@ -33,16 +33,22 @@ class Tiling(NamedTuple):
     programs: int = 1  # A gradient's kernel launches this many on each multiprocessor.
 
 
-def _forward_tiling(rows: int, ranks: int, masks: Masks, device: torch.device) -> Tiling:
-    return Tiling(32, 8, 3)
+# These are microseconds on an H200, for 4,000 rows of bf16 and rank 16, with bit masks and with bytes:
+#
+#                    width 2048     three adapters     width 6144
+#   x A'             10.7, 9.8      17.1, 27.0         22.3, 21.5
+#   gradient of A    11.4, 13.5     15.9, 22.5         22.3, 28.0
+#   gradient of x    7.2, 9.9       12.2, 18.7         17.9, 22.7
+#
+# With 8 warps, `x A'` takes up to 1.3 x as long.
+_FORWARD, _OF_A, _OF_X = Tiling(32, 4, 4), Tiling(32, 4, 3, 2), Tiling(32, 4, 3, 4)
 
 
-def _tiling_for_a(ranks: int, masks: Masks) -> Tiling:
-    return Tiling(32, 4, 3, 3)
-
-
-def _tiling_for_x(ranks: int, masks: Masks) -> Tiling:
-    return Tiling(32, 4, 3, 4)
+def _forward_tiling(ranks: int, adapters: int, device: torch.device) -> Tiling:
+    """Each stage holds a tile of `x`, of the matrices and of the bit masks in shared memory."""
+    rows, warps, stages, _ = _FORWARD
+    stage_bytes = warps * (2 * WORD * rows + adapters * (2 * WORD * ranks + 4 * rows))
+    return Tiling(rows, warps, max(min(describe_device(device).shared_bytes // stage_bytes, stages), 1))
 
 
 def _has_kernel(wide: Tensor, narrow: Tensor, rank: int) -> bool:
@@ -51,7 +57,7 @@ def _has_kernel(wide: Tensor, narrow: Tensor, rank: int) -> bool:
 
 
 def can_share(masks: Masks, ranks: Sequence[int], wide: Tensor, narrow: Tensor) -> bool:
-    """Whether one launch can serve these adapters. `wide` and `narrow` have the dtypes of the matmul's operands."""
+    """Whether one call can serve these adapters. `wide` and `narrow` have the dtypes of the matmul's operands."""
     kinds = {(None if mask is None else mask.dtype, rank) for mask, rank in zip(masks, ranks, strict=True)}
     is_alike = len(kinds) == 1 and masks[0] is not None and len(masks) <= MOST_ADAPTERS
     return is_alike and ranks[0] <= MOST_SHARED_RANK and _has_kernel(wide, narrow, ranks[0])
@@ -101,11 +107,18 @@ def low_rank(out: Tensor, x: Tensor, masks: Masks, a: Tensor, scale: float) -> N
     if masks[0] is None or not _has_kernel(x, a, rank):
         low_rank_gemm(out, apply(x, masks[0]), a.t(), scale)
         return
-    (x, x_row), tiling = as_rows(x), _forward_tiling(rows, _ranks(rank), masks, x.device)
+    (x, x_row), a, ranks = as_rows(x), a.contiguous(), _ranks(rank)
+    strides, scalars = (x_row, out.stride(0)), (rows, float(scale))
+    if masks[0].dtype is torch.bool:
+        parts = [(a, out)] if len(masks) == 1 else zip(a.split(rank), out.split(rank, 1), strict=True)
+        for mask, part in zip(_mask_pointers(masks), parts, strict=False):
+            grid, tiles = (ceil_div(rows, 16), 1), (width, rank, ranks, 16, 4096 // ranks)
+            kernels.masked_low_rank_by_bytes(grid, (x, mask, *part), strides, scalars, tiles, 2, 4)
+        return
+    tiling = _forward_tiling(ranks, len(masks), x.device)
     kernels.masked_low_rank(
-        (ceil_div(rows, tiling.rows), 1), (x, *_mask_pointers(masks), _bits_pointer(masks[0]), a.contiguous(), out),
-        (x_row, out.stride(0)), (rows, float(scale)), (width, rank, _ranks(rank), tiling.rows, tiling.warps),
-        tiling.warps, tiling.stages,
+        (ceil_div(rows, tiling.rows), 1), (x, *_mask_pointers(masks), _bits_pointer(masks[0]), a, out), strides,
+        scalars, (width, rank, ranks, tiling.rows, tiling.warps), tiling.warps, tiling.stages,
     )  # fmt: skip
 
 
@@ -115,7 +128,7 @@ def gradient_of_a(x: Tensor, masks: Masks, grad: Tensor) -> Tensor | None:
     if masks[0] is None or not _has_kernel(x, grad, rank):
         return None
     (x, x_row), ranks = as_rows(x), min(_ranks(rank), 32)
-    tiling = _tiling_for_a(ranks, masks)
+    tiling = _OF_A
     tiles = ceil_div(width, WORD * tiling.warps) * ceil_div(rank, ranks)
     parts = _parts(tiling, tiles, rows // 128, x.device)
     partial = x.new_empty((parts, grad.shape[1], width), dtype=torch.float32)
@@ -133,7 +146,7 @@ def add_gradient_of_x(total: Tensor | None, grad: Tensor, matrices: Sequence[Ten
     if masks[0] is None or not _has_kernel(grad, matrices[0], rank):
         term = apply(torch.mm(grad, matrices[0]), masks[0])
         return term if total is None else total.add_(term)
-    out, tiling = grad.new_empty((rows, width)) if total is None else total, _tiling_for_x(_ranks(rank), masks)
+    out, tiling = grad.new_empty((rows, width)) if total is None else total, _OF_X
     tiles = ceil_div(width, WORD * tiling.warps)
     kernels.masked_gradient_of_x(
         (tiles, _parts(tiling, tiles, ceil_div(rows, tiling.rows), out.device)),

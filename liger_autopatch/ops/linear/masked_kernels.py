@@ -1,4 +1,4 @@
-"""The kernels of `masked.py`. Each serves one to three adapters, and the pointers of absent ones are None.
+"""The kernels of `masked.py`. A matmul serves up to three adapters, and the pointers of absent ones are None.
 
 A tile is (warps, rows, 32). Each warp has the columns of one word of a bit mask, and its own matmul, so no two warps
 mask the same element. `BITS` holds the 32 powers of two, or is None if the masks have a byte an element. Triton masks a
@@ -53,6 +53,24 @@ def masked_input(
     word = tl.load(MASK + row * tl.cdiv(WIDTH, 32) + column // 32, mask=column < WIDTH, other=0)
     x = load(X + row * x_row + column, column < WIDTH)
     store(OUT + row * WIDTH + column, x * tl.where(word >> column % 32 & 1 != 0, 1.0, 0.0), column < WIDTH)
+
+
+@Kernel
+def masked_low_rank_by_bytes(
+    X: Pointer, MASK: Pointer, A: Pointer, OUT: Pointer, x_row: Stride, out_row: Stride, rows: Count, scale: Real,
+    WIDTH: tl.constexpr, RANK: tl.constexpr, RANKS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    """This serves one adapter, and its tiles are (rows, columns)."""
+    row, rank = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, RANKS)[None, :]
+    total = tl.zeros((ROWS, RANKS), tl.float32)
+    for start in range(0, WIDTH, COLUMNS):
+        inner = start + tl.arange(0, COLUMNS)
+        a = tl.load(A + rank * WIDTH + inner[:, None], mask=(rank < RANK) & (inner[:, None] < WIDTH), other=0.0)
+        column = inner[None, :]
+        inside = (row < rows) & (column < WIDTH)
+        x = tl.load(X + row * x_row + column, mask=inside, other=0.0)
+        total = dot((x.to(tl.float32) * load(MASK + row * WIDTH + column, inside)).to(x.dtype), a, total)
+    store(OUT + row * out_row + rank, total * scale, (row < rows) & (rank < RANK))
 
 
 @Kernel
