@@ -75,7 +75,7 @@ def test_scans_hold_64_values_only_where_wgmma_is_assembled_correctly(present, m
     present(runtime.DeviceProperties(132, True, 9, 227 * 1024))
     monkeypatch.setattr(runtime, "INTERPRETED", False)
     monkeypatch.setattr(compiler, "get_ptxas", lambda _: mock.Mock(version=ptxas))
-    assert scan_tiling.tiling_for(DEVICE, BF16, 128, 128, True).along_row.values == values
+    assert scan.tiling_for(DEVICE, BF16, 128, 128, True).along_row.values == values
 
 
 def test_every_gpu_in_use_is_idle_before_the_cache_is_emptied(monkeypatch):
