@@ -54,7 +54,8 @@ def test_an_offloader_gets_no_logits_and_less_than_from_stock_and_hands_all_back
     assert not builds.call_count and ran()[LOSS] + ran()["fused_logprobs"] == 1
 
 
-def test_a_kept_loss_holds_nothing_after_backward(patched):
+def test_a_kept_loss_holds_nothing_after_backward():
+    activate_afresh("all,-replay")  # On a GPU, the second step may capture a graph, which has buffers of its own.
     model, kept = model_of(vocab_size=VOCABULARY), []
 
     def after_a_step():
