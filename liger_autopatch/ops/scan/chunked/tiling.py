@@ -67,5 +67,5 @@ def tiling_for(device: torch.device, dtype: torch.dtype, key: int, value: int, h
 
 
 def share_of_heads(group: int) -> int:
-    """How many of the heads that share a query and a key one program sums over. For a pair that gains nothing."""
-    return next(share for share in (4, 3, 1) if group % share == 0)
+    """How many of the heads that share a query and a key one program sums over. It spares fp32 partial sums."""
+    return next(share for share in (4, 3, 2, 1) if group % share == 0)
