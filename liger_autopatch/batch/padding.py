@@ -73,12 +73,12 @@ class Padding:
 
     @functools.cached_property
     def places(self) -> Tensor:
-        """`needed` as a flat row. All layers get this one object, so their graphs load it once."""
+        """The needed tokens' indices, (1, tokens). All layers get this one object, so their graphs copy it in once."""
         return self.needed[None]
 
     @functools.cached_property
     def skipped_places(self) -> Tensor:
-        """This is a copy, because the kernels are compiled again for an unaligned address."""
+        """The skipped tokens' indices, (1, tokens). A view could be unaligned, and so need another compilation."""
         return self.skipped[None].clone()
 
     @property

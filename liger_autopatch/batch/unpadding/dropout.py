@@ -14,7 +14,7 @@ from liger_autopatch.ops.linear.flat_dropout import LAYER_MASKS, LayerMasks
 
 
 def _places(args: Args, kwargs: Kwargs) -> Tensor | None:
-    """They come with attention's mask, since a recomputation and a graph's capture have only the layer's arguments."""
+    """Each token's index in the batch. Attention's mask carries them, since a rerun has only the layer's arguments."""
     for value in (*args[2:], *kwargs.values()):
         if (recipe := recipe_of(value)) is not None and recipe.structure.places is not None:
             return recipe.structure.places

@@ -33,7 +33,7 @@ class Tiling(NamedTuple):
     programs: int = 1  # A gradient's kernel launches this many on each multiprocessor.
 
 
-# These are microseconds on an H200, for 4,000 rows of bf16 and rank 16, with bit masks and with bytes:
+# These are microseconds on an H200 for 4,000 rows of bf16 at rank 16, first with bit masks and then with booleans:
 #
 #                    width 2048     three adapters     width 6144
 #   x A'             10.7, 9.8      17.1, 27.0         22.3, 21.5
