@@ -15,6 +15,7 @@ from liger_autopatch.core.dispatch.patched import PatchedFunction
 from liger_autopatch.core.dispatch.scope import Args, Kwargs, Scope, running
 from liger_autopatch.core.selection import Kernels
 from liger_autopatch.integrations.attention import enable_sdpa_backends, sdpa_backends
+from liger_autopatch.ops.common.dropout import seeds
 
 
 class _InsideEagerCall(threading.local):
@@ -33,22 +34,19 @@ def run(patched: PatchedFunction, args: Args, kwargs: Kwargs) -> object:
         inside.layer = False
 
 
-def generator_of(x: Tensor) -> torch.Generator:
-    return torch.cuda.default_generators[x.device.index] if x.is_cuda else torch.default_generator
-
-
 @contextlib.contextmanager
 def drawing_from(generator: torch.Generator, start: int | Tensor | None) -> Iterator[None]:
     """Runs the block from a seed or a state, and then restores the generator. With None it does neither."""
     if start is None:
         yield
         return
-    state = generator.get_state()
+    state, count = generator.get_state(), seeds.count
     try:
         generator.manual_seed(start) if isinstance(start, int) else generator.set_state(start)
         yield
     finally:
         generator.set_state(state)
+        seeds.count = count
 
 
 class CallModes(NamedTuple):

@@ -1,5 +1,6 @@
 """Where padding is skipped, adapters get bit masks that follow each token's place in the batch."""
 
+import contextlib
 import copy
 import functools
 import itertools
@@ -10,7 +11,10 @@ import torch
 from torch import nn
 
 import liger_autopatch as la
+from liger_autopatch.core.runtime import KernelError
+from liger_autopatch.ops.attention import operation as attention
 from liger_autopatch.ops.linear import bit_masks, children, flat_dropout, masked_kernels
+from liger_autopatch.ops.linear import operation as projections
 from liger_autopatch.ops.mlp import tiled as tiled_mlp
 from tests.batch.harness import (
     BACKWARD,
@@ -37,6 +41,7 @@ pytestmark = pytest.mark.usefixtures("quick_attention")
 KERNELS, RATE = "attention,unpad,lora,shared_input,swiglu,rms_norm,residual_norm", 0.25
 ORDER = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 SEED = torch.tensor([11, 12], device=DEVICE)
+RUN_ATTENTION = attention.run
 checkpointed = pytest.mark.parametrize("reentrant", [None, False, True])
 
 
@@ -196,6 +201,71 @@ def test_layers_and_steps_get_other_masks_and_a_resumed_run_repeats_them(draws):
     generator.set_rng_state(state)
     step(copy.deepcopy(model), padded(), trainers_loss)
     assert len(draws) == 42 and all(map(torch.equal, draws[14:28], draws[28:]))
+
+
+def failing(module, name):
+    return mock.patch.object(module, name, side_effect=KernelError("kernel failed"))
+
+
+@pytest.fixture
+def real_attention(quick_attention, monkeypatch):
+    monkeypatch.setattr(attention, "run", RUN_ATTENTION)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(("reentrant", "when"), [(False, "forward"), (True, "forward"), (True, "backward")])
+def test_adapters_keep_their_masks_when_their_kernel_fails(draws, mode, reentrant, when):
+    activate_afresh(KERNELS)
+    expected = seeded(adapted(), MODES[mode])
+    assert ran()["lora"]
+    with contextlib.ExitStack() as stack:
+
+        def script(model, batch):
+            if when == "forward":
+                stack.enter_context(failing(projections, "run"))
+            results = MODES[mode](model, batch)
+            if when == "backward":
+                stack.enter_context(failing(projections, "run"))
+            return results
+
+        ours = seeded(adapted(reentrant), script)
+    assert_close(ours, expected, 2e-5)
+    assert "kernel failed" in str(la.report())
+
+
+def test_the_masks_stay_the_same_when_their_own_kernel_fails(draws):
+    activate_afresh(KERNELS)
+    expected = seeded(adapted())
+    with failing(bit_masks, "draw") as failed:
+        assert_close(seeded(adapted(reentrant=True)), expected, 2e-5)
+    assert len(draws) == 7 and failed.call_count == 14
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_attention_that_fails_in_forward_is_recomputed_with_the_same_masks(real_attention, mode, reentrant):
+    def run(checkpointing):
+        activate_afresh(KERNELS)
+        with failing(attention, "_operation"), expecting(mode):
+            results = seeded(model_of(checkpointing=checkpointing, attention_dropout=RATE), MODES[mode])
+        assert "kernel failed" in str(la.report())
+        return results
+
+    assert_close(run(reentrant), run(None), 2e-5)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("change", ["attention fails", "disabled"])
+def test_a_reentrant_checkpoint_that_would_draw_other_masks_is_an_error(real_attention, mode, change):
+    model = with_lora(model_of(checkpointing=True, attention_dropout=RATE), lora_dropout=RATE).train()
+    activate_afresh(KERNELS)
+    with expecting(mode):
+        seeded(model, MODES[mode])
+    loss = MODES[mode](model, padded())["loss"]
+    assert ran()["attention"] and ran()["lora"]
+    changed = la.disabled() if change == "disabled" else failing(attention, "_operation")
+    with changed, pytest.raises(RuntimeError, match="other dropout masks"):
+        loss.backward()
 
 
 @pytest.mark.parametrize("reason", ["no padding", "no unpad", "no kernel"])

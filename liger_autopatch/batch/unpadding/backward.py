@@ -38,6 +38,7 @@ from liger_autopatch.layer.checkpoint import Checkpointing
 from liger_autopatch.layer.pattern import SharingPlans
 from liger_autopatch.layer.plan import LayerPlans
 from liger_autopatch.ops.attention import borrowed_keys
+from liger_autopatch.ops.common.dropout import generator_of
 from liger_autopatch.ops.linear.flat_dropout import LAYER_MASKS, LayerMasks
 from liger_autopatch.reporting import harmless
 from .batch import REACHES_PADDING, PaddedBatch, batch_of
@@ -90,7 +91,7 @@ class _PaddingRun:
         if self.key_source is not None:
             attended = self._needed_keys(self.key_source, layer, attended)
         args, kwargs = spec.with_blank_cache(*with_tensors(*self.call, tensors), None if attended else _stop_at_cache)
-        with self.modes.entered(with_gradients), eager.drawing_from(eager.generator_of(args[1]), seed):
+        with self.modes.entered(with_gradients), eager.drawing_from(generator_of(args[1]), seed):
             running.scope.override(self.attention, None, functools.partial(self._attend, iter(attended)), True)
             if spec.may_drop:
                 LAYER_MASKS.set(LayerMasks(self.decision.batch.skipped_places))
@@ -106,7 +107,7 @@ class _PaddingRun:
             return keys.attended
         tensors = [keys.mask if is_mask else x for x, is_mask in zip(needed, self.decision.spec.is_mask, strict=True)]
         args, kwargs = with_tensors(*self.call, tensors)
-        drawing_again = eager.drawing_from(eager.generator_of(args[1]), keys.random_state)
+        drawing_again = eager.drawing_from(generator_of(args[1]), keys.random_state)
         with self.modes.entered(True), drawing_again, borrowed_keys.collecting() as found:
             eager.run(self.splitter.patched, (layer, *args[1:]), kwargs)
         return found
@@ -256,7 +257,7 @@ class Splitter(Checkpointing):
         recipe = recipe_of(mask)
         assert recipe is not None
         mask = defer(recipe._replace(structure=recipe.structure._replace(is_unpadded=True)), mask.dtype)
-        seed = zlib.crc32(eager.generator_of(args[1]).get_state().numpy().data) if spec.may_drop else None
+        seed = zlib.crc32(generator_of(args[1]).get_state().numpy().data) if spec.may_drop else None
         return _SplitDecision(spec, shared or batch, mask, expects_gradient, seed)
 
     def _expects_gradient(self, layer: nn.Module) -> bool:
@@ -285,7 +286,7 @@ class Splitter(Checkpointing):
             return tuple(batch.take(x, 2) for x in stored)
 
         flat_args, flat_kwargs = spec.with_blank_cache(*with_tensors(args, kwargs, needed), update_cache)
-        state = eager.generator_of(args[1]).get_state() if is_checkpointed and spec.may_drop else None
+        state = generator_of(args[1]).get_state() if is_checkpointed and spec.may_drop else None
         with borrowed_keys.collecting() as attended:
             if is_checkpointed:
                 function = functools.partial(self.patched.function, args[0], **flat_kwargs)

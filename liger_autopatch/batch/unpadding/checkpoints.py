@@ -12,7 +12,14 @@ from liger_autopatch.core.dispatch.plans import OwnPlan, Proceed, Wrapper
 from liger_autopatch.core.dispatch.scope import Args, Kwargs
 from liger_autopatch.core.selection import Kernels
 from liger_autopatch.ops.attention.mask_pattern import CURRENT_PADDING
+from liger_autopatch.ops.common.dropout import seeds
 from .skipping import KERNELS, current
+
+OTHER_MASKS = (
+    "A reentrant checkpoint has recomputed a layer with other dropout masks than its forward pass used, so the "
+    "gradients would be wrong. A kernel has failed or been switched since then, or a mode such as FlopCounterMode "
+    "covers only one of the passes. Checkpoint with use_reentrant=False, or add -unpad to LIGER_KERNELS."
+)
 
 
 class _AroundCheckpoint(OwnPlan, Wrapper):
@@ -65,6 +72,31 @@ class MasksNotSaved(_AroundCheckpoint):
             return function(*[masks.get(at, x) for at, x in enumerate(others)])
 
         return proceed((with_masks, *[None if at in masks else x for at, x in enumerate(given)]), kwargs)
+
+
+class SameMasks(_AroundCheckpoint):
+    """Raises an error if a reentrant checkpoint's second run cannot repeat the dropout of its first.
+
+    The kernels make their masks from seeds, and stock code does not. So if either takes the other's place, the two runs
+    draw different numbers of seeds. A non-reentrant checkpoint repeats its first run's decisions, and needs no check.
+    """
+
+    def find(self, args: Args, kwargs: Kwargs) -> SameMasks | None:
+        repeats_draws = kwargs.get("use_reentrant") is not False and kwargs.get("preserve_rng_state", True)
+        return self if repeats_draws and args else None
+
+    def call(self, proceed: Proceed, args: Args, kwargs: Kwargs) -> object:
+        function, counts = args[0], list[int]()
+
+        def counted(*given: object) -> object:
+            before = seeds.count
+            result = function(*given)
+            counts.append(seeds.count - before)
+            if counts[-1] != counts[0]:
+                raise RuntimeError(OTHER_MASKS)
+            return result
+
+        return proceed((counted, *args[1:]), kwargs)
 
 
 def _layer_of(function: object) -> Any:

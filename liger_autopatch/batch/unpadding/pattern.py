@@ -33,7 +33,7 @@ from . import dry_run, media
 from .backward import NO_BACKWARD
 from .batch import PaddedBatch, before_labelled, labelled, needed_by
 from .callers import Root, find_root
-from .checkpoints import FlatInputs, MasksNotSaved
+from .checkpoints import FlatInputs, MasksNotSaved, SameMasks
 from .skipping import LayerStep, Skipping, current
 
 LEAST_SHARE = 0.05  # Padding is skipped only if it is at least this share of the batch.
@@ -264,7 +264,7 @@ class UnpadPattern(Pattern):
 
     def __init__(self, layers: LayerPattern) -> None:
         self.layers = layers
-        checkpoint.wrappers += FlatInputs(), MasksNotSaved()
+        checkpoint.wrappers += FlatInputs(), MasksNotSaved(), SameMasks()
 
     def claims(self, patched: PatchedFunction, module: nn.Module) -> bool:
         return is_model_class(type(module)) and "attention_mask" in patched.names

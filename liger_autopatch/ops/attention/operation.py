@@ -23,10 +23,10 @@ from typing_extensions import NamedTuple
 from liger_autopatch.batch.layout import FlatRows, KeyCopies, KeyRanges
 from liger_autopatch.core.autograd.adapter import Operation
 from liger_autopatch.core.autograd.records import Gradient, Need, T
-from liger_autopatch.core.runtime import Declined, Unsupported, cast, matmul_dtype, require_launchable
+from liger_autopatch.core.runtime import Declined, KernelError, Unsupported, cast, matmul_dtype, require_launchable
 from liger_autopatch.core.validation import samples
 from liger_autopatch.core.validation.samples import Sampler
-from liger_autopatch.ops.common.dropout import draw_seed
+from liger_autopatch.ops.common.dropout import draw_seed, generator_of, seeds
 from . import flash, launchers
 from .key_copies import gathered, summed
 from .launchers import EmptyRows, Options, Setup
@@ -233,6 +233,19 @@ def _require_bias_fits(bias: Tensor, q: Tensor, ranges: KeyRanges, options: Opti
         raise Declined("one row's bias has more than 2**31 values")
 
 
+def _run_with_dropout(spec: Spec, inputs: Inputs[Tensor]) -> Tensor:
+    """A call that fails gives its seed back, since a checkpoint's recomputation goes straight to stock's dropout."""
+    generator, count = generator_of(inputs.q), seeds.count
+    state = None if inputs.q.is_cuda and torch.cuda.is_current_stream_capturing() else generator.get_state()
+    try:
+        return _operation(spec, inputs._replace(seed=draw_seed(inputs.q.device)))
+    except (Unsupported, KernelError):
+        if state is not None:
+            generator.set_state(state)
+            seeds.count = count
+        raise
+
+
 def run(
     options: Options, q: Tensor, k: Tensor, v: Tensor, ranges: KeyRanges, sinks: Tensor | None = None,
     bias: Tensor | None = None,
@@ -246,5 +259,5 @@ def run(
     if not q.dtype == k.dtype == v.dtype and not dtype == matmul_dtype(k) == matmul_dtype(v):
         raise Unsupported(f"queries, keys and values are {q.dtype}, {k.dtype} and {v.dtype}")
     spec = Spec(options, ranges, launchers.setup(options, q, v, dtype, sinks is not None, bias is not None))
-    seed = draw_seed(q.device) if options.dropout else None
-    return _operation(spec, Inputs(cast(q, dtype), cast(k, dtype), cast(v, dtype), sinks, seed, bias))
+    inputs = Inputs(cast(q, dtype), cast(k, dtype), cast(v, dtype), sinks, None, bias)
+    return _run_with_dropout(spec, inputs) if options.dropout else _operation(spec, inputs)

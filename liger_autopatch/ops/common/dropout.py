@@ -9,12 +9,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import threading
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from liger_autopatch.core import _torch, runtime
+from liger_autopatch.core.dispatch import checking
 from liger_autopatch.core.runtime import Count, Kernel, KernelError, Pointer, Real, ceil_div, describe_device, tl
 
 LEAST_ELEMENTS = 2**21  # Smaller masks cost the GPU next to nothing, and torch uses fewer threads for the smallest.
@@ -94,8 +96,20 @@ def dealing_of(device: torch.device, dtype: torch.dtype) -> Dealing | None:
     return None
 
 
+class _Seeds(threading.local):
+    count = 0  # This thread has drawn so many. Code that rewinds the generator in mid-call rewinds this too.
+
+
+seeds = _Seeds()
+
+
+def generator_of(x: Tensor) -> torch.Generator:
+    return torch.cuda.default_generators[x.device.index] if x.is_cuda else torch.default_generator
+
+
 def draw_seed(device: torch.device, out: Tensor | None = None) -> Tensor:
     """A seed for masks that need not be stock's. Checkpointing rewinds the generator, and a CUDA graph advances it."""
+    seeds.count += not checking.is_on()  # A check restores the generator.
     return torch.randint(2**31, (2,), device=device, out=out)
 
 

@@ -89,6 +89,17 @@ def reference(seed: Tensor, places: Tensor, adapter: int, width: int, rate: floa
     return torch.stack([digit << at for at, digit in enumerate(digits)]).sum(0) >= _threshold(rate)
 
 
+def draw_in_pytorch(seed: Tensor, places: Tensor, adapter: int, width: int, rate: float) -> Tensor:
+    """The same words as `draw` gives, for when its kernel fails. It needs far less memory than `reference`."""
+    word, place = torch.broadcast_tensors(torch.arange(ceil_div(width, WORD), device=seed.device), places[..., None])
+    kept, threshold = torch.full_like(word, _LOW_BITS), _threshold(rate)
+    for draw in range(4):
+        counter = [word, torch.full_like(word, draw), place, torch.full_like(word, adapter)]
+        for at, digit in enumerate(philox(seed, counter), 4 * draw):
+            kept = kept & digit if threshold >> at & 1 else kept | digit
+    return kept.int().contiguous()
+
+
 def as_booleans(mask: Tensor, width: int) -> Tensor:
     """A mask of either kind, with one boolean an element."""
     if mask.dtype is torch.bool:
@@ -99,7 +110,7 @@ def as_booleans(mask: Tensor, width: int) -> Tensor:
 
 @functools.cache
 def can_draw(device: torch.device) -> bool:
-    """Checks the kernel once, ahead of the first seed. A failure after that would change what a recomputation draws."""
+    """Checks the kernel once, before any seed is drawn, so that all passes over a batch get the same kind of mask."""
     places = torch.arange(0, 2**31, 2**31 // 11, device=device)
     given = places[5:7].clone(), places, 3, 1100, 0.3
     try:

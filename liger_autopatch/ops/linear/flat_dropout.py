@@ -10,6 +10,7 @@ from torch import Tensor
 
 from liger_autopatch.core import recompute
 from liger_autopatch.core.dispatch.scope import ScopeVar
+from liger_autopatch.core.runtime import KernelError
 from liger_autopatch.ops.common.dropout import draw_seed
 from . import bit_masks
 
@@ -26,7 +27,12 @@ class LayerMasks:
             # Selective checkpointing may skip an earlier draw in the recomputation, which then gets another seed.
             self.seed = recompute.decide(LayerMasks, draw_seed(like.device))
         self.count += 1
-        return bit_masks.draw(self.seed, self.places, self.count, width, rate).view(*like.shape[:-1], -1)
+        given = self.seed, self.places, self.count, width, rate
+        try:
+            bits = bit_masks.draw(*given)
+        except KernelError:  # A checkpoint's other run may have used this mask, so stock's cannot replace it.
+            bits = bit_masks.draw_in_pytorch(*given)
+        return bits.view(*like.shape[:-1], -1)
 
 
 LAYER_MASKS = ScopeVar[LayerMasks | None](None)

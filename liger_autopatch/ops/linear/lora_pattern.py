@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from liger_autopatch.core import recompute, runtime
 from liger_autopatch.core.dispatch import checking, selective
-from liger_autopatch.core.dispatch.attempt import Finished
+from liger_autopatch.core.dispatch.attempt import Finished, attempt
 from liger_autopatch.core.dispatch.patched import PATCHED, PatchedFunction
 from liger_autopatch.core.dispatch.plans import Pattern, Replacement
 from liger_autopatch.core.dispatch.rerun import Rerun, require_rerunnable
-from liger_autopatch.core.dispatch.scope import Args, require_launchable
+from liger_autopatch.core.dispatch.scope import Args, Kwargs, require_launchable
 from liger_autopatch.core.runtime import Declined, KernelError, Unsupported
 from liger_autopatch.core.tracing import graph
 from liger_autopatch.core.tracing.graph import Mismatch, Node, without_casts
@@ -87,7 +87,7 @@ class LoraPlan(LinearReplacement):
         return rerun.value(self.dropout or self.recording.inputs[1])
 
     def _rerun(self, args: Args) -> Rerun:
-        """On a flat row it drops what `project` would, since a pass without gradients may take only this path."""
+        """On a flat row it uses the same mask as `project`, since two passes over a batch may take different paths."""
         rerun, masks = Rerun(self.recording, args), masks_for(args[1])
         if self.dropout is not None and self.mask is not None and masks is not None and not checking.is_on():
             x, rate = rerun.up_to(self.dropout.inputs[0]), self.mask.rate
@@ -114,6 +114,15 @@ class LoraPlan(LinearReplacement):
         return between_hooks(
             second, low_rank, lambda x: operation.add_expanded(base, x, second.weight, second.bias, self.scale)
         )
+
+    def call(self, patched: PatchedFunction, args: Args, kwargs: Kwargs) -> object:
+        """Without its kernel it still gets a flat row's mask, which a checkpoint's other run may have used."""
+        result = attempt(self.health, self.run, None if kwargs else patched.stock, args)
+        if result is not None:
+            return result
+        if self.mask is not None and masks_for(args[1]) is not None and runtime.can_launch(args[1]):
+            return self._rerun(args).finish()
+        return patched.stock(*args, **kwargs)
 
     def run(self, *args: Any) -> Tensor:
         module, x = args[:2]

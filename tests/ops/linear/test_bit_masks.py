@@ -47,6 +47,7 @@ def test_the_kernel_equals_its_reference(places, width, rate):
     seed, places, *others = given((2**31 - 1, 12345), places, 6, width, rate)
     ours = bit_masks.as_booleans(bit_masks.draw(seed, places.long(), *others), width)
     assert torch.equal(ours, bit_masks.reference(seed, places.long(), *others))
+    assert torch.equal(ours, bit_masks.as_booleans(bit_masks.draw_in_pytorch(seed, places.long(), *others), width))
 
 
 @pytest.mark.gpu
