@@ -124,7 +124,8 @@ def _softmax_rows(
 ) -> None:  # fmt: skip
     """A row's body is BODY columns, which are read as vectors: whole blocks, and then one tile of TAIL columns.
 
-    The few others, its edges, follow the body. With REALIGNS, as many come before it as it takes to align its start.
+    The few other columns are its edges. With REALIGNS, the body starts at the row's first aligned address, so some
+    edges come before it. The rest follow it.
     """
     PRECISE: tl.constexpr = X.dtype.element_ty == tl.float32
     RANKED: tl.constexpr = IS_TOP is not None

@@ -38,7 +38,7 @@ class Inputs(NamedTuple, Generic[T]):
 class ConvTiling(NamedTuple):
     span: int  # A program takes this many tokens, and loads the filter and reduces its gradient once for them all.
     runs: int  # the rows of a tile
-    run: int  # Each row stands for this many consecutive tokens, which share what they load.
+    run: int  # Each row of a tile computes this many consecutive tokens, which share what they load.
     channels: int
     warps: int
 
@@ -79,7 +79,7 @@ def _neighbours(
 def _links(
     DOCUMENTS: Pointer, token: Tile, length: Tile, FIRST: tl.constexpr, END: tl.constexpr, DILATION: tl.constexpr
 ) -> Tile:
-    """For each of those neighbours but the last, whether no document starts between it and the next one."""
+    """For each step from FIRST until END - 1, whether no document starts between its token and the next step's."""
     links = ()
     for step in tl.static_range(FIRST, END - 1):
         link = tl.full(token.shape, True, tl.int1)
@@ -189,7 +189,7 @@ def conv_backward(
             if step < RUN:
                 d_filter = _accumulate_filter_gradient(d_filter, d_sum, seen, TAPS)
             d_sums += (d_sum,)
-            if step >= BACK:  # This is the last token that reads the one BACK before it.
+            if step >= BACK:  # Every output that reads the token at `step - BACK` now has its gradient.
                 d_x = taps[0] * _within_document(d_sum, links, step, step + BACK)
                 for tap in tl.static_range(1, TAPS):
                     d_x += taps[tap] * _within_document(d_sums[step - tap], links, step, step + BACK - tap)

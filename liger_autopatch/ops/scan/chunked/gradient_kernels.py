@@ -42,7 +42,7 @@ def _through_norm(d_x: Tile, x: Tile, inverse: Tile) -> Tile:
 
 @jit
 def _joined(terms: Tile, PRECISE: tl.constexpr) -> Tile:
-    """The terms' sum. If scalar code read them too, Triton would lay them out badly for the other matmuls."""
+    """The terms' sum. A plain addition would make Triton drop their swizzle, which the other matmuls need."""
     if PRECISE:
         total = terms[0]
     else:
@@ -121,7 +121,8 @@ def _head_gradients(
             v_token, HEADS, KEY, VALUE, KEYS, VALUES, CHUNK, PRECISE,
         )  # fmt: skip
 
-        # These come from pairs of tokens in the chunk. Scores and overlaps span all the keys, so they count once.
+        # These come from pairs of tokens in the chunk. Scores and overlaps are already summed over all the keys, so
+        # only the first tile of keys adds their share.
         beta, once = factor(own, BETA, CHUNK), tl.where(key == 0, 1.0, 0.0)
         query_scale, key_scale = factor(own, QUERY_SCALE, CHUNK), factor(own, KEY_SCALE, CHUNK)
         left = decays(factor(own, HIGH, CHUNK), factor(own, LOW, CHUNK), PRECISE) * key_scale[None, :]
@@ -158,7 +159,7 @@ def _head_gradients(
             d_k *= beta[:, None]
 
         # A token's decay scales what it and later tokens read, what earlier ones write, each pair that it lies
-        # between, and all that passes through. These are added up as they are: differences of sums would cancel.
+        # between, and the state that outlasts the chunk. These are added directly: differences of sums would cancel.
         d_decay += tl.sum(tl.where(is_earlier, between + written[None, :], read[None, :]), 1)
         d_decay += tl.load(own + FROM_START * CHUNK + CHUNK - 1) * tl.sum(tl.sum(passed, 1), 0)
 

@@ -30,7 +30,8 @@ class Inputs(NamedTuple, Generic[T]):
     q: T  # (batch, length, key heads, key size)
     k: T
     v: T  # (batch, length, heads, value size)
-    log_decay: T  # (batch, length, heads); without the delta (heads,), and a token's is that times its strength
+    # It is (batch, length, heads) for the delta rule. Otherwise it is (heads,), and each token's strength scales it.
+    log_decay: T
     strength: T  # (batch, length, heads)
     skip: T | None  # (heads,); only without the delta
     initial: T | None  # (batch, heads, key size, value size)
@@ -42,9 +43,9 @@ class Prepared(NamedTuple):
 
     factors: Tensor  # (rows, chunk), with the rows that `tiles.py` lists
     scores: Tensor  # (terms, chunk, chunk)
-    inverse: Tensor | None  # the same, for the delta rule
+    inverse: Tensor | None  # (terms, chunk, chunk), for the delta rule
     exact_scores: Tensor | None  # (chunk, chunk) in fp32, for backward
-    overlaps: Tensor | None  # the same for pairs of keys, for the delta rule's backward
+    overlaps: Tensor | None  # (chunk, chunk) in fp32, for the delta rule's backward
 
 
 def require_fit(k: Tensor, v: Tensor) -> None:

@@ -1,8 +1,13 @@
 """The first kernel of the chunked scan, in both directions. It computes what a chunk needs apart from the state.
 
-In a chunk that starts from the state S, the tokens write U = beta V, or with the delta rule U = T beta (V - e K S).
-Here e is each token's decay since the chunk's start, and the inverse T undoes what its earlier tokens have written to
-the same key. The output is e Q S + P U, where the scores P hold each pair's Q K' and the decay between the two.
+Take a chunk that starts from the state S. Let beta be each token's strength, and e its decay since the chunk's start.
+
+    writes     U = beta V, or with the delta rule T R: the values that the tokens add to the state
+    residuals  R = beta (V - e K S)
+    scores     P = Q K' for each token and those up to it, times the decay between the two
+    overlaps   O = K K' for each token and those before it, times the same decay
+    inverse    T = (I + beta O)^-1, which undoes what the chunk's earlier tokens have written to the same key
+    output     e Q S + P U
 """
 
 from __future__ import annotations

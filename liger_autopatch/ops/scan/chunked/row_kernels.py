@@ -33,7 +33,7 @@ from .tiles import (
 
 @jit
 def _locate(HEADS: tl.constexpr, VALUE: tl.constexpr, VALUES: tl.constexpr) -> Tile:
-    """The program's row, which is a batch and a head, and its first value. Neighbours read the same keys."""
+    """The index of the program's state, its batch and head, and its first value. Adjacent programs share keys."""
     PARTS: tl.constexpr = (VALUE + VALUES - 1) // VALUES
     row = (tl.program_id(0) // PARTS).to(tl.int64)
     return row, row // HEADS, row % HEADS, tl.program_id(0) % PARTS * VALUES
@@ -215,7 +215,7 @@ def scan_backward(
     HEADS: tl.constexpr, GROUP: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr, KEYS: tl.constexpr,
     VALUES: tl.constexpr, CHUNK: tl.constexpr, PRECISE: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Half of the programs carry the state's gradient, and the others recompute the states. Neither fills a GPU."""
+    """Half of the programs carry the gradient, and half recompute the states. Neither half alone fills a GPU."""
     if tl.program_id(1) == 0:
         _carry_gradient(
             Q, K, D_OUT, FACTORS, SCORES, INVERSE, SKIP, D_FINAL, D_V, D_INITIAL, D_STATES, D_RESIDUALS, q_batch,

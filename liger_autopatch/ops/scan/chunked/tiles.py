@@ -13,11 +13,12 @@ from liger_autopatch.core.arithmetic import exp, narrowed, store
 from liger_autopatch.core.runtime import Pointer, Tile, jit, tl
 
 # These index the rows of a chunk's factors, which have one number for each token.
-HIGH, LOW = tl.constexpr(0), tl.constexpr(1)  # Their sum is the log of the decay since the chunk's start.
+HIGH, LOW = tl.constexpr(0), tl.constexpr(1)  # HIGH + LOW is the log of the decay since the chunk's start.
 FROM_START, BETA = tl.constexpr(2), tl.constexpr(3)
 QUERY_SCALE, KEY_SCALE = tl.constexpr(4), tl.constexpr(5)  # one over the L2 norm, or one
-READ, ERASE = tl.constexpr(6), tl.constexpr(7)  # the decay since the start, times all that scales the query, or the key
-WRITE = tl.constexpr(8)  # the decay until the chunk's end, times the key's scale
+READ = tl.constexpr(6)  # FROM_START times QUERY_SCALE and the call's scale
+ERASE = tl.constexpr(7)  # FROM_START times KEY_SCALE
+WRITE = tl.constexpr(8)  # the decay until the chunk's end, times KEY_SCALE
 FACTOR_ROWS = tl.constexpr(9)
 INVERSE_TERMS = tl.constexpr(3)  # When keys repeat, the decay's gradient comes from sums that nearly cancel.
 

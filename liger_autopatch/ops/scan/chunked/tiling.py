@@ -32,7 +32,7 @@ class ChunkTiling(NamedTuple):
 
 
 def has_sound_wgmma(gpu: DeviceProperties) -> bool:
-    """Whether Hopper's matmul, which Triton uses for 64 rows or more, is assembled correctly here.
+    """Whether wgmma, which Triton uses on Hopper for matmuls of 64 rows or more, is assembled correctly here.
 
     With ptxas 12.8, which Triton 3.6 ships, a scan with narrow tiles made an illegal memory access. ptxas 13.0 cures
     that, as it does one fault of flash-linear-attention#1262. The other lasts until 13.1, and triton#9433 until 13.3.
