@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from torch import nn
 from torch.ao.quantization import MinMaxObserver
 from transformers import (
@@ -43,6 +44,7 @@ from tests.support.activation import activate_afresh
 from tests.support.models import tiny_model
 
 pytestmark = pytest.mark.usefixtures("quick_attention")
+needs_shared_masks = pytest.mark.skipif(transformers.__version__ < "5", reason="this model builds a mask of its own")
 
 
 def first_tensor(value):
@@ -181,6 +183,7 @@ def test_a_loss_function_that_is_replaced_later(monkeypatch, place):
     assert_stocks(model, script=trainers_loss)
 
 
+@needs_shared_masks
 @pytest.mark.parametrize("value", [1e-9, np.float64(0.01), torch.tensor(0.01)], ids=repr)
 def test_a_term_for_every_position_that_is_switched_on_later(value):
     model = tiny_model("bamba", attn_layer_indices=[0, 1], use_cache=False, z_loss_coefficient=0.0)
@@ -272,6 +275,7 @@ def test_trainer_drops_hidden_states_and_the_cache():
     check(small(num_hidden_layers=2, use_cache=True, output_hidden_states=True), script=trainers_loss, mode=NEVER)
 
 
+@needs_shared_masks
 def test_a_loss_that_takes_a_softmax_over_the_padding():
     def with_answers(batch):
         return inputs(batch) | dict.fromkeys(("start_positions", "end_positions"), batch["input_ids"][:, 0] % 3)
@@ -283,6 +287,7 @@ def test_a_loss_that_takes_a_softmax_over_the_padding():
     check(model, script=trainers_loss, mode=KEPT, reason="a gradient reaches", change=with_answers)
 
 
+@needs_shared_masks
 def test_layers_that_may_be_dropped():
     model = small("opt", num_hidden_layers=2, layerdrop=1e-9)
     activate_afresh(KERNELS)

@@ -12,6 +12,7 @@ from tests.habits.harness import with_lora
 from tests.support.activation import activate_afresh, deterministic
 from tests.support.compare import DEVICE, kernel_calls
 from tests.support.graphs import forced_replay
+from tests.support.models import stacked_only
 
 STEPS = 40 if DEVICE.type == "cuda" else 4
 
@@ -30,7 +31,11 @@ def train(model, script):
 
 @pytest.mark.parametrize(
     ("family", "script", "is_adapted"),
-    [("llama", trainers_loss, False), ("llama", own_loss, True), ("mixtral", trainers_loss, False)],
+    [
+        ("llama", trainers_loss, False),
+        ("llama", own_loss, True),
+        pytest.param("mixtral", trainers_loss, False, marks=stacked_only),
+    ],
 )
 def test_two_runs_in_one_process_end_with_the_same_bits(family, script, is_adapted):
     model = small(family, tie_word_embeddings=True).train()

@@ -15,7 +15,7 @@ from tests.habits.harness import LOSS, model_of, new_tensors, with_lora
 from tests.support.activation import activate_afresh
 from tests.support.blocks import ran
 from tests.support.compare import DEVICE
-from tests.support.models import tiny_batch
+from tests.support.models import stacked_only, tiny_batch
 
 LENGTH = 25
 
@@ -102,6 +102,7 @@ STEPS = {
     "bare head": (model_of, of_the_bare_head, "fused_logprobs"),
     "distilled": (model_of, distilled, "distillation"),
 }
+NAMES = [pytest.param(name, marks=[stacked_only] if "experts" in name else []) for name in STEPS]
 
 
 @pytest.fixture
@@ -121,7 +122,7 @@ def no_launches(monkeypatch):
     monkeypatch.setattr(runtime.Kernel, "_interpret", lambda *_: None)
 
 
-@pytest.mark.parametrize("name", STEPS)
+@pytest.mark.parametrize("name", NAMES)
 def test_a_summed_loss_keeps_nothing_for_each_position(patched, name):
     build, loss_of, kernel = STEPS[name]
     model = build()
@@ -158,7 +159,7 @@ def in_a_kernel(fail):
 
 
 @pytest.mark.filterwarnings("ignore:liger-autopatch")
-@pytest.mark.parametrize("name", STEPS)
+@pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize(
     ("failing", "error", "stride", "is_first"),
     [

@@ -13,7 +13,7 @@ from liger_autopatch.layer import plan as plans_module
 from liger_autopatch.layer.plan import LayerPlan, LayerPlans, NoPlan, is_layer
 from tests.support.blocks import Layer, hidden
 from tests.support.compare import DEVICE
-from tests.support.models import tiny_batch, tiny_model
+from tests.support.models import IS_STACKED, tiny_batch, tiny_model
 
 FAMILIES = ["llama", "qwen3", "gemma2", "gpt2", "bloom", "mixtral", "mamba2", "bert"]
 
@@ -306,6 +306,8 @@ def test_a_plan_holds_for_several_layers_until_one_of_them_changes(change):
 @pytest.mark.parametrize("use_cache", [False, True])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_checking_several_layers_agrees_with_checking_each(family, use_cache):
+    if family == "mixtral" and not IS_STACKED:
+        pytest.skip("transformers 4 loops over the experts in the layer's own code")
     calls = layer_calls(tiny_model(family), use_cache=use_cache)
     function, args, kwargs = calls[0]
     cache = next((x for x in (*args, *kwargs.values()) if hasattr(x, "layers")), None)

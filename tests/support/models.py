@@ -1,10 +1,15 @@
 """Tiny random models of any architecture, and batches for them."""
 
+import pytest
 import torch
+import transformers
 from transformers import AutoModelForCausalLM
 
 from tests.support.compare import DEVICE
 from tests.support.configs import FIRST_SPECIAL_TOKEN, tiny_config
+
+IS_STACKED = not transformers.__version__.startswith("4.")
+stacked_only = pytest.mark.skipif(not IS_STACKED, reason="transformers 4 has no experts implementations")
 
 
 def tiny_model(

@@ -14,10 +14,9 @@ from liger_autopatch.core.dispatch.children import patched_forward
 from liger_autopatch.core.dispatch.dispatcher import DISPATCHERS
 from tests.habits.harness import assert_like_stock, model_of, offloading, with_lora
 from tests.ops.loss.logits.harness import reasons
-from tests.ops.moe.test_pattern import stacked_only
 from tests.support.activation import activate_afresh
 from tests.support.compare import DEVICE, kernel_calls
-from tests.support.models import tiny_batch
+from tests.support.models import stacked_only, tiny_batch
 
 pytestmark = stacked_only
 BOTH = ["experts.gate_up_proj", "experts.down_proj"]

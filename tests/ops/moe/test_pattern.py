@@ -10,11 +10,9 @@ import liger_autopatch as la
 from tests.support.blocks import hidden, ran, row
 from tests.support.compare import DEVICE
 from tests.support.configs import EXPERTS, HIDDEN
-from tests.support.models import tiny_batch, tiny_config, tiny_model
+from tests.support.models import IS_STACKED, stacked_only, tiny_batch, tiny_config, tiny_model
 from tests.support.steps import assert_step_matches_stock
 
-IS_STACKED = not transformers.__version__.startswith("4.")
-stacked_only = pytest.mark.skipif(not IS_STACKED, reason="transformers 4 has no experts implementations")
 OTHERS = ["qwen2_moe", "qwen3_moe", "deepseek_v3", "glm4_moe", "olmoe", "granitemoe", "gpt_oss"]
 FAMILIES = ["mixtral", *(pytest.param(family, marks=pytest.mark.slow) for family in OTHERS)]
 WITHOUT_AUXILIARY_LOSS = {"deepseek_v3", "glm4_moe"}
