@@ -14,10 +14,9 @@ from tests.batch.harness import trainers_loss
 from tests.habits.harness import BODY, assert_like_stock, model_of, with_lora
 from tests.integrations.loops import PADDED_STEPS, batch, padded, train
 from tests.integrations.runs import compare
-from tests.ops.moe.test_pattern import IS_STACKED
 from tests.support.activation import activate_afresh
 from tests.support.blocks import GatedMLP, applied, hidden, ran, row
-from tests.support.models import tiny_batch
+from tests.support.models import IS_STACKED, tiny_batch
 
 aten = torch.ops.aten
 MATMULS = [aten.mm.default, aten.addmm.default, aten.bmm.default]
