@@ -7,6 +7,9 @@ time of eager's matmuls, attention and optimizer. Idle time is an unprofiled ste
 its batch is repeated under the profiler. Working memory is the peak, less what stays allocated between steps.
 first_step_s includes compiling, done beside other cells; benchmarks.first_step measures it undisturbed.
 
+The provider "expert" is the job as someone would tune it by hand: with liger-kernel, flash attention and, wherever
+the trainer has them, padding-free batches. The batches have the same documents, so the losses compare.
+
 trl-grpo takes seconds a step, so eager is timed on steps 5 and 6. Each provider samples its own tokens, so nothing
 checks that they agree; benchmarks.decoding checks the logits.
 """
@@ -56,6 +59,7 @@ def trainer_steps(workload: Workload, is_ours: bool, options: argparse.Namespace
 
 def make_job(workload: Workload, provider: str, options: argparse.Namespace) -> Job:
     selection = providers.selection_of(provider)
+    workload = workload.as_an_expert_runs_it() if provider == "expert" else workload
     profile = selection is not None or not options.quick
     if workload.under_trainer:
         arguments = (workload, provider, trainer_steps(workload, selection is not None, options))

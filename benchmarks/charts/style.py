@@ -15,6 +15,7 @@ PROVIDERS = {
     "aten": ("ATen, fused", "#CC79A7"),
     "compile": ("torch.compile", "#56B4E9"),
     "liger": ("liger-kernel", "#E69F00"),
+    "expert": ("liger-kernel, flash attention, no padding", "#8C510A"),
     "flash": ("flash varlen", "#0072B2"),
     "flex": ("flex attention", "#D55E00"),
     "fla": ("flash-linear-attention", "#F0E442"),

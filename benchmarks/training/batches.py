@@ -3,14 +3,16 @@
 import itertools
 import math
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
+from benchmarks.harness import device
 from benchmarks.training.workloads import Lengths, Workload
 
-Batch = dict[str, torch.Tensor]
+Batch = dict[str, Any]
 IGNORED = -100
 PAD_TOKEN = 0
 VARIED_BATCHES = 5
@@ -56,6 +58,22 @@ def packed(documents: Sequence[torch.Tensor], prompt_share: float) -> Batch:
     }
 
 
+def padding_free(documents: Sequence[torch.Tensor], prompt_share: float) -> Batch:
+    """As `DataCollatorWithFlattening` gives it, with the boundaries that spare flash attention a wait in each layer."""
+    lengths = [len(document) for document in documents]
+    starts = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32)
+    boundaries = dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), starts)
+    return packed(documents, prompt_share) | boundaries | dict.fromkeys(("max_length_q", "max_length_k"), max(lengths))
+
+
+def collator_of(workload: Workload) -> Callable[[Sequence[torch.Tensor], float], Batch]:
+    return padding_free if workload.padding_free else packed if workload.packed else padded
+
+
+def on_device(batch: Batch) -> Batch:
+    return {name: x.to(device.name()) if isinstance(x, torch.Tensor) else x for name, x in batch.items()}
+
+
 def draw_documents(lengths: Sequence[int], vocabulary: int, generator: torch.Generator) -> Sequence[torch.Tensor]:
     return torch.randint(vocabulary, (sum(lengths),), generator=generator).split(list(lengths))
 
@@ -68,11 +86,11 @@ def draw_batches(workload: Workload, count: int = VARIED_BATCHES) -> list[Batch]
         return [
             {name: value for name, value in padded(rows, workload.prompt_share).items() if name != "attention_mask"}
         ]
-    stream, batches = document_lengths(workload.documents), []
+    stream, collate, batches = document_lengths(workload.documents), collator_of(workload), []
     for _ in range(count):
         if workload.packed:
-            lengths, collate = lengths_that_fill(workload.length, stream), packed
+            lengths = lengths_that_fill(workload.length, stream)
         else:
-            lengths, collate = list(itertools.islice(stream, workload.batch)), padded
+            lengths = list(itertools.islice(stream, workload.batch))
         batches.append(collate(draw_documents(lengths, vocabulary, generator), workload.prompt_share))
     return batches

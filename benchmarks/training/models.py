@@ -10,7 +10,8 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.harness import device
-from benchmarks.training.workloads import Shape, Workload
+from benchmarks.training import torch_flash
+from benchmarks.training.workloads import FLASH, Shape, Workload
 
 
 def make_config(shape: Shape, length: int) -> Any:
@@ -48,10 +49,16 @@ def lora_config(workload: Workload, **fields: Any) -> Any:
     return LoraConfig(target_modules="all-linear", **fields)
 
 
+def with_its_attention(workload: Workload) -> contextlib.AbstractContextManager[None]:
+    """transformers keeps the flash functions that it loads here. They are torch's, so no other package is needed."""
+    is_flash = FLASH.items() <= workload.shape.settings.items()
+    return torch_flash.installed() if is_flash else contextlib.nullcontext()
+
+
 def build_model(workload: Workload) -> Any:
     config = make_config(workload.shape, workload.length)
     torch.manual_seed(0)  # Some vectors start random, such as sinks and decay rates.
-    with torch.device(device.name()):
+    with torch.device(device.name()), with_its_attention(workload):
         model = AutoModelForCausalLM.from_config(config, dtype=getattr(torch, workload.dtype))
         if workload.checkpointing:
             model.gradient_checkpointing_enable({"use_reentrant": False})

@@ -1,4 +1,4 @@
-"""Who runs a step: eager, compile, liger, ours, or ours:SELECTION."""
+"""Who runs a step: eager, compile, liger, expert, ours, or ours:SELECTION."""
 
 import argparse
 import importlib
@@ -14,6 +14,7 @@ from benchmarks.training.workloads import PEERS, Workload
 from liger_autopatch.config import parse_selection
 
 TARGET_PEER = "peer"  # stands for whichever provider a workload's target is set against
+WITH_LIGER = ("liger", "expert")
 
 
 def add_option(parser: argparse.ArgumentParser, names: list[str]) -> None:
@@ -49,7 +50,7 @@ def runnable(options: argparse.Namespace, workload: Workload | None = None) -> l
             continue
         label = f"{workload.name} {provider}" if workload else provider
         needed = {
-            "liger_kernel": provider == "liger",
+            "liger_kernel": provider in WITH_LIGER,
             "fla": provider == "fla",
             "peft": workload and workload.lora_rank,
             "bitsandbytes": workload and workload.quantised,
@@ -60,7 +61,7 @@ def runnable(options: argparse.Namespace, workload: Workload | None = None) -> l
             say(f"{label}: not run, because {missing[0]} is not installed")
         elif workload and not has_model(workload):
             say(f"{label}: not run, because this transformers has no {workload.shape.model_type}")
-        elif provider == "liger" and options.tiny:
+        elif provider in WITH_LIGER and options.tiny:
             say(f"{label}: not run, because its kernels need a GPU")
         else:
             usable.append(provider)
@@ -92,8 +93,8 @@ def modules_to_preload(workloads: Iterable[Workload]) -> list[str]:
 
 
 def set_up(provider: str, workload: Workload) -> None:
-    """Ours needs nothing here: its process starts with LIGER_KERNELS set."""
-    if provider == "liger":
+    """Ours needs nothing here: its process starts with LIGER_KERNELS set. A Trainer applies liger-kernel itself."""
+    if provider in WITH_LIGER and workload.trainer in ("", "fsdp"):
         patches = importlib.import_module("liger_kernel.transformers.monkey_patch")
         patches.MODEL_TYPE_TO_APPLY_LIGER_FN[workload.shape.model_type]()
 

@@ -10,13 +10,14 @@ from torch.distributed.fsdp import fully_shard
 from transformers import TrainerCallback, TrainerControl, TrainerState
 
 from benchmarks.harness import device
-from benchmarks.training.batches import padded
+from benchmarks.training.batches import collator_of, on_device
+from benchmarks.training.workloads import Workload
 
 
 class ShardedLoop:
-    def __init__(self, model: Any, rows: Sequence[torch.Tensor], batch: int, logging_steps: int) -> None:
-        self.model, self.rows, self.batch, self.logging_steps = model, rows, batch, logging_steps
-        self.data_collator = lambda chosen: padded(chosen, 0)
+    def __init__(self, model: Any, rows: Sequence[torch.Tensor], workload: Workload, logging_steps: int) -> None:
+        self.model, self.rows, self.batch, self.logging_steps = model, rows, workload.batch, logging_steps
+        self.data_collator = lambda chosen: collator_of(workload)(chosen, 0)
         self.state, self.callbacks = TrainerState(), list[TrainerCallback]()
 
     def add_callback(self, callback: TrainerCallback) -> None:
@@ -44,7 +45,7 @@ class ShardedLoop:
             callback.on_train_begin(None, state, control)
         for start in range(0, len(self.rows), self.batch):
             batch = self.data_collator(self.rows[start : start + self.batch])
-            loss = self.model(**{name: x.to(device.name()) for name, x in batch.items()}).loss
+            loss = self.model(**on_device(batch)).loss
             loss.backward()
             losses.append(loss.detach())
             state.global_step += 1

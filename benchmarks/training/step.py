@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks.harness import device
-from benchmarks.training.batches import IGNORED, VARIED_BATCHES, Batch, draw_batches
+from benchmarks.training.batches import IGNORED, VARIED_BATCHES, Batch, draw_batches, on_device
 from benchmarks.training.models import build_model, draw_weights
 from benchmarks.training.workloads import Workload
 
@@ -37,7 +37,7 @@ class Step:
 
     def draw_batches(self, length: int, count: int = VARIED_BATCHES) -> None:
         batches = draw_batches(replace(self.workload, length=length), count)
-        self.batches = [{name: value.to(device.name()) for name, value in batch.items()} for batch in batches]
+        self.batches = list(map(on_device, batches))
         self.taken = 0
 
     def __call__(self) -> torch.Tensor:

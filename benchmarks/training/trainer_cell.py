@@ -112,6 +112,7 @@ def logged_metrics(workload: Workload, logs: list[dict[str, float]]) -> dict[str
 
 def measure(workload: Workload, provider: str, steps: TrainerSteps) -> Cell:
     """The time is the timed steps' mean, so that captures count. Losses are the means that the trainer logs."""
+    providers.set_up(provider, workload)
     watch = Stopwatch(steps, is_ours=providers.selection_of(provider) is not None)
     with tempfile.TemporaryDirectory() as folder:
         # The data and the learning rate depend on the budget, so it is the same however many steps are profiled.

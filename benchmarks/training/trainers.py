@@ -4,7 +4,6 @@ To add one, write a function from a workload and a `Budget` to a Trainer, and na
 A function whose name starts with `trl_` is run only where TRL is installed.
 """
 
-import contextlib
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -25,9 +24,8 @@ from transformers import (
 )
 
 from benchmarks.harness import device
-from benchmarks.training import torch_flash
 from benchmarks.training.batches import IGNORED, PAD_TOKEN, Batch, document_lengths, draw_documents, padded
-from benchmarks.training.models import lora_config, make_config
+from benchmarks.training.models import lora_config, make_config, with_its_attention
 from benchmarks.training.sharded_loop import ShardedLoop
 from benchmarks.training.step import seeded_model
 from benchmarks.training.workloads import Lengths, Workload
@@ -57,6 +55,7 @@ def arguments(workload: Workload, budget: Budget) -> dict[str, Any]:
         "gradient_checkpointing": workload.checkpointing,
         "bf16": workload.autocast,
         "neftune_noise_alpha": workload.neftune_alpha,
+        "use_liger_kernel": workload.uses_liger,
         "learning_rate": 1e-5,
         "save_strategy": "no",
         "report_to": "none",
@@ -88,17 +87,14 @@ def lora_model(workload: Workload) -> Any:
     """The adapters start as PEFT initialises them. The trainer turns checkpointing on."""
     from peft import get_peft_model, prepare_model_for_kbit_training
 
-    # transformers keeps the flash functions that it loads here. They are torch's, so the figures need no other package.
-    is_flash = workload.shape.settings.get("attn_implementation") == "flash_attention_2"
-    with torch_flash.installed() if is_flash else contextlib.nullcontext():
-        model = seeded_model(replace(workload, lora_rank=0, checkpointing=False))
+    model = seeded_model(replace(workload, lora_rank=0, checkpointing=False))
     if workload.quantised:
         model = prepare_model_for_kbit_training(model)
     return get_peft_model(model, lora_config(workload, task_type="CAUSAL_LM"))
 
 
 def from_config(auto_class: Any, config: Any, workload: Workload) -> Any:
-    with torch.device(device.name()):
+    with torch.device(device.name()), with_its_attention(workload):
         return auto_class.from_config(config, dtype=getattr(torch, workload.dtype))
 
 
@@ -132,7 +128,9 @@ def under_plain_trainer(
 
 def trl_sft(workload: Workload, budget: Budget) -> Trainer:
     rows = draw_rows(workload, budget, workload.documents)
-    return under_trl("SFT", workload, budget, {"input_ids": [row.tolist() for row in rows]})
+    # TRL cannot truncate padding-free batches. No row is longer than its default limit anyway.
+    settings = {"padding_free": True, "max_length": None} if workload.padding_free else {}
+    return under_trl("SFT", workload, budget, {"input_ids": [row.tolist() for row in rows]}, settings)
 
 
 def trl_dpo(workload: Workload, budget: Budget) -> Trainer:
@@ -215,6 +213,7 @@ def vlm(workload: Workload, budget: Budget) -> Trainer:
         shape.model_type,
         text_config=make_config(replace(shape, model_type="qwen3_vl_text", settings=text), workload.length).to_dict(),
         vision_config=settings["vision_config"] | {"out_hidden_size": shape.hidden},
+        attn_implementation=settings.get("attn_implementation"),
         image_token_id=image, video_token_id=video, vision_start_token_id=start, vision_end_token_id=end,
     )  # fmt: skip
     torch.manual_seed(0)
@@ -245,4 +244,4 @@ def vlm(workload: Workload, budget: Budget) -> Trainer:
 
 def fsdp(workload: Workload, budget: Budget) -> ShardedLoop:
     rows = draw_rows(workload, budget, workload.documents)
-    return ShardedLoop(seeded_model(workload), rows, workload.batch, budget.logging_steps)
+    return ShardedLoop(seeded_model(workload), rows, workload, budget.logging_steps)

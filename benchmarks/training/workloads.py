@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-PEERS = ("eager", "compile", "liger")
+PEERS = ("eager", "compile", "liger", "expert")
+FLASH = {"attn_implementation": "flash_attention_2"}
 # What a tiny shape has in place of each of a model's own sizes.
 TINY_SETTINGS = {
     "sliding_window": 3,
@@ -111,7 +112,10 @@ class Workload:
     small: bool = False  # It is CPU-bound, so stock code may rightly run, and timing needs more steps.
     our_steps: TrainerSteps | None = None  # These replace the usual numbers of steps under a trainer.
     peer_steps: TrainerSteps | None = None  # A slow peer may take fewer.
-    peers: tuple[str, ...] = PEERS
+    # These two are set only by `as_an_expert_runs_it`.
+    uses_liger: bool = False
+    padding_free: bool = False  # A batch's documents are joined into one row, instead of being padded.
+    peers: tuple[str, ...] = ("eager", "compile", "liger")
     target: Target | None = None
 
     @property
@@ -121,6 +125,15 @@ class Workload:
     @property
     def under_trainer(self) -> bool:
         return bool(self.trainer)
+
+    def as_an_expert_runs_it(self) -> "Workload":
+        """The same job with liger-kernel, flash attention and padding-free batches.
+
+        TRL has no such batches for DPO and GRPO, and transformers has no collator that makes them with images.
+        """
+        shape = replace(self.shape, settings=self.shape.settings | FLASH)
+        padding_free = self.documents is not None and self.trainer in ("", "trl_sft", "fsdp")
+        return replace(self, shape=shape, uses_liger=True, padding_free=padding_free)
 
     def tiny(self) -> "Workload":
         return replace(
@@ -179,6 +192,8 @@ FLAN_T5_BASE = Shape("t5", 768, 2048, 12, 12, 12, 64, 32128, settings={"feed_for
 
 # torch.compile takes minutes, and is a peer only where there is a target against it.
 UNCOMPILED = ("eager", "liger")
+# The expert's set-up differs from liger's only where attention has a mask. It needs a model that liger-kernel supports.
+MASKED = (*UNCOMPILED, "expert")
 STOCK_ATTENTION = "ours:all,-attention,-unpad,-replay"
 
 DENSE = {
@@ -218,12 +233,13 @@ DENSE = {
 
 
 def _job(name: str, shape: Shape, batch: int, length: int, target: Target, **fields: Any) -> Workload:
-    return Workload(name, shape, batch, length, **{"prompt_share": 0.4, "peers": UNCOMPILED} | fields, target=target)
+    defaults = {"prompt_share": 0.4, "peers": MASKED if "documents" in fields else UNCOMPILED}
+    return Workload(name, shape, batch, length, **defaults | fields, target=target)
 
 
 def _trainer_job(name: str, shape: Shape, batch: int, length: int, target: Target, **fields: Any) -> Workload:
     """Autocast and checkpointing are TRL's defaults."""
-    defaults = {"autocast": True, "checkpointing": True, "peers": ("eager",)}
+    defaults = {"autocast": True, "checkpointing": True, "peers": ("eager", "expert")}
     return Workload(name, shape, batch, length, **defaults | fields, target=target)
 
 
@@ -258,7 +274,7 @@ JOBS = {
         _job(
             "packed", LLAMA_1B, 1, 16384, Target("eager", 3.3, peak_gib=31.5), documents=Lengths(400, 4096), packed=True
         ),
-        _job("window", GEMMA3, 1, 8192, Target("eager", 2.4, peak_gib=20.0)),
+        _job("window", GEMMA3, 1, 8192, Target("eager", 2.4, peak_gib=20.0), peers=MASKED),
         _job("sinks", GPT_OSS, 1, 4096, Target("eager", 2.4, 0.45)),
         _job("delta", QWEN3_5, 2, 2048, Target("eager", 7.0, 0.45)),
         _job("mamba", GRANITE_HYBRID, 1, 2048, Target("eager", 25.0, 0.2), checkpointing=True, peers=("eager",)),
@@ -271,8 +287,8 @@ JOBS = {
         replace(TRL_SFT, name="trl-neftune", neftune_alpha=5.0, target=Target("eager", 4.5)),
         # Ours should be within 5% of its time on trl-sft. Eager is another program here, so there is no ratio to meet.
         replace(
-            TRL_SFT, name="trl-flash", target=None,
-            shape=replace(QWEN3_1_7B, settings={"attn_implementation": "flash_attention_2"}),
+            TRL_SFT, name="trl-flash", target=None, peers=("eager",),
+            shape=replace(QWEN3_1_7B, settings=FLASH),
         ),
         _trainer_job(
             "trl-qlora", QWEN3_1_7B, 8, 1024, Target("eager", 4.0),
@@ -291,7 +307,7 @@ JOBS = {
         ),
         _trainer_job(
             "whisper", WHISPER_SMALL, 16, 300, Target("eager", 3.0),
-            trainer="whisper", documents=Lengths(40, 300), dtype="float32",
+            trainer="whisper", documents=Lengths(40, 300), dtype="float32", peers=("eager",),
         ),
         _trainer_job(
             "vlm", QWEN3_VL, 8, 1427, Target("eager", 4.0), trainer="vlm", documents=Lengths(200, 1024), lora_rank=16
@@ -299,6 +315,7 @@ JOBS = {
         _trainer_job(
             "t5", FLAN_T5_BASE, 16, 1024, Target("eager", 2.5),
             trainer="t5", documents=Lengths(300, 1024), answers=Lengths(60, 200), dtype="float32", checkpointing=False,
+            peers=("eager",),
         ),
         _trainer_job(
             "fsdp", QWEN3_1_7B, 8, 1024, Target("eager", 2.5),
