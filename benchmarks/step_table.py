@@ -6,7 +6,7 @@ from benchmarks import markdown
 from benchmarks.markdown import number
 from benchmarks.results import Row
 from benchmarks.step_results import LOSSES, Cells, baseline, by_workload, loss_disagreements, ratio, value, verdict
-from benchmarks.training.workloads import JOBS, PEERS
+from benchmarks.training.workloads import DENSE_PEERS, JOBS, PEERS
 
 JOB_COLUMNS = (
     *("Job", "Provider", "ms", "Speed-up", "Peak", "With warm-up", "Working", "Idle"),
@@ -47,7 +47,7 @@ def _dense_tables(workloads: dict[str, Cells]) -> list[str]:
         if value(cells, provider, "time_ms")
     ]
     if comparisons:
-        header = ["Workload", *PEERS, "Time / floor", "Memory / liger", "Memory / eager", "Target", "Met"]
+        header = ["Workload", *DENSE_PEERS, "Time / floor", "Memory / liger", "Memory / eager", "Target", "Met"]
         parts += ["Our speed-up over each peer, and our working memory.", markdown.table(header, comparisons)]
     return parts
 
@@ -91,7 +91,7 @@ def _cell(cells: Cells, provider: str) -> str:
 
 
 def _comparison(name: str, cells: Cells, ours: str) -> list[str]:
-    ratios = [ratio(cells, "time_ms", peer, ours) for peer in PEERS]
+    ratios = [ratio(cells, "time_ms", peer, ours) for peer in DENSE_PEERS]
     ratios += [ratio(cells, "time_ms", ours, "floor")]
     ratios += [ratio(cells, "working_gib", ours, peer) for peer in ("liger", "eager")]
     return [name if ours == "ours" else f"{name} {ours}", *map(number, ratios), *verdict(name, cells, ours)]

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-PEERS = ("eager", "compile", "liger", "expert")
+DENSE_PEERS = ("eager", "compile", "liger")
+PEERS = (*DENSE_PEERS, "expert")
 FLASH = {"attn_implementation": "flash_attention_2"}
 # What a tiny shape has in place of each of a model's own sizes.
 TINY_SETTINGS = {
@@ -115,7 +116,7 @@ class Workload:
     # These two are set only by `as_an_expert_runs_it`.
     uses_liger: bool = False
     padding_free: bool = False  # A batch's documents are joined into one row, instead of being padded.
-    peers: tuple[str, ...] = ("eager", "compile", "liger")
+    peers: tuple[str, ...] = DENSE_PEERS
     target: Target | None = None
 
     @property
