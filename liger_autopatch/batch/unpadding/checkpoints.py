@@ -15,12 +15,6 @@ from liger_autopatch.ops.attention.mask_pattern import CURRENT_PADDING
 from liger_autopatch.ops.common.dropout import seeds
 from .skipping import KERNELS, current
 
-OTHER_MASKS = (
-    "A reentrant checkpoint has recomputed a layer with other dropout masks than its forward pass used, so the "
-    "gradients would be wrong. A kernel has failed or been switched since then, or a mode such as FlopCounterMode "
-    "covers only one of the passes. Checkpoint with use_reentrant=False, or add -unpad to LIGER_KERNELS."
-)
-
 
 class _AroundCheckpoint(OwnPlan, Wrapper):
     kernel, kernels, replaces = "unpad", KERNELS, False
@@ -93,7 +87,12 @@ class SameMasks(_AroundCheckpoint):
             result = function(*given)
             counts.append(seeds.count - before)
             if counts[-1] != counts[0]:
-                raise RuntimeError(OTHER_MASKS)
+                raise RuntimeError(
+                    "A reentrant checkpoint has recomputed a layer with other dropout masks than its forward pass "
+                    "used, so the gradients would be wrong. A kernel has failed or been switched since then, or a mode "
+                    "such as FlopCounterMode covers only one of the passes. Checkpoint with use_reentrant=False, or "
+                    "add -unpad to LIGER_KERNELS."
+                )
             return result
 
         return proceed((counted, *args[1:]), kwargs)
