@@ -124,6 +124,21 @@ def test_the_delta_rule_without_its_norm_and_with_several_key_heads():
     check(delta_rule(BF16, heads=(2, 4), normalize=False, scale=0.7))
 
 
+@fp32_and_bf16
+def test_a_norm_without_an_epsilon_in_a_chunk_that_is_not_full(dtype):
+    check(delta_rule(dtype, eps=0.0, has_state=True))
+
+
+@slow
+def test_key_heads_whose_offsets_overflow_int32():
+    """The keys span 4 GiB, of which only their three heads are touched."""
+
+    def spread(x):
+        return x.new_empty_strided(x.shape, (0, x.shape[3], 2**30, 1)).copy_(x)
+
+    check(delta_rule(BF16, heads=(3, 6)).changing(k=spread).but(backward=["scan_finish"]))
+
+
 def test_mamba_2_with_groups_and_limits():
     check(ssm_scan(BF16, heads=(2, 4), dt_limit=(0.3, 1.1)))
 

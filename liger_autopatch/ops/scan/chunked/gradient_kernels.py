@@ -209,7 +209,7 @@ def scan_finish(
     KEYS: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Sums the gradients over the GROUP parts that share a query or key, and backpropagates through its L2 norm."""
-    token, head = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.program_id(1)
+    token, head = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.program_id(1).to(tl.int64)
     column = tl.arange(0, KEYS)[None, :]
     mask, row = (token // length < batches) & (column < KEY), token * HEADS + head
     total = tl.zeros((ROWS, KEYS), tl.float32)

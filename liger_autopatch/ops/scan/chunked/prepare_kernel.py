@@ -87,7 +87,8 @@ def scan_prepare(
 
     query_scale, key_scale = tl.full((CHUNK,), 1.0, tl.float32), tl.full((CHUNK,), 1.0, tl.float32)
     if NORMALISES:
-        query_scale, key_scale = inverse_norm(q, eps, PRECISE), inverse_norm(k, eps, PRECISE)
+        epsilons = tl.where(is_real, eps, 1.0)  # With eps = 0, the zeros past the last token would become NaN.
+        query_scale, key_scale = inverse_norm(q, epsilons, PRECISE), inverse_norm(k, epsilons, PRECISE)
     FACTORS += place * (FACTOR_ROWS * CHUNK) + token
     tl.store(FACTORS + HIGH * CHUNK, high)
     tl.store(FACTORS + LOW * CHUNK, low)
