@@ -9,9 +9,10 @@ import torch.nn.functional as F
 
 from liger_autopatch import kernels
 from liger_autopatch.core.validation.accuracy import TWO_TERMS
+from liger_autopatch.ops.scan.chunked import launchers, tiling
 from tests.ops.accuracy import check, check_without_kernels, listed, step, widened
 from tests.ops.scan.cases import causal_conv, delta_rule, selective_scan, ssm_scan
-from tests.ops.tensors import BF16, DTYPES, FP16, FP32, fp32_and_bf16, normal, transposed
+from tests.ops.tensors import BF16, DTYPES, FP16, FP32, ON_GPU, fp32_and_bf16, normal, plain, transposed
 
 chunked = pytest.mark.parametrize("build", [delta_rule, ssm_scan])
 each_scan = pytest.mark.parametrize("build", [delta_rule, ssm_scan, selective_scan])
@@ -91,6 +92,15 @@ def test_head_sizes(build, key, width):
 
 
 @chunked
+def test_heads_that_do_not_fill_the_tiles_of_wgmma(build, monkeypatch):
+    """The interpreter can always run those tiles. A GPU gets them only if its ptxas assembles them correctly."""
+    if not ON_GPU:
+        monkeypatch.setattr(tiling, "has_sound_wgmma", lambda gpu: True)
+        monkeypatch.setattr(launchers, "tiling_for", tiling.tiling_for.__wrapped__)
+    check(build(BF16, rows=(1, 35), key=96, width=80, heads=(1, 1), has_state=True))
+
+
+@chunked
 @pytest.mark.parametrize("group", [3, 8])
 @pytest.mark.parametrize("dtype", [BF16, FP32])
 def test_heads_that_share_their_keys_add_up_their_gradients(build, group, dtype):
@@ -110,6 +120,21 @@ def test_square_tiles_of_values_and_tokens(build):
 def test_every_tile_shape(build, dtype, key, width):
     """Some releases of ptxas miscompile such kernels on Hopper. `tiling.has_sound_wgmma` says which."""
     check(build(dtype, rows=(2, 150), key=key, width=width, heads=(2, 4), has_state=True, starts=(70,)))
+
+
+@slow
+@pytest.mark.parametrize("dtype", [BF16, FP16])
+@pytest.mark.parametrize("key", [64, 128])
+def test_the_tiles_that_wider_heads_give_up_for_wgmma(dtype, key):
+    check(delta_rule(dtype, rows=(2, 150), key=key, width=32, heads=(2, 4), has_state=True, starts=(70,)))
+
+
+@slow
+@chunked
+@pytest.mark.parametrize(("key", "group"), [(16, 5), (32, 6), (128, 8), (256, 8)])
+def test_every_tile_shape_of_large_groups(build, key, group):
+    """`scan_finish` has smaller tiles for more than four heads to a key."""
+    check(build(BF16, rows=(1, 35), key=key, heads=(1, group)).but(backward=["scan_gradients", "scan_finish"]))
 
 
 @slow
@@ -157,6 +182,14 @@ def test_other_filters(taps, dilation, activation):
 @pytest.mark.parametrize("taps", [2, 4])
 def test_the_convolution_across_its_runs_and_spans(starts, taps):
     check(causal_conv(BF16, rows=(1, 83), taps=taps, starts=starts))
+
+
+@pytest.mark.parametrize(
+    ("layout", "dilation", "span"), [(plain, 2, 64), (transposed, 1, 1024)], ids=["dilated", "channels first"]
+)
+def test_the_convolutions_other_tilings_across_their_spans(layout, dilation, span):
+    case = causal_conv(BF16, rows=(2, span + 9), width=6, dilation=dilation, starts=(7, span // 8, span - 3, span + 5))
+    check(case.changing(x=layout))
 
 
 @pytest.mark.parametrize("frozen", ["weight", "bias"])
