@@ -45,6 +45,7 @@ class ConvTiling(NamedTuple):
 
 @jit
 def _locate(length: Tile, SPAN: tl.constexpr, BLOCK: tl.constexpr) -> Tile:
+    """The program's row of the batch, its first token, its number of tokens, and its channels."""
     spans = tl.cdiv(length, SPAN)
     start, channel = tl.program_id(0) % spans * SPAN, tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     return (tl.program_id(0) // spans).to(tl.int64), start, tl.minimum(length - start, SPAN), channel.to(tl.int64)
@@ -66,7 +67,7 @@ def _neighbours(
     X: Pointer, x_token: Tile, token: Tile, is_channel: Tile, length: Tile, FIRST: tl.constexpr, END: tl.constexpr,
     DILATION: tl.constexpr,
 ) -> Tile:  # fmt: skip
-    """One tile for each step from FIRST until END, counted from `token`."""
+    """Loads X at `token + step * DILATION` for each step in range(FIRST, END), with zeros outside the row."""
     tiles, own = (), X + token.to(tl.int64) * x_token
     for step in tl.static_range(FIRST, END):
         source = token + step * DILATION

@@ -58,7 +58,8 @@ def _sum_over_values(
 ) -> Tile:  # fmt: skip
     """Every matmul that sums over a head's values, for one tile of keys. No decay or scale is applied yet.
 
-    Triton divides all the matmuls among the warps as suits the last one, so a wide one comes last.
+    `passed` is the state times its gradient, and `d_lower` is minus the gradient of `beta * overlaps`. Triton chooses
+    the warp layout of all the matmuls to suit the last one, so a wide one comes last.
     """
     d_q, d_k = tl.zeros((CHUNK, KEYS), tl.float32), tl.zeros((CHUNK, KEYS), tl.float32)
     d_erased, passed = tl.zeros((CHUNK, KEYS), tl.float32), tl.zeros((VALUES, KEYS), tl.float32)
@@ -102,7 +103,10 @@ def _head_gradients(
     GROUP: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr, KEYS: tl.constexpr, VALUES: tl.constexpr,
     CHUNK: tl.constexpr, PRECISE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """If this were inlined, the compiler would hoist its addresses out of the caller's loop and then spill them."""
+    """Stores one chunk's gradients for one head, which is the `member`-th of the program's SHARE heads.
+
+    If this were inlined, the compiler would hoist its addresses out of the caller's loop and then spill them.
+    """
     HAS_DELTA: tl.constexpr = WRITES is not None
     chunks, token = tl.cdiv(length, CHUNK), tl.arange(0, CHUNK)
     row, chunk = (tl.program_id(0) // chunks).to(tl.int64) * SHARE, (tl.program_id(0) % chunks).to(tl.int64)
@@ -139,6 +143,7 @@ def _head_gradients(
             by_pair *= beta[None, :]
             d_scores *= beta[None, :]
         d_scores *= left * (query_scale * scale)[:, None]
+        # At [t, s], this is the sum over the pairs of token s with token t or a later one.
         between = matmul(split(tl.where(is_earlier, 0.0, 1.0), PRECISE, 1), split(by_pair, PRECISE, 3))
 
         # These come from reading the state before the chunk, and from writing the one after it.

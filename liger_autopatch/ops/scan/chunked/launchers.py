@@ -132,7 +132,7 @@ class ChunkedLauncher:
         carried += [self._empty_terms(self.tiling.chunk, self.value) if has_delta else None for _ in range(2)]
         self._along_rows(scan_backward, 2, prepared, d_out, *_contiguous(d_final), d_v, d_initial, *carried)
 
-        # A program can finish the queries' and keys' gradients if it sees all that goes into them.
+        # `scan_finish` is needed if heads share their keys, or if a key's L2 norm spans several tiles.
         share, finishes = share_of_heads(self.group), self.group == 1 and (eps is None or self.key <= tile.keys)
         parts = self.length, heads // share, self.key
         d_q, d_k = (x.new_empty(x.shape) if finishes else self._empty_fp32(*parts) for x in (q, k))

@@ -1,6 +1,7 @@
 """The first kernel of the chunked scan, in both directions. It computes what a chunk needs apart from the state.
 
 Take a chunk that starts from the state S. Let beta be each token's strength, and e its decay since the chunk's start.
+Q, K and V have a row for each token, and K' is the transpose of K.
 
     writes     U = beta V, or with the delta rule T R: the values that the tokens add to the state
     residuals  R = beta (V - e K S)

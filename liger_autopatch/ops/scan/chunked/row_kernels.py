@@ -1,8 +1,8 @@
-"""The kernels that carry a state, or its gradient, along a row of chunks. `prepare_kernel.py` has a chunk's formula.
+"""The kernels that carry a state, or its gradient, along one row of the batch. `prepare_kernel.py` has the formula.
 
-A program carries some values of one head's state, with all its keys. Its tiles have a row for each of those values, so
-the state is always a matmul's left operand. The update is each step's last matmul, because Triton divides all of them
-among the warps as suits the last one.
+A head's state is (key size, value size), and a program carries VALUES of its columns from chunk to chunk. It holds
+them transposed, so the state is always a matmul's left operand. The state's update is each step's last matmul, because
+Triton chooses the warp layout of them all to suit the last one.
 """
 
 from __future__ import annotations
@@ -76,7 +76,7 @@ def _load_values(
 
 @jit
 def _read(state: Tile, x: Tile, scale: Tile) -> Tile:
-    """`state @ x.T * scale`. Each pair of terms has a sum of its own, so that none waits for another."""
+    """`state @ x.T * scale`. Each pair of terms has its own accumulator, so no matmul waits for another."""
     total = tl.zeros((state[0].shape[0], scale.shape[0]), tl.float32)
     for i in tl.static_range(len(state) - 1):
         for j in tl.static_range(len(x) - 1):

@@ -1,7 +1,9 @@
 """Triton helpers that the chunked scan's kernels share. A tile is one chunk of one head, or a part of a state.
 
-A matmul's operand is a tuple of terms that add up to it. bf16 has too few bits for a state, so anything wider is two
-bf16 terms. Kernels hand such tiles to each other as terms too, so that each is split once.
+A matmul's operand is a tuple of terms that add up to it. bf16 has too few bits for a state, so any other dtype is split
+into two or three bf16 terms. Kernels hand such tiles to each other as terms too, so that each is split once.
+
+A `place` is a chunk's flat index in (batch, heads, chunks).
 """
 
 # The helpers grow tuples in static loops, and cannot annotate them, because Triton would evaluate the annotation.
@@ -44,7 +46,7 @@ def split(x: Tile, PRECISE: tl.constexpr, TERMS: tl.constexpr = 2) -> Tile:
     else:
         rest = x.to(tl.float32)
         for _ in tl.static_range(TERMS - 1):
-            # This rounds to bf16. A conversion there and back would take one value at a time, at a quarter of the rate.
+            # This rounds to bf16 in integer arithmetic. A cast there and back is scalar, at a quarter of the rate.
             term = ((rest.to(tl.int32, bitcast=True) + 0x8000) & -0x10000).to(tl.float32, bitcast=True)
             terms += (narrowed(term, tl.bfloat16),)
             rest -= term

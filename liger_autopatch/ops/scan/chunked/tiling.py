@@ -15,7 +15,7 @@ SMALLEST = 16  # the smallest side of a matmul in Triton
 
 
 class ScanTile(NamedTuple):
-    """A program's part of a state."""
+    """A program's part of a state, whose sides lie along the head's value size and its key size."""
 
     values: int
     keys: int
@@ -27,16 +27,16 @@ class ChunkTiling(NamedTuple):
     chunk: int  # the tokens in a chunk
     is_precise: bool  # Matmuls are in fp32, and the state in fp64.
     preparing_warps: int
-    along_row: ScanTile  # It has all the keys.
-    in_chunk: ScanTile
+    along_row: ScanTile  # This is for `row_kernels.py`, and spans the whole key size.
+    in_chunk: ScanTile  # This is for `scan_gradients`.
 
 
 def has_sound_wgmma(gpu: DeviceProperties) -> bool:
     """Whether wgmma, which Triton uses on Hopper for matmuls of 64 rows or more, is assembled correctly here.
 
-    With ptxas 12.8, which Triton 3.6 ships, a scan with narrow tiles made an illegal memory access. ptxas 13.0 cures
-    that, as it does one fault of flash-linear-attention#1262. The other lasts until 13.1, and triton#9433 until 13.3.
-    Triton 3.9 ships 13.4, and an older one takes another ptxas from TRITON_PTXAS_PATH.
+    With ptxas 12.8, which Triton 3.6 ships, a scan with narrow tiles made an illegal memory access. ptxas 13.0 fixes
+    that. The two faults of flash-linear-attention#1262 last until 13.0 and 13.1, and triton#9433 until 13.3.
+    Triton 3.9 ships 13.4, and an older Triton takes another ptxas from TRITON_PTXAS_PATH.
     """
     if not (gpu.is_nvidia and gpu.major == 9) or runtime.INTERPRETED or runtime.TRITON_VERSION < "3.6":
         return False
@@ -67,5 +67,5 @@ def tiling_for(device: torch.device, dtype: torch.dtype, key: int, value: int, h
 
 
 def share_of_heads(group: int) -> int:
-    """How many of the heads that share a query and a key one program sums over. It spares fp32 partial sums."""
+    """How many of the heads that share a query and a key one program sums over, to store fewer partial sums."""
     return next(share for share in (4, 3, 2, 1) if group % share == 0)
