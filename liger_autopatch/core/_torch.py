@@ -103,6 +103,7 @@ gradient_hooks_of: Callable[[torch.Tensor], dict | None] = operator.attrgetter("
 no_torch_function = _find("torch._C._disabled_torch_function_impl", Feature.LAYERS)
 is_graph_kept = _find("torch._C._autograd._get_current_graph_task_keep_graph", Feature.KERNELS)
 assert_on_device = _find("torch._assert_async", Feature.LOSSES)
+after_backward = _find("torch.autograd:Variable._execution_engine.queue_callback", Feature.LOSSES)
 grouped_mm = _find("torch._grouped_mm", Feature.GROUPED_GEMM)
 multiply_each = _find("torch._foreach_mul", Feature.REPLAY)
 storage_at = _find("torch._C._construct_storage_from_data_pointer", Feature.REPLAY)

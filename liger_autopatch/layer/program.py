@@ -30,7 +30,8 @@ from liger_autopatch.core.tracing.recording import Recording
 from liger_autopatch.core.trees import leaves_of
 from .head_norms import HeadNormsCall, find_head_norms
 from .plan import LayerPlan
-from .residual import Fused, StreamNorm, add_and_norm, is_plain_stream, norms_on_the_stream
+from .residual import Fused, StreamNorm, add_and_norm, is_plain_stream, is_transposed, last_add, norms_on_the_stream
+from .uncopied_heads import copied_for_attention
 
 
 def returns_what_it_reads(recording: Recording) -> bool:
@@ -84,6 +85,7 @@ class LayerProgram:
         self.steps = [step for step in steps if step.op != "input" or step is hidden]  # The caller holds the others.
         norms = norms_on_the_stream(steps, hidden, layer) if is_pre_norm else []
         self.norms_by_input = {norm.input: norm for norm in norms}
+        self.hidden, self.last_add = hidden, last_add(steps, norms)
         self.health = patched.health("residual_norm")
         if norms:
             self.health.entry.formula = f"residual add with {', '.join(norm.name for norm in norms)}"
@@ -96,6 +98,7 @@ class LayerProgram:
         self.called_once = [callee for callee, count in counts.items() if count == 1]
         once = {path for _, path in self.called_once}
         self.positions = {path: position for path, position in _positions(recording).items() if path in once}
+        self.copied_for_attention = copied_for_attention(recording) & once
 
 
 class _Ready(NamedTuple):
@@ -123,7 +126,8 @@ class PlannedLayer(Replacement):
         keys: set[Callee] = {(patched, id(module)) for patched, module in callees if module is not layer}
         positions = {id(follow(layer, path)): position for path, position in program.positions.items()}
         is_launchable = program.stays_launchable and _is_launchable(args, kwargs)
-        self.facts = LayerFacts(keys, {}, set(), positions, is_launchable, program.edits_in_place)
+        copied = {id(follow(layer, path)) for path in program.copied_for_attention}
+        self.facts = LayerFacts(keys, {}, set(), positions, copied, is_launchable, program.edits_in_place)
 
     def is_current(self) -> bool:
         """Submodules are known by their ids, which pass to other objects once they are gone."""
@@ -139,7 +143,7 @@ class PlannedLayer(Replacement):
         head_norms = None
         if program.head_norms is not None and "qk_norm_rope" in scope.kernels and "rope" in scope.kernels:
             head_norms = HeadNormsCall(program.head_norms, args[0], scope)
-        if self.includes and "residual_norm" in scope.kernels and recompute.decide(self, is_plain_stream(args[1])):
+        if self.includes and "residual_norm" in scope.kernels and recompute.decide(self, is_plain_stream(*args[:2])):
             result = self._run_steps(args, kwargs)
         else:
             result = patched.stock(*args, **kwargs)
@@ -148,14 +152,21 @@ class PlannedLayer(Replacement):
         return result
 
     def _run_steps(self, args: Args, kwargs: Kwargs) -> object:
-        run, norms = self.program.plan.start(args, kwargs), self.program.norms_by_input
+        program = self.program
+        run, norms = program.plan.start(args, kwargs), program.norms_by_input
         ready: dict[Node, _Ready] = {}
-        for step in self.program.steps:
+        # The kernels read whole rows. So a transposed stream is copied once, and gets stock's layout back at the end.
+        x, restored = args[1], None
+        if program.last_add and recompute.decide(is_transposed, is_transposed(x)):
+            run.known[program.hidden], restored = x.contiguous(), program.last_add
+        for step in program.steps:
             if step in ready:
                 ready.pop(step).hand_over(run.known, step)
             elif step in norms:
                 self._fuse(args[0], norms[step], run.known, ready)
             run.step(step)
+            if step is restored:
+                run.known[step] = torch.empty_like(x).copy_(run.known[step])
         return run.result()
 
     def _fuse(self, layer: nn.Module, norm: StreamNorm, known: dict, ready: dict[Node, _Ready]) -> None:

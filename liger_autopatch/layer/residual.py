@@ -52,15 +52,38 @@ def norms_on_the_stream(nodes: Sequence[Node], stream: Node | None, layer: nn.Mo
     return found
 
 
+def last_add(nodes: Sequence[Node], norms: list[StreamNorm]) -> Node | None:
+    """The sum that the layer returns, if it has the layout of the layer's input and no other step depends on that.
+
+    A sum takes its first term's layout. Dropout's masks would follow the layout too, and a view could fail on another.
+    """
+    stream = norms[0].input if norms else None
+    for norm in norms:
+        users = [node for node in nodes if stream in node.inputs and node is not norm.call]
+        if stream is not norm.input or len(users) != 1 or users[0].op != "add" or users[0].inputs[0] is not stream:
+            return None
+        if (users[0].value.shape, users[0].value.dtype) != (norm.input.value.shape, norm.input.value.dtype):
+            return None
+        stream = users[0]
+    return None if any(stream in node.inputs for node in nodes) else stream
+
+
+def is_transposed(x: Tensor) -> bool:
+    """Whether tokens are adjacent in memory, as they are after the convolutions that embed images and audio."""
+    return x.stride(-1) != 1 and x.ndim == 3 and x.mT.is_contiguous()
+
+
 def could_be_pre_norm(patched: PatchedFunction, layer: nn.Module) -> bool:
     children = list(layer.children())
     blocks = [child for child in children if output_width(child) is None and len(linear_children(child)) >= 2]
     return bool(blocks) and any(map(is_norm, children)) and patched.arity >= 2 and not patched.site.is_model
 
 
-def is_plain_stream(x: object) -> bool:
-    """The layer's input is replaced by an alias, which would lack any attributes that it has."""
-    return type(x) is Tensor and (x.requires_grad or not torch.is_grad_enabled()) and not x.__dict__
+def is_plain_stream(layer: nn.Module, x: object) -> bool:
+    """The layer's input is replaced by an alias. That lacks its attributes, and needs a gradient if a weight does."""
+    if type(x) is not Tensor or x.__dict__:
+        return False
+    return x.requires_grad or not torch.is_grad_enabled() or not any(p.requires_grad for p in layer.parameters())
 
 
 class Fused(NamedTuple):

@@ -27,6 +27,7 @@ from liger_autopatch.core.tracing.recording import Recording
 from liger_autopatch.integrations.peft import has_lora
 from liger_autopatch.ops.linear.children import count_adapters, have_dropout, linear_children, project, require_linears
 from liger_autopatch.ops.mlp.pattern import could_be_mlp, is_named_mlp
+from .uncopied_heads import UncopiedHeads
 
 
 def _are_called_in_turn(children: list[nn.Module]) -> bool:
@@ -68,6 +69,9 @@ class SharedInputPlan(Wrapper):
         outputs = attempt(self.health, _project_together, _project_apart, (children, x))
         if outputs is None:
             return None
+        if scope.layer and (copied := scope.layer.copied_for_attention):
+            pairs = zip(children, outputs, strict=True)
+            outputs = [y.as_subclass(UncopiedHeads) if id(child) in copied else y for child, y in pairs]
         is_same = modes.same_call(x)
         for child, y in zip(children[1:], outputs[1:], strict=True):
             scope.override(patched_forward(child), child, functools.partial(_hand_over, [y], is_same))

@@ -164,6 +164,14 @@ def test_an_assertion_on_the_device():
         _torch.assert_on_device(torch.tensor(False), "the message")
 
 
+def test_a_callback_runs_after_backward_and_raises_from_it():
+    x = torch.ones(2, requires_grad=True)
+    loss = x.sum()
+    loss.grad_fn.register_prehook(lambda _: _torch.after_backward(lambda: x.grad[2]))
+    with pytest.raises(IndexError):
+        loss.backward()
+
+
 def test_a_checkpoints_two_runs_share_a_frame():
     seen = []
 

@@ -215,6 +215,7 @@ def launch_everything(dtype, thorough):
     scan_by_chunks(dtype, 32, 16, has_delta=True, has_extras=True)
     x, into, documents = leaf(1, 32, 5), leaf(1, 16, 5), torch.zeros(1, 5, dtype=torch.int32)
     backward(kernels.causal_conv(x, leaf(32, 2), leaf(32), activation="silu", documents=documents))
+    backward(kernels.causal_conv(leaf(1, 5, 32).mT, leaf(32, 4), leaf(32), activation="silu", documents=documents))
     backward(*kernels.selective_scan(x, x, leaf(32, 16), into, into, return_state=True, documents=documents))
     adapters = experts.Adapter(leaf(4, 32, 16), leaf(4, 16, 64)), experts.Adapter(leaf(4, 32, 16), leaf(4, 16, 32))
     routed = experts.Inputs(index, leaf(3, 32), leaf(3, 2), *weights, None, None, *adapters)
@@ -229,7 +230,8 @@ def launch_everything(dtype, thorough):
     attend(dtype, 64, attention.Options(1.0), bias=dtype)
     attend_to_a_shared_prefix(dtype)
     backward(kernels.layer_norm(leaf(3, 20000), leaf(20000), leaf(20000)))
-    backward(kernels.layer_norm(leaf(3, 100), leaf(100)))
+    for width in (100, 768):
+        backward(kernels.layer_norm(leaf(3, width), leaf(width)))
     for first in (False, True):
         gated = norms.NormVariant(groups=2, gate_function="silu", gate_first=first)
         backward(norms.run(plain._replace(variant=gated), leaf(3, 256), None, None, leaf(3, 256)))

@@ -48,6 +48,7 @@ class LayerFacts(NamedTuple):
     decisions: dict[Hashable, Any]
     plain_linears: set[int]  # the ids of the modules that are only a matmul with their registered parameters
     positions: dict[int, CallPosition]  # by the id of each callee's module
+    copied_for_attention: set[int]  # the ids of the modules whose results are copied only for attention to read
     is_launchable: bool  # Kernels can read every tensor in the layer.
     edits_in_place: bool
 

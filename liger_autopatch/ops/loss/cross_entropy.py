@@ -103,8 +103,8 @@ def run(
     """
     operands = logits.operands
     targets = targets.to(by_row(operands).device).long().contiguous()
-    # Skipping an ignored row would save little with dense logits, and takes a wait that a capture does not allow.
-    if isinstance(operands, Head) and not labels.is_capturing(targets):
+    # Skipping an ignored row takes a wait for the GPU, and would save little with dense logits.
+    if isinstance(operands, Head) and labels.may_skip_rows(targets):
         # This is queued before the wait for the labels, so that reading it adds no wait of its own.
         sums = [term.hidden.detach().sum(dtype=torch.float32) for term in operands.terms if torch.is_grad_enabled()]
         kept = labels.kept_rows(targets, options.ignore_index, logits.width)
@@ -114,8 +114,11 @@ def run(
             logits = logits._replace(rows=kept if logits.rows is None else logits.rows.index_select(0, kept))
             loss = _loss(logits, sinks, targets.index_select(0, kept), None, options, is_deferred, is_early)
             return loss.new_zeros(len(targets)).index_copy(0, kept, loss) if options.reduction == "none" else loss
-    with labels.checked_meanwhile(targets, options.ignore_index, logits.width) as safe:
+
+    def loss_of(safe: Tensor) -> Tensor:
         return _loss(logits, sinks, safe, targets != options.ignore_index, options, is_deferred, is_early)
+
+    return labels.checked_meanwhile(targets, options.ignore_index, logits.width, loss_of, isinstance(operands, Dense))
 
 
 @or_reference

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from liger_autopatch.core import _torch
+from liger_autopatch.core import _torch, recompute, runtime
+
+FEW_IGNORED = 1 / 32  # Skipping a smaller share of the rows saves less than the wait for the labels costs.
+FULL_BATCHES = 3  # After this many batches in a row with so few, the next is expected to be alike.
+_full_batches = 0
+_unfinished: dict[int, LabelCheck] = {}  # These are left for the end of a backward pass. The key is the id.
 
 
 def is_capturing(targets: Tensor) -> bool:
@@ -24,6 +28,7 @@ def asserted_in_range(targets: Tensor, width: int) -> Tensor:
 
 
 def _kept(labels: Tensor, ignore_index: int, width: int) -> Tensor:
+    global _full_batches
     kept = labels != ignore_index
     outside = kept & ((labels < 0) | (labels >= width))
     if outside.any():
@@ -31,7 +36,14 @@ def _kept(labels: Tensor, ignore_index: int, width: int) -> Tensor:
             f"Target {int(labels[outside][0])} is out of bounds: a label must be below the vocabulary's size, "
             f"{width}, and not negative, or be ignore_index, {ignore_index}."
         )
+    _full_batches = _full_batches + 1 if kept.sum() >= (1 - FEW_IGNORED) * len(kept) else 0
     return kept
+
+
+def may_skip_rows(targets: Tensor) -> bool:
+    """Skipping changes the last bits, so under deterministic algorithms earlier batches must not decide it."""
+    is_full = runtime.THRESHOLDS and _full_batches >= FULL_BATCHES and not torch.are_deterministic_algorithms_enabled()
+    return not is_capturing(targets) and recompute.decide(may_skip_rows, not is_full)
 
 
 def kept_rows(targets: Tensor, ignore_index: int, width: int) -> Tensor | None:
@@ -40,15 +52,43 @@ def kept_rows(targets: Tensor, ignore_index: int, width: int) -> Tensor | None:
     return None if kept.all() else kept.nonzero()[:, 0].to(targets.device, non_blocking=True)
 
 
-@contextlib.contextmanager
-def checked_meanwhile(targets: Tensor, ignore_index: int, width: int) -> Iterator[Tensor]:
-    """Yields targets that are safe to index with, and checks them once the block has queued its work on the GPU."""
+class LabelCheck:
+    """Starts copying the labels to the CPU. `finish` waits for that copy alone, and raises if one is out of range."""
+
+    def __init__(self, targets: Tensor, ignore_index: int, width: int) -> None:
+        self.labels, self.limits = targets.to("cpu", non_blocking=True, copy=True), (ignore_index, width)
+        self.arrival = torch.cuda.current_stream(targets.device).record_event() if targets.is_cuda else None
+
+    def finish(self) -> None:
+        if self.arrival is not None:
+            self.arrival.synchronize()
+        _kept(self.labels, *self.limits)
+
+
+def _finish_checks() -> None:
+    for key in list(_unfinished):
+        if check := _unfinished.pop(key, None):  # Another thread may have taken it.
+            check.finish()
+
+
+def checked_meanwhile(
+    targets: Tensor, ignore_index: int, width: int, loss_of: Callable[[Tensor], Tensor], is_brief: bool
+) -> Tensor:
+    """The loss of targets that are safe to index with. They are checked once its work has been queued on the GPU.
+
+    A brief loss would leave the GPU idle after that wait. So its labels are checked when backward has been queued too,
+    or at the next such loss if that comes first. Until then, a bad label makes the loss NaN.
+    """
     if is_capturing(targets):
-        yield asserted_in_range(torch.where(targets == ignore_index, 0, targets), width)
-        return
-    labels = targets.to("cpu", non_blocking=True)
-    arrival = torch.cuda.current_stream(targets.device).record_event() if targets.is_cuda else None
-    yield targets.clamp(0, width - 1)
-    if arrival is not None:
-        arrival.synchronize()
-    _kept(labels, ignore_index, width)
+        return loss_of(asserted_in_range(torch.where(targets == ignore_index, 0, targets), width))
+    _finish_checks()
+    check, safe = LabelCheck(targets, ignore_index, width), targets.clamp(0, width - 1)
+    loss = loss_of(safe)
+    if not (is_brief and runtime.THRESHOLDS and loss.requires_grad):
+        check.finish()
+        return loss
+    loss = loss + torch.where(((safe != targets) & (targets != ignore_index)).any(), torch.nan, 0.0)
+    assert loss.grad_fn is not None
+    loss.grad_fn.register_prehook(lambda _: _torch.after_backward(_finish_checks))
+    _unfinished[id(check)] = check
+    return loss

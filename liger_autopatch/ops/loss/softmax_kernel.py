@@ -223,7 +223,7 @@ def launch(
     rows, width, factors = targets.shape[0], x.shape[1], factors or StatisticsGradients()
     is_capped = transform.cap is not None
     tile_rows, block, warps = tiling(width, is_capped)
-    # Triton takes a stride to be aligned only if 16 divides it. The gradient's rows must be misaligned as those of x.
+    # Triton takes a stride to be aligned only if 16 divides it. Rows of x and of its gradient must be equally far off.
     vector, strides = VECTOR.value, (x.stride(0), x.stride(0) if grad is None else grad.stride(0))
     is_long = tile_rows == 1
     realigns = is_long and strides[0] % 16 != 0 and (strides[0] - strides[1]) % vector == 0

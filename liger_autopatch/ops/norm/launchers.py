@@ -139,5 +139,7 @@ def backward(
         (width, variant.groups, tile_rows, block, *_formula(variant), stages),
         warps,
     )
+    if not (weight_dtype or bias_dtype):
+        return NormGradients(grad_x, None, None, grad_gate, cast_x)
     grad_weight, grad_bias = add_up((weight_sums, weight_dtype), (bias_sums, bias_dtype))
     return NormGradients(grad_x, grad_weight, grad_bias, grad_gate, cast_x)

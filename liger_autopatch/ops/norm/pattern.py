@@ -186,7 +186,8 @@ class NormPattern(Pattern):
             if all(graph.agree(operation.reference(exact, *leaves.values(given)), y) for given, y in trials):
                 first = weight is not None and _rounds_first(norm, output, leaves, trials[1][0])
                 norm = norm._replace(variant=dataclasses.replace(norm.variant, round_first=first))
-                is_one_operation = sum(node.op not in ("input", "parameter") for node in nodes) == 1
+                operations = sum(node.op not in ("input", "parameter") for node in nodes)
+                is_one_operation = operations == 1 and norm.dtype == x.value.dtype  # Autocast's casts are more.
                 return NormPlan(norm, recording, leaves, is_one_operation)
         raise Mismatch("its numbers differ from those of every known formula")
 

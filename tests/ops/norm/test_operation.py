@@ -86,9 +86,14 @@ def test_residual_norm_with_one_output_unused():
     check(cases.residual_norm(BF16).but(backward=()), unused=[0])
 
 
-@pytest.mark.parametrize("width", [2, 37, 2304])
-def test_widths(width):
-    check(cases.rms_norm(BF16, width=width))
+@pytest.mark.parametrize("build", [cases.rms_norm, cases.layer_norm])
+@pytest.mark.parametrize("width", [37, 200, 512, 768, 1280, 2304, 4096, 5120])
+def test_widths(build, width):
+    check(build(BF16, width=width))
+
+
+def test_rows_of_two_values():
+    check(cases.rms_norm(BF16, width=2))
 
 
 @pytest.mark.parametrize(("build", "dtype"), [(cases.rms_norm, BF16), (cases.layer_norm, FP32)])
