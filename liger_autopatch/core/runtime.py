@@ -11,7 +11,7 @@ import operator
 import os
 import threading
 import types
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
 import torch
@@ -26,6 +26,7 @@ MISSING_TRITON: str | None = None
 try:
     import triton  # type: ignore[no-redef]
     import triton.language as tl  # type: ignore[no-redef]
+    from triton.tools.tensor_descriptor import TensorDescriptor
 
     jit = triton.jit
 except Exception as error:  # Recognition and the references still work without Triton.
@@ -48,6 +49,7 @@ else:  # The compiler evaluates annotations, and takes no global that is not a c
 
 OptionalTensor = TypeVar("OptionalTensor", Tensor, None, Tensor | None)
 Constants: TypeAlias = tuple[Hashable, ...]
+Boxes: TypeAlias = tuple[tuple[int, tuple[int, ...]], ...]  # Each is a pointer's position and the shape that TMA loads.
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET", "0").lower() in ("1", "true", "on", "yes", "y")
 THRESHOLDS = not INTERPRETED  # If this is set, calls that are too small to gain run stock code.
@@ -267,6 +269,14 @@ def power_of_two(at_least: int) -> int:
     return 1 << max(at_least - 1, 0).bit_length()
 
 
+def _described(arguments: Sequence, pointers: Sequence[Tensor | None], boxes: Boxes) -> list:
+    """`arguments`, which stand for the pointers, with a tensor descriptor in place of each that has a box."""
+    found = list(arguments)
+    for at, box in boxes:
+        found[at] = TensorDescriptor.from_tensor(pointers[at], list(box))
+    return found
+
+
 class Kernel:
     """A Triton kernel that remembers its compiled variants, so that a launch skips Triton's argument binding."""
 
@@ -286,18 +296,22 @@ class Kernel:
         constants: Constants,
         warps: int,
         stages: int = 1,
+        boxes: Boxes = (),
     ) -> None:
-        """Launch on the device of the first pointer. `scalars` are the Counts, which must fit int32, and the Reals."""
+        """Launch on the device of the first pointer. `scalars` are the Counts, which must fit int32, and the Reals.
+
+        A pointer that has a box reaches the kernel as a tensor descriptor. The constants must determine the boxes.
+        """
         if not (grid[0] and grid[1]):
             return
         try:
             if INTERPRETED:
-                self._interpret(grid, (*pointers, *strides, *scalars, *constants))
+                self._interpret(grid, (*_described(pointers, pointers, boxes), *strides, *scalars, *constants))
             elif (index := pointers[0].get_device()) == _torch.current_device():  # type: ignore[union-attr]
-                self._launch(index, grid, pointers, strides, scalars, constants, warps, stages)
+                self._launch(index, grid, pointers, strides, scalars, constants, warps, stages, boxes)
             else:
                 with torch.cuda.device(index):
-                    self._launch(index, grid, pointers, strides, scalars, constants, warps, stages)
+                    self._launch(index, grid, pointers, strides, scalars, constants, warps, stages, boxes)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
@@ -320,8 +334,9 @@ class Kernel:
         constants: Constants,
         warps: int,
         stages: int,
+        boxes: Boxes,
     ) -> None:
-        addresses = [None if pointer is None else pointer.data_ptr() for pointer in pointers]
+        addresses: Sequence = [None if pointer is None else pointer.data_ptr() for pointer in pointers]
         # The key holds all that Triton specialises on: types, 16-fold alignment, integers that are 1 or need 64 bits.
         key = (index, constants, warps, stages, *map(getattr, pointers, *_DTYPE_OR_NONE))
         if math.gcd(16, *strides, *filter(None, addresses)) != 16 or sum(strides) >= _INT32_LIMIT:
@@ -329,10 +344,13 @@ class Kernel:
                 *[address and address & 15 for address in addresses],
                 *[(stride & 15 == 0, stride == 1, stride >= _INT32_LIMIT) for stride in strides],
             )
+        if boxes:
+            torch.cuda.set_device(index)  # Triton's descriptors need a CUDA context, which autograd's thread may lack.
+            addresses = _described(addresses, pointers, boxes)
         compiled = self._compiled.get(key)
         if compiled is None or _IS_ROCM:  # On ROCm, Triton also specialises on the size of each allocation.
-            launch = self.function[grid]
-            kernel = launch(*pointers, *strides, *scalars, *constants, num_warps=warps, num_stages=stages, **OPTIONS)
+            launch, given = self.function[grid], _described(pointers, pointers, boxes)
+            kernel = launch(*given, *strides, *scalars, *constants, num_warps=warps, num_stages=stages, **OPTIONS)
             self._compiled[key] = (kernel.run, kernel.function, kernel.packed_metadata, kernel)
             return
         stream = _torch.current_raw_stream(index)

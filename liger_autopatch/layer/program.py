@@ -11,7 +11,7 @@ import collections
 import itertools
 import weakref
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -157,7 +157,7 @@ class PlannedLayer(Replacement):
         ready: dict[Node, _Ready] = {}
         # The kernels read whole rows. So a transposed stream is copied once, and gets stock's layout back at the end.
         x, restored = args[1], None
-        if program.last_add and recompute.decide(is_transposed, is_transposed(x)):
+        if program.hidden and program.last_add and recompute.decide(is_transposed, is_transposed(x)):
             run.known[program.hidden], restored = x.contiguous(), program.last_add
         for step in program.steps:
             if step in ready:
@@ -166,7 +166,7 @@ class PlannedLayer(Replacement):
                 self._fuse(args[0], norms[step], run.known, ready)
             run.step(step)
             if step is restored:
-                run.known[step] = torch.empty_like(x).copy_(run.known[step])
+                run.known[step] = torch.empty_like(x).copy_(cast(Tensor, run.known[step]))
         return run.result()
 
     def _fuse(self, layer: nn.Module, norm: StreamNorm, known: dict, ready: dict[Node, _Ready]) -> None:

@@ -30,7 +30,10 @@ class UncopiedHeads(Tensor):
     """A tensor that ignores `.contiguous()`. Any operation besides these gives a plain tensor, which is then copied."""
 
     __torch_function__ = _torch.no_torch_function
-    __mul__, view, reshape, transpose = map(_passed_on, (Tensor.__mul__, Tensor.view, Tensor.reshape, Tensor.transpose))
+    __mul__ = _passed_on(Tensor.__mul__)
+    view = _passed_on(Tensor.view)
+    reshape = _passed_on(Tensor.reshape)
+    transpose = _passed_on(Tensor.transpose)
 
     def contiguous(self, *args: object, **kwargs: object) -> Tensor:  # type: ignore[override]
         return self.as_subclass(Tensor)

@@ -67,8 +67,10 @@ TYPES = {
 }
 
 
-def compile_launch(name, seen, kernel, grid, pointers, strides, scalars, constants, warps, stages=1):
+def compile_launch(name, seen, kernel, grid, pointers, strides, scalars, constants, warps, stages=1, boxes=()):
     types = [None if pointer is None else f"*{TYPES[pointer.dtype]}" for pointer in pointers]
+    for at, box in boxes:
+        types[at] = f"tensordesc<{types[at][1:]}{list(box)}>"
     types += [None if stride == 1 else "i32" for stride in strides]
     types += [{float: "fp32", int: "i32"}.get(type(scalar)) for scalar in scalars] + [None] * len(constants)
     values, names = (*pointers, *strides, *scalars, *constants), kernel.function.arg_names
@@ -76,7 +78,7 @@ def compile_launch(name, seen, kernel, grid, pointers, strides, scalars, constan
     if (key := repr((kernel.name, types, fixed))) in seen:
         return
     seen.add(key)
-    aligned = [pointer is not None for pointer in pointers] + [stride % 16 == 0 for stride in strides]
+    aligned = [str(kind).startswith("*") for kind in types[: len(pointers)]] + [stride % 16 == 0 for stride in strides]
     hints = {(index,): [["tt.divisibility", 16]] for index, is_aligned in enumerate(aligned) if is_aligned}
     signature = {name: kind or "constexpr" for name, kind in zip(names, types, strict=True)}
     source = ASTSource(kernel.function, signature, fixed, hints)
@@ -228,6 +230,7 @@ def launch_everything(dtype, thorough):
     attend(dtype, 72, attention.Options(0.1, 30.0, 0.1, attention.EmptyRows.MEAN))
     attend(dtype, 64, attention.Options(1.0, dropout=0.1), bias=torch.float32, is_flat=True)
     attend(dtype, 64, attention.Options(1.0), bias=dtype)
+    attend(dtype, 100, attention.Options(1.0))
     attend_to_a_shared_prefix(dtype)
     backward(kernels.layer_norm(leaf(3, 20000), leaf(20000), leaf(20000)))
     for width in (100, 768):

@@ -32,7 +32,7 @@ def new_process():
     first_use.is_validated.cache_clear()
 
 
-def _variant(kernel, pointers, strides, constants, warps, stages=1):
+def _variant(kernel, pointers, strides, constants, warps, stages=1, boxes=()):
     """All that Triton specialises on."""
     types = tuple(x if x is None else (x.dtype, x.data_ptr() % 16 == 0) for x in pointers)
     return kernel.name, types, tuple((stride == 1, stride % 16 == 0) for stride in strides), constants, warps, stages

@@ -27,6 +27,7 @@ from .tiles import (
     power,
     scores_of,
     store_tile,
+    stream_tile,
 )
 
 
@@ -68,7 +69,7 @@ def attention_backward_queries(
     bias_batch: Count, bias_head: Count, bias_query: Count, bias_queries: Count, bias_keys: Count,
     HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, SIZE_BLOCK: tl.constexpr, VALUE: tl.constexpr,
     VALUE_BLOCK: tl.constexpr, IS_CAPPED: tl.constexpr, EMPTY: tl.constexpr, PRECISION: tl.constexpr,
-    ALIGN: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr, BALANCES: tl.constexpr,
+    ALIGN: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr, TMA: tl.constexpr, BALANCES: tl.constexpr,
 ) -> None:  # fmt: skip
     """Writes the queries' gradient. For the keys' kernel it writes DELTA, and SHIFT, the logsumexp in `power`'s base.
 
@@ -87,7 +88,8 @@ def attention_backward_queries(
     tl.store(SHIFT + row, lse)
     first, end, is_empty = load_ranges(FIRST + batch * queries, END + batch * queries, query, queries, keys, EMPTY)
     low, high, inner_low, inner_high = key_span(first, end, is_empty, query < queries)
-    k_offset, v_offset = batch * k_batch + head // GROUP * k_head, batch * v_batch + head // GROUP * v_head
+    key_head = head // GROUP
+    k_offset, v_offset = batch * k_batch + key_head * k_head, batch * v_batch + key_head * v_head
     factor = in_base(outer_scale if BIAS is None else 1.0, PRECISION)
     if BIAS is not None:
         biases, origin = BIAS + batch * bias_batch + head * bias_head, load_origins(ORIGINS, query, queries)[:, None]
@@ -95,8 +97,8 @@ def attention_backward_queries(
     grad_q, excess = tl.zeros((QUERIES, SIZE_BLOCK), tl.float32), tl.zeros((QUERIES,), tl.float32)
     for at in range(bound(low), bound(high), KEYS):
         key = at + tl.arange(0, KEYS)[None, :]
-        k = load_tile(K, k_offset, k_token, at, high, KEYS, SIZE, SIZE_BLOCK, ALIGN)
-        v = load_tile(V, v_offset, v_token, at, high, KEYS, VALUE, VALUE_BLOCK, ALIGN)
+        k = stream_tile(K, batch, key_head, k_offset, k_token, at, high, KEYS, SIZE, SIZE_BLOCK, ALIGN, TMA)
+        v = stream_tile(V, batch, key_head, v_offset, v_token, at, high, KEYS, VALUE, VALUE_BLOCK, ALIGN, TMA)
         unmasked = scores_of(q, k, inner_scale, IS_CAPPED, PRECISION)
         grad_weights = matmul(grad, tl.trans(v), None, PRECISION)
         scores = unmasked
@@ -129,7 +131,8 @@ def attention_backward_keys(
     bias_batch: Count, bias_head: Count, bias_query: Count, bias_queries: Count, bias_keys: Count,
     HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, SIZE_BLOCK: tl.constexpr, VALUE: tl.constexpr,
     VALUE_BLOCK: tl.constexpr, IS_CAPPED: tl.constexpr, EMPTY: tl.constexpr, PRECISION: tl.constexpr,
-    ALIGN: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr, PAD: tl.constexpr, SHARE: tl.constexpr,
+    ALIGN: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr, TMA: tl.constexpr, PAD: tl.constexpr,
+    SHARE: tl.constexpr,
 ) -> None:  # fmt: skip
     """Writes the gradients of keys, values or both. A program sums over SHARE of a key head's GROUP query heads."""
     batch, part, start = locate(keys, HEADS // SHARE, KEYS, False)
@@ -150,9 +153,11 @@ def attention_backward_keys(
         head, at = part * SHARE + step % SHARE, step // SHARE * QUERIES
         query = at + tl.arange(0, QUERIES)
         row = (head * batches + batch) * padded + at
-        q = load_tile(Q, batch * q_batch + head * q_head, q_token, at, high, QUERIES, SIZE, SIZE_BLOCK, ALIGN)
-        grad_offset = batch * grad_batch + head * grad_head
-        grad = load_tile(GRAD, grad_offset, grad_token, at, high, QUERIES, VALUE, VALUE_BLOCK, ALIGN)
+        q_offset, grad_offset = batch * q_batch + head * q_head, batch * grad_batch + head * grad_head
+        q = stream_tile(Q, batch, head, q_offset, q_token, at, high, QUERIES, SIZE, SIZE_BLOCK, ALIGN, TMA)
+        grad = stream_tile(
+            GRAD, batch, head, grad_offset, grad_token, at, high, QUERIES, VALUE, VALUE_BLOCK, ALIGN, TMA
+        )
         lse = tl.load(SHIFT + row + tl.arange(0, QUERIES))
         unmasked = scores_of(k, q, inner_scale, IS_CAPPED, PRECISION)
         if GRAD_K is not None:

@@ -13,6 +13,7 @@ from torch import Tensor
 from liger_autopatch.batch.layout import KeyRanges
 from liger_autopatch.core import _torch
 from liger_autopatch.core.runtime import (
+    Boxes,
     Constants,
     Declined,
     Unsupported,
@@ -25,7 +26,7 @@ from . import tiling
 from .backward_kernels import attention_backward_keys, attention_backward_queries, attention_query_spans
 from .bias_kernel import attention_backward_bias
 from .forward_kernel import attention_forward
-from .tiling import SMALLEST, Tilings
+from .tiling import SMALLEST, AttnTiling, Tilings
 
 LARGEST_HEAD = 512
 DROPOUT_LEVELS = 2**24
@@ -57,6 +58,12 @@ class Setup(NamedTuple):
     tilings: Tilings
     share: int  # the number of query heads that one program of the keys' kernel sums over
     balances: bool  # `attention_backward_queries` explains this.
+    blocks: tuple[int, int]  # the columns of a tile of keys, and of a tile of values
+
+    def boxes(self, sizes: AttnTiling, *places: int) -> Boxes:
+        """The streamed tiles of the two pointers at these places, which are as wide as the keys and the values."""
+        pairs = zip(places, self.blocks, strict=True) if sizes.tma else ()
+        return tuple([(at, (1, 1, sizes.streamed, block)) for at, block in pairs])
 
 
 def dropout_threshold(rate: float) -> int:
@@ -80,7 +87,9 @@ def _setup(
     require_tensor_cores(device)
     gpu = describe_device(device)
     size_block, value_block = max(power_of_two(size), SMALLEST), max(power_of_two(value_size), SMALLEST)
-    tilings = tiling.choose(gpu, max(size_block, value_block), dtype.itemsize, has_bias)
+    tilings = tiling.choose(
+        gpu, max(size_block, value_block), dtype.itemsize, has_bias, size % 8 == value_size % 8 == 0
+    )
     if tilings is None:
         raise Declined(f"heads of {max(size, value_size)} in {dtype} do not fit this GPU's shared memory")
     precision = "half" if dtype.itemsize == 2 else "tf32" if is_tf32 and gpu.is_nvidia else "ieee"
@@ -93,6 +102,7 @@ def _setup(
         tilings,
         tiling.share_of_heads(key_heads, group),
         precision == "ieee" and not has_sinks,
+        (size_block, value_block),
     )
 
 
@@ -110,6 +120,13 @@ def _readable(x: Tensor, token_dim: int = 2) -> tuple[Tensor, tuple[int, ...]]:
         x = x.clone(memory_format=torch.contiguous_format)
         strides = x.stride()
     return x, strides[:3]
+
+
+def _for_tma(x: Tensor) -> Tensor:
+    """Returns `x`, copied unless its address and its strides are positive multiples of 16 bytes."""
+    strides = x.stride()[:3]
+    is_fit = 0 not in strides and math.gcd(x.data_ptr(), x.element_size() * math.gcd(*strides)) % 16 == 0
+    return x if is_fit else x.new_empty(x.shape).copy_(x)
 
 
 def _aligned(strides: tuple[int, ...], size: int, value_size: int) -> tuple[tuple[int, ...], int]:
@@ -210,6 +227,8 @@ def backward(
     grad: Tensor, for_keys: bool, bias: Tensor | None = None, for_bias: bool = False,
 ) -> AttentionGradients:  # fmt: skip
     """The gradients are token-major in memory, which is the layout that the projections' backward needs."""
+    if setup.tilings.queries.tma or setup.tilings.keys.tma:
+        q, k, v, grad = map(_for_tma, (q, k, v, grad))
     (q, q_strides), (k, k_strides), (v, v_strides) = _readable(q), _readable(k), _readable(v)
     grad, grad_strides = _readable(grad, 1)
     (batch, heads, queries, size), (_, key_heads, keys, value_size) = q.shape, v.shape
@@ -227,9 +246,10 @@ def backward(
         (q, k, v, ranges.first, ranges.end, seed, grad, shift, delta, lse, out, grad_q, *added.pointers),
         strides,
         scalars,
-        (*constants, sizes.held, sizes.streamed, setup.balances),
+        (*constants, sizes.held, sizes.streamed, sizes.tma, setup.balances),
         sizes.warps,
         sizes.stages,
+        setup.boxes(sizes, 1, 2),
     )
     grad_bias = None
     if bias is not None and for_bias:
@@ -258,12 +278,13 @@ def backward(
     for written in ((grad_k, None), (None, grad_v)) if setup.tilings.splits_kv else ((grad_k, grad_v),):
         attention_backward_keys(
             (batch * parts * ceil_div(keys, sizes.held), 1),
-            (q, k, v, first, end, seed, grad, shift, delta, spans, *written, *added.pointers),
+            (q, k, v, first, end, seed, grad.transpose(1, 2), shift, delta, spans, *written, *added.pointers),
             strides,
             scalars,
-            (*constants, sizes.streamed, sizes.held, pad, setup.share),
+            (*constants, sizes.streamed, sizes.held, sizes.tma, pad, setup.share),
             sizes.warps,
             sizes.stages,
+            setup.boxes(sizes, 0, 6),
         )
     if parts > key_heads:
         grad_k, grad_v = (x.unflatten(2, (key_heads, -1)).sum(3).to(q.dtype) for x in (grad_k, grad_v))

@@ -38,6 +38,19 @@ def load_tile(
 
 
 @jit
+def stream_tile(
+    X: Pointer, batch: Tile, head: Tile, offset: Tile, stride: Tile, start: Tile, stop: Tile, ROWS: tl.constexpr,
+    SIZE: tl.constexpr, BLOCK: tl.constexpr, ALIGN: tl.constexpr, TMA: tl.constexpr,
+) -> Tile:  # fmt: skip
+    """Like `load_tile`. With TMA, X is a descriptor of (batch, heads, tokens, SIZE), which ignores `stop`."""
+    if TMA:
+        tile = X.load([batch.to(tl.int32), head.to(tl.int32), start, 0]).reshape(ROWS, BLOCK)
+    else:
+        tile = load_tile(X, offset, stride, start, stop, ROWS, SIZE, BLOCK, ALIGN)
+    return tile
+
+
+@jit
 def tile_between(
     X: Pointer, offset: Tile, stride: Tile, start: Tile, low: Tile, high: Tile, ROWS: tl.constexpr, SIZE: tl.constexpr,
     BLOCK: tl.constexpr, ALIGN: tl.constexpr,

@@ -15,6 +15,7 @@ class AttnTiling(NamedTuple):
     streamed: int  # the tokens of the other kind that it reads in each step
     warps: int
     stages: int
+    tma: bool = False  # Hopper's copy engine loads the streamed tiles. Only backward's kernels can use it.
 
 
 class Tilings(NamedTuple):
@@ -27,8 +28,8 @@ class Tilings(NamedTuple):
 # These serve 16-bit heads up to each width. Up to 256, each was the fastest of three to six tried on an H200, over
 # short and long ranges.
 _HOPPER = {
-    64: Tilings(AttnTiling(64, 64, 4, 3), AttnTiling(64, 64, 4, 3), AttnTiling(64, 64, 4, 3)),
-    128: Tilings(AttnTiling(64, 64, 4, 3), AttnTiling(64, 64, 4, 2), AttnTiling(128, 64, 8, 3)),
+    64: Tilings(AttnTiling(64, 64, 4, 3), AttnTiling(64, 64, 4, 3, tma=True), AttnTiling(64, 64, 4, 3)),
+    128: Tilings(AttnTiling(64, 64, 4, 3), AttnTiling(64, 64, 4, 2, tma=True), AttnTiling(64, 64, 4, 2, tma=True)),
     256: Tilings(AttnTiling(128, 64, 8, 2), AttnTiling(128, 32, 8, 3), AttnTiling(128, 32, 8, 3), splits_kv=True),
     512: Tilings(AttnTiling(64, 32, 8, 2), AttnTiling(32, 32, 8, 2), AttnTiling(32, 32, 8, 2), splits_kv=True),
 }
@@ -46,7 +47,7 @@ def _shared_bytes(
     device: DeviceProperties, tiling: AttnTiling, held_tensors: int, row_bytes: int, has_bias: bool
 ) -> int:
     """An upper estimate of what Triton allocates without Hopper's matmuls. On AMD, held tiles do not stay there."""
-    held, streamed, _, stages = tiling
+    held, streamed, _, stages, _ = tiling
     if device.is_nvidia:
         rows = held_tensors * held + 2 * streamed * max(stages - 1, 1)
     else:
@@ -71,9 +72,14 @@ def _fitted(
     return tiling
 
 
-def choose(device: DeviceProperties, width: int, itemsize: int, has_bias: bool = False) -> Tilings | None:
-    """`width` is a tile's columns, a power of two. Returns None if even the smallest tiles overflow shared memory."""
-    if device.is_nvidia and device.major == 9 and itemsize == 2 and not (has_bias and width > 64):
+def choose(
+    device: DeviceProperties, width: int, itemsize: int, has_bias: bool = False, is_aligned: bool = True
+) -> Tilings | None:
+    """`width` is a tile's columns, a power of two. Returns None if even the smallest tiles overflow shared memory.
+
+    `is_aligned` says that a head is a multiple of 16 bytes, as TMA requires.
+    """
+    if device.is_nvidia and device.major == 9 and itemsize == 2 and is_aligned and not (has_bias and width > 64):
         return _HOPPER[max(width, 64)]
     wanted = _default_tilings(device, width, itemsize)
     forward = _fitted(device, wanted.forward, 1, width * itemsize, has_bias)
