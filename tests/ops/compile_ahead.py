@@ -230,6 +230,7 @@ def launch_everything(dtype, thorough):
     attend(dtype, 72, attention.Options(0.1, 30.0, 0.1, attention.EmptyRows.MEAN))
     attend(dtype, 64, attention.Options(1.0, dropout=0.1), bias=torch.float32, is_flat=True)
     attend(dtype, 64, attention.Options(1.0), bias=dtype)
+    attend(dtype, 128, attention.Options(1.0))
     attend(dtype, 100, attention.Options(1.0))
     attend_to_a_shared_prefix(dtype)
     backward(kernels.layer_norm(leaf(3, 20000), leaf(20000), leaf(20000)))

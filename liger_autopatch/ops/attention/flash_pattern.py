@@ -166,6 +166,7 @@ class FlashPlan(Replacement):
             if queries != keys and not given.is_causal and not found.has_cross_mask:
                 raise Declined("this release of transformers applies the keys' padding to the queries too")
             ranges = _ranges_under(recipe, reach)
+            options = options._replace(isolates_padding=rows > 1 or not is_unpadded)  # A flat row has no padding.
         is_deterministic = kwargs.get("deterministic")
         if is_deterministic is None:
             is_deterministic = os.environ.get("FLASH_ATTENTION_DETERMINISTIC") == "1"

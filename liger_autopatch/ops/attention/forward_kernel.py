@@ -19,6 +19,7 @@ from .tiles import (
     power,
     scores_of,
     store_tile,
+    stream_tile,
 )
 
 LOWEST = tl.constexpr(-1e38)  # It is finite, so that a query that has seen no key yet does not compute inf - inf.
@@ -34,14 +35,15 @@ def attention_forward(
     bias_batch: Count, bias_head: Count, bias_query: Count, bias_queries: Count, bias_keys: Count,
     HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, SIZE_BLOCK: tl.constexpr, VALUE: tl.constexpr,
     VALUE_BLOCK: tl.constexpr, IS_CAPPED: tl.constexpr, EMPTY: tl.constexpr, PRECISION: tl.constexpr,
-    ALIGN: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
+    ALIGN: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr, TMA: tl.constexpr,
 ) -> None:  # fmt: skip
     batch, head, start = locate(queries, HEADS, QUERIES, True)
     query = start + tl.arange(0, QUERIES)
     q = load_tile(Q, batch * q_batch + head * q_head, q_token, start, queries, QUERIES, SIZE, SIZE_BLOCK, ALIGN)
     first, end, is_empty = load_ranges(FIRST + batch * queries, END + batch * queries, query, queries, keys, EMPTY)
     low, high, inner_low, inner_high = key_span(first, end, is_empty, query < queries)
-    k_offset, v_offset = batch * k_batch + head // GROUP * k_head, batch * v_batch + head // GROUP * v_head
+    key_head = head // GROUP
+    k_offset, v_offset = batch * k_batch + key_head * k_head, batch * v_batch + key_head * v_head
     factor = in_base(outer_scale if BIAS is None else 1.0, PRECISION)
     if BIAS is not None:
         biases, origin = BIAS + batch * bias_batch + head * bias_head, load_origins(ORIGINS, query, queries)[:, None]
@@ -56,7 +58,7 @@ def attention_forward(
     # One loop branches on the mask. A loop for each edge would triple the code and refill the pipeline per document.
     for at in range(bound(low), bound(high), KEYS):
         key = at + tl.arange(0, KEYS)[None, :]
-        k = load_tile(K, k_offset, k_token, at, high, KEYS, SIZE, SIZE_BLOCK, ALIGN)
+        k = stream_tile(K, batch, key_head, k_offset, k_token, at, high, KEYS, SIZE, SIZE_BLOCK, ALIGN, TMA)
         scores = scores_of(q, k, inner_scale, IS_CAPPED, PRECISION)
         if BIAS is not None:
             bias = load_bias(biases, query[:, None] - origin, key - origin, bias_query, bias_queries, bias_keys)
@@ -69,7 +71,7 @@ def attention_forward(
         peak, total = new_peak, total * decay + tl.sum(weights, 1)
         if SEED is not None:
             weights = tl.where(is_kept(SEED, batch * HEADS + head, query[:, None], key, threshold), weights, 0.0)
-        v = load_tile(V, v_offset, v_token, at, high, KEYS, VALUE, VALUE_BLOCK, ALIGN)
+        v = stream_tile(V, batch, key_head, v_offset, v_token, at, high, KEYS, VALUE, VALUE_BLOCK, ALIGN, TMA)
         out = matmul(weights, v, out * decay[:, None], PRECISION)
 
     total = tl.where(total == 0, 1.0, total)

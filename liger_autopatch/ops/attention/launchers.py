@@ -47,6 +47,9 @@ class Options(NamedTuple):
     softcap: float | None = None
     dropout: float = 0.0
     empty_rows: EmptyRows = EmptyRows.ZERO
+    # Flash attention never reads the padding, so a NaN there must not spread. This rules out TMA, which reads whole
+    # tiles. Under SDPA and eager attention such a NaN spreads in stock too.
+    isolates_padding: bool = False
 
 
 class Setup(NamedTuple):
@@ -79,7 +82,7 @@ def _setup(
     options: Options, device: torch.device, dtype: torch.dtype, heads: int, key_heads: int, size: int, value_size: int,
     has_sinks: bool, is_tf32: bool, has_bias: bool,
 ) -> Setup:  # fmt: skip
-    scale, softcap, dropout, empty_rows = options
+    scale, softcap, dropout, empty_rows, isolates_padding = options
     if not (0 < size <= LARGEST_HEAD and 0 < value_size <= LARGEST_HEAD):
         raise Unsupported(f"heads of {size} and {value_size} values are outside the kernel's 1 to {LARGEST_HEAD}")
     if not (0 < scale < math.inf and (softcap is None or 0 < softcap < math.inf) and 0 <= dropout <= 1):
@@ -87,9 +90,8 @@ def _setup(
     require_tensor_cores(device)
     gpu = describe_device(device)
     size_block, value_block = max(power_of_two(size), SMALLEST), max(power_of_two(value_size), SMALLEST)
-    tilings = tiling.choose(
-        gpu, max(size_block, value_block), dtype.itemsize, has_bias, size % 8 == value_size % 8 == 0
-    )
+    allows_tma = size % 8 == value_size % 8 == 0 and not isolates_padding  # TMA moves multiples of 16 bytes.
+    tilings = tiling.choose(gpu, max(size_block, value_block), dtype.itemsize, has_bias, allows_tma)
     if tilings is None:
         raise Declined(f"heads of {max(size, value_size)} in {dtype} do not fit this GPU's shared memory")
     precision = "half" if dtype.itemsize == 2 else "tf32" if is_tf32 and gpu.is_nvidia else "ieee"
@@ -165,6 +167,8 @@ def forward(
     bias: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """The result, and each query's logsumexp as (heads, batch, queries), which is flash attention's layout too."""
+    if setup.tilings.forward.tma:
+        k, v = _for_tma(k), _for_tma(v)
     (q, q_strides), (k, k_strides), (v, v_strides) = _readable(q), _readable(k), _readable(v)
     (batch, heads, queries, size), value_size = q.shape, v.shape[3]
     out = q.new_empty((batch, queries, heads, value_size))
@@ -187,9 +191,10 @@ def forward(
         ),
         strides,
         (batch, queries, ranges.keys, *setup.scalars, *added.counts),
-        (*setup.constants, align, sizes.held, sizes.streamed),
+        (*setup.constants, align, sizes.held, sizes.streamed, sizes.tma),
         sizes.warps,
         sizes.stages,
+        setup.boxes(sizes, 1, 2),
     )
     return out, lse
 

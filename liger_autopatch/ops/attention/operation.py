@@ -166,7 +166,9 @@ def _describe(spec: Spec, inputs: Inputs[Tensor]) -> tuple[_SampleSpec, Inputs] 
     (options, ranges, _), (q, k, v, sinks, seed, bias) = spec, inputs
     if ranges.band is not None and bias is None and flash.serves(options, q, v):
         return None
-    options = Options(q.shape[3] ** -0.5, options.softcap and 4.0, 0.25 if options.dropout else 0.0, options.empty_rows)
+    options = options._replace(
+        scale=q.shape[3] ** -0.5, softcap=options.softcap and 4.0, dropout=0.25 if options.dropout else 0.0
+    )
     sample = _SampleSpec(options, ranges.copies is not None, bias is not None and ranges.rows is not None)
     batch = 0, 1 if sample.has_copies else 2
     queries, *others = (samples.blank_for(x, (batch, (2, samples.LENGTH))) for x in (q, k, v))

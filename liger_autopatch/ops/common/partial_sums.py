@@ -39,10 +39,10 @@ def _add_up(
 
 
 @functools.cache
-def _tiling(device: torch.device, width: int) -> tuple[int, int, int]:
+def _tiling(device: torch.device, width: int) -> tuple[int, int]:
     """The rows and columns of a tile. It is only as narrow as it must be for the programs to fill the GPU."""
     block = min(max(power_of_two(width // (4 * describe_device(device).processors)), 8), 128)
-    return TILE // block, block, 4
+    return TILE // block, block
 
 
 def add_up(*sums: tuple[Tensor | None, torch.dtype | None]) -> list[Tensor | None]:
@@ -51,7 +51,7 @@ def add_up(*sums: tuple[Tensor | None, torch.dtype | None]) -> list[Tensor | Non
     if given := [(x, total) for (x, _), total in zip(sums, totals, strict=True) if x is not None and total is not None]:
         first, other = given[0], given[1] if len(given) > 1 else (None, None)
         (parts, width), other_width = first[0].shape, len(given[-1][1])
-        at_once, block, warps = _tiling(first[0].device, max(width, other_width))
+        at_once, block = _tiling(first[0].device, max(width, other_width))
         grid = ceil_div(max(width, other_width), block), len(given)
-        _add_up(grid, (*first, *other), (), (parts,), (width, other_width, at_once, block), warps)
+        _add_up(grid, (*first, *other), (), (parts,), (width, other_width, at_once, block), 4)
     return totals

@@ -95,11 +95,11 @@ EMPTY_ROWS = {eager: EmptyRows.MEAN, sdpa: EmptyRows.ZERO, like_cudnn: EmptyRows
 
 def attention(
     dtype, rows=(2, 19), keys=43, mask=sliding, heads=(4, 1), size=24, value_size=None, has_sinks=False, stock=eager,
-    softcap=None, dropout=0.0,
+    softcap=None, dropout=0.0, isolates_padding=False,
 ):  # fmt: skip
     """If `keys` is None, there are as many keys as queries."""
     (batch, queries), keys = rows, rows[1] if keys is None else keys
-    options = Options(size**-0.5, softcap, dropout, EMPTY_ROWS[stock])
+    options = Options(size**-0.5, softcap, dropout, EMPTY_ROWS[stock], isolates_padding)
 
     def inputs():
         shapes = {

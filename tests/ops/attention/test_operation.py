@@ -13,7 +13,7 @@ from liger_autopatch.ops.attention.operation import Options
 from liger_autopatch.ops.attention.tiling import AttnTiling, Tilings
 from tests.ops.accuracy import assert_same_bits, check, gradients
 from tests.ops.attention.cases import Banded, attention, causal, left_padded, like_cudnn, ranges_of, sdpa
-from tests.ops.tensors import BF16, FP16, FP32, ON_GPU, each_dtype, fp32_and_bf16, normal
+from tests.ops.tensors import BF16, FP16, FP32, ON_GPU, each_dtype, expanded, fp32_and_bf16, normal, sliced, transposed
 from tests.support.compare import DEVICE
 
 LENGTH = 333 if ON_GPU else 75  # several tiles, and a part of one
@@ -65,6 +65,13 @@ def test_masks_as_in_sdpa(name):
         check(over_tiles(BF16, mask=MASKS[name], stock=sdpa, heads=(8, 4), size=128))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("layout", [transposed, sliced, expanded])
+@pytest.mark.parametrize("size", [64, 128])
+def test_strided_tensors_where_tma_loads_the_tiles(size, layout):
+    check(over_tiles(BF16, heads=(4, 2), size=size).laid_out(layout), seed_layout=layout)
+
+
 @each_dtype
 @pytest.mark.parametrize("features", [{}, {"softcap": 2.0}, {"has_sinks": True}], ids=["plain", "capped", "sinks"])
 def test_rows_that_see_nothing_as_in_eager_code(dtype, features):
@@ -87,7 +94,10 @@ def test_fewer_key_heads(heads):
 
 
 @fp32_and_bf16
-@pytest.mark.parametrize(("size", "value_size"), [(5, 3), (64, 64), (72, 72), (192, 128), (256, 256), (40, 512)])
+@pytest.mark.parametrize(
+    ("size", "value_size"),
+    [(5, 3), (8, 8), (64, 64), (72, 72), (100, 100), (128, 24), (192, 128), (196, 196), (256, 256), (40, 512)],
+)
 def test_head_sizes(dtype, size, value_size):
     check(attention(dtype, (1, LENGTH if ON_GPU else 19), None, causal, (2, 1), size, value_size))
 
@@ -95,8 +105,18 @@ def test_head_sizes(dtype, size, value_size):
 @pytest.mark.gpu
 @each_dtype
 @pytest.mark.parametrize("size", [64, 128, 256, 512])
-def test_every_feature_at_each_tiling(dtype, size):
-    check(over_tiles(dtype, mask=left_padded, heads=(4, 2), size=size, softcap=5.0, dropout=0.1))
+@pytest.mark.parametrize("isolates_padding", [False, True])
+def test_every_feature_at_each_tiling(dtype, size, isolates_padding):
+    features = {"softcap": 5.0, "dropout": 0.1, "isolates_padding": isolates_padding}
+    check(over_tiles(dtype, mask=left_padded, heads=(4, 2), size=size, **features))
+
+
+def test_tiles_that_are_loaded_through_descriptors(tiled_by):
+    described = AttnTiling(32, 32, 4, 2, tma=True)
+    if ON_GPU and torch.cuda.get_device_capability()[0] < 9:
+        pytest.skip("needs TMA")
+    tiled_by(lambda *_: Tilings(described, described, described))
+    check(over_tiles(BF16, mask=MASKS["window"], heads=(2, 1), size=24).changing(k=sliced, v=expanded))
 
 
 def test_unequal_tiles_and_split_gradients(tiled_by):
@@ -156,6 +176,18 @@ def test_tiles_outside_the_ranges_are_never_read(launches):
     out = operation.run(Options(0.2), *[x + torch.where(is_middle, 0, torch.nan) for x in inputs], ranges)
     for x in (out.transpose(1, 2), *torch.autograd.grad(out, inputs, torch.ones_like(out))):
         assert torch.equal(x.isfinite(), is_middle.expand_as(x))
+    assert "attention_backward_keys" in launches
+
+
+@pytest.mark.filterwarnings("ignore:All-NaN slice")
+@pytest.mark.parametrize("size", [64, 128, 256] if ON_GPU else [32])
+def test_a_nan_in_isolated_padding_reaches_no_real_token(size, launches):
+    real = LENGTH - 9
+    ranges = ranges_of(lambda row, query, keys: (0, torch.where(query < real, query + 1, 0)), 1, LENGTH, LENGTH, DEVICE)
+    inputs = [x.to(BF16) for x in qkv(size=size)]
+    noise = torch.where(torch.arange(LENGTH, device=DEVICE) < real, 0, torch.nan).to(BF16)[:, None]
+    out = operation.run(Options(0.1, isolates_padding=True), *[x + noise for x in inputs], ranges)[:, :real]
+    assert out.isfinite().all() and all(x[:, :, :real].isfinite().all() for x in torch.autograd.grad(out.sum(), inputs))
     assert "attention_backward_keys" in launches
 
 
