@@ -1,10 +1,11 @@
-"""Draws steps.png, and kernels/NAME.png for each kernel, from a results file."""
+"""Draws headline.png, steps.png, and kernels/NAME.png for each kernel, from a results file."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks import command, results
 from benchmarks.charts.bars import draw_kernels, draw_steps
+from benchmarks.charts.headline import draw_headline
 from benchmarks.operations.catalogue import BENCHMARKS
 
 DEFAULT_FOLDER = Path(__file__).resolve().parents[1] / "docs" / "images"
@@ -24,7 +25,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         raise ValueError(f"{options.csv} has no results for {options.gpu!r}, only for {', '.join(by_gpu)}")
     steps = max(matching, key=lambda rows: sum(row.kernel == "step" for row in rows))
     kernels = max(matching, key=lambda rows: sum(row.kernel in BENCHMARKS for row in rows))
-    paths = [*draw_steps(steps, options.out), *draw_kernels(kernels, options.out)]
+    paths = [*draw_headline(steps, options.out), *draw_steps(steps, options.out), *draw_kernels(kernels, options.out)]
     if not paths:
         raise ValueError(f"{options.csv} has no step or kernel results to draw for {steps[0].gpu}")
     print(*paths, sep="\n")

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from benchmarks.results import Row
-from benchmarks.training.workloads import WORKLOADS, Target
+from benchmarks.training.workloads import PEERS, WORKLOADS, Target
 
 LOSS_TOLERANCE = 0.01
 LOSSES = ("first_loss", "mean_loss", "last_loss")
@@ -26,6 +26,12 @@ def value(cells: Cells, provider: str, metric: str) -> float | None:
 def ratio(cells: Cells, metric: str, numerator: str, denominator: str) -> float | None:
     above, below = value(cells, numerator, metric), value(cells, denominator, metric)
     return above / below if above is not None and below else None
+
+
+def best_peer(cells: Cells) -> str | None:
+    """The fastest provider that is not ours. It may be eager."""
+    times = {peer: time for peer in PEERS if (time := value(cells, peer, "time_ms"))}
+    return min(times, key=times.__getitem__, default=None)
 
 
 def baseline(name: str, cells: Cells) -> str:

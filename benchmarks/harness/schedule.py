@@ -3,7 +3,7 @@
 A job has three stages, split by two `yield`s:
 
 1. prepare: beside other jobs, in little GPU memory;
-2. warm up: alone on the GPU, while background jobs go on compiling;
+2. warm up: alone on the GPU, while background jobs go on compiling. They pause for ours, as `replay` times the CPU;
 3. measure: alone on the machine, with every other job paused.
 """
 
@@ -91,20 +91,26 @@ class Scheduler:
     def take_turn(self, worker: Worker) -> None:
         if time.monotonic() > self.deadline:
             worker.end(Outcome("skipped", note="past the deadline"))
-        worker.proceed()
-        self.wait(worker, self.timeout)
+        with self.others_paused(worker) if worker.job.selection else contextlib.nullcontext():
+            worker.proceed()
+            self.wait(worker, self.timeout)
+        with self.others_paused(worker):
+            worker.proceed()
+            self.wait(worker, self.timeout)
+        worker.end(Outcome("error", note="the job has more than three stages"))
+
+    @contextlib.contextmanager
+    def others_paused(self, worker: Worker) -> Iterator[None]:
         others = [other for other in self.pool.running() if other is not worker and not other.wait(0)]
         start = time.monotonic()
         for other in others:
             other.signal(signal.SIGSTOP)
         try:
-            worker.proceed()
-            self.wait(worker, self.timeout)
+            yield
         finally:
             for other in others:
                 other.signal(signal.SIGCONT)
             self.pauses.append((start, time.monotonic()))
-        worker.end(Outcome("error", note="the job has more than three stages"))
 
     def wait(self, worker: Worker, seconds: float) -> None:
         left = self.deadline - time.monotonic()

@@ -3,6 +3,7 @@ from matplotlib.figure import Figure
 
 from benchmarks import plots, results, tables
 from benchmarks.charts import style
+from benchmarks.charts.headline import draw_headline
 from benchmarks.kernel_table import kernel_table
 from benchmarks.step_results import loss_disagreements
 from benchmarks.step_table import step_table
@@ -80,6 +81,16 @@ def test_bars_show_the_values_and_name_the_failures():
     style.grouped_bars(axes, {"llama-1b": cells}, ["eager", "compile", "liger"], ".0f")
     assert [bar.get_width() for bar in axes.patches] == [200, 0, 150]
     assert [text.get_text() for text in axes.texts] == ["200", "out of time", "150"]
+
+
+def test_the_headline_shows_each_jobs_fastest_peer(tmp_path, monkeypatch):
+    drawn = []
+    monkeypatch.setattr(style, "save", lambda figure, *_: drawn.extend(x.get_text() for x in figure.axes[0].texts))
+    rows = PEERS + step_rows("expert", time_ms=160) + step_rows("ours", time_ms=100)
+    draw_headline(rows + step_rows("eager", "vlm", time_ms=1200) + step_rows("ours", "vlm", time_ms=300), tmp_path)
+    stock, peers, ours = drawn[:2], drawn[2:3], drawn[3:]
+    assert (stock, peers) == (["1,200 ms", "200 ms"], ["150 ms, liger-kernel"])
+    assert ours == ["300 ms, 4.0 x as fast as stock", "100 ms, 2.0 x as fast as stock"]
 
 
 def test_plots_are_drawn_for_steps_and_each_kernel(tmp_path):

@@ -3,6 +3,7 @@
 import functools
 import itertools
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch import nn
 import liger_autopatch as la
 from liger_autopatch import reporting
 from liger_autopatch.core import runtime
+from liger_autopatch.ops.attention import operation
 from tests.ops.attention.pattern.harness import (
     assert_only_the_kernel_ran,
     assert_stock_because,
@@ -23,7 +25,8 @@ from tests.ops.attention.pattern.harness import (
 )
 from tests.support.activation import activate_afresh
 from tests.support.compare import DEVICE, pooled_differences
-from tests.support.flash import HUB
+from tests.support.flash import HUB, with_flash
+from tests.support.models import tiny_model
 
 pytestmark = pytest.mark.usefixtures("_attention_alone")
 TWO, THREE = "flash_attention_2", "flash_attention_3"
@@ -244,3 +247,15 @@ def test_version_3_keeps_the_calls_without_a_mask(monkeypatch):
     assert_stock_because("as fast where there is no mask")
     attend(implementation=THREE, padded="right")
     assert calls() == (1, 1)
+
+
+@pytest.mark.filterwarnings("ignore:All-NaN slice")
+def test_a_nan_in_the_padding_stays_there():
+    model = with_flash(tiny_model("llama", dtype=torch.bfloat16, head_dim=128)).eval()
+    is_real = torch.arange(24, device=DEVICE) < torch.tensor([[24], [17]], device=DEVICE)
+    embedded = model.get_input_embeddings()(torch.randint(50, (2, 24), device=DEVICE)).detach()
+    batch = {"inputs_embeds": embedded.masked_fill(~is_real[..., None], torch.nan), "attention_mask": is_real.long()}
+    with mock.patch.object(operation, "run", wraps=operation.run) as run:
+        assert model.model(**batch).last_hidden_state[is_real].isfinite().all()
+    assert run.call_args.args[0].isolates_padding
+    assert_only_the_kernel_ran()

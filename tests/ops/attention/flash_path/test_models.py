@@ -277,16 +277,3 @@ def test_a_flash_attention_class_of_the_models_own_reads_stocks_mask():
     model.transformer.h[0].self_attention = modeling_falcon.FalconFlashAttention2(model.config, 0).to(DEVICE)
     lazy_import_flash_attention("flash_attention_2")
     unpad.check(model, unpad.BOTH, unpad.trainers_loss, unpad.KEPT, "has no plan")
-
-
-@pytest.mark.filterwarnings("ignore:All-NaN slice")
-def test_a_nan_in_the_padding_stays_there():
-    model = with_flash(tiny_model("llama", dtype=torch.bfloat16, head_dim=128)).eval()
-    is_real = torch.arange(24, device=DEVICE) < torch.tensor([[24], [17]], device=DEVICE)
-    embedded = model.get_input_embeddings()(torch.randint(50, (2, 24), device=DEVICE)).detach()
-    batch = {"inputs_embeds": embedded.masked_fill(~is_real[..., None], torch.nan), "attention_mask": is_real.long()}
-    activate_afresh("attention")
-    with mock.patch.object(operation, "run", wraps=operation.run) as run:
-        assert model.model(**batch).last_hidden_state[is_real].isfinite().all()
-    assert run.call_args.args[0].isolates_padding
-    assert_only_the_kernel_ran()
