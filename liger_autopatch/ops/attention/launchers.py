@@ -64,7 +64,7 @@ class Setup(NamedTuple):
     blocks: tuple[int, int]  # the columns of a tile of keys, and of a tile of values
 
     def boxes(self, sizes: AttnTiling, *places: int) -> Boxes:
-        """The streamed tiles of the two pointers at these places, which are as wide as the keys and the values."""
+        """The tiles that TMA loads. The first place holds keys or queries, the second values or the gradient."""
         pairs = zip(places, self.blocks, strict=True) if sizes.tma else ()
         return tuple([(at, (1, 1, sizes.streamed, block)) for at, block in pairs])
 
@@ -80,7 +80,7 @@ def kept_scale(rate: float) -> float:
 @functools.lru_cache(maxsize=256)
 def _setup(
     options: Options, device: torch.device, dtype: torch.dtype, heads: int, key_heads: int, size: int, value_size: int,
-    has_sinks: bool, is_tf32: bool, has_bias: bool,
+    has_sinks: bool, is_tf32: bool, has_bias: bool, is_empty: bool,
 ) -> Setup:  # fmt: skip
     scale, softcap, dropout, empty_rows, isolates_padding = options
     if not (0 < size <= LARGEST_HEAD and 0 < value_size <= LARGEST_HEAD):
@@ -90,7 +90,8 @@ def _setup(
     require_tensor_cores(device)
     gpu = describe_device(device)
     size_block, value_block = max(power_of_two(size), SMALLEST), max(power_of_two(value_size), SMALLEST)
-    allows_tma = size % 8 == value_size % 8 == 0 and not isolates_padding  # TMA moves multiples of 16 bytes.
+    # TMA moves multiples of 16 bytes, and a descriptor cannot have an empty dimension.
+    allows_tma = size % 8 == value_size % 8 == 0 and not (is_empty or isolates_padding)
     tilings = tiling.choose(gpu, max(size_block, value_block), dtype.itemsize, has_bias, allows_tma)
     if tilings is None:
         raise Declined(f"heads of {max(size, value_size)} in {dtype} do not fit this GPU's shared memory")
@@ -110,9 +111,9 @@ def _setup(
 
 def setup(options: Options, q: Tensor, v: Tensor, dtype: torch.dtype, has_sinks: bool, has_bias: bool = False) -> Setup:
     """Raises `Unsupported` if there is no kernel for such a call."""
-    (_, heads, _, size), (_, key_heads, _, value_size) = q.shape, v.shape
-    is_tf32 = dtype is torch.float32 and _torch.allows_tf32()
-    return _setup(options, q.device, dtype, heads, key_heads, size, value_size, has_sinks, is_tf32, has_bias)
+    (_, heads, queries, size), (_, key_heads, keys, value_size) = q.shape, v.shape
+    is_tf32, is_empty = dtype is torch.float32 and _torch.allows_tf32(), not (queries and keys)
+    return _setup(options, q.device, dtype, heads, key_heads, size, value_size, has_sinks, is_tf32, has_bias, is_empty)
 
 
 def _readable(x: Tensor, token_dim: int = 2) -> tuple[Tensor, tuple[int, ...]]:

@@ -1,4 +1,5 @@
 import itertools
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -117,6 +118,19 @@ def test_tiles_that_are_loaded_through_descriptors(tiled_by):
         pytest.skip("needs TMA")
     tiled_by(lambda *_: Tilings(described, described, described))
     check(over_tiles(BF16, mask=MASKS["window"], heads=(2, 1), size=24).changing(k=sliced, v=expanded))
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(0, 5), (5, 0)])
+def test_no_queries_or_no_keys_on_hoppers_tilings(tiled_by, launches, queries, keys):
+    if not ON_GPU:
+        choose = attention_tiling.choose
+        tiled_by(lambda _, *args: choose(SimpleNamespace(is_nvidia=True, major=9), *args))
+    inputs = [torch.ones(1, 2, n, 128, dtype=BF16, device=DEVICE, requires_grad=True) for n in (queries, keys, keys)]
+    out = operation.run(Options(0.1), *inputs, ranges_of(lambda *_: (0, keys), 1, queries, keys, DEVICE))
+    assert out.shape == (1, queries, 2, 128) and not any(
+        x.any() for x in (out, *torch.autograd.grad(out.sum(), inputs))
+    )
+    assert launches
 
 
 def test_unequal_tiles_and_split_gradients(tiled_by):
