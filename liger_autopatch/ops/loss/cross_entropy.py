@@ -68,9 +68,9 @@ def _loss(
         # A sum is mostly divided by the number of labels afterwards, which then leaves nothing to rescale.
         mass: Tensor | int = count
         if is_mean and shares is not None:
-            mass = shares.sum()
+            mass = shares.sum(dtype=torch.float32)  # Integers would be divided in the default dtype.
         elif labelled is not None:
-            mass = labelled.sum().clamp(min=1)
+            mass = labelled.sum(dtype=torch.float32).clamp(min=1)
         shares = targets.new_full((count,), 1 / count, dtype=torch.float32) if shares is None else shares / mass
         shares = shares.float() if labelled is None else torch.where(labelled, shares.float(), 0)
         loss = weighted.run(logits, sinks, targets, shares, labelled, smoothing, saves_operands=not is_deferred)

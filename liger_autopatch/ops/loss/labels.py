@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
 
 import torch
@@ -10,9 +11,9 @@ from torch import Tensor
 from liger_autopatch.core import _torch, recompute, runtime
 
 FEW_IGNORED = 1 / 32  # Skipping a smaller share of the rows saves less than the wait for the labels costs.
-FULL_BATCHES = 3  # After this many batches in a row with so few, the next is expected to be alike.
+FULL_BATCHES = 3  # After this many batches in a row with so few ignored rows, a loss no longer waits to skip them.
 _full_batches = 0
-_unfinished: dict[int, LabelCheck] = {}  # These are left for the end of a backward pass. The key is the id.
+_unfinished: dict[int, LabelCheck] = {}  # Each thread's latest check stays here until its backward pass ends.
 
 
 def is_capturing(targets: Tensor) -> bool:
@@ -27,14 +28,14 @@ def asserted_in_range(targets: Tensor, width: int) -> Tensor:
     return safe
 
 
-def _kept(labels: Tensor, ignore_index: int, width: int) -> Tensor:
+def _kept(labels: Tensor, ignore_index: int, width: int, origin: str = "") -> Tensor:
     global _full_batches
     kept = labels != ignore_index
     outside = kept & ((labels < 0) | (labels >= width))
     if outside.any():
         raise IndexError(
             f"Target {int(labels[outside][0])} is out of bounds: a label must be below the vocabulary's size, "
-            f"{width}, and not negative, or be ignore_index, {ignore_index}."
+            f"{width}, and not negative, or be ignore_index, {ignore_index}.{origin}"
         )
     _full_batches = _full_batches + 1 if kept.sum() >= (1 - FEW_IGNORED) * len(kept) else 0
     return kept
@@ -59,16 +60,22 @@ class LabelCheck:
         self.labels, self.limits = targets.to("cpu", non_blocking=True, copy=True), (ignore_index, width)
         self.arrival = torch.cuda.current_stream(targets.device).record_event() if targets.is_cuda else None
 
-    def finish(self) -> None:
+    def finish(self, origin: str = "") -> None:
         if self.arrival is not None:
             self.arrival.synchronize()
-        _kept(self.labels, *self.limits)
+        _kept(self.labels, *self.limits, origin)
 
 
-def _finish_checks() -> None:
-    for key in list(_unfinished):
-        if check := _unfinished.pop(key, None):  # Another thread may have taken it.
+def _finish_after_backward(step: torch.autograd.graph.Node, check: LabelCheck) -> None:
+    thread = threading.get_ident()  # Backward may run in another thread.
+
+    def finish() -> None:
+        if _unfinished.get(thread) is check:
+            _unfinished.pop(thread, None)
             check.finish()
+
+    _unfinished[thread] = check
+    step.register_prehook(lambda _: _torch.after_backward(finish))
 
 
 def checked_meanwhile(
@@ -76,19 +83,19 @@ def checked_meanwhile(
 ) -> Tensor:
     """The loss of targets that are safe to index with. They are checked once its work has been queued on the GPU.
 
-    A brief loss would leave the GPU idle after that wait. So its labels are checked when backward has been queued too,
-    or at the next such loss if that comes first. Until then, a bad label makes the loss NaN.
+    `is_brief` means that this work is too short to keep the GPU busy during the wait. Then the check comes at the end
+    of backward, or at this thread's next loss if that is sooner. Until then, a bad label makes the loss NaN.
     """
     if is_capturing(targets):
         return loss_of(asserted_in_range(torch.where(targets == ignore_index, 0, targets), width))
-    _finish_checks()
+    if earlier := _unfinished.pop(threading.get_ident(), None):
+        earlier.finish(" It was among the labels of the previous loss, which is NaN for that reason.")
     check, safe = LabelCheck(targets, ignore_index, width), targets.clamp(0, width - 1)
     loss = loss_of(safe)
     if not (is_brief and runtime.THRESHOLDS and loss.requires_grad):
         check.finish()
         return loss
-    loss = loss + torch.where(((safe != targets) & (targets != ignore_index)).any(), torch.nan, 0.0)
+    loss = loss + torch.where(((safe != targets) & (targets != ignore_index)).any(), torch.nan, 0.0).to(loss.dtype)
     assert loss.grad_fn is not None
-    loss.grad_fn.register_prehook(lambda _: _torch.after_backward(_finish_checks))
-    _unfinished[id(check)] = check
+    _finish_after_backward(loss.grad_fn, check)
     return loss

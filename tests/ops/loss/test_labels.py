@@ -1,5 +1,7 @@
 """When a loss waits for its labels, on a GPU's settings."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -101,8 +103,30 @@ def test_dense_logits_with_a_bad_label_give_nan_and_then_raise_in_backward(reduc
 
 def test_without_a_backward_pass_the_next_loss_raises():
     kernels.cross_entropy(leaf(ROWS, VOCABULARY), targets(bad=True))
-    with BAD:
+    with pytest.raises(IndexError, match=r"Target 77 is out of bounds.* the previous loss"):
         kernels.cross_entropy(leaf(ROWS, VOCABULARY), targets())
+
+
+def test_a_bad_label_raises_in_its_own_backward_and_not_in_another_thread():
+    loss = kernels.cross_entropy(leaf(ROWS, VOCABULARY), targets(bad=True))
+    with ThreadPoolExecutor(1) as other:
+        other.submit(lambda: kernels.cross_entropy(leaf(ROWS, VOCABULARY), targets()).backward()).result()
+    with BAD:
+        loss.backward()
+    assert not labels._unfinished
+
+
+@pytest.mark.parametrize("default", [torch.bfloat16, torch.float64])
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+def test_the_default_dtype_does_not_reach_the_loss(default, reduction, launches):
+    logits, target = leaf(ROWS, VOCABULARY), targets()
+    torch.set_default_dtype(default)
+    try:
+        ours, stock = (loss(logits, target, reduction=reduction) for loss in (kernels.cross_entropy, F.cross_entropy))
+    finally:
+        torch.set_default_dtype(torch.float32)
+    torch.testing.assert_close(*[(loss, torch.autograd.grad(loss, logits)) for loss in (ours, stock)])
+    assert "_softmax_rows" in launches
 
 
 def test_without_gradients_the_loss_itself_raises():
