@@ -167,6 +167,8 @@ class PlannedLayer(Replacement):
             run.step(step)
             if step is restored:
                 run.known[step] = torch.empty_like(x).copy_(cast(Tensor, run.known[step]))
+        if program.hidden:
+            run.known[program.hidden] = x  # A layer that also returns its input must not return our copy or alias.
         return run.result()
 
     def _fuse(self, layer: nn.Module, norm: StreamNorm, known: dict, ready: dict[Node, _Ready]) -> None:

@@ -53,9 +53,10 @@ def norms_on_the_stream(nodes: Sequence[Node], stream: Node | None, layer: nn.Mo
 
 
 def last_add(nodes: Sequence[Node], norms: list[StreamNorm]) -> Node | None:
-    """The sum that the layer returns, if it has the layout of the layer's input and no other step depends on that.
+    """The layer's last residual add, if only that result would show a change in the memory layout of the stream.
 
-    A sum takes its first term's layout. Dropout's masks would follow the layout too, and a view could fail on another.
+    The stream must be each add's first term, whose layout a sum takes. Only norms and adds may read it: dropout would
+    draw another mask, and a view could fail.
     """
     stream = norms[0].input if norms else None
     for norm in norms:
@@ -80,7 +81,7 @@ def could_be_pre_norm(patched: PatchedFunction, layer: nn.Module) -> bool:
 
 
 def is_plain_stream(layer: nn.Module, x: object) -> bool:
-    """The layer's input is replaced by an alias. That lacks its attributes, and needs a gradient if a weight does."""
+    """Whether an alias can replace the input. It has no attributes, and requires a gradient if a weight does."""
     if type(x) is not Tensor or x.__dict__:
         return False
     return x.requires_grad or not torch.is_grad_enabled() or not any(p.requires_grad for p in layer.parameters())

@@ -1,8 +1,8 @@
 """Skips the `.contiguous()` with which models such as Whisper copy their heads just before attention.
 
-SDPA and flash attention read heads in any layout. The copies also cost one more of attention's result, and one of each
-gradient. A layer's plan shows which projections reach attention in this way alone, and `shared_input` returns their
-results as `UncopiedHeads`.
+SDPA and flash attention read heads in any layout. With head-major inputs, attention's result and each gradient must be
+copied too. A layer's plan shows which projections are read only by attention, through such a copy, and `shared_input`
+returns their results as `UncopiedHeads`.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ def _passed_on(method: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 class UncopiedHeads(Tensor):
-    """A tensor that ignores `.contiguous()`. Any operation besides these gives a plain tensor, which is then copied."""
+    """A tensor that ignores `.contiguous()`. The methods below keep this class, and all others return plain tensors."""
 
     __torch_function__ = _torch.no_torch_function
     __mul__ = _passed_on(Tensor.__mul__)

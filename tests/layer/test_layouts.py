@@ -124,3 +124,15 @@ def test_a_cache_holds_plain_tensors_with_stocks_values(patched):
     ours = cached()
     torch.testing.assert_close(ours, stock, rtol=1e-4, atol=1e-4)
     assert ours and all(type(x) is torch.Tensor and x.is_contiguous() for x in ours) and ran()["shared_input"]
+
+
+class ReturnsItsInput(Layer):
+    def forward(self, x):
+        y = x + self.attention(self.first(x))
+        return y + self.mlp(self.second(y)), x
+
+
+@pytest.mark.parametrize("layout", [transposed, torch.clone])
+def test_a_layer_that_returns_its_input_returns_that_very_tensor(layout):
+    layer, x = applied(ReturnsItsInput()), layout(hidden()).requires_grad_()
+    assert layer(x)[1] is x and ran()["residual_norm"] == 2

@@ -187,7 +187,8 @@ class NormPattern(Pattern):
                 first = weight is not None and _rounds_first(norm, output, leaves, trials[1][0])
                 norm = norm._replace(variant=dataclasses.replace(norm.variant, round_first=first))
                 operations = sum(node.op not in ("input", "parameter") for node in nodes)
-                is_one_operation = operations == 1 and norm.dtype == x.value.dtype  # Autocast's casts are more.
+                # If the dtype changes, autocast runs casts around the operation, and our kernel saves those.
+                is_one_operation = operations == 1 and norm.dtype == x.value.dtype
                 return NormPlan(norm, recording, leaves, is_one_operation)
         raise Mismatch("its numbers differ from those of every known formula")
 
