@@ -85,7 +85,10 @@ class LayerProgram:
         self.steps = [step for step in steps if step.op != "input" or step is hidden]  # The caller holds the others.
         norms = norms_on_the_stream(steps, hidden, layer) if is_pre_norm else []
         self.norms_by_input = {norm.input: norm for norm in norms}
-        self.hidden, self.last_add = hidden, last_add(steps, norms)
+        # Other norms would pass a transposed stream's layout on to the code after them.
+        layer_norms = {node.owner for node in recording.nodes if node.op == "layer_norm"}
+        self.hidden = hidden
+        self.last_add = last_add(steps, norms) if all((norm.name,) in layer_norms for norm in norms) else None
         self.health = patched.health("residual_norm")
         if norms:
             self.health.entry.formula = f"residual add with {', '.join(norm.name for norm in norms)}"

@@ -3,11 +3,13 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 from transformers import AutoModelForSpeechSeq2Seq
 
 import liger_autopatch as la
 from liger_autopatch.layer.plan import KeepsPlans
-from tests.support.blocks import Layer, applied, assert_like_stock, assert_same_draws, hidden, ran
+from tests.support.blocks import Layer, RMSNorm, applied, assert_like_stock, assert_same_draws, hidden, ran, row
+from tests.support.configs import HIDDEN
 from tests.support.media import audio_batch
 from tests.support.models import tiny_model
 from tests.support.steps import assert_step_matches_stock
@@ -17,7 +19,7 @@ def transposed(x):
     return x.mT.contiguous().mT
 
 
-class AfterAConvolution(torch.nn.Module):
+class AfterAConvolution(nn.Module):
     """Its dropout draws a mask that follows the layout of the layer's result."""
 
     def __init__(self, layer, rate=0.0):
@@ -30,25 +32,37 @@ class AfterAConvolution(torch.nn.Module):
         return F.dropout(y, self.rate)
 
 
-class BranchFirst(Layer):
+class VisionLayer(Layer):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.LayerNorm(HIDDEN), nn.LayerNorm(HIDDEN)
+
+
+class DropsBeforeAttention(Layer):
+    def forward(self, x):
+        x = x + self.attention(F.dropout(self.first(x), 0.3))
+        return x + self.mlp(self.second(x))
+
+
+class BranchFirst(VisionLayer):
     def forward(self, x):
         x = self.attention(self.first(x)) + x
         return x + self.mlp(self.second(x))
 
 
-class DropsItsStream(Layer):
+class DropsItsStream(VisionLayer):
     def forward(self, x):
         x = x + self.attention(self.first(x))
         return F.dropout(x + self.mlp(self.second(x)), 0.3)
 
 
 def test_a_transposed_stream_is_fused_and_keeps_its_layout():
-    model = applied(AfterAConvolution(Layer()))
+    model = applied(AfterAConvolution(VisionLayer()))
     assert_like_stock(model)
-    assert ran()["residual_norm"] == ran()["rms_norm"] / 2 and model.strides == transposed(hidden()).stride()
+    assert ran()["residual_norm"] == ran()["layer_norm"] > 0 and model.strides == transposed(hidden()).stride()
 
 
-@pytest.mark.parametrize("kind", [Layer, BranchFirst, DropsItsStream])
+@pytest.mark.parametrize("kind", [Layer, VisionLayer, DropsBeforeAttention, BranchFirst, DropsItsStream])
 def test_dropout_after_a_transposed_stream_draws_stocks_masks(kind):
     model = applied(AfterAConvolution(kind(), 0.3))
     with la.disabled():
@@ -56,6 +70,12 @@ def test_dropout_after_a_transposed_stream_draws_stocks_masks(kind):
     stock_strides = model.strides
     assert_same_draws(model)
     assert model.strides == stock_strides and ran()["rms_norm"]
+
+
+def test_a_norm_that_keeps_a_transposed_layout_runs_stock_code():
+    model = applied(AfterAConvolution(RMSNorm(), 0.3))
+    assert_same_draws(model)
+    assert model.strides == transposed(hidden()).stride() and "not adjacent" in row("RMSNorm", "rms_norm").reason
 
 
 def test_a_frozen_layer_is_fused_and_its_result_needs_no_gradient():
@@ -126,7 +146,7 @@ def test_a_cache_holds_plain_tensors_with_stocks_values(patched):
     assert ours and all(type(x) is torch.Tensor and x.is_contiguous() for x in ours) and ran()["shared_input"]
 
 
-class ReturnsItsInput(Layer):
+class ReturnsItsInput(VisionLayer):
     def forward(self, x):
         y = x + self.attention(self.first(x))
         return y + self.mlp(self.second(y)), x

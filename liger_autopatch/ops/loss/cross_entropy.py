@@ -104,7 +104,7 @@ def run(
     operands = logits.operands
     targets = targets.to(by_row(operands).device).long().contiguous()
     # Skipping an ignored row takes a wait for the GPU, and would save little with dense logits.
-    if isinstance(operands, Head) and labels.may_skip_rows(targets):
+    if isinstance(operands, Head) and labels.may_skip_rows(targets, by_row(operands).dtype):
         # This is queued before the wait for the labels, so that reading it adds no wait of its own.
         sums = [term.hidden.detach().sum(dtype=torch.float32) for term in operands.terms if torch.is_grad_enabled()]
         kept = labels.kept_rows(targets, options.ignore_index, logits.width)

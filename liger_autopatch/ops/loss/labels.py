@@ -41,9 +41,13 @@ def _kept(labels: Tensor, ignore_index: int, width: int, origin: str = "") -> Te
     return kept
 
 
-def may_skip_rows(targets: Tensor) -> bool:
-    """Skipping changes the last bits, so under deterministic algorithms earlier batches must not decide it."""
-    is_full = runtime.THRESHOLDS and _full_batches >= FULL_BATCHES and not torch.are_deterministic_algorithms_enabled()
+def may_skip_rows(targets: Tensor, dtype: torch.dtype) -> bool:
+    """Earlier batches decide this only where the script cannot tell.
+
+    Skipping changes the last bits, which deterministic algorithms forbid, and in fp16 it hides a row's overflow.
+    """
+    is_free = runtime.THRESHOLDS and dtype != torch.float16 and not torch.are_deterministic_algorithms_enabled()
+    is_full = is_free and _full_batches >= FULL_BATCHES
     return not is_capturing(targets) and recompute.decide(may_skip_rows, not is_full)
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from liger_autopatch.core import runtime
+from liger_autopatch.core import recompute, runtime
 from liger_autopatch.core.dispatch import exposure
 from liger_autopatch.core.dispatch.children import patched_forward
 from liger_autopatch.core.dispatch.dispatcher import DISPATCHERS
@@ -63,10 +63,22 @@ def _saves_itself(recording: Recording, leaf: Node) -> bool:
     return False
 
 
+def _has_rows_across(x: Tensor) -> bool:
+    """Whether another axis is denser in memory than the last. A later view or dropout could tell such a layout."""
+    step = x.stride(-1)
+    return (
+        step > 1
+        and x.shape[-1] > 1
+        and any(size > 1 and 0 < stride < step for size, stride in zip(x.shape, x.stride(), strict=True))
+    )
+
+
 class NormPlan(Replacement):
     def __init__(self, norm: Norm, recording: Recording, leaves: _Leaves, is_one_operation: bool) -> None:
         x, weight, bias, gate = leaves
         self.norm, self.is_one_operation = norm, is_one_operation
+        # `F.layer_norm` returns contiguous rows, as our kernel does. Pointwise operations keep their input's layout.
+        self.keeps_layout = not any(node.op == "layer_norm" for node in recording.nodes)
         self.weight: Path | None = weight.target if weight else None
         self.bias: Path | None = bias.target if bias else None
         self.gate: int | None = gate.target if gate else None  # its position among the arguments
@@ -95,6 +107,10 @@ class NormPlan(Replacement):
         x, gate = args[1], None if self.gate is None else args[self.gate]
         weight, bias = self.parameters(args[0])
         require_launchable(x, weight, bias, gate)
+        if self.keeps_layout and recompute.decide(_has_rows_across, _has_rows_across(x)):
+            raise runtime.Declined(
+                "the values of a row are not adjacent in memory, and stock's result keeps that layout"
+            )
         if self.is_one_operation and runtime.THRESHOLDS and x.numel() < ATEN_FASTER_BELOW:
             raise runtime.Declined(harmless("ATen's fused operation is as fast at this size"))
         return operation.run(

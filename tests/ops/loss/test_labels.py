@@ -70,6 +70,14 @@ def test_under_deterministic_algorithms_earlier_batches_decide_nothing(waits):
     assert len(waits) == labels.FULL_BATCHES + 1
 
 
+def test_in_fp16_an_ignored_row_that_overflows_is_always_skipped(waits):
+    after_full_batches()
+    hidden, weight = leaf(ROWS, WIDTH).half(), leaf(VOCABULARY, WIDTH).half()
+    hidden[0] = 3e4
+    loss = kernels.fused_linear_cross_entropy(hidden, weight, targets())
+    assert torch.autograd.grad(loss, weight)[0].isfinite().all() and len(waits) == labels.FULL_BATCHES + 1
+
+
 def test_a_recomputation_skips_the_rows_that_its_first_run_did(launches):
     after_full_batches()
     loss = kernels.fused_linear_cross_entropy
