@@ -40,6 +40,8 @@ def states_of_neighbour(flag, pid_file):
     while not Path(pid_file).exists() or not Path(pid_file).read_text():
         time.sleep(0.01)
     yield
+    while os.environ.get("LIGER_KERNELS") and not stopped():  # A signal takes a moment to arrive.
+        time.sleep(0.01)
     while_warming = stopped()
     yield
     while not stopped():  # the job times out if it never is

@@ -48,12 +48,13 @@ def test_only_our_jobs_see_the_variable(pool):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_background_work_is_paused_only_while_another_job_measures(pool, tmp_path):
+@pytest.mark.parametrize("selection", [None, "rope"])
+def test_background_work_is_paused_while_a_job_measures_and_while_ours_warms_up(pool, tmp_path, selection):
     files = tmp_path / "flag", tmp_path / "pid"
     background, timed = outcomes(
-        pool, job("prepare_until", *files, background=True), job("states_of_neighbour", *files)
+        pool, job("prepare_until", *files, background=True), job("states_of_neighbour", *files, selection=selection)
     )
-    assert timed.value == (False, True)
+    assert timed.value == (selection is not None, True)
     assert background.status == "ok"
 
 
