@@ -81,7 +81,7 @@ def could_be_pre_norm(patched: PatchedFunction, layer: nn.Module) -> bool:
 
 
 def is_plain_stream(layer: nn.Module, x: object) -> bool:
-    """Whether an alias can replace the input. It has no attributes, and requires a gradient if a weight does."""
+    """Whether an alias can replace the input. It must have no attributes, and need a gradient if a weight does."""
     if type(x) is not Tensor or x.__dict__:
         return False
     return x.requires_grad or not torch.is_grad_enabled() or not any(p.requires_grad for p in layer.parameters())

@@ -8,7 +8,17 @@ from transformers import AutoModelForSpeechSeq2Seq
 
 import liger_autopatch as la
 from liger_autopatch.layer.plan import KeepsPlans
-from tests.support.blocks import Layer, RMSNorm, applied, assert_like_stock, assert_same_draws, hidden, ran, row
+from tests.support.blocks import (
+    Layer,
+    RMSNorm,
+    applied,
+    assert_like_stock,
+    assert_same_draws,
+    hidden,
+    normalised,
+    ran,
+    row,
+)
 from tests.support.configs import HIDDEN
 from tests.support.media import audio_batch
 from tests.support.models import tiny_model
@@ -76,6 +86,50 @@ def test_a_norm_that_keeps_a_transposed_layout_runs_stock_code():
     model = applied(AfterAConvolution(RMSNorm(), 0.3))
     assert_same_draws(model)
     assert model.strides == transposed(hidden()).stride() and "not adjacent" in row("RMSNorm", "rms_norm").reason
+
+
+class CopiesFirst(RMSNorm):
+    def forward(self, x):
+        return self.weight * normalised(x.contiguous(), self.eps)
+
+
+class GateFirst(RMSNorm):
+    def forward(self, x, gate):
+        return F.silu(gate) * (self.weight * normalised(x, self.eps))
+
+
+def tokens_first(x):
+    return x.transpose(0, 1).contiguous().transpose(0, 1)
+
+
+@pytest.mark.parametrize("layout", [tokens_first, transposed])
+@pytest.mark.parametrize(
+    "make",
+    [lambda: nn.LayerNorm(HIDDEN), lambda: nn.RMSNorm(HIDDEN, 1e-6), CopiesFirst],
+    ids=["LayerNorm", "RMSNorm", "CopiesFirst"],
+)
+def test_a_norm_that_is_contiguous_in_stock_is_so_with_the_kernel(make, layout):
+    norm, x = applied(make()), layout(hidden()).requires_grad_()
+    if isinstance(norm, nn.RMSNorm) and not torch.rms_norm(x, (HIDDEN,)).is_contiguous():
+        pytest.skip("this release of PyTorch keeps the input's layout")
+
+    def results():
+        y = norm(x).view(-1, HIDDEN)
+        return y, torch.autograd.grad(y, (x, norm.weight), hidden(1, shape=y.shape))
+
+    with la.disabled():
+        stock = results()
+    torch.testing.assert_close(results(), stock)
+    assert sum(ran().values()) == 1
+
+
+@pytest.mark.parametrize(("layout", "launches"), [(torch.clone, 1), (transposed, 0)])
+def test_a_gated_norm_has_the_layout_that_its_gate_gives_it_in_stock(layout, launches):
+    norm, x, gate = applied(GateFirst()), hidden(), layout(hidden(1))
+    with la.disabled():
+        stock = norm(x, gate)
+    torch.testing.assert_close(norm(x, gate), stock, check_stride=True)
+    assert ran()["rms_norm"] == launches
 
 
 def test_a_frozen_layer_is_fused_and_its_result_needs_no_gradient():

@@ -42,9 +42,10 @@ def _kept(labels: Tensor, ignore_index: int, width: int, origin: str = "") -> Te
 
 
 def may_skip_rows(targets: Tensor, dtype: torch.dtype) -> bool:
-    """Earlier batches decide this only where the script cannot tell.
+    """Whether to wait for the labels and skip ignored rows, which a run of nearly full batches turns off.
 
-    Skipping changes the last bits, which deterministic algorithms forbid, and in fp16 it hides a row's overflow.
+    Masking rounds differently from skipping, and in fp16 it lets an ignored row overflow. So earlier batches have no
+    say under deterministic algorithms or in fp16.
     """
     is_free = runtime.THRESHOLDS and dtype != torch.float16 and not torch.are_deterministic_algorithms_enabled()
     is_full = is_free and _full_batches >= FULL_BATCHES

@@ -135,11 +135,11 @@ def _order_in_memory(x: Tensor) -> list[int] | None:
 
 def run(
     norm: Norm, x: Tensor, weight: Tensor | None, bias: Tensor | None = None, gate: Tensor | None = None,
-    copies: Copies = NO_COPIES,
+    copies: Copies = NO_COPIES, keeps_layout: bool = True,
 ) -> Tensor:  # fmt: skip
-    """Runs the kernel on tensors that it can read. Like eager pointwise operations, it keeps the memory layout."""
+    """Runs the kernel on tensors that it can read. With `keeps_layout`, the leading axes keep their order in memory."""
     require_fit(norm, x, gate)
-    order = None if gate is not None or x.is_contiguous() else _order_in_memory(x)
+    order = _order_in_memory(x) if keeps_layout and gate is None and not x.is_contiguous() else None
     if torch.is_grad_enabled():
         order = recompute.decide(_order_in_memory, order)
     elif order is None and may_launch_directly():

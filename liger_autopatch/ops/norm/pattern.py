@@ -64,7 +64,7 @@ def _saves_itself(recording: Recording, leaf: Node) -> bool:
 
 
 def _has_rows_across(x: Tensor) -> bool:
-    """Whether another axis is denser in memory than the last. A later view or dropout could tell such a layout."""
+    """Whether another axis is denser in memory than the last. Later views and dropout masks depend on that."""
     step = x.stride(-1)
     return (
         step > 1
@@ -73,12 +73,18 @@ def _has_rows_across(x: Tensor) -> bool:
     )
 
 
+def _makes_contiguous(node: Node) -> bool:
+    if node.op == "rms_norm":  # PyTorch does not promise a layout here, so this release is asked.
+        return torch.rms_norm(torch.ones(2, 2, device="cpu").T, (2,)).is_contiguous()
+    return node.op in ("layer_norm", "contiguous")
+
+
 class NormPlan(Replacement):
     def __init__(self, norm: Norm, recording: Recording, leaves: _Leaves, is_one_operation: bool) -> None:
         x, weight, bias, gate = leaves
         self.norm, self.is_one_operation = norm, is_one_operation
-        # `F.layer_norm` returns contiguous rows, as our kernel does. Pointwise operations keep their input's layout.
-        self.keeps_layout = not any(node.op == "layer_norm" for node in recording.nodes)
+        # Pointwise operations keep their input's layout, so stock's result does unless a step makes it contiguous.
+        self.keeps_layout = not any(map(_makes_contiguous, recording.nodes))
         self.weight: Path | None = weight.target if weight else None
         self.bias: Path | None = bias.target if bias else None
         self.gate: int | None = gate.target if gate else None  # its position among the arguments
@@ -107,15 +113,15 @@ class NormPlan(Replacement):
         x, gate = args[1], None if self.gate is None else args[self.gate]
         weight, bias = self.parameters(args[0])
         require_launchable(x, weight, bias, gate)
-        if self.keeps_layout and recompute.decide(_has_rows_across, _has_rows_across(x)):
+        is_across = (self.keeps_layout and _has_rows_across(x)) or (gate is not None and _has_rows_across(gate))
+        if recompute.decide(_has_rows_across, is_across):
             raise runtime.Declined(
                 "the values of a row are not adjacent in memory, and stock's result keeps that layout"
             )
         if self.is_one_operation and runtime.THRESHOLDS and x.numel() < ATEN_FASTER_BELOW:
             raise runtime.Declined(harmless("ATen's fused operation is as fast at this size"))
-        return operation.run(
-            self.norm, x, weight, bias, gate, self.copies_for(x) if torch.is_grad_enabled() else self.copies
-        )
+        copies = self.copies_for(x) if torch.is_grad_enabled() else self.copies
+        return operation.run(self.norm, x, weight, bias, gate, copies, self.keeps_layout)
 
 
 def _candidates(nodes: list[Node], output: Node, width: int, gated: bool) -> Iterator[Norm]:
