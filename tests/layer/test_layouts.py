@@ -166,7 +166,7 @@ def whisper(**options):
 def test_whisper_matches_stock_without_its_copies(patched, checkpointing):
     model = whisper(use_cache=False)
     if checkpointing:
-        model.gradient_checkpointing_enable()
+        model.gradient_checkpointing_enable({"use_reentrant": False})
     assert_step_matches_stock(model, audio_batch)
     assert ran()["shared_input"] and ran()["residual_norm"]
 
