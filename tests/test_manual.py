@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks import results
 from benchmarks.step_results import by_workload, ratio, value
-from benchmarks.training.workloads import JOBS, WORKLOADS
+from benchmarks.training.workloads import JOBS, PEERS, WORKLOADS
 from liger_autopatch.config import KERNELS, parse_selection
 from tests.support.processes import REPOSITORY
 
@@ -31,7 +31,7 @@ def test_every_workload_has_its_measured_time(measured, name):
 def test_the_headline_leads_with_trl_and_gives_the_weakest_result(measured):
     first = re.search(r"TRL's default SFT .*? ([\d.]+) x", README)[1]
     assert first == f"{ratio(measured['trl-sft'], 'time_ms', 'eager', 'ours'):.1f}"
-    gains = [ratio(cells, "time_ms", peer, "ours") for cells in measured.values() for peer in ("eager", "liger")]
+    gains = [ratio(cells, "time_ms", peer, "ours") for cells in measured.values() for peer in PEERS]
     assert re.search(r"weakest .*? ([\d.]+) x", README)[1] == f"{min(filter(None, gains)):.2f}"
 
 

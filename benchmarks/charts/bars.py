@@ -26,7 +26,8 @@ def draw_steps(rows: Sequence[Row], folder: Path) -> list[Path]:
     providers = [provider for provider in style.PROVIDERS if provider in present]
     if not providers:
         return []
-    figure = Figure(figsize=(10, 1.4 + 0.17 * len(providers) * len(workloads)), layout="constrained")
+    most = max(len(cells.keys() & set(providers)) for cells in workloads.values())
+    figure = Figure(figsize=(10, 1.4 + 0.17 * most * len(workloads)), layout="constrained")
     for axes, (metric, (title, number)) in zip(figure.subplots(1, 2, sharey=True), STEP_PANELS.items(), strict=True):
         groups = {
             name: {provider: cell[metric] for provider, cell in cells.items() if metric in cell}

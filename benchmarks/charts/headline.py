@@ -48,7 +48,7 @@ def draw_headline(rows: Sequence[Row], folder: Path) -> list[Path]:
         axes.bar_label(bars, labels, padding=3, fontsize=8, fontweight="bold" if series == "ours" else "normal")
     axes.set_yticks(range(len(jobs)), jobs)
     axes.set_ylim(len(jobs) - 0.5, -0.5)
-    axes.margins(x=0.5)
+    axes.margins(x=0.8)
     axes.set_xticks([])
     axes.tick_params(axis="y", length=0)
     axes.spines[["top", "right", "bottom"]].set_visible(False)

@@ -30,12 +30,13 @@ def plain(text: str) -> str:
 
 
 def grouped_bars(axes: Axes, groups: dict[str, dict[str, Row]], providers: Sequence[str], number: str) -> None:
-    """A group of labelled horizontal bars for each key, one bar for each provider."""
-    height = 0.84 / len(providers)
-    for index, provider in enumerate(providers):
+    """A group of labelled horizontal bars for each key, one bar for each provider that it has."""
+    shown = [[provider for provider in providers if provider in group] for group in groups.values()]
+    height = 0.84 / max(1, *map(len, shown))
+    for provider in providers:
         rows = {place: group[provider] for place, group in enumerate(groups.values()) if provider in group}
         label, colour = PROVIDERS[provider]
-        places = [place + (index - (len(providers) - 1) / 2) * height for place in rows]
+        places = [place + (shown[place].index(provider) - (len(shown[place]) - 1) / 2) * height for place in rows]
         bars = axes.barh(places, [row.value or 0 for row in rows.values()], height, color=colour, label=label)
         labels = [FAILURES.get(row.status) or format(row.value, number) for row in rows.values()]
         axes.bar_label(bars, labels, padding=3, fontsize=8, fontweight="bold" if provider == "ours" else "normal")
