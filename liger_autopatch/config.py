@@ -26,7 +26,7 @@ KERNELS: dict[str, str] = {
     "qk_norm_rope": "per-head query and key norms together with rope",
     "shared_input": "projections of one input share its cast, saved copy and gradient",
     "tied_embedding": "the head's gradient is added straight into the tied embedding's",
-    "attention": "masked or eager attention, computed from the mask's structure",
+    "attention": "masked, eager or flash attention, computed from the mask's structure",
     "unpad": "layers skip a batch's padding wherever no result depends on it",
     "shared_prefix": "rows that begin with the same tokens compute them once",
     "vision": "a tower's patch embedding as a matmul, and fewer waits for the GPU around images",
@@ -37,7 +37,7 @@ KERNELS: dict[str, str] = {
     "causal_conv": "the short causal convolution before a scan",
     "distillation": "losses over a student's and a teacher's logits, without either",
     "tiled_mlp": "a gated MLP in slices of tokens, for very long batches",
-    "trainer": "Trainer's own work in a step: its walks over the model, and its waits for the GPU",
+    "trainer": "Trainer's and TRL's own work in a step, and TRL's output head",
 }
 
 ALIASES: dict[str, tuple[str, ...]] = {

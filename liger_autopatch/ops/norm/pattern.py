@@ -116,7 +116,7 @@ class NormPlan(Replacement):
         is_across = (self.keeps_layout and _has_rows_across(x)) or (gate is not None and _has_rows_across(gate))
         if recompute.decide(_has_rows_across, is_across):
             raise runtime.Declined(
-                "the values of a row are not adjacent in memory, and stock's result keeps that layout"
+                "the values of a row are not adjacent in memory, and stock's result may keep that layout"
             )
         if self.is_one_operation and runtime.THRESHOLDS and x.numel() < ATEN_FASTER_BELOW:
             raise runtime.Declined(harmless("ATen's fused operation is as fast at this size"))
