@@ -130,6 +130,17 @@ def test_a_reentrant_checkpoints_call_is_counted_when_backward_skips_its_padding
     assert (entry.kernel_calls, entry.stock_calls) == (1, 0) and "no backward pass" not in entry.reason
 
 
+@checkpointed
+@pytest.mark.parametrize("script", [with_logits, trainers_loss])
+def test_a_step_uses_nothing_that_transformers_has_deprecated(reentrant, script, recwarn):
+    activate_afresh(KERNELS)
+    model = two_layers(reentrant).train()
+    recwarn.clear()
+    step(model, padded(), script)
+    assert any(entry.kernel_calls for entry in unpad_entries())
+    assert not [str(each.message) for each in recwarn if issubclass(each.category, FutureWarning)]
+
+
 @pytest.mark.parametrize(("script", "reason"), [(with_logits, "gets its padded"), (trainers_loss, "labels are cut")])
 def test_labels_that_are_cut_to_the_kept_logits(script, reason):
     def cut(batch):

@@ -212,7 +212,8 @@ class ModelPlan(Wrapper):
 
 def _will_run_again(model: nn.Module) -> bool:
     """For a call whose layers had no gradients: whether that was a reentrant checkpoint's first run."""
-    return torch.is_grad_enabled() and model.training and getattr(model, "is_gradient_checkpointing", False)
+    is_checkpointed = (getattr(module, "gradient_checkpointing", False) for module in model.modules())
+    return torch.is_grad_enabled() and model.training and any(is_checkpointed)
 
 
 def require_flat_rows(model: nn.Module, tokens: Tensor, health: Health) -> None:
