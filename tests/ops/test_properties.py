@@ -18,11 +18,11 @@ STRIDES = [plain, transposed, expanded] if ON_GPU else list(LAYOUTS)
 @settings(max_examples=6 if ON_GPU else 4, derandomize=True, database=None, deadline=None, phases=[Phase.generate])
 @given(data=st.data())
 def test_any_shape_stride_and_dtype(name, data):
-    torch.manual_seed(data.draw(st.integers(0, 2**16), "seed"))
-    dtype = data.draw(
-        st.sampled_from(DTYPES[1:] if name == "lora" else DTYPES), "dtype"
-    )  # Its adapter is the fp32 part.
-    rows = data.draw(st.tuples(st.integers(1, 3), st.integers(4, 300 if ON_GPU else 8)), "rows")
-    case = OPERATIONS[name](dtype, rows=rows, **data.draw(WIDTHS, "width"))
-    layouts = {name: data.draw(st.sampled_from(STRIDES), f"layout of {name}") for name in case.inputs()}
-    check(case.changing(**layouts), seed_layout=data.draw(st.sampled_from([*STRIDES, uniform]), "layout of gradients"))
+    torch.manual_seed(data.draw(st.integers(0, 2**16), label="seed"))
+    dtypes = DTYPES[1:] if name == "lora" else DTYPES  # LoRA's adapter is the fp32 part.
+    dtype = data.draw(st.sampled_from(dtypes), label="dtype")
+    rows = data.draw(st.tuples(st.integers(1, 3), st.integers(4, 300 if ON_GPU else 8)), label="rows")
+    case = OPERATIONS[name](dtype, rows=rows, **data.draw(WIDTHS, label="width"))
+    layouts = {name: data.draw(st.sampled_from(STRIDES), label=f"layout of {name}") for name in case.inputs()}
+    seed_layout = data.draw(st.sampled_from([*STRIDES, uniform]), label="layout of gradients")
+    check(case.changing(**layouts), seed_layout=seed_layout)
