@@ -63,7 +63,6 @@ def pooled_differences(trials):
 
     The error of a scalar or a short vector is one random draw, and is often twice another such draw by chance. So a
     result that fails is judged again on its error pooled with the next trials': chance averages out, a fault does not.
-    Errors are pooled relative to each trial's size, or else one batch with a large gradient would decide alone.
     """
     pooled = defaultdict(lambda: (0.0, 0.0, 0.0))
     suspects = None
@@ -75,8 +74,7 @@ def pooled_differences(trials):
         for name in names:
             if stock[name] is not None:
                 norms = error_norms(ours[name], stock[name], reference[name])
-                relative = (norm / (norms[-1] or 1.0) for norm in norms)
-                pooled[name] = tuple(map(math.hypot, pooled[name], relative))
+                pooled[name] = tuple(map(math.hypot, pooled[name], norms))
         suspects = {name: problem for name in names if (problem := excess_error(*pooled[name]))}
         if not suspects:
             break
