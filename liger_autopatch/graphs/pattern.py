@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import traceback
 import weakref
 from collections.abc import Callable, Sequence
 
@@ -137,10 +138,13 @@ class Replayer(Checkpointing):
             demand.note_call(hash(layer), length)
         is_steady = demand.is_steady(length, hidden.numel())
         # A reentrant checkpoint's activations are made in backward, and used at once.
-        holds = is_steady and demand.may_hold and _torch.current_backward() == -1
+        could_hold = is_steady and _torch.current_backward() == -1
+        holds, tokens = could_hold and demand.may_hold, rows * length
         if seen is None and not demand.has_graphs:
             return None
-        if seen is not None and demand.is_busy(rows * length, holds):
+        if seen is not None and (
+            demand.is_busy(tokens, holds) or (could_hold and not holds and demand.is_far_ahead(tokens))
+        ):
             seen.demand = demand
             raise Declined(policy.BUSY)
         plan = self.layers.plans.find(args, kwargs)
@@ -161,6 +165,7 @@ class Replayer(Checkpointing):
             raise Declined(turn.run.reason)
         may_pad = hidden.ndim <= 3 and not is_steady and (spec, policy.bucket(length)) not in captures.inexact
         layers = turn.layers[: len(turn.run.members)] or (layer,)
+        holds = holds and demand.claim_room(len(layers))
         call = LayerCall(spec, kind, layers, args, kwargs, may_pad, turn.run.size_for)
         try:
             capture = captures.find(turn.run, plan, call, demand, holds, may_capture=seen is not None)
@@ -172,6 +177,7 @@ class Replayer(Checkpointing):
         if capture.pool.stream != stream:
             raise Declined(OTHER_STREAM)
         outputs = node.replay(capture, call, self._cache(spec, args, kwargs) if spec.store else None)
+        demand.note_replay(len(layers))
         return self._hand_over(turn._replace(capture=capture, outputs=outputs), args, kwargs)
 
     def _hand_over(self, turn: Turn, args: Args, kwargs: Kwargs) -> object:
@@ -205,9 +211,17 @@ def _measured(demand: Demand, run: Callable[[], object], layer: nn.Module, hidde
     else:
         result = run()
     if demand.watches_memory:
-        trained = [x for x in layer.parameters() if x.requires_grad and (not x.is_leaf or x.grad is None)]
-        demand.note_memory(device.allocated(), sum(x.nbytes for x in trained))
+        demand.note_memory(device.allocated())
+        if id(model := _outermost_module(layer)) not in demand.gradient_bytes:
+            trained = [x for x in model.parameters() if x.requires_grad and (not x.is_leaf or x.grad is None)]
+            demand.gradient_bytes[id(model)] = sum(x.nbytes for x in trained)
     return result
+
+
+def _outermost_module(layer: nn.Module) -> nn.Module:
+    """The module that the script has called, whose embedding and head get gradients too."""
+    calls = [frame for frame, _ in traceback.walk_stack(None) if frame.f_code is _torch.MODULE_CALL_CODE]
+    return calls[-1].f_locals["self"] if calls else layer
 
 
 def _require_replayable(layer: nn.Module, spec: GraphSpec, kind: Kind) -> None:

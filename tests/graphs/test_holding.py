@@ -2,12 +2,13 @@
 
 import copy
 import gc
+import itertools
 from unittest import mock
 
 import pytest
 import torch
 
-from liger_autopatch.graphs import policy, runs
+from liger_autopatch.graphs import captures, policy, runs
 from liger_autopatch.graphs.pool import SavedMemory, pools
 from tests.graphs.harness import (
     EVERYTHING,
@@ -16,6 +17,7 @@ from tests.graphs.harness import (
     dense,
     gradients,
     model_of,
+    reasons,
     replays,
     step,
     warm_up,
@@ -213,7 +215,58 @@ def test_activations_are_held_only_if_gradients_and_an_optimizers_temporaries_fi
         return gradients(model)
 
     model = model_of(layers=3)
-    peak = (1000 + 2 * sum(x.nbytes for x in model.model.layers.parameters())) / 1.05 + spare
+    peak = (1000 + 2 * sum(x.nbytes for x in model.parameters())) / 1.05 + spare
     device.allocated, device.peak = lambda: 1000, lambda: peak
     _kept = assert_like_eager(script, model, 6)
     assert is_holding() == holds
+
+
+def leave_room_for(layers, model, device):
+    """Each layer's activations take 1,000 bytes, and those of the first `layers` fit under the peak."""
+    allocated = itertools.cycle(range(1000, 1000 * len(model.model.layers) + 1, 1000))
+    peak = (1000 * layers + 500 + 2 * sum(x.nbytes for x in model.parameters())) / 1.05
+    device.allocated, device.peak = lambda: next(allocated), lambda: peak
+
+
+def holding_layers(model):
+    holding = {layer for each in captures._all for layer in each.holding}
+    return [at for at, layer in enumerate(model.model.layers) if layer in holding]
+
+
+@pytest.mark.parametrize(("room", "held"), [(0, 0), (1, 0), (2, 2), (3, 2), (4, 4), (5, 4), (6, 6)])
+def test_the_first_runs_hold_as_far_as_they_fit_and_the_others_copy(room, held, device, moved):
+    model = model_of(layers=6)
+    leave_room_for(room, model, device)
+    script = after_warm_up(moved, lambda model: [step(model, dense(seed=seed)) for seed in (5, 6)])
+    assert holding_layers(assert_like_eager(script, model, 3 * 6)) == list(range(held))
+    assert not moved
+
+
+@pytest.mark.parametrize(
+    ("room", "cpu", "replayed"),
+    [(4, 1.3, 4), (4, 1.9, 4), (2, 1.2, 2), (2, 1.9, 4), (0, 1.9, 4), (4, 2.1, 6), (6, 1.3, 6)],
+)
+def test_the_last_layers_run_eagerly_if_the_gpu_has_enough_work_from_the_first(room, cpu, replayed, device, moved):
+    model = model_of(layers=6)
+    leave_room_for(room, model, device)
+    device.timed = lambda work: (work(), policy.Timing(cpu, gpu=1.0))
+    script = after_warm_up(moved, lambda model: [step(model, dense(seed=seed)) for seed in (5, 6)])
+    assert holding_layers(assert_like_eager(script, model, 3 * replayed)) == list(range(room))
+    assert not moved and (replayed == 6 or policy.BUSY in reasons())
+
+
+@pytest.mark.parametrize("name", OTHER_CALLS)
+def test_a_pass_of_held_copied_and_eager_layers_is_right_after_other_calls(name, device):
+    def script(model):
+        warm_up(model)
+        held.append(holding_layers(model))
+        losses = [model(**dense(seed=seed)).loss for seed in (5, 6)]
+        other = OTHER_CALLS[name](model)
+        sum(losses).backward()
+        return other, gradients(model), [step(model.train(), dense(seed=seed)) for seed in range(3)]
+
+    model, held = model_of(layers=6), []
+    leave_room_for(2, model, device)
+    device.timed = lambda work: (work(), policy.Timing(cpu=1.9, gpu=1.0))
+    assert_like_eager(script, model, None)
+    assert held == [[], [0, 1]]
