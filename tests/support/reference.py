@@ -25,7 +25,15 @@ def precise_copy(model):
         # torch's grouped matmul has no fp64.
         if hasattr(getattr(module, "config", None), "_experts_implementation"):
             module.config._experts_implementation = "eager"
+        # A norm casts to fp32. The first one would then round exactly as stock's does, and hide that part of its error.
+        if wide == torch.float64 and "norm" in type(module).__name__.lower() and not any(module.children()):
+            module.forward = functools.partial(_without_casts, module.forward)
     return reference
+
+
+def _without_casts(function, *args, **kwargs):
+    with KeepingFp64():
+        return function(*args, **kwargs)
 
 
 def _in_fp64(scan, *args, **kwargs):
