@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import traceback
 import weakref
 from collections.abc import Callable, Sequence
 
@@ -41,6 +40,7 @@ class _Seen:
 
     demand: Demand | None = None
     turn: Turn | None = None
+    could_hold = False  # Its graphs would hold their activations, if there were room.
 
 
 class Replayer(Checkpointing):
@@ -70,7 +70,7 @@ class Replayer(Checkpointing):
             return result
         self.captures.release(args[0])
         run = functools.partial(eager.run, patched, args, kwargs)
-        result = run() if seen.demand is None else _measured(seen.demand, run, *args[:2])
+        result = run() if seen.demand is None else _measured(seen.demand, run, args[0], args[1], seen.could_hold)
         if seen.turn is not None:
             self._finish(seen.turn, args, kwargs, result)
         return result
@@ -138,15 +138,15 @@ class Replayer(Checkpointing):
             demand.note_call(hash(layer), length)
         is_steady = demand.is_steady(length, hidden.numel())
         # A reentrant checkpoint's activations are made in backward, and used at once.
-        could_hold = is_steady and _torch.current_backward() == -1
-        holds, tokens = could_hold and demand.may_hold, rows * length
+        could_hold = is_steady and kind is Kind.SAVES_ACTIVATIONS and _torch.current_backward() == -1
+        holds, tokens = could_hold and demand.holding.fits(layer), rows * length
         if seen is None and not demand.has_graphs:
             return None
-        if seen is not None and (
-            demand.is_busy(tokens, holds) or (could_hold and not holds and demand.is_far_ahead(tokens))
-        ):
-            seen.demand = demand
-            raise Declined(policy.BUSY)
+        if seen is not None:
+            seen.could_hold = could_hold
+            if demand.is_busy(tokens, holds) or (could_hold and demand.leaves_eager(layer, tokens)):
+                seen.demand = demand
+                raise Declined(policy.BUSY)
         plan = self.layers.plans.find(args, kwargs)
         if isinstance(plan, NoPlan):
             raise Declined(f"it has no plan: {plan.reason}")
@@ -165,7 +165,9 @@ class Replayer(Checkpointing):
             raise Declined(turn.run.reason)
         may_pad = hidden.ndim <= 3 and not is_steady and (spec, policy.bucket(length)) not in captures.inexact
         layers = turn.layers[: len(turn.run.members)] or (layer,)
-        holds = holds and demand.claim_room(len(layers))
+        holds = holds and demand.holding.admit(layers)
+        if could_hold and demand.leaves_eager(layer, tokens):  # Its run has just turned out not to fit.
+            raise Declined(policy.BUSY)
         call = LayerCall(spec, kind, layers, args, kwargs, may_pad, turn.run.size_for)
         try:
             capture = captures.find(turn.run, plan, call, demand, holds, may_capture=seen is not None)
@@ -177,7 +179,6 @@ class Replayer(Checkpointing):
         if capture.pool.stream != stream:
             raise Declined(OTHER_STREAM)
         outputs = node.replay(capture, call, self._cache(spec, args, kwargs) if spec.store else None)
-        demand.note_replay(len(layers))
         return self._hand_over(turn._replace(capture=capture, outputs=outputs), args, kwargs)
 
     def _hand_over(self, turn: Turn, args: Args, kwargs: Kwargs) -> object:
@@ -202,7 +203,7 @@ def _is_whole_region(layer: nn.Module) -> bool:
     return _torch.checkpointed_function(_torch.saved_tensors_hooks(True)[0]) is layer
 
 
-def _measured(demand: Demand, run: Callable[[], object], layer: nn.Module, hidden: Tensor) -> object:
+def _measured(demand: Demand, run: Callable[[], object], layer: nn.Module, hidden: Tensor, could_hold: bool) -> object:
     """Runs an eager call, and tells the policy what it wants to know of its time and memory."""
     device, tokens = cuda.open_device(hidden.device), math.prod(rows_and_length(hidden.shape))
     if demand.wants_timing(tokens):
@@ -210,18 +211,9 @@ def _measured(demand: Demand, run: Callable[[], object], layer: nn.Module, hidde
         demand.note_timing(tokens, timing)
     else:
         result = run()
-    if demand.watches_memory:
-        demand.note_memory(device.allocated())
-        if id(model := _outermost_module(layer)) not in demand.gradient_bytes:
-            trained = [x for x in model.parameters() if x.requires_grad and (not x.is_leaf or x.grad is None)]
-            demand.gradient_bytes[id(model)] = sum(x.nbytes for x in trained)
+    if could_hold and demand.is_pass_timed:
+        demand.holding.measure(layer, device.allocated())
     return result
-
-
-def _outermost_module(layer: nn.Module) -> nn.Module:
-    """The module that the script has called, whose embedding and head get gradients too."""
-    calls = [frame for frame, _ in traceback.walk_stack(None) if frame.f_code is _torch.MODULE_CALL_CODE]
-    return calls[-1].f_locals["self"] if calls else layer
 
 
 def _require_replayable(layer: nn.Module, spec: GraphSpec, kind: Kind) -> None:

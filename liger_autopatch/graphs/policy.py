@@ -12,7 +12,10 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
+from torch import nn
+
 from liger_autopatch.reporting import harmless
+from .holding import Holding
 
 G = TypeVar("G")
 
@@ -25,8 +28,7 @@ FIRST_RETIMING = 64  # A job with no graphs is timed again after this many passe
 COPYING = 0.15  # Copying saved activations out of a graph and back adds this share to the GPU's time.
 STAGING_RATE = 1e12  # Staged weights are copied at about this many bytes a second.
 CHECKPOINTING = 0.25  # Opening a checkpoint, which is not timed, adds this share to the CPU's time.
-PEAK_GROWTH = 0.05  # Holding activations may raise the job's peak memory by this share.
-LEAD = 0.5  # A replayed layer puts the CPU ahead of the GPU by at least this share of its forward pass.
+LEAD = 0.5  # A replayed layer puts the CPU ahead of the GPU by at least this share of the GPU's time for it.
 LEAST_SAVING = 0.05  # A graph must save this share of eager's time.
 # A graph must save half of eager's time if it has over 2 GiB of scratch memory, or is captured late with spare length.
 GREAT_SAVING, MANY_BYTES = 0.5, 2**31
@@ -86,12 +88,7 @@ class Demand:
         self.kind, (self._on_cpu, self._on_gpu) = kind, kind.value
         # Where padding is skipped in backward alone, computing it keeps the GPU busy throughout forward.
         self.is_forward_busy = is_forward_busy
-        # This many of a pass's first layers may hold their activations.
-        self._most_held = float("inf") if kind is Kind.SAVES_ACTIVATIONS else 0
-        self._peak, self._allocated = peak, dict[int, int]()  # The key is the number of earlier layers in the pass.
-        self.gradient_bytes: dict[int, int] = {}  # what each model has yet to allocate for this pass, by its id
-        self._layers = 0  # The last pass had this many layers.
-        self._place, self._replayed = -1, 0  # the layers before the current one in this pass, and the replayed ones
+        self.holding = Holding(peak)
         self.has_graphs = False
         self.staged_bytes = 0  # A replay copies this much of a layer's weights in, for each of its passes.
         self.is_paused = False  # Nothing is captured in the rest of this pass.
@@ -107,24 +104,14 @@ class Demand:
         if layer in self._called:
             self._begin_pass()
         self._called.add(layer)
-        self._place += 1
-
-    def note_replay(self, layers: int) -> None:
-        """The current call has replayed a run of this many layers."""
-        self._place, self._replayed = self._place + layers - 1, self._replayed + layers
 
     def _begin_pass(self) -> None:
         if self._tries and (done := {bits: x for bits, x in list(self._timings.items()) if len(x) >= TIMINGS}):
             self._cpu = statistics.median(x.cpu for found in done.values() for x in found)
             self._cpu *= 1 + CHECKPOINTING * (self.kind is Kind.CHECKPOINTED)
             self._gpu_a_token = {bits: statistics.median(x.gpu for x in found) for bits, found in done.items()}
-        # In eager, the weights' gradients and an optimizer's temporaries, which may be as large, reuse the memory of
-        # freed activations. Held activations are never freed, so all three together must stay near the job's peak.
-        if self._allocated:
-            room = (1 + PEAK_GROWTH) * self._peak() - 2 * sum(self.gradient_bytes.values())
-            self._most_held = min([self._most_held, *(at for at, used in list(self._allocated.items()) if used > room)])
-        self._allocated, self.gradient_bytes = {}, {}
-        self._layers, self._place, self._replayed = self._place + 1, -1, 0
+        # Staged layers that copy share older graphs, whose replay would move the held activations out.
+        self.holding.end_pass(all_or_none=self.staged_bytes > 0)
         self._called, self._passes, self._tries, self.is_paused = set(), self._passes + 1, 0, False
         if self._passes == self._retiming and not self.has_graphs:  # The load on the CPU may have changed.
             self._retiming *= 4
@@ -140,23 +127,8 @@ class Demand:
             self._timings[tokens.bit_length()].append(Timing(timing.cpu, timing.gpu / tokens))
 
     @property
-    def watches_memory(self) -> bool:
-        return self._most_held > 0 and self._tries > 0
-
-    def note_memory(self, allocated: int) -> None:
-        """The bytes in use after an eager call."""
-        self._allocated[self._place] = allocated
-
-    @property
-    def may_hold(self) -> bool:
-        """Whether there is room for the current layer's activations, and for those of all before it."""
-        return self._place < self._most_held and self.kind is Kind.SAVES_ACTIVATIONS
-
-    def claim_room(self, layers: int) -> bool:
-        """The same for a run that begins at the current layer. If only some of its layers fit, none of them holds."""
-        if self._place + layers > self._most_held:
-            self._most_held = min(self._most_held, self._place)
-        return self.may_hold
+    def is_pass_timed(self) -> bool:
+        return self._tries > 0
 
     @property
     def is_known(self) -> bool:
@@ -178,8 +150,25 @@ class Demand:
         cpu, gpu = self._cpu, self._gpu(tokens)
         return (gpu if self.is_forward_busy else max(cpu, gpu)) + max(self._on_cpu * cpu, self._on_gpu * gpu)
 
+    def _replayed_share(self, tokens: int) -> float:
+        """The share of a model's layers that are replayed, where not all can hold their activations.
+
+        The first layers' replays queue work, which keeps the GPU busy while the last run eagerly and copy nothing. In
+        backward the eager layers come first, so there the CPU must keep up by itself.
+        """
+        if self.holding.all_fit or self.staged_bytes or not self._length or not self.is_known:
+            return 1.0
+        cpu, gpu = self._cpu, self._gpu(tokens)
+        if cpu <= gpu or self._on_cpu * cpu > self._on_gpu * gpu:
+            return 1.0
+        return (cpu - gpu) / (cpu - gpu + LEAD * gpu)
+
+    def leaves_eager(self, layer: nn.Module, tokens: int) -> bool:
+        """Whether the layer would have to copy its activations, and comes after those that need replaying."""
+        return not self.holding.fits(layer) and self.holding.depths.get(layer, 0) >= self._replayed_share(tokens)
+
     def replay_seconds(self, tokens: int, holds: bool) -> float:
-        copies = self.kind is Kind.SAVES_ACTIVATIONS and not holds
+        copies = self._replayed_share(tokens) if self.kind is Kind.SAVES_ACTIVATIONS and not holds else 0
         staging = (1 + bool(self._on_gpu)) * self.staged_bytes / STAGING_RATE
         return (1 + self._on_gpu) * self._gpu(tokens) * (1 + COPYING * copies) + staging
 
@@ -189,16 +178,6 @@ class Demand:
 
     def is_busy(self, tokens: int, holds: bool) -> bool:
         return self.is_known and not self.has_graphs and self.saving(tokens, tokens, holds) < LEAST_SAVING
-
-    def is_far_ahead(self, tokens: int) -> bool:
-        """Whether this pass's replays have queued enough work to keep the GPU busy while its other layers run eagerly.
-
-        Those then need not copy their activations. They get no such lead in backward, where they come first.
-        """
-        if self.kind is not Kind.SAVES_ACTIVATIONS or self.staged_bytes or not 0 < self._replayed < self._layers:
-            return False
-        gpu, lead = self._gpu(tokens), LEAD * self._replayed / (self._layers - self._replayed)
-        return self._cpu <= (1 + lead) * gpu and self._on_cpu * self._cpu <= self._on_gpu * gpu
 
 
 class Pace:

@@ -2,13 +2,13 @@
 
 import copy
 import gc
-import itertools
 from unittest import mock
 
 import pytest
 import torch
 
 from liger_autopatch.graphs import captures, policy, runs
+from liger_autopatch.graphs.holding import Holding
 from liger_autopatch.graphs.pool import SavedMemory, pools
 from tests.graphs.harness import (
     EVERYTHING,
@@ -16,13 +16,16 @@ from tests.graphs.harness import (
     assert_like_eager,
     dense,
     gradients,
+    graphs,
     model_of,
     reasons,
     replays,
     step,
     warm_up,
 )
+from tests.graphs.test_sharded import fsdp2, only_loss
 from tests.habits.harness import with_lora
+from tests.integrations.loops import train
 
 
 @pytest.fixture(autouse=True)
@@ -203,8 +206,9 @@ def test_activations_are_copied_where_the_gpu_has_no_room_to_hold_them(monkeypat
     assert not is_holding()
 
 
-@pytest.mark.parametrize(("spare", "accumulates", "holds"), [(2, False, True), (-2, False, False), (-2, True, True)])
-def test_activations_are_held_only_if_gradients_and_an_optimizers_temporaries_fit(spare, accumulates, holds, device):
+@pytest.mark.parametrize("accumulates", [False, True])
+@pytest.mark.parametrize(("spare", "holds"), [(2, True), (-2, False)])
+def test_activations_are_held_only_if_gradients_and_an_optimizers_temporaries_fit(spare, holds, accumulates, device):
     """Under accumulation the gradients are among what is allocated already."""
 
     def script(model):
@@ -215,58 +219,120 @@ def test_activations_are_held_only_if_gradients_and_an_optimizers_temporaries_fi
         return gradients(model)
 
     model = model_of(layers=3)
-    peak = (1000 + 2 * sum(x.nbytes for x in model.parameters())) / 1.05 + spare
+    peak = (1000 + (1 if accumulates else 2) * sum(x.nbytes for x in model.parameters())) / 1.05 + spare
     device.allocated, device.peak = lambda: 1000, lambda: peak
     _kept = assert_like_eager(script, model, 6)
     assert is_holding() == holds
 
 
-def leave_room_for(layers, model, device):
-    """Each layer's activations take 1,000 bytes, and those of the first `layers` fit under the peak."""
-    allocated = itertools.cycle(range(1000, 1000 * len(model.model.layers) + 1, 1000))
-    peak = (1000 * layers + 500 + 2 * sum(x.nbytes for x in model.parameters())) / 1.05
-    device.allocated, device.peak = lambda: next(allocated), lambda: peak
+@pytest.fixture
+def limit(device, monkeypatch):
+    """Leaves room for the activations of a model's first layers, and sets the CPU's time as a multiple of the GPU's."""
+
+    def measure(self, layer, allocated, stock=Holding.measure):
+        stock(self, layer, 1000 * (layer.self_attn.layer_idx + 1))
+
+    def set_limit(model, room, cpu, models=1):
+        peak = (1000 * room + 500 + 2 * models * sum(x.nbytes for x in model.parameters())) / 1.05
+        device.peak, device.timed = lambda: peak, lambda work: (work(), policy.Timing(cpu, gpu=1.0))
+        return model
+
+    monkeypatch.setattr(Holding, "measure", measure)
+    return set_limit
 
 
 def holding_layers(model):
     holding = {layer for each in captures._all for layer in each.holding}
-    return [at for at, layer in enumerate(model.model.layers) if layer in holding]
+    return [at for at, layer in enumerate(model.get_decoder().layers) if layer in holding]
 
 
-@pytest.mark.parametrize(("room", "held"), [(0, 0), (1, 0), (2, 2), (3, 2), (4, 4), (5, 4), (6, 6)])
-def test_the_first_runs_hold_as_far_as_they_fit_and_the_others_copy(room, held, device, moved):
-    model = model_of(layers=6)
-    leave_room_for(room, model, device)
-    script = after_warm_up(moved, lambda model: [step(model, dense(seed=seed)) for seed in (5, 6)])
-    assert holding_layers(assert_like_eager(script, model, 3 * 6)) == list(range(held))
-    assert not moved
+def two_steps(model):
+    return [step(model, dense(seed=seed)) for seed in (5, 6)]
+
+
+@pytest.mark.parametrize(("room", "held"), [(0, 0), (1, 0), (2, 2), (3, 2), (5, 4), (6, 6)])
+def test_the_first_runs_hold_as_far_as_they_fit_and_the_others_copy(room, held, limit, moved):
+    model = assert_like_eager(after_warm_up(moved, two_steps), limit(model_of(layers=6), room, cpu=2.1), 3 * 6)
+    assert holding_layers(model) == list(range(held)) and not moved
 
 
 @pytest.mark.parametrize(
-    ("room", "cpu", "replayed"),
-    [(4, 1.3, 4), (4, 1.9, 4), (2, 1.2, 2), (2, 1.9, 4), (0, 1.9, 4), (4, 2.1, 6), (6, 1.3, 6)],
+    ("room", "cpu", "held", "replayed"),
+    [(4, 1.3, 4, 4), (5, 1.9, 4, 4), (2, 1.2, 2, 2), (2, 1.9, 2, 4), (0, 1.4, 0, 4), (6, 1.3, 6, 6)],
 )
-def test_the_last_layers_run_eagerly_if_the_gpu_has_enough_work_from_the_first(room, cpu, replayed, device, moved):
-    model = model_of(layers=6)
-    leave_room_for(room, model, device)
-    device.timed = lambda work: (work(), policy.Timing(cpu, gpu=1.0))
-    script = after_warm_up(moved, lambda model: [step(model, dense(seed=seed)) for seed in (5, 6)])
-    assert holding_layers(assert_like_eager(script, model, 3 * replayed)) == list(range(room))
-    assert not moved and (replayed == 6 or policy.BUSY in reasons())
+def test_the_last_layers_run_eagerly_if_the_first_keep_the_gpu_busy(room, cpu, held, replayed, limit, moved):
+    model = assert_like_eager(after_warm_up(moved, two_steps), limit(model_of(layers=6), room, cpu), 3 * replayed)
+    assert holding_layers(model) == list(range(held)) and not moved
+    assert graphs() == replayed and (replayed == 6 or policy.BUSY in reasons())
 
 
 @pytest.mark.parametrize("name", OTHER_CALLS)
-def test_a_pass_of_held_copied_and_eager_layers_is_right_after_other_calls(name, device):
+def test_a_pass_of_held_copied_and_eager_layers_is_right_after_other_calls(name, limit):
     def script(model):
         warm_up(model)
         held.append(holding_layers(model))
         losses = [model(**dense(seed=seed)).loss for seed in (5, 6)]
         other = OTHER_CALLS[name](model)
         sum(losses).backward()
-        return other, gradients(model), [step(model.train(), dense(seed=seed)) for seed in range(3)]
+        return other, gradients(model), two_steps(model.train())
 
-    model, held = model_of(layers=6), []
-    leave_room_for(2, model, device)
-    device.timed = lambda work: (work(), policy.Timing(cpu=1.9, gpu=1.0))
-    assert_like_eager(script, model, None)
+    held = []
+    assert_like_eager(script, limit(model_of(layers=6), room=2, cpu=1.9), None)
     assert held == [[], [0, 1]]
+
+
+def test_dropped_layers_do_not_change_which_layers_hold(limit):
+    def script(model):
+        found = warm_up(model)
+        model.get_decoder().layerdrop = 0.3
+        return found + [step(model, dense(seed=seed)) for seed in range(6)]
+
+    model = limit(model_of("opt", layers=6, dropout=0.0), room=4, cpu=1.3)
+    assert holding_layers(assert_like_eager(script, model, None)) == [0, 1, 2, 3]
+
+
+def test_two_models_that_take_turns_each_replay_their_first_layers(limit):
+    def script(model):
+        other = copy.deepcopy(model)
+        return [step(each, dense()) for each in (model, other) * 3 + (other, model)]
+
+    model = limit(model_of(layers=6), room=2, cpu=1.9, models=2)
+    assert holding_layers(assert_like_eager(script, model, 4 * 4)) == [0, 1]
+
+
+@pytest.mark.usefixtures("one_rank")
+@pytest.mark.parametrize(("room", "held"), [(2, 0), (3, 3)])
+def test_sharded_layers_all_hold_or_all_copy(room, held, limit, moved):
+    def script(model):
+        found = train(fsdp2(model), only_loss, [dense()] * 4)
+        moved.clear()
+        before = replays()
+        found = found, train(model, only_loss, [dense()] * 2)
+        counts.append(replays() - before)
+        return found
+
+    counts = []
+    model = assert_like_eager(script, limit(model_of(layers=3), room, cpu=1.9), None)
+    assert len(holding_layers(model)) == held and not moved and counts == [0, 2 * 3]
+
+
+def test_the_other_weights_of_a_scripts_wrapper_need_no_room(limit):
+    class Distilling(torch.nn.Module):
+        def __init__(self, student):
+            super().__init__()
+            self.student, self.teacher = student, copy.deepcopy(student)
+
+        def forward(self, **batch):
+            return self.student(**batch)
+
+    model = assert_like_eager(lambda model: warm_up(Distilling(model)), limit(model_of(layers=3), 3, cpu=3), 3)
+    assert holding_layers(model) == [0, 1, 2]
+
+
+def test_a_model_may_have_a_sparse_weight():
+    def script(model):
+        model.extra = torch.nn.Parameter(torch.eye(3).to_sparse())
+        return warm_up(model)
+
+    _kept = assert_like_eager(script, model_of(layers=3), 3)
+    assert is_holding()

@@ -1,0 +1,82 @@
+"""Decides which layers have room to hold their saved activations, from the memory that an eager pass takes.
+
+In eager, the weights' gradients and an optimizer's temporaries, which may be as large, reuse the memory of freed
+activations. Held activations are never freed, so all three together must stay near the job's peak.
+"""
+
+from __future__ import annotations
+
+import collections
+import traceback
+import weakref
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from torch import nn
+
+from liger_autopatch.core import _torch
+from liger_autopatch.integrations.models import is_model_class
+
+PEAK_GROWTH = 0.05  # Holding activations may raise the job's peak memory by this share.
+
+
+class _Measured(NamedTuple):
+    model: int  # the id of the layer's model
+    allocated: int  # the bytes in use after the layer's call
+
+
+class Holding:
+    """Each answer belongs to a layer and not to a call, so it stays the same when a step drops or reorders layers."""
+
+    def __init__(self, peak: Callable[[], int]) -> None:
+        """`peak` gives the most bytes that the job has had allocated."""
+        self._peak = peak
+        self.all_fit = True  # A layer that was not measured holds only if all the measured ones fit.
+        self._fits: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()
+        # This is the share of its model's layers that come before each layer.
+        self.depths: weakref.WeakKeyDictionary[nn.Module, float] = weakref.WeakKeyDictionary()
+        self._measured: weakref.WeakKeyDictionary[nn.Module, _Measured] = weakref.WeakKeyDictionary()
+        self._bytes_to_come: dict[int, int] = {}  # The key is a model's id.
+
+    def measure(self, layer: nn.Module, allocated: int) -> None:
+        """Notes the bytes in use after an eager call of the layer."""
+        model = _model_of(layer)
+        self._measured[layer] = _Measured(id(model), allocated)
+        if id(model) not in self._bytes_to_come:
+            self._bytes_to_come[id(model)] = _bytes_to_come(model)
+
+    def end_pass(self, all_or_none: bool) -> None:
+        if not self._bytes_to_come:
+            return
+        measured, room = list(self._measured.items()), (1 + PEAK_GROWTH) * self._peak()
+        room -= sum(self._bytes_to_come.values())
+        self._measured, self._bytes_to_come = weakref.WeakKeyDictionary(), {}
+        self.all_fit &= all(x.allocated <= room for _, x in measured)
+        totals, earlier = collections.Counter(x.model for _, x in measured), collections.Counter[int]()
+        for layer, (model, allocated) in measured:
+            self._fits[layer] = self._fits.get(layer, True) and (self.all_fit if all_or_none else allocated <= room)
+            self.depths[layer] = earlier[model] / totals[model]
+            earlier[model] += 1
+
+    def fits(self, layer: nn.Module) -> bool:
+        return self.all_fit or self._fits.get(layer, False)
+
+    def admit(self, run: Sequence[nn.Module]) -> bool:
+        """Whether all of a run's layers fit. If not, none of them counts as fitting from now on."""
+        if all(map(self.fits, run)):
+            return True
+        self._fits.update(dict.fromkeys(run, False))
+        return False
+
+
+def _model_of(layer: nn.Module) -> nn.Module:
+    """The outermost transformers model that is being called, or else the layer itself."""
+    calls = [frame for frame, _ in traceback.walk_stack(None) if frame.f_code is _torch.MODULE_CALL_CODE]
+    modules = (frame.f_locals["self"] for frame in reversed(calls))
+    return next((module for module in modules if is_model_class(type(module))), layer)
+
+
+def _bytes_to_come(model: nn.Module) -> int:
+    """The bytes of the optimizer's temporaries, and of the gradients that are not allocated yet."""
+    trained = [x for x in model.parameters() if x.requires_grad]
+    return sum(x.numel() * x.element_size() * (2 if not x.is_leaf or x.grad is None else 1) for x in trained)
