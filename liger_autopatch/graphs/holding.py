@@ -1,28 +1,42 @@
 """Decides which layers have room to hold their saved activations, from the memory that an eager pass takes.
 
 In eager, the weights' gradients and an optimizer's temporaries, which may be as large, reuse the memory of freed
-activations. Held activations are never freed, so all three together must stay near the job's peak.
+activations. Held activations are never freed, so all three together must stay near the job's peak. A fused optimizer
+has no temporaries.
 """
 
 from __future__ import annotations
 
 import collections
+import functools
 import traceback
 import weakref
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import nn
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from liger_autopatch.core import _torch
 from liger_autopatch.integrations.models import is_model_class
 
 PEAK_GROWTH = 0.05  # Holding activations may raise the job's peak memory by this share.
+# These optimizers have taken a step. The key is an id, since a script's subclass may not be hashable.
+_optimizers: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
 
 
 class _Measured(NamedTuple):
     model: int  # the id of the layer's model
     allocated: int  # the bytes in use after the layer's call
+
+
+class _ToCome(NamedTuple):
+    """The bytes that a model's step will allocate after its forward pass."""
+
+    gradients: int
+    temporaries: int  # An optimizer may take this many.
+    unfused_temporaries: int  # This leaves out the weights that a fused optimizer updates.
 
 
 class Holding:
@@ -36,21 +50,23 @@ class Holding:
         # This is the share of its model's layers that come before each layer.
         self.depths: weakref.WeakKeyDictionary[nn.Module, float] = weakref.WeakKeyDictionary()
         self._measured: weakref.WeakKeyDictionary[nn.Module, _Measured] = weakref.WeakKeyDictionary()
-        self._bytes_to_come: dict[int, int] = {}  # The key is a model's id.
+        self._to_come: dict[int, _ToCome] = {}  # The key is a model's id.
 
     def measure(self, layer: nn.Module, allocated: int) -> None:
         """Notes the bytes in use after an eager call of the layer."""
         model = _model_of(layer)
         self._measured[layer] = _Measured(id(model), allocated)
-        if id(model) not in self._bytes_to_come:
-            self._bytes_to_come[id(model)] = _bytes_to_come(model)
+        if id(model) not in self._to_come:
+            self._to_come[id(model)] = _to_come(model)
 
     def end_pass(self, all_or_none: bool) -> None:
-        if not self._bytes_to_come:
+        if not self._to_come:
             return
-        measured, room = list(self._measured.items()), (1 + PEAK_GROWTH) * self._peak()
-        room -= sum(self._bytes_to_come.values())
-        self._measured, self._bytes_to_come = weakref.WeakKeyDictionary(), {}
+        measured, peak = list(self._measured.items()), self._peak()
+        gradients, temporaries, unfused = map(sum, zip(*self._to_come.values(), strict=True))
+        # The second bound has no slack for the graphs' scratch memory, so it allows no growth.
+        room = max((1 + PEAK_GROWTH) * peak - temporaries, peak - unfused) - gradients
+        self._measured, self._to_come = weakref.WeakKeyDictionary(), {}
         self.all_fit &= all(x.allocated <= room for _, x in measured)
         totals, earlier = collections.Counter(x.model for _, x in measured), collections.Counter[int]()
         for layer, (model, allocated) in measured:
@@ -76,7 +92,23 @@ def _model_of(layer: nn.Module) -> nn.Module:
     return next((module for module in modules if is_model_class(type(module))), layer)
 
 
-def _bytes_to_come(model: nn.Module) -> int:
-    """The bytes of the optimizer's temporaries, and of the gradients that are not allocated yet."""
-    trained = [x for x in model.parameters() if x.requires_grad]
-    return sum(x.numel() * x.element_size() * (2 if not x.is_leaf or x.grad is None else 1) for x in trained)
+def _to_come(model: nn.Module) -> _ToCome:
+    groups = [group for optimizer in list(_optimizers.values()) for group in optimizer.param_groups]
+    fused = {id(x) for group in groups if group.get("fused") for x in group["params"]}
+    trained = [(x, x.numel() * x.element_size()) for x in model.parameters() if x.requires_grad]
+    return _ToCome(
+        gradients=sum(size for x, size in trained if not x.is_leaf or x.grad is None),
+        temporaries=sum(size for _, size in trained),
+        unfused_temporaries=sum(size for x, size in trained if id(x) not in fused),
+    )
+
+
+@functools.cache
+def watch_optimizers() -> None:
+    """From now on, notes each optimizer that takes a step."""
+
+    def note(optimizer: Optimizer, *_: object) -> None:
+        if not torch.compiler.is_compiling():
+            _optimizers[id(optimizer)] = optimizer
+
+    register_optimizer_step_post_hook(note)

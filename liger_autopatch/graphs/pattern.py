@@ -27,7 +27,7 @@ from liger_autopatch.layer.plan import NoPlan
 from liger_autopatch.layer.tokens import rows_and_length
 from liger_autopatch.ops.attention import borrowed_keys
 from liger_autopatch.ops.attention.weights import ARE_ASKED_FOR, ASKED_FOR
-from . import cuda, node, policy, runs
+from . import cuda, holding, node, policy, runs
 from .call import GraphSpec, LayerCall
 from .captures import OTHER_STREAM, Captures
 from .policy import Demand, Kind
@@ -211,8 +211,10 @@ def _measured(demand: Demand, run: Callable[[], object], layer: nn.Module, hidde
         demand.note_timing(tokens, timing)
     else:
         result = run()
-    if could_hold and demand.is_pass_timed:
-        demand.holding.measure(layer, device.allocated())
+    if could_hold:
+        holding.watch_optimizers()
+        if demand.is_pass_timed:
+            demand.holding.measure(layer, device.allocated())
     return result
 
 

@@ -154,12 +154,12 @@ class Demand:
         """The share of a model's layers that are replayed, where not all can hold their activations.
 
         The first layers' replays queue work, which keeps the GPU busy while the last run eagerly and copy nothing. In
-        backward the eager layers come first, so there the CPU must keep up by itself.
+        backward the eager layers come first, so the GPU may wait for them. That must cost less than copying would.
         """
         if self.holding.all_fit or self.staged_bytes or not self._length or not self.is_known:
             return 1.0
         cpu, gpu = self._cpu, self._gpu(tokens)
-        if cpu <= gpu or self._on_cpu * cpu > self._on_gpu * gpu:
+        if cpu <= gpu or self._on_cpu * cpu - self._on_gpu * gpu > COPYING * (1 + self._on_gpu) * gpu:
             return 1.0
         return (cpu - gpu) / (cpu - gpu + LEAD * gpu)
 

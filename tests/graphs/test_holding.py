@@ -6,9 +6,10 @@ from unittest import mock
 
 import pytest
 import torch
+import torch._dynamo.testing
 
 from liger_autopatch.graphs import captures, policy, runs
-from liger_autopatch.graphs.holding import Holding
+from liger_autopatch.graphs.holding import Holding, watch_optimizers
 from liger_autopatch.graphs.pool import SavedMemory, pools
 from tests.graphs.harness import (
     EVERYTHING,
@@ -225,6 +226,31 @@ def test_activations_are_held_only_if_gradients_and_an_optimizers_temporaries_fi
     assert is_holding() == holds
 
 
+@pytest.mark.parametrize(("fused", "spare", "holds"), [(True, 2, True), (True, -2, False), (False, 2, False)])
+def test_a_fused_optimizer_needs_no_room_for_temporaries(fused, spare, holds, device):
+    def script(model):
+        optimizer, found = torch.optim.SGD(model.parameters(), lr=0.01, fused=fused), []
+        for seed in range(4):
+            found.append(step(model, dense(seed=seed)))
+            optimizer.step()
+        return found
+
+    model = model_of(layers=3)
+    device.allocated, device.peak = lambda: 1000, lambda: 1000 + sum(x.nbytes for x in model.parameters()) + spare
+    _kept = assert_like_eager(script, model, 6)
+    assert is_holding() == holds
+
+
+def test_an_optimizers_step_still_compiles_as_one_graph():
+    watch_optimizers()
+    weight = torch.nn.Parameter(torch.ones(3))
+    weight.grad = torch.ones(3)
+    optimizer = torch.optim.SGD([weight], lr=0.25)
+    compiler = torch._dynamo.testing.CompileCounter()
+    torch.compile(lambda: optimizer.step(), backend=compiler)()
+    assert compiler.frame_count == 1 and weight.tolist() == [0.75] * 3
+
+
 @pytest.fixture
 def limit(device, monkeypatch):
     """Leaves room for the activations of a model's first layers, and sets the CPU's time as a multiple of the GPU's."""
@@ -252,7 +278,7 @@ def two_steps(model):
 
 @pytest.mark.parametrize(("room", "held"), [(0, 0), (1, 0), (2, 2), (3, 2), (5, 4), (6, 6)])
 def test_the_first_runs_hold_as_far_as_they_fit_and_the_others_copy(room, held, limit, moved):
-    model = assert_like_eager(after_warm_up(moved, two_steps), limit(model_of(layers=6), room, cpu=2.1), 3 * 6)
+    model = assert_like_eager(after_warm_up(moved, two_steps), limit(model_of(layers=6), room, cpu=2.5), 3 * 6)
     assert holding_layers(model) == list(range(held)) and not moved
 
 
@@ -264,6 +290,11 @@ def test_the_last_layers_run_eagerly_if_the_first_keep_the_gpu_busy(room, cpu, h
     model = assert_like_eager(after_warm_up(moved, two_steps), limit(model_of(layers=6), room, cpu), 3 * replayed)
     assert holding_layers(model) == list(range(held)) and not moved
     assert graphs() == replayed and (replayed == 6 or policy.BUSY in reasons())
+
+
+@pytest.mark.parametrize(("cpu", "replayed"), [(2.4, 6), (2.5, 8)])
+def test_no_layer_runs_eagerly_if_backward_would_wait_longer_than_copying_takes(cpu, replayed, limit):
+    assert_like_eager(warm_up, limit(model_of(layers=8), room=2, cpu=cpu), replayed)
 
 
 @pytest.mark.parametrize("name", OTHER_CALLS)
