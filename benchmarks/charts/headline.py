@@ -18,6 +18,7 @@ JOBS = {
     "fsdp": "Full fine-tuning under FSDP",
     "packed": "Packed documents",
     "llama-1b": "Pre-training with no padding",
+    "padded-kept": "Padded, keeping the outputs",
 }
 PEER_NAMES = {"compile": "torch.compile", "liger": "liger-kernel", "expert": "liger-kernel + flash attention"}
 HEIGHT = 0.28
