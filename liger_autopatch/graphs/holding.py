@@ -16,14 +16,14 @@ from typing import NamedTuple
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from liger_autopatch.core import _torch
 from liger_autopatch.integrations.models import is_model_class
 
 PEAK_GROWTH = 0.05  # Holding activations may raise the job's peak memory by this share.
-# These optimizers have taken a step. The key is an id, since a script's subclass may not be hashable.
-_optimizers: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
+_optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # These are torch's own, and have taken a step.
 
 
 class _Measured(NamedTuple):
@@ -35,12 +35,12 @@ class _ToCome(NamedTuple):
     """The bytes that a model's step will allocate after its forward pass."""
 
     gradients: int
-    temporaries: int  # An optimizer may take this many.
-    unfused_temporaries: int  # This leaves out the weights that a fused optimizer updates.
+    temporaries: int  # An unfused optimizer may allocate as much as the trained weights take.
+    known_temporaries: int  # This leaves out the weights that a fused optimizer updates.
 
 
 class Holding:
-    """Each answer belongs to a layer and not to a call, so it stays the same when a step drops or reorders layers."""
+    """Records which layers have room to hold. It decides by layer, so dropped or reordered layers change nothing."""
 
     def __init__(self, peak: Callable[[], int]) -> None:
         """`peak` gives the most bytes that the job has had allocated."""
@@ -60,12 +60,13 @@ class Holding:
             self._to_come[id(model)] = _to_come(model)
 
     def end_pass(self, all_or_none: bool) -> None:
+        """Decides which measured layers fit. With `all_or_none`, one that does not fit rules out all."""
         if not self._to_come:
             return
         measured, peak = list(self._measured.items()), self._peak()
-        gradients, temporaries, unfused = map(sum, zip(*self._to_come.values(), strict=True))
-        # The second bound has no slack for the graphs' scratch memory, so it allows no growth.
-        room = max((1 + PEAK_GROWTH) * peak - temporaries, peak - unfused) - gradients
+        gradients, temporaries, known = map(sum, zip(*self._to_come.values(), strict=True))
+        # A fused optimizer leaves more room, but then the peak may not grow, since scratch memory is not counted.
+        room = max((1 + PEAK_GROWTH) * peak - temporaries, peak - known) - gradients
         self._measured, self._to_come = weakref.WeakKeyDictionary(), {}
         self.all_fit &= all(x.allocated <= room for _, x in measured)
         totals, earlier = collections.Counter(x.model for _, x in measured), collections.Counter[int]()
@@ -93,22 +94,21 @@ def _model_of(layer: nn.Module) -> nn.Module:
 
 
 def _to_come(model: nn.Module) -> _ToCome:
-    groups = [group for optimizer in list(_optimizers.values()) for group in optimizer.param_groups]
+    groups = [group for optimizer in list(_optimizers) for group in optimizer.param_groups]
     fused = {id(x) for group in groups if group.get("fused") for x in group["params"]}
-    trained = [(x, x.numel() * x.element_size()) for x in model.parameters() if x.requires_grad]
-    return _ToCome(
-        gradients=sum(size for x, size in trained if not x.is_leaf or x.grad is None),
-        temporaries=sum(size for _, size in trained),
-        unfused_temporaries=sum(size for x, size in trained if id(x) not in fused),
-    )
+    trained = [(x, x.numel() * x.element_size()) for x in model.parameters() if x.requires_grad and not is_lazy(x)]
+    accumulated = [size for x, size in trained if x.is_leaf and x.grad is not None]
+    total, unfused = sum(size for _, size in trained), sum(size for x, size in trained if id(x) not in fused)
+    # Backward makes each new gradient beside the accumulated one, and then adds it.
+    return _ToCome(total - sum(accumulated), total, max([unfused, *accumulated]))
 
 
 @functools.cache
 def watch_optimizers() -> None:
-    """From now on, notes each optimizer that takes a step."""
+    """From now on, notes each of torch's optimizers that takes a step. What any other allocates is not known."""
 
     def note(optimizer: Optimizer, *_: object) -> None:
-        if not torch.compiler.is_compiling():
-            _optimizers[id(optimizer)] = optimizer
+        if not torch.compiler.is_compiling() and type(optimizer).__module__.startswith("torch.optim."):
+            _optimizers.add(optimizer)
 
     register_optimizer_step_post_hook(note)

@@ -138,7 +138,7 @@ class Replayer(Checkpointing):
             demand.note_call(hash(layer), length)
         is_steady = demand.is_steady(length, hidden.numel())
         # A reentrant checkpoint's activations are made in backward, and used at once.
-        could_hold = is_steady and kind is Kind.SAVES_ACTIVATIONS and _torch.current_backward() == -1
+        could_hold = is_steady and demand.kind is Kind.SAVES_ACTIVATIONS and _torch.current_backward() == -1
         holds, tokens = could_hold and demand.holding.fits(layer), rows * length
         if seen is None and not demand.has_graphs:
             return None

@@ -110,7 +110,7 @@ class Demand:
             self._cpu = statistics.median(x.cpu for found in done.values() for x in found)
             self._cpu *= 1 + CHECKPOINTING * (self.kind is Kind.CHECKPOINTED)
             self._gpu_a_token = {bits: statistics.median(x.gpu for x in found) for bits, found in done.items()}
-        # Staged layers that copy share older graphs, whose replay would move the held activations out.
+        # Staged layers all hold or all copy, since replaying an older shared graph would move held activations out.
         self.holding.end_pass(all_or_none=self.staged_bytes > 0)
         self._called, self._passes, self._tries, self.is_paused = set(), self._passes + 1, 0, False
         if self._passes == self._retiming and not self.has_graphs:  # The load on the CPU may have changed.

@@ -241,6 +241,36 @@ def test_a_fused_optimizer_needs_no_room_for_temporaries(fused, spare, holds, de
     assert is_holding() == holds
 
 
+@pytest.mark.parametrize(("spare", "holds"), [(2, True), (-2, False)])
+def test_a_new_gradient_needs_room_beside_the_one_that_it_is_added_to(spare, holds, device):
+    def script(model):
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01, fused=True)
+        for seed in range(4):
+            optimizer.zero_grad(set_to_none=False)
+            model(**dense(seed=seed)).loss.backward()
+            optimizer.step()
+        return gradients(model)
+
+    model = model_of(layers=3)
+    device.allocated, device.peak = lambda: 1000, lambda: 1000 + max(x.nbytes for x in model.parameters()) + spare
+    _kept = assert_like_eager(script, model, 6)
+    assert is_holding() == holds
+
+
+def test_a_scripts_own_optimizer_may_have_any_groups():
+    class Several(torch.optim.Optimizer):
+        def step(self):
+            pass
+
+    def script(model):
+        optimizer = Several(model.parameters(), {})
+        optimizer.param_groups = [optimizer.param_groups]
+        return [(step(model, dense(seed=seed)), optimizer.step()) for seed in range(3)]
+
+    _kept = assert_like_eager(script, model_of(layers=3), 3)
+    assert is_holding()
+
+
 def test_an_optimizers_step_still_compiles_as_one_graph():
     watch_optimizers()
     weight = torch.nn.Parameter(torch.ones(3))
@@ -347,6 +377,14 @@ def test_sharded_layers_all_hold_or_all_copy(room, held, limit, moved):
     assert len(holding_layers(model)) == held and not moved and counts == [0, 2 * 3]
 
 
+@pytest.mark.usefixtures("one_rank")
+def test_frozen_sharded_layers_share_one_graph():
+    model = model_of(layers=4, tie_word_embeddings=False)
+    model.model.requires_grad_(False)
+    _kept = assert_like_eager(lambda model: train(fsdp2(model), only_loss, [dense()] * 5), model, None)
+    assert graphs() == 1
+
+
 def test_the_other_weights_of_a_scripts_wrapper_need_no_room(limit):
     class Distilling(torch.nn.Module):
         def __init__(self, student):
@@ -360,9 +398,14 @@ def test_the_other_weights_of_a_scripts_wrapper_need_no_room(limit):
     assert holding_layers(model) == [0, 1, 2]
 
 
-def test_a_model_may_have_a_sparse_weight():
+@pytest.mark.parametrize(
+    "make",
+    [lambda: torch.nn.Parameter(torch.eye(3).to_sparse()), lambda: torch.nn.LazyLinear(3)],
+    ids=["sparse", "lazy"],
+)
+def test_a_model_may_have_weights_that_are_not_plain_memory(make):
     def script(model):
-        model.extra = torch.nn.Parameter(torch.eye(3).to_sparse())
+        model.extra = make()
         return warm_up(model)
 
     _kept = assert_like_eager(script, model_of(layers=3), 3)
