@@ -165,9 +165,10 @@ class Replayer(Checkpointing):
             raise Declined(turn.run.reason)
         may_pad = hidden.ndim <= 3 and not is_steady and (spec, policy.bucket(length)) not in captures.inexact
         layers = turn.layers[: len(turn.run.members)] or (layer,)
-        holds = holds and demand.holding.admit(layers)
-        if could_hold and demand.leaves_eager(layer, tokens):  # Its run has just turned out not to fit.
-            raise Declined(policy.BUSY)
+        if holds and not demand.holding.admit(layers):
+            holds = False
+            if demand.leaves_eager(layer, tokens):
+                raise Declined(policy.BUSY)
         call = LayerCall(spec, kind, layers, args, kwargs, may_pad, turn.run.size_for)
         try:
             capture = captures.find(turn.run, plan, call, demand, holds, may_capture=seen is not None)

@@ -44,6 +44,10 @@ def is_holding():
     return any(pool.scratch.held_bytes for pool in pools.values())
 
 
+def two_steps(model):
+    return [step(model, dense(seed=seed)) for seed in (5, 6)]
+
+
 def after_warm_up(moved, script):
     def whole(model):
         warm_up(model)
@@ -63,8 +67,7 @@ def after_warm_up(moved, script):
     ids=["runs", "a cache", "dropout"],
 )
 def test_a_training_step_moves_nothing(make, moved):
-    script = after_warm_up(moved, lambda model: [step(model, dense(seed=seed)) for seed in (5, 6)])
-    _kept = assert_like_eager(script, make(), 9, EVERYTHING)
+    _kept = assert_like_eager(after_warm_up(moved, two_steps), make(), 9, EVERYTHING)
     assert is_holding() and not moved
 
 
@@ -300,10 +303,6 @@ def limit(device, monkeypatch):
 def holding_layers(model):
     holding = {layer for each in captures._all for layer in each.holding}
     return [at for at, layer in enumerate(model.get_decoder().layers) if layer in holding]
-
-
-def two_steps(model):
-    return [step(model, dense(seed=seed)) for seed in (5, 6)]
 
 
 @pytest.mark.parametrize(("room", "held"), [(0, 0), (1, 0), (2, 2), (3, 2), (5, 4), (6, 6)])
