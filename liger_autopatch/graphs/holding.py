@@ -36,7 +36,7 @@ class _ToCome(NamedTuple):
 
     gradients: int
     temporaries: int  # An unfused optimizer may allocate as much as the trained weights take.
-    known_temporaries: int  # This leaves out the weights that a fused optimizer updates.
+    tight_temporaries: int  # This smaller estimate leaves out the weights that a fused optimizer is known to update.
 
 
 class Holding:
@@ -64,9 +64,9 @@ class Holding:
         if not self._to_come:
             return
         measured, peak = list(self._measured.items()), self._peak()
-        gradients, temporaries, known = map(sum, zip(*self._to_come.values(), strict=True))
-        # A fused optimizer leaves more room, but then the peak may not grow, since scratch memory is not counted.
-        room = max((1 + PEAK_GROWTH) * peak - temporaries, peak - known) - gradients
+        gradients, temporaries, tight = map(sum, zip(*self._to_come.values(), strict=True))
+        # The tight estimate has no slack to cover the graphs' scratch memory, so it may not raise the peak at all.
+        room = max((1 + PEAK_GROWTH) * peak - temporaries, peak - tight) - gradients
         self._measured, self._to_come = weakref.WeakKeyDictionary(), {}
         self.all_fit &= all(x.allocated <= room for _, x in measured)
         totals, earlier = collections.Counter(x.model for _, x in measured), collections.Counter[int]()
@@ -99,7 +99,7 @@ def _to_come(model: nn.Module) -> _ToCome:
     trained = [(x, x.numel() * x.element_size()) for x in model.parameters() if x.requires_grad and not is_lazy(x)]
     accumulated = [size for x, size in trained if x.is_leaf and x.grad is not None]
     total, unfused = sum(size for _, size in trained), sum(size for x, size in trained if id(x) not in fused)
-    # Backward makes each new gradient beside the accumulated one, and then adds it.
+    # To accumulate a gradient, backward makes a temporary of its size. That is freed before the optimizer's step.
     return _ToCome(total - sum(accumulated), total, max([unfused, *accumulated]))
 
 
@@ -108,7 +108,7 @@ def watch_optimizers() -> None:
     """From now on, notes each of torch's optimizers that takes a step. What any other allocates is not known."""
 
     def note(optimizer: Optimizer, *_: object) -> None:
-        if not torch.compiler.is_compiling() and type(optimizer).__module__.startswith("torch.optim."):
+        if not torch.compiler.is_compiling() and type(optimizer).__module__.startswith("torch.optim"):
             _optimizers.add(optimizer)
 
     register_optimizer_step_post_hook(note)

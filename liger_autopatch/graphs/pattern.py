@@ -137,7 +137,7 @@ class Replayer(Checkpointing):
         if seen is not None:
             demand.note_call(hash(layer), length)
         is_steady = demand.is_steady(length, hidden.numel())
-        # A reentrant checkpoint's activations are made in backward, and used at once.
+        # A frozen tower saves no activations. A reentrant checkpoint makes them in backward, and uses them at once.
         could_hold = is_steady and demand.kind is Kind.SAVES_ACTIVATIONS and _torch.current_backward() == -1
         holds, tokens = could_hold and demand.holding.fits(layer), rows * length
         if seen is None and not demand.has_graphs:
@@ -167,7 +167,7 @@ class Replayer(Checkpointing):
         layers = turn.layers[: len(turn.run.members)] or (layer,)
         if holds and not demand.holding.admit(layers):
             holds = False
-            if demand.leaves_eager(layer, tokens):
+            if demand.leaves_eager(layer, tokens):  # The answer may differ now that the layer counts as not fitting.
                 raise Declined(policy.BUSY)
         call = LayerCall(spec, kind, layers, args, kwargs, may_pad, turn.run.size_for)
         try:
