@@ -29,7 +29,7 @@ def test_every_kernel_compiles(target):
 @pytest.mark.parametrize("target", ["sm_86", "sm_90", *OTHERS])
 def test_every_tiling_fits_shared_memory(target):
     command = (sys.executable, "-m", "tests.ops.compile_ahead", "--tilings", target)
-    output = output_of(*command, cwd=REPOSITORY, TRITON_INTERPRET=0)
+    output = output_of(*command, cwd=REPOSITORY, timeout=1800, TRITON_INTERPRET=0)  # A cold cache takes many minutes.
     attention = output.count(f"{target} attention_forward")
     assert attention == 0 if target == "sm_75" else attention >= 8
     assert output.count(f"{target} scan_backward") == 34

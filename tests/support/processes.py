@@ -20,10 +20,12 @@ def search_path(*folders):
     return os.pathsep.join([*map(str, folders), str(REPOSITORY), *filter(None, [os.environ.get("PYTHONPATH")])])
 
 
-def run(*command, cwd=None, stdin="", **variables):
+def run(*command, cwd=None, stdin="", timeout=600, **variables):
     environment = clean_environment(**{"PYTHONPATH": search_path(), **variables})
     arguments = [str(part) for part in command]
-    return subprocess.run(arguments, cwd=cwd, env=environment, input=stdin, capture_output=True, text=True, timeout=600)
+    return subprocess.run(
+        arguments, cwd=cwd, env=environment, input=stdin, capture_output=True, text=True, timeout=timeout
+    )
 
 
 def output_of(*command, **options):
