@@ -32,7 +32,7 @@ def test_the_headline_leads_with_trl_and_gives_the_weakest_result(measured):
     first = re.search(r"TRL's default SFT .*? ([\d.]+) x", README)[1]
     assert first == f"{ratio(measured['trl-sft'], 'time_ms', 'eager', 'ours'):.1f}"
     gains = [ratio(cells, "time_ms", peer, "ours") for cells in measured.values() for peer in PEERS]
-    assert re.search(r"weakest .*? ([\d.]+) x", README)[1] == f"{min(filter(None, gains)):.2f}"
+    assert re.search(r"(?s)weakest .*? ([\d.]+) x", README)[1] == f"{min(filter(None, gains)):.2f}"
 
 
 @pytest.mark.parametrize("kernel", ["unpad", "replay"])
